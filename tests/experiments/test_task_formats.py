@@ -55,6 +55,15 @@ def test_the_write_function_agent_sees_two_assertions_and_is_graded_on_all(tmp_p
     }
 
 
+@pytest.mark.parametrize("ending", ["\n```", "```", "```\nThat doubles it.", ""])
+def test_the_write_function_agent_takes_code_however_its_fence_ends(tmp_path, ending):
+    write(tmp_path, {"own.jsonl": json.dumps(DOUBLE)})
+    with Provider([f"```python\ndef double(n):\n    return 2 * n{ending}"]) as provider:
+        options = {"agent": {"kind": "write-function"}, "arms": ["none"], "limits": {"steps": 1}}
+        ab(experiment(tmp_path, provider, [], tasks="own.jsonl", **options))
+    assert verdicts(tmp_path / "e.results") == {("Own/0", 1, "none"): True}
+
+
 def test_a_function_may_have_any_name(tmp_path):
     named = json.dumps(DOUBLE | {"canonical_solution": "    return 2 * n\n"}).replace("double", "solution")
     write(tmp_path, {"own.jsonl": named})

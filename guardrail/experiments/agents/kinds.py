@@ -70,7 +70,8 @@ class _WriteFunction(_Shell):
     def step(self, messages: list[Json]) -> Stepped:
         assert self.task.file and self.task.check and isinstance(self.where, os.PathLike)
         reply = self.trial.ask(messages)
-        blocks = re.split(r"(?m)^[ \t]{0,8}```.{0,40}$", view(reply).text)[1::2]
+        # A small model may close its fence on the last line of code.
+        blocks = re.split(r"(?m)^[ \t]{0,8}```.{0,40}$|```[ \t]{0,8}$", view(reply).text)[1::2]
         if not blocks:
             return Stepped([reply, {"role": "user", "content": _NO_CODE}], final=False)
         code = next((block for block in blocks if "def " in block), blocks[0])
