@@ -38,6 +38,11 @@ class Held(Exception):
     """Why an action cannot be carried out now. It never reaches the user."""
 
 
+def too_new(version: object, newest: int) -> str:
+    """The cause to give for data that a later release wrote."""
+    return f"format {version} needs a newer guardrail; this one reads up to {newest}"
+
+
 def unknown(what: str, name: object, valid: Iterable[str]) -> str:
     """The cause to give for a misspelt name, with the nearest valid one."""
     names = sorted(valid)

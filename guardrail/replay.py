@@ -47,8 +47,7 @@ def replay(guard: Guard, recorded: RecordedRun) -> Replay:
         kept = [step for step in guarded.steps if step.survived]
         readings = [Reading(step.risk, step.alarm, {}, {}) for step in kept]
         return Replay(recorded.run_id, [Step() for _ in kept], readings, [step.tokens for step in kept])
-    if guarded and guarded.tools:
-        policy = policy.model_copy(update={"tools": {**guarded.tools, **policy.tools}})
+    policy = policy.model_copy(update={"tools": recorded.tools_with(policy.tools)}) if guarded else policy
     scene = Scene(Trail(policy, guard.classifier), Files(policy, None))
     opening, *rest = spans(recorded.messages)
     scene.trail.take(opening.messages)
@@ -66,7 +65,7 @@ def _fired(scene: Scene, reading: Reading) -> list[Intervention]:
     signals = scene.trail.signals(reading, scene.bill)
     del signals["elapsed"]  # the time of a replay says nothing of the run's
     for rule, stage, action in scene.ledger.due(scene.policy, signals):
-        if action.stop or scene.ledger.interventions < scene.policy.budget.interventions:
+        if scene.ledger.affords(scene.policy, action):
             match = Match(rule, reading, signals, scene.trail.last.step)
             with suppress(Held):
                 details = _tried(scene, match, action)

@@ -34,7 +34,6 @@ class Run(Status):
         self.outcome: str | None = None
         self.reading = UNREAD
         self.cannot: Collection[str] = ()  # actions, `send_back` or `drop_block`: what the host lacks
-        self.host_state: dict[str, Any] = {}  # an adapter's own, as JSON; `state` keeps it
         self._scene, self._recorder = scene, recorder
         self._steering = Steering(scene, recorder, self._tell, lambda action: action(self))
         self._lock = threading.RLock()

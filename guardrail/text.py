@@ -23,6 +23,10 @@ def quote(text: str, limit: int = QUOTE_LIMIT) -> str:
     return json.dumps(printable(shorten(text, limit)), ensure_ascii=False)
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def cell(text: str) -> str:
     """A CSV cell that a spreadsheet will not run as a formula."""
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

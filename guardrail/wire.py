@@ -7,7 +7,7 @@ from typing import Any
 Json = dict[str, Any]
 
 
-def chat_body(reply: list[Json], number: int, model: str, read: int, written: int) -> Json:
+def _chat_body(reply: list[Json], number: int, model: str, read: int, written: int) -> Json:
     reason = "tool_calls" if "tool_calls" in reply[0] else "stop"
     return {
         "id": f"chatcmpl-{number}",
@@ -19,7 +19,7 @@ def chat_body(reply: list[Json], number: int, model: str, read: int, written: in
     }
 
 
-def responses_body(reply: list[Json], number: int, model: str, read: int, written: int) -> Json:
+def _responses_body(reply: list[Json], number: int, model: str, read: int, written: int) -> Json:
     return {
         "id": f"resp_{number}",
         "object": "response",
@@ -40,7 +40,7 @@ def responses_body(reply: list[Json], number: int, model: str, read: int, writte
     }
 
 
-def anthropic_body(reply: list[Json], number: int, model: str, read: int, written: int) -> Json:
+def _anthropic_body(reply: list[Json], number: int, model: str, read: int, written: int) -> Json:
     calls = any(block["type"] == "tool_use" for block in reply[0]["content"])
     return {
         "id": f"msg_{number}",
@@ -53,7 +53,16 @@ def anthropic_body(reply: list[Json], number: int, model: str, read: int, writte
     }
 
 
-def chat_events(body: Json, with_usage: bool) -> Iterator[Json]:
+BODIES = {"chat": _chat_body, "responses": _responses_body, "anthropic": _anthropic_body}
+
+
+def events(api: str, body: Json, request: Json) -> Iterator[Json]:
+    if api == "chat":
+        return _chat_events(body, bool((request.get("stream_options") or {}).get("include_usage")))
+    return _responses_events(body) if api == "responses" else _anthropic_events(body)
+
+
+def _chat_events(body: Json, with_usage: bool) -> Iterator[Json]:
     (choice,) = body["choices"]
     message = choice["message"]
     head = {key: body[key] for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
@@ -73,20 +82,16 @@ def chat_events(body: Json, with_usage: bool) -> Iterator[Json]:
         yield head | {"choices": [], "usage": body["usage"]}
 
 
-def responses_events(body: Json) -> Iterator[Json]:
-    events: list[Json] = [
-        {
-            "type": "response.created",
-            "response": body | {"status": "in_progress", "output": [], "usage": None},
-        }
-    ]
+def _responses_events(body: Json) -> Iterator[Json]:
+    begun: Json = body | {"status": "in_progress", "output": [], "usage": None}
+    made: list[Json] = [{"type": "response.created", "response": begun}]
     for index, item in enumerate(body["output"]):
-        events += [event | {"output_index": index} for event in _item_events(item)]
-    events.append({"type": "response.completed", "response": body})
-    return (event | {"sequence_number": number} for number, event in enumerate(events))
+        made += [event | {"output_index": index} for event in _item_events(item)]
+    made.append({"type": "response.completed", "response": body})
+    return (event | {"sequence_number": number} for number, event in enumerate(made))
 
 
-def anthropic_events(body: Json) -> Iterator[Json]:
+def _anthropic_events(body: Json) -> Iterator[Json]:
     usage = body["usage"]
     empty = {"content": [], "stop_reason": None, "usage": usage | {"output_tokens": 0}}
     yield {"type": "message_start", "message": body | empty}

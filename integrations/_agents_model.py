@@ -13,11 +13,12 @@ from functools import partial
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
+from guardrail import wire
 from guardrail.errors import Stopped
 from guardrail.live.driving import in_thread
 from guardrail.trajectory.dialects import get
 
-from ._apis import events_for, heard_in, response_for
+from ._apis import heard_in, response_for
 from ._directory import Directory
 from ._exchange import Exchange, Request
 from ._extras import needs
@@ -101,7 +102,7 @@ async def _stream_response(model: Model, ask: Any, *args: Any, **kwargs: Any) ->
             if not (call.exchange.again or call.exchange.answer):
                 bind(output[-1] if output else None, call.exchange.run)
                 yield event
-    for raw in events_for("responses", made, {}) if (made := call.made_up()) else ():
+    for raw in wire.events("responses", made, {}) if (made := call.made_up()) else ():
         event = cast(Any, construct_type(type_=ResponseStreamEvent, value=raw))
         bind(event.response.output[-1] if raw["type"] == "response.completed" else None, call.exchange.run)
         yield event

@@ -1,6 +1,5 @@
 """Where each provider's API keeps what the guard needs, in a request and in a reply."""
 
-from collections.abc import Iterable
 from typing import Any, Literal
 
 from guardrail import wire
@@ -79,14 +78,7 @@ def response_for(api: Api, answer: Heard, model: str | None) -> Json:
                 "content": content,
             }
         ]
-    write = {"chat": wire.chat_body, "responses": wire.responses_body, "anthropic": wire.anthropic_body}[api]
-    return write(reply, 0, model or "", 0, 0) | {"id": answer.id}
-
-
-def events_for(api: Api, response: Json, body: Json) -> Iterable[Json]:
-    if api == "chat":
-        return wire.chat_events(response, bool(get(body.get("stream_options"), "include_usage")))
-    return wire.responses_events(response) if api == "responses" else wire.anthropic_events(response)
+    return wire.BODIES[api](reply, 0, model or "", 0, 0) | {"id": answer.id}
 
 
 def _sendable(message: Json) -> Message:

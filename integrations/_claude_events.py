@@ -97,10 +97,7 @@ def _reply(transcript: str | None, call_id: str) -> tuple[list[Json], Any]:
                 reply = replies.setdefault(message["id"], {"content": [], "usage": message.get("usage")})
                 reply["content"] += message["content"]
     for reply in replies.values():
-        if [get(block, "id") for block in reply["content"] if get(block, "type") == "tool_use"][:1] == [
-            call_id
-        ]:
-            return [block for block in reply["content"] if get(block, "type") in ("text", "thinking")], reply[
-                "usage"
-            ]
+        blocks = reply["content"]
+        if [get(block, "id") for block in blocks if get(block, "type") == "tool_use"][:1] == [call_id]:
+            return [block for block in blocks if get(block, "type") in ("text", "thinking")], reply["usage"]
     return [], None

@@ -5,11 +5,12 @@ import threading
 import uuid
 from typing import Any, ClassVar
 
-from guardrail.errors import InputError, WorkspaceError
+from guardrail.errors import InputError, WorkspaceError, too_new
+from guardrail.log import logger
 from guardrail.run import Run
 from guardrail.workspace import Remote
 
-from ._setup import Setup, log
+from ._setup import Setup
 
 FORMAT = 1
 Json = dict[str, Any]
@@ -22,7 +23,7 @@ class Conversation:
     def __init__(self, setup: Setup, saved: Json | None = None):
         saved = saved or {}
         if saved.get("format", FORMAT) > FORMAT:
-            raise InputError(f"a conversation in format {saved['format']} needs a newer guardrail")
+            raise InputError(f"this conversation's {too_new(saved['format'], FORMAT)}")
         self.setup = setup
         self.key: str = saved.get("key") or uuid.uuid4().hex
         self.notes: Json = saved.get("notes", {})  # the adapter's own
@@ -54,7 +55,7 @@ class Conversation:
             except WorkspaceError as error:  # a host may go back to a run that has ended since
                 if "are gone" not in str(error):
                     raise
-                log().warning("guardrail.not_resumed", error=str(error))
+                logger().warning("guardrail.not_resumed", error=str(error))
                 self.run = None
             self._stored = None
         elif self.run and not self.run.done and self._holders.get(self._place) is not self:

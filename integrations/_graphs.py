@@ -91,9 +91,8 @@ def _step(run: Run, given: list[Any], final: bool, last_lap: bool) -> tuple[Rout
     if run.forking and last_lap:
         run.close()
         return "end" if run.answered else "wait", run.messages
-    if (
-        run.stopped_by and wanted[-1].get("role") != "assistant"
-    ):  # callers read the last message as the answer
+    # Callers read the last message as the answer.
+    if run.stopped_by and wanted[-1].get("role") != "assistant":
         wanted.append({"role": "assistant", "content": f"{NOTE_MARK} {run.outcome}"})
     return "end" if run.done or (run.answered and (final or wanted != given)) else "model", wanted
 

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, TypedDict, TypeVar
 
 from guardrail.errors import GuardrailError, InputError, unknown
 from guardrail.guard import Guard
+from guardrail.log import logger
 from guardrail.run import Run
 from guardrail.workspace import Remote
 
@@ -23,12 +24,6 @@ class Options(TypedDict, total=False):
     run_id: Given[str]
     task_id: Given[str]
     tags: Any
-
-
-def log() -> Any:
-    import structlog  # slow to import, and a hook pays for every import at every step
-
-    return structlog.get_logger("guardrail")
 
 
 def resolved(option: Any, context: Any) -> Any:
@@ -74,6 +69,6 @@ class Setup:
             if isinstance(error, GuardrailError) or self.guard.policy.on_error == "raise":
                 raise
             at = traceback.extract_tb(error.__traceback__)[-1]  # not its text, which may quote a message
-            log().error(
+            logger().error(
                 "guardrail.fault", part=self.host, error=type(error).__name__, at=f"{at.filename}:{at.lineno}"
             )

@@ -58,10 +58,8 @@ class Listener:
         if not told and not self._whole:
             self.exchange.fail()
         elif not told:
-            with (
-                self.exchange.directory.setup.shield(),
-                suppress(Stopped),
-            ):  # the caller has the answer already
+            # A stop raises nothing here, since the caller has the answer already.
+            with self.exchange.directory.setup.shield(), suppress(Stopped):
                 heard = heard_in(self.api, self._gathered())
                 bind_id(heard.id, self.exchange.run)
                 self.exchange.hear(heard)

@@ -10,6 +10,7 @@ from typing import Any
 
 from guardrail.guard import Guard
 from guardrail.run import Run
+from guardrail.whole_file import write_whole
 from guardrail.workspace.home import private
 
 from ._claude_events import FINISHES, STEPS, Event, step_of
@@ -88,17 +89,15 @@ def _session(setup: Setup, session: str) -> Iterator[Conversation]:
         if not file.exists():
             _sweep(folder)
         talk = Conversation(setup)
-        with suppress(
-            FileNotFoundError, json.JSONDecodeError
-        ):  # a damaged file costs one run, not the session
+        # a damaged file costs one run, not the session
+        with suppress(FileNotFoundError, json.JSONDecodeError):
             talk = Conversation(setup, json.loads(file.read_bytes()))
         yield talk
         talk.park()
         if talk.over:
             talk.forget_run()
         if talk.notes:
-            file.with_suffix(".part").write_text(json.dumps(talk.save()))
-            file.with_suffix(".part").replace(file)
+            write_whole(file, json.dumps(talk.save()).encode())
         else:
             file.unlink(missing_ok=True)
 

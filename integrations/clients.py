@@ -13,7 +13,7 @@ from guardrail.errors import InputError
 from guardrail.live.binding import with_drop_block
 from guardrail.live.driving import in_thread
 
-from ._apis import PATHS, Json, body_for, events_for, heard_in, request_of, response_for
+from ._apis import PATHS, Json, body_for, heard_in, request_of, response_for
 from ._directory import ClientOptions, Directory
 from ._exchange import Exchange
 from ._runs import bind, bind_id
@@ -127,7 +127,7 @@ class _Call:
 
         assert self.exchange.answer
         response = response_for(self.api, self.exchange.answer, self.exchange.request.model)
-        events = events_for(self.api, response, self.body)
+        events = wire.events(self.api, response, self.body)
         content = b"".join(map(wire.sent_event, events)) if self.streams else json.dumps(response).encode()
         headers = {"content-type": "text/event-stream" if self.streams else "application/json"}
         transport = httpx2.MockTransport(lambda _: httpx2.Response(200, headers=headers, content=content))

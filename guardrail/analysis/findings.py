@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from guardrail.analysis.alignment import MAX_STEPS
 from guardrail.analysis.tasks import Task
 from guardrail.report.svg import percent, points
-from guardrail.text import quote
+from guardrail.text import count, quote
 
 if TYPE_CHECKING:
     from guardrail.analysis.result import Analysis
@@ -17,10 +17,6 @@ if TYPE_CHECKING:
 def findings(analysis: Analysis) -> list[str]:
     parts = (_outcomes, _columns, _modes, _effects, _states, _cautions)
     return [sentence for part in parts for sentence in part(analysis)]
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def task_finding(task: Task) -> str:

@@ -10,11 +10,11 @@ from markupsafe import Markup
 
 from guardrail.analysis import page_data, tables
 from guardrail.analysis.consistency import curves
-from guardrail.analysis.findings import count
 from guardrail.analysis.tasks import Task
 from guardrail.monitor.divergence import KINDS
 from guardrail.report import svg
 from guardrail.report.page import embed, render
+from guardrail.text import count
 
 if TYPE_CHECKING:
     from guardrail.analysis.result import Analysis

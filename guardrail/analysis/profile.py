@@ -59,8 +59,7 @@ class Profiler:
     def __call__(self, run: RecordedRun) -> Profile:
         agent = " / ".join(name for name in (run.agent, run.model) if name)
         profile = Profile(run.run_id, run.task_id, run.benchmark, agent, run.success, run.cost)
-        tools = {**(run.guarded.tools if run.guarded else {}), **self.policy.tools}
-        read = list(steps_with_spans(run.messages, tools))
+        read = list(steps_with_spans(run.messages, run.tools_with(self.policy.tools)))
         steps = [step for step, _ in read]
         profile.steps, profile.tokens = len(steps), run.tokens or _tokens(run, read)
         profile.patch = None if run.patch is None else fingerprint(run.patch)

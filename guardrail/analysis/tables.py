@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from guardrail.analysis.effects import Effect
 from guardrail.analysis.modes import contrast
@@ -11,25 +11,12 @@ from guardrail.analysis.states import COURSES
 from guardrail.analysis.tasks import Task
 from guardrail.monitor.features import CLASSIC
 from guardrail.report.svg import number, percent, points
+from guardrail.report.table import Table
 
 if TYPE_CHECKING:
     from guardrail.analysis.result import Analysis
 
 _KS = (1, 2, 3, 4, 5, 8, 10, 20, 50, 100)
-
-
-class Table(NamedTuple):
-    title: str
-    columns: Sequence[str]
-    rows: Sequence[Sequence[object]]
-    words: int = 1  # leading columns that hold no figures
-
-    def without(self, *names: str) -> Table:
-        """The same, narrow enough for a terminal."""
-        kept = [i for i, name in enumerate(self.columns) if name not in names]
-        return Table(
-            self.title, [self.columns[i] for i in kept], [[row[i] for i in kept] for row in self.rows]
-        )
 
 
 def passes(analysis: Analysis) -> Table:

@@ -92,7 +92,8 @@ def command(
                 export_review=export_review,
                 progress=progress,
             )
-    return present(answer, as_json=as_json, html=html, gate=baseline)
+    inputs = [*paths, *labels, *(policy or ()), classifier, gate]
+    return present(answer, as_json=as_json, html=html, gate=baseline, inputs=inputs)
 
 
 def _mode(context: typer.Context) -> str:

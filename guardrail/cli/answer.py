@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from guardrail.cli.common import print_json, say, show_table
+from guardrail.cli.output import Inputs, replacing
 from guardrail.experiments import show, show_tables
 from guardrail.experiments.answer import Answer
 from guardrail.experiments.gate import Baseline, regressions
@@ -28,7 +29,9 @@ OutOfFold = Annotated[
 _STYLES = {"helps": "bold green", "hurts": "bold red", "cannot tell yet": "bold"}
 
 
-def present(answer: Answer, *, as_json: bool, html: Path | None, gate: Baseline | None) -> None:
+def present(
+    answer: Answer, *, as_json: bool, html: Path | None, gate: Baseline | None, inputs: Inputs = ()
+) -> None:
     found = regressions(answer, gate) if gate else None
     if as_json:
         print_json(
@@ -50,7 +53,8 @@ def present(answer: Answer, *, as_json: bool, html: Path | None, gate: Baseline 
         say(f"Gate passed: no regression against {gate.file}.", stderr=as_json)
     if html:
         html.parent.mkdir(parents=True, exist_ok=True)
-        html.write_text(answer.html(found), encoding="utf-8")
+        with replacing(html, inputs) as page:
+            print(answer.html(found), file=page)
         say(f"Wrote {html}", stderr=True)
     if found:
         raise typer.Exit(1)

@@ -10,12 +10,11 @@ import typer
 
 from guardrail.analysis import export_dpo, export_rewards
 from guardrail.analysis.collect import recorded
-from guardrail.analysis.findings import count
 from guardrail.analysis.rewards import COLUMNS
 from guardrail.cli.common import ClassifierName, Json, Labels, Runs, print_json, progress, say
 from guardrail.cli.output import PolicyToRead, PoolAgents, replacing
 from guardrail.errors import InputError
-from guardrail.text import cell, printable
+from guardrail.text import cell, count, printable
 
 command = typer.Typer(help="Write training data from recorded runs.")
 

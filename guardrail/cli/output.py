@@ -1,8 +1,7 @@
-"""What `analyze`, `diff` and `export` share: two options, and a safe way to write a result."""
+"""A safe way to write a result, and two options that `analyze`, `diff` and `export` share."""
 
-import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated, TextIO
 
@@ -10,7 +9,9 @@ import typer
 
 from guardrail.errors import InputError
 from guardrail.trajectory.readers import read_runs
+from guardrail.whole_file import drafting
 
+Inputs = Iterable[str | Path | None]  # what a command reads, and so must not write over
 PolicyToRead = Annotated[
     str | None, typer.Option("--policy", help="Read the runs with this policy's tools and classifier.")
 ]
@@ -18,7 +19,7 @@ PoolAgents = Annotated[bool, typer.Option("--pool-agents", help="Compare runs ac
 
 
 @contextmanager
-def replacing(path: Path | None, inputs: Iterable[str | Path | None]) -> Iterator[TextIO | None]:
+def replacing(path: Path | None, inputs: Inputs) -> Iterator[TextIO | None]:
     """A file that takes the place of `path` once it is whole. A bad path fails before the work."""
     if path is None:
         yield None
@@ -29,17 +30,12 @@ def replacing(path: Path | None, inputs: Iterable[str | Path | None]) -> Iterato
         raise InputError("this command already uses that file; name another for the output", path)
     if path.is_dir() or not target.parent.is_dir():
         raise InputError("is a folder" if path.is_dir() else "its folder does not exist", path)
-    # A device or a pipe, such as /dev/stdout, is written to and never replaced. Readers skip hidden files.
-    direct = path.exists() and not path.is_file()
-    draft = path if direct else target.with_name(f".{target.name}.{os.getpid()}.part")
-    try:
-        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            yield file
-        if not direct:
-            draft.replace(target)
-    finally:
-        if not direct:
-            draft.unlink(missing_ok=True)
+    is_device = path.exists() and not path.is_file()  # such as /dev/stdout, which is never replaced
+    with (
+        nullcontext(path) if is_device else drafting(target) as draft,
+        draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        yield file
 
 
 def _holds_runs(path: Path) -> bool:

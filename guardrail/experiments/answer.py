@@ -9,11 +9,10 @@ from guardrail.errors import InputError, unknown
 from guardrail.experiments import show, show_plots, show_tables
 from guardrail.experiments.answer_arm import ArmSummary, summarise
 from guardrail.experiments.answer_comparison import Comparison, Design, compare
-from guardrail.experiments.show_tables import Table
 from guardrail.experiments.trial import Trial
 from guardrail.report.page import render
+from guardrail.report.table import Table
 
-__all__ = ["FORMAT", "Answer", "Table", "answer"]
 FORMAT = 1
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo, model_validator
 
-from guardrail.errors import InputError, unknown
+from guardrail.errors import InputError, too_new, unknown
 from guardrail.experiments.agents.model import model_name
 from guardrail.experiments.agents.shell import Calls
 from guardrail.experiments.definition_graders import Graders
@@ -149,8 +149,7 @@ class Experiment(Section, coerce_numbers_to_str=True):
     def expand(cls, given: Any) -> Any:
         version = given.get("format") if isinstance(given, dict) else None
         if isinstance(version, int) and version > FORMAT:
-            cause = f"format {version} needs a newer guardrail; this one reads up to {FORMAT}"
-            raise Invalid(cause, "format")
+            raise Invalid(too_new(version, FORMAT), "format")
         return super().expand(given)
 
     @property

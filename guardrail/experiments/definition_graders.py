@@ -46,9 +46,7 @@ class Rubric(Section):
 
 class Graders(Section):
     command: Command | None = None
-    golden: Annotated[Names, AfterValidator(_inside)] | None = (
-        None  # by default, every golden file that the task has
-    )
+    golden: Annotated[Names, AfterValidator(_inside)] | None = None  # empty: all that the task has
     rubric: Rubric | None = None
     person: bool = False
 

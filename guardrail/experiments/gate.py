@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from guardrail.errors import InputError
+from guardrail.errors import InputError, too_new
 from guardrail.experiments.answer import FORMAT, Answer
 from guardrail.experiments.answer_arm import TaskResult
 from guardrail.experiments.statistics import ALPHA
@@ -50,7 +50,7 @@ def read_baseline(path: str | os.PathLike[str]) -> Baseline:
         cause = getattr(error, "msg", "unreadable text")
         raise InputError(f"not JSON ({cause}); {advice}", path, getattr(error, "lineno", None)) from None
     if isinstance(data, dict) and isinstance(version := data.get("format"), int) and version > FORMAT:
-        raise InputError(f"format {version} needs a newer guardrail; this one reads up to {FORMAT}", path)
+        raise InputError(too_new(version, FORMAT), path)
     try:
         arms = {name: arm.tasks for name, arm in _Stored.model_validate(data).arms.items()}
     except ValidationError as error:

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from guardrail.errors import InputError
-from guardrail.experiments.answer import Answer, Table, answer
-from guardrail.experiments.show import count
+from guardrail.experiments.answer import Answer, answer
 from guardrail.experiments.trial import Firing, Trial
 from guardrail.report.svg import percent
+from guardrail.report.table import Table
+from guardrail.text import count
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.recorded import Guarded, RecordedRun
 

@@ -16,7 +16,6 @@ from guardrail.experiments.definition import KINDS, Experiment
 from guardrail.experiments.definition_graders import Command, Graders
 from guardrail.experiments.tasks import Task, load_tasks
 from guardrail.monitor.classifier import Classifier, load_classifier
-from guardrail.rules.policy import Policy
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -39,13 +38,9 @@ class Plan:
         return (self.file.parent if self.file else Path()).resolve()
 
     def results(self, out: str | os.PathLike[str] | None) -> Path:
-        return (
-            Path(out)
-            if out
-            else self.file.with_suffix(".results")
-            if self.file
-            else Path(f"{self.name}.results")
-        )
+        if out:
+            return Path(out)
+        return self.file.with_suffix(".results") if self.file else Path(f"{self.name}.results")
 
     def fingerprint(self) -> dict[str, str]:
         """A digest of each part that shapes a run. Addresses, prices and graders do not."""
@@ -69,7 +64,7 @@ class Plan:
         ]
         if policy := arm.policy:
             parts.append(policy.model_dump(exclude={"name", "classifier"}, exclude_defaults=True))
-            if _uses_risk(policy):
+            if policy.uses_risk:
                 classifier = self.classifiers[policy.classifier]
                 parts += [classifier.identity, classifier.peaks]
         return parts
@@ -103,17 +98,12 @@ def _cautions(
     experiment: Experiment, tasks: list[Task], classifiers: Mapping[str, Classifier]
 ) -> Iterator[str]:
     for name, arm in experiment.arms.items():
-        if arm.policy and _uses_risk(arm.policy):
+        if arm.policy and arm.policy.uses_risk:
             classifier, model = classifiers[arm.policy.classifier], experiment.agent_of(name).model
             if known := sum(classifier.trained_on(task.id) for task in tasks):
                 yield f"The classifier {classifier.name} was trained on {known} of these tasks."
             if not classifier.knows(model):
                 yield f"The classifier {classifier.name} is not calibrated on {model}."
-
-
-def _uses_risk(policy: Policy) -> bool:
-    selectors = (name for _, action in policy.actions() if action.fork for name in action.fork.select)
-    return bool({*policy.signal_names, *selectors} & {"alarm", "risk"})
 
 
 class _AgentOnly(yaml_file.Section):

@@ -9,16 +9,15 @@ from typing import Any
 from guardrail import register
 from guardrail.errors import InputError
 from guardrail.experiments.answer import Answer, answer
-from guardrail.experiments.recorded_limits import caveats, refuse_guesses, uses_risk
+from guardrail.experiments.recorded_limits import caveats, refuse_guesses
 from guardrail.experiments.recorded_takes import Take, score
 from guardrail.experiments.recorded_trial import Patches, Splice, attempts_of
-from guardrail.experiments.show import count
 from guardrail.experiments.trial import Trial
 from guardrail.interventions.scene import Scene
 from guardrail.interventions.trail import Trail
 from guardrail.monitor.classifier import Classifier, Source, load_classifier
 from guardrail.rules.policy import Policy
-from guardrail.text import shorten
+from guardrail.text import count, shorten
 from guardrail.trajectory.dialects import view
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.recorded import RecordedRun
@@ -47,7 +46,7 @@ def compare_recorded(
     notes: list[str] = []
     needed = 1 + max((attempts_of(action) for p in arms.values() for _, action in p.actions()), default=0)
     groups = _groups(_usable(list(read_runs(paths, labels)), notes), needed, seed, notes)
-    for name in filter(lambda name: uses_risk(arms[name]), arms):
+    for name in (name for name in arms if arms[name].uses_risk):
         notes += _about_classifier(models[name], [group[0] for group in groups], out_of_fold)
 
     names = {"loop"}.union(*(policy.signal_names for policy in arms.values()))

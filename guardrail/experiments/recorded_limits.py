@@ -47,8 +47,3 @@ def caveats(policy: Policy) -> Iterator[str]:
         at_end = "final" in rule.when and rule.when["final"].equals
         if action.fork and "agreement" in action.fork.select and not (at_end and action.fork.steps == "end"):
             yield "Only final patches are recorded, so `agreement` takes an unfinished attempt to have none."
-
-
-def uses_risk(policy: Policy) -> bool:
-    by_risk = any(action.fork and "risk" in action.fork.select for _, action in policy.actions())
-    return by_risk or bool(policy.signal_names & {"risk", "alarm"})

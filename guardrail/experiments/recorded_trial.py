@@ -82,7 +82,7 @@ class Splice:
     def _obstacle(self, action: Action) -> str | None:
         if action.stop:
             return None
-        if self.ledger.interventions >= self.policy.budget.interventions or self.depth > self._steps_left:
+        if not self.ledger.affords(self.policy, action) or self.depth > self._steps_left:
             return "the policy's budget"
         if self._committed(self.take, self.depth):
             return "a person's words, or a call that cannot be undone"

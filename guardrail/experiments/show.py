@@ -9,6 +9,7 @@ from guardrail.experiments.answer_arm import ArmSummary
 from guardrail.experiments.answer_comparison import Comparison
 from guardrail.experiments.statistics import ALPHA
 from guardrail.report.svg import points
+from guardrail.text import count
 
 if TYPE_CHECKING:
     from guardrail.experiments.answer import Answer
@@ -61,10 +62,6 @@ def gaps(arms: Iterable[ArmSummary]) -> Iterator[str]:
 
 def label(answer: Answer, c: Comparison) -> str:
     return c.arm if c.against == answer.control else f"{c.arm} against {c.against}"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def change(share: float) -> str:

@@ -3,27 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from statistics import quantiles
 from typing import TYPE_CHECKING
 
 from guardrail.experiments.answer_arm import STEADY_TRIALS, ArmSummary, Spread
-from guardrail.experiments.show import NONE, amount, change, count, label
+from guardrail.experiments.show import NONE, amount, change, label
 from guardrail.experiments.statistics import Interval
 from guardrail.report.svg import percent, points
+from guardrail.report.table import Table
+from guardrail.text import count
 
 if TYPE_CHECKING:
     from guardrail.experiments.answer import Answer
 
 LISTED = 20
-
-
-@dataclass(frozen=True, slots=True)
-class Table:
-    title: str
-    columns: Sequence[str]
-    rows: Sequence[Sequence[object]]
-    words: int = 1  # how many columns, from the left, hold words and not figures
 
 
 def success(answer: Answer) -> Table:

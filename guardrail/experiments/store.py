@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,10 +10,11 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from guardrail.errors import InputError
+from guardrail.errors import InputError, too_new
 from guardrail.experiments.job import run_id
 from guardrail.experiments.records import Recording, Result, Row
 from guardrail.trajectory.journal import Journal
+from guardrail.whole_file import write_whole
 from guardrail.workspace.claim import try_lock
 
 FORMAT = 1
@@ -45,7 +45,7 @@ class Store:
 
     def begin(self, fingerprint: dict[str, str]) -> None:
         self.require(fingerprint)
-        replace_file(
+        write_whole(
             self._header, json.dumps({"format": FORMAT, "definition": fingerprint}, indent=1).encode()
         )
         with self._lines.open("ab") as lines:
@@ -62,7 +62,7 @@ class Store:
                 }
                 for kind, content in files.items():
                     path = self.path(kind, row)
-                    replace_file(path, content) if content else path.unlink(missing_ok=True)
+                    write_whole(path, content) if content else path.unlink(missing_ok=True)
             self._label(row, self.rows.get(row.key))
             with self._lines.open("a") as lines:
                 lines.write(json.dumps(_ROW.dump_python(row, exclude_defaults=True)) + "\n")
@@ -97,9 +97,7 @@ class Store:
                 return dict(header["definition"])
         except (ValueError, LookupError, TypeError):
             raise InputError("not the header of an experiment's results", self._header) from None
-        raise InputError(
-            f"format {version} needs a newer guardrail; this one reads up to {FORMAT}", self._header
-        )
+        raise InputError(too_new(version, FORMAT), self._header)
 
     def _read_rows(self) -> None:
         with self._lines.open("rb") as lines:
@@ -128,9 +126,3 @@ def open_store(folder: Path, fingerprint: dict[str, str]) -> Iterator[Store]:
         yield store
     finally:
         lock.release()
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    (partial := path.with_name(f".{path.name}.tmp")).write_bytes(content)
-    os.replace(partial, path)

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from guardrail.experiments.answer import Answer, Table, answer
+from guardrail.experiments.answer import Answer, answer
 from guardrail.experiments.definition import Experiment
 from guardrail.experiments.graders import success
 from guardrail.experiments.plan import Plan
 from guardrail.experiments.records import Row
 from guardrail.experiments.store import Store
 from guardrail.experiments.trial import Trial
+from guardrail.report.table import Table
 
 
 def summarise(plan: Plan, store: Store, notes: list[str]) -> Answer:

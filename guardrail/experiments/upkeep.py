@@ -7,8 +7,9 @@ from guardrail.errors import InputError
 from guardrail.experiments import graders
 from guardrail.experiments.plan import Plan
 from guardrail.experiments.sandbox import Sandbox
-from guardrail.experiments.store import Store, replace_file
+from guardrail.experiments.store import Store
 from guardrail.experiments.tasks import Task
+from guardrail.whole_file import write_whole
 
 
 def check_task(plan: Plan, task: Task, sandbox: Sandbox) -> str:
@@ -37,5 +38,5 @@ def update_goldens(plan: Plan, store: Store) -> list[Path]:
             ).items():
                 if entry and (path not in task.golden or task.golden[path].text != entry.text):
                     written.append(task.folder / "golden" / path)
-                    replace_file(written[-1], entry.content)
+                    write_whole(written[-1], entry.content)
     return written

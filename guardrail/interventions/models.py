@@ -60,9 +60,14 @@ def _with_retries(name: str, prompt: str, timeout: float) -> str:
     return retrying(_complete, name, prompt, timeout)
 
 
+def is_passing(status: int) -> bool:
+    """Whether a request that got this HTTP status may work if it is made again."""
+    return status in (408, 409, 429) or status >= 500
+
+
 def _may_pass(error: BaseException) -> bool:
     status = getattr(error, "status_code", None)
-    return not isinstance(error, ImportError) and (status in (None, 408, 409, 429) or status >= 500)
+    return not isinstance(error, ImportError) and (status is None or is_passing(status))
 
 
 def _complete(name: str, prompt: str, timeout: float) -> str:

@@ -107,9 +107,8 @@ def _without_agent(comparison: Comparison, training: Sequence[Example], fitter: 
     fitted: dict[int, list[Model]] = {}
     for agent, places in comparison.agents.items():
         others = [example for example in training if example.agent != agent]
-        key = (
-            places[0] if len(others) < len(training) else -1
-        )  # agents outside the training runs share models
+        # Agents outside the training runs share their models.
+        key = places[0] if len(others) < len(training) else -1
         if key not in fitted:
             fitted[key] = fit_folds(others, fitter)
         for place in places:

@@ -14,6 +14,7 @@ from guardrail.monitor.classifier import Model, fold_of
 from guardrail.monitor.features import FEATURES, Features
 from guardrail.monitor.monitor import checked_risk
 from guardrail.monitor.weights import Score, Weights
+from guardrail.text import count
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.step import Kind
 
@@ -54,7 +55,7 @@ class Tally:
         self.counts[what] += 1
 
     def notes(self) -> list[str]:
-        return [f"{count} {'run' if count == 1 else 'runs'} {what}." for what, count in self.counts.items()]
+        return [f"{count(runs, 'run')} {what}." for what, runs in self.counts.items()]
 
 
 def agent_of(run: RecordedRun) -> str:

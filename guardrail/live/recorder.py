@@ -9,6 +9,7 @@ from typing import Any
 
 from guardrail.interventions.scene import Details, Scene
 from guardrail.interventions.trail import UNREAD
+from guardrail.log import logger
 from guardrail.monitor.reading import Reading
 from guardrail.redaction import Redactor
 from guardrail.rules.policy import Policy
@@ -124,17 +125,12 @@ class Recorder:
         return {**numbers, **self._worded({k: v for k, v in details.items() if k not in numbers})}
 
     def _log(self, level: str, event: str, fields: dict[str, Any]) -> None:
-        import structlog  # slow to import, and most steps log nothing
-
         words = self._worded(
             {key: fields[key] for key in ("reason", "held", "error") if fields.get(key)}, True
         )
         fields = {key: value for key, value in {**fields, **words}.items() if value is not None}
         with suppress(Exception):  # a closed stream or a broken processor has nowhere else to be reported
-            logger = structlog.get_logger("guardrail")
-            if not structlog.is_configured():  # it would print to standard output, which is the agent's
-                logger = structlog.wrap_logger(structlog.PrintLogger(sys.stderr))
-            getattr(logger, level)(event, run_id=self.run_id, **fields)
+            getattr(logger(), level)(event, run_id=self.run_id, **fields)
 
 
 def _clipped(value: Any) -> Any:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from guardrail import yaml_file
-from guardrail.errors import InputError
+from guardrail.errors import InputError, too_new
 from guardrail.interventions.attempts import Attempt
 from guardrail.interventions.fork import Forking
 from guardrail.monitor.bill import Bill
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from guardrail.run import Run
 
 FORMAT, MARK = 1, "guardrail_state"
-_RUN = ("run_id", "task_id", "done", "outcome", "cannot", "host_state")
+_RUN = ("run_id", "task_id", "done", "outcome", "cannot")
 _STEERING = ("held_out", "answered", "stopped_by", "reply")
 Json = dict[str, Any]
 
@@ -67,7 +67,7 @@ def check(state: object) -> None:
     if not isinstance(state, Mapping) or MARK not in state:
         raise InputError("this is not what run.state() returns")
     if state[MARK] > FORMAT:
-        raise InputError(f"state format {state[MARK]} needs a newer guardrail; this one reads {FORMAT}")
+        raise InputError(f"this state's {too_new(state[MARK], FORMAT)}")
 
 
 def load(run: Run, state: Mapping[str, Any]) -> None:

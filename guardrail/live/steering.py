@@ -63,7 +63,7 @@ class Steering:
         scene, policy = self.scene, self.scene.policy
         if action.name in cannot:
             raise Held(f"this host cannot {action.name}")
-        if not action.stop and scene.ledger.interventions >= policy.budget.interventions:
+        if not scene.ledger.affords(policy, action):
             raise Held(f"the budget of {policy.budget.interventions} interventions is spent")
         if self.held_out:
             return Plan({}, dict)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError, unknown
+from guardrail.log import logger
 from guardrail.monitor.classifier_file import FORMAT, Calibrated, Stored, Training, read, write
 from guardrail.monitor.features import FEATURES
 from guardrail.monitor.thresholds import conformal, runs_needed
@@ -133,10 +134,8 @@ def _bare(model: str) -> str:
 
 @lru_cache
 def _warn_silent(name: str, runs: int, false_alarms: float) -> None:
-    import structlog  # slow to import, and seldom needed
-
     needed = runs_needed(false_alarms)
-    structlog.get_logger("guardrail").warning(
+    logger().warning(
         f"the alarm is off: false_alarms {false_alarms:g} needs {needed} calibration runs, not {runs}",
         classifier=name,
     )

@@ -1,16 +1,16 @@
 """A classifier on disk: versioned JSON, which runs no code when it is loaded."""
 
 import json
-import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
-from guardrail.errors import InputError, unknown
+from guardrail.errors import InputError, too_new, unknown
 from guardrail.monitor.features import FEATURES
 from guardrail.monitor.weights import Weights
+from guardrail.whole_file import write_whole
 
 FORMAT = 1
 LARGEST = 50_000_000
@@ -58,7 +58,7 @@ def read(path: Path) -> Stored:
     if not isinstance(version, int):
         raise InputError("not a classifier file: it states no format", path)
     if version > FORMAT:
-        raise InputError(f"classifier format {version} is newer than this guardrail reads ({FORMAT})", path)
+        raise InputError(too_new(version, FORMAT), path)
     try:
         stored = TypeAdapter(Stored).validate_python(data)
     except ValidationError as error:
@@ -71,15 +71,8 @@ def read(path: Path) -> Stored:
 
 
 def write(stored: Stored, path: Path) -> None:
-    """All or nothing, so that a guard that starts meanwhile never reads half a file."""
     text = json.dumps(asdict(stored), default=sorted, allow_nan=False, separators=(",", ":"))
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(text + "\n", encoding="utf-8")
-        draft.replace(path)
+        write_whole(path, f"{text}\n".encode())
     except OSError as error:
         raise InputError(f"cannot be written: {error.strerror}", path) from None
-    finally:
-        if draft.exists():
-            draft.unlink()

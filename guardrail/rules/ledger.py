@@ -30,6 +30,9 @@ class Ledger:
         due = self.due(policy, signals)
         return ((rule, at, do) for rule, at, do in due if do.stop and at == self.stage.get(rule.name, 0))
 
+    def affords(self, policy: Policy, action: Action) -> bool:
+        return bool(action.stop) or self.interventions < policy.budget.interventions
+
     def spend(self, rule: Rule, stage: int, step: int) -> None:
         self.interventions, self.acted_at = self.interventions + 1, step
         self.fired[rule.name] = self.fired.get(rule.name, 0) + 1

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from guardrail import yaml_file
-from guardrail.errors import InputError, unknown
+from guardrail.errors import InputError, too_new, unknown
 from guardrail.rules.actions import Action, Count, Positive, Seconds, listed
 from guardrail.rules.conditions import When
 from guardrail.trajectory.step import Kind
@@ -89,11 +89,16 @@ class Policy(Section, coerce_numbers_to_str=True):
         shown = {name for text in texts for name in re.findall(r"\{(\w+)\}", text)}
         return shown | {name for rule in self.rules for name in rule.when}
 
+    @property
+    def uses_risk(self) -> bool:
+        selectors = (name for _, action in self.actions() if action.fork for name in action.fork.select)
+        return not {"alarm", "risk"}.isdisjoint((*self.signal_names, *selectors))
+
     @field_validator("format")
     @classmethod
     def _readable(cls, version: int) -> int:
         if version > FORMAT:
-            raise ValueError(f"format {version} needs a newer guardrail; this one reads up to {FORMAT}")
+            raise ValueError(too_new(version, FORMAT))
         return version
 
     @field_validator("check", mode="before")

@@ -13,7 +13,6 @@ from guardrail.monitor.features import FEATURES
 
 PLACEHOLDERS = {
     **symptoms.PLACEHOLDERS,
-    "last_call": "the latest call, or the one that a symptom is about",
     "last_output": "the end of the latest result",
     "rule": "the rule's name",
     "reason": "why the rule matched",

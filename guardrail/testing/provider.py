@@ -19,7 +19,6 @@ _DIALECTS: dict[str, Dialect] = {
     "/v1/responses": "responses",
     "/v1/messages": "anthropic",
 }
-_BODIES = {"chat": wire.chat_body, "responses": wire.responses_body, "anthropic": wire.anthropic_body}
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
 
 
@@ -78,12 +77,12 @@ class Provider:
         except Exception as error:  # a dropped connection would hide the fault in the script
             return _error(422, f"the script failed: {error!r}")
         read, written = len(json.dumps(messages)) // 4, len(json.dumps(reply)) // 4
-        body = _BODIES[dialect](reply, next(self._numbers), sent.get("model", ""), read, written)
+        body = wire.BODIES[dialect](reply, next(self._numbers), sent.get("model", ""), read, written)
         if dialect == "responses":
             self._stored[body["id"]] = self._stored[_conversation(sent)] = messages + reply
         elif sent.get("thread"):
             self._stored[body["id"]] = messages + reply
-        return 200, _events(dialect, body, sent) if sent.get("stream") else body
+        return 200, wire.events(dialect, body, sent) if sent.get("stream") else body
 
     def _checked(self, dialect: Dialect, sent: Json, headers: Mapping[str, str]) -> list[Json]:
         messages: list[Json] = sent["input" if dialect == "responses" else "messages"]
@@ -140,12 +139,6 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, format: str, *args: Any) -> None:
         """Keep quiet."""
-
-
-def _events(dialect: Dialect, body: Json, sent: Json) -> Iterable[Json]:
-    if dialect == "chat":
-        return wire.chat_events(body, bool((sent.get("stream_options") or {}).get("include_usage")))
-    return wire.responses_events(body) if dialect == "responses" else wire.anthropic_events(body)
 
 
 def _conversation(sent: Json) -> str:

@@ -163,9 +163,8 @@ def _responses_item(item: Message, kind: str) -> View:
     seen = View("assistant", item=kind, cut_off=get(item, "status") in _CUT_OFF)
     if kind == "reasoning":
         seen.reasoning = text_of(get(item, "summary")) or text_of(get(item, "content"))
-        seen.signed = bool(
-            get(get(item, "provider_data"), "thinking_blocks")
-        )  # the Agents SDK's, via LiteLLM
+        # Where the Agents SDK keeps Anthropic's, by way of LiteLLM.
+        seen.signed = bool(get(get(item, "provider_data"), "thinking_blocks"))
     elif kind in _ANSWERED_BY_CALLER:
         sent = get(item, "arguments") or get(item, "input")
         arguments = sent or plain(get(item, "action") or get(item, "operation"))

@@ -10,8 +10,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from guardrail.errors import InputError
+from guardrail.errors import InputError, too_new
 from guardrail.trajectory.recorded import Guarded, Intervention, JournalStep, RecordedRun
+from guardrail.whole_file import drafting
 
 FORMAT, MARK = 1, "guardrail_journal"
 Record = dict[str, Any]
@@ -62,17 +63,13 @@ class Journal:
         self.flush()
         if self.compressed.exists():
             return
-        partial = self.files[1]
-        try:
-            with (
-                self.path.open("rb") as lines,
-                open(partial, "wb", opener=_private) as file,
-                gzip.GzipFile("", "wb", 6, file) as packed,
-            ):
-                shutil.copyfileobj(lines, packed)
-            partial.replace(self.compressed)
-        finally:
-            partial.unlink(missing_ok=True)
+        with (
+            drafting(self.compressed, self.files[1]) as draft,
+            self.path.open("rb") as lines,
+            open(draft, "wb", opener=_private) as file,
+            gzip.GzipFile("", "wb", 6, file) as packed,
+        ):
+            shutil.copyfileobj(lines, packed)
         self.path.unlink()
 
     def mend(self) -> None:
@@ -81,7 +78,7 @@ class Journal:
             os.truncate(self.path, self.path.read_bytes().rfind(b"\n") + 1)
 
 
-def find_journals(place: Path, run_id: str | None = None) -> Iterator[tuple[Path, Record]]:
+def find_journals(place: Path) -> Iterator[tuple[Path, Record]]:
     """The journals in a folder, or the one in a file, each with its first record."""
     for file in [place] if place.is_file() else sorted(place.rglob("[!.]*.jsonl*")):
         try:
@@ -89,7 +86,7 @@ def find_journals(place: Path, run_id: str | None = None) -> Iterator[tuple[Path
                 header = json.loads(lines.readline(1_000_000))
         except (ValueError, EOFError, gzip.BadGzipFile, IsADirectoryError):
             continue
-        if isinstance(header, dict) and is_journal(header) and run_id in (None, header.get("run_id")):
+        if isinstance(header, dict) and is_journal(header):
             yield file, header
 
 
@@ -101,9 +98,7 @@ def read_journal(records: Iterable[Record], source: str) -> RecordedRun:
     lines = iter(records)
     start = next(lines)
     if not isinstance(start[MARK], int) or start[MARK] > FORMAT:
-        raise InputError(
-            f"journal format {start[MARK]} needs a newer guardrail; this one reads {FORMAT}", source, 1
-        )
+        raise InputError(too_new(start[MARK], FORMAT), source, 1)
     steps: dict[int, Record] = {}
     decisions: list[Record] = []
     head, end, success = 0, {}, None

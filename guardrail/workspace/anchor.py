@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from typing import NamedTuple
 
 from guardrail.errors import WorkspaceError
-from guardrail.workspace.claim import Owner, write_whole
+from guardrail.workspace.claim import Owner, write_json
 from guardrail.workspace.ignore import Ignore
 from guardrail.workspace.local import LocalDisk
 from guardrail.workspace.saves import remove_save, write_save
@@ -30,7 +30,7 @@ def read_anchor(owner: Owner) -> Anchor | None:
 
 def write_anchor(owner: Owner, anchor: Anchor | None) -> None:
     if anchor:
-        write_whole(owner.folder / "anchor.json", anchor)
+        write_json(owner.folder / "anchor.json", anchor)
     else:
         (owner.folder / "anchor.json").unlink(missing_ok=True)
 

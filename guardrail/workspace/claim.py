@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from guardrail.errors import WorkspaceError
+from guardrail.whole_file import drafting
 from guardrail.workspace.home import FORMAT, home, private, require_format
 
 RESUMABLE = "resumable"  # a file in the folder of a run whose state was taken
@@ -106,13 +107,13 @@ def claim(run_id: str, path: str, machine: str, name: str | None = None) -> tupl
         elif name not in os.listdir(runs) or not read_owner(owner.folder):
             raise WorkspaceError(f"the snapshots of run {run_id} are gone: it was closed, crashed or expired")
         lock = Lock(owner.folder)
-        write_whole(owner.folder / "run.json", {"format": FORMAT, "owner": owner})
+        write_json(owner.folder / "run.json", {"format": FORMAT, "owner": owner})
         return owner, lock
 
 
-def write_whole(file: Path, value: object) -> None:
-    file.with_suffix(".part").write_text(json.dumps(value))
-    file.with_suffix(".part").rename(file)
+def write_json(file: Path, value: object) -> None:
+    with drafting(file) as draft:
+        draft.write_text(json.dumps(value))
 
 
 def remove_tree(folder: Path) -> None:

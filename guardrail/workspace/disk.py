@@ -23,9 +23,7 @@ class Scan(NamedTuple):
     ignored: frozenset[str]  # the topmost paths that the rules leave out
     heads: dict[str, str]  # where HEAD is, for each repository
     time: int  # when the scan began, by the disk's own clock
-    parts: tuple[
-        dict[str, Stamp], ...
-    ] = ()  # the stamps by folder; an unchanged one is the same object again
+    parts: tuple[dict[str, Stamp], ...] = ()  # by folder; an unchanged one is the same object again
 
 
 class Operation(NamedTuple):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import zstandard
 
-from guardrail.errors import WorkspaceError
+from guardrail.errors import WorkspaceError, too_new
 
 FORMAT = 1
 
@@ -27,9 +27,7 @@ def private(name: str) -> Path:
 
 def require_format(version: int, what: object) -> None:
     if version > FORMAT:
-        raise WorkspaceError(
-            f"{what}: format {version} needs a newer guardrail; this one reads up to {FORMAT}"
-        )
+        raise WorkspaceError(f"{what}: {too_new(version, FORMAT)}")
 
 
 @contextmanager

@@ -65,15 +65,9 @@ def _lines(data: bytes) -> list[str] | None:
 
 
 def _mode(entry: Entry | None) -> str:
-    return (
-        ""
-        if not entry
-        else "120000"
-        if entry.kind == "link"
-        else "100755"
-        if entry.mode & 0o100
-        else "100644"
-    )
+    if not entry:
+        return ""
+    return "120000" if entry.kind == "link" else "100755" if entry.mode & 0o100 else "100644"
 
 
 def _quoted(name: str) -> str:

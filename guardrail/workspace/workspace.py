@@ -107,15 +107,6 @@ class Workspace:
         """A snapshot like `id`, with the protected paths as they are in `base`."""
         return self._files.graft(id, base, protected)
 
-    def changed(self, a: str, b: str) -> list[str]:
-        with self._files.working("compare snapshots of"):
-            old, new = self._store.tree(a), self._store.tree(b)
-            paths = difference(old, new)
-            files = {
-                path for path in paths for tree in (old, new) if path in tree and not is_folder(tree[path])
-            }
-            return sorted({*files, *leaves(paths)})
-
     def diff(self, a: str, b: str) -> str:
         with self._files.working("compare snapshots of"):
             return unified(self._store.tree(a), self._store.tree(b), self._store.content)

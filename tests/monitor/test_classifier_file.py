@@ -1,5 +1,7 @@
 import json
 import math
+import subprocess
+import sys
 from importlib import resources
 from pathlib import Path
 
@@ -34,7 +36,7 @@ def test_a_file_saved_on_windows_is_the_same_classifier(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"format": 1', '"format": 2', "format 2 is newer"),
+        ('"format": 1', '"format": 2', "format 2 needs a newer"),
         ('"format": 1', '"version": 1', "states no format"),
         ('"hedging": 0.5', '"hedgin": 0.5', "did you mean 'hedging'"),
         ('"bias": -1.0', '"bias": NaN', "bias"),
@@ -91,6 +93,12 @@ def test_a_rate_that_too_few_runs_cannot_promise_is_warned_of_once():
     with capture_logs() as logs:
         assert [classifier.threshold(0.01) for _ in range(2)] == [1, 1]
     assert ["needs 99" in entry["event"] for entry in logs] == [True]
+
+
+def test_that_warning_stays_off_the_agents_standard_output():
+    program = "import guardrail.monitor.classifier as c; c.Classifier('thin', max, (0.1,)).threshold(0.01)"
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert ran.stdout == "" and "the alarm is off" in ran.stderr
 
 
 def test_a_model_is_known_with_or_without_its_provider():

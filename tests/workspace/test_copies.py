@@ -89,7 +89,8 @@ def test_a_graft_puts_back_only_the_protected_paths(root, opened):
     put(root, {"code.py": "new", "tests/test_a.py": "pass", "tests/conftest.py": "skip"})
     (root / "tests/test_b.py").unlink()
     graft = workspace.graft(workspace.snapshot(), base, lambda path: path.startswith("tests/"))
-    assert workspace.changed(base, graft) == ["code.py"]
+    workspace.restore(base, "the start")
+    assert workspace.restore(graft, "the graft").changed == ["code.py"]
 
 
 def test_git_applies_a_diff(root, opened):

@@ -112,8 +112,9 @@ def test_patterns_mean_what_they_mean_to_git(seed, root, opened):
     put(
         root, {folder + name: "" for folder in folders for name in names if f"{folder}{name}/" not in folders}
     )
-    ours = {path for path in workspace.changed(start, workspace.snapshot()) if (root / path).is_file()}
     theirs = git(root, "-c", "core.excludesFile=", "ls-files", "-oz", "--exclude-standard").split("\0")
+    files = {str(path.relative_to(root)) for path in root.rglob("*") if path.is_file()}
+    ours = files.intersection(workspace.restore(start, "the start").changed)
     assert ours == set(theirs) - {"", ".gitignore", "a/.gitignore"}
 
 

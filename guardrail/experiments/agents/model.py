@@ -11,6 +11,7 @@ from typing import Any
 import tenacity
 
 from guardrail.errors import GuardrailError, InputError
+from guardrail.interventions.models import is_passing
 from guardrail.redaction import Redactor
 from guardrail.text import shorten
 from guardrail.trajectory.dialects import plain
@@ -142,7 +143,7 @@ def _ask_anthropic(client: Any, request: Json, messages: list[Json], bash: bool,
 def _passing(error: BaseException) -> bool:
     status = getattr(error, "status_code", 0)
     dropped = type(error).__name__ in ("APIConnectionError", "APITimeoutError")
-    return dropped or status in (408, 409, 429) or status >= 500
+    return dropped or is_passing(status)
 
 
 def _pause(state: tenacity.RetryCallState) -> float:

@@ -39,9 +39,8 @@ def _after(file: File, change: Change, number: int) -> int:
         content = hash(text.strip("\n"))
         return 0 if content == file.first_read else hash((content,))
     if how == "replace":
-        return file.content + (
-            _sum(new) - _sum(old) or hash(new) - hash(old)
-        )  # the latter if lines only move
+        moved = hash(new) - hash(old)  # for lines that only change places
+        return file.content + (_sum(new) - _sum(old) or moved)
     if how == "undo":
         return next(reversed(file.earlier), file.content)
     return 0 if how == "restore" else hash((number, file.content))

@@ -15,9 +15,8 @@ SHELLS = _names(
     " container.exec write_stdin"
 )
 SCRIPTS = _names("python python_repl run_python execute_python execute_ipython_cell run_ipython ipython")
-EDITORS = _names(
-    "str_replace_editor str_replace_based_edit_tool text_editor file_editor"
-)  # `command` says what
+# Their `command` says what they do.
+EDITORS = _names("str_replace_editor str_replace_based_edit_tool text_editor file_editor")
 SUBMITS = _names(
     "finish submit final_answer submit_answer attempt_completion task_done task_complete exit_cost"
     " exit_context exit_error exit_format"

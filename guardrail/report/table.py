@@ -1,0 +1,18 @@
+"""A table that the terminal and a page both show."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    words: int = 1  # how many columns, from the left, hold words and not figures
+
+    def without(self, *names: str) -> "Table":
+        """The same, narrow enough for a terminal."""
+        kept = [i for i, name in enumerate(self.columns) if name not in names]
+        rows = [[row[i] for i in kept] for row in self.rows]
+        return Table(self.title, [self.columns[i] for i in kept], rows)
