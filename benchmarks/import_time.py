@@ -13,10 +13,8 @@ def seconds(module: str) -> float:
 
 
 def main() -> None:
-    rounds = [(seconds("guardrail"), seconds("langchain.agents")) for _ in range(ROUNDS + 1)]
-    ours, theirs = (
-        statistics.median(times) for times in zip(*rounds[1:], strict=True)
-    )  # the first warms caches
+    _, *rounds = [(seconds("guardrail"), seconds("langchain.agents")) for _ in range(ROUNDS + 1)]  # warm up
+    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     print(f"import guardrail {ours:.3f} s, import langchain.agents {theirs:.3f} s (medians of {ROUNDS})")
     print(f"ratio {ours / theirs:.2f}, target under {TARGET}")
 
