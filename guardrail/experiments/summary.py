@@ -51,7 +51,25 @@ def _notes(plan: Plan, store: Store, rows: list[Row]) -> Iterator[str]:
         harness = f"run the SWE-bench harness on each file under {store.folder / 'predictions'}"
         task = "fill in the sheet of --export-review" if experiment.graders.person else harness
         yield f"Verdicts are awaited: {task}, then import them with --regrade --labels FILE."
+    yield from _idle_retries(experiment, store)
     yield from plan.cautions
+
+
+def _idle_retries(experiment: Experiment, store: Store) -> Iterator[str]:
+    """Retries that had no tokens to spend are the control over again, and beating them proves nothing."""
+    for name, arm in experiment.arms.items():
+        pairs = [
+            (row.trial, matched.trial)
+            for (task, number, own), row in store.rows.items()
+            if own == name and (matched := store.rows.get((task, number, arm.retries or "")))
+            if matched.trial.fired and not row.trial.error
+        ]
+        idle = sum(not own.fired and matched.tokens <= own.tokens for own, matched in pairs)
+        if idle > len(pairs) / 2:
+            yield (
+                f"{name} had no tokens to retry with in {idle:,} of the {len(pairs):,} trials where "
+                f"{arm.retries} acted. To retry sooner, add an arm with rollback: {{to: start, note: false}}."
+            )
 
 
 def _graders(experiment: Experiment, rows: list[Row]) -> Iterator[Table]:

@@ -121,6 +121,15 @@ def test_plain_retries_spend_the_matched_arms_extra_tokens_and_hear_nothing_from
     assert retries["tokens"] < found["hard", "fork"]["tokens"]
     assert commands_in(artifact(tmp_path / "out", "retries", "hard")["messages"]) == [SOLVE]
     assert len(answer.comparisons) == 3
+    assert "no tokens to retry with" not in str(answer.notes)
+
+
+def test_a_note_says_when_plain_retries_are_only_the_control_again(tmp_path):
+    policy = {"rules": [{"when": {"step": 1}, "do": "stop"}]}
+    arms = {"control": "none", "stop": {"policy": policy}, "again": {"retries": "stop"}}
+    answer, found, _ = run(tmp_path, names=["hard"], arms=arms)
+    assert found["hard", "again"]["tokens"] == found["hard", "control"]["tokens"]
+    assert "again had no tokens to retry with in 1 of the 1 trials where stop acted" in str(answer.notes)
 
 
 def test_plain_retries_that_never_pass_cost_the_same_on_average(tmp_path):
