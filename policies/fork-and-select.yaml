@@ -1,8 +1,9 @@
-# Make several attempts from before the trouble, and keep the best. The attempt so far competes too.
+# Make several attempts, and keep the best. The attempt so far competes too.
 # Needs `workspace=`. `guardrail undo` brings back whatever a fork replaced.
 #
-# Known effect: not measured on a live model. On recorded runs, the best of three whole attempts by
-# agreement gained too little to tell from none, for nearly three times the tokens (docs/results.md).
+# Known effect: on a 1.7B model and short tasks, a fork like that of `at-risk`, with a check, raised success
+# as much as plain retries did (docs/benchmarks.md). On recorded runs with no check, the best of three gained
+# too little to tell from none, for nearly three times the tokens (docs/results.md). `stuck` is not measured.
 
 # Give a check if you have tests; without one, only agreement chooses:
 # check: python -m pytest -q
@@ -20,7 +21,8 @@ rules:
     do:
       - fork:
           branches: 3
-          from: good          # or start, here, or a number of steps back
+          from: start         # or good, here, or a number of steps back
+          note: false         # a small model did better when told nothing of its failed attempt
           steps: end          # or a number, after which the best branch so far goes on
           select: [check, agreement]
       - nudge                 # reached only if the fork is held back

@@ -1,8 +1,9 @@
-# Take messages and files back to before the trouble, and tell the agent what was tried.
+# Take messages and files back to before a symptom, with a note of what was tried. On the alarm, start again.
 # Needs `workspace=`. `guardrail undo` brings back whatever a rollback replaced.
 #
-# Known effect: not measured on a live model. On recorded runs, a plain restart on the alarm changed
-# neither success nor cost measurably (docs/results.md). Compare it on your agent with `guardrail ab`.
+# Known effect: on a 1.7B model and short tasks, starting again helped with no note, and not clearly with one
+# (docs/benchmarks.md). On recorded coding runs, a restart on the alarm changed neither success nor cost
+# measurably (docs/results.md). The rules on symptoms are not measured.
 
 # With a check, `good` is the latest checkpoint where it passed:
 # check: python -m pytest -q
@@ -24,5 +25,5 @@ rules:
     when: {alarm: true, step: {above: 5}}
     times: 1
     do:
-      - rollback: {to: good}
+      - rollback: {to: start, note: false}    # with a check, `to: good` spares work that passes it
       - nudge                 # reached only if the rollback is held back
