@@ -117,11 +117,13 @@ def race(arm):
 
 
 def strike(at):
+    """Must not raise: that would skip the call that it precedes, which may be the release of a lock."""
     if FAULT == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
-    free = os.statvfs(DISK)
-    with open(BALLAST, "wb") as ballast:  # leave 0 to 3 blocks, so that some writes stop midway
-        os.posix_fallocate(ballast.fileno(), 0, max(free.f_bavail - at % 4, 1) * free.f_bsize)
+    disk = os.statvfs(DISK)
+    with open(BALLAST, "wb", buffering=0) as ballast, contextlib.suppress(OSError):
+        taken = ballast.write(bytes(disk.f_blocks * disk.f_bsize))  # as much as fits, whoever else writes
+        ballast.truncate(max(taken - at % 4 * disk.f_bsize, 0))  # so that some writes stop midway
 
 
 def trial(scenario, at):

@@ -21,7 +21,8 @@ def test_undo_recovers_the_files_after_a_fault_at_any_point(fault, code, tmp_pat
     driver = [sys.executable, TESTS / "workspace" / "faults.py", tmp_path, fault]
     counts = [f"{scenario}={count}" for scenario, count in COUNTS.items()]
     environment = os.environ | {"PYTHONPATH": str(TESTS)}
-    done = subprocess.run([*small_disk, *driver, *counts], capture_output=True, text=True, env=environment)
+    command = [*small_disk, *driver, *counts]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=240)
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)
     assert {scenario: len(trials) for scenario, trials in results.items()} == COUNTS
