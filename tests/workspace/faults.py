@@ -20,6 +20,7 @@ from functools import partial
 from pathlib import Path
 
 import structlog
+from scripts import commands
 from workspace.folders import in_child, kept, put, whole
 
 from guardrail import Guard, WorkspaceError
@@ -98,7 +99,7 @@ def fork(arm, parallel=False):
             if next(steps) == 0:
                 work()
                 arm()
-            else:
+            elif not commands(messages):  # a branch, and not the run going on after all of them raised
                 put(folder, {"src/b.py": noise(5000), f"branch/{len(messages)}-{noise(2).hex()}": "branch"})
             return "done"
 
