@@ -137,6 +137,8 @@ def report(what: str, ours: float, baseline: float, target: float) -> None:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("error"))
     GUARD = Guard("default")
     sample = [spans(run.messages) for run in itertools.islice(read_runs(sys.argv[1:]), 0, None, EVERY)]

@@ -6,6 +6,8 @@ python benchmarks/save_tokens.py POLICY RUNS...
 import sys
 from collections import Counter, defaultdict
 
+import structlog
+
 from guardrail import Guard
 from guardrail.monitor.bill import CHARACTERS_PER_TOKEN
 from guardrail.trajectory.dialects import view
@@ -32,8 +34,8 @@ def input_costs(guard: Guard, recorded: RecordedRun) -> Counter[str]:
 
 
 if __name__ == "__main__":
-    import structlog
-
+    if len(sys.argv) < 3:
+        sys.exit(__doc__)
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("error"))
     guards = Guard("observe", classifier=lambda _: 0.0), Guard(sys.argv[1], classifier=lambda _: 0.0)
     totals: dict[str, list[Counter[str]]] = defaultdict(lambda: [Counter(), Counter()])

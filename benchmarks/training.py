@@ -47,5 +47,7 @@ def training(corpus: str) -> None:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
     training(sys.argv[1])
     step_cost(sys.argv[1])

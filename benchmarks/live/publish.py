@@ -8,6 +8,8 @@ import shutil
 import sys
 from pathlib import Path
 
+if len(sys.argv) != 3:
+    sys.exit(__doc__)
 source, target = map(Path, sys.argv[1:])
 latest = {}
 for line in (source / "trials.jsonl").read_text().split("\n")[:-1]:  # the last may be half written

@@ -83,6 +83,8 @@ def generate(pipeline: Any) -> None:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
     model = load(sys.argv[1])
     threading.Thread(target=Server(ADDRESS, Handler).serve_forever, daemon=True).start()
     generate(model)
