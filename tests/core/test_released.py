@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from importlib import import_module
 from pathlib import Path
 
@@ -24,14 +25,30 @@ PACKAGES = (
     "guardrail.analysis",
     "guardrail.experiments",
     "guardrail.learning",
+    "guardrail.integrations",
 )
+# Documented names that live outside those packages' `__all__`.
+NAMES = {
+    "guardrail.experiments.journals": ["compare_journals"],
+    "guardrail.experiments.recorded": ["compare_recorded"],
+    "guardrail.integrations.langchain": ["GuardrailMiddleware"],
+    "guardrail.integrations.langgraph": ["add_guardrail"],
+    "guardrail.integrations.mini_swe_agent": ["GuardedAgent", "GuardedInteractiveAgent", "remote"],
+    "guardrail.integrations.openai_agents": ["guarded_config"],
+    "guardrail.interventions.selectors": ["Branch"],
+    "guardrail.register": ["action", "feature", "model", "selector", "symptom"],
+    "guardrail.trajectory.readers": ["read_runs"],
+    "guardrail.trajectory.recorded": ["RecordedRun"],
+    "guardrail.trajectory.step": ["Call", "Usage"],
+    "guardrail.workspace": ["Ran"],
+}
 
 
 def parameters(name, value):
     """Each parameter by name, and by position where it can be passed so."""
     yield name
     if inspect.isfunction(value) or (
-        inspect.isclass(value) and not issubclass(value, Exception | Policy | Run)
+        inspect.isclass(value) and not issubclass(value, Exception | Policy | Run | dict)
     ):
         for at, parameter in enumerate(inspect.signature(value).parameters.values()):
             place = f" at {at}" if parameter.kind == parameter.POSITIONAL_OR_KEYWORD else ""
@@ -39,13 +56,18 @@ def parameters(name, value):
 
 
 def python_names():
-    for package in map(import_module, PACKAGES):
-        for name in package.__all__:
-            yield from parameters(full := f"{package.__name__}.{name}", value := getattr(package, name))
+    for path, names in ({path: import_module(path).__all__ for path in PACKAGES} | NAMES).items():
+        for name in names:
+            yield from parameters(full := f"{path}.{name}", value := getattr(import_module(path), name))
             for owner in getattr(value, "__mro__", ()):
                 own = vars(owner) if owner.__module__.startswith("guardrail") else {}
                 for member in (member for member in own if not member.startswith(("_", "model_"))):
                     yield from parameters(f"{full}.{member}", own[member])
+
+
+def run_attributes():
+    with guard_with().watch() as run:
+        return [f"guardrail.Run.{name}" for name in dir(run) if not name.startswith("_")]
 
 
 def flags(command, words):
@@ -61,6 +83,7 @@ def surface():
     signals = (*register.SIGNALS, *FEATURES, *symptom_names())
     return {
         *python_names(),
+        *run_attributes(),
         *flags(typer.main.get_command(build()), "$ guardrail"),
         *(f"signal {name}" for name in signals),
         *(f"placeholder {name}" for name in PLACEHOLDERS),
@@ -70,6 +93,15 @@ def surface():
 
 def test_no_released_name_or_flag_has_gone():
     assert set(Path(__file__).with_name("public.txt").read_text().splitlines()) - surface() == set()
+
+
+def test_every_name_that_the_docs_or_examples_import_is_in_the_surface():
+    root, known = Path(__file__).parents[2], surface()
+    for file in [root / "README.md", *root.glob("docs/*.md"), *root.glob("examples/*.py")]:
+        for path, names in re.findall(
+            r"^from (guardrail[\w.]*) import (.+)$", file.read_text(), re.MULTILINE
+        ):
+            assert {f"{path}.{name}" for name in names.split(", ")} <= known, file
 
 
 def test_a_policy_of_format_1_opens():
