@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 import structlog
 
 from guardrail import Guard
-from guardrail.monitor.bill import CHARACTERS_PER_TOKEN
+from guardrail.monitor.spend import CHARACTERS_PER_TOKEN
 from guardrail.trajectory.dialects import view
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.recorded import RecordedRun

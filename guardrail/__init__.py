@@ -1,6 +1,6 @@
 """Watch an LLM agent's live run, and step in when it heads for failure."""
 
-from guardrail import register
+from guardrail import moved, register
 from guardrail.errors import GuardrailError, InputError, Stopped, WorkspaceError
 from guardrail.guard import Guard
 from guardrail.live.driving import Stepped
@@ -10,6 +10,8 @@ from guardrail.run import Run
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.step import Step
 from guardrail.workspace import Remote
+
+moved.install()
 
 __all__ = [
     "Guard",

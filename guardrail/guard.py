@@ -20,12 +20,13 @@ from guardrail.live import state as stored
 from guardrail.live.recorder import Recorder
 from guardrail.monitor.classifier import Classifier, load_classifier
 from guardrail.monitor.reading import Reading
-from guardrail.redaction import Redact, Redactor
 from guardrail.rules.policy import Policy
 from guardrail.run import Run
 from guardrail.trajectory.dialects import Message, plain
 from guardrail.trajectory.journal import Journal
 from guardrail.trajectory.recorded import Intervention, RecordedRun
+from guardrail.util.redaction import Redact, Redactor
+from guardrail.util.threads import in_thread
 from guardrail.workspace import Remote, Where
 
 Callback = Callable[[Run, Reading | Intervention], object]  # False, for an intervention, vetoes it
@@ -142,7 +143,7 @@ class Guard:
         **options: Any,
     ) -> Run:
         messages = list(messages)
-        run = await driving.in_thread(self.watch, if_cancelled=Run.close, **{"history": messages, **options})
+        run = await in_thread(self.watch, if_cancelled=Run.close, **{"history": messages, **options})
         await run.adrive(step, messages, max_steps)
         return run
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from guardrail.errors import InputError
-from guardrail.monitor.bill import BILL
 from guardrail.monitor.features import FEATURES
+from guardrail.monitor.spend import SPEND_SIGNALS
 from guardrail.monitor.symptoms import SYMPTOMS
 from guardrail.trajectory.step import Step
 
@@ -34,7 +34,7 @@ SIGNALS = {
     "risk": "the classifier's risk of failure, 0 to 1",
     "alarm": "the risk is above the threshold that `false_alarms` sets",
     "divergence": "how far the run has left every passing reference run, 0 to 1",
-    **BILL,
+    **SPEND_SIGNALS,
 }
 T = TypeVar("T")
 

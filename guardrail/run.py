@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
@@ -10,16 +11,18 @@ from typing import TYPE_CHECKING, Any, Self
 from guardrail.errors import InputError
 from guardrail.interventions.scene import Scene
 from guardrail.interventions.trail import UNREAD
-from guardrail.live import binding, driving, state
+from guardrail.live import driving, state
 from guardrail.live.branching import Branching
 from guardrail.live.following import follow
 from guardrail.live.recorder import Recorder
 from guardrail.live.status import Status
 from guardrail.live.steering import Steering
 from guardrail.monitor.reading import Reading
+from guardrail.trajectory import thinking
 from guardrail.trajectory.dialects import Message, usage_of
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.split import ends_in_answer
+from guardrail.util.threads import in_thread
 
 if TYPE_CHECKING:
     from guardrail.guard import Guard
@@ -68,9 +71,7 @@ class Run(Status):
 
     async def astep(self, messages: Iterable[Message], **options: Any) -> list[Message]:
         """`step` in a thread, so that no snapshot, check or model call blocks the event loop."""
-        return await driving.in_thread(
-            self.step, list(messages), interrupt=self._scene.files.interrupt, **options
-        )
+        return await in_thread(self.step, list(messages), interrupt=self._scene.files.interrupt, **options)
 
     def drive(
         self, step: driving.StepFunction, messages: Iterable[Message], max_steps: int | None = None
@@ -97,7 +98,14 @@ class Run(Status):
     def request(self, **arguments: Any) -> dict[str, Any]:
         """Arguments for Anthropic's `create`, with what it needs once old messages have been edited."""
         self._owes_drop_block = False
-        return binding.with_drop_block(arguments) if self._scene.drop_block else arguments
+        return thinking.with_drop_block(arguments) if self._scene.drop_block else arguments
+
+    @property
+    def elapsed(self) -> float:
+        return time.time() - self._scene.bill.started
+
+    def add_elapsed(self, seconds: float) -> None:
+        self._scene.bill.started -= seconds
 
     def label(self, success: bool) -> None:
         """Record the external verdict in the journal. A later one replaces it."""
@@ -155,7 +163,7 @@ class Run(Status):
     def _steer(self, reading: Reading, given: list[Message], faulted: bool) -> None:
         scene, steering, unbound = self._scene, self._steering, self._scene.drop_block
         if self._owes_drop_block:
-            self._recorder.once("binding", "warning", "guardrail.thinking_unbound", fix=binding.ADVICE)
+            self._recorder.once("binding", "warning", "guardrail.thinking_unbound", fix=thinking.ADVICE)
         if steering.fork:
             scene.trail.adopt(given)
             Branching(steering, steering.fork).after_step(reading)

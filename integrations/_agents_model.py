@@ -13,10 +13,10 @@ from functools import partial
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
-from guardrail import wire
 from guardrail.errors import Stopped
-from guardrail.live.driving import in_thread
+from guardrail.trajectory import wire
 from guardrail.trajectory.dialects import get
+from guardrail.util.threads import in_thread
 
 from ._apis import heard_in, response_for
 from ._directory import Directory

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from guardrail import wire
+from guardrail.trajectory import wire
 from guardrail.trajectory.dialects import Message, get, plain
 
 from ._exchange import Exchange, Request

@@ -6,8 +6,8 @@ import uuid
 from typing import Any, ClassVar
 
 from guardrail.errors import InputError, WorkspaceError, too_new
-from guardrail.log import logger
 from guardrail.run import Run
+from guardrail.util.log import logger
 from guardrail.workspace import Remote
 
 from ._setup import Setup

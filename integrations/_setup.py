@@ -10,8 +10,8 @@ from typing import Any, TypeAlias, TypedDict, TypeVar
 
 from guardrail.errors import GuardrailError, InputError, unknown
 from guardrail.guard import Guard
-from guardrail.log import logger
 from guardrail.run import Run
+from guardrail.util.log import logger
 from guardrail.workspace import Remote
 
 T = TypeVar("T")

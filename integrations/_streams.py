@@ -6,8 +6,8 @@ from contextlib import aclosing, closing, suppress
 from typing import Any
 
 from guardrail.errors import Stopped
-from guardrail.live.driving import in_thread
 from guardrail.trajectory.dialects import get, plain
+from guardrail.util.threads import in_thread
 
 from ._apis import Api, Json, heard_in
 from ._exchange import Exchange

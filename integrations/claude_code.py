@@ -10,7 +10,7 @@ from typing import Any
 
 from guardrail.guard import Guard
 from guardrail.run import Run
-from guardrail.whole_file import write_whole
+from guardrail.util.atomic import write_atomically
 from guardrail.workspace.home import private
 
 from ._claude_events import FINISHES, STEPS, Event, step_of
@@ -97,7 +97,7 @@ def _session(setup: Setup, session: str) -> Iterator[Conversation]:
         if talk.over:
             talk.forget_run()
         if talk.notes:
-            write_whole(file, json.dumps(talk.save()).encode())
+            write_atomically(file, json.dumps(talk.save()).encode())
         else:
             file.unlink(missing_ok=True)
 

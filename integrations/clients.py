@@ -8,10 +8,10 @@ import inspect
 import json
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
-from guardrail import wire
 from guardrail.errors import InputError
-from guardrail.live.binding import with_drop_block
-from guardrail.live.driving import in_thread
+from guardrail.trajectory import wire
+from guardrail.trajectory.thinking import with_drop_block
+from guardrail.util.threads import in_thread
 
 from ._apis import PATHS, Json, body_for, heard_in, request_of, response_for
 from ._directory import ClientOptions, Directory

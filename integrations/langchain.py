@@ -5,8 +5,8 @@ from collections import deque
 from typing import Annotated, Any, NotRequired, Unpack
 
 from guardrail.guard import Guard
-from guardrail.live.binding import BETA, with_drop_block
-from guardrail.live.driving import in_thread
+from guardrail.trajectory.thinking import BETA, with_drop_block
+from guardrail.util.threads import in_thread
 
 from ._extras import needs
 from ._graphs import Verdict, Visits

@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypedDict, Unpack
 
 from guardrail.errors import InputError, unknown
 from guardrail.guard import Guard
-from guardrail.live.driving import in_thread
+from guardrail.util.threads import in_thread
 
 from ._extras import needs
 from ._graphs import Visits

@@ -18,14 +18,14 @@ from guardrail.analysis.workers import spread
 from guardrail.errors import InputError, unknown
 from guardrail.monitor.classifier import Classifier, RiskFunction, load_classifier
 from guardrail.monitor.divergence import Move
-from guardrail.redaction import Redactor
 from guardrail.rules.policy import Policy
-from guardrail.text import shorten
 from guardrail.trajectory.dialects import plain
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.split import spans
 from guardrail.trajectory.step import Step
+from guardrail.util.redaction import Redactor
+from guardrail.util.text import shorten
 
 File = str | os.PathLike[str]
 Runs = File | Iterable[File | RecordedRun]

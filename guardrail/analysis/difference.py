@@ -13,10 +13,10 @@ from guardrail.analysis.excerpts import action, ends
 from guardrail.analysis.first_byte import Byte, first_byte
 from guardrail.analysis.states import convergence
 from guardrail.errors import InputError, unknown
-from guardrail.text import shorten
 from guardrail.trajectory.dialects import plain
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.step import Step
+from guardrail.util.text import shorten
 
 
 @dataclass(frozen=True, slots=True)

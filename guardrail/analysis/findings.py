@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from guardrail.analysis.alignment import MAX_STEPS
 from guardrail.analysis.tasks import Task
 from guardrail.report.svg import percent, points
-from guardrail.text import count, quote
+from guardrail.util.text import count, quote
 
 if TYPE_CHECKING:
     from guardrail.analysis.result import Analysis

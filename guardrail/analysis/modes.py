@@ -11,7 +11,7 @@ import numpy as np
 from guardrail.analysis.collect import Shelf
 from guardrail.analysis.excerpts import action
 from guardrail.analysis.tasks import Point, Task, Turn
-from guardrail.text import shorten
+from guardrail.util.text import shorten
 
 MODES = {
     "search strategy": "looked for it another way",

@@ -14,7 +14,7 @@ from guardrail.analysis.tasks import Task
 from guardrail.monitor.divergence import KINDS
 from guardrail.report import svg
 from guardrail.report.page import embed, render
-from guardrail.text import count
+from guardrail.util.text import count
 
 if TYPE_CHECKING:
     from guardrail.analysis.result import Analysis

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from guardrail import register
-from guardrail.monitor.bill import Bill
 from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.divergence import Move, move_of
 from guardrail.monitor.monitor import Monitor
 from guardrail.monitor.reading import Reading
+from guardrail.monitor.spend import Spend
 from guardrail.monitor.symptoms import SYMPTOMS
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.dialects import view
@@ -103,7 +103,7 @@ def _by_name(rows: Sequence[Mapping[str, float]]) -> Iterator[tuple[str, tuple[f
 def _tokens(run: RecordedRun, read: Sequence[tuple[Step, Span]]) -> int:
     """Each reply pays for all that came before it."""
     opening = run.messages[: len(run.messages) - sum(len(span.messages) for _, span in read)]
-    bill, size = Bill(), sum(view(message).size for message in opening)
+    bill, size = Spend(), sum(view(message).size for message in opening)
     for step, span in read:
         sizes = [seen.size for seen in span.views]
         bill.charge(step.usage, size + sum(sizes[: span.replies]))

@@ -13,8 +13,8 @@ from guardrail.analysis.collect import (
 )
 from guardrail.analysis.profile import Profiler
 from guardrail.monitor.divergence import move_of
-from guardrail.redaction import Redactor
 from guardrail.trajectory.recorded import RecordedRun
+from guardrail.util.redaction import Redactor
 
 COLUMNS = ("run_id", "task_id", "success", "step", "move", "risk", "reward")
 

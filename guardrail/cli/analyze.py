@@ -9,7 +9,7 @@ from guardrail.analysis import Analysis, analyze, tables
 from guardrail.analysis.collect import recorded
 from guardrail.cli.common import ClassifierName, Json, Labels, Runs, print_json, progress, say, show_table
 from guardrail.cli.output import PolicyToRead, PoolAgents, replacing
-from guardrail.text import shorten
+from guardrail.util.text import shorten
 
 _ROWS = 10
 

@@ -9,7 +9,7 @@ from guardrail.errors import InputError
 from guardrail.guard import Guard
 from guardrail.learning import calibrate
 from guardrail.trajectory.readers import read_runs
-from guardrail.yaml_file import percent
+from guardrail.util.yaml_file import percent
 
 
 def command(

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from guardrail.text import printable
+from guardrail.util.text import printable
 
 T = TypeVar("T")
 

@@ -14,10 +14,10 @@ from guardrail.guard import Guard
 from guardrail.monitor.reading import Reading
 from guardrail.rules.match import show_call
 from guardrail.run import Run
-from guardrail.text import printable, quote
 from guardrail.trajectory.dialects import Message
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.split import to_steps
+from guardrail.util.text import printable, quote
 
 NOTICE = (
     "The model is scripted: this shows how the guard works, not that it helps. The shell commands,"

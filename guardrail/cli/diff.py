@@ -10,7 +10,7 @@ from guardrail.analysis.first_byte import Byte
 from guardrail.analysis.states import COURSES
 from guardrail.cli.common import Json, Labels, print_json, say, show_table
 from guardrail.cli.output import PolicyToRead
-from guardrail.text import shorten
+from guardrail.util.text import shorten
 
 _RUN = "A file or folder with one run, or FILE#RUN_ID."
 _VERDICTS = {True: "passed", False: "failed", None: "no verdict"}

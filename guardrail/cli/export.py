@@ -14,7 +14,7 @@ from guardrail.analysis.rewards import COLUMNS
 from guardrail.cli.common import ClassifierName, Json, Labels, Runs, print_json, progress, say
 from guardrail.cli.output import PolicyToRead, PoolAgents, replacing
 from guardrail.errors import InputError
-from guardrail.text import cell, count, printable
+from guardrail.util.text import cell, count, printable
 
 command = typer.Typer(help="Write training data from recorded runs.")
 

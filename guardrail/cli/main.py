@@ -8,7 +8,7 @@ import structlog
 import typer
 
 from guardrail.errors import GuardrailError
-from guardrail.text import printable
+from guardrail.util.text import printable
 
 # Each is a module of this package that holds `command`: a function, or a Typer of subcommands.
 COMMANDS = (

@@ -9,7 +9,7 @@ import typer
 
 from guardrail.errors import InputError
 from guardrail.trajectory.readers import read_runs
-from guardrail.whole_file import drafting
+from guardrail.util.atomic import atomic_path
 
 Inputs = Iterable[str | Path | None]  # what a command reads, and so must not write over
 PolicyToRead = Annotated[
@@ -32,7 +32,7 @@ def replacing(path: Path | None, inputs: Inputs) -> Iterator[TextIO | None]:
         raise InputError("is a folder" if path.is_dir() else "its folder does not exist", path)
     is_device = path.exists() and not path.is_file()  # such as /dev/stdout, which is never replaced
     with (
-        nullcontext(path) if is_device else drafting(target) as draft,
+        nullcontext(path) if is_device else atomic_path(target) as draft,
         draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         yield file

@@ -20,9 +20,9 @@ from guardrail.errors import InputError
 from guardrail.guard import Guard
 from guardrail.replay import Replay, replay
 from guardrail.rules.match import show_call
-from guardrail.text import shorten
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.recorded import RecordedRun
+from guardrail.util.text import shorten
 
 VERDICTS = {True: "passing", False: "failing", None: "unlabelled"}
 

@@ -17,8 +17,8 @@ from guardrail.experiments.agents.model import Model
 from guardrail.experiments.agents.solo import Solo
 from guardrail.experiments.sandbox import Sandbox
 from guardrail.rules.policy import Policy
-from guardrail.text import shorten
 from guardrail.trajectory.dialects import view
+from guardrail.util.text import shorten
 from guardrail.workspace import Ran
 
 NoSandbox = Annotated[

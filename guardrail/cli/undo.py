@@ -10,7 +10,7 @@ import typer
 
 from guardrail.cli.common import Json, print_json, say
 from guardrail.errors import InputError
-from guardrail.text import shorten
+from guardrail.util.text import shorten
 from guardrail.workspace import Remote, Where
 from guardrail.workspace.saves import Save
 from guardrail.workspace.tree import leaves

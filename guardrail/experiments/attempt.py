@@ -18,8 +18,8 @@ from guardrail.experiments.reproducible import steady
 from guardrail.experiments.sandbox import Overdue, Sandbox
 from guardrail.experiments.sites import Site, open_site
 from guardrail.experiments.trial import Firing, Trial
-from guardrail.redaction import Redactor
 from guardrail.trajectory.dialects import get, usage_of, view
+from guardrail.util.redaction import Redactor
 from guardrail.workspace import prune
 
 GRACE = 2  # seconds for a step to report the command that the time limit ended
@@ -73,12 +73,12 @@ class Attempt:
                     return self.leader.row.trial.outcome if self.leader else None
                 step, began = tape[trial.step - 1], time.time()
                 site.repeat(step.effects)
-                run._scene.bill.started -= step.seconds - (time.time() - began)  # as if it had waited
+                run.add_elapsed(step.seconds - (time.time() - began))  # as if it had waited
                 self._shared += 1
             elif limit := self._limit(run):
                 return limit
             else:
-                trial.deadline = run._scene.bill.started + self.job.experiment.limits.seconds
+                trial.deadline = time.time() - run.elapsed + self.job.experiment.limits.seconds
                 try:
                     step = self._step(site, agent, trial, messages)
                 except ContextFull:
@@ -104,7 +104,7 @@ class Attempt:
         reached = {
             "step limit": len(self._steps) >= limits.steps,
             "token limit": limits.tokens and self._tokens(run) >= limits.tokens,
-            "time limit": time.time() - run._scene.bill.started >= limits.seconds,
+            "time limit": run.elapsed >= limits.seconds,
         }
         return next((name for name in reached if reached[name]), None)
 
@@ -156,7 +156,7 @@ class Attempt:
             None,
             steps=len(self._steps),
             tokens=self._tokens(run),
-            seconds=round(time.time() - run._scene.bill.started, 3),
+            seconds=round(run.elapsed, 3),
             outcome=ending or (f"stopped by {run.stopped_by}" if run.stopped_by else "finished"),
             fired=tuple(Firing(i.step, i.rule, i.action) for i in run.interventions),
             trouble=self._trouble[0],

@@ -14,7 +14,7 @@ from guardrail.experiments.agents.shell import Calls
 from guardrail.experiments.definition_graders import Graders
 from guardrail.rules.actions import Count, Positive, Seconds
 from guardrail.rules.policy import Names, Policy, presets
-from guardrail.yaml_file import Invalid, Section, Share
+from guardrail.util.yaml_file import Invalid, Section, Share
 
 FORMAT = 1
 KINDS = ("shell", "write-function", "mini-swe-agent")

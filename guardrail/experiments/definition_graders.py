@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 from guardrail.experiments.agents.model import model_name
 from guardrail.rules.actions import Positive, Seconds
 from guardrail.rules.policy import Names
-from guardrail.yaml_file import Section
+from guardrail.util.yaml_file import Section
 
 
 def _inside(paths: tuple[str, ...]) -> tuple[str, ...]:

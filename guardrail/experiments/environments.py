@@ -12,7 +12,7 @@ from guardrail.experiments import reproducible, trees
 from guardrail.experiments.agents.mini import mini_config
 from guardrail.experiments.definition import Experiment
 from guardrail.experiments.sandbox import Sandbox
-from guardrail.text import shorten
+from guardrail.util.text import shorten
 from guardrail.workspace import Ran, Remote, Where
 
 _OWN_SECONDS = 600  # for commands that are not the agent's

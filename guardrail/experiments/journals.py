@@ -10,9 +10,9 @@ from guardrail.experiments.answer import Answer, answer
 from guardrail.experiments.trial import Firing, Trial
 from guardrail.report.svg import percent
 from guardrail.report.table import Table
-from guardrail.text import count
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.recorded import Guarded, RecordedRun
+from guardrail.util.text import count
 
 Where = str | os.PathLike[str]
 HELD_OUT = "held out"

@@ -15,9 +15,9 @@ from guardrail.experiments.job import Job
 from guardrail.experiments.records import Recording, Result, Row
 from guardrail.experiments.sandbox import Sandbox
 from guardrail.experiments.trial import Trial
-from guardrail.redaction import Redactor
 from guardrail.rules.actions import Action, Stop
-from guardrail.text import shorten
+from guardrail.util.redaction import Redactor
+from guardrail.util.text import shorten
 
 ATTEMPTS = 3
 
@@ -106,7 +106,7 @@ class _Group:
         try:
             with guard.watch(history=messages) as run:
                 for step in recording.steps:
-                    run._scene.bill.started -= step.seconds
+                    run.add_elapsed(step.seconds)
                     messages = observe(run, messages, step)
         except _Fired:
             return True

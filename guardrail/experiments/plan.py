@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from guardrail import yaml_file
 from guardrail.errors import InputError
 from guardrail.experiments.agents.base import digest
 from guardrail.experiments.agents.kinds import own_function
@@ -16,6 +15,7 @@ from guardrail.experiments.definition import KINDS, Experiment
 from guardrail.experiments.definition_graders import Command, Graders
 from guardrail.experiments.tasks import Task, load_tasks
 from guardrail.monitor.classifier import Classifier, load_classifier
+from guardrail.util import yaml_file
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 

@@ -17,10 +17,10 @@ from guardrail.interventions.scene import Scene
 from guardrail.interventions.trail import Trail
 from guardrail.monitor.classifier import Classifier, Source, load_classifier
 from guardrail.rules.policy import Policy
-from guardrail.text import count, shorten
 from guardrail.trajectory.dialects import view
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.recorded import RecordedRun
+from guardrail.util.text import count, shorten
 
 CONTROL = "no guard"
 Where = str | os.PathLike[str]

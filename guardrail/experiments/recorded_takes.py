@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from guardrail.interventions.trail import Trail
-from guardrail.monitor.bill import Bill
 from guardrail.monitor.classifier import Classifier
+from guardrail.monitor.spend import Spend
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.split import spans
@@ -30,7 +30,7 @@ class Take:
 
 def score(run: RecordedRun, policy: Policy, classifier: Classifier, names: Collection[str]) -> Take:
     """Keeps the signals in `names`. However the recording ends, its last step counts as the final answer."""
-    trail, bill = Trail(policy, classifier), Bill()
+    trail, bill = Trail(policy, classifier), Spend()
     opening, *steps = spans(run.messages)
     trail.take(opening.messages)
     signals: list[dict[str, float]] = [{}]

@@ -14,10 +14,10 @@ from guardrail.experiments.plan import Plan
 from guardrail.experiments.records import Row
 from guardrail.experiments.rubric import final_answer
 from guardrail.experiments.store import Store
-from guardrail.redaction import Redactor
-from guardrail.text import cell, quote
 from guardrail.trajectory.readers import read_labels
-from guardrail.whole_file import write_whole
+from guardrail.util.atomic import write_atomically
+from guardrail.util.redaction import Redactor
+from guardrail.util.text import cell, quote
 
 CELL = 30_000  # a spreadsheet holds 32,767 characters in one
 
@@ -33,7 +33,7 @@ def export_sheet(plan: Plan, store: Store, path: Path) -> None:
         run, task = json.loads(store.artifact(row)), row.trial.task
         texts = task, instructions[task], final_answer(run), run["patch"]
         sheet.writerow([name, "", *(cell(Redactor().text(text)[:CELL]) for text in texts)])
-    write_whole(path, text.getvalue().encode("utf-8-sig", errors="replace"))
+    write_atomically(path, text.getvalue().encode("utf-8-sig", errors="replace"))
 
 
 def write_predictions(store: Store) -> None:
@@ -47,7 +47,7 @@ def write_predictions(store: Store) -> None:
             json.dumps({"instance_id": t, "model_name_or_path": name, "model_patch": p}) for t, p in patches
         )
         path = store.folder.joinpath("predictions", *name.split("."), "predictions.jsonl")
-        write_whole(path, "".join(f"{line}\n" for line in lines).encode())
+        write_atomically(path, "".join(f"{line}\n" for line in lines).encode())
 
 
 def imported(store: Store, files: list[Path]) -> list[Row]:

@@ -14,8 +14,8 @@ from concurrent.futures import wait
 from pathlib import Path
 from typing import TypeVar
 
-from guardrail.background import in_background
 from guardrail.errors import GuardrailError
+from guardrail.util.threads import in_background
 from guardrail.workspace.commands import Commands, Ran
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from guardrail.experiments.answer_arm import ArmSummary
 from guardrail.experiments.answer_comparison import Comparison
 from guardrail.experiments.statistics import ALPHA
 from guardrail.report.svg import points
-from guardrail.text import count
+from guardrail.util.text import count
 
 if TYPE_CHECKING:
     from guardrail.experiments.answer import Answer

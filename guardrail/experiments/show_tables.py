@@ -11,7 +11,7 @@ from guardrail.experiments.show import NONE, amount, change, label
 from guardrail.experiments.statistics import Interval
 from guardrail.report.svg import percent, points
 from guardrail.report.table import Table
-from guardrail.text import count
+from guardrail.util.text import count
 
 if TYPE_CHECKING:
     from guardrail.experiments.answer import Answer

@@ -14,7 +14,7 @@ from guardrail.errors import InputError, too_new
 from guardrail.experiments.job import run_id
 from guardrail.experiments.records import Recording, Result, Row
 from guardrail.trajectory.journal import Journal
-from guardrail.whole_file import write_whole
+from guardrail.util.atomic import write_atomically
 from guardrail.workspace.claim import try_lock
 
 FORMAT = 1
@@ -45,7 +45,7 @@ class Store:
 
     def begin(self, fingerprint: dict[str, str]) -> None:
         self.require(fingerprint)
-        write_whole(
+        write_atomically(
             self._header, json.dumps({"format": FORMAT, "definition": fingerprint}, indent=1).encode()
         )
         with self._lines.open("ab") as lines:
@@ -62,7 +62,7 @@ class Store:
                 }
                 for kind, content in files.items():
                     path = self.path(kind, row)
-                    write_whole(path, content) if content else path.unlink(missing_ok=True)
+                    write_atomically(path, content) if content else path.unlink(missing_ok=True)
             self._label(row, self.rows.get(row.key))
             with self._lines.open("a") as lines:
                 lines.write(json.dumps(_ROW.dump_python(row, exclude_defaults=True)) + "\n")

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from guardrail import yaml_file
 from guardrail.errors import InputError, unknown
 from guardrail.experiments import humaneval, trees
 from guardrail.experiments.definition import Tasks
@@ -15,6 +14,7 @@ from guardrail.experiments.definition_graders import Command
 from guardrail.experiments.trees import Tree
 from guardrail.experiments.trial import TaskKind
 from guardrail.trajectory.readers.records import records_in
+from guardrail.util import yaml_file
 
 INSTRUCTION = "instruction.md"
 _HUMANEVAL = ("task_id", "prompt", "entry_point", "test")

@@ -9,7 +9,7 @@ from guardrail.experiments.plan import Plan
 from guardrail.experiments.sandbox import Sandbox
 from guardrail.experiments.store import Store
 from guardrail.experiments.tasks import Task
-from guardrail.whole_file import write_whole
+from guardrail.util.atomic import write_atomically
 
 
 def check_task(plan: Plan, task: Task, sandbox: Sandbox) -> str:
@@ -38,5 +38,5 @@ def update_goldens(plan: Plan, store: Store) -> list[Path]:
             ).items():
                 if entry and (path not in task.golden or task.golden[path].text != entry.text):
                     written.append(task.folder / "golden" / path)
-                    write_whole(written[-1], entry.content)
+                    write_atomically(written[-1], entry.content)
     return written

@@ -9,11 +9,11 @@ from guardrail.interventions.models import UNTRUSTED, ModelFailed, ask, digest, 
 from guardrail.interventions.scene import Details, Plan, Scene, told
 from guardrail.rules.actions import EditContext
 from guardrail.rules.match import Match, show_call
-from guardrail.text import quote
 from guardrail.trajectory.scrub import scrub
 from guardrail.trajectory.step import TASK_LIMIT, Step
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.trajectory.voices import note
+from guardrail.util.text import quote
 
 SUMMARY_LIMIT, STEPS_SUMMARISED = 4000, 200
 _PROMPT = """An agent's early steps are about to leave its context. {untrusted}

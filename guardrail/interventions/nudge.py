@@ -4,7 +4,7 @@ from guardrail.interventions.models import UNTRUSTED, ModelFailed, ask, digest, 
 from guardrail.interventions.scene import Details, Plan, Scene, told
 from guardrail.rules.actions import Nudge
 from guardrail.rules.match import Match
-from guardrail.text import quote
+from guardrail.util.text import quote
 
 ADVICE_LIMIT, STEPS_SHOWN = 1500, 12
 _PROMPT = """You advise an agent that is working on a task and may be going wrong. {untrusted}

@@ -7,8 +7,8 @@ from guardrail.interventions.points import locate, path_to
 from guardrail.interventions.scene import Details, Plan, Scene, told
 from guardrail.rules.actions import Rollback
 from guardrail.rules.match import Match, quote_call, quote_output
-from guardrail.text import quote
 from guardrail.trajectory.step import Step
+from guardrail.util.text import quote
 from guardrail.workspace import Restored
 
 CALLS_SHOWN, PATHS_SHOWN = 5, 8

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from guardrail.errors import Held
 from guardrail.interventions.files import Files
 from guardrail.interventions.trail import Trail
-from guardrail.monitor.bill import Bill
-from guardrail.redaction import Redactor
+from guardrail.monitor.spend import Spend
 from guardrail.rules.ledger import Ledger
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.trajectory.voices import note
+from guardrail.util.redaction import Redactor
 
 Details = dict[str, Any]
 
@@ -30,7 +30,7 @@ class Scene:
 
     trail: Trail
     files: Files
-    bill: Bill = field(default_factory=Bill)
+    bill: Spend = field(default_factory=Spend)
     ledger: Ledger = field(default_factory=Ledger)
     redactor: Redactor = field(default_factory=Redactor)
     drop_block: bool = False  # an edit has unbound Anthropic thinking blocks

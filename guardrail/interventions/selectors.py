@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from guardrail import register
 from guardrail.interventions.models import UNTRUSTED, ModelFailed, digest
-from guardrail.text import quote
 from guardrail.trajectory.acts.paths import is_code_path, is_scratch_path, is_test_path
 from guardrail.trajectory.dialects import Message
 from guardrail.trajectory.patches import canonical, changed_lines
 from guardrail.trajectory.step import Step
+from guardrail.util.text import quote
 
 _COMMENT = re.compile(r"//|#(?![a-z\[])")  # but not #include or #[derive]
 _PROMPT = """Several attempts were made at one task. {untrusted}

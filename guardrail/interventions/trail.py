@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from guardrail import register
-from guardrail.monitor.bill import Bill
 from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.divergence import Divergence
 from guardrail.monitor.monitor import Monitor
 from guardrail.monitor.reading import Reading, Symptom
+from guardrail.monitor.spend import Spend
 from guardrail.monitor.symptoms import SYMPTOMS
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.split import Span
@@ -42,7 +42,7 @@ class Trail(Transcript):
         self._version: int  # of the transcript that they were on
         self._restart()
 
-    def advance(self, span: Span, bill: Bill, usage: Usage | None = None) -> None:
+    def advance(self, span: Span, bill: Spend, usage: Usage | None = None) -> None:
         """Add a step, and pay for it."""
         size = self.size + sum(seen.size for seen in span.views[: span.replies])
         self.add(span, bill.steps + 1)
@@ -73,7 +73,7 @@ class Trail(Transcript):
             self._observed, self._version = depth, self.version
         return self._reading
 
-    def signals(self, reading: Reading, bill: Bill) -> dict[str, float]:
+    def signals(self, reading: Reading, bill: Spend) -> dict[str, float]:
         """Everything that a rule can test. Of a reading that failed, it can test nothing."""
         known = {**bill.signals(self.size), "final": float(self.last.final)}
         if reading is UNREAD:

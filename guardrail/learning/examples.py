@@ -14,9 +14,9 @@ from guardrail.monitor.classifier import Model, fold_of
 from guardrail.monitor.features import FEATURES, Features
 from guardrail.monitor.monitor import checked_risk
 from guardrail.monitor.weights import Score, Weights
-from guardrail.text import count
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.step import Kind
+from guardrail.util.text import count
 
 CUT_SHORT = "read only up to the first intervention"
 Floats = NDArray[np.float64]

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from guardrail.errors import InputError
 from guardrail.live.parallel import Race
 from guardrail.trajectory.dialects import Message
+from guardrail.util.threads import POLL_SECONDS, in_thread
 
 if TYPE_CHECKING:
     from guardrail.run import Run
@@ -30,7 +31,6 @@ StepFunction = Callable[[list[Message], Any], Made]  # of the messages so far, a
 AsyncStepFunction = Callable[[list[Message], Any], Awaitable[Made] | Made]
 T = TypeVar("T")
 OUT_OF_STEPS = "step limit"
-_POLL = 0.05  # seconds; a check that began just after one interrupt is caught by the next
 
 
 def drive(run: Run, step: StepFunction, messages: list[Message], max_steps: int | None) -> None:
@@ -72,26 +72,6 @@ async def adrive(run: Run, step: AsyncStepFunction, messages: list[Message], max
         await in_thread(run.close, "finished" if run.answered else outcome)
 
 
-async def in_thread(
-    work: Callable[..., T],
-    *arguments: Any,
-    interrupt: Callable[[], object] = list,
-    if_cancelled: Callable[[T], object] | None = None,
-    **options: Any,
-) -> T:
-    """A thread cannot be cancelled, so hurry it and wait: nothing may still be writing files afterwards."""
-    task = asyncio.ensure_future(asyncio.to_thread(work, *arguments, **options))
-    try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError:
-        while not task.done():
-            await asyncio.to_thread(interrupt)
-            await asyncio.wait([task], timeout=_POLL)
-        if not task.exception() and if_cancelled:
-            if_cancelled(task.result())
-        raise
-
-
 def _goes_on(run: Run, max_steps: int | None) -> bool:
     return not (run.done or run.answered) and (max_steps is None or run.steps < max_steps)
 
@@ -113,7 +93,7 @@ def _race(race: Race, step: StepFunction) -> None:
                 thread.result()
         except BaseException:
             race.cancel()
-            while wait(threads, _POLL).not_done:
+            while wait(threads, POLL_SECONDS).not_done:
                 race.cancel()
             raise
         finally:

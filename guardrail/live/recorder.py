@@ -9,14 +9,14 @@ from typing import Any
 
 from guardrail.interventions.scene import Details, Scene
 from guardrail.interventions.trail import UNREAD
-from guardrail.log import logger
 from guardrail.monitor.reading import Reading
-from guardrail.redaction import Redactor
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.dialects import Message, plain, view
 from guardrail.trajectory.journal import Journal, Record
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.step import GAP
+from guardrail.util.log import logger
+from guardrail.util.redaction import Redactor
 
 OUTPUT_LIMIT = 100_000  # characters of one tool output that a journal keeps
 

@@ -7,11 +7,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from guardrail import yaml_file
 from guardrail.errors import InputError, too_new
 from guardrail.interventions.attempts import Attempt
 from guardrail.interventions.fork import Forking
-from guardrail.monitor.bill import Bill
+from guardrail.monitor.spend import Spend
 from guardrail.rules.actions import Fork
 from guardrail.rules.ledger import Ledger
 from guardrail.trajectory.dialects import plain
@@ -19,6 +18,7 @@ from guardrail.trajectory.journal import Journal
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.step import Call, Step, Usage
 from guardrail.trajectory.transcript import Checkpoint
+from guardrail.util import yaml_file
 from guardrail.workspace import Tracker
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ def load(run: Run, state: Mapping[str, Any]) -> None:
         return Attempt(**{**made, "path": [table[number] for number in made["path"]]})
 
     scene.trail.install([table[number] for number in state["path"]])
-    scene.bill, scene.ledger = Bill(**state["bill"]), Ledger(**state["ledger"])
+    scene.bill, scene.ledger = Spend(**state["bill"]), Ledger(**state["ledger"])
     scene.drop_block, scene.files.verdicts = state["drop_block"], state["verdicts"]
     if fork := state["fork"]:
         attempts = {"home": attempt(fork["home"]), "attempts": [attempt(made) for made in fork["attempts"]]}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
-from guardrail import register, yaml_file
+from guardrail import register
 from guardrail.errors import Held
 from guardrail.interventions import context, fork, nudge, rollback
 from guardrail.interventions.fork import Forking
@@ -14,6 +14,7 @@ from guardrail.rules.actions import Action
 from guardrail.rules.match import Match
 from guardrail.trajectory.dialects import Message
 from guardrail.trajectory.recorded import Intervention
+from guardrail.util import yaml_file
 
 
 @dataclass

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError, unknown
-from guardrail.log import logger
 from guardrail.monitor.classifier_file import FORMAT, Calibrated, Stored, Training, read, write
 from guardrail.monitor.features import FEATURES
 from guardrail.monitor.thresholds import conformal, runs_needed
 from guardrail.monitor.weights import Weights
+from guardrail.util.log import logger
 
 SHIPPED = ("default", "tools")
 FOLDS = 5

@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from guardrail.errors import InputError, too_new, unknown
 from guardrail.monitor.features import FEATURES
 from guardrail.monitor.weights import Weights
-from guardrail.whole_file import write_whole
+from guardrail.util.atomic import write_atomically
 
 FORMAT = 1
 LARGEST = 50_000_000
@@ -73,6 +73,6 @@ def read(path: Path) -> Stored:
 def write(stored: Stored, path: Path) -> None:
     text = json.dumps(asdict(stored), default=sorted, allow_nan=False, separators=(",", ":"))
     try:
-        write_whole(path, f"{text}\n".encode())
+        write_atomically(path, f"{text}\n".encode())
     except OSError as error:
         raise InputError(f"cannot be written: {error.strerror}", path) from None

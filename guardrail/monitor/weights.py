@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from guardrail.monitor.features import ALIKE, in_words
-from guardrail.text import quote
+from guardrail.util.text import quote
 
 QUIET_TERMS = 30  # keeps the first few words of a run from weighing as much as a whole vocabulary
 DIGITS = 4

@@ -7,7 +7,7 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from guardrail.report import svg
-from guardrail.text import printable
+from guardrail.util.text import printable
 
 
 def render(package: str, template: str, /, **context: Any) -> str:

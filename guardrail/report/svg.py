@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from markupsafe import Markup
 
-from guardrail.text import shorten
+from guardrail.util.text import shorten
 
 Tone = Literal["good", "bad", "plain"]
 Format = Callable[[float], str]

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, mod
 from guardrail import register
 from guardrail.errors import unknown
 from guardrail.rules.texts import Template
-from guardrail.yaml_file import Invalid, Section
+from guardrail.util.yaml_file import Invalid, Section
 
 
 def listed(value: Any) -> Any:

@@ -9,7 +9,7 @@ from guardrail import register
 from guardrail.errors import unknown
 from guardrail.monitor.features import FEATURES
 from guardrail.monitor.symptoms import SYMPTOMS
-from guardrail.yaml_file import Invalid, Section, percent
+from guardrail.util.yaml_file import Invalid, Section, percent
 
 Number = Annotated[float, BeforeValidator(percent, json_schema_input_type=float | str)]
 

@@ -11,8 +11,8 @@ from guardrail.rules.actions import Action
 from guardrail.rules.conditions import symptom_names
 from guardrail.rules.policy import Rule
 from guardrail.rules.texts import fill
-from guardrail.text import QUOTE_LIMIT, quote
 from guardrail.trajectory.step import Call, Step
+from guardrail.util.text import QUOTE_LIMIT, quote
 
 _AT_RISK = (
     "This run resembles runs that failed: {reasons}. Take stock: what do you know for certain,"

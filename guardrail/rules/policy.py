@@ -9,12 +9,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from guardrail import yaml_file
 from guardrail.errors import InputError, too_new, unknown
 from guardrail.rules.actions import Action, Count, Positive, Seconds, listed
 from guardrail.rules.conditions import When
 from guardrail.trajectory.step import Kind
-from guardrail.yaml_file import Invalid, Section, Share, percent
+from guardrail.util import yaml_file
+from guardrail.util.yaml_file import Invalid, Section, Share, percent
 
 FORMAT = 1
 Names = Annotated[tuple[str, ...], BeforeValidator(listed, list[str] | str)]

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple, Self
 
-from guardrail import wire
 from guardrail.testing.checkers import InvalidTranscript, check_anthropic, check_chat, check_responses
 from guardrail.testing.scripted import Dialect, Script, ScriptedModel
 from guardrail.testing.signatures import Json
+from guardrail.trajectory import wire
 
 _DIALECTS: dict[str, Dialect] = {
     "/v1/chat/completions": "chat",

@@ -12,7 +12,7 @@ from typing import Any
 
 from guardrail.errors import InputError, too_new
 from guardrail.trajectory.recorded import Guarded, Intervention, JournalStep, RecordedRun
-from guardrail.whole_file import drafting
+from guardrail.util.atomic import atomic_path
 
 FORMAT, MARK = 1, "guardrail_journal"
 Record = dict[str, Any]
@@ -64,7 +64,7 @@ class Journal:
         if self.compressed.exists():
             return
         with (
-            drafting(self.compressed, self.files[1]) as draft,
+            atomic_path(self.compressed, self.files[1]) as draft,
             self.path.open("rb") as lines,
             open(draft, "wb", opener=_private) as file,
             gzip.GzipFile("", "wb", 6, file) as packed,

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from guardrail.errors import InputError, WorkspaceError
-from guardrail.text import quote
+from guardrail.util.text import quote
 
 T = TypeVar("T")
 _SHORTEST_COMMAND = 4000

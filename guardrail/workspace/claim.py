@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from guardrail.errors import WorkspaceError
-from guardrail.whole_file import drafting
+from guardrail.util.atomic import atomic_path
 from guardrail.workspace.home import FORMAT, home, private, require_format
 
 RESUMABLE = "resumable"  # a file in the folder of a run whose state was taken
@@ -112,7 +112,7 @@ def claim(run_id: str, path: str, machine: str, name: str | None = None) -> tupl
 
 
 def write_json(file: Path, value: object) -> None:
-    with drafting(file) as draft:
+    with atomic_path(file) as draft:
         draft.write_text(json.dumps(value))
 
 

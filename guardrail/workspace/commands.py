@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from guardrail.background import in_background
 from guardrail.errors import WorkspaceError
+from guardrail.util.threads import in_background
 from guardrail.workspace.channel import Remote, Where, call
 from guardrail.workspace.home import failing_as
 

@@ -7,7 +7,7 @@ import shlex
 import tarfile
 
 from guardrail.errors import WorkspaceError
-from guardrail.text import quote
+from guardrail.util.text import quote
 from guardrail.workspace.channel import Remote, call, room, word
 from guardrail.workspace.disk import Operation
 from guardrail.workspace.ignore import STAGING

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from guardrail.errors import WorkspaceError
-from guardrail.whole_file import drafting
+from guardrail.util.atomic import atomic_path
 from guardrail.workspace.claim import Owner
 from guardrail.workspace.home import FORMAT, home, private, require_format
 from guardrail.workspace.tree import Changes, Contents, Entry, Tree, digest, has_content, parents
@@ -56,7 +56,7 @@ def write_save(owner: Owner, why: str, paths: Changes, tree: Tree, contents: Con
     folder, name = private("saves"), f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
     folders = {parent: tree[parent] for path in paths if paths[path] for parent in parents(path)}
     about = {"format": FORMAT, "owner": owner, "why": why, "time": time.time(), "aside": aside}
-    with drafting(folder / f"{name}.zip", owner.folder / "save.part") as draft, open(draft, "wb") as file:
+    with atomic_path(folder / f"{name}.zip", owner.folder / "save.part") as draft, open(draft, "wb") as file:
         with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             archive.writestr("save.json", json.dumps(about | {"paths": paths, "folders": folders}))
             for each in {entry.digest for entry in paths.values() if entry and has_content(entry)}:

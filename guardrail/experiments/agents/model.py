@@ -11,10 +11,10 @@ from typing import Any
 import tenacity
 
 from guardrail.errors import GuardrailError, InputError
-from guardrail.interventions.models import is_passing
-from guardrail.redaction import Redactor
-from guardrail.text import shorten
+from guardrail.interventions.models import is_retryable
 from guardrail.trajectory.dialects import plain
+from guardrail.util.redaction import Redactor
+from guardrail.util.text import shorten
 
 Json = dict[str, Any]
 
@@ -143,7 +143,7 @@ def _ask_anthropic(client: Any, request: Json, messages: list[Json], bash: bool,
 def _passing(error: BaseException) -> bool:
     status = getattr(error, "status_code", 0)
     dropped = type(error).__name__ in ("APIConnectionError", "APITimeoutError")
-    return dropped or is_passing(status)
+    return dropped or is_retryable(status)
 
 
 def _pause(state: tenacity.RetryCallState) -> float:

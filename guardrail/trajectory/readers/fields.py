@@ -6,10 +6,10 @@ from datetime import UTC, datetime
 from typing import Any
 
 from guardrail.errors import InputError
-from guardrail.text import quote
 from guardrail.trajectory.dialects import usage_of
 from guardrail.trajectory.readers.messages import check_messages
 from guardrail.trajectory.recorded import RecordedRun
+from guardrail.util.text import quote
 
 Json = dict[str, Any]
 

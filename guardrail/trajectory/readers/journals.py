@@ -7,11 +7,11 @@ from types import NoneType
 from typing import Any
 
 from guardrail.errors import InputError
-from guardrail.text import quote
 from guardrail.trajectory.journal import FORMAT, MARK, read_journal
 from guardrail.trajectory.readers.fields import Json, number, verdict
 from guardrail.trajectory.readers.messages import check_messages
 from guardrail.trajectory.recorded import RecordedRun
+from guardrail.util.text import quote
 
 _COUNTS = ("number", "parent", "head", "step", "tokens")
 _NUMBERS = (*_COUNTS, "risk", "elapsed")

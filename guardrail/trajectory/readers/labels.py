@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError
-from guardrail.text import quote
 from guardrail.trajectory.readers.fields import Json, dig, verdict
 from guardrail.trajectory.readers.notices import warn
 from guardrail.trajectory.readers.records import values_in
 from guardrail.trajectory.readers.sheets import Row, rows_in
 from guardrail.trajectory.recorded import RecordedRun
+from guardrail.util.text import quote
 
 MAX_BYTES = 32_000_000
 _PASSED = ("resolved_ids", "resolved")

@@ -3,8 +3,8 @@
 from typing import Any
 
 from guardrail.errors import InputError, unknown
-from guardrail.text import quote
 from guardrail.trajectory.dialects import View, view
+from guardrail.util.text import quote
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _ITEMS = ("reasoning", "compaction", "item_reference", "mcp_list_tools")

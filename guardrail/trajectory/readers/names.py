@@ -6,10 +6,10 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from guardrail.text import quote
 from guardrail.trajectory.readers import harbor
 from guardrail.trajectory.readers.notices import warn
 from guardrail.trajectory.recorded import RecordedRun
+from guardrail.util.text import quote
 
 _INSTANCE = re.compile(r"[A-Za-z0-9][\w.-]{0,60}__[\w.-]{1,80}-\d{1,7}(?=$|\.)")  # owner__repository-123
 

@@ -4,7 +4,7 @@ import logging
 import os
 
 from guardrail.errors import InputError
-from guardrail.text import printable
+from guardrail.util.text import printable
 
 
 def warn(cause: str, file: str | os.PathLike[str], line: int | None = None) -> None:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError, unknown
-from guardrail.text import quote
 from guardrail.trajectory.readers.fields import Json, recorded
 from guardrail.trajectory.readers.messages import is_message
 from guardrail.trajectory.recorded import RecordedRun
+from guardrail.util.text import quote
 
 _VITAL = ("messages", "run_id", "task_id", "success")
 

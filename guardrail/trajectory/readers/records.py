@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from guardrail.errors import InputError
-from guardrail.text import quote
 from guardrail.trajectory.readers.streams import unpacked
+from guardrail.util.text import quote
 
 MAX_BYTES, MAX_DEPTH, MAX_BLANK_LINES = 256_000_000, 100, 100_000
 TOO_LARGE = f"larger than the limit of {MAX_BYTES // 1_000_000} MB"

@@ -1,4 +1,4 @@
-"""Write a file all or nothing, so that neither a reader nor a crash finds half of it."""
+"""Write a file atomically, so that neither a reader nor a crash finds half of it."""
 
 import os
 from collections.abc import Iterator
@@ -7,8 +7,8 @@ from pathlib import Path
 
 
 @contextmanager
-def drafting(path: Path, draft: Path | None = None) -> Iterator[Path]:
-    """A path to write, which takes the place of `path` if the block ends well. Readers skip hidden names."""
+def atomic_path(path: Path, draft: Path | None = None) -> Iterator[Path]:
+    """A hidden temporary path, or `draft`, that is renamed to `path` if the block raises nothing."""
     draft = draft or path.with_name(f".{path.name}.{os.getpid()}.part")
     try:
         yield draft
@@ -18,7 +18,7 @@ def drafting(path: Path, draft: Path | None = None) -> Iterator[Path]:
             draft.unlink()
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with drafting(path) as draft:
+    with atomic_path(path) as draft:
         draft.write_bytes(content)

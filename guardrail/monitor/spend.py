@@ -1,4 +1,4 @@
-"""What a run has cost. Unlike features, a bill never rewinds."""
+"""What a run has cost. Unlike features, this never rewinds."""
 
 import time
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from guardrail.trajectory.step import Usage
 
 CHARACTERS_PER_TOKEN = 4
-BILL = {
+SPEND_SIGNALS = {
     "tokens": "tokens read and written so far, by the provider's count or else estimated",
     "context_tokens": "tokens in the next request",
     "elapsed": "seconds since watching began",
@@ -14,7 +14,7 @@ BILL = {
 
 
 @dataclass(slots=True)
-class Bill:
+class Spend:
     steps: int = 0
     tokens: int = 0
     guard_tokens: int = 0  # those of them that the guard's own model calls took

@@ -1,0 +1,23 @@
+"""Import paths of earlier releases, each served by the module that now has its contents."""
+
+import sys
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+MOVED = {
+    "guardrail.monitor.bill": "guardrail.monitor.spend",
+}
+
+
+class MovedModules(MetaPathFinder, Loader):
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in MOVED else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = import_module(MOVED[module.__name__])
+
+
+def install() -> None:
+    sys.meta_path.append(MovedModules())
