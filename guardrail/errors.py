@@ -23,6 +23,10 @@ class WorkspaceError(GuardrailError):
     """A workspace was refused, or its files could not be captured or restored."""
 
 
+class SnapshotsGone(WorkspaceError):
+    """A run cannot be resumed with its files, because its snapshots were deleted."""
+
+
 class Stopped(GuardrailError):
     """A rule stopped the run, in a host that has no other way to end one. `.run` is that run."""
 

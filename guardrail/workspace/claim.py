@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from guardrail.errors import WorkspaceError
+from guardrail.errors import SnapshotsGone, WorkspaceError
 from guardrail.util.atomic import atomic_path
 from guardrail.workspace.home import FORMAT, home, private, require_format
 
@@ -105,7 +105,7 @@ def claim(run_id: str, path: str, machine: str, name: str | None = None) -> tupl
         if name is None:
             owner.folder.mkdir()
         elif name not in os.listdir(runs) or not read_owner(owner.folder):
-            raise WorkspaceError(f"the snapshots of run {run_id} are gone: it was closed, crashed or expired")
+            raise SnapshotsGone(f"the snapshots of run {run_id} are gone: it was closed, crashed or expired")
         lock = Lock(owner.folder)
         write_json(owner.folder / "run.json", {"format": FORMAT, "owner": owner})
         return owner, lock
