@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from guardrail.cli.common import say, show_table
-from guardrail.experiments import show, show_tables
 from guardrail.experiments.recorded import compare_recorded
+from guardrail.experiments.results import sentences as show
+from guardrail.experiments.results import tables as show_tables
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.split import spans
 

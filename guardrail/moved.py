@@ -7,6 +7,13 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 MOVED = {
+    "guardrail.experiments.answer": "guardrail.experiments.results.answer",
+    "guardrail.experiments.gate": "guardrail.experiments.results.gate",
+    "guardrail.experiments.sandbox": "guardrail.experiments.sites.sandbox",
+    "guardrail.experiments.show": "guardrail.experiments.results.sentences",
+    "guardrail.experiments.show_tables": "guardrail.experiments.results.tables",
+    "guardrail.experiments.trial": "guardrail.experiments.results.trial",
+    "guardrail.experiments.upkeep": "guardrail.experiments.grading.upkeep",
     "guardrail.monitor.bill": "guardrail.monitor.spend",
 }
 

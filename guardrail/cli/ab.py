@@ -12,14 +12,14 @@ from guardrail.cli.answer import Gate, Html, OutOfFold, Price, present
 from guardrail.cli.common import ClassifierName, Json, print_json, progress, say
 from guardrail.cli.run import NoSandbox
 from guardrail.errors import InputError
-from guardrail.experiments.gate import read_baseline
-from guardrail.experiments.job import sandbox_for
+from guardrail.experiments.grading.upkeep import check_task
 from guardrail.experiments.journals import compare_journals
 from guardrail.experiments.plan import Plan, load_plan
 from guardrail.experiments.power import detectable_effect
 from guardrail.experiments.recorded import compare_recorded
-from guardrail.experiments.runner import ab
-from guardrail.experiments.upkeep import check_task
+from guardrail.experiments.results.gate import read_baseline
+from guardrail.experiments.running.job import sandbox_for
+from guardrail.experiments.running.runner import ab
 
 _ANSWER = {"html", "gate", "labels"}
 _RUNNING = {"out", "jobs", "scheduler", "no_sandbox"}

@@ -7,9 +7,10 @@ import typer
 
 from guardrail.cli.common import print_json, say, show_table
 from guardrail.cli.output import Inputs, replacing
-from guardrail.experiments import show, show_tables
-from guardrail.experiments.answer import Answer
-from guardrail.experiments.gate import Baseline, regressions
+from guardrail.experiments.results import sentences as show
+from guardrail.experiments.results import tables as show_tables
+from guardrail.experiments.results.answer import Answer
+from guardrail.experiments.results.gate import Baseline, regressions
 
 Html = Annotated[Path | None, typer.Option("--html", help="Also write the answer as one HTML file.")]
 Gate = Annotated[

@@ -15,7 +15,7 @@ from guardrail.cli.common import ClassifierName, Json, PolicyName, print_json, s
 from guardrail.errors import InputError
 from guardrail.experiments.agents.model import Model
 from guardrail.experiments.agents.solo import Solo
-from guardrail.experiments.sandbox import Sandbox
+from guardrail.experiments.sites.sandbox import Sandbox
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.dialects import view
 from guardrail.util.text import shorten

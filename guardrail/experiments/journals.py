@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from guardrail.errors import InputError
-from guardrail.experiments.answer import Answer, answer
-from guardrail.experiments.trial import Firing, Trial
+from guardrail.experiments.results.answer import Answer, answer
+from guardrail.experiments.results.trial import Firing, Trial
 from guardrail.report.svg import percent
 from guardrail.report.table import Table
 from guardrail.trajectory.readers import read_runs

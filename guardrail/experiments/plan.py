@@ -13,7 +13,7 @@ from guardrail.experiments.agents.base import digest
 from guardrail.experiments.agents.kinds import own_function
 from guardrail.experiments.definition import KINDS, Experiment
 from guardrail.experiments.definition_graders import Command, Graders
-from guardrail.experiments.tasks import Task, load_tasks
+from guardrail.experiments.tasks.loading import Task, load_tasks
 from guardrail.monitor.classifier import Classifier, load_classifier
 from guardrail.util import yaml_file
 

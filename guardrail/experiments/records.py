@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from guardrail.experiments.agents.model import Json
-from guardrail.experiments.trial import Trial
+from guardrail.experiments.results.trial import Trial
 
 
 class Taped(NamedTuple):

@@ -11,8 +11,8 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from guardrail.errors import InputError, too_new
-from guardrail.experiments.job import run_id
 from guardrail.experiments.records import Recording, Result, Row
+from guardrail.experiments.running.job import run_id
 from guardrail.trajectory.journal import Journal
 from guardrail.util.atomic import write_atomically
 from guardrail.workspace.claim import try_lock

@@ -6,8 +6,8 @@ from browser import chromium
 
 from guardrail import InputError
 from guardrail.cli.answer import present
-from guardrail.experiments.answer import answer
-from guardrail.experiments.trial import Firing, Trial
+from guardrail.experiments.results.answer import answer
+from guardrail.experiments.results.trial import Firing, Trial
 from guardrail.report.table import Table
 
 STUCK = (Firing(3, "stuck", "nudge"),)

@@ -7,9 +7,9 @@ import typer
 
 from guardrail import InputError
 from guardrail.cli.answer import present
-from guardrail.experiments.answer import answer
-from guardrail.experiments.gate import Baseline, read_baseline, regressions
-from guardrail.experiments.trial import Trial
+from guardrail.experiments.results.answer import answer
+from guardrail.experiments.results.gate import Baseline, read_baseline, regressions
+from guardrail.experiments.results.trial import Trial
 
 
 def suite(verdicts, regression=(), arm="agent", prefix="t", **options):

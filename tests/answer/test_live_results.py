@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from guardrail.experiments.answer import answer
+from guardrail.experiments.results.answer import answer
 from guardrail.experiments.store import Store
 
 ROOT = Path(__file__).parents[2]

@@ -12,7 +12,7 @@ from guardrail import Stepped
 from guardrail.experiments.agents.model import Json, Model, ModelError
 from guardrail.experiments.definition import Agent as Settings
 from guardrail.experiments.definition import Experiment
-from guardrail.experiments.sites import Site
+from guardrail.experiments.sites.folder import Site
 from guardrail.trajectory.scrub import scrub
 from guardrail.workspace import Ran
 

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from guardrail import Stepped
-from guardrail.experiments import trees
 from guardrail.experiments.agents import shell
 from guardrail.experiments.agents.base import Agent, Context
 from guardrail.experiments.agents.model import Json
-from guardrail.experiments.tasks import Task
+from guardrail.experiments.tasks import trees
+from guardrail.experiments.tasks.loading import Task
 from guardrail.trajectory.dialects import plain, view
 from guardrail.workspace import Where
 

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 
 from guardrail import Guard, Intervention, Policy, Reading, Run, Stepped
 from guardrail.errors import InputError
-from guardrail.experiments import trees
 from guardrail.experiments.agents import shell
 from guardrail.experiments.agents.model import Json, Model
-from guardrail.experiments.sandbox import Sandbox
+from guardrail.experiments.sites.sandbox import Sandbox
+from guardrail.experiments.tasks import trees
 from guardrail.trajectory.dialects import view
 from guardrail.workspace import Ran
 

@@ -4,13 +4,13 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from guardrail.experiments import reproducible
 from guardrail.experiments.agents.base import digest
 from guardrail.experiments.agents.model import Json
 from guardrail.experiments.definition import Experiment
 from guardrail.experiments.records import Result
-from guardrail.experiments.sandbox import Sandbox
-from guardrail.experiments.tasks import Task
+from guardrail.experiments.sites import reproducible
+from guardrail.experiments.sites.sandbox import Sandbox
+from guardrail.experiments.tasks.loading import Task
 from guardrail.monitor.classifier import Classifier
 
 

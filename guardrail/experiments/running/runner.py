@@ -7,16 +7,16 @@ from contextlib import closing
 from pathlib import Path
 
 from guardrail.errors import GuardrailError, InputError
-from guardrail.experiments import graders, review, upkeep
 from guardrail.experiments.agents.mini import mini_config
 from guardrail.experiments.agents.model import Model
-from guardrail.experiments.answer import Answer
-from guardrail.experiments.job import sandbox_for
+from guardrail.experiments.grading import graders, review, upkeep
 from guardrail.experiments.plan import Plan, Source, load_plan
 from guardrail.experiments.records import Result
-from guardrail.experiments.schedule import Schedule
+from guardrail.experiments.results.answer import Answer
+from guardrail.experiments.running.job import sandbox_for
+from guardrail.experiments.running.schedule import Schedule
+from guardrail.experiments.running.summary import summarise
 from guardrail.experiments.store import Store, open_store
-from guardrail.experiments.summary import summarise
 
 Place = str | os.PathLike[str]
 Progress = Callable[[Iterator[None], str, int], Iterable[None]]  # of the jobs, a title and their number

@@ -9,13 +9,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from guardrail.errors import GuardrailError
-from guardrail.experiments import rubric, trees
 from guardrail.experiments.agents.base import digest
 from guardrail.experiments.definition_graders import Command, Graders
-from guardrail.experiments.job import Job
+from guardrail.experiments.grading import rubric
 from guardrail.experiments.records import Row
-from guardrail.experiments.sandbox import Sandbox
-from guardrail.experiments.tasks import Task
+from guardrail.experiments.running.job import Job
+from guardrail.experiments.sites.sandbox import Sandbox
+from guardrail.experiments.tasks import trees
+from guardrail.experiments.tasks.loading import Task
 from guardrail.trajectory.acts import is_test_path
 from guardrail.workspace.claim import remove_tree
 

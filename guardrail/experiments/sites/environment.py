@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import WorkspaceError
-from guardrail.experiments import reproducible, trees
 from guardrail.experiments.agents.mini import mini_config
 from guardrail.experiments.definition import Experiment
-from guardrail.experiments.sandbox import Sandbox
+from guardrail.experiments.sites import reproducible
+from guardrail.experiments.sites.sandbox import Sandbox
+from guardrail.experiments.tasks import trees
 from guardrail.util.text import shorten
 from guardrail.workspace import Ran, Remote, Where
 

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from guardrail.experiments.answer import Answer, answer
 from guardrail.experiments.definition import Experiment
-from guardrail.experiments.graders import success
+from guardrail.experiments.grading.graders import success
 from guardrail.experiments.plan import Plan
 from guardrail.experiments.records import Row
+from guardrail.experiments.results.answer import Answer, answer
+from guardrail.experiments.results.trial import Trial
 from guardrail.experiments.store import Store
-from guardrail.experiments.trial import Trial
 from guardrail.report.table import Table
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError, unknown
-from guardrail.experiments import humaneval, trees
 from guardrail.experiments.definition import Tasks
 from guardrail.experiments.definition_graders import Command
-from guardrail.experiments.trees import Tree
-from guardrail.experiments.trial import TaskKind
+from guardrail.experiments.results.trial import TaskKind
+from guardrail.experiments.tasks import humaneval, trees
+from guardrail.experiments.tasks.trees import Tree
 from guardrail.trajectory.readers.records import records_in
 from guardrail.util import yaml_file
 

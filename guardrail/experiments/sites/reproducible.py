@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from guardrail.experiments import trees
 from guardrail.experiments.agents.model import Json
+from guardrail.experiments.tasks import trees
 from guardrail.trajectory.dialects import view
 from guardrail.trajectory.scrub import scrub
 

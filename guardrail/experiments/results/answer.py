@@ -6,10 +6,12 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from guardrail.errors import InputError, unknown
-from guardrail.experiments import show, show_plots, show_tables
-from guardrail.experiments.answer_arm import ArmSummary, summarise
-from guardrail.experiments.answer_comparison import Comparison, Design, compare
-from guardrail.experiments.trial import Trial
+from guardrail.experiments.results import plots as show_plots
+from guardrail.experiments.results import sentences as show
+from guardrail.experiments.results import tables as show_tables
+from guardrail.experiments.results.arm import ArmSummary, summarise
+from guardrail.experiments.results.comparison import Comparison, Design, compare
+from guardrail.experiments.results.trial import Trial
 from guardrail.report.page import render
 from guardrail.report.table import Table
 
@@ -40,7 +42,7 @@ class Answer:
     def html(self, gate: Sequence[str] | None = None) -> str:
         """One page that needs no network. `gate` holds the regressions, if a gate was checked."""
         return render(
-            "guardrail.experiments",
+            "guardrail.experiments.results",
             "answer.html",
             answer=self,
             show=show,

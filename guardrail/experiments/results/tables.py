@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from statistics import quantiles
 from typing import TYPE_CHECKING
 
-from guardrail.experiments.answer_arm import STEADY_TRIALS, ArmSummary, Spread
-from guardrail.experiments.show import NONE, amount, change, label
+from guardrail.experiments.results.arm import STEADY_TRIALS, ArmSummary, Spread
+from guardrail.experiments.results.sentences import NONE, amount, change, label
 from guardrail.experiments.statistics import Interval
 from guardrail.report.svg import percent, points
 from guardrail.report.table import Table
 from guardrail.util.text import count
 
 if TYPE_CHECKING:
-    from guardrail.experiments.answer import Answer
+    from guardrail.experiments.results.answer import Answer
 
 LISTED = 20
 

@@ -4,11 +4,11 @@ import tempfile
 from pathlib import Path
 
 from guardrail.errors import InputError
-from guardrail.experiments import graders
+from guardrail.experiments.grading import graders
 from guardrail.experiments.plan import Plan
-from guardrail.experiments.sandbox import Sandbox
+from guardrail.experiments.sites.sandbox import Sandbox
 from guardrail.experiments.store import Store
-from guardrail.experiments.tasks import Task
+from guardrail.experiments.tasks.loading import Task
 from guardrail.util.atomic import write_atomically
 
 

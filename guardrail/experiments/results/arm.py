@@ -8,8 +8,8 @@ from statistics import fmean
 import numpy as np
 
 from guardrail.analysis.consistency import pass_at_k, pass_hat_k
+from guardrail.experiments.results.trial import TaskKind, Trial
 from guardrail.experiments.statistics import ByTask, Interval, critical, rate
-from guardrail.experiments.trial import TaskKind, Trial
 
 STEADY_TRIALS = 5  # passes in a row, with no failure, after which a task may graduate
 LARGEST_K = 10

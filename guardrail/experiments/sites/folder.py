@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
-from guardrail.experiments import reproducible, trees
 from guardrail.experiments.definition import Experiment
-from guardrail.experiments.sandbox import Sandbox
-from guardrail.experiments.tasks import Task
+from guardrail.experiments.sites import reproducible
+from guardrail.experiments.sites.sandbox import Sandbox
+from guardrail.experiments.tasks import trees
+from guardrail.experiments.tasks.loading import Task
 from guardrail.trajectory.acts import is_test_path
 from guardrail.workspace import Ran, Where
 from guardrail.workspace.claim import remove_tree
@@ -39,7 +40,7 @@ def open_site(experiment: Experiment, task: Task, sandbox: Sandbox, folder: Path
     folder.mkdir()
     try:
         if task.instance:
-            from guardrail.experiments.environments import open_environment  # needs mini-swe-agent
+            from guardrail.experiments.sites.environment import open_environment  # needs mini-swe-agent
 
             with open_environment(experiment, task.instance, sandbox, folder) as site:
                 yield site

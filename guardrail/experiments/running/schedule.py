@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 import joblib
 
 from guardrail.errors import InputError
-from guardrail.experiments import graders
-from guardrail.experiments.job import Job
-from guardrail.experiments.pairing import run_job
+from guardrail.experiments.grading import graders
 from guardrail.experiments.plan import Plan
 from guardrail.experiments.records import Result, Row
-from guardrail.experiments.sandbox import Sandbox
+from guardrail.experiments.running.job import Job
+from guardrail.experiments.running.pairing import run_job
+from guardrail.experiments.sites.sandbox import Sandbox
 from guardrail.experiments.store import Store
-from guardrail.experiments.tasks import Task
+from guardrail.experiments.tasks.loading import Task
 
 Slot = tuple[Task, int]
 
@@ -89,7 +89,7 @@ class Schedule:
     def on_cluster(self, slots: Sequence[Slot], isolated: bool, address: str) -> Generator[None, None, None]:
         if not importlib.util.find_spec("distributed"):
             raise InputError("--scheduler needs Dask: pip install 'dask[distributed]'")
-        from guardrail.experiments.cluster import run_jobs
+        from guardrail.experiments.running.cluster import run_jobs
 
         module = self.plan.module
         beside = module if module and module.parent == self.plan.folder else None

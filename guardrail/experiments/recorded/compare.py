@@ -8,11 +8,10 @@ from typing import Any
 
 from guardrail import register
 from guardrail.errors import InputError
-from guardrail.experiments.answer import Answer, answer
-from guardrail.experiments.recorded_limits import caveats, refuse_guesses
-from guardrail.experiments.recorded_takes import Take, score
-from guardrail.experiments.recorded_trial import Patches, Splice, attempts_of
-from guardrail.experiments.trial import Trial
+from guardrail.experiments.recorded.playback import Patches, Splice, Take, attempts_of, score
+from guardrail.experiments.recorded.support import caveats, refuse_guesses
+from guardrail.experiments.results.answer import Answer, answer
+from guardrail.experiments.results.trial import Trial
 from guardrail.interventions.scene import Scene
 from guardrail.interventions.trail import Trail
 from guardrail.monitor.classifier import Classifier, Source, load_classifier

@@ -9,8 +9,8 @@ from typing import Literal
 
 from guardrail.experiments import statistics
 from guardrail.experiments.power import growth_needed
+from guardrail.experiments.results.trial import Trial
 from guardrail.experiments.statistics import ByTask, Interval
-from guardrail.experiments.trial import Trial
 
 # paired: a trial and its control are one run until a rule fires. independent: they share only the task.
 # holdout: each run was put on one side or the other.

@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from guardrail import Policy
-from guardrail.experiments.job import Job
 from guardrail.experiments.records import Recording, Result
-from guardrail.experiments.sandbox import Sandbox
-from guardrail.experiments.sites import open_site
-from guardrail.experiments.trial import Firing
+from guardrail.experiments.results.trial import Firing
+from guardrail.experiments.running.job import Job
+from guardrail.experiments.sites.folder import open_site
+from guardrail.experiments.sites.sandbox import Sandbox
 from guardrail.interventions.selectors import Branch, choose
 from guardrail.trajectory.dialects import view
 

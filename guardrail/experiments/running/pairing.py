@@ -8,13 +8,14 @@ from pathlib import Path
 import tenacity
 
 from guardrail import Guard, Intervention, Policy, Run
-from guardrail.experiments import graders, retries
 from guardrail.experiments.agents.model import ModelError
-from guardrail.experiments.attempt import Attempt, observe
-from guardrail.experiments.job import Job
+from guardrail.experiments.grading import graders
 from guardrail.experiments.records import Recording, Result, Row
-from guardrail.experiments.sandbox import Sandbox
-from guardrail.experiments.trial import Trial
+from guardrail.experiments.results.trial import Trial
+from guardrail.experiments.running import retries
+from guardrail.experiments.running.attempt import Attempt, observe
+from guardrail.experiments.running.job import Job
+from guardrail.experiments.sites.sandbox import Sandbox
 from guardrail.rules.actions import Action, Stop
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import shorten

@@ -12,9 +12,9 @@ from joblib._dask import DaskDistributedBackend
 from guardrail.errors import GuardrailError, InputError
 from guardrail.experiments.agents.kinds import own_function
 from guardrail.experiments.definition import KINDS
-from guardrail.experiments.job import Job, sandbox_for
-from guardrail.experiments.pairing import run_job
 from guardrail.experiments.records import Result
+from guardrail.experiments.running.job import Job, sandbox_for
+from guardrail.experiments.running.pairing import run_job
 
 
 class _Backend(DaskDistributedBackend):  # type: ignore[misc]

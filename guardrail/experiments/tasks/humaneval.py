@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from guardrail.experiments.definition_graders import Command
-from guardrail.experiments.trees import file
+from guardrail.experiments.tasks.trees import file
 
 VISIBLE_ASSERTIONS = 2
 _PASSED = "All checks passed."

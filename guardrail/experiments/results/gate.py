@@ -13,8 +13,8 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from guardrail.errors import InputError, too_new
-from guardrail.experiments.answer import FORMAT, Answer
-from guardrail.experiments.answer_arm import TaskResult
+from guardrail.experiments.results.answer import FORMAT, Answer
+from guardrail.experiments.results.arm import TaskResult
 from guardrail.experiments.statistics import ALPHA
 
 MAX_BYTES = 256 * 2**20

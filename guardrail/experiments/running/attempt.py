@@ -12,12 +12,12 @@ from guardrail import Guard, Intervention, Policy, Reading, Run
 from guardrail.experiments.agents.base import Agent, Context
 from guardrail.experiments.agents.kinds import make_agent
 from guardrail.experiments.agents.model import ContextFull, Json
-from guardrail.experiments.job import Job, run_id
 from guardrail.experiments.records import Recording, Result, Row, Taped
-from guardrail.experiments.reproducible import steady
-from guardrail.experiments.sandbox import Overdue, Sandbox
-from guardrail.experiments.sites import Site, open_site
-from guardrail.experiments.trial import Firing, Trial
+from guardrail.experiments.results.trial import Firing, Trial
+from guardrail.experiments.running.job import Job, run_id
+from guardrail.experiments.sites.folder import Site, open_site
+from guardrail.experiments.sites.reproducible import steady
+from guardrail.experiments.sites.sandbox import Overdue, Sandbox
 from guardrail.trajectory.dialects import get, usage_of, view
 from guardrail.util.redaction import Redactor
 from guardrail.workspace import prune

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from guardrail.experiments.answer_arm import ArmSummary
-from guardrail.experiments.answer_comparison import Comparison
+from guardrail.experiments.results.arm import ArmSummary
+from guardrail.experiments.results.comparison import Comparison
 from guardrail.experiments.statistics import ALPHA
 from guardrail.report.svg import points
 from guardrail.util.text import count
 
 if TYPE_CHECKING:
-    from guardrail.experiments.answer import Answer
+    from guardrail.experiments.results.answer import Answer
 
 NONE = "–"
 

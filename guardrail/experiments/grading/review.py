@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from guardrail.errors import InputError
+from guardrail.experiments.grading.rubric import final_answer
 from guardrail.experiments.plan import Plan
 from guardrail.experiments.records import Row
-from guardrail.experiments.rubric import final_answer
 from guardrail.experiments.store import Store
 from guardrail.trajectory.readers import read_labels
 from guardrail.util.atomic import write_atomically

@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
-from guardrail.experiments import show
-from guardrail.experiments.answer_arm import ArmSummary
+from guardrail.experiments.results import sentences as show
+from guardrail.experiments.results.arm import ArmSummary
 from guardrail.experiments.statistics import Interval
 from guardrail.report import svg
 
 if TYPE_CHECKING:
-    from guardrail.experiments.answer import Answer
+    from guardrail.experiments.results.answer import Answer
 
 TONES: dict[str, svg.Tone] = {"helps": "good", "hurts": "bad", "cannot tell yet": "plain"}
 

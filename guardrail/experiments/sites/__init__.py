@@ -1,0 +1,1 @@
+"""Where an agent works: a sandboxed folder, or a mini-swe-agent environment."""

@@ -1,0 +1,1 @@
+"""The tasks of an experiment, read from folders or JSON Lines."""
