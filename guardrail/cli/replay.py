@@ -55,7 +55,7 @@ def command(
 
 
 @dataclass
-class Tally:
+class AlarmCounts:
     runs: Counter[bool | None] = field(default_factory=Counter)
     alarms: Counter[bool | None] = field(default_factory=Counter)
 
@@ -65,9 +65,9 @@ class Tally:
 
 class Summary:
     def __init__(self) -> None:
-        self.steps, self.all = 0, Tally()
-        self.models: dict[str, Tally] = defaultdict(Tally)
-        self.days: dict[str, Tally] = defaultdict(Tally)
+        self.steps, self.all = 0, AlarmCounts()
+        self.models: dict[str, AlarmCounts] = defaultdict(AlarmCounts)
+        self.days: dict[str, AlarmCounts] = defaultdict(AlarmCounts)
         self.rules: dict[str, Counter[bool | None]] = defaultdict(Counter)
         self.symptoms: dict[str, Counter[bool | None]] = defaultdict(Counter)
 

@@ -8,8 +8,8 @@ import typer
 
 from guardrail.cli.common import show_table
 from guardrail.errors import InputError
+from guardrail.learning.calibration import AlarmRate
 from guardrail.learning.comparison import Estimate, Estimates
-from guardrail.learning.peaks import AlarmRate
 from guardrail.monitor.classifier import load_classifier
 
 Out = Annotated[Path, typer.Option("--out", metavar="FILE", help="Where to write the classifier.")]

@@ -1,8 +1,7 @@
 """Train, calibrate and evaluate classifiers."""
 
 from guardrail.learning.calibration import calibrate
-from guardrail.learning.evaluation import evaluate
-from guardrail.learning.held_out import out_of_fold
+from guardrail.learning.evaluation import evaluate, out_of_fold
 from guardrail.learning.training import train
 
 __all__ = ["calibrate", "evaluate", "out_of_fold", "train"]

@@ -1,14 +1,85 @@
-"""Keep a classifier's weights, and set its thresholds from an agent's own runs."""
+"""Keep a classifier's weights, and set its thresholds from the highest risk of each of an agent's runs."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from guardrail.errors import InputError
-from guardrail.learning.examples import CUT_SHORT, Tally, Tools
-from guardrail.learning.peaks import AlarmRate, Peak, alarm_rates, outside, peak_of
-from guardrail.monitor.classifier import Classifier, Source, load_classifier
-from guardrail.monitor.thresholds import runs_needed
+from guardrail.learning.examples import (
+    CUT_SHORT,
+    RunFeatures,
+    Tally,
+    Tools,
+    agent_of,
+    task_of,
+    to_example,
+    usable,
+)
+from guardrail.monitor.classifier import FOLDS, Classifier, Source, fold_of, load_classifier
+from guardrail.monitor.thresholds import conformal, runs_needed
 from guardrail.trajectory.recorded import RecordedRun
+
+
+@dataclass(frozen=True, slots=True)
+class Peak:
+    risk: float
+    task: str
+    agent: str
+    model: str | None
+
+    @classmethod
+    def of(cls, example: RunFeatures, risk: float) -> "Peak":
+        return cls(float(risk), example.task, example.agent, example.model)
+
+
+@dataclass(frozen=True, slots=True)
+class AlarmRate:
+    """The share of one agent's runs that ever alarm."""
+
+    agent: str
+    runs: int
+    before: float  # at the classifier's own threshold
+    after: float | None  # at thresholds set on other tasks' runs; None when those are too few
+
+
+def peak_of(run: RecordedRun, number: int, classifier: Classifier, tally: Tally, tools: Tools) -> Peak | None:
+    if not usable(run, tally):
+        return None
+    if run.guarded and run.guarded.steps and not any(step.messages for step in run.guarded.steps):
+        if run.guarded.classifier.rpartition("@")[2] != classifier.identity.rpartition("@")[2]:
+            tally.add(f"left out: numbers only, from {run.guarded.classifier} and not {classifier.identity}")
+            return None
+        last = run.guarded.interventions[0].step if run.guarded.interventions else len(run.guarded.steps)
+        risk = max((step.risk for step in run.guarded.steps[:last]), default=0.0)
+        return Peak(risk, task_of(run, number), agent_of(run), run.model)
+    if not (example := to_example(run, number, tools)):
+        tally.add("left out: no steps")
+        return None
+    models = [classifier.model]
+    if classifier.trained_on(example.task) and (example.model or "") in classifier.training.models:
+        models.append(classifier.without(example.task).model)  # a run that it learned from looks too safe
+    return Peak.of(example, max(example.risks(model).max() for model in models))
+
+
+def alarm_rates(peaks: Sequence[Peak], threshold: float, rate: float, together: bool) -> list[AlarmRate]:
+    """Before calibration and after it: on all agents `together`, or on each alone."""
+    agents = defaultdict(list)
+    for peak in peaks:
+        agents[peak.agent].append(peak)
+    rates = []
+    for agent, own in sorted(agents.items()):
+        others = [outside(peaks if together else own, fold) for fold in range(FOLDS)]
+        limits = [conformal(risks, rate) for risks in others]
+        before = sum(peak.risk > threshold for peak in own) / len(own)
+        after = sum(peak.risk > limits[fold_of(peak.task)] for peak in own) / len(own)
+        enough = min(map(len, others)) >= runs_needed(rate)
+        rates.append(AlarmRate(agent, len(own), round(before, 4), round(after, 4) if enough else None))
+    return rates
+
+
+def outside(peaks: Sequence[Peak], fold: int | None) -> tuple[float, ...]:
+    """The risks of the other folds' runs, in rising order."""
+    return tuple(sorted(peak.risk for peak in peaks if fold_of(peak.task) != fold))
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +98,15 @@ def calibrate(
     name: str = "calibrated",
     tools: Tools = None,
 ) -> Calibrated:
-    """The result serves any rate that it has enough runs for, and must serve `false_alarms`."""
+    """Set a classifier's thresholds from an agent's runs. The result serves any rate with enough runs.
+
+    Args:
+        runs: The agent's runs. If any has a label, the passing ones are used; otherwise all are.
+        classifier: A shipped name, a file, a classifier, or a function of the features.
+        false_alarms: The share of runs that may alarm. Too few runs for it is an error.
+        name: The name of the new classifier.
+        tools: The kinds of your own tools, as in a policy's `tools`.
+    """
     if not 0 < false_alarms < 1:
         raise InputError(f"false_alarms must lie between 0 and 1, not {false_alarms:g}")
     before, tally, labelled = load_classifier(classifier), Tally(), False

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from guardrail.learning.examples import Example, Floats, by_agent
+from guardrail.learning.examples import Floats, RunFeatures, by_agent
 from guardrail.learning.figures import agent_figures, draw_counts, mixed_tasks, ratio, within_task
 
 ENOUGH = 20  # passing runs, and failing runs, for an agent to be measured on its own
@@ -40,7 +40,7 @@ def estimate(draws: Floats) -> Estimate | None:
     return Estimate(*(round(float(x), 4) for x in (draws[0], *np.quantile(replicates, (0.025, 0.975)))))
 
 
-def measured_agents(examples: Sequence[Example]) -> dict[str, list[int]]:
+def measured_agents(examples: Sequence[RunFeatures]) -> dict[str, list[int]]:
     """Pooling agents would reward telling strong ones from weak ones, so it is only the last resort."""
 
     def enough(places: list[int]) -> bool:
@@ -52,12 +52,12 @@ def measured_agents(examples: Sequence[Example]) -> dict[str, list[int]]:
     return large or (agents if len(agents) == 1 else {POOLED: list(range(len(examples)))})
 
 
-def step_counts(examples: Sequence[Example]) -> Curves:
+def step_counts(examples: Sequence[RunFeatures]) -> Curves:
     return [np.arange(1.0, len(example.features) + 1) for example in examples]
 
 
-class Comparison:
-    def __init__(self, examples: Sequence[Example]):
+class ScorerComparison:
+    def __init__(self, examples: Sequence[RunFeatures]):
         self.examples, self.agents = examples, measured_agents(examples)
         self.pooled = POOLED in self.agents
         self.failed = np.array([not example.success for example in examples])
@@ -99,7 +99,7 @@ class Comparison:
         if rest := len(self.examples) - sum(map(len, self.agents.values())):
             return [f"The figures leave out {rest} runs, of agents without {enough}."]
         few = min(self.failed.sum(), (~self.failed).sum()) < ENOUGH
-        return [f"With fewer than {enough}, the figures say little."] if few else []
+        return [f"With fewer than {enough}, the figures are unreliable."] if few else []
 
 
 def _mean(agents: Sequence[Mapping[str, Floats]]) -> Figures:

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from guardrail.learning.comparison import STEP_COUNT, Comparison, Curves, Scores, step_counts
-from guardrail.learning.examples import Example, Tally, Tools, labelled_examples, require_outcomes
+from guardrail.learning.calibration import AlarmRate, Peak, alarm_rates
+from guardrail.learning.comparison import STEP_COUNT, Curves, ScorerComparison, Scores, step_counts
+from guardrail.learning.examples import RunFeatures, Tally, Tools, labelled_examples, require_outcomes
 from guardrail.learning.figures import RATES
-from guardrail.learning.fit import fit
-from guardrail.learning.held_out import Fitter, fit_folds
+from guardrail.learning.fit import Fitter, fit, fit_folds
 from guardrail.learning.loop_rules import LOOP_RULES
-from guardrail.learning.peaks import AlarmRate, Peak, alarm_rates
-from guardrail.monitor.classifier import Model, Source, load_classifier
+from guardrail.monitor.classifier import Classifier, Model, Source, load_classifier
 from guardrail.monitor.features import CLASSIC
 from guardrail.monitor.weights import Weights
 from guardrail.trajectory.recorded import RecordedRun
@@ -51,7 +50,14 @@ def evaluate(
     train_on: Iterable[RecordedRun] | None = None,
     tools: Tools = None,
 ) -> Evaluation:
-    """Baselines, and models that leave an agent out, are fitted in folds to `train_on`, or else `runs`."""
+    """Measure a classifier and the baselines, each on tasks that it was not fitted to.
+
+    Args:
+        runs: Labelled runs, as `read_runs` gives them.
+        classifier: A shipped name, a file, a classifier, or a function of the features.
+        train_on: The runs to fit the baselines and the agent-left-out models to. By default, `runs`.
+        tools: The kinds of your own tools, as in a policy's `tools`.
+    """
     loaded = load_classifier(classifier)
     examples = labelled_examples(runs, tally := Tally(), tools)
     require_outcomes(examples, 1, "evaluate", tally)
@@ -65,7 +71,7 @@ def evaluate(
             tally.add(f"of a task that {loaded.name} was trained on: scored {scored}")
 
     curves = [example.risks(loaded.without(example.task).model) for example in examples]
-    comparison = Comparison(examples)
+    comparison = ScorerComparison(examples)
     comparison.add(CLASSIFIER, curves)
     comparison.add(STEP_COUNT, step_counts(examples), probability=False)
     classic = fit_folds(training, _classic)
@@ -74,7 +80,7 @@ def evaluate(
         fired = [np.arange(1, len(e.features) + 1) >= (e.loops[rule] or np.inf) for e in examples]
         comparison.add(rule, [curve.astype(float) for curve in fired], probability=False)
 
-    strangers = Comparison(examples)
+    strangers = ScorerComparison(examples)
     if len({example.agent for example in training} | set(strangers.agents)) > 1 and not strangers.pooled:
         strangers.add(CLASSIFIER, _without_agent(strangers, training, _method))
         strangers.add(STEP_COUNT, step_counts(examples), probability=False)
@@ -94,15 +100,26 @@ def evaluate(
     )
 
 
-def _method(examples: Sequence[Example], fold: int) -> Model:
+def out_of_fold(runs: Iterable[RecordedRun], classifier: Source = "default") -> list[Classifier]:
+    """For each run, the classifier as fitted and calibrated without that run's task.
+
+    Args:
+        runs: Recorded runs. Only their task ids are read.
+        classifier: A shipped name, a file or a classifier.
+    """
+    loaded = load_classifier(classifier)
+    return [loaded.without(run.task_id) for run in runs]
+
+
+def _method(examples: Sequence[RunFeatures], fold: int) -> Model:
     return fit(examples)
 
 
-def _classic(examples: Sequence[Example], fold: int) -> Model:
+def _classic(examples: Sequence[RunFeatures], fold: int) -> Model:
     return fit(examples, Weights(), CLASSIC, words=False)
 
 
-def _without_agent(comparison: Comparison, training: Sequence[Example], fitter: Fitter) -> Curves:
+def _without_agent(comparison: ScorerComparison, training: Sequence[RunFeatures], fitter: Fitter) -> Curves:
     curves = list(step_counts(comparison.examples))  # those of unmeasured agents are never read
     fitted: dict[int, list[Model]] = {}
     for agent, places in comparison.agents.items():
@@ -116,7 +133,7 @@ def _without_agent(comparison: Comparison, training: Sequence[Example], fitter: 
     return curves
 
 
-def _reliability(curves: Curves, examples: Sequence[Example]) -> list[Bin]:
+def _reliability(curves: Curves, examples: Sequence[RunFeatures]) -> list[Bin]:
     risks = np.array([curve[-1] for curve in curves])
     failed = np.array([not example.success for example in examples])
     bins, rows = np.minimum(risks * BINS, BINS - 1).astype(int), []

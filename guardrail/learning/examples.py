@@ -24,7 +24,7 @@ Tools = Mapping[str, Kind] | None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Example:
+class RunFeatures:
     task: str
     agent: str  # the harness and its language model
     model: str | None
@@ -76,7 +76,7 @@ def usable(run: RecordedRun, tally: Tally) -> bool:
     return True
 
 
-def to_example(run: RecordedRun, number: int, tools: Tools = None) -> Example | None:
+def to_example(run: RecordedRun, number: int, tools: Tools = None) -> RunFeatures | None:
     if not (steps := run.unguided_steps(tools)):
         return None
     tracker, rows, terms = Features(), [], []
@@ -85,27 +85,27 @@ def to_example(run: RecordedRun, number: int, tools: Tools = None) -> Example | 
         rows.append([features[name] for name in FEATURES])
         terms.append(tuple(map(sys.intern, tracker.new_terms)))
     task, table = task_of(run, number), np.array(rows, dtype=float)
-    return Example(task, agent_of(run), run.model, run.success, table, tuple(terms), first_firings(steps))
+    return RunFeatures(task, agent_of(run), run.model, run.success, table, tuple(terms), first_firings(steps))
 
 
-def labelled_examples(runs: Iterable[RecordedRun], tally: Tally, tools: Tools = None) -> list[Example]:
+def labelled_examples(runs: Iterable[RecordedRun], tally: Tally, tools: Tools = None) -> list[RunFeatures]:
     examples = []
     for number, run in enumerate(runs):
         if run.success is None:
             tally.add("left out: no label")
         elif run.guarded and run.guarded.steps and not run.messages:
-            tally.add("left out: the journal holds numbers only, which serve only `calibrate`")
+            tally.add("left out: the journal holds numbers only, so only `calibrate` can use it")
         elif usable(run, tally):
             if example := to_example(run, number, tools):
                 examples.append(example)
             else:
                 tally.add("left out: no steps")
             if example and not run.task_id:
-                tally.add("with no task id: each counts as its own task, which flatters repeats of one task")
+                tally.add("with no task id: each counts as its own task, so repeats inflate the figures")
     return examples
 
 
-def require_outcomes(examples: Sequence[Example], fewest: int, purpose: str, tally: Tally) -> None:
+def require_outcomes(examples: Sequence[RunFeatures], fewest: int, purpose: str, tally: Tally) -> None:
     passed = sum(bool(example.success) for example in examples)
     if min(passed, len(examples) - passed) < fewest:
         have = f"{passed} passing and {len(examples) - passed} failing runs"
@@ -116,7 +116,7 @@ def require_outcomes(examples: Sequence[Example], fewest: int, purpose: str, tal
         )
 
 
-def by_agent(examples: Sequence[Example]) -> dict[str, list[int]]:
+def by_agent(examples: Sequence[RunFeatures]) -> dict[str, list[int]]:
     """The places of each agent's runs."""
     places = defaultdict(list)
     for place, example in enumerate(examples):

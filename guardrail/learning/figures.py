@@ -10,14 +10,14 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from guardrail.learning.examples import Example, Floats
+from guardrail.learning.examples import Floats, RunFeatures
 
 Flags = NDArray[np.bool_]
 DRAWS = 500
 RATES = {"5": 0.05, "10": 0.10}
 
 
-def draw_counts(examples: Sequence[Example]) -> Floats:
+def draw_counts(examples: Sequence[RunFeatures]) -> Floats:
     """Tasks are drawn, not runs: runs of one task succeed and fail together."""
     tasks, task_of = np.unique([example.task for example in examples], return_inverse=True)
     draws = np.random.default_rng(0).multinomial(len(tasks), np.full(len(tasks), 1 / len(tasks)), DRAWS)
@@ -69,7 +69,7 @@ def alarms(curves: Sequence[Floats], failed: Flags, counts: Floats, rate: float)
     return caught, ratio((failures * np.maximum(loud - 1, 0)).sum(1), failures @ list(map(len, failing)))
 
 
-def mixed_tasks(examples: Sequence[Example]) -> list[list[int]]:
+def mixed_tasks(examples: Sequence[RunFeatures]) -> list[list[int]]:
     """The places of one agent's runs of one task, where those have both outcomes."""
     groups = defaultdict(list)
     for place, example in enumerate(examples):

@@ -1,22 +1,24 @@
 """Fit weights to runs. The vocabulary and the scales come from those runs alone."""
 
-from collections.abc import Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
+from joblib import Parallel, delayed
 from scipy import sparse
 from scipy.special import expit
 from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
 from sklearn.utils.validation import has_fit_parameter
 
-from guardrail.learning.examples import Example, Floats
-from guardrail.learning.prefixes import PREFIXES, feature_rows, run_weights
-from guardrail.learning.vocabulary import vocabulary, word_rows
-from guardrail.monitor.classifier import Estimator
+from guardrail.learning.examples import Floats, RunFeatures, by_agent
+from guardrail.monitor.classifier import FOLDS, Estimator, Model
 from guardrail.monitor.features import FEATURES
-from guardrail.monitor.weights import DIGITS, Weights
+from guardrail.monitor.weights import DIGITS, Weights, word_scale
 
 # The features that earn their place in a model. The rest are there for rules and for analysis.
 WEIGHED = (
@@ -44,7 +46,10 @@ TRUST = 100.0  # how many runs' worth of belief there is that the starting weigh
 
 
 def fit(
-    examples: Sequence[Example], start: Weights = PRIOR, names: Sequence[str] = WEIGHED, words: bool = True
+    examples: Sequence[RunFeatures],
+    start: Weights = PRIOR,
+    names: Sequence[str] = WEIGHED,
+    words: bool = True,
 ) -> Weights:
     """A multiple of `start`, plus what these runs add to it."""
     failed = np.repeat([not example.success for example in examples], PREFIXES)
@@ -94,9 +99,90 @@ def _solve(start_odds: Floats, rows: Any, failed: Any, weight: Floats) -> tuple[
     return float(FREE * found[0]), float(FREE * found[1]), found[2:]
 
 
-def fit_estimator(examples: Sequence[Example], estimator: Any) -> Estimator:
+def fit_estimator(examples: Sequence[RunFeatures], estimator: Any) -> Estimator:
     """A copy of the user's estimator, fitted to all the features as they are."""
     failed = np.repeat([int(not example.success) for example in examples], PREFIXES)
     weight = np.repeat(run_weights(examples), PREFIXES)
     options = {"sample_weight": weight} if has_fit_parameter(estimator, "sample_weight") else {}
     return Estimator(clone(estimator).fit(feature_rows(examples), failed, **options))
+
+
+PREFIXES = 4
+FULL_SAY = 30  # runs of each outcome, beyond which an agent weighs no more
+
+
+def prefix_ends(example: RunFeatures) -> list[int]:
+    """The index of the last step of each prefix."""
+    return [(len(example.features) * part - 1) // PREFIXES for part in range(1, PREFIXES + 1)]
+
+
+def feature_rows(examples: Sequence[RunFeatures]) -> Floats:
+    return np.vstack([example.features[prefix_ends(example)] for example in examples])
+
+
+def run_weights(examples: Sequence[RunFeatures]) -> Floats:
+    """Each agent and each outcome weigh alike, so nothing is gained by telling strong agents from weak ones.
+
+    Repeats of a task say less than new tasks do, and the weights add up to the runs' worth.
+    """
+    repeats = Counter((example.agent, example.task) for example in examples)
+    worth = np.array([repeats[example.agent, example.task] ** -0.5 for example in examples])
+    passed = np.array([bool(example.success) for example in examples])
+    weights = np.zeros(len(examples))
+    for places in map(np.array, by_agent(examples).values()):
+        sides = places[passed[places]], places[~passed[places]]
+        say = min(FULL_SAY, *(worth[side].sum() for side in sides))
+        for side in sides if say else ():
+            weights[side] = say * worth[side] / worth[side].sum()
+    return weights * worth.sum() / weights.sum() if weights.any() else worth
+
+
+FEWEST_TASKS = 8
+FEWEST_PROJECTS = 4
+MOST_TERMS = 3000
+
+
+def vocabulary(examples: Sequence[RunFeatures]) -> list[str]:
+    """Terms that many tasks of several projects share. None is part of a task id, as repositories are."""
+    by_task: defaultdict[str, set[str]] = defaultdict(set)
+    by_project: defaultdict[str, set[str]] = defaultdict(set)
+    for example in examples:
+        by_task[example.task].update(*example.terms)
+    for task, used in by_task.items():
+        by_project[task.rstrip("0123456789-_#")] |= used
+    tasks, projects = (Counter(chain.from_iterable(group.values())) for group in (by_task, by_project))
+    spread = min(FEWEST_PROJECTS, len(by_project) // 2)
+    names = {name for project in by_project for name in re.findall("[a-z]{2,}", project.lower())}
+    kept = [
+        term
+        for term, count in tasks.items()
+        if count >= FEWEST_TASKS and projects[term] >= spread and names.isdisjoint(term.split())
+    ]
+    return sorted(sorted(kept, key=lambda term: (-tasks[term], term))[:MOST_TERMS])
+
+
+def word_rows(examples: Sequence[RunFeatures], terms: Sequence[str]) -> sparse.csr_matrix:
+    """A row a prefix: the terms used so far, scaled as a live score scales them."""
+    column = {term: place for place, term in enumerate(terms)}
+    columns, scales = [], []
+    for example in examples:
+        known: list[int] = []
+        used = done = 0
+        for end in prefix_ends(example):
+            new = list(chain.from_iterable(example.terms[done : end + 1]))
+            known += [column[term] for term in column.keys() & new]
+            used, done = used + len(new), end + 1
+            columns.append(np.sort(np.array(known, dtype=np.int32)))
+            scales.append(word_scale(used))
+    sizes = list(map(len, columns))
+    parts = np.repeat(scales, sizes), np.concatenate(columns), np.cumsum([0, *sizes])
+    return sparse.csr_matrix(parts, shape=(len(sizes), len(terms)))
+
+
+Fitter = Callable[[Sequence[RunFeatures], int], Model]  # from the runs outside a fold, and that fold's number
+
+
+def fit_folds(examples: Sequence[RunFeatures], fitter: Fitter) -> list[Model]:
+    """For each fold, a model of the other folds. Threads share the runs, so memory stays flat."""
+    jobs = (delayed(fitter)([e for e in examples if e.fold != fold], fold) for fold in range(FOLDS))
+    return list(Parallel(n_jobs=-1, prefer="threads")(jobs))

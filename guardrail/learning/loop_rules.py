@@ -9,19 +9,19 @@ from guardrail.trajectory.step import Call, Step
 WINDOW = 20  # OpenHands' events: an action and its observation are two
 
 
-class _Pair(NamedTuple):
+class _Exchange(NamedTuple):
     action: int
     observation: int | None  # None for a reply with no action
     error: bool = False
 
 
 def openhands(steps: Sequence[Step]) -> int | None:
-    pairs: list[_Pair] = []
+    pairs: list[_Exchange] = []
     for number, step in enumerate(steps, 1):
         if step.prompt:
             pairs = []  # it looks back no further than a person's last message
-        new = [_Pair(hash((step.thought, _asked(c))), hash(c.result), c.failed) for c in step.calls]
-        for pair in new or [_Pair(hash(step.thought), None)]:
+        new = [_Exchange(hash((step.thought, _asked(c))), hash(c.result), c.failed) for c in step.calls]
+        for pair in new or [_Exchange(hash(step.thought), None)]:
             pairs = [*pairs[1 - WINDOW // 2 :], pair]
             if _stuck(pairs):
                 return number
@@ -45,7 +45,7 @@ def first_firings(steps: Sequence[Step]) -> dict[str, int | None]:
     return {name: rule(steps) for name, rule in LOOP_RULES.items()}
 
 
-def _stuck(pairs: Sequence[_Pair]) -> bool:
+def _stuck(pairs: Sequence[_Exchange]) -> bool:
     acted = [pair for pair in pairs if pair.observation is not None]
     errs = _cycles([pair.action for pair in acted], 1, 3) and all(pair.error for pair in acted[-3:])
     talks = pairs[-1].observation is None and _cycles(pairs, 1, 3)

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from guardrail.errors import InputError
-from guardrail.learning.calibration import with_thresholds
-from guardrail.learning.comparison import ENOUGH, STEP_COUNT, Comparison, Scores, estimate, step_counts
-from guardrail.learning.examples import Example, Tally, Tools, labelled_examples, require_outcomes
-from guardrail.learning.fit import PRIOR, fit, fit_estimator
-from guardrail.learning.held_out import fit_folds
-from guardrail.learning.peaks import Peak
+from guardrail.learning.calibration import Peak, with_thresholds
+from guardrail.learning.comparison import ENOUGH, STEP_COUNT, ScorerComparison, Scores, estimate, step_counts
+from guardrail.learning.examples import RunFeatures, Tally, Tools, labelled_examples, require_outcomes
+from guardrail.learning.fit import PRIOR, fit, fit_estimator, fit_folds
 from guardrail.monitor.classifier import Classifier, Model, Source, load_classifier, task_key
 from guardrail.monitor.classifier_file import Training
 from guardrail.monitor.weights import Weights
@@ -37,7 +35,16 @@ def train(
     name: str = TRAINED,
     tools: Tools = None,
 ) -> Trained:
-    """Start from `classifier`, or only compare with it: `from_scratch`, or with an `estimator`."""
+    """Fit a classifier to labelled runs, and compare it out of fold with the one before it.
+
+    Args:
+        runs: Labelled runs, as `read_runs` gives them.
+        classifier: The classifier to start from and to compare with.
+        from_scratch: Compare with `classifier`, but do not start from its weights.
+        estimator: A scikit-learn classifier with `predict_proba`, to fit in place of the built-in model.
+        name: The name of the new classifier.
+        tools: The kinds of your own tools, as in a policy's `tools`.
+    """
     before = load_classifier(classifier)
     start = None if from_scratch or estimator is not None else before
     if start and not isinstance(start.model, Weights):
@@ -49,7 +56,7 @@ def train(
     if len({example.fold for example in examples}) < 2:
         raise InputError("too little data to train: folds are split by task, and these runs need more tasks")
 
-    def fitter(some: Sequence[Example], fold: int | None) -> Model:
+    def fitter(some: Sequence[RunFeatures], fold: int | None) -> Model:
         if estimator is not None:
             return fit_estimator(some, estimator)
         origin = start and (start.folds[fold] if start.folds and fold is not None else start).model
@@ -61,7 +68,7 @@ def train(
     parts = tuple(Classifier(name, model) for model in folds)
     fitted = Classifier(name, fitter(examples, None), training=_training(examples, start), folds=parts)
 
-    comparison, rival = Comparison(examples), f"{before.name} (before)"
+    comparison, rival = ScorerComparison(examples), f"{before.name} (before)"
     comparison.add(TRAINED, curves)
     comparison.add(rival, [example.risks(before.without(example.task).model) for example in examples])
     comparison.add(STEP_COUNT, step_counts(examples), probability=False)
@@ -69,7 +76,7 @@ def train(
     return Trained(with_thresholds(fitted, peaks), comparison.scores(), _verdict(comparison, rival), notes)
 
 
-def _training(examples: Sequence[Example], start: Classifier | None) -> Training:
+def _training(examples: Sequence[RunFeatures], start: Classifier | None) -> Training:
     earlier = start.training if start else Training()
     return Training(
         runs=len(examples),
@@ -80,7 +87,7 @@ def _training(examples: Sequence[Example], start: Classifier | None) -> Training
     )
 
 
-def _verdict(comparison: Comparison, rival: str) -> tuple[str, ...]:
+def _verdict(comparison: ScorerComparison, rival: str) -> tuple[str, ...]:
     failed, sentences = int(comparison.failed.sum()), []
     if min(failed, passed := len(comparison.failed) - failed) < ENOUGH:
         return (
@@ -88,7 +95,7 @@ def _verdict(comparison: Comparison, rival: str) -> tuple[str, ...]:
             f" and it takes {ENOUGH} of each. `guardrail calibrate` needs fewer.",
         )
     if (own := estimate(comparison.means[TRAINED]["auroc_end"])) and own.low <= 0.5:
-        return ("No gain: on these runs the trained classifier cannot be told from a coin toss.",)
+        return ("No gain: on these runs the trained classifier does no better than chance.",)
     for other in (rival, STEP_COUNT):
         if gain := estimate(comparison.means[TRAINED]["auroc_end"] - comparison.means[other]["auroc_end"]):
             word = "Better than" if gain.low > 0 else "Worse than" if gain.high < 0 else "No gain shown over"

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError, unknown
-from guardrail.monitor.classifier_file import FORMAT, Calibrated, Stored, Training, read, write
+from guardrail.monitor.classifier_file import FORMAT, Stored, StoredModel, Training, read, write
 from guardrail.monitor.features import FEATURES
 from guardrail.monitor.thresholds import conformal, runs_needed
 from guardrail.monitor.weights import Weights
@@ -77,7 +77,11 @@ Source = str | os.PathLike[str] | Classifier | RiskFunction
 
 
 def load_classifier(source: Source) -> Classifier:
-    """From a shipped name, a file, a function of the features, or a fitted estimator."""
+    """Load a classifier.
+
+    Args:
+        source: A shipped name, a file, a function from the features to a risk, or a fitted estimator.
+    """
     if isinstance(source, Classifier):
         return source
     if hasattr(source, "predict_proba"):
@@ -102,7 +106,7 @@ def _open(path: Path) -> Classifier:
     if len(stored.folds) not in (0, FOLDS):
         raise InputError(f"a classifier has {FOLDS} folds or none, not {len(stored.folds)}", path)
 
-    def build(part: Calibrated, **rest: Any) -> Classifier:
+    def build(part: StoredModel, **rest: Any) -> Classifier:
         return Classifier(stored.name, part.weights, tuple(sorted(part.peaks)), stored.calibrated_on, **rest)
 
     return build(stored.whole, training=stored.trained_on, folds=tuple(map(build, stored.folds)))
@@ -121,10 +125,10 @@ def _shipped(name: str) -> Classifier:
     return _open(Path(str(resources.files("guardrail.classifiers") / f"{name}.json")))
 
 
-def _calibrated(classifier: Classifier) -> Calibrated:
+def _calibrated(classifier: Classifier) -> StoredModel:
     if not isinstance(classifier.model, Weights):
         raise InputError(f"{classifier.name} is code, and a classifier file holds only numbers: pickle it")
-    return Calibrated(classifier.model, classifier.peaks)
+    return StoredModel(classifier.model, classifier.peaks)
 
 
 def _bare(model: str) -> str:

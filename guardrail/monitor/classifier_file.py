@@ -28,7 +28,7 @@ class Training:
 
 
 @dataclass(frozen=True, slots=True)
-class Calibrated:
+class StoredModel:
     weights: Weights
     peaks: tuple[Annotated[float, Field(ge=0, le=1)], ...]
 
@@ -41,8 +41,8 @@ class Stored:
     name: str
     calibrated_on: tuple[str, ...]
     trained_on: Training
-    whole: Calibrated
-    folds: tuple[Calibrated, ...] = ()
+    whole: StoredModel
+    folds: tuple[StoredModel, ...] = ()
 
 
 def read(path: Path) -> Stored:

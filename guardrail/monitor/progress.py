@@ -5,7 +5,7 @@ from collections import Counter
 
 from guardrail.trajectory.acts import gist, is_test_path, output_of, show
 from guardrail.trajectory.acts.paths import is_code_path, is_scratch_path
-from guardrail.trajectory.acts.verdicts import failure_line
+from guardrail.trajectory.acts.results import failure_line
 from guardrail.trajectory.step import Call, Step
 
 EDIT_READ = 4000  # characters of an edit: a bound on cost

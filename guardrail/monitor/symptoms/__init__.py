@@ -2,7 +2,7 @@
 
 from guardrail.monitor.reading import Symptom
 from guardrail.monitor.symptoms.catalog import PLACEHOLDERS, SYMPTOMS
-from guardrail.monitor.symptoms.files import File, Files
+from guardrail.monitor.symptoms.files import File, SeenFiles
 from guardrail.monitor.symptoms.orientation import WastedOrientation
 from guardrail.monitor.symptoms.repeats import ErrorStreak, Loop
 from guardrail.monitor.symptoms.replies import broken_reply
@@ -21,7 +21,7 @@ class Symptoms:
 
     def __init__(self) -> None:
         self._number = 0
-        self._files = Files()
+        self._files = SeenFiles()
         self._loop, self._errors, self._tests = Loop(), ErrorStreak(), Verification()
         self._orientation, self._target = WastedOrientation(self._files), WrongFile(self._files)
 

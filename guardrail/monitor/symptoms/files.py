@@ -35,7 +35,7 @@ class File:
         )
 
 
-class Files:
+class SeenFiles:
     """Files by path. Two paths name one file if one is the end of the other."""
 
     def __init__(self) -> None:

@@ -3,7 +3,7 @@
 from collections import deque
 
 from guardrail.monitor.reading import Symptom
-from guardrail.monitor.symptoms.files import MOST_LINES, Files
+from guardrail.monitor.symptoms.files import MOST_LINES, SeenFiles
 from guardrail.trajectory.acts import gist, output_of, show
 from guardrail.trajectory.step import Call, Step
 
@@ -12,7 +12,7 @@ MOST_LOOKS = 500
 
 
 class WastedOrientation:
-    def __init__(self, files: Files):
+    def __init__(self, files: SeenFiles):
         self._files = files
         self._looks: dict[int, None] = {}  # calls with their output, since the latest edit
         self._stale: deque[int] = deque(maxlen=WINDOW)

@@ -3,7 +3,7 @@
 import re
 
 from guardrail.monitor.reading import Symptom
-from guardrail.monitor.symptoms.files import File, Files, paths_in
+from guardrail.monitor.symptoms.files import File, SeenFiles, paths_in
 from guardrail.trajectory.step import TASK_LIMIT
 
 MOST_NAMED = 500
@@ -13,7 +13,7 @@ _LIBRARY = re.compile(r"site-packages|dist-packages|node_modules|/lib/python|^/u
 
 
 class WrongFile:
-    def __init__(self, files: Files):
+    def __init__(self, files: SeenFiles):
         self._files = files
         self._task: set[str] = set()  # its words
         self._latest: set[str] = set()  # those of the latest thing that a person said

@@ -4,7 +4,7 @@ from guardrail.monitor.reading import Symptom
 from guardrail.monitor.symptoms.files import File
 from guardrail.trajectory.acts import is_test_path, output_of, show
 from guardrail.trajectory.acts.paths import is_code_path, is_scratch_path
-from guardrail.trajectory.acts.verdicts import failure_line
+from guardrail.trajectory.acts.results import failure_line
 from guardrail.trajectory.step import Call
 
 UNTESTED_EDITS = 5  # so many are a symptom even before the finish

@@ -6,9 +6,8 @@ from typing import Any
 from guardrail.trajectory.acts.act import Change
 from guardrail.trajectory.acts.calls import read_call
 from guardrail.trajectory.acts.paths import is_test_path
-from guardrail.trajectory.acts.results import failed, output_of, still_running
+from guardrail.trajectory.acts.results import failed, output_of, still_running, sums_up_tests
 from guardrail.trajectory.acts.tools import bare
-from guardrail.trajectory.acts.verdicts import sums_up_tests
 from guardrail.trajectory.acts.wording import gist, show
 from guardrail.trajectory.step import Call, Kind, clip
 
@@ -18,7 +17,15 @@ __all__ = ["Change", "changes_of", "describe", "gist", "is_test_path", "output_o
 def describe(
     name: str, arguments: Mapping[str, Any], result: str | None, is_error: bool, tools: Mapping[str, Kind]
 ) -> Call:
-    """`tools` gives the kinds of a user's own tools. A `run` tool that takes a command is read as a shell."""
+    """Work out what a tool call did.
+
+    Args:
+        name: The tool's name.
+        arguments: The call's arguments.
+        result: What came back, or None if nothing has.
+        is_error: Whether the host marked the result as an error.
+        tools: The kinds of a user's own tools. A `run` tool that takes a command is read as a shell.
+    """
     name, result = name or "", result and clip(result)
     declared = tools.get(name) or tools.get(bare(name))
     act = read_call(name, arguments, result, declared)

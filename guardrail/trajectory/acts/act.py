@@ -45,7 +45,7 @@ class Act:
 
     @property
     def kind(self) -> Kind:
-        """The weightiest thing done. Writing a script in order to run it counts as running it."""
+        """The most significant thing done. Writing a script in order to run it counts as running it."""
         if "edit" in self.kinds or any(change.path not in self.executed for change in self.changes):
             return "edit"
         return "other" if self.submits else next((kind for kind in _RANKED if kind in self.kinds), "other")

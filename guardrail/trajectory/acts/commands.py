@@ -3,12 +3,16 @@
 from guardrail.trajectory.acts.act import Act
 from guardrail.trajectory.acts.effects import side_effect
 from guardrail.trajectory.acts.paths import LONGEST_PATH, is_code_path, is_file_name, tidy
-from guardrail.trajectory.acts.prefixes import after_options, operands, program_of, unwrap
-from guardrail.trajectory.acts.programs import KINDS, read_program
-from guardrail.trajectory.acts.runners import runs_tests
+from guardrail.trajectory.acts.programs import KINDS, WRITERS, read_program, runs_tests
 from guardrail.trajectory.acts.scripts import read_script
-from guardrail.trajectory.acts.shell import Command, commands
-from guardrail.trajectory.acts.writers import WRITERS
+from guardrail.trajectory.acts.shell import (
+    SimpleCommand,
+    after_options,
+    commands,
+    operands,
+    program_of,
+    unwrap,
+)
 
 _SHELLS = frozenset(("bash", "sh", "zsh", "dash", "ksh"))
 _INTERPRETERS = frozenset(("python", "node", "tsx", "ts-node", "ruby", "coverage", *_SHELLS))
@@ -53,7 +57,7 @@ def _printed(words: list[str], stdin: str | None) -> str | None:
     return stdin if words[0] == "tee" or words in (["cat"], ["cat", "-"]) else None
 
 
-def _write(command: Command, words: list[str], text: str | None, act: Act) -> None:
+def _write(command: SimpleCommand, words: list[str], text: str | None, act: Act) -> None:
     outputs = command.outputs
     if words[:1] == ["tee"]:
         outputs = outputs + [(path, "-a" in words) for path in operands(words[1:])]

@@ -3,7 +3,7 @@
 import re
 
 from guardrail.trajectory.acts.act import names
-from guardrail.trajectory.acts.prefixes import operands
+from guardrail.trajectory.acts.shell import operands
 
 _RELEASES = "publish unpublish deploy release upload"
 # Programs, and the words among their first operands that make them act on the world.

@@ -17,7 +17,12 @@ Where = str | os.PathLike[str]
 
 
 def read_runs(paths: Where | Iterable[Where], labels: Where | None = None) -> Iterator[RecordedRun]:
-    """The runs in these files and folders, one at a time. `labels` overrides the logs' own verdicts."""
+    """Read recorded runs, one at a time.
+
+    Args:
+        paths: Files and folders, in any format of docs/formats.md.
+        labels: A SWE-bench report or a CSV of verdicts, which override the logs' own.
+    """
     places = [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
     for place in places:  # a mistyped last path should not wait for all the others to be read
         if not os.path.exists(place):

@@ -10,7 +10,7 @@ from guardrail.errors import InputError
 from guardrail.trajectory.readers.fields import Json, dig, verdict
 from guardrail.trajectory.readers.notices import warn
 from guardrail.trajectory.readers.records import values_in
-from guardrail.trajectory.readers.sheets import Row, rows_in
+from guardrail.trajectory.readers.sheets import LabelRow, rows_in
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.util.text import quote
 
@@ -73,7 +73,7 @@ class Labeller:
             warn(f"{runs} runs took the one verdict of {quote(name)}; {advice}", self._path)
 
 
-def _from_json(content: bytes, file: Path) -> Iterator[Row]:
+def _from_json(content: bytes, file: Path) -> Iterator[LabelRow]:
     for record in values_in(content):
         if record.fault:
             raise InputError(record.fault, file, record.line)
@@ -81,7 +81,7 @@ def _from_json(content: bytes, file: Path) -> Iterator[Row]:
             yield from _from_report(record.value, file)
         elif isinstance(record.value, dict) and all(map(_is_verdict, record.value.values())):
             for name, value in record.value.items():  # the harness's report on single instances
-                yield Row(None, name, value["resolved"] if isinstance(value, dict) else value)
+                yield LabelRow(None, name, value["resolved"] if isinstance(value, dict) else value)
         else:
             raise InputError("not a SWE-bench report: it has no list of resolved_ids", file, record.line)
 
@@ -90,9 +90,9 @@ def _is_verdict(value: Any) -> bool:
     return isinstance(value, bool) or isinstance(dig(value, "resolved"), bool)
 
 
-def _from_report(report: Json, file: Path) -> Iterator[Row]:
+def _from_report(report: Json, file: Path) -> Iterator[LabelRow]:
     if not any(isinstance(report.get(key), list) for key in _FAILED[:2]):
         warn("has no unresolved_ids; a run that it does not name stays unlabelled", file)
     for key in (*_PASSED, *_FAILED):
         if isinstance(names := report.get(key), list):
-            yield from (Row(None, str(name).strip(), key in _PASSED) for name in names)
+            yield from (LabelRow(None, str(name).strip(), key in _PASSED) for name in names)

@@ -16,19 +16,19 @@ _VERDICTS = ("success", "resolved", "passed", "pass", "label", "verdict", "rewar
 _TITLE_ROWS = 20
 
 
-class Row(NamedTuple):
+class LabelRow(NamedTuple):
     line: int | None
     name: str
     verdict: Any
 
 
-class _Columns(NamedTuple):
+class _LabelColumns(NamedTuple):
     name: int
     verdict: int
     trial: int | None = None
 
 
-def rows_in(content: bytes, file: Path) -> Iterator[Row]:
+def rows_in(content: bytes, file: Path) -> Iterator[LabelRow]:
     text = _text(content, file)
     for delimiter in ",;\t|":
         for line, header in islice(_rows(text, delimiter, file, strict=False), _TITLE_ROWS):
@@ -37,7 +37,7 @@ def rows_in(content: bytes, file: Path) -> Iterator[Row]:
                 return _labels(below, columns, len(header), file)
     for delimiter in ",;\t":  # no header: an id and a verdict
         if _is_pair(next(_rows(text, delimiter, file, strict=False), (0, []))[1]):
-            return _labels(_rows(text, delimiter, file), _Columns(0, 1), 2, file)
+            return _labels(_rows(text, delimiter, file), _LabelColumns(0, 1), 2, file)
     raise InputError(
         "neither a SWE-bench report nor a CSV with columns run_id (or task_id) and success", file
     )
@@ -68,7 +68,7 @@ def _rows(text: str, delimiter: str, file: Path, strict: bool = True) -> Iterato
         raise InputError(f"broken CSV; check its quotes ({error})", file, line) from None
 
 
-def _columns(header: list[str], file: Path, line: int) -> _Columns | None:
+def _columns(header: list[str], file: Path, line: int) -> _LabelColumns | None:
     words = [_letters(cell) for cell in header]
     ids, verdicts = ([key for key in keys if _letters(key) in words] for keys in (_IDS, _VERDICTS))
     if not (ids and verdicts):
@@ -76,12 +76,12 @@ def _columns(header: list[str], file: Path, line: int) -> _Columns | None:
     if (len(verdicts) > 1 and verdicts[0] != "success") or words.count(verdicts[0]) > 1:
         raise InputError("more than one column may hold the verdict; name just one success", file, line)
     trial = words.index("trial") if "trial" in words and not ids[0].startswith("run") else None
-    return _Columns(words.index(_letters(ids[0])), words.index(verdicts[0]), trial)
+    return _LabelColumns(words.index(_letters(ids[0])), words.index(verdicts[0]), trial)
 
 
 def _labels(
-    rows: Iterator[tuple[int, list[str]]], columns: _Columns, width: int, file: Path
-) -> Iterator[Row]:
+    rows: Iterator[tuple[int, list[str]]], columns: _LabelColumns, width: int, file: Path
+) -> Iterator[LabelRow]:
     for line, cells in rows:
         if any(cells[width:]):
             raise InputError(f"more than the header's {width} cells; quote a text with a comma", file, line)
@@ -91,7 +91,7 @@ def _labels(
             raise InputError("a verdict with no id", file, line)
         if columns.trial is not None and cells[columns.trial]:
             name += f"/{cells[columns.trial].removesuffix('.0')}"
-        yield Row(line, name, value)
+        yield LabelRow(line, name, value)
 
 
 def _is_pair(cells: list[str]) -> bool:
