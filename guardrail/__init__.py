@@ -1,5 +1,7 @@
 """Watch an LLM agent's live run, and step in when it heads for failure."""
 
+from importlib.metadata import version
+
 from guardrail import moved, register
 from guardrail.errors import GuardrailError, InputError, Stopped, WorkspaceError
 from guardrail.guard import Guard
@@ -13,6 +15,7 @@ from guardrail.workspace import Remote
 
 moved.install()
 
+__version__ = version("guardrail-monitor")
 __all__ = [
     "Guard",
     "GuardrailError",

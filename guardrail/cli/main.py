@@ -2,56 +2,82 @@
 
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Annotated
 
 import structlog
 import typer
 
+from guardrail import __version__
 from guardrail.errors import GuardrailError
 from guardrail.util.text import printable
 
-# Each is a module of this package that holds `command`: a function, or a Typer of subcommands.
-COMMANDS = (
-    "demo",
-    "run",
-    "replay",
-    "label",
-    "train",
-    "calibrate",
-    "evaluate",
-    "ab",
-    "analyze",
-    "diff",
-    "export",
-    "policy",
-    "undo",
-    "prune",
-    "hook",
-)
+# Each command's line in `guardrail --help`. The module of the same name in this package holds `command`:
+# a function, or a Typer of subcommands.
+COMMANDS = {
+    "demo": "Watch a scripted agent being guarded, with no key or network.",
+    "run": "Guard the built-in shell agent on your own task.",
+    "replay": "Show where each rule would fire in recorded runs.",
+    "label": "Record whether a finished run passed or failed.",
+    "train": "Fit a classifier to your agent's labelled runs.",
+    "calibrate": "Set a classifier's alarm thresholds from your agent's runs.",
+    "evaluate": "Measure a classifier on tasks that it has not seen.",
+    "ab": "Find out whether a policy helps your agent.",
+    "analyze": "Show where runs of a task diverge, and whether it matters.",
+    "diff": "Show the first difference between two runs.",
+    "export": "Write training data from recorded runs.",
+    "policy": "Validate a policy, print its schema, or list presets.",
+    "undo": "Bring back the files that a rollback or fork replaced.",
+    "prune": "Remove old journals, snapshots and undo saves.",
+    "hook": "Guard Claude Code, as a hook in its settings.",
+}
 
 
-def build(names: Sequence[str] = COMMANDS) -> typer.Typer:
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-    app.callback(help="Watch an LLM agent, and step in when a run heads for failure.")(lambda: None)
-    for name in names:
-        command = importlib.import_module(f"guardrail.cli.{name}").command
+def build(names: Collection[str] = COMMANDS) -> typer.Typer:
+    """The application. Only the commands in `names` are imported; the others are just listed in the help."""
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,  # the boxed help prints a type, <bool>, after every flag
+    )
+    app.callback()(_options)
+    for name, summary in COMMANDS.items():
+        command = importlib.import_module(f"guardrail.cli.{name}").command if name in names else lambda: None
         if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name, no_args_is_help=True)
+            app.add_typer(command, name=name, short_help=summary, no_args_is_help=True)
         else:
-            app.command(name)(command)
+            app.command(name, short_help=summary)(command)
     return app
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"guardrail {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Watch an LLM agent, and step in when a run heads for failure."""
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command. `arguments` are the words after `guardrail`, by default those of this process."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     structlog.configure(
         wrapper_class=structlog.make_filtering_bound_logger("warning"),
         logger_factory=lambda *_: structlog.PrintLogger(sys.stderr),
     )
+    words = [word for word in arguments if not word.startswith("-")]
     try:
-        build([name for name in arguments[:1] if name in COMMANDS] or COMMANDS)(arguments, "guardrail")
+        build(words[:1])(arguments, "guardrail")
     except (GuardrailError, OSError) as error:
-        named = isinstance(error, OSError) and error.filename
-        message = f"{error.filename}: {error.strerror}" if named and isinstance(error, OSError) else error
-        print(printable(str(message)), file=sys.stderr)
+        message = str(error)
+        if isinstance(error, OSError) and error.filename:
+            message = f"{error.filename}: {error.strerror}"
+        print(printable(message), file=sys.stderr)
         sys.exit(2)

@@ -11,9 +11,6 @@ import numpy as np
 from joblib import Parallel, delayed
 from scipy import sparse
 from scipy.special import expit
-from sklearn.base import clone
-from sklearn.linear_model import LogisticRegression
-from sklearn.utils.validation import has_fit_parameter
 
 from guardrail.learning.examples import Floats, RunFeatures, by_agent
 from guardrail.monitor.classifier import FOLDS, Estimator, Model
@@ -90,6 +87,8 @@ def _solve(start_odds: Floats, rows: Any, failed: Any, weight: Floats) -> tuple[
     LogisticRegression has no prior but zero. Two made-up rows put one on the multiple: at start odds of 1,
     they fail exactly as often as those odds say.
     """
+    from sklearn.linear_model import LogisticRegression  # takes a second, so `--help` must not import it
+
     free = FREE * np.column_stack([np.ones(len(failed)), start_odds])
     belief = sparse.csr_matrix(([FREE, FREE], ([0, 1], [1, 1])), shape=(2, 2 + rows.shape[1]))
     table = sparse.vstack([sparse.hstack([sparse.csr_matrix(free), rows]), belief]).tocsr()
@@ -101,6 +100,9 @@ def _solve(start_odds: Floats, rows: Any, failed: Any, weight: Floats) -> tuple[
 
 def fit_estimator(examples: Sequence[RunFeatures], estimator: Any) -> Estimator:
     """A copy of the user's estimator, fitted to all the features as they are."""
+    from sklearn.base import clone
+    from sklearn.utils.validation import has_fit_parameter
+
     failed = np.repeat([int(not example.success) for example in examples], PREFIXES)
     weight = np.repeat(run_weights(examples), PREFIXES)
     options = {"sample_weight": weight} if has_fit_parameter(estimator, "sample_weight") else {}

@@ -5,11 +5,37 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import version
 from pathlib import Path
+
+import guardrail
+from guardrail.cli.main import COMMANDS
 
 ROOT = Path(__file__).parents[2]
 SHIPPED = ("guardrail", "policies", "classifiers", "integrations")
 EXTRAS = ("openai", "anthropic", "langchain", "langgraph", "agents", "minisweagent", "dask", "pytest")
+
+
+def test_the_version_is_that_of_the_installed_package(cli):
+    assert cli("--version").stdout.split() == ["guardrail", guardrail.__version__]
+    assert guardrail.__version__ == version("guardrail-monitor")
+
+
+def test_help_is_quick_to_import_and_shows_no_type_after_a_flag():
+    program = """import contextlib, sys
+from guardrail.cli.main import COMMANDS, main
+def show_help(*words):
+    with contextlib.suppress(SystemExit):
+        main([*words, "--help"])
+show_help()
+assert "numpy" not in sys.modules
+for words in (*COMMANDS, "export dpo", "policy list"):
+    show_help(*words.split())
+assert not {"sklearn", "scipy.stats"} & set(sys.modules)"""
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    assert ran.returncode == 0, ran.stderr
+    assert all(f"Usage: guardrail {name} " in ran.stdout for name in COMMANDS)
+    assert "<bool" not in ran.stdout
 
 
 def test_the_demo_turns_a_failing_run_around_with_each_intervention(cli):
