@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from guardrail.trajectory.dialects import Message, View, arguments_of
+from guardrail.trajectory.dialects import Message, ParsedMessage, arguments_of
 from guardrail.trajectory.split import spans
 
 Json = dict[str, Any]
@@ -43,7 +43,7 @@ def conversation(messages: Sequence[Message]) -> Conversation:
     return found
 
 
-def _reply(parts: Sequence[View]) -> Json:
+def _reply(parts: Sequence[ParsedMessage]) -> Json:
     message: Json = {"role": "assistant", "content": "\n".join(part.text for part in parts if part.text)}
     if reasoning := "\n".join(part.reasoning for part in parts if part.reasoning):
         message["reasoning_content"] = reasoning

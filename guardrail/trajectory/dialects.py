@@ -1,7 +1,7 @@
 """One view of OpenAI Chat, OpenAI Responses and Anthropic messages, as dicts or SDK objects."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -11,6 +11,16 @@ Message = Any  # a dict, or an SDK object with the same fields
 
 THINKING = ("thinking", "redacted_thinking")
 _CUT_OFF = ("length", "max_tokens", "incomplete")
+_INPUT_DETAILS = ("prompt_tokens_details", "input_tokens_details", "input_token_details")
+_CACHED = (
+    *("cached_tokens", "cache_read_input_tokens", "cache_read_tokens", "cached_input_tokens"),
+    *("prompt_cache_hit_tokens", "cache_read", "priority_cache_read", "flex_cache_read"),
+)
+_CACHE_WRITE = (
+    *("cache_write_tokens", "cache_creation_input_tokens"),
+    *("cache_creation", "priority_cache_creation", "flex_cache_creation"),
+)
+_CACHE_LIFETIMES = ("ephemeral_5m_input_tokens", "ephemeral_1h_input_tokens")
 _ANSWERED_BY_CALLER = {
     "function_call",
     "custom_tool_call",
@@ -21,27 +31,27 @@ _ANSWERED_BY_CALLER = {
 }
 
 
-class Request(NamedTuple):
+class ToolRequest(NamedTuple):
     id: str
     name: str
     arguments: Any  # as sent: JSON text, free text or a mapping
 
 
-class Result(NamedTuple):
+class ToolResult(NamedTuple):
     id: str
     text: str
     is_error: bool = False
 
 
 @dataclass(slots=True)
-class View:
+class ParsedMessage:
     """What one message holds. `role` is `tool` for anything that carries results."""
 
     role: Literal["system", "user", "assistant", "tool"]
     text: str = ""
     reasoning: str = ""
-    requests: list[Request] = field(default_factory=list)
-    results: list[Result] = field(default_factory=list)
+    requests: list[ToolRequest] = field(default_factory=list)
+    results: list[ToolResult] = field(default_factory=list)
     item: str | None = None  # the type of a Responses item: several of them make one reply
     signed: bool = False  # holds an Anthropic thinking block
     cut_off: bool = False
@@ -74,7 +84,7 @@ def plain(value: Any) -> Any:
     return plain(vars(value)) if hasattr(value, "__dict__") else str(value)
 
 
-def view(message: Message) -> View:
+def view(message: Message) -> ParsedMessage:
     role, kind = get(message, "role"), get(message, "type")
     if role is None:
         if not isinstance(kind, str):
@@ -85,15 +95,17 @@ def view(message: Message) -> View:
     content = get(message, "content")
     if role in ("tool", "function"):
         failed = get(message, "status") == "error" or get(message, "is_error") is True
-        return View("tool", results=[Result(get(message, "tool_call_id") or "", text_of(content), failed)])
+        return ParsedMessage(
+            "tool", results=[ToolResult(get(message, "tool_call_id") or "", text_of(content), failed)]
+        )
     if role != "user":
-        return View("system", text_of(content))
+        return ParsedMessage("system", text_of(content))
     results = [
-        Result(get(block, "tool_use_id"), text_of(get(block, "content")), bool(get(block, "is_error")))
+        ToolResult(get(block, "tool_use_id"), text_of(get(block, "content")), bool(get(block, "is_error")))
         for block in _blocks(content)
         if get(block, "type") == "tool_result"
     ]
-    return View("tool" if results else "user", text_of(content), results=results)
+    return ParsedMessage("tool" if results else "user", text_of(content), results=results)
 
 
 def text_of(content: Any) -> str:
@@ -106,17 +118,28 @@ def text_of(content: Any) -> str:
 
 
 def usage_of(usage: Any) -> Usage | None:
-    """Token counts from any provider's usage record."""
+    """Token counts from `usage`, a provider's or a framework's usage record. None if it counts nothing."""
     if usage is None or isinstance(usage, Usage):
         return usage
-    # Anthropic counts cached tokens apart from its input tokens; OpenAI counts them within.
+    # Anthropic counts cached tokens apart from its input tokens; the others count them within.
     parts = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
     read = get(usage, "prompt_tokens") or sum(get(usage, part) or 0 for part in parts)
     written = get(usage, "completion_tokens") or get(usage, "output_tokens") or 0
-    return Usage(read, written) if read or written else None
+    if not (read or written):
+        return None
+    records = [usage, *(details for key in _INPUT_DETAILS if (details := get(usage, key)))]
+    # LangChain gives Anthropic's cache writes by lifetime in place of their total.
+    by_lifetime = sum(_count(records, [key]) for key in _CACHE_LIFETIMES)
+    return Usage(read, written, _count(records, _CACHED), _count(records, _CACHE_WRITE) or by_lifetime)
 
 
-def arguments_of(request: Request) -> Mapping[str, Any]:
+def _count(records: Sequence[Any], keys: Sequence[str]) -> int:
+    """The first count that is not zero under any of these keys."""
+    counts = (get(record, key) for record in records for key in keys)
+    return next((count for count in counts if count and isinstance(count, int)), 0)
+
+
+def arguments_of(request: ToolRequest) -> Mapping[str, Any]:
     """A call's arguments as a mapping. Free text, and JSON that does not parse, go under `input`."""
     arguments = request.arguments
     if isinstance(arguments, str):
@@ -129,10 +152,10 @@ def arguments_of(request: Request) -> Mapping[str, Any]:
     return {"input": request.arguments}
 
 
-def _reply(message: Message, kind: Any) -> View:
+def _reply(message: Message, kind: Any) -> ParsedMessage:
     content = get(message, "content")
     reasoning = get(message, "reasoning_content") or get(message, "reasoning")
-    seen = View("assistant", text_of(content) or get(message, "refusal") or "")
+    seen = ParsedMessage("assistant", text_of(content) or get(message, "refusal") or "")
     seen.reasoning = reasoning if isinstance(reasoning, str) else ""
     seen.signed = bool(get(message, "thinking_blocks"))  # where LiteLLM keeps Anthropic's
     seen.usage = usage_of(get(message, "usage"))
@@ -142,25 +165,25 @@ def _reply(message: Message, kind: Any) -> View:
     for call in get(message, "tool_calls") or ():
         tool = get(call, "function") or get(call, "custom")
         arguments = get(tool, "arguments") or get(tool, "input")
-        seen.requests.append(Request(get(call, "id") or "", get(tool, "name") or "", arguments))
+        seen.requests.append(ToolRequest(get(call, "id") or "", get(tool, "name") or "", arguments))
     for block in _blocks(content):
         block_type = get(block, "type")
         if block_type == "tool_use":
-            seen.requests.append(Request(get(block, "id"), get(block, "name"), get(block, "input")))
+            seen.requests.append(ToolRequest(get(block, "id"), get(block, "name"), get(block, "input")))
         elif block_type in THINKING:
             seen.reasoning += get(block, "thinking") or ""
             seen.signed = True
     return seen
 
 
-def _responses_item(item: Message, kind: str) -> View:
+def _responses_item(item: Message, kind: str) -> ParsedMessage:
     call_id = get(item, "call_id") or get(item, "id") or ""
     if kind.endswith("_output"):
-        result = Result(call_id, text_of(get(item, "output")), get(item, "status") == "failed")
-        return View("tool", results=[result], item=kind)
+        result = ToolResult(call_id, text_of(get(item, "output")), get(item, "status") == "failed")
+        return ParsedMessage("tool", results=[result], item=kind)
     if kind == "mcp_approval_response":
-        return View("system", item=kind)
-    seen = View("assistant", item=kind, cut_off=get(item, "status") in _CUT_OFF)
+        return ParsedMessage("system", item=kind)
+    seen = ParsedMessage("assistant", item=kind, cut_off=get(item, "status") in _CUT_OFF)
     if kind == "reasoning":
         seen.reasoning = text_of(get(item, "summary")) or text_of(get(item, "content"))
         # Where the Agents SDK keeps Anthropic's, by way of LiteLLM.
@@ -168,7 +191,7 @@ def _responses_item(item: Message, kind: str) -> View:
     elif kind in _ANSWERED_BY_CALLER:
         sent = get(item, "arguments") or get(item, "input")
         arguments = sent or plain(get(item, "action") or get(item, "operation"))
-        seen.requests.append(Request(call_id, get(item, "name") or kind.removesuffix("_call"), arguments))
+        seen.requests.append(ToolRequest(call_id, get(item, "name") or kind.removesuffix("_call"), arguments))
     return seen
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from guardrail.trajectory.acts import describe
-from guardrail.trajectory.dialects import Message, View, arguments_of, get, view
+from guardrail.trajectory.dialects import Message, ParsedMessage, arguments_of, get, view
 from guardrail.trajectory.step import TASK_LIMIT, Call, Kind, Step, clip
 from guardrail.trajectory.voices import fenced_call, is_person
 
@@ -14,12 +14,12 @@ class Span:
     """A reply and everything up to the next one. The span before the first reply has no reply."""
 
     messages: list[Message] = field(default_factory=list)
-    views: list[View] = field(default_factory=list)
+    views: list[ParsedMessage] = field(default_factory=list)
     replies: int = 0  # how many of the messages make up the reply
 
 
 @dataclass(frozen=True, slots=True)
-class Parsed:
+class ParsedStep:
     """A span's step, and what the span says of the steps to come."""
 
     step: Step
@@ -43,7 +43,7 @@ def spans(messages: Sequence[Message]) -> list[Span]:
     return found
 
 
-def parse(span: Span, prompt: str, style: str, tools: Mapping[str, Kind]) -> Parsed:
+def parse(span: Span, prompt: str, style: str, tools: Mapping[str, Kind]) -> ParsedStep:
     """Read one span. It needs nothing from later ones, so a live run and its replay agree."""
     reply, after = span.views[: span.replies], span.views[span.replies :]
     text = "\n".join(part.text for part in reply if part.text)
@@ -65,7 +65,7 @@ def parse(span: Span, prompt: str, style: str, tools: Mapping[str, Kind]) -> Par
         usage=next((part.usage for part in reply if part.usage), None),
     )
     unanswered = any(call.result is None for call in calls)
-    return Parsed(step, span.replies + answers, said_in(spoken), style, unanswered)
+    return ParsedStep(step, span.replies + answers, said_in(spoken), style, unanswered)
 
 
 def ends_in_answer(messages: Sequence[Message]) -> bool:
@@ -73,7 +73,7 @@ def ends_in_answer(messages: Sequence[Message]) -> bool:
     return any(get(last, "role") == "assistant" and not _may_call(last) for last in messages[-1:])
 
 
-def said_in(views: Sequence[View]) -> tuple[str, ...]:
+def said_in(views: Sequence[ParsedMessage]) -> tuple[str, ...]:
     return tuple(seen.text for seen in views if is_person(seen))
 
 
@@ -99,7 +99,7 @@ def prompt_from(said: Sequence[str]) -> str:
     return joined if len(joined) <= TASK_LIMIT else "\n".join(reversed(said))
 
 
-def _continues(span: Span, seen: View) -> bool:
+def _continues(span: Span, seen: ParsedMessage) -> bool:
     """Whether an assistant's message is part of the reply before it, as Responses items are."""
     if not span.replies or span.replies != len(span.views):
         return False
@@ -112,7 +112,7 @@ def _continues(span: Span, seen: View) -> bool:
 
 
 def _native_calls(
-    reply: Sequence[View], after: Sequence[View], tools: Mapping[str, Kind]
+    reply: Sequence[ParsedMessage], after: Sequence[ParsedMessage], tools: Mapping[str, Kind]
 ) -> tuple[tuple[Call, ...], int]:
     """The reply's calls, and how many of the messages after it answer them."""
     results = [result for seen in after for result in seen.results]

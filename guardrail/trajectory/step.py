@@ -30,10 +30,12 @@ class Call:
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Tokens of one model call. `input` includes cached tokens."""
+    """Tokens of one model call. `input` includes `cached` and `cache_write`."""
 
     input: int
     output: int
+    cached: int = 0  # input tokens read from the prompt cache
+    cache_write: int = 0  # input tokens written to it
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 import re
 
-from guardrail.trajectory.dialects import Message, View
+from guardrail.trajectory.dialects import Message, ParsedMessage
 
 NOTE_MARK = "[guardrail]"
 
@@ -41,7 +41,7 @@ def is_notice(text: str) -> bool:
     return bool(_NOTICE.match(text))
 
 
-def is_person(message: View) -> bool:
+def is_person(message: ParsedMessage) -> bool:
     """Whether a message that is no command's output holds a person's words."""
     spoken = message.role == "user" or (message.role == "tool" and bool(message.text))
     return spoken and not is_notice(message.text)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from guardrail.experiments.agents.model import Json
-from guardrail.trajectory.dialects import Request, arguments_of, view
+from guardrail.trajectory.dialects import ToolRequest, arguments_of, view
 from guardrail.trajectory.voices import fenced_call
 from guardrail.workspace import Ran
 
@@ -52,7 +52,7 @@ def observation(ran: Ran, limit: int = SHOWN) -> str:
     return f"<returncode>{124 if ran.code is None else ran.code}</returncode>\n<output>\n{output}</output>"
 
 
-def _answer(request: Request, execute: Execute) -> str:
+def _answer(request: ToolRequest, execute: Execute) -> str:
     command = arguments_of(request).get("command")
     if request.name != "bash" or not isinstance(command, str):
         return 'Error: the only tool is bash, and its arguments are {"command": "..."}.'

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from guardrail.trajectory.dialects import View, text_of, view
+from guardrail.trajectory.dialects import ParsedMessage, text_of, view
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import Json, dig, recorded, total
 from guardrail.trajectory.recorded import RecordedRun
@@ -62,7 +62,7 @@ def read_events(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
     yield recorded(messages, run_id=thread, agent="codex", tokens=total(tokens))
 
 
-def _add_item(messages: list[Json], item: View) -> None:
+def _add_item(messages: list[Json], item: ParsedMessage) -> None:
     """A reply's items share no id: it is all that comes between two results."""
     if item.role == "tool":
         messages += [chat.result(*result) for result in item.results]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from guardrail.errors import InputError, unknown
-from guardrail.trajectory.dialects import View, view
+from guardrail.trajectory.dialects import ParsedMessage, view
 from guardrail.util.text import quote
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
@@ -47,7 +47,7 @@ def _fault(message: Any, any_role: bool) -> str | None:
         return "its content or usage has a part of the wrong type"
 
 
-def _fault_in(seen: View) -> str | None:
+def _fault_in(seen: ParsedMessage) -> str | None:
     if not all(isinstance(request.name, str) for request in seen.requests):
         return "a call's name should be text"
     ids = [request.id for request in seen.requests] + [result.id for result in seen.results]
