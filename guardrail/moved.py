@@ -7,6 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 MOVED = {
+    "guardrail.workspace.scanner": "guardrail.workspace.local",
     "guardrail.experiments.answer": "guardrail.experiments.results.answer",
     "guardrail.experiments.gate": "guardrail.experiments.results.gate",
     "guardrail.experiments.sandbox": "guardrail.experiments.sites.sandbox",

@@ -34,15 +34,17 @@ def command(
     saves, faults = list_saves()
     if name is None and faults and not listing:
         raise InputError(f"{faults[0]}\nIt may be the newest, so name a save from `guardrail undo --list`.")
-    save = find_save(name) if name else None if listing else _newest(saves)
+    save = None
+    if name:
+        save = find_save(name)
+    elif not listing:
+        save = _newest(saves)
     if save is None:
         for fault in faults:
             say(str(fault), stderr=True)
         if not listing:
-            say(
-                f"Nothing to undo in {Path.cwd()}." + " Name a save; --list shows all." * bool(saves),
-                stderr=json,
-            )
+            advice = " Name a save; --list shows all." if saves else ""
+            say(f"Nothing to undo in {Path.cwd()}.{advice}", stderr=json)
         _show(saves if listing else saves[:5], json)
     elif listing:
         _show([save], json)
@@ -94,9 +96,10 @@ def _show(saves: list[Save], json: bool) -> None:
         return
     for save in saves:  # not a table, which would fold the names that people must paste
         owner, paths = save.owner, leaves(save.paths)
-        say(f"{save.name}  {shorten(save.why)}" + " (undone)" * save.undone, style="bold")
-        say(f"  run {owner.run_id} in {owner.path}" + " (remote)" * bool(owner.machine))
-        say(f"  {shorten(', '.join(paths[:3]))}" + f" and {len(paths) - 3} more" * (len(paths) > 3))
+        say(f"{save.name}  {shorten(save.why)}" + (" (undone)" if save.undone else ""), style="bold")
+        say(f"  run {owner.run_id} in {owner.path}" + (" (remote)" if owner.machine else ""))
+        more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
+        say(f"  {shorten(', '.join(paths[:3]))}{more}")
     if not saves:
         say("There are no saves.")
 

@@ -1,4 +1,4 @@
-"""A run's folder in the state folder. While it holds that lock, the run is live and owns its workspace."""
+"""Locks. A run is live, and owns its workspace, while it holds the lock on its folder of snapshots."""
 
 import json
 import os
@@ -34,8 +34,8 @@ class Owner(NamedTuple):
         return mine.is_relative_to(theirs) or theirs.is_relative_to(mine)
 
 
-class Lock:
-    """A lock on a folder. It binds threads as well as processes, and dies with its process."""
+class FolderLock:
+    """A lock on a folder. It excludes other threads and processes, and ends with its process."""
 
     _fd: int | None = None
 
@@ -58,7 +58,7 @@ class Lock:
             os.close(fd)
 
     def remove(self) -> None:
-        """Remove the folder, and let go."""
+        """Remove the folder and release the lock."""
         if self._fd is not None and self._pid == os.getpid():
             remove_tree(self.folder)
         self.release()
@@ -68,23 +68,23 @@ class Lock:
 
 @contextmanager
 def registry() -> Iterator[Path]:
-    """The folder of all runs. One caller at a time may add to it or judge who is live."""
-    lock = Lock(private("runs"), wait=True)
+    """Lock the folder of all runs, in order to add a run or to test which are live."""
+    lock = FolderLock(private("runs"), wait=True)
     try:
         yield lock.folder
     finally:
         lock.release()
 
 
-def try_lock(folder: Path) -> Lock | None:
+def try_lock(folder: Path) -> FolderLock | None:
     try:
-        return Lock(folder)
+        return FolderLock(folder)
     except (BlockingIOError, FileNotFoundError, NotADirectoryError):
         return None
 
 
 def read_owner(folder: Path) -> Owner | None:
-    """None for a folder that its run never finished making."""
+    """The run that a folder belongs to, or None if the run died while making it."""
     try:
         about = json.loads((folder / "run.json").read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -93,8 +93,8 @@ def read_owner(folder: Path) -> Owner | None:
     return Owner(*about["owner"])
 
 
-def claim(run_id: str, path: str, machine: str, name: str | None = None) -> tuple[Owner, Lock]:
-    """Take the workspace for a new run, or for the earlier one whose folder is `name`."""
+def claim(run_id: str, path: str, machine: str, name: str | None = None) -> tuple[Owner, FolderLock]:
+    """Lock the workspace for a new run, or for the earlier one whose folder is `name`."""
     owner = Owner(run_id, path, machine, name or secrets.token_hex(8))
     with registry() as runs:
         for folder in runs.iterdir():
@@ -106,7 +106,7 @@ def claim(run_id: str, path: str, machine: str, name: str | None = None) -> tupl
             owner.folder.mkdir()
         elif name not in os.listdir(runs) or not read_owner(owner.folder):
             raise SnapshotsGone(f"the snapshots of run {run_id} are gone: it was closed, crashed or expired")
-        lock = Lock(owner.folder)
+        lock = FolderLock(owner.folder)
         write_json(owner.folder / "run.json", {"format": FORMAT, "owner": owner})
         return owner, lock
 

@@ -1,4 +1,4 @@
-"""Running a command in a workspace, with a time limit and nothing left behind."""
+"""Runs a shell command in a workspace, with a time limit, and then kills any process that it left."""
 
 import os
 import secrets
@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from guardrail.errors import WorkspaceError
 from guardrail.util.threads import in_background
-from guardrail.workspace.channel import Remote, Where, call
 from guardrail.workspace.home import failing_as
+from guardrail.workspace.remote import Remote, Where, call
 
 MAX_OUTPUT = 1_000_000  # bytes; the end is kept
 _GRACE = 10  # seconds for a runner to report a time-out
@@ -40,12 +40,12 @@ class Ran(NamedTuple):
 
 
 def run_command(where: Where | None, command: str, timeout: float) -> Ran:
-    """Run a shell command in a folder, by default the current one."""
+    """Run `command` in the folder `where` (None: the current one), for at most `timeout` seconds."""
     return Commands().run(where, command, timeout)
 
 
 class Commands:
-    """Commands that another thread can cancel."""
+    """Runs commands that another thread can cancel."""
 
     def __init__(self) -> None:
         self._killers: set[Callable[[], None]] = set()
@@ -61,7 +61,7 @@ class Commands:
             kill()
 
     @contextmanager
-    def _going(self, kill: Callable[[], None]) -> Iterator[None]:
+    def _cancellable(self, kill: Callable[[], None]) -> Iterator[None]:
         self._killers.add(kill)
         try:
             yield
@@ -84,7 +84,7 @@ class Commands:
                 os.killpg(process.pid, signal.SIGKILL)
 
         output, deadline = bytearray(), time.monotonic() + timeout
-        with process, self._going(kill), selectors.DefaultSelector() as selector:
+        with process, self._cancellable(kill), selectors.DefaultSelector() as selector:
             try:
                 selector.register(process.stdout, selectors.EVENT_READ)
                 while (code := process.poll()) is None and time.monotonic() < deadline:
@@ -109,7 +109,7 @@ class Commands:
             with suppress(WorkspaceError):
                 call(remote, _REMOTE_KILL.format(head=mark[:-1], tail=mark[-1]))
 
-        with self._going(kill):
+        with self._cancellable(kill):
             answer = in_background(lambda: call(remote, script), WorkspaceError)
             try:
                 failed, output = answer.result(timeout + _GRACE)

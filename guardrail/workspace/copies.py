@@ -13,23 +13,20 @@ from pathlib import Path, PurePosixPath
 
 from guardrail.errors import WorkspaceError
 from guardrail.workspace import git
-from guardrail.workspace.channel import Remote, call
 from guardrail.workspace.claim import remove_tree
 from guardrail.workspace.disk import settled
-from guardrail.workspace.files import Files
-from guardrail.workspace.ignore import CACHES, Ignore
-from guardrail.workspace.local import LocalDisk, walk
-from guardrail.workspace.local_write import create, open_folder
-from guardrail.workspace.remote import RemoteDisk
+from guardrail.workspace.files import FolderState, WorkingTree
+from guardrail.workspace.ignore import CACHES, IgnoreRules
+from guardrail.workspace.local import LocalDisk, create, open_folder, walk
+from guardrail.workspace.remote import Remote, RemoteDisk, call
 from guardrail.workspace.tree import is_folder
-from guardrail.workspace.view import View
 
 # A left-out path within both limits is copied. A larger one is shared through a link.
 MAX_COPIED_PATHS = 1000
 MAX_COPIED_BYTES = 100_000_000
 
 
-def make_copy(original: Files, id: str, folder: Path) -> tuple[Files, Callable[[], None]]:
+def make_copy(original: WorkingTree, id: str, folder: Path) -> tuple[WorkingTree, Callable[[], None]]:
     """The copy, and the way to remove it. A local one is made in `folder`."""
     if isinstance(original.disk, RemoteDisk):
         return _remote_copy(original, original.disk.remote, id)
@@ -41,7 +38,7 @@ def make_copy(original: Files, id: str, folder: Path) -> tuple[Files, Callable[[
         raise
 
 
-def _local_copy(original: Files, id: str, root: Path) -> Files:
+def _local_copy(original: WorkingTree, id: str, root: Path) -> WorkingTree:
     root.mkdir()
     tree, fd = original.store.tree(id), open_folder(str(root))
     try:
@@ -55,21 +52,23 @@ def _local_copy(original: Files, id: str, root: Path) -> Files:
     for path in skipped | ignored:
         folder, _, name = path.rpartition("/")
         if name not in CACHES and (not folder or is_folder(tree.get(folder))):
-            _lend(Path(original.disk.path, path), root / path, root)
+            _copy_left_out(Path(original.disk.path, path), root / path, root)
     for path in sorted((path for path in tree if is_folder(tree[path])), reverse=True):
         (root / path).chmod(tree[path].mode)
     rules = original.ignore
-    ignore = Ignore(rules.patterns, rules.files, rules.paths | skipped | ignored)
+    ignore = IgnoreRules(rules.patterns, rules.files, rules.paths | skipped | ignored)
     scan = (disk := LocalDisk(root)).scan(ignore)  # we wrote these files, so there is no need to read them
     fresh = frozenset(path for path, stamp in scan.stamps.items() if not settled(stamp[2], scan.time))
-    return Files(disk, ignore, original.limit, original.store, View(id, tree, scan, fresh), is_copy=True)
+    return WorkingTree(
+        disk, ignore, original.limit, original.store, FolderState(id, tree, scan, fresh), is_copy=True
+    )
 
 
-def _lend(source: Path, target: Path, root: Path) -> None:
+def _copy_left_out(source: Path, target: Path, root: Path) -> None:
     found = list(islice(walk(str(source)), MAX_COPIED_PATHS + 1))
     if source.name == ".git":
         with suppress(FileNotFoundError):
-            git.lend(source, target, root)
+            git.copy_repository(source, target, root)
     elif len(found) > MAX_COPIED_PATHS or sum(each.st_size for each in found) > MAX_COPIED_BYTES:
         target.symlink_to(source)
     elif source.is_dir() and not source.is_symlink():
@@ -86,7 +85,7 @@ def _copy_file(source: str, target: str) -> None:
             shutil.copy2(source, target, follow_symlinks=False)
 
 
-def _remote_copy(original: Files, remote: Remote, id: str) -> tuple[Files, Callable[[], None]]:
+def _remote_copy(original: WorkingTree, remote: Remote, id: str) -> tuple[WorkingTree, Callable[[], None]]:
     code, output = call(remote, "mktemp -d")
     if code or not (holder := os.fsdecode(output).strip()):
         raise WorkspaceError("a copy needs a temporary folder that the command runner can write to")
@@ -100,9 +99,9 @@ def _remote_copy(original: Files, remote: Remote, id: str) -> tuple[Files, Calla
             raise WorkspaceError(
                 f"could not copy {remote.path} to {holder}, which must last between commands"
             )
-        view = View(original.view.id, original.view.tree)
+        view = FolderState(original.view.id, original.view.tree)
         disk = RemoteDisk(replace(remote, path=root))
-        files = Files(disk, original.ignore, original.limit, original.store, view, is_copy=True)
+        files = WorkingTree(disk, original.ignore, original.limit, original.store, view, is_copy=True)
         files.go_to(id, lambda _: None)
     except BaseException:
         remove()

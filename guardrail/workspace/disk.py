@@ -5,8 +5,8 @@ from pathlib import PurePosixPath
 from typing import Any, Literal, NamedTuple, Protocol
 
 from guardrail.errors import WorkspaceError
-from guardrail.workspace.ignore import Ignore
-from guardrail.workspace.tree import Contents, Entry
+from guardrail.workspace.ignore import IgnoreRules
+from guardrail.workspace.tree import Contents, TreeEntry
 
 MAX_PATHS = 200_000
 MAX_BYTES = 2_000_000_000
@@ -27,11 +27,11 @@ class Scan(NamedTuple):
 
 
 class Operation(NamedTuple):
-    """One write. It is passed over unless the path is still as `seen`, where None means absent."""
+    """One write. It is skipped unless the path is still as `seen`, where None means absent."""
 
     verb: Literal["remove", "put", "chmod"]
     path: str
-    entry: Entry
+    entry: TreeEntry
     seen: Stamp | None
 
 
@@ -39,13 +39,13 @@ class Disk(Protocol):
     path: str
     machine: str  # empty for this one; else it tells this folder from one at the same path elsewhere
 
-    def scan(self, ignore: Ignore) -> Scan: ...
+    def scan(self, ignore: IgnoreRules) -> Scan: ...
 
     def read(self, files: dict[str, Stamp], limit: int) -> Iterator[tuple[str, bytes]]:
         """The bytes of files and the targets of links. One that cannot be read is left out."""
 
     def write(self, operations: list[Operation], contents: Contents) -> set[str]:
-        """Carry out the operations in order, and return the paths passed over."""
+        """Carry out the operations in order, and return the paths that were skipped."""
 
     def touched_since(self, paths: Iterable[str], time: int) -> set[str]:
         """Those of the left-out paths in which something changed after a scan's `time`."""

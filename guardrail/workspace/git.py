@@ -16,7 +16,7 @@ def heads(root: str, ignored: Iterable[str]) -> dict[str, str]:
     return {path: _head(_folder(dot_git)) for path, dot_git in found.items()}
 
 
-def lend(dot_git: Path, copy: Path, copy_root: Path) -> None:
+def copy_repository(dot_git: Path, copy: Path, copy_root: Path) -> None:
     """Give a copy a repository of its own, which borrows the original's objects and cannot change it."""
     if not dot_git.is_dir():
         shutil.copyfile(dot_git, copy)

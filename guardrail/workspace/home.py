@@ -32,7 +32,7 @@ def require_format(version: int, what: object) -> None:
 
 @contextmanager
 def failing_as(what: str) -> Iterator[None]:
-    """Turn the faults of a disk into one kind of error."""
+    """Raise file system and database errors as `WorkspaceError`."""
     try:
         yield
     except (OSError, sqlite3.Error, zstandard.ZstdError) as error:

@@ -39,9 +39,9 @@ class _Patterns:
     def __init__(self, lines: Iterable[str]):
         self._patterns = [pattern for line in lines if (pattern := _parse(line))][::-1]
         last_parts = {fnmatch.translate(pattern.parts[-1]) for pattern in self._patterns}
-        self._may_match = re.compile("|".join(last_parts)).match  # turns most names away in one call
+        self._may_match = re.compile("|".join(last_parts)).match  # rejects most names in one call
 
-    def verdict(self, path: str, name: str, is_folder: bool) -> bool | None:
+    def ignores(self, path: str, name: str, is_folder: bool) -> bool | None:
         if self._may_match(name):
             names = path.split("/")
             for pattern in self._patterns:
@@ -50,7 +50,7 @@ class _Patterns:
         return None
 
 
-class Ignore:
+class IgnoreRules:
     """The user's patterns outrank each .gitignore, and those outrank the defaults."""
 
     def __init__(
@@ -61,7 +61,7 @@ class Ignore:
         own: Iterable[str] = (),
     ):
         self.patterns = list(patterns)
-        self.own = set(own)  # the guard's own files, whose changes are no news to the agent
+        self.own = set(own)  # the guard's own files, whose changes are not reported
         self.paths = {*paths, *own}  # left out by their exact path
         self.learning = files is None  # until the first scan ends
         self.files: dict[str, str] = {}
@@ -79,14 +79,14 @@ class Ignore:
         name = path.rpartition("/")[2]
         if name in ALWAYS or path in self.paths:
             return True
-        if self.patterns and (verdict := self._own.verdict(path, name, is_folder)) is not None:
+        if self.patterns and (verdict := self._own.ignores(path, name, is_folder)) is not None:
             return verdict
         for folder in (*parents(path), "") if self._in_folder else ():
             if patterns := self._in_folder.get(folder):
-                verdict = patterns.verdict(path[len(folder) :].lstrip("/"), name, is_folder)
+                verdict = patterns.ignores(path[len(folder) :].lstrip("/"), name, is_folder)
                 if verdict is not None:
                     return verdict
-        return is_folder and bool(self._defaults.verdict(path, name, is_folder))
+        return is_folder and bool(self._defaults.ignores(path, name, is_folder))
 
     def state(self) -> dict[str, Any]:
         """The arguments that make these rules again."""
@@ -98,8 +98,8 @@ class Ignore:
         }
 
 
-class AllBut(Ignore):
-    """Leaves out everything except the given paths and the folders above them."""
+class OnlyPaths(IgnoreRules):
+    """Ignores everything except the given paths and the folders above them."""
 
     def __init__(self, paths: Iterable[str]):
         super().__init__(files={})

@@ -1,19 +1,98 @@
-"""Reading a folder through a command runner, with only the tools that a small container has."""
+"""A folder that is reached through a command runner, with only the tools that a small container has."""
 
+import base64
+import gzip
 import io
 import os
 import re
+import secrets
 import shlex
 import stat
 import tarfile
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
 
-from guardrail.errors import WorkspaceError
-from guardrail.workspace import disk, remote_write
-from guardrail.workspace.channel import Remote, batches, call, word
+from guardrail.errors import InputError, WorkspaceError
+from guardrail.util.text import quote
+from guardrail.workspace import disk
 from guardrail.workspace.disk import UNREADABLE, Operation, Scan, Stamp
-from guardrail.workspace.ignore import ALWAYS, RULE_FILE, VENV_MARK, Ignore, rule_text
-from guardrail.workspace.tree import Contents
+from guardrail.workspace.ignore import ALWAYS, RULE_FILE, STAGING, VENV_MARK, IgnoreRules, rule_text
+from guardrail.workspace.tree import Contents, has_content, parents
+
+T = TypeVar("T")
+_SHORTEST_COMMAND = 4000
+
+
+@dataclass(frozen=True)
+class Remote:
+    """A workspace in a container or on another machine.
+
+    Args:
+        execute: Runs a shell command there, and returns its exit code and output.
+        path: The workspace's folder there.
+        max_command: The length of the longest command that `execute` accepts.
+    """
+
+    execute: Callable[[str], tuple[int, str]]
+    path: str
+    max_command: int = 30_000  # characters
+
+    def __post_init__(self) -> None:
+        if self.max_command < _SHORTEST_COMMAND:
+            raise InputError(f"max_command must be at least {_SHORTEST_COMMAND}")
+
+
+Where = str | os.PathLike[str] | Remote
+
+
+def word(path: str) -> str:
+    """A path in the workspace, as one word that no program takes for an option."""
+    return shlex.quote(f"./{path}")
+
+
+def call(remote: Remote, script: str) -> tuple[int, bytes]:
+    """Run a script, and return its exit code and exact output, whatever else the runner prints."""
+    mark = secrets.token_hex(6)
+    encoded = base64.b64encode(os.fsencode(script)).decode()
+    command = (
+        f'echo; echo {mark}"<"; {{ sh -c "$(echo {encoded} | base64 -d)" </dev/null 2>/dev/null; '
+        f'printf " %s" $?; }} | gzip -1 | base64 | sed s/^/{mark}:/; echo {mark}">"'
+    )
+    try:
+        _, text = remote.execute(command)
+        lines = [line.strip() for line in text.split("\n")]
+    except Exception as error:
+        raise WorkspaceError(f"the command runner failed: {quote(repr(error))}") from error
+    try:
+        packed = "".join(line[len(mark) + 1 :] for line in lines if line.startswith(f"{mark}:"))
+        output, _, code = gzip.decompress(base64.b64decode(packed)).rpartition(b" ")
+        return int(code), output
+    except (ValueError, EOFError, OSError, zlib.error):
+        said = quote(" ".join(line for line in lines if not line.startswith(mark)))
+        cause = "it must return all of the output, and reach sh, base64, gzip and sed"
+        raise WorkspaceError(f"the command runner's answer is incomplete ({cause}): {said}") from None
+
+
+def batches(remote: Remote, items: Iterable[T], text: Callable[[T], str]) -> Iterator[list[T]]:
+    """Split the items, so that each batch's words fit in one command beside a short script."""
+    batch: list[T] = []
+    used = 0
+    for item in items:
+        size = len(os.fsencode(text(item))) + 1
+        if batch and used + size > room(remote):
+            yield batch
+            batch, used = [], 0
+        batch.append(item)
+        used += size
+    if batch:
+        yield batch
+
+
+def room(remote: Remote) -> int:
+    return remote.max_command * 3 // 4 - 1500 - len(os.fsencode(remote.path))
+
 
 _TOOLS = "find stat tar head tail sort timeout"
 _BYTES_A_CALL = 8_000_000
@@ -23,7 +102,7 @@ command -v $tool >/dev/null || {{ echo "it has no $tool"; exit 1; }}; done
 cd {path} || {{ echo 'it is not a folder'; exit 1; }}
 printf '%s\\0' "$(pwd -P)" "$(cd "${{HOME:-/root}}" && pwd -P)" "$(uname -n) $(stat -c %d:%i .)" """
 
-# No path holds two slashes in a row, so they can part the records whatever the names are.
+# No path holds two slashes in a row, so they separate the records whatever the names are.
 _SCAN = """stat -c '%Z %z' /proc/self/stat || date +%s; id -u
 for folder in . {repositories}; do git -C "$folder" rev-parse HEAD --symbolic-full-name HEAD ||
 cat "$folder/.git/HEAD" "$folder/.git/$(cut -c6- "$folder/.git/HEAD")"; printf '\\0'; done; echo
@@ -49,7 +128,7 @@ class RemoteDisk:
         self._pruned: list[str] = []
         self._repositories: list[str] = []
 
-    def scan(self, ignore: Ignore) -> Scan:
+    def scan(self, ignore: IgnoreRules) -> Scan:
         while True:
             asked = self._pruned, self._repositories
             found, heads, time, whole = self._find()
@@ -93,7 +172,7 @@ class RemoteDisk:
                     raise WorkspaceError(f"could not read files in {self.path}: {error}") from error
 
     def write(self, operations: list[Operation], contents: Contents) -> set[str]:
-        return remote_write.write(self.remote, operations, contents)
+        return _write(self.remote, operations, contents)
 
     def touched_since(self, paths: Iterable[str], time: int) -> set[str]:
         touched = set()
@@ -138,7 +217,7 @@ class RemoteDisk:
         named = dict(zip([".git", *self._repositories], heads.split("\0"), strict=False))
         return found, named, _time(time), end is not None
 
-    def _learn(self, ignore: Ignore, found: dict[str, Stamp]) -> None:
+    def _learn(self, ignore: IgnoreRules, found: dict[str, Stamp]) -> None:
         ignore.paths |= {path.rpartition("/")[0] for path in found if path.endswith(f"/{VENV_MARK}")}
         files = [RULE_FILE, *(path for path in found if path.endswith(f"/{RULE_FILE}"))]
         for path, data in self.read(dict.fromkeys(files, UNREADABLE), disk.MAX_FILE_SIZE):
@@ -161,3 +240,84 @@ def _time(text: str) -> int:
     """Nanoseconds from stat's `%Z %z`: the first gives the seconds, and the second their fraction."""
     found = re.match(r"(\d+)(?: [^.]{19}\.(\d{9}))?", text)
     return int(found[1]) * disk.SECOND + int(found[2] or 0) if found else 0
+
+
+_PRELUDE = """export TZ=UTC0 LC_ALL=C
+folder() { [ -d "$1" ] && [ ! -L "$1" ]; }
+absent() { [ ! -e "$1" ] && [ ! -L "$1" ]; }
+same() { [ "$(stat -c '%s %y %i' "$1" 2>/dev/null)" = "$2" ]; }
+own() { chown -h "$(stat -c %u:%g "$2")" "$1" 2>/dev/null; :; }
+forget() { if folder "$1"; then rm -f "$1/$2"*.pyc; rmdir "$1"; fi 2>/dev/null; :; }
+"""
+
+
+def _write(remote: Remote, operations: list[Operation], contents: Contents) -> set[str]:
+    def run(script: str) -> str:
+        code, output = call(remote, f"exec 2>&1; cd {shlex.quote(remote.path)} && {{\n{script}\n}}")
+        if code:
+            raise OSError(f"in {remote.path}: {quote(os.fsdecode(output))}")
+        return os.fsdecode(output)
+
+    if not operations:
+        run(f"rm -rf {STAGING}")
+        return set()
+    upload, size = base64.b64encode(_bundle(operations, contents)).decode(), room(remote)
+    try:
+        for at in range(0, len(upload), size):
+            start = "" if at else f"rm -rf {STAGING} && mkdir -m 700 {STAGING} && "
+            run(f"{start}echo {upload[at : at + size]} >> {STAGING}/upload")
+        unpack = f"(cd {STAGING} && base64 -d upload | gzip -d | tar -xmf - && rm upload)"
+        output = run(f"{unpack} && sh {STAGING}/script && rm -rf {STAGING}")
+    except (OSError, WorkspaceError):
+        call(remote, f"cd {shlex.quote(remote.path)} && rm -rf {STAGING}")
+        raise
+    passed = (line.removeprefix("passed ") for line in output.split("\n") if line.startswith("passed "))
+    return {operations[int(number)].path for number in passed}
+
+
+def _bundle(operations: list[Operation], contents: Contents) -> bytes:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w:gz", format=tarfile.GNU_FORMAT, compresslevel=6) as archive:
+
+        def add(name: str, data: bytes) -> None:
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+
+        for number, (verb, _, entry, _) in enumerate(operations):
+            if verb == "put" and entry.kind == "file":
+                add(str(number), contents(entry.digest))
+        lines = (_line(number, operation, contents) for number, operation in enumerate(operations))
+        add("script", os.fsencode(_PRELUDE + "\n".join(lines)))
+    return buffer.getvalue()
+
+
+def _line(number: int, operation: Operation, contents: Contents) -> str:
+    verb, path, entry, seen = operation
+    folder, _, name = path.rpartition("/")
+    target, staged, passed = word(path), f"{STAGING}/{number}", f"echo passed {number}"
+    tests = [f"folder {word(parent)}" for parent in parents(path)]
+    if verb != "put" and entry.kind == "folder":
+        tests.append(f"folder {target}")
+    else:
+        tests.append(f"same {target} '{seen[1]} {seen[3]} {seen[4]}'" if seen else f"absent {target}")
+
+    steps = []
+    if name.endswith(".py"):
+        steps.append(f"forget {word(f'{folder}/__pycache__')} {shlex.quote(name.removesuffix('py'))}")
+    if verb == "chmod":
+        steps.append(f"chmod 0{entry.mode:04o} {target}")  # five digits, or a folder keeps its set-id bits
+    elif verb == "remove":
+        steps.append(
+            f"rm -f {target}" if has_content(entry) else f"{{ rmdir {target} 2>/dev/null || {passed}; }}"
+        )
+    else:
+        if entry.kind == "link":
+            steps.append(f"ln -s -- {shlex.quote(os.fsdecode(contents(entry.digest)))} {staged}")
+        elif entry.kind == "folder":
+            steps.append(f"mkdir -m 700 {staged}")
+        steps.append(f"own {staged} {target if seen else word(folder)}")
+        if entry.kind == "file":
+            steps.append(f"chmod 0{entry.mode:04o} {staged}")
+        steps.append(f"mv -f {staged} {target}")
+    return f"if {' && '.join(tests)}; then {' && '.join(steps)} || exit; else {passed}; fi"

@@ -15,7 +15,7 @@ from guardrail.errors import WorkspaceError
 from guardrail.util.atomic import atomic_path
 from guardrail.workspace.claim import Owner
 from guardrail.workspace.home import FORMAT, home, private, require_format
-from guardrail.workspace.tree import Changes, Contents, Entry, Tree, digest, has_content, parents
+from guardrail.workspace.tree import Changes, Contents, Tree, TreeEntry, digest, has_content, parents
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Save:
 
 
 def write_save(owner: Owner, why: str, paths: Changes, tree: Tree, contents: Contents, aside: bool) -> str:
-    """Hold `paths`, which are part of `tree`. On return they are safely on disk."""
+    """Save `paths`, which are part of `tree`, flush the save to disk, and return its name."""
     folder, name = private("saves"), f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
     folders = {parent: tree[parent] for path in paths if paths[path] for parent in parents(path)}
     about = {"format": FORMAT, "owner": owner, "why": why, "time": time.time(), "aside": aside}
@@ -79,8 +79,8 @@ def read_save(file: Path) -> Save:
     with _opened(file) as archive:
         about = json.loads(archive.read("save.json"))
         require_format(about["format"], file)
-        paths = {path: entry and Entry(*entry) for path, entry in about["paths"].items()}
-        folders = {path: Entry(*entry) for path, entry in about["folders"].items()}
+        paths = {path: entry and TreeEntry(*entry) for path, entry in about["paths"].items()}
+        folders = {path: TreeEntry(*entry) for path, entry in about["folders"].items()}
         for path in (*paths, *folders):
             if not {"", ".", "..", ".git"}.isdisjoint(path.split("/")):
                 raise ValueError(f"it names {path!r}")

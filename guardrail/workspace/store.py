@@ -12,7 +12,7 @@ import zstandard
 
 from guardrail.errors import WorkspaceError
 from guardrail.workspace.disk import Scan
-from guardrail.workspace.tree import EMPTY, Changes, Entry, Tree, apply, digest
+from guardrail.workspace.tree import EMPTY, Changes, Tree, TreeEntry, apply, digest
 
 # A killed process leaves the file whole. Only saves are flushed to survive a power cut.
 _SCHEMA = """
@@ -25,7 +25,7 @@ CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value BLOB);
 """
 
 
-class Store:
+class SnapshotStore:
     """Shared by a workspace and its copies, from any thread."""
 
     def __init__(self, folder: Path):
@@ -37,7 +37,7 @@ class Store:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """All that is added inside is kept, or none of it."""
+        """A transaction."""
         with self._lock, self._db:
             yield
 
@@ -90,11 +90,11 @@ class Store:
         ignored, heads = _unpack(rows[0][0]) if rows else ((), {})
         return Scan({}, frozenset(ignored), heads, time)
 
-    def note(self, name: str, value: Any) -> None:
+    def set_note(self, name: str, value: Any) -> None:
         with self.writing():
             self._rows("REPLACE INTO notes VALUES (?, ?)", name, self._pack(value))
 
-    def noted(self, name: str) -> Any:
+    def get_note(self, name: str) -> Any:
         rows = self._rows("SELECT value FROM notes WHERE name = ?", name)
         return _unpack(rows[0][0]) if rows else None
 
@@ -114,7 +114,7 @@ class Store:
         if id not in self._trees:
             if not (rows := self._rows("SELECT parent, changes FROM trees WHERE id = ?", id)):
                 raise WorkspaceError(f"this run has no snapshot {id}")
-            changes = {path: entry and Entry(*entry) for path, entry in _unpack(rows[0][1]).items()}
+            changes = {path: entry and TreeEntry(*entry) for path, entry in _unpack(rows[0][1]).items()}
             self._trees[id] = rows[0][0], changes
         return self._trees[id]
 

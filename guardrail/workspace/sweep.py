@@ -1,16 +1,82 @@
-"""Clearing up after runs: by the rule of expiry, and on request."""
+"""Cleans up the state folder: recovers what dead runs left, and removes what has expired."""
 
+import json
 import os
+import sqlite3
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from guardrail.errors import WorkspaceError
-from guardrail.workspace.anchor import save_anchor
-from guardrail.workspace.claim import RESUMABLE, read_owner, registry, remove_tree, try_lock
+from guardrail.workspace.claim import (
+    RESUMABLE,
+    Owner,
+    read_owner,
+    registry,
+    remove_tree,
+    try_lock,
+    write_json,
+)
+from guardrail.workspace.files import FolderState, read_state
 from guardrail.workspace.home import failing_as, home
-from guardrail.workspace.local import walk
-from guardrail.workspace.saves import read_save, remove_save, save_files
+from guardrail.workspace.ignore import IgnoreRules
+from guardrail.workspace.local import LocalDisk, walk
+from guardrail.workspace.saves import read_save, remove_save, save_files, write_save
+from guardrail.workspace.store import SnapshotStore
+from guardrail.workspace.tree import difference
+
+
+class Anchor(NamedTuple):
+    """The snapshot that `guardrail undo` returns to after a fork."""
+
+    id: str
+    why: str
+    save: str | None = None  # made while the run was not live
+
+
+def read_anchor(owner: Owner) -> Anchor | None:
+    try:
+        return Anchor(*json.loads((owner.folder / "anchor.json").read_bytes()))
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def write_anchor(owner: Owner, anchor: Anchor | None) -> None:
+    if anchor:
+        write_json(owner.folder / "anchor.json", anchor)
+    else:
+        (owner.folder / "anchor.json").unlink(missing_ok=True)
+
+
+def resume_anchor(owner: Owner) -> None:
+    """A resumed run goes on with its fork, and will make the save itself."""
+    if (anchor := read_anchor(owner)) and anchor.save:
+        write_anchor(owner, anchor._replace(save=None))
+        remove_save(anchor.save)
+
+
+def save_anchor(owner: Owner) -> None:
+    """Write the save for a run that died or was suspended during a fork."""
+    if not (anchor := read_anchor(owner)) or anchor.save:
+        return
+    try:
+        with closing(SnapshotStore(owner.folder)) as store:
+            tree = store.tree(anchor.id)
+            # Where the files are out of reach, only the changes that a snapshot saw are known.
+            paths = {path: tree.get(path) for path in store.ever_changed(store.get_note("start"))}
+            if not owner.machine:
+                with suppress(WorkspaceError):
+                    disk, ignore = LocalDisk(owner.path), IgnoreRules(**store.get_note("ignore"))
+                    paths = difference(
+                        read_state(disk, ignore, store.get_note("limit"), FolderState())[0].tree, tree
+                    )
+            name = write_save(owner, anchor.why, paths, tree, store.content, aside=False)
+        write_anchor(owner, anchor._replace(save=name))
+    except sqlite3.DatabaseError as error:
+        if isinstance(error, sqlite3.OperationalError):  # worth trying again, unlike a damaged file
+            raise
+
 
 DAY = 24 * 3600
 SAVES_LAST = 30 * DAY
@@ -27,7 +93,7 @@ def sweep(spare: str | None = None) -> list[WorkspaceError]:
         for folder in runs.iterdir():
             try:
                 if folder.name != spare:
-                    _retire(folder, keep=_age(folder / RESUMABLE) < RESUMABLE_FOR)
+                    _clean_up_run(folder, keep=_age(folder / RESUMABLE) < RESUMABLE_FOR)
             except WorkspaceError as error:
                 faults.append(error)
     return faults
@@ -63,11 +129,11 @@ def prune(
                 is_save = mark.name != RESUMABLE
                 removed.append((mark.stem if is_save else f"snapshots of {_run_id(mark)}", sizes[mark]))
                 if not dry_run:
-                    remove_save(mark.stem) if is_save else _retire(mark.parent)
+                    remove_save(mark.stem) if is_save else _clean_up_run(mark.parent)
     return removed
 
 
-def _retire(folder: Path, keep: bool = False) -> None:
+def _clean_up_run(folder: Path, keep: bool = False) -> None:
     """Clear up after a run unless it is live, first saving the files from before a fork that it was in."""
     if lock := try_lock(folder):
         try:

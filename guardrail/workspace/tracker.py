@@ -1,4 +1,4 @@
-"""Telling whether files changed, with no copies and no lock."""
+"""Tells whether files changed, without taking snapshots or a lock."""
 
 import os
 import re
@@ -6,36 +6,35 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from guardrail.workspace.channel import Remote, Where
 from guardrail.workspace.disk import MAX_FILE_SIZE, Disk
+from guardrail.workspace.files import FolderState, read_state
 from guardrail.workspace.home import failing_as, home
-from guardrail.workspace.ignore import Ignore
+from guardrail.workspace.ignore import IgnoreRules
 from guardrail.workspace.local import LocalDisk
-from guardrail.workspace.remote import RemoteDisk
+from guardrail.workspace.remote import Remote, RemoteDisk, Where
 from guardrail.workspace.tree import fingerprint
-from guardrail.workspace.view import View, look
 
 
-def reach(where: Where) -> Disk:
+def open_disk(where: Where) -> Disk:
     return RemoteDisk(where) if isinstance(where, Remote) else LocalDisk(where)
 
 
-def rules(disk: Disk, patterns: Iterable[str], own: Iterable[str | os.PathLike[str]]) -> Ignore:
+def ignore_rules(disk: Disk, patterns: Iterable[str], own: Iterable[str | os.PathLike[str]]) -> IgnoreRules:
     """The user's patterns, and those of the guard's own folders that are in the workspace."""
     folders = [Path(folder).resolve() for folder in (*own, home(), home() / "runs", home() / "saves")]
     inside = [folder for folder in folders if not disk.machine and Path(disk.path) in folder.parents]
-    lines = [_as_meant(line, disk.path) for line in ([patterns] if isinstance(patterns, str) else patterns)]
-    return Ignore(lines, own=[os.path.relpath(folder, disk.path) for folder in inside])
+    lines = [_normalized(line, disk.path) for line in ([patterns] if isinstance(patterns, str) else patterns)]
+    return IgnoreRules(lines, own=[os.path.relpath(folder, disk.path) for folder in inside])
 
 
-def _as_meant(pattern: str, root: str) -> str:
-    """People write paths here, and one that matched nothing would leave its files unprotected."""
+def _normalized(pattern: str, root: str) -> str:
+    """Turn a Windows, absolute or `./` path into a pattern, since it would otherwise match nothing."""
     pattern = re.sub(r"\\(?=\w|$)", "/", pattern.strip())
     return re.sub(rf"^(!?)(?:\.|{re.escape(root)})/", r"\1/", pattern)
 
 
 class Tracker:
-    """Names the change that a folder has undergone since this was made."""
+    """Fingerprints the changes to a folder. The arguments are those of `open_workspace`."""
 
     def __init__(
         self,
@@ -45,8 +44,8 @@ class Tracker:
         resume: dict[str, Any] | None = None,
         own: Iterable[str | os.PathLike[str]] = (),
     ):
-        self._disk, self._limit, self._view = reach(where), max_file_size or MAX_FILE_SIZE, View()
-        self._ignore = Ignore(**resume["ignore"]) if resume else rules(self._disk, ignore, own)
+        self._disk, self._limit, self._view = open_disk(where), max_file_size or MAX_FILE_SIZE, FolderState()
+        self._ignore = IgnoreRules(**resume["ignore"]) if resume else ignore_rules(self._disk, ignore, own)
         self._start: str = resume["start"] if resume else self._look()
 
     def fingerprint(self) -> str:
@@ -61,5 +60,5 @@ class Tracker:
 
     def _look(self) -> str:
         with failing_as(f"read {self._disk.path}"):
-            self._view, _ = look(self._disk, self._ignore, self._limit, self._view)
+            self._view, _ = read_state(self._disk, self._ignore, self._limit, self._view)
         return self._view.id

@@ -1,11 +1,11 @@
-"""A tree of files as plain data."""
+"""A tree of files as plain data: a mapping from each path to what is there."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
 
-class Entry(NamedTuple):
+class TreeEntry(NamedTuple):
     """What is at a path. `skipped` has no copy: it is too large, unreadable, or no ordinary file."""
 
     kind: Literal["file", "link", "folder", "skipped"]
@@ -13,8 +13,8 @@ class Entry(NamedTuple):
     digest: str = ""
 
 
-Tree = dict[str, Entry]  # by relative path, with forward slashes
-Changes = dict[str, Entry | None]  # None: nothing is there
+Tree = dict[str, TreeEntry]  # by relative path, with forward slashes
+Changes = dict[str, TreeEntry | None]  # None: nothing is there
 Contents = Callable[[str], bytes]  # from a digest to a file's bytes, or a link's target
 
 EMPTY = "0" * 40
@@ -25,11 +25,11 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:40]
 
 
-def has_content(entry: Entry) -> bool:
+def has_content(entry: TreeEntry) -> bool:
     return entry.kind in ("file", "link")
 
 
-def is_folder(entry: Entry | None) -> bool:
+def is_folder(entry: TreeEntry | None) -> bool:
     return entry is not None and entry.kind == "folder"
 
 
@@ -44,7 +44,7 @@ def difference(old: Tree, new: Tree) -> Changes:
     return changes | dict.fromkeys(old.keys() - new.keys())
 
 
-def apply(tree: Tree, changes: Mapping[str, Entry | None]) -> Tree:
+def apply(tree: Tree, changes: Mapping[str, TreeEntry | None]) -> Tree:
     """Change `tree` in place."""
     for path, entry in changes.items():
         if entry:
@@ -61,13 +61,13 @@ def id_after(id: str, tree: Tree, changes: Changes) -> str:
 
 
 def fingerprint(start: str, id: str) -> str:
-    """Whatever did not change cancels out. No change at all has the name of an empty patch."""
+    """A short hash of the change between two trees. For no change, it equals that of an empty patch."""
     change = (int(id, 16) - int(start, 16)) % _MODULUS
     return digest(str(change or "").encode())[:16]
 
 
 def leaves(paths: Iterable[str]) -> list[str]:
-    """The paths in order, but for folders that a path inside them already speaks for."""
+    """The paths in order, without the folders above other listed paths."""
     named = set(paths)
     return sorted(named - {parent for path in named for parent in parents(path)})
 
@@ -87,7 +87,7 @@ def grafted(tree: Tree, base: Tree, protected: Callable[[str], bool]) -> Tree:
     return result
 
 
-def _weight(path: str, entry: Entry | None) -> int:
+def _weight(path: str, entry: TreeEntry | None) -> int:
     if entry is None:
         return 0
     return int(digest("\0".join((path, *map(str, entry))).encode(errors="surrogateescape")), 16)

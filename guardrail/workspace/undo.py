@@ -1,26 +1,25 @@
-"""Bringing a save back."""
+"""Finds saves and restores them."""
 
 import os
 from contextlib import closing, suppress
 
 from guardrail.errors import InputError, WorkspaceError, unknown
-from guardrail.workspace.channel import Where
 from guardrail.workspace.claim import claim
-from guardrail.workspace.files import Files, Restored
+from guardrail.workspace.files import FolderState, Restored, WorkingTree
 from guardrail.workspace.home import failing_as
-from guardrail.workspace.ignore import AllBut
+from guardrail.workspace.ignore import OnlyPaths
+from guardrail.workspace.remote import Where
 from guardrail.workspace.saves import Save, read_save, save_files, write_save
-from guardrail.workspace.store import Store
+from guardrail.workspace.store import SnapshotStore
 from guardrail.workspace.sweep import sweep
-from guardrail.workspace.tracker import reach
+from guardrail.workspace.tracker import open_disk
 from guardrail.workspace.tree import Changes, is_folder
-from guardrail.workspace.view import View
 
 _LARGEST_REPLACED = 500_000_000  # bytes; a larger file that stands in the way is left alone
 
 
 def list_saves() -> tuple[list[Save], list[WorkspaceError]]:
-    """The saves, newest first, with those that dead runs still owed; and why any could not be read."""
+    """The saves, newest first, and an error for each that cannot be read. Recovers dead runs first."""
     with failing_as("list the saves"):
         saves, faults = [], sweep()
         for file in save_files().values():
@@ -40,7 +39,7 @@ def find_save(name: str) -> Save:
 
 
 def undo(save: Save, where: Where | None = None) -> Restored:
-    """Put a save's paths back, in its workspace or in another. What that replaces is saved in turn."""
+    """Restore the paths of `save` in `where`, by default its own workspace. What they replace is saved."""
     if where is None and save.owner.machine:
         raise InputError(
             f"{save.name} is of {save.owner.path} in a container; give --to FOLDER or --through RUNNER"
@@ -49,11 +48,11 @@ def undo(save: Save, where: Where | None = None) -> Restored:
     with failing_as(f"bring back {save.name}"):
         if isinstance(where, str | os.PathLike):
             os.makedirs(os.path.expanduser(where), exist_ok=True)
-        disk = reach(where)
+        disk = open_disk(where)
         owner, lock = claim("undo", disk.path, disk.machine)
         try:
-            with closing(Store(owner.folder)) as store, save.contents() as contents:
-                files = Files(disk, AllBut(save.paths), _LARGEST_REPLACED, store, View())
+            with closing(SnapshotStore(owner.folder)) as store, save.contents() as contents:
+                files = WorkingTree(disk, OnlyPaths(save.paths), _LARGEST_REPLACED, store, FolderState())
                 tree = files.capture().tree
 
                 def keep(paths: Changes) -> str:

@@ -5,7 +5,7 @@ import io
 import os
 from collections.abc import Iterator
 
-from guardrail.workspace.tree import Contents, Entry, Tree, difference, has_content
+from guardrail.workspace.tree import Contents, Tree, TreeEntry, difference, has_content
 
 _MAX_LINES = 20_000  # comparing can take quadratic time, so a longer file is shown as binary
 
@@ -19,7 +19,7 @@ def unified(old: Tree, new: Tree, contents: Contents) -> str:
     return "".join(lines)
 
 
-def _file(path: str, a: Entry | None, b: Entry | None, contents: Contents) -> Iterator[str]:
+def _file(path: str, a: TreeEntry | None, b: TreeEntry | None, contents: Contents) -> Iterator[str]:
     digests = [entry.digest if entry else "0" * 40 for entry in (a, b)]
     if digests[0] == digests[1] and _mode(a) == _mode(b):
         return
@@ -64,7 +64,7 @@ def _lines(data: bytes) -> list[str] | None:
         return None
 
 
-def _mode(entry: Entry | None) -> str:
+def _mode(entry: TreeEntry | None) -> str:
     if not entry:
         return ""
     return "120000" if entry.kind == "link" else "100755" if entry.mode & 0o100 else "100644"

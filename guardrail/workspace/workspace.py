@@ -1,21 +1,28 @@
-"""The files half of an agent's state."""
+"""The workspace of a run: its snapshots, restores, checks and copies."""
 
+import os
 import shlex
+import shutil
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
+from weakref import WeakValueDictionary
 
 from guardrail.errors import WorkspaceError
-from guardrail.workspace.anchor import Anchor, read_anchor, write_anchor
-from guardrail.workspace.channel import Remote, Where
-from guardrail.workspace.claim import RESUMABLE, Lock, Owner
+from guardrail.workspace.claim import RESUMABLE, FolderLock, Owner, claim
 from guardrail.workspace.commands import Commands, Ran
 from guardrail.workspace.copies import make_copy
-from guardrail.workspace.files import Files, Restored
-from guardrail.workspace.home import FORMAT
+from guardrail.workspace.disk import MAX_FILE_SIZE, Scan
+from guardrail.workspace.files import FolderState, Restored, WorkingTree
+from guardrail.workspace.home import FORMAT, failing_as, require_format
+from guardrail.workspace.ignore import IgnoreRules
+from guardrail.workspace.remote import Remote, Where
 from guardrail.workspace.saves import remove_save, write_save
+from guardrail.workspace.store import SnapshotStore
+from guardrail.workspace.sweep import Anchor, read_anchor, resume_anchor, sweep, write_anchor
+from guardrail.workspace.tracker import ignore_rules, open_disk
 from guardrail.workspace.tree import Changes, difference, fingerprint, is_folder, leaves
 from guardrail.workspace.unified import unified
 
@@ -24,19 +31,28 @@ class Workspace:
     """Made by `open_workspace`, or by `copy`. A copy has no lock, and makes no saves."""
 
     def __init__(
-        self, where: Where, files: Files, owner: Owner, remove: Callable[[], None], lock: Lock | None
+        self,
+        where: Where,
+        files: WorkingTree,
+        owner: Owner,
+        remove: Callable[[], None],
+        lock: FolderLock | None,
     ):
         self.where, self._files, self._store = where, files, files.store
         self._owner, self._lock, self._remove = owner, lock, remove
-        self._start: str = self._store.noted("start")
+        self._start: str = self._store.get_note("start")
         self._anchor = read_anchor(owner) if lock else None
         self._commands, self._copies = Commands(), list[Workspace]()
-        self._dropped = weakref.finalize(self, _clear_up, owner, remove) if lock else None
+        self._dropped = weakref.finalize(self, _remove_unless_needed, owner, remove) if lock else None
 
     @property
     def moment(self) -> int:
         """When the last snapshot was taken. Equal trees share an id; this tells their snapshots apart."""
         return self._files.view.scan.time
+
+    @property
+    def closed(self) -> bool:
+        return self._files.closed
 
     def snapshot(self) -> str:
         return self._files.capture().id
@@ -132,7 +148,7 @@ class Workspace:
             files, remove = make_copy(self._files, id, self._owner.folder)
             path = files.disk.path
             where = replace(self.where, path=path) if isinstance(self.where, Remote) else path
-            self._copies = [copy for copy in self._copies if not copy._files.closed]
+            self._copies = [copy for copy in self._copies if not copy.closed]
             self._copies.append(Workspace(where, files, self._owner, remove, None))
             return self._copies[-1]
 
@@ -148,8 +164,8 @@ class Workspace:
         if self._lock and not self._files.closed:
             with self._files.working("suspend"):
                 view = self._files.view
-                stamps = {path: stamp for path, stamp in view.scan.stamps.items() if path not in view.doubted}
-                self._store.note("view", [view.id, stamps])
+                stamps = {path: stamp for path, stamp in view.scan.stamps.items() if path not in view.reread}
+                self._store.set_note("view", [view.id, stamps])
                 self.state()
                 self._end(keep=True)
 
@@ -191,7 +207,69 @@ class Workspace:
         return save
 
 
-def _clear_up(owner: Owner, remove: Callable[[], None]) -> None:
+def _remove_unless_needed(owner: Owner, remove: Callable[[], None]) -> None:
     """After a workspace that was never closed; unless a resume or an undo needs its snapshots."""
     if not (owner.folder / RESUMABLE).exists() and not read_anchor(owner):
         remove()
+
+
+_live: WeakValueDictionary[str, Workspace] = WeakValueDictionary()  # by the name of the run's folder
+
+
+def open_workspace(
+    where: Where,
+    run_id: str,
+    *,
+    ignore: Iterable[str] = (),
+    max_file_size: int | None = None,
+    resume: dict[str, Any] | None = None,
+    own: Iterable[str | os.PathLike[str]] = (),
+) -> Workspace:
+    """FolderLock a folder and take its first snapshot; or go on from the `state()` of an earlier workspace.
+
+    `own` names paths that the guard itself writes, such as a journal's folder. They are left out in silence.
+    """
+    disk = open_disk(where)
+    if resume:
+        require_format(resume["format"], f"the state of run {run_id}")
+    with failing_as(f"open the workspace {disk.path}"):
+        name = resume["name"] if resume else None
+        if name and (earlier := _live.get(name)):
+            earlier.suspend()
+        sweep(spare=name)
+        owner, lock = claim(run_id, disk.path, disk.machine, name)
+        try:
+            store = SnapshotStore(owner.folder)
+            if resume:
+                files = WorkingTree(
+                    disk,
+                    IgnoreRules(**store.get_note("ignore")),
+                    store.get_note("limit"),
+                    store,
+                    _last_view(store),
+                )
+                resume_anchor(owner)
+            else:
+                files = WorkingTree(
+                    disk,
+                    ignore_rules(disk, ignore, own),
+                    max_file_size or MAX_FILE_SIZE,
+                    store,
+                    FolderState(),
+                )
+                store.set_note("start", files.capture(room=shutil.disk_usage(owner.folder).free).id)
+                store.set_note("ignore", files.ignore.state())
+                store.set_note("limit", files.limit)
+            given = where if isinstance(where, Remote) else disk.path
+            workspace = _live[owner.name] = Workspace(given, files, owner, lock.remove, lock)
+            return workspace
+        except BaseException:
+            lock.release() if resume else lock.remove()
+            raise
+
+
+def _last_view(store: SnapshotStore) -> FolderState:
+    """With the stamps of the last suspend, a resumed run reads only the files that changed."""
+    id, stamps = store.get_note("view") or (store.get_note("start"), {})
+    known = {path: tuple(stamp) for path, stamp in stamps.items()}
+    return FolderState(id, store.tree(id), Scan(known, frozenset(), {}, 0))

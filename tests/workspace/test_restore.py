@@ -8,7 +8,7 @@ import pytest
 from workspace.folders import git, kept, put, repository, stamps, whole
 
 from guardrail.errors import WorkspaceError
-from guardrail.workspace import disk, files, scanner
+from guardrail.workspace import disk, files, local
 
 
 def test_an_executable_comes_back_with_its_bytes_and_mode(where, root, opened):
@@ -111,7 +111,7 @@ def test_an_edit_within_one_tick_of_a_coarse_clock_is_seen(root, opened, monkeyp
         second = status.st_ctime_ns // disk.SECOND * disk.SECOND
         return status.st_mode, status.st_size, second, second, status.st_ino, 1
 
-    monkeypatch.setattr(scanner, "stamp_of", coarse)
+    monkeypatch.setattr(local, "stamp_of", coarse)
     workspace, ids = opened(root), set()
     for number in range(10):
         put(root, {"a": str(number), f"new-{number}": ""})

@@ -5,7 +5,7 @@ import random
 import pytest
 from workspace.folders import put, scramble, stamps, whole
 
-from guardrail.workspace import scanner
+from guardrail.workspace import local
 from guardrail.workspace.undo import find_save, undo
 
 CASES = [("local", seed) for seed in range(20)] + [("remote", 20), ("remote", 21), ("busybox", 22)]
@@ -15,7 +15,7 @@ CASES = [("local", seed) for seed in range(20)] + [("remote", 20), ("remote", 21
 def test_any_snapshot_comes_back_exactly_and_any_restore_can_be_undone(
     where, seed, root, tmp_path, opened, monkeypatch
 ):
-    monkeypatch.setattr(scanner, "LARGE", 0 if seed % 2 else 1000)
+    monkeypatch.setattr(local, "LARGE", 0 if seed % 2 else 1000)
     rng, outside = random.Random(seed), tmp_path / "outside"
     put(outside, {"a": "not yours"})
     untouched = stamps(outside)

@@ -94,7 +94,9 @@ def patch(before: Tree, made: Changes) -> str:
                 and ".git" not in path.split("/")
             ):
                 contents[name := stored.digest(entry.content)] = entry.content
-                tree[path] = stored.Entry("link" if stat.S_ISLNK(entry.mode) else "file", entry.mode, name)
+                tree[path] = stored.TreeEntry(
+                    "link" if stat.S_ISLNK(entry.mode) else "file", entry.mode, name
+                )
         return tree
 
     return unified(side(before), side(made), contents.__getitem__)
