@@ -15,9 +15,9 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 from guardrail.analysis import analyze
-from guardrail.analysis.columns import LEVEL, compare_columns
 from guardrail.analysis.effects import feature_effects
 from guardrail.analysis.significance import discovery_cutoff
+from guardrail.analysis.tasks import LEVEL, compare_columns
 from guardrail.report.svg import points
 
 # github.com/orban/moirai: OpenHands with Qwen3-Coder, 12,854 runs of 1,096 tasks with mixed outcomes.

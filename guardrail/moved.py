@@ -8,6 +8,7 @@ from types import ModuleType
 
 MOVED = {
     "guardrail.workspace.scanner": "guardrail.workspace.local",
+    "guardrail.analysis.columns": "guardrail.analysis.tasks",
     "guardrail.experiments.answer": "guardrail.experiments.results.answer",
     "guardrail.experiments.gate": "guardrail.experiments.results.gate",
     "guardrail.experiments.sandbox": "guardrail.experiments.sites.sandbox",

@@ -1,8 +1,7 @@
-"""Where recorded runs part, and whether it matters."""
+"""Where recorded runs diverge, and whether it matters."""
 
 from guardrail.analysis.difference import Difference, diff
-from guardrail.analysis.preferences import export_dpo
+from guardrail.analysis.export import export_dpo, export_rewards
 from guardrail.analysis.result import Analysis, analyze
-from guardrail.analysis.rewards import export_rewards
 
 __all__ = ["Analysis", "Difference", "analyze", "diff", "export_dpo", "export_rewards"]

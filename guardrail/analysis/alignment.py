@@ -1,4 +1,4 @@
-"""Line up the steps of a task's runs: Needleman-Wunsch, one run at a time, against all before it."""
+"""Align the steps of a task's runs: Needleman-Wunsch, one run at a time, against all before it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -19,13 +19,13 @@ Grid = NDArray[np.int64]
 def align(runs: Sequence[Sequence[Move]]) -> Grid:
     """A row for each run. A cell holds the index of the step in that column, or -1 for a gap.
 
-    The result depends on the moves alone, never on verdicts or on the order of the runs. That is
-    what makes it fair to test its columns afterwards.
+    The result depends on the moves alone, never on verdicts or on the order of the runs. Otherwise
+    the tests on its columns would be biased.
     """
     paths = [tuple(moves[:MAX_STEPS]) for moves in runs]
     typical = median(map(len, paths)) if paths else 0
     distinct = sorted(set(paths), key=lambda path: (abs(len(path) - typical), path))
-    columns = _Columns(sum(map(len, distinct)))
+    columns = _Alignment(sum(map(len, distinct)))
     placed = {path: columns.add(path) for path in distinct}
     place_of = np.argsort(columns.order)
     grid = np.full((len(paths), len(place_of)), -1, np.int64)
@@ -34,7 +34,7 @@ def align(runs: Sequence[Sequence[Move]]) -> Grid:
     return grid
 
 
-class _Columns:
+class _Alignment:
     """What the runs so far did in each column. A column keeps its number when others come before it."""
 
     def __init__(self, most: int):
@@ -69,8 +69,8 @@ class _Columns:
 
 
 def _cheapest(paired: Grid, skip: Grid, insert: int) -> tuple[list[int], list[int]]:
-    """The column and the step at each place of the best alignment, with -1 where it has none."""
-    # Costs are kept less that of skipping every column so far. A skip is then free, and the one
+    """The column and the step at each position of the cheapest alignment, with -1 for a gap."""
+    # The cost of skipping every column so far is subtracted. A skip then costs 0, and the one
     # dependency along a row becomes a running minimum, which NumPy takes in a single call.
     paired = paired - skip
     step, column = paired.shape

@@ -1,20 +1,21 @@
-"""Read runs once, on every core, and keep their text on disk until someone asks for it."""
+"""Read and profile runs on every core, and keep their text in a temporary file until it is needed."""
 
+import gc
 import os
 import pickle
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import chain, islice
-from typing import Any
+from typing import Any, TypeVar
 
 import zstandard
+from joblib import Parallel, cpu_count, delayed
 
 from guardrail.analysis.profile import Profile, Profiler
-from guardrail.analysis.workers import spread
 from guardrail.errors import InputError, unknown
 from guardrail.monitor.classifier import Classifier, RiskFunction, load_classifier
 from guardrail.monitor.divergence import Move
@@ -31,13 +32,15 @@ File = str | os.PathLike[str]
 Runs = File | Iterable[File | RecordedRun]
 PolicySource = File | Mapping[str, Any] | Policy | None
 ClassifierSource = File | Classifier | RiskFunction | None
-
 _BATCH = 4_000_000  # bytes of runs that a worker takes at once
-_ALONE = 10  # batches; fewer than these are done before workers could start
+_MIN_BATCHES = 10  # with fewer, starting workers takes longer than the work
+Job = TypeVar("Job")
+Done = TypeVar("Done")
+_MAX_WORKERS = 8  # a single process reads the runs, and cannot keep more workers busy
 
 
 def recorded(runs: Runs, labels: File | None = None, tasks: Sequence[str] = ()) -> Iterator[RecordedRun]:
-    """The runs in a path, or in a list of paths and of runs already read. With `tasks`, only theirs."""
+    """Read `runs`, a path or a list of paths and runs, with verdicts from `labels`. Keep only `tasks`."""
     wanted, seen = {tasks} if isinstance(tasks, str) else set(tasks), set()
     for run in _read(runs, labels):
         seen.add(run.task_id)
@@ -62,13 +65,13 @@ def _read(runs: Runs, labels: File | None) -> Iterator[RecordedRun]:
         raise InputError("labels apply to runs given as paths; set `success` on runs already read", labels)
 
 
-def profiler_for(policy: PolicySource, classifier: ClassifierSource) -> Profiler:
+def make_profiler(policy: PolicySource, classifier: ClassifierSource) -> Profiler:
     loaded = Policy() if policy is None else Policy.load(policy)
     return Profiler(loaded, load_classifier(loaded.classifier if classifier is None else classifier))
 
 
-class Shelf:
-    """Whole runs, compressed in a nameless temporary file that only this process writes and reads."""
+class SpooledRuns:
+    """Whole runs, compressed in an anonymous temporary file that only this process writes and reads."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -83,7 +86,7 @@ class Shelf:
         return redacted(self._read(profile))
 
     def step(self, profile: Profile, index: int) -> Step:
-        """One step, for far less than the whole run costs."""
+        """One step of a run. This is much faster than redacting and splitting the whole run."""
         span = spans(self._read(profile).messages)[index + 1]
         return redacted(RecordedRun(span.messages)).steps()[0]
 
@@ -96,16 +99,16 @@ class Shelf:
 
 
 def redacted(run: RecordedRun) -> RecordedRun:
-    """Another tool's log may hold keys, and whatever we show or export travels further than a log."""
+    """The run without API keys, which another tool's log may hold."""
     return replace(run, messages=Redactor().json(plain(list(run.messages))))
 
 
-def collect(runs: Iterable[RecordedRun], profiler: Profiler) -> tuple[list[Profile], Shelf]:
+def collect(runs: Iterable[RecordedRun], profiler: Profiler) -> tuple[list[Profile], SpooledRuns]:
     batches = _batches(runs)
-    first = list(islice(batches, _ALONE))
-    done = spread(partial(_profile, profiler), chain(first, batches), len(first) == _ALONE)
-    profiles, shelf = [], Shelf()
-    shared = cache(lambda move: Move(move.kind, Redactor().text(move.target)))  # one copy of each
+    first = list(islice(batches, _MIN_BATCHES))
+    done = parallel_map(partial(_profile, profiler), chain(first, batches), len(first) == _MIN_BATCHES)
+    profiles, shelf = [], SpooledRuns()
+    shared = cache(lambda move: Move(move.kind, Redactor().text(move.target)))  # equal moves share memory
     for profile, packed in chain.from_iterable(done):
         profile.place = shelf.put(packed)
         profile.moves = list(map(shared, profile.moves))
@@ -127,3 +130,23 @@ def _batches(runs: Iterable[RecordedRun]) -> Iterator[list[bytes]]:
 
 def _profile(profiler: Profiler, batch: list[bytes]) -> list[tuple[Profile, bytes]]:
     return [(profiler(pickle.loads(run)), zstandard.compress(run, 1)) for run in batch]
+
+
+def parallel_map(work: Callable[[Job], Done], jobs: Iterable[Job], worthwhile: bool) -> Iterator[Done]:
+    """Like `map`. Workers take seconds to start, so the caller says whether that is `worthwhile`."""
+    if not worthwhile:
+        return map(work, jobs)
+    parallel = Parallel(min(cpu_count(), _MAX_WORKERS), return_as="generator")
+    done: Iterator[Done] = parallel(delayed(_without_gc)(work, job) for job in jobs)
+    return done
+
+
+def _without_gc(work: Callable[[Job], Done], job: Job) -> Done:
+    """A job allocates many small objects, and garbage collection would take a tenth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return work(job)
+    finally:
+        if was_enabled:
+            gc.enable()

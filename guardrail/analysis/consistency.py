@@ -1,8 +1,16 @@
-"""How often repeated runs of a task pass, by estimators that few trials do not bias."""
+"""Correctness (how often runs pass) and consistency (how much the runs of one task agree)."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from math import comb
+from statistics import fmean
+
+import numpy as np
+
+from guardrail.analysis.profile import Profile
+from guardrail.analysis.states import final_states
+from guardrail.analysis.tasks import TaskRuns
 
 MAX_K = 100
 
@@ -22,20 +30,88 @@ def pass_hat_k(runs: int, passes: int, k: int) -> float:
 def curves(
     counts: Iterable[tuple[int, int]], most: int = MAX_K
 ) -> tuple[dict[int, float], dict[int, float], dict[int, int]]:
-    """Mean pass@k, mean pass^k and the tasks behind them, from each task's runs and passes.
+    """Mean pass@k, mean pass^k, and the number of tasks in each mean, for k up to `most`.
 
-    A task counts for every k up to its number of runs.
+    `counts` holds each task's runs and passes. A task counts for every k up to its number of runs.
     """
     tasks = Counter(counts)
-    any_of, all_of, behind = {}, {}, {}
+    any_of, all_of, tasks_at_k = {}, {}, {}
     for k in range(1, min(max((runs for runs, _ in tasks), default=0), most, MAX_K) + 1):
         enough = [(runs, passes, times) for (runs, passes), times in tasks.items() if runs >= k]
-        behind[k] = sum(times for *_, times in enough)
-        any_of[k] = sum(pass_at_k(runs, passes, k) * times for runs, passes, times in enough) / behind[k]
-        all_of[k] = sum(pass_hat_k(runs, passes, k) * times for runs, passes, times in enough) / behind[k]
-    return any_of, all_of, behind
+        tasks_at_k[k] = sum(times for *_, times in enough)
+        any_of[k] = sum(pass_at_k(runs, passes, k) * times for runs, passes, times in enough) / tasks_at_k[k]
+        all_of[k] = sum(pass_hat_k(runs, passes, k) * times for runs, passes, times in enough) / tasks_at_k[k]
+    return any_of, all_of, tasks_at_k
 
 
 def agreement(runs: int, passes: int) -> float:
-    """The chance that two runs of a task get the same verdict, right or wrong."""
+    """The chance that two runs of a task get the same verdict, given `passes` of `runs`."""
     return pass_hat_k(runs, passes, 2) + pass_hat_k(runs, runs - passes, 2)
+
+
+@dataclass(frozen=True, slots=True)
+class Correctness:
+    runs: int
+    passed: int
+    failed: int
+    unlabelled: int
+    pass_rate: float | None  # the mean over tasks, which is pass@1
+
+
+@dataclass(frozen=True, slots=True)
+class Distribution:
+    p10: float
+    median: float
+    p90: float
+    within_task: float | None  # a task's standard deviation over its mean, averaged
+
+
+@dataclass(frozen=True, slots=True)
+class Consistency:
+    repeated: int  # tasks with two labelled runs or more; the next three add up to this
+    always_pass: int
+    always_fail: int
+    mixed: int
+    same_verdict: float | None  # the chance that two runs of a task get one verdict
+    final_states: float | None  # mean distinct final states of a task, where two or more runs record one
+    steps: Distribution | None
+    tokens: Distribution | None
+    cost: Distribution | None
+
+
+def correctness(tasks: Sequence[TaskRuns]) -> Correctness:
+    runs = sum(len(task.runs) for task in tasks)
+    labelled, passed = sum(task.labelled for task in tasks), sum(task.passes for task in tasks)
+    rate = _mean(task.passes / task.labelled for task in tasks if task.labelled)
+    return Correctness(runs, passed, labelled - passed, runs - labelled, rate)
+
+
+def consistency(tasks: Sequence[TaskRuns]) -> Consistency:
+    repeated = [task for task in tasks if task.labelled > 1]
+    ends = ([state for state in final_states(task.runs) if state] for task in tasks)
+    return Consistency(
+        repeated=len(repeated),
+        always_pass=sum(task.passes == task.labelled for task in repeated),
+        always_fail=sum(task.passes == 0 for task in repeated),
+        mixed=sum(task.mixed for task in repeated),
+        same_verdict=_mean(agreement(task.labelled, task.passes) for task in repeated),
+        final_states=_mean(len(set(states)) for states in ends if len(states) > 1),
+        steps=_spread(tasks, lambda run: run.steps),
+        tokens=_spread(tasks, lambda run: run.tokens),
+        cost=_spread(tasks, lambda run: run.cost),
+    )
+
+
+def _spread(tasks: Sequence[TaskRuns], measure: Callable[[Profile], float | None]) -> Distribution | None:
+    groups = [np.array([v for v in map(measure, task.runs) if v is not None], float) for task in tasks]
+    if not any(map(len, groups)):
+        return None
+    low, middle, high = np.percentile(np.concatenate(groups), [10, 50, 90]).tolist()
+    return Distribution(
+        low, middle, high, _mean(g.std(ddof=1) / g.mean() for g in groups if len(g) > 1 and g.any())
+    )
+
+
+def _mean(values: Iterable[float]) -> float | None:
+    known = list(values)
+    return fmean(known) if known else None

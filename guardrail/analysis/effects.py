@@ -1,4 +1,4 @@
-"""Which signals go with passing, comparing runs only within a task so that its difficulty cancels."""
+"""Which signals go with passing, comparing runs only within a task so that task difficulty plays no part."""
 
 import math
 import zlib
@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from statistics import fmean, median, stdev
 from typing import NamedTuple
 
+import scipy
+
 from guardrail import register
 from guardrail.analysis.profile import Profile
 from guardrail.analysis.significance import chances, holm, sign_test
-from guardrail.analysis.tasks import Task
+from guardrail.analysis.tasks import TaskRuns
 from guardrail.monitor.features import FEATURES
 from guardrail.monitor.symptoms import SYMPTOMS
 
@@ -22,7 +24,7 @@ HALF_LEVEL = 0.1  # one-sided, in each half of the tasks
 class Effect:
     feature: str
     meaning: str
-    effect: float  # the pass rate above a task's median less that below it, averaged over tasks
+    effect: float  # the pass rate above a task's median minus that below it, averaged over tasks
     low: float | None  # of the 95% interval
     high: float | None
     tasks: int  # with both outcomes, in which the feature varies
@@ -35,7 +37,7 @@ class Effect:
     held: bool = False
 
 
-class _Split(NamedTuple):
+class _MedianSplit(NamedTuple):
     task_id: str
     difference: float
     chance_up: float  # that a difference other than 0 is a rise, if the feature means nothing
@@ -47,13 +49,13 @@ def meaning(signal: str) -> str:
     return FEATURES.get(signal) or register.SIGNALS.get(signal) or "a registered feature"
 
 
-def comparable(task: Task) -> list[Profile]:
+def comparable(task: TaskRuns) -> list[Profile]:
     """A run that the guard stopped would only confirm the signal that stopped it."""
     return [run for run in task.runs if run.success is not None and run.signals and not run.stopped]
 
 
-def feature_effects(tasks: Sequence[Task]) -> list[Effect]:
-    """Those that held up come first, and then the surest."""
+def feature_effects(tasks: Sequence[TaskRuns]) -> list[Effect]:
+    """The effect of each signal: those that held up first, then by p value."""
     names = dict.fromkeys(name for task in tasks for run in comparable(task)[:1] for name in run.signals)
     mixed = [task for task in tasks if task.mixed]
     found = [effect for name in names if (effect := effect_of(name, mixed, _signal(name)))]
@@ -64,17 +66,17 @@ def feature_effects(tasks: Sequence[Task]) -> list[Effect]:
     return sorted(effects, key=lambda effect: (not effect.held, effect.p, effect.feature))
 
 
-def effect_of(name: str, tasks: Iterable[Task], value: Callable[[Profile], float]) -> Effect | None:
-    from scipy.special import stdtrit  # slow to import, and `diff` has no use for it
-
+def effect_of(name: str, tasks: Iterable[TaskRuns], value: Callable[[Profile], float]) -> Effect | None:
     splits = [split for task in tasks if (split := _split(task, value))]
     if not splits:
         return None
     differences, n = [split.difference for split in splits], len(splits)
     mean = fmean(differences)
-    # The two extremes join the spread, or a few tasks that agree would give an interval of no width.
-    margin = float(stdtrit(n - 1, 0.975)) * stdev([*differences, -1, 1]) / math.sqrt(n) if n > 1 else None
-    # One task may come under several agents, and must not stand in both halves.
+    # -1 and 1 are added to the sample, or a few tasks that agree would give an interval of zero width.
+    margin = None
+    if n > 1:
+        margin = float(scipy.stats.t.ppf(0.975, n - 1)) * stdev([*differences, -1, 1]) / math.sqrt(n)
+    # One task may come under several agents, and must not be in both halves.
     order = sorted({split.task_id for split in splits}, key=_shuffled)
     first = set(order[::2])
     halves = [[split for split in splits if (split.task_id in first) == side] for side in (True, False)]
@@ -103,7 +105,7 @@ def _shuffled(task_id: str) -> tuple[int, str]:
     return zlib.crc32(task_id.encode(errors="replace")), task_id
 
 
-def _split(task: Task, value: Callable[[Profile], float]) -> _Split | None:
+def _split(task: TaskRuns, value: Callable[[Profile], float]) -> _MedianSplit | None:
     runs = [run for run in comparable(task) if math.isfinite(value(run))]
     values, n, passes = [value(run) for run in runs], len(runs), sum(bool(run.success) for run in runs)
     if not 0 < passes < n or min(values) == max(values):
@@ -111,12 +113,12 @@ def _split(task: Task, value: Callable[[Profile], float]) -> _Split | None:
     middle, top = median(values), max(values)
     high = [bool(run.success) for run, v in zip(runs, values, strict=True) if v > middle or v == top]
     size, hits = len(high), sum(high)
-    # Uneven sides do not rise half the time: where nine of ten pass, any one run beats the rest nine times.
+    # By chance alone a rise is not 50% likely: if 9 of 10 runs pass, one run beats the rest 9 times in 10.
     each = chances(n, passes, size)
     up, down = each[passes * size // n + 1 :].sum(), each[: -(-passes * size // n)].sum()
-    return _Split(task.task_id, (hits * n - passes * size) / (size * (n - size)), up / (up + down))
+    return _MedianSplit(task.task_id, (hits * n - passes * size) / (size * (n - size)), up / (up + down))
 
 
-def _tails(splits: Sequence[_Split]) -> tuple[float, float]:
+def _tails(splits: Sequence[_MedianSplit]) -> tuple[float, float]:
     moved = [split for split in splits if split.difference]
     return sign_test(sum(split.difference > 0 for split in moved), [split.chance_up for split in moved])

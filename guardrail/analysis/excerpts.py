@@ -1,4 +1,4 @@
-"""A step's text, as a person is shown it."""
+"""Excerpts of a step, for display."""
 
 from guardrail.rules.match import show_call
 from guardrail.trajectory.step import Step

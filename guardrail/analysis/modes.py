@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from guardrail.analysis.collect import Shelf
+from guardrail.analysis.collect import SpooledRuns
 from guardrail.analysis.excerpts import action
-from guardrail.analysis.tasks import Point, Task, Turn
+from guardrail.analysis.tasks import DivergencePoint, StepAtColumn, TaskRuns
 from guardrail.util.text import shorten
 
 MODES = {
@@ -29,11 +29,11 @@ MODES = {
 }
 _LOOKS, _CHECKS = ("read", "search"), ("test", "run")
 _WORD = re.compile(r"[a-z][a-z_]{2,30}")
-_MOST, _EXAMPLES = 16, 3
+_MAX_CLUSTERS, _EXAMPLES = 16, 3
 
 
 @dataclass(frozen=True, slots=True)
-class Example:
+class ModeExample:
     task_id: str
     agent: str
     passing_run: str
@@ -53,10 +53,10 @@ class Mode:
     significant: int  # of its points
     fit: float  # the share of its points that the name describes
     terms: Sequence[str]
-    examples: Sequence[Example]
+    examples: Sequence[ModeExample]
 
 
-def contrast(point: Point) -> str:
+def contrast(point: DivergencePoint) -> str:
     """The name for what the typical failing run did, beside the typical passing one."""
     good, bad = _kind(point.passing[0]), _kind(point.failing[0])
     if point.passing[0].move == point.failing[0].move:
@@ -77,7 +77,7 @@ def contrast(point: Point) -> str:
     return next((name for name, holds in rules if holds), "different tool call")
 
 
-def failure_modes(tasks: Sequence[Task], shelf: Shelf) -> list[Mode]:
+def failure_modes(tasks: Sequence[TaskRuns], shelf: SpooledRuns) -> list[Mode]:
     """Each task gives its strongest point. A cluster is named after the contrast most common in it."""
     found = [(task, task.points[0]) for task in tasks if task.points]
     examples = [_example(task, point, shelf) for task, point in found]
@@ -97,9 +97,9 @@ def failure_modes(tasks: Sequence[Task], shelf: Shelf) -> list[Mode]:
     return sorted(modes, key=lambda mode: (-mode.points, mode.name))
 
 
-def _clusters(points: Sequence[Point], words: Sequence[set[str]]) -> list[list[int]]:
+def _clusters(points: Sequence[DivergencePoint], words: Sequence[set[str]]) -> list[list[int]]:
     if len(points) < 2:
-        return [[0]] * len(points)
+        return [[0]] if points else []
     from sklearn.cluster import KMeans  # a second to import, and only needed here
     from sklearn.feature_extraction.text import TfidfVectorizer
 
@@ -111,28 +111,28 @@ def _clusters(points: Sequence[Point], words: Sequence[set[str]]) -> list[list[i
     ]
     counts = Counter(term for document in documents for term in set(document))
     vectors = TfidfVectorizer(analyzer=lambda terms: [t for t in terms if counts[t] > 1 or ">" in t])
-    with warnings.catch_warnings(action="ignore"):  # of points that coincide
-        labels = KMeans(min(len(set(kinds)), _MOST), n_init=5, random_state=0).fit_predict(
+    with warnings.catch_warnings(action="ignore"):  # KMeans warns about identical points
+        labels = KMeans(min(len(set(kinds)), _MAX_CLUSTERS), n_init=5, random_state=0).fit_predict(
             vectors.fit_transform(documents)
         )
     return [np.flatnonzero(labels == label).tolist() for label in np.unique(labels)]
 
 
-def _example(task: Task, point: Point, shelf: Shelf) -> Example:
-    def told(turn: Turn) -> tuple[str, int, str]:
+def _example(task: TaskRuns, point: DivergencePoint, shelf: SpooledRuns) -> ModeExample:
+    def describe(turn: StepAtColumn) -> tuple[str, int, str]:
         did = shorten(action(shelf.step(turn.run, turn.index))) if turn.move else "(had ended)"
         return turn.run.run_id, turn.index + 1, did
 
-    return Example(task.task_id, task.agent, *told(point.passing[0]), *told(point.failing[0]))
+    return ModeExample(task.task_id, task.agent, *describe(point.passing[0]), *describe(point.failing[0]))
 
 
 def _words(side: str, did: str) -> list[str]:
     return [f"{side}:{word}" for word in _WORD.findall(did.lower())[:8]]
 
 
-def _kind(turn: Turn) -> str:
+def _kind(turn: StepAtColumn) -> str:
     return "end" if turn.move is None or turn.move.kind == "reply" else turn.move.kind
 
 
-def _is_file(turn: Turn) -> bool:
+def _is_file(turn: StepAtColumn) -> bool:
     return turn.move is not None and " " not in turn.move.target

@@ -1,4 +1,4 @@
-"""All that the analysis keeps of a run: its moves and the monitor's figures, without its text."""
+"""What the analysis keeps in memory for a run: its moves and the monitor's figures, without its text."""
 
 import sys
 from array import array
@@ -19,7 +19,7 @@ from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.split import Span, steps_with_spans
 from guardrail.trajectory.step import Step
 
-SETTLED = 5  # the first step at which a rule may act: rates mean little before it
+FIRST_STEP = 5  # the first step at which a rule may act: rates mean little before it
 
 
 @dataclass(slots=True)
@@ -35,14 +35,14 @@ class Profile:
     moves: Sequence[Move] = ()
     risks: Sequence[float] = ()
     signals: Mapping[str, float] = field(default_factory=dict)  # at the end; a symptom, if it ever held
-    peaks: Mapping[str, float] = field(default_factory=dict)  # each feature's highest, from SETTLED on
+    peaks: Mapping[str, float] = field(default_factory=dict)  # each feature's highest, from FIRST_STEP on
     finals: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # its range over final steps
     states: Sequence[str] = ()  # the fingerprint of the files after each step, where a journal has it
     patch: str | None = None  # the fingerprint of the final patch
     journal: bool = False
     stopped: bool = False
     intervened: bool = False
-    place: int = -1  # on the shelf
+    place: int = -1  # its index in SpooledRuns
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +76,7 @@ class Profiler:
 
     def _monitor(self, profile: Profile, steps: Sequence[Step]) -> None:
         readings = list(self.readings(steps))
-        settled = readings[SETTLED - 1 :]
+        settled = readings[FIRST_STEP - 1 :]
 
         def measured(number: int) -> dict[str, float]:
             own = {name: float(feature(steps[:number])) for name, feature in self.registered.items()}
@@ -101,11 +101,11 @@ def _by_name(rows: Sequence[Mapping[str, float]]) -> Iterator[tuple[str, tuple[f
 
 
 def _tokens(run: RecordedRun, read: Sequence[tuple[Step, Span]]) -> int:
-    """Each reply pays for all that came before it."""
+    """The run's tokens. Without usage, each reply is charged for the whole context before it."""
     opening = run.messages[: len(run.messages) - sum(len(span.messages) for _, span in read)]
-    bill, size = Spend(), sum(view(message).size for message in opening)
+    spend, size = Spend(), sum(view(message).size for message in opening)
     for step, span in read:
         sizes = [seen.size for seen in span.views]
-        bill.charge(step.usage, size + sum(sizes[: span.replies]))
+        spend.charge(step.usage, size + sum(sizes[: span.replies]))
         size += sum(sizes)
-    return bill.tokens
+    return spend.tokens

@@ -12,13 +12,13 @@ from guardrail.trajectory.patches import fingerprint
 START = fingerprint("")
 COURSES = {
     "identical": "went through the same states",
-    "absorbed": "parted, and ended in one state",
-    "sustained": "parted, and never met again",
-    "reconverged": "parted, met again, and parted again",
-    "same_end": "ended in one state (final patch only)",
-    "different_end": "ended apart (final patch only)",
+    "absorbed": "diverged, and ended in the same state",
+    "sustained": "diverged, and never matched again",
+    "reconverged": "diverged, matched again, and diverged again",
+    "same_end": "ended in the same state (final patch only)",
+    "different_end": "ended in different states (final patch only)",
 }
-# From the verdicts alone: two patches that look alike may differ in all that matters.
+# Whether a difference mattered. Only the verdicts decide: similar patches can behave differently.
 STAKES = ("benign", "fatal", "both_failed", "unlabelled")
 
 Path = tuple[str, ...]
@@ -59,7 +59,7 @@ def convergence(runs: Sequence[Profile]) -> Convergence:
 
 
 def course(one: Path, other: Path, traced: bool = True) -> str:
-    """Steps that change no file do not count, so a run is not apart merely for being slower."""
+    """Steps that change no file do not count, so a slower run has not diverged."""
     if not traced:
         return "same_end" if one[-1] == other[-1] else "different_end"
     if one[-1] == other[-1]:
@@ -69,7 +69,7 @@ def course(one: Path, other: Path, traced: bool = True) -> str:
 
 
 def _paths(runs: Sequence[Profile]) -> tuple[bool, list[Path | None]]:
-    """A journal's fingerprints and a patch's do not compare, so a task uses the sort that more runs have."""
+    """A journal's fingerprints and a patch's are not comparable, so use the kind that more runs have."""
     if sum(bool(run.states) for run in runs) >= max(sum(run.patch is not None for run in runs), 1):
         return True, [_entered(run.states) if run.states else None for run in runs]
     return False, [_entered([run.patch]) if run.patch else None for run in runs]

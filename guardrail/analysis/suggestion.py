@@ -1,4 +1,4 @@
-"""Turn the signals that held up into a policy to test."""
+"""StepAtColumn the signals that held up into a policy to test."""
 
 import math
 import textwrap
@@ -9,13 +9,13 @@ from typing import Any
 import yaml
 
 from guardrail.analysis.effects import Effect, comparable, effect_of
-from guardrail.analysis.profile import SETTLED, Profile
-from guardrail.analysis.tasks import Task
+from guardrail.analysis.profile import FIRST_STEP, Profile
+from guardrail.analysis.tasks import TaskRuns
 from guardrail.monitor.symptoms import SYMPTOMS
 from guardrail.report.svg import percent, points
 from guardrail.rules.policy import Policy
 
-_MOST = 5
+_MAX_RULES = 5
 _PREAMBLE = (
     "Suggested by `guardrail analyze` from {runs:,} labelled runs. The evidence is association, measured on"
     " the runs that set the thresholds. A rule that spots failing runs may still do harm when it acts, so"
@@ -39,7 +39,7 @@ class _Trigger:
     fires: Callable[[Profile], bool]
 
 
-def suggest(effects: Sequence[Effect], tasks: Sequence[Task], false_alarms: float) -> list[Suggestion]:
+def suggest(effects: Sequence[Effect], tasks: Sequence[TaskRuns], false_alarms: float) -> list[Suggestion]:
     """A rule for each signal that held up, if it catches failures that the rules before it miss."""
     mixed = [task for task in tasks if task.mixed]
     runs = [run for task in tasks for run in comparable(task)]
@@ -47,7 +47,7 @@ def suggest(effects: Sequence[Effect], tasks: Sequence[Task], false_alarms: floa
     candidates = []
     for effect in (effect for effect in effects if effect.held):
         for trigger in _triggers(effect, passing, false_alarms):
-            # An effect at a task's median says nothing yet of one threshold for all tasks.
+            # The effect was measured at each task's own median, so test the single threshold again.
             own = effect_of(effect.feature, mixed, trigger.fires)
             if own and own.effect < 0 and own.p <= 0.05:
                 candidates.append((effect, trigger, own))
@@ -61,7 +61,7 @@ def suggest(effects: Sequence[Effect], tasks: Sequence[Task], false_alarms: floa
 
         return _share(failing, new) - _share(passing, new)
 
-    while candidates and len(found) < _MOST and gain(best := max(candidates, key=gain)) > 0.01:
+    while candidates and len(found) < _MAX_RULES and gain(best := max(candidates, key=gain)) > 0.01:
         effect, trigger, own = best
         candidates = [candidate for candidate in candidates if candidate[0] is not effect]
         caught.update(run.place for run in runs if trigger.fires(run))
@@ -72,7 +72,7 @@ def suggest(effects: Sequence[Effect], tasks: Sequence[Task], false_alarms: floa
 
 
 def policy_text(suggestions: Sequence[Suggestion], base: Policy, classifier: str | None, runs: int) -> str:
-    """It keeps the settings that the signals were measured with."""
+    """The suggestions as YAML, with the settings of `base` that the signals were measured with."""
     settings: dict[str, Any] = {
         "classifier": classifier or base.classifier,
         "false_alarms": base.false_alarms,
@@ -81,7 +81,9 @@ def policy_text(suggestions: Sequence[Suggestion], base: Policy, classifier: str
         settings["tools"] = dict(base.tools)
     parts = [_comment(_PREAMBLE.format(runs=runs)), yaml.safe_dump(settings, sort_keys=False)]
     if not suggestions:
-        return "".join([*parts, _comment("No signal held up as a rule, so it only watches."), "rules: []\n"])
+        return "".join(
+            [*parts, _comment("No signal held up as a rule, so this policy only watches."), "rules: []\n"]
+        )
     parts.append("rules:\n")
     for found in suggestions:
         when = yaml.safe_dump(found.when, default_flow_style=True, sort_keys=False, width=math.inf)
@@ -94,13 +96,13 @@ def policy_text(suggestions: Sequence[Suggestion], base: Policy, classifier: str
 
 def _triggers(effect: Effect, passing: Sequence[Profile], false_alarms: float) -> Iterator[_Trigger]:
     """The ways to write a rule for a signal, with thresholds that few passing runs cross."""
-    name, settled = effect.feature, {"step": {"above": SETTLED - 1}}
+    name, settled = effect.feature, {"step": {"above": FIRST_STEP - 1}}
     if name in SYMPTOMS or name == "alarm":
         if effect.effect < 0:
             when = {name: True, **(settled if name == "alarm" else {})}
             yield _Trigger(when, lambda run: run.signals[name] > 0)
         return
-    # Too little of a thing is only known at the finish; too much may show on the way.
+    # A value that is too low can only be judged at the end. One that is too high can fire earlier.
     sign, word = (1, "above") if effect.effect < 0 else (-1, "below")
 
     def at_finish(run: Profile) -> float:
@@ -134,7 +136,7 @@ def _nudge(effect: Effect) -> str | dict[str, str]:
     what = effect.meaning.replace("{", "{{").replace("}", "}}")
     return {
         "nudge": f"Runs that pass are mostly {'lower' if effect.effect < 0 else 'higher'} than this one on:"
-        f" {what} (now {{{effect.feature}}}). Take stock: what have you shown, and what only assumed?"
+        f" {what} (now {{{effect.feature}}}). Review what you have verified and what you only assumed."
     }
 
 

@@ -1,59 +1,56 @@
 """The tables of an analysis, which the terminal and the page both show."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from guardrail.analysis.effects import Effect
+from guardrail.analysis.figures import Figures
 from guardrail.analysis.modes import contrast
 from guardrail.analysis.states import COURSES
-from guardrail.analysis.tasks import Task
+from guardrail.analysis.tasks import TaskRuns
 from guardrail.monitor.features import CLASSIC
 from guardrail.report.svg import number, percent, points
 from guardrail.report.table import Table
 
-if TYPE_CHECKING:
-    from guardrail.analysis.result import Analysis
-
 _KS = (1, 2, 3, 4, 5, 8, 10, 20, 50, 100)
 
 
-def passes(analysis: Analysis) -> Table:
+def passes(analysis: Figures) -> Table:
     rows = [
         (k, f"{analysis.pass_at_k[k]:.3f}", f"{analysis.pass_hat_k[k]:.3f}", f"{tasks:,}")
         for k, tasks in analysis.tasks_at_k.items()
         if k in _KS or k == len(analysis.tasks_at_k)
     ]
-    return Table("Of k runs of a task", ("k", "pass@k (any passes)", "pass^k (all pass)", "Tasks"), rows)
+    return Table(
+        "Passes in k runs of a task", ("k", "pass@k (any passes)", "pass^k (all pass)", "Tasks"), rows
+    )
 
 
-def agents(analysis: Analysis) -> Table:
+def agents(analysis: Figures) -> Table:
     rows = [
         (
             name or "all",
-            f"{right.runs:,}",
-            percent(right.pass_rate),
-            percent(steady.same_verdict),
-            f"{steady.mixed} of {steady.repeated}",
-            "–" if steady.final_states is None else f"{steady.final_states:.1f}",
+            f"{correctness.runs:,}",
+            percent(correctness.pass_rate),
+            percent(consistency.same_verdict),
+            f"{consistency.mixed} of {consistency.repeated}",
+            "–" if consistency.final_states is None else f"{consistency.final_states:.1f}",
         )
-        for name, (right, steady) in analysis.agents.items()
+        for name, (correctness, consistency) in analysis.agents.items()
     ]
-    columns = ("Agent", "Runs", "Pass rate", "Two runs agree", "Mixed tasks", "Final states a task")
+    columns = ("Agent", "Runs", "Pass rate", "Two runs agree", "Mixed tasks", "Final states per task")
     return Table("Correctness and consistency", columns, rows)
 
 
-def spreads(analysis: Analysis) -> Table:
+def spreads(analysis: Figures) -> Table:
     rows = [
         (name, *map(number, (spread.p10, spread.median, spread.p90)), percent(spread.within_task))
         for name in ("steps", "tokens", "cost")
         if (spread := getattr(analysis.consistency, name))
     ]
-    return Table("Spread", ("A run's", "10th percentile", "Median", "90th", "Deviation within a task"), rows)
+    return Table("Spread", ("Per run", "10th percentile", "Median", "90th", "Deviation within a task"), rows)
 
 
-def divergences(analysis: Analysis, most: int) -> Table:
+def divergences(analysis: Figures, most: int) -> Table:
     rows = [
         (
             _name(analysis, task),
@@ -71,7 +68,7 @@ def divergences(analysis: Analysis, most: int) -> Table:
     return Table("Clearest divergence points", columns, rows[:most], 4)
 
 
-def modes(analysis: Analysis) -> Table:
+def modes(analysis: Figures) -> Table:
     rows = [
         (mode.name, mode.meaning, f"{mode.share:.0%}", mode.points, mode.significant, f"{mode.fit:.0%}")
         for mode in analysis.modes
@@ -80,7 +77,7 @@ def modes(analysis: Analysis) -> Table:
 
 
 def effects(found: Sequence[Effect], most: int | None = None) -> Table:
-    """With `most`, the surest few, all that held up, and the classic features."""
+    """With `most`, that many with the lowest p, all that held up, and the classic features."""
     shown = [e for i, e in enumerate(found) if most is None or i < most or e.held or e.feature in CLASSIC]
     rows = [
         (
@@ -98,7 +95,7 @@ def effects(found: Sequence[Effect], most: int | None = None) -> Table:
     return Table("Change in pass rate above a task's median", columns, rows)
 
 
-def pairs(analysis: Analysis) -> Table:
+def pairs(analysis: Figures) -> Table:
     rows = [
         (course.replace("_", " "), COURSES[course], *(f"{n:,}" for n in stakes.values()))
         for course, stakes in analysis.pairs.items()
@@ -108,7 +105,7 @@ def pairs(analysis: Analysis) -> Table:
     return Table("Pairs of runs of one task", columns, rows, 2)
 
 
-def attractors(analysis: Analysis, most: int) -> Table:
+def attractors(analysis: Figures, most: int) -> Table:
     rows = [
         (_name(analysis, task), a.state[:7], f"{a.runs} of {a.of}", a.passed, a.failed, a.final_states)
         for task in analysis.tasks
@@ -118,7 +115,7 @@ def attractors(analysis: Analysis, most: int) -> Table:
     return Table("Attractor states", columns, rows[:most], 2)
 
 
-def _name(analysis: Analysis, task: Task) -> str:
+def _name(analysis: Figures, task: TaskRuns) -> str:
     return (
         f"{task.task_id} ({task.agent.rpartition('/')[2].strip()})"
         if len(analysis.agents) > 1

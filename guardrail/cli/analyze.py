@@ -24,10 +24,10 @@ def command(
     ] = None,
     pool_agents: PoolAgents = False,
     html: Annotated[Path | None, typer.Option(help="Write the report, as one file.")] = None,
-    suggest_policy: Annotated[Path | None, typer.Option(help="Write a policy from what held up.")] = None,
+    suggest_policy: Annotated[Path | None, typer.Option(help="Write a policy from the findings.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Show where runs of a task part, and whether it matters."""
+    """Show where runs of a task diverge, and whether it matters."""
     inputs = [*runs, labels, policy, classifier]
     with replacing(html, inputs) as page, replacing(suggest_policy, [*inputs, html]) as rules:
         read = progress(recorded(runs, labels, task or ()), "Reading runs")

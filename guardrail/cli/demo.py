@@ -34,13 +34,15 @@ def command(
     tell(f"{NOTICE}\n\nTask: {TASK}")
     results = {}
     with tempfile.TemporaryDirectory(prefix="guardrail-demo-") as scratch:
-        os.environ["GUARDRAIL_HOME"] = f"{scratch}/state"  # its undo saves go with the repository
+        os.environ["GUARDRAIL_HOME"] = (
+            f"{scratch}/state"  # so that undo saves are deleted with the repository
+        )
         for name, policy in (("unguarded", "observe"), ("guarded", str(POLICY))):
             tell(f"\n{name.capitalize()}\nstep  risk              command", "bold")
-            screen = Screen()
-            guard = Guard(policy, callback=screen.note)
+            printer = StepPrinter()
+            guard = Guard(policy, callback=printer.note)
             run, passed = play(
-                guard, Path(scratch, name), (lambda *_: None) if json else screen.show, journal
+                guard, Path(scratch, name), (lambda *_: None) if json else printer.show, journal
             )
             tell(
                 f"Verdict, {name}: the tests {'PASS' if passed else 'FAIL'}.",
@@ -55,7 +57,7 @@ def command(
     tell(f"\nThe policy is {POLICY}\nNext: guardrail policy list")
 
 
-class Screen:
+class StepPrinter:
     """Prints each step as it happens, with the risk that it had before any intervention."""
 
     def __init__(self) -> None:
@@ -71,16 +73,17 @@ class Screen:
         did = show_call(step.calls[0]).partition(" <<")[0] if step.calls else quote(step.text, 36)
         line = Text(f"{run.steps:>4}  {reading.risk:>4.0%} ")
         line.append(("#" * round(reading.risk * 10)).ljust(11, " "), "red" if reading.alarm else "blue")
-        line.append(f"  {did}{' (fails)' * any(call.failed for call in step.calls)}")
-        line.append(
-            "".join(f"  {name}" for name in ["alarm"] * reading.alarm + [*reading.symptoms][:1]), "yellow"
-        )
+        line.append(f"  {did} (fails)" if any(call.failed for call in step.calls) else f"  {did}")
+        if reading.alarm:
+            line.append("  alarm", "yellow")
+        if reading.symptoms:
+            line.append(f"  {next(iter(reading.symptoms))}", "yellow")
         console().print(line, soft_wrap=True)
         for made in run.interventions[self._shown :]:
-            _aside(f"{made.action.upper()} by rule {made.rule}: {made.reason}.\n{_effect(made)}")
+            _print_indented(f"{made.action.upper()} by rule {made.rule}: {made.reason}.\n{_effect(made)}")
         if self._forking and not step.calls:
-            _aside(
-                "That attempt is over; the files go back for the next."
+            _print_indented(
+                "That attempt is over. The files are restored for the next one."
                 if run.forking
                 else _result(run.interventions[-1])
             )
@@ -107,5 +110,5 @@ def _result(fork: Intervention) -> str:
     return f"The check: {', '.join(checks)}. Attempt {fork.details['winner']}'s messages and files stay."
 
 
-def _aside(text: str) -> None:
+def _print_indented(text: str) -> None:
     console().print(Padding(Text(printable(text), "cyan"), (0, 0, 0, 6), expand=False))

@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from guardrail.analysis.difference import Difference, diff
-from guardrail.analysis.first_byte import Byte
+from guardrail.analysis.difference import ByteDifference, Difference, diff
 from guardrail.analysis.states import COURSES
 from guardrail.cli.common import Json, Labels, print_json, say, show_table
 from guardrail.cli.output import PolicyToRead
@@ -24,7 +23,7 @@ def command(
     policy: PolicyToRead = None,
     as_json: Json = False,
 ) -> None:
-    """Show the first place where two runs part, and its likely source."""
+    """Show the first difference between two runs, and its likely source."""
     found = diff(a, b, labels=labels, policy=policy)
     if as_json:
         print_json(found.to_json())
@@ -42,12 +41,12 @@ def command(
         say(f"Their files {COURSES[found.files]}.")
 
 
-def _show_byte(byte: Byte) -> None:
+def _show_byte(byte: ByteDifference) -> None:
     place = f"byte {byte.offset:,} of {shorten(byte.field)}" if byte.field else "as a whole"
     say(f"\nFirst differing byte: step {byte.step}, message {byte.message}, {place}", "bold")
-    before = _spelt(byte.before)[-30:]
+    before = _escaped(byte.before)[-30:]
     for name, text in (("A", byte.a), ("B", byte.b)):
-        say(f"  {name}: {before}{_spelt(text)[:44] or '(ends)'}")
+        say(f"  {name}: {before}{_escaped(text)[:44] or '(ends)'}")
     say(f"     {' ' * len(before)}^")
     say(f"Likely source: {byte.meaning}.")
 
@@ -71,6 +70,6 @@ def _show_actions(found: Difference) -> None:
     show_table(title, ("Step", "A", "", "Step", "B"), rows)
 
 
-def _spelt(text: str) -> str:
+def _escaped(text: str) -> str:
     """On one line and in ASCII, so that the mark below it lines up and no difference is invisible."""
     return json.dumps(text)[1:-1].replace('\\"', '"')

@@ -10,7 +10,7 @@ import typer
 
 from guardrail.analysis import export_dpo, export_rewards
 from guardrail.analysis.collect import recorded
-from guardrail.analysis.rewards import COLUMNS
+from guardrail.analysis.export import REWARD_COLUMNS
 from guardrail.cli.common import ClassifierName, Json, Labels, Runs, print_json, progress, say
 from guardrail.cli.output import PolicyToRead, PoolAgents, replacing
 from guardrail.errors import InputError
@@ -31,7 +31,10 @@ def dpo(
     pool_agents: PoolAgents = False,
     as_json: Json = False,
 ) -> None:
-    """Preference pairs from the points where passing and failing runs part, for TRL's DPO trainer."""
+    """Preference pairs for TRL's DPO trainer.
+
+    They come from the steps at which passing and failing runs of a task diverge.
+    """
     if out.suffix.lower() == ".csv":
         raise InputError("conversations do not fit in CSV; name a .jsonl file", out)
     contexts = Counter(exact=0, aligned=0)
@@ -63,7 +66,7 @@ def rewards(
     with replacing(out, [*runs, labels, policy, classifier]) as file:
         sheet = csv.writer(file) if file and out.suffix.lower() == ".csv" else None
         if sheet:
-            sheet.writerow(COLUMNS)
+            sheet.writerow(REWARD_COLUMNS)
         read = progress(recorded(runs, labels), "Scoring runs")
         for row in export_rewards(read, policy=policy, classifier=classifier):
             if sheet:

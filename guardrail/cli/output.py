@@ -1,4 +1,4 @@
-"""A safe way to write a result, and two options that `analyze`, `diff` and `export` share."""
+"""Safe writing of output files, and two options that `analyze`, `diff` and `export` share."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -20,7 +20,7 @@ PoolAgents = Annotated[bool, typer.Option("--pool-agents", help="Compare runs ac
 
 @contextmanager
 def replacing(path: Path | None, inputs: Inputs) -> Iterator[TextIO | None]:
-    """A file that takes the place of `path` once it is whole. A bad path fails before the work."""
+    """Open a file that replaces `path` once complete. A bad path, or one of `inputs`, fails at once."""
     if path is None:
         yield None
         return

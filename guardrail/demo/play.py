@@ -20,7 +20,7 @@ POLICY = Path(__file__).with_name("policy.yaml")
 def play(
     guard: Guard, folder: Path, show: Callable[[Run, list[Message]], None], journal: Path | None
 ) -> tuple[Run, bool]:
-    """The finished run, and whether the repository's tests then pass."""
+    """Run the agent in `folder`, calling `show` after each step. Returns the run, and whether tests pass."""
     model, workspace = ScriptedModel(Script()), repository.create(folder)
     messages: list[Message] = [{"role": "user", "content": repository.TASK}]
 

@@ -1,4 +1,4 @@
-"""The demo's model: a script with bad habits. A note from the guard breaks the habit that it is in."""
+"""The demo's model: a script of typical mistakes. After a note from the guard it moves to the next."""
 
 from collections import deque
 from typing import Any

@@ -19,7 +19,6 @@ def render(package: str, template: str, /, **context: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(percent=svg.percent, points=svg.points, data=embed)
     return printable(environment.get_template(template).render(svg=svg, **context))
 
 

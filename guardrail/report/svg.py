@@ -42,7 +42,7 @@ def number(value: float) -> str:
 def interval_plot(
     rows: Sequence[Row], title: str, show: Format = points, reference: float | None = 0.0
 ) -> Markup:
-    """A mark and a whisker for each row, beside a line at `reference`. Good points up, bad down."""
+    """A mark and a whisker for each row, beside a line at `reference`. Good marks point up, bad down."""
     values = [v for row in rows for v in (row.value, row.low, row.high, reference) if v is not None]
     x, bottom = _Scale.over(values, _margin(rows), WIDTH - 190), ROW * len(rows) + 6
     parts = [_x_axis(x, bottom, show, title)]

@@ -106,7 +106,7 @@ def test_workers_give_the_same_result_and_pass_on_a_bad_line(tmp_path, monkeypat
     path = saved(tmp_path / "runs.jsonl", parting("a") + parting("b"))
     alone = analyze(path).to_json()
     monkeypatch.setattr(collect, "_BATCH", 1)
-    monkeypatch.setattr(tasks, "_ALONE", 0)
+    monkeypatch.setattr(tasks, "_STEPS_WITHOUT_WORKERS", 0)
     assert analyze(path).to_json() == alone
     path.write_text(path.read_text() + "{broken\n" + path.read_text())
     with pytest.raises(InputError, match=r"runs\.jsonl:21"):

@@ -1,0 +1,199 @@
+"""Training data from recorded runs: preference pairs, and a reward for every step."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from guardrail.analysis.collect import ClassifierSource, File, PolicySource, Runs, make_profiler, recorded
+from guardrail.analysis.difference import action_key, common_prefix
+from guardrail.analysis.profile import Profile, Profiler
+from guardrail.analysis.result import Analysis, analyze
+from guardrail.analysis.tasks import TaskRuns
+from guardrail.monitor.divergence import move_of
+from guardrail.trajectory.dialects import Message, ParsedMessage, arguments_of
+from guardrail.trajectory.recorded import RecordedRun
+from guardrail.trajectory.split import spans
+from guardrail.util.redaction import Redactor
+
+Json = dict[str, Any]
+REWARD_COLUMNS = ("run_id", "task_id", "success", "step", "move", "risk", "reward")
+
+
+class _Chat(NamedTuple):
+    """A run in the form that TRL and chat templates read. Call ids are dropped: they differ in every run."""
+
+    messages: list[Json]
+    replies: list[int]  # the index of each step's reply
+
+    def context(self, step: int) -> list[Json]:
+        return self.messages[: self.replies[step]]
+
+    def reply(self, step: int) -> Json:
+        return self.messages[self.replies[step]]
+
+
+@dataclass(frozen=True, slots=True)
+class _LabelledRun:
+    profile: Profile
+    chat: _Chat
+    acts: Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
+class _StepPair:
+    good: _LabelledRun
+    good_step: int
+    bad: _LabelledRun
+    bad_step: int
+    significant: bool = False
+
+    @property
+    def exact(self) -> bool:
+        return self.good.chat.context(self.good_step) == self.bad.chat.context(self.bad_step)
+
+    @property
+    def differs(self) -> bool:
+        """Whether both runs have a step here, and do something else in it."""
+        good, bad = self.good.acts[self.good_step :], self.bad.acts[self.bad_step :]
+        return bool(good and bad) and good[0] != bad[0]
+
+
+def export_dpo(
+    runs: Runs,
+    *,
+    labels: File | None = None,
+    policy: PolicySource = None,
+    exact: bool = False,
+    pool_agents: bool = False,
+) -> Iterator[Json]:
+    """Preference pairs: where runs diverge, the passing run's step is chosen and the failing run's rejected.
+
+    Args:
+        runs: A file or folder of recorded runs, or a list of paths and of runs from `read_runs`.
+        labels: A SWE-bench report or a CSV that says which runs passed.
+        policy: A policy whose `tools`, `classifier` and `false_alarms` are used to read the runs.
+        exact: Keep only pairs in which both runs had exactly the same context.
+        pool_agents: Compare a task's runs across agents and models, not separately for each.
+    """
+    analysis = analyze(runs, labels=labels, policy=policy, pool_agents=pool_agents)
+    rows = (row for task in analysis.tasks if task.mixed for row in _pair_rows(analysis, task))
+    return (row for row in rows if row["context"] == "exact" or not exact)
+
+
+def _pair_rows(analysis: Analysis, task: TaskRuns) -> Iterator[Json]:
+    runs = {}
+    for profile in (run for run in task.runs if run.success is not None):
+        run = analysis.shelf[profile]
+        acts = [action_key(step) for step in run.steps(analysis.profiler.policy.tools)]
+        runs[profile.place] = _LabelledRun(profile, _chat(run.messages), acts)
+    seen = set()
+    for pair in _pairs(task, runs):
+        good, bad = pair.good, pair.bad
+        example = {
+            "prompt": good.chat.context(pair.good_step),
+            "chosen": [good.chat.reply(pair.good_step)],
+            "rejected": [bad.chat.reply(pair.bad_step)],
+        }
+        if example["prompt"] and (key := hash(json.dumps(example))) not in seen:
+            seen.add(key)
+            yield {
+                **example,
+                "context": "exact" if pair.exact else "aligned",
+                "significant": pair.significant,
+                "task_id": task.task_id,
+                "chosen_run": good.profile.run_id,
+                "chosen_step": pair.good_step + 1,
+                "rejected_run": bad.profile.run_id,
+                "rejected_step": pair.bad_step + 1,
+            }
+
+
+def _pairs(task: TaskRuns, runs: dict[int, _LabelledRun]) -> Iterator[_StepPair]:
+    """Each failing run at each divergence point, and where it leaves the passing run most like it."""
+    for point in task.points:
+        for bad in point.failing:
+            pairs = (
+                _StepPair(runs[good.run.place], good.index, runs[bad.run.place], bad.index, point.significant)
+                for good in point.passing
+                if good.move != bad.move
+            )
+            if usable := [pair for pair in pairs if pair.differs]:
+                yield max(usable, key=lambda pair: pair.exact)
+    passing = [run for run in runs.values() if run.profile.success]
+    for failing in (run for run in runs.values() if not run.profile.success):
+        lengths = [common_prefix(run.acts, failing.acts) for run in passing]
+        # A step that any passing run took from here is not to blame.
+        longest = (
+            _StepPair(run, n, failing, n)
+            for run, n in zip(passing, lengths, strict=True)
+            if n == max(lengths)
+        )
+        if usable := [pair for pair in longest if pair.differs]:
+            best = max(usable, key=lambda pair: pair.exact)
+            if best.exact or not task.points:
+                yield best
+
+
+def _chat(messages: Sequence[Message]) -> _Chat:
+    found = _Chat([], [])
+    for span in spans(messages):
+        reply, after = span.views[: span.replies], span.views[span.replies :]
+        if reply:
+            found.replies.append(len(found.messages))
+            found.messages.append(_reply(reply))
+        # With no ids, results must stand in the order of their calls.
+        results = [result for seen in after for result in seen.results]
+        for request in (request for part in reply for request in part.requests):
+            if result := next((r for r in results if r.id == request.id or not r.id), None):
+                results.remove(result)
+                found.messages.append({"role": "tool", "name": request.name, "content": result.text})
+        found.messages.extend(
+            {"role": "system" if seen.role == "system" else "user", "content": seen.text}
+            for seen in after
+            if seen.text
+        )
+    return found
+
+
+def _reply(parts: Sequence[ParsedMessage]) -> Json:
+    message: Json = {"role": "assistant", "content": "\n".join(part.text for part in parts if part.text)}
+    if reasoning := "\n".join(part.reasoning for part in parts if part.reasoning):
+        message["reasoning_content"] = reasoning
+    if requests := [request for part in parts for request in part.requests]:
+        message["tool_calls"] = [
+            {"type": "function", "function": {"name": request.name, "arguments": dict(arguments_of(request))}}
+            for request in requests
+        ]
+    return message
+
+
+def export_rewards(
+    runs: Runs,
+    *,
+    labels: File | None = None,
+    policy: PolicySource = None,
+    classifier: ClassifierSource = None,
+) -> Iterator[dict[str, Any]]:
+    """A row for each step. Its reward is the fall in risk since the step before, and 0 for the first.
+
+    Args:
+        runs: A file or folder of recorded runs, or a list of paths and of runs from `read_runs`.
+        labels: A SWE-bench report or a CSV that says which runs passed.
+        policy: A policy whose `tools`, `classifier` and `false_alarms` are used to read the runs.
+        classifier: The source of `risk` and `alarm`, in place of the policy's.
+    """
+    profiler = make_profiler(policy, classifier)
+    return (row for run in recorded(runs, labels) for row in _reward_rows(run, profiler))
+
+
+def _reward_rows(run: RecordedRun, profiler: Profiler) -> Iterator[dict[str, Any]]:
+    steps = run.steps(profiler.policy.tools)
+    risks = [reading.risk for reading in profiler.readings(steps)]
+    moves = Redactor().json([str(move_of(step)) for step in steps])
+    if run.guarded and not steps:  # a journal without text still has its risks
+        risks = [step.risk for step in run.guarded.steps if step.survived]
+        moves = [""] * len(risks)
+    for number, (move, before, risk) in enumerate(zip(moves, risks[:1] + risks, risks, strict=False), 1):
+        values = run.run_id, run.task_id, run.success, number, move, risk, before - risk
+        yield dict(zip(REWARD_COLUMNS, values, strict=True))
