@@ -14,11 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from guardrail.cli.common import say, show_table
-from guardrail.experiments.power import detectable_effect
 from guardrail.experiments.statistics import (
     ByTask,
     Interval,
     critical,
+    detectable_effect,
     paired_difference,
     unpaired_difference,
 )

@@ -11,11 +11,12 @@ MOVED = {
     "guardrail.analysis.columns": "guardrail.analysis.tasks",
     "guardrail.experiments.answer": "guardrail.experiments.results.answer",
     "guardrail.experiments.gate": "guardrail.experiments.results.gate",
+    "guardrail.experiments.power": "guardrail.experiments.statistics",
     "guardrail.experiments.sandbox": "guardrail.experiments.sites.sandbox",
     "guardrail.experiments.show": "guardrail.experiments.results.sentences",
     "guardrail.experiments.show_tables": "guardrail.experiments.results.tables",
     "guardrail.experiments.trial": "guardrail.experiments.results.trial",
-    "guardrail.experiments.upkeep": "guardrail.experiments.grading.upkeep",
+    "guardrail.experiments.upkeep": "guardrail.experiments.grading.task_checks",
     "guardrail.monitor.bill": "guardrail.monitor.spend",
 }
 

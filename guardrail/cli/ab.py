@@ -12,14 +12,14 @@ from guardrail.cli.answer import Gate, Html, OutOfFold, Price, present
 from guardrail.cli.common import ClassifierName, Json, print_json, progress, say
 from guardrail.cli.run import NoSandbox
 from guardrail.errors import InputError
-from guardrail.experiments.grading.upkeep import check_task
+from guardrail.experiments.grading.task_checks import check_task
 from guardrail.experiments.journals import compare_journals
-from guardrail.experiments.plan import Plan, load_plan
-from guardrail.experiments.power import detectable_effect
+from guardrail.experiments.plan import ExperimentPlan, load_plan
 from guardrail.experiments.recorded import compare_recorded
 from guardrail.experiments.results.gate import read_baseline
 from guardrail.experiments.running.job import sandbox_for
 from guardrail.experiments.running.runner import ab
+from guardrail.experiments.statistics import detectable_effect
 
 _ANSWER = {"html", "gate", "labels"}
 _RUNNING = {"out", "jobs", "scheduler", "no_sandbox"}
@@ -107,7 +107,7 @@ def _mode(context: typer.Context) -> str:
     return mode
 
 
-def _size(plan: Plan, as_json: bool) -> None:
+def _size(plan: ExperimentPlan, as_json: bool) -> None:
     experiment = plan.experiment
     tasks, arms = len(plan.tasks), len(experiment.arms)
     compared = [experiment.primary] if experiment.primary else list(experiment.arms)[1:]
@@ -124,7 +124,7 @@ def _size(plan: Plan, as_json: bool) -> None:
     say(str(effect) if effect else "With one arm there is nothing to compare.")
 
 
-def _check(plan: Plan, isolated: bool, as_json: bool) -> None:
+def _check(plan: ExperimentPlan, isolated: bool, as_json: bool) -> None:
     (sandbox := sandbox_for(plan.experiment, isolated)).require()
     faults = {t.id: fault for t in progress(plan.tasks, "Tasks") if (fault := check_task(plan, t, sandbox))}
     if as_json:

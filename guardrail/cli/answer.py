@@ -7,8 +7,7 @@ import typer
 
 from guardrail.cli.common import print_json, say, show_table
 from guardrail.cli.output import Inputs, replacing
-from guardrail.experiments.results import sentences as show
-from guardrail.experiments.results import tables as show_tables
+from guardrail.experiments.results import sentences, tables
 from guardrail.experiments.results.answer import Answer
 from guardrail.experiments.results.gate import Baseline, regressions
 
@@ -39,15 +38,15 @@ def present(
             {**answer.to_json(), "gate": {"passed": not found, "regressions": found} if gate else None}
         )
     else:
-        for table in show_tables.every(answer):
+        for table in tables.every(answer):
             show_table(table.title, table.columns, table.rows)
-        say(show.method(answer), "dim")
+        say(sentences.method(answer), "dim")
     for note in answer.notes:
         say(f"Note: {note}", "yellow", stderr=as_json)
     if not as_json:
         say()
         for comparison in answer.comparisons:
-            say(show.sentence(comparison), _STYLES[comparison.verdict])
+            say(sentences.sentence(comparison), _STYLES[comparison.verdict])
     for regression in found or ():
         say(f"Gate failed. {regression}", "bold red", stderr=as_json)
     if gate and not found:

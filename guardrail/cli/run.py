@@ -13,8 +13,8 @@ import typer
 from guardrail import Intervention, Reading, Run
 from guardrail.cli.common import ClassifierName, Json, PolicyName, print_json, say
 from guardrail.errors import InputError
+from guardrail.experiments.agents.local import LocalAgent
 from guardrail.experiments.agents.model import Model
-from guardrail.experiments.agents.solo import Solo
 from guardrail.experiments.sites.sandbox import Sandbox
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.dialects import view
@@ -49,8 +49,8 @@ def command(
     if not task.strip():
         raise InputError("the task is empty")
     sandbox = Sandbox(not no_sandbox, mounts=mount or ())
-    screen = _Screen(asks=not yes, sandbox=sandbox)
-    agent = Solo(
+    screen = _Terminal(asks=not yes, sandbox=sandbox)
+    agent = LocalAgent(
         Model(model, base_url), sandbox, workspace, "fenced" if fenced else "native", timeout, screen
     )
     with interruptible(sandbox):
@@ -84,14 +84,14 @@ def interruptible(sandbox: Sandbox) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-class _Screen:
+class _Terminal:
     """Shows the run on standard error, and asks before commands."""
 
     def __init__(self, asks: bool, sandbox: Sandbox):
         self.asks, self.sandbox = asks, sandbox
         self._one_question = threading.Lock()  # parallel branches share the terminal
 
-    def said(self, text: str) -> None:
+    def on_text(self, text: str) -> None:
         say(shorten(text, 600), "italic", stderr=True)
 
     def allows(self, command: str) -> bool:
@@ -106,16 +106,17 @@ class _Screen:
             except EOFError:
                 raise InputError("no answer on standard input; --yes runs commands without asking") from None
 
-    def ran(self, ran: Ran) -> None:
+    def on_result(self, ran: Ran) -> None:
         lines = ran.output.splitlines()
         shown = [*lines[:4], f"... {len(lines) - 8} more lines", *lines[-4:]] if len(lines) > 9 else lines
         status = ["timed out"] if ran.code is None else [f"exit {ran.code}"] if ran.code else []
         for line in (*shown, *status):
             say(f"  {line[:200]}", "dim", stderr=True)
 
-    def saw(self, run: Run, event: Reading | Intervention) -> None:
+    def on_event(self, run: Run, event: Reading | Intervention) -> None:
         if isinstance(event, Reading):
-            signs = "".join(f", {name}" for name in (*["alarm"] * event.alarm, *event.symptoms))
+            names = ["alarm", *event.symptoms] if event.alarm else event.symptoms
+            signs = "".join(f", {name}" for name in names)
             say(f"step {run.steps}: risk {event.risk:.0%}{signs}", "cyan", stderr=True)
         else:
             say(f"{event.action} by rule {event.rule}: {event.reason}", "bold yellow", stderr=True)

@@ -1,5 +1,7 @@
-"""An experiment, as its file writes it."""
+"""The schema of an experiment's file."""
 
+import hashlib
+import json
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -9,15 +11,80 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo, model_validator
 
 from guardrail.errors import InputError, too_new, unknown
-from guardrail.experiments.agents.model import model_name
-from guardrail.experiments.agents.shell import Calls
-from guardrail.experiments.definition_graders import Graders
 from guardrail.rules.actions import Count, Positive, Seconds
 from guardrail.rules.policy import Names, Policy, presets
 from guardrail.util.yaml_file import Invalid, Section, Share
 
 FORMAT = 1
 KINDS = ("shell", "write-function", "mini-swe-agent")
+Calls = Literal["native", "fenced"]
+
+
+def digest(value: Any) -> str:
+    """A hash of a JSON value that is the same on every machine."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def model_name(name: str) -> str:
+    """Check that `name` says which provider serves the model."""
+    provider, _, rest = name.partition(":")
+    if provider not in ("openai", "anthropic") or not rest:
+        raise InputError(f"write a model as openai:NAME or anthropic:NAME, not {name!r}")
+    return name
+
+
+def _inside(paths: tuple[str, ...]) -> tuple[str, ...]:
+    tidy = tuple(os.path.normpath(path.replace("\\", "/")) for path in paths)
+    if outside := [path for path in tidy if os.path.isabs(path) or path.split("/")[0] == ".."]:
+        raise ValueError(f"give a path inside the workspace, not {outside[0]!r}")
+    return tidy
+
+
+class CommandGrader(Section):
+    run: str | None = None  # by default, the task's own
+    expect: str | None = None  # text that a passing output must hold
+    timeout: Seconds = 60
+
+    @classmethod
+    def expand(cls, given: Any) -> Any:
+        return {"run": given} if isinstance(given, str) else {} if given is True else super().expand(given)
+
+
+class RubricGrader(Section):
+    text: str
+    model: Annotated[str, AfterValidator(model_name)]
+    base_url: str | None = None
+    temperature: Annotated[float, Field(ge=0)] | None
+    samples: Annotated[Positive, Field(ge=2, le=25)] = 3
+
+    @classmethod
+    def expand(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if given.get("temperature") is None:
+            raise ValueError("give a `temperature`: a number, or `default` for the provider's own")
+        return {**given, "temperature": None} if given["temperature"] == "default" else given
+
+
+class Graders(Section):
+    command: CommandGrader | None = None
+    golden: Annotated[Names, AfterValidator(_inside)] | None = None  # empty: all that the task has
+    rubric: RubricGrader | None = None
+    person: bool = False
+
+    @classmethod
+    def expand(cls, given: Any) -> Any:
+        """A grader that is only named is used with its defaults."""
+        given = [given] if isinstance(given, str) else super().expand(given)
+        if isinstance(given, list):
+            parts = [part if isinstance(part, dict) else {str(part): None} for part in given]
+            given = {name: part[name] for part in parts for name in part}
+            if len(given) < len(parts):
+                raise ValueError("a grader is named twice; join two commands with &&")
+        if not isinstance(given, dict):
+            return given
+        bare: dict[str, Any] = {"command": {}, "golden": (), "rubric": {}, "person": True}
+        return {name: bare.get(name) if value in (None, True) else value for name, value in given.items()}
 
 
 def _folder(info: ValidationInfo) -> Path:
@@ -51,9 +118,8 @@ def _policy(source: Any, info: ValidationInfo) -> Any:
 def _named(arms: Any) -> Any:
     """A list of presets names each arm after its own."""
     if isinstance(arms, list) and all(isinstance(arm, str) for arm in arms):
-        return (
-            {Path(arm).stem: arm for arm in arms} if len({Path(a).stem for a in arms}) == len(arms) else arms
-        )
+        named = {Path(arm).stem: arm for arm in arms}
+        return named if len(named) == len(arms) else arms
     if isinstance(arms, dict) and any(isinstance(name, bool) for name in arms):
         raise ValueError("YAML reads on, off, yes and no as true or false; quote such a name")
     return arms
@@ -63,7 +129,7 @@ Existing = Annotated[Path, PlainValidator(_existing)]
 Options = Annotated[Mapping[str, Any], BeforeValidator(Section.expand)]
 
 
-class Tasks(Section, coerce_numbers_to_str=True):
+class TaskSource(Section, coerce_numbers_to_str=True):
     path: Existing
     only: Names = ()
     skip: Names = ()
@@ -78,14 +144,14 @@ class Tasks(Section, coerce_numbers_to_str=True):
         return {"path": given} if isinstance(given, str | os.PathLike) else super().expand(given)
 
 
-class Prices(Section):
-    """For a million tokens."""
+class TokenPrices(Section):
+    """Dollars for a million tokens."""
 
     input: Annotated[float, Field(ge=0)]
     output: Annotated[float, Field(ge=0)]
 
 
-class Settings(Section):
+class AgentOverrides(Section):
     """What an arm may change about the agent."""
 
     model: Annotated[str, AfterValidator(model_name)] | None = None
@@ -94,10 +160,10 @@ class Settings(Section):
     prompt: str | None = None
     sampling: Options = Field(default_factory=dict)
     options: Options = Field(default_factory=dict)
-    prices: Prices | None = None
+    prices: TokenPrices | None = None
 
 
-class Agent(Settings):
+class AgentSettings(AgentOverrides):
     kind: Annotated[str | Callable[..., Any], PlainValidator(_kind)] = "shell"
 
     @classmethod
@@ -111,7 +177,7 @@ class Agent(Settings):
         return self
 
 
-class Arm(Settings):
+class Arm(AgentOverrides):
     policy: Annotated[Policy | None, BeforeValidator(_policy)] = None
     retries: str | None = None  # the arm whose tokens this one spends on plain retries
 
@@ -122,7 +188,7 @@ class Arm(Settings):
         return {"policy": given} if isinstance(given, str | os.PathLike | Policy) else super().expand(given)
 
 
-class Limits(Section):
+class TrialLimits(Section):
     steps: Positive = 30
     seconds: Seconds = 1800
     tokens: Positive | None = None
@@ -132,13 +198,13 @@ class Limits(Section):
 class Experiment(Section, coerce_numbers_to_str=True):
     format: Literal[1] = 1
     name: str = ""
-    tasks: Tasks
-    agent: Agent
+    tasks: TaskSource
+    agent: AgentSettings
     arms: Annotated[Mapping[str, Arm], BeforeValidator(_named), Field(min_length=1)]
     primary: str | None = None
     trials: Annotated[Positive, Field(le=100_000)] = 1
     graders: Graders = Field(default_factory=Graders)
-    limits: Limits = Field(default_factory=Limits)
+    limits: TrialLimits = Field(default_factory=TrialLimits)
     seed: int = 0
     paired: bool = True
     reproducible: bool = False
@@ -156,11 +222,13 @@ class Experiment(Section, coerce_numbers_to_str=True):
     def control(self) -> str:
         return next(iter(self.arms))
 
-    def agent_of(self, name: str) -> Agent:
+    def agent_of(self, name: str) -> AgentSettings:
         """The agent with that arm's changes. Plain retries use the agent of the arm that they match."""
         arm = self.arms[name]
         base = self.agent_of(arm.retries) if arm.retries else self.agent
-        changed = {key: getattr(arm, key) for key in arm.model_fields_set if key in Settings.model_fields}
+        changed = {
+            key: getattr(arm, key) for key in arm.model_fields_set if key in AgentOverrides.model_fields
+        }
         return base.model_copy(update={**changed, "sampling": {**base.sampling, **arm.sampling}})
 
     def leader_of(self, name: str) -> str | None:

@@ -21,18 +21,23 @@ HELD_OUT = "held out"
 def compare_journals(
     paths: Where | Iterable[Where], *, labels: Where | None = None, price: float | None = None
 ) -> Answer:
-    """Each policy meets its own held-out runs. `price` is that of a million tokens."""
+    """Compare each policy's runs with its own held-out runs.
+
+    Args:
+        paths: Journals, or folders of them.
+        labels: A CSV or a SWE-bench report, whose verdicts replace those in the journals.
+        price: Dollars for a million tokens, in place of the recorded cost.
+    """
     found: list[tuple[float, bool, Trial]] = []  # the share held out, and whether this run was
     foreign = 0
     for run in read_runs(paths, labels):
-        if run.guarded:
-            found.append(
-                (run.guarded.holdout, run.guarded.held_out, _trial(run, run.guarded, len(found), price))
-            )
-        foreign += not run.guarded
+        if guarded := run.guarded:
+            found.append((guarded.holdout, guarded.held_out, _trial(run, guarded, len(found), price)))
+        else:
+            foreign += 1
     if not found:
         raise InputError("none of these runs is a journal; for other recordings, use --recorded")
-    notes = [f"Left out: {count(foreign, 'run')} from other logs than journals."] * bool(foreign)
+    notes = [f"Left out: {count(foreign, 'run')} from other logs than journals."] if foreign else []
 
     # Only runs that could have fallen on either side compare fairly. Failing those, describe a dry run.
     kept = [row for row in found if 0 < row[0] < 1] or [row for row in found if row[1]]

@@ -9,11 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError
-from guardrail.experiments.agents.base import digest
 from guardrail.experiments.agents.kinds import own_function
-from guardrail.experiments.definition import KINDS, Experiment
-from guardrail.experiments.definition_graders import Command, Graders
-from guardrail.experiments.tasks.loading import Task, load_tasks
+from guardrail.experiments.definition import KINDS, CommandGrader, Experiment, Graders, digest
+from guardrail.experiments.tasks.loading import ExperimentTask, load_tasks
 from guardrail.monitor.classifier import Classifier, load_classifier
 from guardrail.util import yaml_file
 
@@ -21,9 +19,9 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Plan:
+class ExperimentPlan:
     experiment: Experiment
-    tasks: list[Task]
+    tasks: list[ExperimentTask]
     classifiers: dict[str, Classifier]  # by the name that a policy gives
     file: Path | None
     module: Path | None  # the source of the user's own agent
@@ -70,7 +68,7 @@ class Plan:
         return parts
 
 
-def load_plan(source: Source) -> Plan:
+def load_plan(source: Source) -> ExperimentPlan:
     """From a YAML file, or from a mapping with the keys of one."""
     file = None if isinstance(source, Mapping) else Path(source)
     folder = (file.parent if file else Path()).resolve()
@@ -79,9 +77,9 @@ def load_plan(source: Source) -> Plan:
     experiment = _read(source, Experiment, folder)
     tasks = load_tasks(experiment.tasks)
     if experiment.graders == Graders() and not tasks[0].instance:
-        experiment = experiment.model_copy(update={"graders": Graders(command=Command())})
+        experiment = experiment.model_copy(update={"graders": Graders(command=CommandGrader())})
     for task in tasks:
-        if cause := _unfit(experiment, task):
+        if cause := _why_unusable(experiment, task):
             raise InputError(f"task {task.id!r} {cause}", file)
     names = {"default", *(arm.policy.classifier for arm in experiment.arms.values() if arm.policy)}
     loaded = {name: load_classifier(name) for name in names}
@@ -89,13 +87,13 @@ def load_plan(source: Source) -> Plan:
     quiet = {name: replace(classifier, calibrated_on=(), folds=()) for name, classifier in loaded.items()}
     for classifier in quiet.values():
         _ = classifier.identity  # worked out once, and then sent to workers with it
-    return Plan(
+    return ExperimentPlan(
         experiment, tasks, quiet, file, module, list(dict.fromkeys(_cautions(experiment, tasks, loaded)))
     )
 
 
 def _cautions(
-    experiment: Experiment, tasks: list[Task], classifiers: Mapping[str, Classifier]
+    experiment: Experiment, tasks: list[ExperimentTask], classifiers: Mapping[str, Classifier]
 ) -> Iterator[str]:
     for name, arm in experiment.arms.items():
         if arm.policy and arm.policy.uses_risk:
@@ -134,7 +132,7 @@ def _import_agent(kind: Any, folder: Path, file: Path | None) -> Path | None:
     return Path(path) if path else None
 
 
-def _unfit(experiment: Experiment, task: Task) -> str | None:
+def _why_unusable(experiment: Experiment, task: ExperimentTask) -> str | None:
     graders, kind = experiment.graders, experiment.agent.kind
     if task.instance and (graders.command or graders.golden is not None):
         return "is graded by the SWE-bench harness; a `command` or `golden` grader needs a task's folder"

@@ -1,4 +1,4 @@
-"""Intervals that count tasks, not trials, and hold with few tasks and rare differences.
+"""Confidence intervals clustered by task, and the power of an experiment.
 
 A t interval on the tasks' differences collapses to a point when no pair disagrees, which is the usual
 state of a rule that seldom fires. These are score intervals instead: each candidate value is tested
@@ -8,14 +8,20 @@ interval for a rate, and Tango's for a paired difference.
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
+
+from guardrail.errors import InputError
 
 ALPHA = 0.05
 Z_POWER = NormalDist().inv_cdf(0.8)
+DISAGREEMENT = 0.35  # how often two separate attempts at one task are taken to end differently
+SHARED_EFFECT = 0.1  # the correlation taken between the differences in two trials of one task
 Array = NDArray[np.float64]
 
 
@@ -43,8 +49,8 @@ class ByTask:
         return float(self.totals.sum() / self.sizes.sum())
 
     @property
-    def pulls(self) -> Array:
-        """How far each task pulls the mean. Their squares add up to its variance."""
+    def residuals(self) -> Array:
+        """Each task's contribution to the error of the mean. Their squares add up to its variance."""
         return np.asarray((self.totals - self.mean * self.sizes) / self.sizes.sum())
 
 
@@ -60,20 +66,20 @@ def rate(passes: ByTask, z: float) -> Interval:
 def paired_difference(arm: ByTask, control: ByTask, z: float, can_gain: bool = True) -> Interval:
     """The difference of two pass rates, where both sides hold the same trials of the same tasks."""
     gains = ByTask(arm.totals - control.totals, arm.sizes)
-    # How far might a task that was not drawn differ? All the way, unless repeats are seen to vary.
+    # Bound the difference on a task outside the sample: 1, or less if repeats are seen to vary.
     varying = np.sum((control.totals % control.sizes > 0) | (arm.totals % arm.sizes > 0))
     unseen = abs(gains.mean) + min(arm.sizes.mean(), 1 + varying) ** -0.5
     reach = min(1.0, max(unseen, np.abs(gains.totals / gains.sizes).max()))
-    return _score_interval(gains, -reach, reach * can_gain, z)
+    return _score_interval(gains, -reach, reach if can_gain else 0, z)
 
 
 def unpaired_difference(arm: ByTask, control: ByTask, z: float) -> Interval:
     """Newcombe's interval. Both sides list the same tasks, with size 0 where a side has no trial."""
     first, second = rate(arm, z), rate(control, z)
-    scale = math.sqrt((arm.pulls @ arm.pulls) * (control.pulls @ control.pulls))
+    scale = math.sqrt((arm.residuals @ arm.residuals) * (control.residuals @ control.residuals))
     shared = np.sum((arm.sizes > 0) & (control.sizes > 0))
     # A few shared tasks correlate strongly by chance, so their correlation is discounted.
-    correlation = arm.pulls @ control.pulls / scale * shared / (shared + 4) if scale else 0.0
+    correlation = arm.residuals @ control.residuals / scale * shared / (shared + 4) if scale else 0.0
     # Half of Yates's correction: without it, ten held-out runs give a false verdict too often.
     coarse = 0.25 / float(min(arm.sizes.sum(), control.sizes.sum()))
 
@@ -88,14 +94,12 @@ def unpaired_difference(arm: ByTask, control: ByTask, z: float) -> Interval:
 
 def relative_change(arm: ByTask, control: ByTask, comparisons: int = 1) -> Interval | None:
     """One mean over the other, less 1: a t interval on the logarithm. It needs two tasks a side."""
-    from scipy.special import stdtrit
-
     tasks = min(np.count_nonzero(arm.sizes), np.count_nonzero(control.sizes))
     if tasks < 2 or arm.mean <= 0 or control.mean <= 0:
         return None
-    pulls = arm.pulls / arm.mean - control.pulls / control.mean
-    error = math.sqrt(pulls @ pulls * tasks / (tasks - 1))
-    factor = math.exp(min(stdtrit(tasks - 1, 1 - ALPHA / 2 / comparisons) * error, 50))
+    residuals = arm.residuals / arm.mean - control.residuals / control.mean
+    error = math.sqrt(residuals @ residuals * tasks / (tasks - 1))
+    factor = math.exp(min(scipy.special.stdtrit(tasks - 1, 1 - ALPHA / 2 / comparisons) * error, 50))
     ratio = arm.mean / control.mean
     return Interval(ratio - 1, ratio / factor - 1, ratio * factor - 1)
 
@@ -125,3 +129,56 @@ def _score_interval(sample: ByTask, least: float, most: float, z: float) -> Inte
 
     low, high = (mean if mean == end else boundary(accepted, mean, end) for end in (least, most))
     return Interval(mean, float(low), float(high))
+
+
+@dataclass(frozen=True, slots=True)
+class DetectableEffect:
+    effect: float | None  # None: not even the largest possible one
+    firing: float | None  # the share of runs in which a rule is taken to fire; None for independent arms
+
+    def __str__(self) -> str:
+        if self.effect is None:
+            return "The smallest effect that they can detect is over 100 points: add tasks."
+        size = f"The smallest effect that they can detect is {self.effect * 100:.1f} points (80% power)"
+        if self.firing and self.effect > self.firing:
+            return f"{size}. A rule that fires in {self.firing:.0%} of runs cannot do that much: add tasks."
+        return f"{size}, if a rule fires in {self.firing:.0%} of runs." if self.firing else f"{size}."
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def detectable_effect(
+    tasks: int, trials: int, *, comparisons: int = 1, paired: bool = True, firing: float = 0.2
+) -> DetectableEffect:
+    """The smallest difference in success that is found four times in five. `trials` is for each task."""
+    if not 0 < firing <= 1:
+        raise InputError(
+            f"the share of runs in which a rule fires must be above 0 and at most 1, not {firing}"
+        )
+    parting, z = firing if paired else 1.0, critical(comparisons)
+
+    def found(effect: float) -> bool:
+        pair = max(parting * DISAGREEMENT, effect) - effect**2
+        task = pair * (1 + (trials - 1) * SHARED_EFFECT) / trials
+        if_none = max(task + effect**2, effect * min(1, effect + trials**-0.5))  # as the interval takes it
+        return effect * math.sqrt(tasks) >= z * math.sqrt(if_none) + Z_POWER * math.sqrt(task)
+
+    return DetectableEffect(boundary(found, 1, 0) if found(1) else None, firing if paired else None)
+
+
+def growth_needed(interval_at: Callable[[float], Interval], z: float) -> tuple[float, float]:
+    """A difference worth looking for, and how many times these tasks would find it four times in five.
+
+    It is the observed difference. Where that is under a point, it is 5 points or the present margin.
+    """
+
+    def margin(z: float) -> float:
+        interval = interval_at(z)
+        return interval.value - interval.low if interval.value >= 0 else interval.high - interval.value
+
+    observed = abs(interval_at(z).value)
+    effect = observed if observed >= 0.01 else min(0.05, margin(z))
+    # Having r times the tasks narrows an interval just as dividing its z by the root of r does.
+    reached = boundary(lambda z: margin(z) <= effect, 1e-3, z)
+    return effect, ((z + Z_POWER) / reached) ** 2

@@ -2,42 +2,104 @@
 
 import gzip
 import json
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
 from guardrail.errors import InputError, too_new
-from guardrail.experiments.records import Recording, Result, Row
-from guardrail.experiments.running.job import run_id
+from guardrail.experiments.agents.model import Json
+from guardrail.experiments.definition import digest
+from guardrail.experiments.results.trial import Trial
 from guardrail.trajectory.journal import Journal
 from guardrail.util.atomic import write_atomically
 from guardrail.workspace.claim import try_lock
 
 FORMAT = 1
-_ROW = TypeAdapter(Row)
 _SUFFIXES = {"artifacts": "json", "recordings": "json.gz", "journals": "jsonl.gz"}
+
+
+class SharedStep(NamedTuple):
+    """One step of an unguarded attempt, kept so that other arms need not pay for it again."""
+
+    messages: list[Json]
+    final: bool | None
+    usage: tuple[int, int] | None
+    seconds: float
+    effects: Any
+
+
+@dataclass(frozen=True)
+class Recording:
+    opening: list[Json] = field(default_factory=list)
+    steps: list[SharedStep] = field(default_factory=list)
+    replies: dict[str, Json] = field(default_factory=dict)  # by request, for playback
+
+    @classmethod
+    def from_json(cls, data: Json) -> "Recording":
+        return cls(data["opening"], [SharedStep(*step) for step in data["steps"]], data["replies"])
+
+
+@dataclass(frozen=True, slots=True)
+class TrialRow:
+    """A line of trials.jsonl: a trial, its verdicts, and the hash of the artifact that they are about."""
+
+    trial: Trial
+    owner: str | None = None  # the arm under which its files lie: the control's, if nothing fired
+    sha256: str | None = None  # of its artifact
+    shared: int = 0  # of its steps, those taken over from another arm
+    output_tokens: int = 0
+    graded: str | None = None  # a digest of the graders and the hidden files that gave the verdicts
+    verdicts: dict[str, bool] = field(default_factory=dict)
+    votes: tuple[bool, ...] = ()  # the rubric's samples
+    detail: str = ""  # why it failed
+
+    @property
+    def key(self) -> tuple[str, int, str]:
+        return self.trial.task, self.trial.number, self.trial.arm
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    """A row with its files. It holds their contents, since a worker may have no access to this disk."""
+
+    row: TrialRow
+    artifact: bytes | None = None  # the run, in the format of recorded runs, with the files that it changed
+    recording: Recording | None = None
+    journal: bytes | None = None
+
+
+_ROW = TypeAdapter(TrialRow)
+
+
+def run_id(task: str, number: int, arm: str) -> str:
+    """The id of one trial's run, which is also the name of its files."""
+    name = re.sub(r"[^A-Za-z0-9_-]", "_", task)[:80]
+    return f"{arm}.{name if name == task else f'{name}-{digest(task)[:6]}'}.{number}"
 
 
 class Store:
     """Lines are only ever added. A later line for a trial replaces the earlier ones."""
 
     def __init__(self, folder: Path):
-        self.folder, self.rows = folder, dict[tuple[str, int, str], Row]()
+        self.folder, self.rows = folder, dict[tuple[str, int, str], TrialRow]()
         self._header, self._lines = folder / "experiment.json", folder / "trials.jsonl"
         self._writing = threading.Lock()
         self.fingerprint: dict[str, str] | None = self._read_header() if self._header.exists() else None
-        self._whole = 0  # bytes of trials.jsonl before a line that a crash cut off
+        self._complete_bytes = 0  # bytes of trials.jsonl before a line that a crash cut off
         if self.fingerprint and self._lines.exists():
             self._read_rows()
 
     def require(self, fingerprint: dict[str, str]) -> None:
-        """Results of two definitions must never be mixed."""
-        known = self.fingerprint if self.rows else None
-        if changed := [part for part in known or () if known and known[part] != fingerprint.get(part)]:
+        """Refuse a `fingerprint` that differs from that of the stored trials."""
+        known = self.fingerprint if self.fingerprint and self.rows else {}
+        if changed := [part for part in known if known[part] != fingerprint.get(part)]:
             cause = f"the experiment's definition has changed since these results ({', '.join(changed)})"
             raise InputError(f"{cause}; change it back, or give a new folder with --out", self.folder)
         if not self.fingerprint and self.folder.exists() and any(self.folder.glob("[!.]*")):
@@ -49,9 +111,9 @@ class Store:
             self._header, json.dumps({"format": FORMAT, "definition": fingerprint}, indent=1).encode()
         )
         with self._lines.open("ab") as lines:
-            lines.truncate(self._whole)
+            lines.truncate(self._complete_bytes)
 
-    def add(self, result: Result) -> None:
+    def add(self, result: TrialResult) -> None:
         row, recording = result.row, result.recording
         with self._writing:
             if result.artifact or result.journal:
@@ -62,28 +124,31 @@ class Store:
                 }
                 for kind, content in files.items():
                     path = self.path(kind, row)
-                    write_atomically(path, content) if content else path.unlink(missing_ok=True)
+                    if content:
+                        write_atomically(path, content)
+                    else:
+                        path.unlink(missing_ok=True)
             self._label(row, self.rows.get(row.key))
             with self._lines.open("a") as lines:
                 lines.write(json.dumps(_ROW.dump_python(row, exclude_defaults=True)) + "\n")
             self.rows[row.key] = row
 
-    def path(self, kind: str, row: Row, arm: str | None = None) -> Path:
+    def path(self, kind: str, row: TrialRow, arm: str | None = None) -> Path:
         task, number, arm = row.trial.task, row.trial.number, arm or row.trial.arm
         return self.folder / kind / arm / f"{run_id(task, number, arm)}.{_SUFFIXES[kind]}"
 
-    def artifact(self, row: Row) -> bytes:
+    def artifact(self, row: TrialRow) -> bytes:
         content = (path := self.path("artifacts", row, row.owner)).read_bytes()
         if sha256(content).hexdigest() != row.sha256:
             raise InputError("does not match its hash in trials.jsonl: it was changed after the trial", path)
         return content
 
-    def recording(self, row: Row) -> Recording | None:
+    def recording(self, row: TrialRow) -> Recording | None:
         if not (path := self.path("recordings", row)).exists():
             return None
         return Recording.from_json(json.loads(gzip.decompress(path.read_bytes())))
 
-    def _label(self, row: Row, known: Row | None) -> None:
+    def _label(self, row: TrialRow, known: TrialRow | None) -> None:
         path, success = self.path("journals", row), row.trial.success
         if success is not None and success != (known and known.trial.success) and path.exists():
             journal = Journal(path.with_suffix(""))
@@ -112,11 +177,12 @@ class Store:
                     raise InputError(
                         "not a trial; delete the line to run it again", self._lines, number
                     ) from None
-                self._whole += len(line)
+                self._complete_bytes += len(line)
 
 
 @contextmanager
 def open_store(folder: Path, fingerprint: dict[str, str]) -> Iterator[Store]:
+    """Lock `folder`, and open it for the results of the definition with this `fingerprint`."""
     folder.mkdir(0o700, parents=True, exist_ok=True)
     if not (lock := try_lock(folder)):
         raise InputError("another `guardrail ab` is writing these results", folder)

@@ -7,8 +7,14 @@ import pytest
 from scipy.stats import binomtest
 
 from guardrail import InputError
-from guardrail.experiments.power import detectable_effect
-from guardrail.experiments.statistics import ByTask, critical, paired_difference, rate, relative_change
+from guardrail.experiments.statistics import (
+    ByTask,
+    critical,
+    detectable_effect,
+    paired_difference,
+    rate,
+    relative_change,
+)
 
 SIMULATION = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "ab_simulation.py"))
 WORLDS, World = SIMULATION["WORLDS"], SIMULATION["World"]

@@ -8,7 +8,7 @@ from experiments.trial_kit import artifact, bash, command, experiment, model, ro
 
 from guardrail import InputError
 from guardrail.experiments import ab
-from guardrail.experiments.grading.upkeep import check_task
+from guardrail.experiments.grading.task_checks import check_task
 from guardrail.experiments.plan import load_plan
 from guardrail.experiments.sites.sandbox import Sandbox
 from guardrail.testing import Provider

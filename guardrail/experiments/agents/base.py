@@ -1,40 +1,33 @@
-"""What a trial gives an agent, and what it asks of one."""
+"""The interface between a trial and its agent."""
 
-import hashlib
-import json
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from guardrail import Stepped
 from guardrail.experiments.agents.model import Json, Model, ModelError
-from guardrail.experiments.definition import Agent as Settings
-from guardrail.experiments.definition import Experiment
+from guardrail.experiments.definition import AgentSettings, Experiment, digest
 from guardrail.experiments.sites.folder import Site
 from guardrail.trajectory.scrub import scrub
 from guardrail.workspace import Ran
 
 
-class Agent(Protocol):
+class TrialAgent(Protocol):
     """A step may depend only on the messages and the files, so that any arm can go on from another's."""
 
     def opening(self) -> list[Json]: ...
     def step(self, messages: list[Json]) -> Stepped: ...
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
-
-
 @dataclass
-class Context:
+class TrialContext:
     """The `trial` that a user's own step function may ask for."""
 
     task_id: str
     number: int
-    settings: Settings
+    settings: AgentSettings
     _experiment: Experiment
     _site: Site
     _stream: Sequence[object]  # names this attempt's sequence of seeds
@@ -47,23 +40,22 @@ class Context:
 
     @property
     def seed(self) -> int:
-        """New at each step, or a retry from the same messages would repeat itself."""
-        return int(
-            digest([self._experiment.seed, self.task_id, self.number, *self._stream, self.step])[:7], 16
-        )
+        """Differs at each step, so that a retry from the same messages does not repeat itself."""
+        parts = [self._experiment.seed, self.task_id, self.number, *self._stream, self.step]
+        return int(digest(parts)[:7], 16)
 
     @property
     def api_seed(self) -> int | None:
         return self.seed if self._experiment.reproducible else None
 
     def run(self, command: str) -> Ran:
-        """Run a command in the sandbox."""
+        """Run the shell `command` in the sandbox."""
         left = max(0, self.deadline - time.time()) + 1
         ran = self._site.run(command, min(self._experiment.limits.command_seconds, left), self.step)
         return Ran(ran.code, scrub(ran.output)) if self._experiment.reproducible else ran
 
     def ask(self, messages: Sequence[Json], *, bash: bool = False) -> Json:
-        """The reply of the arm's model."""
+        """The reply of the arm's model to `messages`. `bash` offers it that tool."""
         if not self.settings.model:
             raise ModelError("trial.ask needs a `model` under `agent`")
         model = Model(self.settings.model, self.settings.base_url, self.settings.sampling)
@@ -74,10 +66,10 @@ class Context:
             self.retried += model.retried
 
     def recorded(self, request: Sequence[Json], ask: Callable[[], Json]) -> Json:
-        """Keep the reply to a request; in playback, give the one that was kept."""
+        """Record the reply that `ask` gets to `request`. In playback, return the recorded one instead."""
         key = digest([self.seed, request])[:32]
         if self._playback is not None and key not in self._playback:
             cause = f"the request at step {self.step} is not in the recording"
-            raise ModelError(f"{cause}; `guardrail diff` on the two journals shows where they part")
+            raise ModelError(f"{cause}; `guardrail diff` on the two journals shows where they differ")
         self.replies[key] = ask() if self._playback is None else self._playback[key]
         return self.replies[key]

@@ -1,4 +1,4 @@
-"""The agents of an experiment: the two that are built in, and a user's own."""
+"""The agents of an experiment: those that are built in, and a user's own."""
 
 import asyncio
 import copy
@@ -13,10 +13,11 @@ from typing import Any
 
 from guardrail import Stepped
 from guardrail.experiments.agents import shell
-from guardrail.experiments.agents.base import Agent, Context
+from guardrail.experiments.agents.base import TrialAgent, TrialContext
+from guardrail.experiments.agents.mini import MiniSweAgent
 from guardrail.experiments.agents.model import Json
 from guardrail.experiments.tasks import trees
-from guardrail.experiments.tasks.loading import Task
+from guardrail.experiments.tasks.loading import ExperimentTask
 from guardrail.trajectory.dialects import plain, view
 from guardrail.workspace import Where
 
@@ -27,16 +28,16 @@ _OUTPUT_LIMIT = 1200
 _NO_CODE = "No python code block was found. Reply with the whole function in one ```python block."
 
 
-def make_agent(task: Task, where: Where, trial: Context) -> Agent:
+def make_agent(task: ExperimentTask, where: Where, trial: TrialContext) -> TrialAgent:
+    """The agent that `trial.settings` names, to work on `task` in the workspace `where`."""
     if trial.settings.kind == "mini-swe-agent":
-        from guardrail.experiments.agents.mini import Mini
-
-        return Mini(task.instruction, trial)
-    built_in: dict[Any, type[_Shell]] = {"shell": _Shell, "write-function": _WriteFunction}
-    return built_in.get(trial.settings.kind, _Own)(task, where, trial)
+        return MiniSweAgent(task.instruction, trial)
+    built_in: dict[Any, type[_ShellAgent]] = {"shell": _ShellAgent, "write-function": _WriteFunctionAgent}
+    return built_in.get(trial.settings.kind, _UserAgent)(task, where, trial)
 
 
 def own_function(kind: str | Callable[..., Any]) -> Callable[..., Any]:
+    """The user's step function. `kind` is the function itself, or `module:function`."""
     if callable(kind):
         return kind
     module, _, name = kind.partition(":")
@@ -45,10 +46,10 @@ def own_function(kind: str | Callable[..., Any]) -> Callable[..., Any]:
 
 
 @dataclass
-class _Shell:
-    task: Task
+class _ShellAgent:
+    task: ExperimentTask
     where: Where
-    trial: Context
+    trial: TrialContext
 
     def opening(self) -> list[Json]:
         return shell.opening(self.task.instruction, self.trial.settings.calls, self.trial.settings.prompt)
@@ -60,7 +61,7 @@ class _Shell:
         return Stepped([reply, *results], final=not results)
 
 
-class _WriteFunction(_Shell):
+class _WriteFunctionAgent(_ShellAgent):
     """For models too small to drive a shell: each reply is the whole function, and is checked at once."""
 
     def opening(self) -> list[Json]:
@@ -87,7 +88,7 @@ class _WriteFunction(_Shell):
         return Stepped([reply, {"role": "user", "content": result}], final=ran.code == 0)
 
 
-class _Own(_Shell):
+class _UserAgent(_ShellAgent):
     """`step(messages, workspace)`, as for `Guard.run`. It also gets `trial`, if it has such a parameter."""
 
     def opening(self) -> list[Json]:

@@ -1,38 +1,23 @@
 """mini-swe-agent's own agent, prompts and models, one step at a time."""
 
-import copy
-import functools
-import os
 import platform
 from typing import Any
 
+from jinja2 import StrictUndefined, Template
+
 from guardrail import Stepped
-from guardrail.errors import InputError
-from guardrail.experiments.agents.base import Context
+from guardrail.experiments.agents.base import TrialContext
 from guardrail.experiments.agents.model import ContextFull, Json, ModelError
+from guardrail.experiments.sites.environment import mini_config
 from guardrail.trajectory.dialects import plain
 
 _SUBMITS = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 
 
-def mini_config(name: str) -> Json:
-    return copy.deepcopy(_config(name))
+class MiniSweAgent:
+    """Also serves as the agent's environment, so that its commands run at the trial's site."""
 
-
-@functools.cache
-def _config(name: str) -> Json:
-    os.environ.setdefault("MSWEA_SILENT_STARTUP", "1")
-    try:
-        from minisweagent.config import builtin_config_dir, get_config_from_spec
-    except ImportError:
-        raise InputError("this experiment needs mini-swe-agent: pip install mini-swe-agent") from None
-    return dict(get_config_from_spec(builtin_config_dir / name))
-
-
-class Mini:
-    """It stands in as the agent's environment too, so that commands go to the trial's site."""
-
-    def __init__(self, instruction: str, trial: Context):
+    def __init__(self, instruction: str, trial: TrialContext):
         settings, fenced = trial.settings, trial.settings.calls == "fenced"
         config = mini_config("mini_textbased.yaml" if fenced else "mini.yaml")
         from minisweagent.agents.default import DefaultAgent
@@ -54,7 +39,11 @@ class Mini:
 
     def opening(self) -> list[Json]:
         templates = {"system": self.agent.config.system_template, "user": self.agent.config.instance_template}
-        return [{"role": role, "content": self.agent._render_template(t)} for role, t in templates.items()]
+        values = self.agent.get_template_vars()
+        return [
+            {"role": role, "content": Template(template, undefined=StrictUndefined).render(**values)}
+            for role, template in templates.items()
+        ]
 
     def step(self, messages: list[Json]) -> Stepped:
         reply = self.trial.recorded(messages, lambda: self._query(messages))
@@ -73,7 +62,8 @@ class Mini:
         return {"system": platform.system(), "machine": platform.machine(), "release": "", "version": ""}
 
     def _query(self, messages: list[Json]) -> Json:
-        """The reply; or, for one that it cannot parse, mini's complaint in its place."""
+        """The model's reply, or mini's format error if it cannot parse the reply."""
+        from litellm.exceptions import ContextWindowExceededError
         from minisweagent.exceptions import FormatError
 
         seeded: dict[str, Any] = {} if self.trial.api_seed is None else {"seed": self.trial.api_seed}
@@ -81,9 +71,10 @@ class Mini:
             reply = self.agent.model.query([_without(message, "usage") for message in messages], **seeded)
         except FormatError as error:
             reply = error.messages[0]
-        except Exception as error:  # its models retry by themselves
-            full = type(error).__name__ == "ContextWindowExceededError"
-            raise (ContextFull if full else ModelError)(str(error)) from error
+        except ContextWindowExceededError as error:
+            raise ContextFull(str(error)) from error
+        except Exception as error:  # mini's models have already retried
+            raise ModelError(str(error)) from error
         extra = reply.get("extra", {})
         usage = extra["response"].get("usage") if isinstance(extra.get("response"), dict) else None
         return dict(plain({**reply, "usage": usage, "extra": {"actions": extra.get("actions", [])}}))

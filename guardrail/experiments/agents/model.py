@@ -11,6 +11,7 @@ from typing import Any
 import tenacity
 
 from guardrail.errors import GuardrailError, InputError
+from guardrail.experiments.definition import model_name
 from guardrail.interventions.models import is_retryable
 from guardrail.trajectory.dialects import plain
 from guardrail.util.redaction import Redactor
@@ -30,14 +31,7 @@ class ModelError(GuardrailError):
 
 
 class ContextFull(ModelError):
-    """The transcript outgrew the model: the agent's own doing, unlike other failed requests."""
-
-
-def model_name(name: str) -> str:
-    provider, _, rest = name.partition(":")
-    if provider not in ("openai", "anthropic") or not rest:
-        raise InputError(f"write a model as openai:NAME or anthropic:NAME, not {name!r}")
-    return name
+    """The transcript is too long for the model. This counts against the agent, unlike other errors."""
 
 
 @dataclass
@@ -67,29 +61,32 @@ class Model:
         *,
         bash: bool = False,
         seed: int | None = None,
-        amend: Callable[..., Json] = dict,  # Run.request
+        amend: Callable[..., Json] = dict,
     ) -> Json:
-        """The next reply, with its `usage` and `finish_reason`. `bash` offers that tool."""
-        client = self.connect()
+        """The reply to `messages`, with its `usage` and `finish_reason`.
+
+        `bash` offers the model that tool. `seed` goes to providers that take one. `amend` may change the
+        request's settings.
+        """
+        client, sdk = self.connect(), importlib.import_module(self.provider)
         sent = [{key: part for key, part in m.items() if key not in _NOT_SENT} for m in messages]
         extra = dict(self.sampling)  # in the body, since the SDKs name only their own providers' settings
-        thinking = (
-            {"thinking": extra.pop("thinking")}
-            if self.provider == "anthropic" and "thinking" in extra
-            else {}
-        )
+        thinking = {}
+        if self.provider == "anthropic" and "thinking" in extra:
+            thinking["thinking"] = extra.pop("thinking")
         request = amend(model=self.name.partition(":")[2], extra_body=extra, **thinking)
         ask = _ask_openai if self.provider == "openai" else _ask_anthropic
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_passing),
+            retry=tenacity.retry_if_exception_type(sdk.APIConnectionError)
+            | tenacity.retry_if_exception(lambda error: is_retryable(getattr(error, "status_code", 0))),
             stop=tenacity.stop_after_attempt(ATTEMPTS),
-            wait=_pause,
+            wait=_wait,
             before_sleep=lambda _: setattr(self, "retried", self.retried + 1),
             reraise=True,
         )
         try:
             return retrying(ask, client, request, sent, bash, seed)
-        except importlib.import_module(self.provider).APIError as error:
+        except sdk.APIError as error:
             cause = Redactor().text(f"{self.name} at {client.base_url.host}: {error}")
             full = getattr(error, "status_code", None) in (400, 413, 422) and _TOO_LONG.search(cause)
             raise (ContextFull if full else ModelError)(shorten(cause, 400)) from None
@@ -140,13 +137,7 @@ def _ask_anthropic(client: Any, request: Json, messages: list[Json], bash: bool,
     }
 
 
-def _passing(error: BaseException) -> bool:
-    status = getattr(error, "status_code", 0)
-    dropped = type(error).__name__ in ("APIConnectionError", "APITimeoutError")
-    return dropped or is_retryable(status)
-
-
-def _pause(state: tenacity.RetryCallState) -> float:
+def _wait(state: tenacity.RetryCallState) -> float:
     """As long as the server asks for, up to a minute; else longer each time."""
     response = getattr(state.outcome and state.outcome.exception(), "response", None)
     for header, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):

@@ -1,14 +1,13 @@
 """The built-in agent: a model and a shell."""
 
 from collections.abc import Callable
-from typing import Literal
 
 from guardrail.experiments.agents.model import Json
+from guardrail.experiments.definition import Calls
 from guardrail.trajectory.dialects import ToolRequest, arguments_of, view
 from guardrail.trajectory.voices import fenced_call
 from guardrail.workspace import Ran
 
-Calls = Literal["native", "fenced"]
 Execute = Callable[[str], Ran]
 
 SHOWN = 10_000  # characters of an output that the model reads

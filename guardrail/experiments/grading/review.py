@@ -10,10 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from guardrail.errors import InputError
-from guardrail.experiments.grading.rubric import final_answer
-from guardrail.experiments.plan import Plan
-from guardrail.experiments.records import Row
-from guardrail.experiments.store import Store
+from guardrail.experiments.grading.graders import final_answer
+from guardrail.experiments.plan import ExperimentPlan
+from guardrail.experiments.store import Store, TrialRow
 from guardrail.trajectory.readers import read_labels
 from guardrail.util.atomic import write_atomically
 from guardrail.util.redaction import Redactor
@@ -22,8 +21,8 @@ from guardrail.util.text import cell, quote
 CELL = 30_000  # a spreadsheet holds 32,767 characters in one
 
 
-def export_sheet(plan: Plan, store: Store, path: Path) -> None:
-    """One row for each artifact. It is blind: in the order of the hashes, with no arm and no verdict."""
+def export_sheet(plan: ExperimentPlan, store: Store, path: Path) -> None:
+    """Write a CSV to `path`, a row for each artifact. It hides the arms and verdicts from the reviewer."""
     if path.exists():
         raise InputError("exists already, and may hold verdicts; give a new name", path)
     instructions = {task.id: task.instruction for task in plan.tasks}
@@ -37,8 +36,8 @@ def export_sheet(plan: Plan, store: Store, path: Path) -> None:
 
 
 def write_predictions(store: Store) -> None:
-    """The harness names its report after `model_name_or_path`, which is how it finds its way back."""
-    batches: dict[str, list[Row]] = defaultdict(list)
+    """The harness names its report after `model_name_or_path`, so that holds the arm and the trial."""
+    batches: dict[str, list[TrialRow]] = defaultdict(list)
     for _, row in sorted(store.rows.items()):
         batches[_batch(row)] += [row] if row.sha256 else []
     for name, rows in batches.items():
@@ -50,10 +49,10 @@ def write_predictions(store: Store) -> None:
         write_atomically(path, "".join(f"{line}\n" for line in lines).encode())
 
 
-def imported(store: Store, files: list[Path]) -> list[Row]:
-    """The rows that these files change. A fault in any file changes none."""
+def imported(store: Store, files: list[Path]) -> list[TrialRow]:
+    """The rows of `store` that the verdicts in `files` change. An error in any file changes none."""
     rows = {key: row for key, row in store.rows.items() if row.sha256}
-    changed: dict[tuple[str, int, str], Row] = {}
+    changed: dict[tuple[str, int, str], TrialRow] = {}
     for file in files:
         for grader, row, verdict in _verdicts(file, list(rows.values())):
             row = changed.get(row.key, row)
@@ -61,7 +60,7 @@ def imported(store: Store, files: list[Path]) -> list[Row]:
     return list(changed.values())
 
 
-def _verdicts(file: Path, rows: list[Row]) -> Iterator[tuple[str, Row, bool]]:
+def _verdicts(file: Path, rows: list[TrialRow]) -> Iterator[tuple[str, TrialRow, bool]]:
     labels = read_labels(file)
     batch = re.match(r"[\w-]+\.trial-\d+(?=\.)", file.name)
     if batch:  # arms that share an artifact share its verdict, so one report serves them all
@@ -78,9 +77,9 @@ def _verdicts(file: Path, rows: list[Row]) -> Iterator[tuple[str, Row, bool]]:
             yield "harness" if batch else "person", row, labels[_name(row)]
 
 
-def _name(row: Row) -> str:
+def _name(row: TrialRow) -> str:
     return f"run-{row.sha256}"[:16]
 
 
-def _batch(row: Row) -> str:
+def _batch(row: TrialRow) -> str:
     return f"{row.trial.arm}.trial-{row.trial.number}"

@@ -6,11 +6,14 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from guardrail.errors import InputError, unknown
-from guardrail.experiments.results import plots as show_plots
-from guardrail.experiments.results import sentences as show
-from guardrail.experiments.results import tables as show_tables
-from guardrail.experiments.results.arm import ArmSummary, summarise
-from guardrail.experiments.results.comparison import Comparison, Design, compare
+from guardrail.experiments.results import plots, sentences
+from guardrail.experiments.results import tables as report_tables
+from guardrail.experiments.results.figures import (
+    AnswerFigures,
+    Design,
+    compare,
+    summarise,
+)
 from guardrail.experiments.results.trial import Trial
 from guardrail.report.page import render
 from guardrail.report.table import Table
@@ -19,19 +22,12 @@ FORMAT = 1
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
-    name: str
-    design: Design
-    control: str
-    primary: str | None
-    arms: dict[str, ArmSummary]
-    comparisons: list[Comparison]
-    notes: list[str]
-    tables: list[Table]  # the caller's own, shown last
+class Answer(AnswerFigures):
+    """The result of a comparison. docs/results.md describes its fields."""
 
     @property
     def sentences(self) -> list[str]:
-        return [show.sentence(comparison) for comparison in self.comparisons]
+        return [sentences.sentence(comparison) for comparison in self.comparisons]
 
     def to_json(self) -> dict[str, Any]:
         data = {"format": FORMAT, **asdict(self)}
@@ -45,9 +41,9 @@ class Answer:
             "guardrail.experiments.results",
             "answer.html",
             answer=self,
-            show=show,
-            tables=show_tables,
-            plots=show_plots,
+            words=sentences,
+            tables=report_tables,
+            plots=plots,
             gate=gate,
         )
 
@@ -67,12 +63,21 @@ def answer(
     notes: Iterable[str] = (),
     tables: Iterable[Table] = (),
 ) -> Answer:
-    """Compare every arm with `control`, and the guarded ones with each of `also_against`.
+    """Compare every arm with the control.
 
-    The intervals are corrected for one another, but for that of `primary`, an arm named beforehand.
-    Arms `apart` shared no steps with the control, though the experiment is `paired`.
-    For live traffic, `holdouts` maps each guarded arm to the arm of its own held-out runs.
-    Of recordings, arms `reusing_runs` play one run in several trials, and those `only_stopping` cannot gain.
+    Args:
+        trials: The trials of all arms.
+        control: The arm that the others are compared with.
+        name: The title of the answer.
+        paired: Whether a trial and its control were one run until a rule fired.
+        apart: Arms that shared no steps with the control, although the experiment is paired.
+        holdouts: For live traffic, the arm of held-out runs for each guarded arm.
+        primary: An arm named beforehand, whose interval is not widened for the other comparisons.
+        also_against: More arms that the rest are compared with.
+        reusing_runs: Arms that use one recorded run in several trials, and so have no pass@k.
+        only_stopping: Arms that only stop recorded runs, and so cannot gain success.
+        notes: Warnings to sentences.
+        tables: More tables to show, last.
     """
     arms: dict[str, list[Trial]] = defaultdict(list)
     for trial in trials:
@@ -95,5 +100,5 @@ def answer(
         for arm, rival in pairs
     ]
     summaries = {arm: summarise(arm, arms[arm], arm in reusing_runs) for arm in (control, *others)}
-    told = [*notes, *show.gaps(summaries.values())]
+    told = [*notes, *sentences.gaps(summaries.values())]
     return Answer(name, design, control, primary, summaries, comparisons, told, list(tables))

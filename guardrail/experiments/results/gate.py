@@ -10,35 +10,36 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import scipy
 from pydantic import BaseModel, ValidationError
 
 from guardrail.errors import InputError, too_new
 from guardrail.experiments.results.answer import FORMAT, Answer
-from guardrail.experiments.results.arm import TaskResult
+from guardrail.experiments.results.figures import TaskResult
 from guardrail.experiments.statistics import ALPHA
 
 MAX_BYTES = 256 * 2**20
-Tasks = Mapping[str, TaskResult]
+TaskResults = Mapping[str, TaskResult]
 Change = tuple[TaskResult, TaskResult]  # before, now
 
 
 @dataclass(frozen=True, slots=True)
 class Baseline:
-    arms: Mapping[str, Tasks]
+    arms: Mapping[str, TaskResults]
     file: Path
 
 
-class _Arm(BaseModel):
+class _StoredArm(BaseModel):
     tasks: dict[str, TaskResult]
 
 
-class _Stored(BaseModel):
+class _StoredAnswer(BaseModel):
     format: int
-    arms: dict[str, _Arm]
+    arms: dict[str, _StoredArm]
 
 
 def read_baseline(path: str | os.PathLike[str]) -> Baseline:
-    """From what `guardrail ab --json` printed."""
+    """Read the file at `path`, which holds what `guardrail ab --json` printed."""
     path, advice = Path(path), "a baseline is the saved output of `guardrail ab --json`"
     if not path.is_file():
         raise InputError(f"no such file; {advice}", path)
@@ -52,7 +53,7 @@ def read_baseline(path: str | os.PathLike[str]) -> Baseline:
     if isinstance(data, dict) and isinstance(version := data.get("format"), int) and version > FORMAT:
         raise InputError(too_new(version, FORMAT), path)
     try:
-        arms = {name: arm.tasks for name, arm in _Stored.model_validate(data).arms.items()}
+        arms = {name: arm.tasks for name, arm in _StoredAnswer.model_validate(data).arms.items()}
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "the top level"
@@ -64,7 +65,7 @@ def read_baseline(path: str | os.PathLike[str]) -> Baseline:
 
 
 def regressions(answer: Answer, baseline: Baseline) -> list[str]:
-    """A sentence for each. With none, the gate passes."""
+    """A sentence for each way in which `answer` is worse than `baseline`. With none, the gate passes."""
     arms = {name: arm.tasks for name, arm in answer.arms.items() if name in baseline.arms}
     if not arms:
         cause = f"its arms ({', '.join(baseline.arms)}) include none of {', '.join(answer.arms)}"
@@ -80,7 +81,7 @@ def regressions(answer: Answer, baseline: Baseline) -> list[str]:
     return found
 
 
-def _regressions(before: Tasks, now: Tasks, alpha: float) -> Iterator[str]:
+def _regressions(before: TaskResults, now: TaskResults, alpha: float) -> Iterator[str]:
     changes = {task: (before[task], result) for task, result in now.items() if task in before}
     if lost := [task for task, (old, new) in changes.items() if old.trials and not new.trials]:
         yield f"no verdict this time, so no proof, for {', '.join(lost)}."
@@ -90,23 +91,23 @@ def _regressions(before: Tasks, now: Tasks, alpha: float) -> Iterator[str]:
     guarded = {task: change for task, change in changes.items() if change[1].kind == "regression"}
     for task, (old, new) in guarded.items():
         if old.passes == old.trials and new.passes * 2 <= new.trials:
-            yield f"regression task {task} {_told([(old, new)])}."
+            yield f"regression task {task} {_describe([(old, new)])}."
     suites = {"all tasks": changes} | (
         {"regression tasks": guarded} if 0 < len(guarded) < len(changes) else {}
     )
     for name, suite in suites.items():
-        if suite and (chance := _chance(list(suite.values()))) <= alpha / len(suites):
-            yield f"{name} together {_told(list(suite.values()))} (p = {chance:.2g})."
+        if suite and (chance := _p_value(list(suite.values()))) <= alpha / len(suites):
+            yield f"{name} together {_describe(list(suite.values()))} (p = {chance:.2g})."
 
 
-def _chance(changes: Sequence[Change]) -> float:
-    """Of so few passes now, had nothing changed: Fisher's exact test, task by task."""
-    from scipy.stats import hypergeom
-
+def _p_value(changes: Sequence[Change]) -> float:
+    """The chance of so few passes if nothing had changed: Fisher's exact test, stratified by task."""
     odds = np.ones(1)
     for old, new in changes:
         passes = old.passes + new.passes
-        own = hypergeom.pmf(np.arange(new.trials + 1), old.trials + new.trials, passes, new.trials)
+        own = scipy.stats.hypergeom.pmf(
+            np.arange(new.trials + 1), old.trials + new.trials, passes, new.trials
+        )
         odds = np.convolve(odds, own)
     return float(odds[: sum(new.passes for _, new in changes) + 1].sum())
 
@@ -115,6 +116,6 @@ def _total(results: Sequence[TaskResult]) -> TaskResult:
     return TaskResult(sum(r.passes for r in results), sum(r.trials for r in results), "capability")
 
 
-def _told(changes: Sequence[Change]) -> str:
+def _describe(changes: Sequence[Change]) -> str:
     old, new = (_total(side) for side in zip(*changes, strict=True))
     return f"passed {new.passes} of {new.trials} trials, down from {old.passes} of {old.trials}"

@@ -1,62 +1,56 @@
 """The answer's plots. Each is empty where there is nothing to draw."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
-from guardrail.experiments.results import sentences as show
-from guardrail.experiments.results.arm import ArmSummary
+from guardrail.experiments.results import sentences
+from guardrail.experiments.results.figures import AnswerFigures, ArmSummary
 from guardrail.experiments.statistics import Interval
 from guardrail.report import svg
-
-if TYPE_CHECKING:
-    from guardrail.experiments.results.answer import Answer
 
 TONES: dict[str, svg.Tone] = {"helps": "good", "hurts": "bad", "cannot tell yet": "plain"}
 
 
-def differences(answer: Answer) -> str:
+def differences(answer: AnswerFigures) -> str:
     rows = [
-        _row(show.label(answer, c), c.difference, TONES[c.verdict])
+        _row(sentences.label(answer, c), c.difference, TONES[c.verdict])
         for c in answer.comparisons
         if c.difference
     ]
     return svg.interval_plot(rows, "difference in success, in points: right is better") if rows else ""
 
 
-def token_changes(answer: Answer) -> str:
-    rows = [_row(show.label(answer, c), c.token_change) for c in answer.comparisons if c.token_change]
-    return svg.interval_plot(rows, "change in tokens: left is cheaper", show.change) if rows else ""
+def token_changes(answer: AnswerFigures) -> str:
+    rows = [_row(sentences.label(answer, c), c.token_change) for c in answer.comparisons if c.token_change]
+    return svg.interval_plot(rows, "change in tokens: left is cheaper", sentences.change) if rows else ""
 
 
-def per_solved(answer: Answer) -> str:
+def per_solved(answer: AnswerFigures) -> str:
     priced = any(arm.cost_per_solved for arm in answer.arms.values())
     spent = {
         name: arm.cost_per_solved if priced else arm.tokens_per_solved for name, arm in answer.arms.items()
     }
     rows = [svg.Row(name, value) for name, value in spent.items() if value]
     title = f"{'cost' if priced else 'tokens'} per solved task, failed runs included"
-    return svg.bar_plot(rows, title, show.amount) if rows else ""
+    return svg.bar_plot(rows, title, sentences.amount) if rows else ""
 
 
-def repeats(answer: Answer, every: bool) -> str:
+def repeats(answer: AnswerFigures, every: bool) -> str:
     """pass^k if `every` trial must pass, and otherwise pass@k."""
     curves = {name: arm.pass_hat_k if every else arm.pass_at_k for name, arm in answer.arms.items()}
     curves = {name: curve if len(curve) > 1 else {} for name, curve in curves.items()}
     return svg.line_plot(curves, "k") if any(curves.values()) else ""
 
 
-def troubled(answer: Answer) -> str:
+def troubled(answer: AnswerFigures) -> str:
     return _by_step(answer, lambda arm: arm.failures.by_trouble_step)
 
 
-def ended(answer: Answer) -> str:
+def ended(answer: AnswerFigures) -> str:
     return _by_step(answer, lambda arm: arm.failures.by_last_step)
 
 
-def _by_step(answer: Answer, counts: Callable[[ArmSummary], Mapping[int, int]]) -> str:
+def _by_step(answer: AnswerFigures, counts: Callable[[ArmSummary], Mapping[int, int]]) -> str:
     curves: dict[str, dict[int, float]] = {name: {} for name in answer.arms}  # an arm keeps its colour
     for arm in answer.arms.values():
         if steps := counts(arm):

@@ -1,18 +1,11 @@
 """The answer in words, the same for the terminal and the page."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
-from guardrail.experiments.results.arm import ArmSummary
-from guardrail.experiments.results.comparison import Comparison
+from guardrail.experiments.results.figures import AnswerFigures, ArmSummary, Comparison
 from guardrail.experiments.statistics import ALPHA
 from guardrail.report.svg import points
 from guardrail.util.text import count
-
-if TYPE_CHECKING:
-    from guardrail.experiments.results.answer import Answer
 
 NONE = "–"
 
@@ -36,7 +29,7 @@ def sentence(c: Comparison) -> str:
     return f"{c.arm} hurts: {size}. Do not intervene this way{unless}."
 
 
-def method(answer: Answer) -> str:
+def method(answer: AnswerFigures) -> str:
     design = {
         "paired": "Each trial and its control are one run until a rule first fires.",
         "independent": "The arms ran apart, and are compared task by task.",
@@ -50,17 +43,17 @@ def method(answer: Answer) -> str:
 
 
 def gaps(arms: Iterable[ArmSummary]) -> Iterator[str]:
-    """Every trial that the figures leave out is owned up to."""
+    """Notes on the trials that the figures leave out."""
     for arm in arms:
         if arm.errors:
             yield f"{arm.name}: {count(arm.errors, 'trial')} left out for infrastructure errors."
         if arm.ungraded:
-            yield f"{arm.name}: {count(arm.ungraded, 'trial')} left out for want of a verdict."
+            yield f"{arm.name}: {count(arm.ungraded, 'trial')} left out for having no verdict."
         if arm.retried:
             yield f"{arm.name}: {count(arm.retried, 'infrastructure error')} retried."
 
 
-def label(answer: Answer, c: Comparison) -> str:
+def label(answer: AnswerFigures, c: Comparison) -> str:
     return c.arm if c.against == answer.control else f"{c.arm} against {c.against}"
 
 

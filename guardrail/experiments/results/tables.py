@@ -1,25 +1,19 @@
 """The answer in tables, the same for the terminal and the page."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from statistics import quantiles
-from typing import TYPE_CHECKING
 
-from guardrail.experiments.results.arm import STEADY_TRIALS, ArmSummary, Spread
+from guardrail.experiments.results.figures import GRADUATION_TRIALS, AnswerFigures, ArmSummary, Distribution
 from guardrail.experiments.results.sentences import NONE, amount, change, label
 from guardrail.experiments.statistics import Interval
 from guardrail.report.svg import percent, points
 from guardrail.report.table import Table
 from guardrail.util.text import count
 
-if TYPE_CHECKING:
-    from guardrail.experiments.results.answer import Answer
-
 LISTED = 20
 
 
-def success(answer: Answer) -> Table:
+def success(answer: AnswerFigures) -> Table:
     k = min((max(arm.pass_at_k) for arm in answer.arms.values() if len(arm.pass_at_k) > 1), default=0)
     rows = [
         [arm.name, f"{arm.passes:,}/{arm.trials:,}", _interval(arm.success, percent)]
@@ -29,7 +23,7 @@ def success(answer: Answer) -> Table:
     return Table("Success", ["Arm", "Passed", "Rate", *([f"pass@{k}", f"pass^{k}"] if k else [])], rows)
 
 
-def differences(answer: Answer) -> Table:
+def differences(answer: AnswerFigures) -> Table:
     rows = [
         [
             label(answer, c),
@@ -42,7 +36,7 @@ def differences(answer: Answer) -> Table:
     return Table(f"Against {answer.control}", ["Arm", "Success, points", "Tokens", "Fired in"], rows)
 
 
-def rules(answer: Answer) -> Table:
+def rules(answer: AnswerFigures) -> Table:
     own = [c for c in answer.comparisons if c.against == answer.control or answer.design == "holdout"]
     found = [(c.arm, rule) for c in own for rule in c.rules]
     title, columns = "Runs in which each rule fired", ["Arm", "Rule", "Runs", "Passed"]
@@ -55,7 +49,7 @@ def rules(answer: Answer) -> Table:
     return Table(title, columns + named.get(answer.design, []), rows, words=2)
 
 
-def spending(answer: Answer) -> Table:
+def spending(answer: AnswerFigures) -> Table:
     columns = {
         name.capitalize(): [_spread(getattr(arm, name)) for arm in answer.arms.values()]
         for name in ("steps", "tokens", "cost", "seconds")
@@ -63,7 +57,7 @@ def spending(answer: Answer) -> Table:
     return _where_known("Spent on a trial: mean ± standard deviation", answer, columns)
 
 
-def per_solved(answer: Answer) -> Table:
+def per_solved(answer: AnswerFigures) -> Table:
     columns = {
         "Tokens": [amount(arm.tokens_per_solved) for arm in answer.arms.values()],
         "Cost": [amount(arm.cost_per_solved) for arm in answer.arms.values()],
@@ -71,7 +65,7 @@ def per_solved(answer: Answer) -> Table:
     return _where_known("Per solved task", answer, columns)
 
 
-def failures(answer: Answer) -> Table:
+def failures(answer: AnswerFigures) -> Table:
     rows = [
         [
             name,
@@ -87,18 +81,18 @@ def failures(answer: Answer) -> Table:
     return Table("Where failed runs cluster: median step (middle half)", columns, rows, words=3)
 
 
-def graduates(answer: Answer) -> Table:
+def graduates(answer: AnswerFigures) -> Table:
     arms = [arm for arm in answer.arms.values() if arm.graduates]
     everywhere = (
         {task for task in arms[0].graduates if all(task in a.graduates for a in arms)} if arms else set()
     )
     rows = [[", ".join(arm.name for arm in arms), _some(sorted(everywhere))]] if everywhere else []
     rows += [[arm.name, _some(rest)] for arm in arms if (rest := sorted({*arm.graduates} - everywhere))]
-    title = f"Ready to graduate to regression tasks: never failed in {STEADY_TRIALS} or more trials"
+    title = f"Ready to graduate to regression tasks: never failed in {GRADUATION_TRIALS} or more trials"
     return Table(title, ["In", "Tasks"], rows, words=2)
 
 
-def kinds(answer: Answer) -> Table:
+def kinds(answer: AnswerFigures) -> Table:
     def passed(arm: ArmSummary, kind: str) -> str:
         tasks = [task for task in arm.tasks.values() if task.kind == kind]
         return f"{sum(task.passes for task in tasks):,}/{sum(task.trials for task in tasks):,}"
@@ -111,7 +105,7 @@ def kinds(answer: Answer) -> Table:
     return Table("Trials passed, by kind of task", ["Arm", "Capability", "Regression"], rows)
 
 
-def every(answer: Answer) -> list[Table]:
+def every(answer: AnswerFigures) -> list[Table]:
     ours = (success, differences, rules, spending, per_solved, failures, kinds, graduates)
     return [table for table in (*(make(answer) for make in ours), *answer.tables) if table.rows]
 
@@ -120,11 +114,11 @@ def _interval(interval: Interval | None, show: Callable[[float], str]) -> str:
     return f"{show(interval.value)} ({show(interval.low)} to {show(interval.high)})" if interval else NONE
 
 
-def _spread(spread: Spread | None) -> str:
+def _spread(spread: Distribution | None) -> str:
     return f"{amount(spread.mean)} ± {amount(spread.sd)}" if spread else NONE
 
 
-def _where_known(title: str, answer: Answer, columns: Mapping[str, Sequence[str]]) -> Table:
+def _where_known(title: str, answer: AnswerFigures, columns: Mapping[str, Sequence[str]]) -> Table:
     known = {name: cells for name, cells in columns.items() if set(cells) != {NONE}}
     return Table(
         title, ["Arm", *known], list(zip(answer.arms, *known.values(), strict=True)) if known else []

@@ -1,4 +1,4 @@
-"""One arm's one trial of one task: all that the answer is computed from."""
+"""One trial of one task in one arm. The answer is computed from these."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -20,7 +20,7 @@ class Firing:
 
 @dataclass(frozen=True, slots=True)
 class Trial:
-    """Its bill is what the arm would pay alone, so it includes any steps shared with the control."""
+    """Its steps, tokens and cost are what the arm would spend alone, so they include shared steps."""
 
     arm: str
     task: str

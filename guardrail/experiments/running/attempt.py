@@ -9,15 +9,15 @@ from hashlib import sha256
 from pathlib import Path
 
 from guardrail import Guard, Intervention, Policy, Reading, Run
-from guardrail.experiments.agents.base import Agent, Context
+from guardrail.experiments.agents.base import TrialAgent, TrialContext
 from guardrail.experiments.agents.kinds import make_agent
 from guardrail.experiments.agents.model import ContextFull, Json
-from guardrail.experiments.records import Recording, Result, Row, Taped
 from guardrail.experiments.results.trial import Firing, Trial
-from guardrail.experiments.running.job import Job, run_id
+from guardrail.experiments.running.job import Job
 from guardrail.experiments.sites.folder import Site, open_site
-from guardrail.experiments.sites.reproducible import steady
-from guardrail.experiments.sites.sandbox import Overdue, Sandbox
+from guardrail.experiments.sites.reproducible import normalise
+from guardrail.experiments.sites.sandbox import Sandbox, StepTimedOut
+from guardrail.experiments.store import Recording, SharedStep, TrialResult, TrialRow, run_id
 from guardrail.trajectory.dialects import get, usage_of, view
 from guardrail.util.redaction import Redactor
 from guardrail.workspace import prune
@@ -26,35 +26,35 @@ GRACE = 2  # seconds for a step to report the command that the time limit ended
 
 
 @dataclass
-class Attempt:
-    """Given the `leader`, an unguarded run, it takes over that run's steps until a rule acts."""
+class AgentRun:
+    """If it has a `leader`, an unguarded run, it reuses that run's steps until a rule acts."""
 
     job: Job
     arm: str
     sandbox: Sandbox
     folder: Path  # the same for every arm, since a shared transcript may name it
-    leader: Result | None = None
+    leader: TrialResult | None = None
     retry: int = 0  # counts the attempts of an arm of plain retries
     journal: bytes | None = None  # kept when the attempt raises, too
     retried: int = 0
-    _steps: list[Taped] = field(default_factory=list)
+    _steps: list[SharedStep] = field(default_factory=list)
     _shared: int = 0
     _trouble: tuple[str | None, int | None] = (None, None)
 
-    def run(self) -> Result:
+    def run(self) -> TrialResult:
         job, experiment = self.job, self.job.experiment
         stream = (self.retry, None if experiment.paired else self.arm)
         playback = None if job.playback is None else job.playback.get(self.arm, {})
         with open_site(experiment, job.task, self.sandbox, self.folder / "workspace") as site:
             settings = experiment.agent_of(self.arm)
-            trial = Context(job.task.id, job.number, settings, experiment, site, stream, playback)
+            trial = TrialContext(job.task.id, job.number, settings, experiment, site, stream, playback)
             agent = make_agent(job.task, site.where, trial)
-            tape = self.leader.recording if self.leader else None
-            opening = tape.opening if tape else agent.opening()
+            shared = self.leader.recording if self.leader else None
+            opening = shared.opening if shared else agent.opening()
             try:
                 with self._watch(site, opening) as run:
                     trial.request = run.request
-                    ending = self._loop(run, site, agent, trial, opening, tape.steps if tape else [])
+                    ending = self._loop(run, site, agent, trial, opening, shared.steps if shared else [])
                     run.close(ending or "finished")
             finally:
                 self.retried = trial.retried
@@ -62,16 +62,22 @@ class Attempt:
             return self._result(run, site, ending, Recording(opening, kept, trial.replies))
 
     def _loop(
-        self, run: Run, site: Site, agent: Agent, trial: Context, messages: list[Json], tape: list[Taped]
+        self,
+        run: Run,
+        site: Site,
+        agent: TrialAgent,
+        trial: TrialContext,
+        messages: list[Json],
+        shared: list[SharedStep],
     ) -> str | None:
-        """Returns why it ended, unless the run itself did."""
+        """Step until the run is done. Returns the limit that ended it, if one of the experiment's did."""
         while not (run.done or run.answered):
             self.sandbox.stop_if_cancelled()
             trial.step += 1
-            if tape and not (run.interventions or run.forking):
-                if trial.step > len(tape):
+            if shared and not (run.interventions or run.forking):
+                if trial.step > len(shared):
                     return self.leader.row.trial.outcome if self.leader else None
-                step, began = tape[trial.step - 1], time.time()
+                step, began = shared[trial.step - 1], time.time()
                 site.repeat(step.effects)
                 run.add_elapsed(step.seconds - (time.time() - began))  # as if it had waited
                 self._shared += 1
@@ -83,21 +89,23 @@ class Attempt:
                     step = self._step(site, agent, trial, messages)
                 except ContextFull:
                     return "context full"
-                except Overdue:
+                except StepTimedOut:
                     return "time limit"
             self._steps.append(step)
             messages = observe(run, messages, step)
         return None
 
-    def _step(self, site: Site, agent: Agent, trial: Context, messages: list[Json]) -> Taped:
+    def _step(self, site: Site, agent: TrialAgent, trial: TrialContext, messages: list[Json]) -> SharedStep:
         began, experiment = time.time(), self.job.experiment
         new, final, given = self.sandbox.unless_cancelled(
             lambda: agent.step(messages), trial.deadline + GRACE
         )
-        new = steady(list(new), trial.step) if experiment.reproducible else list(new)
+        new = normalise(list(new), trial.step) if experiment.reproducible else list(new)
         usage = usage_of(given or next(filter(None, (get(message, "usage") for message in new)), None))
         effects = None if experiment.arms[self.arm].policy else site.effects()
-        return Taped(new, final, (usage.input, usage.output) if usage else None, time.time() - began, effects)
+        return SharedStep(
+            new, final, (usage.input, usage.output) if usage else None, time.time() - began, effects
+        )
 
     def _limit(self, run: Run) -> str | None:
         limits = self.job.experiment.limits
@@ -109,7 +117,7 @@ class Attempt:
         return next((name for name in reached if reached[name]), None)
 
     def _tokens(self, run: Run) -> int:
-        """The run's count, and the calls that it never saw because the agent threw their replies away."""
+        """The run's own count, plus calls whose replies the agent discarded before the guard saw them."""
         lost = (s.usage for s in self._steps if s.usage and view(s.messages[0]).role != "assistant")
         return run.tokens + sum(map(sum, lost))
 
@@ -144,7 +152,7 @@ class Attempt:
         if isinstance(event, Reading) and not self._trouble[0] and (event.symptoms or event.alarm):
             self._trouble = next(iter(event.symptoms), "alarm"), run.steps
 
-    def _result(self, run: Run, site: Site, ending: str | None, recording: Recording) -> Result:
+    def _result(self, run: Run, site: Site, ending: str | None, recording: Recording) -> TrialResult:
         job, (patch, files) = self.job, site.work()
         names = {"run_id": run.run_id, "task_id": job.task.id, "trial": job.number, "condition": self.arm}
         record = Redactor().json({**names, "messages": run.messages})
@@ -164,10 +172,10 @@ class Attempt:
             retried=self.retried,
         )
         written = sum(step.usage[1] for step in self._steps if step.usage)
-        row = Row(trial, self.arm, sha256(artifact).hexdigest(), self._shared, written)
-        return Result(row, artifact, recording, self.journal)
+        row = TrialRow(trial, self.arm, sha256(artifact).hexdigest(), self._shared, written)
+        return TrialResult(row, artifact, recording, self.journal)
 
 
-def observe(run: Run, messages: list[Json], step: Taped) -> list[Json]:
+def observe(run: Run, messages: list[Json], step: SharedStep) -> list[Json]:
     usage = step.usage and {"input_tokens": step.usage[0], "output_tokens": step.usage[1]}
     return run.step([*messages, *step.messages], final=step.final, usage=usage)

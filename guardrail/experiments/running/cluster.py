@@ -1,4 +1,4 @@
-"""Jobs on a Dask cluster whose workers may share no disk with us."""
+"""Jobs on a Dask cluster whose workers may have no access to this disk."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,12 +12,12 @@ from joblib._dask import DaskDistributedBackend
 from guardrail.errors import GuardrailError, InputError
 from guardrail.experiments.agents.kinds import own_function
 from guardrail.experiments.definition import KINDS
-from guardrail.experiments.records import Result
 from guardrail.experiments.running.job import Job, sandbox_for
 from guardrail.experiments.running.pairing import run_job
+from guardrail.experiments.store import TrialResult
 
 
-class _Backend(DaskDistributedBackend):  # type: ignore[misc]
+class _DaskBackend(DaskDistributedBackend):  # type: ignore[misc]
     def effective_n_jobs(self, n_jobs: int) -> int:
         """Given a cluster with one thread, joblib would run the jobs here instead."""
         return max(2, int(super().effective_n_jobs(n_jobs)))
@@ -31,7 +31,8 @@ class _Backend(DaskDistributedBackend):  # type: ignore[misc]
 
 def run_jobs(
     jobs: Iterable[Job], address: str, isolated: bool, module: Path | None
-) -> Iterator[list[Result]]:
+) -> Iterator[list[TrialResult]]:
+    """Run `jobs` on the scheduler at `address`, after uploading the agent's `module`, if there is one."""
     try:
         client: Any = Client(address, set_as_default=False, timeout=10)  # type: ignore[no-untyped-call]
     except (OSError, ValueError) as error:
@@ -39,9 +40,9 @@ def run_jobs(
     with client:
         if module:
             client.upload_file(str(module))
-        backend = _Backend(client=client, wait_for_workers_timeout=60)
+        backend = _DaskBackend(client=client, wait_for_workers_timeout=60)
         parallel = joblib.Parallel(-1, backend, return_as="generator_unordered", batch_size=1)
-        # Bytes stay with the scheduler. joblib would scatter an object, to die with its worker.
+        # Pass bytes: joblib would scatter an object to one worker, and lose it if that worker died.
         calls = (joblib.delayed(_on_worker)(cloudpickle.dumps(job), isolated) for job in jobs)
         try:
             for results in parallel(calls):
@@ -52,7 +53,7 @@ def run_jobs(
             raise GuardrailError("a trial killed each worker that ran it; see the workers' logs") from None
 
 
-def _on_worker(pickled: bytes, isolated: bool) -> list[Result] | str:
+def _on_worker(pickled: bytes, isolated: bool) -> list[TrialResult] | str:
     try:
         job: Job = cloudpickle.loads(pickled)
         (sandbox := sandbox_for(job.experiment, isolated)).require()

@@ -7,30 +7,33 @@ from dataclasses import replace
 from pathlib import Path
 
 from guardrail import Policy
-from guardrail.experiments.records import Recording, Result
 from guardrail.experiments.results.trial import Firing
 from guardrail.experiments.running.job import Job
 from guardrail.experiments.sites.folder import open_site
 from guardrail.experiments.sites.sandbox import Sandbox
+from guardrail.experiments.store import Recording, TrialResult
 from guardrail.interventions.selectors import Branch, choose
 from guardrail.trajectory.dialects import view
 
-Attempts = Callable[[Result | None, int], Result]  # of a leader and a retry's number
+RunAgent = Callable[[TrialResult | None, int], TrialResult]  # of a leader and a retry's number
 
 MAX_ATTEMPTS = 64
 
 
-def spend(job: Job, first: Result, budget: int, attempt: Attempts, sandbox: Sandbox, folder: Path) -> Result:
-    """Start again while tokens are left and the visible check fails; hand in the best, unseen by graders.
+def spend(
+    job: Job, first: TrialResult, budget: int, attempt: RunAgent, sandbox: Sandbox, folder: Path
+) -> TrialResult:
+    """After `first`, call `attempt` again while the visible check fails and `budget` has tokens left.
 
-    Half an attempt is worth nothing. So tokens left for half of one buy a whole one half of the time.
+    A part of an attempt is useless, so tokens for half of one buy a whole one half of the time.
+    The attempt that is handed in is chosen without the graders.
     """
     arms, trial = job.experiment.arms, first.row.trial
     policy = arms[arms[trial.arm].retries or ""].policy or Policy()
     check = policy.check or job.task.check
     chance = random.Random(f"{job.experiment.seed} {trial.task} {trial.number}")
 
-    def passes(result: Result) -> bool:
+    def passes(result: TrialResult) -> bool:
         if not (check and result.recording):
             return False
         with open_site(job.experiment, job.task, sandbox, folder / "workspace") as site:
@@ -47,13 +50,13 @@ def spend(job: Job, first: Result, budget: int, attempt: Attempts, sandbox: Sand
     return _together(made, made[-1] if passed else made[choose(latest_first, ["agreement"]).index])
 
 
-def _branch(index: int, result: Result) -> Branch:
+def _branch(index: int, result: TrialResult) -> Branch:
     run = json.loads(result.artifact or b"")
     return Branch(index, patch=run["patch"], answer=view(run["messages"][-1]).text)
 
 
-def _together(made: list[Result], chosen: Result) -> Result:
-    """The chosen attempt's work, and the bill of them all."""
+def _together(made: list[TrialResult], chosen: TrialResult) -> TrialResult:
+    """The chosen attempt's work, with what all the attempts spent."""
     trials = [result.row.trial for result in made]
     trial = replace(
         chosen.row.trial,

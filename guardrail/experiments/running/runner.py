@@ -1,27 +1,115 @@
-"""Run an experiment, or go on with one."""
+"""Run an experiment or resume one: find the jobs that are left, and run them in threads or on a cluster."""
 
+import importlib.util
 import os
+import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from guardrail.errors import GuardrailError, InputError
-from guardrail.experiments.agents.mini import mini_config
-from guardrail.experiments.agents.model import Model
-from guardrail.experiments.grading import graders, review, upkeep
-from guardrail.experiments.plan import Plan, Source, load_plan
-from guardrail.experiments.records import Result
-from guardrail.experiments.results.answer import Answer
-from guardrail.experiments.running.job import sandbox_for
-from guardrail.experiments.running.schedule import Schedule
-from guardrail.experiments.running.summary import summarise
-from guardrail.experiments.store import Store, open_store
+import joblib
 
+from guardrail.errors import GuardrailError, InputError
+from guardrail.experiments.agents.model import Model
+from guardrail.experiments.grading import graders, review, task_checks
+from guardrail.experiments.plan import ExperimentPlan, Source, load_plan
+from guardrail.experiments.results.answer import Answer
+from guardrail.experiments.running.job import Job, sandbox_for
+from guardrail.experiments.running.pairing import run_job
+from guardrail.experiments.running.summary import summarise
+from guardrail.experiments.sites.environment import mini_config
+from guardrail.experiments.sites.sandbox import Sandbox
+from guardrail.experiments.store import Store, TrialResult, TrialRow, open_store
+from guardrail.experiments.tasks.loading import ExperimentTask
+
+Slot = tuple[ExperimentTask, int]  # a task, and the number of its trial
 Place = str | os.PathLike[str]
 Progress = Callable[[Iterator[None], str, int], Iterable[None]]  # of the jobs, a title and their number
 
-HOPELESS = 8  # jobs that may end in errors before any trial has worked
+MAX_FIRST_ERRORS = 8  # jobs that may end in errors before any trial has worked
+
+
+@dataclass(frozen=True)
+class Schedule:
+    plan: ExperimentPlan
+    store: Store
+    playback: Store | None = None
+    regrade: bool = False  # grade every stored artifact again, and run no agent
+
+    def rows(self, task: ExperimentTask, number: int) -> dict[str, TrialRow]:
+        """The rows of this trial, for the arms that have run."""
+        found = (self.store.rows.get((task.id, number, arm)) for arm in self.plan.experiment.arms)
+        return {row.trial.arm: row for row in found if row and row.sha256}
+
+    def left(self) -> list[Slot]:
+        """Every task once before any task twice, so that an interrupted experiment is a smaller one."""
+        experiment = self.plan.experiment
+        slots = ((task, number) for number in range(1, experiment.trials + 1) for task in self.plan.tasks)
+        if self.regrade:
+            return [slot for slot in slots if self.rows(*slot)]
+        return [
+            s for s in slots if sum(bool(r.graded) for r in self.rows(*s).values()) < len(experiment.arms)
+        ]
+
+    def job(self, task: ExperimentTask, number: int) -> Job:
+        store, stored, known = self.store, {}, self.rows(task, number)
+        leaders = map(self.plan.experiment.leader_of, self.plan.experiment.arms)
+        needed = [store.path("artifacts", row, row.owner) for row in known.values()]
+        needed += [store.path("recordings", known[arm]) for arm in leaders if arm and arm in known]
+        if not self.regrade and not all(path.exists() for path in needed):
+            known = {}  # the arms that are left could not be paired with what has gone
+        for arm, row in known.items():
+            row = replace(row, graded=None) if self.regrade else row
+            stored[arm] = TrialResult(
+                row, store.artifact(row), None if self.regrade else store.recording(row)
+            )
+        replies = None
+        if recorded := self.playback:
+            rows = (recorded.rows.get((task.id, number, arm)) for arm in self.plan.experiment.arms)
+            replies = {
+                row.trial.arm: kept.replies for row in rows if row and (kept := recorded.recording(row))
+            }
+        return Job(
+            self.plan.experiment, self.plan.classifiers, task, number, stored, replies, not self.regrade
+        )
+
+    def keep(self, result: TrialResult) -> None:
+        row = result.row
+        trial = replace(row.trial, success=graders.success(row, self.plan.experiment.graders))
+        self.store.add(replace(result, row=replace(row, trial=trial)))
+
+    def in_threads(self, slots: Sequence[Slot], sandbox: Sandbox, jobs: int) -> Generator[None, None, None]:
+        """A trial waits on its model and its commands, so threads are enough. Yields as each job ends."""
+        free = threading.Semaphore(jobs)
+
+        def work(slot: Slot) -> None:
+            with free:
+                sandbox.stop_if_cancelled()
+                for result in run_job(self.job(*slot), sandbox):
+                    self.keep(result)
+
+        parallel = joblib.Parallel(jobs, backend="threading", return_as="generator_unordered", batch_size=1)
+        try:
+            yield from parallel(joblib.delayed(work)(slot) for slot in slots)
+        finally:
+            sandbox.cancel()
+            for _ in range(jobs):  # until each job has cleared up after itself
+                free.acquire()
+            free.release(jobs)
+
+    def on_cluster(self, slots: Sequence[Slot], isolated: bool, address: str) -> Generator[None, None, None]:
+        if not importlib.util.find_spec("distributed"):
+            raise InputError("--scheduler needs Dask: pip install 'dask[distributed]'")
+        from guardrail.experiments.running.cluster import run_jobs
+
+        module = self.plan.module
+        beside = module if module and module.parent == self.plan.folder else None
+        for results in run_jobs((self.job(*slot) for slot in slots), address, isolated, beside):
+            for result in results:
+                self.keep(result)
+            yield
 
 
 def ab(
@@ -38,7 +126,21 @@ def ab(
     export_review: Place | None = None,
     progress: Progress = lambda jobs, title, total: jobs,
 ) -> Answer:
-    """Compare the arms of an experiment, given as a YAML file or as a mapping with the keys of one."""
+    """Run or resume an experiment, and compare its arms.
+
+    Args:
+        experiment: A YAML file, or a mapping with the keys of one.
+        out: The folder of results. By default, the file's name with `.results`.
+        jobs: How many trials run at once.
+        scheduler: The address of a Dask cluster to run them on.
+        sandbox: False runs the model's commands without bubblewrap.
+        playback: Earlier results whose recorded replies are used in place of the model.
+        regrade: Grade the stored artifacts again, and run no agent.
+        labels: Review sheets or SWE-bench reports to import verdicts from.
+        update_goldens: Write the golden files from the control's first trial.
+        export_review: Where to write a CSV for a person to grade.
+        progress: Wraps the jobs as they end, given a title and their number.
+    """
     plan, notes = load_plan(experiment), []
     folder, regrade = plan.results(out), regrade or bool(labels)
     if regrade and not Store(folder).rows:
@@ -49,7 +151,7 @@ def ab(
     with open_store(folder, plan.fingerprint()) as store:
         if update_goldens:
             _work(Schedule(plan, store, recorded, regrade), jobs, scheduler, sandbox, progress)
-            notes += [f"Wrote {path}." for path in upkeep.update_goldens(plan, store)]
+            notes += [f"Wrote {path}." for path in task_checks.update_goldens(plan, store)]
             plan, regrade = load_plan(experiment), True
         if (stale := _has_stale_verdicts(plan, store)) and not regrade:
             raise InputError(
@@ -58,7 +160,7 @@ def ab(
         _check_artifacts(store, notes)
         schedule = Schedule(plan, store, recorded, regrade)
         for row in review.imported(store, [Path(file) for file in labels]):
-            schedule.keep(Result(row))
+            schedule.keep(TrialResult(row))
         if stale or not labels:  # importing alone need not pay a rubric's model again
             _work(schedule, jobs, scheduler, sandbox, progress)
         if plan.tasks[0].instance:
@@ -79,14 +181,13 @@ def _work(schedule: Schedule, jobs: int, scheduler: str | None, isolated: bool, 
         running = schedule.in_threads(slots, sandbox, jobs)
     with warnings.catch_warnings(), closing(running):
         warnings.filterwarnings("ignore", module="joblib")  # its advice to programmers who end a loop early
-        for done, _ in enumerate(
-            progress(running, "Grading" if schedule.regrade else "Trials", len(slots)), 1
-        ):
-            if done == min(HOPELESS, len(slots)):
+        title = "Grading" if schedule.regrade else "Trials"
+        for done, _ in enumerate(progress(running, title, len(slots)), 1):
+            if done == min(MAX_FIRST_ERRORS, len(slots)):
                 rows = list(schedule.store.rows.values())
                 if not any(row.graded for row in rows):
                     error = next(row.trial.error for row in rows if row.trial.error)
-                    raise GuardrailError(f"no trial has worked; once this is mended, run it again: {error}")
+                    raise GuardrailError(f"no trial has worked; once this is fixed, run it again: {error}")
 
 
 def _require_models(schedule: Schedule) -> None:
@@ -106,7 +207,7 @@ def _require_models(schedule: Schedule) -> None:
             )
 
 
-def _has_stale_verdicts(plan: Plan, store: Store) -> bool:
+def _has_stale_verdicts(plan: ExperimentPlan, store: Store) -> bool:
     now = {task.id: graders.fingerprint(plan.experiment.graders, task) for task in plan.tasks}
     return any(row.graded not in (None, now[row.trial.task]) for row in store.rows.values())
 

@@ -1,4 +1,4 @@
-"""From stored rows to the answer, with what only the runner knows: the graders, and the steps saved."""
+"""Build an experiment's answer from its stored trials."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,15 +6,14 @@ from dataclasses import replace
 
 from guardrail.experiments.definition import Experiment
 from guardrail.experiments.grading.graders import success
-from guardrail.experiments.plan import Plan
-from guardrail.experiments.records import Row
+from guardrail.experiments.plan import ExperimentPlan
 from guardrail.experiments.results.answer import Answer, answer
 from guardrail.experiments.results.trial import Trial
-from guardrail.experiments.store import Store
+from guardrail.experiments.store import Store, TrialRow
 from guardrail.report.table import Table
 
 
-def summarise(plan: Plan, store: Store, notes: list[str]) -> Answer:
+def summarise(plan: ExperimentPlan, store: Store, notes: list[str]) -> Answer:
     experiment, kinds = plan.experiment, {task.id: task.kind for task in plan.tasks}
     order = list(experiment.arms)
     rows = sorted(store.rows.values(), key=lambda row: (order.index(row.trial.arm), row.key))
@@ -31,14 +30,14 @@ def summarise(plan: Plan, store: Store, notes: list[str]) -> Answer:
     )
 
 
-def _priced(row: Row, experiment: Experiment) -> Trial:
+def _priced(row: TrialRow, experiment: Experiment) -> Trial:
     """Tokens that were only estimated, and the guard's own, are priced as input."""
     prices, written = experiment.agent_of(row.trial.arm).prices, row.output_tokens
     cost = ((row.trial.tokens - written) * prices.input + written * prices.output) / 1e6 if prices else None
     return replace(row.trial, cost=cost, success=success(row, experiment.graders))
 
 
-def _notes(plan: Plan, store: Store, rows: list[Row]) -> Iterator[str]:
+def _notes(plan: ExperimentPlan, store: Store, rows: list[TrialRow]) -> Iterator[str]:
     experiment = plan.experiment
     total, shared = sum(row.trial.steps for row in rows), sum(row.shared for row in rows)
     if shared:
@@ -50,13 +49,13 @@ def _notes(plan: Plan, store: Store, rows: list[Row]) -> Iterator[str]:
     if any(row.graded and success(row, experiment.graders) is None for row in rows):
         harness = f"run the SWE-bench harness on each file under {store.folder / 'predictions'}"
         task = "fill in the sheet of --export-review" if experiment.graders.person else harness
-        yield f"Verdicts are awaited: {task}, then import them with --regrade --labels FILE."
+        yield f"Some trials have no verdict yet: {task}, then import them with --regrade --labels FILE."
     yield from _idle_retries(experiment, store)
     yield from plan.cautions
 
 
 def _idle_retries(experiment: Experiment, store: Store) -> Iterator[str]:
-    """Retries that had no tokens to spend are the control over again, and beating them proves nothing."""
+    """Warn of a retries arm that had no tokens to spend, and so equals the control."""
     for name, arm in experiment.arms.items():
         pairs = [
             (row.trial, matched.trial)
@@ -72,7 +71,7 @@ def _idle_retries(experiment: Experiment, store: Store) -> Iterator[str]:
             )
 
 
-def _graders(experiment: Experiment, rows: list[Row]) -> Iterator[Table]:
+def _graders(experiment: Experiment, rows: list[TrialRow]) -> Iterator[Table]:
     graded = list({row.sha256: row for row in rows if row.verdicts}.values())
     names = sorted({name for row in graded for name in row.verdicts})
     if names in ([], ["command"], ["golden"], ["harness"]):

@@ -1,14 +1,17 @@
 """A SWE-bench task in a mini-swe-agent environment of its own."""
 
+import copy
+import functools
+import os
 import shlex
 import subprocess
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from guardrail.errors import WorkspaceError
-from guardrail.experiments.agents.mini import mini_config
+from guardrail.errors import InputError, WorkspaceError
 from guardrail.experiments.definition import Experiment
 from guardrail.experiments.sites import reproducible
 from guardrail.experiments.sites.sandbox import Sandbox
@@ -24,17 +27,33 @@ _TREE = (
 )
 
 
+def mini_config(name: str) -> dict[str, Any]:
+    """A copy of the configuration file `name` that mini-swe-agent ships."""
+    return copy.deepcopy(_config(name))
+
+
+@functools.cache
+def _config(name: str) -> dict[str, Any]:
+    os.environ.setdefault("MSWEA_SILENT_STARTUP", "1")
+    try:
+        from minisweagent.config import builtin_config_dir, get_config_from_spec
+    except ImportError:
+        raise InputError("this experiment needs mini-swe-agent: pip install mini-swe-agent") from None
+    return dict(get_config_from_spec(builtin_config_dir / name))
+
+
 @contextmanager
 def open_environment(
     experiment: Experiment, instance: Mapping[str, Any], sandbox: Sandbox, folder: Path
-) -> Iterator["Environment"]:
+) -> Iterator["ContainerSite"]:
+    """Start the environment of the SWE-bench `instance`. A local clone is checked out into `folder`."""
     settings = mini_config("benchmarks/swebench.yaml")["environment"]
     settings |= {"run_args": ["--rm", "--network", "none"], **experiment.tasks.environment}
     path = settings["cwd"]
     if experiment.tasks.clones:
         _check_out(experiment.tasks.clones / instance["repo"], instance["base_commit"], folder)
-        walls = [*sandbox.walls[1:], "--clearenv", "--bind", str(folder), path]
-        settings = {"environment_class": "bubblewrap", "cwd": str(folder), "wrapper_args": walls}
+        bwrap_arguments = [*sandbox.bwrap_arguments[1:], "--clearenv", "--bind", str(folder), path]
+        settings = {"environment_class": "bubblewrap", "cwd": str(folder), "wrapper_args": bwrap_arguments}
         settings["env"] = sandbox.variables
     elif experiment.reproducible:
         settings["env"] = {**settings["env"], **reproducible.VARIABLES}
@@ -42,12 +61,12 @@ def open_environment(
 
     environment = get_sb_environment({"environment": settings}, dict(instance))
     try:
-        yield Environment(environment, path, sandbox)
+        yield ContainerSite(environment, path, sandbox)
     finally:
         getattr(environment, "cleanup", lambda: None)()
 
 
-class Environment:
+class ContainerSite:
     """A container holds more than files, so another one catches up by running the same commands."""
 
     def __init__(self, environment: Any, path: str, sandbox: Sandbox):
@@ -78,10 +97,11 @@ class Environment:
         self.sandbox.stop_if_cancelled()
         # Our first line of output shows that the environment is alive, and hides mini's signal to submit.
         script = f"cd {shlex.quote(self.path)} && echo = || exit\n{command}"
+        began = time.monotonic()
         done = self.environment.execute({"command": script}, timeout=timeout)
         self.sandbox.stop_if_cancelled()
         _, alive, output = done["output"].partition("=\n")
-        if done.get("extra", {}).get("exception_type") == "TimeoutExpired":
+        if done.get("exception_info") and time.monotonic() - began >= timeout:
             return Ran(None, output)
         if not alive:
             raise WorkspaceError(
@@ -101,7 +121,7 @@ class Environment:
 
 
 def _check_out(repository: Path, commit: str, folder: Path) -> None:
-    """That commit alone: later history would hold the fix."""
+    """Fetch only that commit, since later history would hold the fix."""
     fetch = ["fetch", "-q", "--depth=1", "--", repository.as_uri(), commit]
     for arguments in (["init", "-q"], fetch, ["checkout", "-q", "FETCH_HEAD"]):
         done = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, text=True, check=False)

@@ -7,9 +7,10 @@ from typing import Any, Protocol
 
 from guardrail.experiments.definition import Experiment
 from guardrail.experiments.sites import reproducible
+from guardrail.experiments.sites.environment import open_environment
 from guardrail.experiments.sites.sandbox import Sandbox
 from guardrail.experiments.tasks import trees
-from guardrail.experiments.tasks.loading import Task
+from guardrail.experiments.tasks.loading import ExperimentTask
 from guardrail.trajectory.acts import is_test_path
 from guardrail.workspace import Ran, Where
 from guardrail.workspace.claim import remove_tree
@@ -20,37 +21,36 @@ class Site(Protocol):
     def where(self) -> Where: ...
 
     def run(self, command: str, timeout: float, step: int) -> Ran:
-        """One of the agent's commands."""
+        """Run one of the agent's commands, as part of `step`."""
 
     def check(self, command: str, where: Where | None, timeout: float) -> Ran:
-        """One of the guard's."""
+        """Run one of the guard's commands."""
 
     def effects(self) -> Any:
         """What the agent did since the last call, as JSON."""
 
     def repeat(self, effects: Any, *, to_tests: bool = True) -> None:
-        """Do here what was done on another site of the same task."""
+        """Apply the `effects` of another site of the same task. `to_tests=False` leaves test files alone."""
 
     def work(self) -> tuple[str, trees.Changes]:
         """The change from the start: as a patch, and as files where the site is a folder."""
 
 
 @contextmanager
-def open_site(experiment: Experiment, task: Task, sandbox: Sandbox, folder: Path) -> Iterator[Site]:
+def open_site(experiment: Experiment, task: ExperimentTask, sandbox: Sandbox, folder: Path) -> Iterator[Site]:
+    """A fresh site for `task` in `folder`, which is created now and removed afterwards."""
     folder.mkdir()
     try:
         if task.instance:
-            from guardrail.experiments.sites.environment import open_environment  # needs mini-swe-agent
-
             with open_environment(experiment, task.instance, sandbox, folder) as site:
                 yield site
         else:
-            yield _Folder(folder, task.files, sandbox, experiment.reproducible)
+            yield _FolderSite(folder, task.files, sandbox, experiment.reproducible)
     finally:
         remove_tree(folder)
 
 
-class _Folder:
+class _FolderSite:
     def __init__(self, where: Path, start: trees.Tree, sandbox: Sandbox, fixes_times: bool):
         self.where, self.start, self.sandbox, self.fixes_times = where, start, sandbox, fixes_times
         self._seen = start

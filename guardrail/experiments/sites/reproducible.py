@@ -1,10 +1,9 @@
-"""Take the accidental randomness out of what a model is shown."""
+"""Reproducible mode: remove timings, ids and dates from what a model is shown."""
 
 import os
 from pathlib import Path
 from typing import Any
 
-from guardrail.experiments.agents.model import Json
 from guardrail.experiments.tasks import trees
 from guardrail.trajectory.dialects import view
 from guardrail.trajectory.scrub import scrub
@@ -15,12 +14,12 @@ _IDS = ("id", "call_id", "tool_call_id", "tool_use_id")
 _TEXTS = ("content", "text", "output")
 
 
-def steady(messages: list[Json], step: int) -> list[Json]:
+def normalise(messages: list[dict[str, Any]], step: int) -> list[dict[str, Any]]:
     """One step's messages, with its call ids numbered and its tool output scrubbed."""
     views = [view(message) for message in messages]
     requests = [request for seen in views for request in seen.requests]
     ids = {request.id: f"call_{step}_{index}" for index, request in enumerate(requests, 1)}
-    return [_steady(m, ids, seen.role != "assistant") for m, seen in zip(messages, views, strict=True)]
+    return [_normalise(m, ids, seen.role != "assistant") for m, seen in zip(messages, views, strict=True)]
 
 
 def fix_times(folder: Path, step: int) -> None:
@@ -30,11 +29,11 @@ def fix_times(folder: Path, step: int) -> None:
             os.utime(path, (EPOCH + step, EPOCH + step), follow_symlinks=False)
 
 
-def _steady(value: Any, ids: dict[str, str], is_output: bool, key: str = "") -> Any:
+def _normalise(value: Any, ids: dict[str, str], is_output: bool, key: str = "") -> Any:
     if isinstance(value, dict) and key != "input":  # a call's arguments are the model's own words
-        return {name: _steady(part, ids, is_output, name) for name, part in value.items()}
+        return {name: _normalise(part, ids, is_output, name) for name, part in value.items()}
     if isinstance(value, list):
-        return [_steady(part, ids, is_output, key) for part in value]
+        return [_normalise(part, ids, is_output, key) for part in value]
     if isinstance(value, str) and key in _IDS:
         return ids.get(value, value)
     return scrub(value) if isinstance(value, str) and is_output and key in _TEXTS else value

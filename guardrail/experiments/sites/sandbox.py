@@ -26,15 +26,15 @@ _ETC = ("alternatives", "ld.so.cache", "passwd", "group", "hosts", "ssl/certs", 
 _PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
 _QUIET = {"PAGER": "cat", "GIT_PAGER": "cat", "NO_COLOR": "1", "PYTHONDONTWRITEBYTECODE": "1"}
 _SECRET = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE)
-_WALLS = "--unshare-all --die-with-parent --new-session --cap-drop ALL --hostname sandbox"
+_ISOLATION = "--unshare-all --die-with-parent --new-session --cap-drop ALL --hostname sandbox"
 
 
 class Cancelled(BaseException):
-    """The user interrupted. Like KeyboardInterrupt, it passes handlers meant for faults."""
+    """The user interrupted. Like KeyboardInterrupt, `except Exception` does not catch it."""
 
 
-class Overdue(Exception):
-    """A step was still running at its deadline, and has been left behind."""
+class StepTimedOut(Exception):
+    """A step was still running at its deadline. Its thread has been abandoned."""
 
 
 class Sandbox:
@@ -56,7 +56,7 @@ class Sandbox:
         self.variables = {**own, **_QUIET, **(variables or {}), "PATH": search}
         unset = ["-i"] if isolated else [f"-u{name}" for name in os.environ if _SECRET.search(name)]
         self._env = ["env", *unset, *(f"{name}={value}" for name, value in self.variables.items())]
-        self.walls = _walls(mounts, hidden) if isolated else []
+        self.bwrap_arguments = _bwrap_arguments(mounts, hidden) if isolated else []
         self._commands = Commands()
         self._cancelled = threading.Event()
 
@@ -72,13 +72,15 @@ class Sandbox:
                 if (ran := self.run("true", Path(folder), 60)).code != 0:
                     raise GuardrailError(f"bubblewrap cannot run a shell ({ran.output.strip()})")
         except GuardrailError as error:
-            raise GuardrailError(f"{error}; mend that, {advice}") from None
+            raise GuardrailError(f"{error}; fix that, {advice}") from None
 
     def run(self, command: str, folder: Path, timeout: float, at: str = WORKSPACE) -> Ran:
         """Run a command in `folder`, which it sees at the path `at`. Nothing that it starts outlives it."""
         self.stop_if_cancelled()
         inside = ["--bind", str(folder), at, "--chdir", at, "--remount-ro", "/"] if self.isolated else []
-        line = shlex.join([*self._env, *self.walls, *inside, "bash", "-c", command]).encode(errors="replace")
+        line = shlex.join([*self._env, *self.bwrap_arguments, *inside, "bash", "-c", command]).encode(
+            errors="replace"
+        )
         if b"\0" in line or len(line) > 125_000:
             return Ran(126, "Not run: the command is too long, or holds a NUL.")
         ran = self._commands.run(folder, f"exec {line.decode()}", timeout)
@@ -89,7 +91,7 @@ class Sandbox:
 
     def show(self, folder: Path, at: str) -> None:
         """Mount one more folder, read-only."""
-        self.walls += ["--ro-bind", str(folder), at]
+        self.bwrap_arguments += ["--ro-bind", str(folder), at]
 
     def cancel(self) -> None:
         """From any thread: end the commands that are running, and refuse more."""
@@ -97,13 +99,13 @@ class Sandbox:
         self._commands.cancel()
 
     def unless_cancelled(self, work: Callable[[], T], deadline: float = math.inf) -> T:
-        """A request to a model cannot be interrupted, so leave it behind in a thread of its own."""
+        """Run `work` in a thread, and abandon it on cancel or at `deadline`: a request cannot be killed."""
         self.stop_if_cancelled()
         outcome = in_background(work, BaseException)
         while not wait([outcome], 0.2).done:
             self.stop_if_cancelled()
             if time.time() > deadline:
-                raise Overdue
+                raise StepTimedOut
         return outcome.result()
 
     def stop_if_cancelled(self) -> None:
@@ -111,19 +113,26 @@ class Sandbox:
             raise Cancelled
 
 
-def _walls(mounts: list[Path], hidden: Iterable[Path]) -> list[str]:
+def _bwrap_arguments(mounts: list[Path], hidden: Iterable[Path]) -> list[str]:
     shown = [*_SYSTEM, *(f"/etc/{name}" for name in _ETC), sys.base_prefix, sys.prefix, *map(str, mounts)]
-    walls = [shutil.which("bwrap") or "bwrap", *_WALLS.split(), "--proc", "/proc", "--dev", "/dev"]
-    walls += ["--tmpfs", "/tmp"]
+    bwrap_arguments = [
+        shutil.which("bwrap") or "bwrap",
+        *_ISOLATION.split(),
+        "--proc",
+        "/proc",
+        "--dev",
+        "/dev",
+    ]
+    bwrap_arguments += ["--tmpfs", "/tmp"]
     for path in dict.fromkeys(shown):
-        walls += ["--ro-bind-try", path, path]
+        bwrap_arguments += ["--ro-bind-try", path, path]
     python = Path(sys.executable)
     while python.is_symlink():  # a virtual environment may reach its Python by way of another folder
         python = Path(os.path.normpath(python.parent / python.readlink()))
         if not any(python.is_relative_to(path) for path in shown):
-            walls += ["--symlink", os.path.realpath(python), str(python)]
+            bwrap_arguments += ["--symlink", os.path.realpath(python), str(python)]
     for folder in hidden:
         if folder.exists() and any(folder.is_relative_to(path) for path in shown):
             cover = ["--tmpfs"] if folder.is_dir() else ["--ro-bind", "/dev/null"]
-            walls += [*cover, str(folder)]
-    return walls
+            bwrap_arguments += [*cover, str(folder)]
+    return bwrap_arguments

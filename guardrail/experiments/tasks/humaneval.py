@@ -4,7 +4,7 @@ import ast
 from collections.abc import Mapping
 from typing import Any
 
-from guardrail.experiments.definition_graders import Command
+from guardrail.experiments.definition import CommandGrader
 from guardrail.experiments.tasks.trees import file
 
 VISIBLE_ASSERTIONS = 2
@@ -38,7 +38,7 @@ def parts(record: Mapping[str, Any]) -> dict[str, Any]:
         "files": {"solution.py": file(prompt), "test_visible.py": visible},
         "hidden": {"test_hidden.py": hidden},
         "solution": {"solution.py": file(prompt + reference)} if isinstance(reference, str) else {},
-        "test": Command(run="python3 -I test_hidden.py", expect=_PASSED),
+        "test": CommandGrader(run="python3 -I test_hidden.py", expect=_PASSED),
         "check": "python3 test_visible.py",
         "file": "solution.py",
     }

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError, unknown
-from guardrail.experiments.definition import Tasks
-from guardrail.experiments.definition_graders import Command
+from guardrail.experiments.definition import CommandGrader, TaskSource
 from guardrail.experiments.results.trial import TaskKind
 from guardrail.experiments.tasks import humaneval, trees
 from guardrail.experiments.tasks.trees import Tree
@@ -22,14 +21,14 @@ _SWE_BENCH = ("instance_id", "problem_statement", "repo", "base_commit")
 
 
 @dataclass(frozen=True)
-class Task:
+class ExperimentTask:
     id: str
     instruction: str
     files: Tree = field(default_factory=dict)  # what the agent starts with
     hidden: Tree = field(default_factory=dict)  # laid over its work to grade it
     solution: Tree = field(default_factory=dict)
     golden: Tree = field(default_factory=dict)
-    test: Command | None = None
+    test: CommandGrader | None = None
     check: str | None = None  # a command that the agent may see
     file: str | None = None  # where the write-function agent's code goes
     kind: TaskKind = "capability"
@@ -38,13 +37,13 @@ class Task:
 
 
 class _TaskFile(yaml_file.Section):
-    test: Command | None = None
+    test: CommandGrader | None = None
     check: str | None = None
     file: str | None = None
     kind: TaskKind = "capability"
 
 
-def load_tasks(source: Tasks) -> list[Task]:
+def load_tasks(source: TaskSource) -> list[ExperimentTask]:
     found = {task.id: task for task in (_folders if source.path.is_dir() else _lines)(source.path)}
     if not found:
         raise InputError("holds no tasks", source.path)
@@ -57,7 +56,7 @@ def load_tasks(source: Tasks) -> list[Task]:
     return tasks
 
 
-def _matching(ids: Mapping[str, Task], patterns: Sequence[str], source: Tasks) -> set[str]:
+def _matching(ids: Mapping[str, ExperimentTask], patterns: Sequence[str], source: TaskSource) -> set[str]:
     matched: set[str] = set()
     for pattern in patterns:
         if not (some := [pattern] if pattern in ids else fnmatch.filter(ids, pattern)):
@@ -66,7 +65,7 @@ def _matching(ids: Mapping[str, Task], patterns: Sequence[str], source: Tasks) -
     return matched
 
 
-def _folders(path: Path) -> Iterator[Task]:
+def _folders(path: Path) -> Iterator[ExperimentTask]:
     inner = [folder for folder in sorted(path.iterdir()) if folder.is_dir() and folder.name[0] not in "._"]
     for folder in [path] if (path / INSTRUCTION).exists() else inner:
         try:
@@ -80,7 +79,7 @@ def _folders(path: Path) -> Iterator[Task]:
         settings = folder / "task.yaml"
         given = yaml_file.load(settings, _TaskFile) if settings.exists() else _TaskFile()
         parts = {name: _tree(folder / name) for name in ("files", "hidden", "solution", "golden")}
-        yield Task(folder.name, instruction, folder=folder, **{**parts, **dict(given)})
+        yield ExperimentTask(folder.name, instruction, folder=folder, **{**parts, **dict(given)})
 
 
 def _tree(folder: Path) -> Tree:
@@ -92,7 +91,7 @@ def _tree(folder: Path) -> Tree:
     }
 
 
-def _lines(path: Path) -> Iterator[Task]:
+def _lines(path: Path) -> Iterator[ExperimentTask]:
     seen: dict[str, int] = {}
     for line, record, _, fault, *_ in records_in(path):
         if fault:
@@ -110,9 +109,9 @@ def _lines(path: Path) -> Iterator[Task]:
             raise InputError(f"task {name!r} is repeated; it is also on line {first}", path, line)
         if keys is _SWE_BENCH:  # the reference patch and its tests stay behind
             kept = {key: record[key] for key in (*keys, "image_name", "docker_image") if key in record}
-            yield Task(name, record["problem_statement"], instance=kept)
+            yield ExperimentTask(name, record["problem_statement"], instance=kept)
             continue
         try:
-            yield Task(name, **humaneval.parts(record))
+            yield ExperimentTask(name, **humaneval.parts(record))
         except (SyntaxError, ValueError) as error:
             raise InputError(f"the test of task {name!r} cannot be read: {error}", path, line) from None

@@ -10,6 +10,7 @@ from guardrail import Guard, Intervention, Policy, Reading, Run, Stepped
 from guardrail.errors import InputError
 from guardrail.experiments.agents import shell
 from guardrail.experiments.agents.model import Json, Model
+from guardrail.experiments.definition import Calls
 from guardrail.experiments.sites.sandbox import Sandbox
 from guardrail.experiments.tasks import trees
 from guardrail.trajectory.dialects import view
@@ -18,21 +19,23 @@ from guardrail.workspace import Ran
 ORIGINAL = Path("/.original")  # where parallel branches can read the folder that they were copied from
 
 
-class Onlooker(Protocol):
-    def said(self, text: str) -> None: ...
+class RunObserver(Protocol):
+    """Shows the run to the user, and asks whether each command may run."""
+
+    def on_text(self, text: str) -> None: ...
     def allows(self, command: str) -> bool: ...
-    def ran(self, ran: Ran) -> None: ...
-    def saw(self, run: Run, event: Reading | Intervention) -> None: ...
+    def on_result(self, ran: Ran) -> None: ...
+    def on_event(self, run: Run, event: Reading | Intervention) -> None: ...
 
 
 @dataclass
-class Solo:
+class LocalAgent:
     model: Model
     sandbox: Sandbox
     folder: Path
-    calls: shell.Calls
+    calls: Calls
     timeout: float
-    onlooker: Onlooker
+    observer: RunObserver
     _copies: set[Path] = field(default_factory=set)
 
     def work(self, task: str, policy: Policy, classifier: str | None, max_steps: int, **options: Any) -> Run:
@@ -41,7 +44,7 @@ class Solo:
         self.sandbox.require()
         if any(action.fork and action.fork.parallel for _, action in policy.actions()):
             self.sandbox.show(self.folder, str(ORIGINAL))
-        guard = Guard(policy, classifier=classifier, callback=self.onlooker.saw)
+        guard = Guard(policy, classifier=classifier, callback=self.observer.on_event)
         options.update(workspace=self.folder, model=self.model.name, check_runner=self._execute)
         messages = shell.opening(task, self.calls)
         with guard.watch(history=messages, **options) as run:
@@ -58,15 +61,16 @@ class Solo:
 
     def _step(self, run: Run, messages: list[Json], workspace: Any) -> Stepped:
         def execute(command: str) -> Ran:
-            if not self.onlooker.allows(command):
+            if not self.observer.allows(command):
                 return Ran(126, "The user did not allow this command, so it was not run.")
-            self.onlooker.ran(ran := self._execute(command, workspace, self.timeout))
+            ran = self._execute(command, workspace, self.timeout)
+            self.observer.on_result(ran)
             return ran
 
         ask = partial(self.model.ask, messages, bash=self.calls == "native", amend=run.request)
         reply = self.sandbox.unless_cancelled(ask)
         if (seen := view(reply)).requests and seen.text:
-            self.onlooker.said(seen.text)
+            self.observer.on_text(seen.text)
         results = shell.results(reply, self.calls, execute)
         return Stepped([reply, *results], final=not results)
 
@@ -79,7 +83,7 @@ class Solo:
 
 
 def _repoint(copy: Path, original: Path) -> None:
-    """A copy borrows git's objects and large ignored folders by the original's path, which is now its own."""
+    """Point a copy's links into the original at ORIGINAL, since the copy is mounted over the original."""
     for path in map(Path, trees.walk(copy)):
         place = path.relative_to(copy)
         if path.is_symlink():

@@ -1,0 +1,256 @@
+"""The figures of an answer: each arm by itself, and one arm against another."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import fmean
+from typing import Literal
+
+import numpy as np
+
+from guardrail.analysis.consistency import pass_at_k, pass_hat_k
+from guardrail.experiments import statistics
+from guardrail.experiments.results.trial import TaskKind, Trial
+from guardrail.experiments.statistics import ByTask, Interval, critical, growth_needed, rate
+from guardrail.report.table import Table
+
+GRADUATION_TRIALS = 5  # passes in a row, with no failure, after which a task may graduate
+LARGEST_K = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Distribution:
+    mean: float
+    sd: float
+    p10: float
+    median: float
+    p90: float
+
+    @classmethod
+    def of(cls, values: Iterable[float | None]) -> "Distribution | None":
+        if not (known := [value for value in values if value is not None]):
+            return None
+        sd = np.std(known, ddof=1) if len(known) > 1 else 0
+        return cls(*map(float, (np.mean(known), sd, *np.percentile(known, [10, 50, 90]))))
+
+
+@dataclass(frozen=True, slots=True)
+class TaskResult:
+    passes: int
+    trials: int  # with a verdict
+    kind: TaskKind
+
+
+@dataclass(frozen=True, slots=True)
+class FailureCounts:
+    """Counts of an arm's failed runs."""
+
+    by_outcome: dict[str, int]
+    by_last_step: dict[int, int]
+    by_trouble: dict[str, int]
+    by_trouble_step: dict[int, int]
+
+
+@dataclass(frozen=True, slots=True)
+class ArmSummary:
+    name: str
+    trials: int  # with a verdict; every figure below is over these
+    passes: int
+    errors: int
+    ungraded: int
+    retried: int
+    success: Interval | None
+    pass_at_k: dict[int, float]
+    pass_hat_k: dict[int, float]
+    steps: Distribution | None
+    tokens: Distribution | None
+    cost: Distribution | None
+    seconds: Distribution | None
+    tokens_per_solved: float | None
+    cost_per_solved: float | None
+    failures: FailureCounts
+    tasks: dict[str, TaskResult]
+    graduates: list[str]
+
+
+def summarise(name: str, trials: Sequence[Trial], reuses_runs: bool = False) -> ArmSummary:
+    """The figures of the arm `name`. If it `reuses_runs`, its trials overlap, so pass@k stops at 1."""
+    graded = [trial for trial in trials if trial.success is not None]
+    failed = [trial for trial in graded if not trial.success]
+    passes, errors = len(graded) - len(failed), sum(t.success is None and t.error is not None for t in trials)
+    tasks = _task_results(trials)
+    tried = [task for task in tasks.values() if task.trials]
+    counts = ByTask(np.array([t.passes for t in tried], float), np.array([t.trials for t in tried], float))
+    tokens, cost = Distribution.of(t.tokens for t in graded), Distribution.of(t.cost for t in graded)
+    # Up to the median task's trials, so that a few tasks with many do not speak for the rest.
+    ks = range(1, min(int(np.median(counts.sizes)), 1 if reuses_runs else LARGEST_K) + 1) if tried else ()
+    return ArmSummary(
+        name=name,
+        trials=len(graded),
+        passes=passes,
+        errors=errors,
+        ungraded=len(trials) - len(graded) - errors,
+        retried=sum(trial.retried for trial in trials),
+        success=rate(counts, critical()) if tried else None,
+        pass_at_k={k: fmean(pass_at_k(t.trials, t.passes, k) for t in tried if t.trials >= k) for k in ks},
+        pass_hat_k={k: fmean(pass_hat_k(t.trials, t.passes, k) for t in tried if t.trials >= k) for k in ks},
+        steps=Distribution.of(trial.steps for trial in graded),
+        tokens=tokens,
+        cost=cost,
+        seconds=Distribution.of(trial.seconds for trial in graded),
+        tokens_per_solved=tokens.mean * len(graded) / passes if tokens and passes else None,
+        cost_per_solved=cost.mean * len(graded) / passes if cost and passes else None,
+        failures=FailureCounts(
+            dict(Counter(trial.outcome for trial in failed).most_common()),
+            dict(Counter(sorted(trial.steps for trial in failed))),
+            dict(Counter(trial.trouble for trial in failed if trial.trouble).most_common()),
+            dict(Counter(sorted(trial.trouble_step for trial in failed if trial.trouble_step))),
+        ),
+        tasks=tasks,
+        graduates=[
+            task
+            for task, result in tasks.items()
+            if result.kind == "capability"
+            and result.passes == result.trials >= GRADUATION_TRIALS
+            and not reuses_runs
+        ],
+    )
+
+
+def _task_results(trials: Iterable[Trial]) -> dict[str, TaskResult]:
+    by_task: dict[str, list[Trial]] = defaultdict(list)
+    for trial in trials:
+        by_task[trial.task].append(trial)
+    return {
+        task: TaskResult(
+            sum(bool(t.success) for t in own), sum(t.success is not None for t in own), own[0].kind
+        )
+        for task, own in by_task.items()
+    }
+
+
+# paired: a trial and its control are one run until a rule fires. independent: they share only the task.
+# holdout: each run was put on one side or the other.
+Design = Literal["paired", "independent", "holdout"]
+Conclusion = Literal["helps", "hurts", "cannot tell yet"]
+
+
+@dataclass(frozen=True, slots=True)
+class RuleEffect:
+    rule: str
+    fired: int  # runs in which it fired; a run counts for each of its rules
+    passed: int
+    control_runs: int | None  # their pairs, or the held-out runs in which it would have fired
+    control_passed: int | None
+    recovered: int | None  # passed where the pair failed
+    disrupted: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class SampleSize:
+    effect: float
+    tasks: int
+    trials: int  # of this arm, in all
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    arm: str
+    against: str
+    confidence: float  # of this interval alone: above 95% where it is corrected for others
+    verdict: Conclusion = "cannot tell yet"
+    difference: Interval | None = None
+    token_change: Interval | None = None
+    tasks: int = 0
+    trials: int = 0
+    fired: int = 0
+    recovered: int | None = None
+    disrupted: int | None = None
+    rules: tuple[RuleEffect, ...] = ()
+    needed: SampleSize | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class AnswerFigures:
+    name: str
+    design: Design
+    control: str
+    primary: str | None
+    arms: dict[str, ArmSummary]
+    comparisons: list[Comparison]
+    notes: list[str]
+    tables: list[Table]  # the caller's own, shown last
+
+
+def compare(
+    arm: Sequence[Trial], control: Sequence[Trial], design: Design, among: int = 1, can_gain: bool = True
+) -> Comparison:
+    """Compare two arms' trials. `among` is the number of comparisons that the intervals are corrected for.
+
+    `can_gain` is false for an arm that only stops recorded runs.
+    """
+    nothing = Comparison(arm[0].arm, control[0].arm, 1 - statistics.ALPHA / among)
+    arm, control = ([trial for trial in side if trial.success is not None] for side in (arm, control))
+    if design != "holdout":
+        partners = {(trial.task, trial.number): trial for trial in control}
+        arm = [trial for trial in arm if (trial.task, trial.number) in partners]
+        control = [partners[trial.task, trial.number] for trial in arm]
+    if not (arm and control):
+        return nothing
+    passes = _by_task(arm, control, lambda trial: bool(trial.success))
+    interval_at = partial(statistics.paired_difference, *passes, can_gain=can_gain)
+    if design == "holdout":
+        interval_at = partial(statistics.unpaired_difference, *passes)
+    z, tasks = statistics.critical(among), len(passes[0].sizes)
+    difference = interval_at(z)
+    recovered, disrupted = _recovered_and_disrupted(arm, control) if design == "paired" else (None, None)
+    rules = sorted({firing.rule for trial in arm for firing in trial.fired})
+    found = replace(
+        nothing,
+        difference=difference,
+        token_change=statistics.relative_change(*_by_task(arm, control, lambda trial: trial.tokens), among),
+        tasks=tasks,
+        trials=len(arm),
+        fired=sum(bool(trial.fired) for trial in arm),
+        recovered=recovered,
+        disrupted=disrupted,
+        rules=tuple(_rule_effect(rule, arm, control, design) for rule in rules),
+    )
+    if difference.low > 0 or difference.high < 0:
+        return replace(found, verdict="helps" if difference.low > 0 else "hurts")
+    effect, growth = growth_needed(interval_at, z)
+    more = math.ceil(tasks * growth)
+    return replace(found, needed=SampleSize(effect, more, math.ceil(more * len(arm) / tasks)))
+
+
+def _by_task(
+    arm: Sequence[Trial], control: Sequence[Trial], figure: Callable[[Trial], float]
+) -> tuple[ByTask, ByTask]:
+    tasks: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
+    for side, trials in enumerate((arm, control)):
+        for trial in trials:
+            tasks[trial.task][side].append(figure(trial))
+    return ByTask.of(task[0] for task in tasks.values()), ByTask.of(task[1] for task in tasks.values())
+
+
+def _recovered_and_disrupted(arm: Sequence[Trial], control: Sequence[Trial]) -> tuple[int, int]:
+    verdicts = [(own.success, partner.success) for own, partner in zip(arm, control, strict=True)]
+    return verdicts.count((True, False)), verdicts.count((False, True))
+
+
+def _rule_effect(rule: str, arm: Sequence[Trial], control: Sequence[Trial], design: Design) -> RuleEffect:
+    def fired(trial: Trial) -> bool:
+        return any(firing.rule == rule for firing in trial.fired)
+
+    def tally(trials: Sequence[Trial]) -> tuple[int, int]:
+        return len(trials), sum(bool(trial.success) for trial in trials)
+
+    own = list(filter(fired, arm))
+    if design == "independent":  # a rule picks out runs in trouble, and their controls are fresh ones
+        return RuleEffect(rule, *tally(own), None, None, None, None)
+    if design == "holdout":
+        return RuleEffect(rule, *tally(own), *tally(list(filter(fired, control))), None, None)
+    partners = [partner for trial, partner in zip(arm, control, strict=True) if fired(trial)]
+    return RuleEffect(rule, *tally(own), *tally(partners), *_recovered_and_disrupted(own, partners))
