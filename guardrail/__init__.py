@@ -5,7 +5,7 @@ from importlib.metadata import version
 from guardrail import moved, register
 from guardrail.errors import GuardrailError, InputError, Stopped, WorkspaceError
 from guardrail.guard import Guard
-from guardrail.live.driving import Stepped
+from guardrail.trajectory.step_function import Stepped
 from guardrail.monitor.reading import Reading
 from guardrail.rules.policy import Policy
 from guardrail.run import Run

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -39,7 +40,27 @@ class Stopped(GuardrailError):
 
 
 class Held(Exception):
-    """Why an action cannot be carried out now. It never reaches the user."""
+    """An action cannot be carried out now. The message says why. It is never raised to the user."""
+
+
+class OverBudget(Held):
+    """The policy's budget does not allow the action."""
+
+
+class PastBarrier(Held):
+    """The action would undo a step that cannot be undone."""
+
+
+# Exceptions that frameworks raise to pause or end a run, as pairs of a module and a class in it.
+HOST_CONTROL_FLOW = [
+    ("langgraph.errors", "GraphBubbleUp"),
+    ("minisweagent.exceptions", "InterruptAgentFlow"),
+]
+
+
+def is_host_control_flow(error: BaseException) -> bool:
+    """Whether a user's function raised this for its framework to catch. It imports no framework."""
+    return any(isinstance(error, getattr(sys.modules.get(module), name, ())) for module, name in HOST_CONTROL_FLOW)
 
 
 def too_new(version: object, newest: int) -> str:

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import os
 import secrets
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib import import_module
@@ -12,35 +12,37 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from guardrail.errors import InputError, WorkspaceError
-from guardrail.interventions.files import CheckRunner, Files
-from guardrail.interventions.scene import Scene
-from guardrail.interventions.trail import Trail
-from guardrail.live import driving
-from guardrail.live import state as stored
-from guardrail.live.recorder import Recorder
-from guardrail.monitor.classifier import Classifier, load_classifier
-from guardrail.monitor.reading import Reading
+from guardrail.monitor.classifier import load_classifier
 from guardrail.rules.policy import Policy
-from guardrail.run import Run
+from guardrail.run import Callback, GuardSettings, Run
+from guardrail.state import stored
+from guardrail.state.history import History
+from guardrail.state.recorder import Recorder
+from guardrail.state.run_state import RunState
 from guardrail.trajectory.dialects import Message, plain
 from guardrail.trajectory.journal import Journal
-from guardrail.trajectory.recorded import Intervention, RecordedRun
+from guardrail.trajectory.recorded import RecordedRun
+from guardrail.trajectory.step_function import AsyncStepFunction, StepFunction
+from guardrail.util.log import RunLog
 from guardrail.util.redaction import Redact, Redactor
 from guardrail.util.threads import in_thread
+from guardrail.verdicts.check import CheckRunner
 from guardrail.workspace import Remote, Where
+from guardrail.workspace.run_files import RunFiles
 
-Callback = Callable[[Run, Reading | Intervention], object]  # False, for an intervention, vetoes it
 Client = TypeVar("Client")
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
-class Guard:
-    """Immutable, and shared freely between threads. All state lives in the `Run`."""
+class Guard(GuardSettings):
+    """Starts guarded runs. It is immutable, so threads can share it.
 
-    policy: Policy
-    classifier: Classifier
-    callback: Callback | None
-    redact: Redact | None
+    Args:
+        policy: A preset's name, a YAML file's path, a mapping with the keys of one, or a `Policy`.
+        classifier: A name, a path or a callable, in place of the policy's classifier.
+        callback: Called with the run and each `Reading` and `Intervention`. False vetoes an intervention.
+        redact: Cleans each text before it is journaled, logged or sent to one of the guard's own models.
+    """
 
     def __init__(
         self,
@@ -52,9 +54,9 @@ class Guard:
     ):
         if inspect.iscoroutinefunction(callback):
             raise InputError("the callback must be a plain function; in async hosts it is run in a thread")
-        loaded = Policy.load(policy)
-        scorer = load_classifier(loaded.classifier if classifier is None else classifier)
-        vars(self).update(policy=loaded, classifier=scorer, callback=callback, redact=redact)
+        policy = Policy.load(policy)
+        classifier = load_classifier(policy.classifier if classifier is None else classifier)
+        super().__init__(policy, classifier, callback, redact)
 
     def __repr__(self) -> str:
         return f"Guard({self.policy.name!r}, classifier={self.classifier.name!r})"
@@ -73,34 +75,45 @@ class Guard:
         check_runner: CheckRunner | None = None,
         cannot: Collection[str] = (),
     ) -> Run:
-        """Begin a run. Step 0 is the files as they are now, and `history`."""
+        """Begin a run. Step 0 is the files as they are now, and `history`.
+
+        Args:
+            workspace: The agent's folder, or a `Remote` for files in a container.
+            journal: A folder to write the run's journal in.
+            run_id: The run's name. By default, the time and a random suffix.
+            task_id: The task's name, for the journal.
+            tags: Names, or a mapping, for the journal.
+            model: The name of the agent's model.
+            history: Messages of earlier turns.
+            references: Labelled runs of the same task, for the `divergence` signal.
+            check_runner: Runs `check` your own way: `(command, workspace, timeout) -> Ran`.
+            cannot: For adapters: the actions, `send_back` or `drop_block` that the host lacks.
+        """
         self.require("this host", workspace=workspace)
         policy, now = self.policy, datetime.now(UTC)
         run_id = f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(4)}" if run_id is None else str(run_id)
-        task_id = None if task_id is None else str(task_id)
-        held_out = _share_of(run_id) < policy.holdout
-        run = self._assemble(run_id, task_id, workspace, references, check_runner)
-        scene, recorder = run._scene, run._recorder
-        run.cannot, run._steering.held_out = tuple(cannot), held_out
-        scene.trail.begin_with(list(history))
+        state, recorder = self._new_state(run_id, workspace, references, check_runner)
+        state.task_id = None if task_id is None else str(task_id)
+        state.cannot, state.held_out = tuple(cannot), _hash_to_share(run_id) < policy.holdout
+        state.history.begin_with(list(history))
         if journal is not None:
-            header = {"task_id": task_id, "model": model, "started": now.isoformat(timespec="seconds")}
-            about = {
+            header = {
+                "task_id": state.task_id,
+                "model": model,
+                "started": now.isoformat(timespec="seconds"),
                 "policy": policy.name,
                 "classifier": self.classifier.identity,
                 "tools": dict(policy.tools),
-            }
-            labels = {
-                "tags": scene.redactor.json(_tags(tags)),
+                "tags": state.log.redactor.json(_tags(tags)),
                 "holdout": policy.holdout,
-                "held_out": held_out,
+                "held_out": state.held_out,
             }
-            recorder.journal = Journal.create(journal, run_id, {**header, **about, **labels})
-        _attach(run, policy.takes_snapshots and not held_out)
+            recorder.journal = Journal.create(journal, run_id, header)
+        _open_workspace(state, recorder.journal)
         if not self.classifier.knows(model):
             why = "the false-alarm rate may not hold for this model; see `guardrail calibrate`"
-            recorder.once("model", "warning", "guardrail.not_calibrated", model=model, why=why)
-        return run
+            state.log.warn_once("model", "guardrail.not_calibrated", model=model, why=why)
+        return Run(self, state, recorder)
 
     def resume(
         self,
@@ -110,111 +123,122 @@ class Guard:
         references: Iterable[RecordedRun] = (),
         check_runner: CheckRunner | None = None,
     ) -> Run:
-        """Go on from `run.state()`. What JSON cannot hold, such as a `Remote`, is given again."""
-        stored.check(state)
+        """Go on with a run, in this process or another. Pass again what JSON cannot hold.
+
+        Args:
+            state: What `run.state()` returned.
+            workspace: The run's `Remote`. A local folder is remembered.
+            references: As given to `watch`.
+            check_runner: As given to `watch`.
+        """
+        stored.validate(state)
         workspace = state["where"] if workspace is None else workspace
         if not state["done"]:
             self.require("this host", workspace=workspace)
-        run = self._assemble(state["run_id"], state["task_id"], workspace, references, check_runner)
-        stored.load(run, state)
-        run._wake()
-        return run
+        resumed, recorder = self._new_state(state["run_id"], workspace, references, check_runner)
+        stored.load(state, resumed, recorder)
+        if not state["done"]:
+            resumed.files.reopen(state["run_id"])
+        return Run(self, resumed, recorder)
 
     def run(
-        self,
-        step: driving.StepFunction,
-        messages: Iterable[Message],
-        *,
-        max_steps: int | None = None,
-        **options: Any,
+        self, step: StepFunction, messages: Iterable[Message], *, max_steps: int | None = None, **options: Any
     ) -> Run:
-        """Own the loop. `step(messages, workspace)` returns the new messages of one step."""
+        """Run the agent's loop to its end, and return the finished run.
+
+        Args:
+            step: Given the messages and the workspace, it returns one step's new messages, or a `Stepped`.
+            messages: The transcript to start from.
+            max_steps: A limit on executed steps, abandoned ones included.
+            options: The arguments of `watch`.
+        """
         messages = list(messages)
         with self.watch(**{"history": messages, **options}) as run:
             run.drive(step, messages, max_steps)
         return run
 
     async def arun(
-        self,
-        step: driving.AsyncStepFunction,
-        messages: Iterable[Message],
-        *,
-        max_steps: int | None = None,
-        **options: Any,
+        self, step: AsyncStepFunction, messages: Iterable[Message], *, max_steps: int | None = None, **options: Any
     ) -> Run:
+        """`run` for asyncio.
+
+        Args:
+            step: As for `run`. It may be async; a plain function runs in a thread.
+            messages: The transcript to start from.
+            max_steps: A limit on executed steps, abandoned ones included.
+            options: The arguments of `watch`.
+        """
         messages = list(messages)
         run = await in_thread(self.watch, if_cancelled=Run.close, **{"history": messages, **options})
         await run.adrive(step, messages, max_steps)
         return run
 
     def wrap(self, client: Client, **options: Any) -> Client:
-        """Guard every conversation that goes through an `openai` or `anthropic` client."""
+        """Return a copy of an SDK client that guards every conversation that goes through it.
+
+        Args:
+            client: An `openai` or `anthropic` client, sync or async.
+            options: `workspace`, `journal`, `run_id`, `task_id`, `tags`, `conversation` and `store`.
+        """
+        # Adapters are built on `Guard`, so this one is loaded only when it is asked for.
         wrapped: Client = import_module("guardrail.integrations.clients").wrap(self, client, **options)
         return wrapped
 
     def require(self, host: str, cannot: Collection[str] = (), workspace: object = None) -> None:
-        """Refuse at set-up what could not be done later."""
+        """Raise `InputError` at set-up if the policy needs something that will be missing later.
+
+        Args:
+            host: The host's name, for the message.
+            cannot: The actions, or `send_back`, that the host lacks.
+            workspace: The run's workspace, or None if it has none.
+        """
         policy = self.policy
         for rule, action in policy.actions():
             if action.name in cannot:
                 raise InputError(f"rule {rule.name!r} asks for {action.name}, which {host} cannot do")
             if rule.sends_back and "send_back" in cannot:
                 raise InputError(f"rule {rule.name!r} sends a final answer back, which {host} cannot do")
-        rewinds = [f"{a.name} in rule {rule.name!r}" for rule, a in policy.actions() if a.rollback or a.fork]
-        needs = rewinds + ["`check`"] * bool(policy.check) + ["`files: always`"] * (policy.files == "always")
-        if needs and workspace is None and policy.files != "none":
-            raise InputError(
-                f"{needs[0]} needs a workspace: pass workspace=, or say `files: none` in the policy"
-            )
+        if workspace is None and (needs := policy.needs_workspace):
+            raise InputError(f"{needs} needs a workspace: pass workspace=, or say `files: none` in the policy")
 
-    def _assemble(
-        self,
-        run_id: str,
-        task_id: str | None,
-        where: Where | None,
-        references: Iterable[RecordedRun],
-        check_runner: CheckRunner | None,
-    ) -> Run:
-        passing = [reference.steps(self.policy.tools) for reference in references if reference.success]
+    def _new_state(
+        self, run_id: str, where: Where | None, references: Iterable[RecordedRun], check_runner: CheckRunner | None
+    ) -> tuple[RunState, Recorder]:
+        policy = self.policy
         if where is not None and not isinstance(where, Remote):
             where = Path(where).expanduser().absolute()
-        if isinstance(where, Path) and not where.is_dir():
-            raise InputError("the workspace is not a folder", where)
-        files, redactor = Files(self.policy, where, check_runner=check_runner), Redactor(self.redact)
-        scene = Scene(Trail(self.policy, self.classifier, passing), files, redactor=redactor)
-        return Run(self, scene, Recorder(run_id, self.policy, redactor), task_id)
+            if not where.is_dir():
+                raise InputError("the workspace is not a folder", where)
+        passing = [reference.steps(policy.tools) for reference in references if reference.success]
+        log = RunLog(run_id, Redactor(self.redact), raise_faults=policy.on_error == "raise")
+        files = RunFiles(where, policy.ignore, policy.max_file_size)
+        state = RunState.new(History(policy, self.classifier, passing), files, log, check_runner)
+        return state, Recorder(log, policy.journal_text)
 
 
-def _attach(run: Run, snapshots: bool) -> None:
-    files, trail, journal = run._scene.files, run._scene.trail, run._recorder.journal
-    if files.where is None or files.policy.files == "none":
+def _open_workspace(state: RunState, journal: Journal | None) -> None:
+    files, policy = state.files, state.policy
+    if files.where is None or policy.files == "none":
         return
-    own = (
-        []
-        if not journal
-        else journal.files
-        if journal.path.parent == _real(files.where)
-        else [journal.path.parent]
-    )
-    if snapshots:
-        files.attach(run.run_id, True, own)
+    journal_paths = []  # left out of snapshots
+    if journal:
+        at_top = isinstance(files.where, Path) and journal.path.parent == files.where.resolve()
+        journal_paths = journal.files if at_top else [journal.path.parent]
+    if policy.takes_snapshots and not state.held_out:
+        files.attach(state.log.run_id, snapshots=True, own=journal_paths)
         try:
-            trail.path[0] = files.captured(trail.path[0])
+            state.history.path[0] = files.captured(state.history.path[0])
         except BaseException:
             files.release(keep=False)
             raise
     elif journal:
         try:
-            files.attach(run.run_id, False, own)
+            files.attach(state.log.run_id, snapshots=False, own=journal_paths)
         except WorkspaceError as error:  # fingerprints only serve analysis, so the run goes on without
-            run._recorder.once("tracker", "warning", "guardrail.no_fingerprints", error=str(error))
+            state.log.warn_once("tracker", "guardrail.no_fingerprints", error=str(error))
 
 
-def _real(where: Where) -> Path | None:
-    return where.resolve() if isinstance(where, Path) else None
-
-
-def _share_of(run_id: str) -> float:
+def _hash_to_share(run_id: str) -> float:
     return int.from_bytes(hashlib.sha256(run_id.encode(errors="replace")).digest()[:8]) / 2**64
 
 

@@ -9,6 +9,7 @@ from types import ModuleType
 MOVED = {
     "guardrail.workspace.scanner": "guardrail.workspace.local",
     "guardrail.analysis.columns": "guardrail.analysis.tasks",
+    "guardrail.interventions.protected": "guardrail.verdicts.protected",
     "guardrail.experiments.answer": "guardrail.experiments.results.answer",
     "guardrail.experiments.gate": "guardrail.experiments.results.gate",
     "guardrail.experiments.power": "guardrail.experiments.statistics",

@@ -5,25 +5,36 @@ def calls_made(steps):
     return sum(len(step.calls) for step in steps)
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from guardrail.errors import InputError
 from guardrail.monitor.features import FEATURES
 from guardrail.monitor.spend import SPEND_SIGNALS
 from guardrail.monitor.symptoms import SYMPTOMS
 from guardrail.trajectory.step import Step
+from guardrail.trajectory.dialects import Message
 
-if TYPE_CHECKING:
-    from guardrail.interventions.selectors import Branch
-    from guardrail.run import Run
+
+@dataclass(frozen=True)
+class Branch:
+    """One attempt of a fork, as a selector sees it."""
+
+    index: int  # from 1; 0 is the attempt that was under way
+    steps: Sequence[Step] = ()  # since the fork's origin
+    messages: Sequence[Message] = ()  # its whole transcript
+    patch: str | None = None  # a unified diff from the start of the run; None where there are no files
+    answer: str | None = None  # its final answer, if it gave one
+    risk: float = 0.0
+    passed: bool | None = None  # whether `check` passes, if there is one
+    votes: int = 1  # how many attempts reached these files and were merged into this one
+
 
 Feature = Callable[[Sequence[Step]], float]  # of the surviving steps
 SymptomTest = Callable[[Sequence[Step]], bool | str]  # a text says what was seen
-Selector = Callable[[Sequence["Branch"]], Sequence[float]]  # a score for each branch; the highest stay
-CustomAction = Callable[["Run"], str | Mapping[str, Any] | None]  # a built-in action, as YAML would give it
+Selector = Callable[[Sequence[Branch]], Sequence[float]]  # a score for each branch; the highest stay
+CustomAction = Callable[[Any], str | Mapping[str, Any] | None]  # the Run in, a built-in action as YAML gives it out
 Model = Callable[[str], str]  # a prompt in, a reply out
 
 ACTIONS = ("nudge", "rollback", "edit_context", "fork", "stop")

@@ -1,15 +1,14 @@
 """Score a recorded run as if it were live, and see where each rule would fire."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from guardrail.errors import Held
 from guardrail.guard import Guard
 from guardrail.interventions import context
-from guardrail.interventions.files import Files
+from guardrail.interventions.dispatch import decide, plan_action
 from guardrail.interventions.points import locate
-from guardrail.interventions.scene import Details, Scene
-from guardrail.interventions.trail import Trail
+from guardrail.state.history import History
+from guardrail.state.run_state import Plan, RunState
 from guardrail.monitor.reading import Reading
 from guardrail.rules.actions import Action
 from guardrail.rules.match import Match
@@ -41,45 +40,42 @@ class Replay:
 
 
 def replay(guard: Guard, recorded: RecordedRun) -> Replay:
-    """The run goes on as recorded whatever fires. Only context edits are made, since they move the bill."""
-    policy, made, guarded = guard.policy, Replay(recorded.run_id), recorded.guarded
+    """The run goes on as recorded whatever fires. Only context edits are made, which change the tokens."""
+    policy, result, guarded = guard.policy, Replay(recorded.run_id), recorded.guarded
     if guarded and not recorded.messages:  # a journal of numbers only
         kept = [step for step in guarded.steps if step.survived]
         readings = [Reading(step.risk, step.alarm, {}, {}) for step in kept]
         return Replay(recorded.run_id, [Step() for _ in kept], readings, [step.tokens for step in kept])
     policy = policy.model_copy(update={"tools": recorded.tools_with(policy.tools)}) if guarded else policy
-    scene = Scene(Trail(policy, guard.classifier), Files(policy, None))
+    state = RunState.new(History(policy, guard.classifier))
+    history = state.history
     opening, *rest = spans(recorded.messages)
-    scene.trail.take(opening.messages)
+    history.take(opening.messages)
     for span in rest:
-        scene.trail.advance(span, scene.bill)
-        scene.trail.mark_final(scene.trail.last.step.final)
-        made.readings.append(scene.trail.read())
-        made.tokens.append(scene.bill.tokens)
-        if not any(earlier.action == "stop" for earlier in made.interventions[-1:]):
-            made.interventions += _fired(scene, made.readings[-1])
-    return replace(made, steps=scene.trail.steps)
+        history.advance(span, state.spend)
+        history.mark_final(history.last.step.final)
+        reading = history.read()
+        result.readings.append(reading)
+        result.tokens.append(state.spend.tokens)
+        if state.stop:
+            continue
+        signals = state.signals(reading)
+        del signals["elapsed"]  # the time of a replay says nothing of the run's
+        for decision in decide(state, reading, signals, _plan_without_effect):
+            if not isinstance(decision.plan, Held):
+                result.interventions.append(decision.apply(state))
+    return replace(result, steps=history.steps)
 
 
-def _fired(scene: Scene, reading: Reading) -> list[Intervention]:
-    signals = scene.trail.signals(reading, scene.bill)
-    del signals["elapsed"]  # the time of a replay says nothing of the run's
-    for rule, stage, action in scene.ledger.due(scene.policy, signals):
-        if scene.ledger.affords(scene.policy, action):
-            match = Match(rule, reading, signals, scene.trail.last.step)
-            with suppress(Held):
-                details = _tried(scene, match, action)
-                scene.ledger.spend(rule, stage, scene.bill.steps)
-                return [Intervention(scene.bill.steps, action.name, rule.name, match.reason, details)]
-    return []
-
-
-def _tried(scene: Scene, match: Match, action: Action) -> Details:
+def _plan_without_effect(state: RunState, match: Match, action: Action) -> Plan:
+    if action.stop:
+        return plan_action(state, match, action)
     if edit := action.edit_context:
         masks = edit.mask_outputs or bool(edit.summarise)  # no model is called
-        plan = context.plan(scene, match, edit.model_copy(update={"summarise": None, "mask_outputs": masks}))
-        plan.apply()
-        return plan.details
+        return context.plan(state, match, edit.model_copy(update={"summarise": None, "mask_outputs": masks}))
+    details = {}
     if action.rollback:
-        return {"to": locate(scene, match, action.rollback.to)}
-    return {"from": locate(scene, match, action.fork.origin)} if action.fork else {}
+        details["to"] = locate(state, match, action.rollback.to)
+    elif action.fork:
+        details["from"] = locate(state, match, action.fork.origin)
+    return Plan(details, lambda: None)

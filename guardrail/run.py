@@ -1,207 +1,507 @@
-"""One guarded run: between two steps, take the messages in, and hand back those to send next."""
-
-from __future__ import annotations
+"""One guarded run. `Run.step` takes the messages in and hands back those to send next."""
 
 import threading
 import time
-from collections.abc import Collection, Iterable
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
+from guardrail import register
 from guardrail.errors import InputError
-from guardrail.interventions.scene import Scene
-from guardrail.interventions.trail import UNREAD
-from guardrail.live import driving, state
-from guardrail.live.branching import Branching
-from guardrail.live.following import follow
-from guardrail.live.recorder import Recorder
-from guardrail.live.status import Status
-from guardrail.live.steering import Steering
+from guardrail.interventions import fork
+from guardrail.interventions.dispatch import decide, plan_action
+from guardrail.interventions.parallel import ParallelFork
+from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.reading import Reading
+from guardrail.rules.actions import Action
+from guardrail.rules.match import Match
+from guardrail.rules.policy import Policy
+from guardrail.state import stored
+from guardrail.state.history import NO_READING
+from guardrail.state.recorder import Recorder
+from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.trajectory import thinking
 from guardrail.trajectory.dialects import Message, usage_of
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.split import ends_in_answer
+from guardrail.trajectory.step_function import AsyncStepFunction, StepFunction, Stepped, acall_step, call_step
+from guardrail.util import yaml_file
+from guardrail.util.redaction import Redact
 from guardrail.util.threads import in_thread
+from guardrail.workspace import Where
 
-if TYPE_CHECKING:
-    from guardrail.guard import Guard
+Callback = Callable[["Run", Reading | Intervention], object]  # False, for an intervention, vetoes it
 
 
-class Run(Status):
-    """All the state of one run. `Guard.watch` makes one."""
+@dataclass(frozen=True, eq=False, repr=False)
+class GuardSettings:
+    """What all the runs of one `Guard` share."""
 
-    def __init__(self, guard: Guard, scene: Scene, recorder: Recorder, task_id: str | None):
-        self.guard, self.run_id, self.task_id = guard, recorder.run_id, task_id
-        self.done = False
-        self.outcome: str | None = None
-        self.reading = UNREAD
-        self.cannot: Collection[str] = ()  # actions, `send_back` or `drop_block`: what the host lacks
-        self._scene, self._recorder = scene, recorder
-        self._steering = Steering(scene, recorder, self._tell, lambda action: action(self))
+    policy: Policy
+    classifier: Classifier
+    callback: Callback | None
+    redact: Redact | None
+
+
+class Run:
+    """One run of an agent under a guard. `Guard.watch` makes it."""
+
+    def __init__(self, guard: GuardSettings, state: RunState, recorder: Recorder):
+        self.guard, self.run_id, self.task_id = guard, state.log.run_id, state.task_id
+        self.reading = NO_READING
+        self._state, self._recorder, self._log = state, recorder, state.log
         self._lock = threading.RLock()
-        self._handed_over = self._owes_drop_block = False
+        self._undecided: Reading | None = None  # of a step whose rules a host's interrupt cut short
+        self._state_taken = False  # `state()` was called since the last step, so `with` only suspends
+        self._drop_block_seen = state.drop_block  # the host has asked for `drop_block` since it was set
+        self._update_reading()
 
-    def step(
-        self, messages: Iterable[Message], *, final: bool | None = None, usage: Any = None
-    ) -> list[Message]:
-        """Take the whole transcript so far, and return the one to send next."""
-        given = list(messages)
+    # One step
+
+    def step(self, messages: Iterable[Message], *, final: bool | None = None, usage: Any = None) -> list[Message]:
+        """Score the newest step, apply the policy's rules, and return the transcript to send next.
+
+        Args:
+            messages: The whole transcript so far. It is never changed.
+            final: Whether the step hands in the work. By default, a reply that calls no tool does.
+            usage: The provider's usage record for the step. Without it, tokens are estimated.
+        """
+        given, state = list(messages), self._state
         with self._lock:
-            self._wake()
-            self._scene.files.interrupted.clear()
-            self._handed_over, followed = False, False
-            forking, made = self.forking, len(self.interventions)
-            with self._recorder.shield("step"):
-                faults = self._recorder.faults
-                reading = follow(self._scene, self._recorder, self._tell, given, final, usage_of(usage))
-                followed = True
-                self._recorder.flush()
-                if reading is None:
-                    self._steering.answered &= final or self._scene.trail.last.unanswered
-                    return given
-                if self.done:
-                    return given
-                self._steering.answered = self._scene.trail.last.unanswered if final is None else final
-                self._steer(reading, given, faulted=self._recorder.faults > faults)
-            if not followed:
-                self._steering.answered = ends_in_answer(given) if final is None else final
-            self._settle()
-            return self.messages if followed and (forking or len(self.interventions) > made) else given
+            self._reopen_workspace()
+            state.files.interrupted.clear()
+            self._state_taken = False
+            if state.drop_block and not self._drop_block_seen:
+                self._log.warn_once("binding", "guardrail.thinking_unbound", fix=thinking.ADVICE)
+            was_forking, interventions = self.forking, len(state.interventions)
+
+            reading = self._process(state, given, final, usage)
+            if reading and was_forking and state.fork:
+                with self._log.catch("fork"):
+                    state.history.adopt(given)
+                    self._record_fork_end(fork.after_step(state, state.fork, reading))
+            changed = reading and (was_forking or len(state.interventions) > interventions)
+
+            self._end_if_over()
+            return self.messages if changed else given
 
     async def astep(self, messages: Iterable[Message], **options: Any) -> list[Message]:
-        """`step` in a thread, so that no snapshot, check or model call blocks the event loop."""
-        return await in_thread(self.step, list(messages), interrupt=self._scene.files.interrupt, **options)
+        """Run `step` in a thread, so that no snapshot, check or model call blocks the event loop.
 
-    def drive(
-        self, step: driving.StepFunction, messages: Iterable[Message], max_steps: int | None = None
-    ) -> None:
-        """Own the loop, as `Guard.run` does, for a `step` that needs to see this run."""
-        driving.drive(self, step, list(messages), max_steps)
+        Args:
+            messages: The whole transcript so far.
+            options: `final` and `usage`, as for `step`.
+        """
+        return await in_thread(self.step, list(messages), interrupt=self._state.files.interrupt, **options)
 
-    async def adrive(
-        self, step: driving.AsyncStepFunction, messages: Iterable[Message], max_steps: int | None = None
+    def _process(self, state: RunState, messages: list[Message], final: bool | None, usage: Any) -> Reading | None:
+        """Observe what is new, and apply the rules. Returns None if there was nothing to decide on."""
+        with self._log.catch("step") as unreadable:
+            reading = self._observe(state, messages, final, usage) or self._undecided
+        self._recorder.flush()
+        if self.done:
+            return None
+        if unreadable:
+            state.answered = ends_in_answer(messages) if final is None else final
+            return None
+        last = state.history.last
+        if reading is None:  # the user may have replied to the answer
+            state.answered = state.answered and (final or last.unanswered)
+            return None
+        state.answered = last.unanswered if final is None else final
+
+        self._undecided = reading
+        with self._log.catch("callback") as callback_fault:
+            if reading is not NO_READING:
+                self._call_back(reading)
+        incomplete = reading is NO_READING or (state.files.can_restore and not last.files)
+        with self._log.catch("step") as fault:
+            self._apply_rules(state, reading, messages, incomplete, callback_fault.error)
+        if fault:  # no fault may keep a stop rule from acting
+            with self._log.catch("step"):
+                self._apply_rules(state, reading, messages, stops_only=True)
+        self._undecided = None
+        return reading
+
+    def _observe(self, state: RunState, messages: list[Message], final: bool | None, usage: Any) -> Reading | None:
+        """Bring the history up to date with the host's messages. Returns the reading of a new or changed step."""
+        history, before = state.history, state.history.last
+        new_steps, reading = history.take(messages), None
+        if history.steps and history.last.number == before.number:
+            now_final = final and not new_steps and not before.handed_in
+            if history.last.step is not before.step or now_final:
+                reading = self._score(state, final, latest=not new_steps)
+            elif not new_steps and len(history.last.said) > len(before.said):
+                self._snapshot(state)  # a user who writes may have changed files too
+        for span in new_steps:
+            latest = span is new_steps[-1]
+            history.advance(span, state.spend, usage_of(usage) if latest else None)
+            reading = self._score(state, final, latest)
+        if reading and final:
+            history.path[-1] = replace(history.last, handed_in=True)
+        return reading
+
+    def _score(self, state: RunState, final: bool | None, latest: bool) -> Reading:
+        """Score and journal the last step. Of several that came at once, rules see only the `latest`."""
+        state.history.mark_final(final if latest else None)
+        reading = NO_READING
+        with self._log.catch("monitor"):
+            reading = self.reading = state.history.read()
+        if latest:
+            self._snapshot(state)
+        self._recorder.step(state, reading, latest)
+        if reading is not NO_READING and (self.done or not latest):
+            with self._log.catch("callback"):
+                self._call_back(reading)
+        return reading
+
+    def _snapshot(self, state: RunState) -> None:
+        with self._log.catch("workspace"):
+            state.history.path[-1] = state.files.captured(state.history.last)
+
+    def _apply_rules(
+        self,
+        state: RunState,
+        reading: Reading,
+        messages: list[Message],
+        stops_only: bool,
+        callback_error: str | None = None,
     ) -> None:
-        await driving.adrive(self, step, list(messages), max_steps)
+        """Carry out the first action that is due and possible, unless the callback objects."""
+
+        def planner(state: RunState, match: Match, action: Action) -> Plan:
+            state.history.adopt(messages)  # the messages that stay come back as the host's own objects
+            return plan_action(state, match, action)
+
+        signals = state.signals(reading)
+        for decision in decide(state, reading, signals, planner, resolve=self._resolve, stops_only=stops_only):
+            proposal = decision.describe(state)
+            if proposal.held:
+                self._hold(state, proposal)
+                continue
+            if state.held_out:  # cooldowns and budgets run as they would have
+                self._hold(state, replace(decision.apply(state), held="the run is held out"))
+                return
+            approved = True
+            with self._log.catch("callback") as fault:
+                approved = self._call_back(proposal) is not False
+            error = fault.error or callback_error
+            if approved and (decision.action.stop or not error):
+                state.interventions.append(decision.apply(state))
+                self._recorder.decision(state, state.interventions[-1])
+                return
+            decision.start_cooldown(state)
+            if not approved:
+                self._hold(state, replace(proposal, held="the callback vetoed it"))
+                return
+            # The callback may have been an approval, so the action is held. A stop needs none.
+            self._hold(state, replace(proposal, held=f"the callback failed: {error}"), logged=False)
+            self._apply_rules(state, reading, messages, stops_only=True)
+
+    def _resolve(self, action: Action) -> Action | None:
+        if not action.custom:
+            return action
+        chosen = register.action.named[action.custom](self)
+        return None if chosen is None else yaml_file.validate(chosen, Action)
+
+    def _hold(self, state: RunState, held: Intervention, logged: bool = True) -> None:
+        """Record why an action was held: once, and not at every step while the reason stays the same."""
+        repeated = any((h.rule, h.action, h.held) == (held.rule, held.action, held.held) for h in state.held)
+        if state.held_out or not repeated:
+            state.held.append(held)
+            self._recorder.decision(state, held, logged)
+            with self._log.catch("callback"):
+                self._call_back(held)
+
+    def _call_back(self, event: Reading | Intervention) -> object:
+        return self.guard.callback(self, event) if self.guard.callback else None
+
+    def _record_fork_end(self, details: Details | None) -> None:
+        """Add the winner to the fork's intervention. With None, the fork is still under way."""
+        if details is not None:
+            interventions = self._state.interventions
+            at = max(at for at, made in enumerate(interventions) if made.action == "fork")
+            interventions[at] = replace(interventions[at], details={**interventions[at].details, **details})
+            self._recorder.fork_end(self._state, details)
+
+    def _end_if_over(self) -> None:
+        state = self._state
+        if self.done:
+            return
+        self._update_reading()
+        if state.stop or (state.answered and state.policy.turns == "one"):
+            self._end("finished")
+        else:
+            self._recorder.flush()
+
+    def _update_reading(self) -> None:
+        if self._state.history.rewound:
+            with self._log.catch("monitor"):
+                self.reading = self._state.history.read()
+
+    # Letting the guard own the loop
+
+    def drive(self, step: StepFunction, messages: Iterable[Message], max_steps: int | None = None) -> None:
+        """Run the loop to its end, as `Guard.run` does, for a `step` function that needs this run.
+
+        Args:
+            step: Given the messages and the workspace, it returns one step's new messages, or a `Stepped`.
+            messages: The transcript to start from.
+            max_steps: A limit on executed steps, abandoned ones included.
+        """
+        self._state.driven, messages = True, list(messages)
+        while self._may_step(max_steps):
+            if parallel := self._parallel_fork(max_steps):
+                try:
+                    parallel.run(step)
+                finally:
+                    messages = self._finish_parallel(parallel)
+                continue
+            try:
+                new = call_step(step, messages, self.workspace)
+            except Exception as error:
+                messages = self.fail_branch(error)
+            else:
+                messages = self.step([*messages, *new.messages], final=new.final, usage=new.usage)
+        self.close("finished" if self.answered else "step limit")
+
+    async def adrive(self, step: AsyncStepFunction, messages: Iterable[Message], max_steps: int | None = None) -> None:
+        """`drive` for asyncio. The run is closed however this ends.
+
+        Args:
+            step: As for `drive`. It may be async; a plain function runs in a thread.
+            messages: The transcript to start from.
+            max_steps: A limit on executed steps, abandoned ones included.
+        """
+        self._state.driven, messages, outcome = True, list(messages), "step limit"
+        try:
+            while self._may_step(max_steps):
+                if parallel := self._parallel_fork(max_steps):
+                    try:
+                        await parallel.arun(step)
+                    finally:
+                        messages = await in_thread(self._finish_parallel, parallel, interrupt=parallel.cancel)
+                    continue
+                try:
+                    new = await acall_step(step, messages, self.workspace)
+                except Exception as error:
+                    messages = await in_thread(self.fail_branch, error)
+                else:
+                    messages = await self.astep([*messages, *new.messages], final=new.final, usage=new.usage)
+        except BaseException as error:
+            outcome = self._outcome_of(type(error))
+            raise
+        finally:
+            await in_thread(self.close, "finished" if self.answered else outcome)
 
     def fail_branch(self, error: Exception) -> list[Message]:
-        """The agent raised in mid-fork: that branch loses. Outside a fork, the error is raised again."""
+        """Make the running branch lose because the agent raised, and return the transcript to go on with.
+
+        Args:
+            error: What the agent raised. Outside a fork it is raised again.
+        """
+        state = self._state
         with self._lock:
-            self._wake()
-            if not (fork := self._steering.fork) or fork.is_committed(self._scene):
+            self._reopen_workspace()
+            if not state.fork or fork.passed_barrier(state, state.fork):
                 raise error
-            self._recorder.once("branch", "warning", "guardrail.branch_failed", error=repr(error))
-            Branching(self._steering, fork).break_off("raised")
-            self._settle()
+            self._log.warn_once("branch", "guardrail.branch_failed", error=repr(error))
+            with self._log.catch("fork"):
+                self._record_fork_end(fork.end_branch(state, state.fork, "raised"))
+            self._end_if_over()
             return self.messages
 
-    def request(self, **arguments: Any) -> dict[str, Any]:
-        """Arguments for Anthropic's `create`, with what it needs once old messages have been edited."""
-        self._owes_drop_block = False
-        return thinking.with_drop_block(arguments) if self._scene.drop_block else arguments
+    def _may_step(self, max_steps: int | None) -> bool:
+        return not (self.done or self.answered) and (max_steps is None or self.steps < max_steps)
 
-    @property
-    def elapsed(self) -> float:
-        return time.time() - self._scene.bill.started
+    def _parallel_fork(self, max_steps: int | None) -> ParallelFork | None:
+        """The fork that has just begun, if its branches are to run at once."""
 
-    def add_elapsed(self, seconds: float) -> None:
-        self._scene.bill.started -= seconds
+        def process(branch: RunState, new: Stepped) -> Reading | None:
+            return self._process(branch, [*branch.history.messages, *new.messages], new.final, new.usage)
 
-    def label(self, success: bool) -> None:
-        """Record the external verdict in the journal. A later one replaces it."""
-        if success not in (True, False):
-            raise InputError(f"success is True or False, not {success!r}")
-        with self._lock:
-            if self._recorder.journal:
-                self._recorder.journal.add({"type": "label", "success": bool(success)})
-                self._recorder.flush()
+        state = self._state
+        return ParallelFork(state, state.fork, process, max_steps) if state.fork and not state.branch else None
 
-    def state(self) -> dict[str, Any]:
-        """JSON from which `Guard.resume` goes on, in this process or another."""
-        with self._lock:
-            self._handed_over = True
-            self._recorder.flush()
-            return state.dump(self)
+    def _finish_parallel(self, parallel: ParallelFork) -> list[Message]:
+        with self._log.catch("fork"):
+            self._record_fork_end(parallel.finish())
+        self._end_if_over()
+        return self.messages
 
-    def suspend(self) -> None:
-        """Let go of the workspace, and keep its snapshots for `Guard.resume`."""
-        with self._lock:
-            if not self.done:
-                self._release(keep=True)
+    # Ending, suspending and resuming
 
     def close(self, outcome: str = "closed") -> None:
-        """End the run. In mid-fork, the best branch so far is installed: see `messages`."""
+        """End the run. During a fork, the best branch so far is installed: read `messages` afterwards.
+
+        Args:
+            outcome: What `run.outcome` and the journal say, unless a rule stopped the run.
+        """
+        state = self._state
         with self._lock:
             if self.done:
                 return
             try:
-                self._wake()
-                if fork := self._steering.fork:
-                    Branching(self._steering, fork).break_off("cut", last=True)
+                self._reopen_workspace()
+                if state.fork:
+                    with self._log.catch("fork"):
+                        self._record_fork_end(fork.end_branch(state, state.fork, "cut", last=True))
             finally:
-                self._finish(outcome)
+                self._end(outcome)
 
-    def __repr__(self) -> str:
-        return f"<Run {self.run_id}: {self.outcome or 'live'}, step {self.steps}, risk {self.risk:.0%}>"
+    def label(self, success: bool) -> None:
+        """Record the real result in the journal, at any time. A later label replaces an earlier one.
+
+        Args:
+            success: Whether the run did what was asked.
+        """
+        if success not in (True, False):
+            raise InputError(f"success is True or False, not {success!r}")
+        with self._lock:
+            self._recorder.label(bool(success))
+
+    def state(self) -> dict[str, Any]:
+        """JSON from which `Guard.resume` goes on, in this process or another."""
+        with self._lock:
+            self._state_taken = True
+            self._recorder.flush()
+            return stored.dump(self._state, self._recorder)
+
+    def suspend(self) -> None:
+        """Unlock the workspace, and keep its snapshots for `Guard.resume` or the next `step`."""
+        with self._lock, self._log.catch("workspace"):
+            if not self.done:
+                self._state.files.release(keep=True)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind and not issubclass(kind, Exception):  # Ctrl-C should not wait for a check
-            self._scene.files.interrupt()
-        if self._handed_over and not kind:
+        if kind:
+            self.close(self._outcome_of(kind))
+        elif self._state_taken:
             self.suspend()
         else:
-            self.close(f"raised {kind.__name__}" if kind else "closed")
+            self.close()
+
+    def _outcome_of(self, raised: type[BaseException]) -> str:
+        if not issubclass(raised, Exception):  # Ctrl-C should not wait for a check
+            self._state.files.interrupt()
+        return f"raised {raised.__name__}"
+
+    def _end(self, outcome: str) -> None:
+        state = self._state
+        state.fork = None
+        state.outcome = f"stopped by rule {state.stop.rule}" if state.stop else outcome
+        try:
+            self._recorder.end(state)
+        finally:
+            with self._log.catch("workspace"):
+                state.files.release(keep=False)
+
+    def _reopen_workspace(self) -> None:
+        if not self.done:
+            self._state.files.reopen(self.run_id)
+
+    # What a host reads and sets
+
+    def request(self, **arguments: Any) -> dict[str, Any]:
+        """Add what Anthropic's API needs once a context edit has changed old messages.
+
+        Args:
+            arguments: The arguments for `client.messages.create`.
+        """
+        return thinking.with_drop_block(arguments) if self.drop_block else arguments
+
+    def add_elapsed(self, seconds: float) -> None:
+        """Count time that this run did not see, such as that of steps played from a recording.
+
+        Args:
+            seconds: What to add to `elapsed`.
+        """
+        self._state.spend.started -= seconds
+
+    @property
+    def cannot(self) -> Collection[str]:
+        """What the host lacks: actions, `send_back` or `drop_block`."""
+        return self._state.cannot
+
+    @cannot.setter
+    def cannot(self, names: Collection[str]) -> None:
+        self._state.cannot = names
 
     @property
     def drop_block(self) -> bool:
-        self._owes_drop_block = False
-        return self._scene.drop_block
+        """Whether requests to Anthropic need what `request` adds."""
+        self._drop_block_seen = self._state.drop_block
+        return self._state.drop_block
 
-    def _steer(self, reading: Reading, given: list[Message], faulted: bool) -> None:
-        scene, steering, unbound = self._scene, self._steering, self._scene.drop_block
-        if self._owes_drop_block:
-            self._recorder.once("binding", "warning", "guardrail.thinking_unbound", fix=thinking.ADVICE)
-        if steering.fork:
-            scene.trail.adopt(given)
-            Branching(steering, steering.fork).after_step(reading)
-        else:
-            steering.decide(reading, given, faulted, self.cannot)
-            self._owes_drop_block |= scene.drop_block and not unbound
+    @property
+    def messages(self) -> list[Message]:
+        """The surviving transcript."""
+        history = self._state.history
+        if self.reply is None or history.last.open or history.last.step.text == self.reply:
+            return list(history.messages)
+        return [*history.messages, {"role": "assistant", "content": self.reply}]
 
-    def _settle(self) -> None:
-        """After an intervention the reading is that of the surviving steps, and the run may be over."""
-        if self.done:
-            return
-        if self._scene.trail.rewound:
-            with self._recorder.shield("monitor"):
-                self.reading = self._scene.trail.read()
-        if self.stopped_by or (self.answered and self.guard.policy.turns == "one"):
-            self._steering.fork = None
-            self._finish("finished")
-        elif self._recorder.journal:
-            with suppress(OSError):  # the messages must be returned now; the next step reports it
-                self._recorder.journal.flush()
+    @property
+    def done(self) -> bool:
+        return self._state.outcome is not None
 
-    def _finish(self, outcome: str) -> None:
-        self.done = True
-        self.outcome = f"stopped by rule {self.stopped_by}" if self.stopped_by else outcome
-        try:
-            self._recorder.end(self._scene, self.outcome, self.stopped_by)
-        finally:
-            self._release(keep=False)
+    @property
+    def outcome(self) -> str | None:
+        return self._state.outcome
 
-    def _release(self, keep: bool) -> None:
-        with self._recorder.shield("workspace"):
-            self._scene.files.release(keep)
+    @property
+    def answered(self) -> bool:
+        """Whether the transcript ends in a final answer that stands."""
+        return self._state.answered
 
-    def _wake(self) -> None:
-        if self._scene.files.suspended and not self.done:
-            self._scene.files.attach(self.run_id, snapshots=True, own=())
+    @property
+    def stopped_by(self) -> str | None:
+        return self._state.stop.rule if self._state.stop else None
 
-    def _tell(self, event: Reading | Intervention) -> object:
-        if isinstance(event, Reading):
-            self.reading = event
-        return self.guard.callback(self, event) if self.guard.callback else None
+    @property
+    def reply(self) -> str | None:
+        """The last reply that the stopping rule gives, if it gives one."""
+        return self._state.stop.reply if self._state.stop else None
+
+    @property
+    def interventions(self) -> Sequence[Intervention]:
+        return self._state.interventions
+
+    @property
+    def held(self) -> Sequence[Intervention]:
+        """Actions that were due but not carried out. Each says why in `.held`."""
+        return self._state.held
+
+    @property
+    def forking(self) -> bool:
+        return self._state.fork is not None
+
+    @property
+    def risk(self) -> float:
+        return self.reading.risk
+
+    @property
+    def steps(self) -> int:
+        return self._state.spend.steps
+
+    @property
+    def tokens(self) -> int:
+        return self._state.spend.tokens
+
+    @property
+    def guard_tokens(self) -> int:
+        return self._state.spend.guard_tokens
+
+    @property
+    def elapsed(self) -> float:
+        return time.time() - self._state.spend.started
+
+    @property
+    def workspace(self) -> Where | None:
+        return self._state.files.where
+
+    def __repr__(self) -> str:
+        return f"<Run {self.run_id}: {self.outcome or 'live'}, step {self.steps}, risk {self.risk:.0%}>"

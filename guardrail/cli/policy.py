@@ -24,8 +24,7 @@ def check(
         if json:
             print_json(policy.model_dump(mode="json", by_alias=True, exclude_none=True))
             continue
-        needs = policy.files != "none" and (policy.takes_snapshots or policy.check)
-        say(f"{source}: valid{'; needs a workspace' if needs else ''}")
+        say(f"{source}: valid{'; needs a workspace' if policy.needs_workspace else ''}")
         for rule in policy.rules:
             when, do = ", ".join(rule.when) or "always", ", then ".join(action.name for action in rule.do)
             say(f"  {rule.name}: {when} -> {do}")

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from guardrail.errors import Held
 from guardrail.interventions.cuts import can_drop, dropped, is_signed, masked
-from guardrail.interventions.models import UNTRUSTED, ModelFailed, ask, digest, task_of
-from guardrail.interventions.scene import Details, Plan, Scene, told
+from guardrail.interventions.models import UNTRUSTED, ModelFailed, ask, digest
+from guardrail.state.run_state import Details, Plan, RunState, with_note
 from guardrail.rules.actions import EditContext
 from guardrail.rules.match import Match, show_call
 from guardrail.trajectory.scrub import scrub
@@ -26,49 +26,49 @@ The steps:
 Summarise in at most 300 words what it learned, which files it changed, and what failed."""
 
 
-def plan(scene: Scene, match: Match, options: EditContext, answered: bool = False) -> Plan:
-    before = scene.trail.path
-    path, details = _edited(scene, options)
+def plan(state: RunState, match: Match, options: EditContext) -> Plan:
+    before = state.history.path
+    path, details = _edited(state, options)
     changed = [depth for depth, checkpoint in enumerate(path) if checkpoint is not before[depth]]
     size = sum(checkpoint.size for checkpoint in path)
-    tokens = scene.bill.context_tokens
-    freed = tokens(scene.trail.size) - tokens(size)
-    restates = options.restate_task and not answered and bool(task_of(scene))
+    tokens = state.spend.context_tokens
+    freed = tokens(state.history.size) - tokens(size)
+    restates = options.restate_task and not state.answered and bool(state.task)
     if not (changed or restates):
         raise Held("there is nothing to edit")
     if changed and freed < options.min_tokens:
         raise Held(f"the edit would free fewer than {options.min_tokens} tokens")
-    unbinds = bool(changed) and any(map(is_signed, path[changed[0] + 1 :]))
-    if unbinds and options.bound_thinking == "hold":
+    breaks_binding = bool(changed) and any(map(is_signed, path[changed[0] + 1 :]))
+    if breaks_binding and (options.bound_thinking == "hold" or "drop_block" in state.cannot):
         raise Held("thinking blocks are bound to the messages that it would change")
     # The provider had cached up to the latest reply, and must read again all that follows the first change.
     forfeited = tokens(sum(checkpoint.size for checkpoint in path[changed[0] : -1])) if changed else 0
     if restates:
-        path[-1] = told(path[-1], f"A reminder of the task, as it was given:\n{task_of(scene)[:TASK_LIMIT]}")
+        path[-1] = with_note(path[-1], f"A reminder of the task, as it was given:\n{state.task[:TASK_LIMIT]}")
 
     def apply() -> None:
-        scene.trail.rewrite(path)
-        scene.drop_block |= unbinds
+        state.history.rewrite(path)
+        state.drop_block |= breaks_binding
 
     return Plan({**details, "tokens_freed": freed, "cached_tokens_forfeited": forfeited}, apply)
 
 
-def _edited(scene: Scene, options: EditContext) -> tuple[list[Checkpoint], Details]:
-    path = list(scene.trail.path)
+def _edited(state: RunState, options: EditContext) -> tuple[list[Checkpoint], Details]:
+    path = list(state.history.path)
     old = range(1, len(path) - options.keep_last)
     # The latest step is what the agent answers next, so it may be masked but never goes.
-    spare = [depth for depth in old if depth < len(path) - 1 and can_drop(path, depth, scene.policy)]
+    droppable = [depth for depth in old if depth < len(path) - 1 and can_drop(path, depth, state.policy)]
     unwanted = {
         *(_repeats(path) if options.drop_repeats else ()),
-        *(depth for depth in spare if options.drop_dead_ends and _is_dead_end(path[depth].step)),
-    }.intersection(spare)
+        *(depth for depth in droppable if options.drop_dead_ends and _is_dead_end(path[depth].step)),
+    }.intersection(droppable)
     details: Details = {"steps_dropped": len(unwanted)}
     for depth in unwanted:
         path[depth] = dropped(path[depth])
     masks = options.mask_outputs
-    if options.summarise and (folded := [d for d in spare if d not in unwanted][:STEPS_SUMMARISED]):
+    if options.summarise and (folded := [d for d in droppable if d not in unwanted][:STEPS_SUMMARISED]):
         try:
-            _summarise(scene, path, folded, options.summarise, options.timeout)
+            _summarise(state, path, folded, options.summarise, options.timeout)
             details["steps_summarised"] = len(folded)
         except ModelFailed as error:
             details["error"], masks = str(error), True
@@ -98,9 +98,9 @@ def _is_dead_end(step: Step) -> bool:
     )
 
 
-def _summarise(scene: Scene, path: list[Checkpoint], depths: list[int], model: str, timeout: float) -> None:
-    steps, task = digest([path[depth].step for depth in depths]), quote(task_of(scene), 2000)
-    summary = ask(scene, model, _PROMPT.format(untrusted=UNTRUSTED, task=task, steps=steps), timeout)
+def _summarise(state: RunState, path: list[Checkpoint], depths: list[int], model: str, timeout: float) -> None:
+    steps, task = digest([path[depth].step for depth in depths]), quote(state.task, 2000)
+    summary = ask(state, model, _PROMPT.format(untrusted=UNTRUSTED, task=task, steps=steps), timeout)
     for depth in depths:
         path[depth] = replace(dropped(path[depth]), folded=path[depth])
     text = f"A model's summary of {len(depths)} earlier steps: {summary[:SUMMARY_LIMIT]}"

@@ -1,21 +1,26 @@
-"""Make several attempts from one checkpoint, and keep the best."""
+"""Make several attempts from one checkpoint, and keep the best.
 
-from collections.abc import Callable, Sequence
+`plan` starts the first branch. `after_step` decides whether the running branch has ended, and `end_branch` then
+starts the next one or calls `conclude`, which installs the winner. `parallel.py` runs the branches at once,
+under the same rules.
+"""
+
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from guardrail.errors import Held
-from guardrail.interventions.attempts import Attempt, Ending, best, merged
+from guardrail.interventions import selectors
 from guardrail.interventions.points import barrier, locate, path_to
-from guardrail.interventions.rollback import about_files, left_behind, reported, what_was_tried
-from guardrail.interventions.scene import Details, Plan, Scene, told
+from guardrail.interventions.rollback import about_files, left_behind, restore_details, what_was_tried
 from guardrail.monitor.reading import Reading
 from guardrail.rules.actions import Fork
 from guardrail.rules.match import Match
+from guardrail.state.run_state import Attempt, Details, Ending, ForkState, Plan, RunState, with_note
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.workspace import Restored
 
-GRACE = 3  # steps that a branch gets to leave a loop that it was born in
+LOOP_GRACE = 3  # steps that a branch gets to leave a loop that began before it
 HINTS = (
     "Before you go on, question the assumption that you were most sure of.",
     "Look for the cause somewhere you have not looked yet.",
@@ -23,136 +28,203 @@ HINTS = (
     "Read the task again, and look for a simpler way to do what it asks.",
     "Work back from what a correct result would look like.",
 )
+# Where the selectors cannot tell attempts apart, the one whose ending comes first here wins.
+_PREFERRED: Sequence[Ending] = ("finished", "steps", "forked", "cut", "hopeless", "stopped")
 
 
-@dataclass
-class Forking:
-    """A fork under way."""
-
-    rule: str
-    options: Fork
-    origin: int  # the depth that every branch starts from
-    home: Attempt  # the run as it was when it forked
-    lesson: str
-    hints: list[str]
-    attempts: list[Attempt] = field(default_factory=list)
-    branch: int = 0  # the one that is running in turn; 0 while none is
-
-    @property
-    def base(self) -> Checkpoint:
-        return self.home.path[self.origin]
-
-    def opening(self, index: int, restored: Restored | None = None) -> list[Checkpoint]:
-        path = path_to(self.home.path, self.origin)
-        if self.options.note:
-            files = about_files(restored) if restored else []
-            hint = self.hints[(index - 1) % len(self.hints)]
-            path[-1] = told(path[-1], "\n".join([self.lesson, *files, hint]))
-        return path
-
-    def begin_next(self, scene: Scene) -> Details:
-        restored = scene.files.restore(self.base, f"fork by rule {self.rule}")
-        self.branch += 1
-        scene.trail.install(self.opening(self.branch, restored))
-        return reported(restored)
-
-    def ending(self, scene: Scene, reading: Reading, finished: bool, running: Sequence[int]) -> Ending | None:
-        """Why the branch in `scene` ends now. `running` has its length, unless a race counts for it."""
-        trail, limit, length = scene.trail, self.options.steps, len(scene.trail.steps) - self.origin
-        if self.is_committed(scene):
-            return "barrier"
-        if finished:
-            return "hopeless" if "broken_reply" in reading.symptoms else "finished"
-        if trail.last.open:
-            return None
-        if "loop" in reading.symptoms and length >= GRACE:
-            return "hopeless"
-        if isinstance(limit, int) and length >= limit:
-            return "steps"
-        return None if not running or self.affords(scene, [steps + 1 for steps in running]) else "cut"
-
-    def is_committed(self, scene: Scene) -> bool:
-        """Whether the branch has passed something that no other may undo."""
-        since = scene.trail.path[self.origin :]
-        spoken = not since or sum(len(checkpoint.said) for checkpoint in since) > len(self.base.said)
-        return spoken or bool(barrier(scene.trail.path[self.origin + 1 :], scene.policy))
-
-    def affords(self, scene: Scene, running: Sequence[int]) -> bool:
-        """Whether the budget holds even if the shortest attempt wins."""
-        lengths = [*running, *(self._length(attempt) for attempt in self._competitors())]
-        return self._executed() + sum(running) - min(lengths, default=0) <= scene.steps_left
-
-    def checked(self, scene: Scene, attempt: Attempt) -> Attempt:
-        if "check" not in self.options.select or attempt.ending in ("raised", "barrier"):
-            return attempt
-        with suppress(Held):
-            return replace(attempt, passed=scene.files.passes(attempt.files, tests_from=self.base.files))
-        return attempt
-
-    def decides(self, scene: Scene, attempt: Attempt) -> bool:
-        """Whether this attempt ends the search."""
-        if attempt.ending == "barrier":
-            return True
-        known = self.options.end_early and attempt.passed and self.base.files is not None
-        with suppress(Held):
-            return bool(known) and not scene.files.passes(self.base.files)
-        return False
-
-    def conclude(self, scene: Scene, winner: Attempt | None) -> tuple[Attempt, Details]:
-        """Install the winner's files and messages."""
-        groups: list[list[Attempt]] = []
-        if winner is None and any(attempt.ending != "raised" for attempt in self.attempts):
-            if self._length(self.home) and self.base.files:
-                self.home = self.checked(scene, self.home)
-            groups = merged(self._competitors(), self.base)
-            winner = best(scene, groups, self.origin, self.options)
-        winner = winner or self.home
-        path = list(winner.path)
-        # A branch past a barrier is where it stands, with whatever a person has done to the files since.
-        in_place = winner.ending == "barrier" and self.branch > 0
-        restored = None if in_place else scene.files.restore(path[-1], f"end of fork by rule {self.rule}")
-        goes_on = self.options.note and not (winner.finished or winner.stopped_by or path[-1].open)
-        if restored and goes_on and (lines := left_behind(restored)):
-            path[-1] = told(path[-1], "\n".join(["Other attempts were made here, and undone.", *lines]))
-        scene.trail.install(path)
-        scene.ledger.extra_steps += self._executed() - self._length(winner)
-        branches = [
-            self._reported(attempt)
-            for attempt in (self.home, *self.attempts)
-            if attempt.index or self._length(attempt)
-        ]
-        same = [[attempt.index for attempt in group] for group in groups if len(group) > 1]
-        return winner, {"winner": winner.index, "attempts": branches, "merged": same, **reported(restored)}
-
-    def _reported(self, attempt: Attempt) -> Details:
-        where = {"index": attempt.index, "head": attempt.path[-1].number, "steps": self._length(attempt)}
-        return {**where, "ending": attempt.ending, "passed": attempt.passed}
-
-    def _competitors(self) -> list[Attempt]:
-        return [a for a in (self.home, *self.attempts) if a.ending != "raised" and self._length(a)]
-
-    def _executed(self) -> int:
-        return sum(map(self._length, (self.home, *self.attempts)))
-
-    def _length(self, attempt: Attempt) -> int:
-        return max(len(attempt.path) - 1 - self.origin, 0)
-
-
-def plan(
-    scene: Scene, match: Match, options: Fork, finished: bool, begin: Callable[[Forking], Details]
-) -> Plan:
-    trail = scene.trail
-    # With nothing said to it, an agent cannot go on from its own answer, only give it again.
-    retakes = options.origin == "here" and finished and not options.note
-    origin = locate(scene, match, 1 if retakes else options.origin)
-    undone = trail.steps[origin:]
-    if finished and not (undone or options.note):
+def plan(state: RunState, match: Match, options: Fork) -> Plan:
+    # Without a note, an agent cannot go on from its own final answer. It can only give it again.
+    answers_again = options.origin == "here" and state.answered and not options.note
+    origin = locate(state, match, 1 if answers_again else options.origin)
+    undone = state.history.steps[origin:]
+    if state.answered and not (undone or options.note):
         raise Held("there is no checkpoint to answer again from")
-    scene.afford(max(len(undone), 1))
-    lesson = what_was_tried(undone, match) if undone else f"Noticed: {match.reason}."
-    ending: Ending = "finished" if finished else "hopeless" if "loop" in match.reading.symptoms else "forked"
-    home = Attempt(0, list(trail.path), ending, finished=finished)
-    fork = Forking(
-        match.rule.name, options, origin, home, lesson, [*map(match.fill, options.hints)] or [*HINTS]
+    state.require_extra_steps(max(len(undone), 1))
+    fork = ForkState(
+        rule=match.rule.name,
+        options=options,
+        origin=origin,
+        first=as_attempt(state, _own_ending(state, match.reading) or "forked"),
+        lesson=what_was_tried(undone, match) if undone else f"Noticed: {match.reason}.",
+        hints=[match.fill(hint) for hint in options.hints] or list(HINTS),
     )
-    return Plan({"from": trail.path[origin].number, "branches": options.branches}, lambda: begin(fork))
+    return Plan({"from": fork.base.number, "branches": options.branches}, lambda: _begin(state, fork))
+
+
+def _begin(state: RunState, fork: ForkState) -> Details:
+    state.files.anchor(f"fork by rule {fork.rule}")
+    details = {}
+    if fork.options.parallel and state.driven:
+        state.switch_to(fork.first.path)  # no longer answered; `Run.drive` now starts the branches
+    else:
+        if fork.options.parallel:
+            state.log.warn_once("parallel", "guardrail.branches_in_turn", why="parallel needs guard.run")
+        details = _start_next_branch(state, fork)
+    state.fork = fork
+    return details
+
+
+def _start_next_branch(state: RunState, fork: ForkState) -> Details:
+    restored = state.files.restore(fork.base, f"fork by rule {fork.rule}")
+    state.branch += 1
+    state.switch_to(start_of_branch(fork, state.branch, restored))
+    return restore_details(restored)
+
+
+def start_of_branch(fork: ForkState, index: int, restored: Restored | None = None) -> list[Checkpoint]:
+    path = path_to(fork.first.path, fork.origin)
+    if fork.options.note:
+        files = about_files(restored) if restored else []
+        hint = fork.hints[(index - 1) % len(fork.hints)]
+        path[-1] = with_note(path[-1], "\n".join([fork.lesson, *files, hint]))
+    return path
+
+
+def after_step(state: RunState, fork: ForkState, reading: Reading) -> Details | None:
+    """End the running branch if it is time. Returns the fork's details if that ends the fork."""
+    ending = ending_of(state, fork, reading)
+    next_length = len(state.history.steps) - fork.origin + 1
+    if not (ending or state.history.last.open or within_budget(state, fork, [next_length])):
+        ending = "cut"
+    return end_branch(state, fork, ending) if ending else None
+
+
+def ending_of(state: RunState, fork: ForkState, reading: Reading) -> Ending | None:
+    """Why the branch in `state` ends at this step, apart from the budget."""
+    length = len(state.history.steps) - fork.origin
+    if passed_barrier(state, fork):
+        return "barrier"
+    if state.stop:
+        return "stopped"
+    if state.history.last.open and not state.answered:
+        return None
+    if (state.answered or length >= LOOP_GRACE) and (ending := _own_ending(state, reading)):
+        return ending
+    return "steps" if isinstance(fork.options.steps, int) and length >= fork.options.steps else None
+
+
+def _own_ending(state: RunState, reading: Reading) -> Ending | None:
+    """How the attempt ended by its own doing. The first attempt is judged like any branch."""
+    if state.answered:
+        return "hopeless" if "broken_reply" in reading.symptoms else "finished"
+    return "hopeless" if "loop" in reading.symptoms else None
+
+
+def passed_barrier(state: RunState, fork: ForkState) -> bool:
+    """Whether the branch can no longer be undone: the user wrote in it, or it made an irreversible call."""
+    since = state.history.path[fork.origin :]
+    user_wrote = not since or sum(len(checkpoint.said) for checkpoint in since) > len(fork.base.said)
+    return user_wrote or bool(barrier(since[1:], state.policy))
+
+
+def within_budget(state: RunState, fork: ForkState, running: Sequence[int]) -> bool:
+    """Whether branches of these lengths keep to the budget, even if the shortest attempt wins."""
+    shortest = min([*running, *map(fork.length, _candidates(fork))], default=0)
+    return sum(map(fork.length, fork.attempts)) + sum(running) - shortest <= state.extra_steps_left
+
+
+def end_branch(state: RunState, fork: ForkState, ending: Ending, last: bool = False) -> Details | None:
+    """Start the next branch, unless this was the `last`. Returns the fork's details if it is over."""
+    ending = "barrier" if passed_barrier(state, fork) else ending
+    try:
+        attempt = checked(state, fork, as_attempt(state, ending))
+        fork.branches.append(attempt)
+        if wins_at_once(state, fork, attempt):
+            return conclude(state, fork, attempt)
+        if last or state.branch == fork.options.branches or not within_budget(state, fork, [1]):
+            return conclude(state, fork)
+        _start_next_branch(state, fork)
+        return None
+    except BaseException:
+        abandon(state)
+        raise
+
+
+def as_attempt(state: RunState, ending: Ending) -> Attempt:
+    return Attempt(state.branch, list(state.history.path), ending, state.answered, state.stop)
+
+
+def checked(state: RunState, fork: ForkState, attempt: Attempt) -> Attempt:
+    """The attempt with the result of `check`, if the fork selects by it."""
+    if "check" in fork.options.select and attempt.ending not in ("raised", "barrier"):
+        with suppress(Held):
+            return replace(attempt, passed=state.checker.passes(attempt.files, tests_from=fork.base.files))
+    return attempt
+
+
+def wins_at_once(state: RunState, fork: ForkState, attempt: Attempt) -> bool:
+    if attempt.ending == "barrier":
+        return True
+    if fork.options.end_early and attempt.passed and fork.base.files is not None:
+        with suppress(Held):
+            return not state.checker.passes(fork.base.files)
+    return False
+
+
+def conclude(state: RunState, fork: ForkState, winner: Attempt | None = None) -> Details:
+    """Choose the winner, unless it is given, and install its files and messages."""
+    groups: list[list[Attempt]] = []
+    if winner is None and any(attempt.ending != "raised" for attempt in fork.branches):
+        if fork.length(fork.first) and fork.base.files:
+            fork.first = checked(state, fork, fork.first)
+        groups = _group_by_files(fork)
+        winner = _select(state, fork, groups)
+    winner = winner or fork.first
+    path = list(winner.path)
+    # A branch that passed a barrier is in place already, with whatever the user has done to the files since.
+    in_place = winner.ending == "barrier" and state.branch > 0
+    restored = None if in_place else state.files.restore(path[-1], f"end of fork by rule {fork.rule}")
+    continues = not (winner.answered or winner.stop or path[-1].open)
+    if restored and continues and fork.options.note and (lines := left_behind(restored)):
+        path[-1] = with_note(path[-1], "\n".join(["Other attempts were made here, and undone.", *lines]))
+    state.switch_to(path, winner.answered, winner.stop)
+    state.fork, state.branch = None, 0
+    state.ledger.extra_steps += sum(map(fork.length, fork.attempts)) - fork.length(winner)
+    for rule in state.policy.rules:
+        if rule.name == fork.rule:
+            state.ledger.start_cooldown(rule, state.spend.steps)
+    details = {
+        "winner": winner.index,
+        "attempts": [_summary(fork, a) for a in fork.attempts if a.index or fork.length(a)],
+        "merged": [[attempt.index for attempt in group] for group in groups if len(group) > 1],
+        **restore_details(restored),
+    }
+    with state.log.catch("workspace"):
+        details["save"] = state.files.settle()
+    return details
+
+
+def abandon(state: RunState) -> None:
+    """After a fault, go on with the present messages and files, which still belong together."""
+    state.fork, state.branch = None, 0
+    state.files.settle()
+
+
+def _candidates(fork: ForkState) -> list[Attempt]:
+    return [attempt for attempt in fork.attempts if attempt.ending != "raised" and fork.length(attempt)]
+
+
+def _group_by_files(fork: ForkState) -> list[list[Attempt]]:
+    """Group the attempts that changed the files in the same way. The preferred come first."""
+    groups: dict[object, list[Attempt]] = {}
+    for attempt in sorted(_candidates(fork), key=lambda a: (_PREFERRED.index(a.ending), not a.index, a.index)):
+        key = attempt.index if attempt.files == fork.base.files else attempt.files
+        groups.setdefault(key, []).append(attempt)
+    return list(groups.values())
+
+
+def _select(state: RunState, fork: ForkState, groups: Sequence[Sequence[Attempt]]) -> Attempt:
+    viable = [group for group in groups if group[0].passed or group[0].ending not in ("hopeless", "stopped")]
+    branches = [selectors.branch_of(state, group[0], fork.origin, len(group)) for group in viable or groups]
+    index = selectors.choose(branches, fork.options.select, selectors.judge_selector(state, fork.options)).index
+    return next(attempt for attempt in fork.attempts if attempt.index == index)
+
+
+def _summary(fork: ForkState, attempt: Attempt) -> Details:
+    return {
+        "index": attempt.index,
+        "head": attempt.path[-1].number,
+        "steps": fork.length(attempt),
+        "ending": attempt.ending,
+        "passed": attempt.passed,
+    }

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from guardrail import register
-from guardrail.interventions.scene import Scene
+from guardrail.state.run_state import RunState
 from guardrail.monitor.spend import CHARACTERS_PER_TOKEN
 from guardrail.rules.match import quote_call, quote_output
 from guardrail.trajectory.step import Step
@@ -19,18 +19,18 @@ class ModelFailed(Exception):
     """The model gave no usable reply in time."""
 
 
-def ask(scene: Scene, name: str, prompt: str, timeout: float) -> str:
-    """A thread of its own bounds the time, and keeps the call out of the host's stream and traces."""
-    prompt = scene.redactor.text(prompt)
+def ask(state: RunState, name: str, prompt: str, timeout: float) -> str:
+    """Call a model in a thread, which limits the time and keeps the call out of the host's stream and traces."""
+    prompt = state.log.redactor.text(prompt)
     answer = in_background(lambda: _with_retries(name, prompt, timeout), Exception)
     try:
         reply = answer.result(timeout)
     except Exception as error:
         cause = f"{type(error).__name__}: {error}" if answer.done() else f"no reply in {timeout:g} s"
         raise ModelFailed(f"{name}: {cause}") from error
-    spent = (len(prompt) + len(reply)) // CHARACTERS_PER_TOKEN
-    scene.bill.tokens += spent
-    scene.bill.guard_tokens += spent
+    tokens = (len(prompt) + len(reply)) // CHARACTERS_PER_TOKEN
+    state.spend.tokens += tokens
+    state.spend.guard_tokens += tokens
     return reply
 
 
@@ -44,17 +44,13 @@ def digest(steps: Sequence[Step], limit: int = 300) -> str:
     return "\n".join(lines)
 
 
-def task_of(scene: Scene) -> str:
-    return next((checkpoint.said[-1] for checkpoint in scene.trail.path if checkpoint.said), "")
-
-
 def _with_retries(name: str, prompt: str, timeout: float) -> str:
     import tenacity
 
     retrying = tenacity.Retrying(
         stop=tenacity.stop_after_attempt(ATTEMPTS) | tenacity.stop_before_delay(timeout),
         wait=tenacity.wait_random_exponential(multiplier=0.25),
-        retry=tenacity.retry_if_exception(_may_pass),
+        retry=tenacity.retry_if_exception(_is_retryable_error),
         reraise=True,
     )
     return retrying(_complete, name, prompt, timeout)
@@ -65,7 +61,7 @@ def is_retryable(status: int) -> bool:
     return status in (408, 409, 429) or status >= 500
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_retryable_error(error: BaseException) -> bool:
     status = getattr(error, "status_code", None)
     return not isinstance(error, ImportError) and (status is None or is_retryable(status))
 

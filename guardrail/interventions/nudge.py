@@ -1,7 +1,7 @@
 """Append a message."""
 
-from guardrail.interventions.models import UNTRUSTED, ModelFailed, ask, digest, task_of
-from guardrail.interventions.scene import Details, Plan, Scene, told
+from guardrail.interventions.models import UNTRUSTED, ModelFailed, ask, digest
+from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.rules.actions import Nudge
 from guardrail.rules.match import Match
 from guardrail.util.text import quote
@@ -19,14 +19,14 @@ A monitor noticed that {reason}.
 In at most four sentences, tell the agent what you see and what to reconsider. Dictate no command."""
 
 
-def plan(scene: Scene, match: Match, options: Nudge) -> Plan:
+def plan(state: RunState, match: Match, options: Nudge) -> Plan:
     details: Details = {"text": match.fill(options.text) if options.text else match.default_nudge}
     if options.advisor:
-        steps, task = digest(scene.trail.steps[-STEPS_SHOWN:]), quote(task_of(scene), 2000)
+        steps, task = digest(state.history.steps[-STEPS_SHOWN:]), quote(state.task, 2000)
         prompt = _PROMPT.format(untrusted=UNTRUSTED, task=task, steps=steps, reason=match.reason)
         try:
-            advice = ask(scene, options.advisor, prompt, options.timeout)
+            advice = ask(state, options.advisor, prompt, options.timeout)
             details.update(text=advice[:ADVICE_LIMIT], advised=True)
         except ModelFailed as error:
             details.update(advised=False, error=str(error))
-    return Plan(details, lambda: scene.trail.amend(told(scene.trail.last, details["text"])))
+    return Plan(details, lambda: state.add_note(details["text"]))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from guardrail.errors import Held
 from guardrail.interventions.points import locate, path_to
-from guardrail.interventions.scene import Details, Plan, Scene, told
+from guardrail.state.run_state import Details, Plan, RunState, with_note
 from guardrail.rules.actions import Rollback
 from guardrail.rules.match import Match, quote_call, quote_output
 from guardrail.trajectory.step import Step
@@ -15,31 +15,35 @@ CALLS_SHOWN, PATHS_SHOWN = 5, 8
 _GO_ON = "Go on from here with a different approach."
 
 
-def plan(scene: Scene, match: Match, options: Rollback) -> Plan:
-    trail = scene.trail
-    depth = locate(scene, match, options.to)
-    undone, path = trail.steps[depth:], path_to(trail.path, depth)
+def plan(state: RunState, match: Match, options: Rollback) -> Plan:
+    history = state.history
+    depth = locate(state, match, options.to)
+    undone, path = history.steps[depth:], path_to(history.path, depth)
     if not undone:
-        raise Held("there is nothing to undo: a person has just spoken, or `check` passes as things are")
-    scene.afford(len(undone))
+        if history.last.said:
+            raise Held("there is nothing to undo: no step was taken since the user's last message")
+        if options.to == "good" and state.policy.check:
+            raise Held("there is nothing to undo: `check` already passes")
+        raise Held("there is nothing to undo: no earlier checkpoint can be restored")
+    state.require_extra_steps(len(undone))
 
     def apply() -> Details:
         closing = match.fill(options.text) if options.text else _GO_ON
         lesson = what_was_tried(undone, match)
-        restored = scene.files.restore(path[-1], f"rollback by rule {match.rule.name}")
+        restored = state.files.restore(path[-1], f"rollback by rule {match.rule.name}")
         if options.note:
-            path[-1] = told(path[-1], "\n".join([lesson, *about_files(restored), closing]))
-        trail.install(path)
-        scene.ledger.extra_steps += len(undone)
-        return reported(restored)
+            path[-1] = with_note(path[-1], "\n".join([lesson, *about_files(restored), closing]))
+        state.switch_to(path)
+        state.ledger.extra_steps += len(undone)
+        return restore_details(restored)
 
     return Plan({"to": path[-1].number, "steps_undone": len(undone)}, apply)
 
 
 def what_was_tried(undone: Sequence[Step], match: Match) -> str:
     calls = [call for step in undone for call in step.calls]
-    telling = [call for call in calls if call.edited or call.ran_tests or call.failed] or calls
-    latest = {quote_call(call): call for call in telling}
+    notable = [call for call in calls if call.edited or call.ran_tests or call.failed] or calls
+    latest = {quote_call(call): call for call in notable}
     lines = [
         f"- {shown}, which gave {quote_output(call)}" if call.failed else f"- {shown}"
         for shown, call in list(latest.items())[-CALLS_SHOWN:]
@@ -69,7 +73,7 @@ def left_behind(restored: Restored) -> list[str]:
     return lines
 
 
-def reported(restored: Restored | None) -> Details:
+def restore_details(restored: Restored | None) -> Details:
     if restored is None:
         return {}
     changed, not_restored = list(restored.changed), list(restored.not_restored)

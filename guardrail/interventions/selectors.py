@@ -1,15 +1,15 @@
 """Choose among the branches of a fork. A selector scores each, and the highest go on to the next."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from guardrail import register
-from guardrail.interventions.models import UNTRUSTED, ModelFailed, digest
+from guardrail.interventions.models import UNTRUSTED, ModelFailed, ask, digest
+from guardrail.rules.actions import Fork
+from guardrail.state.run_state import Attempt, RunState
 from guardrail.trajectory.acts.paths import is_code_path, is_scratch_path, is_test_path
-from guardrail.trajectory.dialects import Message
 from guardrail.trajectory.patches import canonical, changed_lines
-from guardrail.trajectory.step import Step
+from guardrail.register import Branch as Branch
 from guardrail.util.text import quote
 
 _COMMENT = re.compile(r"//|#(?![a-z\[])")  # but not #include or #[derive]
@@ -22,18 +22,19 @@ The task: {task}
 Which attempt is most likely to solve the task? Answer with its number alone."""
 
 
-@dataclass(frozen=True)
-class Branch:
-    """One attempt of a fork, as a selector sees it."""
-
-    index: int  # from 1; 0 is the attempt that was under way
-    steps: Sequence[Step] = ()  # since the fork's origin
-    messages: Sequence[Message] = ()  # its whole transcript
-    patch: str | None = None  # a unified diff from the start of the run; None where there are no files
-    answer: str | None = None  # its final answer, if it gave one
-    risk: float = 0.0
-    passed: bool | None = None  # the verdict of `check`, if there is one
-    votes: int = 1  # how many attempts reached these files and were merged into this one
+def branch_of(state: RunState, attempt: Attempt, origin: int, votes: int) -> Branch:
+    last = attempt.path[-1]
+    submitted = (" ".join(map(str, call.arguments.values())) for call in last.step.calls if call.submits)
+    return Branch(
+        index=attempt.index,
+        steps=[checkpoint.step for checkpoint in attempt.path[origin + 1 :]],
+        messages=[message for checkpoint in attempt.path for message in checkpoint.messages],
+        patch=state.files.diff(attempt.path[0].files, last.files),
+        answer=next(submitted, last.step.text) if attempt.answered else None,
+        risk=last.risk,
+        passed=attempt.passed,
+        votes=votes,
+    )
 
 
 def choose(
@@ -51,7 +52,7 @@ def choose(
 
 
 def agreement(branches: Sequence[Branch]) -> list[float]:
-    """Votes for the very same change, and then likeness to the others. Changing nothing wins no vote."""
+    """Score by votes for the same change, then by overlap with the others. No change scores zero."""
     if any(branch.patch for branch in branches):
         outcomes = [canonical(branch.patch or "") for branch in branches]
         parts: list[frozenset[object]] = [source_lines(branch.patch or "") for branch in branches]
@@ -80,13 +81,14 @@ def source_lines(patch: str) -> frozenset[tuple[str, str]]:
     )
 
 
-def judging(ask: Callable[[str], str], task: str) -> register.Selector:
-    """A selector that asks a model. If that fails or names no attempt, they all tie."""
+def judge_selector(state: RunState, options: Fork) -> register.Selector:
+    """A selector that asks the fork's `judge`. If that fails or names no attempt, they all tie."""
 
     def judge(branches: Sequence[Branch]) -> list[float]:
-        attempts = "\n\n".join(_shown(number, branch) for number, branch in enumerate(branches, 1))
+        attempts = "\n\n".join(_describe(number, branch) for number, branch in enumerate(branches, 1))
+        prompt = _PROMPT.format(untrusted=UNTRUSTED, task=quote(state.task, 2000), attempts=attempts)
         try:
-            reply = ask(_PROMPT.format(untrusted=UNTRUSTED, task=quote(task, 2000), attempts=attempts))
+            reply = ask(state, options.judge or "", prompt, options.timeout)
         except ModelFailed:
             reply = ""
         named = re.findall(r"\d+", reply)[:1]
@@ -95,7 +97,7 @@ def judging(ask: Callable[[str], str], task: str) -> register.Selector:
     return judge
 
 
-def _shown(number: int, branch: Branch) -> str:
+def _describe(number: int, branch: Branch) -> str:
     changes = quote(canonical(branch.patch or ""), 2000)
     return f"Attempt {number}. Its changes: {changes}. Its last steps:\n{digest(branch.steps[-4:])}"
 

@@ -63,7 +63,11 @@ class Policy(Section, coerce_numbers_to_str=True):
 
     @classmethod
     def load(cls, source: "str | os.PathLike[str] | Mapping[str, Any] | Policy") -> "Policy":
-        """From a preset's name, a YAML file, or a mapping with the keys of one."""
+        """Read and validate a policy.
+
+        Args:
+            source: A preset's name, a YAML file's path, a mapping with the keys of one, or a `Policy`.
+        """
         if isinstance(source, Policy):
             return source
         if isinstance(source, Mapping):
@@ -81,6 +85,18 @@ class Policy(Section, coerce_numbers_to_str=True):
     def takes_snapshots(self) -> bool:
         rewinds = any(action.rollback or action.fork for _, action in self.actions())
         return self.files == "always" or (self.files == "auto" and rewinds)
+
+    @property
+    def needs_workspace(self) -> str | None:
+        """The first thing in the policy that needs one, for a message."""
+        if self.files == "none":
+            return None
+        for rule, action in self.actions():
+            if action.rollback or action.fork:
+                return f"{action.name} in rule {rule.name!r}"
+        if self.check:
+            return "`check`"
+        return "`files: always`" if self.files == "always" else None
 
     @property
     def signal_names(self) -> set[str]:

@@ -1,7 +1,14 @@
 """The guard's own log."""
 
 import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
+
+from guardrail.errors import is_host_control_flow
+from guardrail.util.redaction import Redactor
 
 
 def logger() -> Any:
@@ -10,3 +17,57 @@ def logger() -> Any:
     if structlog.is_configured():
         return structlog.get_logger("guardrail")
     return structlog.wrap_logger(structlog.PrintLogger(sys.stderr))  # standard output is the agent's
+
+
+@dataclass(slots=True)
+class Fault:
+    """What went wrong in a `catch` block. It is false if nothing did."""
+
+    error: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.error is not None
+
+
+@dataclass
+class RunLog:
+    """Logs one run's events, with keys redacted."""
+
+    run_id: str = ""
+    redactor: Redactor = field(default_factory=Redactor)
+    raise_faults: bool = True
+    logged: set[str] = field(default_factory=set)  # keys of the events that are logged only once
+
+    @contextmanager
+    def catch(self, part: str) -> Iterator[Fault]:
+        """Log a fault in this part of the guard, once, and let the agent go on."""
+        fault = Fault()
+        try:
+            yield fault
+        except Exception as error:
+            if self.raise_faults or is_host_control_flow(error):
+                raise
+            fault.error = f"{type(error).__name__}: {error}"
+            frame = traceback.extract_tb(error.__traceback__)[-1]  # no locals, which may hold secrets
+            if part not in self.logged:
+                self.logged.add(part)
+                at = f"{frame.filename}:{frame.lineno}"
+                self.event("error", "guardrail.fault", part=part, error=fault.error, at=at)
+
+    def warn_once(self, key: str, event: str, **fields: Any) -> None:
+        if key not in self.logged:
+            self.logged.add(key)
+            self.event("warning", event, **fields)
+
+    def event(self, level: str, event: str, **fields: Any) -> None:
+        fields.update(self.redacted({key: fields.get(key) for key in ("reason", "held", "error")}))
+        fields = {key: value for key, value in fields.items() if value is not None}
+        with suppress(Exception):  # a closed stream or a broken processor has nowhere else to be reported
+            getattr(logger(), level)(event, run_id=self.run_id, **fields)
+
+    def redacted(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """The fields with their texts redacted, or withheld if the user's `redact` function fails."""
+        try:
+            return dict(self.redactor.json(fields))
+        except Exception:
+            return {key: "[redact failed]" for key, value in fields.items() if value}

@@ -1,41 +1,44 @@
-"""A run's files, as far as its policy needs them: snapshots, fingerprints, and the verdict of `check`."""
+"""A run's files, as far as its policy needs them: snapshots, or only fingerprints for the journal."""
 
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from guardrail.errors import Held, WorkspaceError
-from guardrail.interventions.protected import is_part_of_check
-from guardrail.rules.policy import Policy
+from guardrail.errors import WorkspaceError
 from guardrail.trajectory.transcript import Checkpoint
-from guardrail.workspace import Ran, Restored, Tracker, Where, Workspace, open_workspace, run_command
-
-CheckRunner = Callable[[str, Where | None, float], Ran]  # the command, where, and a time limit
+from guardrail.workspace import Restored, Tracker, Where, Workspace, open_workspace
 
 
 @dataclass
-class Files:
-    policy: Policy
-    where: Where | None
+class RunFiles:
+    where: Where | None = None
+    ignore: Sequence[str] = ()
+    max_file_size: int | None = None
     workspace: Workspace | None = None  # only where the policy takes snapshots
     tracker: Tracker | None = None  # only where a journal wants fingerprints and there is no workspace
-    check_runner: CheckRunner | None = None
-    verdicts: dict[str, bool] = field(default_factory=dict)  # of `check`, by snapshot
-    suspended: Any = None  # the workspace's state, once it has been let go
+    suspended: Any = None  # the workspace's state, while it is suspended
     interrupted: threading.Event = field(default_factory=threading.Event)
 
     def attach(self, run_id: str, snapshots: bool, own: Sequence[Path]) -> None:
         """Lock the workspace, or else only track it. `own` is the journal, which no rollback may touch."""
         assert self.where is not None
-        limits: dict[str, Any] = {"ignore": self.policy.ignore, "max_file_size": self.policy.max_file_size}
+        limits: dict[str, Any] = {"ignore": self.ignore, "max_file_size": self.max_file_size}
         if snapshots:
             self.workspace = open_workspace(self.where, run_id, resume=self.suspended, own=own, **limits)
             self.suspended = None
         else:
             self.tracker = Tracker(self.where, own=own, **limits)
+
+    def reopen(self, run_id: str) -> None:
+        """Lock the workspace again, if it was suspended."""
+        if self.suspended:
+            self.attach(run_id, snapshots=True, own=())
+
+    @property
+    def can_restore(self) -> bool:
+        return self.workspace is not None
 
     def captured(self, checkpoint: Checkpoint) -> Checkpoint:
         """The checkpoint with the files as they are now."""
@@ -66,26 +69,7 @@ class Files:
     def diff(self, old: str | None, new: str | None) -> str | None:
         return self.workspace.diff(old, new) if self.workspace and old and new else None
 
-    def passes(self, snapshot: str | None, tests_from: str | None = None) -> bool | None:
-        """Whether `check` passes on a snapshot, with the tests as they are in `tests_from`."""
-        if not self.policy.check:
-            return None
-        if self.workspace and snapshot and tests_from:
-            snapshot = self.workspace.graft(snapshot, tests_from, self.is_protected)
-        if snapshot in self.verdicts:
-            return self.verdicts[snapshot]
-        self._unless_interrupted()
-        with self.workspace.visiting(snapshot) if self.workspace and snapshot else nullcontext():
-            passed = self._run(self.policy.check).code == 0
-        self._unless_interrupted()
-        if snapshot:
-            self.verdicts[snapshot] = passed
-        return passed
-
-    def is_protected(self, path: str) -> bool:
-        return is_part_of_check(path, self.policy.check or "", self.policy.protect)
-
-    def copy(self, snapshot: str | None) -> "Files":
+    def copy(self, snapshot: str | None) -> "RunFiles":
         """Files of its own for a parallel branch."""
         if not (self.workspace and snapshot):
             return self
@@ -93,7 +77,7 @@ class Files:
         return replace(self, where=copy.where, workspace=copy)
 
     def release(self, keep: bool) -> None:
-        """Let go of the workspace, with or without its snapshots."""
+        """Unlock the workspace. With `keep`, its snapshots stay for a resume."""
         workspace, self.workspace, self.suspended = self.workspace, None, self.suspended if keep else None
         if self.tracker and not keep:
             self.tracker.close()
@@ -109,14 +93,3 @@ class Files:
         self.interrupted.set()
         if workspace := self.workspace:
             workspace.cancel()
-
-    def _unless_interrupted(self) -> None:
-        if self.interrupted.is_set():
-            raise Held("the run was interrupted")
-
-    def _run(self, command: str) -> Ran:
-        if self.check_runner:
-            return self.check_runner(command, self.where, self.policy.check_timeout)
-        if self.workspace:
-            return self.workspace.run(command, self.policy.check_timeout)
-        return run_command(self.where, command, self.policy.check_timeout)

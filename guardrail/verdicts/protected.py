@@ -1,4 +1,4 @@
-"""The files that make up a check, as against those that it judges."""
+"""Tell the files that make up a check, such as its tests, from the files that it checks."""
 
 import os
 import re

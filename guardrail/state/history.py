@@ -1,4 +1,4 @@
-"""A transcript with the monitor that follows it."""
+"""The steps that survive, with the monitor's reading of them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,12 +15,12 @@ from guardrail.trajectory.split import Span
 from guardrail.trajectory.step import Step, Usage
 from guardrail.trajectory.transcript import Checkpoint, Transcript
 
-UNREAD = Reading(0.0, False, {}, {})
+NO_READING = Reading(0.0, False, {}, {})  # before the first step, or when the monitor failed
 _FAULTED = -1
 
 
-class Trail(Transcript):
-    """A reading depends on the steps alone, so after a rewind it is made again from those that survive."""
+class History(Transcript):
+    """A reading depends on the steps alone, so after a rewind it is computed again from those that are left."""
 
     def __init__(
         self,
@@ -37,19 +37,20 @@ class Trail(Transcript):
         self._symptoms = {
             name: f for name, f in register.symptom.named.items() if name in policy.signal_names
         }
-        self._quiet = dict.fromkeys([*SYMPTOMS, *self._symptoms], 0.0)
+        self._no_symptoms = dict.fromkeys([*SYMPTOMS, *self._symptoms], 0.0)
         self._observed: int  # steps that the monitor has seen
         self._version: int  # of the transcript that they were on
         self._restart()
 
-    def advance(self, span: Span, bill: Spend, usage: Usage | None = None) -> None:
-        """Add a step, and pay for it."""
+    def advance(self, span: Span, spend: Spend, usage: Usage | None = None) -> None:
+        """Add a step, and count its tokens."""
         size = self.size + sum(seen.size for seen in span.views[: span.replies])
-        self.add(span, bill.steps + 1)
-        bill.charge(usage or self.last.step.usage, size)
+        self.add(span, spend.steps + 1)
+        spend.charge(usage or self.last.step.usage, size)
         self.mark_final(None)
 
     def mark_final(self, final: bool | None) -> None:
+        """Set whether the last step hands in the work. With None, its content decides."""
         last = self.last
         if final is None:
             final = last.unanswered or any(call.submits for call in last.step.calls)
@@ -73,15 +74,15 @@ class Trail(Transcript):
             self._observed, self._version = depth, self.version
         return self._reading
 
-    def signals(self, reading: Reading, bill: Spend) -> dict[str, float]:
-        """Everything that a rule can test. Of a reading that failed, it can test nothing."""
-        known = {**bill.signals(self.size), "final": float(self.last.final)}
-        if reading is UNREAD:
+    def signals(self, reading: Reading, spend: Spend) -> dict[str, float]:
+        """Every value that a rule can test. Without a reading, only the spend and `final`."""
+        known = {**spend.signals(self.size), "final": float(self.last.final)}
+        if reading is NO_READING:
             return known
         seen = dict.fromkeys(reading.symptoms, 1.0)
         return {
             **reading.features,
-            **self._quiet,
+            **self._no_symptoms,
             **seen,
             **known,
             "risk": reading.risk,
@@ -91,7 +92,7 @@ class Trail(Transcript):
     def _restart(self) -> None:
         self._monitor = Monitor(self.classifier, self.policy.false_alarms)
         self._divergence = Divergence(self.references) if self.references else None
-        self._reading, self._observed, self._version = UNREAD, 0, self.version
+        self._reading, self._observed, self._version = NO_READING, 0, self.version
 
     def _observe(self, depth: int) -> Reading:
         checkpoint = self.path[depth]

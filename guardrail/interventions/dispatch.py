@@ -1,0 +1,99 @@
+"""From a step's signals to the action to take. Live runs, replay and recorded comparisons all use this."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from guardrail.errors import Held, OverBudget
+from guardrail.interventions import context, fork, nudge, rollback
+from guardrail.monitor.reading import Reading
+from guardrail.rules.actions import Action
+from guardrail.rules.match import Match
+from guardrail.state.run_state import Plan, RuleStop, RunState
+from guardrail.trajectory.recorded import Intervention
+
+Planner = Callable[[RunState, Match, Action], Plan]  # raises `Held` if the action cannot be carried out
+
+
+@dataclass(frozen=True)
+class Decision:
+    """An action that is due, with its plan or the reason why it is held."""
+
+    match: Match
+    stage: int  # its place in the rule's `do`
+    action: Action
+    plan: Plan | Held
+
+    def describe(self, state: RunState) -> Intervention:
+        step, name, rule, reason = state.spend.steps, self.action.name, self.match.rule.name, self.match.reason
+        if isinstance(self.plan, Held):
+            return Intervention(step, name, rule, reason, held=str(self.plan))
+        return Intervention(step, name, rule, reason, self.plan.details)
+
+    def apply(self, state: RunState) -> Intervention:
+        assert isinstance(self.plan, Plan)
+        counts = not state.branch  # a rule that stops one branch may stop the next one too
+        self.start_cooldown(state)  # even if the action fails, so that it is not tried at every step
+        self.plan.details.update(self.plan.apply() or {})
+        if counts:
+            state.ledger.spend(self.match.rule, self.stage, state.spend.steps)
+        return self.describe(state)
+
+    def start_cooldown(self, state: RunState) -> None:
+        if not state.branch:
+            state.ledger.start_cooldown(self.match.rule, state.spend.steps)
+
+
+def plan_action(state: RunState, match: Match, action: Action) -> Plan:
+    if action.name in state.cannot:
+        raise Held(f"this host cannot {action.name}")
+    if state.held_out:
+        return Plan({}, lambda: None)
+    if action.stop:
+        stop = RuleStop(match.rule.name, match.reply(action))
+        return Plan({"branch": state.branch} if state.branch else {}, lambda: setattr(state, "stop", stop))
+    if state.history.last.open:
+        raise Held("a call still lacks its result")
+    if action.edit_context:
+        if state.answered and state.policy.turns == "one":
+            raise Held("the run is ending")
+        return context.plan(state, match, action.edit_context)
+    if state.answered and "send_back" in state.cannot:
+        raise Held("this host cannot send a final answer back")
+    if action.nudge:
+        return nudge.plan(state, match, action.nudge)
+    if not state.files.can_restore and state.policy.files != "none":
+        raise Held("the policy takes no snapshots; a custom action needs `files: always`")
+    if action.rollback:
+        return rollback.plan(state, match, action.rollback)
+    assert action.fork
+    return fork.plan(state, match, action.fork)
+
+
+def decide(
+    state: RunState,
+    reading: Reading,
+    signals: Mapping[str, float],
+    planner: Planner = plan_action,
+    *,
+    resolve: Callable[[Action], Action | None] = lambda action: action,
+    stops_only: bool = False,
+) -> Iterator[Decision]:
+    """Yield each due action that is held, and then the first that can be carried out, if there is one.
+
+    `resolve` turns a custom action into a built-in one, or into none. Inside a fork, only stops are due.
+    """
+    policy, ledger = state.policy, state.ledger
+    for rule, stage, written in ledger.due(policy, signals, stops_only or state.fork is not None):
+        action = resolve(written)
+        if action is None:
+            continue
+        match = Match(rule, reading, signals, state.history.last.step)
+        try:
+            if not action.stop and ledger.interventions >= policy.budget.interventions:
+                raise OverBudget(f"the budget of {policy.budget.interventions} interventions is spent")
+            plan = planner(state, match, action)
+        except Held as held:
+            yield Decision(match, stage, action, held)
+        else:
+            yield Decision(match, stage, action, plan)
+            return

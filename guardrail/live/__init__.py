@@ -1,1 +1,0 @@
-"""What happens inside a live run, between its messages coming in and going out."""

@@ -1,0 +1,1 @@
+"""The state of one run: in memory, as JSON for a resume, and in its journal."""

@@ -1,0 +1,126 @@
+"""Writes a run's journal, and logs and traces its decisions."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from guardrail.monitor.reading import Reading
+from guardrail.state.history import NO_READING
+from guardrail.state.run_state import Details, RunState
+from guardrail.trajectory.dialects import Message, plain, view
+from guardrail.trajectory.journal import Journal, Record
+from guardrail.trajectory.recorded import Intervention
+from guardrail.trajectory.step import GAP
+from guardrail.util.log import RunLog
+
+OUTPUT_LIMIT = 100_000  # characters of one tool output that a journal keeps
+
+
+@dataclass
+class Recorder:
+    """A fault in the journal is logged, and changes nothing else in the run."""
+
+    log: RunLog
+    keeps_text: bool
+    journal: Journal | None = None
+
+    def step(self, state: RunState, reading: Reading, latest: bool) -> None:
+        """Record the last step. The files are known only for the `latest` of several that came at once."""
+        if not self.journal:
+            return
+        parent, last = state.history.path[-2:]
+        signals = state.spend.signals(state.history.size)
+        record: Record = {
+            "type": "step",
+            "number": last.number,
+            "parent": parent.number,
+            "files": None,
+            "risk": reading.risk,
+            "alarm": reading.alarm,
+            "scored": reading is not NO_READING,
+            "final": last.final,
+            "tokens": signals["tokens"],
+            "elapsed": round(signals["elapsed"], 3),
+            "symptoms": list(reading.symptoms),
+            "features": {name: round(value, 4) for name, value in reading.features.items()},
+        }
+        if usage := last.step.usage:
+            record["usage"] = {"input": usage.input, "output": usage.output}
+        if latest:
+            with self.log.catch("workspace"):
+                record["files"] = state.files.fingerprint(last.files)
+        with self.log.catch("journal"):
+            record["messages"] = self._messages([*parent.messages[parent.length :], *last.messages[: last.length]])
+        self.journal.add(record)
+
+    def decision(self, state: RunState, decision: Intervention, logged: bool = True) -> None:
+        fields = {"step": decision.step, "action": decision.action, "rule": decision.rule}
+        texts = {"reason": decision.reason, "held": decision.held}
+        if logged:
+            self.log.event("info", "guardrail.decision", **fields, **texts, error=decision.details.get("error"))
+        if self.journal:
+            kept = self._texts(texts) or {"reason": "", "held": decision.held and "held"}
+            details, head = self._details(decision.details), state.history.last.number
+            self.journal.add({"type": "decision", **fields, **kept, "details": details, "head": head})
+        if trace := sys.modules.get("opentelemetry.trace"):  # no span can be current unless it was imported
+            attributes = {**fields, **self.log.redacted(texts), "run_id": self.log.run_id}
+            with suppress(Exception):
+                span = trace.get_current_span()
+                span.add_event("guardrail.decision", {k: v for k, v in attributes.items() if v})
+
+    def fork_end(self, state: RunState, details: Details) -> None:
+        if self.journal:
+            head = state.history.last.number
+            self.journal.add({"type": "fork_end", "details": self._details(details), "head": head})
+
+    def label(self, success: bool) -> None:
+        if self.journal:
+            self.journal.add({"type": "label", "success": success})
+            self.flush()
+
+    def end(self, state: RunState) -> None:
+        if not self.journal:
+            return
+        first, last = state.history.path[0], state.history.last
+        record: Record = {
+            "type": "end",
+            "outcome": state.outcome,
+            "stopped_by": state.stop and state.stop.rule,
+            "head": last.number,
+            "tokens": state.spend.tokens,
+            "guard_tokens": state.spend.guard_tokens,
+        }
+        with self.log.catch("journal"):
+            record["messages"] = self._messages(last.messages[last.length :])
+            record.update(self._texts({"patch": state.files.diff(first.files, last.files)}))
+        self.journal.add(record)
+        with self.log.catch("journal"):
+            self.journal.compress()
+
+    def flush(self) -> None:
+        if self.journal:
+            with self.log.catch("journal"):
+                self.journal.flush()
+
+    def _messages(self, messages: Sequence[Message]) -> list[Any]:
+        if not self.keeps_text:
+            return []
+        kept = [_clipped(plain(m)) if view(m).role == "tool" else plain(m) for m in messages]
+        return list(self.log.redactor.json(kept))
+
+    def _texts(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return self.log.redacted(fields) if self.keeps_text else {}
+
+    def _details(self, details: Mapping[str, Any]) -> Details:
+        numbers = {k: v for k, v in details.items() if isinstance(v, int | float) or k in ("attempts", "merged")}
+        return {**numbers, **self._texts({k: v for k, v in details.items() if k not in numbers})}
+
+
+def _clipped(value: Any) -> Any:
+    if isinstance(value, str) and len(value) > OUTPUT_LIMIT:
+        return value[: OUTPUT_LIMIT // 2] + GAP + value[-OUTPUT_LIMIT // 2 :]
+    if isinstance(value, dict):
+        return {key: _clipped(part) for key, part in value.items()}
+    return [_clipped(part) for part in value] if isinstance(value, list) else value

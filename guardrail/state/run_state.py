@@ -1,0 +1,165 @@
+"""Everything that changes during a run."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+from guardrail.errors import OverBudget
+from guardrail.monitor.reading import Reading
+from guardrail.monitor.spend import Spend
+from guardrail.rules.actions import Fork
+from guardrail.rules.ledger import Ledger
+from guardrail.rules.policy import Policy
+from guardrail.state.history import History
+from guardrail.trajectory.recorded import Intervention
+from guardrail.trajectory.transcript import Checkpoint
+from guardrail.trajectory.voices import note
+from guardrail.util.log import RunLog
+from guardrail.verdicts.check import Checker, CheckRunner
+from guardrail.workspace.run_files import RunFiles
+
+Details = dict[str, Any]
+Ending = Literal[
+    "barrier",  # it did something that cannot be undone, or the user wrote in it
+    "finished",  # it gave a final answer
+    "steps",  # it took as many steps as the fork allows
+    "forked",  # it was still under way when the fork began
+    "cut",  # the budget ran out, or the run ended
+    "hopeless",  # it loops, or its answer is empty or broken
+    "stopped",  # a rule stopped it
+    "raised",  # the agent raised an exception
+]
+
+
+class Plan(NamedTuple):
+    """An action that can be carried out. Nothing changes until `apply`, which may add to the details."""
+
+    details: Details
+    apply: Callable[[], Details | None]
+
+
+class RuleStop(NamedTuple):
+    rule: str
+    reply: str | None = None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A branch that has ended."""
+
+    index: int  # from 1; 0 is the attempt that was under way when the fork began
+    path: Sequence[Checkpoint]
+    ending: Ending
+    answered: bool = False
+    stop: RuleStop | None = None
+    passed: bool | None = None  # whether `check` passes on its files, if that was asked
+
+    @property
+    def files(self) -> str | None:
+        return self.path[-1].files
+
+
+@dataclass
+class ForkState:
+    """A fork under way."""
+
+    rule: str
+    options: Fork
+    origin: int  # the depth that every branch starts from
+    first: Attempt  # the run as it was when the fork began
+    lesson: str  # what each branch is told about the first attempt
+    hints: list[str]
+    branches: list[Attempt] = field(default_factory=list)
+
+    @property
+    def base(self) -> Checkpoint:
+        return self.first.path[self.origin]
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        return [self.first, *self.branches]
+
+    def length(self, attempt: Attempt) -> int:
+        return max(len(attempt.path) - 1 - self.origin, 0)
+
+
+@dataclass
+class RunState:
+    """`Run` owns one. Interventions change it, and recorded runs are played on one too."""
+
+    # What a rollback or a fork replaces. Each parallel branch has its own.
+    history: History
+    files: RunFiles
+    checker: Checker
+    answered: bool = False  # the transcript ends in a final answer that stands
+    stop: RuleStop | None = None
+    branch: int = 0  # which branch of the fork this is; 0 outside a branch
+
+    # What never rewinds. Parallel branches share it.
+    log: RunLog = field(default_factory=RunLog)
+    spend: Spend = field(default_factory=Spend)
+    ledger: Ledger = field(default_factory=Ledger)
+    interventions: list[Intervention] = field(default_factory=list)
+    held: list[Intervention] = field(default_factory=list)
+    fork: ForkState | None = None
+    outcome: str | None = None  # set when the run ends
+    drop_block: bool = False  # an edit changed messages that Anthropic's thinking blocks are bound to
+
+    # How the run was set up.
+    task_id: str | None = None
+    held_out: bool = False
+    cannot: Collection[str] = ()  # actions, `send_back` or `drop_block`: what the host lacks
+    driven: bool = False  # the guard owns the loop, so branches can run in parallel
+
+    @classmethod
+    def new(
+        cls,
+        history: History,
+        files: RunFiles | None = None,
+        log: RunLog | None = None,
+        check_runner: CheckRunner | None = None,
+    ) -> "RunState":
+        files, log = files or RunFiles(), log or RunLog()
+        return cls(history, files, Checker(history.policy, files, log, check_runner), log=log)
+
+    @property
+    def policy(self) -> Policy:
+        return self.history.policy
+
+    @property
+    def task(self) -> str:
+        return next((checkpoint.said[-1] for checkpoint in self.history.path if checkpoint.said), "")
+
+    @property
+    def extra_steps_left(self) -> int:
+        return self.policy.budget.extra_steps - self.ledger.extra_steps
+
+    def require_extra_steps(self, steps: int) -> None:
+        if steps > self.extra_steps_left:
+            left = max(self.extra_steps_left, 0)
+            raise OverBudget(f"the budget has {left} extra steps left, and this needs {steps}")
+
+    def signals(self, reading: Reading) -> dict[str, float]:
+        return self.history.signals(reading, self.spend)
+
+    def add_note(self, text: str) -> None:
+        self.history.amend(with_note(self.history.last, text))
+        self.answered = False
+
+    def switch_to(self, path: Sequence[Checkpoint], answered: bool = False, stop: RuleStop | None = None) -> None:
+        """Go on from other messages. The caller has restored their files."""
+        self.history.install(path)
+        self.answered, self.stop = answered, stop
+
+    def copy_for_branch(self, index: int, path: Sequence[Checkpoint]) -> "RunState":
+        """The state of a parallel branch that starts at `path`, in a copy of the files."""
+        history = History(self.policy, self.history.classifier, self.history.references, path)
+        files = self.files.copy(path[-1].files)
+        return replace(self, history=history, files=files, checker=replace(self.checker, files=files), branch=index)
+
+
+def with_note(checkpoint: Checkpoint, text: str) -> Checkpoint:
+    """The checkpoint with a note after it. An empty reply is dropped, since providers refuse one."""
+    if not checkpoint.step.calls and not checkpoint.step.text.strip():
+        checkpoint = checkpoint.holding(checkpoint.messages[checkpoint.length :], 0)
+    return checkpoint.followed_by(note(text))

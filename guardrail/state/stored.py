@@ -1,0 +1,165 @@
+"""A run's state as JSON, and back. Readings are not stored: they follow from the steps."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from guardrail.errors import InputError, too_new
+from guardrail.monitor.spend import Spend
+from guardrail.rules.actions import Fork
+from guardrail.rules.ledger import Ledger
+from guardrail.state.recorder import Recorder
+from guardrail.state.run_state import Attempt, ForkState, RuleStop, RunState
+from guardrail.trajectory.dialects import plain
+from guardrail.trajectory.journal import Journal
+from guardrail.trajectory.recorded import Intervention
+from guardrail.trajectory.step import Call, Step, Usage
+from guardrail.trajectory.transcript import Checkpoint
+from guardrail.util import yaml_file
+from guardrail.workspace import Tracker
+
+FORMAT, MARK = 1, "guardrail_state"
+Json = dict[str, Any]
+
+
+def _keys(same: str, **renamed: str) -> dict[str, str]:
+    return {**{key: key for key in same.split()}, **renamed}
+
+
+# By class, each stored key and the field that it fills. A key never changes: when a field is renamed, write
+# `key="new_name"`. A field that a later release adds needs a default, since older states lack its key.
+KEYS: dict[type, dict[str, str]] = {
+    Usage: _keys("input output"),
+    Call: _keys("name arguments result kind command files edited ran_tests failed waits submits side_effect"),
+    Step: _keys("text reasoning calls prompt cut_off usage"),
+    Checkpoint: _keys(
+        "number step messages length size said style open final handed_in risk alarm files moment sealed"
+        " folded summary"
+    ),
+    Intervention: _keys("step action rule reason details held"),
+    Spend: _keys("steps tokens guard_tokens started counted_tokens counted_size"),
+    Ledger: _keys("interventions extra_steps acted_at fired stage", rests_until="cooldown_until"),
+}
+
+
+def dump(state: RunState, recorder: Recorder) -> Json:
+    table: dict[int, tuple[int, Checkpoint]] = {}  # by id(), since branches share most of their checkpoints
+
+    def dump_path(path: Sequence[Checkpoint]) -> list[int]:
+        return [table.setdefault(id(checkpoint), (len(table), checkpoint))[0] for checkpoint in path]
+
+    def dump_attempt(attempt: Attempt) -> Json:
+        return {
+            "index": attempt.index,
+            "path": dump_path(attempt.path),
+            "ending": attempt.ending,
+            "passed": attempt.passed,
+            "finished": attempt.answered,
+            **_dump_stop(attempt.stop),
+        }
+
+    files, fork = state.files, state.fork
+    stored = {
+        MARK: FORMAT,
+        "run_id": state.log.run_id,
+        "task_id": state.task_id,
+        "done": state.outcome is not None,
+        "outcome": state.outcome,
+        "cannot": list(state.cannot),
+        "path": dump_path(state.history.path),
+        "fork": fork
+        and {
+            "rule": fork.rule,
+            "options": fork.options.model_dump(by_alias=True),
+            "origin": fork.origin,
+            "home": dump_attempt(fork.first),
+            "lesson": fork.lesson,
+            "hints": fork.hints,
+            "attempts": [dump_attempt(attempt) for attempt in fork.branches],
+            "branch": state.branch,
+        },
+        "checkpoints": [_dump(checkpoint) for _, checkpoint in table.values()],
+        "steering": {"held_out": state.held_out, "answered": state.answered, **_dump_stop(state.stop)},
+        "decisions": [_dump(decision) for decision in (*state.interventions, *state.held)],
+        "bill": _dump(state.spend),
+        "ledger": _dump(state.ledger),
+        "drop_block": state.drop_block,
+        "verdicts": state.checker.results,
+        "where": str(files.where) if isinstance(files.where, Path) else None,
+        "workspace": files.workspace.state() if files.workspace else files.suspended,
+        "tracker": files.tracker.state() if files.tracker else None,
+        "journal": str(recorder.journal.path) if recorder.journal else None,
+        "logged": sorted(state.log.logged),
+    }
+    return dict(plain(stored))
+
+
+def validate(stored: object) -> None:
+    if not isinstance(stored, Mapping) or MARK not in stored:
+        raise InputError("this is not what run.state() returns")
+    if stored[MARK] > FORMAT:
+        raise InputError(f"this state's {too_new(stored[MARK], FORMAT)}")
+
+
+def load(stored: Mapping[str, Any], state: RunState, recorder: Recorder) -> None:
+    """Fill a new state and its recorder."""
+    stored = plain(stored)  # a copy, so that one state can be resumed again
+    checkpoints = [_load_checkpoint(checkpoint) for checkpoint in stored["checkpoints"]]
+
+    def load_attempt(attempt: Json) -> Attempt:
+        path = [checkpoints[number] for number in attempt["path"]]
+        return Attempt(
+            attempt["index"], path, attempt["ending"], attempt["finished"], _load_stop(attempt), attempt["passed"]
+        )
+
+    steering = stored["steering"]
+    state.switch_to([checkpoints[n] for n in stored["path"]], steering["answered"], _load_stop(steering))
+    if fork := stored["fork"]:
+        state.branch = fork["branch"]
+        state.fork = ForkState(
+            rule=fork["rule"],
+            options=yaml_file.validate(fork["options"], Fork),
+            origin=fork["origin"],
+            first=load_attempt(fork["home"]),
+            lesson=fork["lesson"],
+            hints=fork["hints"],
+            branches=[load_attempt(attempt) for attempt in fork["attempts"]],
+        )
+    for decision in stored["decisions"]:
+        (state.held if decision["held"] else state.interventions).append(_load(Intervention, decision))
+    state.task_id, state.outcome, state.cannot = stored["task_id"], stored["outcome"], stored["cannot"]
+    state.held_out, state.drop_block = steering["held_out"], stored["drop_block"]
+    state.spend, state.ledger = _load(Spend, stored["bill"]), _load(Ledger, stored["ledger"])
+    state.checker.results = stored["verdicts"]
+    state.log.logged = set(stored["logged"])
+    recorder.journal = Journal(Path(stored["journal"])) if stored["journal"] else None
+    state.files.suspended = stored["workspace"]
+    if stored["tracker"] and state.files.where is not None:
+        with state.log.catch("workspace"):
+            state.files.tracker = Tracker(state.files.where, resume=stored["tracker"])
+
+
+def _dump(value: Any) -> Any:
+    if keys := KEYS.get(type(value)):
+        return {key: _dump(getattr(value, name)) for key, name in keys.items()}
+    return [_dump(item) for item in value] if isinstance(value, tuple) else value
+
+
+def _load(kind: type, stored: Json, **loaded: Any) -> Any:
+    fields = {name: stored[key] for key, name in KEYS[kind].items() if key in stored}
+    return kind(**{name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()} | loaded)
+
+
+def _load_checkpoint(stored: Json) -> Any:
+    step, folded = stored["step"], stored["folded"]
+    calls = tuple(_load(Call, call) for call in step["calls"])
+    step = _load(Step, step, calls=calls, usage=step["usage"] and _load(Usage, step["usage"]))
+    return _load(Checkpoint, stored, step=step, folded=folded and _load_checkpoint(folded))
+
+
+def _dump_stop(stop: RuleStop | None) -> Json:
+    return {"stopped_by": stop and stop.rule, "reply": stop and stop.reply}
+
+
+def _load_stop(stored: Json) -> RuleStop | None:
+    return RuleStop(stored["stopped_by"], stored["reply"]) if stored["stopped_by"] else None
