@@ -5,12 +5,12 @@ from importlib.metadata import version
 from guardrail import moved, register
 from guardrail.errors import GuardrailError, InputError, Stopped, WorkspaceError
 from guardrail.guard import Guard
-from guardrail.trajectory.step_function import Stepped
 from guardrail.monitor.reading import Reading
 from guardrail.rules.policy import Policy
 from guardrail.run import Run
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.step import Step
+from guardrail.trajectory.step_function import Stepped
 from guardrail.workspace import Remote
 
 moved.install()

@@ -60,7 +60,9 @@ HOST_CONTROL_FLOW = [
 
 def is_host_control_flow(error: BaseException) -> bool:
     """Whether a user's function raised this for its framework to catch. It imports no framework."""
-    return any(isinstance(error, getattr(sys.modules.get(module), name, ())) for module, name in HOST_CONTROL_FLOW)
+    return any(
+        isinstance(error, getattr(sys.modules.get(module), name, ())) for module, name in HOST_CONTROL_FLOW
+    )
 
 
 def too_new(version: object, newest: int) -> str:

@@ -158,7 +158,12 @@ class Guard(GuardSettings):
         return run
 
     async def arun(
-        self, step: AsyncStepFunction, messages: Iterable[Message], *, max_steps: int | None = None, **options: Any
+        self,
+        step: AsyncStepFunction,
+        messages: Iterable[Message],
+        *,
+        max_steps: int | None = None,
+        **options: Any,
     ) -> Run:
         """`run` for asyncio.
 
@@ -199,10 +204,16 @@ class Guard(GuardSettings):
             if rule.sends_back and "send_back" in cannot:
                 raise InputError(f"rule {rule.name!r} sends a final answer back, which {host} cannot do")
         if workspace is None and (needs := policy.needs_workspace):
-            raise InputError(f"{needs} needs a workspace: pass workspace=, or say `files: none` in the policy")
+            raise InputError(
+                f"{needs} needs a workspace: pass workspace=, or say `files: none` in the policy"
+            )
 
     def _new_state(
-        self, run_id: str, where: Where | None, references: Iterable[RecordedRun], check_runner: CheckRunner | None
+        self,
+        run_id: str,
+        where: Where | None,
+        references: Iterable[RecordedRun],
+        check_runner: CheckRunner | None,
     ) -> tuple[RunState, Recorder]:
         policy = self.policy
         if where is not None and not isinstance(where, Remote):

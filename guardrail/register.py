@@ -13,8 +13,8 @@ from guardrail.errors import InputError
 from guardrail.monitor.features import FEATURES
 from guardrail.monitor.spend import SPEND_SIGNALS
 from guardrail.monitor.symptoms import SYMPTOMS
-from guardrail.trajectory.step import Step
 from guardrail.trajectory.dialects import Message
+from guardrail.trajectory.step import Step
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,9 @@ class Branch:
 Feature = Callable[[Sequence[Step]], float]  # of the surviving steps
 SymptomTest = Callable[[Sequence[Step]], bool | str]  # a text says what was seen
 Selector = Callable[[Sequence[Branch]], Sequence[float]]  # a score for each branch; the highest stay
-CustomAction = Callable[[Any], str | Mapping[str, Any] | None]  # the Run in, a built-in action as YAML gives it out
+CustomAction = Callable[
+    [Any], str | Mapping[str, Any] | None
+]  # the Run in, a built-in action as YAML gives it out
 Model = Callable[[str], str]  # a prompt in, a reply out
 
 ACTIONS = ("nudge", "rollback", "edit_context", "fork", "stop")

@@ -7,11 +7,11 @@ from guardrail.guard import Guard
 from guardrail.interventions import context
 from guardrail.interventions.dispatch import decide, plan_action
 from guardrail.interventions.points import locate
-from guardrail.state.history import History
-from guardrail.state.run_state import Plan, RunState
 from guardrail.monitor.reading import Reading
 from guardrail.rules.actions import Action
 from guardrail.rules.match import Match
+from guardrail.state.history import History
+from guardrail.state.run_state import Plan, RunState
 from guardrail.trajectory.recorded import Intervention, RecordedRun
 from guardrail.trajectory.split import spans
 from guardrail.trajectory.step import Step

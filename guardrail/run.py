@@ -58,7 +58,9 @@ class Run:
 
     # One step
 
-    def step(self, messages: Iterable[Message], *, final: bool | None = None, usage: Any = None) -> list[Message]:
+    def step(
+        self, messages: Iterable[Message], *, final: bool | None = None, usage: Any = None
+    ) -> list[Message]:
         """Score the newest step, apply the policy's rules, and return the transcript to send next.
 
         Args:
@@ -94,7 +96,9 @@ class Run:
         """
         return await in_thread(self.step, list(messages), interrupt=self._state.files.interrupt, **options)
 
-    def _process(self, state: RunState, messages: list[Message], final: bool | None, usage: Any) -> Reading | None:
+    def _process(
+        self, state: RunState, messages: list[Message], final: bool | None, usage: Any
+    ) -> Reading | None:
         """Observe what is new, and apply the rules. Returns None if there was nothing to decide on."""
         with self._log.catch("step") as unreadable:
             reading = self._observe(state, messages, final, usage) or self._undecided
@@ -123,8 +127,10 @@ class Run:
         self._undecided = None
         return reading
 
-    def _observe(self, state: RunState, messages: list[Message], final: bool | None, usage: Any) -> Reading | None:
-        """Bring the history up to date with the host's messages. Returns the reading of a new or changed step."""
+    def _observe(
+        self, state: RunState, messages: list[Message], final: bool | None, usage: Any
+    ) -> Reading | None:
+        """Follow the host's messages, and return the reading of a new or changed step."""
         history, before = state.history, state.history.last
         new_steps, reading = history.take(messages), None
         if history.steps and history.last.number == before.number:
@@ -174,7 +180,9 @@ class Run:
             return plan_action(state, match, action)
 
         signals = state.signals(reading)
-        for decision in decide(state, reading, signals, planner, resolve=self._resolve, stops_only=stops_only):
+        for decision in decide(
+            state, reading, signals, planner, resolve=self._resolve, stops_only=stops_only
+        ):
             proposal = decision.describe(state)
             if proposal.held:
                 self._hold(state, proposal)
@@ -265,7 +273,9 @@ class Run:
                 messages = self.step([*messages, *new.messages], final=new.final, usage=new.usage)
         self.close("finished" if self.answered else "step limit")
 
-    async def adrive(self, step: AsyncStepFunction, messages: Iterable[Message], max_steps: int | None = None) -> None:
+    async def adrive(
+        self, step: AsyncStepFunction, messages: Iterable[Message], max_steps: int | None = None
+    ) -> None:
         """`drive` for asyncio. The run is closed however this ends.
 
         Args:
@@ -321,7 +331,9 @@ class Run:
             return self._process(branch, [*branch.history.messages, *new.messages], new.final, new.usage)
 
         state = self._state
-        return ParallelFork(state, state.fork, process, max_steps) if state.fork and not state.branch else None
+        return (
+            ParallelFork(state, state.fork, process, max_steps) if state.fork and not state.branch else None
+        )
 
     def _finish_parallel(self, parallel: ParallelFork) -> list[Message]:
         with self._log.catch("fork"):

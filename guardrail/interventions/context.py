@@ -6,9 +6,9 @@ from dataclasses import replace
 from guardrail.errors import Held
 from guardrail.interventions.cuts import can_drop, dropped, is_signed, masked
 from guardrail.interventions.models import UNTRUSTED, ModelFailed, ask, digest
-from guardrail.state.run_state import Details, Plan, RunState, with_note
 from guardrail.rules.actions import EditContext
 from guardrail.rules.match import Match, show_call
+from guardrail.state.run_state import Details, Plan, RunState, with_note
 from guardrail.trajectory.scrub import scrub
 from guardrail.trajectory.step import TASK_LIMIT, Step
 from guardrail.trajectory.transcript import Checkpoint
@@ -98,7 +98,9 @@ def _is_dead_end(step: Step) -> bool:
     )
 
 
-def _summarise(state: RunState, path: list[Checkpoint], depths: list[int], model: str, timeout: float) -> None:
+def _summarise(
+    state: RunState, path: list[Checkpoint], depths: list[int], model: str, timeout: float
+) -> None:
     steps, task = digest([path[depth].step for depth in depths]), quote(state.task, 2000)
     summary = ask(state, model, _PROMPT.format(untrusted=UNTRUSTED, task=task, steps=steps), timeout)
     for depth in depths:

@@ -24,7 +24,12 @@ class Decision:
     plan: Plan | Held
 
     def describe(self, state: RunState) -> Intervention:
-        step, name, rule, reason = state.spend.steps, self.action.name, self.match.rule.name, self.match.reason
+        step, name, rule, reason = (
+            state.spend.steps,
+            self.action.name,
+            self.match.rule.name,
+            self.match.reason,
+        )
         if isinstance(self.plan, Held):
             return Intervention(step, name, rule, reason, held=str(self.plan))
         return Intervention(step, name, rule, reason, self.plan.details)

@@ -1,8 +1,8 @@
 """Make several attempts from one checkpoint, and keep the best.
 
-`plan` starts the first branch. `after_step` decides whether the running branch has ended, and `end_branch` then
-starts the next one or calls `conclude`, which installs the winner. `parallel.py` runs the branches at once,
-under the same rules.
+`plan` starts the first branch. `after_step` decides whether the running branch has ended. `end_branch`
+then starts the next one or calls `conclude`, which installs the winner. `parallel.py` runs the branches
+at once, under the same rules.
 """
 
 from collections.abc import Sequence
@@ -207,7 +207,9 @@ def _candidates(fork: ForkState) -> list[Attempt]:
 def _group_by_files(fork: ForkState) -> list[list[Attempt]]:
     """Group the attempts that changed the files in the same way. The preferred come first."""
     groups: dict[object, list[Attempt]] = {}
-    for attempt in sorted(_candidates(fork), key=lambda a: (_PREFERRED.index(a.ending), not a.index, a.index)):
+    for attempt in sorted(
+        _candidates(fork), key=lambda a: (_PREFERRED.index(a.ending), not a.index, a.index)
+    ):
         key = attempt.index if attempt.files == fork.base.files else attempt.files
         groups.setdefault(key, []).append(attempt)
     return list(groups.values())
@@ -216,7 +218,9 @@ def _group_by_files(fork: ForkState) -> list[list[Attempt]]:
 def _select(state: RunState, fork: ForkState, groups: Sequence[Sequence[Attempt]]) -> Attempt:
     viable = [group for group in groups if group[0].passed or group[0].ending not in ("hopeless", "stopped")]
     branches = [selectors.branch_of(state, group[0], fork.origin, len(group)) for group in viable or groups]
-    index = selectors.choose(branches, fork.options.select, selectors.judge_selector(state, fork.options)).index
+    index = selectors.choose(
+        branches, fork.options.select, selectors.judge_selector(state, fork.options)
+    ).index
     return next(attempt for attempt in fork.attempts if attempt.index == index)
 
 

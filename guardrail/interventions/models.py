@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Sequence
 
 from guardrail import register
-from guardrail.state.run_state import RunState
 from guardrail.monitor.spend import CHARACTERS_PER_TOKEN
 from guardrail.rules.match import quote_call, quote_output
+from guardrail.state.run_state import RunState
 from guardrail.trajectory.step import Step
 from guardrail.util.text import quote
 from guardrail.util.threads import in_background
@@ -20,7 +20,7 @@ class ModelFailed(Exception):
 
 
 def ask(state: RunState, name: str, prompt: str, timeout: float) -> str:
-    """Call a model in a thread, which limits the time and keeps the call out of the host's stream and traces."""
+    """Call a model in a thread, to limit the time and keep it out of the host's stream and traces."""
     prompt = state.log.redactor.text(prompt)
     answer = in_background(lambda: _with_retries(name, prompt, timeout), Exception)
     try:

@@ -1,9 +1,9 @@
 """Append a message."""
 
 from guardrail.interventions.models import UNTRUSTED, ModelFailed, ask, digest
-from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.rules.actions import Nudge
 from guardrail.rules.match import Match
+from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.util.text import quote
 
 ADVICE_LIMIT, STEPS_SHOWN = 1500, 12

@@ -110,7 +110,9 @@ class ParallelFork:
                 return False
             granted = {**self._granted, index: self._granted[index] + 1}
             steps = state.spend.steps + len(self._in_step)
-            over = self._winner or self._cancelled or (self._max_steps is not None and steps >= self._max_steps)
+            over = (
+                self._winner or self._cancelled or (self._max_steps is not None and steps >= self._max_steps)
+            )
             if not over and rules.within_budget(state, self._fork, [n for n in granted.values() if n]):
                 self._granted = granted
                 self._in_step.add(index)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from guardrail.errors import PastBarrier
-from guardrail.state.run_state import RunState
 from guardrail.rules.match import Match
 from guardrail.rules.policy import Policy
+from guardrail.state.run_state import RunState
 from guardrail.trajectory.transcript import Checkpoint
 
 
@@ -67,7 +67,9 @@ def _good(state: RunState, candidates: Sequence[int], onset: int | None) -> int:
         return before_trouble
     depth = len(path) - 1
     if not state.checker.passes(path[depth].files):
-        return next((at for at in reversed(candidates) if state.checker.passes(path[at].files)), before_trouble)
+        return next(
+            (at for at in reversed(candidates) if state.checker.passes(path[at].files)), before_trouble
+        )
     # The check passes now, so only steps that changed no file may be undone.
     while onset and depth > before_trouble and path[depth - 1].files == path[depth].files:
         depth -= 1

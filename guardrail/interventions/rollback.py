@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from guardrail.errors import Held
 from guardrail.interventions.points import locate, path_to
-from guardrail.state.run_state import Details, Plan, RunState, with_note
 from guardrail.rules.actions import Rollback
 from guardrail.rules.match import Match, quote_call, quote_output
+from guardrail.state.run_state import Details, Plan, RunState, with_note
 from guardrail.trajectory.step import Step
 from guardrail.util.text import quote
 from guardrail.workspace import Restored

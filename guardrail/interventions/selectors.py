@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from guardrail import register
 from guardrail.interventions.models import UNTRUSTED, ModelFailed, ask, digest
+from guardrail.register import Branch as Branch
 from guardrail.rules.actions import Fork
 from guardrail.state.run_state import Attempt, RunState
 from guardrail.trajectory.acts.paths import is_code_path, is_scratch_path, is_test_path
 from guardrail.trajectory.patches import canonical, changed_lines
-from guardrail.register import Branch as Branch
 from guardrail.util.text import quote
 
 _COMMENT = re.compile(r"//|#(?![a-z\[])")  # but not #include or #[derive]

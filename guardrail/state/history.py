@@ -20,7 +20,7 @@ _FAULTED = -1
 
 
 class History(Transcript):
-    """A reading depends on the steps alone, so after a rewind it is computed again from those that are left."""
+    """A reading depends on the steps alone, so after a rewind it is computed again from the rest."""
 
     def __init__(
         self,

@@ -52,14 +52,18 @@ class Recorder:
             with self.log.catch("workspace"):
                 record["files"] = state.files.fingerprint(last.files)
         with self.log.catch("journal"):
-            record["messages"] = self._messages([*parent.messages[parent.length :], *last.messages[: last.length]])
+            record["messages"] = self._messages(
+                [*parent.messages[parent.length :], *last.messages[: last.length]]
+            )
         self.journal.add(record)
 
     def decision(self, state: RunState, decision: Intervention, logged: bool = True) -> None:
         fields = {"step": decision.step, "action": decision.action, "rule": decision.rule}
         texts = {"reason": decision.reason, "held": decision.held}
         if logged:
-            self.log.event("info", "guardrail.decision", **fields, **texts, error=decision.details.get("error"))
+            self.log.event(
+                "info", "guardrail.decision", **fields, **texts, error=decision.details.get("error")
+            )
         if self.journal:
             kept = self._texts(texts) or {"reason": "", "held": decision.held and "held"}
             details, head = self._details(decision.details), state.history.last.number
@@ -114,7 +118,9 @@ class Recorder:
         return self.log.redacted(fields) if self.keeps_text else {}
 
     def _details(self, details: Mapping[str, Any]) -> Details:
-        numbers = {k: v for k, v in details.items() if isinstance(v, int | float) or k in ("attempts", "merged")}
+        numbers = {
+            k: v for k, v in details.items() if isinstance(v, int | float) or k in ("attempts", "merged")
+        }
         return {**numbers, **self._texts({k: v for k, v in details.items() if k not in numbers})}
 
 

@@ -146,7 +146,9 @@ class RunState:
         self.history.amend(with_note(self.history.last, text))
         self.answered = False
 
-    def switch_to(self, path: Sequence[Checkpoint], answered: bool = False, stop: RuleStop | None = None) -> None:
+    def switch_to(
+        self, path: Sequence[Checkpoint], answered: bool = False, stop: RuleStop | None = None
+    ) -> None:
         """Go on from other messages. The caller has restored their files."""
         self.history.install(path)
         self.answered, self.stop = answered, stop
@@ -155,7 +157,9 @@ class RunState:
         """The state of a parallel branch that starts at `path`, in a copy of the files."""
         history = History(self.policy, self.history.classifier, self.history.references, path)
         files = self.files.copy(path[-1].files)
-        return replace(self, history=history, files=files, checker=replace(self.checker, files=files), branch=index)
+        return replace(
+            self, history=history, files=files, checker=replace(self.checker, files=files), branch=index
+        )
 
 
 def with_note(checkpoint: Checkpoint, text: str) -> Checkpoint:

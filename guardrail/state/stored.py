@@ -29,7 +29,7 @@ def _keys(same: str, **renamed: str) -> dict[str, str]:
 # By class, each stored key and the field that it fills. A key never changes: when a field is renamed, write
 # `key="new_name"`. A field that a later release adds needs a default, since older states lack its key.
 KEYS: dict[type, dict[str, str]] = {
-    Usage: _keys("input output"),
+    Usage: _keys("input output cached cache_write"),
     Call: _keys("name arguments result kind command files edited ran_tests failed waits submits side_effect"),
     Step: _keys("text reasoning calls prompt cut_off usage"),
     Checkpoint: _keys(
@@ -109,7 +109,12 @@ def load(stored: Mapping[str, Any], state: RunState, recorder: Recorder) -> None
     def load_attempt(attempt: Json) -> Attempt:
         path = [checkpoints[number] for number in attempt["path"]]
         return Attempt(
-            attempt["index"], path, attempt["ending"], attempt["finished"], _load_stop(attempt), attempt["passed"]
+            attempt["index"],
+            path,
+            attempt["ending"],
+            attempt["finished"],
+            _load_stop(attempt),
+            attempt["passed"],
         )
 
     steering = stored["steering"]

@@ -4,8 +4,8 @@ import pytest
 from scripts import DIALECTS, TASK, bash, commands, guard_with, made, notes, play, rule, shell
 
 from guardrail import register
-from guardrail.verdicts.protected import is_part_of_check
 from guardrail.testing import ScriptedModel, call
+from guardrail.verdicts.protected import is_part_of_check
 
 CHECK = "grep -q right a.txt"
 

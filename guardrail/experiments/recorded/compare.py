@@ -8,12 +8,10 @@ from typing import Any
 
 from guardrail import register
 from guardrail.errors import InputError
-from guardrail.experiments.recorded.playback import Patches, Splice, Take, attempts_of, score
+from guardrail.experiments.recorded.playback import Playback, RecordedAttempt, attempts_of, score
 from guardrail.experiments.recorded.support import caveats, refuse_guesses
 from guardrail.experiments.results.answer import Answer, answer
 from guardrail.experiments.results.trial import Trial
-from guardrail.interventions.scene import Scene
-from guardrail.interventions.trail import Trail
 from guardrail.monitor.classifier import Classifier, Source, load_classifier
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.dialects import view
@@ -49,20 +47,18 @@ def compare_recorded(
         notes += _about_classifier(models[name], [group[0] for group in groups], out_of_fold)
 
     names = {"loop"}.union(*(policy.signal_names for policy in arms.values()))
-    scenes = {
-        name: Scene(Trail(policy, models[name]), Patches(policy, None)) for name, policy in arms.items()
-    }
     held, numbers, trials = {name: Counter[str]() for name in arms}, Counter[str](), list[Trial]()
     for group in progress(groups):
-        task, scored = _task(group[0]), dict[str, list[Take]]()
+        task, scored = _task(group[0]), dict[str, list[RecordedAttempt]]()
         for name, policy in arms.items():
             if (key := _way_of_scoring(policy)) not in scored:
                 model = models[name].without(group[0].task_id) if out_of_fold else models[name]
                 scored[key] = [score(run, policy, model, names) for run in group]
-            for i, take in enumerate(takes := scored[key]):
+            attempts = scored[key]
+            for i in range(len(attempts)):
                 # In rotation, so that every run serves equally often as the first retry, the second, ...
-                splice = Splice(scenes[name], take, takes[i + 1 :] + takes[:i], held[name])
-                trials.append(splice.play(name, task, numbers[task] + i, price))
+                playback = Playback(policy, models[name], attempts[i:] + attempts[:i])
+                trials.append(playback.play(name, task, numbers[task] + i, price, held[name]))
         numbers[task] += len(group)
 
     for name, policy in arms.items():

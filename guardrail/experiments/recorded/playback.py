@@ -23,7 +23,10 @@ from guardrail.trajectory.split import spans
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.workspace.run_files import RunFiles
 
-_HELD_BY = {OverBudget: "the policy's budget", PastBarrier: "a user's message, or a call that cannot be undone"}
+_HELD_BY = {
+    OverBudget: "the policy's budget",
+    PastBarrier: "a user's message, or a call that cannot be undone",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +48,9 @@ class RecordedAttempt:
     trouble: tuple[str, int] | None  # the first symptom or alarm, and its step
 
 
-def score(run: RecordedRun, policy: Policy, classifier: Classifier, names: Collection[str]) -> RecordedAttempt:
+def score(
+    run: RecordedRun, policy: Policy, classifier: Classifier, names: Collection[str]
+) -> RecordedAttempt:
     """Keeps the signals in `names`. However the recording ends, its last step counts as the final answer."""
     state = RunState.new(History(policy, classifier))
     history, spend = state.history, state.spend
@@ -123,7 +128,9 @@ class Playback:
         self.source[state.spend.steps] = attempt
         self.tokens += step.tokens
         self.cost = None if self.cost is None or step.cost is None else self.cost + step.cost
-        state.switch_to([*path, replace(step.checkpoint, number=state.spend.steps)], step is attempt.steps[-1])
+        state.switch_to(
+            [*path, replace(step.checkpoint, number=state.spend.steps)], step is attempt.steps[-1]
+        )
 
         signals = {**step.signals, "step": state.spend.steps, "tokens": self.tokens}
         for decision in decide(state, step.reading, signals, self._plan):
