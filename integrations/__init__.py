@@ -1,5 +1,9 @@
-"""One adapter for each host. Each imports its host only when it is itself imported."""
+"""One adapter for each host. A host is imported only when its adapter is.
 
-from ._runs import run_of
+`common` is shared by all adapters, `overlay` by those that cannot change the host's list of messages, and
+`graphs` by LangChain and LangGraph.
+"""
+
+from .common.results import run_of
 
 __all__ = ["run_of"]

@@ -7,9 +7,9 @@ from guardrail.errors import InputError, unknown
 from guardrail.guard import Guard
 from guardrail.util.threads import in_thread
 
-from ._extras import needs
-from ._graphs import Visits
-from ._setup import Options, Setup
+from .common.config import HostConfig, HostOptions
+from .common.extras import needs
+from .graphs.steps import GraphGuard
 
 with needs("langgraph"):
     from langchain_core.runnables import RunnableLambda
@@ -22,7 +22,7 @@ with needs("langgraph"):
 NODE = "guardrail"
 
 
-class _State(TypedDict, total=False):
+class GuardNodeState(TypedDict, total=False):
     """As the node's input, this adds its own two keys to the graph. They stay out of the graph's output."""
 
     messages: list[Any]
@@ -37,37 +37,40 @@ def add_guardrail(
     model: str,
     end: str = END,
     drop_block: bool = False,
-    **options: Unpack[Options],
+    **options: Unpack[HostOptions],
 ) -> None:
-    """Add the node `guardrail` to a graph that has all of its edges, on each way into `model`, and on its
-    way to `end`, where a final answer goes. Callable options are given LangGraph's `Runtime`.
+    """Add the node `guardrail` on each way into the model, and on the way from the model to the end.
 
-    A node cannot change the model's request. So an edit that would unbind Anthropic's thinking is held,
-    unless `drop_block` says that the model is already set to drop them.
+    Args:
+        graph: A graph that has all of its edges, and `messages` in its state.
+        guard: The guard to apply.
+        model: The name of the node that calls the model.
+        end: The name of the node that a final answer goes to.
+        drop_block: Whether the model is already set to let Anthropic drop unbound thinking. A node cannot
+            change the model's request, so without this an edit that would unbind thinking is held.
+        options: See `HostOptions`. Those that are functions are given LangGraph's `Runtime`.
     """
     for name in {model, end} - {END, *graph.nodes}:
         raise InputError(unknown("node", name, graph.nodes))
     if "messages" not in graph.channels:
         raise InputError("the graph's state has no `messages` key")
-    visits = Visits(Setup(guard, "LangGraph", options, () if drop_block else ("drop_block",)))
-    reduces = not isinstance(graph.channels["messages"], LastValue)
+    graph_guard = GraphGuard(HostConfig(guard, "LangGraph", options, () if drop_block else ("drop_block",)))
+    has_reducer = not isinstance(graph.channels["messages"], LastValue)
     _reroute(graph, model, end)
 
-    def node(state: _State) -> Command[Any]:
-        verdict = visits.visit(state, get_runtime(), final=_is_answer(state["messages"]))
-        update: dict[str, Any] = {"guardrail": verdict.saved} if verdict.saved else {}
-        if verdict.messages and reduces:
-            update["messages"] = (
-                verdict.messages[verdict.kept :] if verdict.kept else Overwrite(verdict.messages)
-            )
-        elif verdict.messages:
-            update["messages"] = verdict.messages
-        return Command(update=update, goto={"model": model, "end": end, "wait": NODE}[verdict.route])
+    def node(state: GuardNodeState) -> Command[Any]:
+        step = graph_guard.step(state, get_runtime(), final=_is_answer(state["messages"]))
+        update: dict[str, Any] = {"guardrail": step.record} if step.record else {}
+        if step.messages and has_reducer:
+            update["messages"] = step.messages[step.kept :] if step.kept else Overwrite(step.messages)
+        elif step.messages:
+            update["messages"] = step.messages
+        return Command(update=update, goto={"model": model, "end": end, "wait": NODE}[step.route])
 
-    async def anode(state: _State) -> Command[Any]:
+    async def anode(state: GuardNodeState) -> Command[Any]:
         return await in_thread(node, state)
 
-    graph.add_node(NODE, RunnableLambda(node, anode), input_schema=_State, destinations=(model, end))
+    graph.add_node(NODE, RunnableLambda(node, anode), input_schema=GuardNodeState, destinations=(model, end))
 
 
 def _is_answer(messages: list[Any]) -> bool:

@@ -329,7 +329,7 @@ async def mini(api, mode, job):
 
 async def claude_code(job):
     """Claude Code does not run in tests. This loop sends its documented payloads, and obeys the answers."""
-    from guardrail.integrations._claude_events import Event
+    from guardrail.integrations.claude_code.events import Event
     from guardrail.integrations.claude_code import answer
 
     def hook(name, **fields):

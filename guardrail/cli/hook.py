@@ -9,10 +9,9 @@ import typer
 from guardrail.cli.common import ClassifierName, PolicyName, print_json, say
 from guardrail.errors import GuardrailError, InputError
 from guardrail.guard import Guard
-from guardrail.integrations._claude_events import Event
-from guardrail.integrations.claude_code import answer
+from guardrail.integrations.claude_code import Event, answer
 
-# On these events Claude Code takes exit code 2 as an order: to go on for ever, or to end the turn.
+# On these events Claude Code reads exit code 2 as `do not stop` or `end the turn`, so errors exit 1.
 STEERED_BY_EXIT_CODE = ("Stop", "SubagentStop", "PostToolBatch")
 
 

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from guardrail import Guard, InputError
-from guardrail.integrations._claude_events import Event
 from guardrail.integrations.claude_code import answer
+from guardrail.integrations.claude_code.events import Event
 from guardrail.trajectory.readers import read_runs
 
 

@@ -15,9 +15,11 @@ import pydantic
 import pytest
 from host_rows import APIS, TASK, Job, bash, guard_with, last_seen, sdk_client, sdk_request, sdk_step
 
-from guardrail import Guard, InputError, Stopped, WorkspaceError, wire
-from guardrail.integrations import _directory, run_of
+from guardrail import Guard, InputError, Stopped, WorkspaceError
+from guardrail.integrations import run_of
+from guardrail.integrations.overlay import conversations
 from guardrail.testing import Provider, Reply, call
+from guardrail.trajectory import wire
 
 each_api = pytest.mark.parametrize("api", APIS)
 
@@ -81,7 +83,7 @@ def test_twins_whose_server_gives_every_call_one_id_each_get_a_run(monkeypatch):
 
 
 def test_a_finished_conversation_is_forgotten_and_an_abandoned_one_is_closed_in_time(monkeypatch):
-    monkeypatch.setattr(_directory, "LIMIT", 2)
+    monkeypatch.setattr(conversations, "LIMIT", 2)
     with Provider(["Done.", *[bash("ls")] * 3]) as provider:
         client = Guard("observe").wrap(sdk_client("chat", provider))
         finished = weakref.ref(Chat("chat", client).step())

@@ -1,4 +1,4 @@
-"""Claude Code's hook payloads, as steps in Anthropic's form."""
+"""Reads Claude Code's hook payloads, and turns them into Anthropic messages."""
 
 import json
 import os
@@ -10,11 +10,12 @@ from pydantic import BaseModel, ValidationError
 
 from guardrail.errors import InputError
 from guardrail.trajectory.dialects import get, text_of
+from guardrail.trajectory.wire import Json
 
-STEPS, FINISHES = ("PostToolBatch", "PostToolUse", "PostToolUseFailure"), ("Stop", "SubagentStop")
-TAIL = 500_000  # bytes of the transcript in which to look for a reply's words
+TOOL_EVENTS = ("PostToolBatch", "PostToolUse", "PostToolUseFailure")
+STOP_EVENTS = ("Stop", "SubagentStop")
+TAIL = 500_000  # bytes at the end of the transcript in which to look for a reply
 _FAILED = re.compile(r"Exit code [1-9]|<tool_use_error>")
-Json = dict[str, Any]
 
 
 class ToolUse(BaseModel):
@@ -37,6 +38,7 @@ class Event(ToolUse):
 
     @classmethod
     def read(cls, payload: bytes) -> "Event":
+        """Parse the `payload` that a hook gets on standard input."""
         try:
             return cls.model_validate(json.loads(payload))
         except ValidationError as error:
@@ -48,32 +50,32 @@ class Event(ToolUse):
 
     @property
     def session(self) -> str:
-        """A subagent's run is its own."""
+        """The session's id, extended for a subagent so that it gets its own run."""
         return f"{self.session_id}.{self.agent_id}" if self.agent_id else self.session_id
 
 
-def step_of(event: Event, seen: list[str]) -> list[Json]:
-    """The event's messages, without the calls in `seen`, to which its own are added."""
-    if event.hook_event_name in FINISHES:
+def messages_of(event: Event, seen: list[str]) -> list[Json]:
+    """The messages of `event`, without the calls whose ids are in `seen`. Adds the new ids to `seen`."""
+    if event.hook_event_name in STOP_EVENTS:
         # Older versions do not pass the answer on, and an empty one would read as a broken reply.
-        said = event.last_assistant_message
-        return [{"role": "assistant", "content": "(final answer)" if said is None else said}]
+        answer = event.last_assistant_message
+        return [{"role": "assistant", "content": "(final answer)" if answer is None else answer}]
     uses = event.tool_calls if event.hook_event_name == "PostToolBatch" else [event]
     if not (uses := [use for use in uses if use.tool_use_id not in seen]):
         return []
     ids = [use.tool_use_id or f"call_{len(seen) + at}" for at, use in enumerate(uses)]
-    words, usage = _reply(event.transcript_path, ids[0])
+    text, usage = _read_reply(event.transcript_path, ids[0])
     seen += ids
     calls = [
-        {"type": "tool_use", "id": own, "name": use.tool_name, "input": use.tool_input or {}}
-        for own, use in zip(ids, uses, strict=True)
+        {"type": "tool_use", "id": call_id, "name": use.tool_name, "input": use.tool_input or {}}
+        for call_id, use in zip(ids, uses, strict=True)
     ]
     results = [
-        {"type": "tool_result", "tool_use_id": own, **_result(use)}
-        for own, use in zip(ids, uses, strict=True)
+        {"type": "tool_result", "tool_use_id": call_id, **_result(use)}
+        for call_id, use in zip(ids, uses, strict=True)
     ]
     return [
-        {"role": "assistant", "content": [*words, *calls], "usage": usage},
+        {"role": "assistant", "content": [*text, *calls], "usage": usage},
         {"role": "user", "content": results},
     ]
 
@@ -86,8 +88,8 @@ def _result(use: ToolUse) -> Json:
     return {"content": text, "is_error": use.error is not None or bool(_FAILED.match(text))}
 
 
-def _reply(transcript: str | None, call_id: str) -> tuple[list[Json], Any]:
-    """The words and usage of the reply that opens with a call. No payload has them, and the file may lag."""
+def _read_reply(transcript: str | None, call_id: str) -> tuple[list[Json], Any]:
+    """The text and usage of the reply whose first call is `call_id`, if the transcript file has it yet."""
     replies: dict[str, Json] = {}
     with suppress(OSError), open(os.path.expanduser(transcript or ""), "rb") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - TAIL, 0))

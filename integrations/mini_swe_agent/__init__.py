@@ -10,8 +10,9 @@ from guardrail.guard import Guard
 from guardrail.run import Run
 from guardrail.workspace import Remote, run_command
 
-from ._extras import needs
-from ._mini_messages import Translator, with_observations
+from ..common.config import resolve
+from ..common.extras import needs
+from .messages import MiniMessages, last_reply
 
 with needs("mini-swe-agent"):
     from minisweagent.agents.default import DefaultAgent
@@ -22,7 +23,7 @@ COMMAND_TIMEOUT = 900  # the environment's own limit is meant for the agent, and
 
 
 def remote(env: Any, path: str | None = None) -> Remote:
-    """The files at `path` in a mini-swe-agent environment; by default, where its commands run."""
+    """The workspace at `path` in the mini-swe-agent environment `env`; by default, where its commands run."""
 
     def execute(command: str) -> tuple[int, str]:
         output = env.execute({"command": command}, timeout=COMMAND_TIMEOUT)
@@ -32,26 +33,27 @@ def remote(env: Any, path: str | None = None) -> Remote:
 
 
 class GuardedAgent(DefaultAgent):
-    """`guardrail` is a Guard, a policy's name or path, or a mapping of `policy` and the options of `watch`.
+    """A `DefaultAgent` under a guard. Its attribute `guarded` is the latest Run.
 
-    `guarded` is the latest Run. Callable options are given the agent.
+    Args:
+        guardrail: A Guard, a policy's name or path, or a mapping of `policy` and the arguments of
+            `Guard.watch`. Those that are functions are given the agent.
+        args, kwargs: As for `DefaultAgent`.
     """
 
     def __init__(self, *args: Any, guardrail: Any = "default", **kwargs: Any):
         super().__init__(*args, **kwargs)
         self._options = dict(guardrail) if isinstance(guardrail, Mapping) else {"policy": guardrail}
-        policy, valid = (
-            self._options.pop("policy", None) or "default",
-            inspect.signature(Guard.watch).parameters,
-        )
+        policy = self._options.pop("policy", None) or "default"
+        valid = inspect.signature(Guard.watch).parameters
         for name in self._options.keys() - valid.keys():
             raise InputError(unknown("key of agent.guardrail", name, {"policy", *valid} - {"self"}))
         self.guard = policy if isinstance(policy, Guard) else Guard(policy)
         self.guarded: Run | None = None
-        self._exits: dict[int, Submitted] = {}  # by the id of the reply that submitted
 
     def run(self, task: str = "", **kwargs: Any) -> dict[str, Any]:
-        self.guarded, self._words, self._exits = None, Translator(), {}
+        self.guarded, self._converter = None, MiniMessages()
+        self._submissions: list[tuple[dict[str, Any], Submitted]] = []  # each with the reply that made it
         try:
             super().run(task, **kwargs)
         finally:
@@ -64,8 +66,8 @@ class GuardedAgent(DefaultAgent):
         try:
             added: list[dict[str, Any]] = super().step()
         except Submitted as submitted:
-            self._exits[id(self.messages[before])] = submitted
-            self._guard(run, with_observations(self, before, submitted), final=True)
+            self._submissions.append((self.messages[before], submitted))
+            self._guard(run, self._with_results(before, submitted), final=True)
             return []
         except InterruptAgentFlow:
             raise
@@ -79,49 +81,65 @@ class GuardedAgent(DefaultAgent):
 
     def _watch(self) -> Run:
         options = {
-            name: given(self) if callable(given) and name != "check_runner" else given
+            name: given if name == "check_runner" else resolve(given, self)
             for name, given in self._options.items()
         }
         workspace, policy = options.pop("workspace", None), self.guard.policy
-        if workspace is None and not (policy.takes_snapshots or (policy.check and policy.files != "none")):
-            pass
-        elif type(self.env) is LocalEnvironment:
+        uses_files = (
+            workspace is not None or policy.takes_snapshots or (policy.check and policy.files != "none")
+        )
+        if uses_files and type(self.env) is LocalEnvironment:
             workspace = workspace or self.env.config.cwd or os.getcwd()
             there = remote(self.env, str(workspace))  # a check needs the environment's variables
             options.setdefault(
                 "check_runner", lambda command, _, timeout: run_command(there, command, timeout)
             )
-        elif not isinstance(workspace, Remote):
+        elif uses_files and not isinstance(workspace, Remote):
             workspace = remote(self.env, workspace and str(workspace))
         options.setdefault("model", getattr(self.model.config, "model_name", None))
-        return self.guard.watch(workspace, history=self._words.read(self.messages), **options)
+        return self.guard.watch(workspace, history=self._converter.read(self.messages), **options)
 
     def _guard(self, run: Run, messages: list[dict[str, Any]], final: bool) -> None:
-        given = self._words.read(messages)
-        wanted = run.step(given, final=final, usage=self._words.usage)
+        given = self._converter.read(messages)
+        wanted = run.step(given, final=final, usage=self._converter.usage)
         if wanted == given and final and not run.stopped_by:
-            raise self._exits[id(self._words.last_reply(messages))]
+            raise self._submissions[-1][1]
         self._follow(run, wanted)
 
     def _follow(self, run: Run, wanted: list[Any]) -> None:
-        self.messages = self._words.write(wanted)
+        self.messages = self._converter.write(wanted)
         if run.drop_block and hasattr(config := self.model.config, "model_kwargs"):
             config.model_kwargs = run.request(**config.model_kwargs)
         if run.stopped_by:
             extra = {"exit_status": "Stopped", "submission": "", "stopped_by": run.stopped_by}
             raise InterruptAgentFlow({"role": "exit", "content": run.reply or run.outcome, "extra": extra})
-        if run.answered:
-            raise self._exits[id(self._words.last_reply(self.messages))]
+        if run.answered and (submitted := self._submission(self.messages)):
+            raise submitted
+
+    def _submission(self, messages: list[dict[str, Any]]) -> Submitted | None:
+        """What the last reply in `messages` submitted."""
+        last = last_reply(messages)
+        return next((submitted for reply, submitted in self._submissions if reply is last), None)
+
+    def _with_results(self, reply_at: int, submitted: Submitted) -> list[dict[str, Any]]:
+        """A submission leaves its step with no results, and a step cannot be sent back without them."""
+        if len(self.messages) > reply_at + 1:
+            return list(self.messages)
+        reply = self.messages[reply_at]
+        output = {"output": submitted.messages[0]["content"], "returncode": 0, "exception_info": ""}
+        outputs = [output for _ in reply["extra"]["actions"]]
+        results = self.model.format_observation_messages(reply, outputs, self.get_template_vars())
+        return [*self.messages, *results]
 
     def _finish(self) -> None:
-        """Where a limit of the host's ended the run in mid-fork, the best branch so far remains."""
+        """Close the run. If a limit of the host's ended it during a fork, keep the best branch so far."""
         if self.guarded is None:
             return
         forking = self.guarded.forking
         self.guarded.close()
         if forking:
-            best = self._words.write(self.guarded.messages)
-            submitted = self.guarded.answered and self._exits.get(id(self._words.last_reply(best)))
+            best = self._converter.write(self.guarded.messages)
+            submitted = self._submission(best) if self.guarded.answered else None
             ending = [message for message in self.messages[-1:] if message.get("role") == "exit"]
             self.messages = [*best, *(submitted.messages if submitted else ending)]
             self.save(self.config.output_path)

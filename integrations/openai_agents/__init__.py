@@ -10,9 +10,9 @@ from typing import Any, Unpack
 
 from guardrail.guard import Guard
 
-from ._agents_model import Turn, hook, turn_under_way
-from ._directory import ClientOptions, Directory
-from ._extras import needs
+from ..common.extras import needs
+from ..overlay.conversations import ConversationIndex, OverlayOptions
+from .model import GuardedTurn, current_turn, hook
 
 with needs("agents"):
     from agents import Model, ModelProvider, RunConfig
@@ -20,26 +20,32 @@ with needs("agents"):
 
 
 def guarded_config(
-    guard: Guard, config: RunConfig | None = None, **options: Unpack[ClientOptions]
+    guard: Guard, config: RunConfig | None = None, **options: Unpack[OverlayOptions]
 ) -> RunConfig:
-    """A copy of `config` under which every run is guarded. Callable options are given the run's context."""
+    """Return a run config under which every run is guarded.
+
+    Args:
+        guard: The guard to apply.
+        config: Your own config, which is copied.
+        options: See `OverlayOptions`. Those that are functions are given the `context` of `Runner.run`.
+    """
     config = config or RunConfig()
-    directory = Directory(guard, "the OpenAI Agents SDK", options, cannot=["drop_block"])
-    earlier = config.call_model_input_filter
+    index = ConversationIndex(guard, "the OpenAI Agents SDK", options, cannot=["drop_block"])
+    own_filter = config.call_model_input_filter
 
     async def before_model(data: CallModelData[Any]) -> ModelInputData:
-        given = earlier(data) if earlier else data.model_data
+        given = own_filter(data) if own_filter else data.model_data
         if isinstance(model := config.model or data.agent.model, Model):
             hook(model)
-        turn_under_way.set(Turn(directory, data.agent, data.context))
+        current_turn.set(GuardedTurn(index, data.agent, data.context))
         return await given if inspect.isawaitable(given) else given
 
     return replace(
-        config, call_model_input_filter=before_model, model_provider=_Hooking(config.model_provider)
+        config, call_model_input_filter=before_model, model_provider=HookedProvider(config.model_provider)
     )
 
 
-class _Hooking(ModelProvider):
+class HookedProvider(ModelProvider):
     def __init__(self, provider: ModelProvider):
         self.provider = provider
 

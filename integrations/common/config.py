@@ -1,0 +1,76 @@
+"""The guard and the options that a user gives an adapter."""
+
+import os
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, TypedDict, TypeVar
+
+from guardrail.errors import GuardrailError, InputError, unknown
+from guardrail.guard import Guard
+from guardrail.util.log import logger
+from guardrail.workspace import Remote
+
+T = TypeVar("T")
+PerRun: TypeAlias = T | Callable[[Any], T | None] | None  # a value, or a function of the host's context
+
+
+class HostOptions(TypedDict, total=False):
+    """The arguments of `Guard.watch` that every adapter takes."""
+
+    workspace: PerRun[str | os.PathLike[str] | Remote]
+    journal: str | os.PathLike[str] | None
+    run_id: PerRun[str]
+    task_id: PerRun[str]
+    tags: Any
+
+
+class Restriction(NamedTuple):
+    """A way of using a host under which some actions are impossible."""
+
+    cause: str
+    cannot: tuple[str, ...]
+
+
+def resolve(option: Any, context: Any) -> Any:
+    """The value of `option`, which may be a function of the host's `context`."""
+    return option(context) if callable(option) else option
+
+
+@dataclass(frozen=True)
+class HostConfig:
+    """Refuses unknown options, and a policy that asks for an action in `cannot`."""
+
+    guard: Guard
+    host: str  # its name in messages
+    options: HostOptions
+    cannot: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if extra := sorted(self.options.keys() - HostOptions.__annotations__.keys()):
+            raise InputError(unknown("option", extra[0], HostOptions.__annotations__))
+        self.guard.require(self.host, self.cannot, self.options.get("workspace"))
+
+    def report(self, restriction: Restriction) -> None:
+        """Warn if the policy needs what `restriction` rules out. The agent is running, so it goes on."""
+        try:
+            self.guard.require(restriction.cause, restriction.cannot, self.options.get("workspace"))
+        except InputError as error:
+            if self.guard.policy.on_error == "raise":
+                raise
+            warnings.warn(f"guardrail: {error}; that action will be held", stacklevel=2)
+
+    @contextmanager
+    def catch_faults(self) -> Iterator[None]:
+        """Log an unexpected error and let the agent go on, unless the policy says `on_error: raise`."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, GuardrailError) or self.guard.policy.on_error == "raise":
+                raise
+            at = traceback.extract_tb(error.__traceback__)[-1]  # not its text, which may quote a message
+            logger().error(
+                "guardrail.fault", part=self.host, error=type(error).__name__, at=f"{at.filename}:{at.lineno}"
+            )

@@ -1,0 +1,113 @@
+"""A conversation is a sequence of runs. It can be saved as JSON and resumed in any process."""
+
+import os
+import threading
+import uuid
+from typing import Any, ClassVar
+
+from guardrail.errors import InputError, SnapshotsGone, WorkspaceError, too_new
+from guardrail.run import Run
+from guardrail.trajectory.wire import Json
+from guardrail.util.log import logger
+from guardrail.workspace import Remote
+
+from .config import HostConfig, resolve
+
+FORMAT = 1
+MAX_IN_MEMORY = 512  # conversations, for each adapter object
+
+
+class Conversation:
+    """`saved` is the result of `save`. A subclass keeps its own state under the key `notes`."""
+
+    _owners: ClassVar[list["Conversation"]] = []  # those that hold a workspace
+    _owners_lock: ClassVar[threading.RLock] = threading.RLock()
+
+    def __init__(self, config: HostConfig, saved: Json | None = None):
+        saved = saved or {}
+        if saved.get("format", FORMAT) > FORMAT:
+            raise InputError(f"this conversation's {too_new(saved['format'], FORMAT)}")
+        self.config = config
+        self.key: str = saved.get("key") or uuid.uuid4().hex
+        self.run: Run | None = None
+        self.lock = threading.Lock()  # held while the guard works on it
+        self.workspace: str | Remote | None = None  # the one that it last claimed
+        self.displaced: set[str] = set()  # the keys of the conversations that it took that workspace from
+        self._saved_run: Json | None = saved.get("run")
+        self._drop_block: bool = saved.get("drop_block", False)
+
+    @property
+    def finished(self) -> bool:
+        """Whether its next step needs a new run."""
+        return bool(self._saved_run["done"]) if self._saved_run else self.run is None or self.run.done
+
+    @property
+    def drop_block(self) -> bool:
+        """Whether an edit, in this run or an earlier one, has unbound Anthropic's thinking blocks."""
+        return self._drop_block or bool(self.run and self.run.drop_block)
+
+    def start_run(self, history: list[Any], context: Any, **overrides: Any) -> Run:
+        """Open a run after `history`. Options are resolved on `context`; `overrides` replace some."""
+        options = {name: resolve(option, context) for name, option in self.config.options.items()}
+        self._drop_block = self.drop_block
+        self._claim(options.get("workspace"))
+        self.run = self.config.guard.watch(history=history, cannot=self.config.cannot, **options | overrides)
+        self._saved_run = None
+        return self.run
+
+    def resume_run(self, context: Any) -> Run | None:
+        """The latest run, ready for a step unless it is done. The workspace is resolved on `context`."""
+        if self._saved_run:
+            workspace = resolve(self.config.options.get("workspace"), context)
+            if not self.finished:
+                self._claim(workspace)
+            try:
+                self.run = self.config.guard.resume(self._saved_run, workspace=workspace)
+            except SnapshotsGone as error:  # the host went back to a run that has ended since
+                logger().warning("guardrail.not_resumed", error=str(error))
+                self.run = None
+            self._saved_run = None
+        elif self.run and not self.run.done and self not in self._owners:
+            self._claim(self.run.workspace)
+        return self.run
+
+    def forget_run(self) -> None:
+        self._drop_block, self.run = self.drop_block, None
+
+    def save(self) -> Json:
+        run = self._saved_run or (self.run and self.run.state())
+        return {"format": FORMAT, "key": self.key, "run": run, "drop_block": self.drop_block}
+
+    def suspend(self) -> None:
+        """Release the workspace for another process or conversation. The next step takes it again."""
+        if self.run and not self.run.done:
+            self.run.suspend()
+
+    def close(self) -> None:
+        """Close the run, unless it lost its workspace: closing it could replace the new owner's files."""
+        with self._owners_lock:
+            is_owner = self in self._owners
+            if is_owner:
+                self._owners.remove(self)
+        if self.run and (is_owner or self.workspace is None):
+            self.run.close()
+
+    def _claim(self, workspace: Any) -> None:
+        """Suspend an idle run that holds this workspace, since hosts abandon runs without closing them."""
+        if workspace is None or not self.config.guard.policy.takes_snapshots:
+            return
+        with self._owners_lock:
+            self.workspace = workspace if isinstance(workspace, Remote) else os.path.realpath(workspace)
+            others = [owner for owner in self._owners if owner is not self]
+            other = next((owner for owner in others if owner.workspace == self.workspace), None)
+            if other and not other.finished:
+                worked_meanwhile = self.key in other.displaced and other.run and other.run.steps
+                if worked_meanwhile or not other.lock.acquire(blocking=False):
+                    advice = "give each conversation its own: `workspace` may be a function"
+                    raise WorkspaceError(f"two runs at once need the workspace {workspace}; {advice}")
+                try:
+                    other.suspend()
+                finally:
+                    other.lock.release()
+                self.displaced = {other.key, *other.displaced} - {self.key}
+            self._owners[:] = [self, *(owner for owner in others if owner is not other)]

@@ -1,0 +1,58 @@
+"""Finds the Run behind what a host returned.
+
+Results are matched by identity. They cannot be hashed, their ids may repeat, and a Run kept on one as an
+attribute would break the host's copying and pickling.
+"""
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from guardrail.errors import InputError
+from guardrail.run import Run
+
+MAX_RECENT = 64
+_by_identity: dict[int, Run] = {}  # an entry lasts as long as its result
+_by_response_id: weakref.WeakValueDictionary[str, Run] = weakref.WeakValueDictionary()
+_recent: dict[Run, object] = {}  # each run's latest result, where that cannot be weakly referenced
+
+
+def run_of(result: Any) -> Run:
+    """The Run behind `result`: a wrapped client's response or stream, a graph's state, or an Agents SDK
+    result."""
+    if isinstance(result, Mapping):
+        messages = result.get("messages", ())
+    else:
+        outputs = [item for response in getattr(result, "raw_responses", ()) for item in response.output]
+        messages = getattr(result, "messages", outputs)
+    recent = {id(part): run for run, part in _recent.copy().items()}
+    for part in (result, getattr(result, "_raw_stream", None), *reversed(messages)):
+        if run := _by_identity.get(id(part)) or recent.get(id(part)):
+            return run
+    if run := _by_response_id.get(getattr(result, "id", "")):
+        return run
+    raise InputError(f"this {type(result).__name__} did not come from a guarded run in this process")
+
+
+def link(result: object, run: Run | None) -> None:
+    """Make `run_of(result)` return `run`."""
+    if run and isinstance(result, dict):
+        _recent.pop(run, None)
+        _recent[run] = result
+        for old in list(_recent)[:-MAX_RECENT]:
+            _recent.pop(old, None)
+    elif run and hasattr(result, "__weakref__"):
+        if id(result) not in _by_identity:
+            weakref.finalize(result, _by_identity.pop, id(result), None)
+        _by_identity[id(result)] = run
+
+
+def link_id(response_id: str | None, run: Run | None, *, keep_alive: bool = False) -> None:
+    """Make `run_of` return `run` for the copy that an SDK's helper makes of the response `response_id`.
+
+    With `keep_alive`, the run is kept among the recent ones even if nothing else refers to it.
+    """
+    if run and response_id:
+        _by_response_id[response_id] = run
+        if keep_alive:
+            link({}, run)

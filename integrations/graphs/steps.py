@@ -1,0 +1,134 @@
+"""Runs the guard between two nodes. The run is saved in the graph's state, so checkpoints hold it."""
+
+import sys
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple, TypedDict
+
+from guardrail.register import ACTIONS
+from guardrail.run import Run
+from guardrail.trajectory.voices import NOTE_MARK
+from guardrail.trajectory.wire import Json
+
+from ..common.config import HostConfig
+from ..common.conversation import MAX_IN_MEMORY, Conversation
+from ..common.extras import needs
+from ..common.results import link
+from .messages import LangChainMessages
+
+with needs("langgraph"):
+    from langchain_core.runnables.config import var_child_runnable_config
+    from langgraph.config import get_config
+
+# Where the graph goes next. "wait": nowhere, until it has used up its recursion limit.
+Route = Literal["model", "end", "wait"]
+MIN_NODES_PER_STEP = 3  # the guard, the model and the tools
+
+
+class GraphRecord(TypedDict, total=False):
+    """The value of the `guardrail` key in a graph's state."""
+
+    conversation: Json
+    visit: str  # identifies this record, so that the live conversation can be found by it
+    left: int  # of the recursion limit
+    lap: int  # how much of that limit one step of the agent takes
+    spent: int  # while less than this is left, the graph waits
+    ended: bool
+
+
+class GraphUpdate(NamedTuple):
+    route: Route
+    record: GraphRecord | None = None
+    messages: list[Any] | None = None  # all of them, if any changed
+    kept: int = 0  # how many of the old ones are still at the start
+
+
+class GraphGuard:
+    def __init__(self, config: HostConfig):
+        self.config = config
+        self._live: dict[str, tuple[Conversation, LangChainMessages]] = {}  # by `GraphRecord.visit`
+        self._lock = threading.Lock()
+
+    def step(self, state: Any, context: Any, *, final: bool, host_ended: bool = False) -> GraphUpdate:
+        """Show the guard the graph's messages.
+
+        Args:
+            state: The graph's state.
+            context: What options that are functions are given.
+            final: Whether the graph is about to end.
+            host_ended: Whether it ends on a message from one of the host's limits, and not on an answer.
+        """
+        record: GraphRecord = state.get("guardrail") or GraphRecord()
+        left = state.get("guardrail_steps_left", sys.maxsize)
+        if left < record.get("spent", 0):
+            return GraphUpdate("wait")
+        if final and record.get("ended"):
+            return GraphUpdate("end")
+        lap = max(record.get("lap", MIN_NODES_PER_STEP), record.get("left", 0) - left)
+        if record.get("ended"):  # a new turn, which has a limit of its own
+            lap = MIN_NODES_PER_STEP
+        with self.config.catch_faults(), _without_graph_callbacks():
+            conversation, converter = self._load(record)
+            with conversation.lock:
+                given = converter.read(state["messages"])
+                run = None if conversation.finished else conversation.resume_run(context)
+                run = run or conversation.start_run(given[:-1] if final else given, context)
+                route, wanted = _close(run, given) if host_ended else _step(run, given, final, left <= lap)
+                messages = state["messages"] if wanted == given else converter.write(wanted)
+                link(messages[-1] if messages else None, run)
+                record = self._save(conversation, converter)
+            record.update({"left": left, "lap": lap, "ended": route == "end"})
+            record["spent"] = left if route == "wait" else 0
+            if wanted == given:
+                return GraphUpdate(route, record)
+            return GraphUpdate(route, record, messages, len(given) if wanted[: len(given)] == given else 0)
+        return GraphUpdate("end" if final else "model")
+
+    def _load(self, record: GraphRecord) -> tuple[Conversation, LangChainMessages]:
+        with self._lock:
+            live = self._live.pop(record.get("visit", ""), None)
+        return live or (Conversation(self.config, record.get("conversation")), LangChainMessages())
+
+    def _save(self, conversation: Conversation, converter: LangChainMessages) -> GraphRecord:
+        if conversation.finished:
+            conversation.close()
+        elif "thread_id" in get_config()["configurable"] and self.config.guard.policy.takes_snapshots:
+            conversation.suspend()  # after any node, another process may continue the thread
+        record: GraphRecord = {"visit": uuid.uuid4().hex, "conversation": conversation.save()}
+        with self._lock:
+            if not conversation.finished:
+                self._live[record["visit"]] = conversation, converter
+            oldest = self._live.pop(next(iter(self._live)))[0] if len(self._live) > MAX_IN_MEMORY else None
+        if oldest:
+            oldest.suspend()
+        return record
+
+
+def _step(run: Run, given: list[Any], final: bool, at_recursion_limit: bool) -> tuple[Route, list[Any]]:
+    wanted = run.step(given, final=final)
+    if run.forking and at_recursion_limit:
+        run.close()
+        return "end" if run.answered else "wait", run.messages
+    if run.stopped_by and wanted[-1].get("role") != "assistant":  # callers read the last message
+        wanted.append({"role": "assistant", "content": f"{NOTE_MARK} {run.outcome}"})
+    return "end" if run.done or (run.answered and (final or wanted != given)) else "model", wanted
+
+
+def _close(run: Run, given: list[Any]) -> tuple[Route, list[Any]]:
+    """End the run at a limit of the host's, whose message is the last one."""
+    run.cannot = ACTIONS  # no rule may make it go on
+    run.step(given[:-1], final=False)
+    run.close()
+    return "end", run.messages if run.answered else [*run.messages, given[-1]]
+
+
+@contextmanager
+def _without_graph_callbacks() -> Iterator[None]:
+    """A LangChain model that the guard calls would inherit the graph's callbacks, and so join its stream."""
+    token = var_child_runnable_config.set({**get_config(), "callbacks": None})
+    try:
+        yield
+    finally:
+        var_child_runnable_config.reset(token)

@@ -1,0 +1,177 @@
+"""The hook on an Agents SDK model.
+
+A wrapper around the model would change the settings that the SDK derives from the real one, so the hook
+goes on the model itself. It does nothing unless a guarded config has announced the turn.
+"""
+
+import inspect
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+from weakref import WeakKeyDictionary
+
+from guardrail.errors import Stopped
+from guardrail.trajectory import wire
+from guardrail.trajectory.dialects import get
+from guardrail.util.threads import in_thread
+
+from ..common.config import Restriction
+from ..common.extras import needs
+from ..common.results import link
+from ..overlay.apis import HostRequest, parse_reply
+from ..overlay.conversations import ConversationIndex
+from ..overlay.exchange import Exchange
+
+with needs("agents"):
+    from agents import AgentsException, Model, ModelResponse, Usage
+    from agents.models._run_context import get_model_run_owner
+    from openai._models import construct_type
+    from openai.types.responses import Response, ResponseStreamEvent
+
+ENDS_BY_TOOL = Restriction("an agent that ends on a tool's output (tool_use_behavior)", ("send_back",))
+
+
+class AgentStopped(Stopped, AgentsException):
+    """The SDK adds what the run had done so far, as `run_data`."""
+
+
+@dataclass
+class GuardedTurn:
+    index: ConversationIndex
+    agent: Any
+    context: Any
+    started: bool = False  # an agent that a tool or the guard runs inherits `current_turn`, but is unguarded
+
+
+class ModelCall:
+    """One call of a model, with the `arguments` of `Model.get_response`, in a guarded `turn`."""
+
+    def __init__(self, turn: GuardedTurn, model: Model, arguments: dict[str, Any]):
+        self.turn, self.arguments, self.awaits_approval = turn, arguments, False
+        request = HostRequest("responses", list(arguments["input"]), turn.context, get(model, "model"))
+        request.previous = arguments.get("previous_response_id")
+        request.thread = arguments.get("conversation_id")
+        if turn.agent.tool_use_behavior != "run_llm_again":
+            request.restrictions.append(ENDS_BY_TOOL)
+        earlier = _latest_calls.get(get_model_run_owner())
+        if earlier and earlier.exchange.conversation:  # a handoff may have replaced every message
+            request.conversation_key = earlier.exchange.conversation.key
+        self.exchange: Exchange = Exchange(turn.index, request)
+        _latest_calls[get_model_run_owner()] = self
+
+    async def begin(self) -> None:
+        await _in_thread(self.exchange.begin)
+
+    async def receive(self, output: list[Any], response_id: str | None, usage: Any) -> None:
+        """Show the guard a response's `output`, `response_id` and `usage`."""
+        gated = {get(tool, "name") for tool in self.arguments["tools"] if get(tool, "needs_approval")}
+        self.awaits_approval = any(
+            get(item, "name") in gated or item.type == "mcp_approval_request" for item in output
+        )
+        tokens = {name: get(usage, name) for name in ("input_tokens", "output_tokens")}
+        reply = parse_reply("responses", {"output": output, "id": response_id, "usage": tokens})
+        await _in_thread(self.exchange.receive, reply)
+
+    async def fail(self) -> None:
+        self.turn.started = False  # the SDK may retry
+        await _in_thread(self.exchange.fail)
+
+    def link_output(self, output: list[Any]) -> None:
+        """Let `run_of` find the run from a result that holds `output`."""
+        link(output[-1] if output else None, self.exchange.run)
+
+
+current_turn: ContextVar[GuardedTurn | None] = ContextVar("current_turn", default=None)
+_latest_calls: WeakKeyDictionary[Any, ModelCall] = WeakKeyDictionary()  # by the SDK's token for its run
+
+
+def hook(model: Any) -> Model:
+    """Hook `model` in place, unless it is hooked already, and return it."""
+    if not isinstance(model.get_response, partial):
+        model.get_response = partial(_get_response, model, model.get_response)
+        model.stream_response = partial(_stream_response, model, model.stream_response)
+        # The SDK has no public hook for the end of a run that raised.
+        model._cleanup_on_run_end = partial(_run_ended, model._cleanup_on_run_end)  # noqa: SLF001
+    return cast(Model, model)
+
+
+async def _get_response(model: Model, original: Any, *args: Any, **kwargs: Any) -> Any:
+    if (call := _guarded_call(model, args, kwargs)) is None:
+        return await original(*args, **kwargs)
+    await call.begin()
+    while call.exchange.needs_request:
+        try:
+            response = await original(**call.arguments | call.exchange.changes)
+        except Exception:
+            await call.fail()
+            raise
+        await call.receive(response.output, response.response_id, response.usage)
+    if call.exchange.replacement:
+        whole: Any = construct_type(type_=Response, value=call.exchange.replacement)
+        response = ModelResponse(whole.output, Usage(), whole.id)
+    call.link_output(response.output)
+    return response
+
+
+async def _stream_response(model: Model, original: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+    if (call := _guarded_call(model, args, kwargs)) is None:
+        async with aclosing(original(*args, **kwargs)) as events:
+            async for event in events:
+                yield event
+        return
+    exchange = call.exchange
+    await call.begin()
+    while exchange.needs_request:
+        items, last = [], None
+        try:
+            async with aclosing(original(**call.arguments | exchange.changes)) as events:
+                async for event in events:  # to the very end, which closes the model's own tracing
+                    if event.type == "response.output_item.done":
+                        items.append(event.item)
+                    if event.type == "response.completed":
+                        last = event
+                    elif last is None:
+                        yield event
+        finally:
+            if last is None:
+                await call.fail()
+        if last is None:
+            return
+        output = last.response.output or items
+        await call.receive(output, last.response.id, last.response.usage)
+        if not (exchange.needs_request or exchange.replacement):
+            call.link_output(output)
+            yield last
+    if exchange.replacement:
+        for raw in wire.events("responses", exchange.replacement, {}):
+            event = cast(Any, construct_type(type_=ResponseStreamEvent, value=raw))
+            if event.type == "response.completed":
+                call.link_output(event.response.output)
+            yield event
+
+
+async def _run_ended(original: Any, owner: object) -> None:
+    call = _latest_calls.pop(owner, None)
+    if call and not call.awaits_approval:
+        await in_thread(call.exchange.end)
+    await original(owner)
+
+
+def _guarded_call(model: Model, args: Any, kwargs: Any) -> ModelCall | None:
+    turn = current_turn.get()
+    if turn is None or turn.started:
+        return None
+    turn.started = True
+    arguments = inspect.signature(Model.get_response).bind_partial(None, *args, **kwargs).arguments
+    del arguments["self"]
+    return ModelCall(turn, model, arguments)
+
+
+async def _in_thread(work: Any, *args: Any) -> None:
+    try:
+        await in_thread(work, *args)
+    except Stopped as stop:
+        raise AgentStopped(stop.run) from None

@@ -1,0 +1,123 @@
+"""Reads and writes the bodies of requests and responses, for each provider's API."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from guardrail.trajectory import wire
+from guardrail.trajectory.dialects import Message, get, plain
+from guardrail.trajectory.wire import Json
+
+from ..common.config import Restriction
+
+Api = Literal["chat", "responses", "anthropic"]
+PATHS: dict[str, Api] = {"/chat/completions": "chat", "/responses": "responses", "/v1/messages": "anthropic"}
+_PARSED = ("parsed", "parsed_output", "parsed_arguments")  # what an SDK's `parse` adds, and no server takes
+
+
+@dataclass
+class HostRequest:
+    """A request as the host would send it."""
+
+    api: Api
+    messages: list[Message]
+    context: Any  # what options that are functions are given
+    model: str | None = None
+    previous: str | None = None  # the id of the response that it continues on the server
+    thread: str | None = None  # the id of a conversation on the server; "" for one that it starts
+    has_tools: bool = True
+    ends_by_tool: bool = False  # a call such as `submit` may be the only sign that the run is over
+    restrictions: list[Restriction] = field(default_factory=list)
+    conversation_key: str | None = None  # if the host knows it
+
+    @property
+    def on_server(self) -> bool:
+        """Whether the server keeps the history, so that `messages` are only the new ones."""
+        return self.previous is not None or self.thread is not None
+
+
+@dataclass
+class ParsedReply:
+    messages: list[Message]  # in JSON form, as a caller would send them back
+    id: str | None = None
+    usage: Json | None = None
+    cut_off: bool = False
+    pending: bool = False  # the server is still at work, or has paused the turn
+
+
+def parse_request(api: Api, body: Json) -> HostRequest:
+    """Read the `body` of a request to `api`."""
+    given = body.get("input" if api == "responses" else "messages", [])
+    messages = [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
+    request = HostRequest(api, messages, body, body.get("model"), ends_by_tool=True)
+    request.has_tools = bool(body.get("tools"))
+    if thread := body.get("thread"):
+        request.previous, request.thread = get(thread, "previous_message_id"), ""
+    elif api == "responses":
+        named = body.get("conversation")
+        request.previous, request.thread = body.get("previous_response_id"), get(named, "id") or named
+    return request
+
+
+def changed_fields(request: HostRequest, messages: list[Message] | None, previous: str | None) -> Json:
+    """The fields to replace in the body of `request`, so that it sends `messages` (None: its own) and
+    continues the response `previous`."""
+    fields: Json = {}
+    if messages is not None:
+        fields["input" if request.api == "responses" else "messages"] = messages
+    if previous != request.previous and request.api == "responses":
+        fields["previous_response_id"] = previous
+    elif previous != request.previous:
+        continued = {"type": "continue", "previous_message_id": previous}
+        fields["thread"] = continued if previous else {"type": "create"}
+    return fields
+
+
+def parse_reply(api: Api, response: Any) -> ParsedReply:
+    """Read a whole `response` of `api`, as JSON or as an SDK's object."""
+    if api == "chat":
+        choice = get(response, "choices")[0]
+        messages, reason = [get(choice, "message")], get(choice, "finish_reason")
+    elif api == "responses":
+        messages, reason = get(response, "output") or [], get(response, "status")
+    else:
+        messages = [{"role": "assistant", "content": get(response, "content")}]
+        reason = get(response, "stop_reason")
+    return ParsedReply(
+        [_sendable(message) for message in plain(messages)],
+        get(response, "id"),
+        plain(get(response, "usage")),
+        cut_off=reason in ("length", "max_tokens", "incomplete"),
+        pending=reason in ("queued", "in_progress", "pause_turn", "compaction"),
+    )
+
+
+def build_response(request: HostRequest, reply: ParsedReply) -> Json:
+    """A response to `request` that holds `reply` and used no tokens."""
+    messages, text = reply.messages, reply.messages[0].get("content")
+    if isinstance(text, str) and request.api == "anthropic":
+        messages = [{"role": "assistant", "content": [{"type": "text", "text": text}]}]
+    elif isinstance(text, str) and request.api == "responses":
+        item = {"type": "message", "id": f"msg_{reply.id}", "role": "assistant", "status": "completed"}
+        messages = [{**item, "content": [{"type": "output_text", "text": text, "annotations": []}]}]
+    return wire.BODIES[request.api](messages, 0, request.model or "", 0, 0) | {"id": reply.id}
+
+
+def tool_results(api: Api, call_ids: list[str], text: str) -> list[Message]:
+    """The messages of `api` that give `text` as the result of each of `call_ids`."""
+    if api == "chat":
+        return [{"role": "tool", "tool_call_id": call, "content": text} for call in call_ids]
+    if api == "responses":
+        return [{"type": "function_call_output", "call_id": call, "output": text} for call in call_ids]
+    results = [{"type": "tool_result", "tool_use_id": call, "content": text} for call in call_ids]
+    return [{"role": "user", "content": results}]
+
+
+def _sendable(message: Json) -> Message:
+    calls = [call.get("function") for call in message.get("tool_calls") or ()]
+    content = message.get("content")
+    for holder in (message, *calls, *(content if isinstance(content, list) else ())):
+        for key in _PARSED if isinstance(holder, dict) else ():
+            holder.pop(key, None)
+    if not message.get("tool_calls"):
+        message.pop("tool_calls", None)
+    return message
