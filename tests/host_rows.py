@@ -329,8 +329,7 @@ async def mini(api, mode, job):
 
 async def claude_code(job):
     """Claude Code does not run in tests. This loop sends its documented payloads, and obeys the answers."""
-    from guardrail.integrations.claude_code.events import Event
-    from guardrail.integrations.claude_code import answer
+    from guardrail.integrations.claude_code import Event, answer
 
     def hook(name, **fields):
         event = Event(hook_event_name=name, session_id=str(job.folder), cwd=str(job.folder), **fields)

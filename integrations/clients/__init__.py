@@ -16,7 +16,7 @@ from guardrail.trajectory.wire import Json
 from guardrail.util.threads import in_thread
 
 from ..common.config import Restriction
-from ..common.results import link, link_id
+from ..common.results import keep_alive, link, link_id
 from ..overlay.apis import PATHS, parse_reply, parse_request
 from ..overlay.conversations import ConversationIndex, OverlayOptions
 from ..overlay.exchange import Exchange
@@ -118,10 +118,9 @@ class ClientCall:
         exchange, replacement = self.exchange, self.exchange.replacement
         link(result, exchange.run)
         link(response, exchange.run)
-        # Anthropic's tool runner drops the stream that it read, and returns only its own copy of the reply.
-        by_runner = "ToolRunner" in str(self.arguments.get("options", {}).get("headers"))
-        response_id = replacement["id"] if replacement else getattr(response, "id", None)
-        link_id(response_id, exchange.run, keep_alive=by_runner)
+        link_id(replacement["id"] if replacement else getattr(response, "id", None), exchange.run)
+        if "ToolRunner" in str(self.arguments.get("options", {}).get("headers")):
+            keep_alive(exchange.run)  # Anthropic's tool runner returns only its own copy of the response
         if replacement:
             return True
         exchange.needs_request = False

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypedDict, TypeVar
 
-from guardrail.errors import GuardrailError, InputError, unknown
+from guardrail.errors import GuardrailError, InputError, is_host_control_flow, unknown
 from guardrail.guard import Guard
 from guardrail.util.log import logger
 from guardrail.workspace import Remote
@@ -68,7 +68,8 @@ class HostConfig:
         try:
             yield
         except Exception as error:
-            if isinstance(error, GuardrailError) or self.guard.policy.on_error == "raise":
+            on_purpose = isinstance(error, GuardrailError) or is_host_control_flow(error)
+            if on_purpose or self.guard.policy.on_error == "raise":
                 raise
             at = traceback.extract_tb(error.__traceback__)[-1]  # not its text, which may quote a message
             logger().error(

@@ -47,12 +47,12 @@ def link(result: object, run: Run | None) -> None:
         _by_identity[id(result)] = run
 
 
-def link_id(response_id: str | None, run: Run | None, *, keep_alive: bool = False) -> None:
-    """Make `run_of` return `run` for the copy that an SDK's helper makes of the response `response_id`.
-
-    With `keep_alive`, the run is kept among the recent ones even if nothing else refers to it.
-    """
+def link_id(response_id: str | None, run: Run | None) -> None:
+    """Make `run_of` return `run` for the copy that an SDK's helper makes of the response `response_id`."""
     if run and response_id:
         _by_response_id[response_id] = run
-        if keep_alive:
-            link({}, run)
+
+
+def keep_alive(run: Run | None) -> None:
+    """Keep `run` among the recent ones, even if nothing else refers to it."""
+    link({}, run)
