@@ -18,7 +18,6 @@ MOVED = {
     "guardrail.experiments.show_tables": "guardrail.experiments.results.tables",
     "guardrail.experiments.trial": "guardrail.experiments.results.trial",
     "guardrail.experiments.upkeep": "guardrail.experiments.grading.task_checks",
-    "guardrail.experiments.upkeep": "guardrail.experiments.grading.upkeep",
     "guardrail.integrations._claude_events": "guardrail.integrations.claude_code.events",
     "guardrail.integrations._directory": "guardrail.integrations.overlay.conversations",
     "guardrail.monitor.bill": "guardrail.monitor.spend",
