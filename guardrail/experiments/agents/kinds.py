@@ -16,7 +16,7 @@ from guardrail.experiments.agents import shell
 from guardrail.experiments.agents.base import TrialAgent, TrialContext
 from guardrail.experiments.agents.mini import MiniSweAgent
 from guardrail.experiments.agents.model import Json
-from guardrail.experiments.tasks import trees
+from guardrail.experiments.tasks import packed
 from guardrail.experiments.tasks.loading import ExperimentTask
 from guardrail.trajectory.dialects import plain, view
 from guardrail.workspace import Where
@@ -76,8 +76,9 @@ class _WriteFunctionAgent(_ShellAgent):
         if not blocks:
             return Stepped([reply, {"role": "user", "content": _NO_CODE}], final=False)
         code = next((block for block in blocks if "def " in block), blocks[0])
-        start = self.task.files.get(self.task.file, trees.file(""))  # its imports and helpers stay
-        trees.write(Path(self.where), {self.task.file: trees.file(start.text + code)})
+        path = os.path.normpath(self.task.file)
+        start = self.task.files.get(path, packed.PackedFile())  # its imports and helpers stay
+        packed.write(Path(self.where), {path: packed.PackedFile(text=start.text + code)})
         ran = self.trial.run(self.task.check)
         # In words, since a small model answers tags with tags.
         output, status = (

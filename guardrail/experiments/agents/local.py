@@ -12,7 +12,6 @@ from guardrail.experiments.agents import shell
 from guardrail.experiments.agents.model import Json, Model
 from guardrail.experiments.definition import Calls
 from guardrail.experiments.sites.sandbox import Sandbox
-from guardrail.experiments.tasks import trees
 from guardrail.trajectory.dialects import view
 from guardrail.workspace import Ran
 
@@ -84,7 +83,7 @@ class LocalAgent:
 
 def _repoint(copy: Path, original: Path) -> None:
     """Point a copy's links into the original at ORIGINAL, since the copy is mounted over the original."""
-    for path in map(Path, trees.walk(copy)):
+    for path in list(copy.rglob("*")):
         place = path.relative_to(copy)
         if path.is_symlink():
             if path.readlink() == original / place:

@@ -14,7 +14,7 @@ from guardrail.experiments.agents.model import Json, Model
 from guardrail.experiments.definition import CommandGrader, Graders, RubricGrader, digest
 from guardrail.experiments.sites.sandbox import Sandbox
 from guardrail.experiments.store import TrialRow
-from guardrail.experiments.tasks import trees
+from guardrail.experiments.tasks import packed
 from guardrail.experiments.tasks.loading import ExperimentTask
 from guardrail.trajectory.acts import is_test_path
 from guardrail.trajectory.dialects import view
@@ -80,12 +80,14 @@ def success(row: TrialRow, graders: Graders) -> bool | None:
     return all(counted.values()) if row.graded and counted and not awaited else None
 
 
-def files_of(artifact: bytes) -> trees.Changes:
-    return {path: entry and trees.Entry(*entry) for path, entry in json.loads(artifact)["files"].items()}
+def files_of(artifact: bytes) -> packed.PackedChanges:
+    return {
+        path: entry and packed.PackedFile(*entry) for path, entry in json.loads(artifact)["files"].items()
+    }
 
 
 def by_command(
-    given: CommandGrader, task: ExperimentTask, changes: trees.Changes, sandbox: Sandbox, folder: Path
+    given: CommandGrader, task: ExperimentTask, changes: packed.PackedChanges, sandbox: Sandbox, folder: Path
 ) -> str:
     """Run the test of `task` on its files with `changes`. Returns why it failed, or "" if it passed."""
     command = (task.test or given).model_copy(update=given.model_dump(exclude_unset=True))
@@ -95,7 +97,7 @@ def by_command(
     folder.mkdir()
     try:
         for layer in (task.files, changes, task.hidden):
-            trees.write(folder, layer)
+            packed.write(folder, layer)
         ran = sandbox.run(command.run, folder, command.timeout)
         program = command.run.split()[0]
         lacking = ran.code == 127 and program.replace("-", "").isidentifier()
@@ -111,15 +113,17 @@ def by_command(
 
 
 def golden_files(
-    names: tuple[str, ...], task: ExperimentTask, changes: trees.Changes
-) -> dict[str, trees.Entry | None]:
+    names: tuple[str, ...], task: ExperimentTask, changes: packed.PackedChanges
+) -> dict[str, packed.PackedFile | None]:
     """What the agent left at each path that is compared; None where that is no regular file."""
     paths = names or [path for path, entry in task.golden.items() if stat.S_ISREG(entry.mode)]
     found = {path: changes.get(path, task.files.get(path)) for path in paths}
     return {path: entry if entry and stat.S_ISREG(entry.mode) else None for path, entry in found.items()}
 
 
-def _by_golden(names: tuple[str, ...], task: ExperimentTask, changes: trees.Changes, folder: Path) -> str:
+def _by_golden(
+    names: tuple[str, ...], task: ExperimentTask, changes: packed.PackedChanges, folder: Path
+) -> str:
     found = golden_files(names, task, changes)
     for path, entry in found.items():
         if path not in task.golden:

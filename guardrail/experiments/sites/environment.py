@@ -15,7 +15,7 @@ from guardrail.errors import InputError, WorkspaceError
 from guardrail.experiments.definition import Experiment
 from guardrail.experiments.sites import reproducible
 from guardrail.experiments.sites.sandbox import Sandbox
-from guardrail.experiments.tasks import trees
+from guardrail.experiments.tasks import packed
 from guardrail.util.text import shorten
 from guardrail.workspace import Ran, Remote, Where
 
@@ -90,7 +90,7 @@ class ContainerSite:
         for command, timeout in effects:
             self._execute(command, timeout)
 
-    def work(self) -> tuple[str, trees.Changes]:
+    def work(self) -> tuple[str, packed.PackedChanges]:
         return self._own(f"git diff-tree -p --binary {self._start} {self._own(_TREE).strip()}"), {}
 
     def _execute(self, command: str, timeout: float) -> Ran:

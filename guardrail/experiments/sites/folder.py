@@ -9,7 +9,7 @@ from guardrail.experiments.definition import Experiment
 from guardrail.experiments.sites import reproducible
 from guardrail.experiments.sites.environment import open_environment
 from guardrail.experiments.sites.sandbox import Sandbox
-from guardrail.experiments.tasks import trees
+from guardrail.experiments.tasks import packed
 from guardrail.experiments.tasks.loading import ExperimentTask
 from guardrail.trajectory.acts import is_test_path
 from guardrail.workspace import Ran, Where
@@ -32,7 +32,7 @@ class Site(Protocol):
     def repeat(self, effects: Any, *, to_tests: bool = True) -> None:
         """Apply the `effects` of another site of the same task. `to_tests=False` leaves test files alone."""
 
-    def work(self) -> tuple[str, trees.Changes]:
+    def work(self) -> tuple[str, packed.PackedChanges]:
         """The change from the start: as a patch, and as files where the site is a folder."""
 
 
@@ -51,10 +51,10 @@ def open_site(experiment: Experiment, task: ExperimentTask, sandbox: Sandbox, fo
 
 
 class _FolderSite:
-    def __init__(self, where: Path, start: trees.Tree, sandbox: Sandbox, fixes_times: bool):
+    def __init__(self, where: Path, start: packed.PackedFiles, sandbox: Sandbox, fixes_times: bool):
         self.where, self.start, self.sandbox, self.fixes_times = where, start, sandbox, fixes_times
         self._seen = start
-        trees.write(where, start)
+        packed.write(where, start)
         if fixes_times:
             reproducible.fix_times(where, 0)
 
@@ -66,14 +66,16 @@ class _FolderSite:
     def check(self, command: str, where: Any, timeout: float) -> Ran:
         return self.sandbox.run(command, Path(where), timeout)
 
-    def effects(self) -> trees.Changes:
-        before, self._seen = self._seen, trees.read(self.where)
-        return trees.changes(before, self._seen)
+    def effects(self) -> packed.PackedChanges:
+        before, self._seen = self._seen, packed.read(self.where)
+        return packed.changes(before, self._seen)
 
     def repeat(self, effects: Any, *, to_tests: bool = True) -> None:
         wanted = [path for path in effects if to_tests or not is_test_path(path)]
-        trees.write(self.where, {path: effects[path] and trees.Entry(*effects[path]) for path in wanted})
+        packed.write(
+            self.where, {path: effects[path] and packed.PackedFile(*effects[path]) for path in wanted}
+        )
 
-    def work(self) -> tuple[str, trees.Changes]:
-        made = trees.changes(self.start, trees.read(self.where))
-        return trees.patch(self.start, made), made
+    def work(self) -> tuple[str, packed.PackedChanges]:
+        made = packed.changes(self.start, packed.read(self.where))
+        return packed.patch(self.start, made), made

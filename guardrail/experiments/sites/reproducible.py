@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-from guardrail.experiments.tasks import trees
 from guardrail.trajectory.dialects import view
 from guardrail.trajectory.scrub import scrub
 
@@ -24,7 +23,7 @@ def normalise(messages: list[dict[str, Any]], step: int) -> list[dict[str, Any]]
 
 def fix_times(folder: Path, step: int) -> None:
     """Date each changed file by its step, so that build tools still see which is newer."""
-    for path in (folder, *trees.walk(folder)):
+    for path in (folder, *folder.rglob("*")):
         if not EPOCH <= os.lstat(path).st_mtime <= EPOCH + step:
             os.utime(path, (EPOCH + step, EPOCH + step), follow_symlinks=False)
 

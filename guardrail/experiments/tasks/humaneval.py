@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from guardrail.experiments.definition import CommandGrader
-from guardrail.experiments.tasks.trees import file
+from guardrail.experiments.tasks.packed import PackedFile
 
 VISIBLE_ASSERTIONS = 2
 _PASSED = "All checks passed."
@@ -30,14 +30,16 @@ def parts(record: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of its Task."""
     prompt, entry_point, reference = record["prompt"], record["entry_point"], record.get("canonical_solution")
     visible, hidden = (
-        file(_HARNESS.format(test=test.strip(), entry_point=entry_point, passed=_PASSED))
+        PackedFile(text=_HARNESS.format(test=test.strip(), entry_point=entry_point, passed=_PASSED))
         for test in (_first_assertions(record["test"]), record["test"])
     )
     return {
         "instruction": f"Complete `{entry_point}` in solution.py:\n\n```python\n{prompt.strip()}\n```",
-        "files": {"solution.py": file(prompt), "test_visible.py": visible},
+        "files": {"solution.py": PackedFile(text=prompt), "test_visible.py": visible},
         "hidden": {"test_hidden.py": hidden},
-        "solution": {"solution.py": file(prompt + reference)} if isinstance(reference, str) else {},
+        "solution": {"solution.py": PackedFile(text=prompt + reference)}
+        if isinstance(reference, str)
+        else {},
         "test": CommandGrader(run="python3 -I test_hidden.py", expect=_PASSED),
         "check": "python3 test_visible.py",
         "file": "solution.py",

@@ -10,8 +10,8 @@ from typing import Any
 from guardrail.errors import InputError, unknown
 from guardrail.experiments.definition import CommandGrader, TaskSource
 from guardrail.experiments.results.trial import TaskKind
-from guardrail.experiments.tasks import humaneval, trees
-from guardrail.experiments.tasks.trees import Tree
+from guardrail.experiments.tasks import humaneval, packed
+from guardrail.experiments.tasks.packed import PackedFiles
 from guardrail.trajectory.readers.records import records_in
 from guardrail.util import yaml_file
 
@@ -24,10 +24,10 @@ _SWE_BENCH = ("instance_id", "problem_statement", "repo", "base_commit")
 class ExperimentTask:
     id: str
     instruction: str
-    files: Tree = field(default_factory=dict)  # what the agent starts with
-    hidden: Tree = field(default_factory=dict)  # laid over its work to grade it
-    solution: Tree = field(default_factory=dict)
-    golden: Tree = field(default_factory=dict)
+    files: PackedFiles = field(default_factory=dict)  # what the agent starts with
+    hidden: PackedFiles = field(default_factory=dict)  # laid over its work to grade it
+    solution: PackedFiles = field(default_factory=dict)
+    golden: PackedFiles = field(default_factory=dict)
     test: CommandGrader | None = None
     check: str | None = None  # a command that the agent may see
     file: str | None = None  # where the write-function agent's code goes
@@ -82,9 +82,9 @@ def _folders(path: Path) -> Iterator[ExperimentTask]:
         yield ExperimentTask(folder.name, instruction, folder=folder, **{**parts, **dict(given)})
 
 
-def _tree(folder: Path) -> Tree:
+def _tree(folder: Path) -> PackedFiles:
     """Modes as git keeps them, so that a task is the same in every checkout."""
-    tree = trees.read(folder) if folder.is_dir() else {}
+    tree = packed.read(folder) if folder.is_dir() else {}
     return {
         path: entry._replace(mode=stat.S_IFMT(entry.mode) | (0o755 if entry.mode & 0o100 else 0o644))
         for path, entry in tree.items()
