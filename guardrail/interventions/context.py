@@ -72,7 +72,11 @@ def _edited(state: RunState, options: EditContext) -> tuple[list[Checkpoint], De
             details["steps_summarised"] = len(folded)
         except ModelFailed as error:
             details["error"], masks = str(error), True
-    shorter = {depth: new for depth in old if masks and (new := masked(path[depth])) is not path[depth]}
+    shorter = {
+        depth: new
+        for depth in old
+        if masks and (new := masked(path[depth], state.policy.tools)) is not path[depth]
+    }
     details["steps_masked"] = len(shorter)
     return [shorter.get(depth, checkpoint) for depth, checkpoint in enumerate(path)], details
 

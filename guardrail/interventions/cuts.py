@@ -3,64 +3,120 @@
 - A reply and its results go together or not at all, which also keeps a Responses reasoning item with
   the item after it.
 - A masked result keeps its id and a text that is not empty.
-- A person's words stay, and so does a step that cannot be undone: the agent must not do it again.
+- A person's words stay, also as the result of a question tool.
+- A step that cannot be undone stays: the agent must not do it again.
+- An item or block that the guard cannot read stays, a compaction above all, and so does its step.
+- A step of a turn that the provider paused stays, and so does the step that resumes it.
 - The thinking block that opens an Anthropic turn stays.
 - Notes that follow a step stay when the step goes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from guardrail.interventions.points import barrier
 from guardrail.rules.policy import Policy
-from guardrail.trajectory.dialects import Message, get, plain, view
+from guardrail.trajectory.acts import asks_person
+from guardrail.trajectory.content import blocks_of, get, is_command_output, plain, read_content
+from guardrail.trajectory.dialects import Message, view
+from guardrail.trajectory.step import Kind
 from guardrail.trajectory.transcript import Checkpoint
 
 MASK = "[guardrail] Old output removed to save space."
-_TEXT_OUTPUTS = ("function_call_output", "custom_tool_call_output", "local_shell_call_output")
+# A computer call's output has to be an image, so it is masked with one of a single pixel.
+_BLANK_IMAGE = (
+    "data:image/png;base64,"
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGP4DwABAQEAsTj2FAAAAABJRU5ErkJggg=="
+)
+_TEXT_OUTPUTS = (
+    *("function_call_output", "custom_tool_call_output", "local_shell_call_output"),
+    *("apply_patch_call_output", "mcp_call"),
+)
 
 
 def can_drop(path: Sequence[Checkpoint], depth: int, policy: Policy) -> bool:
+    """Whether the step at `depth` of `path` may leave the context. `policy` names the irreversible tools."""
     checkpoint, before = path[depth], path[depth - 1]
-    opens_turn = bool(before.said) or not before.step.calls
-    return (
-        bool(checkpoint.length and checkpoint.step.calls)
-        and not (checkpoint.said or checkpoint.open or barrier([checkpoint], policy))
-        and not (opens_turn and is_signed(checkpoint))
-    )
+    if not checkpoint.length or checkpoint.step.ends_turn or checkpoint.open or checkpoint.said:
+        return False
+    if before.step.ending == "paused" or checkpoint.opaque or barrier([checkpoint], policy):
+        return False
+    opens_turn = bool(before.said) or before.step.ends_turn
+    return not (opens_turn and is_signed(checkpoint))
 
 
 def dropped(checkpoint: Checkpoint) -> Checkpoint:
+    """`checkpoint` without its reply and results."""
     return checkpoint.holding(checkpoint.messages[checkpoint.length :], 0)
 
 
-def masked(checkpoint: Checkpoint) -> Checkpoint:
-    """The same checkpoint where there is nothing to gain."""
+def masked(checkpoint: Checkpoint, tools: Mapping[str, Kind]) -> Checkpoint:
+    """`checkpoint` with its long results masked, or itself if it has none. `tools` is the policy's."""
     own, after = checkpoint.messages[: checkpoint.length], checkpoint.messages[checkpoint.length :]
-    messages = [_masked(message, fenced=checkpoint.style == "fenced") for message in own]
+    questions = set()
+    if checkpoint.said:
+        requests = (request for message in own for request in view(message).requests)
+        questions = {request.id for request in requests if asks_person(request.name, tools)}
+    messages = [_masked(message, checkpoint.style == "fenced", questions) for message in own]
     unchanged = all(new is old for new, old in zip(messages, own, strict=True))
     return checkpoint if unchanged else checkpoint.holding([*messages, *after])
 
 
 def is_signed(checkpoint: Checkpoint) -> bool:
+    """Whether `checkpoint` holds an Anthropic thinking block."""
     return any(view(message).signed for message in checkpoint.messages)
 
 
-def _masked(message: Message, fenced: bool) -> Message:
-    role = get(message, "role")
-    if get(message, "type") in _TEXT_OUTPUTS:
-        return _blanked(message, "output")
-    if role in ("tool", "function") or (role == "user" and fenced):
-        return _blanked(message, "content")
-    if role == "user" and view(message).results:
-        old = list(get(message, "content"))
-        new = [_blanked(block, "content") if get(block, "type") == "tool_result" else block for block in old]
-        return message if new == old else _with(message, "content", new)
+def _masked(message: Message, fenced: bool, questions: Collection[str]) -> Message:
+    role, kind = get(message, "role"), get(message, "type")
+    if role == "user" and fenced:
+        return _masked_field(message, "content")
+    if role in ("user", "assistant"):
+        old = blocks_of(get(message, "content"))
+        return _with_parts(message, "content", [_masked_block(block, questions) for block in old])
+    if questions and any(result.id in questions or not result.id for result in view(message).results):
+        return message
+    if role in ("tool", "function"):
+        return _masked_field(message, "content")
+    if kind in _TEXT_OUTPUTS:
+        return _masked_field(message, "output")
+    if kind == "shell_call_output":
+        output = get(message, "output")
+        if isinstance(output, str):
+            return _masked_field(message, "output")
+        return _with_parts(message, "output", [_masked_streams(part) for part in blocks_of(output)])
+    if kind == "computer_call_output" and get(get(message, "output"), "image_url") != _BLANK_IMAGE:
+        return _with(message, "output", {"type": "computer_screenshot", "image_url": _BLANK_IMAGE})
     return message
 
 
-def _blanked(holder: Message, key: str) -> Message:
-    return _with(holder, key, MASK) if len(str(get(holder, key))) > 2 * len(MASK) else holder
+def _masked_block(block: Any, questions: Collection[str]) -> Any:
+    kind, content = get(block, "type"), get(block, "content")
+    if kind in ("tool_result", "mcp_tool_result"):
+        return block if get(block, "tool_use_id") in questions else _masked_field(block, "content")
+    if kind in ("bash_code_execution_tool_result", "code_execution_tool_result"):
+        shorter = _masked_streams(content)
+        return block if shorter is content else _with(block, "content", shorter)
+    return block
 
 
-def _with(holder: Message, key: str, value: object) -> Message:
+def _masked_streams(output: Any) -> Any:
+    """A command's output keeps its other fields, such as the exit code."""
+    return _masked_field(_masked_field(output, "stdout"), "stderr") if is_command_output(output) else output
+
+
+def _masked_field(holder: Any, key: str) -> Any:
+    content = read_content(get(holder, key))
+    if content.opaque or len(content.text) + content.attached <= 2 * len(MASK):
+        return holder
+    return _with(holder, key, MASK)
+
+
+def _with_parts(holder: Any, key: str, parts: list[Any]) -> Any:
+    """`holder` itself if `parts` are the very ones that it has under `key`."""
+    same = all(new is old for new, old in zip(parts, blocks_of(get(holder, key)), strict=True))
+    return holder if same else _with(holder, key, parts)
+
+
+def _with(holder: Any, key: str, value: object) -> Any:
     return {**(holder if isinstance(holder, dict) else plain(holder)), key: value}

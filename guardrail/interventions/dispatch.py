@@ -56,12 +56,21 @@ def plan_action(state: RunState, match: Match, action: Action) -> Plan:
     if action.stop:
         stop = RuleStop(match.rule.name, match.reply(action))
         return Plan({"branch": state.branch} if state.branch else {}, lambda: setattr(state, "stop", stop))
-    if state.history.last.open:
-        raise Held("a call still lacks its result")
+    last = state.history.last
+    if last.open:
+        raise Held(
+            "the provider has paused the turn"
+            if last.step.ending == "paused"
+            else "a call still lacks its result"
+        )
     if action.edit_context:
         if state.answered and state.policy.turns == "one":
             raise Held("the run is ending")
         return context.plan(state, match, action.edit_context)
+    if last.step.ending == "stopped" and not last.said:
+        raise Held("the reply was refused or stopped on purpose, so the model is not asked again")
+    if last.step.ending == "unknown" and state.answered:
+        raise Held("the reply stopped for a reason that the guard does not know")
     if state.answered and "send_back" in state.cannot:
         raise Held("this host cannot send a final answer back")
     if action.nudge:

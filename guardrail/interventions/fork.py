@@ -86,7 +86,8 @@ def after_step(state: RunState, fork: ForkState, reading: Reading) -> Details | 
     next_length = len(state.history.steps) - fork.origin + 1
     if not (ending or state.history.last.open or within_budget(state, fork, [next_length])):
         ending = "cut"
-    return end_branch(state, fork, ending) if ending else None
+    refused = state.history.last.step.ending == "stopped"  # the model is not asked again
+    return end_branch(state, fork, ending, last=refused) if ending else None
 
 
 def ending_of(state: RunState, fork: ForkState, reading: Reading) -> Ending | None:
@@ -106,7 +107,8 @@ def ending_of(state: RunState, fork: ForkState, reading: Reading) -> Ending | No
 def _own_ending(state: RunState, reading: Reading) -> Ending | None:
     """How the attempt ended by its own doing. The first attempt is judged like any branch."""
     if state.answered:
-        return "hopeless" if "broken_reply" in reading.symptoms else "finished"
+        unusable = "broken_reply" in reading.symptoms or state.history.last.step.ending == "stopped"
+        return "hopeless" if unusable else "finished"
     return "hopeless" if "loop" in reading.symptoms else None
 
 

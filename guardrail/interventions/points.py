@@ -18,6 +18,8 @@ def barrier(path: Sequence[Checkpoint], policy: Policy) -> str | None:
                 return f"step {checkpoint.number} called {call.name}, which is irreversible"
             if call.side_effect:
                 return f"step {checkpoint.number} cannot be undone ({call.side_effect}: {call.name})"
+        if opaque := checkpoint.opaque:
+            return f"step {checkpoint.number} has {opaque}"
     return None
 
 

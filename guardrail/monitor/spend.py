@@ -3,9 +3,9 @@
 import time
 from dataclasses import dataclass, field
 
+from guardrail.trajectory.content import CHARACTERS_PER_TOKEN as CHARACTERS_PER_TOKEN
 from guardrail.trajectory.step import Usage
 
-CHARACTERS_PER_TOKEN = 4
 SPEND_SIGNALS = {
     "tokens": "tokens read and written so far, by the provider's count or else estimated",
     "context_tokens": "tokens in the next request",

@@ -164,6 +164,6 @@ class RunState:
 
 def with_note(checkpoint: Checkpoint, text: str) -> Checkpoint:
     """The checkpoint with a note after it. An empty reply is dropped, since providers refuse one."""
-    if not checkpoint.step.calls and not checkpoint.step.text.strip():
+    if checkpoint.step.empty:
         checkpoint = checkpoint.holding(checkpoint.messages[checkpoint.length :], 0)
     return checkpoint.followed_by(note(text))

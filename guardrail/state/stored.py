@@ -30,8 +30,10 @@ def _keys(same: str, **renamed: str) -> dict[str, str]:
 # `key="new_name"`. A field that a later release adds needs a default, since older states lack its key.
 KEYS: dict[type, dict[str, str]] = {
     Usage: _keys("input output cached cache_write"),
-    Call: _keys("name arguments result kind command files edited ran_tests failed waits submits side_effect"),
-    Step: _keys("text reasoning calls prompt cut_off usage"),
+    Call: _keys(
+        "name arguments result kind command files edited ran_tests failed waits submits side_effect hosted"
+    ),
+    Step: _keys("text reasoning calls prompt cut_off usage ending opaque"),
     Checkpoint: _keys(
         "number step messages length size said style open final handed_in risk alarm files moment sealed"
         " folded summary"

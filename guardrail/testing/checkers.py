@@ -1,50 +1,69 @@
-"""What each provider refuses. These share no reading with the guard, so that they can catch its faults."""
+"""What each provider refuses. They do not use the guard's parser, so that they can catch its faults."""
 
 import re
 from collections.abc import Sequence
+from itertools import cycle
 from typing import Any
 
 from guardrail.errors import GuardrailError
 from guardrail.testing.signatures import THINKING, Json, blocks, broken_binding
-from guardrail.trajectory.dialects import plain
+from guardrail.trajectory.content import plain
 
 MAX_CACHE_MARKS = 4
 _SCRIPTED_REASONING = re.compile(r"rs_scripted_\d+$")
 _OPENAI_ROLES = ("system", "developer", "user", "assistant")
+_CALLS = (
+    *("function_call", "custom_tool_call", "computer_call"),
+    *("local_shell_call", "shell_call", "apply_patch_call"),
+)
 
 
 class InvalidTranscript(GuardrailError):
     """The provider would answer these messages with a 400."""
 
 
-def check_chat(messages: Sequence[Any]) -> None:
-    """Raise `InvalidTranscript` unless OpenAI's Chat Completions accepts these messages."""
+def check_chat(messages: Sequence[Any], *, alternate: bool = False) -> None:
+    """Raise `InvalidTranscript` unless OpenAI's Chat Completions accepts these messages.
+
+    Args:
+        messages: The request's messages.
+        alternate: Also require, as Gemma's and Mistral's chat templates do, that the user and the
+            assistant take turns. Tool calls and their results do not count as turns.
+    """
+    listed = _listed(messages)
     waiting: list[str] = []
-    for at, message in enumerate(_listed(messages)):
+    for at, message in enumerate(listed):
         role, content = message.get("role"), message.get("content")
         if role == "tool":
             _need(message.get("tool_call_id") in waiting, at, "a tool message answers no call just before it")
-            _need(content, at, "a tool message is empty")
+            _need(content is not None, at, "a tool message has no content")
             waiting.remove(message["tool_call_id"])
             continue
-        _need(role in _OPENAI_ROLES, at, f"unknown role {role!r}")
+        _need(role in (*_OPENAI_ROLES, "function"), at, f"unknown role {role!r}")
         _need(not waiting, at, f"a {role} message comes before the results of {waiting}")
         waiting = [call.get("id") for call in message.get("tool_calls") or ()]
         _need(role == "assistant" or not waiting, at, "only the assistant calls tools")
         _need(message.get("tool_calls") != [], at, "tool_calls is an empty list")
-        _need(content is not None or waiting or message.get("refusal"), at, "a message has no content")
+        instead = any(message.get(key) for key in ("tool_calls", "function_call", "refusal", "audio"))
+        _need(content is not None or instead or role == "function", at, "a message has no content")
     _need(not waiting, len(messages) - 1, f"no results for {waiting}")
+    if alternate:
+        turns = [(at, m["role"]) for at, m in enumerate(listed) if _is_turn(m)]
+        for (at, role), expected in zip(turns, cycle(("user", "assistant"))):
+            _need(role == expected, at, "the roles user and assistant must alternate")
 
 
 def check_responses(items: Sequence[Any]) -> None:
-    """Raise `InvalidTranscript` unless OpenAI's Responses accepts these input items."""
+    """Raise `InvalidTranscript` unless OpenAI's Responses accepts `items` as its input."""
     listed = _listed(items)
-    waiting: list[str] = []
+    waiting: list[str] = []  # calls that the caller must answer
+    has_references = any(item.get("type") == "item_reference" for item in listed)  # one may be a call
     ids: set[str] = set()
     for at, item in enumerate(listed):
-        kind, own_id = item.get("type", "message"), item.get("id") or ""
-        _need(own_id not in ids, at, f"the id {own_id} is used twice")
-        ids.update([own_id] if own_id else [])
+        kind, own_id = item.get("type") or "message", item.get("id") or ""
+        if kind != "local_shell_call_output":  # its id is that of its call
+            _need(own_id not in ids, at, f"the id {own_id} is used twice")
+            ids.update([own_id] if own_id else [])
         if kind == "message":
             role = item.get("role")
             _need(role in _OPENAI_ROLES, at, f"unknown role {role!r}")
@@ -56,12 +75,16 @@ def check_responses(items: Sequence[Any]) -> None:
             if _SCRIPTED_REASONING.match(own_id):
                 own = own and (after.get("id") or own_id).endswith(own_id)
             _need(own, at, "a reasoning item lacks the item that followed it")
-        elif _is_output(item):
-            _need(item.get("call_id") in waiting, at, "an output answers no call")
-            _need(item.get("output") is not None, at, "an output item has no output")
-            waiting.remove(item["call_id"])
-        elif "call_id" in item:
-            waiting.append(item["call_id"])
+        elif kind == "mcp_approval_response":
+            _need(item.get("approval_request_id") in ids, at, "an approval answers no request")
+        elif kind.removesuffix("_output") in _CALLS and _is_output(item):
+            call_id = item.get("call_id") or own_id
+            _need(call_id in waiting or has_references, at, "an output answers no call")
+            _need(kind.startswith("apply") or item.get("output") is not None, at, "an item has no output")
+            if call_id in waiting:
+                waiting.remove(call_id)
+        elif kind in _CALLS:
+            waiting.append(item.get("call_id") or "")
         if kind != "reasoning" and (reasoning := _SCRIPTED_REASONING.search(own_id)):
             _need(at and listed[at - 1].get("id") == reasoning[0], at, "an item lacks its reasoning item")
     _need(not waiting, len(items) - 1, f"no outputs for {waiting}")
@@ -70,15 +93,21 @@ def check_responses(items: Sequence[Any]) -> None:
 def check_anthropic(messages: Sequence[Any], *, thinking: bool = False, drop_block: bool = False) -> None:
     """Raise `InvalidTranscript` unless Anthropic's Messages accepts these messages.
 
-    With `thinking`, an open tool turn must begin with a thinking block. A `ScriptedModel`'s thinking is
-    bound to the messages before it, unless the request carries `drop_block`.
+    Args:
+        messages: The request's messages.
+        thinking: Thinking is enabled, so an open tool turn must begin with a thinking block.
+        drop_block: The request carries `drop_block`. Without it, a `ScriptedModel`'s thinking is bound
+            to the messages before it.
     """
     listed = _listed(messages)
     waiting: list[str] = []
     ids: list[str] = []
-    _need(listed[0].get("role") == "user", 0, "the first message is not the user's")
+    opens = listed[0].get("role") == "user" or _of_type(listed[0], "compaction")
+    _need(opens, 0, "the first message is not the user's")
     for at, message in enumerate(listed):
         _check_blocks(message, at)
+        if at:
+            _check_order(listed, at)
         answered = [block.get("tool_use_id") for block in _of_type(message, "tool_result")]
         _need(sorted(answered, key=str) == sorted(waiting), at, f"results for {answered}, not for {waiting}")
         waiting = [block["id"] for block in _of_type(message, "tool_use")]
@@ -98,8 +127,8 @@ def check_anthropic(messages: Sequence[Any], *, thinking: bool = False, drop_blo
 def _check_blocks(message: Json, at: int) -> None:
     role, content = message.get("role"), blocks(message)
     kinds = [block.get("type") for block in content]
-    _need(role in ("user", "assistant"), at, f"unknown role {role!r}")
-    _need(content, at, "a message has no content")
+    _need(role in ("user", "assistant", "system"), at, f"unknown role {role!r}")
+    _need(content or message.get("output_config"), at, "a message has no content")
     foreign = ("tool_result",) if role == "assistant" else ("tool_use", *THINKING)
     _need(not set(kinds) & set(foreign), at, f"a block that the {role} cannot send")
     results = _of_type(message, "tool_result")
@@ -111,13 +140,33 @@ def _check_blocks(message: Json, at: int) -> None:
         _need(block.get("signature"), at, "a thinking block has no signature")
 
 
+def _check_order(messages: list[Json], at: int) -> None:
+    """What may follow a system message, and a call that a program made."""
+    before, message = messages[at - 1], messages[at]
+    if message["role"] == "system":
+        paused = before["role"] == "assistant" and blocks(before)[-1].get("type") != "text"
+        _need(before["role"] != "assistant" or paused, at, "a system message must follow the user's turn")
+    if message["role"] != "user":
+        return
+    _need(before["role"] != "system", at, "only the assistant may follow a system message")
+    reply = next((earlier for earlier in reversed(messages[:at]) if earlier["role"] == "assistant"), {})
+    callers = [(call.get("caller") or {}).get("type", "direct") for call in _of_type(reply, "tool_use")]
+    if any(caller != "direct" for caller in callers):
+        only_results = blocks(message) == _of_type(message, "tool_result")
+        _need(only_results, at, "only tool results may answer a programmatic tool call")
+
+
+def _is_turn(message: Json) -> bool:
+    return message["role"] in ("user", "assistant") and not message.get("tool_calls")
+
+
 def _opening_of_open_turn(messages: list[Json]) -> int | None:
     """The first reply since the user last spoke alone. Neighbouring user messages count as one."""
     opening = None
     for at, message in enumerate(messages[:-1]):
         if message["role"] == "assistant":
             opening = (opening or at) if _of_type(message, "tool_use") else None
-    return opening if messages[-1]["role"] == "user" else None
+    return opening if messages[-1]["role"] != "assistant" else None
 
 
 def _of_type(message: Json, kind: str) -> list[Json]:

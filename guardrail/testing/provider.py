@@ -5,7 +5,7 @@ import itertools
 import json
 import threading
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple, Self
 
@@ -35,16 +35,22 @@ class Received(NamedTuple):
 
 
 class Provider:
-    """Serves a script as OpenAI Chat, OpenAI Responses and Anthropic Messages, within a `with` block."""
+    """Serves a script as OpenAI Chat, OpenAI Responses and Anthropic Messages, within a `with` block.
 
-    def __init__(self, script: ScriptedModel | Script):
+    Args:
+        script: A `ScriptedModel`, or the script for one.
+        alternate: Refuse Chat requests in which the user and the assistant do not take turns.
+    """
+
+    def __init__(self, script: ScriptedModel | Script, *, alternate: bool = False):
+        self.alternate = alternate
         self.model = script if isinstance(script, ScriptedModel) else ScriptedModel(script)
         self.requests: list[Received] = []  # failed and refused ones too
         self.refused: list[str] = []  # the cause of each 400
         self._failures: deque[int] = deque()
         self._numbers = itertools.count(1)
         self._stored: dict[str, list[Json]] = {}  # histories, by response or conversation id
-        self._server = _Server(self)
+        self._server = _Server(self._answer)
         self.anthropic_url = f"http://127.0.0.1:{self._server.server_port}"
         self.openai_url = f"{self.anthropic_url}/v1"
 
@@ -57,7 +63,7 @@ class Provider:
         self._server.server_close()
 
     def fail(self, *statuses: int) -> None:
-        """Answer the next requests with these statuses, one each, such as 429 and 500."""
+        """Answer the next requests with `statuses`, one each: HTTP codes such as 429 and 500."""
         self._failures.extend(statuses)
 
     def _answer(self, request: Received) -> tuple[int, Json | Iterable[Json]]:
@@ -87,7 +93,7 @@ class Provider:
     def _checked(self, dialect: Dialect, sent: Json, headers: Mapping[str, str]) -> list[Json]:
         messages: list[Json] = sent["input" if dialect == "responses" else "messages"]
         if dialect == "chat":
-            check_chat(messages)
+            check_chat(messages, alternate=self.alternate)
         elif dialect == "responses":
             new = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
             check_responses(messages := self._history(sent) + new)
@@ -98,6 +104,8 @@ class Provider:
                 raise InvalidTranscript(f"thinking.block_binding needs the beta {_BINDING_BETA}")
             if thinking and "type" not in thinking:
                 raise InvalidTranscript("thinking has no type")
+            if "block_binding" in thinking and thinking["type"] not in ("enabled", "adaptive"):
+                raise InvalidTranscript(f"thinking of type {thinking['type']} takes no block_binding")
             enabled = thinking.get("type") == "enabled"
             check_anthropic(messages, thinking=enabled, drop_block=behavior == "drop_block")
         return messages
@@ -114,9 +122,9 @@ class Provider:
 class _Server(ThreadingHTTPServer):
     request_queue_size = 512
 
-    def __init__(self, provider: Provider):
+    def __init__(self, answer: Callable[[Received], tuple[int, Json | Iterable[Json]]]):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.provider = provider
+        self.answer = answer
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -126,7 +134,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
         headers = {name.lower(): value for name, value in self.headers.items()}
-        status, answer = self.server.provider._answer(Received(self.path, headers, body))
+        status, answer = self.server.answer(Received(self.path, headers, body))
         self.send_response(status)
         self.send_header(
             "content-type", "application/json" if isinstance(answer, dict) else "text/event-stream"
@@ -138,7 +146,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.writelines(pieces)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Keep quiet."""
+        """Do not log requests."""
 
 
 def _conversation(sent: Json) -> str:

@@ -1,4 +1,4 @@
-"""A model that says what it is told to, in any of the three dialects."""
+"""A model that replies from a script, in any of the three dialects."""
 
 import itertools
 import json
@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from guardrail.errors import GuardrailError
 from guardrail.testing.checkers import check_anthropic, check_chat, check_responses
 from guardrail.testing.signatures import Json, sign
-from guardrail.trajectory.dialects import plain
+from guardrail.trajectory.content import plain
 
 Dialect = Literal["chat", "responses", "anthropic"]
 
@@ -20,7 +20,7 @@ class ToolCall(NamedTuple):
 
 
 def call(name: str, /, **arguments: Any) -> ToolCall:
-    """A call of a tool. Alone, it is a whole reply."""
+    """A call of the tool `name` with `arguments`. In a script it stands for a reply with that one call."""
     return ToolCall(name, arguments)
 
 
@@ -38,7 +38,12 @@ Script = Iterable[Line] | Callable[[list[Json]], Line]
 
 
 class ScriptedModel:
-    """Answers from a list of replies in turn, or from a function of the messages."""
+    """Answers from a list of replies in turn, or from a function of the messages.
+
+    Args:
+        script: The replies, or a function that takes the messages and returns one.
+        dialect: The form of its messages: "chat", "responses" or "anthropic".
+    """
 
     def __init__(self, script: Script, dialect: Dialect = "chat"):
         self.dialect = dialect
@@ -47,7 +52,12 @@ class ScriptedModel:
         self._numbers = itertools.count(1)
 
     def reply(self, messages: Sequence[Any], dialect: Dialect | None = None) -> list[Json]:
-        """The next reply: one message, or the items of one response. The messages are not checked."""
+        """The next reply: one message, or the items of one response.
+
+        Args:
+            messages: The transcript so far. It is not checked.
+            dialect: The form of the reply, if not the model's own.
+        """
         given = plain(list(messages))
         self.seen.append(given)
         line = self._script(given)
@@ -58,9 +68,12 @@ class ScriptedModel:
     def step(
         self, messages: Sequence[Any], execute: Callable[[str, Json], str], **options: bool
     ) -> list[Json]:
-        """Check the messages, then give a reply and the result of `execute(name, arguments)` for each call.
+        """Check the messages, then return the next reply and the results of its calls.
 
-        `options` are those of `check_anthropic`.
+        Args:
+            messages: The transcript so far.
+            execute: Takes a tool's name and arguments, and returns its result.
+            options: Passed to the dialect's checker: `thinking` and `drop_block`, or `alternate`.
         """
         _CHECKERS[self.dialect](messages, **options)
         reply = self.reply(messages)

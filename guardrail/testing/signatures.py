@@ -13,7 +13,9 @@ _MEANING = ("type", "text", "id", "name", "input", "tool_use_id", "source")
 
 def blocks(message: Json) -> list[Json]:
     content = message.get("content") or []
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return content if isinstance(content, list) else [content]
 
 
 def sign(messages: list[Json], thought: str) -> str:

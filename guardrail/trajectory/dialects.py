@@ -1,16 +1,61 @@
-"""One view of OpenAI Chat, OpenAI Responses and Anthropic messages, as dicts or SDK objects."""
+"""Read OpenAI Chat, OpenAI Responses and Anthropic messages, as dicts or SDK objects, into one form.
+
+An item or block of a type that is not named here is opaque: the guard keeps it, never takes it for an
+empty reply, and goes back across it for no reason. A stop reason that is not named here is `unknown`.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from guardrail.trajectory.step import Usage
+from guardrail.trajectory.content import TEXT_BLOCKS, blocks_of, read_content, size_of
+from guardrail.trajectory.content import get as get
+from guardrail.trajectory.content import plain as plain
+from guardrail.trajectory.content import text_of as text_of
+from guardrail.trajectory.step import ReplyEnding, Usage
 
 Message = Any  # a dict, or an SDK object with the same fields
 
+CALLER_LIMIT = "caller_limit"  # a stop reason of our own: the reply was cut at a limit that the caller set
+# Stands in the assistant's role before a note, where two user messages in a row would be refused.
+FILLER = "[guardrail] (no reply)"
+_STOP_REASONS: dict[ReplyEnding, str] = {
+    "complete": "stop end_turn stop_sequence completed tool_calls tool_use function_call eos eos_token",
+    "paused": "pause_turn compaction queued in_progress steered",
+    "stopped": f"refusal content_filter content_filtered guardrail_intervened safety cancelled max_messages"
+    f" {CALLER_LIMIT}",
+    "cut_off": "length max_tokens max_output_tokens model_length incomplete",
+    "failed": "server_timeout model_context_window_exceeded schema_enforcement_failed failed error"
+    " reasoning_deadline_exceeded malformed_function_call",
+}
+_ENDINGS = {reason: ending for ending, reasons in _STOP_REASONS.items() for reason in reasons.split()}
+
 THINKING = ("thinking", "redacted_thinking")
-_CUT_OFF = ("length", "max_tokens", "incomplete")
+# Responses items. The caller runs the first kind, and the provider the second, whose result is in the item.
+_CALLER_TOOLS = ("function", "custom_tool", "local_shell", "shell", "apply_patch", "computer")
+_HOSTED_TOOLS = ("web_search", "file_search", "mcp", "code_interpreter", "image_generation")
+_KNOWN_ITEMS = {
+    "reasoning",
+    *(f"{tool}_call" for tool in (*_CALLER_TOOLS, *_HOSTED_TOOLS)),
+    *(f"{tool}_call_output" for tool in _CALLER_TOOLS),
+}
+# The provider runs these too, and gives the result as another item.
+_HOSTED_PAIRS = (
+    *("program", "program_output", "clock_call", "clock_call_output"),
+    *("multi_agent_call", "multi_agent_call_output"),
+)
+# These are no reply, though they have no role, or any role.
+_SETTINGS = (
+    *("additional_tools", "configuration_update", "compaction_trigger", "item_reference"),
+    *("current_time_reminder", "reasoning_deadline"),
+)
+# Fields of a reply that may be filled though the reply is empty.
+_BOOKKEEPING = (
+    *("usage", "extra", "provider_specific_fields", "provider_data", "stop_details", "context_management"),
+    *("reasoning", "reasoning_details", "thinking_blocks", "container", "diagnostics", "metadata"),
+)
+
 _INPUT_DETAILS = ("prompt_tokens_details", "input_tokens_details", "input_token_details")
 _CACHED = (
     *("cached_tokens", "cache_read_input_tokens", "cache_read_tokens", "cached_input_tokens"),
@@ -21,14 +66,6 @@ _CACHE_WRITE = (
     *("cache_creation", "priority_cache_creation", "flex_cache_creation"),
 )
 _CACHE_LIFETIMES = ("ephemeral_5m_input_tokens", "ephemeral_1h_input_tokens")
-_ANSWERED_BY_CALLER = {
-    "function_call",
-    "custom_tool_call",
-    "local_shell_call",
-    "shell_call",
-    "apply_patch_call",
-    "computer_call",
-}
 
 
 class ToolRequest(NamedTuple):
@@ -45,76 +82,81 @@ class ToolResult(NamedTuple):
 
 @dataclass(slots=True)
 class ParsedMessage:
-    """What one message holds. `role` is `tool` for anything that carries results."""
+    """What one message holds. `role` is `tool` for anything that carries the caller's results."""
 
     role: Literal["system", "user", "assistant", "tool"]
     text: str = ""
     reasoning: str = ""
-    requests: list[ToolRequest] = field(default_factory=list)
+    requests: list[ToolRequest] = field(default_factory=list)  # calls that the caller must answer
     results: list[ToolResult] = field(default_factory=list)
+    hosted_requests: tuple[ToolRequest, ...] = ()  # calls that the provider runs
+    hosted_results: tuple[ToolResult, ...] = ()
     item: str | None = None  # the type of a Responses item: several of them make one reply
+    opaque: tuple[str, ...] = ()  # the types of the parts that the guard cannot read
+    attached: int = 0  # the size of images, files and opaque parts, in characters that would cost as much
     signed: bool = False  # holds an Anthropic thinking block
-    cut_off: bool = False
+    in_program: bool = False  # a program that the provider runs made one of `requests`, and waits for it
+    ending: ReplyEnding = "complete"
     usage: Usage | None = None
+
+    @property
+    def cut_off(self) -> bool:
+        return self.ending == "cut_off"
 
     @property
     def size(self) -> int:
         """Characters that the model reads."""
-        sent = sum(len(r.name) + _length(r.arguments) for r in self.requests)
-        return len(self.text) + len(self.reasoning) + sent + sum(len(r.text) for r in self.results)
-
-
-def get(holder: Any, name: str) -> Any:
-    """A field of a dict or of an SDK object; None where it has none."""
-    if isinstance(holder, dict | Mapping):
-        return holder.get(name)
-    return getattr(holder, name, None)
-
-
-def plain(value: Any) -> Any:
-    """The JSON form of a message, or of any part of one."""
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, Mapping):
-        return {str(key): plain(part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(part) for part in value]
-    if hasattr(value, "model_dump"):
-        return value.model_dump(mode="json", exclude_unset=True, by_alias=True, warnings=False)
-    return plain(vars(value)) if hasattr(value, "__dict__") else str(value)
+        size = len(self.text) + len(self.reasoning) + self.attached
+        for request in (*self.requests, *self.hosted_requests):
+            size += len(request.name) + _length(request.arguments)
+        for result in (*self.results, *self.hosted_results):
+            size += len(result.text)
+        return size
 
 
 def view(message: Message) -> ParsedMessage:
+    """Read `message`, which is a message or a Responses item in any of the three dialects."""
     role, kind = get(message, "role"), get(message, "type")
-    if role is None:
-        if not isinstance(kind, str):
-            raise TypeError(f"not a message: a {type(message).__name__} with neither a role nor a type")
-        return _responses_item(message, kind)
+    if role is None and not isinstance(kind, str):
+        raise TypeError(f"not a message: a {type(message).__name__} with neither a role nor a type")
+    if role is None or kind in _SETTINGS:
+        return _read_item(message, kind)
     if role == "assistant":
-        return _reply(message, kind)
+        reply = _read_reply(message, kind)
+        return ParsedMessage("system", FILLER) if reply.text == FILLER and not reply.requests else reply
     content = get(message, "content")
     if role in ("tool", "function"):
+        parsed = ParsedMessage("tool")
         failed = get(message, "status") == "error" or get(message, "is_error") is True
-        return ParsedMessage(
-            "tool", results=[ToolResult(get(message, "tool_call_id") or "", text_of(content), failed)]
-        )
-    if role != "user":
-        return ParsedMessage("system", text_of(content))
-    results = [
-        ToolResult(get(block, "tool_use_id"), text_of(get(block, "content")), bool(get(block, "is_error")))
-        for block in _blocks(content)
-        if get(block, "type") == "tool_result"
-    ]
-    return ParsedMessage("tool" if results else "user", text_of(content), results=results)
+        parsed.results.append(_read_result(parsed, get(message, "tool_call_id"), content, failed))
+        return parsed
+    parsed = ParsedMessage("user" if role == "user" else "system")
+    others = []
+    for block in blocks_of(content):
+        if role == "user" and get(block, "type") == "tool_result":
+            call_id, failed = get(block, "tool_use_id"), bool(get(block, "is_error"))
+            parsed.results.append(_read_result(parsed, call_id, get(block, "content"), failed))
+            parsed.role = "tool"
+        else:
+            others.append(block)
+    parsed.text = _read_result(parsed, None, others if parsed.results else content).text
+    if kind not in (None, "message") and content is None:
+        _keep_opaque(parsed, message)
+    return parsed
 
 
-def text_of(content: Any) -> str:
-    """The words in a message's content, which is a string or a list of blocks."""
-    if content is None or isinstance(content, str):
-        return content or ""
-    if not isinstance(content, list | tuple):
-        return json.dumps(plain(content))
-    return "\n".join(text for block in content if (text := _block_text(block)))
+def ending_of(reason: Any) -> ReplyEnding:
+    """How a reply ended, from `reason`: a provider's stop reason, or None if it gave none."""
+    return _ENDINGS.get(str(reason).lower(), "unknown") if reason else "complete"
+
+
+def stop_reason_of(response: Any) -> str | None:
+    """The stop reason in `response`, a whole response of any of the three APIs, as an object or as JSON."""
+    if choices := get(response, "choices"):
+        reason = get(choices[0], "finish_reason")
+    else:
+        reason = get(response, "stop_reason") or get(get(response, "incomplete_details"), "reason")
+    return reason or get(response, "status") or None
 
 
 def usage_of(usage: Any) -> Usage | None:
@@ -140,7 +182,7 @@ def _count(records: Sequence[Any], keys: Sequence[str]) -> int:
 
 
 def arguments_of(request: ToolRequest) -> Mapping[str, Any]:
-    """A call's arguments as a mapping. Free text, and JSON that does not parse, go under `input`."""
+    """The arguments of `request` as a mapping. Free text, and JSON that does not parse, go under `input`."""
     arguments = request.arguments
     if isinstance(arguments, str):
         try:
@@ -152,58 +194,156 @@ def arguments_of(request: ToolRequest) -> Mapping[str, Any]:
     return {"input": request.arguments}
 
 
-def _reply(message: Message, kind: Any) -> ParsedMessage:
-    content = get(message, "content")
+def _read_reply(message: Message, kind: Any) -> ParsedMessage:
+    content, refusal = get(message, "content"), get(message, "refusal")
     reasoning = get(message, "reasoning_content") or get(message, "reasoning")
-    seen = ParsedMessage("assistant", text_of(content) or get(message, "refusal") or "")
-    seen.reasoning = reasoning if isinstance(reasoning, str) else ""
-    seen.signed = bool(get(message, "thinking_blocks"))  # where LiteLLM keeps Anthropic's
-    seen.usage = usage_of(get(message, "usage"))
-    seen.cut_off = any(get(message, key) in _CUT_OFF for key in ("finish_reason", "stop_reason", "status"))
+    parsed = ParsedMessage("assistant", text_of(content) or refusal or "")
+    parsed.reasoning = reasoning if isinstance(reasoning, str) else ""
+    parsed.signed = bool(get(message, "thinking_blocks"))  # where LiteLLM keeps Anthropic's
+    parsed.usage = usage_of(get(message, "usage"))
+    parsed.ending = "stopped" if refusal else _read_ending(message)
     if kind == "message" and get(message, "model") is None:  # Anthropic's Message has this type too
-        seen.item = kind
+        parsed.item = kind
     for call in get(message, "tool_calls") or ():
         tool = get(call, "function") or get(call, "custom")
         arguments = get(tool, "arguments") or get(tool, "input")
-        seen.requests.append(ToolRequest(get(call, "id") or "", get(tool, "name") or "", arguments))
-    for block in _blocks(content):
-        block_type = get(block, "type")
-        if block_type == "tool_use":
-            seen.requests.append(ToolRequest(get(block, "id"), get(block, "name"), get(block, "input")))
-        elif block_type in THINKING:
-            seen.reasoning += get(block, "thinking") or ""
-            seen.signed = True
-    return seen
+        parsed.requests.append(ToolRequest(get(call, "id") or "", get(tool, "name") or "", arguments))
+    if not parsed.requests and (legacy := get(message, "function_call")):
+        parsed.requests.append(ToolRequest("", get(legacy, "name") or "", get(legacy, "arguments")))
+    for block in blocks_of(content):
+        _read_block(parsed, block)
+    if not (parsed.text or parsed.requests or content):
+        _read_other_fields(parsed, message)
+    return parsed
 
 
-def _responses_item(item: Message, kind: str) -> ParsedMessage:
-    call_id = get(item, "call_id") or get(item, "id") or ""
-    if kind.endswith("_output"):
-        result = ToolResult(call_id, text_of(get(item, "output")), get(item, "status") == "failed")
-        return ParsedMessage("tool", results=[result], item=kind)
-    if kind == "mcp_approval_response":
-        return ParsedMessage("system", item=kind)
-    seen = ParsedMessage("assistant", item=kind, cut_off=get(item, "status") in _CUT_OFF)
+def _read_other_fields(parsed: ParsedMessage, message: Message) -> None:
+    """A reply with no text and no call may hold its answer in another field, such as `audio` or `images`."""
+    for name, value in plain(message).items():
+        if value and isinstance(value, dict | list) and name not in _BOOKKEEPING:
+            parsed.opaque += (name,)
+            parsed.attached += size_of(value)
+    parsed.text = get(get(message, "audio"), "transcript") or ""
+    if get(message, "type") not in (None, "message") and get(message, "content") is None:
+        _keep_opaque(parsed, message)
+    # With `max_tokens=0` a caller asks for no reply, to warm the cache.
+    if "max_tokens" in (get(message, "stop_reason"), get(message, "finish_reason")):
+        parsed.ending = "stopped"
+
+
+def _read_block(parsed: ParsedMessage, block: Any) -> None:
+    """Add one block of a reply, other than its text."""
+    kind = str(get(block, "type") or "text")
+    if kind == "refusal":
+        parsed.ending = "stopped"
+    elif kind in THINKING:
+        thought = get(block, "thinking") or ""
+        parsed.reasoning += text_of(thought) if isinstance(thought, list) else thought  # a list from Mistral
+        parsed.signed = True
+    elif kind in ("tool_use", "server_tool_use", "mcp_tool_use"):
+        request = ToolRequest(get(block, "id"), get(block, "name"), get(block, "input"))
+        if kind == "tool_use":
+            parsed.requests.append(request)
+            parsed.in_program |= _has_program_caller(block)
+        else:
+            parsed.hosted_requests += (request,)
+    elif kind.endswith("_tool_result") and (call_id := get(block, "tool_use_id")):
+        content = get(block, "content")
+        failed = bool(get(block, "is_error")) or str(get(content, "type")).endswith("_error")
+        parsed.hosted_results += (_read_hosted_result(parsed, call_id, content, failed),)
+        if not any(request.id == call_id for request in parsed.hosted_requests):
+            parsed.opaque += (kind,)  # its call is in an earlier reply, or is of an unknown type
+    elif kind not in TEXT_BLOCKS:
+        _keep_opaque(parsed, block)
+
+
+def _read_item(item: Message, kind: str) -> ParsedMessage:
+    parsed = ParsedMessage("assistant", item=kind, ending=_read_ending(item))
+    call_id, failed = get(item, "call_id") or get(item, "id") or "", get(item, "status") == "failed"
+    if kind not in _KNOWN_ITEMS:
+        parsed.opaque = (kind,)
     if kind == "reasoning":
-        seen.reasoning = text_of(get(item, "summary")) or text_of(get(item, "content"))
+        parsed.reasoning = text_of(get(item, "summary")) or text_of(get(item, "content"))
         # Where the Agents SDK keeps Anthropic's, by way of LiteLLM.
-        seen.signed = bool(get(get(item, "provider_data"), "thinking_blocks"))
-    elif kind in _ANSWERED_BY_CALLER:
-        sent = get(item, "arguments") or get(item, "input")
-        arguments = sent or plain(get(item, "action") or get(item, "operation"))
-        seen.requests.append(ToolRequest(call_id, get(item, "name") or kind.removesuffix("_call"), arguments))
-    return seen
+        parsed.signed = bool(get(get(item, "provider_data"), "thinking_blocks"))
+    elif kind == "mcp_approval_request":
+        arguments = {"name": get(item, "name"), "arguments": get(item, "arguments")}
+        parsed.requests.append(ToolRequest(call_id, kind, arguments))
+    elif kind == "mcp_approval_response":
+        parsed.role = "tool"
+        answer = "approved" if get(item, "approve") else "not approved"
+        parsed.results.append(ToolResult(get(item, "approval_request_id"), answer))
+    elif kind.endswith("_output") and _is_hosted(item, kind):
+        parsed.hosted_results = (_read_hosted_result(parsed, call_id, _output_of(item), failed),)
+    elif kind.endswith("_output") and (get(item, "call_id") or kind in _KNOWN_ITEMS):
+        parsed.role = "tool"
+        parsed.results.append(_read_result(parsed, call_id, _output_of(item), failed))
+    elif kind.removesuffix("_call") in _HOSTED_TOOLS:
+        parsed.hosted_requests = (_item_request(item, kind, call_id),)
+        error = get(item, "error")
+        result = _read_hosted_result(parsed, call_id, error or _output_of(item), failed or bool(error))
+        parsed.hosted_results = (result,)
+    elif _is_hosted(item, kind):
+        parsed.hosted_requests = (_item_request(item, kind, call_id),)
+    elif kind in _KNOWN_ITEMS or (kind.endswith("_call") and get(item, "call_id")):
+        parsed.requests.append(_item_request(item, kind, call_id))
+        parsed.in_program = _has_program_caller(item)
+    else:
+        parsed.role = "system" if kind in _SETTINGS else "assistant"
+        parsed.attached = size_of(plain(item))
+    return parsed
 
 
-def _blocks(content: Any) -> list[Any] | tuple[Any, ...]:
-    return content if isinstance(content, list | tuple) else ()
+def _read_ending(message: Message) -> ReplyEnding:
+    if reason := get(message, "finish_reason") or get(message, "stop_reason"):
+        return ending_of(reason)
+    return "cut_off" if get(message, "status") == "incomplete" else "complete"
 
 
-def _block_text(block: Any) -> str:
-    if isinstance(block, str):
-        return block
-    text = get(block, "text") or get(block, "refusal") or get(block, "stdout") or get(block, "stderr")
-    return text if isinstance(text, str) else ""
+def _read_result(parsed: ParsedMessage, call_id: Any, content: Any, failed: bool = False) -> ToolResult:
+    """Read a result, and count its attachments and opaque blocks as those of `parsed`."""
+    if isinstance(content, str):
+        return ToolResult(call_id or "", content, failed)
+    read = read_content(content)
+    parsed.attached += read.attached
+    parsed.opaque += read.opaque
+    return ToolResult(call_id or "", read.text, failed or read.failed)
+
+
+def _read_hosted_result(parsed: ParsedMessage, call_id: str, content: Any, failed: bool) -> ToolResult:
+    """Each hosted tool has blocks of its own. The tool's name, not they, says whether it can be undone."""
+    read = read_content(content)
+    parsed.attached += read.attached
+    return ToolResult(call_id, read.text, failed or read.failed)
+
+
+def _keep_opaque(parsed: ParsedMessage, part: Any) -> None:
+    parsed.opaque += (str(get(part, "type")),)
+    parsed.attached += size_of(plain(part))
+
+
+def _item_request(item: Message, kind: str, call_id: str) -> ToolRequest:
+    fields = ("arguments", "input", "action", "operation", "actions", "queries", "code")
+    arguments = next((value for name in fields if (value := get(item, name))), None)
+    return ToolRequest(call_id, get(item, "name") or kind.removesuffix("_call"), plain(arguments))
+
+
+def _output_of(item: Message) -> Any:
+    if get(item, "type") == "image_generation_call":
+        return {"type": "input_image", "data": get(item, "result")}
+    fields = ("output", "outputs", "result", "results", "tools")
+    return next((value for name in fields if (value := get(item, name))), None)
+
+
+def _is_hosted(item: Message, kind: str) -> bool:
+    if kind == "shell_call":
+        return get(get(item, "environment"), "type") not in (None, "local")
+    return kind in _HOSTED_PAIRS or get(item, "execution") == "server"
+
+
+def _has_program_caller(call: Any) -> bool:
+    caller = get(call, "caller")
+    return caller is not None and get(caller, "type") != "direct"
 
 
 def _length(value: Any) -> int:

@@ -1,12 +1,23 @@
 """Cut a list of messages into steps."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from guardrail.trajectory.acts import describe
-from guardrail.trajectory.dialects import Message, ParsedMessage, arguments_of, get, view
-from guardrail.trajectory.step import TASK_LIMIT, Call, Kind, Step, clip
+from guardrail.trajectory.acts import asks_person, describe
+from guardrail.trajectory.dialects import (
+    Message,
+    ParsedMessage,
+    ToolRequest,
+    ToolResult,
+    arguments_of,
+    ending_of,
+    get,
+    view,
+)
+from guardrail.trajectory.step import TASK_LIMIT, Call, Kind, ReplyEnding, Step, clip
 from guardrail.trajectory.voices import fenced_call, is_person
+
+RUN_BY_PROVIDER = "run by the provider"
 
 
 @dataclass(slots=True)
@@ -26,25 +37,32 @@ class ParsedStep:
     length: int  # messages in the reply and its results; the rest of the span merely follows
     said: tuple[str, ...]  # a person's messages after the reply
     style: str  # how the run has called tools so far: "", "fenced" or "native"
-    open: bool  # a call still lacks its result
+    open: bool  # a call still lacks its result, or the provider has paused the turn
 
 
 def spans(messages: Sequence[Message]) -> list[Span]:
-    """The opening, possibly empty, and then one span for each reply."""
+    """Cut `messages` into the opening, which may be empty, and then one span for each reply."""
     found = [Span()]
     for message in messages:
-        seen, span = view(message), found[-1]
-        if seen.role == "assistant":
-            if not _continues(span, seen):
-                found.append(span := Span())
+        parsed, span = view(message), found[-1]
+        if _continues(span, parsed):
             span.replies += 1
+        elif parsed.role == "assistant":
+            found.append(span := Span(replies=1))
         span.messages.append(message)
-        span.views.append(seen)
+        span.views.append(parsed)
     return found
 
 
 def parse(span: Span, prompt: str, style: str, tools: Mapping[str, Kind]) -> ParsedStep:
-    """Read one span. It needs nothing from later ones, so a live run and its replay agree."""
+    """Read one span. It needs nothing from later ones, so a live run and its replay agree.
+
+    Args:
+        span: A reply and what follows it.
+        prompt: What a person said before the reply.
+        style: How the run has called tools so far: "", "fenced" or "native".
+        tools: The kinds of the user's own tools.
+    """
     reply, after = span.views[: span.replies], span.views[span.replies :]
     text = "\n".join(part.text for part in reply if part.text)
     calls, answers = _native_calls(reply, after, tools)
@@ -56,20 +74,36 @@ def parse(span: Span, prompt: str, style: str, tools: Mapping[str, Kind]) -> Par
         arguments = {"command" if tool == "bash" else "code": command}
         calls = (describe(tool, arguments, clip(after[0].text), False, tools),)
         style, answers, spoken = "fenced", 1, after[1:]
+    ending = _ending(reply, calls)
     step = Step(
         text=text,
         reasoning="\n".join(part.reasoning for part in reply if part.reasoning),
         calls=calls,
         prompt=prompt[:TASK_LIMIT],
-        cut_off=any(part.cut_off for part in reply),
+        cut_off=ending == "cut_off",
         usage=next((part.usage for part in reply if part.usage), None),
+        ending=ending,
+        opaque=tuple(kind for part in reply for kind in part.opaque),
     )
-    unanswered = any(call.result is None for call in calls)
-    return ParsedStep(step, span.replies + answers, said_in(spoken), style, unanswered)
+    said = said_in(spoken)
+    waiting = any(call.result is None and not call.hosted for call in calls)
+    is_open = waiting or (ending == "paused" and not said)
+    replied = tuple(c.result for c in calls if c.result is not None and asks_person(c.name, tools))
+    return ParsedStep(step, span.replies + answers, replied + said, style, is_open)
+
+
+def ends_turn(response: Sequence[Message]) -> bool:
+    """Whether `response`, the messages of one response, leaves nothing to answer and nothing to resume."""
+    found = spans(response)[1:]
+    steps = [parse(span, "", "", {}) for span in found]
+    if not steps or any(call.result is None and not call.hosted for one in steps for call in one.step.calls):
+        return False
+    # Any result in a response is the provider's own.
+    return steps[-1].step.ending != "paused" and ending_of(get(response[-1], "finish_reason")) != "paused"
 
 
 def ends_in_answer(messages: Sequence[Message]) -> bool:
-    """A guess from the last message alone, for a transcript that could not be read."""
+    """A guess from the last of `messages` alone, for a transcript that could not be read."""
     return any(get(last, "role") == "assistant" and not _may_call(last) for last in messages[-1:])
 
 
@@ -99,31 +133,66 @@ def prompt_from(said: Sequence[str]) -> str:
     return joined if len(joined) <= TASK_LIMIT else "\n".join(reversed(said))
 
 
-def _continues(span: Span, seen: ParsedMessage) -> bool:
-    """Whether an assistant's message is part of the reply before it, as Responses items are."""
+def _continues(span: Span, parsed: ParsedMessage) -> bool:
+    """Whether a message is part of the reply before it, as Responses items are."""
     if not span.replies or span.replies != len(span.views):
+        return False
+    if parsed.role == "tool":  # the output of a hosted call may not say that it is one
+        hosted = {request.id for part in span.views for request in part.hosted_requests}
+        return bool(parsed.item) and parsed.results[0].id in hosted
+    if parsed.role != "assistant" and not parsed.item:
         return False
     last = span.views[-1]
     if last.item and last.item != "message":
-        return bool(seen.item) or last.item == "reasoning"
-    if seen.item == "message":
+        return bool(parsed.item) or last.item == "reasoning"
+    if parsed.item == "message":
         return last.item == "message"
-    return bool(seen.item) and not last.requests
+    return bool(parsed.item) and not last.requests
+
+
+def _ending(reply: Sequence[ParsedMessage], calls: Sequence[Call]) -> ReplyEnding:
+    """How the reply ended. A caller seldom keeps the stop reason, so a pause is also told by the content."""
+    stated = [part.ending for part in reply if part.ending != "complete"]
+    if stated:
+        return "stopped" if "stopped" in stated else stated[-1]
+    if any(part.in_program for part in reply):
+        return "paused"
+    if any(call.hosted and call.result is None for call in calls):
+        return "complete" if reply[-1].item == "message" and all(c.hosted for c in calls) else "paused"
+    if not calls and any("compaction" in part.opaque for part in reply):
+        return "complete" if any(part.text for part in reply) else "paused"
+    return "complete"
 
 
 def _native_calls(
     reply: Sequence[ParsedMessage], after: Sequence[ParsedMessage], tools: Mapping[str, Kind]
 ) -> tuple[tuple[Call, ...], int]:
     """The reply's calls, and how many of the messages after it answer them."""
-    results = [result for seen in after for result in seen.results]
+    results = [result for part in after for result in part.results]
+    hosted_results = [result for part in reply for result in (*part.hosted_results, *part.results)]
     calls = []
-    for request in (request for part in reply for request in part.requests):
-        result = next((r for r in results if r.id == request.id or not r.id), None)
-        if result:
-            results.remove(result)  # some servers give every call the same id, or none
-        text, is_error = (clip(result.text), result.is_error) if result else (None, False)
-        calls.append(describe(request.name, arguments_of(request), text, is_error, tools))
-    return tuple(calls), max((i + 1 for i, seen in enumerate(after) if seen.results), default=0)
+    for part in reply:
+        for request in part.hosted_requests:
+            calls.append(_as_hosted(_call(request, hosted_results, tools), tools))
+        for request in part.requests:
+            calls.append(_call(request, results, tools))
+    return tuple(calls), max((i + 1 for i, part in enumerate(after) if part.results), default=0)
+
+
+def _call(request: ToolRequest, results: list[ToolResult], tools: Mapping[str, Kind]) -> Call:
+    """Takes the request's result out of `results`: some servers give every call the same id, or none."""
+    result = next((r for r in results if r.id == request.id or not r.id or not request.id), None)
+    if result:
+        results.remove(result)
+    text, is_error = (clip(result.text), result.is_error) if result else (None, False)
+    return describe(request.name, arguments_of(request), text, is_error, tools)
+
+
+def _as_hosted(call: Call, tools: Mapping[str, Kind]) -> Call:
+    """A call that the provider ran touched none of our files, so restoring them does not undo it."""
+    harmless = call.name in tools or call.kind in ("read", "search")
+    side_effect = call.side_effect or (None if harmless else RUN_BY_PROVIDER)
+    return replace(call, hosted=True, files=(), edited=(), submits=False, side_effect=side_effect)
 
 
 def _may_call(reply: Message) -> bool:

@@ -4,7 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Kind = Literal["read", "search", "edit", "test", "run", "setup", "other"]
+Kind = Literal["read", "search", "edit", "test", "run", "setup", "question", "other"]
+ReplyEnding = Literal[
+    "complete",  # the model finished its reply: an answer, or calls
+    "paused",  # the provider goes on with this turn at the next request
+    "stopped",  # on purpose: a refusal, a content filter, or a limit that the caller set
+    "cut_off",  # at a limit on tokens
+    "failed",  # the provider could not finish: a time-out, or a full context window
+    "unknown",  # for a reason that the guard does not know
+]
 
 RESULT_HEAD, RESULT_TAIL, TASK_LIMIT = 1500, 1000, 4000
 GAP = "\n[...]\n"
@@ -26,6 +34,7 @@ class Call:
     waits: bool = False  # sleeps or polls a job
     submits: bool = False  # hands in the work: `finish`, `submit` and their like
     side_effect: str | None = None  # why restoring files may not undo it: "git push", "unknown tool"
+    hosted: bool = False  # the provider ran it, within the reply
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +57,8 @@ class Step:
     prompt: str = ""  # what a person said since the previous reply: for a first step, the task
     cut_off: bool = False  # the provider said that the reply hit its token limit
     usage: Usage | None = None
+    ending: ReplyEnding = "complete"
+    opaque: tuple[str, ...] = ()  # the types of the reply's parts that the guard cannot read
 
     @property
     def thought(self) -> str:
@@ -56,11 +67,21 @@ class Step:
     @property
     def final(self) -> bool:
         """Whether the reply, by its own content, hands in the work."""
-        return not self.calls or any(call.submits for call in self.calls)
+        return self.ends_turn or any(call.submits for call in self.calls)
+
+    @property
+    def ends_turn(self) -> bool:
+        """Whether the reply leaves nothing for the caller to run, and nothing for the provider to resume."""
+        return self.ending != "paused" and all(call.hosted for call in self.calls)
+
+    @property
+    def empty(self) -> bool:
+        """Whether the reply holds nothing but, perhaps, reasoning."""
+        return not (self.calls or self.opaque or self.text.strip())
 
 
 def clip(result: str) -> str:
-    """Keep a result's two ends: all that the shipped classifiers learned from, and a bound on cost."""
+    """The two ends of `result`. The shipped classifiers were trained on no more, and it bounds the cost."""
     if len(result) <= RESULT_HEAD + len(GAP) + RESULT_TAIL:
         return result
     return result[:RESULT_HEAD] + GAP + result[-RESULT_TAIL:]

@@ -7,8 +7,9 @@ ADVICE = "send client.messages.create(**run.request(...)), or set `bound_thinkin
 
 
 def with_drop_block(arguments: dict[str, Any]) -> dict[str, Any]:
+    """`arguments`, those of a Messages request, with leave to drop thinking blocks that no longer fit."""
     thinking = arguments.get("thinking") or {"type": "adaptive"}  # such models think unless told not to
-    if thinking.get("type") == "disabled":
+    if thinking.get("type") not in ("enabled", "adaptive"):  # no other type takes `block_binding`
         return arguments
     binding = {**(thinking.get("block_binding") or {}), "prefix_mismatch_behavior": "drop_block"}
     merged = {**arguments, "thinking": {**thinking, "block_binding": binding}}

@@ -22,7 +22,7 @@ class Checkpoint:
     size: int = 0  # their characters
     said: tuple[str, ...] = ()  # a person's words among them
     style: str = ""
-    open: bool = False
+    open: bool = False  # a call still lacks its result, or the provider has paused the turn
     final: bool = False  # what rules were told
     handed_in: bool = False  # the host said so, with `final=True`
     risk: float = 0.0
@@ -35,8 +35,16 @@ class Checkpoint:
 
     @property
     def unanswered(self) -> bool:
-        """A reply that calls no tool and has nothing after it."""
-        return bool(self.length) and not self.step.calls and self.length == len(self.messages)
+        """A reply that ends the turn and has nothing after it."""
+        return bool(self.length) and self.step.ends_turn and self.length == len(self.messages)
+
+    @property
+    def opaque(self) -> str | None:
+        """What the guard does not understand in this step or after it, in words. It is a barrier."""
+        if self.step.ending == "unknown":
+            return "a stop reason that the guard does not know"
+        kinds = self.step.opaque or [kind for message in self.messages for kind in view(message).opaque]
+        return f"a part that the guard cannot read ({kinds[0]})" if kinds else None
 
     def holding(self, messages: Sequence[Message], length: int | None = None) -> "Checkpoint":
         size = sum(view(message).size for message in messages)
@@ -133,7 +141,8 @@ class Transcript:
         """New messages for a known step. The step itself changes only when its results arrive."""
         old = self.path[depth]
         new = self._read(span, self.path[depth - 1], old)
-        answered = (old.open or not old.step.calls) and new.step.calls != old.step.calls
+        awaited = not old.step.calls or any(call.result is None for call in old.step.calls)
+        answered = awaited and new.step.calls != old.step.calls
         return replace(new, step=replace(new.step, usage=old.step.usage) if answered else old.step)
 
     def _rebase(self, found: list[Span]) -> list[Span]:

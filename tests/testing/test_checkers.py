@@ -43,7 +43,7 @@ def test_a_user_message_cannot_come_inside_a_step(dialect):
 @pytest.mark.parametrize(
     ("dialect", "spoil", "cause"),
     [
-        ("chat", lambda m: m[2].update(content=""), "tool message is empty"),
+        ("chat", lambda m: m[2].update(content=None), "tool message has no content"),
         ("chat", lambda m: m[0].update(role="human"), "unknown role"),
         ("chat", lambda m: m.clear(), "no messages"),
         ("responses", lambda m: m.extend(m[1:6]), "used twice"),

@@ -5,7 +5,7 @@ import re
 from guardrail.monitor.reading import Symptom
 from guardrail.trajectory.step import Step
 
-_ENDS = 2000  # a stranded call opens near the start of the text, or closes near its end
+_ENDS = 2000  # a call written as text opens near the start of the text, or closes near its end
 
 # The call syntaxes of common chat templates. After a backtick, one is only being talked about.
 _MARKUP = re.compile(
@@ -21,7 +21,17 @@ _JSON_CALL = re.compile(
 
 
 def broken_reply(step: Step, number: int) -> Symptom | None:
-    fault = "it was cut off" if step.cut_off else None if step.calls else _fault(step.text)
+    """The symptom, if the reply in `step` cannot be used. `number` is the step's number in the run."""
+    if step.ending in ("paused", "stopped", "unknown"):
+        return None
+    if step.cut_off:
+        fault: str | None = "it was cut off"
+    elif step.ending == "failed":
+        fault = "the provider could not finish it"
+    elif not step.ends_turn or step.opaque or (step.calls and not step.text.strip()):
+        fault = None
+    else:
+        fault = _fault(step.text)
     return Symptom(number, {"seen": fault}) if fault else None
 
 

@@ -7,11 +7,11 @@ from guardrail.trajectory.acts.act import Change
 from guardrail.trajectory.acts.calls import read_call
 from guardrail.trajectory.acts.paths import is_test_path
 from guardrail.trajectory.acts.results import failed, output_of, still_running, sums_up_tests
-from guardrail.trajectory.acts.tools import bare
+from guardrail.trajectory.acts.tools import QUESTIONS, bare, key
 from guardrail.trajectory.acts.wording import gist, show
 from guardrail.trajectory.step import Call, Kind, clip
 
-__all__ = ["Change", "changes_of", "describe", "gist", "is_test_path", "output_of", "show"]
+__all__ = ["Change", "asks_person", "changes_of", "describe", "gist", "is_test_path", "output_of", "show"]
 
 
 def describe(
@@ -28,6 +28,8 @@ def describe(
     """
     name, result = name or "", result and clip(result)
     declared = tools.get(name) or tools.get(bare(name))
+    if declared == "question":
+        declared = "other"
     act = read_call(name, arguments, result, declared)
     running = still_running(result or "")
     if result and (act.waits or "run" in act.kinds) and "test" not in act.kinds and sums_up_tests(result):
@@ -52,6 +54,12 @@ def describe(
         submits=act.submits and not (fails and act.command is not None),
         side_effect=act.side_effect,
     )
+
+
+def asks_person(name: str, tools: Mapping[str, Kind]) -> bool:
+    """Whether the tool `name` returns a person's answer. `tools` gives the kinds of a user's own tools."""
+    declared = tools.get(name) or tools.get(bare(name))
+    return declared == "question" or key(name).replace("-", "") in QUESTIONS
 
 
 def changes_of(call: Call) -> list[Change]:

@@ -22,6 +22,12 @@ SUBMITS = _names(
     " exit_context exit_error exit_format"
 )
 WAITS = _names("sleep wait bash_output task_output")
+# What they return is a person's answer.
+QUESTIONS = _names(
+    "ask_user_question request_user_input ask_user ask_human ask_question ask_questions ask_followup_question"
+    " ask_clarification ask_for_clarification request_clarification clarify question human human_input"
+    " human_assistance user_input get_user_input request_human_input message_ask_user"
+)
 
 _KINDS: dict[Kind, str] = {
     "read": "read read_file read_text_file read_many_files view view_file view_image open open_file cat goto"
