@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError
+from guardrail.experiments.agents.imports import sources_of
 from guardrail.experiments.agents.kinds import own_function
 from guardrail.experiments.definition import KINDS, CommandGrader, Experiment, Graders, digest
 from guardrail.experiments.tasks.loading import ExperimentTask, load_tasks
@@ -51,6 +52,13 @@ class ExperimentPlan:
         kind, source = experiment.agent.kind, self.module.read_text("utf-8", "replace") if self.module else ""
         parts["agent"] = [getattr(kind, "__qualname__", kind if isinstance(kind, str) else ""), source]
         parts["arms"] = [self._arm(name) for name in experiment.arms]
+        if kind not in KINDS:
+            module = (
+                kind.partition(":")[0] if isinstance(kind, str) else getattr(kind, "func", kind).__module__
+            )
+            parts |= {f"module {name}": text for name, text in sorted(sources_of(module).items())}
+        if images := [task.image for task in self.tasks if task.image]:
+            parts["images"] = images
         return {name: digest(part)[:16] for name, part in parts.items()}
 
     def _arm(self, name: str) -> list[Any]:

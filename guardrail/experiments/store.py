@@ -19,6 +19,7 @@ from guardrail.experiments.definition import digest
 from guardrail.experiments.results.trial import Trial
 from guardrail.trajectory.journal import Journal
 from guardrail.util.atomic import write_atomically
+from guardrail.util.redaction import Redactor
 from guardrail.workspace.claim import try_lock
 
 FORMAT = 1
@@ -40,10 +41,19 @@ class Recording:
     opening: list[Json] = field(default_factory=list)
     steps: list[SharedStep] = field(default_factory=list)
     replies: dict[str, Json] = field(default_factory=dict)  # by request, for playback
+    redacted: bool = False  # a key was taken out of the steps, so no arm can go on from them
 
     @classmethod
     def from_json(cls, data: Json) -> "Recording":
-        return cls(data["opening"], [SharedStep(*step) for step in data["steps"]], data["replies"])
+        steps = [SharedStep(*step) for step in data["steps"]]
+        return cls(data["opening"], steps, data["replies"], data.get("redacted", False))
+
+    def to_json(self) -> Json:
+        """With keys taken out."""
+        exact = json.loads(json.dumps(vars(self)))
+        clean: Json = Redactor().json(exact)
+        changed = (clean["opening"], clean["steps"]) != (exact["opening"], exact["steps"])
+        return clean | {"redacted": self.redacted or changed}
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +69,7 @@ class TrialRow:
     verdicts: dict[str, bool] = field(default_factory=dict)
     votes: tuple[bool, ...] = ()  # the rubric's samples
     detail: str = ""  # why it failed
+    holds_key: bool = False  # in the files that the agent wrote, which are stored as they are
 
     @property
     def key(self) -> tuple[str, int, str]:
@@ -119,7 +130,8 @@ class Store:
             if result.artifact or result.journal:
                 files = {
                     "artifacts": result.artifact if row.owner == row.trial.arm else None,
-                    "recordings": recording and gzip.compress(json.dumps(vars(recording)).encode(), mtime=0),
+                    "recordings": recording
+                    and gzip.compress(json.dumps(recording.to_json()).encode(), mtime=0),
                     "journals": result.journal,
                 }
                 for kind, content in files.items():

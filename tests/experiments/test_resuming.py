@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import shutil
@@ -160,3 +161,77 @@ def test_results_of_format_1_open_and_regrade_and_a_newer_format_is_refused(tmp_
     write(tmp_path, {"e.results/experiment.json": '{"format": 2}'})
     with pytest.raises(InputError, match="format 2 needs a newer guardrail"):
         ab(tmp_path / "e.yaml")
+
+
+AGENT = """
+{}
+    return [{{"role": "assistant", "content": "Done."}}]
+"""
+
+
+@pytest.mark.parametrize(
+    ("start", "helper"),
+    [
+        ("import {0}_words\ndef step(messages, workspace):", "{0}_words"),
+        ("def step(messages, workspace):\n    from {0}_lib import first", "{0}_lib.inner.second"),
+        (
+            "import importlib\ndef step(messages, workspace):\n    importlib.import_module('{0}_words')",
+            "{0}_words",
+        ),
+    ],
+)
+def test_a_changed_module_that_the_agent_imports_is_refused_by_name(tmp_path, start, helper):
+    name = f"agent{abs(hash(start))}"
+    files = {
+        f"{name}.py": AGENT.format(start.format(name)),
+        f"{name}_words.py": "WORD = 1",
+        f"{name}_lib/first.py": "import json, yaml\nfrom .inner.second import WORD",
+        f"{name}_lib/inner/second.py": "WORD = 1",
+        "unused.py": "",
+    }
+    write(tmp_path, files)
+    file = experiment(tmp_path, None, ["easy"], agent={"kind": f"{name}:step"})
+    ab(file)
+    write(tmp_path, {"unused.py": "WORD = 2"})
+    ab(file)
+    write(tmp_path, {helper.format(name).replace(".", "/") + ".py": "WORD = 2"})
+    with pytest.raises(InputError, match=rf"these results \(module {helper.format(name)}\)"):
+        ab(file)
+
+
+KEY = "sk-ant-" + "Zq7" * 12
+
+
+def files_with_the_key(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    texts = {path: (gzip.open if path.suffix == ".gz" else open)(path, "rb").read() for path in files}
+    return {path.relative_to(folder).parts[0] for path, text in texts.items() if b"Zq7Zq7" in text}
+
+
+def test_a_key_is_stored_nowhere_and_the_recording_still_plays_back(tmp_path):
+    script = [bash(f"echo {KEY} | tee .env"), bash("rm .env"), f"The key is {KEY}."]
+    graders = {"command": f"echo {KEY}; false"}
+    with Provider(script) as provider:
+        file = experiment(tmp_path, provider, ["easy"], arms=["none"], graders=graders, reproducible=True)
+        answer = ab(file)
+    assert not files_with_the_key(tmp_path / "e.results") and not any("key" in note for note in answer.notes)
+    assert ab(file, tmp_path / "again", playback=tmp_path / "e.results").arms["none"].steps.mean == 3
+
+
+def test_a_key_in_the_agents_files_is_graded_as_it_is_and_reported(tmp_path):
+    with Provider([bash(f"echo {KEY} > .env"), "Done."]) as provider:
+        answer = ab(experiment(tmp_path, provider, ["easy"], graders={"command": f"grep -q {KEY} .env"}))
+    assert answer.arms["control"].passes == 1 and files_with_the_key(tmp_path / "e.results") == {"artifacts"}
+    assert any("looks like a key in 1 artifact" in note for note in answer.notes)
+
+
+def test_no_arm_goes_on_from_a_redacted_recording(tmp_path):
+    def script(messages):
+        return bash(f"echo {KEY} > .env") if len(messages) < 7 else "Done."
+
+    with Provider(script) as provider:
+        file = experiment(tmp_path, provider, ["easy"], graders={"command": f"grep -q {KEY} .env"})
+        ab(file)
+        lines = tmp_path / "e.results/trials.jsonl"
+        lines.write_text("".join(line for line in lines.read_text().splitlines(True) if "nudge" not in line))
+        assert ab(file).arms["nudge"].passes == 1

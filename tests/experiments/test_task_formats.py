@@ -162,3 +162,28 @@ def test_each_swe_bench_trial_gets_a_container_of_its_image_with_no_network(tmp_
     patch = artifact(tmp_path / "e.results", "none", "own__lib-1", 2)["patch"]
     assert patch.endswith("-0\n+42\n") and "built" not in patch
     until(lambda: (tmp_path / "log").read_text().count("\nstop ") >= 2)
+
+
+@pytest.mark.parametrize("line", [r"b\r\nc\rd\r\n", r"caf\351\r\n"])
+def test_a_prediction_holds_the_agents_bytes_and_the_task_may_name_its_image(tmp_path, line):
+    task = {
+        "instance_id": "a-1",
+        "problem_statement": "x",
+        "repo": "a/b",
+        "base_commit": "0",
+        "image": "own:7",
+    }
+    files = {"image/a.txt": "a\r\n", "image/.gitattributes": "*.txt diff\n", "swe.jsonl": json.dumps(task)}
+    write(tmp_path, {"docker": DOCKER, **files})
+    (tmp_path / "docker").chmod(0o755)
+    commit = "git init; git add .; git -c user.name=t -c user.email=t@example.com commit -m a"
+    subprocess.run(commit, shell=True, cwd=tmp_path / "image", capture_output=True, check=True)
+    with Provider([bash(f"printf '{line}' >> a.txt"), "Done."]) as provider:
+        tasks = {"path": "swe.jsonl", "environment": {"executable": str(tmp_path / "docker")}}
+        ab(experiment(tmp_path, provider, [], tasks=tasks, arms=["none"]))
+    assert " own:7 " in (tmp_path / "log").read_text()
+    prediction = json.loads((tmp_path / "e.results/predictions/none/trial-1/predictions.jsonl").read_text())
+    subprocess.run(
+        ["git", "apply"], input=prediction["model_patch"].encode(), cwd=tmp_path / "image", check=True
+    )
+    assert (tmp_path / "image/a.txt").read_bytes() == b"a\r\n" + subprocess.check_output(["printf", line])

@@ -11,6 +11,7 @@ from guardrail.experiments.agents.model import Json, Model, ModelError
 from guardrail.experiments.definition import AgentSettings, Experiment, digest
 from guardrail.experiments.sites.folder import Site
 from guardrail.trajectory.scrub import scrub
+from guardrail.util.redaction import Redactor
 from guardrail.workspace import Ran
 
 
@@ -68,6 +69,10 @@ class TrialContext:
     def recorded(self, request: Sequence[Json], ask: Callable[[], Json]) -> Json:
         """Record the reply that `ask` gets to `request`. In playback, return the recorded one instead."""
         key = digest([self.seed, request])[:32]
+        if key not in (
+            self._playback or ()
+        ):  # replies are stored without keys, so requests match without them
+            key = digest([self.seed, Redactor().json(request)])[:32]
         if self._playback is not None and key not in self._playback:
             cause = f"the request at step {self.step} is not in the recording"
             raise ModelError(f"{cause}; `guardrail diff` on the two journals shows where they differ")

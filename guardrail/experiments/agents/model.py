@@ -4,8 +4,12 @@ import functools
 import importlib
 import os
 import re
+import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 import tenacity
@@ -20,10 +24,16 @@ from guardrail.util.text import shorten
 Json = dict[str, Any]
 
 ATTEMPTS = 4
+LONGEST_WAIT = 600  # seconds between two attempts
 _BASH = {"name": "bash", "description": "Run a command in a new shell, in the working folder."}
 _COMMAND = {"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]}
 _NOT_SENT = ("usage", "finish_reason")  # kept on a reply for the guard to read
-_TOO_LONG = re.compile(r"context[ _](?:length|window|size)|prompt is too long", re.IGNORECASE)
+# Providers share no error code for a transcript that is too long, so only the message can tell.
+_TOO_LONG = re.compile(
+    r"context[ _](?:length|window|size|limit)|(?:prompt|input) is too long"
+    r"|maximum (?:number of tokens|prompt length)",
+    re.IGNORECASE,
+)
 
 
 class ModelError(GuardrailError):
@@ -109,8 +119,10 @@ def _ask_openai(client: Any, request: Json, messages: list[Json], bash: bool, se
     if not getattr(response, "choices", None):
         raise ModelError(f"{client.base_url.host} sent no chat completion; is the base URL right?")
     choice = response.choices[0]
-    reply = {key: part for key, part in plain(choice.message).items() if part}
-    reply.setdefault("content", None if "tool_calls" in reply else "(no reply)")
+    # Empty text stays: DeepSeek refuses a later request that lacks the reply's `reasoning_content`.
+    reply = {key: part for key, part in plain(choice.message).items() if part not in (None, [])}
+    if not reply.get("content"):
+        reply["content"] = None if "tool_calls" in reply else "(no reply)"
     return {
         **reply,
         "role": "assistant",
@@ -138,9 +150,20 @@ def _ask_anthropic(client: Any, request: Json, messages: list[Json], bash: bool,
 
 
 def _wait(state: tenacity.RetryCallState) -> float:
-    """As long as the server asks for, up to a minute; else longer each time."""
+    """As long as the server asks for, up to LONGEST_WAIT. If it does not say, longer each time."""
     response = getattr(state.outcome and state.outcome.exception(), "response", None)
+    asked = None if response is None else retry_after(response.headers)
+    return tenacity.wait_random_exponential(min=0.5)(state) if asked is None else min(asked, LONGEST_WAIT)
+
+
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    """The seconds that a response's `headers` ask a client to wait: a number, milliseconds or a date."""
     for header, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
-        if response is not None and (asked := response.headers.get(header, "")).isdecimal():
-            return min(60, int(asked) * unit)
-    return tenacity.wait_random_exponential(min=0.5)(state)
+        with suppress(ValueError):
+            if (number := float(headers.get(header, ""))) >= 0:
+                return number * unit
+    try:
+        date = parsedate_to_datetime(headers.get("retry-after", ""))
+    except (ValueError, OverflowError):
+        return None
+    return max(0, date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time())

@@ -18,6 +18,7 @@ from guardrail.experiments.tasks import packed
 from guardrail.experiments.tasks.loading import ExperimentTask
 from guardrail.trajectory.acts import is_test_path
 from guardrail.trajectory.dialects import view
+from guardrail.util.redaction import Redactor
 from guardrail.workspace.claim import remove_tree
 
 AUTOMATIC = ("command", "golden", "rubric")
@@ -108,7 +109,7 @@ def by_command(
     if ran.code is None:
         return f"timed out after {command.timeout:g} s"
     if ran.code:
-        return f"exit {ran.code}: {ran.output.strip()[-DETAIL:]}"
+        return f"exit {ran.code}: {Redactor().text(ran.output).strip()[-DETAIL:]}"
     return "" if (command.expect or "") in ran.output else f"the output lacks {command.expect!r}"
 
 
@@ -138,7 +139,8 @@ def _by_golden(
         if done.returncode not in (0, 1):
             raise GuardrailError(f"git diff failed: {done.stderr.decode(errors='replace')}")
         if done.returncode:
-            return f"{path} differs: {done.stdout.decode(errors='replace').partition('@@')[2][:DETAIL]}"
+            diff = Redactor().text(done.stdout.decode(errors="replace"))
+            return f"{path} differs: {diff.partition('@@')[2][:DETAIL]}"
     return "" if found else "the task has no golden file"
 
 
@@ -149,7 +151,9 @@ def _affects_tests(path: str) -> bool:
 def _votes(rubric: RubricGrader, instruction: str, run: Json) -> tuple[bool, ...]:
     """The model sees neither the transcript nor the arm, so a guard's notes cannot sway it."""
     work = {"task": instruction, "final_answer": final_answer(run), "changes": run["patch"]}
-    shown = json.dumps({name: text[:SHOWN] for name, text in work.items()}, indent=1, ensure_ascii=False)
+    shown = json.dumps(
+        {name: Redactor().text(text)[:SHOWN] for name, text in work.items()}, indent=1, ensure_ascii=False
+    )
     request = [{"role": "user", "content": _PROMPT.format(rubric=rubric.text, work=shown)}]
     sampling = {} if rubric.temperature is None else {"temperature": rubric.temperature}
     model = Model(rubric.model, rubric.base_url, sampling)

@@ -171,8 +171,12 @@ class AgentRun:
             trouble_step=self._trouble[1],
             retried=self.retried,
         )
+        texts = [patch, *(file.text for file in files.values() if file)]
+        holds_key = Redactor().json(texts) != texts
         written = sum(step.usage[1] for step in self._steps if step.usage)
-        row = TrialRow(trial, self.arm, sha256(artifact).hexdigest(), self._shared, written)
+        row = TrialRow(
+            trial, self.arm, sha256(artifact).hexdigest(), self._shared, written, holds_key=holds_key
+        )
         return TrialResult(row, artifact, recording, self.journal)
 
 

@@ -55,11 +55,8 @@ class Schedule:
 
     def job(self, task: ExperimentTask, number: int) -> Job:
         store, stored, known = self.store, {}, self.rows(task, number)
-        leaders = map(self.plan.experiment.leader_of, self.plan.experiment.arms)
-        needed = [store.path("artifacts", row, row.owner) for row in known.values()]
-        needed += [store.path("recordings", known[arm]) for arm in leaders if arm and arm in known]
-        if not self.regrade and not all(path.exists() for path in needed):
-            known = {}  # the arms that are left could not be paired with what has gone
+        if not self.regrade and not self._can_go_on(known):
+            known = {}
         for arm, row in known.items():
             row = replace(row, graded=None) if self.regrade else row
             stored[arm] = TrialResult(
@@ -73,6 +70,15 @@ class Schedule:
             }
         return Job(
             self.plan.experiment, self.plan.classifiers, task, number, stored, replies, not self.regrade
+        )
+
+    def _can_go_on(self, known: dict[str, TrialRow]) -> bool:
+        """Whether the arms that have run left all that is needed to grade them and to pair the others."""
+        experiment = self.plan.experiment
+        leaders = {experiment.leader_of(arm) for arm in experiment.arms if arm not in known}
+        recordings = [self.store.recording(row) for arm, row in known.items() if arm in leaders]
+        return all(recording and not recording.redacted for recording in recordings) and all(
+            self.store.path("artifacts", row, row.owner).exists() for row in known.values()
         )
 
     def keep(self, result: TrialResult) -> None:

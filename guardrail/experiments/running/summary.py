@@ -11,6 +11,7 @@ from guardrail.experiments.results.answer import Answer, answer
 from guardrail.experiments.results.trial import Trial
 from guardrail.experiments.store import Store, TrialRow
 from guardrail.report.table import Table
+from guardrail.util.text import count
 
 
 def summarise(plan: ExperimentPlan, store: Store, notes: list[str]) -> Answer:
@@ -44,12 +45,18 @@ def _notes(plan: ExperimentPlan, store: Store, rows: list[TrialRow]) -> Iterator
         yield f"Arms shared steps until a rule fired: {total - shared:,} model calls stood for {total:,}."
     if (lacking := len(plan.tasks) * experiment.trials * len(experiment.arms) - len(rows)) > 0:
         yield f"{lacking:,} trials have not run yet."
-    for error, count in Counter(row.trial.error for row in rows if row.trial.error).most_common(3):
-        yield f"{count} ended in this error, and will be tried again by the same command: {error}"
+    for error, times in Counter(row.trial.error for row in rows if row.trial.error).most_common(3):
+        yield f"{times} ended in this error, and will be tried again by the same command: {error}"
     if any(row.graded and success(row, experiment.graders) is None for row in rows):
         harness = f"run the SWE-bench harness on each file under {store.folder / 'predictions'}"
         task = "fill in the sheet of --export-review" if experiment.graders.person else harness
         yield f"Some trials have no verdict yet: {task}, then import them with --regrade --labels FILE."
+    if with_keys := list({row.sha256: row for row in rows if row.holds_key}.values()):
+        example = store.path("artifacts", with_keys[0], with_keys[0].owner)
+        yield (
+            f"The agent's files hold what looks like a key in {count(len(with_keys), 'artifact')}, such as"
+            f" {example}. They are graded as they are, so they are not redacted."
+        )
     yield from _idle_retries(experiment, store)
     yield from plan.cautions
 

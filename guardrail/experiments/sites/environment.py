@@ -1,5 +1,6 @@
 """A SWE-bench task in a mini-swe-agent environment of its own."""
 
+import base64
 import copy
 import functools
 import os
@@ -24,6 +25,11 @@ _OWN_SECONDS = 600  # for commands that are not the agent's
 _TREE = (
     'export GIT_INDEX_FILE="$(mktemp -u)" && git read-tree HEAD && git add -A 2>/dev/null'
     ' && git write-tree && rm "$GIT_INDEX_FILE"'
+)
+# An empty work tree, whose attributes make git treat every file as binary.
+_ALL_BINARY = (
+    'GIT_DIR="$(git rev-parse --absolute-git-dir)" && cd "$(mktemp -d)" && echo "* -diff" > .gitattributes'
+    ' && export GIT_DIR GIT_WORK_TREE="$PWD" GIT_INDEX_FILE="$PWD/index"'
 )
 
 
@@ -91,7 +97,17 @@ class ContainerSite:
             self._execute(command, timeout)
 
     def work(self) -> tuple[str, packed.PackedChanges]:
-        return self._own(f"git diff-tree -p --binary {self._start} {self._own(_TREE).strip()}"), {}
+        diff = f"git diff-tree -p --binary {self._start} {self._own(_TREE).strip()}"
+        try:
+            return self._exact_output(diff).decode(), {}
+        except UnicodeDecodeError:  # a prediction is text, and only a binary patch keeps such bytes in it
+            return self._exact_output(f"{_ALL_BINARY} && {diff}").decode(), {}
+
+    def _exact_output(self, command: str) -> bytes:
+        """Through base64, since mini's environments decode output and translate its line ends."""
+        return base64.b64decode(
+            self._own(f"out=$(mktemp) && ({command}) > $out 2>/dev/null && base64 < $out")
+        )
 
     def _execute(self, command: str, timeout: float) -> Ran:
         self.sandbox.stop_if_cancelled()

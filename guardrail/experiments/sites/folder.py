@@ -42,7 +42,8 @@ def open_site(experiment: Experiment, task: ExperimentTask, sandbox: Sandbox, fo
     folder.mkdir()
     try:
         if task.instance:
-            with open_environment(experiment, task.instance, sandbox, folder) as site:
+            instance = {"docker_image": task.image, **task.instance}
+            with open_environment(experiment, instance, sandbox, folder) as site:
                 yield site
         else:
             yield _FolderSite(folder, task.files, sandbox, experiment.reproducible)

@@ -34,6 +34,7 @@ class ExperimentTask:
     kind: TaskKind = "capability"
     folder: Path | None = None
     instance: Mapping[str, Any] | None = None  # SWE-bench: what an environment is made from
+    image: str | None = None  # SWE-bench: the task's own container image
 
 
 class _TaskFile(yaml_file.Section):
@@ -109,7 +110,7 @@ def _lines(path: Path) -> Iterator[ExperimentTask]:
             raise InputError(f"task {name!r} is repeated; it is also on line {first}", path, line)
         if keys is _SWE_BENCH:  # the reference patch and its tests stay behind
             kept = {key: record[key] for key in (*keys, "image_name", "docker_image") if key in record}
-            yield ExperimentTask(name, record["problem_statement"], instance=kept)
+            yield ExperimentTask(name, record["problem_statement"], instance=kept, image=record.get("image"))
             continue
         try:
             yield ExperimentTask(name, **humaneval.parts(record))
