@@ -94,6 +94,7 @@ class Guard(GuardSettings):
         run_id = f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(4)}" if run_id is None else str(run_id)
         state, recorder = self._new_state(run_id, workspace, references, check_runner)
         state.task_id = None if task_id is None else str(task_id)
+        state.model = model
         state.cannot, state.held_out = tuple(cannot), _hash_to_share(run_id) < policy.holdout
         state.history.begin_with(list(history))
         if journal is not None:

@@ -7,6 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 MOVED = {
+    "guardrail.trajectory.voices": "guardrail.trajectory.notes",
     "guardrail.workspace.scanner": "guardrail.workspace.local",
     "guardrail.analysis.columns": "guardrail.analysis.tasks",
     "guardrail.interventions.protected": "guardrail.verdicts.protected",

@@ -14,11 +14,12 @@ from guardrail.analysis.excerpts import action, ends
 from guardrail.analysis.states import convergence
 from guardrail.errors import InputError, unknown
 from guardrail.trajectory.dialects import Message, plain, view
+from guardrail.trajectory.notes import NOTE_MARK
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.scrub import volatile_at
+from guardrail.trajectory.speakers import is_person
 from guardrail.trajectory.split import spans
 from guardrail.trajectory.step import Step
-from guardrail.trajectory.voices import NOTE_MARK, is_person
 from guardrail.util.text import shorten
 
 SOURCES = {

@@ -5,7 +5,7 @@ from typing import Any
 
 from guardrail.demo.repository import MONEY, TAX, TEST
 from guardrail.testing import Reply, call
-from guardrail.trajectory.voices import NOTE_MARK
+from guardrail.trajectory.notes import NOTE_MARK
 
 FORK_HINT = "Attempt:"
 

@@ -8,11 +8,11 @@ from guardrail.interventions.cuts import can_drop, dropped, is_signed, masked
 from guardrail.interventions.models import UNTRUSTED, ModelFailed, ask, digest
 from guardrail.rules.actions import EditContext
 from guardrail.rules.match import Match, show_call
-from guardrail.state.run_state import Details, Plan, RunState, with_note
+from guardrail.state.run_state import Details, Plan, RunState
+from guardrail.trajectory.notes import with_fillers
 from guardrail.trajectory.scrub import scrub
 from guardrail.trajectory.step import TASK_LIMIT, Step
 from guardrail.trajectory.transcript import Checkpoint
-from guardrail.trajectory.voices import note
 from guardrail.util.text import quote
 
 SUMMARY_LIMIT, STEPS_SUMMARISED = 4000, 200
@@ -30,6 +30,7 @@ def plan(state: RunState, match: Match, options: EditContext) -> Plan:
     before = state.history.path
     path, details = _edited(state, options)
     changed = [depth for depth, checkpoint in enumerate(path) if checkpoint is not before[depth]]
+    path = with_fillers(path, [depth for depth in changed if not path[depth].length], state.alternates)
     size = sum(checkpoint.size for checkpoint in path)
     tokens = state.spend.context_tokens
     freed = tokens(state.history.size) - tokens(size)
@@ -44,7 +45,7 @@ def plan(state: RunState, match: Match, options: EditContext) -> Plan:
     # The provider had cached up to the latest reply, and must read again all that follows the first change.
     forfeited = tokens(sum(checkpoint.size for checkpoint in path[changed[0] : -1])) if changed else 0
     if restates:
-        path[-1] = with_note(path[-1], f"A reminder of the task, as it was given:\n{state.task[:TASK_LIMIT]}")
+        path = state.with_note(path, f"A reminder of the task, as it was given:\n{state.task[:TASK_LIMIT]}")
 
     def apply() -> None:
         state.history.rewrite(path)
@@ -110,4 +111,4 @@ def _summarise(
     for depth in depths:
         path[depth] = replace(dropped(path[depth]), folded=path[depth])
     text = f"A model's summary of {len(depths)} earlier steps: {summary[:SUMMARY_LIMIT]}"
-    path[depths[-1]] = replace(path[depths[-1]].followed_by(note(text)), summary=True)
+    path[depths[-1]] = replace(state.with_note(path[: depths[-1] + 1], text)[-1], summary=True)

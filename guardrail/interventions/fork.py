@@ -16,7 +16,7 @@ from guardrail.interventions.rollback import about_files, left_behind, restore_d
 from guardrail.monitor.reading import Reading
 from guardrail.rules.actions import Fork
 from guardrail.rules.match import Match
-from guardrail.state.run_state import Attempt, Details, Ending, ForkState, Plan, RunState, with_note
+from guardrail.state.run_state import Attempt, Details, Ending, ForkState, Plan, RunState
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.workspace import Restored
 
@@ -67,16 +67,18 @@ def _begin(state: RunState, fork: ForkState) -> Details:
 def _start_next_branch(state: RunState, fork: ForkState) -> Details:
     restored = state.files.restore(fork.base, f"fork by rule {fork.rule}")
     state.branch += 1
-    state.switch_to(start_of_branch(fork, state.branch, restored))
+    state.switch_to(start_of_branch(state, fork, state.branch, restored))
     return restore_details(restored)
 
 
-def start_of_branch(fork: ForkState, index: int, restored: Restored | None = None) -> list[Checkpoint]:
+def start_of_branch(
+    state: RunState, fork: ForkState, index: int, restored: Restored | None = None
+) -> list[Checkpoint]:
     path = path_to(fork.first.path, fork.origin)
     if fork.options.note:
         files = about_files(restored) if restored else []
         hint = fork.hints[(index - 1) % len(fork.hints)]
-        path[-1] = with_note(path[-1], "\n".join([fork.lesson, *files, hint]))
+        path = state.with_note(path, "\n".join([fork.lesson, *files, hint]))
     return path
 
 
@@ -178,7 +180,7 @@ def conclude(state: RunState, fork: ForkState, winner: Attempt | None = None) ->
     restored = None if in_place else state.files.restore(path[-1], f"end of fork by rule {fork.rule}")
     continues = not (winner.answered or winner.stop or path[-1].open)
     if restored and continues and fork.options.note and (lines := left_behind(restored)):
-        path[-1] = with_note(path[-1], "\n".join(["Other attempts were made here, and undone.", *lines]))
+        path = state.with_note(path, "\n".join(["Other attempts were made here, and undone.", *lines]))
     state.switch_to(path, winner.answered, winner.stop)
     state.fork, state.branch = None, 0
     state.ledger.extra_steps += sum(map(fork.length, fork.attempts)) - fork.length(winner)

@@ -95,7 +95,7 @@ class ParallelFork:
 
     def _open(self, index: int) -> RunState | None:
         with self._state.log.catch("workspace"):
-            branch = self._state.copy_for_branch(index, rules.start_of_branch(self._fork, index))
+            branch = self._state.copy_for_branch(index, rules.start_of_branch(self._state, self._fork, index))
             with self._lock:
                 self._branches.append(branch)
                 self._granted[index] = 0

@@ -6,7 +6,7 @@ from guardrail.errors import Held
 from guardrail.interventions.points import locate, path_to
 from guardrail.rules.actions import Rollback
 from guardrail.rules.match import Match, quote_call, quote_output
-from guardrail.state.run_state import Details, Plan, RunState, with_note
+from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.trajectory.step import Step
 from guardrail.util.text import quote
 from guardrail.workspace import Restored
@@ -31,9 +31,8 @@ def plan(state: RunState, match: Match, options: Rollback) -> Plan:
         closing = match.fill(options.text) if options.text else _GO_ON
         lesson = what_was_tried(undone, match)
         restored = state.files.restore(path[-1], f"rollback by rule {match.rule.name}")
-        if options.note:
-            path[-1] = with_note(path[-1], "\n".join([lesson, *about_files(restored), closing]))
-        state.switch_to(path)
+        text = "\n".join([lesson, *about_files(restored), closing])
+        state.switch_to(state.with_note(path, text) if options.note else path)
         state.ledger.extra_steps += len(undone)
         return restore_details(restored)
 

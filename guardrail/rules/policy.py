@@ -56,6 +56,7 @@ class Policy(Section, coerce_numbers_to_str=True):
     max_file_size: Positive | None = None
     budget: Budget = Field(default_factory=Budget)
     turns: Literal["one", "many"] = "one"
+    alternate_roles: bool | None = None
     holdout: Share = 0
     journal_text: bool = True
     on_error: Literal["log", "raise"] = "log"

@@ -11,9 +11,9 @@ from guardrail.rules.actions import Fork
 from guardrail.rules.ledger import Ledger
 from guardrail.rules.policy import Policy
 from guardrail.state.history import History
+from guardrail.trajectory import notes
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.transcript import Checkpoint
-from guardrail.trajectory.voices import note
 from guardrail.util.log import RunLog
 from guardrail.verdicts.check import Checker, CheckRunner
 from guardrail.workspace.run_files import RunFiles
@@ -107,6 +107,7 @@ class RunState:
 
     # How the run was set up.
     task_id: str | None = None
+    model: str | None = None
     held_out: bool = False
     cannot: Collection[str] = ()  # actions, `send_back` or `drop_block`: what the host lacks
     driven: bool = False  # the guard owns the loop, so branches can run in parallel
@@ -142,8 +143,18 @@ class RunState:
     def signals(self, reading: Reading) -> dict[str, float]:
         return self.history.signals(reading, self.spend)
 
+    @property
+    def alternates(self) -> bool:
+        """Whether the server may refuse a transcript in which the user and the assistant do not alternate."""
+        if self.policy.alternate_roles is not None:
+            return self.policy.alternate_roles
+        return self.history.last.style == "fenced" or notes.needs_alternation(self.model)
+
+    def with_note(self, path: Sequence[Checkpoint], text: str) -> list[Checkpoint]:
+        return notes.add_note(path, text, self.alternates)
+
     def add_note(self, text: str) -> None:
-        self.history.amend(with_note(self.history.last, text))
+        self.history.amend(self.with_note(self.history.path, text)[-1])
         self.answered = False
 
     def switch_to(
@@ -160,10 +171,3 @@ class RunState:
         return replace(
             self, history=history, files=files, checker=replace(self.checker, files=files), branch=index
         )
-
-
-def with_note(checkpoint: Checkpoint, text: str) -> Checkpoint:
-    """The checkpoint with a note after it. An empty reply is dropped, since providers refuse one."""
-    if checkpoint.step.empty:
-        checkpoint = checkpoint.holding(checkpoint.messages[checkpoint.length :], 0)
-    return checkpoint.followed_by(note(text))

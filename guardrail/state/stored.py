@@ -65,6 +65,7 @@ def dump(state: RunState, recorder: Recorder) -> Json:
         MARK: FORMAT,
         "run_id": state.log.run_id,
         "task_id": state.task_id,
+        "model": state.model,
         "done": state.outcome is not None,
         "outcome": state.outcome,
         "cannot": list(state.cannot),
@@ -135,6 +136,7 @@ def load(stored: Mapping[str, Any], state: RunState, recorder: Recorder) -> None
     for decision in stored["decisions"]:
         (state.held if decision["held"] else state.interventions).append(_load(Intervention, decision))
     state.task_id, state.outcome, state.cannot = stored["task_id"], stored["outcome"], stored["cannot"]
+    state.model = stored.get("model")
     state.held_out, state.drop_block = steering["held_out"], stored["drop_block"]
     state.spend, state.ledger = _load(Spend, stored["bill"]), _load(Ledger, stored["ledger"])
     state.checker.results = stored["verdicts"]

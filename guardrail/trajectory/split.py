@@ -14,8 +14,8 @@ from guardrail.trajectory.dialects import (
     get,
     view,
 )
+from guardrail.trajectory.speakers import fenced_call, is_person
 from guardrail.trajectory.step import TASK_LIMIT, Call, Kind, ReplyEnding, Step, clip
-from guardrail.trajectory.voices import fenced_call, is_person
 
 RUN_BY_PROVIDER = "run by the provider"
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 from guardrail.register import ACTIONS
 from guardrail.run import Run
-from guardrail.trajectory.voices import NOTE_MARK
+from guardrail.trajectory.notes import NOTE_MARK
 from guardrail.trajectory.wire import Json
 
 from ..common.config import HostConfig

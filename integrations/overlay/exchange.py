@@ -13,8 +13,8 @@ from contextlib import contextmanager
 from guardrail.errors import Stopped
 from guardrail.run import Run
 from guardrail.trajectory.dialects import Message, view
+from guardrail.trajectory.speakers import fenced_call, is_person
 from guardrail.trajectory.split import parse, spans
-from guardrail.trajectory.voices import fenced_call, is_person
 from guardrail.trajectory.wire import Json
 
 from ..common.config import Restriction

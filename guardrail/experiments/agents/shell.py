@@ -5,7 +5,7 @@ from collections.abc import Callable
 from guardrail.experiments.agents.model import Json
 from guardrail.experiments.definition import Calls
 from guardrail.trajectory.dialects import ToolRequest, arguments_of, view
-from guardrail.trajectory.voices import fenced_call
+from guardrail.trajectory.speakers import fenced_call
 from guardrail.workspace import Ran
 
 Execute = Callable[[str], Ran]

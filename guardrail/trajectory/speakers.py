@@ -2,9 +2,7 @@
 
 import re
 
-from guardrail.trajectory.dialects import Message, ParsedMessage
-
-NOTE_MARK = "[guardrail]"
+from guardrail.trajectory.dialects import ParsedMessage
 
 # Anything not known to be a notice counts as a person, since a person's words are never dropped.
 _NOTICE = re.compile(
@@ -30,19 +28,15 @@ _TOOL_OF_FENCE = dict.fromkeys(("bash", "sh", "shell", "zsh", "console", "mswea_
 }
 
 
-def note(text: str) -> Message:
-    """The guard's own words, in the one form that all three dialects accept."""
-    return {"role": "user", "content": f"{NOTE_MARK} {text}"}
-
-
 def is_notice(text: str) -> bool:
+    """Whether `text`, a user message's, comes from a harness or from the guard."""
     if _REMINDER.match(text):  # a host may put one in front of a person's own words
         return not text.rpartition("</system-reminder>")[2].strip()
     return bool(_NOTICE.match(text))
 
 
 def is_person(message: ParsedMessage) -> bool:
-    """Whether a message that is no command's output holds a person's words."""
+    """Whether `message`, which is not a fenced command's output, holds a person's words."""
     spoken = message.role == "user" or (message.role == "tool" and bool(message.text))
     return spoken and not is_notice(message.text)
 
@@ -50,8 +44,8 @@ def is_person(message: ParsedMessage) -> bool:
 def fenced_call(reply: str, answer: str, established: bool) -> tuple[str, str, str] | None:
     """The tool, the command and the remaining prose, if `answer` is the output of a fence in `reply`.
 
-    A shell fence is taken at its word. Other code is often only shown to a person, so it counts once
-    the answer reads as output or the run is `established` as one of fenced commands.
+    A shell fence always counts. Other code is often only shown to a person, so it counts only if the
+    answer looks like output, or if `established` says that the run has used fenced commands before.
     """
     reads_as_output = bool(_OUTPUT.search(answer[:300]) or _OUTPUT.search(answer[-300:]))
     if is_notice(answer) and not reads_as_output and not answer.startswith("The last command"):

@@ -1,0 +1,82 @@
+"""The guard's notes to the agent, and where an API accepts them.
+
+A note is a user message at the end of the transcript, with two exceptions:
+
+- Anthropic lets only the assistant follow a system message, so a note goes before trailing ones.
+- Some chat templates need the user and the assistant to alternate, so a short filler in the assistant's
+  role goes before the note.
+"""
+
+from collections.abc import Sequence
+
+from guardrail.trajectory.content import get
+from guardrail.trajectory.dialects import FILLER, Message, view
+from guardrail.trajectory.transcript import Checkpoint
+
+NOTE_MARK = "[guardrail]"
+_ALTERNATING_MODELS = (
+    *("gemma", "mistral", "mixtral", "ministral", "magistral", "devstral", "codestral", "pixtral"),
+    *("command-r", "llama-2"),
+)
+
+
+def note(text: str) -> Message:
+    """`text` as a message from the guard, in the one form that all three dialects accept."""
+    return {"role": "user", "content": f"{NOTE_MARK} {text}"}
+
+
+def needs_alternation(model: str | None) -> bool:
+    """Whether the name `model` is that of a family whose chat template needs roles to alternate."""
+    return any(family in (model or "").lower() for family in _ALTERNATING_MODELS)
+
+
+def add_note(path: Sequence[Checkpoint], text: str, alternate: bool) -> list[Checkpoint]:
+    """A copy of `path` that ends with a note. An empty last reply is dropped, since providers refuse one.
+
+    Args:
+        path: The transcript.
+        text: What the note says.
+        alternate: Whether the user and the assistant must alternate.
+    """
+    last = path[-1]
+    if last.step.empty:
+        last = last.holding(last.messages[last.length :], 0)
+    at = len(last.messages)
+    while at > last.length and view(last.messages[at - 1]).role == "system":
+        at -= 1
+    if len(path) == 1 and not at:  # nothing but the system prompt
+        return [last.followed_by(note(text))]
+    added = [note(text)]
+    if _needs_filler(last.messages[at - 1] if at else _last_message(path[:-1]), alternate):
+        added.insert(0, _filler())
+    return [*path[:-1], last.holding([*last.messages[:at], *added, *last.messages[at:]])]
+
+
+def with_fillers(path: Sequence[Checkpoint], depths: Sequence[int], alternate: bool) -> list[Checkpoint]:
+    """A copy of `path` in which the notes that dropped steps left behind may follow what they now follow.
+
+    Args:
+        path: The transcript.
+        depths: The steps whose reply and results were dropped, in order.
+        alternate: Whether the user and the assistant must alternate.
+    """
+    path = list(path)
+    for depth in depths:
+        messages = path[depth].messages
+        starts_with_note = bool(messages) and get(messages[0], "role") == "user"
+        if starts_with_note and _needs_filler(_last_message(path[:depth]), alternate):
+            path[depth] = path[depth].holding([_filler(), *messages])
+    return path
+
+
+def _needs_filler(before: Message | None, alternate: bool) -> bool:
+    role = get(before, "role")
+    return role == "system" or (alternate and role in ("user", "tool", "function"))
+
+
+def _last_message(path: Sequence[Checkpoint]) -> Message | None:
+    return next((checkpoint.messages[-1] for checkpoint in reversed(path) if checkpoint.messages), None)
+
+
+def _filler() -> Message:
+    return {"role": "assistant", "content": FILLER}
