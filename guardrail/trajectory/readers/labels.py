@@ -10,7 +10,7 @@ from guardrail.errors import InputError
 from guardrail.trajectory.readers.fields import Json, dig, verdict
 from guardrail.trajectory.readers.notices import warn
 from guardrail.trajectory.readers.records import values_in
-from guardrail.trajectory.readers.sheets import LabelRow, rows_in
+from guardrail.trajectory.readers.sheets import LabelRow, read_content, rows_in
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.util.text import quote
 
@@ -23,15 +23,7 @@ _FAILED = ("unresolved_ids", "unresolved", "empty_patch_ids", "no_generation")
 def read_labels(path: str | os.PathLike[str]) -> dict[str, bool]:
     """Verdicts by run id, by task id, or by `task id/trial`."""
     file, labels = Path(path), dict[str, bool]()
-    try:
-        with file.open("rb") as stream:
-            content = stream.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(error.strerror or str(error), file) from None
-    if len(content) > MAX_BYTES:
-        raise InputError(f"larger than the limit of {MAX_BYTES // 1_000_000} MB", file)
-    if not content.strip():
-        raise InputError("is empty", file)
+    content = read_content(file, MAX_BYTES)
     is_json = content.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"["))
     for line, name, value in _from_json(content, file) if is_json else rows_in(content, file):
         try:

@@ -1,9 +1,9 @@
-"""A CSV of verdicts, as people and spreadsheets write one."""
+"""A CSV, as people and spreadsheets write one."""
 
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,16 +28,63 @@ class _LabelColumns(NamedTuple):
     trial: int | None = None
 
 
-def rows_in(content: bytes, file: Path) -> Iterator[LabelRow]:
+class Sheet(NamedTuple):
+    line: int  # of the header
+    header: list[str]
+    rows: Iterator[tuple[int, list[str]]]  # each with its line, and with as many cells as the header
+    delimiter: str
+
+
+def read_content(file: Path, limit: int) -> bytes:
+    """The bytes of `file`, which must hold something, and no more than `limit`."""
+    try:
+        with file.open("rb") as stream:
+            content = stream.read(limit + 1)
+    except OSError as error:
+        raise InputError(error.strerror or str(error), file) from None
+    if len(content) > limit:
+        raise InputError(f"larger than the limit of {limit // 1_000_000} MB", file)
+    if not content.strip():
+        raise InputError("is empty", file)
+    return content
+
+
+def find_sheet(content: bytes, file: Path) -> Sheet | None:
+    """The table in the `content` of `file`, under the first row that names an id and a verdict."""
     text = _text(content, file)
     for delimiter in ",;\t|":
         for line, header in islice(_rows(text, delimiter, file, strict=False), _TITLE_ROWS):
-            if columns := _columns(header, file, line):
+            if column_of(header, _IDS) is not None and column_of(header, _VERDICTS) is not None:
                 below = (row for row in _rows(text, delimiter, file) if row[0] > line and row[1] != header)
-                return _labels(below, columns, len(header), file)
+                return Sheet(line, header, _padded(below, len(header), file), delimiter)
+    return None
+
+
+def column_of(header: list[str], names: Iterable[str]) -> int | None:
+    """The column with the first of `names` that `header` has, whatever its case and punctuation."""
+    words = [letters(cell) for cell in header]
+    return next((words.index(letters(name)) for name in names if letters(name) in words), None)
+
+
+def success_column(sheet: Sheet, file: Path) -> int:
+    """The column of `sheet` that says whether each run passed."""
+    words = [letters(cell) for cell in sheet.header]
+    found = [name for name in _VERDICTS if name in words]
+    if (len(found) > 1 and found[0] != "success") or words.count(found[0]) > 1:
+        raise InputError("more than one column may hold the verdict; name just one success", file, sheet.line)
+    return words.index(found[0])
+
+
+def rows_in(content: bytes, file: Path) -> Iterator[LabelRow]:
+    """The labels in the `content` of `file`."""
+    if sheet := find_sheet(content, file):
+        name = column_of(sheet.header, _IDS) or 0
+        trial = None if letters(sheet.header[name]).startswith("run") else column_of(sheet.header, ["trial"])
+        return _labels(sheet.rows, _LabelColumns(name, success_column(sheet, file), trial), file)
+    text = _text(content, file)
     for delimiter in ",;\t":  # no header: an id and a verdict
         if _is_pair(next(_rows(text, delimiter, file, strict=False), (0, []))[1]):
-            return _labels(_rows(text, delimiter, file), _LabelColumns(0, 1), 2, file)
+            return _labels(_padded(_rows(text, delimiter, file), 2, file), _LabelColumns(0, 1), file)
     raise InputError(
         "neither a SWE-bench report nor a CSV with columns run_id (or task_id) and success", file
     )
@@ -68,24 +115,15 @@ def _rows(text: str, delimiter: str, file: Path, strict: bool = True) -> Iterato
         raise InputError(f"broken CSV; check its quotes ({error})", file, line) from None
 
 
-def _columns(header: list[str], file: Path, line: int) -> _LabelColumns | None:
-    words = [_letters(cell) for cell in header]
-    ids, verdicts = ([key for key in keys if _letters(key) in words] for keys in (_IDS, _VERDICTS))
-    if not (ids and verdicts):
-        return None
-    if (len(verdicts) > 1 and verdicts[0] != "success") or words.count(verdicts[0]) > 1:
-        raise InputError("more than one column may hold the verdict; name just one success", file, line)
-    trial = words.index("trial") if "trial" in words and not ids[0].startswith("run") else None
-    return _LabelColumns(words.index(_letters(ids[0])), words.index(verdicts[0]), trial)
-
-
-def _labels(
-    rows: Iterator[tuple[int, list[str]]], columns: _LabelColumns, width: int, file: Path
-) -> Iterator[LabelRow]:
+def _padded(rows: Iterator[tuple[int, list[str]]], width: int, file: Path) -> Iterator[tuple[int, list[str]]]:
     for line, cells in rows:
         if any(cells[width:]):
             raise InputError(f"more than the header's {width} cells; quote a text with a comma", file, line)
-        cells += [""] * (width - len(cells))
+        yield line, cells + [""] * (width - len(cells))
+
+
+def _labels(rows: Iterator[tuple[int, list[str]]], columns: _LabelColumns, file: Path) -> Iterator[LabelRow]:
+    for line, cells in rows:
         name, value = cells[columns.name], cells[columns.verdict]
         if value and not name:
             raise InputError("a verdict with no id", file, line)
@@ -101,5 +139,6 @@ def _is_pair(cells: list[str]) -> bool:
         return False
 
 
-def _letters(name: str) -> str:
+def letters(name: str) -> str:
+    """`name` in lower case, without spaces or punctuation."""
     return re.sub("[^a-z0-9]", "", name.lower())
