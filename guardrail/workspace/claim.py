@@ -76,6 +76,19 @@ def registry() -> Iterator[Path]:
         lock.release()
 
 
+def active_runs() -> list[Path]:
+    """The folders of the runs that were live since the last sweep. Suspended ones may be far more."""
+    return [home() / "runs" / name for name in os.listdir(private("active"))]
+
+
+def mark_active(folder: Path, active: bool) -> None:
+    mark = private("active") / folder.name
+    if active:
+        mark.touch()
+    else:
+        mark.unlink(missing_ok=True)
+
+
 def try_lock(folder: Path) -> FolderLock | None:
     try:
         return FolderLock(folder)
@@ -97,16 +110,17 @@ def claim(run_id: str, path: str, machine: str, name: str | None = None) -> tupl
     """Lock the workspace for a new run, or for the earlier one whose folder is `name`."""
     owner = Owner(run_id, path, machine, name or secrets.token_hex(8))
     with registry() as runs:
-        for folder in runs.iterdir():
+        for folder in active_runs():
             if idle := try_lock(folder):
                 idle.release()
             elif (other := read_owner(folder)) and (other.overlaps(owner) or other.name == name):
                 raise WorkspaceError(f"{other.path} is held by the live run {other.run_id}; close that first")
         if name is None:
             owner.folder.mkdir()
-        elif name not in os.listdir(runs) or not read_owner(owner.folder):
+        elif owner.folder.parent != runs or not read_owner(owner.folder):
             raise SnapshotsGone(f"the snapshots of run {run_id} are gone: it was closed, crashed or expired")
         lock = FolderLock(owner.folder)
+        mark_active(owner.folder, True)
         write_json(owner.folder / "run.json", {"format": FORMAT, "owner": owner})
         return owner, lock
 

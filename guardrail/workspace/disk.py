@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from guardrail.errors import WorkspaceError
 from guardrail.workspace.ignore import IgnoreRules
@@ -11,19 +11,29 @@ from guardrail.workspace.tree import Contents, TreeEntry
 MAX_PATHS = 200_000
 MAX_BYTES = 2_000_000_000
 MAX_FILE_SIZE = 25_000_000
+MAX_SAVED_FILE_SIZE = 500_000_000  # for a file that is read only to be put in a save
 SECOND = 10**9
 
-# Mode, size, change time in nanoseconds, modification time, inode, links. A plain tuple, for speed.
-Stamp = tuple[int, int, int, Any, Any, int]
-UNREADABLE: Stamp = (0, 0, 0, 0, 0, 0)
+
+class Stamp(NamedTuple):
+    """What a scan learns about a path without reading it. Times are in nanoseconds."""
+
+    mode: int
+    size: int
+    changed: int
+    modified: int
+    inode: int
+    modified_text: str = ""  # as a remote `stat` prints it
+
+
+UNREADABLE = Stamp(0, 0, 0, 0, 0)
 
 
 class Scan(NamedTuple):
     stamps: dict[str, Stamp]
-    ignored: frozenset[str]  # the topmost paths that the rules leave out
+    ignored: dict[str, Stamp]  # the topmost paths that the rules leave out
     heads: dict[str, str]  # where HEAD is, for each repository
     time: int  # when the scan began, by the disk's own clock
-    parts: tuple[dict[str, Stamp], ...] = ()  # by folder; an unchanged one is the same object again
 
 
 class Operation(NamedTuple):
@@ -50,7 +60,14 @@ class Disk(Protocol):
     def touched_since(self, paths: Iterable[str], time: int) -> set[str]:
         """Those of the left-out paths in which something changed after a scan's `time`."""
 
-    def close(self) -> None: ...
+    def in_use(self, files: dict[str, Stamp], by_others: bool) -> set[str]:
+        """Those of the files that are open for writing, as far as /proc shows.
+
+        With `by_others`, a file that only this process has open counts only if it is write-only, as a log is.
+        """
+
+    def shell(self, script: str) -> bytes:
+        """The output of one of the guard's own scripts, run in the folder."""
 
 
 def settled(changed: int, now: int) -> bool:

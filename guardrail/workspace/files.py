@@ -1,8 +1,9 @@
 """Takes snapshots of one folder and restores them. A workspace, a copy and an undo all use this."""
 
+import re
 import stat
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from guardrail.workspace import disk as disks
 from guardrail.workspace import tree as trees
 from guardrail.workspace.disk import MAX_BYTES, Disk, Operation, Scan, Stamp
 from guardrail.workspace.home import failing_as
-from guardrail.workspace.ignore import ALWAYS, CACHES, IgnoreRules
+from guardrail.workspace.ignore import IgnoreRules
 from guardrail.workspace.store import SnapshotStore
 from guardrail.workspace.tree import (
     EMPTY,
@@ -34,8 +35,9 @@ class FolderState(NamedTuple):
 
     id: str = EMPTY
     tree: Tree = {}  # noqa: RUF012
-    scan: Scan = Scan({}, frozenset(), {}, 0)
-    reread: frozenset[str] = frozenset()  # their stamps may hide a change
+    scan: Scan = Scan({}, {}, {}, 0)
+    reread: frozenset[str] = frozenset()  # to be read next time, even if their stamps stay the same
+    mapped: frozenset[str] = frozenset()  # to be read every time: they may be written through a memory map
 
 
 def read_state(
@@ -46,50 +48,59 @@ def read_state(
     keep: Callable[[str, bytes], None] | None = None,
     room: int = disks.MAX_BYTES,
 ) -> tuple[FolderState, Changes]:
-    """The files now, and how they differ from `last`. `keep` is given each content that is new to a path."""
-    scan = disk.scan(ignore)
-    ignore.learning = False
-    seen = set(map(id, last.scan.parts))
-    unsure = (path for part in scan.parts or [scan.stamps] if id(part) not in seen for path in part)
-    known, now = last.scan.stamps.get, scan.stamps.get
-    stale = {path: stamp for path in unsure if (stamp := now(path)) and stamp != known(path)}
-    stale |= {path: scan.stamps[path] for path in last.reread if path in scan.stamps}
+    """The files now, and how they differ from `last`.
+
+    Args:
+        disk: The folder to scan.
+        ignore: What to leave out.
+        limit: The size of the largest file to read, in bytes.
+        last: An earlier state. Files whose stamps are the same as in it are not read.
+        keep: Is given the digest and bytes of each content that is new to its path.
+        room: How many bytes `keep` can hold.
+    """
+    scan, known = disk.scan(ignore), last.scan.stamps
+    stale = {path: stamp for path, stamp in scan.stamps.items() if stamp != known.get(path)}
+    stale |= {path: scan.stamps[path] for path in last.reread | last.mapped if path in scan.stamps}
     wanted = {path: stamp for path, stamp in stale.items() if _is_captured(stamp, limit)}
-    if (size := sum(stamp[1] for stamp in wanted.values())) > disks.MAX_BYTES:
+    size = sum(stamp.size for stamp in wanted.values())
+    if size > disks.MAX_BYTES:
         raise disks.too_large(disk.path, f"the limit of {disks.MAX_BYTES / 1e9:g} GB")
     if size > room:
         raise disks.too_large(disk.path, f"the {room / 1e6:,.1f} MB that are free for snapshots")
 
     entries = {path: _without_content(stamp) for path, stamp in stale.items()}
     for path, data in disk.read(wanted, limit):
-        mode, name = stale[path][0], digest(data)
-        entries[path] = (
-            TreeEntry("link", 0, name) if stat.S_ISLNK(mode) else TreeEntry("file", stat.S_IMODE(mode), name)
-        )
+        mode, name = stale[path].mode, digest(data)
+        is_link = stat.S_ISLNK(mode)
+        entries[path] = TreeEntry("link", 0, name) if is_link else TreeEntry("file", stat.S_IMODE(mode), name)
         if keep and entries[path] != last.tree.get(path):
             keep(name, data)
 
     changes: Changes = {path: entry for path, entry in entries.items() if last.tree.get(path) != entry}
-    if len(last.tree) + sum(path not in last.tree for path in changes) != len(scan.stamps):
-        # A copy leaves out by path what its original skipped; its trees must still list that.
-        changes |= dict.fromkeys(last.tree.keys() - scan.stamps.keys() - ignore.paths)
-    reread = frozenset(
+    # A copy leaves out by path what its original skipped; its trees must still list that.
+    changes |= dict.fromkeys(last.tree.keys() - scan.stamps.keys() - ignore.paths)
+    unread = {path for path in wanted if entries[path].kind == "skipped"}
+    fresh = {path for path, stamp in stale.items() if not disks.settled(stamp.changed, scan.time)}
+    # Only the first write through a memory map changes a file's times. It keeps the size and the inode.
+    mapped = {
         path
-        for path, stamp in stale.items()
-        if not disks.settled(stamp[2], scan.time) or (path in wanted and entries[path].kind == "skipped")
-    )
+        for path in wanted.keys() & changes.keys() & known.keys()
+        if (wanted[path].size, wanted[path].inode) == (known[path].size, known[path].inode)
+    }
     tree = apply(dict(last.tree), changes) if changes else last.tree
-    return FolderState(id_after(last.id, last.tree, changes), tree, scan, reread), changes
+    id = id_after(last.id, last.tree, changes)
+    return FolderState(id, tree, scan, frozenset(unread | fresh), last.mapped | mapped), changes
 
 
 def _is_captured(stamp: Stamp, limit: int) -> bool:
-    return stat.S_ISLNK(stamp[0]) or (stat.S_ISREG(stamp[0]) and stamp[1] <= limit)
+    return stat.S_ISLNK(stamp.mode) or (stat.S_ISREG(stamp.mode) and stamp.size <= limit)
 
 
 def _without_content(stamp: Stamp) -> TreeEntry:
-    if stat.S_ISDIR(stamp[0]):
-        return TreeEntry("folder", stat.S_IMODE(stamp[0]))
-    return TreeEntry("skipped", stamp[0], f"{stamp[1]} {stamp[3]}" if stat.S_ISREG(stamp[0]) else "")
+    if stat.S_ISDIR(stamp.mode):
+        return TreeEntry("folder", stat.S_IMODE(stamp.mode))
+    version = f"{stamp.size} {stamp.modified_text or stamp.modified}" if stat.S_ISREG(stamp.mode) else ""
+    return TreeEntry("skipped", stamp.mode, version)
 
 
 _OPEN = 0o700
@@ -99,16 +110,17 @@ class WritePlan(NamedTuple):
     operations: list[Operation]
     before: Changes  # every path that the operations touch, as it is now
     changed: set[str]
-    refused: set[str]  # no copy is held of what is there, or of what should be
+    refused: set[str]  # to be left alone, or no copy exists of what is there or of what should be
 
 
-def plan(view: FolderState, wanted: Changes) -> WritePlan:
+def plan(view: FolderState, wanted: Changes, leave: Container[str] = ()) -> WritePlan:
+    """The writes that make the `wanted` changes to the files in `view`, except at the paths in `leave`."""
     tree, stamps = view.tree, view.scan.stamps
     wanted = {path: entry for path, entry in wanted.items() if tree.get(path) != entry}
     refused = {
         path
         for path, entry in wanted.items()
-        if any(each and each.kind == "skipped" for each in (entry, tree.get(path)))
+        if path in leave or any(each and each.kind == "skipped" for each in (entry, tree.get(path)))
     }
     changes = {
         path: entry
@@ -116,7 +128,7 @@ def plan(view: FolderState, wanted: Changes) -> WritePlan:
         if not refused or refused.isdisjoint((path, *parents(path)))
     }
 
-    # A read-only folder is opened for the while. Each folder gets its mode last, from the inside out.
+    # A read-only folder is made writable meanwhile. Each folder gets its mode last, from the inside out.
     above = {path.rpartition("/")[0] for path in changes}
     shut = sorted(path for path in above if is_folder(tree.get(path)) and tree[path].mode & _OPEN != _OPEN)
     opening = [
@@ -151,7 +163,12 @@ class Restored(NamedTuple):
     save: str | None = None  # the name that `guardrail undo` knows it by
 
 
+Saver = Callable[[Changes], str | None]  # writes a save of these paths, and returns its name
+
+
 class WorkingTree:
+    """A folder, with the store that holds its snapshots."""
+
     def __init__(
         self,
         disk: Disk,
@@ -167,38 +184,49 @@ class WorkingTree:
 
     @contextmanager
     def working(self, what: str) -> Iterator[None]:
+        """Take the lock. An error inside is raised as "could not <what> <folder>"."""
         with self._lock, failing_as(f"{what} {self.disk.path}"):
             if self.closed:
                 raise WorkspaceError(f"the workspace {self.disk.path} is closed")
             yield
 
-    def capture(self, room: int = MAX_BYTES) -> FolderState:
+    def capture(self, reread: Iterable[str] = (), room: int = MAX_BYTES) -> FolderState:
+        """Take a snapshot. The paths in `reread` are read from the disk whatever their stamps say."""
         with self.working("take a snapshot of"):
-            last = self.view
+            last = self.view._replace(reread=self.view.reread.union(reread))
             with self.store.writing():
-                view, changes = read_state(
-                    self.disk, self.ignore, self.limit, last, self.store.add_content, room
-                )
+                keep = self.store.add_content
+                view, changes = read_state(self.disk, self.ignore, self.limit, last, keep, room)
                 if changes or not last.scan.time:
                     self.store.add_tree(view.id, last.id, changes, view.scan.time)
-                same = (view.scan.ignored, view.scan.heads) == (last.scan.ignored, last.scan.heads)
+                same = (
+                    view.scan.ignored.keys() == last.scan.ignored.keys()
+                    and view.scan.heads == last.scan.heads
+                )
                 if not same and not self.is_copy:
                     self.store.add_surroundings(view.scan)
             self.view = view
             return view
 
-    def go_to(self, id: str, save: Callable[[Changes], str | None]) -> Restored:
-        with self.working("restore"):
-            if (view := self.capture()).id == id:
-                return Restored([], [])
-            return self.put(self.store.way(view.id, id), self.store.content, save)
+    def changes_to(self, id: str) -> Changes:
+        """Take a snapshot, and return what turns it into snapshot `id`. What that replaces is read afresh."""
+        target = self.store.tree(id)
+        return difference(self.capture(reread=difference(self.view.tree, target)).tree, target)
 
-    def put(self, wanted: Changes, contents: Contents, save: Callable[[Changes], str | None]) -> Restored:
-        """Change the files that were just captured. `save` first holds what is about to be replaced."""
-        steps = plan(self.view, wanted)
+    def in_use(self, paths: Collection[str], by_others: bool) -> set[str]:
+        """The paths that a program has open for writing. Replacing one would lose its later writes."""
+        owners = {path: re.sub(r"-(journal|wal|shm)$", "", path) for path in paths}  # SQLite's side files
+        stamps = self.view.scan.stamps
+        files = {path: stamps[path] for path in (*owners, *owners.values()) if path in stamps}
+        used = self.disk.in_use(files, by_others) if files else set()
+        return {path for path, owner in owners.items() if path in used or owner in used}
+
+    def put(self, wanted: Changes, contents: Contents, save: Saver, leave: Container[str] = ()) -> Restored:
+        """Change the files that were just captured, after `save` has kept what is about to be replaced."""
+        steps = plan(self.view, wanted, leave)
         name = save(steps.before) if steps.changed else None
         try:
-            passed = self.disk.write(steps.operations, contents)
+            skipped = self.disk.write(steps.operations, contents)
         except BaseException as error:
             try:
                 self._take_back(steps.before, wanted)
@@ -208,8 +236,8 @@ class WorkingTree:
                     f"a restore of {self.disk.path} stopped midway ({error}){advice}"
                 ) from error
             raise
-        stuck = (steps.refused | passed) - {parent for path in self.ignore.own for parent in parents(path)}
-        return Restored(leaves(steps.changed - passed), leaves(stuck), save=name)
+        stuck = (steps.refused | skipped) - {parent for path in self.ignore.own for parent in parents(path)}
+        return Restored(leaves(steps.changed - skipped), leaves(stuck), save=name)
 
     def _take_back(self, before: Changes, wanted: Changes) -> None:
         """Reverse our own writes, and nobody else's."""
@@ -221,14 +249,6 @@ class WorkingTree:
         }
         self.disk.write(plan(self.view, ours).operations, self.store.content)
 
-    def left_behind(self, time: int) -> tuple[set[str], bool]:
-        """The left-out paths that have changed since `time`, and whether HEAD has moved."""
-        then, now = self.store.surroundings(time), self.view.scan
-        came_or_went = {path for path in then.ignored ^ now.ignored if _name(path) not in CACHES}
-        stayed = {path for path in then.ignored & now.ignored if _name(path) not in ALWAYS}
-        moved = any(now.heads.get(repository, head) != head for repository, head in then.heads.items())
-        return (came_or_went | self.disk.touched_since(sorted(stayed), time)) - self.ignore.own, moved
-
     def graft(self, id: str, base: str, protected: Callable[[str], bool]) -> str:
         with self.working("combine snapshots of"), self.store.writing():
             tree = self.store.tree(id)
@@ -236,7 +256,3 @@ class WorkingTree:
             result = trees.id_after(id, tree, changes)
             self.store.add_tree(result, id, changes, self.store.first_seen(id))
             return result
-
-
-def _name(path: str) -> str:
-    return path.rpartition("/")[2]

@@ -39,7 +39,7 @@ class _Patterns:
     def __init__(self, lines: Iterable[str]):
         self._patterns = [pattern for line in lines if (pattern := _parse(line))][::-1]
         last_parts = {fnmatch.translate(pattern.parts[-1]) for pattern in self._patterns}
-        self._may_match = re.compile("|".join(last_parts)).match  # rejects most names in one call
+        self._may_match = re.compile("|".join(last_parts) or "(?!)").match  # rejects most names in one call
 
     def ignores(self, path: str, name: str, is_folder: bool) -> bool | None:
         if self._may_match(name):
@@ -51,7 +51,7 @@ class _Patterns:
 
 
 class IgnoreRules:
-    """The user's patterns outrank each .gitignore, and those outrank the defaults."""
+    """In order of rank: the policy's patterns, Git's list of tracked files, each .gitignore, the defaults."""
 
     def __init__(
         self,
@@ -59,10 +59,12 @@ class IgnoreRules:
         files: dict[str, str] | None = None,
         paths: Iterable[str] = (),
         own: Iterable[str] = (),
+        tracked: Iterable[str] = (),
     ):
         self.patterns = list(patterns)
         self.own = set(own)  # the guard's own files, whose changes are not reported
         self.paths = {*paths, *own}  # left out by their exact path
+        self.tracked = set(tracked)  # ignored files that Git tracks, and the ignored folders above them
         self.learning = files is None  # until the first scan ends
         self.files: dict[str, str] = {}
         self._own, self._defaults = _Patterns(self.patterns), _Patterns(DEFAULTS)
@@ -76,11 +78,15 @@ class IgnoreRules:
 
     def __call__(self, path: str, is_folder: bool) -> bool:
         """Whether to leave out a path whose own folder is captured."""
-        name = path.rpartition("/")[2]
+        parent, _, name = path.rpartition("/")
         if name in ALWAYS or path in self.paths:
             return True
         if self.patterns and (verdict := self._own.ignores(path, name, is_folder)) is not None:
             return verdict
+        if path in self.tracked:
+            return False
+        if parent in self.tracked:
+            return True
         for folder in (*parents(path), "") if self._in_folder else ():
             if patterns := self._in_folder.get(folder):
                 verdict = patterns.ignores(path[len(folder) :].lstrip("/"), name, is_folder)
@@ -89,7 +95,7 @@ class IgnoreRules:
         return is_folder and bool(self._defaults.ignores(path, name, is_folder))
 
     def state(self) -> dict[str, Any]:
-        """The arguments that make these rules again."""
+        """The arguments that make these rules again, except `tracked`, which the first release lacks."""
         return {
             "patterns": self.patterns,
             "files": self.files,
@@ -99,14 +105,18 @@ class IgnoreRules:
 
 
 class OnlyPaths(IgnoreRules):
-    """Ignores everything except the given paths and the folders above them."""
+    """Ignores all but the given paths, the folders above them and, if `recursive`, what is inside them."""
 
-    def __init__(self, paths: Iterable[str]):
+    def __init__(self, paths: Iterable[str], recursive: bool = False):
         super().__init__(files={})
-        self._wanted = {each for path in paths for each in (path, *parents(path))}
+        given = set(paths)
+        self._wanted = {each for path in given for each in (path, *parents(path))}
+        self._whole = given if recursive else set()
 
     def __call__(self, path: str, is_folder: bool) -> bool:
-        return path not in self._wanted
+        if path.rpartition("/")[2] in ALWAYS:
+            return True
+        return path not in self._wanted and self._whole.isdisjoint(parents(path))
 
 
 def rule_text(data: bytes) -> str:

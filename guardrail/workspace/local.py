@@ -1,25 +1,26 @@
 """Reads and writes a folder on this machine. Links are never followed."""
 
 import errno
+import glob
 import os
+import shlex
 import shutil
 import stat
+import subprocess
 import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
-from operator import attrgetter
 from pathlib import Path
-from typing import NamedTuple
 
 from guardrail.errors import WorkspaceError
 from guardrail.workspace import disk, git
 from guardrail.workspace.disk import UNREADABLE, Operation, Scan, Stamp
 from guardrail.workspace.ignore import ALWAYS, RULE_FILE, STAGING, VENV_MARK, IgnoreRules, rule_text
-from guardrail.workspace.notices import Notices
 from guardrail.workspace.tree import Contents, TreeEntry
 
+_SCRIPT_TIMEOUT = 120
 _COARSE_CLOCK = 5  # Linux stamps files by this clock, which runs up to a tick behind
 
 
@@ -33,11 +34,10 @@ class LocalDisk:
         if not os.path.isdir(self.path):
             raise WorkspaceError(f"the workspace {os.fspath(path)} is not a folder")
         disk.refuse_home(self.path, os.path.realpath(os.path.expanduser("~")))
-        self._scanner = Scanner(self.path)
 
     def scan(self, ignore: IgnoreRules) -> Scan:
         now = time.time_ns()
-        scan = self._scanner.scan(ignore, now)
+        scan = _scan(self.path, ignore, now)
         if sys.platform == "linux" and any(path.rpartition("/")[2] not in ALWAYS for path in scan.ignored):
             while 0 <= now - time.clock_gettime_ns(_COARSE_CLOCK) < disk.SECOND // 50:
                 time.sleep(0.001)  # so that `touched_since` can tell before from after
@@ -47,7 +47,9 @@ class LocalDisk:
         for path, stamp in files.items():
             place = f"{self.path}/{path}"
             try:
-                data = os.readlink(os.fsencode(place)) if stat.S_ISLNK(stamp[0]) else _read_file(place, limit)
+                data = (
+                    os.readlink(os.fsencode(place)) if stat.S_ISLNK(stamp.mode) else _read_file(place, limit)
+                )
             except OSError as error:
                 if not is_about_the_path(error):
                     raise
@@ -65,8 +67,23 @@ class LocalDisk:
             if any(each.st_ctime_ns > time for each in islice(walk(f"{self.path}/{path}"), disk.MAX_PATHS))
         }
 
-    def close(self) -> None:
-        self._scanner.close()
+    def in_use(self, files: dict[str, Stamp], by_others: bool) -> set[str]:
+        names, found = {f"{self.path}/{path}": path for path in files}, set()
+        for link in glob.iglob("/proc/[0-9]*/fd/*"):
+            with suppress(OSError):
+                if path := names.get(os.readlink(link)):
+                    mode = os.lstat(link).st_mode  # it shows how the file was opened
+                    exempt = by_others and link.startswith(f"/proc/{os.getpid()}/") and mode & stat.S_IRUSR
+                    if mode & stat.S_IWUSR and not exempt:
+                        found.add(path)
+        return found
+
+    def shell(self, script: str) -> bytes:
+        command = ["/bin/sh", "-c", f"cd {shlex.quote(self.path)} || exit\n{script}"]
+        try:
+            return subprocess.run(command, input=b"", capture_output=True, timeout=_SCRIPT_TIMEOUT).stdout
+        except subprocess.TimeoutExpired:
+            raise WorkspaceError(f"git did not answer in {self.path} within {_SCRIPT_TIMEOUT} s") from None
 
 
 def walk(path: str) -> Iterator[os.stat_result]:
@@ -94,135 +111,56 @@ def _read_file(path: str, limit: int) -> bytes | None:
     return None
 
 
-LARGE = 2000  # paths; a smaller tree is always scanned whole
-WHOLE_EVERY = 20  # scans; a few kinds of write are never announced
-
-stamp_of = attrgetter("st_mode", "st_size", "st_ctime_ns", "st_mtime_ns", "st_ino", "st_nlink")
+def stamp_of(status: os.stat_result) -> Stamp:
+    return Stamp(status.st_mode, status.st_size, status.st_ctime_ns, status.st_mtime_ns, status.st_ino)
 
 
-class _Names(NamedTuple):
-    """What is in a folder. It stays true until the folder's own stamp changes."""
-
-    stamp: Stamp | None
-    names: list[bytes]
-    paths: list[str]
-    folders: list[str]
-    ignored: list[str]
-
-
-class _ScannedFolder(NamedTuple):
-    names: _Names
-    stamps: dict[str, Stamp]
-    linked: bool  # a file in it has another name, through which it can change unannounced
-    watched: bool
-
-
-class Scanner:
-    def __init__(self, root: str):
-        self._root = root
-        self._folders: dict[str, _ScannedFolder] = {}
-        self._notices: Notices | None = None
-        self._quick_scans = WHOLE_EVERY
-        self._inode = 0
-
-    def scan(self, ignore: IgnoreRules, now: int) -> Scan:
-        written = self._written()
-        count, self._quick_scans = self._quick_scans, WHOLE_EVERY  # if this one fails, the next is whole
-        stamps: dict[str, Stamp] = {}
-        unreadable: dict[str, Stamp] = {}
-        ignored: list[str] = []
-        folders: dict[str, _ScannedFolder] = {}
-        earlier, waiting = self._folders, [""]
-        while waiting:
-            path = waiting.pop()
-            folder = earlier.get(path)
-            try:
-                if written is None or not folder or not folder.watched or folder.linked or path in written:
-                    folder = self._visit(path, folder, ignore, now)
-            except FileNotFoundError:
-                stamps.pop(path, None)
-                continue
-            except OSError as error:
-                if not path or not is_about_the_path(error):
-                    raise
-                stamps[path] = unreadable[path] = UNREADABLE
-                continue
-            if path in ignore.paths:  # found just now to be a virtual environment
-                del stamps[path]
-            if written and path in written and folder.linked:
-                return self.scan(ignore, now)  # a new hard link's other name could be anywhere
-            folders[path] = folder
-            stamps |= folder.stamps
-            waiting += folder.names.folders
-            ignored += folder.names.ignored
-            if len(stamps) + len(ignored) > disk.MAX_PATHS:
-                raise disk.too_many_paths(self._root)
-        self._folders, self._quick_scans = folders, 1 if written is None else count + 1
-        if len(stamps) >= LARGE and not self._notices:
-            self._notices = Notices()
-        # A folder that was unreadable, or gone, can come back with the stamp it had before.
-        changing = {path: stamps[path] for path in folders.keys() - earlier.keys() if path in stamps}
-        parts = (unreadable | changing, *(each.stamps for each in folders.values()))
-        return Scan(stamps, frozenset(ignored), {}, now, parts)
-
-    def close(self) -> None:
-        if self._notices:
-            self._notices.close()
-
-    def _written(self) -> set[str] | None:
-        if not self._notices:
-            return None
-        written, inode, self._inode = self._notices.written(), self._inode, 0
-        with suppress(OSError):
-            self._inode = os.lstat(self._root).st_ino  # a folder above it may have been moved
-        return written if inode == self._inode != 0 and self._quick_scans < WHOLE_EVERY else None
-
-    def _visit(self, path: str, last: _ScannedFolder | None, ignore: IgnoreRules, now: int) -> _ScannedFolder:
-        fd = open_folder(f"{self._root}/{path}" if path else self._root)
-        try:
-            watched = bool(self._notices and self._notices.watch(fd, path))
-            stamp = stamp_of(os.fstat(fd))
-            if last and last.names.stamp == stamp:
-                names = last.names
-            else:
-                names = self._list(fd, path, ignore, stamp if disk.settled(stamp[2], now) else None)
-            lstat, stamps = os.lstat, {}
-            for name, inner in zip(names.names, names.paths, strict=True):
-                try:  # noqa: SIM105 (the hot loop; `suppress` would cost as much as the call)
-                    stamps[inner] = stamp_of(lstat(name, dir_fd=fd))
-                except FileNotFoundError:
-                    pass
-        finally:
-            os.close(fd)
-        if last and last.stamps == stamps:
-            return _ScannedFolder(names, last.stamps, last.linked, watched)
-        linked = any(each[5] > 1 and not stat.S_ISDIR(each[0]) for each in stamps.values())
-        return _ScannedFolder(names, stamps, linked, watched)
-
-    def _list(self, fd: int, folder: str, ignore: IgnoreRules, stamp: Stamp | None) -> _Names:
-        with os.scandir(fd) as entries:
-            first = islice(entries, disk.MAX_PATHS + 1)
-            found = {each.name: each.is_dir(follow_symlinks=False) for each in first}
-        if len(found) > disk.MAX_PATHS:
-            raise disk.too_many_paths(self._root)
+def _scan(root: str, ignore: IgnoreRules, now: int) -> Scan:
+    scan, waiting = Scan({}, {}, {}, now), [""]
+    while waiting:
+        folder = waiting.pop()
         prefix = f"{folder}/" if folder else ""
+        try:
+            found = _list(root, folder)
+        except FileNotFoundError:
+            scan.stamps.pop(folder, None)
+            continue
+        except OSError as error:
+            if not folder or not is_about_the_path(error):
+                raise
+            scan.stamps[folder] = UNREADABLE
+            continue
         if ignore.learning and folder and VENV_MARK in found:
             ignore.paths.add(folder)
-            return _Names(None, [], [], [], [folder])
-        if ignore.learning and RULE_FILE in found:
+            scan.ignored[folder] = scan.stamps.pop(folder)
+            continue
+        if ignore.learning and stat.S_ISREG(found.get(RULE_FILE, UNREADABLE).mode):
             with suppress(OSError):
-                if stat.S_ISREG(os.lstat(rules := f"{self._root}/{prefix}{RULE_FILE}").st_mode):
-                    ignore.learn(folder, rule_text(Path(rules).read_bytes()))
-        listing = _Names(stamp, [], [], [], [])
-        for name, is_folder in found.items():
-            if ignore(path := prefix + name, is_folder):
-                listing.ignored.append(path)
+                ignore.learn(folder, rule_text(Path(root, folder, RULE_FILE).read_bytes()))
+        for name, stamp in found.items():
+            path, is_folder = prefix + name, stat.S_ISDIR(stamp.mode)
+            if ignore(path, is_folder):
+                scan.ignored[path] = stamp
                 continue
-            listing.names.append(os.fsencode(name))
-            listing.paths.append(path)
+            scan.stamps[path] = stamp
             if is_folder:
-                listing.folders.append(path)
-        return listing
+                waiting.append(path)
+        if len(scan.stamps) + len(scan.ignored) > disk.MAX_PATHS:
+            raise disk.too_many_paths(root)
+    return scan
+
+
+def _list(root: str, folder: str) -> dict[str, Stamp]:
+    fd, found = open_folder(f"{root}/{folder}" if folder else root), {}
+    try:
+        for name in os.listdir(fd)[: disk.MAX_PATHS + 1]:
+            try:  # noqa: SIM105 (`suppress` would cost as much as the call)
+                found[name] = stamp_of(os.lstat(name, dir_fd=fd))
+            except FileNotFoundError:
+                pass
+    finally:
+        os.close(fd)
+    return found
 
 
 _MOVED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
@@ -280,7 +218,7 @@ def _apply(root: str, operation: Operation, staging: int, staged: str, contents:
                 if not found or not stat.S_ISDIR(found.st_mode):
                     return False
             elif (found and (found.st_size, found.st_mtime_ns, found.st_ino)) != (
-                seen and (seen[1], *seen[3:5])
+                seen and (seen.size, seen.modified, seen.inode)
             ):
                 return False  # it changed after its copy was made
             if name.endswith(".py"):

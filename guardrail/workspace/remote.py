@@ -108,11 +108,13 @@ for folder in . {repositories}; do git -C "$folder" rev-parse HEAD --symbolic-fu
 cat "$folder/.git/HEAD" "$folder/.git/$(cut -c6- "$folder/.git/HEAD")"; printf '\\0'; done; echo
 {{ find . \\( \\( {pruned} \\) -prune -o -name '*' \\) -exec stat -c "$format" {{}} +
 echo "//end $?"; }} | head -n {lines}"""
-_FORMAT = "format='//%f|%s|%Z %z|%y|%i|%u|%n'\n"
+_FORMAT = "format='//%f|%s|%Z %z|%Y %y|%i|%u|%n'\n"
 
 _NEWEST = """for path in {paths}; do
 find "$path" \\( -name __pycache__ -prune -o -name '*' \\) -exec stat -c '%Z %z|%n' {{}} + |
 sort -r | head -n 1000; printf '\\0'; done"""
+
+_OPEN_FOR_WRITING = "stat -c %d .; find /proc/[0-9]*/fd -type l -perm -200 -exec stat -L -c %d:%i {} +"
 
 
 class RemoteDisk:
@@ -126,35 +128,38 @@ class RemoteDisk:
         disk.refuse_home(self.path, home)
         self.remote = Remote(remote.execute, self.path, remote.max_command)
         self._pruned: list[str] = []
+        self._pruned_by: IgnoreRules | None = None
         self._repositories: list[str] = []
 
     def scan(self, ignore: IgnoreRules) -> Scan:
+        if ignore is not self._pruned_by:
+            self._pruned, self._pruned_by = [], ignore
         while True:
             asked = self._pruned, self._repositories
             found, heads, time, whole = self._find()
             if ignore.learning:
                 self._learn(ignore, found)
             stamps: dict[str, Stamp] = {}
-            ignored = set()
+            ignored: dict[str, Stamp] = {}
             for path, stamp in found.items():  # a folder comes before what is in it
                 folder = path.rpartition("/")[0]
                 if not folder or stamps.get(folder, UNREADABLE) != UNREADABLE:
-                    if ignore(path, stat.S_ISDIR(stamp[0])):
-                        ignored.add(path)
+                    if ignore(path, stat.S_ISDIR(stamp.mode)):
+                        ignored[path] = stamp
                     else:
                         stamps[path] = stamp
-            self._remember(ignored, found)
+            self._remember(ignored)
             if len(stamps) + len(ignored) > disk.MAX_PATHS or (not whole and self._pruned == asked[0]):
                 raise disk.too_many_paths(self.path)
             if whole and self._repositories == asked[1]:
-                return Scan(stamps, frozenset(ignored), heads, time)
+                return Scan(stamps, ignored, heads, time)
 
     def read(self, files: dict[str, Stamp], limit: int) -> Iterator[tuple[str, bytes]]:
         def weight(path: str) -> str:  # large files take up a command sooner, which bounds its output
-            return word(path) + " " * (files[path][1] * self.remote.max_command // _BYTES_A_CALL)
+            return word(path) + " " * (files[path].size * self.remote.max_command // _BYTES_A_CALL)
 
         for batch in batches(self.remote, files, weight):
-            output = self._call(f"TAR_OPTIONS=--no-unquote tar -cf - {' '.join(map(word, batch))}")
+            output = self.shell(f"TAR_OPTIONS=--no-unquote tar -cf - {' '.join(map(word, batch))}")
             try:
                 with tarfile.open(fileobj=io.BytesIO(output), mode="r:") as archive:
                     for member in archive:
@@ -165,7 +170,7 @@ class RemoteDisk:
                             yield path, os.fsencode(member.linkname)
                         elif (member.isfile() or member.islnk()) and (file := archive.extractfile(member)):
                             data = file.read()
-                            if files[path] == UNREADABLE or len(data) == files[path][1]:
+                            if files[path] == UNREADABLE or len(data) == files[path].size:
                                 yield path, data
             except tarfile.TarError as error:
                 if output:
@@ -177,7 +182,7 @@ class RemoteDisk:
     def touched_since(self, paths: Iterable[str], time: int) -> set[str]:
         touched = set()
         for batch in batches(self.remote, paths, word):
-            output = os.fsdecode(self._call(_NEWEST.format(paths=" ".join(map(word, batch)))))
+            output = os.fsdecode(self.shell(_NEWEST.format(paths=" ".join(map(word, batch)))))
             for path, lines in zip(batch, output.split("\0"), strict=False):
                 records = (line.partition("|") for line in lines.split("\n"))
                 names = {name for changed, _, name in records if _time(changed) > time}
@@ -186,10 +191,12 @@ class RemoteDisk:
                     touched.add(path)
         return touched
 
-    def close(self) -> None:
-        """Nothing is held open."""
+    def in_use(self, files: dict[str, Stamp], by_others: bool) -> set[str]:
+        device, *lines = os.fsdecode(self.shell(_OPEN_FOR_WRITING)).split("\n")
+        opened = set(lines)
+        return {path for path, stamp in files.items() if f"{device}:{stamp.inode}" in opened}
 
-    def _call(self, script: str) -> bytes:
+    def shell(self, script: str) -> bytes:
         code, output = call(
             self.remote, f"cd {shlex.quote(self.path)} || exit 97\nexport TZ=UTC0 LC_ALL=C\n{script}"
         )
@@ -201,7 +208,7 @@ class RemoteDisk:
         pruned = " -o ".join([*(f"-name {name}" for name in sorted(ALWAYS)), *self._pruned])
         repositories = " ".join(word(path.removesuffix("/.git")) for path in self._repositories)
         lines = 2 * disk.MAX_PATHS
-        output = self._call(_FORMAT + _SCAN.format(pruned=pruned, repositories=repositories, lines=lines))
+        output = self.shell(_FORMAT + _SCAN.format(pruned=pruned, repositories=repositories, lines=lines))
         preamble, *records = os.fsdecode(output.removesuffix(b"\n")).split("\n//")
         end = records.pop() if records and records[-1].startswith("end ") else None
         if not records or end not in (None, "end 0", "end 1"):  # 1 is for a path that was unreadable, or went
@@ -210,9 +217,10 @@ class RemoteDisk:
         found = {}
         for record in records[1:]:  # the first is the workspace itself
             mode, size, changed, modified, inode, owner, path = record.split("|", 6)
-            stamp = int(mode, 16), int(size), _time(changed), modified, inode, 1
+            text = modified.partition(" ")[2]
+            stamp = Stamp(int(mode, 16), int(size), _time(changed), _time(modified), int(inode), text)
             needed = 0o500 if owner == user else 0o005
-            shut = user != "0" and stat.S_ISDIR(stamp[0]) and stamp[0] & needed != needed
+            shut = user != "0" and stat.S_ISDIR(stamp.mode) and stamp.mode & needed != needed
             found[path.removeprefix("./")] = UNREADABLE if shut else stamp
         named = dict(zip([".git", *self._repositories], heads.split("\0"), strict=False))
         return found, named, _time(time), end is not None
@@ -223,10 +231,10 @@ class RemoteDisk:
         for path, data in self.read(dict.fromkeys(files, UNREADABLE), disk.MAX_FILE_SIZE):
             ignore.learn(path.rpartition("/")[0], rule_text(data))
 
-    def _remember(self, ignored: set[str], found: dict[str, Stamp]) -> None:
+    def _remember(self, ignored: dict[str, Stamp]) -> None:
         """The next scan stays out of as many ignored folders as its command has room to name."""
         repositories = sorted(path for path in ignored if path.endswith("/.git"))
-        folders = [path for path in ignored if stat.S_ISDIR(found[path][0])]
+        folders = [path for path in ignored if stat.S_ISDIR(ignored[path].mode)]
         tests = [
             "-path " + word("".join(f"\\{char}" if char in "*?[\\" else char for char in path))
             for path in sorted(folders, key=lambda path: (path.count("/"), path))
@@ -300,7 +308,9 @@ def _line(number: int, operation: Operation, contents: Contents) -> str:
     if verb != "put" and entry.kind == "folder":
         tests.append(f"folder {target}")
     else:
-        tests.append(f"same {target} '{seen[1]} {seen[3]} {seen[4]}'" if seen else f"absent {target}")
+        tests.append(
+            f"same {target} '{seen.size} {seen.modified_text} {seen.inode}'" if seen else f"absent {target}"
+        )
 
     steps = []
     if name.endswith(".py"):

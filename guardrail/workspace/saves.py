@@ -13,9 +13,19 @@ from pathlib import Path
 
 from guardrail.errors import WorkspaceError
 from guardrail.util.atomic import atomic_path
+from guardrail.util.log import logger
 from guardrail.workspace.claim import Owner
 from guardrail.workspace.home import FORMAT, home, private, require_format
-from guardrail.workspace.tree import Changes, Contents, Tree, TreeEntry, digest, has_content, parents
+from guardrail.workspace.tree import (
+    Changes,
+    Contents,
+    Tree,
+    TreeEntry,
+    changes_from_json,
+    digest,
+    has_content,
+    parents,
+)
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,11 @@ def write_save(owner: Owner, why: str, paths: Changes, tree: Tree, contents: Con
     return name
 
 
+def warn_saved(why: str, paths: list[str], save: str) -> None:
+    """Tell the user of files that are now only in a save."""
+    logger().warning("guardrail.files_saved", why=why, paths=paths[:20], recover=f"guardrail undo {save}")
+
+
 def save_files() -> dict[str, Path]:
     return {file.stem: file for file in sorted((home() / "saves").glob("*.zip"))}
 
@@ -79,7 +94,7 @@ def read_save(file: Path) -> Save:
     with _opened(file) as archive:
         about = json.loads(archive.read("save.json"))
         require_format(about["format"], file)
-        paths = {path: entry and TreeEntry(*entry) for path, entry in about["paths"].items()}
+        paths = changes_from_json(about["paths"])
         folders = {path: TreeEntry(*entry) for path, entry in about["folders"].items()}
         for path in (*paths, *folders):
             if not {"", ".", "..", ".git"}.isdisjoint(path.split("/")):

@@ -12,7 +12,8 @@ import zstandard
 
 from guardrail.errors import WorkspaceError
 from guardrail.workspace.disk import Scan
-from guardrail.workspace.tree import EMPTY, Changes, Tree, TreeEntry, apply, digest
+from guardrail.workspace.ignore import IgnoreRules
+from guardrail.workspace.tree import EMPTY, Changes, Tree, apply, changes_from_json, digest
 
 # A killed process leaves the file whole. Only saves are flushed to survive a power cut.
 _SCHEMA = """
@@ -61,34 +62,27 @@ class SnapshotStore:
             apply(tree, changes)
         return tree
 
-    def way(self, start: str, end: str) -> Changes:
-        """What turns one tree into another, at a cost that does not grow with their size."""
-        back, forth = self._history(start), self._history(end)
-        steps = [changes for id, changes in (back | forth).items() if (id in back) != (id in forth)]
-        way: Changes = {path: None for changes in steps for path in changes}
-        for changes in reversed(forth.values()):
-            way |= {path: changes[path] for path in way.keys() & changes.keys()}
-        return way
-
     def first_seen(self, id: str) -> int:
         return int(self._rows("SELECT coalesce(min(time), 0) FROM trees WHERE id = ?", id)[0][0])
 
     def ever_changed(self, start: str) -> set[str]:
-        return {
-            path
-            for (id,) in self._rows("SELECT id FROM trees WHERE id != ?", start)
-            for path in self._step(id)[1]
-        }
+        ids = self._rows("SELECT id FROM trees WHERE id != ?", start)
+        return {path for (id,) in ids for path in self._step(id)[1]}
+
+    def digests_until(self, time: int) -> set[str]:
+        """The contents of all snapshots that were taken by that time."""
+        ids = self._rows("SELECT id FROM trees WHERE time <= ?", time)
+        return {entry.digest for (id,) in ids for entry in self._step(id)[1].values() if entry}
 
     def add_surroundings(self, scan: Scan) -> None:
         value = self._pack([sorted(scan.ignored), scan.heads])
         self._rows("REPLACE INTO surroundings VALUES (?, ?)", scan.time, value)
 
-    def surroundings(self, time: int) -> Scan:
+    def surroundings(self, time: int) -> tuple[set[str], dict[str, str]]:
         """What was left out at that time, and where HEAD was."""
         rows = self._rows("SELECT value FROM surroundings WHERE time <= ? ORDER BY time DESC LIMIT 1", time)
         ignored, heads = _unpack(rows[0][0]) if rows else ((), {})
-        return Scan({}, frozenset(ignored), heads, time)
+        return set(ignored), heads
 
     def set_note(self, name: str, value: Any) -> None:
         with self.writing():
@@ -97,6 +91,13 @@ class SnapshotStore:
     def get_note(self, name: str) -> Any:
         rows = self._rows("SELECT value FROM notes WHERE name = ?", name)
         return _unpack(rows[0][0]) if rows else None
+
+    def set_rules(self, rules: IgnoreRules) -> None:
+        self.set_note("ignore", rules.state())
+        self.set_note("tracked", sorted(rules.tracked))
+
+    def rules(self) -> IgnoreRules:
+        return IgnoreRules(**self.get_note("ignore"), tracked=self.get_note("tracked") or ())
 
     def close(self) -> None:
         with self._lock:
@@ -114,7 +115,7 @@ class SnapshotStore:
         if id not in self._trees:
             if not (rows := self._rows("SELECT parent, changes FROM trees WHERE id = ?", id)):
                 raise WorkspaceError(f"this run has no snapshot {id}")
-            changes = {path: entry and TreeEntry(*entry) for path, entry in _unpack(rows[0][1]).items()}
+            changes = changes_from_json(_unpack(rows[0][1]))
             self._trees[id] = rows[0][0], changes
         return self._trees[id]
 

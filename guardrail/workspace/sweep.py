@@ -1,10 +1,15 @@
 """Cleans up the state folder: recovers what dead runs left, and removes what has expired."""
 
+import hashlib
 import json
+import operator
 import os
+import re
 import sqlite3
 import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +17,8 @@ from guardrail.errors import WorkspaceError
 from guardrail.workspace.claim import (
     RESUMABLE,
     Owner,
+    active_runs,
+    mark_active,
     read_owner,
     registry,
     remove_tree,
@@ -20,11 +27,16 @@ from guardrail.workspace.claim import (
 )
 from guardrail.workspace.files import FolderState, read_state
 from guardrail.workspace.home import failing_as, home
-from guardrail.workspace.ignore import IgnoreRules
 from guardrail.workspace.local import LocalDisk, walk
 from guardrail.workspace.saves import read_save, remove_save, save_files, write_save
 from guardrail.workspace.store import SnapshotStore
-from guardrail.workspace.tree import difference
+from guardrail.workspace.tree import Changes, Tree, difference
+
+HOUR = 3600
+DAY = 24 * HOUR
+SAVES_LAST = 30 * DAY
+RESUMABLE_FOR = 7 * DAY
+_FEW = 20  # up to this many runs and saves, every sweep looks at them all
 
 
 class Anchor(NamedTuple):
@@ -49,6 +61,25 @@ def write_anchor(owner: Owner, anchor: Anchor | None) -> None:
         (owner.folder / "anchor.json").unlink(missing_ok=True)
 
 
+def begin_anchor(owner: Owner, store: SnapshotStore, anchor: Anchor) -> Anchor:
+    store.set_note("fork changes", [])
+    write_anchor(owner, anchor)
+    return anchor
+
+
+def note_fork_changes(store: SnapshotStore, paths: Iterable[str]) -> None:
+    """Record that the fork, by a restore or in a branch, changed these paths."""
+    known = set(store.get_note("fork changes") or ())
+    if not known.issuperset(paths):
+        store.set_note("fork changes", sorted(known.union(paths)))
+
+
+def mark_alive(owner: Owner) -> None:
+    """If the run dies, what changed until now was the fork's doing."""
+    with suppress(OSError):
+        os.utime(owner.folder / "anchor.json")
+
+
 def resume_anchor(owner: Owner) -> None:
     """A resumed run goes on with its fork, and will make the save itself."""
     if (anchor := read_anchor(owner)) and anchor.save:
@@ -57,40 +88,58 @@ def resume_anchor(owner: Owner) -> None:
 
 
 def save_anchor(owner: Owner) -> None:
-    """Write the save for a run that died or was suspended during a fork."""
-    if not (anchor := read_anchor(owner)) or anchor.save:
+    """Write the save for a run that died or was suspended during a fork. It leaves later work alone."""
+    anchor = read_anchor(owner)
+    if not anchor or anchor.save:
         return
     try:
         with closing(SnapshotStore(owner.folder)) as store:
             tree = store.tree(anchor.id)
-            # Where the files are out of reach, only the changes that a snapshot saw are known.
-            paths = {path: tree.get(path) for path in store.ever_changed(store.get_note("start"))}
-            if not owner.machine:
-                with suppress(WorkspaceError):
-                    disk, ignore = LocalDisk(owner.path), IgnoreRules(**store.get_note("ignore"))
-                    paths = difference(
-                        read_state(disk, ignore, store.get_note("limit"), FolderState())[0].tree, tree
-                    )
-            name = write_save(owner, anchor.why, paths, tree, store.content, aside=False)
+            by_fork, later = _changes_since(owner, store, tree)
+            if later:  # a person may have changed these, or the step that was under way
+                why = f"{anchor.why}: earlier versions of files changed after the run ended"
+                write_save(owner, why, later, tree, store.content, aside=True)
+            name = write_save(owner, anchor.why, by_fork, tree, store.content, aside=False)
         write_anchor(owner, anchor._replace(save=name))
     except sqlite3.DatabaseError as error:
         if isinstance(error, sqlite3.OperationalError):  # worth trying again, unlike a damaged file
             raise
 
 
-DAY = 24 * 3600
-SAVES_LAST = 30 * DAY
-RESUMABLE_FOR = 7 * DAY
+def _changes_since(owner: Owner, store: SnapshotStore, tree: Tree) -> tuple[Changes, Changes]:
+    """From `tree`: the paths that the fork changed, and the other files that have changed since."""
+    noted = store.get_note("fork changes")  # the first release kept no such note
+    paths = store.ever_changed(store.get_note("start")) if noted is None else set(noted)
+    if not owner.machine:
+        with suppress(WorkspaceError):
+            now, _ = read_state(LocalDisk(owner.path), store.rules(), store.get_note("limit"), FolderState())
+            last_alive = os.stat(owner.folder / "anchor.json").st_mtime_ns
+            paths |= {path for path, stamp in now.scan.stamps.items() if stamp.changed <= last_alive}
+            changes = difference(now.tree, tree)
+            later: Changes = {path: entry for path, entry in changes.items() if entry and path not in paths}
+            return {path: entry for path, entry in changes.items() if path in paths}, later
+    return {path: tree.get(path) for path in paths}, {}
 
 
-def sweep(spare: str | None = None) -> list[WorkspaceError]:
-    """Remove expired saves and the snapshots of dead runs. Returns why any had to stay."""
+def sweep(spare: str | None = None, quick: bool = False) -> list[WorkspaceError]:
+    """Clean up after dead runs and remove what has expired. Returns an error for each run that had to stay.
+
+    Args:
+        spare: The name of a run's folder to leave alone.
+        quick: Where much is kept, look for what has expired only once an hour.
+    """
     faults = []
     with registry() as runs:
-        for name, file in save_files().items():
-            if _age(file) > SAVES_LAST:
-                remove_save(name)
-        for folder in runs.iterdir():
+        folders, crowded = active_runs(), home() / "last-sweep"
+        if not quick or _age(crowded) > HOUR:
+            saves = save_files()
+            for name, file in saves.items():
+                if _age(file) > SAVES_LAST:
+                    remove_save(name)
+            folders = list({*folders, *runs.iterdir()})
+            if len(saves) + len(folders) > _FEW:
+                crowded.touch()
+        for folder in folders:
             try:
                 if folder.name != spare:
                     _clean_up_run(folder, keep=_age(folder / RESUMABLE) < RESUMABLE_FOR)
@@ -99,53 +148,107 @@ def sweep(spare: str | None = None) -> list[WorkspaceError]:
     return faults
 
 
+class Prunable(NamedTuple):
+    """A save, a suspended run or a hook's session."""
+
+    name: str
+    age: float
+    size: int
+    is_of_run: Callable[[str], bool]
+    remove: Callable[[], None]
+
+
 def prune(
     older_than: float | None, max_bytes: int | None, run_id: str | None, dry_run: bool = False
 ) -> list[tuple[str, int]]:
-    """Remove saves and resumable runs: those past an age or of one run, then the oldest until all fit."""
-    removed = []
+    """Remove saves, suspended runs and the hook's sessions. Returns the name and size of each.
+
+    Args:
+        older_than: Remove what is older than this many seconds.
+        max_bytes: Then remove the oldest until the rest fit in this size.
+        run_id: Remove what this run left.
+        dry_run: Only list them.
+    """
     with failing_as(f"prune {home()}"):
         if not dry_run:
             sweep()
         with registry() as runs:
-            marks = [
-                *save_files().values(),
-                *(mark for mark in runs.glob(f"*/{RESUMABLE}") if try_lock(mark.parent)),
-            ]
-            sizes = {mark: _size(mark) for mark in sorted(marks, key=_age, reverse=True)}
-            chosen = [
-                mark
-                for mark in sizes
-                if (older_than is not None and _age(mark) > older_than)
-                or (run_id and _run_id(mark) == run_id)
-            ]
-            rest = [mark for mark in sizes if mark not in chosen]
-            excess = sum(sizes[mark] for mark in rest) - max_bytes if max_bytes is not None else 0
-            for mark in rest:
+            items = [*map(_save_item, save_files().values()), *_run_items(runs), *_hook_items()]
+            items.sort(key=lambda item: item.age, reverse=True)
+            chosen, rest = list[Prunable](), list[Prunable]()
+            for item in items:
+                too_old = item.age > SAVES_LAST or (older_than is not None and item.age > older_than)
+                (chosen if too_old or (run_id and item.is_of_run(run_id)) else rest).append(item)
+            excess = 0 if max_bytes is None else sum(item.size for item in rest) - max_bytes
+            for item in rest:
                 if excess > 0:
-                    chosen.append(mark)
-                    excess -= sizes[mark]
-            for mark in chosen:
-                is_save = mark.name != RESUMABLE
-                removed.append((mark.stem if is_save else f"snapshots of {_run_id(mark)}", sizes[mark]))
-                if not dry_run:
-                    remove_save(mark.stem) if is_save else _clean_up_run(mark.parent)
-    return removed
+                    chosen.append(item)
+                    excess -= item.size
+            for item in [] if dry_run else chosen:
+                item.remove()
+    return [(item.name, item.size) for item in chosen]
+
+
+def _save_item(file: Path) -> Prunable:
+    def is_of_run(run_id: str) -> bool:
+        with suppress(WorkspaceError):
+            return read_save(file).owner.run_id == run_id
+        return False
+
+    return Prunable(file.stem, _age(file), _size(file), is_of_run, partial(remove_save, file.stem))
+
+
+def _run_items(runs: Path) -> Iterator[Prunable]:
+    for mark in runs.glob(f"*/{RESUMABLE}"):
+        folder, owner = mark.parent, None
+        if try_lock(folder):
+            with suppress(WorkspaceError):
+                owner = read_owner(folder)
+            run_id = owner.run_id if owner else None
+            name, remove = f"snapshots of {run_id}", partial(_clean_up_run, folder)
+            yield Prunable(name, _age(mark), _size(folder), partial(operator.eq, run_id), remove)
+
+
+def _hook_items() -> Iterator[Prunable]:
+    """Each session has a .json and a .lock file, named by a hash of its id. A locked one is skipped."""
+    folder = home() / "hooks"
+    for name in sorted({file.stem for file in folder.glob("[!.]*")}):
+        files = [file for file in (folder / f"{name}.json", folder / f"{name}.lock") if file.exists()]
+        if files and try_lock(files[-1]):
+            age, size = min(map(_age, files)), sum(map(_size, files))
+            yield Prunable(
+                f"hook session {name}", age, size, partial(_is_session, files[0]), partial(_unlink, files)
+            )
+
+
+def _is_session(file: Path, run_id: str) -> bool:
+    """A session's first run has the session's id, and later ones add -2, -3 and so on."""
+    ids = (run_id, re.sub(r"-\d+$", "", run_id))
+    return any(hashlib.sha256(id.encode(errors="replace")).hexdigest().startswith(file.stem) for id in ids)
+
+
+def _unlink(files: list[Path]) -> None:
+    for file in files:
+        file.unlink(missing_ok=True)
 
 
 def _clean_up_run(folder: Path, keep: bool = False) -> None:
-    """Clear up after a run unless it is live, first saving the files from before a fork that it was in."""
-    if lock := try_lock(folder):
-        try:
-            with failing_as(f"recover the files of a dead run from {folder}"):
-                if owner := read_owner(folder):
-                    save_anchor(owner)
-                for copy in folder.glob("copy-*"):
-                    remove_tree(copy)
-                if not keep:
-                    lock.remove()
-        finally:
-            lock.release()
+    """Unless the run is live, write the save of its fork, and remove its copies and perhaps its snapshots."""
+    lock = try_lock(folder)
+    if not lock:
+        mark_active(folder, folder.is_dir())
+        return
+    try:
+        with failing_as(f"recover the files of a dead run from {folder}"):
+            if owner := read_owner(folder):
+                save_anchor(owner)
+            for copy in folder.glob("copy-*"):
+                remove_tree(copy)
+            if not keep:
+                lock.remove()
+            mark_active(folder, False)
+    finally:
+        lock.release()
 
 
 def _age(path: Path) -> float:
@@ -155,12 +258,5 @@ def _age(path: Path) -> float:
         return float("inf")
 
 
-def _size(mark: Path) -> int:
-    return sum(each.st_size for each in walk(str(mark.parent if mark.name == RESUMABLE else mark)))
-
-
-def _run_id(mark: Path) -> str | None:
-    with suppress(WorkspaceError):
-        owner = read_owner(mark.parent) if mark.name == RESUMABLE else read_save(mark).owner
-        return owner.run_id if owner else None
-    return None
+def _size(path: Path) -> int:
+    return sum(each.st_size for each in walk(str(path)))

@@ -6,13 +6,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from guardrail.workspace import git
 from guardrail.workspace.disk import MAX_FILE_SIZE, Disk
 from guardrail.workspace.files import FolderState, read_state
 from guardrail.workspace.home import failing_as, home
 from guardrail.workspace.ignore import IgnoreRules
 from guardrail.workspace.local import LocalDisk
 from guardrail.workspace.remote import Remote, RemoteDisk, Where
-from guardrail.workspace.tree import fingerprint
+from guardrail.workspace.tree import fingerprint, parents
 
 
 def open_disk(where: Where) -> Disk:
@@ -20,11 +21,21 @@ def open_disk(where: Where) -> Disk:
 
 
 def ignore_rules(disk: Disk, patterns: Iterable[str], own: Iterable[str | os.PathLike[str]]) -> IgnoreRules:
-    """The user's patterns, and those of the guard's own folders that are in the workspace."""
-    folders = [Path(folder).resolve() for folder in (*own, home(), home() / "runs", home() / "saves")]
+    """Read the rules for a folder. `patterns` are the policy's, and `own` are paths that the guard writes."""
+    state_folders = [home() / name for name in ("", "runs", "saves", "active", "last-sweep")]
+    folders = [Path(folder).resolve() for folder in (*own, *state_folders)]
     inside = [folder for folder in folders if not disk.machine and Path(disk.path) in folder.parents]
     lines = [_normalized(line, disk.path) for line in ([patterns] if isinstance(patterns, str) else patterns)]
-    return IgnoreRules(lines, own=[os.path.relpath(folder, disk.path) for folder in inside])
+    rules = IgnoreRules(lines, own=[os.path.relpath(folder, disk.path) for folder in inside])
+    files = git.tracked_files(disk, disk.scan(rules))  # this scan finds the .gitignore files
+    rules.learning = False
+
+    above = {parent for path in files for parent in parents(path)}
+    ignored = {path for path in files | above if rules(path, path in above)}
+    if not ignored:
+        return rules
+    tracked = {path for path in files | above if not ignored.isdisjoint((path, *parents(path)))}
+    return IgnoreRules(**rules.state(), tracked=tracked)
 
 
 def _normalized(pattern: str, root: str) -> str:
@@ -45,7 +56,11 @@ class Tracker:
         own: Iterable[str | os.PathLike[str]] = (),
     ):
         self._disk, self._limit, self._view = open_disk(where), max_file_size or MAX_FILE_SIZE, FolderState()
-        self._ignore = IgnoreRules(**resume["ignore"]) if resume else ignore_rules(self._disk, ignore, own)
+        if resume:
+            self._ignore = IgnoreRules(**resume["ignore"], tracked=resume.get("tracked", ()))
+        else:
+            with failing_as(f"read {self._disk.path}"):
+                self._ignore = ignore_rules(self._disk, ignore, own)
         self._start: str = resume["start"] if resume else self._look()
 
     def fingerprint(self) -> str:
@@ -53,10 +68,10 @@ class Tracker:
 
     def state(self) -> dict[str, Any]:
         """JSON for `resume=`."""
-        return {"start": self._start, "ignore": self._ignore.state()}
+        return {"start": self._start, "ignore": self._ignore.state(), "tracked": sorted(self._ignore.tracked)}
 
     def close(self) -> None:
-        self._disk.close()
+        """Nothing is held open."""
 
     def _look(self) -> str:
         with failing_as(f"read {self._disk.path}"):

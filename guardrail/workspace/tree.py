@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 
 class TreeEntry(NamedTuple):
@@ -52,6 +52,10 @@ def apply(tree: Tree, changes: Mapping[str, TreeEntry | None]) -> Tree:
         else:
             tree.pop(path, None)
     return tree
+
+
+def changes_from_json(value: Mapping[str, Any]) -> Changes:
+    return {path: TreeEntry(*entry) if entry else None for path, entry in value.items()}
 
 
 def id_after(id: str, tree: Tree, changes: Changes) -> str:

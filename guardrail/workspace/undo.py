@@ -5,6 +5,7 @@ from contextlib import closing, suppress
 
 from guardrail.errors import InputError, WorkspaceError, unknown
 from guardrail.workspace.claim import claim
+from guardrail.workspace.disk import MAX_SAVED_FILE_SIZE
 from guardrail.workspace.files import FolderState, Restored, WorkingTree
 from guardrail.workspace.home import failing_as
 from guardrail.workspace.ignore import OnlyPaths
@@ -14,8 +15,6 @@ from guardrail.workspace.store import SnapshotStore
 from guardrail.workspace.sweep import sweep
 from guardrail.workspace.tracker import open_disk
 from guardrail.workspace.tree import Changes, is_folder
-
-_LARGEST_REPLACED = 500_000_000  # bytes; a larger file that stands in the way is left alone
 
 
 def list_saves() -> tuple[list[Save], list[WorkspaceError]]:
@@ -52,7 +51,7 @@ def undo(save: Save, where: Where | None = None) -> Restored:
         owner, lock = claim("undo", disk.path, disk.machine)
         try:
             with closing(SnapshotStore(owner.folder)) as store, save.contents() as contents:
-                files = WorkingTree(disk, OnlyPaths(save.paths), _LARGEST_REPLACED, store, FolderState())
+                files = WorkingTree(disk, OnlyPaths(save.paths), MAX_SAVED_FILE_SIZE, store, FolderState())
                 tree = files.capture().tree
 
                 def keep(paths: Changes) -> str:

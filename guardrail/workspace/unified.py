@@ -3,11 +3,14 @@
 import difflib
 import io
 import os
+from bisect import bisect_left
 from collections.abc import Iterator
+from operator import itemgetter
 
 from guardrail.workspace.tree import Contents, Tree, TreeEntry, difference, has_content
 
-_MAX_LINES = 20_000  # comparing can take quadratic time, so a longer file is shown as binary
+_MAX_LINES = 20_000  # a longer file is shown as binary, to keep journals small
+_ROUNDS = 4  # of searching between the lines matched so far
 
 
 def unified(old: Tree, new: Tree, contents: Contents) -> str:
@@ -43,11 +46,78 @@ def _file(path: str, a: TreeEntry | None, b: TreeEntry | None, contents: Content
 
 
 def _hunks(old: list[str], new: list[str]) -> Iterator[str]:
-    for group in difflib.SequenceMatcher(None, old, new).get_grouped_opcodes():
+    for group in _PatienceMatcher(old, new).get_grouped_opcodes():
         yield f"@@ -{_span(group[0][1], group[-1][2])} +{_span(group[0][3], group[-1][4])} @@\n"
         for tag, i1, i2, j1, j2 in group:
             yield from ((" " if tag == "equal" else "-") + line for line in old[i1:i2])
             yield from ("+" + line for line in new[j1:j2] if tag != "equal")
+
+
+class _PatienceMatcher(difflib.SequenceMatcher[str]):
+    """Matches lines in n log n time. difflib's own search takes minutes on a rewritten data file."""
+
+    def __init__(self, old: list[str], new: list[str]):
+        super().__init__(None, old, new, autojunk=False)
+        self._old, self._new = old, new
+
+    def get_matching_blocks(self) -> list[difflib.Match]:
+        blocks: list[list[int]] = []
+        for i, j in _matches(self._old, self._new, _ROUNDS):
+            if blocks and (i - blocks[-1][0], j - blocks[-1][1]) == (blocks[-1][2],) * 2:
+                blocks[-1][2] += 1
+            else:
+                blocks.append([i, j, 1])
+        return [difflib.Match(*block) for block in (*blocks, [len(self._old), len(self._new), 0])]
+
+
+def _matches(old: list[str], new: list[str], rounds: int) -> list[tuple[int, int]]:
+    """The positions of equal lines. It matches both ends, then anchors, then the lines between anchors."""
+    start, end, shorter = 0, 0, min(len(old), len(new))
+    while start < shorter and old[start] == new[start]:
+        start += 1
+    while start + end < shorter and old[-1 - end] == new[-1 - end]:
+        end += 1
+    pairs = [(i, i) for i in range(start)]
+    stop = len(old) - end, len(new) - end
+    if rounds and start + end < shorter:
+        i = j = start
+        anchors = [(start + a, start + b) for a, b in _anchors(old[start : stop[0]], new[start : stop[1]])]
+        for next_i, next_j in [*anchors, stop] if anchors else []:
+            pairs += [(i + a, j + b) for a, b in _matches(old[i:next_i], new[j:next_j], rounds - 1)]
+            if (next_i, next_j) != stop:
+                pairs.append((next_i, next_j))
+            i, j = next_i + 1, next_j + 1
+    return pairs + [(stop[0] + offset, stop[1] + offset) for offset in range(end)]
+
+
+def _anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
+    """The most lines that are in the same order on both sides, from the unique lines if there are any."""
+    in_old, in_new = _positions(old), _positions(new)
+    shared = [line for line in in_old if line in in_new]
+    unique = [line for line in shared if len(in_old[line]) == len(in_new[line]) == 1]
+    pairs = sorted(
+        pair for line in unique or shared for pair in zip(in_old[line], in_new[line], strict=False)
+    )
+
+    # The longest increasing subsequence of the positions in `new`.
+    ends: list[tuple[int, int]] = []
+    previous: dict[tuple[int, int], tuple[int, int] | None] = {}
+    for pair in pairs:
+        length = bisect_left(ends, pair[1], key=itemgetter(1))
+        previous[pair] = ends[length - 1] if length else None
+        ends[length : length + 1] = [pair]
+    chain, last = [], ends[-1] if ends else None
+    while last:
+        chain.append(last)
+        last = previous[last]
+    return chain[::-1]
+
+
+def _positions(lines: list[str]) -> dict[str, list[int]]:
+    positions: dict[str, list[int]] = {}
+    for number, line in enumerate(lines):
+        positions.setdefault(line, []).append(number)
+    return positions
 
 
 def _span(first: int, end: int) -> str:

@@ -4,24 +4,36 @@ import os
 import shlex
 import shutil
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 from guardrail.errors import WorkspaceError
+from guardrail.util.log import logger
+from guardrail.workspace.checks import CheckStage
 from guardrail.workspace.claim import RESUMABLE, FolderLock, Owner, claim
 from guardrail.workspace.commands import Commands, Ran
-from guardrail.workspace.copies import make_copy
-from guardrail.workspace.disk import MAX_FILE_SIZE, Scan
+from guardrail.workspace.copies import WorkingCopy, make_copy
+from guardrail.workspace.disk import MAX_FILE_SIZE, Scan, Stamp
 from guardrail.workspace.files import FolderState, Restored, WorkingTree
 from guardrail.workspace.home import FORMAT, failing_as, require_format
-from guardrail.workspace.ignore import IgnoreRules
+from guardrail.workspace.left_out import LeftBehind, left_behind, record_start
 from guardrail.workspace.remote import Remote, Where
-from guardrail.workspace.saves import remove_save, write_save
+from guardrail.workspace.saves import warn_saved, write_save
 from guardrail.workspace.store import SnapshotStore
-from guardrail.workspace.sweep import Anchor, read_anchor, resume_anchor, sweep, write_anchor
+from guardrail.workspace.sweep import (
+    Anchor,
+    begin_anchor,
+    mark_alive,
+    note_fork_changes,
+    read_anchor,
+    resume_anchor,
+    sweep,
+    write_anchor,
+)
 from guardrail.workspace.tracker import ignore_rules, open_disk
 from guardrail.workspace.tree import Changes, difference, fingerprint, is_folder, leaves
 from guardrail.workspace.unified import unified
@@ -42,8 +54,12 @@ class Workspace:
         self._owner, self._lock, self._remove = owner, lock, remove
         self._start: str = self._store.get_note("start")
         self._anchor = read_anchor(owner) if lock else None
-        self._commands, self._copies = Commands(), list[Workspace]()
+        self._commands, self._checks = Commands(), CheckStage(files)
+        self._copies: dict[Workspace, WorkingCopy] = {}
+        self._taken: set[tuple[str, int]] = set()  # the id and moment of each snapshot
         self._dropped = weakref.finalize(self, _remove_unless_needed, owner, remove) if lock else None
+        if lock:
+            self._checks.recover(self._save)
 
     @property
     def moment(self) -> int:
@@ -55,68 +71,79 @@ class Workspace:
         return self._files.closed
 
     def snapshot(self) -> str:
-        return self._files.capture().id
+        """Capture the files, and return the snapshot's id."""
+        self._mark_alive()
+        view = self._files.capture()
+        self._taken.add((view.id, view.scan.time))
+        if self._anchor:
+            with self._files.working("take a snapshot of"):
+                note_fork_changes(self._store, difference(view.tree, self._store.tree(self._anchor.id)))
+        return view.id
+
+    def took(self, id: str, moment: int | None) -> bool:
+        """Whether the snapshot `id` was taken here, at `moment` if that is given."""
+        return any(taken == id and moment in (None, time) for taken, time in self._taken)
 
     def fingerprint(self, id: str | None = None) -> str:
-        """Names the change from the start to a snapshot, by default to the files now."""
+        """A short hash of the change from the start to snapshot `id`, by default to the files now."""
         return fingerprint(self._start, id or self.snapshot())
 
     def restore(self, id: str, why: str, moment: int | None = None) -> Restored:
-        """Bring back a snapshot, after saving what it replaces. If this raises, nothing has changed."""
+        """Bring back a snapshot, after saving what it replaces. If this raises, nothing has changed.
+
+        Args:
+            id: The snapshot, which may be one of a copy.
+            why: The reason, as `guardrail undo --list` shows it.
+            moment: When the snapshot was taken; by default, when its files were first seen.
+        """
+        self._mark_alive()
         with self._files.working("restore"):
-            way = self._store.way(self.snapshot(), id)
-            time = moment or self._store.first_seen(id)
-            left, moved = self._files.left_behind(time) if self._lock else (set(), False)
-            done = self._files.put(way, self._store.content, self._saver(why))
-            return done._replace(not_restored=leaves({*done.not_restored, *left}), head_moved=moved)
+            time, stranded = moment or self._store.first_seen(id), set()
+            if copy := self._copy_that_took(id, moment):
+                time, stranded = self._store.first_seen(copy.base), self._save_left_out(copy)
+            changes = self._files.changes_to(id)
+            left = left_behind(self._files, changes, time) if self._lock else LeftBehind(set(), False, set())
+            leave = left.only_copies | self._files.in_use(changes, by_others=True)
+            done = self._files.put(changes, self._store.content, partial(self._save, why), leave)
+            not_restored = leaves({*done.not_restored, *left.paths, *stranded})
+            return done._replace(not_restored=not_restored, head_moved=left.head_moved)
 
-    @contextmanager
-    def visiting(self, id: str) -> Iterator[None]:
-        """The files are `id` inside the block, and as they were after it."""
-        outermost, before = not self._anchor, self.anchor("an interrupted check")
-        entered, visited = None, self._files.view.tree
-        try:
-            if id != before:
-                entered = self._files.go_to(id, self._saver("the files before a check"))
-                visited = self._store.tree(id)
-            yield
-        finally:
-            keep = self._saver("what was written during a check")
+    def visiting(self, id: str) -> AbstractContextManager[None]:
+        """Show snapshot `id` inside the block, for a check. What is written meanwhile stays."""
+        self._mark_alive()
+        return self._checks.showing(id, self._save)
 
-            def keep_new(paths: Changes) -> str | None:
-                new = {path: entry for path, entry in paths.items() if entry and entry != visited.get(path)}
-                return keep(dict(new)) if new else None
+    def note_outside_writes(self) -> None:
+        """Treat what was written since the last snapshot like a check's writes: the agent was not at work."""
+        with self._files.working("take a snapshot of"):
+            before = self._files.view.tree
+            self._checks.record(before, difference(before, self._files.capture().tree))
 
-            try:
-                left = self._files.go_to(before, keep_new)
-            except WorkspaceError:
-                if outermost:
-                    with suppress(WorkspaceError):
-                        self.settle()
-                raise
-            if entered and entered.save and not left.not_restored:
-                remove_save(entered.save)
-            if outermost:
-                self._set_anchor(None)
+    def verdict_key(self, id: str) -> str:
+        """A key that is equal for snapshots that differ from `id` only in what was written during checks."""
+        with self._files.working("compare snapshots of"):
+            return self._checks.verdict_key(id)
 
     def anchor(self, why: str) -> str:
         """Begin a series of restores that `guardrail undo` takes back as one, even after a crash."""
         id = self.snapshot()
-        if not self._anchor:
-            self._set_anchor(Anchor(id, why))
+        if self._lock and not self._anchor:
+            with self._files.working("mark the files of"):
+                self._anchor = begin_anchor(self._owner, self._store, Anchor(id, why))
         return id
 
     def settle(self) -> str | None:
-        """End the series, and name its save."""
+        """End the series of restores, and return the name of its save."""
         if not self._anchor:
             return None
+        self._mark_alive()
         with self._files.working("save the files of"):
             tree, name = self._store.tree(self._anchor.id), None
             if paths := difference(self._files.capture().tree, tree):
-                name = write_save(
-                    self._owner, self._anchor.why, paths, tree, self._store.content, aside=False
-                )
-            self._set_anchor(None)
+                why = self._anchor.why
+                name = write_save(self._owner, why, paths, tree, self._store.content, aside=False)
+            write_anchor(self._owner, None)
+            self._anchor = None
             return name
 
     def graft(self, id: str, base: str, protected: Callable[[str], bool]) -> str:
@@ -124,10 +151,12 @@ class Workspace:
         return self._files.graft(id, base, protected)
 
     def diff(self, a: str, b: str) -> str:
+        """The patch from snapshot `a` to snapshot `b`."""
         with self._files.working("compare snapshots of"):
             return unified(self._store.tree(a), self._store.tree(b), self._store.content)
 
     def run(self, command: str, timeout: float) -> Ran:
+        """Run a shell command in the workspace, for at most `timeout` seconds."""
         tree = self._files.view.tree
         if self._files.is_copy and is_folder(tree.get("src")) and "src/__init__.py" not in tree:
             # An editable install would import the original's code.
@@ -145,12 +174,14 @@ class Workspace:
         """An isolated copy at a snapshot. Its own snapshots can be restored here."""
         with self._files.working("copy"):
             self.snapshot()  # to learn what is left out just now
-            files, remove = make_copy(self._files, id, self._owner.folder)
+            files = make_copy(self._files, id, self._owner.folder)
             path = files.disk.path
             where = replace(self.where, path=path) if isinstance(self.where, Remote) else path
-            self._copies = [copy for copy in self._copies if not copy.closed]
-            self._copies.append(Workspace(where, files, self._owner, remove, None))
-            return self._copies[-1]
+            copy = Workspace(where, files, self._owner, files.remove, None)
+            self._copies = {other: its for other, its in self._copies.items() if not other.closed} | {
+                copy: files
+            }
+            return copy
 
     def state(self) -> dict[str, Any]:
         """JSON for `open_workspace(resume=...)`."""
@@ -160,17 +191,18 @@ class Workspace:
         return {"format": FORMAT, "name": self._owner.name}
 
     def suspend(self) -> None:
-        """Let go of the lock, and keep the snapshots for a resume."""
+        """Release the lock, and keep the snapshots for a resume."""
         if self._lock and not self._files.closed:
             with self._files.working("suspend"):
                 view = self._files.view
-                stamps = {path: stamp for path, stamp in view.scan.stamps.items() if path not in view.reread}
+                unsure = view.reread | view.mapped
+                stamps = {path: stamp for path, stamp in view.scan.stamps.items() if path not in unsure}
                 self._store.set_note("view", [view.id, stamps])
                 self.state()
                 self._end(keep=True)
 
     def close(self) -> None:
-        """Leave only the saves."""
+        """Release the lock, and delete the snapshots and copies. Saves stay."""
         if not self._files.closed:
             self.cancel()
             with suppress(WorkspaceError):
@@ -182,7 +214,6 @@ class Workspace:
             copy.close()
         with self._files.working("close"):
             self._files.closed = True
-            self._files.disk.close()
             if self._dropped:
                 self._dropped.detach()
                 self._store.close()
@@ -191,24 +222,38 @@ class Workspace:
             elif self._lock:
                 self._lock.release()
 
-    def _set_anchor(self, anchor: Anchor | None) -> None:
-        if self._lock:
-            with self._files.working("mark the files of"):
-                write_anchor(self._owner, anchor)
-                self._anchor = anchor
+    def _mark_alive(self) -> None:
+        if self._anchor:
+            mark_alive(self._owner)
 
-    def _saver(self, why: str) -> Callable[[Changes], str | None]:
-        def save(paths: Changes) -> str | None:
-            tree, aside = self._files.view.tree, bool(self._anchor)
-            return (
-                write_save(self._owner, why, paths, tree, self._store.content, aside) if self._lock else None
-            )
+    def _save(self, why: str, paths: Changes, aside: bool = False) -> str | None:
+        if not self._lock:
+            return None
+        if self._anchor:
+            note_fork_changes(self._store, paths)
+        aside = aside or bool(self._anchor)
+        return write_save(self._owner, why, paths, self._files.view.tree, self._store.content, aside)
 
-        return save
+    def _copy_that_took(self, id: str, moment: int | None) -> WorkingCopy | None:
+        copies = (files for copy, files in self._copies.items() if not copy.closed and copy.took(id, moment))
+        return None if self.took(id, moment) else next(copies, None)
+
+    def _save_left_out(self, copy: WorkingCopy) -> set[str]:
+        """Save the changes in a copy that its snapshots do not hold, and return their paths."""
+        paths, why = copy.left_out_changes(), "left-out files of the winning branch"
+        try:
+            files, tree = copy.capture_left_out(paths) if paths else ({}, {})
+        except WorkspaceError as error:  # too many to save, which must not cost the winner its other files
+            logger().warning("guardrail.files_not_saved", why=why, paths=sorted(paths)[:20], error=str(error))
+            return paths
+        if files:
+            name = write_save(self._owner, why, files, tree, self._store.content, aside=True)
+            warn_saved(why, leaves(files), name)
+        return paths
 
 
 def _remove_unless_needed(owner: Owner, remove: Callable[[], None]) -> None:
-    """After a workspace that was never closed; unless a resume or an undo needs its snapshots."""
+    """Clean up after a workspace that was never closed, unless a resume or an undo needs its snapshots."""
     if not (owner.folder / RESUMABLE).exists() and not read_anchor(owner):
         remove()
 
@@ -225,9 +270,15 @@ def open_workspace(
     resume: dict[str, Any] | None = None,
     own: Iterable[str | os.PathLike[str]] = (),
 ) -> Workspace:
-    """FolderLock a folder and take its first snapshot; or go on from the `state()` of an earlier workspace.
+    """Lock a folder and take its first snapshot.
 
-    `own` names paths that the guard itself writes, such as a journal's folder. They are left out in silence.
+    Args:
+        where: The folder.
+        run_id: Names the run in saves and errors.
+        ignore: Patterns to leave out, in the syntax of .gitignore.
+        max_file_size: The size of the largest file to capture, in bytes.
+        resume: The `state()` of an earlier workspace, to go on with its snapshots and rules.
+        own: Paths that the guard itself writes, such as journals. They are left out and not reported.
     """
     disk = open_disk(where)
     if resume:
@@ -236,30 +287,20 @@ def open_workspace(
         name = resume["name"] if resume else None
         if name and (earlier := _live.get(name)):
             earlier.suspend()
-        sweep(spare=name)
+        sweep(spare=name, quick=True)
         owner, lock = claim(run_id, disk.path, disk.machine, name)
         try:
             store = SnapshotStore(owner.folder)
             if resume:
-                files = WorkingTree(
-                    disk,
-                    IgnoreRules(**store.get_note("ignore")),
-                    store.get_note("limit"),
-                    store,
-                    _last_view(store),
-                )
+                files = WorkingTree(disk, store.rules(), store.get_note("limit"), store, _last_view(store))
                 resume_anchor(owner)
             else:
-                files = WorkingTree(
-                    disk,
-                    ignore_rules(disk, ignore, own),
-                    max_file_size or MAX_FILE_SIZE,
-                    store,
-                    FolderState(),
-                )
+                rules = ignore_rules(disk, ignore, own)
+                files = WorkingTree(disk, rules, max_file_size or MAX_FILE_SIZE, store, FolderState())
                 store.set_note("start", files.capture(room=shutil.disk_usage(owner.folder).free).id)
-                store.set_note("ignore", files.ignore.state())
                 store.set_note("limit", files.limit)
+                store.set_rules(rules)
+                record_start(files)
             given = where if isinstance(where, Remote) else disk.path
             workspace = _live[owner.name] = Workspace(given, files, owner, lock.remove, lock)
             return workspace
@@ -271,5 +312,5 @@ def open_workspace(
 def _last_view(store: SnapshotStore) -> FolderState:
     """With the stamps of the last suspend, a resumed run reads only the files that changed."""
     id, stamps = store.get_note("view") or (store.get_note("start"), {})
-    known = {path: tuple(stamp) for path, stamp in stamps.items()}
-    return FolderState(id, store.tree(id), Scan(known, frozenset(), {}, 0))
+    known = {path: Stamp(*stamp) for path, stamp in stamps.items()}
+    return FolderState(id, store.tree(id), Scan(known, {}, {}, 0))

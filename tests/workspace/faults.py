@@ -152,6 +152,7 @@ def outcome(scenario, at, precious):
     code = in_child(lambda: trial(scenario, at))
     if code == 0 and not BALLAST.exists():  # fresh files are read twice, so the number of calls varies
         return outcome(scenario, at - 1, precious)
+    (ROOT / "coverage.xml").unlink(missing_ok=True)  # what a check writes stays
     disturbed = whole(ROOT) != precious
     BALLAST.unlink(missing_ok=True)
     with contextlib.chdir(ROOT), contextlib.redirect_stdout(io.StringIO()):

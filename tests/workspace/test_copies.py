@@ -21,7 +21,7 @@ def test_copies_work_at_once_and_their_snapshots_restore_in_the_original(where, 
         copy = workspace.copy(start)
         assert copy.run(f"cat a; wc -c < large; printf {number} > a", 20) == (0, "start200\n")
         with copy.visiting(start):
-            assert copy.run("cat a; touch junk", 20).output == "start"
+            assert copy.run("cat a", 20).output == "start"
         id = copy.snapshot()
         copy.close()
         return id

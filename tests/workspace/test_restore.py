@@ -109,7 +109,7 @@ def test_a_workspace_that_the_agent_deleted_comes_back(root, opened):
 def test_an_edit_within_one_tick_of_a_coarse_clock_is_seen(root, opened, monkeypatch):
     def coarse(status):
         second = status.st_ctime_ns // disk.SECOND * disk.SECOND
-        return status.st_mode, status.st_size, second, second, status.st_ino, 1
+        return disk.Stamp(status.st_mode, status.st_size, second, second, status.st_ino)
 
     monkeypatch.setattr(local, "stamp_of", coarse)
     workspace, ids = opened(root), set()
@@ -191,7 +191,7 @@ def test_a_restore_that_fails_midway_puts_the_files_back(root, opened, monkeypat
     assert whole(root) == before
 
 
-def test_visiting_leaves_a_save_only_of_what_was_written_meanwhile(root, opened):
+def test_visiting_leaves_no_save_and_keeps_what_was_written_meanwhile(root, opened):
     put(root, {"a": "1"})
     workspace = opened(root)
     start = workspace.snapshot()
@@ -202,7 +202,7 @@ def test_visiting_leaves_a_save_only_of_what_was_written_meanwhile(root, opened)
     assert ((root / "a").read_text(), kept()["saves"]) == ("2", [])
     with workspace.visiting(start):
         put(root, {"results.csv": "from the user's own job"})
-    assert len(kept()["saves"]) == 1
+    assert ((root / "results.csv").exists(), kept()["saves"]) == (True, [])
 
 
 def test_an_unknown_snapshot_and_a_closed_workspace_are_named(root, opened):
