@@ -15,6 +15,7 @@ from guardrail.workspace.tree import (
     Changes,
     Tree,
     TreeEntry,
+    apply,
     changes_from_json,
     difference,
     id_after,
@@ -41,6 +42,7 @@ class CheckStage:
     def __init__(self, files: WorkingTree):
         self._files, self._store = files, files.store
         self._swap: Swap | None = None
+        self.expected: Tree | None = None  # if known, the files as the agent and the checks have left them
         # For a path and what was written there during a check: what was there before.
         self._origins: dict[tuple[str, TreeEntry | None], TreeEntry | None] = {}
         for path, *entries in self._store.get_note("check writes") or ():
@@ -51,7 +53,9 @@ class CheckStage:
     def showing(self, id: str, write_save: WriteSave) -> Iterator[None]:
         with self._files.working("prepare a check in"):
             changes = self._files.changes_to(id)
-        before = self._files.view.tree
+            before, expected, self.expected = self._files.view.tree, self.expected, None
+            if expected is not None:
+                self._record(expected, difference(expected, before))
         try:
             with self._files.working("prepare a check in"):
                 self._show(changes, write_save)
@@ -60,10 +64,13 @@ class CheckStage:
             swapped = self._swap.original if self._swap else {}
             with self._files.working("end a check in"):
                 after = self._put_back(self._swap, write_save) if self._swap else self._files.capture().tree
-                written = difference(before, after)
-                self.record(before, {path: written[path] for path in written.keys() - swapped.keys()})
+                changes = difference(before, after)
+                written = {path: changes[path] for path in changes.keys() - swapped.keys()}
+                self._record(before, written)
+                if expected is not None:
+                    self.expected = apply(dict(before), written)
 
-    def record(self, before: Tree, written: Changes) -> None:
+    def _record(self, before: Tree, written: Changes) -> None:
         """Note that the changes `written`, made to the tree `before`, are not the agent's work."""
         if not written:
             return

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,14 @@ class RunFiles:
             return checkpoint
         return replace(checkpoint, files=self.workspace.snapshot(), moment=self.workspace.moment)
 
+    def agent_idle(self) -> AbstractContextManager[None]:
+        """Marks the time in which the guard handles a step, when any write is someone else's."""
+        return self.workspace.agent_idle() if self.workspace else nullcontext()
+
+    def verdict_key(self, snapshot: str | None) -> str | None:
+        """Equal for snapshots that differ only in what was written during checks."""
+        return self.workspace.verdict_key(snapshot) if self.workspace and snapshot else snapshot
+
     def restore(self, checkpoint: Checkpoint, why: str) -> Restored | None:
         if not self.workspace:
             return None
@@ -79,8 +88,7 @@ class RunFiles:
     def release(self, keep: bool) -> None:
         """Unlock the workspace. With `keep`, its snapshots stay for a resume."""
         workspace, self.workspace, self.suspended = self.workspace, None, self.suspended if keep else None
-        if self.tracker and not keep:
-            self.tracker.close()
+        if not keep:
             self.tracker = None
         if workspace and keep:
             self.suspended = workspace.state()

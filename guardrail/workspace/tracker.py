@@ -70,9 +70,6 @@ class Tracker:
         """JSON for `resume=`."""
         return {"start": self._start, "ignore": self._ignore.state(), "tracked": sorted(self._ignore.tracked)}
 
-    def close(self) -> None:
-        """Nothing is held open."""
-
     def _look(self) -> str:
         with failing_as(f"read {self._disk.path}"):
             self._view, _ = read_state(self._disk, self._ignore, self._limit, self._view)

@@ -4,8 +4,8 @@ import os
 import shlex
 import shutil
 import weakref
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -55,6 +55,7 @@ class Workspace:
         self._start: str = self._store.get_note("start")
         self._anchor = read_anchor(owner) if lock else None
         self._commands, self._checks = Commands(), CheckStage(files)
+        self._agent_idle = False
         self._copies: dict[Workspace, WorkingCopy] = {}
         self._taken: set[tuple[str, int]] = set()  # the id and moment of each snapshot
         self._dropped = weakref.finalize(self, _remove_unless_needed, owner, remove) if lock else None
@@ -74,6 +75,7 @@ class Workspace:
         """Capture the files, and return the snapshot's id."""
         self._mark_alive()
         view = self._files.capture()
+        self._checks.expected = view.tree if self._agent_idle else None
         self._taken.add((view.id, view.scan.time))
         if self._anchor:
             with self._files.working("take a snapshot of"):
@@ -97,6 +99,7 @@ class Workspace:
             moment: When the snapshot was taken; by default, when its files were first seen.
         """
         self._mark_alive()
+        self._checks.expected = None
         with self._files.working("restore"):
             time, stranded = moment or self._store.first_seen(id), set()
             if copy := self._copy_that_took(id, moment):
@@ -113,11 +116,14 @@ class Workspace:
         self._mark_alive()
         return self._checks.showing(id, self._save)
 
-    def note_outside_writes(self) -> None:
-        """Treat what was written since the last snapshot like a check's writes: the agent was not at work."""
-        with self._files.working("take a snapshot of"):
-            before = self._files.view.tree
-            self._checks.record(before, difference(before, self._files.capture().tree))
+    @contextmanager
+    def agent_idle(self) -> Iterator[None]:
+        """Inside the block, what is written after a snapshot is not the agent's work, and checks leave it."""
+        self._agent_idle = True
+        try:
+            yield
+        finally:
+            self._agent_idle, self._checks.expected = False, None
 
     def verdict_key(self, id: str) -> str:
         """A key that is equal for snapshots that differ from `id` only in what was written during checks."""

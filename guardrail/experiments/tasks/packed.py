@@ -2,7 +2,6 @@
 
 import stat
 from collections.abc import Mapping
-from contextlib import closing
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -57,10 +56,8 @@ def write(folder: Path, changes: PackedChanges) -> None:
     state, new = _read_state(folder, {}), _unpack(changes, contents)
     removed = {path for path in changes if not is_folder(new.get(path))}
     inside = [path for path in state.tree if removed.intersection(parents(path))]
-    with closing(LocalDisk(folder)) as disk:
-        disk.write(
-            plan(state, {**dict.fromkeys([*inside, *changes]), **new}).operations, contents.__getitem__
-        )
+    operations = plan(state, {**dict.fromkeys([*inside, *changes]), **new}).operations
+    LocalDisk(folder).write(operations, contents.__getitem__)
 
 
 def changes(before: PackedFiles, after: PackedFiles) -> PackedChanges:
@@ -79,12 +76,11 @@ def patch(before: PackedFiles, made: PackedChanges) -> str:
 
 
 def _read_state(folder: Path, contents: dict[str, bytes]) -> FolderState:
-    ignore = _IgnoreCaches(files={})
-    with closing(LocalDisk(folder)) as disk:
-        stamps = disk.scan(ignore).stamps
-        if len(stamps) > MAX_FILES or sum(stamp[1] for stamp in stamps.values()) > MAX_BYTES:
-            raise WorkspaceError(f"{folder} is past the limit of {MAX_BYTES:,} bytes or {MAX_FILES:,} files")
-        return read_state(disk, ignore, MAX_BYTES, FolderState(), keep=contents.__setitem__)[0]
+    disk, ignore = LocalDisk(folder), _IgnoreCaches(files={})
+    stamps = disk.scan(ignore).stamps
+    if len(stamps) > MAX_FILES or sum(stamp.size for stamp in stamps.values()) > MAX_BYTES:
+        raise WorkspaceError(f"{folder} is past the limit of {MAX_BYTES:,} bytes or {MAX_FILES:,} files")
+    return read_state(disk, ignore, MAX_BYTES, FolderState(), keep=contents.__setitem__)[0]
 
 
 def _unpack(files: PackedChanges, contents: dict[str, bytes]) -> Tree:
