@@ -41,6 +41,7 @@ Model = Callable[[str], str]  # a prompt in, a reply out
 
 ACTIONS = ("nudge", "rollback", "edit_context", "fork", "stop")
 SELECTORS = ("check", "agreement", "risk", "shortest", "judge")
+VERDICTS: dict[str, str] = {}
 SIGNALS = {
     "step": "steps executed so far, abandoned ones too",
     "final": "the step hands in the work",
@@ -76,3 +77,7 @@ symptom: Registry[SymptomTest] = Registry("symptom", (*SIGNALS, *FEATURES, *SYMP
 selector: Registry[Selector] = Registry("selector", SELECTORS)
 action: Registry[CustomAction] = Registry("action", ACTIONS)
 model: Registry[Model] = Registry("model", ())
+
+
+def is_users_signal(name: str) -> bool:
+    return name in feature.named or name in symptom.named

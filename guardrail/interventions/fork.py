@@ -223,7 +223,7 @@ def _select(state: RunState, fork: ForkState, groups: Sequence[Sequence[Attempt]
     viable = [group for group in groups if group[0].passed or group[0].ending not in ("hopeless", "stopped")]
     branches = [selectors.branch_of(state, group[0], fork.origin, len(group)) for group in viable or groups]
     index = selectors.choose(
-        branches, fork.options.select, selectors.judge_selector(state, fork.options)
+        branches, fork.options.select, selectors.judge_selector(state, fork.options), fork.options.timeout
     ).index
     return next(attempt for attempt in fork.attempts if attempt.index == index)
 

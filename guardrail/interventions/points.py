@@ -14,7 +14,7 @@ def barrier(path: Sequence[Checkpoint], policy: Policy) -> str | None:
     """Describe the latest call in these steps that restoring files would not undo, if there is one."""
     for checkpoint in reversed(path):
         for call in checkpoint.step.calls:
-            if call.name in policy.irreversible:
+            if policy.is_irreversible(call.name):
                 return f"step {checkpoint.number} called {call.name}, which is irreversible"
             if call.side_effect:
                 return f"step {checkpoint.number} cannot be undone ({call.side_effect}: {call.name})"

@@ -2,6 +2,9 @@
 
 import re
 from collections.abc import Sequence
+from concurrent.futures import wait
+from contextvars import copy_context
+from functools import partial
 
 from guardrail import register
 from guardrail.interventions.models import UNTRUSTED, ModelFailed, ask, digest
@@ -10,7 +13,9 @@ from guardrail.rules.actions import Fork
 from guardrail.state.run_state import Attempt, RunState
 from guardrail.trajectory.acts.paths import is_code_path, is_scratch_path, is_test_path
 from guardrail.trajectory.patches import canonical, changed_lines
+from guardrail.util.log import logger
 from guardrail.util.text import quote
+from guardrail.util.threads import in_background
 
 _COMMENT = re.compile(r"//|#(?![a-z\[])")  # but not #include or #[derive]
 _PROMPT = """Several attempts were made at one task. {untrusted}
@@ -38,10 +43,15 @@ def branch_of(state: RunState, attempt: Attempt, origin: int, votes: int) -> Bra
 
 
 def choose(
-    branches: Sequence[Branch], names: Sequence[str], judge: register.Selector | None = None
+    branches: Sequence[Branch],
+    names: Sequence[str],
+    judge: register.Selector | None = None,
+    timeout: float | None = None,
 ) -> Branch:
     """Apply the selectors in order. Of branches that still tie, the first wins."""
-    selectors = {**BUILT_IN, **register.selector.named, **({"judge": judge} if judge else {})}
+    selectors = {**BUILT_IN, **({"judge": judge} if judge else {})}
+    for name, own in register.selector.named.items():
+        selectors[name] = partial(_within, timeout, name, own)
     for name in names:
         if len(branches) > 1:
             scores = list(selectors[name](branches))
@@ -49,6 +59,17 @@ def choose(
                 branch for branch, score in zip(branches, scores, strict=True) if score == max(scores)
             ]
     return branches[0]
+
+
+def _within(
+    timeout: float | None, name: str, selector: register.Selector, branches: Sequence[Branch]
+) -> list[float]:
+    """A user's selector that takes too long is passed over, as if all the branches tied."""
+    scores = in_background(partial(copy_context().run, lambda: list(selector(branches))), BaseException)
+    if wait([scores], timeout).done:
+        return scores.result()
+    logger().warning("guardrail.selector_timed_out", selector=name, seconds=timeout)
+    return [0.0] * len(branches)
 
 
 def agreement(branches: Sequence[Branch]) -> list[float]:

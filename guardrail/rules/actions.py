@@ -7,18 +7,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, mod
 from guardrail import register
 from guardrail.errors import unknown
 from guardrail.rules.texts import Template
+from guardrail.rules.values import Count, Duration, listed, names, number
 from guardrail.util.yaml_file import Invalid, Section
-
-
-def listed(value: Any) -> Any:
-    """One item may be written without a list around it, and no items as nothing."""
-    return value if isinstance(value, list | tuple) else [] if value is None else [value]
-
-
-def _count(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError(f"should be a number, not {str(value).lower()}")
-    return value
 
 
 def _word_or_steps(*words: str) -> PlainValidator:
@@ -41,14 +31,11 @@ def _model(name: str) -> str:
 
 
 def _selector(name: str) -> str:
-    if name not in (names := [*register.SELECTORS, *register.selector.named]):
-        raise ValueError(unknown("selector", name, names))
+    if name not in (known := [*register.SELECTORS, *register.selector.named]):
+        raise ValueError(unknown("selector", name, known))
     return name
 
 
-Count = Annotated[int, Field(ge=0), BeforeValidator(_count)]
-Positive = Annotated[int, Field(ge=1), BeforeValidator(_count)]
-Seconds = Annotated[float, Field(gt=0), BeforeValidator(_count)]
 Point = Annotated[str | int, _word_or_steps("start", "good", "here")]
 SelectorName = Annotated[str, AfterValidator(_selector)]
 ModelName = Annotated[str, AfterValidator(_model)]
@@ -59,7 +46,7 @@ class Nudge(Section):
 
     text: Template | None = None
     advisor: ModelName | None = None
-    timeout: Seconds = 30
+    timeout: Duration = 30
 
     @classmethod
     def expand(cls, given: Any) -> Any:
@@ -92,7 +79,7 @@ class EditContext(Section):
     summarise: ModelName | None = None
     keep_last: Count = 4
     min_tokens: Count = 0
-    timeout: Seconds = 60
+    timeout: Duration = 60
     bound_thinking: Literal["drop_block", "hold"] = "drop_block"
 
     @classmethod
@@ -107,10 +94,10 @@ class EditContext(Section):
 class Fork(Section):
     """Make several attempts from one checkpoint, and keep the best."""
 
-    branches: Annotated[int, Field(ge=1, le=64), BeforeValidator(_count)] = 3
+    branches: Annotated[int, Field(ge=1, le=64), BeforeValidator(number)] = 3
     origin: Point = Field("good", alias="from")
     steps: Annotated[str | int, _word_or_steps("end")] = 10
-    select: Annotated[tuple[SelectorName, ...], BeforeValidator(listed, list[str] | str)] = (
+    select: Annotated[tuple[SelectorName, ...], BeforeValidator(names, list[str] | str)] = (
         "check",
         "agreement",
     )
@@ -119,7 +106,7 @@ class Fork(Section):
     end_early: bool = True
     parallel: bool = False
     judge: ModelName | None = None
-    timeout: Seconds = 60
+    timeout: Duration = 60
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

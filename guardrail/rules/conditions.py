@@ -1,6 +1,6 @@
-"""The `when` of a rule: names, each with a test."""
+"""The `when` of a rule: signals, each with a test."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, TypeAdapter, ValidationError, model_validator
@@ -9,68 +9,160 @@ from guardrail import register
 from guardrail.errors import unknown
 from guardrail.monitor.features import FEATURES
 from guardrail.monitor.symptoms import SYMPTOMS
-from guardrail.util.yaml_file import Invalid, Section, percent
+from guardrail.rules.values import Number, duration
+from guardrail.util.yaml_file import Invalid, Section
 
-Number = Annotated[float, BeforeValidator(percent, json_schema_input_type=float | str)]
-
-
-def _written(schema: dict[str, Any]) -> None:
-    full = {key: schema.pop(key) for key in ("properties", "type", "additionalProperties")}
-    schema["anyOf"] = [{"type": ["boolean", "number", "string"]}, full]
-
-
-class Test(Section, json_schema_extra=_written):
-    """A value to equal, or bounds to lie strictly within."""
-
-    equals: Number | None = None
-    above: Number | None = None
-    below: Number | None = None
-
-    @classmethod
-    def expand(cls, given: Any) -> Any:
-        if isinstance(given, dict | cls):
-            return given
-        if isinstance(given, str) and given.lstrip().startswith((">", "<")):
-            raise ValueError("there are no expressions; write {above: x} or {below: x}")
-        try:
-            return {"equals": TypeAdapter(bool).validate_python(given)}
-        except ValidationError:
-            return {"equals": given}
-
-    @model_validator(mode="after")
-    def _can_hold(self) -> Self:
-        if self.equals is None and self.above is None and self.below is None:
-            raise ValueError("needs a value, {above: x} or {below: x}")
-        if self.above is not None and self.below is not None and self.above >= self.below:
-            raise ValueError(f"nothing is above {self.above:g} and below {self.below:g}")
-        return self
-
-    def holds(self, value: float | None) -> bool:
-        return (
-            value is not None
-            and (self.equals is None or value == self.equals)
-            and (self.above is None or value > self.above)
-            and (self.below is None or value < self.below)
-        )
+# These rarely equal any given number, so a bare number means "at least".
+_AMOUNTS = ("tokens", "context_tokens", "cost", "elapsed", "risk")
+Lookup = Callable[[str], float | None]  # a signal's value; None if it is unknown
 
 
 def symptom_names() -> list[str]:
     return [*SYMPTOMS, *register.symptom.named]
 
 
-def _checked(when: Mapping[str, Test]) -> Mapping[str, Test]:
-    flags = ["final", "alarm", *symptom_names()]
-    names = [*flags, *register.SIGNALS, *FEATURES, *register.feature.named]
+def is_verdict(name: str) -> bool:
+    return name in register.VERDICTS and not register.is_users_signal(name)
+
+
+def _expanded(when: Any) -> Any:
+    if not isinstance(when, Mapping):
+        return when
+    known = [*symptom_names(), *register.SIGNALS, *FEATURES, *register.feature.named, "any"]
+    tests = dict(when)
     for name, test in when.items():
-        if name not in names:
-            raise Invalid(unknown("signal", name, names), name)
+        if name not in known:
+            raise Invalid(unknown("signal", name, known), str(name))
+        if register.is_users_signal(name):
+            continue
+        if name == "any" and not (isinstance(test, Test) or (isinstance(test, Mapping) and "of" in test)):
+            if not (isinstance(test, list | tuple) and test):
+                raise Invalid("`any` takes a list, as in any: [{loop: true}, {alarm: true}]", name)
+            tests[name] = {"of": test}
+        elif name in _AMOUNTS and not isinstance(test, Mapping | Test | bool) and not _is_expression(test):
+            tests[name] = {"at_least": test}
+        if name == "elapsed" and isinstance(tests[name], Mapping):
+            for bound in tests[name].values():
+                duration(bound)
+    return tests
+
+
+def _checked(when: Mapping[str, "Test"]) -> Mapping[str, "Test"]:
+    flags = ["final", "alarm", *symptom_names(), *filter(is_verdict, when)]
+    for name, test in when.items():
+        if test.of and name != "any":
+            raise Invalid("a list of conditions goes under `any`", name)
         if name in flags and test.equals not in (0, 1):
             raise Invalid(f"{name} is true or false", name)
-        if name == "risk" and not all(
-            0 <= (bound or 0) <= 1 for bound in (test.equals, test.above, test.below)
-        ):
+        if name == "risk" and not all(0 <= bound <= 1 for bound in test.bounds):
             raise Invalid("risk lies between 0 and 1; write 0.8 or 80%", name)
     return when
 
 
-When = Annotated[Mapping[str, Test], AfterValidator(_checked)]
+def _is_expression(given: Any) -> bool:
+    return isinstance(given, str) and given.lstrip().startswith((">", "<"))
+
+
+def _short_forms(schema: dict[str, Any]) -> None:
+    full = {key: schema.pop(key) for key in ("properties", "type", "additionalProperties")}
+    schema["anyOf"] = [{"type": ["boolean", "number", "string"]}, full["properties"].pop("of"), full]
+
+
+class Test(Section, json_schema_extra=_short_forms):
+    """A value to equal, or bounds to lie within. Under `any`, a list of conditions of which one must hold."""
+
+    equals: Number | None = None
+    at_least: Number | None = None
+    above: Number | None = None
+    below: Number | None = None
+    of: (
+        tuple[Annotated[Mapping[str, "Test"], BeforeValidator(_expanded), AfterValidator(_checked)], ...]
+        | None
+    ) = None
+
+    @classmethod
+    def expand(cls, given: Any) -> Any:
+        if isinstance(given, dict | cls):
+            return given
+        if _is_expression(given):
+            raise ValueError("there are no expressions; write {above: x} or {below: x}")
+        try:
+            return {"equals": float(TypeAdapter(bool).validate_python(given))}
+        except ValidationError:
+            return {"equals": given}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _booleans(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            return {key: float(value) if isinstance(value, bool) else value for key, value in given.items()}
+        return given
+
+    @model_validator(mode="after")
+    def _can_hold(self) -> Self:
+        if not (self.bounds or self.of):
+            raise ValueError("needs a value, {above: x} or {below: x}")
+        for word, lower in (("above", self.above), ("at least", self.at_least)):
+            if lower is not None and self.below is not None and lower >= self.below:
+                raise ValueError(f"nothing is {word} {lower:g} and below {self.below:g}")
+        return self
+
+    @property
+    def bounds(self) -> list[float]:
+        return [bound for bound in (self.equals, self.at_least, self.above, self.below) if bound is not None]
+
+    def holds(self, value: float | None) -> bool:
+        return (
+            value is not None
+            and (self.equals is None or value == self.equals)
+            and (self.at_least is None or value >= self.at_least)
+            and (self.above is None or value > self.above)
+            and (self.below is None or value < self.below)
+        )
+
+
+When = Annotated[Mapping[str, Test], BeforeValidator(_expanded), AfterValidator(_checked)]
+
+
+def all_tests(when: Mapping[str, Test]) -> Iterator[tuple[str, Test]]:
+    """Every test of a signal, those under `any` included."""
+    for name, test in when.items():
+        if test.of:
+            yield from (found for option in test.of for found in all_tests(option))
+        else:
+            yield name, test
+
+
+def matching(when: Mapping[str, Test], value: Lookup) -> dict[str, Test] | None:
+    """The tests by which the conditions hold, or None if they do not.
+
+    A verdict takes a test run or a model call. So it is looked up last, and only if it can still decide.
+    """
+    if not _could_hold(when, value):
+        return None
+    matched: dict[str, Test] = {}
+    for name in sorted(when, key=lambda name: _expense({name: when[name]})):
+        if options := when[name].of:
+            results = (matching(option, value) for option in sorted(options, key=_expense))
+            found = next((result for result in results if result is not None), None)
+        else:
+            found = {name: when[name]} if when[name].holds(value(name)) else None
+        if found is None:
+            return None
+        matched |= found
+    return matched
+
+
+def _could_hold(when: Mapping[str, Test], value: Lookup) -> bool:
+    for name, test in when.items():
+        if test.of:
+            if not any(_could_hold(option, value) for option in test.of):
+                return False
+        elif not (is_verdict(name) or test.holds(value(name))):
+            return False
+    return True
+
+
+def _expense(when: Mapping[str, Test]) -> int:
+    order = list(register.VERDICTS)
+    return max((order.index(name) for name, _ in all_tests(when) if is_verdict(name)), default=-1)

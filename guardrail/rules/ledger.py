@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from guardrail.rules.actions import Action
+from guardrail.rules.conditions import matching
 from guardrail.rules.policy import Policy, Rule
 
 
@@ -28,7 +29,7 @@ class Ledger:
             used_up = rule.times is not None and self.fired.get(rule.name, 0) >= rule.times
             if cooling or used_up or (stops_only and not rule.do[first].stop):
                 continue
-            if all(test.holds(signals.get(name)) for name, test in rule.when.items()):
+            if matching(rule.when, signals.get) is not None:
                 for stage in range(first, first + 1 if stops_only else len(rule.do)):
                     yield rule, stage, rule.do[stage]
 

@@ -8,10 +8,11 @@ from functools import cached_property
 from guardrail.monitor.reading import Reading, Symptom
 from guardrail.monitor.symptoms import SYMPTOMS
 from guardrail.rules.actions import Action
-from guardrail.rules.conditions import symptom_names
+from guardrail.rules.conditions import Test, matching, symptom_names
 from guardrail.rules.policy import Rule
 from guardrail.rules.texts import fill
 from guardrail.trajectory.step import Call, Step
+from guardrail.util.redaction import Redactor
 from guardrail.util.text import QUOTE_LIMIT, quote
 
 _AT_RISK = (
@@ -29,19 +30,24 @@ class Match:
     step: Step
 
     @cached_property
+    def tests(self) -> dict[str, Test]:
+        """Those of the rule's tests that made it match."""
+        return matching(self.rule.when, self.signals.get) or {}
+
+    @cached_property
     def symptoms(self) -> dict[str, Symptom]:
         """Those that the rule asked for."""
-        return {name: self.reading.symptoms[name] for name in self.rule.when if name in self.reading.symptoms}
+        return {name: self.reading.symptoms[name] for name in self.tests if name in self.reading.symptoms}
 
     @property
     def on_risk(self) -> bool:
-        when = self.rule.when
-        return bool("alarm" in when and when["alarm"].equals) or bool("risk" in when and when["risk"].above)
+        alarm, risk = self.tests.get("alarm"), self.tests.get("risk")
+        return bool((alarm and alarm.equals) or (risk and (risk.above or risk.at_least)))
 
     @cached_property
     def reason(self) -> str:
-        # Beside a symptom or the risk, a bound on the step is a guard on the rule and no news.
-        names = [n for n in self.rule.when if n != "step" or not (self.symptoms or self.on_risk)]
+        # Beside a symptom or the risk, a bound on the step only limits the rule, and explains nothing.
+        names = [n for n in self.tests if n != "step" or not (self.symptoms or self.on_risk)]
         clauses = dict.fromkeys(clause for name in names if (clause := self._clause(name)))
         return "; ".join(clauses) or "the rule's conditions hold"
 
@@ -90,7 +96,7 @@ def quote_call(call: Call, limit: int = QUOTE_LIMIT) -> str:
 
 def quote_output(call: Call, limit: int = QUOTE_LIMIT) -> str:
     """The end of a result, where verdicts and errors stand."""
-    line = " ".join((call.result or "").split())
+    line = " ".join(Redactor().text(call.result or "").split())  # before the cut, which may halve a key
     return quote(line if len(line) <= limit else "…" + line[1 - limit :].partition(" ")[2], limit)
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -10,14 +11,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from guardrail.errors import InputError, too_new, unknown
-from guardrail.rules.actions import Action, Count, Positive, Seconds, listed
-from guardrail.rules.conditions import When
+from guardrail.rules.actions import Action
+from guardrail.rules.conditions import When, all_tests
+from guardrail.rules.values import Count, Duration, Names, Paths, Positive, listed, names
 from guardrail.trajectory.step import Kind
 from guardrail.util import yaml_file
 from guardrail.util.yaml_file import Invalid, Section, Share, percent
 
 FORMAT = 1
-Names = Annotated[tuple[str, ...], BeforeValidator(listed, list[str] | str)]
 
 
 class Rule(Section):
@@ -30,7 +31,9 @@ class Rule(Section):
     @property
     def sends_back(self) -> bool:
         """Whether it is written to refuse a final answer."""
-        at_finish = any(name in self.when and self.when[name].equals for name in ("final", "broken_reply"))
+        at_finish = any(
+            name in ("final", "broken_reply") and test.equals for name, test in all_tests(self.when)
+        )
         return at_finish and not all(action.stop for action in self.do)
 
 
@@ -47,12 +50,12 @@ class Policy(Section, coerce_numbers_to_str=True):
     classifier: str = "default"
     false_alarms: Annotated[float, Field(gt=0, lt=1), BeforeValidator(percent, float | str)] = 0.10
     check: str | None = None
-    check_timeout: Seconds = 120
-    protect: Names = ()
-    tools: Annotated[Mapping[str, Kind], BeforeValidator(Section.expand)] = {}
+    check_timeout: Duration = 120
+    protect: Paths = ()
+    tools: Mapping[str, Kind] = {}
     irreversible: Names = ()
     files: Literal["auto", "always", "none"] = "auto"
-    ignore: Names = ()
+    ignore: Paths = ()
     max_file_size: Positive | None = None
     budget: Budget = Field(default_factory=Budget)
     turns: Literal["one", "many"] = "one"
@@ -82,6 +85,9 @@ class Policy(Section, coerce_numbers_to_str=True):
     def actions(self) -> Iterator[tuple[Rule, Action]]:
         return ((rule, action) for rule in self.rules for action in rule.do)
 
+    def is_irreversible(self, tool: str) -> bool:
+        return any(fnmatchcase(tool, pattern) for pattern in self.irreversible)
+
     @property
     def takes_snapshots(self) -> bool:
         rewinds = any(action.rollback or action.fork for _, action in self.actions())
@@ -104,7 +110,7 @@ class Policy(Section, coerce_numbers_to_str=True):
         """The names that its rules test, or show in a text."""
         texts = (action.model_dump_json() for _, action in self.actions())
         shown = {name for text in texts for name in re.findall(r"\{(\w+)\}", text)}
-        return shown | {name for rule in self.rules for name in rule.when}
+        return shown | {name for rule in self.rules for name, _ in all_tests(rule.when)}
 
     @property
     def uses_risk(self) -> bool:
@@ -123,6 +129,20 @@ class Policy(Section, coerce_numbers_to_str=True):
     def _command(cls, command: Any) -> Any:
         return str(command).lower() if isinstance(command, bool) else command  # the shell's true and false
 
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _one_tool_for_each_key(cls, tools: Any) -> Any:
+        if isinstance(tools, Mapping):
+            return {name: kind for key, kind in tools.items() for name in names(key)}
+        return {} if tools is None else tools
+
+    @field_validator("files", mode="before")
+    @classmethod
+    def _not_a_boolean(cls, files: Any) -> Any:
+        if isinstance(files, bool):
+            raise ValueError(f"takes auto, always or none; write `files: {'always' if files else 'none'}`")
+        return files
+
     @field_validator("classifier")
     @classmethod
     def _located(cls, name: str, info: ValidationInfo) -> str:
@@ -137,11 +157,11 @@ class Policy(Section, coerce_numbers_to_str=True):
     @field_validator("rules")
     @classmethod
     def _named(cls, rules: tuple[Rule, ...]) -> tuple[Rule, ...]:
-        names = [rule.name or f"rule-{index + 1}" for index, rule in enumerate(rules)]
-        for index, name in enumerate(names):
-            if name in names[:index]:
+        given = [rule.name or f"rule-{index + 1}" for index, rule in enumerate(rules)]
+        for index, name in enumerate(given):
+            if name in given[:index]:
                 raise Invalid(f"two rules are named {name!r}", index, "name")
-        return tuple(rule.model_copy(update={"name": name}) for rule, name in zip(rules, names, strict=True))
+        return tuple(rule.model_copy(update={"name": name}) for rule, name in zip(rules, given, strict=True))
 
     @model_validator(mode="after")
     def _parallel_is_reversible(self) -> Self:

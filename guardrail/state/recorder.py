@@ -14,6 +14,7 @@ from guardrail.trajectory.journal import Journal, Record
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.step import GAP
 from guardrail.util.log import RunLog
+from guardrail.util.redaction import Redactor
 
 OUTPUT_LIMIT = 100_000  # characters of one tool output that a journal keeps
 
@@ -100,12 +101,16 @@ class Recorder:
             record["messages"] = self._messages(last.messages[last.length :])
             record.update(self._texts({"patch": state.files.diff(first.files, last.files)}))
         self.journal.add(record)
+        self.flush()
         with self.log.catch("journal"):
             self.journal.compress()
 
     def flush(self) -> None:
         if self.journal:
             with self.log.catch("journal"):
+                if self.journal.restore_if_lost():
+                    why = "the journal was removed or cut short, and has been written again"
+                    self.log.warn_once("journal lost", "guardrail.journal_restored", part="journal", why=why)
                 self.journal.flush()
 
     def _messages(self, messages: Sequence[Message]) -> list[Any]:
@@ -126,7 +131,9 @@ class Recorder:
 
 def _clipped(value: Any) -> Any:
     if isinstance(value, str) and len(value) > OUTPUT_LIMIT:
-        return value[: OUTPUT_LIMIT // 2] + GAP + value[-OUTPUT_LIMIT // 2 :]
+        # Redacted with a margin before the cut, which may halve a key.
+        half, reach = OUTPUT_LIMIT // 2, OUTPUT_LIMIT // 2 + 1000
+        return Redactor().text(value[:reach])[:half] + GAP + Redactor().text(value[-reach:])[-half:]
     if isinstance(value, dict):
         return {key: _clipped(part) for key, part in value.items()}
     return [_clipped(part) for part in value] if isinstance(value, list) else value

@@ -1,5 +1,6 @@
 """A run's state as JSON, and back. Readings are not stored: they follow from the steps."""
 
+from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -92,6 +93,7 @@ def dump(state: RunState, recorder: Recorder) -> Json:
         "workspace": files.workspace.state() if files.workspace else files.suspended,
         "tracker": files.tracker.state() if files.tracker else None,
         "journal": str(recorder.journal.path) if recorder.journal else None,
+        "journal_backup": b64encode(recorder.journal.backup).decode() if recorder.journal else None,
         "logged": sorted(state.log.logged),
     }
     return dict(plain(stored))
@@ -141,7 +143,10 @@ def load(stored: Mapping[str, Any], state: RunState, recorder: Recorder) -> None
     state.spend, state.ledger = _load(Spend, stored["bill"]), _load(Ledger, stored["ledger"])
     state.checker.results = stored["verdicts"]
     state.log.logged = set(stored["logged"])
-    recorder.journal = Journal(Path(stored["journal"])) if stored["journal"] else None
+    if stored["journal"]:
+        recorder.journal = Journal.resume(
+            Path(stored["journal"]), b64decode(stored.get("journal_backup", ""))
+        )
     state.files.suspended = stored["workspace"]
     if stored["tracker"] and state.files.where is not None:
         with state.log.catch("workspace"):

@@ -6,6 +6,7 @@ import os
 import re
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,15 @@ Record = dict[str, Any]
 
 
 class Journal:
-    """Records wait in memory until a write succeeds, so a disk that was full for a while loses none."""
+    """Records wait in memory until a write succeeds, so a disk that was full for a while loses none.
 
-    def __init__(self, path: Path):
+    A compressed `backup` of what was written is kept too, since an agent may delete the file.
+    """
+
+    def __init__(self, path: Path, backup: bytes = b""):
         self.path = path.with_name(path.name.removesuffix(".gz"))
+        self.backup = bytearray(backup)
+        self._written = 0  # bytes that the uncompressed file had after the last write
         self._waiting: list[bytes] = []
 
     @classmethod
@@ -30,11 +36,19 @@ class Journal:
         folder = Path(folder).expanduser().resolve()
         try:
             folder.mkdir(0o700, parents=True, exist_ok=True)
-        except (FileExistsError, NotADirectoryError, PermissionError) as error:
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
             raise InputError(f"cannot be a folder of journals ({error.strerror})", folder) from None
         journal = cls(folder / f"{_stem(run_id)}.{secrets.token_hex(4)}.jsonl")
         journal.add({MARK: FORMAT, "type": "start", "run_id": run_id, **header})
         return journal
+
+    @classmethod
+    def resume(cls, path: Path, backup: bytes) -> "Journal":
+        """A state of format 1 holds no backup, so it is taken from the file."""
+        if not backup and path.is_file():
+            backup = gzip.compress(path.read_bytes(), 1)
+        return cls(path, backup)
 
     @property
     def compressed(self) -> Path:
@@ -51,17 +65,33 @@ class Journal:
     def flush(self) -> None:
         if not self._waiting:
             return
-        finished, content = self.compressed.exists(), b"".join(self._waiting)
+        finished, lines = self.compressed.exists(), b"".join(self._waiting)
+        packed = gzip.compress(lines, 1)
         with open(self.compressed if finished else self.path, "ab", buffering=0, opener=_private) as file:
-            size, content = file.tell(), gzip.compress(content) if finished else content
+            size, content = file.tell(), packed if finished else lines
             if file.write(content) != len(content):
                 file.truncate(size)
                 raise OSError(f"no room for {self.path.name}")
+        self._written = size + len(content)
+        self.backup += packed
         self._waiting.clear()
+
+    def restore_if_lost(self) -> bool:
+        """Write the journal again if its file is gone or cut short, as after `git clean` or `git reset`."""
+        intact = self.path.exists() and self.path.stat().st_size >= self._written
+        if intact or self.compressed.exists() or (not self.backup and self.path.parent.is_dir()):
+            return False
+        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        # Under its final name, so that `git stash pop` does not find a file in the way.
+        with atomic_path(self.compressed, self.files[1]) as draft, open(draft, "wb", opener=_private) as file:
+            file.write(self.backup)
+        self.path.unlink(missing_ok=True)
+        return True
 
     def compress(self) -> None:
         self.flush()
         if self.compressed.exists():
+            self.path.unlink(missing_ok=True)
             return
         with (
             atomic_path(self.compressed, self.files[1]) as draft,

@@ -1,20 +1,54 @@
-"""Take keys, and whatever the user's `redact` takes, out of text that leaves a run."""
+"""Remove keys and passwords, and whatever the user's `redact` removes, from text that leaves a run."""
 
+import json
 import os
 import re
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from importlib import import_module
 from typing import Any
+from urllib.parse import quote, quote_plus
 
 Redact = Callable[[str], str]
 
 HIDDEN = "[redacted]"
-_KEY = re.compile(
-    r"(?:(?<![A-Za-z0-9])|(?<=\\n))(?:(?:sk-|[sr]k_live_|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|xai-|pypi-)"
-    r"[\w-]{16,}|(?:hf|gsk|npm)_[A-Za-z0-9]{30,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30,}|Bearer [\w.~+/-]{20,})"
-)
 _SECRET_NAME = re.compile(r"(?:KEY|TOKEN|SECRET|PASSWORD)$")
 _SHORTEST_SECRET = 12  # a shorter value, such as "none" or "test", is also an ordinary word
 _STRUCTURE = frozenset({"role", "type", "id", "name", "tool_call_id", "call_id", "tool_use_id", "status"})
+
+# The token formats of these vendors come from detect-secrets. They are tried on long words only, for speed.
+_VENDORS = (
+    "aws azure_storage_key discord github_token gitlab_token mailchimp pypi_token sendgrid slack square_oauth"
+    " stripe telegram_token twilio"
+)
+_LONG_WORD = re.compile(r"[\w./:+=-]{20,2000}", re.ASCII)
+
+# What it lacks or only flags. A key may follow an escape such as \t or %3D, but not a letter, as in "task-".
+_NEW_WORD = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[0-9A-Fa-f]{2})|(?<=\\u[0-9A-Fa-f]{4}))"
+_KEY = re.compile(
+    _NEW_WORD
+    + r"""(?:
+      (?:sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|xai-|pypi-|pplx-|lsv2_)[\w-]{16,}
+    | (?:hf|gsk|npm|r8)_[A-Za-z0-9]{30,}
+    | (?:AIza|ya29\.)[\w-]{30,}
+    | eyJ[\w-]{8,500}\.eyJ[\w-]{8,4000}\.[\w-]*
+    | (?i:bearer)(?:[ \t]{1,4}|\\t|%20|\+)[\w.~+/-]{20,}=*
+    )""",
+    re.VERBOSE,
+)
+_PRIVATE_KEY = re.compile(  # one that was cut off has no last line
+    r"-----BEGIN [A-Z0-9 ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----"
+    r"(?:(?!-----)[\w\s+/=:,.|>→-]|\\{1,4}[nrt/])*+(?:-----END [A-Z0-9 ]{0,50}-----)?"
+)
+_END_OF_PRIVATE_KEY = re.compile(r"(?:[A-Za-z0-9+/=]{4,100}(?:\s|\\{1,4}[nr]){1,4}){1,120}+$")
+_PRIVATE_KEY_FOOTER = re.compile(r"(?=-----END [A-Z0-9 ]{0,30}PRIVATE KEY)")
+_URL_PASSWORD = re.compile(r"(://[^\s/:@\"']{0,200}:)[^\s/\"']{1,200}(?=@[\w\[])")
+_BASIC_AUTH = re.compile(r"((?i:authorization)\W{1,6}(?i:basic) )[A-Za-z0-9+/=]{8,}")
+_SECRET_VARIABLE = re.compile(  # as `env` or `cat .env` prints one; the digit tells it from code
+    r"((?:KEY|TOKEN|SECRET|PASSWORD)=\\?[\"']?)(?=[A-Za-z_+/-]{0,200}\d)[\w+/=-]{12,}+(?![.(\[])"
+)
+_COLOUR = re.compile(r"(?:\x1b|\\{1,4}(?:u001[bB]|x1[bB]|033|e))\[[0-9;]{0,40}[mK]")
 
 
 class Redactor:
@@ -25,20 +59,59 @@ class Redactor:
         return str(self.json(text))
 
     def json(self, value: Any) -> Any:
-        """A copy with every text cleaned. `redact` is spared the fields that give a message its shape."""
+        """A copy with every text cleaned. `redact` does not see the fields that give a message its shape."""
         names = filter(_SECRET_NAME.search, os.environ)
-        secrets = [secret for name in names if len(secret := os.environ[name]) >= _SHORTEST_SECRET]
+        secrets = [spelling for name in names for spelling in _spellings(os.environ[name])]
         return self._cleaned(value, secrets, _STRUCTURE)
 
-    def _cleaned(self, value: Any, secrets: list[str], spared: frozenset[str], key: object = None) -> Any:
+    def _cleaned(self, value: Any, secrets: Sequence[str], spared: frozenset[str], key: object = None) -> Any:
         if isinstance(value, str):
             value = self._redact(value) if self._redact and key not in spared else value
-            for secret in secrets:
-                value = value.replace(secret, HIDDEN)
-            return _KEY.sub(HIDDEN, value)
+            uncoloured = _COLOUR.sub("", value)  # `grep --color` puts codes inside a key
+            cleaned = _without_secrets(uncoloured, secrets)
+            return value if cleaned == uncoloured else cleaned
         spared = frozenset() if key in ("input", "arguments") else spared  # a tool's own fields
         if isinstance(value, dict):
             return {name: self._cleaned(part, secrets, spared, name) for name, part in value.items()}
         if isinstance(value, list | tuple):
             return [self._cleaned(part, secrets, spared) for part in value]
         return value
+
+
+def _without_secrets(text: str, secrets: Sequence[str]) -> str:
+    if len(text) < _SHORTEST_SECRET:
+        return text
+    if "PRIVATE KEY" in text:
+        *before_footers, rest = _PRIVATE_KEY_FOOTER.split(_PRIVATE_KEY.sub(HIDDEN, text))
+        ends = (part[:-8000] + _END_OF_PRIVATE_KEY.sub(HIDDEN, part[-8000:]) for part in before_footers)
+        text = "".join(ends) + rest
+    for secret in secrets:
+        text = text.replace(secret, HIDDEN)
+    text = _KEY.sub(HIDDEN, text)
+    for labelled in (_URL_PASSWORD, _BASIC_AUTH, _SECRET_VARIABLE):
+        text = labelled.sub(rf"\1{HIDDEN}", text)
+    return _LONG_WORD.sub(lambda word: _vendor_formats().sub(HIDDEN, word[0]), text)
+
+
+@lru_cache(maxsize=256)
+def _spellings(secret: str) -> list[str]:
+    """A secret as JSON, a shell, a URL or a quotation would write it, and its lines. Longest first."""
+    forms = {secret, " ".join(secret.split()), quote(secret, errors="replace"), repr(secret)[1:-1]}
+    forms |= {quote_plus(secret, errors="replace"), shlex.quote(secret).strip("'")}
+    forms |= {re.sub(r'(["\\$`])', r"\\\1", secret), *map(str.strip, secret.splitlines())}
+    for _ in range(2):  # a call's arguments are JSON, and may hold JSON
+        forms |= {json.dumps(form, ensure_ascii=escapes)[1:-1] for form in forms for escapes in (True, False)}
+    long_enough = len(secret) >= _SHORTEST_SECRET
+    return sorted((f for f in forms if long_enough and len(f) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+
+@cache
+def _vendor_formats() -> re.Pattern[str]:
+    plugins = [import_module(f"detect_secrets.plugins.{name}") for name in _VENDORS.split()]
+    detectors = [
+        d
+        for plugin in plugins
+        for d in vars(plugin).values()
+        if getattr(d, "__module__", "") == plugin.__name__
+    ]
+    return re.compile("|".join(f"(?:{p.pattern})" for d in detectors for p in getattr(d, "denylist", ())))

@@ -3,6 +3,8 @@
 import json
 import re
 
+from guardrail.util.redaction import Redactor
+
 QUOTE_LIMIT = 160
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -20,6 +22,8 @@ def shorten(text: str, limit: int = QUOTE_LIMIT) -> str:
 
 def quote(text: str, limit: int = QUOTE_LIMIT) -> str:
     """A short quotation that its content cannot close."""
+    if len(text) > limit:  # half a key could not be recognised later
+        text = Redactor().text(text[: limit * 10])
     return json.dumps(printable(shorten(text, limit)), ensure_ascii=False)
 
 

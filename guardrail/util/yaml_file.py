@@ -1,6 +1,7 @@
 """Read a YAML file into a pydantic model, with errors that name the line."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
@@ -65,7 +66,7 @@ def load(path: str | os.PathLike[str], model: type[Model], context: dict[str, An
     if len(content) > MAX_BYTES:
         raise InputError(f"larger than the limit of {MAX_BYTES:,} bytes", path)
     try:
-        _check_depth(content)
+        _check_depth_and_tags(content)
         loader = yaml.SafeLoader(content)
         root = loader.get_single_node()
         if root:
@@ -122,12 +123,34 @@ def _line(node: yaml.Node, location: Location) -> int:
     return int(line) + 1
 
 
-def _check_depth(content: bytes) -> None:
+def _check_depth_and_tags(content: bytes) -> None:
     depth = 0
     for event in yaml.parse(content, yaml.SafeLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
             raise _refusal(f"nested deeper than the limit of {MAX_DEPTH}", event.start_mark)
+        if (getattr(event, "tag", None) or "").startswith("!"):  # a lone ! would even be dropped in silence
+            raise _refusal("unsupported tag", event.start_mark)
+
+
+def _join_thousands(mapping: yaml.MappingNode) -> None:
+    """In `{above: 200,000}`, YAML takes `000` for a second key."""
+    pairs: list[tuple[yaml.Node, yaml.Node]] = []
+    for key, value in mapping.value:
+        before = pairs[-1][1] if pairs else None
+        adjacent = before and before.end_mark.index + 1 == key.start_mark.index and value.value == ""
+        if (
+            before
+            and adjacent
+            and re.fullmatch(r"\$?\d{1,3}(,\d{3})+(\.\d+)?", joined := f"{before.value},{key.value}")
+        ):
+            pairs[-1] = (
+                pairs[-1][0],
+                yaml.ScalarNode("tag:yaml.org,2002:str", joined, before.start_mark, key.end_mark),
+            )
+        else:
+            pairs.append((key, value))
+    mapping.value = pairs
 
 
 def _check_keys_and_size(root: yaml.Node) -> None:
@@ -136,6 +159,7 @@ def _check_keys_and_size(root: yaml.Node) -> None:
         node = pending.pop()
         children = node.value if isinstance(node, yaml.SequenceNode) else []
         if isinstance(node, yaml.MappingNode):
+            _join_thousands(node)
             lines: dict[str, int] = {}
             for key, value in node.value:
                 if not isinstance(key, yaml.ScalarNode):
@@ -160,4 +184,10 @@ def _syntax_cause(error: yaml.MarkedYAMLError, content: bytes) -> str:
         return f"{error.problem}; the file has a no-break space, and YAML needs plain ones"
     if "'\\t'" in str(error.problem):
         return "a tab; YAML needs spaces"
+    mark = error.context_mark if "alias" in str(error.context) else error.problem_mark
+    rest = (mark.buffer or "")[mark.pointer : mark.pointer + 200] if mark else ""
+    if (value := re.match(r"[*@%`][^\r\n,\]}\0]*|!(?!!)[^\r\n,\]}\0]*", rest)) and "constructor" not in str(
+        error
+    ):
+        return f'a leading {rest[0]} is special in YAML; put the value in quotes: "{value[0].strip()}"'
     return f"{error.problem} ({error.context})" if error.context else str(error.problem)

@@ -1,12 +1,15 @@
 """The guard's own failure does not stop the agent."""
 
+import json
 import shutil
+import subprocess
+import threading
 
 import pytest
 from scripts import TASK, bash, commands, guard_with, made, play, rule, shell
 from structlog.testing import capture_logs
 
-from guardrail import register
+from guardrail import InputError, Intervention, register
 from guardrail.testing import ScriptedModel
 from guardrail.trajectory.readers import read_runs
 
@@ -56,7 +59,6 @@ def test_a_journal_that_fails_for_a_while_loses_no_step(tmp_path):
     with capture_logs() as logs, guard_with(on_error="log").watch(journal=folder) as run:
         shutil.rmtree(folder)
         while not run.done:
-            folder.mkdir() if run.steps == 2 else None
             given = messages + model.step(messages, shell(None))
             messages = run.step(given)
             assert messages == given
@@ -86,3 +88,89 @@ def test_a_selector_that_fails_leaves_the_last_branch_with_its_own_files(folder)
     script = [bash("ls"), bash("echo one > a.txt"), bash("echo two > a.txt"), "Done."]
     run, _ = play(guard_with(rule({"step": 1}, fork), on_error="log"), script, folder)
     assert (commands(run.messages), (folder / "a.txt").read_text()) == (["ls", "echo two > a.txt"], "two\n")
+
+
+def test_a_selector_that_hangs_is_passed_over(folder):
+    release = threading.Event()
+    register.selector("slow")(lambda branches: release.wait(60))
+    register.selector("latest")(lambda branches: [branch.index for branch in branches])
+    fork = {"fork": {"branches": 2, "from": "here", "steps": 1, "select": "slow, latest", "timeout": 0.5}}
+    script = [bash("ls"), bash("echo one > a.txt"), bash("echo two > a.txt"), "Done."]
+    with capture_logs() as logs:
+        run, _ = play(guard_with(rule({"step": 1}, fork)), script, folder)
+    release.set()
+    assert run.interventions[0].details["winner"] == 2
+    assert "guardrail.selector_timed_out" in [log["event"] for log in logs]
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+@pytest.mark.parametrize(
+    "commands_run",
+    [
+        ["git clean -fdq", "true"],
+        ["git stash -uq", "git stash pop -q"],
+        ["rm runs/*", "rm -r runs"],
+    ],
+)
+def test_a_journal_that_the_agent_removes_is_written_again_whole(folder, commands_run, resumed):
+    setup = "git init -q; git config user.email a@b; git config user.name a; git add .; git commit -qm a"
+    subprocess.run(setup, shell=True, cwd=folder, check=True)
+    guard, messages = guard_with(rule({"step": 4}, "nudge")), [TASK]
+    model = ScriptedModel([bash("ls"), *map(bash, commands_run), bash("pwd"), "Done."])
+    run = guard.watch(folder, journal=folder / "runs")
+    while not run.done:
+        run = guard.resume(json.loads(json.dumps(run.state()))) if resumed else run
+        messages = run.step(messages + model.step(messages, shell(folder)))
+    shutil.rmtree(folder / "runs")
+    run.label(success=True)
+    assert made(run) == [(4, "nudge")]
+    assert "exit code" not in str(messages)
+    assert [(r.messages, r.success) for r in read_runs([folder / "runs"])] == [(messages, True)]
+
+
+def test_a_journal_that_cannot_be_written_does_not_stop_the_rules(tmp_path):
+    model, messages = ScriptedModel(SCRIPT), [TASK]
+    with guard_with(rule({"step": 2}, "nudge"), on_error="log").watch(journal=tmp_path / "runs") as run:
+        shutil.rmtree(tmp_path / "runs")
+        (tmp_path / "runs").write_text("a file is in the way")
+        while not run.done:
+            messages = run.step(messages + model.step(messages, shell(None)))
+    assert made(run) == [(2, "nudge")]
+
+
+def test_a_folder_that_takes_no_journal_is_refused_at_set_up():
+    with pytest.raises(InputError, match="cannot be a folder of journals"):
+        guard_with().watch(journal="/proc")  # not even root can create a file there
+
+
+@pytest.mark.parametrize("only_on_interventions", [False, True])
+def test_a_failing_callback_holds_other_actions_but_never_a_stop(tmp_path, only_on_interventions):
+    def callback(run, event):
+        if isinstance(event, Intervention) or not only_on_interventions:
+            broken()
+
+    guard = guard_with(ALWAYS, rule({"step": 2}, "stop"), callback=callback, on_error="log")
+    run, _ = play(guard, SCRIPT, journal=tmp_path)
+    (recorded,) = read_runs([tmp_path])
+    assert made(run) == [(2, "stop")]
+    assert [held.held for held in recorded.guarded.held] == [
+        "the callback failed: RuntimeError: out of order"
+    ]
+
+
+def test_a_hosts_interrupt_passes_through_and_the_step_is_decided_when_it_comes_again():
+    from langgraph.errors import GraphInterrupt
+
+    asked = []
+
+    def callback(run, event):
+        if isinstance(event, Intervention):
+            asked.append(event)
+            if len(asked) == 1:
+                raise GraphInterrupt
+
+    run = guard_with(rule({"step": 1}, "nudge"), callback=callback, on_error="log").watch()
+    messages = [TASK, *ScriptedModel(SCRIPT).step([TASK], shell(None))]
+    with pytest.raises(GraphInterrupt):
+        run.step(messages)
+    assert (len(run.step(messages)), made(run)) == (len(messages) + 1, [(1, "nudge")])

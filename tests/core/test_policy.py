@@ -140,3 +140,60 @@ def test_the_schema_accepts_what_the_loader_does(cli):
         jsonschema.validate(yaml.safe_load(text), schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(yaml.safe_load(FULL.replace("cooldown", "cooldwn")), schema)
+
+
+@pytest.mark.parametrize(
+    ("line", "key", "meant"),
+    [
+        ("irreversible: refund, send_email", "irreversible", ("refund", "send_email")),
+        ("irreversible: refund send_email", "irreversible", ("refund", "send_email")),
+        ("irreversible:\n- refund, send_email", "irreversible", ("refund", "send_email")),
+        ("ignore: data/, logs/", "ignore", ("data/", "logs/")),
+        ("ignore: data/ logs/ *.log", "ignore", ("data/", "logs/", "*.log")),
+        ("ignore: |\n  data/\n  my notes.txt\n", "ignore", ("data/", "my notes.txt")),
+        ("ignore: ['a,b.txt']", "ignore", ("a,b.txt",)),
+        ("protect: golden/,fixtures/", "protect", ("golden/", "fixtures/")),
+        ("tools:\n  find, list: read", "tools", {"find": "read", "list": "read"}),
+        ("max_file_size: 1.5m", "max_file_size", 1_500_000),
+    ],
+)
+def test_lists_and_numbers_work_as_meant(tmp_path, line, key, meant):
+    assert getattr(load(tmp_path, line), key) == meant
+
+
+@pytest.mark.parametrize(
+    ("when", "below", "reached"),
+    [
+        ("tokens: 2000", 1999, 2000),
+        ("tokens: 200k", 199_999, 250_000),
+        ("context_tokens: 2M", 1_999_999, 2_000_001),
+        ("tokens: 2,000,000", 1_999_999, 2_000_001),
+        ("tokens: {above: 200,000}", 200_000, 200_001),
+        ("risk: 30%", 0.29, 0.5),
+        ("elapsed: 1", 0.5, 3),
+    ],
+)
+def test_a_bare_amount_means_at_least(tmp_path, when, below, reached):
+    (test,) = load(tmp_path, f"rules: [{{when: {{{when}}}, do: stop}}]").rules[0].when.values()
+    assert (test.holds(below), test.holds(reached)) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("content", "fix"),
+    [
+        ("files: no", "write `files: none`"),
+        ("ignore: [*.log]", 'in quotes: "*.log"'),
+        ("ignore:\n- **/build", 'in quotes: "**/build"'),
+        ("ignore:\n- !.env", 'in quotes: "!.env"'),
+        ("check: ! grep TODO a.py", 'in quotes: "! grep TODO a.py"'),
+        ("rules: [{when: {tests: failing}, do: stop}]", "unknown signal 'tests'"),
+        ("rules: [{when: {any: [{lop: true}]}, do: stop}]", "unknown signal 'lop'"),
+        ("rules: [{when: {any: {loop: true}}, do: stop}]", "`any` takes a list"),
+        ("rules: [{when: {elapsed: 30m}, do: stop}]", "minutes or millions"),
+        ("rules:\n- do: stop\n  when:\n    risk: 0,300", "valid number"),
+    ],
+)
+def test_yaml_that_cannot_work_gets_a_message_that_shows_the_fix(tmp_path, content, fix):
+    with pytest.raises(InputError) as refusal:
+        load(tmp_path, content)
+    assert fix in str(refusal.value)

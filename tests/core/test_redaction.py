@@ -1,0 +1,65 @@
+"""No key reaches a journal, however a tool prints it. All the keys here are made up."""
+
+import gzip
+import json
+
+import pytest
+from scripts import TASK, guard_with, rule
+
+from guardrail.testing import ScriptedModel, call
+from guardrail.util.redaction import Redactor
+
+SIGN = "Xw4Xw4Xw4"
+KEY = "sk-proj-" + "Xw4" * 12
+BODY = "\n".join(["Xw4" * 20] * 3)
+VARIABLES = {
+    "QUOTED_PASSWORD": "Xw4Xw4Xw4\"and'é\\more",
+    "LINES_SECRET": "first Xw4Xw4Xw4 line\nsecond Xw4Xw4Xw4 line",
+    "PLAIN_TOKEN": "Xw4" * 15,
+}
+LEAKS = {
+    "after a colour code": f"\x1b[32m{KEY}\x1b[0m",
+    "split by colour codes": f"\x1b[01;31m\x1b[Ksk-\x1b[m\x1b[K{KEY[3:]}",
+    "after a tab": f"name\t{KEY}",
+    "in an encoded URL": f"/login?to=%2F%3Fapi%3D{KEY}",
+    "lower-case bearer": "authorization: bearer " + "Xw4" * 9,
+    "basic authentication": "Authorization: Basic " + "Xw4" * 5,
+    "private key": f"-----BEGIN RSA PRIVATE KEY-----\n{BODY}\n-----END RSA PRIVATE KEY-----",
+    "the head of a private key": f"-----BEGIN PRIVATE KEY-----\n{BODY[:40]}",
+    "the tail of a private key": f"{BODY[:40]}\n-----END EC PRIVATE KEY-----",
+    "password in a URL": f"redis://:{SIGN}@p@cache.example:6379",
+    "a line of .env": f"MAIL_SECRET={SIGN}abc",
+    "a vendor's format": f"SG.{SIGN}{'a' * 13}.{'b' * 43}",
+    **{f"the variable {name}": value for name, value in VARIABLES.items()},
+    "a variable inside JSON": json.dumps({"password": VARIABLES["QUOTED_PASSWORD"]}),
+    "cut by a quotation": f"{'x' * 135} {VARIABLES['PLAIN_TOKEN']}",
+    "cut by the limit on outputs": f"{'x ' * 24_988}{VARIABLES['PLAIN_TOKEN']}{' y' * 30_000}",
+}
+
+
+@pytest.mark.parametrize("case", LEAKS)
+def test_a_key_in_a_command_or_its_output_stays_out_of_the_journal(case, tmp_path, monkeypatch):
+    for name, value in VARIABLES.items():
+        monkeypatch.setenv(name, value)
+    model, messages = ScriptedModel(lambda _: call("bash", command=f"echo {LEAKS[case][:500]}")), [TASK]
+    with guard_with(rule({"loop": True}, {"nudge": "{last_call} {last_output}"})).watch(
+        journal=tmp_path
+    ) as run:
+        while not run.interventions:
+            messages = run.step(messages + model.step(messages, lambda *_: LEAKS[case]))
+    journal = gzip.decompress(next(tmp_path.iterdir()).read_bytes()).decode()
+    assert SIGN not in journal
+    assert "[redacted]" in journal
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\x1b[31mFAILED\x1b[0m tests/test_task-scheduler-with-a-long-name.py",
+        "http://localhost:8000/users/me@example",
+        "API_KEY=os.environ.get('X2') and SORT_KEY=some_long_function_2(x)",
+        "commit 8f14e45fceea167a5a36dedd4bea2543a1b2c3d4",
+    ],
+)
+def test_ordinary_text_is_left_as_it_is(text):
+    assert Redactor().text(text) == text
