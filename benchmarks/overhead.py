@@ -143,6 +143,6 @@ if __name__ == "__main__":
     GUARD = Guard("default")
     sample = [spans(run.messages) for run in itertools.islice(read_runs(sys.argv[1:]), 0, None, EVERY)]
     real_steps(sample)
-    answered = [span.messages for run in sample for span in run[1:] if span.views[-1].results]
+    answered = [span.messages for run in sample for span in run[1:] if span.parsed[-1].results]
     long_run(list(itertools.islice(itertools.cycle(answered), 2000)))
     large_and_hostile()

@@ -10,7 +10,7 @@ import structlog
 
 from guardrail import Guard
 from guardrail.monitor.spend import CHARACTERS_PER_TOKEN
-from guardrail.trajectory.dialects import view
+from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.split import spans
@@ -23,7 +23,7 @@ def input_costs(guard: Guard, recorded: RecordedRun) -> Counter[str]:
     opening, *steps = spans(recorded.messages)
     run, messages, previous, costs = guard.watch(), opening.messages, list[object](), Counter[str]()
     for step in steps:
-        sizes = [view(message).size // CHARACTERS_PER_TOKEN for message in messages]
+        sizes = [parse_message(message).size // CHARACTERS_PER_TOKEN for message in messages]
         pairs = enumerate(zip(messages, previous, strict=False))
         cached = next((at for at, (new, old) in pairs if new is not old), len(previous))
         costs["plain"] += sum(sizes)

@@ -110,9 +110,9 @@ class Run:
             return None
         last = state.history.last
         if reading is None:  # the user may have replied to the answer
-            state.answered = state.answered and (final or last.unanswered)
+            state.answered = state.answered and (final or last.is_answer)
             return None
-        state.answered = last.unanswered if final is None else final
+        state.answered = last.is_answer if final is None else final
 
         self._undecided = reading
         with self._log.catch("callback") as callback_fault:

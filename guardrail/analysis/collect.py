@@ -20,7 +20,7 @@ from guardrail.errors import InputError, unknown
 from guardrail.monitor.classifier import Classifier, RiskFunction, load_classifier
 from guardrail.monitor.divergence import Move
 from guardrail.rules.policy import Policy
-from guardrail.trajectory.dialects import plain
+from guardrail.trajectory.content import to_json
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.split import spans
@@ -100,7 +100,7 @@ class SpooledRuns:
 
 def redacted(run: RecordedRun) -> RecordedRun:
     """The run without API keys, which another tool's log may hold."""
-    return replace(run, messages=Redactor().json(plain(list(run.messages))))
+    return replace(run, messages=Redactor().json(to_json(list(run.messages))))
 
 
 def collect(runs: Iterable[RecordedRun], profiler: Profiler) -> tuple[list[Profile], SpooledRuns]:

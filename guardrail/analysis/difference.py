@@ -13,7 +13,8 @@ from guardrail.analysis.collect import File, PolicySource, make_profiler, record
 from guardrail.analysis.excerpts import action, ends
 from guardrail.analysis.states import convergence
 from guardrail.errors import InputError, unknown
-from guardrail.trajectory.dialects import Message, plain, view
+from guardrail.trajectory.content import to_json
+from guardrail.trajectory.dialects import Message, parse_message
 from guardrail.trajectory.notes import NOTE_MARK
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.scrub import volatile_at
@@ -111,7 +112,7 @@ def diff(
     raw, profiler = [_load_run(a, labels), _load_run(b, labels)], make_profiler(policy, None)
     runs = [redacted(run) for run in raw]
     byte = _first_byte(runs[0].messages, runs[1].messages)
-    identical = byte is None and plain(raw[0].messages) == plain(raw[1].messages)
+    identical = byte is None and to_json(raw[0].messages) == to_json(raw[1].messages)
     profiles, steps = list(map(profiler, runs)), [run.steps(profiler.policy.tools) for run in runs]
     index, differing = _first_differing_action(*steps), None
     if index is not None:
@@ -230,7 +231,7 @@ def _source(
     texts: tuple[str, str],
     at: int,
 ) -> str:
-    views = [view(run[index]) for run in (a, b) if index < len(run)]
+    views = [parse_message(run[index]) for run in (a, b) if index < len(run)]
     if any(NOTE_MARK in text[at : at + 200] for text in texts) or any(
         seen.role == "user" and seen.text.startswith(NOTE_MARK) for seen in views
     ):
@@ -250,7 +251,7 @@ def _source(
     if sorted(_items(texts[0])) == sorted(_items(texts[1])):
         return "order"
     *_, before = spans(a[: index + 1])
-    fenced = "```" in before.views[0].text and before.replies and len(before.views) == before.replies + 1
+    fenced = "```" in before.parsed[0].text and before.replies and len(before.parsed) == before.replies + 1
     return "prompt" if views[0].role == "system" or (is_person(views[0]) and not fenced) else "environment"
 
 

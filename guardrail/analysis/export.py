@@ -138,7 +138,7 @@ def _pairs(task: TaskRuns, runs: dict[int, _LabelledRun]) -> Iterator[_StepPair]
 def _chat(messages: Sequence[Message]) -> _Chat:
     found = _Chat([], [])
     for span in spans(messages):
-        reply, after = span.views[: span.replies], span.views[span.replies :]
+        reply, after = span.parsed[: span.replies], span.parsed[span.replies :]
         if reply:
             found.replies.append(len(found.messages))
             found.messages.append(_reply(reply))

@@ -13,7 +13,7 @@ from guardrail.monitor.reading import Reading
 from guardrail.monitor.spend import Spend
 from guardrail.monitor.symptoms import SYMPTOMS
 from guardrail.rules.policy import Policy
-from guardrail.trajectory.dialects import view
+from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.patches import fingerprint
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.split import Span, steps_with_spans
@@ -103,9 +103,9 @@ def _by_name(rows: Sequence[Mapping[str, float]]) -> Iterator[tuple[str, tuple[f
 def _tokens(run: RecordedRun, read: Sequence[tuple[Step, Span]]) -> int:
     """The run's tokens. Without usage, each reply is charged for the whole context before it."""
     opening = run.messages[: len(run.messages) - sum(len(span.messages) for _, span in read)]
-    spend, size = Spend(), sum(view(message).size for message in opening)
+    spend, size = Spend(), sum(parse_message(message).size for message in opening)
     for step, span in read:
-        sizes = [seen.size for seen in span.views]
+        sizes = [seen.size for seen in span.parsed]
         spend.charge(step.usage, size + sum(sizes[: span.replies]))
         size += sum(sizes)
     return spend.tokens

@@ -17,7 +17,7 @@ from guardrail.experiments.agents.local import LocalAgent
 from guardrail.experiments.agents.model import Model
 from guardrail.experiments.sites.sandbox import Sandbox
 from guardrail.rules.policy import Policy
-from guardrail.trajectory.dialects import view
+from guardrail.trajectory.dialects import parse_message
 from guardrail.util.text import shorten
 from guardrail.workspace import Ran
 
@@ -55,7 +55,7 @@ def command(
     )
     with interruptible(sandbox):
         run = agent.work(task, Policy.load(policy), classifier, max_steps, journal=journal, task_id=task_id)
-    last = view(run.messages[-1])
+    last = parse_message(run.messages[-1])
     answer = last.text if last.role == "assistant" else None
     if as_json:
         summary = {name: getattr(run, name) for name in ("run_id", "outcome", "steps", "tokens", "risk")}

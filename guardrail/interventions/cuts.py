@@ -17,8 +17,8 @@ from typing import Any
 from guardrail.interventions.points import barrier
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.acts import asks_person
-from guardrail.trajectory.content import blocks_of, get, is_command_output, plain, read_content
-from guardrail.trajectory.dialects import Message, view
+from guardrail.trajectory.content import blocks_of, get, is_command_output, read_content, to_json
+from guardrail.trajectory.dialects import Message, parse_message
 from guardrail.trajectory.step import Kind
 from guardrail.trajectory.transcript import Checkpoint
 
@@ -47,7 +47,7 @@ def can_drop(path: Sequence[Checkpoint], depth: int, policy: Policy) -> bool:
 
 def dropped(checkpoint: Checkpoint) -> Checkpoint:
     """`checkpoint` without its reply and results."""
-    return checkpoint.holding(checkpoint.messages[checkpoint.length :], 0)
+    return checkpoint.with_messages(checkpoint.messages[checkpoint.length :], 0)
 
 
 def masked(checkpoint: Checkpoint, tools: Mapping[str, Kind]) -> Checkpoint:
@@ -55,16 +55,16 @@ def masked(checkpoint: Checkpoint, tools: Mapping[str, Kind]) -> Checkpoint:
     own, after = checkpoint.messages[: checkpoint.length], checkpoint.messages[checkpoint.length :]
     questions = set()
     if checkpoint.said:
-        requests = (request for message in own for request in view(message).requests)
+        requests = (request for message in own for request in parse_message(message).requests)
         questions = {request.id for request in requests if asks_person(request.name, tools)}
     messages = [_masked(message, checkpoint.style == "fenced", questions) for message in own]
     unchanged = all(new is old for new, old in zip(messages, own, strict=True))
-    return checkpoint if unchanged else checkpoint.holding([*messages, *after])
+    return checkpoint if unchanged else checkpoint.with_messages([*messages, *after])
 
 
 def is_signed(checkpoint: Checkpoint) -> bool:
     """Whether `checkpoint` holds an Anthropic thinking block."""
-    return any(view(message).signed for message in checkpoint.messages)
+    return any(parse_message(message).signed for message in checkpoint.messages)
 
 
 def _masked(message: Message, fenced: bool, questions: Collection[str]) -> Message:
@@ -74,7 +74,9 @@ def _masked(message: Message, fenced: bool, questions: Collection[str]) -> Messa
     if role in ("user", "assistant"):
         old = blocks_of(get(message, "content"))
         return _with_parts(message, "content", [_masked_block(block, questions) for block in old])
-    if questions and any(result.id in questions or not result.id for result in view(message).results):
+    if questions and any(
+        result.id in questions or not result.id for result in parse_message(message).results
+    ):
         return message
     if role in ("tool", "function"):
         return _masked_field(message, "content")
@@ -119,4 +121,4 @@ def _with_parts(holder: Any, key: str, parts: list[Any]) -> Any:
 
 
 def _with(holder: Any, key: str, value: object) -> Any:
-    return {**(holder if isinstance(holder, dict) else plain(holder)), key: value}
+    return {**(holder if isinstance(holder, dict) else to_json(holder)), key: value}

@@ -52,7 +52,7 @@ def path_to(path: Sequence[Checkpoint], depth: int) -> list[Checkpoint]:
 
 def _can_return_to(checkpoint: Checkpoint, state: RunState) -> bool:
     has_files = checkpoint.files is not None or state.files.workspace is None
-    return has_files and not (checkpoint.open or checkpoint.unanswered or checkpoint.sealed)
+    return has_files and not (checkpoint.open or checkpoint.is_answer or checkpoint.sealed)
 
 
 def _onset(path: Sequence[Checkpoint], match: Match) -> int | None:

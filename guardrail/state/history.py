@@ -44,7 +44,7 @@ class History(Transcript):
 
     def advance(self, span: Span, spend: Spend, usage: Usage | None = None) -> None:
         """Add a step, and count its tokens."""
-        size = self.size + sum(seen.size for seen in span.views[: span.replies])
+        size = self.size + sum(seen.size for seen in span.parsed[: span.replies])
         self.add(span, spend.steps + 1)
         spend.charge(usage or self.last.step.usage, size)
         self.mark_final(None)
@@ -53,7 +53,7 @@ class History(Transcript):
         """Set whether the last step hands in the work. With None, its content decides."""
         last = self.last
         if final is None:
-            final = last.unanswered or any(call.submits for call in last.step.calls)
+            final = last.is_answer or any(call.submits for call in last.step.calls)
         if final != last.final:
             self.path[-1] = replace(last, final=final)
             self.version += self._observed == len(self.steps)

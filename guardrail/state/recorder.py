@@ -9,7 +9,8 @@ from typing import Any
 from guardrail.monitor.reading import Reading
 from guardrail.state.history import NO_READING
 from guardrail.state.run_state import Details, RunState
-from guardrail.trajectory.dialects import Message, plain, view
+from guardrail.trajectory.content import to_json
+from guardrail.trajectory.dialects import Message, parse_message
 from guardrail.trajectory.journal import Journal, Record
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.step import GAP
@@ -116,7 +117,7 @@ class Recorder:
     def _messages(self, messages: Sequence[Message]) -> list[Any]:
         if not self.keeps_text:
             return []
-        kept = [_clipped(plain(m)) if view(m).role == "tool" else plain(m) for m in messages]
+        kept = [_clipped(to_json(m)) if parse_message(m).role == "tool" else to_json(m) for m in messages]
         return list(self.log.redactor.json(kept))
 
     def _texts(self, fields: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from guardrail.errors import GuardrailError
 from guardrail.testing.signatures import THINKING, Json, blocks, broken_binding
-from guardrail.trajectory.content import plain
+from guardrail.trajectory.content import to_json
 
 MAX_CACHE_MARKS = 4
 _SCRIPTED_REASONING = re.compile(r"rs_scripted_\d+$")
@@ -178,7 +178,7 @@ def _is_output(item: Json) -> bool:
 
 
 def _listed(messages: Sequence[Any]) -> list[Json]:
-    listed: list[Json] = plain(list(messages))
+    listed: list[Json] = to_json(list(messages))
     _need(listed, 0, "there are no messages")
     for at, message in enumerate(listed):
         _need(isinstance(message, dict), at, "not a message")

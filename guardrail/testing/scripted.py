@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from guardrail.errors import GuardrailError
 from guardrail.testing.checkers import check_anthropic, check_chat, check_responses
 from guardrail.testing.signatures import Json, sign
-from guardrail.trajectory.content import plain
+from guardrail.trajectory.content import to_json
 
 Dialect = Literal["chat", "responses", "anthropic"]
 
@@ -58,7 +58,7 @@ class ScriptedModel:
             messages: The transcript so far. It is not checked.
             dialect: The form of the reply, if not the model's own.
         """
-        given = plain(list(messages))
+        given = to_json(list(messages))
         self.seen.append(given)
         line = self._script(given)
         if not isinstance(line, Reply):

@@ -31,17 +31,17 @@ def get(holder: Any, name: str) -> Any:
     return holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
 
 
-def plain(value: Any) -> Any:
+def to_json(value: Any) -> Any:
     """The JSON form of `value`: a message, or any part of one."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, Mapping):
-        return {str(key): plain(part) for key, part in value.items()}
+        return {str(key): to_json(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(part) for part in value]
+        return [to_json(part) for part in value]
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json", exclude_unset=True, by_alias=True, warnings=False)
-    return plain(vars(value)) if hasattr(value, "__dict__") else str(value)
+    return to_json(vars(value)) if hasattr(value, "__dict__") else str(value)
 
 
 def blocks_of(content: Any) -> Sequence[Any]:
@@ -54,7 +54,7 @@ def text_of(content: Any) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list | tuple):
-        return json.dumps(plain(content))
+        return json.dumps(to_json(content))
     return "\n".join(text for block in content if (text := _block_text(block)))
 
 
@@ -70,13 +70,13 @@ def read_content(content: Any) -> Content:
         elif isinstance(block, str) or (isinstance(kind, str) and kind in TEXT_BLOCKS):
             texts.append(_block_text(block))
         elif not isinstance(kind, str):
-            texts.append(_block_text(block) or json.dumps(plain(block)))
+            texts.append(_block_text(block) or json.dumps(to_json(block)))
         elif kind in IMAGE_BLOCKS:
             source = _image_source(block)
             attachments.append(f"[image {_digest(source)}]")
             size += _image_tokens(block, source) * CHARACTERS_PER_TOKEN
         else:
-            fields = {key: part for key, part in plain(block).items() if key != "cache_control"}
+            fields = {key: part for key, part in to_json(block).items() if key != "cache_control"}
             texts.append(_block_text(block))
             attachments.append(f"[{kind} {_digest(json.dumps(fields, sort_keys=True))}]")
             size += size_of(fields)

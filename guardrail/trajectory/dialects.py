@@ -9,9 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from guardrail.trajectory.content import TEXT_BLOCKS, blocks_of, read_content, size_of
+from guardrail.trajectory.content import TEXT_BLOCKS, blocks_of, read_content, size_of, to_json
 from guardrail.trajectory.content import get as get
-from guardrail.trajectory.content import plain as plain
 from guardrail.trajectory.content import text_of as text_of
 from guardrail.trajectory.step import ReplyEnding, Usage
 
@@ -114,7 +113,7 @@ class ParsedMessage:
         return size
 
 
-def view(message: Message) -> ParsedMessage:
+def parse_message(message: Message) -> ParsedMessage:
     """Read `message`, which is a message or a Responses item in any of the three dialects."""
     role, kind = get(message, "role"), get(message, "type")
     if role is None and not isinstance(kind, str):
@@ -143,6 +142,10 @@ def view(message: Message) -> ParsedMessage:
     if kind not in (None, "message") and content is None:
         _keep_opaque(parsed, message)
     return parsed
+
+
+view = parse_message  # its name in the first release
+plain = to_json
 
 
 def ending_of(reason: Any) -> ReplyEnding:
@@ -219,7 +222,7 @@ def _read_reply(message: Message, kind: Any) -> ParsedMessage:
 
 def _read_other_fields(parsed: ParsedMessage, message: Message) -> None:
     """A reply with no text and no call may hold its answer in another field, such as `audio` or `images`."""
-    for name, value in plain(message).items():
+    for name, value in to_json(message).items():
         if value and isinstance(value, dict | list) and name not in _BOOKKEEPING:
             parsed.opaque += (name,)
             parsed.attached += size_of(value)
@@ -290,7 +293,7 @@ def _read_item(item: Message, kind: str) -> ParsedMessage:
         parsed.in_program = _has_program_caller(item)
     else:
         parsed.role = "system" if kind in _SETTINGS else "assistant"
-        parsed.attached = size_of(plain(item))
+        parsed.attached = size_of(to_json(item))
     return parsed
 
 
@@ -319,13 +322,13 @@ def _read_hosted_result(parsed: ParsedMessage, call_id: str, content: Any, faile
 
 def _keep_opaque(parsed: ParsedMessage, part: Any) -> None:
     parsed.opaque += (str(get(part, "type")),)
-    parsed.attached += size_of(plain(part))
+    parsed.attached += size_of(to_json(part))
 
 
 def _item_request(item: Message, kind: str, call_id: str) -> ToolRequest:
     fields = ("arguments", "input", "action", "operation", "actions", "queries", "code")
     arguments = next((value for name in fields if (value := get(item, name))), None)
-    return ToolRequest(call_id, get(item, "name") or kind.removesuffix("_call"), plain(arguments))
+    return ToolRequest(call_id, get(item, "name") or kind.removesuffix("_call"), to_json(arguments))
 
 
 def _output_of(item: Message) -> Any:

@@ -10,7 +10,7 @@ A note is a user message at the end of the transcript, with two exceptions:
 from collections.abc import Sequence
 
 from guardrail.trajectory.content import get
-from guardrail.trajectory.dialects import FILLER, Message, view
+from guardrail.trajectory.dialects import FILLER, Message, parse_message
 from guardrail.trajectory.transcript import Checkpoint
 
 NOTE_MARK = "[guardrail]"
@@ -40,16 +40,16 @@ def add_note(path: Sequence[Checkpoint], text: str, alternate: bool) -> list[Che
     """
     last = path[-1]
     if last.step.empty:
-        last = last.holding(last.messages[last.length :], 0)
+        last = last.with_messages(last.messages[last.length :], 0)
     at = len(last.messages)
-    while at > last.length and view(last.messages[at - 1]).role == "system":
+    while at > last.length and parse_message(last.messages[at - 1]).role == "system":
         at -= 1
     if len(path) == 1 and not at:  # nothing but the system prompt
         return [last.followed_by(note(text))]
     added = [note(text)]
     if _needs_filler(last.messages[at - 1] if at else _last_message(path[:-1]), alternate):
         added.insert(0, _filler())
-    return [*path[:-1], last.holding([*last.messages[:at], *added, *last.messages[at:]])]
+    return [*path[:-1], last.with_messages([*last.messages[:at], *added, *last.messages[at:]])]
 
 
 def with_fillers(path: Sequence[Checkpoint], depths: Sequence[int], alternate: bool) -> list[Checkpoint]:
@@ -65,7 +65,7 @@ def with_fillers(path: Sequence[Checkpoint], depths: Sequence[int], alternate: b
         messages = path[depth].messages
         starts_with_note = bool(messages) and get(messages[0], "role") == "user"
         if starts_with_note and _needs_filler(_last_message(path[:depth]), alternate):
-            path[depth] = path[depth].holding([_filler(), *messages])
+            path[depth] = path[depth].with_messages([_filler(), *messages])
     return path
 
 

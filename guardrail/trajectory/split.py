@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from guardrail.trajectory.acts import asks_person, describe
+from guardrail.trajectory.content import get
 from guardrail.trajectory.dialects import (
     Message,
     ParsedMessage,
@@ -11,8 +12,7 @@ from guardrail.trajectory.dialects import (
     ToolResult,
     arguments_of,
     ending_of,
-    get,
-    view,
+    parse_message,
 )
 from guardrail.trajectory.speakers import fenced_call, is_person
 from guardrail.trajectory.step import TASK_LIMIT, Call, Kind, ReplyEnding, Step, clip
@@ -25,8 +25,12 @@ class Span:
     """A reply and everything up to the next one. The span before the first reply has no reply."""
 
     messages: list[Message] = field(default_factory=list)
-    views: list[ParsedMessage] = field(default_factory=list)
+    parsed: list[ParsedMessage] = field(default_factory=list)
     replies: int = 0  # how many of the messages make up the reply
+
+    @property
+    def views(self) -> list[ParsedMessage]:
+        return self.parsed
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,13 +48,13 @@ def spans(messages: Sequence[Message]) -> list[Span]:
     """Cut `messages` into the opening, which may be empty, and then one span for each reply."""
     found = [Span()]
     for message in messages:
-        parsed, span = view(message), found[-1]
+        parsed, span = parse_message(message), found[-1]
         if _continues(span, parsed):
             span.replies += 1
         elif parsed.role == "assistant":
             found.append(span := Span(replies=1))
         span.messages.append(message)
-        span.views.append(parsed)
+        span.parsed.append(parsed)
     return found
 
 
@@ -63,7 +67,7 @@ def parse(span: Span, prompt: str, style: str, tools: Mapping[str, Kind]) -> Par
         style: How the run has called tools so far: "", "fenced" or "native".
         tools: The kinds of the user's own tools.
     """
-    reply, after = span.views[: span.replies], span.views[span.replies :]
+    reply, after = span.parsed[: span.replies], span.parsed[span.replies :]
     text = "\n".join(part.text for part in reply if part.text)
     calls, answers = _native_calls(reply, after, tools)
     spoken, may_be_fenced = after, style != "native" and after and after[0].role == "user" and "```" in text
@@ -85,7 +89,7 @@ def parse(span: Span, prompt: str, style: str, tools: Mapping[str, Kind]) -> Par
         ending=ending,
         opaque=tuple(kind for part in reply for kind in part.opaque),
     )
-    said = said_in(spoken)
+    said = person_texts_in(spoken)
     waiting = any(call.result is None and not call.hosted for call in calls)
     is_open = waiting or (ending == "paused" and not said)
     replied = tuple(c.result for c in calls if c.result is not None and asks_person(c.name, tools))
@@ -107,15 +111,19 @@ def ends_in_answer(messages: Sequence[Message]) -> bool:
     return any(get(last, "role") == "assistant" and not _may_call(last) for last in messages[-1:])
 
 
-def said_in(views: Sequence[ParsedMessage]) -> tuple[str, ...]:
-    return tuple(seen.text for seen in views if is_person(seen))
+def person_texts_in(messages: Sequence[ParsedMessage]) -> tuple[str, ...]:
+    """The text of each of `messages` that a person wrote."""
+    return tuple(message.text for message in messages if is_person(message))
+
+
+said_in = person_texts_in
 
 
 def steps_with_spans(
     messages: Sequence[Message], tools: Mapping[str, Kind] | None = None
 ) -> Iterator[tuple[Step, Span]]:
     opening, *rest = spans(messages)
-    said, style = said_in(opening.views), ""
+    said, style = person_texts_in(opening.parsed), ""
     for span in rest:
         parsed = parse(span, prompt_from(said), style, tools or {})
         said, style = parsed.said, parsed.style
@@ -135,14 +143,14 @@ def prompt_from(said: Sequence[str]) -> str:
 
 def _continues(span: Span, parsed: ParsedMessage) -> bool:
     """Whether a message is part of the reply before it, as Responses items are."""
-    if not span.replies or span.replies != len(span.views):
+    if not span.replies or span.replies != len(span.parsed):
         return False
     if parsed.role == "tool":  # the output of a hosted call may not say that it is one
-        hosted = {request.id for part in span.views for request in part.hosted_requests}
+        hosted = {request.id for part in span.parsed for request in part.hosted_requests}
         return bool(parsed.item) and parsed.results[0].id in hosted
     if parsed.role != "assistant" and not parsed.item:
         return False
-    last = span.views[-1]
+    last = span.parsed[-1]
     if last.item and last.item != "message":
         return bool(parsed.item) or last.item == "reasoning"
     if parsed.item == "message":

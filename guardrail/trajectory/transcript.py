@@ -1,41 +1,43 @@
 """The surviving transcript, as a path of checkpoints that follows whatever list the host passes in."""
 
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
-from operator import is_
+from itertools import compress, count, islice, takewhile
+from operator import is_, is_not
 
-from guardrail.trajectory.dialects import Message, view
-from guardrail.trajectory.recognition import recognise, split_opening, words
-from guardrail.trajectory.split import Span, parse, prompt_from, said_in, spans
+from guardrail.trajectory.dialects import Message, parse_message
+from guardrail.trajectory.split import Span, parse, person_texts_in, prompt_from, spans
 from guardrail.trajectory.step import Kind, Step
+
+KnownSpans = Sequence[tuple[int, Span]]  # the steps that still have messages, each with its depth
 
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
-    """The state after a step: its reply, its results, all that followed before the next reply, the files."""
+    """One step with its messages, up to the next reply, and the snapshot of the files after it."""
 
     number: int = 0  # of the executed step
     step: Step = field(default_factory=Step)
     messages: tuple[Message, ...] = ()  # as they are sent now
     length: int = 0  # how many of them are the reply and its results
     size: int = 0  # their characters
-    said: tuple[str, ...] = ()  # a person's words among them
-    style: str = ""
+    said: tuple[str, ...] = ()  # what a person wrote in them
+    style: str = ""  # how the run has called tools so far: "", "fenced" or "native"
     open: bool = False  # a call still lacks its result, or the provider has paused the turn
-    final: bool = False  # what rules were told
-    handed_in: bool = False  # the host said so, with `final=True`
+    final: bool = False  # the value of the signal `final` at this step
+    handed_in: bool = False  # the host passed `final=True`
     risk: float = 0.0
     alarm: bool = False
     files: str | None = None  # a snapshot's id
-    moment: int | None = None  # when it was taken
-    sealed: bool = False  # the host's own summary covers later steps, so there is no returning here
-    folded: "Checkpoint | None" = None  # what it was before a summary of ours stood in for it
+    moment: int | None = None  # when the snapshot was taken
+    sealed: bool = False  # the host's own summary covers later steps, so no rollback may return here
+    folded: "Checkpoint | None" = None  # the step as it was before the guard's summary replaced it
     summary: bool = False  # it holds that summary
 
     @property
-    def unanswered(self) -> bool:
-        """A reply that ends the turn and has nothing after it."""
+    def is_answer(self) -> bool:
+        """Whether the reply ends the turn, and nothing follows it."""
         return bool(self.length) and self.step.ends_turn and self.length == len(self.messages)
 
     @property
@@ -43,26 +45,31 @@ class Checkpoint:
         """What the guard does not understand in this step or after it, in words. It is a barrier."""
         if self.step.ending == "unknown":
             return "a stop reason that the guard does not know"
-        kinds = self.step.opaque or [kind for message in self.messages for kind in view(message).opaque]
+        kinds = self.step.opaque or [
+            kind for message in self.messages for kind in parse_message(message).opaque
+        ]
         return f"a part that the guard cannot read ({kinds[0]})" if kinds else None
 
-    def holding(self, messages: Sequence[Message], length: int | None = None) -> "Checkpoint":
-        size = sum(view(message).size for message in messages)
+    def with_messages(self, messages: Sequence[Message], length: int | None = None) -> "Checkpoint":
+        size = sum(parse_message(message).size for message in messages)
         length = self.length if length is None else length
         return replace(self, messages=tuple(messages), length=length, size=size)
 
     def followed_by(self, *messages: Message) -> "Checkpoint":
-        size = self.size + sum(view(message).size for message in messages)
+        size = self.size + sum(parse_message(message).size for message in messages)
         return replace(self, messages=(*self.messages, *messages), size=size)
 
 
 class Transcript:
+    """The checkpoints from the start to the present. The first holds the opening messages and no step."""
+
     def __init__(self, tools: Mapping[str, Kind], path: Sequence[Checkpoint] = (Checkpoint(),)):
         self.tools = tools
         self.version = 0  # rises whenever a step that was on the path changes or leaves it
         self.install(path)
 
     def install(self, path: Sequence[Checkpoint]) -> None:
+        """Replace all the checkpoints with `path`."""
         self.path = list(path)
         self.steps = [checkpoint.step for checkpoint in path[1:]]
         self.messages = [message for checkpoint in path for message in checkpoint.messages]
@@ -70,7 +77,7 @@ class Transcript:
         self.version += 1
 
     def rewrite(self, path: Sequence[Checkpoint]) -> None:
-        """Install other messages for the same steps."""
+        """Install `path`, which has other messages for the same steps."""
         version = self.version
         self.install(path)
         self.version = version
@@ -80,7 +87,7 @@ class Transcript:
         return self.path[-1]
 
     def amend(self, checkpoint: Checkpoint) -> None:
-        """Replace the last checkpoint."""
+        """Replace the last checkpoint with `checkpoint`."""
         if checkpoint.step is not self.last.step:
             self.steps[-1] = checkpoint.step
             self.version += 1
@@ -89,14 +96,15 @@ class Transcript:
         self.path[-1] = checkpoint
 
     def begin_with(self, history: Sequence[Message]) -> None:
-        """Take earlier turns as the start. The task is what a person said last."""
-        said = next((said for span in reversed(spans(history)) if (said := said_in(span.views))), ())
-        self.amend(replace(self.last.holding(history), said=said))
+        """Start from `history`, the messages of earlier turns. The task is what a person said last."""
+        latest_first = (person_texts_in(span.parsed) for span in reversed(spans(history)))
+        task = next(filter(None, latest_first), ())
+        self.amend(replace(self.last.with_messages(history), said=task))
 
     def take(self, messages: list[Message]) -> list[Span]:
-        """Catch up with the host's list as far as its known steps. Returns the new ones, for `add`."""
+        """Update the known steps from `messages`, the host's list, and return the new ones for `add`."""
         known = len(self.messages)
-        if messages[:known] != self.messages:
+        if messages[:known] != self.messages and not self._take_edits(messages):
             return self._rebase(spans(messages))
         lead, *new = spans(messages[known:])
         if lead.messages:
@@ -104,7 +112,7 @@ class Transcript:
         return new
 
     def adopt(self, messages: Sequence[Message]) -> None:
-        """Hold the host's own objects in place of equal ones."""
+        """Keep the objects in `messages`, the host's list, in place of equal ones."""
         if all(map(is_, messages, self.messages)):
             return
         given = iter(messages)
@@ -112,17 +120,24 @@ class Transcript:
         self.messages = list(messages)
 
     def add(self, span: Span, number: int) -> None:
+        """Append the step in `span`. `number` counts the executed steps, abandoned ones included."""
         self.path.append(self._read(span, self.last, Checkpoint(number)))
         self.steps.append(self.last.step)
         self.messages += span.messages
         self.size += self.last.size
 
     def _extend(self, lead: Span) -> None:
+        """Add messages that came after the last known step and before any new reply."""
         last = self.last
-        if last.length and (last.open or last.unanswered):  # these may be its results
+        if last.length and (last.open or last.is_answer):  # these may be its results
             self.amend(self._reread(spans([*last.messages, *lead.messages])[1], len(self.path) - 1))
         else:
-            self.amend(replace(last.followed_by(*lead.messages), said=last.said + said_in(lead.views)))
+            self.amend(
+                replace(
+                    last.followed_by(*lead.messages),
+                    said=last.said + person_texts_in(lead.parsed),
+                )
+            )
 
     def _read(self, span: Span, before: Checkpoint, into: Checkpoint) -> Checkpoint:
         parsed = parse(span, prompt_from(before.said), before.style, self.tools)
@@ -131,36 +146,124 @@ class Transcript:
             step=parsed.step,
             messages=tuple(span.messages),
             length=parsed.length,
-            size=sum(seen.size for seen in span.views),
+            size=sum(seen.size for seen in span.parsed),
             said=parsed.said,
             style=parsed.style,
             open=parsed.open,
         )
 
     def _reread(self, span: Span, depth: int) -> Checkpoint:
-        """New messages for a known step. The step itself changes only when its results arrive."""
+        """The checkpoint at `depth` with new messages. Its step changes only when results arrive."""
         old = self.path[depth]
         new = self._read(span, self.path[depth - 1], old)
         awaited = not old.step.calls or any(call.result is None for call in old.step.calls)
         answered = awaited and new.step.calls != old.step.calls
         return replace(new, step=replace(new.step, usage=old.step.usage) if answered else old.step)
 
+    def _take_edits(self, messages: list[Message]) -> bool:
+        """Follow a host that added messages and rewrote some old ones in place, as masking does.
+
+        Only the rewritten steps are read again. Returns False, and changes nothing, if the host did more.
+        """
+        if len(messages) <= len(self.messages):
+            return False
+        replaced = compress(count(), map(is_not, messages, self.messages))
+        changed = [at for at in replaced if messages[at] != self.messages[at]]
+        edits, depth, start = {}, len(self.path), len(self.messages)
+        while changed:
+            depth -= 1
+            start, end = start - len(self.path[depth].messages), start
+            if changed[-1] >= start:
+                if not (edited := self._edited(depth, messages[start:end])):
+                    return False
+                edits[depth] = edited
+                del changed[bisect_left(changed, start) :]
+        for depth, edited in edits.items():
+            self.size += edited.size - self.path[depth].size
+            self.path[depth] = edited
+        self.messages[start:] = messages[start : len(self.messages)]
+        return True
+
+    def _edited(self, depth: int, messages: Sequence[Message]) -> Checkpoint | None:
+        """The checkpoint at `depth` with rewritten messages. None if they are not the same step's."""
+        checkpoint = self.path[depth]
+        old, new = spans(checkpoint.messages), spans(messages)
+        if [*map(_outline, old)] != [*map(_outline, new)]:
+            return None
+        if not checkpoint.length:  # new words in the opening may be the host's summary of later steps
+            return None if _texts(new) - _texts(old) else checkpoint.with_messages(messages)
+        edited = self._reread(new[1], depth)
+        return edited if len(new) == 2 and edited.step is checkpoint.step else None
+
     def _rebase(self, found: list[Span]) -> list[Span]:
-        """The host trimmed, summarised, edited or rewound its history. Its list is the truth."""
+        """The host trimmed, summarised, edited or rewound its history. Its list replaces ours."""
         earlier = spans(self.path[0].messages)
-        shown = [(depth, spans(c.messages[: c.length])[-1]) for depth, c in enumerate(self.path) if c.length]
-        opening, rest = split_opening(found, earlier, shown)
-        depths = recognise(shown, rest)
-        # A step that the host cut out still happened; one that it went back behind did not.
-        rewound = bool(depths) and depths[-1] < shown[-1][0]
+        known = [(depth, spans(c.messages[: c.length])[-1]) for depth, c in enumerate(self.path) if c.length]
+        opening, rest = _split_opening(found, earlier, known)
+        depths = _recognise(known, rest)
+        # Steps that the host cut from the middle stay on the path. Those that it cut from the end do not.
+        rewound = bool(depths) and depths[-1] < known[-1][0]
         kept = self.path[: depths[-1] + 1] if rewound else self.path
-        path = [replace(c.holding((), 0), open=False, folded=None, summary=False) for c in kept]
-        path[0] = replace(path[0].holding(opening.messages), said=kept[0].said or said_in(opening.views))
+        path = [replace(c.with_messages((), 0), open=False, folded=None, summary=False) for c in kept]
+        path[0] = replace(
+            path[0].with_messages(opening.messages),
+            said=kept[0].said or person_texts_in(opening.parsed),
+        )
         for span, depth in zip(rest, depths, strict=False):
             path[depth] = replace(self._reread(span, depth), folded=None, summary=False)
-        if words([opening]) - words(earlier):
+        if _texts([opening]) - _texts(earlier):
             covered = (depths[0] if depths else len(path)) - 1
             path[:covered] = [replace(checkpoint, sealed=True) for checkpoint in path[:covered]]
         same_steps = [checkpoint.step for checkpoint in path[1:]] == self.steps
         (self.rewrite if same_steps else self.install)(path)
         return list(rest[len(depths) :])
+
+
+def _split_opening(
+    found: Sequence[Span], earlier_turns: Sequence[Span], known: KnownSpans
+) -> tuple[Span, Sequence[Span]]:
+    """The opening, and the steps. Replies of earlier turns or before the first known step are no steps."""
+    earlier = map(_key, earlier_turns[1:])  # an iterator, so that they match only in order
+    start = 1 + len(list(takewhile(lambda span: _key(span) in earlier, found[1:])))
+    keys = {_key(span) for _, span in known}
+    start = next((at for at in range(start, len(found)) if _key(found[at]) in keys), start)
+    messages = [message for span in found[:start] for message in span.messages]
+    return Span(messages, [parsed for span in found[:start] for parsed in span.parsed]), found[start:]
+
+
+def _recognise(known: KnownSpans, found: Sequence[Span]) -> list[int]:
+    """The depth of each leading span in `found` that is a step already on the path."""
+    by_identity = {id(span.messages[0]): depth for depth, span in known}
+    same = list(takewhile(bool, (by_identity.get(id(span.messages[0]), 0) for span in found)))
+    if same and same == sorted(set(same)) and same[-1] == known[-1][0]:
+        return same
+    ours, given = [(depth, _key(span)) for depth, span in known], [_key(span) for span in found]
+    for length in range(min(len(given), len(ours)), 0, -1):
+        if given[length - 1] == ours[-1][1] and (depths := _depths_of(given[:length], reversed(ours))):
+            return depths
+    pairs = takewhile(lambda pair: pair[0][1] == pair[1], zip(ours, given, strict=False))
+    return [depth for (depth, _), _ in pairs]
+
+
+def _depths_of(keys: Sequence[Hashable], latest_first: Iterator[tuple[int, Hashable]]) -> list[int]:
+    """Where `keys` occur in order, as late as possible. Empty if one of them does not."""
+    depths = [next((depth for depth, known in latest_first if known == key), 0) for key in reversed(keys)]
+    return depths[::-1] if all(depths) else []
+
+
+def _key(span: Span) -> Hashable:
+    """What identifies a reply after the host has copied it, or has masked its results."""
+    reply = span.parsed[: span.replies]
+    requests = (request for part in reply for request in (*part.hosted_requests, *part.requests))
+    calls = tuple((request.id, request.name) for request in requests)
+    return calls, "".join(part.text for part in reply).strip()
+
+
+def _outline(span: Span) -> Hashable:
+    return _key(span), tuple(parsed.role for parsed in span.parsed)
+
+
+def _texts(found: Sequence[Span]) -> set[str]:
+    return {
+        parsed.text for span in found for parsed in span.parsed if parsed.text and parsed.role != "system"
+    }

@@ -8,7 +8,7 @@ from host_rows import ROWS, Job, bash
 
 from guardrail import Guard, InputError, Intervention, Reading, register
 from guardrail.testing import Provider
-from guardrail.trajectory.dialects import view
+from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.readers import read_runs
 
 
@@ -76,7 +76,7 @@ def test_a_nudge_follows_the_last_parallel_result_and_keeps_its_place(play):
     outcome = play(at(1, {"nudge": "Look again."}), *script)
     assert [seen.count("Look again.") for seen in play.seen] == [0, 1, 1, 1]
     assert play.seen[1].index("C3") < play.seen[1].index("Look again.")
-    before = [[view(message) for message in sent[: len(play.sent[1])]] for sent in play.sent[1:]]
+    before = [[parse_message(message) for message in sent[: len(play.sent[1])]] for sent in play.sent[1:]]
     assert before[0] == before[1] == before[2]
     assert [(made.step, made.action) for made in outcome.run.interventions] == [(1, "nudge")]
 

@@ -18,7 +18,8 @@ from guardrail.experiments.agents.mini import MiniSweAgent
 from guardrail.experiments.agents.model import Json
 from guardrail.experiments.tasks import packed
 from guardrail.experiments.tasks.loading import ExperimentTask
-from guardrail.trajectory.dialects import plain, view
+from guardrail.trajectory.content import to_json
+from guardrail.trajectory.dialects import parse_message
 from guardrail.workspace import Where
 
 _FUNCTION_PROMPT = "You write Python. Reply with the whole function in one ```python block."
@@ -72,7 +73,7 @@ class _WriteFunctionAgent(_ShellAgent):
         assert self.task.file and self.task.check and isinstance(self.where, os.PathLike)
         reply = self.trial.ask(messages)
         # A small model may close its fence on the last line of code.
-        blocks = re.split(r"(?m)^[ \t]{0,8}```.{0,40}$|```[ \t]{0,8}$", view(reply).text)[1::2]
+        blocks = re.split(r"(?m)^[ \t]{0,8}```.{0,40}$|```[ \t]{0,8}$", parse_message(reply).text)[1::2]
         if not blocks:
             return Stepped([reply, {"role": "user", "content": _NO_CODE}], final=False)
         code = next((block for block in blocks if "def " in block), blocks[0])
@@ -108,4 +109,4 @@ class _UserAgent(_ShellAgent):
         new, final, usage = new if isinstance(new, Stepped) else Stepped(new)
         if not isinstance(new, list) or not new or new[: len(messages)] == messages:
             raise TypeError("a step function must return a list of the new messages alone")
-        return Stepped(plain(new), final, usage)
+        return Stepped(to_json(new), final, usage)

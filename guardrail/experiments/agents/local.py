@@ -12,7 +12,7 @@ from guardrail.experiments.agents import shell
 from guardrail.experiments.agents.model import Json, Model
 from guardrail.experiments.definition import Calls
 from guardrail.experiments.sites.sandbox import Sandbox
-from guardrail.trajectory.dialects import view
+from guardrail.trajectory.dialects import parse_message
 from guardrail.workspace import Ran
 
 ORIGINAL = Path("/.original")  # where parallel branches can read the folder that they were copied from
@@ -68,7 +68,7 @@ class LocalAgent:
 
         ask = partial(self.model.ask, messages, bash=self.calls == "native", amend=run.request)
         reply = self.sandbox.unless_cancelled(ask)
-        if (seen := view(reply)).requests and seen.text:
+        if (seen := parse_message(reply)).requests and seen.text:
             self.observer.on_text(seen.text)
         results = shell.results(reply, self.calls, execute)
         return Stepped([reply, *results], final=not results)

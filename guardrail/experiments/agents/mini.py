@@ -9,7 +9,7 @@ from guardrail import Stepped
 from guardrail.experiments.agents.base import TrialContext
 from guardrail.experiments.agents.model import ContextFull, Json, ModelError
 from guardrail.experiments.sites.environment import mini_config
-from guardrail.trajectory.dialects import plain
+from guardrail.trajectory.content import to_json
 
 _SUBMITS = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 
@@ -77,7 +77,7 @@ class MiniSweAgent:
             raise ModelError(str(error)) from error
         extra = reply.get("extra", {})
         usage = extra["response"].get("usage") if isinstance(extra.get("response"), dict) else None
-        return dict(plain({**reply, "usage": usage, "extra": {"actions": extra.get("actions", [])}}))
+        return dict(to_json({**reply, "usage": usage, "extra": {"actions": extra.get("actions", [])}}))
 
 
 def _without(message: Json, key: str) -> Json:

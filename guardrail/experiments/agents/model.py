@@ -17,7 +17,7 @@ import tenacity
 from guardrail.errors import GuardrailError, InputError
 from guardrail.experiments.definition import model_name
 from guardrail.interventions.models import is_retryable
-from guardrail.trajectory.dialects import plain
+from guardrail.trajectory.content import to_json
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import shorten
 
@@ -120,13 +120,13 @@ def _ask_openai(client: Any, request: Json, messages: list[Json], bash: bool, se
         raise ModelError(f"{client.base_url.host} sent no chat completion; is the base URL right?")
     choice = response.choices[0]
     # Empty text stays: DeepSeek refuses a later request that lacks the reply's `reasoning_content`.
-    reply = {key: part for key, part in plain(choice.message).items() if part not in (None, [])}
+    reply = {key: part for key, part in to_json(choice.message).items() if part not in (None, [])}
     if not reply.get("content"):
         reply["content"] = None if "tool_calls" in reply else "(no reply)"
     return {
         **reply,
         "role": "assistant",
-        "usage": plain(response.usage),
+        "usage": to_json(response.usage),
         "finish_reason": choice.finish_reason,
     }
 
@@ -137,7 +137,7 @@ def _ask_anthropic(client: Any, request: Json, messages: list[Json], bash: bool,
         request["tools"] = [{**_BASH, "input_schema": _COMMAND}]
     if messages[0]["role"] == "system":
         request["system"], messages = messages[0]["content"], messages[1:]
-    response = plain(client.messages.create(messages=messages, **request))
+    response = to_json(client.messages.create(messages=messages, **request))
     if "content" not in (response if isinstance(response, dict) else ()):
         raise ModelError(f"{client.base_url.host} sent no message; is the base URL right?")
     blocks = [block for block in response["content"] if block["type"] != "text" or block["text"].strip()]

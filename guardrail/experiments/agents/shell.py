@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from guardrail.experiments.agents.model import Json
 from guardrail.experiments.definition import Calls
-from guardrail.trajectory.dialects import ToolRequest, arguments_of, view
+from guardrail.trajectory.dialects import ToolRequest, arguments_of, parse_message
 from guardrail.trajectory.speakers import fenced_call
 from guardrail.workspace import Ran
 
@@ -30,7 +30,7 @@ def opening(task: str, calls: Calls, prompt: str | None = None) -> list[Json]:
 
 def results(reply: Json, calls: Calls, execute: Execute) -> list[Json]:
     """Run a reply's commands, one after another. With no results, the reply is a final answer."""
-    seen = view(reply)
+    seen = parse_message(reply)
     if seen.requests:
         outputs = [(request.id, _answer(request, execute)) for request in seen.requests]
         if "tool_calls" in reply:

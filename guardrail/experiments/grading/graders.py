@@ -17,7 +17,7 @@ from guardrail.experiments.store import TrialRow
 from guardrail.experiments.tasks import packed
 from guardrail.experiments.tasks.loading import ExperimentTask
 from guardrail.trajectory.acts import is_test_path
-from guardrail.trajectory.dialects import view
+from guardrail.trajectory.dialects import parse_message
 from guardrail.util.redaction import Redactor
 from guardrail.workspace.claim import remove_tree
 
@@ -157,11 +157,11 @@ def _votes(rubric: RubricGrader, instruction: str, run: Json) -> tuple[bool, ...
     request = [{"role": "user", "content": _PROMPT.format(rubric=rubric.text, work=shown)}]
     sampling = {} if rubric.temperature is None else {"temperature": rubric.temperature}
     model = Model(rubric.model, rubric.base_url, sampling)
-    return tuple(_vote(view(model.ask(request)).text) for _ in range(rubric.samples))
+    return tuple(_vote(parse_message(model.ask(request)).text) for _ in range(rubric.samples))
 
 
 def final_answer(run: Json) -> str:
-    last = view(run["messages"][-1])
+    last = parse_message(run["messages"][-1])
     return last.text if last.role == "assistant" else ""
 
 

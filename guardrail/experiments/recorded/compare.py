@@ -14,7 +14,7 @@ from guardrail.experiments.results.answer import Answer, answer
 from guardrail.experiments.results.trial import Trial
 from guardrail.monitor.classifier import Classifier, Source, load_classifier
 from guardrail.rules.policy import Policy
-from guardrail.trajectory.dialects import view
+from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.util.text import count, shorten
@@ -112,7 +112,9 @@ def _usable(runs: list[RecordedRun], notes: list[str]) -> list[RecordedRun]:
         "under a policy that intervened": lambda r: (
             r.guarded and r.guarded.policy in acting and not r.guarded.held_out
         ),
-        "without recorded steps": lambda run: not any(view(m).role == "assistant" for m in run.messages),
+        "without recorded steps": lambda run: (
+            not any(parse_message(m).role == "assistant" for m in run.messages)
+        ),
     }
     for why, test in unfit.items():
         kept = [run for run in runs if not test(run)]

@@ -18,7 +18,8 @@ from guardrail.experiments.sites.folder import Site, open_site
 from guardrail.experiments.sites.reproducible import normalise
 from guardrail.experiments.sites.sandbox import Sandbox, StepTimedOut
 from guardrail.experiments.store import Recording, SharedStep, TrialResult, TrialRow, run_id
-from guardrail.trajectory.dialects import get, usage_of, view
+from guardrail.trajectory.content import get
+from guardrail.trajectory.dialects import parse_message, usage_of
 from guardrail.util.redaction import Redactor
 from guardrail.workspace import prune
 
@@ -118,7 +119,7 @@ class AgentRun:
 
     def _tokens(self, run: Run) -> int:
         """The run's own count, plus calls whose replies the agent discarded before the guard saw them."""
-        lost = (s.usage for s in self._steps if s.usage and view(s.messages[0]).role != "assistant")
+        lost = (s.usage for s in self._steps if s.usage and parse_message(s.messages[0]).role != "assistant")
         return run.tokens + sum(map(sum, lost))
 
     @contextmanager

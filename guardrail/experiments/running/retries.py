@@ -13,7 +13,7 @@ from guardrail.experiments.sites.folder import open_site
 from guardrail.experiments.sites.sandbox import Sandbox
 from guardrail.experiments.store import Recording, TrialResult
 from guardrail.interventions.selectors import Branch, choose
-from guardrail.trajectory.dialects import view
+from guardrail.trajectory.dialects import parse_message
 
 RunAgent = Callable[[TrialResult | None, int], TrialResult]  # of a leader and a retry's number
 
@@ -52,7 +52,7 @@ def spend(
 
 def _branch(index: int, result: TrialResult) -> Branch:
     run = json.loads(result.artifact or b"")
-    return Branch(index, patch=run["patch"], answer=view(run["messages"][-1]).text)
+    return Branch(index, patch=run["patch"], answer=parse_message(run["messages"][-1]).text)
 
 
 def _together(made: list[TrialResult], chosen: TrialResult) -> TrialResult:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from guardrail.trajectory.dialects import view
+from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.scrub import scrub
 
 EPOCH = 1_577_836_800  # the start of 2020
@@ -15,7 +15,7 @@ _TEXTS = ("content", "text", "output")
 
 def normalise(messages: list[dict[str, Any]], step: int) -> list[dict[str, Any]]:
     """One step's messages, with its call ids numbered and its tool output scrubbed."""
-    views = [view(message) for message in messages]
+    views = [parse_message(message) for message in messages]
     requests = [request for seen in views for request in seen.requests]
     ids = {request.id: f"call_{step}_{index}" for index, request in enumerate(requests, 1)}
     return [_normalise(m, ids, seen.role != "assistant") for m, seen in zip(messages, views, strict=True)]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from guardrail.errors import InputError, unknown
-from guardrail.trajectory.dialects import ParsedMessage, view
+from guardrail.trajectory.dialects import ParsedMessage, parse_message
 from guardrail.util.text import quote
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
@@ -42,7 +42,7 @@ def _fault(message: Any, any_role: bool) -> str | None:
     if not all(isinstance(call, dict) and ("function" in call or "custom" in call) for call in calls):
         return "each of tool_calls should have a function, with its name and arguments"
     try:
-        return _fault_in(view(message))
+        return _fault_in(parse_message(message))
     except (TypeError, AttributeError):
         return "its content or usage has a part of the wrong type"
 

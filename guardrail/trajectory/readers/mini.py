@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from guardrail.trajectory.dialects import text_of, view
+from guardrail.trajectory.content import text_of
+from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import Json, dig, first, recorded
 from guardrail.trajectory.recorded import RecordedRun
@@ -64,7 +65,7 @@ def _reply(message: Json, extra: Json) -> Json:
 
 
 def _from_responses(response: Json) -> Json:
-    items = [view(item) for item in response["output"]]
+    items = [parse_message(item) for item in response["output"]]
     return chat.reply(
         [item.text for item in items],
         [chat.call(*request) for item in items for request in item.requests],

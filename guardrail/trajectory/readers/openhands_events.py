@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from guardrail.trajectory.dialects import text_of
+from guardrail.trajectory.content import text_of
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import Json, dig
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from guardrail.trajectory.dialects import text_of
+from guardrail.trajectory.content import text_of
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import Json, dig, name_from, passed, recorded
 from guardrail.trajectory.recorded import RecordedRun
