@@ -2,7 +2,7 @@ import shutil
 import subprocess
 
 import pytest
-from workspace.folders import container
+from workspace.folders import container, through_shell
 
 from guardrail.workspace import open_workspace
 
@@ -30,6 +30,13 @@ def where(request, root):
     if request.param == "local":
         return root
     return container(root, request.getfixturevalue("busybox") if request.param == "busybox" else None)
+
+
+@pytest.fixture(params=["local", "remote"])
+def beside(request, tmp_path, monkeypatch):
+    """Turns a folder into a workspace that sees this machine's paths and processes."""
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    return (lambda folder: folder) if request.param == "local" else through_shell
 
 
 @pytest.fixture

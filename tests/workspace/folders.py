@@ -1,11 +1,13 @@
 """Real folders for the workspace's tests, read and written without the code under test."""
 
+import json
 import os
 import random
 import shutil
 import stat
 import subprocess
 import traceback
+import zipfile
 from pathlib import Path
 
 import needs
@@ -145,6 +147,23 @@ def container(root, tools=None, **options):
         return done.returncode, done.stdout.decode(errors="replace").replace("\n", "\r\n")
 
     return Remote(execute, "/testbed", **options)
+
+
+def through_shell(folder):
+    """A remote workspace on this machine, where paths and processes are the same on both sides."""
+
+    def execute(command):
+        done = subprocess.run(command, shell=True, capture_output=True, text=True)
+        return done.returncode, done.stdout + done.stderr
+
+    return Remote(execute, str(folder))
+
+
+def saved(name):
+    """The files in a save."""
+    with zipfile.ZipFile(Path(os.environ["GUARDRAIL_HOME"], "saves", f"{name}.zip")) as archive:
+        paths = json.loads(archive.read("save.json"))["paths"]
+        return {path: archive.read(entry[2]) for path, entry in paths.items() if entry and entry[2]}
 
 
 def in_child(function):
