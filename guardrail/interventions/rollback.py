@@ -9,7 +9,7 @@ from guardrail.rules.match import Match, quote_call, quote_output
 from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.trajectory.step import Step
 from guardrail.util.text import quote
-from guardrail.workspace import Restored
+from guardrail.workspace import Restored, git
 
 CALLS_SHOWN, PATHS_SHOWN = 5, 8
 _GO_ON = "Go on from here with a different approach."
@@ -64,9 +64,18 @@ def about_files(restored: Restored | None) -> list[str]:
 
 
 def left_behind(restored: Restored) -> list[str]:
-    lines = []
-    if restored.not_restored:
-        lines.append(f"These changed too, and could not be restored: {_listed(restored.not_restored)}.")
+    in_git = [path for path in restored.not_restored if ".git" in path.split("/")[:-1]]
+    files = [path for path in restored.not_restored if path not in in_git]
+    lines = [f"These changed too, and could not be restored: {_listed(files)}."] if files else []
+    for path in in_git[:PATHS_SHOWN]:
+        repository, _, name = path.rpartition(".git/")
+        place = f" in {quote(repository)}" if repository else ""
+        if name in git.OPERATIONS:
+            lines.append(f"A Git {git.OPERATIONS[name]} is still in progress{place}.")
+        else:
+            lines.append(
+                f"Git's index{place} was not restored: staged changes stay staged. See `git status`."
+            )
     if restored.head_moved:
         lines.append("Git's HEAD moved meanwhile, and was left where it is.")
     return lines

@@ -40,7 +40,8 @@ def left_behind(files: WorkingTree, changes: Changes, time: int) -> LeftBehind:
     changed = changed_left_out(files, ignored, time)
     head_moved = any(scan.heads.get(repository, head) != head for repository, head in heads.items())
     at_start, now = files.store.get_note("git") or {}, git.pending(files.disk, scan)
-    in_git = {path for path in now.keys() | at_start.keys() if now.get(path) != at_start.get(path)}
+    in_git = {path for path in now if now[path] != at_start.get(path)}
+    in_git |= {path for path in at_start.keys() - now.keys() if _name(path) == git.INDEX}
     return LeftBehind(changed | in_git, head_moved, _only_copies(files, changes, changed & ignored, time))
 
 

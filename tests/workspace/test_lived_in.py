@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
+from scripts import bash, guard_with, notes, play, rule
 from workspace.folders import git, kept, put, repository, saved, scramble, whole
 
 from guardrail.workspace import Tracker, open_workspace, prune, sweep
@@ -224,3 +225,13 @@ def test_prune_removes_the_hooks_sessions_by_age_id_and_size_but_not_one_at_work
         prune(*options)
         assert {file.stem for file in private("hooks").iterdir()} == {locks[id].stem for id in left.split()}
     busy.release()
+
+
+def test_the_note_names_staged_changes_and_an_open_merge(root):
+    repository(root, {"a": "1"})
+    script = [bash("echo 2 > a; git add a; git rev-parse HEAD > .git/MERGE_HEAD"), "Done."]
+    run, _ = play(guard_with(rule({"step": 1}, {"rollback": {"to": "start"}})), script, root)
+    assert notes(run.messages)[0].splitlines()[-3:-1] == [
+        "A Git merge is still in progress.",
+        "Git's index was not restored: staged changes stay staged. See `git status`.",
+    ]

@@ -210,6 +210,10 @@ def test_after_a_kill_in_a_fork_undo_leaves_later_work_alone(where, root):
     (root / "obsolete").unlink()
     undo(newest_save(), where)
     assert texts(root) == {"app": "before the fork", "other": "later", "feature": "later"}
+    if where == root:
+        assert {"other": b"before the fork", "obsolete": b"old"} in [
+            saved(file.stem) for file in kept()["saves"]
+        ]
 
 
 def test_a_check_that_writes_a_report_runs_once_while_the_agent_changes_nothing(root):
