@@ -84,10 +84,10 @@ def measure(count: int, scratch: Path) -> dict[str, float]:
             assert file.read_text() == original
     file = files[0]
     file.write_text(source(rng))
-    present = workspace.snapshot()
     for _ in range(10):
-        timed("check now", show, workspace, present)
-        timed("check earlier", show, workspace, start)
+        with workspace.agent_idle():
+            timed("check now", show, workspace, workspace.snapshot())
+            timed("check earlier", show, workspace, start)
     workspace.close()
     return {name: statistics.mean(values) for name, values in times.items()}
 

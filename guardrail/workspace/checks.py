@@ -52,7 +52,8 @@ class CheckStage:
     @contextmanager
     def showing(self, id: str, write_save: WriteSave) -> Iterator[None]:
         with self._files.working("prepare a check in"):
-            changes = self._files.changes_to(id)
+            is_present = self.expected is self._files.view.tree and id == self._files.view.id
+            changes = {} if is_present else self._files.changes_to(id)
             before, expected, self.expected = self._files.view.tree, self.expected, None
             if expected is not None:
                 self._record(expected, difference(expected, before))
