@@ -21,7 +21,7 @@ from guardrail.experiments.running.job import sandbox_for
 from guardrail.experiments.running.runner import ab
 from guardrail.experiments.statistics import detectable_effect
 
-_ANSWER = {"html", "gate", "labels"}
+_ANSWER = {"compare", "html", "gate", "labels"}
 _RUNNING = {"out", "jobs", "scheduler", "no_sandbox"}
 _OPTIONS = {  # of each mode
     "recorded": _ANSWER | {"policy", "classifier", "out_of_fold", "price"},
@@ -56,6 +56,9 @@ def command(
     out_of_fold: OutOfFold = False,
     journals: Annotated[bool, _flag("--journals", "Compare live runs with their holdout.")] = False,
     price: Price = None,
+    compare: Annotated[
+        tuple[str, str] | None, typer.Option(metavar="ARM ARM", help="Also compare these two.")
+    ] = None,
     gate: Gate = None,
     html: Html = None,
     as_json: Json = False,
@@ -92,6 +95,8 @@ def command(
                 export_review=export_review,
                 progress=progress,
             )
+    if compare:
+        answer = answer.comparing(*compare)
     inputs = [*paths, *labels, *(policy or ()), classifier, gate]
     return present(answer, as_json=as_json, html=html, gate=baseline, inputs=inputs)
 

@@ -1,4 +1,4 @@
-"""How `guardrail ab` hands over its answer, in every mode."""
+"""Print the answer of `guardrail ab`, in every mode."""
 
 from pathlib import Path
 from typing import Annotated
@@ -19,6 +19,14 @@ Gate = Annotated[
 Price = Annotated[
     float | None, typer.Option("--price", min=0, help="Of a million tokens, for --recorded and --journals.")
 ]
+VerdictName = Annotated[
+    str | None,
+    typer.Option(
+        "--verdict",
+        help="What turns an attempt down: a CSV's column, perfect (the hidden tests, a ceiling), none, or the"
+        " shares of wrong and of right work, as in 70%/15%.",
+    ),
+]
 OutOfFold = Annotated[
     bool,
     typer.Option(
@@ -32,12 +40,19 @@ _STYLES = {"helps": "bold green", "hurts": "bold red", "cannot tell yet": "bold"
 def present(
     answer: Answer, *, as_json: bool, html: Path | None, gate: Baseline | None, inputs: Inputs = ()
 ) -> None:
+    """Write the page, and only then print: a closed pipe must not cost the file."""
     found = regressions(answer, gate) if gate else None
+    if html:
+        html.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(html, inputs) as page:
+            print(answer.html(found), file=page)
     if as_json:
         print_json(
             {**answer.to_json(), "gate": {"passed": not found, "regressions": found} if gate else None}
         )
     else:
+        if answer.headline:
+            say(f"{answer.headline}\n", "bold")
         for table in tables.every(answer):
             show_table(table.title, table.columns, table.rows)
         say(sentences.method(answer), "dim")
@@ -52,9 +67,6 @@ def present(
     if gate and not found:
         say(f"Gate passed: no regression against {gate.file}.", stderr=as_json)
     if html:
-        html.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(html, inputs) as page:
-            print(answer.html(found), file=page)
         say(f"Wrote {html}", stderr=True)
     if found:
         raise typer.Exit(1)

@@ -23,6 +23,7 @@ COMMANDS = {
     "calibrate": "Set a classifier's alarm thresholds from your agent's runs.",
     "evaluate": "Measure a classifier on tasks that it has not seen.",
     "ab": "Find out whether a policy helps your agent.",
+    "tune": "Find the best policy from your own results.",
     "analyze": "Show where runs of a task diverge, and whether it matters.",
     "diff": "Show the first difference between two runs.",
     "export": "Write training data from recorded runs.",

@@ -26,6 +26,15 @@ class Row(NamedTuple):
     tone: Tone = "plain"
 
 
+class Point(NamedTuple):
+    """A policy's cost and success. `tip` is shown when the pointer is on it."""
+
+    label: str
+    x: float
+    y: float
+    tip: str
+
+
 def percent(share: float | None) -> str:
     return "–" if share is None else f"{share:.1%}".replace(".0%", "%")
 
@@ -91,6 +100,64 @@ def line_plot(series: Mapping[str, Mapping[int, float]], title: str, show: Forma
     return _figure(parts, bottom + 46, f"{', '.join(series)} by {title}")
 
 
+def frontier_plot(
+    *,
+    chosen: Point,
+    ranges: tuple[tuple[float, float], tuple[float, float]],
+    frontier: Sequence[Point],
+    models: Sequence[Point],
+    baselines: Sequence[Point],
+    title: str,
+    show: Format,
+) -> Markup:
+    """Success against cost, on a logarithmic scale. `ranges` are the intervals of `chosen` on both axes."""
+    bottom, everything = 400, [chosen, *baselines, *models, *frontier]
+    costs = [cost for cost in (*ranges[0], *(point.x for point in everything)) if cost > 0] or [1]
+    x = _LogScale.around(costs, 70, WIDTH - 60)
+    y = _Scale.over([*ranges[1], *(point.y for point in everything)], bottom, 40)
+    parts = [_x_axis(x, bottom, show, title), _text("solved", x.start - 8, 12, "end muted")]
+    for tick in y.ticks:
+        parts.append(_tag("line", "grid", x1=x.start, x2=x.end, y1=y(tick), y2=y(tick)))
+        parts.append(_text(percent(tick), x.start - 8, y(tick), "end muted"))
+    key = "▲ recommended, with its intervals    ━ the best at each budget    ● one model    ■ other baselines"
+    parts.append(_text(key.replace("    ", "\u2003\u2003"), x.start + 16, 12, "muted"))
+    parts.append(
+        _tag("polyline", "curve good", points=" ".join(f"{x(p.x):.1f},{y(p.y):.1f}" for p in frontier))
+    )
+
+    def mark(name: str, style: str, point: Point, **place: float | str) -> Markup:
+        return _tag(
+            name, style, _tag("title", "", f"{point.tip}: {percent(point.y)} at {show(point.x)}"), **place
+        )
+
+    parts += [mark("circle", "mark good", p, cx=x(p.x), cy=y(p.y), r=3) for p in frontier]
+    parts += [mark("circle", "mark plain", p, cx=x(p.x), cy=y(p.y), r=4) for p in models]
+    parts += [
+        mark("rect", "mark series-2", p, x=x(p.x) - 4, y=y(p.y) - 4, width=8, height=8) for p in baselines
+    ]
+    left, top = x(chosen.x), y(chosen.y)
+    parts.append(_tag("line", "whisker bad", x1=x(ranges[0][0]), x2=x(ranges[0][1]), y1=top, y2=top))
+    parts.append(_tag("line", "whisker bad", x1=left, x2=left, y1=y(ranges[1][0]), y2=y(ranges[1][1])))
+    parts.append(mark("path", "mark bad", chosen, d=f"M{left:.1f} {top - 9:.1f}l9 15h-18z"))
+    labelled = [(shorten(p.label, 28), x(p.x), y(p.y)) for p in (chosen, *baselines, *models)]
+    return _figure([*parts, *_labels_that_fit(labelled)], bottom + 46, f"success against {title}")
+
+
+def _labels_that_fit(points: Sequence[tuple[str, float, float]]) -> Iterable[Markup]:
+    """Each label beside its point, unless it would cover another point or an earlier label."""
+    taken = [(x - 4, x + 4, y) for _, x, y in points]
+    for label, x, y in points:
+        width = LETTER * len(label)
+        for left, top in [(left, y + down) for down in (0, -13, 13) for left in (x + 11, x - 11 - width)]:
+            covers = any(
+                left < end and start < left + width and abs(top - at) < 13 for start, end, at in taken
+            )
+            if not covers and 70 < left < WIDTH - width:
+                taken.append((left, left + width, top))
+                yield _text(label, left, top) if left > x else _text(label, left + width, top, "end")
+                break
+
+
 @dataclass(frozen=True)
 class _Scale:
     ticks: list[float]
@@ -109,6 +176,23 @@ class _Scale:
 
     def __call__(self, value: float) -> float:
         share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
+        return self.start + share * (self.end - self.start)
+
+
+class _LogScale(_Scale):
+    @classmethod
+    def around(cls, values: Sequence[float], start: float, end: float) -> "_LogScale":
+        """Round ticks that take in all the `values`, which are above zero."""
+        low, high = min(values) * 0.99, max(values) * 1.01
+        powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+        ticks = [
+            factor * 10.0**power for power in powers for factor in ((1, 2, 5) if len(powers) < 6 else (1,))
+        ]
+        first, last = max(tick for tick in ticks if tick <= low), min(tick for tick in ticks if tick >= high)
+        return cls([tick for tick in ticks if first <= tick <= last], start, end)
+
+    def __call__(self, value: float) -> float:
+        share = math.log(max(value / self.ticks[0], 1)) / math.log(self.ticks[-1] / self.ticks[0])
         return self.start + share * (self.end - self.start)
 
 

@@ -1,8 +1,9 @@
 """The answer to an experiment: each arm's figures, and whether it helps."""
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from guardrail.errors import InputError, unknown
@@ -10,7 +11,9 @@ from guardrail.experiments.results import plots, sentences
 from guardrail.experiments.results import tables as report_tables
 from guardrail.experiments.results.figures import (
     AnswerFigures,
+    Comparison,
     Design,
+    best_arm,
     compare,
     summarise,
 )
@@ -25,12 +28,32 @@ FORMAT = 1
 class Answer(AnswerFigures):
     """The result of a comparison. docs/results.md describes its fields."""
 
+    _between: Callable[[str, str, int], Comparison] = field(repr=False, compare=False)
+
+    @property
+    def headline(self) -> str | None:
+        """The arm to choose, or those that tie."""
+        return sentences.headline(self)
+
+    def comparing(self, arm: str, against: str) -> "Answer":
+        """This answer, also comparing `arm` with `against`. The interval is widened for every pair."""
+        for name in (arm, against):
+            if name not in self.arms:
+                raise InputError(unknown("arm", name, self.arms))
+        if arm == against:
+            raise InputError(f"name two different arms to compare, not {arm!r} twice")
+        if any((c.arm, c.against) == (arm, against) for c in self.comparisons):
+            return self
+        added = self._between(arm, against, math.comb(len(self.arms), 2))
+        return replace(self, comparisons=[*self.comparisons, added])
+
     @property
     def sentences(self) -> list[str]:
         return [sentences.sentence(comparison) for comparison in self.comparisons]
 
     def to_json(self) -> dict[str, Any]:
-        data = {"format": FORMAT, **asdict(self)}
+        data = {"format": FORMAT, "headline": self.headline, **asdict(self)}
+        del data["_between"]
         for comparison, sentence in zip(data["comparisons"], self.sentences, strict=True):
             comparison["sentence"] = sentence
         return data
@@ -76,7 +99,7 @@ def answer(
         also_against: More arms that the rest are compared with.
         reusing_runs: Arms that use one recorded run in several trials, and so have no pass@k.
         only_stopping: Arms that only stop recorded runs, and so cannot gain success.
-        notes: Warnings to sentences.
+        notes: Warnings to show.
         tables: More tables to show, last.
     """
     arms: dict[str, list[Trial]] = defaultdict(list)
@@ -89,16 +112,22 @@ def answer(
     others = [arm for arm in arms if arm != control]
     pairs = [(arm, control) for arm in others] if holdouts is None else list(holdouts.items())
     pairs += [(arm, rival) for rival in also_against for arm in others if arm not in also_against]
-    comparisons = [
-        compare(
+
+    def between(arm: str, rival: str, among: int = len(pairs)) -> Comparison:
+        shares_steps = control in (arm, rival) and arm not in apart and rival not in apart
+        return compare(
             arms[arm],
             arms[rival],
-            "independent" if design == "paired" and (rival != control or arm in apart) else design,
-            1 if (arm, rival) == (primary, control) else len(pairs),
-            can_gain=arm not in only_stopping,
+            "independent" if design == "paired" and not shares_steps else design,
+            1 if {arm, rival} == {primary, control} else among,
+            can_gain=not (arm in only_stopping and rival == control),
         )
-        for arm, rival in pairs
-    ]
+
+    comparisons = [between(arm, rival) for arm, rival in pairs]
     summaries = {arm: summarise(arm, arms[arm], arm in reusing_runs) for arm in (control, *others)}
-    told = [*notes, *sentences.gaps(summaries.values())]
-    return Answer(name, design, control, primary, summaries, comparisons, told, list(tables))
+    # Different policies on live traffic did not get their runs by chance, so they cannot be ranked.
+    best = best_arm(summaries, between) if holdouts is None or (holdouts and len(arms) == 2) else None
+    all_notes = [*notes, *sentences.gaps(summaries.values())]
+    return Answer(
+        name, design, control, primary, summaries, comparisons, all_notes, list(tables), best, between
+    )

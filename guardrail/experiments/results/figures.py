@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
@@ -73,6 +73,8 @@ class ArmSummary:
     failures: FailureCounts
     tasks: dict[str, TaskResult]
     graduates: list[str]
+    estimated: int  # trials whose tokens were guessed from the text
+    unpriced: int  # trials whose cost is unknown
 
 
 def summarise(name: str, trials: Sequence[Trial], reuses_runs: bool = False) -> ArmSummary:
@@ -83,7 +85,8 @@ def summarise(name: str, trials: Sequence[Trial], reuses_runs: bool = False) -> 
     tasks = _task_results(trials)
     tried = [task for task in tasks.values() if task.trials]
     counts = ByTask(np.array([t.passes for t in tried], float), np.array([t.trials for t in tried], float))
-    tokens, cost = Distribution.of(t.tokens for t in graded), Distribution.of(t.cost for t in graded)
+    tokens = Distribution.of(t.tokens for t in graded) if any(t.tokens for t in graded) else None
+    cost = Distribution.of(t.cost for t in graded)
     # Up to the median task's trials, so that a few tasks with many do not speak for the rest.
     ks = range(1, min(int(np.median(counts.sizes)), 1 if reuses_runs else LARGEST_K) + 1) if tried else ()
     return ArmSummary(
@@ -116,6 +119,8 @@ def summarise(name: str, trials: Sequence[Trial], reuses_runs: bool = False) -> 
             and result.passes == result.trials >= GRADUATION_TRIALS
             and not reuses_runs
         ],
+        estimated=sum(trial.estimated for trial in graded),
+        unpriced=sum(trial.cost is None for trial in graded),
     )
 
 
@@ -170,6 +175,15 @@ class Comparison:
     disrupted: int | None = None
     rules: tuple[RuleEffect, ...] = ()
     needed: SampleSize | None = None
+    per_solved_change: Interval | None = None  # in cost per solved task, or in tokens if a cost is unknown
+    estimated: bool = False  # some tokens were guessed from the text
+
+
+@dataclass(frozen=True, slots=True)
+class BestArm:
+    arm: str | None  # None if several tie
+    tied: list[str]  # arms that cannot be told apart in success or in cost
+    dearer: list[str]  # arms that cannot be told from those in success, but cost more
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,6 +196,7 @@ class AnswerFigures:
     comparisons: list[Comparison]
     notes: list[str]
     tables: list[Table]  # the caller's own, shown last
+    best: BestArm | None  # None where the arms cannot be compared
 
 
 def compare(
@@ -216,6 +231,8 @@ def compare(
         fired=sum(bool(trial.fired) for trial in arm),
         recovered=recovered,
         disrupted=disrupted,
+        per_solved_change=_per_solved_change(arm, control, passes, among),
+        estimated=any(trial.estimated for trial in (*arm, *control)),
         rules=tuple(_rule_effect(rule, arm, control, design) for rule in rules),
     )
     if difference.low > 0 or difference.high < 0:
@@ -223,6 +240,31 @@ def compare(
     effect, growth = growth_needed(interval_at, z)
     more = math.ceil(tasks * growth)
     return replace(found, needed=SampleSize(effect, more, math.ceil(more * len(arm) / tasks)))
+
+
+def best_arm(arms: Mapping[str, ArmSummary], between: Callable[[str, str], Comparison]) -> BestArm | None:
+    """The arm that solves most or, of those that tie with it, the cheapest. `between` compares two arms."""
+    rates = {name: arm.success.value for name, arm in arms.items() if arm.success}
+    if len(rates) < 2:
+        return None
+    leader = max(rates, key=rates.__getitem__)
+    level = [name for name in rates if name == leader or between(name, leader).verdict != "hurts"]
+    priced = not any(arms[name].unpriced for name in level)
+    spent = {name: arms[name].cost_per_solved if priced else arms[name].tokens_per_solved for name in level}
+    cheapest = min(level, key=lambda name: spent[name] or math.inf)
+    changes = {name: between(name, cheapest).per_solved_change for name in level if name != cheapest}
+    dearer = [name for name, change in changes.items() if change and change.low > 0]
+    tied = [name for name in level if name not in dearer]
+    return BestArm(None, tied, dearer) if len(tied) > 1 else BestArm(cheapest, [], dearer)
+
+
+def _per_solved_change(
+    arm: Sequence[Trial], control: Sequence[Trial], passes: tuple[ByTask, ByTask], among: int
+) -> Interval | None:
+    priced = all(trial.cost is not None for trial in (*arm, *control))
+    spent = _by_task(arm, control, lambda trial: (trial.cost or 0) if priced else trial.tokens)
+    own, other = (ByTask(side.totals, solved.totals) for side, solved in zip(spent, passes, strict=True))
+    return statistics.relative_change(own, other, among)
 
 
 def _by_task(

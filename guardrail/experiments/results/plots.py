@@ -22,7 +22,11 @@ def differences(answer: AnswerFigures) -> str:
 
 def token_changes(answer: AnswerFigures) -> str:
     rows = [_row(sentences.label(answer, c), c.token_change) for c in answer.comparisons if c.token_change]
-    return svg.interval_plot(rows, "change in tokens: left is cheaper", sentences.change) if rows else ""
+    return (
+        svg.interval_plot(rows, f"change in tokens{_estimated(answer)}: left is cheaper", sentences.change)
+        if rows
+        else ""
+    )
 
 
 def per_solved(answer: AnswerFigures) -> str:
@@ -32,6 +36,7 @@ def per_solved(answer: AnswerFigures) -> str:
     }
     rows = [svg.Row(name, value) for name, value in spent.items() if value]
     title = f"{'cost' if priced else 'tokens'} per solved task, failed runs included"
+    title += _estimated(answer)
     return svg.bar_plot(rows, title, sentences.amount) if rows else ""
 
 
@@ -62,6 +67,10 @@ def _by_step(answer: AnswerFigures, counts: Callable[[ArmSummary], Mapping[int, 
             }
             curves[arm.name] = {0: 0.0} | before | reached
     return svg.line_plot(curves, "step") if any(curves.values()) else ""
+
+
+def _estimated(answer: AnswerFigures) -> str:
+    return " (estimated)" if any(arm.estimated for arm in answer.arms.values()) else ""
 
 
 def _row(label: str, interval: Interval, tone: svg.Tone = "plain") -> svg.Row:

@@ -1,13 +1,46 @@
 """The answer in words, the same for the terminal and the page."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Collection, Iterable, Iterator
 
 from guardrail.experiments.results.figures import AnswerFigures, ArmSummary, Comparison
 from guardrail.experiments.statistics import ALPHA
-from guardrail.report.svg import points
+from guardrail.report.svg import percent, points
 from guardrail.util.text import count
 
 NONE = "–"
+
+
+def headline(answer: AnswerFigures) -> str | None:
+    if not (best := answer.best):
+        return None
+
+    def figures(names: Iterable[str]) -> str:
+        return "; ".join(f"{name} solves {_success_and_cost(answer.arms[name])}" for name in names)
+
+    if best.arm is None:
+        return f"{_and(best.tied)} tie: these trials do not tell them apart. {figures(best.tied)}."
+    others = [name for name, arm in answer.arms.items() if name != best.arm and arm.success]
+    rival = best.dearer[0] if best.dearer else max(others, key=lambda name: _rate(answer.arms[name]))
+    why = f"ties with {_and(best.dearer)} in success, and costs less" if best.dearer else "solves most"
+    return f"Choose {best.arm}, which {why}: {figures([best.arm, rival])}."
+
+
+def _success_and_cost(arm: ArmSummary) -> str:
+    about = "an estimated " if arm.estimated else ""
+    if arm.cost_per_solved is not None:
+        return f"{percent(_rate(arm))} at {about}{dollars(arm.cost_per_solved)} per solved task"
+    if arm.tokens_per_solved:
+        return f"{percent(_rate(arm))} at {about}{amount(arm.tokens_per_solved)} tokens per solved task"
+    return percent(_rate(arm))
+
+
+def _rate(arm: ArmSummary) -> float:
+    return arm.passes / arm.trials
+
+
+def _and(names: list[str]) -> str:
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]
 
 
 def sentence(c: Comparison) -> str:
@@ -16,6 +49,7 @@ def sentence(c: Comparison) -> str:
     size = f"{points(d.value)} points of success against {c.against} ({points(d.low)} to {points(d.high)})"
     if (tokens := c.token_change) and abs(tokens.value) >= 0.005:
         size += f", with {abs(tokens.value):.0%} {'more' if tokens.value > 0 else 'fewer'} tokens"
+        size += " (estimated)" if c.estimated else ""
     if c.needed:
         idle = " No rule fired." if c.recovered == c.disrupted == c.fired == 0 else ""
         return (
@@ -42,7 +76,7 @@ def method(answer: AnswerFigures) -> str:
     return f"{text}, but for the primary one, {answer.primary}." if answer.primary else f"{text}."
 
 
-def gaps(arms: Iterable[ArmSummary]) -> Iterator[str]:
+def gaps(arms: Collection[ArmSummary]) -> Iterator[str]:
     """Notes on the trials that the figures leave out."""
     for arm in arms:
         if arm.errors:
@@ -51,6 +85,13 @@ def gaps(arms: Iterable[ArmSummary]) -> Iterator[str]:
             yield f"{arm.name}: {count(arm.ungraded, 'trial')} left out for having no verdict."
         if arm.retried:
             yield f"{arm.name}: {count(arm.retried, 'infrastructure error')} retried."
+        if arm.cost and arm.unpriced:
+            yield f"{arm.name}: the cost leaves out {count(arm.unpriced, 'trial')} for which it is unknown."
+    if guessed := [arm.name for arm in arms if arm.estimated]:
+        yield (
+            f"Tokens marked ~ are estimated from the text, in {_and(guessed)}, and so is any cost made from"
+            " them. The real figures can be many times higher: record each step's `usage`."
+        )
 
 
 def label(answer: AnswerFigures, c: Comparison) -> str:
@@ -59,6 +100,13 @@ def label(answer: AnswerFigures, c: Comparison) -> str:
 
 def change(share: float) -> str:
     return f"{round(share * 100, 1 if abs(share) < 0.1 else None) + 0.0:+,g}%"
+
+
+def dollars(value: float) -> str:
+    """To the cent, or to two digits if it is under ten cents."""
+    digits = 2 if value >= 0.095 or value <= 0 else 1 - math.floor(math.log10(value))
+    text = f"${value:,.{digits}f}"
+    return text.removesuffix("0") if digits > 2 else text
 
 
 def amount(value: float | None) -> str:

@@ -16,7 +16,7 @@ LISTED = 20
 def success(answer: AnswerFigures) -> Table:
     k = min((max(arm.pass_at_k) for arm in answer.arms.values() if len(arm.pass_at_k) > 1), default=0)
     rows = [
-        [arm.name, f"{arm.passes:,}/{arm.trials:,}", _interval(arm.success, percent)]
+        [arm.name, f"{arm.passes:,}/{arm.trials:,}", with_interval(arm.success, percent)]
         + ([percent(arm.pass_at_k.get(k)), percent(arm.pass_hat_k.get(k))] if k else [])
         for arm in answer.arms.values()
     ]
@@ -27,8 +27,8 @@ def differences(answer: AnswerFigures) -> Table:
     rows = [
         [
             label(answer, c),
-            _interval(c.difference, points),
-            _interval(c.token_change, change),
+            with_interval(c.difference, points),
+            _marked(with_interval(c.token_change, change), c.estimated),
             count(c.fired, "run"),
         ]
         for c in answer.comparisons
@@ -51,7 +51,10 @@ def rules(answer: AnswerFigures) -> Table:
 
 def spending(answer: AnswerFigures) -> Table:
     columns = {
-        name.capitalize(): [_spread(getattr(arm, name)) for arm in answer.arms.values()]
+        name.capitalize(): [
+            _marked(_spread(getattr(arm, name)), arm.estimated and name in ("tokens", "cost"))
+            for arm in answer.arms.values()
+        ]
         for name in ("steps", "tokens", "cost", "seconds")
     }
     return _where_known("Spent on a trial: mean ± standard deviation", answer, columns)
@@ -59,8 +62,8 @@ def spending(answer: AnswerFigures) -> Table:
 
 def per_solved(answer: AnswerFigures) -> Table:
     columns = {
-        "Tokens": [amount(arm.tokens_per_solved) for arm in answer.arms.values()],
-        "Cost": [amount(arm.cost_per_solved) for arm in answer.arms.values()],
+        "Tokens": [_marked(amount(arm.tokens_per_solved), arm.estimated) for arm in answer.arms.values()],
+        "Cost": [_marked(amount(arm.cost_per_solved), arm.estimated) for arm in answer.arms.values()],
     }
     return _where_known("Per solved task", answer, columns)
 
@@ -110,8 +113,12 @@ def every(answer: AnswerFigures) -> list[Table]:
     return [table for table in (*(make(answer) for make in ours), *answer.tables) if table.rows]
 
 
-def _interval(interval: Interval | None, show: Callable[[float], str]) -> str:
+def with_interval(interval: Interval | None, show: Callable[[float], str]) -> str:
     return f"{show(interval.value)} ({show(interval.low)} to {show(interval.high)})" if interval else NONE
+
+
+def _marked(cell: str, estimated: int) -> str:
+    return f"~{cell}" if estimated and cell != NONE else cell
 
 
 def _spread(spread: Distribution | None) -> str:

@@ -28,7 +28,7 @@ class Trial:
     success: bool | None  # None: an infrastructure error, or no verdict yet. Never a failure.
     steps: int = 0  # executed, abandoned ones too
     tokens: int = 0  # the guard's own too
-    cost: float | None = None  # at the user's prices
+    cost: float | None = None  # in dollars
     seconds: float | None = None
     outcome: str = "finished"  # a few words that many trials share: "step limit", "stopped by stuck"
     fired: tuple[Firing, ...] = ()
@@ -37,6 +37,7 @@ class Trial:
     kind: TaskKind = "capability"
     error: str | None = None  # the infrastructure error that outlasted its retries
     retried: int = 0  # infrastructure errors that a retry got past
+    estimated: bool = False  # some of its tokens, and so its cost, were guessed from the text
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

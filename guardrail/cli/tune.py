@@ -1,0 +1,79 @@
+"""guardrail tune"""
+
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import typer
+
+from guardrail.cli.answer import VerdictName
+from guardrail.cli.common import ClassifierName, Json, Labels, console, print_json, progress, say, show_table
+from guardrail.cli.output import replacing
+from guardrail.tuning import tune
+
+T = TypeVar("T")
+QUIET_SECONDS = 2
+
+
+def command(
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="RUNS...", help="Logs, journals or CSVs of outcomes.")
+    ],
+    out: Annotated[Path | None, typer.Option(help="Write the policy to this YAML file.")] = None,
+    max_cost: Annotated[float | None, typer.Option(help="Solve most for these dollars a task.")] = None,
+    value: Annotated[float | None, typer.Option(help="Earn most, at these dollars a solved task.")] = None,
+    verdict: VerdictName = None,
+    verdict_cost: Annotated[float | None, typer.Option(help="Dollars for one check or judge's call.")] = None,
+    current: Annotated[str | None, typer.Option(help="The model that you use now.")] = None,
+    model: Annotated[list[str] | None, typer.Option(help="Consider only this model. Repeatable.")] = None,
+    labels: Labels = None,
+    price: Annotated[float | None, typer.Option(help="Dollars for a million tokens, for logs.")] = None,
+    classifier: ClassifierName = None,
+    html: Annotated[Path | None, typer.Option(help="Also draw success against cost, as one page.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Find the best policy from your own results: which models, in what order, and where to stop."""
+    inputs = [*paths, labels, classifier]
+    with replacing(out, inputs) as policy, replacing(html, [*inputs, out]) as page:
+        tuning = tune(
+            paths,
+            max_cost=max_cost,
+            value=value,
+            verdict=verdict,
+            verdict_cost=verdict_cost,
+            current=current,
+            models=model or (),
+            labels=labels,
+            price=price,
+            classifier=classifier or "default",
+            progress=_progress,
+        )
+        if out and policy:
+            policy.write(tuning.policy(out.stem))
+        if page:
+            page.write(tuning.html())
+    if as_json:
+        print_json(tuning.to_json())
+    else:
+        say(tuning.sentences[0], "bold")
+        for sentence in (*tuning.sentences[1:], ""):
+            say(sentence)
+        for table in tuning.tables(narrow=True):
+            show_table(table.title, table.columns, table.rows)
+        say(tuning.method, "dim")
+        for advice in tuning.collect:
+            say(f"Next: {advice}")
+    for note in tuning.notes:
+        say(f"Note: {note}", "yellow", stderr=as_json)
+    for path in filter(None, (out, html)):
+        say(f"Wrote {path}", stderr=True)
+
+
+def _progress(folds: Sequence[T]) -> Iterator[T]:
+    """A bar on a terminal. Elsewhere, a line for each fold of a long search."""
+    began = time.monotonic()
+    for done, fold in enumerate(progress(folds, "Searching"), 1):
+        yield fold
+        if not console(stderr=True).is_terminal and time.monotonic() - began > QUIET_SECONDS:
+            say(f"Searching: {done}/{len(folds)}", stderr=True)

@@ -1,0 +1,175 @@
+"""Choose a ladder, and measure that choice on tasks that had no part in it.
+
+Each way of choosing is repeated without one fold of the tasks, and what it then picks is played on that fold.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from guardrail.experiments.statistics import (
+    Z_POWER,
+    Array,
+    ByTask,
+    Interval,
+    critical,
+    mean_interval,
+    paired_difference,
+)
+from guardrail.tuning.ladders import Candidate, Ladder, Mask, Played, Player, Rung
+from guardrail.tuning.record import OutcomeTable
+
+MIN_TASKS = 20  # with fewer, no change is recommended
+SIMPLER_WITHIN = 1.645  # standard errors; a simpler ladder that is behind by less is chosen
+_ROUNDING = 1e-9
+
+Family = Callable[[Ladder], bool]
+Progress = Callable[[Sequence[Mask]], Iterable[Mask]]
+
+
+@dataclass(frozen=True)
+class Goal:
+    """Solve most for `max_cost` a task or, given the `value` of a solved task, earn most."""
+
+    max_cost: float | None = None
+    value: float | None = None
+
+    def allows(self, cost: float) -> bool:
+        return self.max_cost is None or cost <= self.max_cost * (1 + _ROUNDING)
+
+    def score(self, success: Array | float, cost: Array | float) -> Array:
+        return np.asarray(success if self.value is None else self.value * success - cost)
+
+
+class Choice(NamedTuple):
+    """The ladder chosen on all tasks, and the results of choosing in that way on each fold left out."""
+
+    ladder: Ladder
+    played: Played
+    costs: Sequence[float]  # what the choice for each fold cost on the tasks that made it, then on all
+
+
+class Recommendation(NamedTuple):
+    choice: Choice
+    is_change: bool  # false where nothing beats the model in use or, if that is unknown, the best single one
+    unproven: Choice | None = None  # what looked better, but not by enough
+    tasks_needed: int | None = None  # in all, to tell whether it is
+
+
+class CrossValidation:
+    def __init__(self, table: OutcomeTable, progress: Progress = iter):
+        self.table, self.player, tasks = table, Player(table), len(table.tasks)
+        folds = min(tasks, 10 if tasks < 2000 else 5)
+        fold = np.random.default_rng(0).permutation(tasks) % folds
+        self.training: list[Mask] = [fold != left_out for left_out in range(folds)] + [np.ones(tasks, bool)]
+        self.candidates = [self.player.search(mask) for mask in progress(self.training)]
+
+    def choose(self, goal: Goal, family: Family = lambda ladder: True) -> Choice | None:
+        """The best ladder of `family` for `goal`, or the cheapest if none is within its budget."""
+        chosen = []
+        for tasks, candidates in zip(self.training, self.candidates, strict=True):
+            if not (own := [candidate for candidate in candidates if family(candidate.ladder)]):
+                return None
+            chosen.append(self._simplest_good(own, goal, tasks))
+        played = self._left_out([self.player.play(candidate.ladder) for candidate in chosen[:-1]])
+        return Choice(chosen[-1].ladder, played, [candidate.cost for candidate in chosen])
+
+    def alone(self, model: str) -> Choice:
+        """`model` with no guard."""
+        played = self.player.play(Ladder((Rung(model),)))
+        return Choice(Ladder((Rung(model),)), played, [played.cost[tasks].mean() for tasks in self.training])
+
+    def mix(self, costs: Sequence[float]) -> tuple[dict[str, float], Played]:
+        """The best random mix of two models for a choice's `costs`: each one's share, and the results."""
+        names = list(self.table.models)
+        success, cost = np.array([self.alone(name).played for name in names]).transpose(1, 0, 2)
+        shares = [
+            _best_mix(success[:, tasks].mean(axis=1), cost[:, tasks].mean(axis=1), budget)
+            for tasks, budget in zip(self.training, costs, strict=True)
+        ]
+        played = self._left_out([Played(share @ success, share @ cost) for share in shares[:-1]])
+        return {name: float(share) for name, share in zip(names, shares[-1], strict=True) if share}, played
+
+    def recommend(self, goal: Goal, current: str | None) -> Recommendation:
+        """The best ladder if it is shown to beat both the best single model and the `current` one."""
+        best, single = self.choose(goal), self.choose(goal, is_single)
+        assert best and single
+        rivals = [single, self.alone(current)] if current else [single]
+        found = Recommendation(best, is_change=True)
+        for rival in (rival for rival in rivals if goal.allows(rival.costs[-1])):
+            if found.choice.ladder == rival.ladder:
+                found = found._replace(choice=rival, is_change=False)
+            elif len(self.table.tasks) >= MIN_TASKS and gain(goal, found.choice.played, rival.played).low > 0:
+                found = found._replace(is_change=True)
+            else:
+                needed = _tasks_needed(gain(goal, found.choice.played, rival.played), len(self.table.tasks))
+                found = Recommendation(rival, False, found.choice, needed)
+        if current and found.choice.ladder != self.alone(current).ladder:
+            return found._replace(is_change=True)
+        return found
+
+    def _simplest_good(self, candidates: list[Candidate], goal: Goal, tasks: Mask) -> Candidate:
+        def rank(candidate: Candidate) -> tuple[float, float]:
+            return round(float(goal.score(candidate.success, candidate.cost)), 9), -candidate.cost
+
+        allowed = sorted((each for each in candidates if goal.allows(each.cost)), key=rank)
+        if not allowed:
+            return min(candidates, key=lambda candidate: candidate.cost)
+        best_by_complexity = {candidate.ladder.complexity: candidate for candidate in allowed}
+        top = goal.score(*self.player.play(allowed[-1].ladder))[tasks]
+        for _, candidate in sorted(best_by_complexity.items()):
+            behind = top - goal.score(*self.player.play(candidate.ladder))[tasks]
+            if behind.mean() <= SIMPLER_WITHIN * behind.std() / math.sqrt(len(behind)) + _ROUNDING:
+                return candidate
+        return allowed[-1]
+
+    def _left_out(self, plays: Sequence[Played]) -> Played:
+        """For each task, its result in the play that was chosen without it."""
+        folds = [~tasks for tasks in self.training[:-1]]
+        return Played(*(np.select(folds, list(part)) for part in zip(*plays, strict=True)))
+
+
+def is_single(ladder: Ladder) -> bool:
+    return ladder.complexity == 1
+
+
+def is_plain_retries(ladder: Ladder) -> bool:
+    return len(ladder.rungs) > 1 and set(ladder.rungs) == {Rung(ladder.rungs[0].model)}
+
+
+def is_step_limit(ladder: Ladder) -> bool:
+    return len(ladder.rungs) == 1 and ladder.rungs[0].stop_after is not None
+
+
+def gain(goal: Goal, played: Played, rival: Played) -> Interval:
+    """How much better `played` is than `rival` for `goal`: in success, or in earnings a task."""
+    if goal.value is not None:
+        return mean_interval(goal.score(*played) - goal.score(*rival))
+    by_task = partial(ByTask, sizes=np.ones(len(played.success)))
+    return paired_difference(by_task(played.success), by_task(rival.success), critical())
+
+
+def _tasks_needed(seen: Interval, tasks: int) -> int | None:
+    """The tasks that would show a gain of the size `seen` four times in five."""
+    if seen.value <= 0:
+        return None
+    growth = ((seen.value - seen.low) / critical() * (critical() + Z_POWER) / seen.value) ** 2
+    return max(math.ceil(tasks * growth), MIN_TASKS)
+
+
+def _best_mix(success: Array, cost: Array, budget: float) -> Array:
+    """Each model's share of the tasks. At most two are above zero."""
+    budget = max(budget, cost.min())
+    extra = cost[None, :] - cost[:, None]  # of the second model over the first
+    second_share = np.clip((budget - cost[:, None]) / np.where(extra > 0, extra, np.inf), 0, 1)
+    solved = success[:, None] + second_share * (success[None, :] - success[:, None])
+    solved[cost > budget * (1 + _ROUNDING)] = -1
+    first, second = np.unravel_index(solved.argmax(), solved.shape)
+    shares = np.zeros(len(cost))
+    shares[first] += 1 - second_share[first, second]
+    shares[second] += second_share[first, second]
+    return shares

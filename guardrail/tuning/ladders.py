@@ -1,0 +1,209 @@
+"""Play a ladder of attempts on the record, and search all ladders for those worth their cost."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import permutations
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from guardrail.experiments.recorded.sources import NO_VERDICT, VerdictSource
+from guardrail.experiments.statistics import Array
+from guardrail.tuning.record import Indices, ModelRuns, OutcomeTable
+
+MAX_TRIES = 5  # of one model
+STEP_LIMITS = (0.8, 0.95, 1.0)  # each lets this share of a model's passing runs finish
+RISK_LIMITS = (0.8, 0.95)
+Mask = NDArray[np.bool_]
+
+
+class Rung(NamedTuple):
+    """One attempt: its model, and where it is given up."""
+
+    model: str
+    stop_after: int | None = None
+    stop_risk: float | None = None
+
+    @property
+    def stops(self) -> bool:
+        return self.stop_after is not None or self.stop_risk is not None
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """Each rung runs if the one before was given up or turned down. The last one's work stands."""
+
+    rungs: tuple[Rung, ...]
+    verdict: VerdictSource = NO_VERDICT
+
+    @cached_property
+    def complexity(self) -> int:
+        return len(self.rungs) + sum(rung.stops for rung in self.rungs)
+
+
+class Played(NamedTuple):
+    """The expected success and cost of each task."""
+
+    success: Array
+    cost: Array
+
+
+class Candidate(NamedTuple):
+    """A ladder, with its means over the tasks that were searched."""
+
+    ladder: Ladder
+    success: float
+    cost: float
+
+
+class _RungOutcomes(NamedTuple):
+    """For each run: what a rung gives as the last one, and what it gives before another."""
+
+    success: Array
+    cost: Array
+    kept: Array  # it succeeded, and was accepted
+    moves_on: Array
+    cost_with_verdict: Array
+
+
+class Player:
+    def __init__(self, table: OutcomeTable):
+        self.table = table
+        self._outcomes = lru_cache(512)(self._work_out)
+
+    def play(self, ladder: Ladder) -> Played:
+        """`ladder` on every task. A second attempt by one model plays the task's next run."""
+        success, cost = np.zeros(len(self.table.tasks)), np.zeros(len(self.table.tasks))
+        # For each model and run: the chance that its attempts so far all moved on, and this run is next.
+        waiting: dict[str, Array] = {}
+        for position, rung in enumerate(ladder.rungs, 1):
+            runs, outcomes = self.table.models[rung.model], self._outcomes(rung, ladder.verdict)
+            own = waiting.pop(rung.model, np.ones(len(runs.task)))
+            others = math.prod(self.table.models[model].by_task(part) for model, part in waiting.items())
+            last = position == len(ladder.rungs)
+            success += others * runs.by_task(own * (outcomes.success if last else outcomes.kept))
+            cost += others * runs.by_task(own * (outcomes.cost if last else outcomes.cost_with_verdict))
+            waiting[rung.model] = np.empty_like(own)
+            waiting[rung.model][runs.following] = own * outcomes.moves_on
+        return Played(success, cost)
+
+    def search(self, tasks: Mask) -> list[Candidate]:
+        """Ladders that may be worth choosing, by their means over `tasks`. No other task is looked at.
+
+        It has every ladder of one model. Of the others, it has those that no ladder of the same
+        complexity beats on both success and cost.
+        """
+        models = self.table.models
+        rungs = [rung for name, runs in models.items() for rung in _rungs_of(name, runs, tasks)]
+        ladders = [Ladder((rung,)) for rung in rungs]
+        for verdict in self.table.verdicts:
+            ladders += _with_repeats(models, rungs, verdict)
+            ladders += self._of_different_models(rungs, verdict, tasks)
+        plays = map(self.play, ladders)
+        return [
+            Candidate(ladder, float(played.success[tasks].mean()), float(played.cost[tasks].mean()))
+            for ladder, played in zip(ladders, plays, strict=True)
+        ]
+
+    def _of_different_models(self, rungs: list[Rung], verdict: VerdictSource, tasks: Mask) -> list[Ladder]:
+        """Models run independently, so one matrix product scores all ladders with the same first rung."""
+        means = [
+            [self.table.models[rung.model].by_task(part)[tasks] for part in self._outcomes(rung, verdict)]
+            for rung in rungs
+        ]
+        # A last row of zeros stands for no rung, so that ladders of two are scored with those of three.
+        padded = np.pad(np.array(means, np.float32), ((0, 1), (0, 0), (0, 0)))
+        success, cost, kept, moves_on, cost_with_verdict = padded.transpose(1, 0, 2)
+        moves_on[-1] = 1
+        model = np.append(np.unique([rung.model for rung in rungs], return_inverse=True)[1], -1)
+        complexity = np.array([1 + rung.stops for rung in rungs] + [0])
+        second, last = np.nonzero(model[:, None] != model[None, :-1])
+
+        places, scores = [], []
+        for first in range(len(rungs)):
+            goes_on = np.flatnonzero(moves_on[first])
+            reach = moves_on[:, goes_on] * moves_on[first, goes_on]
+            totals = [
+                before[first].sum() + (before @ moves_on[first])[:, None] + reach @ at_last[:, goes_on].T
+                for before, at_last in ((kept, success), (cost_with_verdict, cost))
+            ]
+            block = np.column_stack([np.full(len(last), first), second, last])
+            block = block[(model[second] != model[first]) & (model[last] != model[first])]
+            score = np.column_stack([total[block[:, 1], block[:, 2]] for total in totals])
+            best = _unbeaten(score, complexity[block].sum(axis=1))
+            places.append(block[best])
+            scores.append(score[best])
+        found = np.concatenate(places)
+        found = found[_unbeaten(np.concatenate(scores), complexity[found].sum(axis=1))]
+        return [Ladder(tuple(rungs[at] for at in row if at < len(rungs)), verdict) for row in found]
+
+    def _work_out(self, rung: Rung, verdict: VerdictSource) -> _RungOutcomes:
+        runs = self.table.models[rung.model]
+        finished, spent = _stopped(rung, runs)
+        accepted = finished * (1 - runs.turned_down[verdict]) if verdict != NO_VERDICT else finished
+        cost = runs.cost * spent if self.table.in_dollars else runs.cost
+        judging = finished * runs.verdict_cost.get(verdict, 0)
+        return _RungOutcomes(
+            finished * runs.success, cost, accepted * runs.success, 1 - accepted, cost + judging
+        )
+
+
+def _stopped(rung: Rung, runs: ModelRuns) -> tuple[Array, Array]:
+    """For each run: 1 if it ends before `rung` gives it up, and the share of its cost spent by then."""
+    if not rung.stops or runs.steps is None:
+        return np.ones(len(runs.task)), np.ones(len(runs.task))
+    taken = np.minimum(runs.steps, rung.stop_after or math.inf)
+    if not runs.transcripts:  # with only a total, every step is taken to cost the same
+        return (taken == runs.steps) * 1.0, np.divide(
+            taken, runs.steps, where=taken > 0, out=np.ones_like(taken)
+        )
+    for at, transcript in enumerate(runs.transcripts):
+        if rung.stop_risk is not None and (above := np.flatnonzero(transcript.risks > rung.stop_risk)).size:
+            taken[at] = min(taken[at], above[0] + 1)
+    spent = [
+        transcript.spent[int(step) - 1] for transcript, step in zip(runs.transcripts, taken, strict=True)
+    ]
+    return (taken == runs.steps).astype(float), np.array(spent)
+
+
+def _rungs_of(model: str, runs: ModelRuns, tasks: Mask) -> list[Rung]:
+    """The model with no stop, and with each stop that cuts a few of its passing runs on `tasks`."""
+    rungs, seen = [Rung(model)], tasks[runs.task]
+    passing = np.flatnonzero(seen & (runs.success > 0))
+    if runs.steps is not None and passing.size:
+        limits = np.quantile(runs.steps[passing], STEP_LIMITS, method="higher")
+        rungs += [
+            Rung(model, int(limit)) for limit in np.unique(limits) if 0 < limit < runs.steps[seen].max()
+        ]
+    if runs.transcripts and passing.size:
+        peaks = [runs.transcripts[at].risks[:-1].max(initial=0) for at in passing]
+        limits = np.ceil(np.quantile(peaks, RISK_LIMITS) * 100) / 100
+        rungs += [Rung(model, stop_risk=float(limit)) for limit in np.unique(limits) if 0 < limit < 1]
+    return rungs
+
+
+def _with_repeats(
+    models: dict[str, ModelRuns], rungs: Sequence[Rung], verdict: VerdictSource
+) -> Iterator[Ladder]:
+    """Plain retries, and ladders of three attempts in which one of two models tries twice."""
+    for rung in rungs:
+        if rung.stops or verdict != NO_VERDICT:
+            for tries in range(2, min(models[rung.model].repeats, MAX_TRIES) + 1):
+                yield Ladder((rung,) * tries, verdict)
+    for twice, once in permutations(map(Rung, models), 2):
+        if models[twice.model].repeats > 1 and verdict != NO_VERDICT:
+            for order in ((twice, twice, once), (twice, once, twice), (once, twice, twice)):
+                yield Ladder(order, verdict)
+
+
+def _unbeaten(scores: NDArray[np.float32], groups: Indices) -> Indices:
+    """The rows of (success, cost) that solve more than every cheaper row of their group."""
+    order, best = np.argsort(scores[:, 1], kind="stable"), [np.arange(0)]
+    for group in np.unique(groups):
+        rows = order[groups[order] == group]
+        so_far = np.maximum.accumulate(scores[rows, 0])
+        best.append(rows[np.diff(so_far, prepend=-1) > 0])
+    return np.concatenate(best)

@@ -1,0 +1,89 @@
+"""Write a ladder as a policy, with comments on what was assumed."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import yaml
+
+from guardrail.experiments.recorded.sources import NO_VERDICT
+from guardrail.tuning.ladders import Ladder
+from guardrail.util.text import printable
+
+EXTRA_STEPS = 100_000
+
+
+def policy_text(ladder: Ladder, name: str, classifier: str, comments: Sequence[str]) -> str:
+    """The YAML of the policy `name`, under `comments`. `classifier` is written if a rung stops by risk."""
+    rungs, signal = ladder.rungs, ladder.verdict.signal
+    lines = [*(line for comment in comments for line in (*_comment(comment), "#")), *_yaml(name=name)]
+    if rungs[0].model:
+        lines += _comment("The first attempt's model. Write each model as your provider names it.")
+        lines += _yaml(model=rungs[0].model)
+    if any(rung.stop_risk is not None for rung in rungs):
+        lines += _yaml(classifier=classifier)
+    if ladder.verdict != NO_VERDICT and signal == "rejected":
+        judge = ladder.verdict.name.partition(":")[2].strip()
+        lines += _comment(
+            f"The figures hold for the judge whose verdicts were recorded as {ladder.verdict.name}."
+            " Name its model here, and give it the same instructions."
+        )
+        lines += _yaml(judge=_with_provider(judge or rungs[-1].model or "gpt-5-mini"))
+    elif ladder.verdict != NO_VERDICT and signal in ("check_passes", "regression"):
+        lines += _comment(
+            f"`auto` finds the project's own tests; a command may stand here. {_assumed(ladder)}"
+        )
+        lines += _yaml(check="auto")
+    if len(rungs) > 1:
+        lines += _comment("The rules limit the attempts, so the budget need not hold a retry back.")
+        lines += _yaml(budget={"interventions": len(rungs), "extra_steps": EXTRA_STEPS})
+    return "\n".join([*lines, *_yaml(rules=list(_rules(ladder)))]) + "\n"
+
+
+def _rules(ladder: Ladder) -> Iterator[dict[str, Any]]:
+    for attempt, rung in enumerate(ladder.rungs, 1):
+        tests: dict[str, dict[str, Any]] = {}
+        if rung.stop_after is not None:
+            tests["too-long"] = {"final": False, "attempt_step": {"above": rung.stop_after - 1}}
+        if rung.stop_risk is not None:
+            tests["too-risky"] = {"final": False, "risk": {"above": rung.stop_risk}}
+        is_last = attempt == len(ladder.rungs)
+        if not is_last and ladder.verdict != NO_VERDICT:
+            tests["turned-down"] = {
+                "final": True,
+                ladder.verdict.signal: ladder.verdict.signal != "check_passes",
+            }
+        for why, when in tests.items():
+            model = None if is_last else ladder.rungs[attempt].model
+            action = "stop" if is_last else {"retry": {"model": model}} if model else "retry"
+            yield {"name": f"attempt-{attempt}-{why}", "when": {"attempt": attempt, **when}, "do": action}
+
+
+def _assumed(ladder: Ladder) -> str:
+    verdict = ladder.verdict
+    if not verdict.shares:
+        return f"The figures assume that the check agrees with the recorded column {verdict.name}."
+    wrong, right = verdict.shares
+    return (
+        f"The figures assume that the check fails {wrong:.0%} of wrong work and {right:.0%} of right work,"
+        " independently at each attempt."
+    )
+
+
+def _with_provider(model: str) -> str:
+    if model.startswith(("openai:", "anthropic:")):
+        return model
+    return f"{'anthropic' if model.startswith('claude') else 'openai'}:{model}"
+
+
+def _comment(text: str) -> list[str]:
+    one_line = printable(" ".join(text.split())).encode(
+        "unicode_escape" if not text.isprintable() else "utf-8"
+    )
+    return [f"# {line}" for line in textwrap.wrap(one_line.decode(), 100, break_on_hyphens=False)]
+
+
+def _yaml(**keys: Any) -> list[str]:
+    nested = any(isinstance(value, dict | list) for value in keys.values())
+    text = yaml.safe_dump(keys, sort_keys=False, default_flow_style=None if nested else False, width=200)
+    return text.splitlines()

@@ -1,0 +1,188 @@
+"""The recorded runs as arrays: every model on the same tasks."""
+
+import random
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+from numpy.typing import NDArray
+
+from guardrail.errors import InputError, unknown
+from guardrail.experiments.recorded.playback import score
+from guardrail.experiments.recorded.sources import NO_VERDICT, KnownRun, VerdictSource, verdict_sources
+from guardrail.experiments.statistics import Array
+from guardrail.monitor.classifier import Classifier
+from guardrail.rules.policy import Policy
+from guardrail.trajectory.readers.outcomes import Outcome
+from guardrail.util.text import count, shorten
+
+MAX_MODELS = 100
+Indices = NDArray[np.intp]
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """What a log knows of each step of a run."""
+
+    risks: Array
+    spent: Array  # the share of the run's cost so far
+
+
+@dataclass(frozen=True)
+class ModelRuns:
+    """One model's runs, in the order of their tasks. Each array has a value for each run."""
+
+    task: Indices
+    success: Array
+    cost: Array
+    steps: Array | None  # None unless every run has them
+    transcripts: list[Transcript] | None
+    turned_down: dict[VerdictSource, Array]  # the chance of it
+    verdict_cost: dict[VerdictSource, Array]
+    following: Indices  # the next run of the same task, in a circle
+    repeats: int  # the runs that nearly every task has
+
+    def by_task(self, values: Array) -> Array:
+        """The mean of `values` over each task's runs."""
+        if self.task[-1] + 1 == len(self.task):
+            return values
+        return np.bincount(self.task, values) / np.bincount(self.task)
+
+
+@dataclass(frozen=True)
+class OutcomeTable:
+    tasks: list[str]
+    models: dict[str, ModelRuns]
+    verdicts: list[VerdictSource]
+    in_dollars: bool  # if no cost was recorded, each attempt costs 1
+    most_used: str | None  # the model behind most of the runs, if one clearly is
+
+
+def build_table(
+    known: Sequence[KnownRun],
+    *,
+    verdict: str | None,
+    verdict_cost: float | None,
+    models: Sequence[str],
+    classifier: Classifier,
+    notes: list[str],
+) -> OutcomeTable:
+    """Arrange the `known` runs. The other arguments are those of `tune`; `notes` gains what was assumed."""
+    by_model: dict[str, dict[str, list[KnownRun]]] = defaultdict(lambda: defaultdict(list))
+    for each in known:
+        by_model[each.outcome.model][each.outcome.task].append(each)
+    for name in models:
+        if name not in by_model:
+            raise InputError(unknown("model", name, by_model))
+    names = sorted(set(models or by_model))
+    priced = {each.outcome.model for each in known if each.outcome.cost is not None}.intersection(names)
+    if not priced:
+        notes.append("No costs are recorded, so each attempt counts as 1, and so do --max-cost and --value.")
+    elif unpriced := [name for name in names if name not in priced]:
+        notes.append(f"Left out for having no recorded cost: {listed(unpriced)}.")
+    names, tasks = _comparable({name: set(by_model[name]) for name in sorted(priced or names)}, notes)
+
+    runs = {name: [_shuffled(by_model[name][task], name, task) for task in tasks] for name in names}
+    outcomes = [each.outcome for groups in runs.values() for group in groups for each in group]
+    verdicts = verdict_sources(verdict, outcomes) + ([] if verdict else [NO_VERDICT])
+    if priced and (missing := sum(outcome.cost is None for outcome in outcomes)):
+        notes.append(f"{count(missing, 'run')} had no recorded cost, and took the mean of the same model.")
+    for source in verdicts:
+        notes += _about_verdict(source, outcomes, verdict_cost)
+    arrays = {name: _model_runs(runs[name], verdicts, verdict_cost, classifier) for name in names}
+    (first, most), *others = Counter(each.outcome.model for each in known).most_common()
+    clear = first in names and not any(number * 2 > most for _, number in others)
+    return OutcomeTable(tasks, arrays, verdicts, bool(priced), first if clear else None)
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few of these models' `names`."""
+    shown = ", ".join(shorten(name, 60) or "runs that name no model" for name in names[:5])
+    return f"{shown} and {len(names) - 5:,} more" if len(names) > 5 else shown
+
+
+def _comparable(tasks: dict[str, set[str]], notes: list[str]) -> tuple[list[str], list[str]]:
+    """Models and the tasks that all of them ran. Those that would cost too many tasks are left out."""
+    widest, *others = sorted(tasks, key=lambda name: -len(tasks[name]))
+    kept, common = [widest], tasks[widest]
+    for name in others:
+        shared = common & tasks[name]
+        if len(shared) >= max(len(common) / 2, len(tasks[widest]) / 4, 2):
+            kept, common = [*kept, name], shared
+    if left := [name for name in tasks if name not in kept]:
+        notes.append(
+            f"Left out for having run too few of the same tasks as {listed([widest])}: {listed(left)}."
+            " Run them on those tasks, or name the models to compare with --model."
+        )
+    if lost := len(set().union(*(tasks[name] for name in kept)) - common):
+        notes.append(f"Left out: {count(lost, 'task')} that not every model ran.")
+    if len(kept) > MAX_MODELS:
+        raise InputError(f"{len(kept):,} models are past the limit of {MAX_MODELS}; name some with --model")
+    return sorted(kept), sorted(common)
+
+
+def _shuffled(runs: list[KnownRun], model: str, task: str) -> list[KnownRun]:
+    """A file may be sorted by success, and a retry plays the next run."""
+    if len(runs) > 1:
+        random.Random(repr((model, task))).shuffle(runs)
+    return runs
+
+
+def _about_verdict(source: VerdictSource, outcomes: Sequence[Outcome], cost: float | None) -> list[str]:
+    notes = []
+    if not source.shares and (missing := sum(source.chance(outcome) is None for outcome in outcomes)):
+        notes.append(f"{source.name} is unknown for {count(missing, 'run')}, so those are not turned down.")
+    if source.says_pass:
+        notes.append(f"In the column {source.name}, false turns an attempt down.")
+    if cost is None and all(source.cost(outcome) is None for outcome in outcomes):
+        notes.append("A verdict is counted as free. If a judge or a check costs money, give --verdict-cost.")
+    return notes
+
+
+def _model_runs(
+    groups: list[list[KnownRun]],
+    verdicts: list[VerdictSource],
+    verdict_cost: float | None,
+    classifier: Classifier,
+) -> ModelRuns:
+    known = [each for group in groups for each in group]
+    outcomes, sizes = [each.outcome for each in known], np.array([len(group) for group in groups])
+    following = np.arange(1, len(known) + 1)
+    following[sizes.cumsum() - 1] -= sizes
+    steps, transcripts = [outcome.steps for outcome in outcomes], None
+    if all(each.run for each in known):
+        transcripts = [_transcript(each, classifier) for each in known]
+        steps = [len(transcript.risks) for transcript in transcripts]
+
+    def cost_of(source: VerdictSource) -> Array:
+        if verdict_cost is not None and source != NO_VERDICT:
+            return np.full(len(outcomes), verdict_cost)
+        return _filled([source.cost(outcome) for outcome in outcomes], 0)
+
+    return ModelRuns(
+        task=np.repeat(np.arange(len(groups)), sizes),
+        success=np.array([outcome.success for outcome in outcomes], float),
+        cost=_filled([outcome.cost for outcome in outcomes], 1),
+        steps=None if None in steps else np.array(steps, float),
+        transcripts=transcripts,
+        turned_down={v: np.array([v.chance(outcome) or 0.0 for outcome in outcomes]) for v in verdicts},
+        verdict_cost={source: cost_of(source) for source in verdicts},
+        following=following,
+        repeats=int(np.quantile(sizes, 0.1, method="lower")),
+    )
+
+
+def _filled(values: list[float | None], default: float) -> Array:
+    """Each unknown value becomes the mean of the others, or `default` if there are none."""
+    mean = fmean([value for value in values if value is not None] or [default])
+    return np.array([mean if value is None else value for value in values])
+
+
+def _transcript(known: KnownRun, classifier: Classifier) -> Transcript:
+    assert known.run
+    # Weights that never saw the task, where the classifier was trained on it.
+    steps = score(known.run, Policy(), classifier.without(known.run.task_id), ()).steps
+    tokens = np.cumsum([step.tokens for step in steps])
+    return Transcript(np.array([step.reading.risk for step in steps]), tokens / max(tokens[-1], 1))
