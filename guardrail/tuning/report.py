@@ -312,7 +312,7 @@ def _to_collect(table: OutcomeTable, found: Recommendation) -> Iterator[str]:
     tasks = len(table.tasks)
     if found.unproven and found.tasks_needed and found.tasks_needed > tasks:
         yield (
-            f"{describe(found.unproven.ladder)} may be better, but {count(tasks, 'task')} are too few to tell."
+            f"{describe(found.unproven.ladder)} may be better, but {tasks:,} tasks are too few to tell."
             f" Run the models on about {found.tasks_needed - tasks:,} more tasks."
         )
     elif tasks < ENOUGH_TASKS:

@@ -1,0 +1,222 @@
+import itertools
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import yaml
+from browser import chromium
+from tuning.outcome_kit import noisy, save, three_models
+
+from guardrail import InputError
+from guardrail.experiments.recorded.sources import read_known_runs
+from guardrail.monitor.classifier import load_classifier
+from guardrail.testing import ScriptedModel, call
+from guardrail.tuning import tune
+from guardrail.tuning.ladders import Ladder, Player, Rung
+from guardrail.tuning.record import build_table
+
+
+@pytest.fixture
+def tuned(tmp_path):
+    return lambda rows, **options: tune(save(tmp_path / "runs.csv", rows), **options).to_json()
+
+
+def player_of(path, verdict):
+    options = {"verdict_cost": 0.01, "models": (), "classifier": load_classifier("default"), "notes": []}
+    return Player(build_table(read_known_runs(path, None, []), verdict=verdict, **options))
+
+
+def test_a_ladder_is_found_and_set_beside_the_baselines(tuned):
+    found = tuned(three_models(), verdict="perfect", max_cost=0.1)
+    assert (found["ladder"], found["stop_after"], found["change"]) == (
+        ["small", "medium"],
+        [None, None],
+        True,
+    )
+    assert (found["success"]["value"], found["cost"]["value"]) == pytest.approx((0.75, 0.06))
+    assert found["recommendation"].startswith(
+        "small, then medium when the check fails (perfect): 75% solved at $0.06 a task,"
+        " against 75% at $1.00 for large"
+    )
+    assert "hidden tests" in found["recommendation"]
+    mix, *alone = found["baselines"]
+    assert (mix["kind"], [each["success"]["value"] for each in alone]) == ("mix", [0.75, 0.5, 0.25])
+    assert (mix["cost"]["value"], mix["success"]["value"]) == pytest.approx((0.06, 0.5 + 0.25 * 0.04 / 0.98), abs=1e-3)
+
+
+@pytest.mark.parametrize(("verdict_cost", "ladder"), [(0.01, ["small", "medium"]), (0.5, ["small"])])
+def test_the_verdicts_cost_counts(tuned, verdict_cost, ladder):
+    assert tuned(three_models(), verdict="perfect", value=1, verdict_cost=verdict_cost)["ladder"] == ladder
+    rows = [{**row, "check_cost": verdict_cost} for row in three_models()]
+    assert tuned(rows, verdict="perfect", value=1)["ladder"] == ladder
+
+
+def test_the_better_of_two_recorded_verdicts_is_chosen_and_each_may_be_named(tuned):
+    rows = [
+        {**row, "rejected:a": 1, "rejected:b": 1 - row["success"], "check_passes": 1}
+        for row in three_models()
+    ]
+    assert tuned(rows, max_cost=0.1)["verdict"] == "rejected:b"
+    for useless in ("rejected:a", "check_passes", "none", "50%/50%"):
+        assert tuned(rows, max_cost=0.1, verdict=useless)["ladder"] == ["small"]
+
+
+def test_a_step_limit_is_chosen_only_where_it_earns_something(tuned):
+    rows = [
+        {"task_id": t, "model": "a", "success": t % 2, "steps": steps, "cost": steps / 100}
+        for t in range(80)
+        for steps in [20 if t % 2 else 100]
+    ]
+    found = tuned(rows, value=1)
+    assert (found["stop_after"], found["cost"]["value"]) == ([20], pytest.approx(0.2))
+    assert tuned(rows, max_cost=1)["recommendation"].startswith("Nothing beats what you do now, a alone")
+
+
+def test_retries_play_other_runs_of_the_task_however_the_file_is_sorted(tuned):
+    rows = [{"task_id": t, "model": "a", "success": s} for t in range(40) for s in (0, 0, 1)]
+    found = tuned(rows, verdict="perfect")
+    assert (found["ladder"], found["cost_unit"]) == (["a"] * 3, "attempts")
+    assert (found["success"]["value"], found["cost"]["value"]) == pytest.approx((1, 2))
+
+
+def test_the_model_in_use_is_kept_unless_another_is_shown_to_be_better(tuned):
+    assert tuned(noisy(0), current="b")["ladder"] == ["b"]
+    found = tuned(three_models(), current="medium", max_cost=0.5)
+    assert (found["ladder"], found["change"]) == (["small"], True)
+
+
+def test_pure_noise_gets_no_change(tuned):
+    found = [tuned(noisy(seed, rejected=0.4), max_cost=0.3) for seed in range(20)]
+    assert sum(each["change"] for each in found) <= 2
+    # The best of many ladders solves over 60% of the tasks that chose it.
+    assert np.mean([each["frontier"][-1]["success"]["value"] for each in found]) < 0.55
+
+
+def test_with_too_little_data_it_says_what_to_collect(tuned):
+    found = tuned(three_models(16), verdict="perfect", max_cost=0.1)
+    assert (
+        not found["change"] and "may be better" in found["collect"][0] and "more tasks" in found["collect"][0]
+    )
+    advice = " ".join(tuned(noisy(0, models="a"))["collect"])
+    assert "a second model on the same 60 tasks" in advice and "--verdict" in advice
+
+
+def test_the_search_misses_no_ladder(tmp_path):
+    player = player_of(save(tmp_path / "runs.csv", noisy(1, 30, "abcd", rejected=0.5)), "rejected")
+    found = player.search(np.ones(30, bool))
+    rungs = [each.ladder.rungs[0] for each in found if len(each.ladder.rungs) == 1]
+    for order in (*itertools.permutations(rungs, 2), *itertools.permutations(rungs, 3)):
+        if len({rung.model for rung in order}) == len(order):
+            ladder = Ladder(order, player.table.verdicts[0])
+            success, cost = np.mean(player.play(ladder), axis=1)
+            assert any(
+                each.ladder.complexity == ladder.complexity
+                and each.success > success - 1e-5
+                and each.cost < cost + 1e-5
+                for each in found
+            )
+
+
+def test_a_stop_gives_up_only_a_run_that_would_go_on(tmp_path):
+    rows = [{"task_id": steps, "model": "a", "success": 1, "steps": steps, "cost": 1} for steps in (4, 5, 8)]
+    played = player_of(save(tmp_path / "runs.csv", rows), None).play(Ladder((Rung("a", 4),)))
+    assert (list(played.success), list(played.cost)) == ([1, 0, 0], [1, 0.8, 0.5])
+
+
+def test_models_meet_only_on_tasks_that_all_of_them_ran(tuned):
+    rows = [*three_models()[1:], {**three_models()[0], "model": "lucky"}]
+    rows += [{**row, "model": "unpriced", "cost": ""} for row in rows if row["model"] == "large"]
+    found = tuned(rows, max_cost=0.1)
+    assert (found["tasks"], found["ladder"]) == (119, ["small"])
+    assert all(word in " ".join(found["notes"]) for word in ("lucky", "unpriced", "1 task that"))
+
+
+def test_logs_can_be_stopped_by_risk(tmp_path):
+    def run(task):
+        commands = [f"cat file{n}.py" for n in range(11)] if task % 2 else ["pytest"] * 11
+        model = ScriptedModel([*(call("bash", command=command) for command in commands), "Done."])
+        messages = [{"role": "user", "content": "Fix the bug."}]
+        for _ in range(12):
+            messages += model.step(messages, lambda name, arguments: "text" if task % 2 else "1 failed")
+        return json.dumps({"task_id": f"own-{task}", "messages": messages, "success": task % 2, "cost": 0.5})
+
+    (tmp_path / "runs.jsonl").write_text("\n".join(map(run, range(24))))
+    found = tune(tmp_path / "runs.jsonl", value=1)
+    (rule,) = yaml.safe_load(found.policy())["rules"]
+    assert (rule["when"]["risk"], rule["do"]) == ({"above": found.ladder.rungs[0].stop_risk}, "stop")
+    assert found.recommended.success.value == 0.5 and found.recommended.cost.value < 0.45
+
+
+def test_a_sheet_as_people_save_it_gives_the_same_answer(tmp_path, tuned):
+    rows = three_models(40)
+    lines = [
+        f" {r['model']} ;{r['task_id']};{'TRUE' if r['success'] else 'no'};{r['cost']} $;10.0;".replace(
+            "0.", "0,"
+        )
+        for r in rows
+    ]
+    text = "\r\n".join(["Results of May;;", "", "Model;Task ID;Resolved;Cost (USD);Steps;", *lines, ";;;;;"])
+    (tmp_path / "MAY.CSV").write_text(text, "utf-8-sig", newline="")
+    options = {"verdict": "70% / 15%", "max_cost": 0.1}
+    assert tune(tmp_path / "MAY.CSV", **options).to_json() == tuned(rows, **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "cause"),
+    [
+        ("model,cost\na,1", {}, "needs a header"),
+        ("task_id,model,success,cost\nt,a,1,-2", {}, "2: cost should be a number"),
+        ('task_id,model,success,cost\nt,a,1,"1,200"', {}, "thousands or decimals"),
+        ("task_id,model,success,steps\nt,a,1,2.5", {}, "whole number"),
+        ("task_id,model,success\nt,a,maybe", {}, "2: .* is not a verdict"),
+        ("task_id,model,success\nt,,1", {}, "no model"),
+        ("task_id,model,success,cost,Cost\nt,a,1,1,2", {}, "two columns"),
+        ("task_id,model,success\nt,a,1", {}, "one task is too few"),
+        ("task_id,model,success,rejected\nt,a,1,0\nu,a,1,0.7", {}, '3: column "rejected"'),
+        ("task_id,model,success,rejected\nt,a,1,0", {"verdict": "rejcted"}, "did you mean 'rejected'"),
+        ("task_id,model,success\nt,a,1", {"verdict": "170%/15%"}, "from 0% to 100%"),
+        ("task_id,model,success\nt,a,1", {"value": float("nan")}, "--value should be a number"),
+        (
+            "task_id,model,success,cost\nt,a,1,1\nu,a,1,1",
+            {"max_cost": 0.1},
+            r"the cheapest is a alone, at \$1.00",
+        ),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(tmp_path, text, options, cause):
+    (tmp_path / "runs.csv").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        tune(tmp_path / "runs.csv", **options)
+
+
+@pytest.mark.parametrize(("success", "cost", "steps"), [(0, 0, 0), (1, 0, 1), (0, 5, ""), (1, "", "")])
+def test_any_thin_record_can_be_shown(tmp_path, success, cost, steps):
+    rows = [
+        {"task_id": t, "model": m, "success": success, "cost": cost, "steps": steps}
+        for t in "tu"
+        for m in "ab"
+    ]
+    found = tune(save(tmp_path / "runs.csv", rows), verdict="perfect", value=1)
+    assert json.dumps(found.to_json(), allow_nan=False) and "No change is recommended" in found.html()
+
+
+def test_names_stay_text_and_the_files_are_written_before_anything_is_printed(tmp_path, cli):
+    name = "<img src=x>\x1b[2J\u2028rules: 'x\n#"
+    rows = [{**row, "model": row["model"].replace("small", name)} for row in three_models(40)]
+    words = ["tune", save(tmp_path / "runs.csv", rows), "--verdict", "perfect", "--max-cost", "0.1"]
+    words += ["--out", tmp_path / "best.yaml", "--html", tmp_path / "best.html"]
+    reader, closed = os.pipe()
+    os.close(reader)
+    subprocess.run([sys.executable, "-m", "guardrail", *words], stdout=closed, check=False)
+    os.close(closed)
+    assert yaml.safe_load((tmp_path / "best.yaml").read_text())["model"] == name
+    with chromium() as browser:
+        page = browser.new_page()
+        page.goto((tmp_path / "best.html").as_uri())
+        assert page.locator("img").count() == 0 and "recommended" in page.text_content("svg.plot")
+    printed = cli(*words).stdout
+    assert printed.startswith("<img src=x>") and "\x1b" not in printed
+    assert cli(*words[:2], "--out", words[1]).returncode == 2
