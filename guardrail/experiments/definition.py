@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo, model_validator
 
 from guardrail.errors import InputError, too_new, unknown
-from guardrail.rules.actions import Count, Positive, Seconds
-from guardrail.rules.policy import Names, Policy, presets
+from guardrail.rules.policy import Policy, presets
+from guardrail.rules.values import Count, Duration, Names, Positive
 from guardrail.util.yaml_file import Invalid, Section, Share
 
 FORMAT = 1
@@ -43,7 +43,7 @@ def _inside(paths: tuple[str, ...]) -> tuple[str, ...]:
 class CommandGrader(Section):
     run: str | None = None  # by default, the task's own
     expect: str | None = None  # text that a passing output must hold
-    timeout: Seconds = 60
+    timeout: Duration = 60
 
     @classmethod
     def expand(cls, given: Any) -> Any:
@@ -190,9 +190,9 @@ class Arm(AgentOverrides):
 
 class TrialLimits(Section):
     steps: Positive = 30
-    seconds: Seconds = 1800
+    seconds: Duration = 1800
     tokens: Positive | None = None
-    command_seconds: Seconds = 60
+    command_seconds: Duration = 60
 
 
 class Experiment(Section, coerce_numbers_to_str=True):

@@ -44,7 +44,9 @@ def test_a_ladder_is_found_and_set_beside_the_baselines(tuned):
     assert "hidden tests" in found["recommendation"]
     mix, *alone = found["baselines"]
     assert (mix["kind"], [each["success"]["value"] for each in alone]) == ("mix", [0.75, 0.5, 0.25])
-    assert (mix["cost"]["value"], mix["success"]["value"]) == pytest.approx((0.06, 0.5 + 0.25 * 0.04 / 0.98), abs=1e-3)
+    assert (mix["cost"]["value"], mix["success"]["value"]) == pytest.approx(
+        (0.06, 0.5 + 0.25 * 0.04 / 0.98), abs=1e-3
+    )
 
 
 @pytest.mark.parametrize(("verdict_cost", "ladder"), [(0.01, ["small", "medium"]), (0.5, ["small"])])
