@@ -17,16 +17,13 @@ from typing import TypeVar
 from guardrail.errors import GuardrailError
 from guardrail.util.threads import in_background
 from guardrail.workspace.commands import Commands, Ran
+from guardrail.workspace.sandbox import SECRET_NAME, SYSTEM_PATH, bwrap_arguments
 
 T = TypeVar("T")
 
 WORKSPACE = "/workspace"
-_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
-_ETC = ("alternatives", "ld.so.cache", "passwd", "group", "hosts", "ssl/certs", "mime.types")
-_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
 _QUIET = {"PAGER": "cat", "GIT_PAGER": "cat", "NO_COLOR": "1", "PYTHONDONTWRITEBYTECODE": "1"}
-_SECRET = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE)
-_ISOLATION = "--unshare-all --die-with-parent --new-session --cap-drop ALL --hostname sandbox"
+_SECRET = re.compile(SECRET_NAME, re.IGNORECASE)
 
 
 class Cancelled(BaseException):
@@ -51,12 +48,13 @@ class Sandbox:
         self.isolated = isolated
         mounts = list(mounts)
         programs = [*(path / "bin" for path in mounts), Path(sys.executable).parent]
-        search = os.pathsep.join([*map(str, programs), _PATH if isolated else os.environ.get("PATH", _PATH)])
+        system = SYSTEM_PATH if isolated else os.environ.get("PATH", SYSTEM_PATH)
+        search = os.pathsep.join([*map(str, programs), system])
         own = {"HOME": "/tmp", "LANG": "C.UTF-8"} if isolated else {}
         self.variables = {**own, **_QUIET, **(variables or {}), "PATH": search}
         unset = ["-i"] if isolated else [f"-u{name}" for name in os.environ if _SECRET.search(name)]
         self._env = ["env", *unset, *(f"{name}={value}" for name, value in self.variables.items())]
-        self.bwrap_arguments = _bwrap_arguments(mounts, hidden) if isolated else []
+        self.bwrap_arguments = bwrap_arguments(mounts, hidden) if isolated else []
         self._commands = Commands()
         self._cancelled = threading.Event()
 
@@ -111,28 +109,3 @@ class Sandbox:
     def stop_if_cancelled(self) -> None:
         if self._cancelled.is_set():
             raise Cancelled
-
-
-def _bwrap_arguments(mounts: list[Path], hidden: Iterable[Path]) -> list[str]:
-    shown = [*_SYSTEM, *(f"/etc/{name}" for name in _ETC), sys.base_prefix, sys.prefix, *map(str, mounts)]
-    bwrap_arguments = [
-        shutil.which("bwrap") or "bwrap",
-        *_ISOLATION.split(),
-        "--proc",
-        "/proc",
-        "--dev",
-        "/dev",
-    ]
-    bwrap_arguments += ["--tmpfs", "/tmp"]
-    for path in dict.fromkeys(shown):
-        bwrap_arguments += ["--ro-bind-try", path, path]
-    python = Path(sys.executable)
-    while python.is_symlink():  # a virtual environment may reach its Python by way of another folder
-        python = Path(os.path.normpath(python.parent / python.readlink()))
-        if not any(python.is_relative_to(path) for path in shown):
-            bwrap_arguments += ["--symlink", os.path.realpath(python), str(python)]
-    for folder in hidden:
-        if folder.exists() and any(folder.is_relative_to(path) for path in shown):
-            cover = ["--tmpfs"] if folder.is_dir() else ["--ro-bind", "/dev/null"]
-            bwrap_arguments += [*cover, str(folder)]
-    return bwrap_arguments
