@@ -97,6 +97,7 @@ class Guard(GuardSettings):
         state.model = model
         state.cannot, state.held_out = tuple(cannot), _hash_to_share(run_id) < policy.holdout
         state.history.begin_with(list(history))
+        state.checker.prepare()
         if journal is not None:
             header = {
                 "task_id": state.task_id,

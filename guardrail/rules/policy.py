@@ -51,6 +51,8 @@ class Policy(Section, coerce_numbers_to_str=True):
     false_alarms: Annotated[float, Field(gt=0, lt=1), BeforeValidator(percent, float | str)] = 0.10
     check: str | None = None
     check_timeout: Duration = 120
+    check_sandbox: bool = False
+    check_mounts: Paths = ()
     protect: Paths = ()
     tools: Mapping[str, Kind] = {}
     irreversible: Names = ()
@@ -111,6 +113,12 @@ class Policy(Section, coerce_numbers_to_str=True):
         texts = (action.model_dump_json() for _, action in self.actions())
         shown = {name for text in texts for name in re.findall(r"\{(\w+)\}", text)}
         return shown | {name for rule in self.rules for name, _ in all_tests(rule.when)}
+
+    @property
+    def reads_single_tests(self) -> bool:
+        """Whether the check should be asked for each test's result, and not only its exit code."""
+        to_best = any(action.rollback and action.rollback.to == "best" for _, action in self.actions())
+        return to_best or self.check == "auto" or "regression" in self.signal_names
 
     @property
     def uses_risk(self) -> bool:

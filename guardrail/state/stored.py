@@ -17,6 +17,7 @@ from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.step import Call, Step, Usage
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.util import yaml_file
+from guardrail.verdicts.results import SuiteResults
 from guardrail.workspace import Tracker
 
 FORMAT, MARK = 1, "guardrail_state"
@@ -39,6 +40,7 @@ KEYS: dict[type, dict[str, str]] = {
         "number step messages length size said style open final handed_in risk alarm files moment sealed"
         " folded summary"
     ),
+    SuiteResults: _keys("code readable failed not_loaded passed passed_names skipped output cannot_run"),
     Intervention: _keys("step action rule reason details held"),
     Spend: _keys("steps tokens guard_tokens started counted_tokens counted_size"),
     Ledger: _keys("interventions extra_steps acted_at fired stage", rests_until="cooldown_until"),
@@ -88,7 +90,8 @@ def dump(state: RunState, recorder: Recorder) -> Json:
         "bill": _dump(state.spend),
         "ledger": _dump(state.ledger),
         "drop_block": state.drop_block,
-        "verdicts": state.checker.results,
+        "verdicts": {},  # the first release's results of `check`: only whether each snapshot passed
+        "check": _dump_check(state),
         "where": str(files.where) if isinstance(files.where, Path) else None,
         "workspace": files.workspace.state() if files.workspace else files.suspended,
         "tracker": files.tracker.state() if files.tracker else None,
@@ -141,7 +144,7 @@ def load(stored: Mapping[str, Any], state: RunState, recorder: Recorder) -> None
     state.model = stored.get("model")
     state.held_out, state.drop_block = steering["held_out"], stored["drop_block"]
     state.spend, state.ledger = _load(Spend, stored["bill"]), _load(Ledger, stored["ledger"])
-    state.checker.results = stored["verdicts"]
+    _load_check(stored, state)
     state.log.logged = set(stored["logged"])
     if stored["journal"]:
         recorder.journal = Journal.resume(
@@ -169,6 +172,22 @@ def _load_checkpoint(stored: Json) -> Any:
     calls = tuple(_load(Call, call) for call in step["calls"])
     step = _load(Step, step, calls=calls, usage=step["usage"] and _load(Usage, step["usage"]))
     return _load(Checkpoint, stored, step=step, folded=folded and _load_checkpoint(folded))
+
+
+def _dump_check(state: RunState) -> Json:
+    start, results = state.history.path[0].files, {}
+    for key, found in state.checker.results.items():
+        results[key] = _dump(found)
+        if not (start and key.startswith(start)):  # the list is long, and a count will do for later states
+            results[key]["passed_names"] = None
+    return {"detected": state.checker.detected, "results": results}
+
+
+def _load_check(stored: Mapping[str, Any], state: RunState) -> None:
+    results = {key: SuiteResults(code=0 if passed else 1) for key, passed in stored["verdicts"].items()}
+    check = stored.get("check", {"detected": None, "results": {}})
+    results |= {key: _load(SuiteResults, found) for key, found in check["results"].items()}
+    state.checker.detected, state.checker.results = check["detected"], results
 
 
 def _dump_stop(stop: RuleStop | None) -> Json:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatch
 from pathlib import PurePosixPath
 
@@ -20,13 +20,41 @@ _SETTINGS_OF = {
     **dict.fromkeys(("npm", "pnpm", "yarn", "bun"), ("package.json",)),
 }
 _CHECK_NAME = re.compile("check|test|verif|grade|valid|judge|spec|oracle|assert", re.IGNORECASE)
+_TEST_FILE = re.compile(
+    r"(?:^|/)(?:test_[^/]*|tests|[^/]*_test)\.py$|[._](?:test|spec)\.(?:[cm]?[jt]sx?|go|rb)$"
+    r"|(?:^|/)__tests__/.*\.[cm]?[jt]sx?$"
+)
+
+
+def holds_tests(path: str) -> bool:
+    """Whether a runner would collect tests from this file. A fixture or a helper holds none."""
+    return bool(_TEST_FILE.search(path))
+
+
+def check_files(check: str, protect: Sequence[str], paths: Collection[str]) -> Callable[[str], bool]:
+    """A test for whether a path is part of the command `check`, in a project that has these `paths`."""
+    # A subpackage such as django/test or numpy/testing holds no tests: it is code that the tests check.
+    packages = [path.removesuffix("__init__.py") for path in paths if path.endswith("/__init__.py")]
+    libraries = tuple(
+        package
+        for package in packages
+        if package.endswith(("/test/", "/testing/", "/spec/"))
+        and f"{PurePosixPath(package).parent}/" in packages
+        and not is_test_path(f"{PurePosixPath(package).parent}/__init__.py")
+        and not any(path.startswith(package) and holds_tests(path) for path in paths)
+    )
+
+    def is_protected(path: str) -> bool:
+        if path.startswith(libraries) and not holds_tests(path):
+            return _is_listed(path, protect)
+        return is_part_of_check(path, check, protect)
+
+    return is_protected
 
 
 def is_part_of_check(path: str, check: str, protect: Sequence[str]) -> bool:
-    file, words = (
-        PurePosixPath(path),
-        [os.path.normpath(word) for word in re.findall(r"[^\s;&|()'\"]+", check)],
-    )
+    file = PurePosixPath(path)
+    words = [os.path.normpath(word) for word in re.findall(r"[^\s;&|()'\"]+", check)]
     settings = [
         *_SETTINGS,
         *(name for word in words for name in _SETTINGS_OF.get(os.path.basename(word), ())),
@@ -37,5 +65,9 @@ def is_part_of_check(path: str, check: str, protect: Sequence[str]) -> bool:
         is_test_path(path)
         or any(fnmatch(file.name, pattern) for pattern in settings)
         or (named and bool(file.suffix == ".sh" or _CHECK_NAME.search(file.stem)))
-        or any(fnmatch(path, pattern) or file.is_relative_to(pattern) for pattern in protect)
+        or _is_listed(path, protect)
     )
+
+
+def _is_listed(path: str, protect: Sequence[str]) -> bool:
+    return any(fnmatch(path, pattern) or PurePosixPath(path).is_relative_to(pattern) for pattern in protect)

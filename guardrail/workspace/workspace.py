@@ -35,7 +35,7 @@ from guardrail.workspace.sweep import (
     write_anchor,
 )
 from guardrail.workspace.tracker import ignore_rules, open_disk
-from guardrail.workspace.tree import Changes, difference, fingerprint, is_folder, leaves
+from guardrail.workspace.tree import Changes, Tree, TreeEntry, difference, fingerprint, is_folder, leaves
 from guardrail.workspace.unified import unified
 
 
@@ -155,6 +155,14 @@ class Workspace:
     def graft(self, id: str, base: str, protected: Callable[[str], bool]) -> str:
         """A snapshot like `id`, with the protected paths as they are in `base`."""
         return self._files.graft(id, base, protected)
+
+    def tree(self, id: str) -> Tree:
+        with self._files.working("read a snapshot of"):
+            return self._store.tree(id)
+
+    def content(self, entry: TreeEntry) -> bytes:
+        with self._files.working("read a snapshot of"):
+            return self._store.content(entry.digest)
 
     def diff(self, a: str, b: str) -> str:
         """The patch from snapshot `a` to snapshot `b`."""
