@@ -1,0 +1,133 @@
+"""How often `regression` agrees with recorded test runs of real agents' patches to Django, and its cost.
+
+Each patch is one guarded run: a step applies it, and a final answer asks for the verdict. The patched code
+runs only in the sandbox. Cases come in a seeded random order and results are appended to OUT, so a stopped
+run has measured a random sample, and the same command goes on from there.
+"""
+
+import argparse
+import json
+import os
+import random
+import re
+import subprocess
+import tarfile
+import tempfile
+import time
+from pathlib import Path
+
+import structlog
+
+from guardrail import Guard
+from guardrail.testing import ScriptedModel, call
+from guardrail.trajectory.readers import read_runs
+from guardrail.workspace import run_command
+
+CHECK = (
+    "cd tests; TIMEFORMAT='tests took %R %U %S'\n"
+    "time PYTHONPATH=.. python runtests.py --parallel 1 --noinput {apps}"
+)
+
+
+def cpu_seconds():
+    return sum(os.times()[:4])
+
+
+def unpack(release, options, scratch):
+    """A release's source, compiled as in a project that has been worked on."""
+    tree = scratch / f"Django-{release}"
+    if not tree.exists():
+        with tarfile.open(options.releases / f"{tree.name}.tar.gz") as archive:
+            archive.extractall(scratch, filter="data")
+        compile_all = [options.python / "bin/python", "-m", "compileall", "-qq", "django", "tests"]
+        subprocess.run(compile_all, cwd=tree, capture_output=True, check=False)
+    return tree
+
+
+def apply(patch, tree, *flags):
+    command = ["git", "apply", "--include=django/*", *flags]
+    subprocess.run(command, input=patch.encode(), cwd=tree, capture_output=True, check=True)
+
+
+def measure(case, patch, tree, python):
+    policy = {
+        "check": CHECK.format(apps=" ".join(case["tests"])),
+        "check_timeout": 1800,
+        "check_sandbox": True,
+        "check_mounts": [str(python)],
+        "on_error": "raise",
+        "rules": [{"when": {"final": True, "regression": True}, "do": "nudge"}],
+    }
+    timings = []
+
+    def timed(command, where, timeout):
+        ran = run_command(where, command, timeout)
+        timings.append([float(n) for n in re.findall(r"tests took (\S+) (\S+) (\S+)", ran.output)[-1]])
+        return ran
+
+    model = ScriptedModel([call("bash", command="git apply fix.patch"), "Done."])
+    messages = [{"role": "user", "content": "Fix the bug."}]
+    began, cpu_began = time.perf_counter(), cpu_seconds()
+    with Guard(policy).watch(tree, check_runner=timed) as run:
+        watch_seconds = time.perf_counter() - began
+        for _ in range(2):
+            messages = run.step(messages + model.step(messages, lambda *_: apply(patch, tree) or "Applied."))
+    seconds, cpu = time.perf_counter() - began, cpu_seconds() - cpu_began
+    apply(patch, tree, "--reverse")
+    tests_seconds, tests_cpu = sum(row[0] for row in timings), sum(row[1] + row[2] for row in timings)
+    return {
+        **case,
+        "regression": bool(run.interventions),
+        "note": run.interventions[0].details["text"] if run.interventions else "",
+        "test_runs": len(timings),
+        "tests_seconds": tests_seconds,
+        "guard_seconds": seconds - tests_seconds,
+        "watch_seconds": watch_seconds,
+        "tests_cpu": tests_cpu,
+        "guard_cpu": cpu - tests_cpu,
+    }
+
+
+def report(rows, total):
+    agreed = sum(row["regression"] == bool(row["broke"]) for row in rows)
+    print(f"{len(rows)} of {total} patches; {agreed} agree with the record ({agreed / len(rows):.1%})")
+    for name, success in (("wrong", False), ("right", True)):
+        verdicts = [row["regression"] for row in rows if row["success"] == success]
+        print(f"{name} patches turned down: {sum(verdicts)} of {len(verdicts)}")
+    for unit in ("seconds", "cpu"):
+        guard, tests = (sum(row[f"{part}_{unit}"] for row in rows) / len(rows) for part in ("guard", "tests"))
+        print(f"mean {unit}: guard {guard:.2f} / tests {tests:.2f} = {guard / tests:.1%}")
+    for row in rows:
+        if row["regression"] != bool(row["broke"]):
+            print(f"\n{row['run_id']}\nrecorded: {row['broke']}\nhere: {row['note']}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", type=Path, help="JSON Lines: run_id, success, release, tests, broke")
+    parser.add_argument("runs", nargs="+", help="the recorded runs that hold the patches")
+    parser.add_argument("--releases", type=Path, required=True, help="a folder of Django-X.Y.tar.gz")
+    parser.add_argument("--python", type=Path, required=True, help="a 3.9 prefix with Django's dependencies")
+    parser.add_argument("--out", type=Path, required=True)
+    options = parser.parse_args()
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("error"))
+    cases = [json.loads(line) for line in options.cases.read_text().splitlines()]
+    random.Random(0).shuffle(cases)
+    options.out.touch()
+    rows = [json.loads(line) for line in options.out.read_text().splitlines()]
+    waiting = {case["run_id"]: case for case in cases[len(rows) :]}
+    patches = {run.run_id: run.patch for run in read_runs(options.runs) if run.run_id in waiting}
+    with tempfile.TemporaryDirectory() as scratch, options.out.open("a") as out:
+        os.environ["GUARDRAIL_HOME"] = f"{scratch}/state"
+        try:
+            for run_id, case in waiting.items():
+                tree = unpack(case["release"], options, Path(scratch))
+                rows.append(measure(case, patches[run_id], tree, options.python))
+                print(json.dumps(rows[-1]), file=out, flush=True)
+        finally:
+            if rows:
+                report(rows, len(cases))
+
+
+if __name__ == "__main__":
+    main()
