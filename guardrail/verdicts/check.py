@@ -13,6 +13,7 @@ from pathlib import Path
 
 from guardrail.errors import Held, InputError
 from guardrail.rules.policy import Policy
+from guardrail.trajectory.acts.paths import is_code_path
 from guardrail.util.log import RunLog
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import quote, shorten
@@ -88,7 +89,8 @@ class Checker:
         """The results on a snapshot, or on the present files. `tests` fills `{tests}` in the command."""
         if not self.command:
             return SuiteResults(cannot_run=True)
-        workspace, state = self.files.workspace, snapshot or self.files.fingerprint(None)
+        workspace = self.files.workspace
+        state = self.files.verdict_key(snapshot) or self.files.fingerprint(None)
         key = f"{state} {tests}".strip() + (" (again)" if again else "")
         if state and key in self.results:
             return self.results[key]
@@ -189,9 +191,10 @@ class CheckResult:
     @cached_property
     def regressed(self) -> tuple[tuple[str, str], ...] | None:
         """The tests that passed at the start and fail now, each with a brief error."""
-        if not (self.checker.command and self.checker.files.workspace and self.snapshot and self.start):
+        files = self.checker.files
+        if not (self.checker.command and files.workspace and self.snapshot and self.start):
             return None
-        if self._grafted == self.start or self._is_green():
+        if files.verdict_key(self._grafted) == files.verdict_key(self.start) or self._is_green():
             return ()
         now, before = self._on_start_tests, self._at_start
         if before.cannot_run or before.code is None:
@@ -258,7 +261,13 @@ class CheckResult:
         if not (workspace and snapshot and NEAR_TESTS in (self.checker.command or "")):
             return ""
         tree = {path: entry for path, entry in workspace.tree(snapshot).items() if entry.kind == "file"}
-        changed = _changed_files(workspace.tree(self.start or snapshot), workspace.tree(snapshot))
+        old = workspace.tree(self.start or snapshot)
+        # A new file that is not code, such as a report that the check wrote, needs no test of its own.
+        changed = [
+            path
+            for path in _changed_files(old, workspace.tree(snapshot))
+            if path in old or is_code_path(path)
+        ]
         return shlex.join(tests_near(changed, tree, lambda path: workspace.content(tree[path])))
 
     def _is_green(self) -> bool:

@@ -56,6 +56,12 @@ def test_removing_or_skipping_a_test_hides_nothing(project, edit):
     assert all(text is None or (work.folder / name).read_text() == text for name, text in edit.items())
 
 
+def test_what_the_check_writes_calls_for_no_new_run(project):
+    work = project(GREEN, f"date +%N > stamp; {UNITTEST}")
+    assert [work.after({}).passes, work.after({}).passes, work.after({}).regressed] == [True, True, ()]
+    assert work.runs == 1
+
+
 def test_a_new_failing_test_is_no_regression(project):
     result = project(GREEN, UNITTEST).after({"app.py": "A = 1\n\n", "test_new.py": suite("False")})
     assert (result.regressed, result.passes, result.passes_start_tests) == ((), False, True)
@@ -111,7 +117,13 @@ def test_a_check_that_hangs_has_failed_and_shows_progress(project, monkeypatch):
 
 def test_a_check_can_be_narrowed_to_the_tests_near_the_change(project):
     other = "import far, unittest\nclass T(unittest.TestCase):\n    def test(self): self.fail()\n"
-    files = {"app.py": "A = 1\n", "test_all.py": suite("app.A == 1"), "far.py": "", "test_other.py": other}
+    files = {
+        "app.py": "A = 1\n",
+        "test_all.py": suite("app.A == 1"),
+        "far.py": "",
+        "test_other.py": other,
+        "data.csv": "",
+    }
     work = project(files, f"{UNITTEST} {{tests}}")
     assert work.after({"app.py": "A = 1\n\n", "README.md": "Hi"}).passes
     result = work.after({"app.py": "A = 2\n"})
