@@ -249,7 +249,10 @@ class CheckResult:
         workspace, policy = self.checker.files.workspace, self.checker.policy
         if not (workspace and self.snapshot and self.start) or self.snapshot == self.start:
             return self.snapshot
-        protected = check_files(self.checker.command or "", policy.protect, workspace.tree(self.start))
+        old = workspace.tree(self.start)
+        protected = check_files(self.checker.command or "", policy.protect, old)
+        if not any(map(protected, difference(old, workspace.tree(self.snapshot)))):
+            return self.snapshot
         return workspace.graft(self.snapshot, self.start, protected)
 
     @cached_property
