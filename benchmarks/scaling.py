@@ -36,10 +36,30 @@ def suspended_runs(count: int, scratch: Path) -> float:
     return time.process_time() - began
 
 
+def host_edits(steps: int, _: Path) -> float:
+    """A run whose host masks one old result at each step, as moving a cache mark also rewrites one."""
+    messages: list[dict[str, object]] = [{**TASK}]
+    spent = 0.0
+    with Guard("default").watch() as run:
+        for number in range(steps):
+            function = {"name": "bash", "arguments": f'{{"command": "cat f{number}.py"}}'}
+            messages.append({"role": "assistant", "tool_calls": [{"id": f"c{number}", "function": function}]})
+            messages.append(
+                {"role": "tool", "tool_call_id": f"c{number}", "content": f"line {number} " * 200}
+            )
+            if number >= 5:
+                messages[-11] = {**messages[-11], "content": "[old]"}
+            began = time.process_time()
+            messages = run.step(messages)
+            spent += time.process_time() - began
+    return spent
+
+
 # Each case takes a size and an empty folder, and returns CPU seconds. Beside it is the smaller size.
 CASES: dict[str, tuple[Callable[[int, Path], float], int]] = {
     "closing diff, rows": (closing_diff, 1900),
     "suspended runs": (suspended_runs, 40),
+    "steps with host edits": (host_edits, 40),
 }
 
 

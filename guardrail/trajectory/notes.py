@@ -16,7 +16,7 @@ from guardrail.trajectory.transcript import Checkpoint
 NOTE_MARK = "[guardrail]"
 _ALTERNATING_MODELS = (
     *("gemma", "mistral", "mixtral", "ministral", "magistral", "devstral", "codestral", "pixtral"),
-    *("command-r", "llama-2"),
+    "llama-2",
 )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from guardrail.trajectory.acts import asks_person, describe
-from guardrail.trajectory.content import get
+from guardrail.trajectory.content import TEXT_BLOCKS, blocks_of, get
 from guardrail.trajectory.dialects import (
     Message,
     ParsedMessage,
@@ -71,14 +71,14 @@ def parse(span: Span, prompt: str, style: str, tools: Mapping[str, Kind]) -> Par
     text = "\n".join(part.text for part in reply if part.text)
     calls, answers = _native_calls(reply, after, tools)
     spoken, may_be_fenced = after, style != "native" and after and after[0].role == "user" and "```" in text
-    if calls:
+    if any(part.requests for part in reply):
         style = "native"
     elif may_be_fenced and (fenced := fenced_call(text, after[0].text, established=style == "fenced")):
         tool, command, text = fenced
         arguments = {"command" if tool == "bash" else "code": command}
-        calls = (describe(tool, arguments, clip(after[0].text), False, tools),)
+        calls += (describe(tool, arguments, clip(after[0].text), False, tools),)
         style, answers, spoken = "fenced", 1, after[1:]
-    ending = _ending(reply, calls)
+    ending = _ending(span, calls)
     step = Step(
         text=text,
         reasoning="\n".join(part.reasoning for part in reply if part.reasoning),
@@ -122,6 +122,7 @@ said_in = person_texts_in
 def steps_with_spans(
     messages: Sequence[Message], tools: Mapping[str, Kind] | None = None
 ) -> Iterator[tuple[Step, Span]]:
+    """Each step of `messages` with its span. `tools` gives the kinds of your own tools."""
     opening, *rest = spans(messages)
     said, style = person_texts_in(opening.parsed), ""
     for span in rest:
@@ -131,12 +132,12 @@ def steps_with_spans(
 
 
 def to_steps(messages: Sequence[Message], tools: Mapping[str, Kind] | None = None) -> list[Step]:
-    """The steps of a whole transcript. `tools` gives the kinds of your own tools."""
+    """The steps of `messages`, a whole transcript. `tools` gives the kinds of your own tools."""
     return [step for step, _ in steps_with_spans(messages, tools)]
 
 
 def prompt_from(said: Sequence[str]) -> str:
-    """Hosts put their own context ahead of the task, so the latest words come first when space is short."""
+    """`said` as one text. If it is too long, the latest part comes first: hosts put the task last."""
     joined = "\n".join(said)
     return joined if len(joined) <= TASK_LIMIT else "\n".join(reversed(said))
 
@@ -158,18 +159,27 @@ def _continues(span: Span, parsed: ParsedMessage) -> bool:
     return bool(parsed.item) and not last.requests
 
 
-def _ending(reply: Sequence[ParsedMessage], calls: Sequence[Call]) -> ReplyEnding:
+def _ending(span: Span, calls: Sequence[Call]) -> ReplyEnding:
     """How the reply ended. A caller seldom keeps the stop reason, so a pause is also told by the content."""
+    reply = span.parsed[: span.replies]
     stated = [part.ending for part in reply if part.ending != "complete"]
     if stated:
         return "stopped" if "stopped" in stated else stated[-1]
     if any(part.in_program for part in reply):
         return "paused"
     if any(call.hosted and call.result is None for call in calls):
-        return "complete" if reply[-1].item == "message" and all(c.hosted for c in calls) else "paused"
+        answered = all(call.hosted for call in calls) and _ends_with_text(span.messages[span.replies - 1])
+        return "complete" if answered else "paused"
     if not calls and any("compaction" in part.opaque for part in reply):
         return "complete" if any(part.text for part in reply) else "paused"
     return "complete"
+
+
+def _ends_with_text(message: Message) -> bool:
+    content = get(message, "content")
+    return isinstance(content, str) or any(
+        get(last, "type") in TEXT_BLOCKS for last in blocks_of(content)[-1:]
+    )
 
 
 def _native_calls(
@@ -204,6 +214,5 @@ def _as_hosted(call: Call, tools: Mapping[str, Kind]) -> Call:
 
 
 def _may_call(reply: Message) -> bool:
-    content = get(reply, "content")
-    blocks = content if isinstance(content, list) else ()
+    blocks = blocks_of(get(reply, "content"))
     return bool(get(reply, "tool_calls")) or any(get(block, "type") == "tool_use" for block in blocks)

@@ -194,3 +194,10 @@ def test_a_hosted_command_keeps_its_return_code():
     result = {"type": "bash_code_execution_tool_result", "tool_use_id": "s", "content": content}
     (ran,) = to_steps([TASK, {"role": "assistant", "content": [use, result]}])[0].calls
     assert (ran.result, ran.failed) == ("Exit code: 2\nOutput:\nno target", True)
+
+
+def test_a_fenced_command_after_a_hosted_search_is_still_a_call():
+    reply = hosted("anthropic", "web_search")
+    reply["content"].append({"type": "text", "text": "```bash\nls\n```"})
+    (step,) = to_steps([TASK, reply, {"role": "user", "content": "a.txt"}])
+    assert ([ran.name for ran in step.calls], step.final) == (["web_search", "bash"], False)

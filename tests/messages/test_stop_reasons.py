@@ -59,6 +59,12 @@ def test_a_paused_turn_goes_on_untouched_until_it_is_answered(fields):
     assert run.outcome == "finished"
 
 
+def test_an_answer_ends_the_run_though_a_hosted_calls_result_has_an_unknown_form():
+    run = Guard("default").watch()
+    run.step([TASK, reply(SEARCH, {"type": "findings"}, "At noon.")])
+    assert run.outcome == "finished"
+
+
 @pytest.mark.parametrize(
     "compaction",
     [
