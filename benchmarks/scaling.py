@@ -47,7 +47,7 @@ def host_edits(steps: int, _: Path) -> float:
             messages.append(
                 {"role": "tool", "tool_call_id": f"c{number}", "content": f"line {number} " * 200}
             )
-            if number >= 5:
+            if number >= 5 and messages[-11]["role"] == "tool":
                 messages[-11] = {**messages[-11], "content": "[old]"}
             began = time.process_time()
             messages = run.step(messages)
