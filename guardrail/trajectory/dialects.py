@@ -45,7 +45,7 @@ _HOSTED_PAIRS = (
     *("multi_agent_call", "multi_agent_call_output"),
 )
 # These are no reply, though they have no role, or any role.
-_SETTINGS = (
+SETTINGS_ITEMS = (
     *("additional_tools", "configuration_update", "compaction_trigger", "item_reference"),
     *("current_time_reminder", "reasoning_deadline"),
 )
@@ -118,7 +118,7 @@ def parse_message(message: Message) -> ParsedMessage:
     role, kind = get(message, "role"), get(message, "type")
     if role is None and not isinstance(kind, str):
         raise TypeError(f"not a message: a {type(message).__name__} with neither a role nor a type")
-    if role is None or kind in _SETTINGS:
+    if role is None or kind in SETTINGS_ITEMS:
         return _read_item(message, kind)
     if role == "assistant":
         reply = _read_reply(message, kind)
@@ -292,7 +292,7 @@ def _read_item(item: Message, kind: str) -> ParsedMessage:
         parsed.requests.append(_item_request(item, kind, call_id))
         parsed.in_program = _has_program_caller(item)
     else:
-        parsed.role = "system" if kind in _SETTINGS else "assistant"
+        parsed.role = "system" if kind in SETTINGS_ITEMS else "assistant"
         parsed.attached = size_of(to_json(item))
     return parsed
 

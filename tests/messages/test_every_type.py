@@ -1,16 +1,21 @@
 """Every item, block and stop reason of the installed SDKs, and invented ones, in the own loop."""
 
 import copy
+import json
 from pathlib import Path
 
 import pytest
 import sdk_samples
+from anthropic.types.beta import BetaMessage
+from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 from scripts import TASK, bash, guard_with, rule
 from sdk_samples import CASES, INVENTED
 
 from guardrail import Guard, Policy
 from guardrail.testing import ScriptedModel, check_anthropic, check_chat, check_responses
 from guardrail.trajectory.dialects import ending_of, stop_reason_of
+from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.split import to_steps
 
 PRESETS = sorted(path.stem for path in (Path(__file__).parents[2] / "policies").glob("*.yaml"))
@@ -131,3 +136,32 @@ def test_every_stop_reason_that_the_sdks_declare_ends_the_turn_or_not_as_it_shou
         if case.stop_reason == INVENTED:
             assert step.ending == "unknown"
     assert to_steps([TASK, sdk_samples.answer("chat")])[0].ending == "complete"
+
+
+def as_objects(case):
+    """The reply as the SDK's own objects, built as leniently as its client builds them."""
+    if case.api == "chat":
+        return [ChatCompletion.construct(**case.response()).choices[0].message]
+    if case.api == "responses":
+        return Response.construct(**case.response()).output
+    return [{"role": "assistant", "content": BetaMessage.construct(**case.response()).content}]
+
+
+def test_sdk_objects_are_read_as_their_json_is():
+    for case in CASES:
+        given = [TASK, *as_objects(case), *case.after]
+        assert to_steps(given) == to_steps([TASK, *case.reply, *case.after]), case
+
+
+def test_a_stored_run_and_its_journal_keep_every_type(tmp_path):
+    guard = guard_with(turns="many")
+    for number, case in enumerate(CASES):
+        given = [TASK, *exchange(case)]
+        with guard.watch(journal=tmp_path / str(number)) as run:
+            run.step(given)
+            state = json.loads(json.dumps(run.state()))
+        with guard.resume(state) as resumed:
+            assert (resumed.messages, resumed.answered) == (given, run.answered), case
+        if run.steps:
+            (recorded,) = read_runs([tmp_path / str(number)])
+            assert recorded.steps() == to_steps(given), case

@@ -3,11 +3,11 @@
 from typing import Any
 
 from guardrail.errors import InputError, unknown
-from guardrail.trajectory.dialects import ParsedMessage, parse_message
+from guardrail.trajectory.dialects import SETTINGS_ITEMS, ParsedMessage, parse_message
 from guardrail.util.text import quote
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
-_ITEMS = ("reasoning", "compaction", "item_reference", "mcp_list_tools")
+_ITEMS = ("reasoning", "compaction", "item_reference", "mcp_list_tools", "program", *SETTINGS_ITEMS)
 _ITEM_ENDINGS = ("_call", "_output", "_request", "_response")
 
 
@@ -39,12 +39,19 @@ def _fault(message: Any, any_role: bool) -> str | None:
     calls = message.get("tool_calls") or []
     if not isinstance(calls, list):
         return "tool_calls should be a list"
-    if not all(isinstance(call, dict) and ("function" in call or "custom" in call) for call in calls):
+    if not all(map(_is_call, calls)):
         return "each of tool_calls should have a function, with its name and arguments"
     try:
         return _fault_in(parse_message(message))
     except (TypeError, AttributeError):
         return "its content or usage has a part of the wrong type"
+
+
+def _is_call(call: Any) -> bool:
+    """A call holds its name and arguments under `function`, or under the name of its own type."""
+    return isinstance(call, dict) and any(
+        key in call for key in ("function", "custom", str(call.get("type")))
+    )
 
 
 def _fault_in(seen: ParsedMessage) -> str | None:
