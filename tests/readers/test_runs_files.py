@@ -140,12 +140,6 @@ def test_a_live_log_is_read_up_to_where_it_is_cut_off(tmp_path, caplog, name):
     ]
 
 
-def test_a_broken_line_in_the_middle_of_a_live_log_is_refused(refusal):
-    lines = [json.dumps(line) for line in logs.claude_code()]
-    lines[3] = lines[3][:50]
-    assert refusal("\n".join(lines).encode())[0] == 4
-
-
 @pytest.mark.parametrize("depth", [101, 100_000])
 def test_nesting_past_the_limit_is_refused(refusal, depth):
     nested = b'{"messages": [], "tags": ' + b"[" * (depth - 1) + b"]" * (depth - 1) + b"}"

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from guardrail.errors import InputError
+from guardrail.trajectory.readers import harbor
 from guardrail.trajectory.readers.files import runs_in
 from guardrail.trajectory.readers.folders import logs_in
 from guardrail.trajectory.readers.labels import Labeller, read_labels
 from guardrail.trajectory.readers.names import Namer
+from guardrail.trajectory.readers.notices import warn
 from guardrail.trajectory.recorded import RecordedRun
 
 __all__ = ["read_labels", "read_runs"]
@@ -16,22 +18,27 @@ __all__ = ["read_labels", "read_runs"]
 Where = str | os.PathLike[str]
 
 
-def read_runs(paths: Where | Iterable[Where], labels: Where | None = None) -> Iterator[RecordedRun]:
+def read_runs(
+    paths: Where | Iterable[Where],
+    labels: Where | None = None,
+    *,
+    skip_broken: bool = False,
+) -> Iterator[RecordedRun]:
     """Read recorded runs, one at a time.
 
     Args:
         paths: Files and folders, in any format of docs/formats.md.
         labels: A SWE-bench report or a CSV of verdicts, which override the logs' own.
+        skip_broken: Pass over a broken file or run with a warning, in place of an error.
     """
     places = [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
     for place in places:  # a mistyped last path should not wait for all the others to be read
         if not os.path.exists(place):
             raise InputError("no such file or folder", place)
     labeller = None if labels is None else Labeller(labels)
-    namer, read = Namer(), dict[Path, bool]()
+    reader = _RunReader(skip_broken)
     for place in places:
-        for run in _runs_at(place, read):
-            namer.name(run)
+        for run in reader.runs_at(place):
             if labeller:
                 labeller.label(run)
             yield run
@@ -39,18 +46,79 @@ def read_runs(paths: Where | Iterable[Where], labels: Where | None = None) -> It
         labeller.report()
 
 
-def _runs_at(place: Path, read: dict[Path, bool]) -> Iterator[RecordedRun]:
-    """`read` says of each file seen so far whether it held runs, so that none counts twice."""
-    named, any_runs = not place.is_dir(), False
-    for logs in [[place]] if named else logs_in(place):
-        for log in logs:
-            if (real := log.resolve()) not in read:
-                read[real] = False
-                for run in runs_in(log, named):
-                    read[real], run.source = True, str(log)
-                    yield run
-            if read[real]:
-                any_runs = True
-                break
-    if not any_runs:
-        raise InputError("holds no runs in any known format", place)
+class _RunReader:
+    """Reads each file once, names its runs, and decides what a broken one does."""
+
+    def __init__(self, skip_broken: bool):
+        self._skip_broken, self._skipped = skip_broken, 0
+        self._namer = Namer()
+        self._held_runs: dict[Path, bool] = {}  # for each file and trial that has been read
+        self._agents: dict[object, tuple[str | None, str | None]] = {}  # the logs' names, by Harbor's
+
+    def runs_at(self, place: Path) -> Iterator[RecordedRun]:
+        named, skipped_before = not place.is_dir(), self._skipped
+        paths: list[Path] = []
+        for path in [place] if named else logs_in(place):
+            paths.append(path)
+            runs = self._trial(path) if harbor.is_trial(path) else self._file(path, named)
+            yield from self._named(runs)
+        # These come last, to take their agent's name from the trials that have a log.
+        for trial in filter(harbor.is_trial, paths):
+            yield from self._named(self._trial_without_log(trial))
+        if self._skipped == skipped_before and not any(self._held_runs.get(path.resolve()) for path in paths):
+            raise InputError("holds no runs in any known format", place)
+
+    def _named(self, runs: Iterator[RecordedRun]) -> Iterator[RecordedRun]:
+        try:
+            for run in runs:
+                self._namer.name(run)
+                yield run
+        except InputError as error:
+            self._broken(error)
+
+    def _file(self, path: Path, named: bool = False) -> Iterator[RecordedRun]:
+        if (real := path.resolve()) in self._held_runs:
+            return
+        self._held_runs[real] = False
+        for run in runs_in(path, named, self._broken if self._skip_broken else None):
+            self._held_runs[real], run.source = True, str(path)
+            yield run
+
+    def _trial(self, trial: Path) -> Iterator[RecordedRun]:
+        if (real := trial.resolve()) in self._held_runs:
+            return
+        steps, runs = harbor.steps_of(trial), list[RecordedRun]()
+        for step in steps:
+            for log in harbor.logs_of(step):
+                runs += self._file(log)
+                if self._held_runs[log.resolve()]:
+                    self._held_runs[real] = True
+                    break
+        if runs and steps != [trial]:
+            runs = [harbor.joined(runs)]
+            runs[0].source = str(trial)
+        for run in runs:
+            self._agents[real.parent, harbor.agent_of(trial)] = run.agent, run.model
+            yield run
+
+    def _trial_without_log(self, trial: Path) -> Iterator[RecordedRun]:
+        """A trial that timed out often leaves only its reward. Leaving it out would raise the pass rate."""
+        if (real := trial.resolve()) in self._held_runs:
+            return
+        run, names = RecordedRun([], source=str(trial)), harbor.agent_of(trial)
+        run.agent, run.model = self._agents.get((real.parent, names), names)
+        self._held_runs[real] = False
+        harbor.add_trial(run, real)
+        if run.success is None:
+            warn("left out: this trial has neither a log nor a reward", trial)
+            return
+        self._held_runs[real] = True
+        yield run
+
+    def _broken(self, error: InputError) -> None:
+        if not self._skip_broken:
+            raise InputError(
+                f"{error.cause} (--skip-broken passes over it)", error.file, error.line
+            ) from None
+        self._skipped += 1
+        warn(f"passed over: {error.cause}", error.file or "", error.line)

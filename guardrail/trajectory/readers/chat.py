@@ -4,9 +4,9 @@ import json
 from typing import Any
 
 from guardrail.trajectory.dialects import text_of
-from guardrail.trajectory.readers.fields import Json, dig
+from guardrail.trajectory.readers.fields import Json, dig, number
 
-# What Codex and Claude Code write in the user's role, though no person said it.
+# What coding agents write in the user's role, though no person said it.
 _INJECTED = (
     "# AGENTS.md instructions",
     "<environment_context>",
@@ -14,6 +14,9 @@ _INJECTED = (
     "<turn_aborted>",
     "<local-command-",
     "<task-notification>",
+    "<session_context>",
+    # A shell command that a person ran beside the conversation.
+    *("<bash-input>", "<bash-stdout>", "<bash-stderr>", "<user_shell_command>"),
 )
 
 
@@ -53,3 +56,15 @@ def call(call_id: Any, name: Any, arguments: Any) -> Json:
 def result(call_id: Any, content: Any, failed: Any = False) -> Json:
     flag = {"is_error": True} if failed else {}
     return {"role": "tool", "tool_call_id": call_id, "content": text_of(content), **flag}
+
+
+def command_output(exit_code: Any, output: Any) -> str:
+    return f"Process exited with code {exit_code}\nOutput:\n{text_of(output)}"
+
+
+def usage(read: Any, written: Any, cached: Any = None, cache_write: Any = None) -> Json | None:
+    """A reply's usage in OpenAI's form. `read` includes `cached` and `cache_write`."""
+    read, written, cached, cache_write = (int(number(n) or 0) for n in (read, written, cached, cache_write))
+    details = {"cached_tokens": cached, "cache_write_tokens": cache_write}
+    counts = {"prompt_tokens": read, "completion_tokens": written, "prompt_tokens_details": details}
+    return counts if read or written else None

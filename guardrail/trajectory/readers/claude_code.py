@@ -1,5 +1,6 @@
 """Claude Code's transcripts, and what `claude -p --output-format stream-json` prints."""
 
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -9,11 +10,15 @@ from guardrail.trajectory.readers.fields import Json, dig, first, recorded, tota
 from guardrail.trajectory.recorded import RecordedRun
 
 _TOKENS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")
+_COMMAND = re.compile(r"\s*<command-(?:name|message)>")
+_COMMAND_PART = re.compile(r"<command-(?:name|args)>([^<]*+(?:<(?!/command-)[^<]*+)*+)")
 
 
 def is_line(record: Json) -> bool:
     in_session = "sessionId" in record or "session_id" in record
-    return in_session and record.get("type") in ("user", "assistant") and "message" in record
+    return (
+        in_session and record.get("type") in ("user", "assistant") and isinstance(record.get("message"), dict)
+    )
 
 
 def read(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
@@ -29,7 +34,7 @@ def read(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
     session = first(reversed(lines), "sessionId") or first(lines, "session_id")
     lines = [line for line in main or lines if dig(line, "message", "model") != "<synthetic>"]
     yield recorded(
-        _messages(lines),
+        _with_commands(_messages([_without_copied_usage(line, session, path) for line in lines])),
         run_id=session if main else f"{session}/{first(lines, 'agentId') or path.stem}",
         agent="claude-code",
         model=first(lines, "message", "model"),
@@ -37,6 +42,28 @@ def read(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
         tokens=total(dig(record, "usage", key) for record in totals for key in _TOKENS),
         cost=first(reversed(totals), "total_cost_usd"),
     )
+
+
+def _without_copied_usage(line: Json, session: str | None, path: Path) -> Json:
+    """A fork opens with copies of its parent's lines, which the parent paid for."""
+    owner = line.get("sessionId") or session
+    if line.get("forkedFrom") or (owner != session and (path.parent / f"{owner}.jsonl").is_file()):
+        return {**line, "message": {**line["message"], "usage": None}}
+    return line
+
+
+def _with_commands(messages: list[Json]) -> list[Json]:
+    """A slash command is for the program, unless the model answers it, as it does a command of your own."""
+    answered = False
+    for message in reversed(messages):
+        text = message["content"] if isinstance(message["content"], str) else ""
+        if message["role"] == "user" and _COMMAND.match(text):
+            typed = " ".join(_COMMAND_PART.findall(text)).strip()
+            message |= {"role": "user" if answered else "system", "content": typed}
+            answered = False
+        elif message["role"] != "system" or text.startswith("<local-command-std"):
+            answered = message["role"] == "assistant"
+    return messages
 
 
 def _messages(lines: list[Json]) -> list[Json]:

@@ -13,6 +13,8 @@ from guardrail.util.text import quote
 
 Json = dict[str, Any]
 
+DAMAGED: Json = {}  # stands for a line of a live log that could not be read
+
 _NAMES = ("run_id", "task_id", "agent", "model", "benchmark", "condition")
 _VERDICTS = {
     **dict.fromkeys(("true", "t", "yes", "y", "pass", "passed", "success", "resolved"), True),

@@ -11,21 +11,20 @@ _PASSED_OVER = ("node_modules", "__pycache__", "__MACOSX")
 _EVENT_FILE = re.compile(r"(?:event-)?(\d{1,9})(?:-[\w-]+)?\.json")
 
 
-def logs_in(folder: Path) -> Iterator[list[Path]]:
-    """Each list holds logs of the same runs, the best first. Most have just one."""
+def logs_in(folder: Path) -> Iterator[Path]:
+    """The files, and the folders that hold one run between them: Harbor's trials and OpenHands' events."""
     pending, entered = [folder], set()
     while pending:
         path = pending.pop()
         if not path.is_dir():
             if path.is_file():
-                yield [path]
-        elif path.resolve() not in entered:  # a link may lead back
-            entered.add(path.resolve())
-            if event_files(path):
-                yield [path]
-            elif trial := _agent_folder(path):
-                logs = (file for file in sorted(trial.rglob("*")) if file.is_file())
-                yield sorted(logs, key=harbor.preference)
+                yield path
+        elif (real := path.resolve()) not in entered:  # a link may lead back
+            entered.add(real)
+            if event_files(path) or harbor.is_trial(path):
+                yield path
+            elif real.name == "agent" and harbor.is_trial(real.parent):
+                yield real.parent
             else:
                 pending += reversed(_children(path))
 
@@ -39,13 +38,6 @@ def event_files(folder: Path) -> list[Path]:
     return [file for _, file in numbered] if len(numbered) == len(numbers) else []
 
 
-def _agent_folder(path: Path) -> Path | None:
-    if harbor.is_trial(path):
-        return path / "agent"
-    real = path.resolve()
-    return path if real.name == "agent" and harbor.is_trial(real.parent) else None
-
-
 def _children(folder: Path) -> list[Path]:
     try:
         names = sorted(child.name for child in folder.iterdir())
@@ -53,5 +45,7 @@ def _children(folder: Path) -> list[Path]:
         raise InputError(error.strerror or str(error), folder) from None
     # OpenHands writes each run again: beside `output.jsonl` call by call, beside `events` page by page.
     again = {"llm_completions": "output.jsonl", "event_cache": "events"}
+    if folder.name == "storage":  # opencode's messages and parts are read by way of their session
+        again |= {"message": "session", "part": "session"}
     kept = (name for name in names if not name.startswith(".") and name not in _PASSED_OVER)
     return [folder / name for name in kept if not (name in again and again[name] in names)]

@@ -8,10 +8,15 @@ from guardrail.trajectory.journal import is_journal
 from guardrail.trajectory.readers import (
     atif,
     claude_code,
+    cline,
     codex,
+    gemini,
+    inspect_ai,
     journals,
     mini,
+    opencode,
     openhands,
+    otel,
     plain,
     swe_agent,
     tau,
@@ -26,7 +31,7 @@ class Format(NamedTuple):
     name: str
     matches: Callable[[Json], bool]
     read: Callable[[Any, Path], Iterator[RecordedRun]]
-    live: bool = False  # written as the run goes, so the last line may be cut off
+    live: bool = False  # written as the run goes, a line at a time, so a line may be damaged
     printed: bool = False  # may be a program's captured output, with other lines among its own
 
 
@@ -41,15 +46,24 @@ WHOLE = (
     Format("OpenHands call log", openhands.is_call_log, openhands.read_call_log),
     Format("tau-bench run", tau.is_run, tau.read_run),
     Format("tau2-bench result", tau.is_results, tau.read_results),
+    Format("Gemini CLI session", gemini.is_document, gemini.read_document),
+    Format("opencode session", opencode.is_export, opencode.read_export),
+    Format("opencode session", opencode.is_stored_session, opencode.read_stored_session),
+    Format("Cline session", cline.is_session, cline.read_session),
+    Format("Inspect log", inspect_ai.is_log, inspect_ai.read),
     RUN,
 )
 
-# Formats in which all the records of a file, or of a list, make one run. `read` takes them all.
+# Formats in which all the records of a file, or of a list, belong together. `read` takes them all.
 LOGS = (
     Format("journal", is_journal, journals.read, live=True),
     Format("Claude Code transcript", claude_code.is_line, claude_code.read, live=True, printed=True),
     Format("Codex session", codex.is_session, codex.read_session, live=True),
     Format("Codex output", codex.is_event, codex.read_events, live=True, printed=True),
+    Format("Gemini CLI session", gemini.is_line, gemini.read_lines, live=True),
+    Format("opencode output", opencode.is_event, opencode.read_events, live=True, printed=True),
+    Format("OpenTelemetry trace", otel.is_trace, otel.read, live=True),
+    Format("Cline task", cline.is_task, cline.read_history),
     Format("OpenHands event", is_event, openhands.read_events),
     Format("message", is_message, plain.read_messages),
 )

@@ -1,13 +1,17 @@
-"""A Harbor trial: a folder with an agent's logs under `agent/`, and the reward under `verifier/`."""
+"""A Harbor trial: a folder with an agent's logs under `agent/`, and the reward under `verifier/`.
+
+A trial of several steps has those two folders once for each step, under `steps/NAME/`.
+"""
 
 import hashlib
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError
-from guardrail.trajectory.readers.fields import dig, name_from, passed
-from guardrail.trajectory.readers.records import records_in
+from guardrail.trajectory.readers.fields import dig, name_from, passed, total
+from guardrail.trajectory.readers.records import value_in
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.split import said_in, spans
 
@@ -16,11 +20,18 @@ _TRIAL_NAME = re.compile(r"(.+)__[A-Za-z0-9]{7}")
 
 
 def is_trial(folder: Path) -> bool:
-    marks = (*_REWARDS, "trial.log")
-    return (folder / "agent").is_dir() and any((folder / mark).is_file() for mark in marks)
+    if not folder.is_dir():
+        return False
+    if any((folder / name).is_file() for name in (*_REWARDS[:2], "trial.log")):
+        # A trial that timed out early may have no `agent` folder at all.
+        return any((folder / name).exists() for name in ("agent", "steps", "result.json", "config.json"))
+    marked = any((folder / name).is_file() for name in (*_REWARDS[2:], "result.json"))
+    return marked and ((folder / "agent").is_dir() or any(folder.glob("steps/*/agent")))
 
 
 def trial_of(log: Path) -> Path | None:
+    if is_trial(log):
+        return log.resolve()
     if log.name.startswith("trajectory.json") and any((log.parent / name).is_file() for name in _REWARDS):
         return log.resolve().parent
     return next(
@@ -28,21 +39,67 @@ def trial_of(log: Path) -> Path | None:
     )
 
 
-def preference(log: Path) -> tuple[bool, bool, bool]:
+def steps_of(trial: Path) -> list[Path]:
+    """The folder of each step, in the order in which they ran. A plain trial is its own only step."""
+    folders = {step.name: step for step in sorted(trial.glob("steps/*")) if step.is_dir()}
+    if not folders:
+        return [trial]
+    ran = dig(_result(trial), "step_results")
+    order = [str(dig(step, "step_name")) for step in ran] if isinstance(ran, list) else []
+    return [folders[name] for name in dict.fromkeys([*order, *folders]) if name in folders]
+
+
+def logs_of(step: Path) -> list[Path]:
     """A trial holds one run in several logs. The fullest comes first, and a subagent's last."""
-    return log.name != "trajectory.json", log.name.startswith("agent-"), "sessions" not in log.parts[-6:]
+
+    def preference(log: Path) -> tuple[bool, bool, bool]:
+        return log.name != "trajectory.json", log.name.startswith("agent-"), "sessions" not in log.parts[-6:]
+
+    return sorted(sorted(file for file in (step / "agent").rglob("*") if file.is_file()), key=preference)
+
+
+def joined(steps: list[RecordedRun]) -> RecordedRun:
+    """The steps of a trial as one run. An agent that resumes its session logs the earlier steps again."""
+    kept = [steps[0]]
+    for step in steps[1:]:
+        if step.messages[: len(kept[-1].messages)] == kept[-1].messages and step.run_id == kept[-1].run_id:
+            kept.pop()
+        kept.append(step)
+    return replace(
+        steps[0],
+        messages=[message for step in kept for message in step.messages],
+        tokens=sum(step.tokens or 0 for step in kept) or None,
+        cost=total(step.cost for step in kept),
+    )
+
+
+def agent_of(trial: Path) -> tuple[str | None, str | None]:
+    """The agent and the model as Harbor names them, which may differ from the names in the agent's log."""
+    info = dig(_result(trial), "agent_info")
+    agent, model = dig(info, "name"), dig(info, "model_info", "name")
+    return name_from(agent, "name") or None, name_from(model, "name") or None
 
 
 def add_trial(run: RecordedRun, trial: Path) -> None:
-    """Give a run its trial's name, task and verdict."""
-    name = name_from(dig(_value(trial / "result.json"), "task_name"), "task_name")
-    in_folder_name = _TRIAL_NAME.fullmatch(trial.name)
-    run.run_id = trial.name
+    """Give a run its trial's name, task and verdict. `trial` may also be the folder of one step."""
+    is_step = trial.parent.name == "steps" and is_trial(trial.parent.parent)
+    whole = trial.parent.parent if is_step else trial
+    name = name_from(dig(_result(whole), "task_name"), "task_name")
+    in_folder_name = _TRIAL_NAME.fullmatch(whole.name)
+    run.run_id = f"{whole.name}/{trial.name}" if is_step else trial.name
     run.task_id = name or run.task_id or (in_folder_name[1] if in_folder_name else _task_from_text(run))
+    if (success := _success(trial)) is not None:
+        run.success = success
+
+
+def _success(trial: Path) -> bool | None:
     for file in (trial / name for name in _REWARDS):
-        if (reward := _value(file)) is not None:
-            run.success = _verdict(reward, file)
-            break
+        if (reward := value_in(file)) is not None:
+            return _verdict(reward, file)
+    if (rewards := dig(_result(trial), "verifier_result", "rewards")) is not None:
+        return _verdict(rewards, trial / "result.json")
+    verdicts = {_success(step) for step in steps_of(trial) if step != trial}
+    return False if False in verdicts else True if verdicts == {True} else None
 
 
 def _verdict(reward: Any, file: Path) -> bool | None:
@@ -56,11 +113,8 @@ def _verdict(reward: Any, file: Path) -> bool | None:
         raise InputError(error.cause, file) from None
 
 
-def _value(file: Path) -> Any:
-    record = next(records_in(file), None) if file.is_file() else None
-    if record and record.fault:
-        raise InputError(record.fault, file, record.line)
-    return record.value if record else None
+def _result(trial: Path) -> Any:
+    return value_in(trial / "result.json")
 
 
 def _task_from_text(run: RecordedRun) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from guardrail.errors import InputError
 from guardrail.trajectory.journal import FORMAT, MARK, read_journal
-from guardrail.trajectory.readers.fields import Json, number, verdict
+from guardrail.trajectory.readers.fields import DAMAGED, Json, number, verdict
 from guardrail.trajectory.readers.messages import check_messages
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.util.text import quote
@@ -30,7 +30,27 @@ def read(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
     start = next(lines)
     # A newer format is refused as that, whatever its fields hold.
     known = _checked(start) if start.get(MARK) in range(FORMAT + 1) else start
-    yield read_journal(chain([known], map(_checked, lines)), str(path))
+    yield read_journal(chain([known], _with_gaps_filled(lines)), str(path))
+
+
+def _with_gaps_filled(records: Iterator[Json]) -> Iterator[Json]:
+    """A step whose line is damaged comes back with no messages, so that later steps keep their place."""
+    latest: Json = {"number": 0, "risk": 0.0, "alarm": False, "tokens": 0, "elapsed": 0.0, "files": None}
+    highest, damaged, forked = 0, 0, False
+    for record in records:
+        if record is DAMAGED:
+            damaged += 2  # a torn record often shares its line with the next one
+            continue
+        record = _checked(record)
+        needed = max(record.get("number", 0) - 1, record.get("head", 0))
+        while highest < needed and damaged:
+            highest, damaged = highest + 1, damaged - 1
+            yield latest | {"type": "step", "number": highest, "parent": highest - 1, "messages": []}
+        forked = forked or (record.get("action") == "fork" and not record.get("held"))
+        if record.get("type") == "step":
+            latest, highest = record, max(highest, record["number"])
+        if forked or record.get("type") != "fork_end":
+            yield record
 
 
 def _checked(record: Json) -> Json:

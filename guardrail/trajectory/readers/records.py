@@ -21,7 +21,7 @@ _DECODER = json.JSONDecoder()
 
 
 class Record(NamedTuple):
-    line: int
+    line: int | None  # None in an archive or a database
     value: Any = None
     size: int = 0
     fault: str | None = None  # why there is no value
@@ -36,6 +36,14 @@ def records_in(path: Path) -> Iterator[Record]:
             yield from _records(unpacked(file), path)
     except (OSError, EOFError) as error:
         raise InputError(getattr(error, "strerror", None) or str(error), path) from None
+
+
+def value_in(file: Path) -> Any:
+    """The value in a small file beside a log, or None if there is no such file."""
+    record = next(records_in(file), None) if file.is_file() else None
+    if record and record.fault:
+        raise InputError(record.fault, file, record.line)
+    return record.value if record else None
 
 
 def _records(stream: io.BufferedReader, path: Path) -> Iterator[Record]:

@@ -1,0 +1,82 @@
+"""Gemini CLI's sessions: `chats/session-*.jsonl`, or one JSON document in older versions."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from guardrail.trajectory.dialects import text_of
+from guardrail.trajectory.readers import chat
+from guardrail.trajectory.readers.fields import Json, dig, first, recorded, total
+from guardrail.trajectory.recorded import RecordedRun
+
+_COMMAND = re.compile(r"/[\w:-]+(?:\s|$)")
+
+
+def is_document(record: Json) -> bool:
+    return "sessionId" in record and "projectHash" in record and "messages" in record
+
+
+def is_line(record: Json) -> bool:
+    return ("sessionId" in record and "projectHash" in record) or record.get("type") == "gemini"
+
+
+def read_document(record: Json, path: Path) -> Iterator[RecordedRun]:
+    entries = record["messages"]
+    messages: list[Json] = []
+    for entry, following in zip(entries, [*entries[1:], {}], strict=False):
+        if entry["type"] == "gemini":
+            messages += _reply(entry)
+        elif entry["type"] == "user" and (text := _text(entry.get("content"))):
+            is_command = _COMMAND.match(text) and following.get("type") != "gemini"
+            messages.append(chat.system(text) if is_command else chat.user(text))
+    yield recorded(
+        messages,
+        run_id=record.get("sessionId"),
+        agent="gemini-cli",
+        model=first(entries, "model"),
+        started=record.get("startTime"),
+    )
+
+
+def read_lines(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
+    """A message is written again whenever it changes. Those that were later removed ran, and stay."""
+    header: Json = {}
+    entries: dict[str, Json] = {}
+    for record in records:
+        if "projectHash" in record:
+            header = header or record
+        elif "id" in record and "type" in record:
+            entries[record["id"]] = record
+        for entry in dig(record, "$set", "messages") or ():
+            entries.setdefault(entry["id"], entry)
+    yield from read_document({**header, "messages": list(entries.values())}, path)
+
+
+def _reply(entry: Json) -> Iterator[Json]:
+    calls, tokens = entry.get("toolCalls") or [], entry.get("tokens") or {}
+    thoughts = [part.get(key) for part in entry.get("thoughts") or () for key in ("subject", "description")]
+    written = total([tokens.get("output"), tokens.get("thoughts")])
+    yield chat.reply(
+        _text(entry.get("content")),
+        [chat.call(call.get("id"), call["name"], call.get("args")) for call in calls],
+        reasoning_content=text_of(thoughts),
+        usage=chat.usage(tokens.get("input"), written, tokens.get("cached")),
+    )
+    for call in calls:
+        failed = call.get("status") in ("error", "cancelled")
+        if call.get("result") is not None or failed:
+            yield chat.result(call.get("id"), _result(call.get("result")), failed)
+
+
+def _text(content: Any) -> str:
+    """Content is a string, a part, or a list of either."""
+    parts = content if isinstance(content, list) else [content]
+    return text_of([part for part in parts if not dig(part, "thought")])
+
+
+def _result(result: Any) -> Any:
+    response = first(result if isinstance(result, list) else [result], "functionResponse", "response")
+    if not response:
+        return _text(result)
+    return response.get("error") or response.get("output", response)
