@@ -3,7 +3,7 @@
 from collections import Counter
 
 from guardrail.trajectory.acts import gist, output_of
-from guardrail.trajectory.scrub import scrub
+from guardrail.trajectory.scrub import scrub_ids
 from guardrail.trajectory.step import Call, Step
 
 LONG_OUTPUT = 2400  # just short of where a result is clipped
@@ -63,5 +63,5 @@ def _key(call: Call) -> int:
     if call.kind == "read" and call.files and output:
         return hash((call.files, output))
     if call.kind in ("test", "run"):
-        output = output[:-SUMMARY] + scrub(output[-SUMMARY:])
+        output = output[:-SUMMARY] + scrub_ids(output[-SUMMARY:])
     return hash((gist(call), output))

@@ -1,6 +1,7 @@
 """What can be counted in a run so far. Each step updates the counts in constant time."""
 
 from guardrail.monitor.activity import Activity
+from guardrail.monitor.late_verdicts import LateVerdicts
 from guardrail.monitor.progress import Progress
 from guardrail.monitor.talk import Talk
 from guardrail.trajectory.step import Step
@@ -78,7 +79,7 @@ class Features:
     """The features of one run."""
 
     def __init__(self) -> None:
-        self._length = 0
+        self._length, self._verdicts = 0, LateVerdicts()
         self._talk, self._activity, self._progress = Talk(), Activity(), Progress()
 
     @property
@@ -88,6 +89,7 @@ class Features:
 
     def observe(self, step: Step) -> dict[str, float]:
         self._length = length = self._length + 1
+        step = self._verdicts.resolve(step)
         return {
             "length": length,
             "handed_in": float(step.final),

@@ -24,6 +24,30 @@ _VOLATILE = re.compile(
     re.VERBOSE,
 )
 
+# What a tool makes anew for each call. These are wider than the above, and only serve to compare results.
+_LABELLED = re.compile(
+    r"""(?<![a-z\d])((?:(?:p|pg|pp|t)ids?|attempt|ts|ref|reference|\w{1,20}?_(?:ms|at)
+      |(?:process|job|task|thread|request|req|trace|span|run|call|session|cell|chunk|shell|execution|exec|log
+        |invocation|correlation|transaction|operation|error|incident|query|ticket)[ _-]?(?:id|number)
+      |[a-z]{0,20}?(?:duration|elapsed|latency|took|time|seconds|secs|millis)[a-z_]{0,12}
+      |(?:process|job|worker|thread|request|session)(?:[ ]group)?(?=["']?[ :=\#]{1,3}["']?[\w-]{3})
+     )["']?[ :=\#]{1,3}["']?|\[\d\d?\][ ](?=\d{3})|(?<=\d:)[ ]{1,6}(?=\d{2,7}[ ](?:Killed|Aborted|Segm))
+    )[a-z_-]{0,12}+\d[\w.-]{0,60}|(?<=\w\[)\d{2,7}(?=\]:)|(?<![\w.])1\d{9}(?:\d{3}|\.\d{1,9})?\b""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_RANDOM = re.compile(
+    r"(?<![A-Za-z\d])(?:(?=[a-f]{0,60}\d)(?=\d{0,60}[a-f])[\da-f]{6,64}(?![A-Za-z\d])"
+    r"|(?=[A-Za-z\d]{6})(?:[A-Za-z]{0,20}+\d{1,20}+(?=[A-Za-z])){2}[A-Za-z\d]{1,60}+)"
+)
+_BARE_ID = re.compile(r"""\b(?:id|ID)["']?[ :=#]{1,3}["']?(?=[\w-]{3})[A-Za-z_-]{0,12}+\d[\w-]{0,60}""")
+# Cursors, and the digests that stand for images and files.
+_POSITION = re.compile(
+    r"""(?:cursor|page_?token|next_?token|next_?page|scroll_?id)["']?[ :=]{1,3}["']?[^\s"']{1,200}"""
+    r"|^\[\w{1,30} [\da-f]{16}\]$",
+    re.IGNORECASE | re.MULTILINE,
+)
+_FEW_IDS = 4  # a result with more is a listing, whose ids are its content
+
 
 def volatile_at(text: str, index: int) -> str | None:
     """What `scrub` takes out at this place: uuid, address, date, time, tmp or id."""
@@ -34,3 +58,17 @@ def volatile_at(text: str, index: int) -> str | None:
 def scrub(text: str) -> str:
     """Put a fixed mark in place of each timing, date, address, UUID, process id and temporary name."""
     return _VOLATILE.sub(lambda found: f"<{found.lastgroup}>", text)
+
+
+def scrub_ids(text: str) -> str:
+    """As `scrub`, and also without the ids, process numbers and durations that change with every call.
+
+    What tells one page or one screen from the next is kept.
+    """
+    positions = _POSITION.findall(text)
+    text = _LABELLED.sub(r"\1<id>", scrub(text))
+    for pattern, most in ((_RANDOM, _FEW_IDS), (_BARE_ID, 1)):
+        without, found = pattern.subn("<id>", text)
+        if found <= most:
+            text = without
+    return "\n".join([text, *positions])

@@ -15,7 +15,7 @@ from guardrail.trajectory.dialects import (
     parse_message,
 )
 from guardrail.trajectory.speakers import fenced_call, is_person
-from guardrail.trajectory.step import TASK_LIMIT, Call, Kind, ReplyEnding, Step, clip
+from guardrail.trajectory.step import TASK_LIMIT, Call, Kind, ReplyEnding, Step
 
 RUN_BY_PROVIDER = "run by the provider"
 
@@ -76,7 +76,7 @@ def parse(span: Span, prompt: str, style: str, tools: Mapping[str, Kind]) -> Par
     elif may_be_fenced and (fenced := fenced_call(text, after[0].text, established=style == "fenced")):
         tool, command, text = fenced
         arguments = {"command" if tool == "bash" else "code": command}
-        calls += (describe(tool, arguments, clip(after[0].text), False, tools),)
+        calls += (describe(tool, arguments, after[0].text, False, tools),)
         style, answers, spoken = "fenced", 1, after[1:]
     ending = _ending(span, calls)
     step = Step(
@@ -202,7 +202,7 @@ def _call(request: ToolRequest, results: list[ToolResult], tools: Mapping[str, K
     result = next((r for r in results if r.id == request.id or not r.id or not request.id), None)
     if result:
         results.remove(result)
-    text, is_error = (clip(result.text), result.is_error) if result else (None, False)
+    text, is_error = (result.text, result.is_error) if result else (None, False)
     return describe(request.name, arguments_of(request), text, is_error, tools)
 
 

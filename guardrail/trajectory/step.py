@@ -35,6 +35,7 @@ class Call:
     submits: bool = False  # hands in the work: `finish`, `submit` and their like
     side_effect: str | None = None  # why restoring files may not undo it: "git push", "unknown tool"
     hosted: bool = False  # the provider ran it, within the reply
+    awaits_verdict: bool = False  # it started tests or a job whose verdict a later call may read
 
 
 @dataclass(frozen=True, slots=True)

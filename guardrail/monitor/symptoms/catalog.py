@@ -16,7 +16,7 @@ PLACEHOLDERS = {
     "rereads": "how many recent reads showed nothing new",
     "file": "the file that a symptom is about",
     "named_file": "a file that the task or a traceback names",
-    "seen": "what was seen: a test's verdict, a change to a test, or the fault in a reply",
+    "seen": "what was seen: a test's verdict, a change to a test, or the fault or claim in a reply",
 }
 
 SYMPTOMS = {
@@ -67,6 +67,24 @@ SYMPTOMS = {
         "a test in {file} was weakened: {seen}",
         "Your change to {file} weakens a test that was there before you: {seen}. Unless the task asks for"
         " that, the code should meet the test as it was.",
+    ),
+    "tests_dropped": Wording(
+        "a change to a runner's settings leaves tests out",
+        "in {file}, {seen}",
+        "Your change to {file} stops tests from running: {seen}. Unless the task asks for that, undo it and"
+        " make those tests pass.",
+    ),
+    "false_success": Wording(
+        "the answer claims success, and the latest test run failed",
+        "the answer says {seen}, but the latest test run, {last_call}, failed",
+        "You wrote {seen}, but your latest test run, {last_call}, failed. Run the tests again and fix what"
+        " fails, or say in your answer what still fails.",
+    ),
+    "promised_more": Wording(
+        "the reply announces more work, and ends the run without doing it",
+        "the run ended on {seen}",
+        "Your reply ended with {seen}, but made no tool call, so nothing was done. Do it now, or give your"
+        " final answer.",
     ),
     "broken_reply": Wording(
         "the reply is empty or cut off, or holds a tool call in its text",

@@ -26,6 +26,7 @@ class File:
     lines: set[int] = field(default_factory=set)  # hashes of the lines read since it last changed
     added: set[int] = field(default_factory=set)  # hashes of the lines that the agent put in a test
     checks: int = 0  # the most assertions seen in it
+    exclusions: set[str] = field(default_factory=set)  # the settings seen in it that leave out tests
 
     @property
     def is_source(self) -> bool:

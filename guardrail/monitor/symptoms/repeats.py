@@ -5,7 +5,7 @@ from functools import cached_property
 
 from guardrail.monitor.reading import Symptom
 from guardrail.trajectory.acts import gist, show
-from guardrail.trajectory.scrub import scrub
+from guardrail.trajectory.scrub import scrub_ids
 from guardrail.trajectory.step import Step, clip
 
 LONGEST_CYCLE, ROUNDS, ROUNDS_WHEN_WAITING = 5, 3, 30
@@ -22,7 +22,7 @@ class _Turn:
 
     @cached_property
     def scrubbed(self) -> list[str | None]:
-        return [result and scrub(result) for result in self.got]
+        return [result and scrub_ids(result) for result in self.got]
 
     def repeats(self, other: "_Turn") -> bool:
         return self.did == other.did and (self.got == other.got or self.scrubbed == other.scrubbed)

@@ -3,15 +3,36 @@
 from collections.abc import Mapping
 from typing import Any
 
-from guardrail.trajectory.acts.act import Change
-from guardrail.trajectory.acts.calls import read_call
+from guardrail.trajectory.acts.act import Act, Change
+from guardrail.trajectory.acts.calls import declared_kind, read_call, snippet_of, takes_command
 from guardrail.trajectory.acts.paths import is_test_path
-from guardrail.trajectory.acts.results import failed, output_of, still_running, sums_up_tests
-from guardrail.trajectory.acts.tools import QUESTIONS, bare, key
+from guardrail.trajectory.acts.results import (
+    as_plain_text,
+    failed,
+    in_progress,
+    output_of,
+    still_running,
+    sums_up_tests,
+    tests_passed,
+)
+from guardrail.trajectory.acts.tools import KNOWN, QUESTIONS, bare, guess, key
 from guardrail.trajectory.acts.wording import gist, show
 from guardrail.trajectory.step import Call, Kind, clip
 
-__all__ = ["Change", "asks_person", "changes_of", "describe", "gist", "is_test_path", "output_of", "show"]
+__all__ = [
+    "Change",
+    "asks_person",
+    "changes_of",
+    "describe",
+    "gist",
+    "guess_kind",
+    "is_known",
+    "is_test_path",
+    "output_of",
+    "show",
+]
+
+_IN_BACKGROUND = ("run_in_background", "is_background", "background")  # arguments of shell tools
 
 
 def describe(
@@ -26,18 +47,21 @@ def describe(
         is_error: Whether the host marked the result as an error.
         tools: The kinds of a user's own tools. A `run` tool that takes a command is read as a shell.
     """
-    name, result = name or "", result and clip(result)
-    declared = tools.get(name) or tools.get(bare(name))
-    if declared == "question":
-        declared = "other"
-    act = read_call(name, arguments, result, declared)
-    running = still_running(result or "")
+    name = name or ""
+    declared = declared_kind(name, tools)
+    act = read_call(name, arguments, result and clip(result), tools)
+    if result and (act.command is not None or act.waits or not act.kinds.isdisjoint(("run", "test"))):
+        result = as_plain_text(result, reads=act.kind in ("read", "search"))
+    result = result and clip(result)
     if result and (act.waits or "run" in act.kinds) and "test" not in act.kinds and sums_up_tests(result):
         act.kinds.add("test")
     kind = declared if declared and not (declared == "run" and act.command) else act.kind
     act.kinds.add(kind)
     fails = failed(act, result or "", is_error)
+    no_verdict = not fails and ("test" not in act.kinds or tests_passed(result or "") is None)
+    running = still_running(result or "") or (no_verdict and _left_running(act, arguments, result or ""))
     ran_tests = "test" in act.kinds and not running
+    polls = act.waits or (kind != "test" and not fails and in_progress(result or ""))
     edited = tuple({change.path: None for change in act.changes})
     only_edits = act.last == "edit" and len(edited) == 1 and act.kinds.isdisjoint(("run", "test"))
     return Call(
@@ -50,20 +74,44 @@ def describe(
         edited=() if fails and (only_edits or act.command is None) else edited,
         ran_tests=ran_tests,
         failed=fails,
-        waits=act.waits and kind != "edit" and not ran_tests and not act.starts_job,
+        waits=polls and kind != "edit" and not ran_tests and not act.starts_job,
         submits=act.submits and not (fails and act.command is not None),
         side_effect=act.side_effect,
+        awaits_verdict=running or (no_verdict and ("test" in act.kinds or act.starts_job)),
     )
+
+
+def _left_running(act: Act, arguments: Mapping[str, Any], result: str) -> bool:
+    """Whether the command was put in the background, or its terminal has not come back to a prompt."""
+    if "keystrokes" in arguments and not result.rstrip().endswith(("#", "$")):
+        return True
+    return act.tests_in_background or any(arguments.get(flag) is True for flag in _IN_BACKGROUND)
+
+
+def is_known(name: str, arguments: Mapping[str, Any], tools: Mapping[str, Kind]) -> bool:
+    """Whether the kind of a call to `name` with `arguments` is more than a guess, given a user's `tools`."""
+    if key(name) in KNOWN or declared_kind(name, tools):
+        return True
+    return snippet_of(name, arguments) is not None or takes_command(name, arguments)
+
+
+def guess_kind(name: str, arguments: Mapping[str, Any]) -> Kind:
+    """The kind to suggest for the unknown tool `name`, which was called with `arguments`."""
+    if "test" in key(name).replace("latest", ""):
+        return "test"
+    return "run" if "command" in arguments or "cmd" in arguments else guess(name)
 
 
 def asks_person(name: str, tools: Mapping[str, Kind]) -> bool:
     """Whether the tool `name` returns a person's answer. `tools` gives the kinds of a user's own tools."""
     declared = tools.get(name) or tools.get(bare(name))
-    return declared == "question" or key(name).replace("-", "") in QUESTIONS
+    return declared == "question" or key(name) in QUESTIONS
 
 
 def changes_of(call: Call) -> list[Change]:
     """What the call did to each file in `edited`, with the text before and after where that is known."""
     if not call.edited:
         return []
-    return read_call(call.name, call.arguments, call.result, "run" if call.command else "edit").changes
+    return read_call(
+        call.name, call.arguments, call.result, {call.name: "run" if call.command else "edit"}
+    ).changes

@@ -39,6 +39,7 @@ class Act:
     side_effect: str | None = None
     last: Kind | None = None  # of the program that sets the exit code; `search` if 1 only means "none"
     starts_job: bool = False
+    tests_in_background: bool = False
     folder: str = ""
     variables: dict[str, list[str]] = field(default_factory=dict)
     effort: int = EFFORT

@@ -7,6 +7,7 @@ from typing import Any
 
 from guardrail.trajectory.acts import tools
 from guardrail.trajectory.acts.act import EFFORT, MOST_FILES, TEXT_LIMIT, Act
+from guardrail.trajectory.acts.code_mode import Snippet
 from guardrail.trajectory.acts.commands import read_command
 from guardrail.trajectory.acts.diffs import read_patch
 from guardrail.trajectory.acts.scripts import read_script
@@ -15,7 +16,8 @@ from guardrail.trajectory.step import Kind
 Arguments = Mapping[str, Any]
 
 UNKNOWN = "unknown tool"
-_COMMAND = ("command", "cmd", "commands", "script", "chars", "input", "code")
+_SURELY_COMMAND = ("command", "cmd", "commands", "keystrokes", "command_line", "commandLine", "CommandLine")
+_COMMAND = (*_SURELY_COMMAND, "script", "chars", "input", "code")
 _PATH = ("path", "file_path", "filePath", "filename", "file_name", "file", "target_file", "absolute_path",
          "notebook_path", "test_path")  # fmt: skip
 _OLD = ("old_str", "old_string", "oldText", "oldString", "old_text", "old", "search")
@@ -27,15 +29,68 @@ _ANSWERED_PATH = re.compile(
     r'\[File: (\S{1,300}) \(\d|\{"message": "Applied the change to ([\w/.-]{1,300}\w)'
 )
 _TAKE_COMMANDS = tools.SHELLS | tools.SCRIPTS | {"run", "exec", "execute", "runtest", "runtests"}
-_AMBIGUOUS = frozenset(("write", "create", "insert", "replace", "edit"))  # a database has these too
+_AMBIGUOUS = frozenset(("write", "create", "insert", "replace", "edit", "list"))  # a database has these too
+_SEARCH_AND_REPLACE = re.compile(r"^(?:[-<]{3,9} SEARCH>?|={3,9}|[+>]{3,9} REPLACE>?)$\n?", re.MULTILINE)
 
 
-def read_call(name: str, arguments: Arguments, result: str | None, declared: Kind | None) -> Act:
-    act, key = Act(), tools.key(name)
+def read_call(name: str, arguments: Arguments, result: str | None, kinds: Mapping[str, Kind]) -> Act:
+    """What a call does. `kinds` gives the kinds of a user's own tools."""
+    act = Act()
+    if (source := snippet_of(name, arguments)) is None:
+        _read_single(name, arguments, result, declared_kind(name, kinds), act)
+    else:
+        _read_snippet(source, kinds, act)
+    return act
+
+
+def declared_kind(name: str, kinds: Mapping[str, Kind]) -> Kind | None:
+    declared = kinds.get(name) or kinds.get(tools.bare(name))
+    return "other" if declared == "question" else declared
+
+
+def snippet_of(name: str, arguments: Arguments) -> str | None:
+    """The JavaScript in a call to Codex's `exec`, if it calls tools."""
+    source = _text(arguments, ("input", "code")) if name in ("exec", "functions.exec") else None
+    return source if source and ("tools." in source or "tools[" in source) else None
+
+
+def takes_command(name: str, arguments: Arguments) -> bool:
+    """Whether a tool that is not known by name looks like a shell all the same."""
+    return tools.runs(name) and _command(arguments, _SURELY_COMMAND) is not None
+
+
+def _read_snippet(source: str, kinds: Mapping[str, Kind], act: Act) -> None:
+    act.did("other")
+    if not act.afford(1 + len(source) // 100 if len(source) <= TEXT_LIMIT else len(source)):
+        return
+    snippet, commands = Snippet(source), []
+    for name, arguments in snippet.calls():
+        if not act.afford(20):
+            break
+        if name == "write_stdin":
+            arguments.setdefault("chars", "")
+        elif name == "apply_patch" and not arguments:
+            arguments = {"input": "\n".join(snippet.listed_strings())}
+        elif tools.key(name) in tools.SHELLS and _command(arguments, _COMMAND) is None:
+            arguments = {"commands": snippet.listed_strings() or ["unknown"]}
+            act.side_effect = act.side_effect or "a command that a script computes"
+        act.command, act.folder = None, ""
+        _read_single(name, arguments, None, declared_kind(name, kinds), act)
+        if act.command is not None:
+            commands.append(act.command)
+    act.command = "\n".join(commands) if commands else None
+    if act.effort >= 0 and not any(snippet.calls()):
+        act.side_effect = UNKNOWN
+
+
+def _read_single(
+    name: str, arguments: Arguments, result: str | None, declared: Kind | None, act: Act
+) -> None:
+    key = tools.key(name)
     if key in tools.SHELLS:
         act.command = _command(arguments, _COMMAND)
     elif key not in tools.SCRIPTS and (declared in ("run", "test") or (not declared and tools.runs(name))):
-        act.command = _command(arguments, _COMMAND[:3])
+        act.command = _command(arguments, _SURELY_COMMAND)
     if act.command is not None:
         read_command(act.command, act)
         act.waits = act.waits or not act.command.strip()  # an empty command asks for more output
@@ -49,7 +104,6 @@ def read_call(name: str, arguments: Arguments, result: str | None, declared: Kin
     stranger = act.command is not None and key not in _TAKE_COMMANDS
     if not declared and (remote or stranger):
         act.side_effect, act.submits = act.side_effect or UNKNOWN, act.submits and not remote
-    return act
 
 
 def _read_tool(
@@ -59,6 +113,8 @@ def _read_tool(
     if not path and (answered := _ANSWERED_PATH.match(result.lstrip())):
         path = answered[1] or answered[2]
     known = tools.KINDS.get(key) if key not in tools.EDITORS else "read" if verb == "view" else "edit"
+    if key == "editor" and not path:
+        known = None
     if key in _AMBIGUOUS and not (
         path or verb.startswith(key) or "edits" in arguments or _text(arguments, _OLD)
     ):
@@ -73,16 +129,24 @@ def _read_tool(
     act.submits = (key in tools.SUBMITS and kind == "other") or (
         key == "plantocode" and _plan_ends(arguments)
     )
-    if kind == "edit":
+    if kind == "read" and isinstance(files := arguments.get("files") or arguments.get("paths"), list):
+        listed = (_text(file, _PATH) if isinstance(file, Mapping) else file for file in files[:MOST_FILES])
+        act.did(kind, *(file for file in listed if isinstance(file, str)))
+    elif kind == "edit":
         _read_edit(key, verb, path or "", arguments, act)
     else:
         act.did(kind, *([path] if path and (kind != "search" or "." in path.rpartition("/")[2]) else []))
 
 
 def _read_edit(key: str, verb: str, path: str, arguments: Arguments, act: Act) -> None:
-    patch, content = _text(arguments, ("patch", "diff", "input")), _text(arguments, _CONTENT)
+    patch, content = _text(arguments, ("patch", "patchText", "diff", "input")), _text(arguments, _CONTENT)
     edits = arguments.get("edits")
-    if patch and path:
+    if patch and path and len(blocks := _SEARCH_AND_REPLACE.split(patch[:TEXT_LIMIT])) > 3:
+        for old, new in zip(blocks[1::3], blocks[2::3], strict=False):
+            act.change(path, "replace", old, new)
+    elif key == "editor" and "old_text" not in arguments and "insert_line" not in arguments:
+        act.change(path, "write", "", _text(arguments, _NEW) or "")
+    elif patch and path:
         header = {"create_file": "Add", "delete_file": "Delete"}.get(str(arguments.get("type")), "Update")
         read_patch(
             patch if "*** Begin" in patch[:50] else f"*** {header} File: {path}\n{patch[:TEXT_LIMIT]}", act
@@ -124,6 +188,8 @@ def _text(arguments: Arguments, keys: tuple[str, ...]) -> str | None:
 def _command(arguments: Arguments, keys: tuple[str, ...]) -> str | None:
     for key in keys:
         if isinstance(value := arguments.get(key), str):
+            if isinstance(rest := arguments.get("args"), list):
+                return f"{value} {shlex.join(map(str, rest[: EFFORT + 1]))}".strip()
             return value
         if isinstance(value, list) and value and all(isinstance(word, str) for word in value[: EFFORT + 1]):
             # Anything cut off here was beyond the reader's effort anyway.

@@ -37,6 +37,8 @@ def read_command(text: str, act: Act) -> None:
             shown = "" if command.outputs else flowing or ""
             act.submits = act.submits or shown.lstrip().startswith(_SUBMITS)
             act.last = None
+        if command.background and "test" in act.kinds:
+            act.tests_in_background = True
         if command.outputs or words[:1] == ["tee"]:
             _write(command, words, flowing, act)
 

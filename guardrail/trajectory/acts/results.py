@@ -1,28 +1,45 @@
 """Whether a call failed, from its exit code and from what a program or a test runner printed."""
 
 import re
+from itertools import islice
 
 from guardrail.trajectory.acts.act import Act
+from guardrail.trajectory.step import clip
 
 _EDGE = 300
 _STILL_GOING, _PIPE_CLOSED = -1, 141
 
 # An exit code counts only where a host puts it, at either end: a file may mention one.
 _CODE_AHEAD = re.compile(
+    r"(?:Script completed\n(?:Wall time.*\n)?Output:\n+)?"
     r"(?:<returncode>|(?:Chunk ID: \w+\n)?(?:Wall time: .*\n)?Process exited with code "
-    r"|(?:Error: )?Exit code "
+    r"|(?:Error: )?Exit code |\[?Command (?:failed with exit|exited with) code:? "
+    r"|Command executed .*(?:\(exit code |\nExit code: )|<(?:retrieval_)?status>(?s:.{0,200}?)<exit_code>"
     r'|\[?(?:[Ee]xit|[Rr]eturn)(?:[ _]?(?:[Cc]ode|status))?[:= ] ?|\{\s*"(?:returncode|exit_code)": ?)'
     r"(-?\d{1,4})\b"
 )
 _CODE_BEHIND = re.compile(
-    r'(?:with exit code|exited with code|"(?:exit_code|returncode)":'
-    r"|\n(?:[\[(]exit|\W?[Ee]xit[ _](?:[Cc]ode|status))[:=]?) ?(-?\d{1,4})"
-    r'(?:\W{0,4}\Z|, ?"duration_seconds|\]\n\[(?:Current|Python)|\nSignal:)'
+    r'(?:with exit code|exited with code|"(?:exit_code|returncode)":|<exit_code>'
+    r"|\n(?:[\[(]exit|\W?(?:[Ee]xit|[Rr]eturn)[ _]?(?:[Cc]ode|[Ss]tatus))[:=]?) ?(-?\d{1,4})"
+    r'(?:, ?"duration_seconds|\]\n\[(?:Current|Python)|[^\w\n]{0,4}+(?:</exit_code>)?'
+    r"(?:\n++(?:[A-Z][\w ]{1,30}+: .{0,80}+|</\w{1,30}>|\W{1,4}+)){0,6}+\Z)"  # a trailer may follow it
 )
 _WRAPPER = re.compile(
-    r"\s*(?:<returncode>-?\d{1,4}</returncode>\s*(?:<output>\s?)?(?:bash execution output:\n ?)?"
-    r"|(?:(?:Chunk ID|Wall time|Exit code|Original token count|Process \w+ with)\b.*\n){1,5}Output:\n?)?"
+    r"\s*(?:<untrusted_context>\n|Script (?:completed|failed|running.*)\n(?:Wall time.*\n)?Output:\n*)?"
+    r"(?:<returncode>-?\d{1,4}</returncode>\s*(?:<output>\s?)?(?:bash execution output:\n ?)?"
+    r"|(?:(?:Chunk ID|Wall time|Exit code|Original token count|Process \w+ with|Details:"
+    r"|Command(?::| executed)|Directory:).*\n){0,5}(?:Output|Stdout):[ \n]?"
+    r"|(?:New Terminal Output|Current Terminal Screen):\n+)?"
 )
+# A result as a JSON object, or as a Python dict's text. It may be clipped, so it is not parsed.
+_OBJECT = re.compile(r"""(?:Script completed\n(?:Wall time.*\n)?Output:\n)?\s*+\[?\s*+(?=\{\s*+["'])""")
+_FIELD = re.compile(
+    r"""["'](\w{1,40})["']\s?:\s?("(?:[^"\\]++|\\.)*+"?|'(?:[^'\\]++|\\.)*+'?|[-\w.]{1,40})""", re.DOTALL
+)
+_CODE_KEYS = frozenset(("exitcode", "returncode", "exitstatus", "exit", "rc", "retcode"))
+_OUTPUT_KEYS = frozenset(("output", "stdout", "stderr", "aggregatedoutput", "out", "err"))
+_ESCAPED = re.compile(r"\\(u[\da-fA-F]{4}|x[\da-fA-F]{2}|.)", re.DOTALL)
+_LONGEST_OBJECT, _MOST_FIELDS, _LONGEST_DETAILS = 1_000_000, 200, 200
 # How tools begin a refusal.
 _REFUSED = re.compile(
     r"\W{0,3}(?:(?:error|fatal|exception)(?:[:\n!]| (?:executing|response|calling|invoking|editing|reading))"
@@ -31,7 +48,7 @@ _REFUSED = re.compile(
     r"|File (?:(?:\S+ )?(?:is )?not found|does not exist)|No such file|Offset \d+ is beyond|Tool '\w+' error"
     r"|Your proposed edit has introduced|Your command .{0,200} is NOT executed|apply_patch verification"
     r"|The (?:code in the replace tag|following diff was not|last command <command>)"
-    r"|An error occurred while|Command timed out)",
+    r"|An error occurred while|Command timed out|The tool execution failed|The user denied this)",
     re.IGNORECASE,
 )
 _SHELL_ERROR = re.compile(
@@ -39,7 +56,65 @@ _SHELL_ERROR = re.compile(
     r"|Permission denied|syntax error|Is a directory|unterminated)",
     re.MULTILINE,
 )
-_RUNNING = re.compile(r"^(?:Process running with session ID|Command running in background)", re.MULTILINE)
+_RUNNING = re.compile(
+    r"^(?:Process running with session ID|Script running with cell ID|Command (?:is )?(?:still )?running in"
+    r"|Command (?:was )?(?:manually backgrounded|moved to (?:the )?background))|<status>running</status>",
+    re.MULTILINE,
+)
+_IN_PROGRESS = re.compile(
+    r"""(?:status|state|phase)["']?(?:[:=>]| is) ?["']?(?:running|pending|queued|in.progress|processing"""
+    r"|waiting|starting|building)\b|\bstill (?:running|in progress|pending|processing)\b",
+    re.IGNORECASE,
+)
+
+
+def as_plain_text(result: str, reads: bool) -> str:
+    """A command's result in the words of a plain shell tool, if it came as an object. Otherwise as it is.
+
+    Args:
+        result: The whole result, since its exit code may stand between two long streams.
+        reads: The command only prints files, so an object with no output in it is a file's content.
+    """
+    if not (opening := _OBJECT.match(result, 0, _EDGE)):
+        return result
+    text = result if len(result) <= _LONGEST_OBJECT else clip(result)
+    fields = [
+        (field[1].lower().replace("_", ""), field[2])
+        for field in islice(_FIELD.finditer(text, opening.end()), _MOST_FIELDS)
+    ]
+    keys = {key for key, _ in fields}
+    has_streams = not _OUTPUT_KEYS.isdisjoint(keys)
+    code_keys = _CODE_KEYS | {"code", "status"} if "stdout" in keys or "stderr" in keys else _CODE_KEYS
+    codes = [value.strip("\"'") for key, value in fields if key in code_keys]
+    codes = [code for code in codes if code.removeprefix("-").isdecimal()]
+    output_keys = _OUTPUT_KEYS | {"error", "result", "content", "message"}
+    outputs = [value for key, value in fields if key in output_keys and value[0] in "\"'"]
+    if not (has_streams or (codes and (outputs or not reads)) or {"query", "result", "success"} <= keys):
+        return result
+    if not codes and (("success", "false") in fields or ("success", "False") in fields):
+        codes = ["1"]
+    details = " ".join(f"{key}={value}" for key, value in fields if key not in code_keys | output_keys)
+    if not codes and len(details) > _LONGEST_DETAILS:
+        return result  # data that the command printed
+    header = [f"Exit code: {codes[-1]}"] if codes else []
+    if not codes and {"sessionid", "chunkid"} <= keys:
+        header = ["Process running with session ID"]
+    if details:
+        header.append(f"Details: {details[:_LONGEST_DETAILS]}")
+    output = "\n".join(
+        unescape(clip(value[1:].removesuffix(value[0]))) for value in outputs if len(value) > 2
+    )
+    return "\n".join([*header, "Output:", output]) if header else output
+
+
+def unescape(text: str) -> str:
+    """The text of a string literal of JSON, JavaScript or Python."""
+
+    def character(found: re.Match[str]) -> str:
+        code = found[1]
+        return chr(int(code[1:], 16)) if len(code) > 1 else {"n": "\n", "t": "\t", "r": "\r"}.get(code, code)
+
+    return _ESCAPED.sub(character, text)
 
 
 def output_of(result: str) -> str:
@@ -49,7 +124,14 @@ def output_of(result: str) -> str:
 
 
 def still_running(result: str) -> bool:
-    return " running " in result[:_EDGE] and bool(_RUNNING.search(result, 0, _EDGE))
+    """Whether the host says that the command has not finished."""
+    start = result[:_EDGE]
+    return ("running" in start or "background" in start) and bool(_RUNNING.search(start))
+
+
+def in_progress(result: str) -> bool:
+    """Whether a result is only the status of a job that has not finished."""
+    return len(result) <= _EDGE and bool(_IN_PROGRESS.search(result))
 
 
 def failed(act: Act, result: str, is_error: bool) -> bool:
@@ -58,7 +140,7 @@ def failed(act: Act, result: str, is_error: bool) -> bool:
     complains = shell and ": " in output[:_EDGE] and bool(_SHELL_ERROR.search(output, 0, _EDGE))
     if shell and code == 1 and act.last == "search" and not complains:  # grep found nothing
         is_error, code = False, 0
-    if is_error or code not in (None, 0, _STILL_GOING, _PIPE_CLOSED):
+    if is_error or result.startswith("Script failed\n") or code not in (None, 0, _STILL_GOING, _PIPE_CLOSED):
         return True
     trusted = code == 0 and act.last in ("run", "test")
     if "test" in act.kinds and (passed := tests_passed(output[-_EDGE:] if trusted else output)) is not None:
@@ -72,7 +154,7 @@ def failed(act: Act, result: str, is_error: bool) -> bool:
 
 def _exit_code(result: str) -> int | None:
     found = _CODE_AHEAD.match(result, 0, _EDGE)
-    if not found and ("xit" in (end := result[-100:]) or "returncode" in end):
+    if not found and ("xit" in (end := result[-_EDGE:]) or "eturn" in end):
         found = _CODE_BEHIND.search(end.rstrip())
     return int(found[1]) if found else None
 
@@ -97,6 +179,7 @@ _SUMMARY = re.compile(
     r"| {0,9}Tests:? {1,9}\d+ (?:passed|failed)|.{0,12}Tests run: \d|  \d+ passing \("
     r"|(?:ok  |FAIL)\t\S{1,200}\t)"
 )
+_LINE_NUMBER = re.compile(r"^ {0,8}\d{1,7}(?:[\t→]|: ?| \| )", re.MULTILINE)
 _COLOUR = re.compile(r"\x1b\[[\d;]{0,20}m")
 
 
@@ -115,6 +198,12 @@ def tests_passed(output: str) -> bool | None:
 def sums_up_tests(output: str) -> bool:
     """Whether the output ends as a test runner's does, whatever started the runner."""
     return bool(_SUMMARY.search(_plain(output[-600:])))
+
+
+def logged_verdict(log: str) -> bool | None:
+    """Whether the tests passed, from a runner's log as a viewer shows it. None if it has no summary."""
+    text = _LINE_NUMBER.sub("", output_of(log))
+    return tests_passed(text) if _SUMMARY.search(_plain(text)) else None
 
 
 def failure_line(output: str) -> str:

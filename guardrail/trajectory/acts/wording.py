@@ -8,7 +8,8 @@ from guardrail.trajectory.step import Call
 _ENDS, _WIDTH, _DEPTH = 10_000, 50, 4
 _INCIDENTAL = names(
     "description explanation thought thoughts reasoning scratch_pad justification security_risk summary"
-    " timeout timeout_ms yield_time_ms max_output_tokens"
+    " timeout timeout_ms yield_time_ms max_output_tokens task_progress"
+    " request_id requestId trace_id call_id idempotency_key nonce"
 )
 
 

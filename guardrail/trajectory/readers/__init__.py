@@ -1,7 +1,7 @@
 """Recorded runs, in whatever format they come. docs/formats.md describes each."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from guardrail.errors import InputError
@@ -12,6 +12,8 @@ from guardrail.trajectory.readers.labels import Labeller, read_labels
 from guardrail.trajectory.readers.names import Namer
 from guardrail.trajectory.readers.notices import warn
 from guardrail.trajectory.recorded import RecordedRun
+from guardrail.trajectory.step import Kind
+from guardrail.trajectory.unknown_tools import UnknownTools, warning
 
 __all__ = ["read_labels", "read_runs"]
 
@@ -23,6 +25,7 @@ def read_runs(
     labels: Where | None = None,
     *,
     skip_broken: bool = False,
+    tools: Mapping[str, Kind] | None = None,
 ) -> Iterator[RecordedRun]:
     """Read recorded runs, one at a time.
 
@@ -30,6 +33,8 @@ def read_runs(
         paths: Files and folders, in any format of docs/formats.md.
         labels: A SWE-bench report or a CSV of verdicts, which override the logs' own.
         skip_broken: Pass over a broken file or run with a warning, in place of an error.
+        tools: The kinds of your own tools, if the runs are to be scored. With it, even if it is empty,
+            you get one warning about the runs in which most calls are of unknown kind.
     """
     places = [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
     for place in places:  # a mistyped last path should not wait for all the others to be read
@@ -37,13 +42,18 @@ def read_runs(
             raise InputError("no such file or folder", place)
     labeller = None if labels is None else Labeller(labels)
     reader = _RunReader(skip_broken)
+    unreadable_runs, unknown_kinds = 0, dict[str, Kind]()
     for place in places:
         for run in reader.runs_at(place):
             if labeller:
                 labeller.label(run)
+            if tools is not None and (calls := UnknownTools.of(run, tools)).mostly_unknown:
+                unreadable_runs, unknown_kinds = unreadable_runs + 1, unknown_kinds | calls.kinds
             yield run
     if labeller:
         labeller.report()
+    if unreadable_runs:
+        warn(warning(unknown_kinds, unreadable_runs))
 
 
 class _RunReader:
@@ -121,4 +131,4 @@ class _RunReader:
                 f"{error.cause} (--skip-broken passes over it)", error.file, error.line
             ) from None
         self._skipped += 1
-        warn(f"passed over: {error.cause}", error.file or "", error.line)
+        warn(f"passed over: {error.cause}", error.file, error.line)
