@@ -21,7 +21,7 @@ from guardrail.monitor.classifier import Classifier, RiskFunction, load_classifi
 from guardrail.monitor.divergence import Move
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.content import to_json
-from guardrail.trajectory.readers import read_runs
+from guardrail.trajectory.readers import checking_tools, read_runs
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.split import spans
 from guardrail.trajectory.step import Step
@@ -39,10 +39,26 @@ Done = TypeVar("Done")
 _MAX_WORKERS = 8  # a single process reads the runs, and cannot keep more workers busy
 
 
-def recorded(runs: Runs, labels: File | None = None, tasks: Sequence[str] = ()) -> Iterator[RecordedRun]:
-    """Read `runs`, a path or a list of paths and runs, with verdicts from `labels`. Keep only `tasks`."""
+def recorded(
+    runs: Runs,
+    labels: File | None = None,
+    tasks: Sequence[str] = (),
+    *,
+    skip_broken: bool = False,
+    policy: PolicySource = None,
+) -> Iterator[RecordedRun]:
+    """Read runs, and keep those of some tasks.
+
+    Args:
+        runs: A path, or a list of paths and runs.
+        labels: A SWE-bench report or a CSV of verdicts.
+        tasks: The tasks to keep. By default, all.
+        skip_broken: Pass over broken files with a warning.
+        policy: If given, warn of runs in which most calls have no kind under this policy.
+    """
     wanted, seen = {tasks} if isinstance(tasks, str) else set(tasks), set()
-    for run in _read(runs, labels):
+    read = _read(runs, labels, skip_broken)
+    for run in read if policy is None else checking_tools(read, Policy.load(policy).tools):
         seen.add(run.task_id)
         if not wanted or run.task_id in wanted:
             yield run
@@ -50,7 +66,7 @@ def recorded(runs: Runs, labels: File | None = None, tasks: Sequence[str] = ()) 
         raise InputError(shorten(unknown("task", min(missing), filter(None, seen)), 400))
 
 
-def _read(runs: Runs, labels: File | None) -> Iterator[RecordedRun]:
+def _read(runs: Runs, labels: File | None, skip_broken: bool) -> Iterator[RecordedRun]:
     paths: list[File] = []
     for item in [runs] if isinstance(runs, str | os.PathLike) else runs:
         if isinstance(item, RecordedRun):
@@ -60,7 +76,7 @@ def _read(runs: Runs, labels: File | None) -> Iterator[RecordedRun]:
         else:
             raise InputError(f"runs are paths or RecordedRuns, not a {type(item).__name__}")
     if paths:
-        yield from read_runs(paths, labels)
+        yield from read_runs(paths, labels, skip_broken=skip_broken)
     elif labels is not None:
         raise InputError("labels apply to runs given as paths; set `success` on runs already read", labels)
 

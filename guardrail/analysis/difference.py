@@ -16,6 +16,7 @@ from guardrail.errors import InputError, unknown
 from guardrail.trajectory.content import to_json
 from guardrail.trajectory.dialects import Message, parse_message
 from guardrail.trajectory.notes import NOTE_MARK
+from guardrail.trajectory.readers import checking_tools
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.scrub import volatile_at
 from guardrail.trajectory.speakers import is_person
@@ -99,7 +100,12 @@ class Difference:
 
 
 def diff(
-    a: File | RecordedRun, b: File | RecordedRun, *, labels: File | None = None, policy: PolicySource = None
+    a: File | RecordedRun,
+    b: File | RecordedRun,
+    *,
+    labels: File | None = None,
+    policy: PolicySource = None,
+    skip_broken: bool = False,
 ) -> Difference:
     """Find the first difference between two runs.
 
@@ -108,8 +114,10 @@ def diff(
         b: The other run, in any of the same forms.
         labels: A SWE-bench report or a CSV that says which runs passed.
         policy: A policy whose `tools` are used to read the runs.
+        skip_broken: Pass over broken files in a folder, with a warning.
     """
-    raw, profiler = [_load_run(a, labels), _load_run(b, labels)], make_profiler(policy, None)
+    profiler = make_profiler(policy, None)
+    raw = list(checking_tools((_load_run(run, labels, skip_broken) for run in (a, b)), profiler.policy.tools))
     runs = [redacted(run) for run in raw]
     byte = _first_byte(runs[0].messages, runs[1].messages)
     identical = byte is None and to_json(raw[0].messages) == to_json(raw[1].messages)
@@ -149,7 +157,7 @@ def _first_differing_action(a: Sequence[Step], b: Sequence[Step]) -> int | None:
     )
 
 
-def _load_run(source: File | RecordedRun, labels: File | None) -> RecordedRun:
+def _load_run(source: File | RecordedRun, labels: File | None, skip_broken: bool) -> RecordedRun:
     if isinstance(source, RecordedRun):
         run, path = source, source.source or source.run_id
     else:
@@ -159,20 +167,20 @@ def _load_run(source: File | RecordedRun, labels: File | None) -> RecordedRun:
         wanted = None
         if cuts and not os.path.exists(name):
             path, wanted = name[: cuts[-1]], name[cuts[-1] + 1 :]
-        run = _find_run(path, wanted, labels)
+        run = _find_run(path, wanted, labels, skip_broken)
     if not run.messages:
         raise InputError("this run's messages were not recorded, so there is nothing to compare", path)
     return run
 
 
-def _find_run(path: str, wanted: str | None, labels: File | None) -> RecordedRun:
+def _find_run(path: str, wanted: str | None, labels: File | None, skip_broken: bool) -> RecordedRun:
     ids: list[str] = []
 
     def matches(run: RecordedRun) -> bool:
         ids.append(run.run_id)
         return wanted in (None, run.run_id)
 
-    found = list(islice(filter(matches, recorded(path, labels)), 2))
+    found = list(islice(filter(matches, recorded(path, labels, skip_broken=skip_broken)), 2))
     if len(found) == 1:
         return found[0]
     if not found:

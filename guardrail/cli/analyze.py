@@ -7,7 +7,17 @@ import typer
 
 from guardrail.analysis import Analysis, analyze, tables
 from guardrail.analysis.collect import recorded
-from guardrail.cli.common import ClassifierName, Json, Labels, Runs, print_json, progress, say, show_table
+from guardrail.cli.common import (
+    ClassifierName,
+    Json,
+    Labels,
+    Runs,
+    SkipBroken,
+    print_json,
+    progress,
+    say,
+    show_table,
+)
 from guardrail.cli.output import PolicyToRead, PoolAgents, replacing
 from guardrail.util.text import shorten
 
@@ -25,12 +35,16 @@ def command(
     pool_agents: PoolAgents = False,
     html: Annotated[Path | None, typer.Option(help="Write the report, as one file.")] = None,
     suggest_policy: Annotated[Path | None, typer.Option(help="Write a policy from the findings.")] = None,
+    skip_broken: SkipBroken = False,
     as_json: Json = False,
 ) -> None:
     """Show where runs of a task diverge, and whether it matters."""
     inputs = [*runs, labels, policy, classifier]
     with replacing(html, inputs) as page, replacing(suggest_policy, [*inputs, html]) as rules:
-        read = progress(recorded(runs, labels, task or ()), "Reading runs")
+        read = progress(
+            recorded(runs, labels, task or (), skip_broken=skip_broken, policy=policy or "observe"),
+            "Reading runs",
+        )
         analysis = analyze(read, policy=policy, classifier=classifier, pool_agents=pool_agents)
         if page:
             page.write(analysis.html())

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from guardrail.cli.common import ClassifierName, Json, Labels, Runs, print_json, progress, say
+from guardrail.cli.common import ClassifierName, Json, Labels, Runs, SkipBroken, print_json, progress, say
 from guardrail.cli.scores import Out, PolicyName, check_out, how_to_use, show_rates
 from guardrail.errors import InputError
 from guardrail.guard import Guard
@@ -21,6 +21,7 @@ def command(
         str | None, typer.Option(metavar="SHARE", help="The rate to serve, as 0.1 or 10%; else the policy's.")
     ] = None,
     labels: Labels = None,
+    skip_broken: SkipBroken = False,
     json: Json = False,
 ) -> None:
     """Keep a classifier's weights, and reset its alarm thresholds from your agent's runs."""
@@ -30,7 +31,9 @@ def command(
     except ValueError:
         raise InputError(f"--false-alarms is a share, such as 0.1 or 10%, not {false_alarms!r}") from None
     check_out(out)
-    recorded = progress(read_runs(runs, labels), "Scoring runs")
+    recorded = progress(
+        read_runs(runs, labels, skip_broken=skip_broken, tools=guard.policy.tools), "Scoring runs"
+    )
     done = calibrate(recorded, guard.classifier, false_alarms=rate, name=out.stem, tools=guard.policy.tools)
     done.classifier.save(out)
     before, after = guard.classifier.threshold(rate), done.classifier.threshold(rate)

@@ -18,6 +18,9 @@ T = TypeVar("T")
 
 Runs = Annotated[list[Path], typer.Argument(metavar="RUNS...", help="Files or folders of recorded runs.")]
 Labels = Annotated[Path | None, typer.Option("--labels", help="Verdicts: a SWE-bench report or a CSV.")]
+SkipBroken = Annotated[
+    bool, typer.Option("--skip-broken", help="Pass over broken files and runs, with a warning for each.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 PolicyName = Annotated[str, typer.Option("--policy", help="A preset's name or a YAML file.")]
 ClassifierName = Annotated[str | None, typer.Option("--classifier", help="A shipped name or a file.")]

@@ -7,7 +7,7 @@ import typer
 
 from guardrail.analysis.difference import ByteDifference, Difference, diff
 from guardrail.analysis.states import COURSES
-from guardrail.cli.common import Json, Labels, print_json, say, show_table
+from guardrail.cli.common import Json, Labels, SkipBroken, print_json, say, show_table
 from guardrail.cli.output import PolicyToRead
 from guardrail.util.text import shorten
 
@@ -21,10 +21,11 @@ def command(
     b: Annotated[str, typer.Argument(metavar="B", help=_RUN)],
     labels: Labels = None,
     policy: PolicyToRead = None,
+    skip_broken: SkipBroken = False,
     as_json: Json = False,
 ) -> None:
     """Show the first difference between two runs, and its likely source."""
-    found = diff(a, b, labels=labels, policy=policy)
+    found = diff(a, b, labels=labels, policy=policy, skip_broken=skip_broken)
     if as_json:
         print_json(found.to_json())
         return

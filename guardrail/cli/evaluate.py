@@ -4,7 +4,17 @@ from typing import Annotated
 
 import typer
 
-from guardrail.cli.common import ClassifierName, Json, Labels, Runs, print_json, progress, say, show_table
+from guardrail.cli.common import (
+    ClassifierName,
+    Json,
+    Labels,
+    Runs,
+    SkipBroken,
+    print_json,
+    progress,
+    say,
+    show_table,
+)
 from guardrail.cli.scores import ALARMS, HEADLINE, PRECISION, RANKING, PolicyName, show_figures, show_rates
 from guardrail.guard import Guard
 from guardrail.learning.evaluation import CLASSIFIER, Evaluation, evaluate
@@ -22,14 +32,17 @@ def command(
         ),
     ] = None,
     labels: Labels = None,
+    skip_broken: SkipBroken = False,
     json: Json = False,
 ) -> None:
     """Measure a classifier beside the baselines, on tasks that it has not seen."""
     guard = Guard(policy, classifier=classifier)
     found = evaluate(
-        progress(read_runs(runs, labels), "Reading runs"),
+        progress(read_runs(runs, labels, skip_broken=skip_broken, tools=guard.policy.tools), "Reading runs"),
         guard.classifier,
-        train_on=progress(read_runs(train_on, labels), "Reading training runs") if train_on else None,
+        train_on=progress(read_runs(train_on, labels, skip_broken=skip_broken), "Reading training runs")
+        if train_on
+        else None,
         tools=guard.policy.tools,
     )
     if json:

@@ -11,7 +11,7 @@ import typer
 from guardrail.analysis import export_dpo, export_rewards
 from guardrail.analysis.collect import recorded
 from guardrail.analysis.export import REWARD_COLUMNS
-from guardrail.cli.common import ClassifierName, Json, Labels, Runs, print_json, progress, say
+from guardrail.cli.common import ClassifierName, Json, Labels, Runs, SkipBroken, print_json, progress, say
 from guardrail.cli.output import PolicyToRead, PoolAgents, replacing
 from guardrail.errors import InputError
 from guardrail.util.text import cell, count, printable
@@ -29,6 +29,7 @@ def dpo(
         bool, typer.Option("--exact", help="Only pairs whose context is exactly shared.")
     ] = False,
     pool_agents: PoolAgents = False,
+    skip_broken: SkipBroken = False,
     as_json: Json = False,
 ) -> None:
     """Preference pairs for TRL's DPO trainer.
@@ -39,7 +40,9 @@ def dpo(
         raise InputError("conversations do not fit in CSV; name a .jsonl file", out)
     contexts = Counter(exact=0, aligned=0)
     with replacing(out, [*runs, labels, policy]) as file:
-        read = progress(recorded(runs, labels), "Reading runs")
+        read = progress(
+            recorded(runs, labels, skip_broken=skip_broken, policy=policy or "observe"), "Reading runs"
+        )
         for row in export_dpo(read, policy=policy, exact=exact, pool_agents=pool_agents):
             print(json.dumps(row), file=file)
             contexts[row["context"]] += 1
@@ -59,6 +62,7 @@ def rewards(
     labels: Labels = None,
     policy: PolicyToRead = None,
     classifier: ClassifierName = None,
+    skip_broken: SkipBroken = False,
     as_json: Json = False,
 ) -> None:
     """A reward for every step: the fall in the risk of failure."""
@@ -67,7 +71,9 @@ def rewards(
         sheet = csv.writer(file) if file and out.suffix.lower() == ".csv" else None
         if sheet:
             sheet.writerow(REWARD_COLUMNS)
-        read = progress(recorded(runs, labels), "Scoring runs")
+        read = progress(
+            recorded(runs, labels, skip_broken=skip_broken, policy=policy or "observe"), "Scoring runs"
+        )
         for row in export_rewards(read, policy=policy, classifier=classifier):
             if sheet:
                 sheet.writerow(map(_cell, row.values()))

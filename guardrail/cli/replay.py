@@ -11,6 +11,7 @@ from guardrail.cli.common import (
     Labels,
     PolicyName,
     Runs,
+    SkipBroken,
     print_json,
     progress,
     say,
@@ -35,12 +36,15 @@ def command(
     run: Annotated[
         str | None, typer.Option(metavar="ID", help="Show this run, or this task's, step by step.")
     ] = None,
+    skip_broken: SkipBroken = False,
     json: Json = False,
 ) -> None:
     """Score recorded runs step by step, and show where each rule would fire."""
     guard, summary = Guard(policy, classifier=classifier), Summary()
     chosen = (
-        recorded for recorded in read_runs(runs, labels) if run in (None, recorded.run_id, recorded.task_id)
+        recorded
+        for recorded in read_runs(runs, labels, skip_broken=skip_broken, tools=guard.policy.tools)
+        if run in (None, recorded.run_id, recorded.task_id)
     )
     for recorded in progress(chosen, "Scoring runs") if run is None else chosen:
         summary.add(recorded, replayed := replay(guard, recorded))

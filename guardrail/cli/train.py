@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from guardrail.cli.common import ClassifierName, Json, Labels, Runs, print_json, progress, say
+from guardrail.cli.common import ClassifierName, Json, Labels, Runs, SkipBroken, print_json, progress, say
 from guardrail.cli.scores import HEADLINE, Out, PolicyName, check_out, how_to_use, show_figures
 from guardrail.guard import Guard
 from guardrail.learning import train
@@ -19,12 +19,15 @@ def command(
         bool, typer.Option("--from-scratch", help="Compare with the classifier, but do not start from it.")
     ] = False,
     labels: Labels = None,
+    skip_broken: SkipBroken = False,
     json: Json = False,
 ) -> None:
     """Fit a classifier to your agent's labelled runs, starting from a shipped one."""
     guard = Guard(policy, classifier=classifier)
     check_out(out)
-    recorded = progress(read_runs(runs, labels), "Reading runs")
+    recorded = progress(
+        read_runs(runs, labels, skip_broken=skip_broken, tools=guard.policy.tools), "Reading runs"
+    )
     trained = train(
         recorded, guard.classifier, from_scratch=from_scratch, name=out.stem, tools=guard.policy.tools
     )

@@ -130,7 +130,7 @@ def _digest(text: str) -> str:
 def _image_source(block: Any) -> str:
     """The image's data in base64, or else the URL or file id that stands for it."""
     holder = get(block, "source") or get(block, "image_url") or block
-    keys = ("data", "base64", "url", "file_id")
+    keys = ("data", "base64", "url", "file_id", "image", "path")
     source = holder if isinstance(holder, str) else next(filter(None, (get(holder, k) for k in keys)), "")
     source = str(source)
     return source.partition(",")[2] if source.startswith("data:") else source

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable, Mapping
 
 from guardrail.trajectory.acts import guess_kind, is_known
-from guardrail.trajectory.dialects import arguments_of, get, view
+from guardrail.trajectory.content import get
+from guardrail.trajectory.dialects import arguments_of, parse_message
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.step import Call, Kind
 from guardrail.util.text import count
@@ -37,7 +38,7 @@ class UnknownTools:
         counts, tools = cls(), run.tools_with(tools)
         for message in run.messages:
             if get(message, "role") in ("assistant", None):
-                for request in view(message).requests:
+                for request in parse_message(message).requests:
                     counts._add(request.name or "", arguments_of(request), tools)
         return counts
 

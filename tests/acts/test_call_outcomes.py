@@ -98,3 +98,39 @@ def test_tests_in_the_background_have_run_once_their_verdict_arrives():
         (False, False, True),
         (True, True, False),
     ]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        '{{"chunk_id":"a1","wall_time_seconds":0.1,"exit_code":{},"output":"hello"}}',
+        '{{\n  "stdout": "hello",\n  "exitCode": {},\n  "stderr": ""\n}}',
+        '{{"stdout": "hello \\"exit_code\\": 9", "code": {}, "stderr": ""}}',
+        '{{"stdout": "' + "a" * 9000 + '", "return_code": {}, "stderr": "' + "b" * 9000 + '"}}',
+        "{{'ok': True, 'result': {{'output': 'hello', 'exit_status': {}}}}}",
+        'Script completed\nWall time 0.1 seconds\nOutput:\n\n{{"output":"hello","exit_code":{},"pid":4}}',
+        "<untrusted_context>\nOutput: hello\nExit Code: {}\nProcess Group PGID: 39\n</untrusted_context>",
+        "Command: x\nStdout: hello\nError: (none)\nExit Code: {}\nSignal: (none)\nBackground PIDs: (none)",
+        "Command failed with exit code {}.\nOutput:\nhello",
+        "Command executed in terminal within working directory '/a'.\nExit code: {}\nOutput:\nhello",
+        "<status>completed</status>\n\n<exit_code>{}</exit_code>\n\n<output>hello</output>",
+    ],
+    ids=lambda form: form[:20],
+)
+def test_an_exit_code_is_read_in_an_object_or_before_a_trailer(form):
+    assert [bash("./tool", form.format(code)).failed for code in (0, 2)] == [False, True]
+
+
+def test_a_verdict_is_read_inside_an_object_but_a_json_file_is_only_content():
+    assert bash("pytest | tail", '{"exit_code": 0, "stdout": "F\\n1 failed in 0.1s\\n"}').failed
+    content = '{"name": "last job", "exit_code": 1}'
+    assert (bash("cat job.json", content).failed, bash("cat job.json", content).result) == (False, content)
+
+
+def test_a_test_run_in_a_terminal_has_no_verdict_until_the_screen_shows_one():
+    def typed(keys, screen):
+        call = describe("bash_command", {"keystrokes": keys}, f"New Terminal Output:\n{screen}", False, {})
+        return call.ran_tests, call.failed
+
+    assert typed("pytest\n", "collecting ...") == (False, False)
+    assert typed("", "1 failed in 9.1s\nme@box:/app# ") == (True, True)

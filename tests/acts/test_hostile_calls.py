@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from guardrail.monitor.symptoms import Symptoms
 from guardrail.trajectory.acts import describe, show, tools
-from guardrail.trajectory.scrub import scrub
+from guardrail.trajectory.scrub import scrub_ids
 from guardrail.trajectory.step import Step
 
 PIECES = [
@@ -51,8 +51,9 @@ def test_hostile_text_does_not_hang(unit):
         for command in (text, f'sed -i "{text}" a.py', f"cat > tests/a.py <<EOF\n{text}", ["run", text]):
             observed("bash", {"command": command}, text)
         observed("python", {"code": text})
+        observed("exec", {"input": f"tools.exec_command({text}"}, f'{{"output": "{text}')
         observed("apply_patch", {"input": text})
-    scrub(text[:99_000])
+    scrub_ids(text[:99_000])
     assert time.process_time() - start < 10
 
 

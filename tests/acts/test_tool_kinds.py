@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from guardrail.trajectory.acts import describe
@@ -76,3 +78,47 @@ def test_only_tools_that_act_on_the_world_are_barriers_in_real_logs(shared):
         call.name.rpartition("__")[2].split("_")[0] for call in calls if call.side_effect == "unknown tool"
     }
     assert verbs == {"book", "cancel", "exchange", "modify", "return", "send", "transfer", "update", "Agent"}
+
+
+@pytest.mark.parametrize(
+    ("source", "kind", "files", "barrier"),
+    [
+        ('text(await tools.exec_command({cmd:"cat a.py", max_output_tokens: 9}))', "read", ["a.py"], None),
+        (
+            'await tools.exec_command({\n  "workdir": dir,\n  "cmd": \'pytest -k "a b"\',\n})',
+            "test",
+            [],
+            None,
+        ),
+        ("const cmd = `git push`; // don't\nawait tools.exec_command({cmd})", "other", [], "git push"),
+        (f"const p = String.raw`{PATCH}`;\ntext(await tools.apply_patch(p));", "edit", ["a.py"], None),
+        (f"await tools.apply_patch({json.dumps(PATCH)})", "edit", ["a.py"], None),
+        (f"await tools.apply_patch({json.dumps(PATCH.splitlines())}.join('\\n'))", "edit", ["a.py"], None),
+        ("await tools.exec_command({cmd: 'echo tools.send()'})", "other", [], None),
+        ("await tools.send_email({to: 'a'})", "edit", [], "unknown tool"),
+        ("await tools[name]({})", "other", [], "unknown tool"),
+        (
+            'for (const c of ["ls", "cat b.py"]) await tools.exec_command({cmd: c})',
+            "search",
+            ["b.py"],
+            "a command that a script computes",
+        ),
+    ],
+)
+def test_the_calls_inside_a_codex_script_are_read(source, kind, files, barrier):
+    call = describe("exec", {"input": source}, "Script completed\nOutput:\n", False, {})
+    assert (call.kind, list(call.files), call.side_effect) == (kind, files, barrier)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("execute_command", {"command": "pytest", "requires_approval": False}),
+        ("execute-command", {"command": "npm", "args": ["test"]}),
+        ("execute_shell", {"command_line": "pytest"}),
+        ("run_commands", {"commands": ["ls", "pytest"]}),
+    ],
+)
+def test_a_shell_is_known_by_any_of_its_common_names(name, arguments):
+    call = describe(name, arguments, "1 failed", False, {})
+    assert (call.kind, call.failed, call.side_effect) == ("test", True, None)

@@ -217,6 +217,155 @@ def tau_2():
     return {"info": info, "simulations": [run]}
 
 
+def gemini_messages():
+    messages = [{"id": "u", "type": "user", "content": [{"text": TASK}]}]
+    tokens = {"input": 100, "output": 6, "thoughts": 4, "cached": 40}
+    for text, command, output in STEPS:
+        result = [{"functionResponse": {"response": {"output": f"Output: {output}"}}}]
+        made = {"id": command, "name": "run_shell_command", "args": {"command": command}, "result": result}
+        messages.append(
+            {"id": command, "type": "gemini", "content": text, "toolCalls": [made], "tokens": tokens}
+        )
+    return [*messages, {"id": "end", "type": "gemini", "content": "Done.", "model": "m"}]
+
+
+GEMINI = {"sessionId": "s1", "projectHash": "ab", "startTime": "2026-01-01T00:00:00Z"}
+
+
+def gemini_lines():
+    lines = [GEMINI, {"id": "c", "type": "user", "content": "/model flash"}]
+    for message in gemini_messages():
+        lines += [{**message, "toolCalls": None}, {"$set": {"lastUpdated": "now"}}, message]
+    return lines
+
+
+def opencode():
+    tokens = {"input": 60, "output": 10, "reasoning": 0, "cache": {"read": 40, "write": 0}}
+    finish = {"type": "step-finish", "tokens": tokens, "cost": 0.25}
+    messages = [{"info": {"role": "user"}, "parts": [{"type": "text", "text": TASK}]}]
+    for text, command, output in STEPS:
+        state = {
+            "status": "completed",
+            "input": {"command": command},
+            "output": output,
+            "metadata": {"exit": 0},
+        }
+        parts = [
+            {"type": "text", "text": text},
+            {"type": "tool", "tool": "bash", "callID": command, "state": state},
+        ]
+        messages.append({"info": {"role": "assistant", "modelID": "m"}, "parts": [*parts, finish]})
+    messages.append({"info": {"role": "assistant"}, "parts": [{"type": "text", "text": "Done."}]})
+    return {
+        "info": {"id": "ses_1", "projectID": "p", "time": {"created": 1767225600000}},
+        "messages": messages,
+    }
+
+
+def texts(*parts):
+    return [{"type": "text", "text": part} for part in parts]
+
+
+def cline_session():
+    messages = anthropic()
+    messages[0]["content"] = texts(f'<user_input mode="act">{TASK}</user_input>')
+    for reply, answer in zip(messages[1:5:2], messages[2:5:2], strict=True):
+        use, result = reply["content"][1], answer["content"][0]
+        use |= {"name": "run_commands", "input": {"commands": [use["id"]]}}
+        result["content"] = [{"query": use["id"], "result": result["content"], "success": True}]
+        reply |= {"modelInfo": {"id": "m"}, "metrics": {"inputTokens": 100, "outputTokens": 10, "cost": 0.25}}
+    return {"version": 1, "updated_at": "2026-01-01T00:00:00Z", "sessionId": "s1", "messages": messages}
+
+
+def cline_history():
+    context = "<environment_details>\n# Open Tabs\n</environment_details>"
+    messages = [said("user", texts(f"<task>\n{TASK}\n</task>", context))]
+    for text, command, output in STEPS:
+        use = f"{text}\n\n<execute_command>\n<command>{command}</command>\n</execute_command>"
+        result = texts(
+            f"[execute_command for '{command}'] Result:", f"Command executed.\nOutput:\n{output}", context
+        )
+        messages += [said("assistant", texts(use)), said("user", result)]
+    return [*messages, said("assistant", texts("Done."))]
+
+
+def inspect_log():
+    messages = chat()
+    for message in messages[2:5:2]:
+        command = message["tool_calls"][0]["id"]
+        message["tool_calls"] = [{"id": command, "function": "bash", "arguments": {"cmd": command}}]
+    sample = {"id": 7, "epoch": 2, "messages": messages, "scores": {"tests": {"value": "I"}}}
+    sample["model_usage"] = {"m": {"total_tokens": 220}}
+    return {"eval": {"task": "sums", "model": "m", "created": "2026-01-01T00:00:00Z"}, "samples": [sample]}
+
+
+def genai(message):
+    """A message as the present GenAI conventions write it."""
+    if message["role"] == "tool":
+        parts = [
+            {"type": "tool_call_response", "id": message["tool_call_id"], "response": message["content"]}
+        ]
+    else:
+        parts = [{"type": "text", "content": message["content"]}]
+        parts += [
+            {"type": "tool_call", "id": c["id"], **c["function"]} for c in message.get("tool_calls", ())
+        ]
+    return {"role": message["role"], "parts": parts}
+
+
+def flattened(name, value):
+    if not isinstance(value, dict | list):
+        return {name: value}
+    parts = value.items() if isinstance(value, dict) else enumerate(value)
+    return {key: leaf for at, part in parts for key, leaf in flattened(f"{name}.{at}", part).items()}
+
+
+def spans(convention, trace="t1"):
+    """A span for each model call, as the console exporter prints them."""
+    messages, made = chat(), []
+    for at in (2, 4, 6):
+        sent, got = messages[:at], messages[at : at + 1]
+        attributes = {
+            "gen_ai.request.model": "m",
+            "gen_ai.usage.input_tokens": 100,
+            "gen_ai.usage.output_tokens": 10,
+        }
+        for keys, part in (
+            (("gen_ai.input.messages", "llm.input_messages", "gen_ai.prompt"), sent),
+            (("gen_ai.output.messages", "llm.output_messages", "gen_ai.completion"), got),
+        ):
+            attributes |= {
+                "genai": {keys[0]: json.dumps([genai(message) for message in part])},
+                "openinference": flattened(keys[1], [{"message": message} for message in part]),
+                "indexed": flattened(keys[2], part),
+                "request": {keys[2]: json.dumps({"messages": part})},
+            }[convention]
+        made.append(
+            {
+                "context": {"trace_id": trace},
+                "start_time": f"2026-01-01T00:00:0{at - 2}Z",
+                "attributes": attributes,
+            }
+        )
+    return made
+
+
+def otlp():
+    def typed(span):
+        pairs = [
+            {"key": key, "value": {"stringValue": str(value)}} for key, value in span["attributes"].items()
+        ]
+        return {
+            "traceId": "t1",
+            "startTimeUnixNano": f"176722560{span['start_time'][-2]}000000000",
+            "attributes": pairs,
+        }
+
+    return [
+        {"resourceSpans": [{"scopeSpans": [{"spans": [typed(span)]}]}]} for span in reversed(spans("genai"))
+    ]
+
+
 def every_format():
     """File names that give nothing away, but for whether the content is lines."""
     return {
@@ -239,4 +388,14 @@ def every_format():
         "codex-exec.txt": codex_exec(),
         "tau-1.json": tau_1(),
         "tau-2.json": tau_2(),
+        "gemini.json": {**GEMINI, "messages": gemini_messages()},
+        "gemini.jsonl": gemini_lines(),
+        "opencode.json": opencode(),
+        "cline-session.json": cline_session(),
+        "cline-history.json": cline_history(),
+        "inspect.json": inspect_log(),
+        "otlp.jsonl": otlp(),
+        "spans-openinference.jsonl": spans("openinference"),
+        "spans-indexed.json": spans("indexed"),
+        "spans-request.jsonl": spans("request"),
     }

@@ -44,6 +44,11 @@ FACTS = {
     "claude-code.jsonl": {"run_id": "s1", "model": "m", "tokens": 330, "started": NEW_YEAR},
     "codex-session.jsonl": {"run_id": "s1", "model": "m", "tokens": 220, "started": NEW_YEAR},
     "codex-exec.txt": {"run_id": "s1", "agent": "codex", "tokens": 220},
+    "gemini.jsonl": {"run_id": "s1", "model": "m", "tokens": 220, "started": NEW_YEAR},
+    "opencode.json": {"run_id": "ses_1", "model": "m", "tokens": 220, "cost": 0.5, "started": NEW_YEAR},
+    "cline-session.json": {"run_id": "s1", "agent": "cline", "model": "m", "tokens": 220, "cost": 0.5},
+    "inspect.json": {"task_id": "sums-7", "trial": 2, "success": False, "model": "m", "tokens": 220},
+    "otlp.jsonl": {"run_id": "t1", "model": "m", "tokens": 330, "started": NEW_YEAR},
     "tau-1.json": {"task_id": "retail-0", "trial": 2, "success": True},
     "tau-2.json": {"task_id": "telecom-0", "success": False, "model": "m", "cost": 0.5, "tokens": 220},
 }

@@ -63,7 +63,7 @@ def _read_snippet(source: str, kinds: Mapping[str, Kind], act: Act) -> None:
     act.did("other")
     if not act.afford(1 + len(source) // 100 if len(source) <= TEXT_LIMIT else len(source)):
         return
-    snippet, commands = Snippet(source), []
+    snippet, commands = Snippet(source), list[str]()
     for name, arguments in snippet.calls():
         if not act.afford(20):
             break

@@ -137,6 +137,8 @@ def in_progress(result: str) -> bool:
 def failed(act: Act, result: str, is_error: bool) -> bool:
     """A pipe hides an exit code, and many hosts give none, so the output has a say too."""
     code, output, shell = _exit_code(result), output_of(result), act.command is not None
+    if act.kind == "read" and result.startswith("{"):  # the content of a JSON file
+        code = None
     complains = shell and ": " in output[:_EDGE] and bool(_SHELL_ERROR.search(output, 0, _EDGE))
     if shell and code == 1 and act.last == "search" and not complains:  # grep found nothing
         is_error, code = False, 0

@@ -10,12 +10,11 @@ from guardrail.trajectory.readers.files import runs_in
 from guardrail.trajectory.readers.folders import logs_in
 from guardrail.trajectory.readers.labels import Labeller, read_labels
 from guardrail.trajectory.readers.names import Namer
-from guardrail.trajectory.readers.notices import warn
+from guardrail.trajectory.readers.notices import checking_tools, warn
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.step import Kind
-from guardrail.trajectory.unknown_tools import UnknownTools, warning
 
-__all__ = ["read_labels", "read_runs"]
+__all__ = ["checking_tools", "read_labels", "read_runs"]
 
 Where = str | os.PathLike[str]
 
@@ -42,18 +41,13 @@ def read_runs(
             raise InputError("no such file or folder", place)
     labeller = None if labels is None else Labeller(labels)
     reader = _RunReader(skip_broken)
-    unreadable_runs, unknown_kinds = 0, dict[str, Kind]()
-    for place in places:
-        for run in reader.runs_at(place):
-            if labeller:
-                labeller.label(run)
-            if tools is not None and (calls := UnknownTools.of(run, tools)).mostly_unknown:
-                unreadable_runs, unknown_kinds = unreadable_runs + 1, unknown_kinds | calls.kinds
-            yield run
+    runs = (run for place in places for run in reader.runs_at(place))
+    for run in runs if tools is None else checking_tools(runs, tools):
+        if labeller:
+            labeller.label(run)
+        yield run
     if labeller:
         labeller.report()
-    if unreadable_runs:
-        warn(warning(unknown_kinds, unreadable_runs))
 
 
 class _RunReader:
@@ -127,8 +121,7 @@ class _RunReader:
 
     def _broken(self, error: InputError) -> None:
         if not self._skip_broken:
-            raise InputError(
-                f"{error.cause} (--skip-broken passes over it)", error.file, error.line
-            ) from None
+            error.args = (f"{error} (--skip-broken passes over it)",)
+            raise error
         self._skipped += 1
         warn(f"passed over: {error.cause}", error.file, error.line)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from guardrail.trajectory.acts import describe
-from guardrail.trajectory.dialects import text_of
+from guardrail.trajectory.content import read_content, text_of
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import Json, dig, first, recorded, total
 from guardrail.trajectory.readers.notices import warn
@@ -59,7 +59,7 @@ def _messages(step: Json, agent: str | None) -> Iterator[Json]:
         yield from (chat.result(call["id"], output) for call, output in zip(calls, outputs, strict=True))
         return
     for seen in results:
-        text = text_of(seen.get("content"))
+        text = read_content(seen.get("content")).text
         if not calls:
             yield chat.system(text)
         elif agent == "claude-code":

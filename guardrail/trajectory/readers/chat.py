@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from guardrail.trajectory.dialects import text_of
+from guardrail.trajectory.content import read_content, text_of
 from guardrail.trajectory.readers.fields import Json, dig, number
 
 # What coding agents write in the user's role, though no person said it.
@@ -55,7 +55,7 @@ def call(call_id: Any, name: Any, arguments: Any) -> Json:
 
 def result(call_id: Any, content: Any, failed: Any = False) -> Json:
     flag = {"is_error": True} if failed else {}
-    return {"role": "tool", "tool_call_id": call_id, "content": text_of(content), **flag}
+    return {"role": "tool", "tool_call_id": call_id, "content": read_content(content).text, **flag}
 
 
 def command_output(exit_code: Any, output: Any) -> str:

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from guardrail.trajectory.dialects import text_of, view
+from guardrail.trajectory.content import text_of
+from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import Json, dig, first, recorded, total
 from guardrail.trajectory.readers.records import value_in
@@ -79,7 +80,7 @@ def _messages(logged: list[Json]) -> list[Json]:
 
 
 def _reply(message: Json, call_id: str) -> Json:
-    seen, metrics = view(message), message.get("metrics") or {}
+    seen, metrics = parse_message(message), message.get("metrics") or {}
     text, calls = seen.text, [chat.call(*request) for request in seen.requests]
     if not calls and (
         tool := _TOOLS.search(text)

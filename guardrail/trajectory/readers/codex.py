@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError
-from guardrail.trajectory.dialects import ParsedMessage, text_of, view
+from guardrail.trajectory.content import text_of
+from guardrail.trajectory.dialects import ParsedMessage, parse_message, usage_of
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import DAMAGED, Json, dig, recorded, total
 from guardrail.trajectory.readers.records import records_in
@@ -29,7 +30,7 @@ def is_event(record: Json) -> bool:
 
 def read_session(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
     lines = list(records)
-    meta = next((line["payload"] for line in lines if line.get("type") == "session_meta"), {})
+    meta: Json = next((line["payload"] for line in lines if line.get("type") == "session_meta"), {})
     messages: list[Json] = []
     latest: Json = {}  # the latest reply
     actions: list[Action] = []  # what the running script has done
@@ -41,13 +42,13 @@ def read_session(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
         elif kind == "turn_context":
             model = model or dig(payload, "model")
         elif kind == "response_item":
-            item = view(payload)
+            item = parse_message(payload)
             if not (actions and _replace_script(messages, latest, item, actions)):
                 _add_item(messages, item)
             actions = []
             latest = messages[-1] if dig(messages, -1, "role") == "assistant" else latest
         elif dig(payload, "type") == "item_completed":
-            actions += _script_actions(payload["item"])
+            actions += _script_actions(line["payload"]["item"])
         elif count := _total_tokens(line):
             if count != tokens and count > copied:  # each count is written twice
                 latest.setdefault("usage", dig(payload, "info", "last_token_usage"))
@@ -66,15 +67,14 @@ def _copied_tokens(lines: list[Json], meta: Json, path: Path) -> int:
     counts = [line["payload"]["info"] for line in lines if parent and _total_tokens(line)]
     if not counts:
         return 0
-    last = counts[0].get("last_token_usage") or counts[0]["total_token_usage"]
-    own = last.get("total_tokens") or total([last.get("input_tokens"), last.get("output_tokens")])
-    copied = counts[0]["total_token_usage"]["total_tokens"] - (own or 0)
+    own = usage_of(counts[0].get("last_token_usage"))
+    copied = counts[0]["total_token_usage"]["total_tokens"] - own.input - own.output if own else 0
     if "history_base" not in meta:
         for ours, theirs in zip(_totals(lines), _totals(_session_lines(parent, path)), strict=False):
             if ours != theirs:
                 break
             copied = ours[0]
-    return int(copied)
+    return max(int(copied), 0)
 
 
 def _totals(lines: Iterable[Any]) -> Iterator[tuple[Any, Any]]:

@@ -68,7 +68,7 @@ def runs_in(path: Path, named: bool, skip: Skip | None = None) -> Iterator[Recor
         try:
             if record.fault:
                 raise InputError(record.fault, path, record.line)
-            yield from _read_whole(record.value, path, record.line, skip=skip)
+            yield from _read_whole(record.value, path, record.line or None, skip=skip)
         except InputError as error:
             if not skip:
                 raise

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from guardrail.trajectory.dialects import text_of
+from guardrail.trajectory.content import text_of
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import Json, dig, first, recorded, total
 from guardrail.trajectory.recorded import RecordedRun
@@ -22,7 +22,7 @@ def is_line(record: Json) -> bool:
 
 
 def read_document(record: Json, path: Path) -> Iterator[RecordedRun]:
-    entries = record["messages"]
+    entries: list[Json] = record["messages"]
     messages: list[Json] = []
     for entry, following in zip(entries, [*entries[1:], {}], strict=False):
         if entry["type"] == "gemini":

@@ -13,7 +13,7 @@ from guardrail.errors import InputError
 from guardrail.trajectory.readers.fields import dig, name_from, passed, total
 from guardrail.trajectory.readers.records import value_in
 from guardrail.trajectory.recorded import RecordedRun
-from guardrail.trajectory.split import said_in, spans
+from guardrail.trajectory.split import person_texts_in, spans
 
 _REWARDS = ("verifier/reward.json", "verifier/reward.txt", "reward.json", "reward.txt")
 _TRIAL_NAME = re.compile(r"(.+)__[A-Za-z0-9]{7}")
@@ -119,5 +119,5 @@ def _result(trial: Path) -> Any:
 
 def _task_from_text(run: RecordedRun) -> str | None:
     """Trials of one task are given the same instruction."""
-    said = said_in(spans(run.messages)[0].views)
+    said = person_texts_in(spans(run.messages)[0].parsed)
     return f"task-{hashlib.sha256(ascii(said[-1].split()).encode()).hexdigest()[:8]}" if said else None

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError
-from guardrail.trajectory.dialects import text_of
+from guardrail.trajectory.content import text_of
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import Json, dig, name_from, number, passed, recorded, total
 from guardrail.trajectory.readers.records import MAX_BYTES, TOO_LARGE, Record, values_in
@@ -55,7 +55,7 @@ def records_in_archive(path: Path) -> Iterator[Record]:
             header = _member(archive, "header.json" if "header.json" in names else "_journal/start.json")
             for name in names:
                 if name.startswith("samples/") and name.endswith(".json"):
-                    yield Record(None, {"eval": header["eval"], "samples": [_member(archive, name)]})
+                    yield Record(0, {"eval": header["eval"], "samples": [_member(archive, name)]})
     except (zipfile.BadZipFile, zlib.error, OSError, EOFError, KeyError, TypeError, RuntimeError) as error:
         raise InputError(f"cannot be read as an Inspect log ({error})", path) from None
 
@@ -67,10 +67,10 @@ def _member(archive: zipfile.ZipFile, name: str) -> Any:
         info.compress_type, info.file_size = zipfile.ZIP_STORED, info.compress_size
         del info.CRC
     with archive.open(info) as stored:
-        content = unpacked(io.BufferedReader(stored)).read(MAX_BYTES + 1)  # type: ignore[type-var]
+        content = unpacked(io.BufferedReader(stored)).read(MAX_BYTES + 1)  # type: ignore[arg-type]
     if len(content) > MAX_BYTES:
         raise OSError(f"{name} is {TOO_LARGE}")
-    record = next(values_in(content), Record(None, fault="it is empty"))
+    record = next(values_in(content), Record(0, fault="it is empty"))
     if record.fault:
         raise OSError(f"{name}: {record.fault}")
     return record.value
@@ -83,7 +83,11 @@ def _message(message: Json, output: Json, attachments: Json) -> Json:
         text = attachments.get(text.removeprefix("attachment://"), text)
     if role == "tool":
         error = message.get("error")
-        return chat.result(message.get("tool_call_id"), text_of([dig(error, "message"), text]), error)
+        return chat.result(
+            message.get("tool_call_id"),
+            [dig(error, "message") or "", *(content if isinstance(content, list) else [text])],
+            error,
+        )
     if role != "assistant":
         return chat.user(text) if role == "user" else chat.system(text)
     thoughts = [part for part in content if part["type"] == "reasoning"] if isinstance(content, list) else []

@@ -1,12 +1,28 @@
-"""Word of what was read in part, or in doubt."""
+"""Warnings about logs that were read only in part."""
 
 import logging
 import os
+from collections.abc import Iterable, Iterator, Mapping
 
 from guardrail.errors import InputError
+from guardrail.trajectory.recorded import RecordedRun
+from guardrail.trajectory.step import Kind
+from guardrail.trajectory.unknown_tools import UnknownTools, warning
 from guardrail.util.text import printable
 
 
 def warn(cause: str, file: str | os.PathLike[str] | None = None, line: int | None = None) -> None:
     """Goes to standard error, unless the application has set up logging."""
     logging.getLogger("guardrail.readers").warning("%s", printable(str(InputError(cause, file, line))))
+
+
+def checking_tools(runs: Iterable[RecordedRun], tools: Mapping[str, Kind]) -> Iterator[RecordedRun]:
+    """Pass `runs` on, and then warn once of those in which most calls have no kind, even given `tools`."""
+    affected, kinds = 0, dict[str, Kind]()
+    for run in runs:
+        if (calls := UnknownTools.of(run, tools)).mostly_unknown:
+            affected += 1
+            kinds |= calls.kinds
+        yield run
+    if affected:
+        warn(warning(kinds, affected))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError
-from guardrail.trajectory.dialects import text_of
+from guardrail.trajectory.content import text_of
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import Json, dig, first, number, recorded, total
 from guardrail.trajectory.readers.records import Record, value_in
@@ -88,7 +88,7 @@ def records_in_database(path: Path) -> Iterator[Record]:
             for session, created in database.execute("select id, time_created from session order by 2, 1"):
                 if messages := _stored_messages(database, session):
                     info = {"id": session, "time": {"created": created}}
-                    yield Record(None, {"info": info, "messages": messages})
+                    yield Record(0, {"info": info, "messages": messages})
     except (sqlite3.Error, ValueError, TypeError) as error:
         raise InputError(f"cannot be read as opencode's database ({error})", path) from None
 

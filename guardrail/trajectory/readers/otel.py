@@ -10,7 +10,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from guardrail.trajectory.dialects import text_of, view
+from guardrail.trajectory.content import text_of
+from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import Json, dig, first, number, recorded
 from guardrail.trajectory.readers.notices import warn
@@ -198,13 +199,12 @@ def _chat_messages(entry: Json) -> Iterator[Json]:
         ]
     ]
     results = [
-        chat.result(part.get("id"), json.dumps(result) if isinstance(result, list) else result)
+        chat.result(part.get("id"), part.get("response", part.get("result")))
         for part in parts
         if part["type"] == "tool_call_response"
-        for result in [part.get("response", part.get("result"))]
     ]
     if isinstance(entry.get("content"), list):  # Anthropic's blocks, as they were sent
-        blocks = view({"role": role, "content": entry["content"]})
+        blocks = parse_message({"role": role, "content": entry["content"]})
         calls += [chat.call(*request) for request in blocks.requests]
         results += [chat.result(*result) for result in blocks.results]
     yield from results

@@ -21,7 +21,7 @@ _DECODER = json.JSONDecoder()
 
 
 class Record(NamedTuple):
-    line: int | None  # None in an archive or a database
+    line: int  # 0 in an archive or a database
     value: Any = None
     size: int = 0
     fault: str | None = None  # why there is no value
