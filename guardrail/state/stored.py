@@ -34,7 +34,6 @@ KEYS: dict[type, dict[str, str]] = {
     Usage: _keys("input output cached cache_write"),
     Call: _keys(
         "name arguments result kind command files edited ran_tests failed waits submits side_effect hosted"
-        " awaits_verdict"
     ),
     Step: _keys("text reasoning calls prompt cut_off usage ending opaque"),
     Checkpoint: _keys(
