@@ -35,8 +35,8 @@ TESTS_IN_A_NOTE = 8
 _NOT_INSTALLED = re.compile(r"^\S+: No module named pytest$|^bwrap: ", re.MULTILINE)
 # Lines of a diff that can remove or skip a test from outside the test files, and leave the check green.
 _MAY_HIDE_A_TEST = re.compile(
-    r"^-.*(?:#\[.*test|>>> )|^\+.*(?:#\[ignore|#\[cfg|(?:pytest|unittest)\.(?:\w*[sS]kip|xfail)|SkipTest"
-    r"|[eE]xit\(|--deselect|--ignore)",
+    r"^-.*(?:#\[[\w:]*test|>>> )|^\+.*(?:#\[ignore|#\[cfg|(?:pytest|unittest)\.(?:\w*skip|xfail)|SkipTest"
+    r"|(?<![.\w])skip\(|[eE]xit\(|--deselect|--ignore)",
     re.MULTILINE,
 )
 
@@ -281,7 +281,7 @@ class CheckResult:
         if self._grafted != self.snapshot:
             old, new = workspace.tree(self._grafted), workspace.tree(self.snapshot)
             only_added = all(holds_tests(path) and path not in old for path in _changed_files(old, new))
-        green = (only_added and self._as_is.code == 0) or self._on_start_tests.code == 0
+        green = (only_added and self._as_is.all_passed) or self._on_start_tests.all_passed
         return green and not _MAY_HIDE_A_TEST.search(workspace.diff(self.start, self._grafted))
 
     def _exits_zero(self, results: SuiteResults) -> bool | None:

@@ -27,6 +27,10 @@ class SuiteResults:
         return self.not_loaded | self.failed
 
     @property
+    def all_passed(self) -> bool:
+        return self.code == 0 and not self.errors  # a wrapper may lose the runner's exit code
+
+    @property
     def any_passed(self) -> bool:
         if self.readable and self.passed is not None:
             return self.passed > 0 or self.code == 0

@@ -12,16 +12,19 @@ from guardrail.util.text import shorten
 from guardrail.verdicts.results import SuiteResults, combined
 
 ERROR_LENGTH = 240
+LINE_LENGTH = 1000  # the rest of a line is not read, which keeps the patterns fast
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_PRINTED_XML = re.compile(r"<(testsuites?)\b.*?</\1>", re.DOTALL)
 
 
 def read_results(code: int | None, output: str, reports: Iterable[bytes] = ()) -> SuiteResults:
     """The results of a check, from its exit `code`, its `output`, and the XML `reports` that it wrote."""
-    text = "\n".join(line.rstrip() for line in _COLOUR.sub("", output).splitlines()) + "\n"
-    documents = [*reports] or [found[0].encode(errors="replace") for found in _PRINTED_XML.finditer(text)]
-    parts = [part for part in map(_junit, documents) if part]
-    results = combined(parts or filter(None, (read(text) for read in READERS)))
+    output = _COLOUR.sub("", output)
+    text = "".join(f"{line[:LINE_LENGTH].rstrip()}\n" for line in output.splitlines())
+    results = combined(
+        list(filter(None, map(_junit, reports)))
+        or list(filter(None, (read(text) for read in READERS)))
+        or filter(None, [_junit(_printed_xml(output))])
+    )
     lines = [shorten(line, ERROR_LENGTH) for line in text.splitlines()[-40:] if line]
     results.code, results.output = code, "\n".join(lines[-8:])
     return results
@@ -63,7 +66,7 @@ def _pytest(text: str) -> SuiteResults | None:
         for heading, body in _sections(r"^_+ (?:ERROR (?:at \w+ of|collecting) )?(\S.*?[^_]) _+$", text)
     }
     test = r"(?P<name>[^\s:][^:\n]*?(?:::[^\s\[]+(?:\[.*?\])?)?)"
-    outcome = r"(?P<word>PASSED|FAILED|ERROR|SUBFAILED(?: ?\(.*?\)|\[.*?\])*)"
+    outcome = r"(?P<word>PASSED|FAILED|ERROR|SUBFAILED.*?[)\]](?= \S+::))"
     summary_line = rf"^(?:\[gw\d+\] \[.{{4}}\] )?{outcome} {test}(?: - (?P<error>.*))?$"
     verbose_line = r"^(?P<name>\S+::.+?) (?P<word>PASSED|FAILED|ERROR)(?P<error>)(?: +\[.+\])?$"
     results, names = SuiteResults(), set()
@@ -88,7 +91,7 @@ def _pytest(text: str) -> SuiteResults | None:
 
 def _unittest(text: str) -> SuiteResults | None:
     """Also Django's runner, which extends unittest's."""
-    summaries = _find(r"^Ran (\d+) tests? in [\d.]+s\n\n(?:.*\n)*?(?:OK|FAILED|NO TESTS RAN)(.*)", text)
+    summaries = _find(r"^Ran (\d+) tests? in [\d.]+s\n\n(?:.*\n){0,50}?(?:OK|FAILED|NO TESTS RAN)(.*)", text)
     if not summaries:
         return None
     results = SuiteResults()
@@ -154,7 +157,7 @@ def _go(text: str) -> SuiteResults | None:
             elif heading[1] == "SKIP":
                 results.skipped += 1
             else:
-                said = _find(r"^(?: +(?!--- )|panic: ).+", logs.get(heading[2], body))
+                said = _find(r"^(?: +(?! |--- )|panic: ).+", logs.get(heading[2], body))
                 results.failed[name] = _brief("\n".join(line[0] for line in said))
         if package[2]:
             errors = _find(rf"^# {re.escape(package[1])}\b.*\n(.+)", text) or _find(r"^(\S+\.go:.+)", text)
@@ -187,6 +190,13 @@ def _cargo(text: str) -> SuiteResults | None:
     return results
 
 
+def _printed_xml(output: str) -> bytes:
+    """The reports that a check printed, as one document."""
+    end = output.find(">", output.rfind("</testsuite")) + 1
+    printed = re.sub(r"<\?xml[^<>]*>", "", output[output.find("<testsuite") : end])
+    return f"<testsuites>{printed}</testsuites>".encode(errors="replace") if "</testsuite" in printed else b""
+
+
 def _junit(document: bytes) -> SuiteResults | None:
     root = None
     with suppress(ElementTree.ParseError, LookupError, ValueError):
@@ -194,7 +204,7 @@ def _junit(document: bytes) -> SuiteResults | None:
     if root is None or root.tag not in ("testsuite", "testsuites"):
         return None
     results, names = SuiteResults(), []
-    for suite in root.iter("testsuite"):
+    for suite in root.iter():
         for case in suite.iterfind("testcase"):
             name = f"{case.get('classname') or suite.get('name', '')}.{case.get('name', '')}".lstrip(".")
             if faults := case.findall("failure") + case.findall("error"):

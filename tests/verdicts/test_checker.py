@@ -68,6 +68,11 @@ def test_a_new_failing_test_is_no_regression(project):
     assert result.failure == "- test_new.T.test_0: AssertionError: False is not true"
 
 
+def test_a_wrapper_that_loses_the_exit_code_hides_nothing(project):
+    result = project(GREEN, f"{UNITTEST} 2>&1 | cat").after({"app.py": "A = 2\n"})
+    assert (result.passes, names(result)) == (True, ["test_app.T.test_0"])
+
+
 def test_a_flaky_test_is_not_blamed(project, tmp_path):
     fails_once = f"os.path.exists('{tmp_path}/seen') or os.mkdir('{tmp_path}/seen')"
     work = project({**GREEN, "test_app.py": suite("app.A == 1", fails_once)}, UNITTEST)
