@@ -139,7 +139,8 @@ def frontier_plot(
     parts.append(_tag("line", "whisker bad", x1=x(ranges[0][0]), x2=x(ranges[0][1]), y1=top, y2=top))
     parts.append(_tag("line", "whisker bad", x1=left, x2=left, y1=y(ranges[1][0]), y2=y(ranges[1][1])))
     parts.append(mark("path", "mark bad", chosen, d=f"M{left:.1f} {top - 9:.1f}l9 15h-18z"))
-    labelled = [(shorten(p.label, 28), x(p.x), y(p.y)) for p in (chosen, *baselines, *models)]
+    labelled = [(chosen.label, left, y(ranges[1][1]))]
+    labelled += [(shorten(p.label, 28), x(p.x), y(p.y)) for p in (*baselines, *models)]
     return _figure([*parts, *_labels_that_fit(labelled)], bottom + 46, f"success against {title}")
 
 

@@ -1,0 +1,98 @@
+"""What `guardrail tune` finds in public results, on tasks that did not make the choice.
+
+python benchmarks/tune_outcomes.py FOLDER
+
+FOLDER holds swe-bench-models.csv, swe-bench-repeats.csv and judged.csv; docs/tune.md names their sources.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from guardrail.cli.common import show_table
+from guardrail.experiments.recorded.sources import read_known_runs
+from guardrail.experiments.results.sentences import dollars
+from guardrail.experiments.results.tables import with_interval
+from guardrail.monitor.classifier import load_classifier
+from guardrail.report.svg import percent, points
+from guardrail.tuning import tune
+from guardrail.tuning.choice import CrossValidation, Goal, gain, is_single
+from guardrail.tuning.ladders import Ladder, Played, Player, Rung
+from guardrail.tuning.record import build_table
+from guardrail.tuning.report import describe
+
+BUDGET = 0.10
+
+
+def table_of(runs, verdict, models=()):
+    options = {"verdict_cost": None, "classifier": load_classifier("default"), "notes": []}
+    return build_table(runs, verdict=verdict, models=models, **options)
+
+
+def lead(played, rival):
+    return with_interval(gain(Goal(), played, rival), points)
+
+
+def models(folder):
+    rows = []
+    for verdict in ("perfect", "70%/15%", "35%/8%"):
+        found = tune(folder / "swe-bench-models.csv", verdict=verdict, max_cost=BUDGET)
+        own, mix = found.recommended, found.baselines[0]
+        best = next(each for each in found.baselines if each.kind == "alone")
+        figures = with_interval(own.success, percent), with_interval(own.cost, dollars)
+        leads = (with_interval(each.lead, points) for each in (mix, best))
+        rows.append([verdict, own.description, *figures, *leads])
+    title = (
+        f"At most {dollars(BUDGET)}. {best.description}: {percent(best.success.value)}, {best.cost.value:.3f}"
+    )
+    show_table(title, ["Verdict", "Policy", "Solved", "Cost", "Over the mix", "Over the best model"], rows)
+
+
+def repeats(folder):
+    """The ladder is chosen on the tasks with no repeats, and meets plain retries on the others."""
+    single, repeated = (
+        read_known_runs(folder / f"swe-bench-{name}.csv", None, []) for name in ("models", "repeats")
+    )
+    tasks = {run.outcome.task for run in repeated}
+    training = table_of([run for run in single if run.outcome.task not in tasks], "perfect")
+    ladder = CrossValidation(training).recommend(Goal(BUDGET), None).choice.ladder
+    joined = [run for run in single + repeated if run.outcome.task in tasks]
+    player = Player(table_of(joined, "perfect"))
+    played = player.play(ladder)
+    most = player.table.models["gpt-5-mini"].repeats
+    tries = [player.play(Ladder((Rung("gpt-5-mini"),) * k, ladder.verdict)) for k in range(1, most + 1)]
+    # Between two numbers of tries, a random mix of them has exactly the ladder's cost.
+    equal = np.interp(played.cost.mean(), [each.cost.mean() for each in tries], range(most))
+    fewer, more = np.array(tries[int(equal)]), np.array(tries[int(np.ceil(equal))])
+    retries = Played(*(fewer + (more - fewer) * (equal % 1)))
+    rows = [
+        [name, percent(each.success.mean()), f"${each.cost.mean():.3f}", lead(played, each)]
+        for name, each in ((describe(ladder), played), (f"gpt-5-mini, up to {equal + 1:.1f} tries", retries))
+    ]
+    title = f"Chosen on {len(training.tasks)} tasks, played on {len(player.table.tasks)} others"
+    show_table(title, ["Policy", "Solved", "Cost", "The ladder's lead"], rows)
+
+
+def judged(folder):
+    runs, rows = read_known_runs(folder / "judged.csv", None, []), []
+    for judge in runs[0].outcome.columns:
+        validation = CrossValidation(table_of(runs, judge))
+        best, single = validation.choose(Goal()), validation.choose(Goal(), is_single)
+        # Blind retries, in a random order of slots, solve as much as the mean slot, however many are made.
+        slots = [validation.alone(slot).played for slot in validation.table.models]
+        blind = Played(*np.mean(slots, axis=0))
+        change = validation.recommend(Goal(), None).is_change
+        figures = percent(best.played.success.mean()), f"{best.played.cost.mean():.2f}"
+        leads = lead(best.played, blind), lead(best.played, single.played)
+        rows.append([judge, ", ".join(r.model for r in best.ladder.rungs), *figures, *leads, change])
+    title = f"Blind: {percent(blind.success.mean())}. Best slot: {percent(single.played.success.mean())}"
+    columns = ["Judge", "Ladder", "Solved", "Attempts", "Over blind retries", "Over the best slot", "Change"]
+    show_table(title, columns, rows)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    for measure in (models, repeats, judged):
+        measure(Path(sys.argv[1]))
