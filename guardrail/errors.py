@@ -31,6 +31,8 @@ class SnapshotsGone(WorkspaceError):
 class Stopped(GuardrailError):
     """A rule stopped the run, in a host that has no other way to end one. `.run` is that run."""
 
+    status_code = 400  # LiteLLM reports an error without one as a server's fault, and routers retry those
+
     def __init__(self, run: Any):
         super().__init__(run)
         self.run = run

@@ -5,6 +5,7 @@ from collections import deque
 from typing import Annotated, Any, NotRequired, Unpack
 
 from guardrail.guard import Guard
+from guardrail.trajectory.content import get
 from guardrail.trajectory.thinking import BETA, with_drop_block
 from guardrail.util.threads import in_thread
 
@@ -20,6 +21,7 @@ with needs("langgraph"):
     from langgraph.managed.is_last_step import RemainingStepsManager
 
 Update = dict[str, Any] | None
+_TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "num_predict")
 _ID_FROM_REDUCER = re.compile(r"(lc_)?[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
@@ -42,7 +44,9 @@ class GuardrailMiddleware(AgentMiddleware[GuardrailState, Any]):
     def __init__(self, guard: Guard, **options: Unpack[HostOptions]):
         super().__init__()
         self._graph = GraphGuard(HostConfig(guard, "LangChain", options))
-        self._reply_ids: deque[str | None] = deque(maxlen=1024)  # of the model's latest replies
+        # The ids of the model's latest replies, and of those that were given no limit on their length.
+        self._reply_ids: deque[str | None] = deque(maxlen=1024)
+        self._unlimited_ids: deque[str | None] = deque(maxlen=1024)
 
     @hook_config(can_jump_to=["end"])
     def before_model(self, state: GuardrailState, runtime: Any) -> Update:
@@ -51,8 +55,9 @@ class GuardrailMiddleware(AgentMiddleware[GuardrailState, Any]):
 
     @hook_config(can_jump_to=["model"])
     def after_agent(self, state: GuardrailState, runtime: Any) -> Update:
-        host_ended = self._ended_by_host(state["messages"][-1])
-        step = self._graph.step(state, runtime, final=True, host_ended=host_ended)
+        last = state["messages"][-1]
+        host_ended, limited = self._ended_by_host(last), last.id not in self._unlimited_ids
+        step = self._graph.step(state, runtime, final=True, host_ended=host_ended, limits_tokens=limited)
         return _state_update(state, step, None if step.route == "end" else "model")
 
     @hook_config(can_jump_to=["end"])
@@ -64,13 +69,17 @@ class GuardrailMiddleware(AgentMiddleware[GuardrailState, Any]):
         return await in_thread(self.after_agent, state, runtime)
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Any) -> Any:
-        return self._record_ids(handler(_with_drop_block(request)))
+        return self._record_ids(request, handler(_with_drop_block(request)))
 
     async def awrap_model_call(self, request: ModelRequest[Any], handler: Any) -> Any:
-        return self._record_ids(await handler(_with_drop_block(request)))
+        return self._record_ids(request, await handler(_with_drop_block(request)))
 
-    def _record_ids(self, response: Any) -> Any:
-        self._reply_ids.extend(message.id for message in response.result)
+    def _record_ids(self, request: ModelRequest[Any], response: Any) -> Any:
+        ids = [message.id for message in response.result]
+        self._reply_ids.extend(ids)
+        places = (request.model, request.model_settings, get(request.model, "model_kwargs"))
+        if not any(get(place, name) for place in places for name in _TOKEN_LIMITS):
+            self._unlimited_ids.extend(ids)
         return response
 
     def _ended_by_host(self, last: Any) -> bool:

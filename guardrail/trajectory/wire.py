@@ -57,29 +57,38 @@ BODIES = {"chat": _chat_body, "responses": _responses_body, "anthropic": _anthro
 
 
 def events(api: str, body: Json, request: Json) -> Iterator[Json]:
+    """The stream in which `api` would send the response `body`, for a `request` with that body.
+
+    Text and arguments come in pieces. Any other field, block or item comes whole.
+    """
     if api == "chat":
         return _chat_events(body, bool((request.get("stream_options") or {}).get("include_usage")))
     return _responses_events(body) if api == "responses" else _anthropic_events(body)
 
 
 def _chat_events(body: Json, with_usage: bool) -> Iterator[Json]:
-    (choice,) = body["choices"]
-    message = choice["message"]
-    head = {key: body[key] for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
-    deltas: list[Json] = [{"role": "assistant"}]
-    for key in ("reasoning_content", "content"):
-        deltas += [{key: piece} for piece in _pieces(message.get(key) or "")]
-    for index, made in enumerate(message.get("tool_calls", ())):
-        deltas.append(
-            {"tool_calls": [{**made, "index": index, "function": made["function"] | {"arguments": ""}}]}
-        )
-        for piece in _pieces(made["function"]["arguments"]):
-            deltas.append({"tool_calls": [{"index": index, "function": {"arguments": piece}}]})
-    for delta in deltas:
-        yield head | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
-    yield head | {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]}
+    head = {key: body.get(key) for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
+    for choice in body["choices"]:
+        index = choice.get("index", 0)
+        for delta in _chat_deltas(choice["message"]):
+            yield head | {"choices": [{"index": index, "delta": delta, "finish_reason": None}]}
+        yield head | {"choices": [{"index": index, "delta": {}, "finish_reason": choice["finish_reason"]}]}
     if with_usage:
-        yield head | {"choices": [], "usage": body["usage"]}
+        yield head | {"choices": [], "usage": body.get("usage")}
+
+
+def _chat_deltas(message: Json) -> Iterator[Json]:
+    texts = [key for key in ("reasoning_content", "content") if isinstance(message.get(key), str)]
+    yield {key: value for key, value in message.items() if key not in (*texts, "tool_calls") and value}
+    for key in texts:
+        yield from ({key: piece} for piece in _pieces(message[key]))
+    for index, call in enumerate(message.get("tool_calls") or ()):
+        if not (function := call.get("function")):
+            yield {"tool_calls": [{**call, "index": index}]}
+            continue
+        yield {"tool_calls": [{**call, "index": index, "function": function | {"arguments": ""}}]}
+        for piece in _pieces(function["arguments"]):
+            yield {"tool_calls": [{"index": index, "function": {"arguments": piece}}]}
 
 
 def _responses_events(body: Json) -> Iterator[Json]:
@@ -87,52 +96,67 @@ def _responses_events(body: Json) -> Iterator[Json]:
     made: list[Json] = [{"type": "response.created", "response": begun}]
     for index, item in enumerate(body["output"]):
         made += [event | {"output_index": index} for event in _item_events(item)]
-    made.append({"type": "response.completed", "response": body})
+    status = body["status"] if body.get("status") in ("incomplete", "failed") else "completed"
+    made.append({"type": f"response.{status}", "response": body})
     return (event | {"sequence_number": number} for number, event in enumerate(made))
+
+
+def _item_events(item: Json) -> Iterator[Json]:
+    about = {"item_id": item.get("id")}
+    if item["type"] == "message":
+        yield {"type": "response.output_item.added", "item": item | {"content": []}}
+        for index, part in enumerate(item["content"]):
+            yield from (about | {"content_index": index} | event for event in _part_events(part))
+    elif item["type"] == "function_call":
+        yield {"type": "response.output_item.added", "item": item | {"arguments": ""}}
+        for piece in _pieces(item["arguments"]):
+            yield about | {"type": "response.function_call_arguments.delta", "delta": piece}
+        whole = {"name": item["name"], "arguments": item["arguments"]}
+        yield about | whole | {"type": "response.function_call_arguments.done"}
+    else:
+        yield {"type": "response.output_item.added", "item": item}
+    yield {"type": "response.output_item.done", "item": item}
+
+
+def _part_events(part: Json) -> Iterator[Json]:
+    if part["type"] == "output_text":
+        yield {"type": "response.content_part.added", "part": part | {"text": ""}}
+        for piece in _pieces(part["text"]):
+            yield {"type": "response.output_text.delta", "delta": piece, "logprobs": []}
+        yield {"type": "response.output_text.done", "text": part["text"], "logprobs": []}
+    else:
+        yield {"type": "response.content_part.added", "part": part}
+    yield {"type": "response.content_part.done", "part": part}
 
 
 def _anthropic_events(body: Json) -> Iterator[Json]:
     usage = body["usage"]
-    empty = {"content": [], "stop_reason": None, "usage": usage | {"output_tokens": 0}}
+    ending = {key: body[key] for key in ("stop_reason", "stop_sequence", "stop_details") if key in body}
+    empty = {"content": [], **dict.fromkeys(ending), "usage": usage | {"output_tokens": 0}}
     yield {"type": "message_start", "message": body | empty}
     for index, block in enumerate(body["content"]):
-        kind = block["type"]
-        if kind == "tool_use":
-            start = block | {"input": {}}
-            deltas = [
-                {"type": "input_json_delta", "partial_json": p} for p in _pieces(json.dumps(block["input"]))
-            ]
-        else:
-            start = dict.fromkeys(block, "") | {"type": kind}
-            deltas = [{"type": f"{kind}_delta", kind: piece} for piece in _pieces(block[kind])]
-        if "signature" in block:
-            deltas.append({"type": "signature_delta", "signature": block["signature"]})
+        start, deltas = _block_pieces(block)
         yield {"type": "content_block_start", "index": index, "content_block": start}
         yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
         yield {"type": "content_block_stop", "index": index}
-    ending = {"stop_reason": body["stop_reason"], "stop_sequence": None}
     yield {"type": "message_delta", "delta": ending, "usage": usage}
     yield {"type": "message_stop"}
 
 
-def _item_events(item: Json) -> Iterator[Json]:
-    own = {"item_id": item["id"]}
-    empty = {key: type(item[key])() for key in ("content", "arguments") if key in item}
-    yield {"type": "response.output_item.added", "item": item | empty}
-    if item["type"] == "message":
-        (part,) = item["content"]
-        own["content_index"] = 0
-        yield own | {"type": "response.content_part.added", "part": part | {"text": ""}}
-        for piece in _pieces(part["text"]):
-            yield own | {"type": "response.output_text.delta", "delta": piece, "logprobs": []}
-        yield own | {"type": "response.output_text.done", "text": part["text"], "logprobs": []}
-        yield own | {"type": "response.content_part.done", "part": part}
-    elif item["type"] == "function_call":
-        for piece in _pieces(item["arguments"]):
-            yield own | {"type": "response.function_call_arguments.delta", "delta": piece}
-        whole = {"name": item["name"], "arguments": item["arguments"]}
-        yield own | whole | {"type": "response.function_call_arguments.done"}
-    yield {"type": "response.output_item.done", "item": item}
+def _block_pieces(block: Json) -> tuple[Json, list[Json]]:
+    """What a block starts as, and the deltas that complete it."""
+    kind = block["type"]
+    if kind in ("tool_use", "server_tool_use", "mcp_tool_use"):
+        pieces = _pieces(json.dumps(block["input"]))
+        return block | {"input": {}}, [{"type": "input_json_delta", "partial_json": p} for p in pieces]
+    if kind not in ("text", "thinking"):
+        return block, []
+    start = block | {kind: ""}
+    deltas = [{"type": f"{kind}_delta", kind: piece} for piece in _pieces(block[kind])]
+    if "signature" in block:
+        start["signature"] = ""
+        deltas.append({"type": "signature_delta", "signature": block["signature"]})
+    return start, deltas
 
 
 def _pieces(text: str) -> list[str]:
@@ -141,6 +165,6 @@ def _pieces(text: str) -> list[str]:
 
 
 def sent_event(event: Json) -> bytes:
-    """An event in the form of server-sent events."""
+    """The `event` in the form of server-sent events."""
     name = f"event: {event['type']}\n" if "type" in event else ""
     return f"{name}data: {json.dumps(event)}\n\n".encode()

@@ -9,7 +9,8 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from guardrail.errors import InputError
-from guardrail.trajectory.dialects import get, text_of
+from guardrail.trajectory.content import blocks_of, get, text_of
+from guardrail.trajectory.dialects import CALLER_LIMIT
 from guardrail.trajectory.wire import Json
 
 TOOL_EVENTS = ("PostToolBatch", "PostToolUse", "PostToolUseFailure")
@@ -57,14 +58,14 @@ class Event(ToolUse):
 def messages_of(event: Event, seen: list[str]) -> list[Json]:
     """The messages of `event`, without the calls whose ids are in `seen`. Adds the new ids to `seen`."""
     if event.hook_event_name in STOP_EVENTS:
-        # Older versions do not pass the answer on, and an empty one would read as a broken reply.
-        answer = event.last_assistant_message
-        return [{"role": "assistant", "content": "(final answer)" if answer is None else answer}]
+        return [_final_reply(event)]
     uses = event.tool_calls if event.hook_event_name == "PostToolBatch" else [event]
     if not (uses := [use for use in uses if use.tool_use_id not in seen]):
         return []
     ids = [use.tool_use_id or f"call_{len(seen) + at}" for at, use in enumerate(uses)]
-    text, usage = _read_reply(event.transcript_path, ids[0])
+    replies = (reply for reply in _read_replies(event.transcript_path) if _call_ids(reply)[:1] == ids[:1])
+    reply = next(replies, {"content": [], "usage": None})
+    others = [block for block in reply["content"] if get(block, "type") != "tool_use"]
     seen += ids
     calls = [
         {"type": "tool_use", "id": call_id, "name": use.tool_name, "input": use.tool_input or {}}
@@ -75,31 +76,48 @@ def messages_of(event: Event, seen: list[str]) -> list[Json]:
         for call_id, use in zip(ids, uses, strict=True)
     ]
     return [
-        {"role": "assistant", "content": [*text, *calls], "usage": usage},
+        {"role": "assistant", "content": [*others, *calls], "usage": reply["usage"]},
         {"role": "user", "content": results},
     ]
 
 
+def _final_reply(event: Event) -> Json:
+    """The payload has only the answer's text. Its other blocks and stop reason are in the transcript."""
+    answer = event.last_assistant_message
+    if answer is None:  # older versions do not pass it on, and an empty one would read as a broken reply
+        return {"role": "assistant", "content": "(final answer)"}
+    for reply in _read_replies(event.transcript_path)[-1:]:
+        if not _call_ids(reply) and text_of(reply["content"]).split() == answer.split():
+            at_limit = reply["stop_reason"] == "max_tokens"  # which Claude Code sets
+            return {**reply, "stop_reason": CALLER_LIMIT} if at_limit else reply
+    return {"role": "assistant", "content": answer}
+
+
 def _result(use: ToolUse) -> Json:
-    response = use.tool_response if use.error is None else use.error
-    if isinstance(response, dict) and "stdout" in response:  # PostToolUse has the tool's own record
-        response = "\n".join(str(response[key]) for key in ("stdout", "stderr") if response.get(key))
-    text = text_of(get(get(response, "file"), "content") or response)
-    return {"content": text, "is_error": use.error is not None or bool(_FAILED.match(text))}
+    content = use.tool_response if use.error is None else use.error
+    # PostToolBatch has what the model was shown, but PostToolUse has the tool's own record.
+    if isinstance(content, dict) and "stdout" in content:
+        content = "\n".join(str(content[key]) for key in ("stdout", "stderr") if content.get(key))
+    elif get(content, "type") == "image" and (image := get(get(content, "file"), "base64")):
+        content = [{"type": "image", "source": {"type": "base64", "data": image}}]
+    elif not isinstance(content, list):
+        content = text_of(get(get(content, "file"), "content") or content)
+    return {"content": content, "is_error": use.error is not None or bool(_FAILED.match(text_of(content)))}
 
 
-def _read_reply(transcript: str | None, call_id: str) -> tuple[list[Json], Any]:
-    """The text and usage of the reply whose first call is `call_id`, if the transcript file has it yet."""
+def _read_replies(transcript: str | None) -> list[Json]:
+    """The latest replies in the transcript file, which has a line for each block and may lag behind."""
     replies: dict[str, Json] = {}
     with suppress(OSError), open(os.path.expanduser(transcript or ""), "rb") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - TAIL, 0))
         for line in file:
             with suppress(ValueError, LookupError, TypeError):  # a line cut at either end, or of another kind
                 message = json.loads(line)["message"]
-                reply = replies.setdefault(message["id"], {"content": [], "usage": message.get("usage")})
-                reply["content"] += message["content"]
-    for reply in replies.values():
-        blocks = reply["content"]
-        if [get(block, "id") for block in blocks if get(block, "type") == "tool_use"][:1] == [call_id]:
-            return [block for block in blocks if get(block, "type") in ("text", "thinking")], reply["usage"]
-    return [], None
+                reply = replies.setdefault(message["id"], {"role": "assistant", "content": []})
+                reply.update(usage=message.get("usage"), stop_reason=message.get("stop_reason"))
+                reply["content"] += blocks_of(message["content"])
+    return list(replies.values())
+
+
+def _call_ids(reply: Json) -> list[str]:
+    return [get(block, "id") for block in reply["content"] if get(block, "type") == "tool_use"]

@@ -5,7 +5,7 @@ from contextlib import aclosing, closing, suppress
 from typing import Any
 
 from guardrail.errors import Stopped
-from guardrail.trajectory.dialects import get
+from guardrail.trajectory.content import get
 from guardrail.util.threads import in_thread
 
 from ..common.results import link_id

@@ -58,9 +58,13 @@ class HostConfig:
         try:
             self.guard.require(restriction.cause, restriction.cannot, self.options.get("workspace"))
         except InputError as error:
-            if self.guard.policy.on_error == "raise":
-                raise
-            warnings.warn(f"guardrail: {error}; that action will be held", stacklevel=2)
+            self.warn(f"{error}; that action will be held")
+
+    def warn(self, message: str) -> None:
+        """Tell the user of something that is not guarded. With `on_error: raise`, `message` is an error."""
+        if self.guard.policy.on_error == "raise":
+            raise InputError(message)
+        warnings.warn(f"guardrail: {message}", stacklevel=2)
 
     @contextmanager
     def catch_faults(self) -> Iterator[None]:

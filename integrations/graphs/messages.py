@@ -5,7 +5,9 @@ import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from guardrail.trajectory.dialects import Message, get, plain
+from guardrail.trajectory.content import blocks_of, get, plain
+from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of, stop_reason_of, view
+from guardrail.trajectory.wire import Json
 
 from ..common.extras import needs
 
@@ -13,6 +15,8 @@ with needs("langgraph"):
     from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages, messages_from_dict
 
 _ROLES = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
+_CALL_BLOCKS = ("tool_use", "tool_call", "tool_call_chunk", "invalid_tool_call")  # `tool_calls` has them too
+_READ_ELSEWHERE = ("tool_calls", "parsed", "reasoning", "reasoning_content")  # of `additional_kwargs`
 
 
 class ConvertedMessage(NamedTuple):
@@ -28,6 +32,7 @@ class LangChainMessages:
         self._cache: dict[int, ConvertedMessage] = {}  # by the identity of the original
         self._by_message_id: dict[str, BaseMessage] = {}
         self._uses_dicts = False
+        self.limits_tokens = True  # whether a reply that is cut off met the caller's own limit
 
     def read(self, messages: Sequence[Any]) -> list[Message]:
         """The graph's `messages` as dicts."""
@@ -45,7 +50,8 @@ class LangChainMessages:
         entry, content = self._cache.get(id(message)), get(message, "content")
         if entry is None or entry.content is not content:
             (typed,) = convert_to_messages([message])
-            entry = self._cache[id(message)] = ConvertedMessage(message, content, _as_dict(typed))
+            converted = _as_dict(typed, self.limits_tokens)
+            entry = self._cache[id(message)] = ConvertedMessage(message, content, converted)
             if typed.id:
                 self._by_message_id[typed.id] = typed
         return entry.converted
@@ -65,7 +71,7 @@ class LangChainMessages:
         return message
 
 
-def _as_dict(message: BaseMessage) -> Message:
+def _as_dict(message: BaseMessage, limits_tokens: bool) -> Message:
     """A Chat Completions message, with the rest of LangChain's fields under `langchain`."""
     fields = plain(message.model_dump(exclude={"content", "artifact"}))
     role = "tool" if message.type in ("tool", "function") else _ROLES.get(message.type, "system")
@@ -73,30 +79,67 @@ def _as_dict(message: BaseMessage) -> Message:
     if message.type == "tool":
         converted.update(tool_call_id=fields["tool_call_id"], status=fields["status"])
     elif isinstance(message, AIMessage):
-        converted.update(_reply_fields(message))
-        if isinstance(blocks := converted["content"], list):  # a streamed call's block lacks its arguments
-            fields["content"] = blocks
-            converted["content"] = [block for block in blocks if get(block, "type") != "tool_use"]
+        if isinstance(message.content, list):  # the guard is shown other blocks than these
+            fields["content"] = converted["content"]
+        converted.update(_reply_fields(message, fields, limits_tokens))
     return {**converted, "langchain": fields}
 
 
-def _reply_fields(message: AIMessage) -> dict[str, Any]:
+def _reply_fields(message: AIMessage, fields: Json, limits_tokens: bool) -> Json:
     calls = [
-        {"id": call["id"], "function": {"name": call["name"], "arguments": _as_text(call["args"])}}
-        for call in (*message.tool_calls, *message.invalid_tool_calls)
+        _chat_call(c["id"], c["name"], c["args"]) for c in (*message.tool_calls, *message.invalid_tool_calls)
     ]
-    metadata = message.response_metadata
+    listed = {call["id"] for call in calls}
+    blocks: list[Any] = []
+    for block in blocks_of(fields.get("content")):
+        block = block["value"] if get(block, "type") == "non_standard" else block
+        blocks += _readable_blocks(block)
+        if get(block, "type"):  # `tool_calls` lacks some, such as a request for approval
+            calls += [_chat_call(*request) for request in view(block).requests if request.id not in listed]
     thoughts = [part.get("reasoning", "") for part in message.content_blocks if part["type"] == "reasoning"]
-    signed = any(get(block, "type") == "thinking" for block in message.content)
+    signed = any(get(block, "type") == "thinking" for block in blocks)
+    reason = message.response_metadata.get("finish_reason") or stop_reason_of(message.response_metadata)
+    at_limit = limits_tokens and not calls and ending_of(reason) == "cut_off"
+    other_fields = {  # such as `audio`, `refusal` and `function_call`
+        key: value
+        for key, value in fields["additional_kwargs"].items()
+        if key not in _READ_ELSEWHERE and not key.startswith("_")
+    }
     return {
+        **other_fields,
+        "content": blocks if "content" in fields else message.content,
         "tool_calls": calls,
         "reasoning": "" if signed else "".join(map(str, thoughts)),
         "usage": plain(message.usage_metadata),
-        "finish_reason": metadata.get("finish_reason")
-        or metadata.get("stop_reason")
-        or metadata.get("status"),
+        "finish_reason": CALLER_LIMIT if at_limit else reason,
     }
 
 
-def _as_text(arguments: Any) -> str:
-    return arguments if isinstance(arguments, str) else json.dumps(plain(arguments))
+def _readable_blocks(block: Any) -> list[Any]:
+    """A block, which may be LangChain's own, Anthropic's or a Responses item, in Anthropic's form."""
+    kind, extras = get(block, "type"), get(block, "extras") or {}
+    if kind == "reasoning":
+        return [{"type": "thinking", "thinking": block.get("reasoning", "")}] if "signature" in extras else []
+    if kind == "server_tool_call":
+        return [_hosted_call(block.get("id"), extras.get("tool_name") or block["name"], block.get("args"))]
+    if kind == "server_tool_result":
+        return [_hosted_result(block["tool_call_id"], block.get("output"), block.get("status") == "error")]
+    if not kind or kind in _CALL_BLOCKS:
+        return [] if kind else [block]
+    item = view(block)
+    hosted = [_hosted_call(*request) for request in item.hosted_requests]
+    hosted += [_hosted_result(*result) for result in (*item.hosted_results, *item.results)]
+    return [*hosted, block] if item.opaque else hosted
+
+
+def _hosted_call(call_id: str, name: str, arguments: Any) -> Json:
+    return {"type": "server_tool_use", "id": call_id, "name": name, "input": arguments}
+
+
+def _hosted_result(call_id: str, output: Any, failed: bool) -> Json:
+    return {"type": "server_tool_result", "tool_use_id": call_id, "content": output, "is_error": failed}
+
+
+def _chat_call(call_id: str | None, name: str | None, arguments: Any) -> Json:
+    text = arguments if isinstance(arguments, str) else json.dumps(plain(arguments))
+    return {"id": call_id, "function": {"name": name, "arguments": text}}

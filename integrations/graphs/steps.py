@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 from guardrail.register import ACTIONS
 from guardrail.run import Run
 from guardrail.trajectory.notes import NOTE_MARK
+from guardrail.trajectory.split import ends_turn
 from guardrail.trajectory.wire import Json
 
 from ..common.config import HostConfig
@@ -51,7 +52,9 @@ class GraphGuard:
         self._live: dict[str, tuple[Conversation, LangChainMessages]] = {}  # by `GraphRecord.visit`
         self._lock = threading.Lock()
 
-    def step(self, state: Any, context: Any, *, final: bool, host_ended: bool = False) -> GraphUpdate:
+    def step(
+        self, state: Any, context: Any, *, final: bool, host_ended: bool = False, limits_tokens: bool = True
+    ) -> GraphUpdate:
         """Show the guard the graph's messages.
 
         Args:
@@ -59,6 +62,7 @@ class GraphGuard:
             context: What options that are functions are given.
             final: Whether the graph is about to end.
             host_ended: Whether it ends on a message from one of the host's limits, and not on an answer.
+            limits_tokens: Whether the latest model call had a limit on its reply's length, or may have had.
         """
         record: GraphRecord = state.get("guardrail") or GraphRecord()
         left = state.get("guardrail_steps_left", sys.maxsize)
@@ -71,14 +75,19 @@ class GraphGuard:
             lap = MIN_NODES_PER_STEP
         with self.config.catch_faults(), _without_graph_callbacks():
             conversation, converter = self._load(record)
-            with conversation.lock:
+            with conversation.lock, self._kept_if_interrupted(record, conversation, converter):
+                converter.limits_tokens = limits_tokens
                 given = converter.read(state["messages"])
                 run = None if conversation.finished else conversation.resume_run(context)
                 run = run or conversation.start_run(given[:-1] if final else given, context)
                 route, wanted = _close(run, given) if host_ended else _step(run, given, final, left <= lap)
                 messages = state["messages"] if wanted == given else converter.write(wanted)
                 link(messages[-1] if messages else None, run)
-                record = self._save(conversation, converter)
+                if route == "end" and not (run.answered or _has_thread()):  # nothing can continue it
+                    run.close()
+                record = GraphRecord(visit=uuid.uuid4().hex)
+                self._keep(record["visit"], conversation, converter)
+                record["conversation"] = conversation.save()
             record.update({"left": left, "lap": lap, "ended": route == "end"})
             record["spent"] = left if route == "wait" else 0
             if wanted == given:
@@ -91,29 +100,46 @@ class GraphGuard:
             live = self._live.pop(record.get("visit", ""), None)
         return live or (Conversation(self.config, record.get("conversation")), LangChainMessages())
 
-    def _save(self, conversation: Conversation, converter: LangChainMessages) -> GraphRecord:
+    @contextmanager
+    def _kept_if_interrupted(
+        self, record: GraphRecord, conversation: Conversation, converter: LangChainMessages
+    ) -> Iterator[None]:
+        """After `interrupt()` in a callback the node runs again from `record`, and must find the same run."""
+        try:
+            yield
+        except Exception:
+            self._keep(record.get("visit") or uuid.uuid4().hex, conversation, converter)
+            raise
+
+    def _keep(self, visit: str, conversation: Conversation, converter: LangChainMessages) -> None:
         if conversation.finished:
             conversation.close()
-        elif "thread_id" in get_config()["configurable"] and self.config.guard.policy.takes_snapshots:
+            return
+        if _has_thread() and self.config.guard.policy.takes_snapshots:
             conversation.suspend()  # after any node, another process may continue the thread
-        record: GraphRecord = {"visit": uuid.uuid4().hex, "conversation": conversation.save()}
         with self._lock:
-            if not conversation.finished:
-                self._live[record["visit"]] = conversation, converter
+            self._live[visit] = conversation, converter
             oldest = self._live.pop(next(iter(self._live)))[0] if len(self._live) > MAX_IN_MEMORY else None
         if oldest:
             oldest.suspend()
-        return record
+
+
+def _has_thread() -> bool:
+    return "thread_id" in get_config()["configurable"]
 
 
 def _step(run: Run, given: list[Any], final: bool, at_recursion_limit: bool) -> tuple[Route, list[Any]]:
-    wanted = run.step(given, final=final)
+    # A graph also ends on a paused reply or a request for approval, but then the run goes on.
+    waits = final and given[-1].get("role") == "assistant" and not ends_turn(given[-1:])
+    wanted = run.step(given, final=final and not waits)
     if run.forking and at_recursion_limit:
         run.close()
         return "end" if run.answered else "wait", run.messages
     if run.stopped_by and wanted[-1].get("role") != "assistant":  # callers read the last message
         wanted.append({"role": "assistant", "content": f"{NOTE_MARK} {run.outcome}"})
-    return "end" if run.done or (run.answered and (final or wanted != given)) else "model", wanted
+    if run.done or (waits and wanted == given) or (run.answered and (final or wanted != given)):
+        return "end", wanted
+    return "model", wanted
 
 
 def _close(run: Run, given: list[Any]) -> tuple[Route, list[Any]]:

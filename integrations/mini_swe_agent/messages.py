@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from guardrail.trajectory.dialects import Message, get
+from guardrail.trajectory.content import get
+from guardrail.trajectory.dialects import Message
 from guardrail.trajectory.wire import Json
 
 

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 
 from guardrail.errors import Stopped
 from guardrail.trajectory import wire
-from guardrail.trajectory.dialects import get
+from guardrail.trajectory.content import get
 from guardrail.util.threads import in_thread
 
 from ..common.config import Restriction
@@ -32,6 +32,7 @@ with needs("agents"):
     from openai.types.responses import Response, ResponseStreamEvent
 
 ENDS_BY_TOOL = Restriction("an agent that ends on a tool's output (tool_use_behavior)", ("send_back",))
+_USAGE = ("input_tokens", "input_tokens_details", "output_tokens", "output_tokens_details", "total_tokens")
 
 
 class AgentStopped(Stopped, AgentsException):
@@ -54,6 +55,7 @@ class ModelCall:
         request = HostRequest("responses", list(arguments["input"]), turn.context, get(model, "model"))
         request.previous = arguments.get("previous_response_id")
         request.thread = arguments.get("conversation_id")
+        request.limits_tokens = get(arguments.get("model_settings"), "max_tokens") is not None
         if turn.agent.tool_use_behavior != "run_llm_again":
             request.restrictions.append(ENDS_BY_TOOL)
         earlier = _latest_calls.get(get_model_run_owner())
@@ -71,13 +73,13 @@ class ModelCall:
         self.awaits_approval = any(
             get(item, "name") in gated or item.type == "mcp_approval_request" for item in output
         )
-        tokens = {name: get(usage, name) for name in ("input_tokens", "output_tokens")}
-        reply = parse_reply("responses", {"output": output, "id": response_id, "usage": tokens})
-        await _in_thread(self.exchange.receive, reply)
+        response = {"output": output, "id": response_id, "usage": {name: get(usage, name) for name in _USAGE}}
+        await _in_thread(self.exchange.receive, parse_reply("responses", response))
 
-    async def fail(self) -> None:
-        self.turn.started = False  # the SDK may retry
-        await _in_thread(self.exchange.fail)
+    async def fail(self, error: BaseException | None = None) -> None:
+        """Tell the guard that the model gave no response, and which `error` it raised."""
+        await _in_thread(self.exchange.fail, getattr(error, "status_code", None))
+        self.turn.started = self.exchange.replacement is not None  # otherwise the SDK may retry
 
     def link_output(self, output: list[Any]) -> None:
         """Let `run_of` find the run from a result that holds `output`."""
@@ -105,13 +107,16 @@ async def _get_response(model: Model, original: Any, *args: Any, **kwargs: Any) 
     while call.exchange.needs_request:
         try:
             response = await original(**call.arguments | call.exchange.changes)
-        except Exception:
-            await call.fail()
-            raise
-        await call.receive(response.output, response.response_id, response.usage)
+        except Exception as error:
+            await call.fail(error)
+            if not call.exchange.replacement:
+                raise
+        else:
+            await call.receive(response.output, response.response_id, response.usage)
     if call.exchange.replacement:
         whole: Any = construct_type(type_=Response, value=call.exchange.replacement)
-        response = ModelResponse(whole.output, Usage(), whole.id)
+        usage = Usage(requests=1, **{name: get(whole.usage, name) for name in _USAGE})
+        response = ModelResponse(whole.output, usage, whole.id)
     call.link_output(response.output)
     return response
 
@@ -135,10 +140,13 @@ async def _stream_response(model: Model, original: Any, *args: Any, **kwargs: An
                         last = event
                     elif last is None:
                         yield event
-        finally:
-            if last is None:
-                await call.fail()
+        except BaseException as error:
+            await call.fail(error)
+            if not exchange.replacement:
+                raise
+            break
         if last is None:
+            await call.fail()
             return
         output = last.response.output or items
         await call.receive(output, last.response.id, last.response.usage)
@@ -146,7 +154,8 @@ async def _stream_response(model: Model, original: Any, *args: Any, **kwargs: An
             call.link_output(output)
             yield last
     if exchange.replacement:
-        for raw in wire.events("responses", exchange.replacement, {}):
+        whole = wire.BODIES["responses"]([], 0, exchange.request.model or "", 0, 0) | exchange.replacement
+        for raw in wire.events("responses", whole, {}):
             event = cast(Any, construct_type(type_=ResponseStreamEvent, value=raw))
             if event.type == "response.completed":
                 call.link_output(event.response.output)

@@ -1,16 +1,19 @@
 """Reads and writes the bodies of requests and responses, for each provider's API."""
 
+import uuid
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from guardrail.trajectory import wire
-from guardrail.trajectory.dialects import Message, get, plain
+from guardrail.trajectory.content import get, plain
+from guardrail.trajectory.dialects import Message, stop_reason_of
 from guardrail.trajectory.wire import Json
 
 from ..common.config import Restriction
 
 Api = Literal["chat", "responses", "anthropic"]
 PATHS: dict[str, Api] = {"/chat/completions": "chat", "/responses": "responses", "/v1/messages": "anthropic"}
+_TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _PARSED = ("parsed", "parsed_output", "parsed_arguments")  # what an SDK's `parse` adds, and no server takes
 
 
@@ -25,6 +28,7 @@ class HostRequest:
     previous: str | None = None  # the id of the response that it continues on the server
     thread: str | None = None  # the id of a conversation on the server; "" for one that it starts
     has_tools: bool = True
+    limits_tokens: bool = False  # the caller set a limit on the reply's length
     ends_by_tool: bool = False  # a call such as `submit` may be the only sign that the run is over
     restrictions: list[Restriction] = field(default_factory=list)
     conversation_key: str | None = None  # if the host knows it
@@ -38,10 +42,10 @@ class HostRequest:
 @dataclass
 class ParsedReply:
     messages: list[Message]  # in JSON form, as a caller would send them back
-    id: str | None = None
-    usage: Json | None = None
-    cut_off: bool = False
-    pending: bool = False  # the server is still at work, or has paused the turn
+    id: str | None
+    usage: Json | None
+    stop_reason: str | None
+    response: Any  # all of it, as it was given
 
 
 def parse_request(api: Api, body: Json) -> HostRequest:
@@ -49,7 +53,8 @@ def parse_request(api: Api, body: Json) -> HostRequest:
     given = body.get("input" if api == "responses" else "messages", [])
     messages = [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
     request = HostRequest(api, messages, body, body.get("model"), ends_by_tool=True)
-    request.has_tools = bool(body.get("tools"))
+    request.has_tools = bool(body.get("tools") or body.get("functions"))
+    request.limits_tokens = any(body.get(name) is not None for name in _TOKEN_LIMITS)
     if thread := body.get("thread"):
         request.previous, request.thread = get(thread, "previous_message_id"), ""
     elif api == "responses":
@@ -75,31 +80,26 @@ def changed_fields(request: HostRequest, messages: list[Message] | None, previou
 def parse_reply(api: Api, response: Any) -> ParsedReply:
     """Read a whole `response` of `api`, as JSON or as an SDK's object."""
     if api == "chat":
-        choice = get(response, "choices")[0]
-        messages, reason = [get(choice, "message")], get(choice, "finish_reason")
+        messages = [get(choice, "message") for choice in (get(response, "choices") or ())[:1]]
     elif api == "responses":
-        messages, reason = get(response, "output") or [], get(response, "status")
+        messages = get(response, "output") or []
     else:
-        messages = [{"role": "assistant", "content": get(response, "content")}]
-        reason = get(response, "stop_reason")
-    return ParsedReply(
-        [_sendable(message) for message in plain(messages)],
-        get(response, "id"),
-        plain(get(response, "usage")),
-        cut_off=reason in ("length", "max_tokens", "incomplete"),
-        pending=reason in ("queued", "in_progress", "pause_turn", "compaction"),
-    )
+        messages = [{"role": "assistant", "content": get(response, "content") or []}]
+    sendable = [_sendable(message) for message in plain(messages) if message]
+    usage = plain(get(response, "usage"))
+    return ParsedReply(sendable, get(response, "id"), usage, stop_reason_of(response), response)
 
 
-def build_response(request: HostRequest, reply: ParsedReply) -> Json:
-    """A response to `request` that holds `reply` and used no tokens."""
-    messages, text = reply.messages, reply.messages[0].get("content")
+def own_reply(request: HostRequest, messages: list[Message]) -> ParsedReply:
+    """A reply to `request` that holds `messages`, came from no provider and used no tokens."""
+    response_id, text = f"guardrail_{uuid.uuid4().hex}", messages[0].get("content")
     if isinstance(text, str) and request.api == "anthropic":
         messages = [{"role": "assistant", "content": [{"type": "text", "text": text}]}]
     elif isinstance(text, str) and request.api == "responses":
-        item = {"type": "message", "id": f"msg_{reply.id}", "role": "assistant", "status": "completed"}
+        item = {"type": "message", "id": f"msg_{response_id}", "role": "assistant", "status": "completed"}
         messages = [{**item, "content": [{"type": "output_text", "text": text, "annotations": []}]}]
-    return wire.BODIES[request.api](messages, 0, request.model or "", 0, 0) | {"id": reply.id}
+    response = wire.BODIES[request.api](messages, 0, request.model or "", 0, 0) | {"id": response_id}
+    return parse_reply(request.api, response)
 
 
 def tool_results(api: Api, call_ids: list[str], text: str) -> list[Message]:

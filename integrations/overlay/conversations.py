@@ -36,6 +36,8 @@ class OverlayState(BaseModel):
     sent: int = 0  # how many messages the model saw before its reply
     reply: list[Any] = Field(default=[], alias="said")
     reply_key: str | None = Field(default=None, alias="reply")
+    paused: bool = False  # the caller is to send the reply back, for the model to go on
+    withheld: list[Any] = []  # the responses with this run's answers that were sent back; one may yet win
     usage: Any = None  # of the reply, until the run has counted it
     server_ids: list[str | None] = Field(default=[], alias="ids")  # by which a request may continue it
     # With history on the server: the end of a stopped run, which the server lacks, and the response before.
@@ -87,6 +89,11 @@ class ConversationIndex:
                 return found
         found.lock.acquire()
         return found
+
+    def is_paused_reply(self, key: str) -> bool:
+        """Whether the message with `key` is a reply that a provider paused, and not a caller's prefill."""
+        with self._lock:
+            return any(known.state.paused and known.state.reply_key == key for known in self._known.values())
 
     def release(self, conversation: OverlayConversation) -> None:
         """Unlock `conversation`, and save it. Forget it if it is finished and its next turn needs nothing."""
@@ -171,8 +178,8 @@ def _similarity(state: OverlayState, keys: list[str], reply_at: int | None) -> S
     if keys[reply_at] == reply:
         if extends:
             return Similarity.NEXT_REQUEST
-        # Call ids are unique to a conversation. A plain answer also needs the message that came before it.
-        unique = reply[0] == CALLS or before[-1] in keys[max(reply_at - 3, 0) : reply_at]
+        # Calls and compactions are unique. A plain answer also needs the message that came before it.
+        unique = reply[0] == CALLS or state.paused or before[-1] in keys[max(reply_at - 3, 0) : reply_at]
         return Similarity.TRIMMED if unique else Similarity.NONE
     shares_calls = any(key[0] == CALLS for key in keys[: shared_length(keys, before)])
     adds_one_reply = extends and last_reply(keys[len(before) : reply_at]) is None

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from typing import Any
 
-from guardrail.trajectory.dialects import Message, plain, view
+from guardrail.trajectory.content import blocks_of, get, plain
+from guardrail.trajectory.dialects import Message, view
 
 # The first letter of a key: a reply with no calls, a reply with calls, results, a user's or system's text.
 ANSWER, CALLS, RESULTS, PROMPT = "a", "c", "r", "w"
@@ -47,8 +48,7 @@ class Overlay:
 def without_cache_marks(message: Message) -> Any:
     """A JSON copy of `message` without `cache_control`, which callers move from one request to the next."""
     copy = plain(message)
-    content = copy.get("content")
-    for holder in (copy, *(content if isinstance(content, list) else ())):
+    for holder in (copy, *blocks_of(copy.get("content"))):
         if isinstance(holder, dict):
             holder.pop("cache_control", None)
     return copy
@@ -57,12 +57,18 @@ def without_cache_marks(message: Message) -> Any:
 def keys_of(messages: Sequence[Message]) -> list[str]:
     """A key for each of `messages` that survives masking, and the small changes made in storing a reply."""
     keys, calls_key = [], ""
-    for message in map(view, messages):
+    for original in messages:
+        message = view(original)
         if message.results:  # some servers give every call the same id, so the calls' key is part of it
             keys.append(_key(RESULTS, calls_key, [result.id for result in message.results]))
         elif message.requests:
             calls_key = _key(CALLS, [(request.id, request.name) for request in message.requests])
             keys.append(calls_key)
+        elif "compaction" in message.opaque:  # it is all that the next request will share with this one
+            parts = [
+                part for part in (original, *blocks_of(get(original, "content"))) if _is_compaction(part)
+            ]
+            keys.append(_key(ANSWER, [get(p, "encrypted_content") or get(p, "content") for p in parts]))
         else:
             keys.append(_key(ANSWER if message.role == "assistant" else PROMPT, message.text.strip()))
     return keys
@@ -78,6 +84,10 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     """How many items at the start of `first` and `second` are equal."""
     differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
+
+
+def _is_compaction(part: Any) -> bool:
+    return bool(get(part, "type") == "compaction")
 
 
 def _key(kind: str, *parts: object) -> str:

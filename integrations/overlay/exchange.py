@@ -9,22 +9,26 @@ return exchange.replacement or the last response
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 from guardrail.errors import Stopped
 from guardrail.run import Run
-from guardrail.trajectory.dialects import Message, view
-from guardrail.trajectory.speakers import fenced_call, is_person
-from guardrail.trajectory.split import parse, spans
+from guardrail.trajectory.content import plain
+from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of, view
+from guardrail.trajectory.split import ends_turn, spans, to_steps
+from guardrail.trajectory.voices import fenced_call, is_person
 from guardrail.trajectory.wire import Json
+from guardrail.util.log import logger
 
 from ..common.config import Restriction
-from .apis import HostRequest, ParsedReply, build_response, changed_fields, tool_results
+from .apis import HostRequest, ParsedReply, changed_fields, own_reply, parse_reply, tool_results
 from .conversations import ConversationIndex, OverlayConversation
 from .edits import Overlay, keys_of, last_reply, shared_length, without_cache_marks
 
-STOP_REASON = "finish_reason"  # added to a reply for the guard to read; no provider takes it back
 ON_SERVER = Restriction("history kept on the server", ("rollback", "edit_context", "fork"))
 NOT_RUN = "(This call was not run.)"
+_MARKED = "guardrail_marked"  # on a message to which the guard has added its response's stop reason
 
 
 class Exchange:
@@ -44,6 +48,7 @@ class Exchange:
         self._prefill: list[Message] = []  # the start of a reply, for the model to continue
         self._to_send: list[Message] | None = None  # None: the request's own messages
         self._previous = request.previous
+        self._before_nudge: tuple[ParsedReply, Overlay] | None = None  # if a nudge sent the answer back
 
     @property
     def changes(self) -> Json:
@@ -55,7 +60,7 @@ class Exchange:
         request = self.request
         with self.config.catch_faults():
             given = [without_cache_marks(message) for message in request.messages]
-            while given and view(given[-1]).role == "assistant":
+            if given and self._is_prefill(given[-1]):
                 given.pop()
             self._originals, self._prefill = request.messages[: len(given)], request.messages[len(given) :]
             if request.on_server:
@@ -81,21 +86,37 @@ class Exchange:
             if not (conversation and self.run):
                 return
             sent = self._overlay.apply(self._history)
-            self._record(conversation, reply, len(sent))
-            if step := self._final_step(reply):
-                run = self.run = conversation.resume_run(self.request.context) or self.run
-                if self.request.on_server:
-                    self._on_server = [*sent, *reply.messages]
-                    self._previous = None if self.request.thread else reply.id
-                last = {**step[-1], STOP_REASON: "length"} if reply.cut_off else step[-1]
-                run.step([*sent, *step[:-1], last], final=True, usage=reply.usage)
-                self._follow(conversation, run, step)
+            self._record(conversation, reply)
+            if not (step := self._final_step(reply)):
+                return
+            run = self.run = conversation.resume_run(self.request.context) or self.run
+            if self.request.on_server:
+                self._on_server = [*sent, *reply.messages]
+                self._previous = None if self.request.thread else reply.id
+            overlay, interventions = replace(self._overlay), len(run.interventions)
+            run.step([*sent, *step], final=True, usage=reply.usage)
+            self._follow(conversation, run, reply)
+            nudged = [made.action for made in run.interventions[interventions:]] == ["nudge"]
+            self._before_nudge = (reply, overlay) if nudged else None
 
-    def fail(self) -> None:
-        """Record that the provider gave no reply, so that the same request again counts as a retry."""
+    def fail(self, status: int | None = None) -> None:
+        """Record that the provider gave no reply, so that the same request again counts as a retry.
+
+        If its HTTP `status` says that it refused an answer that a nudge sent back, as when the context is
+        full, that answer becomes the `replacement`: without the guard the caller would have had it.
+        """
         with self.config.catch_faults(), self._locked() as conversation:
-            if conversation:
+            if not conversation:
+                return
+            if not (self._before_nudge and status in (400, 413)):
                 conversation.state.failed = True
+                return
+            reply, self._overlay = self._before_nudge
+            logger().warning("guardrail.nudge_refused", status=status)
+            if run := conversation.resume_run(self.request.context):
+                run.close("the provider refused a nudge")
+            conversation.state.edits = self._overlay.edits
+            self._replace_reply(conversation, reply)
 
     def end(self) -> None:
         """Close the run: the host ended it with no final answer, at its own limit or on a tool's output."""
@@ -107,6 +128,14 @@ class Exchange:
                 if not run.forking and state.reply_key:
                     run.step([*run.messages, *state.reply], final=False, usage=state.usage)
                 run.close()
+
+    def _is_prefill(self, message: Message) -> bool:
+        """Whether the request's last message is the start of a reply, which is not a step."""
+        parsed = view(message)
+        holds_more = parsed.requests or parsed.hosted_requests or parsed.hosted_results or parsed.opaque
+        if parsed.role != "assistant" or parsed.item not in (None, "message") or holds_more:
+            return False
+        return not self.index.is_paused_reply(keys_of([message])[0])
 
     def _load_history(self, conversation: OverlayConversation, given: list[Message], keys: list[str]) -> None:
         state = conversation.state
@@ -130,43 +159,66 @@ class Exchange:
             return
         if run is None or conversation.finished:
             run = self.run = conversation.start_run(messages, request.context, model=request.model)
+            conversation.state.withheld = []
+        if conversation.state.paused and messages and view(messages[-1]).role == "assistant":
+            messages[-1] = _with_stop_reason(messages[-1], "pause_turn")
         run.cannot = (*self.config.cannot, *(name for each in request.restrictions for name in each.cannot))
         usage, conversation.state.usage = conversation.state.usage, None
         run.step(messages, final=False, usage=usage)
         self._follow(conversation, run)
 
-    def _final_step(self, reply: ParsedReply) -> list[Message] | None:
-        """The messages of the run's last step, if `reply` ends the run."""
-        found = spans(reply.messages)
-        if reply.pending or len(found) < 2:
-            return None
-        step = parse(found[-1], "", "", self.config.guard.policy.tools).step
-        views = [message for span in found for message in span.views]
-        call_ids = [request.id for message in views for request in message.requests]
-        if not call_ids:
-            waits = views[-1].item not in (None, "message", "reasoning")  # such as for an approval
-            is_command = not self.request.has_tools and fenced_call(step.text, "", established=False)
-            return None if waits or is_command else reply.messages
-        if self.request.ends_by_tool and len(found) == 2 and all(call.submits for call in step.calls):
-            return [*reply.messages, *tool_results(self.request.api, call_ids, NOT_RUN)]
-        return None
+    def _final_step(self, reply: ParsedReply) -> list[Message]:
+        """The messages of the run's last step if `reply` ends the run, and otherwise none."""
+        reason, ending = reply.stop_reason, ending_of(reply.stop_reason)
+        if ending == "paused" or not (reply.messages or reason):
+            return []
+        messages = list(reply.messages) or [{"role": "assistant", "content": ""}]
+        if ending != "complete":
+            at_limit = ending == "cut_off" and self.request.limits_tokens
+            messages[-1] = _with_stop_reason(messages[-1], CALLER_LIMIT if at_limit else reason)
+        steps = to_steps(messages, self.config.guard.policy.tools)
+        if ends_turn(messages):
+            is_command = not self.request.has_tools and fenced_call(steps[-1].text, "", established=False)
+            return [] if is_command else messages
+        calls = [call for step in steps for call in step.calls if not call.hosted]
+        if self.request.ends_by_tool and calls and all(call.submits for call in calls):
+            call_ids = [request.id for message in messages for request in view(message).requests]
+            return [*messages, *tool_results(self.request.api, call_ids, NOT_RUN)]
+        return []
 
-    def _follow(self, conversation: OverlayConversation, run: Run, step: list[Message] | None = None) -> None:
-        """Make the overlay match the run, and decide what is sent next. `step` is a final step just taken."""
-        wanted = [{k: v for k, v in message.items() if k != STOP_REASON} for message in run.messages]
-        ends = run.done or (run.answered and step is not None)
-        if ends and not (run.stopped_by and run.reply is None):
-            answer = spans(wanted)[-1]
-            wanted = wanted[: -len(answer.messages)]  # the caller adds the answer to its own list
+    def _follow(self, conversation: OverlayConversation, run: Run, reply: ParsedReply | None = None) -> None:
+        """Make the overlay match the run, and decide what is sent next. `reply` is an answer just given."""
+        state, wanted, winner = conversation.state, run.messages, None
+        if run.stopped_by:
+            wanted = wanted if run.reply is None else wanted[: -len(spans(wanted)[-1].messages)]
+        elif run.done or (run.answered and (reply or state.withheld)):
+            winner, length = self._standing_answer(wanted, reply, state.withheld)
+            wanted, state.withheld = wanted[:-length], []  # the caller adds the answer to its own list
+        elif reply:
+            state.withheld.append(plain(reply.response))
+        wanted = [_without_stop_reason(message) for message in wanted]
         self._overlay.update(self._history, wanted)
-        state = conversation.state
         state.keys, state.edits, state.run_done = self._overlay.keys, self._overlay.edits, run.done
         if run.stopped_by:
             self._stop(conversation, run)
-        elif not ends:
+        elif winner is None:
             self._to_send, self.needs_request = self._edited_messages(wanted), True
-        elif answer.messages != step:  # an earlier branch won
-            self._replace_reply(conversation, answer.messages[: answer.replies], len(wanted))
+        elif winner is not reply:
+            self._replace_reply(conversation, winner)
+
+    def _standing_answer(
+        self, messages: list[Message], latest: ParsedReply | None, withheld: list[Any]
+    ) -> tuple[ParsedReply, int]:
+        """The reply that a finished run's `messages` end with, and how many of them are its step."""
+        earlier = [parse_reply(self.request.api, response) for response in withheld]
+        steps = [(reply, step) for reply in (latest, *earlier) if reply and (step := self._final_step(reply))]
+        for form in (list, keys_of):  # the very same messages, or else the same before a context edit
+            for reply, step in steps:
+                if form(messages[-len(step) :]) == form(step):
+                    return reply, len(step)
+        last = spans(messages)[-1]  # a conversation stored by the first release lacks the response
+        answer = [_without_stop_reason(message) for message in last.messages[: last.replies]]
+        return own_reply(self.request, answer), len(last.messages)
 
     def _edited_messages(self, wanted: list[Message]) -> list[Message] | None:
         if not self._overlay.edits and len(self._originals + self._prefill) == len(self.request.messages):
@@ -177,21 +229,22 @@ class Exchange:
     def _stop(self, conversation: OverlayConversation, run: Run) -> None:
         if run.reply is None:
             raise Stopped(run)
-        sent, state = self._overlay.apply(self._history), conversation.state
-        self._replace_reply(conversation, [{"role": "assistant", "content": run.reply}], len(sent))
+        answer = {"role": "assistant", "content": run.reply}
+        self._replace_reply(conversation, own_reply(self.request, [answer]))
         if self.request.on_server:
-            state.unsent, state.previous = [*sent[len(self._on_server) :], *state.reply], self._previous
+            state, sent = conversation.state, self._overlay.apply(self._history)
+            state.unsent, state.previous = [*sent[len(self._on_server) :], answer], self._previous
 
-    def _replace_reply(self, conversation: OverlayConversation, messages: list[Message], sent: int) -> None:
-        reply = ParsedReply(messages, f"guardrail_{uuid.uuid4().hex}")
-        self.needs_request, self.replacement = False, build_response(self.request, reply)
-        self._record(conversation, reply, sent)
+    def _replace_reply(self, conversation: OverlayConversation, reply: ParsedReply) -> None:
+        self.needs_request, self.replacement = False, plain(reply.response)
+        self._record(conversation, reply)
 
-    def _record(self, conversation: OverlayConversation, reply: ParsedReply, sent: int) -> None:
+    def _record(self, conversation: OverlayConversation, reply: ParsedReply) -> None:
         state, keys = conversation.state, keys_of(reply.messages)
         reply_at = last_reply(keys)
         state.reply, state.reply_key = reply.messages, None if reply_at is None else keys[reply_at]
-        state.sent, state.usage, state.unsent = sent, reply.usage, None
+        state.sent, state.usage, state.unsent = len(self._overlay.apply(self._history)), reply.usage, None
+        state.paused = ending_of(reply.stop_reason) == "paused"
         state.server_ids = [reply.id, self.request.thread]
 
     @contextmanager
@@ -206,3 +259,14 @@ class Exchange:
             yield conversation
         finally:
             self.index.release(conversation)
+
+
+def _with_stop_reason(message: Message, reason: str | None) -> Message:
+    """A response's stop reason is not in its messages, which are all that a run reads."""
+    return {**message, "finish_reason": reason, _MARKED: True}
+
+
+def _without_stop_reason(message: Message) -> Message:
+    if _MARKED not in message:
+        return message
+    return {key: value for key, value in message.items() if key not in ("finish_reason", _MARKED)}

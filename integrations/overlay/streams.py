@@ -1,12 +1,19 @@
-"""Assembles the events of a stream into the response that the provider would have sent whole."""
+"""Assembles the events of a stream into the response that the provider would have sent whole.
+
+Fields and blocks are joined by their shape and not by their names, so that unknown ones are kept too.
+"""
 
 import json
+from contextlib import suppress
 from typing import Any
 
-from guardrail.trajectory.dialects import get, plain
+from guardrail.trajectory.content import get, plain
 from guardrail.trajectory.wire import Json
 
 from .apis import Api
+
+_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+_SENT_WHOLE = ("role", "type", "id", "name")  # some servers repeat these in every chunk
 
 
 class StreamAssembler:
@@ -15,67 +22,107 @@ class StreamAssembler:
     def __init__(self, api: Api, awaits_usage: bool = False):
         self.api, self.awaits_usage = api, awaits_usage
         self.complete = False
-        self._response: Any = {}
-        self._text: list[str] = []
-        self._calls: dict[int, Json] = {}
+        self._response: Json = {}
+        self._message: Json = {"role": "assistant", "content": None}  # Chat's
+        self._parts: dict[Any, Json] = {}  # Chat's calls, Anthropic's blocks or Responses items, by index
+        self._finish_reason: str | None = None
 
     def add(self, event: Any) -> bool:
-        """Take the next `event`, and return whether it is the last."""
+        """Take the next `event`, as JSON or as an SDK's object, and return whether it is the last."""
         if self.api == "chat":
-            return self._add_chunk(event)
+            self._add_chat_chunk(plain(event))
+            return self.complete and bool(self._response.get("usage") or not self.awaits_usage)
         if self.api == "anthropic":
-            self._add_anthropic_event(event)
-        elif event.type in ("response.completed", "response.incomplete"):
-            self._response, self.complete = event.response, True
+            self._add_anthropic_event(plain(event))
+        elif get(event, "type") == "response.output_item.done":
+            self._parts[len(self._parts)] = plain(get(event, "item"))
+        elif get(event, "type") in _LAST_EVENTS:
+            self._response, self.complete = plain(get(event, "response")), True
         return self.complete
 
-    def _add_chunk(self, chunk: Any) -> bool:
-        self._response.update(id=chunk.id, usage=chunk.usage or self._response.get("usage"))
-        for choice in (choice for choice in chunk.choices or () if not choice.index):
-            self._text.append(get(choice.delta, "content") or get(choice.delta, "refusal") or "")
-            for part in get(choice.delta, "tool_calls") or ():
-                call = self._calls.setdefault(part.index, {"id": part.id, "name": "", "pieces": []})
-                call["name"] = call["name"] or get(part.function, "name")
-                call["pieces"].append(get(part.function, "arguments") or "")
-            if choice.finish_reason:
-                self._response["ending"], self.complete = choice.finish_reason, True
-        return self.complete and bool(self._response["usage"] or not self.awaits_usage)
+    def response(self) -> Json:
+        """The body of the whole response."""
+        parts = list(self._parts.values())
+        if self.api == "responses":  # some servers leave the items out of the last event
+            return {**self._response, "output": self._response.get("output") or parts}
+        if self.api == "anthropic":
+            return {**self._response, "content": [_with_input(block) for block in parts]}
+        message = {**self._message, "tool_calls": parts} if parts else self._message
+        choice = {"index": 0, "message": message, "finish_reason": self._finish_reason}
+        return {**self._response, "object": "chat.completion", "choices": [choice]}
 
-    def _add_anthropic_event(self, event: Any) -> None:
-        if event.type == "message_start":
-            self._response.update(id=event.message.id, usage=plain(event.message.usage))
-        elif event.type == "content_block_start" and (block := event.content_block).type == "tool_use":
-            self._calls[event.index] = {"id": block.id, "name": block.name, "pieces": []}
-        elif event.type == "content_block_delta":
-            self._text.append(get(event.delta, "text") or "")
-            if event.index in self._calls:
-                self._calls[event.index]["pieces"].append(get(event.delta, "partial_json") or "")
-        elif event.type == "message_delta":
-            self._response["ending"] = event.delta.stop_reason
-            self._response["usage"] |= {name: count for name, count in plain(event.usage).items() if count}
-        self.complete = event.type == "message_stop"
+    def _add_chat_chunk(self, chunk: Json) -> None:
+        self._response |= {key: value for key, value in chunk.items() if value}
+        for choice in chunk.get("choices") or ():
+            if choice.get("index"):  # the guard follows the first choice
+                continue
+            delta = dict(choice.get("delta") or {})
+            for call in delta.pop("tool_calls", None) or ():
+                self._add_call(call)
+            _join(self._message, delta)
+            if choice.get("finish_reason"):
+                self._finish_reason, self.complete = choice["finish_reason"], True
 
-    def response(self) -> Any:
-        if self.api == "responses":
-            return self._response
-        text, ending = "".join(self._text), self._response.get("ending")
-        calls = [(call["id"], call["name"], "".join(call["pieces"])) for call in self._calls.values()]
-        if self.api == "chat":
-            made = [
-                {"id": own, "type": "function", "function": {"name": n, "arguments": a}}
-                for own, n, a in calls
-            ]
-            message = {"role": "assistant", "content": text, "tool_calls": made}
-            return {**self._response, "choices": [{"message": message, "finish_reason": ending}]}
-        content = [
-            {"type": "tool_use", "id": own, "name": name, "input": _parsed(a)} for own, name, a in calls
-        ]
-        said = [{"type": "text", "text": text}] if text else []
-        return {**self._response, "content": [*said, *content], "stop_reason": ending}
+    def _add_call(self, piece: Json) -> None:
+        index = piece.pop("index", None)
+        started = self._parts.get(index)
+        if started and piece.get("id") not in (None, "", started.get("id")):  # all calls under one index
+            self._parts[index, len(self._parts)] = self._parts.pop(index)
+        _join(self._parts.setdefault(index, {}), piece)
+
+    def _add_anthropic_event(self, event: Json) -> None:
+        kind = event.get("type")
+        if kind == "message_start":
+            self._response = event["message"]
+            self._parts = dict(enumerate(self._response.get("content") or ()))
+        elif kind == "content_block_start":
+            self._parts[event["index"]] = event["content_block"]
+        elif kind == "content_block_delta":
+            delta = {key: value for key, value in event["delta"].items() if key != "type"}
+            if "citation" in delta:
+                delta["citations"] = [delta.pop("citation")]
+            _join(self._parts[event["index"]], delta)
+        elif kind == "content_block_stop" and event.get("incomplete"):  # a whole response omits it too
+            del self._parts[event["index"]]
+        elif kind == "message_delta":
+            counts = {name: count for name, count in (event.get("usage") or {}).items() if count}
+            self._response |= {**event["delta"], "usage": (self._response.get("usage") or {}) | counts}
+        elif kind == "message_stop":
+            self.complete = True
 
 
-def _parsed(arguments: str) -> Any:
-    try:
-        return json.loads(arguments or "{}")
-    except ValueError:  # cut off
-        return {}
+def _join(whole: Json, piece: Json) -> None:
+    """Add the fields of `piece` to `whole`."""
+    for key, new in piece.items():
+        old = whole.get(key)
+        if new is None or (old and (key in _SENT_WHOLE or not new)):
+            continue
+        if isinstance(old, str) and isinstance(new, str):
+            whole[key] = old + new
+        elif isinstance(old, dict) and isinstance(new, dict):
+            _join(old, new)
+        elif old and (isinstance(old, list) or isinstance(new, list)):
+            whole[key] = _join_lists(old, new)
+        else:
+            whole[key] = new
+
+
+def _join_lists(old: Any, new: Any) -> list[Any]:
+    """Mistral sends one `content` partly as text and partly as lists of blocks."""
+    blocks, added = (
+        [{"type": "text", "text": part}] if isinstance(part, str) else part for part in (old, new)
+    )
+    for block in added:
+        kind = get(block, "type")
+        if kind in ("text", "thinking") and get(blocks[-1], "type") == kind:
+            _join(blocks[-1], block)
+        else:
+            blocks.append(block)
+    return list(blocks)
+
+
+def _with_input(block: Json) -> Json:
+    block = dict(block)
+    with suppress(ValueError):  # it was cut off, or the block has no input
+        block["input"] = json.loads(block.pop("partial_json", ""))
+    return block

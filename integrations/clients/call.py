@@ -1,0 +1,130 @@
+"""One guarded request of an OpenAI or Anthropic client."""
+
+import inspect
+import json
+from collections.abc import Iterator
+from types import ModuleType, NoneType
+from typing import Any
+
+from guardrail.trajectory import wire
+from guardrail.trajectory.thinking import with_drop_block
+from guardrail.trajectory.wire import Json
+from guardrail.util.threads import in_thread
+
+from ..common.config import Restriction
+from ..common.results import keep_alive, link, link_id
+from ..overlay.apis import PATHS, parse_reply, parse_request
+from ..overlay.conversations import ConversationIndex
+from ..overlay.exchange import Exchange
+from .streams import StreamTap
+
+STREAM = Restriction("a wrapped stream", ("fork", "send_back"))
+
+
+class ClientCall:
+    """One call of `client.post(path, **arguments)`. It makes another request if an answer is sent back.
+
+    `sdk` is the package that `client` comes from, and `index` holds the client's conversations.
+    """
+
+    def __init__(self, index: ConversationIndex, sdk: ModuleType, client: Any, path: str, arguments: Json):
+        self.sdk, self.client, self.path, self.arguments = sdk, client, path, arguments
+        self.api, self.is_stream = PATHS[path.partition("?")[0]], bool(arguments.get("stream"))
+        self.body = {key: list(v) if isinstance(v, Iterator) else v for key, v in arguments["body"].items()}
+        self.extra_body = arguments.get("options", {}).get("extra_json") or {}  # it overrides the body
+        omitted = (NoneType, sdk.Omit, sdk.NotGiven)
+        given = {key: v for key, v in {**self.body, **self.extra_body}.items() if not isinstance(v, omitted)}
+        self.exchange = Exchange(index, parse_request(self.api, given))
+        if self.is_stream:
+            self.exchange.request.restrictions.append(STREAM)
+
+    def run(self) -> Any:
+        self.exchange.begin()
+        while True:
+            try:
+                result = self._post()
+                response = result.parse() if hasattr(result, "http_response") else result
+            except BaseException as error:
+                if not self._recover(error):
+                    raise
+            else:
+                if self._accept(result, response):
+                    return result
+
+    async def arun(self) -> Any:
+        await in_thread(self.exchange.begin)
+        while True:
+            try:
+                result = await self._post()
+                response = result.parse() if hasattr(result, "http_response") else result
+                response = await response if inspect.isawaitable(response) else response
+            except BaseException as error:
+                if not await in_thread(self._recover, error):
+                    raise
+            else:
+                if await in_thread(self._accept, result, response):
+                    return result
+
+    def _post(self) -> Any:
+        exchange, options = self.exchange, self.arguments.get("options", {})
+        changes = exchange.changes
+        if overridden := {key: changes.pop(key) for key in self.extra_body if key in changes}:
+            options = {**options, "extra_json": {**self.extra_body, **overridden}}
+        if exchange.conversation and exchange.conversation.drop_block and self.api == "anthropic":
+            options = _with_drop_block(self.client, exchange.request.context, options)
+        client = self._offline_client(exchange.replacement) if exchange.replacement else self.client
+        return client.post(self.path, **{**self.arguments, "body": self.body | changes, "options": options})
+
+    def _recover(self, error: BaseException) -> bool:
+        """Tell the guard that the request failed, and return whether it has a response in its place."""
+        if self.exchange.replacement:  # the SDK could not parse it
+            return False
+        self.exchange.fail(getattr(error, "status_code", None))
+        return self.exchange.replacement is not None
+
+    def _accept(self, result: Any, response: Any) -> bool:
+        """Show the guard a response, and return whether the caller gets it. `result` may be its raw form."""
+        exchange, replacement = self.exchange, self.exchange.replacement
+        link(result, exchange.run)
+        link(response, exchange.run)
+        link_id(replacement["id"] if replacement else getattr(response, "id", None), exchange.run)
+        if "ToolRunner" in str(self.arguments.get("options", {}).get("headers")):
+            keep_alive(exchange.run)  # Anthropic's tool runner returns only its own copy of the response
+        if replacement:
+            return True
+        exchange.needs_request = False
+        with exchange.config.catch_faults():
+            if self.is_stream:
+                StreamTap(exchange).attach(response)
+            else:
+                exchange.receive(parse_reply(self.api, response))
+        return not (exchange.needs_request or exchange.replacement)
+
+    def _offline_client(self, response: Json) -> Any:
+        """A client that gets `response` with no network, so that the SDK parses it like any other."""
+        import httpx2
+
+        content = json.dumps(response).encode()
+        if self.is_stream:
+            events = wire.events(self.api, response, self.exchange.request.context)
+            content = b"".join(map(wire.sent_event, events))
+        headers = {"content-type": "text/event-stream" if self.is_stream else "application/json"}
+        transport = httpx2.MockTransport(lambda _: httpx2.Response(200, headers=headers, content=content))
+        # A cloud provider's client would ask for credentials, and expect its own framing of a stream.
+        name = "Anthropic" if self.api == "anthropic" else "OpenAI"
+        prefix = "Async" if inspect.iscoroutinefunction(self.client.post) else ""
+        http_client = getattr(httpx2, f"{prefix}Client")(transport=transport)
+        client_type = getattr(self.sdk, f"{prefix}{name}")
+        return client_type(api_key="none", base_url=self.client.base_url, http_client=http_client)
+
+
+def _with_drop_block(client: Any, body: Json, options: Json) -> Json:
+    """The request's options, changed to let the server drop thinking that an edit has unbound."""
+    headers, extra = dict(options.get("headers", {})), options.get("extra_json") or {}
+    for name, value in {**client.default_headers, **headers}.items():
+        if name.lower() == "anthropic-beta" and isinstance(value, str):
+            headers.pop(name, None)
+            headers["anthropic-beta"] = value
+    wanted = with_drop_block({"thinking": body.get("thinking"), "extra_headers": headers})
+    extra = {**extra, "thinking": wanted["thinking"]}
+    return {**options, "headers": wanted["extra_headers"], "extra_json": extra}

@@ -1,0 +1,148 @@
+"""Nodes for a hand-built LangGraph `StateGraph`."""
+
+import copy
+import operator
+from collections import deque
+from typing import Annotated, Any, TypedDict, Unpack
+
+from guardrail.errors import InputError, unknown
+from guardrail.guard import Guard
+from guardrail.trajectory.content import get
+from guardrail.util.threads import in_thread
+
+from ..common.config import HostConfig, HostOptions
+from ..common.extras import needs
+from ..graphs.steps import GraphGuard
+from .edges import END_NODE, NODE, Graph, has_edges, reroute
+
+with needs("langgraph"):
+    from langchain_core.runnables import RunnableLambda
+    from langgraph.channels import LastValue
+    from langgraph.config import get_config
+    from langgraph.graph import END
+    from langgraph.managed.is_last_step import RemainingStepsManager
+    from langgraph.runtime import get_runtime
+    from langgraph.types import Command, Overwrite, Send
+
+
+class GuardNodeState(TypedDict, total=False):
+    """As the nodes' input, this adds its keys to the graph. They stay out of the graph's output."""
+
+    messages: list[Any]
+    guardrail: dict[str, Any]
+    guardrail_steps_left: Annotated[int, RemainingStepsManager]
+    guardrail_sends: Annotated[list[Send], operator.add]  # to the model, held until the guard has run
+    guardrail_last_sends: list[Send]  # the latest, without the state's messages, to send an answer back
+
+
+def add_guardrail(
+    graph: Graph,
+    guard: Guard,
+    *,
+    model: str,
+    end: str = END,
+    drop_block: bool = False,
+    **options: Unpack[HostOptions],
+) -> None:
+    """Add the node `guardrail` on each way into the model, and `guardrail_end` after a final answer.
+
+    Args:
+        graph: A graph that has all of its edges, and `messages` in its state.
+        guard: The guard to apply.
+        model: The name of the node that calls the model.
+        end: The name of the node that a final answer goes to.
+        drop_block: Whether the model is already set to let Anthropic drop unbound thinking. A node cannot
+            change the model's request, so without this an edit that would unbind thinking is held.
+        options: See `HostOptions`. Those that are functions are given LangGraph's `Runtime`.
+    """
+    for name in {model, end} - {END, *graph.nodes}:
+        raise InputError(unknown("node", name, graph.nodes))
+    if "messages" not in graph.channels:
+        raise InputError("the graph's state has no `messages` key")
+    config = HostConfig(guard, "LangGraph", options, () if drop_block else ("drop_block",))
+    nodes = GuardNodes(config, graph, model, end)
+    reroute(graph, model, end)
+    for name, run in ((NODE, nodes.before_model), (END_NODE, nodes.before_end)):
+        graph.add_node(name, _runnable(run), input_schema=GuardNodeState, destinations=(model, end))
+    graph.add_conditional_edges(model, nodes.check_was_guarded, [END_NODE])
+
+
+class GuardNodes:
+    """The functions that `add_guardrail` adds to `graph`. `model` and `end` are as it was given them."""
+
+    def __init__(self, config: HostConfig, graph: Graph, model: str, end: str):
+        self.config, self.model, self.end = config, model, end
+        self._guard = GraphGuard(config)
+        self._has_reducer = not isinstance(graph.channels["messages"], LastValue)
+        self._answers_reach_node = not has_edges(graph, model)  # so that only the message tells a final one
+        self._model_calls: deque[tuple[str, int]] = deque(maxlen=1024)  # the guard's visit, the graph's step
+
+    def before_model(self, state: GuardNodeState) -> Command[Any]:
+        if send := get(state, "guardrail_relay"):  # a node that a Send reaches does not get the state
+            return Command(update={"guardrail_sends": [send]}, goto=NODE)
+        final = self._answers_reach_node and _is_reply(state["messages"])
+        return self._step(state, final)
+
+    def before_end(self, state: GuardNodeState) -> Command[Any]:
+        return self._step(state, final=True)
+
+    def check_was_guarded(self, state: GuardNodeState) -> list[str]:
+        """An edge that leads nowhere. It warns if an undeclared Command went straight to the model."""
+        metadata = get_config()["metadata"]
+        if metadata.get("langgraph_node") == self.model:  # and not `update_state`
+            visit, step = state.get("guardrail", {}).get("visit", ""), metadata["langgraph_step"]
+            if not visit or any(seen == visit and at != step for seen, at in self._model_calls.copy()):
+                advice = f"a node that goes there with a Command must go to {NODE!r} instead"
+                self.config.warn(f"{self.model!r} ran without the guard before it; {advice}")
+            self._model_calls.append((visit, step))
+        return []
+
+    def _step(self, state: GuardNodeState, final: bool) -> Command[Any]:
+        step = self._guard.step(state, get_runtime(), final=final)
+        update: dict[str, Any] = {"guardrail": step.record} if step.record else {}
+        if step.messages and self._has_reducer:
+            update["messages"] = step.messages[step.kept :] if step.kept else Overwrite(step.messages)
+        elif step.messages:
+            update["messages"] = step.messages
+        goto: Any = {"model": self.model, "end": self.end, "wait": NODE}[step.route]
+        old, new = state["messages"], step.messages or state["messages"]
+        sends, last_sends = state.get("guardrail_sends", []), state.get("guardrail_last_sends", [])
+        if sends or (last_sends and not final):
+            update["guardrail_sends"] = Overwrite([])
+            update["guardrail_last_sends"] = [_swap_messages(send, old, []) or send for send in sends]
+        if step.route == "model" and sends:
+            goto = [self._edited(send, old, new) if step.messages else send for send in sends]
+        elif step.route == "model" and last_sends and final:
+            goto = [_swap_messages(send, [], new) or send for send in last_sends]
+        return Command(update=update, goto=goto)
+
+    def _edited(self, send: Send, old: list[Any], new: list[Any]) -> Send:
+        if edited := _swap_messages(send, old, new):
+            return edited
+        self.config.warn(f"a Send gave {self.model!r} other messages than the state's, so it missed an edit")
+        return send
+
+
+def _swap_messages(send: Send, old: list[Any], new: list[Any]) -> Send | None:
+    """`send` with `new` in place of `old` at the end of its messages. None if they do not end with `old`."""
+    messages = get(send.arg, "messages")
+    if not isinstance(messages, list):
+        return None
+    start = len(messages) - len(old)
+    # Only contents are compared: the state's reducer may have given the messages other ids.
+    if start < 0 or [get(one, "content") for one in messages[start:]] != [get(one, "content") for one in old]:
+        return None
+    arg = copy.copy(send.arg)
+    (arg if isinstance(arg, dict) else vars(arg))["messages"] = [*messages[:start], *new]
+    return Send(send.node, arg, timeout=send.timeout)
+
+
+def _is_reply(messages: list[Any]) -> bool:
+    return bool(messages) and (get(messages[-1], "role") or get(messages[-1], "type")) in ("ai", "assistant")
+
+
+def _runnable(node: Any) -> RunnableLambda[Any, Any]:
+    async def in_a_thread(state: GuardNodeState) -> Any:
+        return await in_thread(node, state)
+
+    return RunnableLambda(node, in_a_thread)
