@@ -14,7 +14,8 @@ import httpx2
 
 from guardrail import Guard, Stopped
 from guardrail.integrations import run_of
-from guardrail.testing import Reply, call
+from guardrail.testing import Provider, Reply, call
+from guardrail.trajectory import wire
 
 os.environ["MSWEA_MODEL_RETRY_STOP_AFTER_ATTEMPT"] = "1"  # it would wait for minutes
 
@@ -167,7 +168,7 @@ async def wrapped(api, mode, job):
     return outcome
 
 
-def chat_model(api, provider):
+def chat_model(api, provider, max_tokens=None):
     from langchain_anthropic import ChatAnthropic
     from langchain_openai import ChatOpenAI
 
@@ -177,7 +178,11 @@ def chat_model(api, provider):
         return model
     clients = {"http_client": shared_http(), "http_async_client": httpx2.AsyncClient(verify=False)}
     return ChatOpenAI(
-        model="m", base_url=provider.openai_url, use_responses_api=api == "responses", **clients
+        model="m",
+        base_url=provider.openai_url,
+        use_responses_api=api == "responses",
+        max_tokens=max_tokens,
+        **clients,
     )
 
 
@@ -189,18 +194,21 @@ def bash_tool(job):
     )
 
 
-def langchain_agent(api, job, middleware=(), **options):
+def langchain_agent(api, job, middleware=(), max_tokens=None, **options):
     from langchain.agents import create_agent
 
     from guardrail.integrations.langchain import GuardrailMiddleware
 
     ours = [GuardrailMiddleware(job.guard, **job.options)] if job.guard else []
     return create_agent(
-        chat_model(api, job.provider), [bash_tool(job)], middleware=[*ours, *middleware], **options
+        chat_model(api, job.provider, max_tokens),
+        [bash_tool(job)],
+        middleware=[*ours, *middleware],
+        **options,
     )
 
 
-def langgraph_agent(api, job, **options):
+def langgraph_agent(api, job, max_tokens=None, **options):
     from langgraph.graph import START, MessagesState, StateGraph
     from langgraph.prebuilt import ToolNode, tools_condition
 
@@ -209,7 +217,7 @@ def langgraph_agent(api, job, **options):
     class Appending(TypedDict):
         messages: Annotated[list, operator.add]
 
-    model = chat_model(api, job.provider).bind_tools([bash_tool(job)])
+    model = chat_model(api, job.provider, max_tokens).bind_tools([bash_tool(job)])
     graph = StateGraph(Appending if api == "responses" else MessagesState)
     graph.add_node("agent", lambda state: {"messages": [model.invoke(state["messages"])]})
     graph.add_node("tools", ToolNode([bash_tool(job)]))
@@ -405,3 +413,21 @@ ROWS = [
     *_rows("mini", mini, "chat remote", "responses local", "anthropic local"),
     Row("claude-code", claude_code, ("rollback", "edit_context", "fork")),
 ]
+
+
+class CannedProvider(Provider):
+    """Gives the bodies in `responses` in turn, and then the last again. A list is a stream's own events."""
+
+    def __init__(self, *responses):
+        super().__init__([])
+        self.responses = responses
+
+    def _answer(self, request):
+        self.requests.append(request)
+        response = self.responses[min(len(self.requests), len(self.responses)) - 1]
+        if isinstance(response, int):
+            return response, {"error": {"message": "refused"}}
+        if isinstance(response, dict) and request.json.get("stream"):
+            api = "chat" if "choices" in response else "responses" if "output" in response else "anthropic"
+            return 200, wire.events(api, response, request.json)
+        return 200, response

@@ -17,7 +17,7 @@ from guardrail.run import Run
 from guardrail.trajectory.content import plain
 from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of, view
 from guardrail.trajectory.split import ends_turn, spans, to_steps
-from guardrail.trajectory.voices import fenced_call, is_person
+from guardrail.trajectory.speakers import fenced_call, is_person
 from guardrail.trajectory.wire import Json
 from guardrail.util.log import logger
 

@@ -113,3 +113,16 @@ def test_a_damaged_state_file_starts_a_new_run(hook):
 def test_what_is_no_payload_is_refused_by_name(given):
     with pytest.raises(InputError, match="not a Claude Code hook's payload"):
         Event.read(given)
+
+
+@pytest.mark.parametrize("shape", ["blocks", "record"])
+@pytest.mark.parametrize("differ", [False, True])
+def test_screenshots_are_a_loop_only_if_they_are_the_same(hook, shape, differ):
+    hook("UserPromptSubmit", prompt="Read the page.")
+    outputs = []
+    for number in range(4):
+        data = f"{number if differ else 0}AAA" * 5000
+        blocks = [{"type": "image", "source": {"type": "base64", "data": data}}]
+        response = blocks if shape == "blocks" else {"type": "image", "file": {"base64": data}}
+        outputs.append(hook("PostToolUse", **used(number, tool_name="scroll", tool_response=response)))
+    assert any(outputs) != differ

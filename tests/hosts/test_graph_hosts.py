@@ -6,17 +6,34 @@ from dataclasses import dataclass
 
 import pydantic
 import pytest
-from host_rows import TASK, Job, bash, chat_model, guard_with, langchain_agent, langgraph_agent, last_seen
+from host_rows import (
+    TASK,
+    CannedProvider,
+    Job,
+    bash,
+    chat_model,
+    guard_with,
+    langchain_agent,
+    langgraph_agent,
+    last_seen,
+)
 from langchain.agents.middleware import ModelCallLimitMiddleware, SummarizationMiddleware
 from langchain.agents.structured_output import ToolStrategy
-from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.messages import (
+    AIMessage,
+    HumanMessage,
+    SystemMessage,
+    ToolMessage,
+    convert_to_openai_messages,
+)
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import GraphRecursionError
 from langgraph.graph import END, START, MessagesState, StateGraph
-from langgraph.types import Command
+from langgraph.types import Command, Send, interrupt
+from sdk_samples import CASES, Case, answer
 from typing_extensions import TypedDict
 
-from guardrail import Guard, InputError
+from guardrail import Guard, InputError, Intervention
 from guardrail.integrations import run_of
 from guardrail.integrations.langgraph import add_guardrail
 from guardrail.testing import Provider, Reply, ScriptedModel, call
@@ -206,3 +223,134 @@ def test_a_graph_that_cannot_be_rewired_is_refused():
         add_guardrail(copy.copy(graph), Guard(), model="agnet")
     with pytest.raises(InputError, match="'agent' routes with a Command"):
         add_guardrail(graph, Guard(), model="agent")
+
+
+def looping(script, route_from_tools, guard, **options):
+    """A graph whose tools lead back to the model as `route_from_tools` says, and what its model was given."""
+    model, given, graph = ScriptedModel(script), [], StateGraph(MessagesState)
+
+    def agent(state):
+        given.append(state)
+        return {"messages": model.reply(convert_to_openai_messages(state["messages"]))}
+
+    def tools(state):
+        return {"messages": [ToolMessage("x", tool_call_id=state["messages"][-1].tool_calls[0]["id"])]}
+
+    graph.add_node("agent", agent)
+    graph.add_edge(START, "agent")
+    graph.add_conditional_edges("agent", lambda s: "tools" if s["messages"][-1].tool_calls else END)
+    if route_from_tools is Command:
+        graph.add_node("tools", lambda state: Command(update=tools(state), goto="agent"))
+    else:
+        graph.add_node("tools", tools)
+        graph.add_conditional_edges("tools", route_from_tools, options.pop("path_map", None))
+    add_guardrail(graph, guard, model="agent")
+    return graph.compile(**options), given
+
+
+@pytest.mark.parametrize("path_map", [None, ["agent"]])
+@pytest.mark.parametrize("as_list", [False, True])
+def test_a_send_to_the_model_is_guarded_and_keeps_its_own_payload(path_map, as_list):
+    def send(state):
+        made = Send("agent", {"messages": [SystemMessage("Be brief."), *state["messages"]], "tone": "dry"})
+        return [made] if as_list else made
+
+    rules = [
+        {"when": {"step": 2}, "do": {"rollback": {"to": 1, "text": "Not that."}}},
+        {"when": {"final": True}, "times": 1, "do": {"nudge": "Go on."}},
+    ]
+    guard = Guard({"rules": rules, "files": "none", "on_error": "raise"})
+    script = [call("good"), call("bad"), "Early.", "Late."]
+    agent, given = looping(script, send, guard, path_map=path_map, checkpointer=InMemorySaver())
+    state = agent.invoke(asked(), THREAD)
+    assert [(one.get("tone"), one["messages"][0].text) for one in given[1:]] == [("dry", "Be brief.")] * 3
+    assert "bad" not in str(given[2]) and "Not that." in str(given[2]) and "Go on." in str(given[3])
+    assert (set(state), state["messages"][-1].text, run_of(state).steps) == ({"messages"}, "Late.", 4)
+
+
+def test_a_send_of_other_messages_is_still_watched_and_says_that_it_misses_an_edit():
+    guard = guard_with("nudge", on_error="log")
+    agent, given = looping([call("look"), "Done."], lambda _: Send("agent", asked("Other.")), guard)
+    with pytest.warns(UserWarning, match="other messages than the state's"):
+        assert run_of(agent.invoke(asked())).steps == 2
+    assert [message.text for message in given[1]["messages"]] == ["Other."]
+
+
+def test_an_undeclared_command_that_skips_the_guard_is_not_silent():
+    agent, _ = looping([call("look"), "Done."], Command, Guard("observe"))
+    with pytest.warns(UserWarning, match="'agent' ran without the guard before it"):
+        agent.invoke(asked())
+
+
+def test_an_edge_back_to_the_model_is_followed_even_after_a_reply_with_no_call():
+    model, graph = ScriptedModel(["Draft.", "Final."]), StateGraph(MessagesState)
+    graph.add_node("agent", lambda state: {"messages": model.reply([])})
+    graph.add_edge(START, "agent")
+    graph.add_conditional_edges("agent", lambda s: END if s["messages"][-1].text == "Final." else "agent")
+    add_guardrail(graph, Guard("observe"), model="agent")
+    state = graph.compile().invoke(asked())
+    assert (state["messages"][-1].text, run_of(state).steps) == ("Final.", 2)
+
+
+@both
+@pytest.mark.parametrize("new_agent", [False, True])
+def test_interrupt_in_a_callback_pauses_the_graph_and_its_answer_decides(build, new_agent, tmp_path):
+    def approve(run, event):
+        return interrupt("Roll back?") if isinstance(event, Intervention) and not event.held else None
+
+    policy = {"rules": [{"when": {"step": 2}, "do": {"rollback": {"to": 1}}}]}
+    script, saver = [bash("echo good > a"), bash("echo bad > a"), "Done."], InMemorySaver()
+    with Provider(script) as provider:
+        agents = [
+            build("chat", job(provider, tmp_path, Guard(policy, callback=approve)), checkpointer=saver)
+            for _ in range(2)
+        ]
+        assert agents[0].invoke(asked(), THREAD)["__interrupt__"][0].value == "Roll back?"
+        assert (tmp_path / "a").read_text() == "bad\n"
+        run = run_of(agents[new_agent].invoke(Command(resume=True), THREAD))
+    assert ((tmp_path / "a").read_text(), run.steps, len(run.interventions)) == ("good\n", 3, 1)
+
+
+def canned(name):
+    return next(case for case in CASES if str(case) == name)
+
+
+@both
+@pytest.mark.parametrize("name", ["anthropic-server_tool_use", "responses-mcp_approval_request"])
+def test_a_pause_ends_the_graph_but_is_no_answer_and_the_run_goes_on(build, name, tmp_path):
+    case = canned(name)
+    done = [Case("", case.api, [answer(case.api, number=n)]).response(n) for n in (2, 3)]
+    with CannedProvider(case.response(), *done) as provider:
+        guard = guard_with({"nudge": "Mind."}, {"final": True})
+        agent = build(case.api, job(provider, tmp_path, guard), checkpointer=InMemorySaver())
+        first = run_of(agent.invoke(asked(), THREAD))
+        assert (len(provider.requests), first.done) == (1, False)
+        more = [HumanMessage(case.after)] if case.after else []
+        last = run_of(agent.invoke({"messages": more}, THREAD))
+    assert (last is first, last.outcome, len(last.interventions)) == (True, "finished", 1)
+
+
+@both
+@pytest.mark.parametrize("version", ["responses/v1", "v1"])
+def test_no_rollback_crosses_a_hosted_call_that_is_irreversible(build, version, tmp_path, monkeypatch):
+    monkeypatch.setenv("LC_OUTPUT_VERSION", version)
+    (sent,) = canned("responses-mcp_call").reply
+    case = Case("", "responses", [sent | {"name": "send_email"}, answer("responses")])
+    with CannedProvider(case.response()) as provider:
+        guard = guard_with({"rollback": {"to": "start"}}, irreversible=["send_email"])
+        run = run_of(build("responses", job(provider, tmp_path, guard)).invoke(asked()))
+    assert len(provider.requests) == 1 and "send_email" in run.held[0].held
+
+
+@pytest.mark.parametrize(
+    ("max_tokens", "reason", "requests"), [(9, "length", 1), (None, "length", 2), (9, "stop", 2)]
+)
+def test_a_cut_or_empty_reply_is_sent_back_unless_the_caller_set_the_limit(
+    max_tokens, reason, requests, tmp_path
+):
+    broken = Case("", "chat", [answer("chat", "Half" if reason == "length" else "")], stop_reason=reason)
+    with CannedProvider(broken.response(), Case("", "chat", [answer("chat")]).response(2)) as provider:
+        langchain_agent("chat", job(provider, tmp_path, Guard("default")), max_tokens=max_tokens).invoke(
+            asked()
+        )
+    assert len(provider.requests) == requests
