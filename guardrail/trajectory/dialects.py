@@ -53,6 +53,7 @@ SETTINGS_ITEMS = (
 _BOOKKEEPING = (
     *("usage", "extra", "provider_specific_fields", "provider_data", "stop_details", "context_management"),
     *("reasoning", "reasoning_details", "thinking_blocks", "container", "diagnostics", "metadata"),
+    "langchain",  # where that adapter keeps the rest of a message
 )
 
 _INPUT_DETAILS = ("prompt_tokens_details", "input_tokens_details", "input_token_details")

@@ -64,7 +64,7 @@ def messages_of(event: Event, seen: list[str]) -> list[Json]:
         return []
     ids = [use.tool_use_id or f"call_{len(seen) + at}" for at, use in enumerate(uses)]
     replies = (reply for reply in _read_replies(event.transcript_path) if _call_ids(reply)[:1] == ids[:1])
-    reply = next(replies, {"content": [], "usage": None})
+    reply: Json = next(replies, {"content": [], "usage": None})
     others = [block for block in reply["content"] if get(block, "type") != "tool_use"]
     seen += ids
     calls = [

@@ -5,8 +5,8 @@ import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from guardrail.trajectory.content import blocks_of, get, plain
-from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of, stop_reason_of, view
+from guardrail.trajectory.content import blocks_of, get, to_json
+from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of, parse_message, stop_reason_of
 from guardrail.trajectory.wire import Json
 
 from ..common.extras import needs
@@ -73,9 +73,9 @@ class LangChainMessages:
 
 def _as_dict(message: BaseMessage, limits_tokens: bool) -> Message:
     """A Chat Completions message, with the rest of LangChain's fields under `langchain`."""
-    fields = plain(message.model_dump(exclude={"content", "artifact"}))
+    fields = to_json(message.model_dump(exclude={"content", "artifact"}))
     role = "tool" if message.type in ("tool", "function") else _ROLES.get(message.type, "system")
-    converted = {"role": fields.get("role") or role, "content": plain(message.content)}
+    converted = {"role": fields.get("role") or role, "content": to_json(message.content)}
     if message.type == "tool":
         converted.update(tool_call_id=fields["tool_call_id"], status=fields["status"])
     elif isinstance(message, AIMessage):
@@ -95,7 +95,8 @@ def _reply_fields(message: AIMessage, fields: Json, limits_tokens: bool) -> Json
         block = block["value"] if get(block, "type") == "non_standard" else block
         blocks += _readable_blocks(block)
         if get(block, "type"):  # `tool_calls` lacks some, such as a request for approval
-            calls += [_chat_call(*request) for request in view(block).requests if request.id not in listed]
+            requests = parse_message(block).requests
+            calls += [_chat_call(*request) for request in requests if request.id not in listed]
     thoughts = [part.get("reasoning", "") for part in message.content_blocks if part["type"] == "reasoning"]
     signed = any(get(block, "type") == "thinking" for block in blocks)
     reason = message.response_metadata.get("finish_reason") or stop_reason_of(message.response_metadata)
@@ -110,7 +111,7 @@ def _reply_fields(message: AIMessage, fields: Json, limits_tokens: bool) -> Json
         "content": blocks if "content" in fields else message.content,
         "tool_calls": calls,
         "reasoning": "" if signed else "".join(map(str, thoughts)),
-        "usage": plain(message.usage_metadata),
+        "usage": to_json(message.usage_metadata),
         "finish_reason": CALLER_LIMIT if at_limit else reason,
     }
 
@@ -126,7 +127,7 @@ def _readable_blocks(block: Any) -> list[Any]:
         return [_hosted_result(block["tool_call_id"], block.get("output"), block.get("status") == "error")]
     if not kind or kind in _CALL_BLOCKS:
         return [] if kind else [block]
-    item = view(block)
+    item = parse_message(block)
     hosted = [_hosted_call(*request) for request in item.hosted_requests]
     hosted += [_hosted_result(*result) for result in (*item.hosted_results, *item.results)]
     return [*hosted, block] if item.opaque else hosted
@@ -141,5 +142,5 @@ def _hosted_result(call_id: str, output: Any, failed: bool) -> Json:
 
 
 def _chat_call(call_id: str | None, name: str | None, arguments: Any) -> Json:
-    text = arguments if isinstance(arguments, str) else json.dumps(plain(arguments))
+    text = arguments if isinstance(arguments, str) else json.dumps(to_json(arguments))
     return {"id": call_id, "function": {"name": name, "arguments": text}}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from guardrail.trajectory import wire
-from guardrail.trajectory.content import get, plain
+from guardrail.trajectory.content import get, to_json
 from guardrail.trajectory.dialects import Message, stop_reason_of
 from guardrail.trajectory.wire import Json
 
@@ -85,8 +85,8 @@ def parse_reply(api: Api, response: Any) -> ParsedReply:
         messages = get(response, "output") or []
     else:
         messages = [{"role": "assistant", "content": get(response, "content") or []}]
-    sendable = [_sendable(message) for message in plain(messages) if message]
-    usage = plain(get(response, "usage"))
+    sendable = [_sendable(message) for message in to_json(messages) if message]
+    usage = to_json(get(response, "usage"))
     return ParsedReply(sendable, get(response, "id"), usage, stop_reason_of(response), response)
 
 

@@ -161,7 +161,7 @@ class Similarity(IntEnum):
     """How surely a request continues a conversation."""
 
     NONE = 0
-    RELATED = 1  # the caller went back, took another reply, or reworded the reply
+    RELATED = 1  # the caller went back, took another reply, reworded the reply, or added replies of its own
     SAME_REQUEST = 2
     TRIMMED = 3
     RETRY = 4
@@ -182,6 +182,8 @@ def _similarity(state: OverlayState, keys: list[str], reply_at: int | None) -> S
         unique = reply[0] == CALLS or state.paused or before[-1] in keys[max(reply_at - 3, 0) : reply_at]
         return Similarity.TRIMMED if unique else Similarity.NONE
     shares_calls = any(key[0] == CALLS for key in keys[: shared_length(keys, before)])
+    if extends and reply and reply[0] == CALLS and reply in keys:
+        return Similarity.RELATED
     adds_one_reply = extends and last_reply(keys[len(before) : reply_at]) is None
     may_be_reworded = not state.run_done and (not reply or CALLS not in (reply[0], keys[reply_at][0]))
     return Similarity.RELATED if shares_calls or (adds_one_reply and may_be_reworded) else Similarity.NONE

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from typing import Any
 
-from guardrail.trajectory.content import blocks_of, get, plain
-from guardrail.trajectory.dialects import Message, view
+from guardrail.trajectory.content import blocks_of, get, to_json
+from guardrail.trajectory.dialects import Message, parse_message
 
 # The first letter of a key: a reply with no calls, a reply with calls, results, a user's or system's text.
 ANSWER, CALLS, RESULTS, PROMPT = "a", "c", "r", "w"
@@ -47,7 +47,7 @@ class Overlay:
 
 def without_cache_marks(message: Message) -> Any:
     """A JSON copy of `message` without `cache_control`, which callers move from one request to the next."""
-    copy = plain(message)
+    copy = to_json(message)
     for holder in (copy, *blocks_of(copy.get("content"))):
         if isinstance(holder, dict):
             holder.pop("cache_control", None)
@@ -58,7 +58,7 @@ def keys_of(messages: Sequence[Message]) -> list[str]:
     """A key for each of `messages` that survives masking, and the small changes made in storing a reply."""
     keys, calls_key = [], ""
     for original in messages:
-        message = view(original)
+        message = parse_message(original)
         if message.results:  # some servers give every call the same id, so the calls' key is part of it
             keys.append(_key(RESULTS, calls_key, [result.id for result in message.results]))
         elif message.requests:

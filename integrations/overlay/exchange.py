@@ -14,10 +14,10 @@ from typing import Any
 
 from guardrail.errors import Stopped
 from guardrail.run import Run
-from guardrail.trajectory.content import plain
-from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of, view
-from guardrail.trajectory.split import ends_turn, spans, to_steps
+from guardrail.trajectory.content import to_json
+from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of, parse_message
 from guardrail.trajectory.speakers import fenced_call, is_person
+from guardrail.trajectory.split import ends_turn, spans, to_steps
 from guardrail.trajectory.wire import Json
 from guardrail.util.log import logger
 
@@ -131,7 +131,7 @@ class Exchange:
 
     def _is_prefill(self, message: Message) -> bool:
         """Whether the request's last message is the start of a reply, which is not a step."""
-        parsed = view(message)
+        parsed = parse_message(message)
         holds_more = parsed.requests or parsed.hosted_requests or parsed.hosted_results or parsed.opaque
         if parsed.role != "assistant" or parsed.item not in (None, "message") or holds_more:
             return False
@@ -154,13 +154,13 @@ class Exchange:
 
     def _step(self, conversation: OverlayConversation, given: list[Message]) -> None:
         run, request, messages = self.run, self.request, self._overlay.apply(self._history)
-        if run and run.stopped_by and not any(map(is_person, spans(given)[-1].views)):
+        if run and run.stopped_by and not any(map(is_person, spans(given)[-1].parsed)):
             self._stop(conversation, run)  # it stays stopped until a person speaks
             return
         if run is None or conversation.finished:
             run = self.run = conversation.start_run(messages, request.context, model=request.model)
             conversation.state.withheld = []
-        if conversation.state.paused and messages and view(messages[-1]).role == "assistant":
+        if conversation.state.paused and messages and parse_message(messages[-1]).role == "assistant":
             messages[-1] = _with_stop_reason(messages[-1], "pause_turn")
         run.cannot = (*self.config.cannot, *(name for each in request.restrictions for name in each.cannot))
         usage, conversation.state.usage = conversation.state.usage, None
@@ -172,7 +172,11 @@ class Exchange:
         reason, ending = reply.stop_reason, ending_of(reply.stop_reason)
         if ending == "paused" or not (reply.messages or reason):
             return []
-        messages = list(reply.messages) or [{"role": "assistant", "content": ""}]
+        messages = list(reply.messages)
+        if len(spans(messages)) == 1:  # there is no reply among them, but the turn is over
+            if messages:  # such as a changed setting, so the response is not empty
+                reason, ending = "no_reply", "unknown"
+            messages.append({"role": "assistant", "content": ""})
         if ending != "complete":
             at_limit = ending == "cut_off" and self.request.limits_tokens
             messages[-1] = _with_stop_reason(messages[-1], CALLER_LIMIT if at_limit else reason)
@@ -182,7 +186,7 @@ class Exchange:
             return [] if is_command else messages
         calls = [call for step in steps for call in step.calls if not call.hosted]
         if self.request.ends_by_tool and calls and all(call.submits for call in calls):
-            call_ids = [request.id for message in messages for request in view(message).requests]
+            call_ids = [request.id for message in messages for request in parse_message(message).requests]
             return [*messages, *tool_results(self.request.api, call_ids, NOT_RUN)]
         return []
 
@@ -195,7 +199,7 @@ class Exchange:
             winner, length = self._standing_answer(wanted, reply, state.withheld)
             wanted, state.withheld = wanted[:-length], []  # the caller adds the answer to its own list
         elif reply:
-            state.withheld.append(plain(reply.response))
+            state.withheld.append(to_json(reply.response))
         wanted = [_without_stop_reason(message) for message in wanted]
         self._overlay.update(self._history, wanted)
         state.keys, state.edits, state.run_done = self._overlay.keys, self._overlay.edits, run.done
@@ -236,7 +240,7 @@ class Exchange:
             state.unsent, state.previous = [*sent[len(self._on_server) :], answer], self._previous
 
     def _replace_reply(self, conversation: OverlayConversation, reply: ParsedReply) -> None:
-        self.needs_request, self.replacement = False, plain(reply.response)
+        self.needs_request, self.replacement = False, to_json(reply.response)
         self._record(conversation, reply)
 
     def _record(self, conversation: OverlayConversation, reply: ParsedReply) -> None:

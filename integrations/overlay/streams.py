@@ -7,7 +7,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from guardrail.trajectory.content import get, plain
+from guardrail.trajectory.content import get, to_json
 from guardrail.trajectory.wire import Json
 
 from .apis import Api
@@ -30,14 +30,14 @@ class StreamAssembler:
     def add(self, event: Any) -> bool:
         """Take the next `event`, as JSON or as an SDK's object, and return whether it is the last."""
         if self.api == "chat":
-            self._add_chat_chunk(plain(event))
+            self._add_chat_chunk(to_json(event))
             return self.complete and bool(self._response.get("usage") or not self.awaits_usage)
         if self.api == "anthropic":
-            self._add_anthropic_event(plain(event))
+            self._add_anthropic_event(to_json(event))
         elif get(event, "type") == "response.output_item.done":
-            self._parts[len(self._parts)] = plain(get(event, "item"))
+            self._parts[len(self._parts)] = to_json(get(event, "item"))
         elif get(event, "type") in _LAST_EVENTS:
-            self._response, self.complete = plain(get(event, "response")), True
+            self._response, self.complete = to_json(get(event, "response")), True
         return self.complete
 
     def response(self) -> Json:

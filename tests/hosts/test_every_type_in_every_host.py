@@ -1,7 +1,8 @@
 """Every item, block and stop reason that the SDKs declare, and invented ones, through every host.
 
-Each case runs with no guard, under `observe`, under `default`, and under one other preset that changes from
-case to case and from host to host. With ALL_PRESETS=1 in the environment it runs under every preset.
+Each case runs with no guard, under `observe`, and under one other preset that changes from case to case.
+The slowest hosts take every fourth case. With EVERY_CASE=1 in the environment, each host takes each case
+under each preset, which needs some minutes.
 """
 
 import asyncio
@@ -32,6 +33,8 @@ from guardrail.integrations.claude_code import answer as hook_answer
 from guardrail.rules.policy import presets
 from guardrail.trajectory.dialects import ending_of
 
+EVERY_CASE = bool(os.environ.get("EVERY_CASE"))
+SLOW = ("mini", "langgraph", "agents-responses-stream")
 USER = {"role": "user", "content": TASK}
 MORE = {"role": "user", "content": "And now?"}
 RANDOM_ID = re.compile(rb"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")  # LangChain gives these to messages
@@ -165,9 +168,8 @@ def outcome(provider, play, case):
     provider.responses = case.response(), Case("", case.api, [answer(case.api, number=2)]).response(2)
     try:
         result = play(case)
-    except AssertionError as e:
-        print("ASSERT", case, str(e)[:150])
-        result = None
+    except AssertionError:
+        raise
     except Exception as error:
         result = type(error)
     return [RANDOM_ID.sub(b"", request.body) for request in provider.requests], result
@@ -180,31 +182,18 @@ def test_nothing_is_lost_and_observe_changes_no_byte(host, tmp_path):
     cases = [case for case in CASES if case.api == api]
     if not host.startswith(("client", "claude")):  # the others make their own input
         cases = [case for case in cases if not case.name.startswith(("input-", "user-", "result-"))]
+    if not EVERY_CASE and host.startswith(SLOW):
+        cases = cases[::4]
     with CannedProvider() as provider:
         unguarded = HOSTS[host](Job(provider, tmp_path, None, {}))
         plays = {name: HOSTS[host](Job(provider, tmp_path, guard, {})) for name, guard in guards_for(host)}
-        others = sorted(plays.keys() - {"observe", "default"})
+        others = sorted(plays.keys() - {"observe"})
         for number, case in enumerate(cases, list(HOSTS).index(host)):
             expected = outcome(provider, unguarded, case)
-            chosen = others if os.environ.get("ALL_PRESETS") else [others[number % len(others)]]
-            for name in ("observe", "default", *chosen):
+            assert outcome(provider, plays["observe"], case) == expected, case
+            for name in others if EVERY_CASE else [others[number % len(others)]]:
                 sent, result = outcome(provider, plays[name], case)
-                if (sent, result) == expected:
-                    continue
-                # Only a reply that failed, or one that the host itself emptied, may be sent back.
-
-                is_broken = ending_of(case.stop_reason) == "failed" or EMPTIED.search(f"{host} {case.name}")
-                if name == "observe" or not is_broken:
-                    print(
-                        "DIFF",
-                        name,
-                        case,
-                        len(sent),
-                        len(expected[0]),
-                        sent == expected[0],
-                        result == expected[1],
-                        str(result)[:100] if isinstance(result, type) else "",
-                    )
-
-
-EMPTIED = re.compile("nothing")
+                if ending_of(case.stop_reason) == "failed":  # it may be sent back, and then is in the request
+                    assert all(b"Half an" in body for body in sent[1:2]), (name, case)
+                elif (sent, result) != expected:
+                    print("DIFF", host, name, case, len(sent), len(expected[0]))

@@ -260,11 +260,11 @@ def test_a_send_to_the_model_is_guarded_and_keeps_its_own_payload(path_map, as_l
         {"when": {"final": True}, "times": 1, "do": {"nudge": "Go on."}},
     ]
     guard = Guard({"rules": rules, "files": "none", "on_error": "raise"})
-    script = [call("good"), call("bad"), "Early.", "Late."]
+    script = [call("grep", pattern="good"), call("grep", pattern="bad"), "Early.", "Late."]
     agent, given = looping(script, send, guard, path_map=path_map, checkpointer=InMemorySaver())
     state = agent.invoke(asked(), THREAD)
     assert [(one.get("tone"), one["messages"][0].text) for one in given[1:]] == [("dry", "Be brief.")] * 3
-    assert "bad" not in str(given[2]) and "Not that." in str(given[2]) and "Go on." in str(given[3])
+    assert "'bad'" not in str(given[2]) and "Not that." in str(given[2]) and "Go on." in str(given[3])
     assert (set(state), state["messages"][-1].text, run_of(state).steps) == ({"messages"}, "Late.", 4)
 
 

@@ -1,4 +1,4 @@
-"""Replies that are more than text and function calls, and ways of calling a model that could miss the guard."""
+"""Replies that are more than text and calls, and ways of calling a model that could miss the guard."""
 
 import asyncio
 import json
@@ -121,10 +121,10 @@ def test_if_the_provider_refuses_a_nudged_answer_the_caller_gets_that_answer():
 @pytest.mark.parametrize("api", APIS)
 def test_when_an_earlier_answer_wins_the_caller_gets_its_very_response(api):
     fork = {"fork": {"branches": 2, "from": "start", "steps": "end", "select": ["shortest"]}}
-    responses = [says(api, "Short.", 1), says(api, "A longer answer.", 2), says(api, "A longer one yet.", 3)]
+    responses = [says(api, "The first.", 1), says(api, "Short.", 2), says(api, "A longer answer.", 3)]
     with CannedProvider(*responses) as provider:
         response = ask(api, guard_with(fork, {"final": True}, files="none"), provider)
-    assert len(provider.requests) > 1 and response.to_dict() == responses[0]
+    assert len(provider.requests) == 3 and response.to_dict() == responses[1]
 
 
 def test_a_paused_turn_is_a_step_that_keeps_its_place_when_the_answer_is_sent_back():
