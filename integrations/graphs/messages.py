@@ -97,6 +97,8 @@ def _reply_fields(message: AIMessage, fields: Json, limits_tokens: bool) -> Json
         if get(block, "type"):  # `tool_calls` lacks some, such as a request for approval
             requests = parse_message(block).requests
             calls += [_chat_call(*request) for request in requests if request.id not in listed]
+    if message.response_metadata.get("object") == "response" and not (blocks or calls):
+        blocks.append({"type": "dropped"})  # LangChain drops the items that it does not know
     thoughts = [part.get("reasoning", "") for part in message.content_blocks if part["type"] == "reasoning"]
     signed = any(get(block, "type") == "thinking" for block in blocks)
     reason = message.response_metadata.get("finish_reason") or stop_reason_of(message.response_metadata)

@@ -35,6 +35,7 @@ from guardrail.trajectory.dialects import ending_of
 
 EVERY_CASE = bool(os.environ.get("EVERY_CASE"))
 SLOW = ("mini", "langgraph", "agents-responses-stream")
+EMPTIED_BY_LANGCHAIN = ("chat-field-hologram", "chat-annotations")  # the guard sees an empty reply
 USER = {"role": "user", "content": TASK}
 MORE = {"role": "user", "content": "And now?"}
 RANDOM_ID = re.compile(rb"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")  # LangChain gives these to messages
@@ -195,5 +196,5 @@ def test_nothing_is_lost_and_observe_changes_no_byte(host, tmp_path):
                 sent, result = outcome(provider, plays[name], case)
                 if ending_of(case.stop_reason) == "failed":  # it may be sent back, and then is in the request
                     assert all(b"Half an" in body for body in sent[1:2]), (name, case)
-                elif (sent, result) != expected:
-                    print("DIFF", host, name, case, len(sent), len(expected[0]))
+                elif not (host.startswith("lang") and str(case) in EMPTIED_BY_LANGCHAIN):
+                    assert (sent, result) == expected, (name, case)
