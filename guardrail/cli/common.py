@@ -51,7 +51,9 @@ def print_json(value: Any) -> None:
 def progress(items: Iterable[T], what: str, total: int | None = None) -> Iterator[T]:
     """Show a bar on standard error, where that is a terminal."""
     screen = console(stderr=True)
+    if not screen.is_terminal:
+        yield from items
+        return
     columns = TextColumn(what, markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    hidden = not screen.is_terminal
-    with Progress(*columns, console=screen, transient=True, redirect_stdout=False, disable=hidden) as bar:
+    with Progress(*columns, console=screen, transient=True, redirect_stdout=False) as bar:
         yield from bar.track(items, total=total)
