@@ -59,7 +59,7 @@ class Correctness:
 
 
 @dataclass(frozen=True, slots=True)
-class Distribution:
+class Percentiles:
     p10: float
     median: float
     p90: float
@@ -74,9 +74,9 @@ class Consistency:
     mixed: int
     same_verdict: float | None  # the chance that two runs of a task get one verdict
     final_states: float | None  # mean distinct final states of a task, where two or more runs record one
-    steps: Distribution | None
-    tokens: Distribution | None
-    cost: Distribution | None
+    steps: Percentiles | None
+    tokens: Percentiles | None
+    cost: Percentiles | None
 
 
 def correctness(tasks: Sequence[TaskRuns]) -> Correctness:
@@ -102,12 +102,12 @@ def consistency(tasks: Sequence[TaskRuns]) -> Consistency:
     )
 
 
-def _spread(tasks: Sequence[TaskRuns], measure: Callable[[Profile], float | None]) -> Distribution | None:
+def _spread(tasks: Sequence[TaskRuns], measure: Callable[[Profile], float | None]) -> Percentiles | None:
     groups = [np.array([v for v in map(measure, task.runs) if v is not None], float) for task in tasks]
     if not any(map(len, groups)):
         return None
     low, middle, high = np.percentile(np.concatenate(groups), [10, 50, 90]).tolist()
-    return Distribution(
+    return Percentiles(
         low, middle, high, _mean(g.std(ddof=1) / g.mean() for g in groups if len(g) > 1 and g.any())
     )
 
