@@ -24,7 +24,7 @@ def command(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
     json: Json = False,
 ) -> None:
-    """Remove old journals, snapshots and undo saves. With no option, only what has expired."""
+    """Remove old journals, snapshots, saves and hook sessions. With no option, only what has expired."""
     age, size = _amount(older_than, _SECONDS, "--older-than"), _amount(max_size, _BYTES, "--max-size")
     files = list(_unwanted(journals or (), age, size, run))
     removed = [(str(file), file.stat().st_size) for file in files]

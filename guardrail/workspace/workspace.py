@@ -108,6 +108,8 @@ class Workspace:
             left = left_behind(self._files, changes, time) if self._lock else LeftBehind(set(), False, set())
             leave = left.only_copies | self._files.in_use(changes, by_others=True)
             done = self._files.put(changes, self._store.content, partial(self._save, why), leave)
+            if copy and done.save:
+                self._warn_of_replaced_writes(done.changed, done.save)
             not_restored = leaves({*done.not_restored, *left.paths, *stranded})
             return done._replace(not_restored=not_restored, head_moved=left.head_moved)
 
@@ -251,6 +253,13 @@ class Workspace:
     def _copy_that_took(self, id: str, moment: int | None) -> WorkingCopy | None:
         copies = (files for copy, files in self._copies.items() if not copy.closed and copy.took(id, moment))
         return None if self.took(id, moment) else next(copies, None)
+
+    def _warn_of_replaced_writes(self, changed: list[str], save: str) -> None:
+        """While branches run in copies, a person, or a command with an absolute path, may write here."""
+        before = self._store.tree(self._anchor.id) if self._anchor else self._files.view.tree
+        written = difference(before, self._files.view.tree)
+        if replaced := [path for path in changed if written.get(path)]:
+            warn_saved("written during a parallel fork, and replaced by the winner's files", replaced, save)
 
     def _save_left_out(self, copy: WorkingCopy) -> set[str]:
         """Save the changes in a copy that its snapshots do not hold, and return their paths."""

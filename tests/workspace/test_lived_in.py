@@ -73,6 +73,7 @@ def test_a_copys_writes_through_links_stay_in_it_and_arrive(beside, root, tmp_pa
     assert (root / "made/b").read_text() == "fixed"
 
 
+@pytest.mark.parametrize("where", ["local", "remote", "busybox"], indirect=True)
 def test_what_cannot_arrive_from_a_copy_is_named_and_saved(where, root, opened):
     put(root, {".gitignore": "build/\n.env\n*.db", ".env": "old", "build/kept": "old", "same.db": "old"})
     workspace = opened(where, max_file_size=100)
