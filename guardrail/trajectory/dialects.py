@@ -9,9 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from guardrail.trajectory.content import TEXT_BLOCKS, blocks_of, read_content, size_of, to_json
-from guardrail.trajectory.content import get as get
-from guardrail.trajectory.content import text_of as text_of
+from guardrail.trajectory.content import TEXT_BLOCKS, blocks_of, get, read_content, size_of, text_of, to_json
 from guardrail.trajectory.step import ReplyEnding, Usage
 
 Message = Any  # a dict, or an SDK object with the same fields

@@ -28,10 +28,6 @@ class Span:
     parsed: list[ParsedMessage] = field(default_factory=list)
     replies: int = 0  # how many of the messages make up the reply
 
-    @property
-    def views(self) -> list[ParsedMessage]:
-        return self.parsed
-
 
 @dataclass(frozen=True, slots=True)
 class ParsedStep:
@@ -114,9 +110,6 @@ def ends_in_answer(messages: Sequence[Message]) -> bool:
 def person_texts_in(messages: Sequence[ParsedMessage]) -> tuple[str, ...]:
     """The text of each of `messages` that a person wrote."""
     return tuple(message.text for message in messages if is_person(message))
-
-
-said_in = person_texts_in
 
 
 def steps_with_spans(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from guardrail.errors import InputError, unknown
 from guardrail.rules.conditions import symptom_names
-from guardrail.trajectory.dialects import view
+from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.readers import fields, read_runs
 from guardrail.trajectory.readers.outcomes import SUFFIXES, Outcome, read_outcomes
 from guardrail.trajectory.readers.sheets import letters
@@ -62,7 +62,7 @@ def read_known_runs(paths: Where | Iterable[Where], labels: Where | None, notes:
 
 
 def _outcome_of(run: RecordedRun) -> Outcome:
-    replies = sum(view(message).role == "assistant" for message in run.messages)
+    replies = sum(parse_message(message).role == "assistant" for message in run.messages)
     return Outcome(run.task_id or run.run_id, run.model or "", run.success, run.cost, replies)
 
 
