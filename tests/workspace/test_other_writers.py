@@ -233,6 +233,6 @@ def test_a_write_that_a_parallel_winner_replaces_is_saved_and_reported(root, ope
     workspace = opened(root)
     copy = workspace.copy(workspace.anchor("fork"))
     put(root, {"notes": "by a person"})
-    save = workspace.restore(copy.snapshot(), "test").save
+    save = workspace.restore(copy.snapshot(), "test", copy.moment).save
     assert saved(save) == {"notes": b"by a person"}
     assert f"guardrail undo {save}" in "".join(capsys.readouterr())
