@@ -8,7 +8,7 @@ from guardrail.guard import Guard
 from guardrail.monitor.reading import Reading
 from guardrail.rules.policy import Policy
 from guardrail.run import Run
-from guardrail.trajectory.recorded import Intervention
+from guardrail.trajectory.recorded import Intervention, Verdict
 from guardrail.trajectory.step import Step
 from guardrail.trajectory.step_function import Stepped
 from guardrail.workspace import Remote
@@ -28,6 +28,7 @@ __all__ = [
     "Step",
     "Stepped",
     "Stopped",
+    "Verdict",
     "WorkspaceError",
     "register",
 ]

@@ -29,7 +29,7 @@ class SnapshotsGone(WorkspaceError):
 
 
 class Stopped(GuardrailError):
-    """A rule stopped the run, in a host that has no other way to end one. `.run` is that run."""
+    """A rule or a limit stopped the run, in a host that has no other way to end one. `.run` is that run."""
 
     status_code = 400  # LiteLLM reports an error without one as a server's fault, and routers retry those
 
@@ -47,6 +47,10 @@ class Held(Exception):
 
 class OverBudget(Held):
     """The policy's budget does not allow the action."""
+
+
+class OverLimit(Held):
+    """The policy's limits leave no room for the action."""
 
 
 class PastBarrier(Held):

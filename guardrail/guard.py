@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from guardrail.errors import InputError, WorkspaceError
+from guardrail.models.prices import require_price
 from guardrail.monitor.classifier import load_classifier
-from guardrail.rules.policy import Policy
+from guardrail.rules.policy import STRONGER, Policy
 from guardrail.run import Callback, GuardSettings, Run
 from guardrail.state import stored
 from guardrail.state.history import History
@@ -22,8 +23,8 @@ from guardrail.state.run_state import RunState
 from guardrail.trajectory.dialects import Message, plain
 from guardrail.trajectory.journal import Journal
 from guardrail.trajectory.recorded import RecordedRun
-from guardrail.trajectory.step_function import AsyncStepFunction, StepFunction
-from guardrail.util.log import RunLog
+from guardrail.trajectory.step_function import AsyncStepFunction, StepFunction, takes_model
+from guardrail.util.log import RunLog, logger
 from guardrail.util.redaction import Redact, Redactor
 from guardrail.util.threads import in_thread
 from guardrail.verdicts.check import CheckRunner
@@ -56,6 +57,8 @@ class Guard(GuardSettings):
             raise InputError("the callback must be a plain function; in async hosts it is run in a thread")
         policy = Policy.load(policy)
         classifier = load_classifier(policy.classifier if classifier is None else classifier)
+        for model in (*policy.agent_models, *policy.guard_models):
+            require_price(policy, model)
         super().__init__(policy, classifier, callback, redact)
 
     def __repr__(self) -> str:
@@ -83,7 +86,8 @@ class Guard(GuardSettings):
             run_id: The run's name. By default, the time and a random suffix.
             task_id: The task's name, for the journal.
             tags: Names, or a mapping, for the journal.
-            model: The name of the agent's model.
+            model: The agent's model, for `run.model` and `run.cost`. A host that learns it only from the
+                first reply passes "", and then sets `run.host_model`.
             history: Messages of earlier turns.
             references: Labelled runs of the same task, for the `divergence` signal.
             check_runner: Runs `check` your own way: `(command, workspace, timeout) -> Ran`.
@@ -94,14 +98,17 @@ class Guard(GuardSettings):
         run_id = f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(4)}" if run_id is None else str(run_id)
         state, recorder = self._new_state(run_id, workspace, references, check_runner)
         state.task_id = None if task_id is None else str(task_id)
-        state.model = model
+        state.host_model = model
+        if state.model != "":
+            require_price(policy, state.model)
         state.cannot, state.held_out = tuple(cannot), _hash_to_share(run_id) < policy.holdout
+        state.computes_verdicts = not state.held_out
         state.history.begin_with(list(history))
         state.checker.prepare()
         if journal is not None:
             header = {
                 "task_id": state.task_id,
-                "model": model,
+                "model": state.model or None,
                 "started": now.isoformat(timespec="seconds"),
                 "policy": policy.name,
                 "classifier": self.classifier.identity,
@@ -112,6 +119,9 @@ class Guard(GuardSettings):
             }
             recorder.journal = Journal.create(journal, run_id, header)
         _open_workspace(state, recorder.journal)
+        if not policy.stronger_model and any(STRONGER in action.models for _, action in policy.actions()):
+            why = f"no stronger model is named; write a policy with `extends: ladder` and `{STRONGER}: NAME`"
+            state.log.warn_once(STRONGER, "guardrail.no_stronger_model", why=why)
         if not self.classifier.knows(model):
             why = "the false-alarm rate may not hold for this model; see `guardrail calibrate`"
             state.log.warn_once("model", "guardrail.not_calibrated", model=model, why=why)
@@ -150,11 +160,13 @@ class Guard(GuardSettings):
 
         Args:
             step: Given the messages and the workspace, it returns one step's new messages, or a `Stepped`.
+                If it has a third argument, `model`, it is also given the model to call.
             messages: The transcript to start from.
             max_steps: A limit on executed steps, abandoned ones included.
             options: The arguments of `watch`.
         """
         messages = list(messages)
+        self._warn_unless_model_is_passed(step)
         with self.watch(**{"history": messages, **options}) as run:
             run.drive(step, messages, max_steps)
         return run
@@ -176,6 +188,7 @@ class Guard(GuardSettings):
             options: The arguments of `watch`.
         """
         messages = list(messages)
+        self._warn_unless_model_is_passed(step)
         run = await in_thread(self.watch, if_cancelled=Run.close, **{"history": messages, **options})
         await run.adrive(step, messages, max_steps)
         return run
@@ -201,14 +214,23 @@ class Guard(GuardSettings):
         """
         policy = self.policy
         for rule, action in policy.actions():
-            if action.name in cannot:
-                raise InputError(f"rule {rule.name!r} asks for {action.name}, which {host} cannot do")
+            for need in action.host_needs:
+                if need in cannot:
+                    what = "another model" if need == "switch_model" != action.name else action.name
+                    raise InputError(f"rule {rule.name!r} asks for {what}, which {host} cannot do")
             if rule.sends_back and "send_back" in cannot:
                 raise InputError(f"rule {rule.name!r} sends a final answer back, which {host} cannot do")
+        if policy.model and "switch_model" in cannot:
+            raise InputError(f"the policy sets `model`, which {host} cannot change")
         if workspace is None and (needs := policy.needs_workspace):
             raise InputError(
                 f"{needs} needs a workspace: pass workspace=, or say `files: none` in the policy"
             )
+
+    def _warn_unless_model_is_passed(self, step: AsyncStepFunction) -> None:
+        if self.policy.agent_models and not takes_model(step):
+            why = "the policy chooses the model, but the step function has no `model` argument to receive it"
+            logger().warning("guardrail.model_not_passed", why=why)
 
     def _new_state(
         self,
@@ -244,10 +266,10 @@ def _open_workspace(state: RunState, journal: Journal | None) -> None:
         except BaseException:
             files.release(keep=False)
             raise
-    elif journal:
+    elif journal or (policy.verdict_names and not state.held_out):  # a verdict holds until a file changes
         try:
             files.attach(state.log.run_id, snapshots=False, own=journal_paths)
-        except WorkspaceError as error:  # fingerprints only serve analysis, so the run goes on without
+        except WorkspaceError as error:  # the run can go on without fingerprints
             state.log.warn_once("tracker", "guardrail.no_fingerprints", error=str(error))
 
 

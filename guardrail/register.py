@@ -19,16 +19,17 @@ from guardrail.trajectory.step import Step
 
 @dataclass(frozen=True)
 class Branch:
-    """One attempt of a fork, as a selector sees it."""
+    """One attempt, as a selector or a judge sees it."""
 
     index: int  # from 1; 0 is the attempt that was under way
-    steps: Sequence[Step] = ()  # since the fork's origin
+    steps: Sequence[Step] = ()  # since the fork's origin; for a judge, all of them
     messages: Sequence[Message] = ()  # its whole transcript
     patch: str | None = None  # a unified diff from the start of the run; None where there are no files
     answer: str | None = None  # its final answer, if it gave one
     risk: float = 0.0
     passed: bool | None = None  # whether `check` passes, if there is one
     votes: int = 1  # how many attempts reached these files and were merged into this one
+    tests_passed: int = 0  # ranks attempts on which `check` fails
 
 
 Feature = Callable[[Sequence[Step]], float]  # of the surviving steps
@@ -38,17 +39,32 @@ CustomAction = Callable[
     [Any], str | Mapping[str, Any] | None
 ]  # the Run in, a built-in action as YAML gives it out
 Model = Callable[[str], str]  # a prompt in, a reply out
+JudgeFunction = Callable[[Branch], bool | str]  # True accepts the work; False, or a reason, turns it down
 
-ACTIONS = ("nudge", "rollback", "edit_context", "fork", "stop")
-SELECTORS = ("check", "agreement", "risk", "shortest", "judge")
-VERDICTS: dict[str, str] = {}
-SIGNALS = {
+# The names of the first release cannot be registered. A user's name outranks any that was added later.
+_FIRST_ACTIONS = ("nudge", "rollback", "edit_context", "fork", "stop")
+_FIRST_SIGNALS = {
     "step": "steps executed so far, abandoned ones too",
     "final": "the step hands in the work",
     "risk": "the classifier's risk of failure, 0 to 1",
     "alarm": "the risk is above the threshold that `false_alarms` sets",
     "divergence": "how far the run has left every passing reference run, 0 to 1",
     **SPEND_SIGNALS,
+}
+ACTIONS = (*_FIRST_ACTIONS, "retry", "switch_model")
+SELECTORS = ("check", "agreement", "risk", "shortest", "judge")
+VERDICTS = {  # the cheapest first
+    "check_passes": "the policy's `check` exits 0 on the present files",
+    "regression": "under `check`, a test that passed at the start fails now",
+    "rejected": "the policy's `judge` finds that the work does not do what was asked",
+}
+SIGNALS = {
+    **_FIRST_SIGNALS,
+    **VERDICTS,
+    "cost": "dollars spent so far, abandoned steps and the guard's own calls included",
+    "attempt": "1, plus the retries so far",
+    "attempt_step": "surviving steps of this attempt",
+    "sent_back": "final answers that were sent back so far",
 }
 T = TypeVar("T")
 
@@ -72,10 +88,11 @@ class Registry(Generic[T]):
 
 
 # In rules, a feature of yours outranks a built-in one, so that a release that adds one breaks nothing.
-feature: Registry[Feature] = Registry("feature", (*SIGNALS, *SYMPTOMS))
-symptom: Registry[SymptomTest] = Registry("symptom", (*SIGNALS, *FEATURES, *SYMPTOMS))
+feature: Registry[Feature] = Registry("feature", (*_FIRST_SIGNALS, *SYMPTOMS))
+symptom: Registry[SymptomTest] = Registry("symptom", (*_FIRST_SIGNALS, *FEATURES, *SYMPTOMS))
 selector: Registry[Selector] = Registry("selector", SELECTORS)
-action: Registry[CustomAction] = Registry("action", ACTIONS)
+action: Registry[CustomAction] = Registry("action", _FIRST_ACTIONS)
+judge: Registry[JudgeFunction] = Registry("judge", ())
 model: Registry[Model] = Registry("model", ())
 
 

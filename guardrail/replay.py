@@ -49,10 +49,12 @@ def replay(guard: Guard, recorded: RecordedRun) -> Replay:
     policy = policy.model_copy(update={"tools": recorded.tools_with(policy.tools)}) if guarded else policy
     state = RunState.new(History(policy, guard.classifier))
     history = state.history
+    journaled = [step for step in guarded.steps if step.survived] if guarded else []
+    state.verdicts = {number: step.verdict for number, step in enumerate(journaled, 1) if step.verdict}
     opening, *rest = spans(recorded.messages)
     history.take(opening.messages)
     for span in rest:
-        history.advance(span, state.spend)
+        history.advance(span, state.spend, model=recorded.model)
         history.mark_final(history.last.step.final)
         reading = history.read()
         result.readings.append(reading)
@@ -75,7 +77,9 @@ def _plan_without_effect(state: RunState, match: Match, action: Action) -> Plan:
         return context.plan(state, match, edit.model_copy(update={"summarise": None, "mask_outputs": masks}))
     details = {}
     if action.rollback:
-        details["to"] = locate(state, match, action.rollback.to)
+        details["to"] = locate(state, match, "good" if action.rollback.to == "best" else action.rollback.to)
+    elif action.retry:
+        details["to"] = locate(state, match, "start")
     elif action.fork:
         details["from"] = locate(state, match, action.fork.origin)
     return Plan(details, lambda: None)

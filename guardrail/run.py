@@ -1,16 +1,16 @@
 """One guarded run. `Run.step` takes the messages in and hands back those to send next."""
 
 import threading
-import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from guardrail import register
 from guardrail.errors import InputError
-from guardrail.interventions import fork
+from guardrail.interventions import fork, retry
 from guardrail.interventions.dispatch import decide, plan_action
-from guardrail.interventions.parallel import ParallelFork
+from guardrail.interventions.parallel import ParallelFork, running_branch
+from guardrail.models.prices import require_price
 from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.reading import Reading
 from guardrail.rules.actions import Action
@@ -20,9 +20,10 @@ from guardrail.state import stored
 from guardrail.state.history import NO_READING
 from guardrail.state.recorder import Recorder
 from guardrail.state.run_state import Details, Plan, RunState
+from guardrail.state.signals import complete_verdict
 from guardrail.trajectory import thinking
 from guardrail.trajectory.dialects import Message, usage_of
-from guardrail.trajectory.recorded import Intervention
+from guardrail.trajectory.recorded import Intervention, Verdict
 from guardrail.trajectory.split import ends_in_answer
 from guardrail.trajectory.step_function import AsyncStepFunction, StepFunction, Stepped, acall_step, call_step
 from guardrail.util import yaml_file
@@ -77,15 +78,22 @@ class Run:
                 self._log.warn_once("binding", "guardrail.thinking_unbound", fix=thinking.ADVICE)
             was_forking, interventions = self.forking, len(state.interventions)
 
-            reading = self._process(state, given, final, usage)
+            try:
+                reading = self._process(state, given, final, usage)
+            except Exception:
+                if limit := state.limit_reached():  # a limit holds whatever a callback raises
+                    state.limit = limit
+                    self.close(limit)
+                raise
             if reading and was_forking and state.fork:
                 with self._log.catch("fork"):
                     state.history.adopt(given)
-                    self._record_fork_end(fork.after_step(state, state.fork, reading))
+                    self._record_result("fork", fork.after_step(state, state.fork, reading))
             changed = reading and (was_forking or len(state.interventions) > interventions)
 
-            self._end_if_over()
-            return self.messages if changed else given
+            last = state.history.last.number
+            self._end_if_over()  # which may bring an earlier, better attempt back
+            return self.messages if changed or state.history.last.number != last else given
 
     async def astep(self, messages: Iterable[Message], **options: Any) -> list[Message]:
         """Run `step` in a thread, so that no snapshot, check or model call blocks the event loop.
@@ -125,6 +133,7 @@ class Run:
             with self._log.catch("step"):
                 self._apply_rules(state, reading, messages, stops_only=True)
         self._undecided = None
+        self._recorder.verdicts(state)
         return reading
 
     def _observe(
@@ -141,7 +150,7 @@ class Run:
                 self._snapshot(state)  # a user who writes may have changed files too
         for span in new_steps:
             latest = span is new_steps[-1]
-            history.advance(span, state.spend, usage_of(usage) if latest else None)
+            history.advance(span, state.spend, usage_of(usage) if latest else None, state.model)
             reading = self._score(state, final, latest)
         if reading and final:
             history.path[-1] = replace(history.last, handed_in=True)
@@ -164,6 +173,7 @@ class Run:
     def _snapshot(self, state: RunState) -> None:
         with self._log.catch("workspace"):
             state.history.path[-1] = state.files.captured(state.history.last)
+        state.verdicts.pop(state.history.last.number, None)  # it was of an earlier state of this step
 
     def _apply_rules(
         self,
@@ -224,23 +234,39 @@ class Run:
     def _call_back(self, event: Reading | Intervention) -> object:
         return self.guard.callback(self, event) if self.guard.callback else None
 
-    def _record_fork_end(self, details: Details | None) -> None:
-        """Add the winner to the fork's intervention. With None, the fork is still under way."""
-        if details is not None:
-            interventions = self._state.interventions
-            at = max(at for at, made in enumerate(interventions) if made.action == "fork")
-            interventions[at] = replace(interventions[at], details={**interventions[at].details, **details})
-            self._recorder.fork_end(self._state, details)
-
     def _end_if_over(self) -> None:
         state = self._state
         if self.done:
             return
         self._update_reading()
-        if state.stop or (state.answered and state.policy.turns == "one"):
-            self._end("finished")
-        else:
-            self._recorder.flush()
+        ends_run = state.answered and state.policy.turns == "one"
+        if state.answered and state.policy.verdict_names:
+            complete_verdict(state, state.signals(self.reading))
+        if not ends_run:
+            state.limit = state.limit or state.limit_reached()
+        if state.spend.estimated and (state.policy.limits.tokens or state.policy.limits.cost):
+            why = "a step came without `usage`, so the limits rest on estimates, which can be far too low"
+            self._log.warn_once("estimated", "guardrail.limit_on_estimates", why=why)
+        if ends_run or state.stop or state.limit:
+            self.close("finished")
+            return
+        if state.answered:
+            self._keep_best_attempt()
+        self._recorder.verdicts(state)
+        self._recorder.flush()
+
+    def _keep_best_attempt(self) -> None:
+        with self._log.catch("retry"):
+            self._record_result("retry", retry.keep_best(self._state))
+        self._update_reading()
+
+    def _record_result(self, action: str, details: Details | None) -> None:
+        """Add the attempt that was kept to the latest fork's or retry's details. With None, none was."""
+        if details is not None:
+            interventions = self._state.interventions
+            at = max(at for at, made in enumerate(interventions) if made.action == action)
+            interventions[at] = replace(interventions[at], details={**interventions[at].details, **details})
+            self._recorder.result_of(action, self._state, details)
 
     def _update_reading(self) -> None:
         if self._state.history.rewound:
@@ -254,6 +280,7 @@ class Run:
 
         Args:
             step: Given the messages and the workspace, it returns one step's new messages, or a `Stepped`.
+                If it has a third argument, `model`, it is also given the model to call.
             messages: The transcript to start from.
             max_steps: A limit on executed steps, abandoned ones included.
         """
@@ -266,7 +293,7 @@ class Run:
                     messages = self._finish_parallel(parallel)
                 continue
             try:
-                new = call_step(step, messages, self.workspace)
+                new = call_step(step, messages, self.workspace, self.model)
             except Exception as error:
                 messages = self.fail_branch(error)
             else:
@@ -293,7 +320,7 @@ class Run:
                         messages = await in_thread(self._finish_parallel, parallel, interrupt=parallel.cancel)
                     continue
                 try:
-                    new = await acall_step(step, messages, self.workspace)
+                    new = await acall_step(step, messages, self.workspace, self.model)
                 except Exception as error:
                     messages = await in_thread(self.fail_branch, error)
                 else:
@@ -317,7 +344,7 @@ class Run:
                 raise error
             self._log.warn_once("branch", "guardrail.branch_failed", error=repr(error))
             with self._log.catch("fork"):
-                self._record_fork_end(fork.end_branch(state, state.fork, "raised"))
+                self._record_result("fork", fork.end_branch(state, state.fork, "raised"))
             self._end_if_over()
             return self.messages
 
@@ -337,14 +364,14 @@ class Run:
 
     def _finish_parallel(self, parallel: ParallelFork) -> list[Message]:
         with self._log.catch("fork"):
-            self._record_fork_end(parallel.finish())
+            self._record_result("fork", parallel.finish())
         self._end_if_over()
         return self.messages
 
     # Ending, suspending and resuming
 
     def close(self, outcome: str = "closed") -> None:
-        """End the run. During a fork, the best branch so far is installed: read `messages` afterwards.
+        """End the run. In a fork or after a retry, the best attempt is installed: read `messages` then.
 
         Args:
             outcome: What `run.outcome` and the journal say, unless a rule stopped the run.
@@ -357,7 +384,8 @@ class Run:
                 self._reopen_workspace()
                 if state.fork:
                     with self._log.catch("fork"):
-                        self._record_fork_end(fork.end_branch(state, state.fork, "cut", last=True))
+                        self._record_result("fork", fork.end_branch(state, state.fork, "cut", last=True))
+                self._keep_best_attempt()
             finally:
                 self._end(outcome)
 
@@ -404,8 +432,9 @@ class Run:
     def _end(self, outcome: str) -> None:
         state = self._state
         state.fork = None
-        state.outcome = f"stopped by rule {state.stop.rule}" if state.stop else outcome
+        state.outcome = f"stopped by rule {state.stop.rule}" if state.stop else state.limit or outcome
         try:
+            self._recorder.verdicts(state)
             self._recorder.end(state)
         finally:
             with self._log.catch("workspace"):
@@ -470,6 +499,44 @@ class Run:
         return self._state.answered
 
     @property
+    def stopped(self) -> bool:
+        """Whether a rule or a limit ended the run. `outcome` says which."""
+        return self.done and bool(self._state.stop or self._state.limit)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """What the check and the judge said of the work that stands, if a rule asked them."""
+        return self._state.verdict
+
+    @property
+    def model(self) -> str | None:
+        """The model to call next: the policy's choice, or else the host's own."""
+        branch = running_branch.get()
+        return (branch if branch and branch.spend is self._state.spend else self._state).model
+
+    @property
+    def host_model(self) -> str | None:
+        """The model that the host calls unless the policy chooses another. Set it when that changes."""
+        return self._state.host_model
+
+    @host_model.setter
+    def host_model(self, name: str | None) -> None:
+        if name != self._state.host_model and not self._state.chosen_model:
+            require_price(self.guard.policy, name)
+        self._state.host_model = name
+
+    @property
+    def cost(self) -> float | None:
+        """Dollars so far, abandoned steps and the guard's own calls included. None if a price is unknown."""
+        with self._lock:
+            return self._state.cost
+
+    @property
+    def estimated(self) -> bool:
+        """Whether any step came without `usage`, so that `tokens` and `cost` are partly guessed."""
+        return self._state.spend.estimated
+
+    @property
     def stopped_by(self) -> str | None:
         return self._state.stop.rule if self._state.stop else None
 
@@ -509,7 +576,7 @@ class Run:
 
     @property
     def elapsed(self) -> float:
-        return time.time() - self._state.spend.started
+        return self._state.spend.elapsed
 
     @property
     def workspace(self) -> Where | None:

@@ -37,7 +37,14 @@ def private_names(monkeypatch):
     """What a test registers is gone after it."""
     from guardrail import register
 
-    for registry in (register.feature, register.symptom, register.selector, register.action, register.model):
+    for registry in (
+        register.feature,
+        register.symptom,
+        register.selector,
+        register.action,
+        register.model,
+        register.judge,
+    ):
         monkeypatch.setattr(registry, "named", dict(registry.named))
 
 

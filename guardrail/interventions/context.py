@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from guardrail.errors import Held
 from guardrail.interventions.cuts import can_drop, dropped, is_signed, masked
-from guardrail.interventions.models import UNTRUSTED, ModelFailed, ask, digest
+from guardrail.models.client import UNTRUSTED, ModelFailed, digest
 from guardrail.rules.actions import EditContext
 from guardrail.rules.match import Match, show_call
 from guardrail.state.run_state import Details, Plan, RunState
@@ -107,7 +107,7 @@ def _summarise(
     state: RunState, path: list[Checkpoint], depths: list[int], model: str, timeout: float
 ) -> None:
     steps, task = digest([path[depth].step for depth in depths]), quote(state.task, 2000)
-    summary = ask(state, model, _PROMPT.format(untrusted=UNTRUSTED, task=task, steps=steps), timeout)
+    summary = state.ask(model, _PROMPT.format(untrusted=UNTRUSTED, task=task, steps=steps), timeout)
     for depth in depths:
         path[depth] = replace(dropped(path[depth]), folded=path[depth])
     text = f"A model's summary of {len(depths)} earlier steps: {summary[:SUMMARY_LIMIT]}"

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from guardrail.errors import Held, OverBudget
-from guardrail.interventions import context, fork, nudge, rollback
+from guardrail.errors import Held, OverBudget, OverLimit
+from guardrail.interventions import context, fork, nudge, retry, rollback
 from guardrail.monitor.reading import Reading
 from guardrail.rules.actions import Action
 from guardrail.rules.match import Match
 from guardrail.state.run_state import Plan, RuleStop, RunState
+from guardrail.state.signals import Signals
 from guardrail.trajectory.recorded import Intervention
 
 Planner = Callable[[RunState, Match, Action], Plan]  # raises `Held` if the action cannot be carried out
@@ -38,7 +39,10 @@ class Decision:
         assert isinstance(self.plan, Plan)
         counts = not state.branch  # a rule that stops one branch may stop the next one too
         self.start_cooldown(state)  # even if the action fails, so that it is not tried at every step
+        was_answered = state.answered
         self.plan.details.update(self.plan.apply() or {})
+        if was_answered and not state.answered:
+            state.ledger.sent_back += 1
         if counts:
             state.ledger.spend(self.match.rule, self.stage, state.spend.steps)
         return self.describe(state)
@@ -49,8 +53,9 @@ class Decision:
 
 
 def plan_action(state: RunState, match: Match, action: Action) -> Plan:
-    if action.name in state.cannot:
-        raise Held(f"this host cannot {action.name}")
+    for need in action.host_needs:
+        if need in state.cannot:
+            raise Held(f"this host cannot {need}")
     if state.held_out:
         return Plan({}, lambda: None)
     if action.stop:
@@ -75,10 +80,14 @@ def plan_action(state: RunState, match: Match, action: Action) -> Plan:
         raise Held("this host cannot send a final answer back")
     if action.nudge:
         return nudge.plan(state, match, action.nudge)
+    if action.switch_model:
+        return retry.plan_switch(state, match, action.switch_model)
     if not state.files.can_restore and state.policy.files != "none":
         raise Held("the policy takes no snapshots; a custom action needs `files: always`")
     if action.rollback:
         return rollback.plan(state, match, action.rollback)
+    if action.retry:
+        return retry.plan(state, match, action.retry)
     assert action.fork
     return fork.plan(state, match, action.fork)
 
@@ -86,7 +95,7 @@ def plan_action(state: RunState, match: Match, action: Action) -> Plan:
 def decide(
     state: RunState,
     reading: Reading,
-    signals: Mapping[str, float],
+    values: Mapping[str, float],
     planner: Planner = plan_action,
     *,
     resolve: Callable[[Action], Action | None] = lambda action: action,
@@ -94,15 +103,21 @@ def decide(
 ) -> Iterator[Decision]:
     """Yield each due action that is held, and then the first that can be carried out, if there is one.
 
+    `values` are the signals that cost nothing; the rest are computed when a rule asks.
     `resolve` turns a custom action into a built-in one, or into none. Inside a fork, only stops are due.
     """
-    policy, ledger = state.policy, state.ledger
-    for rule, stage, written in ledger.due(policy, signals, stops_only or state.fork is not None):
+    policy, ledger, signals = state.policy, state.ledger, Signals(state, values)
+    stops_only = stops_only or state.fork is not None
+    for rule, tests, stage, written in ledger.due(policy, state.spend.steps, signals.get, stops_only):
         action = resolve(written)
         if action is None:
             continue
-        match = Match(rule, reading, signals, state.history.last.step)
+        findings = state.verdict.findings if state.verdict else {}
+        match = Match(rule, tests, reading, signals.values, state.history.last.step, findings)
         try:
+            if not action.stop and (limit := state.limit_reached()):
+                state.limit = limit
+                raise OverLimit(f"the run has reached its {limit}")
             if not action.stop and ledger.interventions >= policy.budget.interventions:
                 raise OverBudget(f"the budget of {policy.budget.interventions} interventions is spent")
             plan = planner(state, match, action)

@@ -11,7 +11,8 @@ from dataclasses import replace
 
 from guardrail.errors import Held
 from guardrail.interventions import selectors
-from guardrail.interventions.points import barrier, locate, path_to
+from guardrail.interventions.limits import require_room
+from guardrail.interventions.points import CHECK_UNKNOWN, barrier, locate, path_to
 from guardrail.interventions.rollback import about_files, left_behind, restore_details, what_was_tried
 from guardrail.monitor.reading import Reading
 from guardrail.rules.actions import Fork
@@ -44,10 +45,14 @@ def plan(state: RunState, match: Match, options: Fork) -> Plan:
         rule=match.rule.name,
         options=options,
         origin=origin,
-        first=as_attempt(state, _own_ending(state, match.reading) or "forked"),
+        first=state.as_attempt(_own_ending(state, match.reading) or "forked"),
         lesson=what_was_tried(undone, match) if undone else f"Noticed: {match.reason}.",
         hints=[match.fill(hint) for hint in options.hints] or list(HINTS),
     )
+    _require_room(state, fork, 1)
+    selects_by_check = "check" in options.select and state.policy.check and state.computes_verdicts
+    if selects_by_check and undone and fork.base.files and checked(state, fork, fork.first).passed is None:
+        raise Held(CHECK_UNKNOWN)  # good work could lose
     return Plan({"from": fork.base.number, "branches": options.branches}, lambda: _begin(state, fork))
 
 
@@ -67,8 +72,30 @@ def _begin(state: RunState, fork: ForkState) -> Details:
 def _start_next_branch(state: RunState, fork: ForkState) -> Details:
     restored = state.files.restore(fork.base, f"fork by rule {fork.rule}")
     state.branch += 1
+    state.use_model(model_of(state, fork, state.branch))
     state.switch_to(start_of_branch(state, fork, state.branch, restored))
     return restore_details(restored)
+
+
+def model_of(state: RunState, fork: ForkState, index: int) -> str | None:
+    models = fork.options.models
+    return state.policy.resolve_model(models[(index - 1) % len(models)]) if models else fork.first.model
+
+
+def _require_room(state: RunState, fork: ForkState, index: int) -> None:
+    """A branch is expected to be like the first attempt, or where that has no steps, like the last step."""
+    steps = fork.first.path[fork.origin + 1 :] or fork.first.path[-1:]
+    if isinstance(fork.options.steps, int):
+        steps = steps[: fork.options.steps]
+    require_room(state, steps, fork.first.answered, model_of(state, fork, index))
+
+
+def _has_room(state: RunState, fork: ForkState, index: int) -> bool:
+    try:
+        _require_room(state, fork, index)
+    except Held:
+        return False
+    return within_budget(state, fork, [1])
 
 
 def start_of_branch(
@@ -86,6 +113,9 @@ def after_step(state: RunState, fork: ForkState, reading: Reading) -> Details | 
     """End the running branch if it is time. Returns the fork's details if that ends the fork."""
     ending = ending_of(state, fork, reading)
     next_length = len(state.history.steps) - fork.origin + 1
+    if limit := state.limit_reached():
+        state.limit = limit
+        return end_branch(state, fork, ending or "cut", last=True)
     if not (ending or state.history.last.open or within_budget(state, fork, [next_length])):
         ending = "cut"
     refused = state.history.last.step.ending == "stopped"  # the model is not asked again
@@ -131,11 +161,11 @@ def end_branch(state: RunState, fork: ForkState, ending: Ending, last: bool = Fa
     """Start the next branch, unless this was the `last`. Returns the fork's details if it is over."""
     ending = "barrier" if passed_barrier(state, fork) else ending
     try:
-        attempt = checked(state, fork, as_attempt(state, ending))
+        attempt = checked(state, fork, state.as_attempt(ending))
         fork.branches.append(attempt)
         if wins_at_once(state, fork, attempt):
             return conclude(state, fork, attempt)
-        if last or state.branch == fork.options.branches or not within_budget(state, fork, [1]):
+        if last or state.branch == fork.options.branches or not _has_room(state, fork, state.branch + 1):
             return conclude(state, fork)
         _start_next_branch(state, fork)
         return None
@@ -144,15 +174,13 @@ def end_branch(state: RunState, fork: ForkState, ending: Ending, last: bool = Fa
         raise
 
 
-def as_attempt(state: RunState, ending: Ending) -> Attempt:
-    return Attempt(state.branch, list(state.history.path), ending, state.answered, state.stop)
-
-
 def checked(state: RunState, fork: ForkState, attempt: Attempt) -> Attempt:
     """The attempt with the result of `check`, if the fork selects by it."""
     if "check" in fork.options.select and attempt.ending not in ("raised", "barrier"):
         with suppress(Held):
-            return replace(attempt, passed=state.checker.passes(attempt.files, tests_from=fork.base.files))
+            result = state.checker.result(attempt.files, fork.base.files)
+            passed = result.passes_start_tests
+            return replace(attempt, passed=passed, tests_passed=result.tests_passed if passed is False else 0)
     return attempt
 
 
@@ -182,7 +210,7 @@ def conclude(state: RunState, fork: ForkState, winner: Attempt | None = None) ->
     if restored and continues and fork.options.note and (lines := left_behind(restored)):
         path = state.with_note(path, "\n".join(["Other attempts were made here, and undone.", *lines]))
     state.switch_to(path, winner.answered, winner.stop)
-    state.fork, state.branch = None, 0
+    state.fork, state.branch, state.chosen_model = None, 0, winner.model
     state.ledger.extra_steps += sum(map(fork.length, fork.attempts)) - fork.length(winner)
     for rule in state.policy.rules:
         if rule.name == fork.rule:
@@ -221,7 +249,7 @@ def _group_by_files(fork: ForkState) -> list[list[Attempt]]:
 
 def _select(state: RunState, fork: ForkState, groups: Sequence[Sequence[Attempt]]) -> Attempt:
     viable = [group for group in groups if group[0].passed or group[0].ending not in ("hopeless", "stopped")]
-    branches = [selectors.branch_of(state, group[0], fork.origin, len(group)) for group in viable or groups]
+    branches = [state.describe(group[0], fork.origin, len(group)) for group in viable or groups]
     index = selectors.choose(
         branches, fork.options.select, selectors.judge_selector(state, fork.options), fork.options.timeout
     ).index
@@ -235,4 +263,5 @@ def _summary(fork: ForkState, attempt: Attempt) -> Details:
         "steps": fork.length(attempt),
         "ending": attempt.ending,
         "passed": attempt.passed,
+        **({"model": attempt.model} if fork.options.models else {}),
     }

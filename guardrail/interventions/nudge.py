@@ -1,6 +1,6 @@
 """Append a message."""
 
-from guardrail.interventions.models import UNTRUSTED, ModelFailed, ask, digest
+from guardrail.models.client import UNTRUSTED, ModelFailed, digest
 from guardrail.rules.actions import Nudge
 from guardrail.rules.match import Match
 from guardrail.state.run_state import Details, Plan, RunState
@@ -25,7 +25,7 @@ def plan(state: RunState, match: Match, options: Nudge) -> Plan:
         steps, task = digest(state.history.steps[-STEPS_SHOWN:]), quote(state.task, 2000)
         prompt = _PROMPT.format(untrusted=UNTRUSTED, task=task, steps=steps, reason=match.reason)
         try:
-            advice = ask(state, options.advisor, prompt, options.timeout)
+            advice = state.ask(options.advisor, prompt, options.timeout)
             details.update(text=advice[:ADVICE_LIMIT], advised=True)
         except ModelFailed as error:
             details.update(advised=False, error=str(error))

@@ -13,6 +13,10 @@ from guardrail.trajectory.step_function import AsyncStepFunction, StepFunction, 
 from guardrail.util.threads import POLL_SECONDS, in_thread
 
 ProcessStep = Callable[[RunState, Stepped], Reading | None]  # scores a branch's step, and applies stop rules
+# In a branch's thread or task, so that its step function reads its own `run.model`.
+running_branch: contextvars.ContextVar[RunState | None] = contextvars.ContextVar(
+    "running_branch", default=None
+)
 
 
 class ParallelFork:
@@ -31,9 +35,10 @@ class ParallelFork:
     def run(self, step: StepFunction) -> None:
         def run_branch(index: int) -> None:
             branch = self._open(index)
+            running_branch.set(branch)
             while branch and self._may_step(branch):
                 try:
-                    stepped = call_step(step, branch.history.messages, branch.files.where)
+                    stepped = call_step(step, branch.history.messages, branch.files.where, branch.model)
                 except Exception as error:
                     self._fail(branch, error)
                 else:
@@ -53,9 +58,12 @@ class ParallelFork:
     async def arun(self, step: AsyncStepFunction) -> None:
         async def run_branch(index: int) -> None:
             branch = await in_thread(self._open, index, interrupt=self.cancel)
+            running_branch.set(branch)
             while branch and await in_thread(self._may_step, branch, interrupt=self.cancel):
                 try:
-                    stepped = await acall_step(step, branch.history.messages, branch.files.where)
+                    stepped = await acall_step(
+                        step, branch.history.messages, branch.files.where, branch.model
+                    )
                 except Exception as error:
                     await in_thread(self._fail, branch, error)
                 else:
@@ -96,6 +104,7 @@ class ParallelFork:
     def _open(self, index: int) -> RunState | None:
         with self._state.log.catch("workspace"):
             branch = self._state.copy_for_branch(index, rules.start_of_branch(self._state, self._fork, index))
+            branch.use_model(rules.model_of(self._state, self._fork, index))
             with self._lock:
                 self._branches.append(branch)
                 self._granted[index] = 0
@@ -113,7 +122,10 @@ class ParallelFork:
             over = (
                 self._winner or self._cancelled or (self._max_steps is not None and steps >= self._max_steps)
             )
-            if not over and rules.within_budget(state, self._fork, [n for n in granted.values() if n]):
+            state.limit = state.limit or state.limit_reached(len(self._in_step))
+            if not (over or state.limit) and rules.within_budget(
+                state, self._fork, [n for n in granted.values() if n]
+            ):
                 self._granted = granted
                 self._in_step.add(index)
                 return True
@@ -134,7 +146,7 @@ class ParallelFork:
         self._end(branch, "raised")
 
     def _end(self, branch: RunState, ending: Ending) -> None:
-        attempt, wins = rules.as_attempt(branch, ending), False
+        attempt, wins = branch.as_attempt(ending), False
         if ending == "barrier" or not self._winner:
             with branch.log.catch("fork"):
                 attempt = rules.checked(branch, self._fork, attempt)

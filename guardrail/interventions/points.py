@@ -1,13 +1,15 @@
-"""Find the checkpoint that `start`, `good`, `here` or a number of steps back refers to."""
+"""Find the checkpoint that `start`, `good`, `best`, `here` or a number of steps back refers to."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from guardrail.errors import PastBarrier
+from guardrail.errors import Held, PastBarrier
 from guardrail.rules.match import Match
 from guardrail.rules.policy import Policy
 from guardrail.state.run_state import RunState
 from guardrail.trajectory.transcript import Checkpoint
+
+CHECK_UNKNOWN = "the check cannot run, so it is unknown whether the work is good"
 
 
 def barrier(path: Sequence[Checkpoint], policy: Policy) -> str | None:
@@ -33,8 +35,12 @@ def locate(state: RunState, match: Match, point: str | int) -> int:
     candidates = [depth for depth in range(earliest, here) if _can_return_to(path[depth], state)]
     if isinstance(point, int):
         wanted = here - point
+    elif point == "start" or not candidates:
+        wanted = 0
     else:
-        wanted = _good(state, candidates, _onset(path, match)) if candidates and point == "good" else 0
+        wanted = (
+            _best(state, candidates) if point == "best" else _good(state, candidates, _onset(path, match))
+        )
     if wanted == here or not candidates:
         return here
     depth = max((depth for depth in candidates if depth <= wanted), default=candidates[0])
@@ -68,11 +74,39 @@ def _good(state: RunState, candidates: Sequence[int], onset: int | None) -> int:
     if not (state.policy.check and state.files.workspace):
         return before_trouble
     depth = len(path) - 1
-    if not state.checker.passes(path[depth].files):
-        return next(
-            (at for at in reversed(candidates) if state.checker.passes(path[at].files)), before_trouble
-        )
+    now = state.check_result(path[depth])
+    if now.passes is None:
+        raise Held(CHECK_UNKNOWN)
+    if not now.passes:
+        for at in () if now.timed_out else reversed(candidates):
+            earlier = state.check_result(path[at])
+            if earlier.passes:
+                return at
+            if earlier.timed_out:  # a check that hangs may hang on every state
+                break
+        return before_trouble
     # The check passes now, so only steps that changed no file may be undone.
     while onset and depth > before_trouble and path[depth - 1].files == path[depth].files:
         depth -= 1
     return depth
+
+
+def _best(state: RunState, candidates: Sequence[int]) -> int:
+    """The checkpoint with no regression at which most tests pass; of equals, the latest."""
+    path = state.history.path
+    scores: dict[int, int] = {}
+    for depth in (len(path) - 1, *reversed(candidates)):
+        result = state.check_result(path[depth])
+        passes = result.passes_start_tests
+        if result.timed_out:  # a check that hangs may hang on every state
+            break
+        if passes is None or result.regressed is None:
+            if depth == len(path) - 1:
+                raise Held(CHECK_UNKNOWN)
+        elif not result.regressed:
+            scores[depth] = result.tests_passed
+            if passes:  # no earlier state can do better
+                return depth
+    if not scores:
+        raise Held("the check timed out, or every checkpoint has a regression")
+    return max(scores, key=lambda depth: scores[depth])

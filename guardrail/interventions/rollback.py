@@ -22,6 +22,8 @@ def plan(state: RunState, match: Match, options: Rollback) -> Plan:
     if not undone:
         if history.last.said:
             raise Held("there is nothing to undo: no step was taken since the user's last message")
+        if options.to == "best":
+            raise Held("there is nothing to undo: no earlier checkpoint passes more tests")
         if options.to == "good" and state.policy.check:
             raise Held("there is nothing to undo: `check` already passes")
         raise Held("there is nothing to undo: no earlier checkpoint can be restored")

@@ -1,5 +1,6 @@
 """Choose among the branches of a fork. A selector scores each, and the highest go on to the next."""
 
+import math
 import re
 from collections.abc import Sequence
 from concurrent.futures import wait
@@ -7,10 +8,10 @@ from contextvars import copy_context
 from functools import partial
 
 from guardrail import register
-from guardrail.interventions.models import UNTRUSTED, ModelFailed, ask, digest
+from guardrail.models.client import UNTRUSTED, ModelFailed, digest
 from guardrail.register import Branch as Branch
 from guardrail.rules.actions import Fork
-from guardrail.state.run_state import Attempt, RunState
+from guardrail.state.run_state import RunState
 from guardrail.trajectory.acts.paths import is_code_path, is_scratch_path, is_test_path
 from guardrail.trajectory.patches import canonical, changed_lines
 from guardrail.util.log import logger
@@ -25,21 +26,6 @@ The task: {task}
 {attempts}
 
 Which attempt is most likely to solve the task? Answer with its number alone."""
-
-
-def branch_of(state: RunState, attempt: Attempt, origin: int, votes: int) -> Branch:
-    last = attempt.path[-1]
-    submitted = (" ".join(map(str, call.arguments.values())) for call in last.step.calls if call.submits)
-    return Branch(
-        index=attempt.index,
-        steps=[checkpoint.step for checkpoint in attempt.path[origin + 1 :]],
-        messages=[message for checkpoint in attempt.path for message in checkpoint.messages],
-        patch=state.files.diff(attempt.path[0].files, last.files),
-        answer=next(submitted, last.step.text) if attempt.answered else None,
-        risk=last.risk,
-        passed=attempt.passed,
-        votes=votes,
-    )
 
 
 def choose(
@@ -109,7 +95,7 @@ def judge_selector(state: RunState, options: Fork) -> register.Selector:
         attempts = "\n\n".join(_describe(number, branch) for number, branch in enumerate(branches, 1))
         prompt = _PROMPT.format(untrusted=UNTRUSTED, task=quote(state.task, 2000), attempts=attempts)
         try:
-            reply = ask(state, options.judge or "", prompt, options.timeout)
+            reply = state.ask(options.judge or "", prompt, options.timeout)
         except ModelFailed:
             reply = ""
         named = re.findall(r"\d+", reply)[:1]
@@ -124,7 +110,7 @@ def _describe(number: int, branch: Branch) -> str:
 
 
 BUILT_IN: dict[str, register.Selector] = {
-    "check": lambda branches: [bool(branch.passed) for branch in branches],
+    "check": lambda branches: [math.inf if b.passed else b.tests_passed for b in branches],
     "agreement": agreement,
     "risk": lambda branches: [-branch.risk for branch in branches],
     "shortest": lambda branches: [-len(branch.steps) for branch in branches],

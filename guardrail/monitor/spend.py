@@ -1,16 +1,24 @@
-"""What a run has cost. Unlike features, this never rewinds."""
+"""What a run has spent. Unlike features, this never rewinds."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from guardrail.trajectory.content import CHARACTERS_PER_TOKEN as CHARACTERS_PER_TOKEN
 from guardrail.trajectory.step import Usage
 
+CHARACTERS_PER_TOKEN = 4
 SPEND_SIGNALS = {
     "tokens": "tokens read and written so far, by the provider's count or else estimated",
     "context_tokens": "tokens in the next request",
     "elapsed": "seconds since watching began",
 }
+
+
+class ModelCall(NamedTuple):
+    step: int  # 0 for one of the guard's own
+    model: str | None
+    usage: Usage
 
 
 @dataclass(slots=True)
@@ -21,23 +29,50 @@ class Spend:
     started: float = field(default_factory=time.time)
     counted_tokens: int = 0  # the provider's latest count of the context
     counted_size: int = 0  # and the characters that the context had then
+    estimated: bool = False  # some step came without the provider's usage
+    calls: list[ModelCall] = field(default_factory=list)
+    priced_calls: int = 0  # calls are priced only when someone asks, since the price list is slow to load
+    priced_cost: float | None = 0.0
 
-    def charge(self, usage: Usage | None, size: int) -> None:
-        """Pay for one model call. `size` is the characters of its request and its reply."""
+    def charge(self, usage: Usage | None, size: int, reply_size: int = 0, model: str | None = None) -> None:
+        """Count one step. `size` is the characters of its request and its reply together."""
         self.steps += 1
         if usage:
             self.counted_tokens, self.counted_size = usage.input + usage.output, size
-        self.tokens += self.context_tokens(size)
+        else:
+            total = self.context_tokens(size)
+            written = min(reply_size // CHARACTERS_PER_TOKEN, total)
+            usage, self.estimated = Usage(total - written, written), True
+        self.tokens += usage.input + usage.output
+        self.calls.append(ModelCall(self.steps, model, usage))
+
+    def charge_guard(self, model: str, usage: Usage) -> None:
+        self.tokens += usage.input + usage.output
+        self.guard_tokens += usage.input + usage.output
+        self.calls.append(ModelCall(0, model, usage))
+
+    def cost(self, price: Callable[[str | None, Usage], float | None]) -> float | None:
+        """Dollars so far, or None if any call's price is unknown."""
+        while self.priced_cost is not None and self.priced_calls < len(self.calls):
+            _, model, usage = self.calls[self.priced_calls]
+            dollars = price(model, usage)
+            self.priced_cost = None if dollars is None else round(self.priced_cost + dollars, 12)
+            self.priced_calls += 1
+        return self.priced_cost
 
     def context_tokens(self, size: int) -> int:
         if size < self.counted_size:
             return self.counted_tokens * size // self.counted_size
         return self.counted_tokens + (size - self.counted_size) // CHARACTERS_PER_TOKEN
 
+    @property
+    def elapsed(self) -> float:
+        return time.time() - self.started
+
     def signals(self, size: int) -> dict[str, float]:
         return {
             "step": self.steps,
             "tokens": self.tokens,
             "context_tokens": self.context_tokens(size),
-            "elapsed": time.time() - self.started,
+            "elapsed": self.elapsed,
         }

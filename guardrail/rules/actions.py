@@ -1,12 +1,13 @@
 """What a rule can do, as a policy writes it."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
 from guardrail import register
 from guardrail.errors import unknown
-from guardrail.rules.texts import Template
+from guardrail.rules.texts import Template, checked_template
 from guardrail.rules.values import Count, Duration, listed, names, number
 from guardrail.util.yaml_file import Invalid, Section
 
@@ -22,12 +23,18 @@ def _word_or_steps(*words: str) -> PlainValidator:
     return PlainValidator(validate, json_schema_input_type=Literal[words] | int)
 
 
-def _model(name: str) -> str:
+def known_model(name: str, *, also: Iterable[str] = ()) -> str:
     provider, _, rest = name.partition(":")
     if name in register.model.named or (provider in ("openai", "anthropic") and rest):
         return name
-    known = [*register.model.named, "openai:NAME", "anthropic:NAME"]
+    known = [*also, *register.model.named, "openai:NAME", "anthropic:NAME"]
     raise ValueError(f"{unknown('model', name, known)} (name your own with guardrail.register.model)")
+
+
+def _flag_or_template(note: bool | str) -> bool | str:
+    if isinstance(note, str) and note.lower() in ("true", "false"):
+        return note.lower() == "true"
+    return note if isinstance(note, bool) else checked_template(note)
 
 
 def _selector(name: str) -> str:
@@ -36,9 +43,10 @@ def _selector(name: str) -> str:
     return name
 
 
-Point = Annotated[str | int, _word_or_steps("start", "good", "here")]
+Point = Annotated[str | int, _word_or_steps("start", "good", "best", "here")]
 SelectorName = Annotated[str, AfterValidator(_selector)]
-ModelName = Annotated[str, AfterValidator(_model)]
+ModelName = Annotated[str, AfterValidator(known_model)]  # one that the guard calls itself
+AgentModel = Annotated[str, Field(min_length=1)]  # one that the host calls
 
 
 class Nudge(Section):
@@ -63,7 +71,7 @@ class Rollback(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.to == "here":
-            raise Invalid("a rollback to 'here' would do nothing; use start, good or a number", "to")
+            raise Invalid("a rollback to 'here' would do nothing; use start, good, best or a number", "to")
         if self.text and not self.note:
             raise Invalid("with `note: false` the agent is told nothing, so this would go unused", "text")
         return self
@@ -102,6 +110,7 @@ class Fork(Section):
         "agreement",
     )
     hints: Annotated[tuple[Template, ...], BeforeValidator(listed, list[str] | str)] = ()
+    models: Annotated[tuple[AgentModel, ...], BeforeValidator(names, list[str] | str)] = ()
     note: bool = True
     end_early: bool = True
     parallel: bool = False
@@ -117,20 +126,39 @@ class Fork(Section):
         return self
 
 
+class Retry(Section):
+    """Take messages and files back to the start. `note` is true, to say what was tried, or a text."""
+
+    model: AgentModel | None = None
+    note: Annotated[bool | str, AfterValidator(_flag_or_template)] = False
+    show_diff: bool = False
+
+
+class SwitchModel(Section):
+    """Go on from here with another model."""
+
+    model: AgentModel
+
+    @classmethod
+    def expand(cls, given: Any) -> Any:
+        return {"model": given} if isinstance(given, str) else super().expand(given)
+
+
 class Stop(Section):
     """End the run, with `reply` as its last message if one is given."""
 
     reply: Template | None = None
 
 
-def _written(schema: dict[str, Any]) -> None:
+def _short_forms(schema: dict[str, Any]) -> None:
     """Describe the short forms too, so that editors accept what the loader does."""
-    schema["properties"]["nudge"]["anyOf"].append({"type": "string"})
+    for name in ("nudge", "switch_model"):
+        schema["properties"][name]["anyOf"].append({"type": "string"})
     full = {key: schema.pop(key) for key in ("properties", "type", "additionalProperties")}
     schema["anyOf"] = [{"type": "string"}, {**full, "minProperties": 1, "maxProperties": 1}]
 
 
-class Action(Section, json_schema_extra=_written):
+class Action(Section, json_schema_extra=_short_forms):
     """An action's name, or a mapping from that name to its options."""
 
     nudge: Nudge | None = None
@@ -138,6 +166,8 @@ class Action(Section, json_schema_extra=_written):
     edit_context: EditContext | None = None
     fork: Fork | None = None
     stop: Stop | None = None
+    retry: Retry | None = None
+    switch_model: SwitchModel | None = None
     custom: str | None = None
 
     @classmethod
@@ -145,7 +175,8 @@ class Action(Section, json_schema_extra=_written):
         if isinstance(given, cls):
             return given
         if isinstance(given, str):
-            given = {given: {}} if given in register.ACTIONS else {"custom": given}
+            built_in = given in register.ACTIONS and given not in register.action.named
+            given = {given: {}} if built_in else {"custom": given}
         if not isinstance(given, dict) or len(given) != 1:
             raise ValueError("give one action here; to escalate, make a list of them")
         ((name, options),) = given.items()
@@ -158,3 +189,21 @@ class Action(Section, json_schema_extra=_written):
     @property
     def name(self) -> str:
         return self.custom or next(name for name in register.ACTIONS if getattr(self, name))
+
+    @property
+    def goes_back(self) -> bool:
+        """Whether it returns to earlier messages and files."""
+        return bool(self.rollback or self.fork or self.retry)
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        """The models that it gives the agent."""
+        options = self.retry or self.switch_model
+        if options and options.model:
+            return (options.model,)
+        return self.fork.models if self.fork else ()
+
+    @property
+    def host_needs(self) -> list[str]:
+        """What a host must be able to do for it."""
+        return [self.name, *(["rollback"] if self.retry else []), *(["switch_model"] if self.models else [])]

@@ -1,10 +1,10 @@
 """Which rule may act now: cooldowns, escalation and what has been spent of the budget."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from guardrail.rules.actions import Action
-from guardrail.rules.conditions import matching
+from guardrail.rules.conditions import Lookup, Test, matching
 from guardrail.rules.policy import Policy, Rule
 
 
@@ -12,26 +12,32 @@ from guardrail.rules.policy import Policy, Rule
 class Ledger:
     interventions: int = 0
     extra_steps: int = 0
+    retries: int = 0
+    sent_back: int = 0  # final answers that an action did not let stand
     acted_at: int = 0  # the step of the latest intervention
     fired: dict[str, int] = field(default_factory=dict)  # by rule: how often
     stage: dict[str, int] = field(default_factory=dict)  # by rule: its next action
     cooldown_until: dict[str, int] = field(default_factory=dict)  # by rule: the last step of its cooldown
 
     def due(
-        self, policy: Policy, signals: Mapping[str, float], stops_only: bool = False
-    ) -> Iterator[tuple[Rule, int, Action]]:
-        """The actions to try, in order. With `stops_only`, only of rules whose next action is a stop."""
-        if signals["step"] <= self.acted_at:
+        self, policy: Policy, step: int, value: Lookup, stops_only: bool = False
+    ) -> Iterator[tuple[Rule, dict[str, Test], int, Action]]:
+        """The actions to try, in order, each with its rule, the tests that hold, and its place in `do`.
+
+        With `stops_only`, only rules whose next action is a stop are looked at.
+        """
+        if step <= self.acted_at:
             return
         for rule in policy.rules:
             first = self.stage.get(rule.name, 0)
-            cooling = signals["step"] <= self.cooldown_until.get(rule.name, 0)
+            cooling = step <= self.cooldown_until.get(rule.name, 0)
             used_up = rule.times is not None and self.fired.get(rule.name, 0) >= rule.times
             if cooling or used_up or (stops_only and not rule.do[first].stop):
                 continue
-            if matching(rule.when, signals.get) is not None:
+            tests = matching(rule.when, value)
+            if tests is not None:
                 for stage in range(first, first + 1 if stops_only else len(rule.do)):
-                    yield rule, stage, rule.do[stage]
+                    yield rule, tests, stage, rule.do[stage]
 
     def spend(self, rule: Rule, stage: int, step: int) -> None:
         self.interventions += 1

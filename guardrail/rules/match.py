@@ -8,31 +8,34 @@ from functools import cached_property
 from guardrail.monitor.reading import Reading, Symptom
 from guardrail.monitor.symptoms import SYMPTOMS
 from guardrail.rules.actions import Action
-from guardrail.rules.conditions import Test, matching, symptom_names
+from guardrail.rules.conditions import Test, is_verdict, symptom_names
 from guardrail.rules.policy import Rule
 from guardrail.rules.texts import fill
 from guardrail.trajectory.step import Call, Step
 from guardrail.util.redaction import Redactor
-from guardrail.util.text import QUOTE_LIMIT, quote
+from guardrail.util.text import QUOTE_LIMIT, quote, shorten
 
 _AT_RISK = (
     "This run resembles runs that failed: {reasons}. Take stock: what do you know for certain,"
     " what have you only assumed, and does your approach still fit the task?"
 )
 _NOTICED = "Noticed: {reason}. Consider whether your approach still fits the task."
+_ADVICE = {
+    "check_passes": "Fix what fails, or say why it is not part of the task.",
+    "regression": "Fix what broke them. If the task calls for this very change, update the tests or say why.",
+    "rejected": "Put that right, or say why the review is mistaken.",
+}
+REASON_LIMIT = 800
 
 
 @dataclass(frozen=True)
 class Match:
     rule: Rule
+    tests: Mapping[str, Test]  # those of the rule's that hold
     reading: Reading
     signals: Mapping[str, float]
     step: Step
-
-    @cached_property
-    def tests(self) -> dict[str, Test]:
-        """Those of the rule's tests that made it match."""
-        return matching(self.rule.when, self.signals.get) or {}
+    findings: Mapping[str, str]  # by verdict: why it turns the work down
 
     @cached_property
     def symptoms(self) -> dict[str, Symptom]:
@@ -54,11 +57,23 @@ class Match:
     @property
     def default_nudge(self) -> str:
         texts = [fill(SYMPTOMS[n].nudge, self._values(s)) for n, s in self.symptoms.items() if n in SYMPTOMS]
+        if found := self._findings:
+            return "\n".join([*texts, *(f"{text}\n{_ADVICE[name]}" for name, text in found.items())])
         return " ".join(texts) or self.fill(_AT_RISK if self.on_risk else _NOTICED)
+
+    @property
+    def _findings(self) -> dict[str, str]:
+        """What the rule's verdicts found. Beside a regression, tests that failed before are not listed."""
+        names = [name for name in self.tests if name in self.findings]
+        return {
+            name: self.findings[name] for name in names if name != "check_passes" or "regression" not in names
+        }
 
     def fill(self, template: str) -> str:
         values = self._values(*self.reading.symptoms.values(), *self.symptoms.values())
-        return fill(template, {**values, "reason": self.reason})
+        return fill(
+            template, {**values, "reason": self.reason, "verdict": "\n".join(self._findings.values())}
+        )
 
     def reply(self, action: Action) -> str | None:
         return self.fill(action.stop.reply) if action.stop and action.stop.reply else None
@@ -68,6 +83,11 @@ class Match:
             if name in SYMPTOMS:
                 return fill(SYMPTOMS[name].reason, self._values(symptom))
             return f"{name}: {quote(str(symptom.details['seen']))}" if symptom.details else name
+        if is_verdict(name):
+            found = shorten(self._findings.get(name, ""), REASON_LIMIT).rstrip(".")
+            return found[:1].lower() + found[1:]
+        if name == "sent_back":
+            return ""
         if name in ("alarm", "risk") and self.on_risk:
             return fill("the risk of failure is {risk} ({reasons})", self._values())
         if name == "final":

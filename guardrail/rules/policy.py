@@ -10,15 +10,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from guardrail.errors import InputError, too_new, unknown
-from guardrail.rules.actions import Action
-from guardrail.rules.conditions import When, all_tests
-from guardrail.rules.values import Count, Duration, Names, Paths, Positive, listed, names
-from guardrail.trajectory.step import Kind
+from guardrail import register
+from guardrail.errors import Held, InputError, too_new, unknown
+from guardrail.rules.actions import Action, AgentModel, known_model
+from guardrail.rules.conditions import When, all_tests, is_verdict
+from guardrail.rules.values import Count, Duration, Names, Number, Paths, Positive, listed, names
+from guardrail.trajectory.step import Kind, Usage
 from guardrail.util import yaml_file
 from guardrail.util.yaml_file import Invalid, Section, Share, percent
 
 FORMAT = 1
+STRONGER = "stronger_model"  # in an action, stands for the value of the key of that name
+Dollars = Annotated[Number, Field(ge=0)]
 
 
 class Rule(Section):
@@ -36,10 +39,75 @@ class Rule(Section):
         )
         return at_finish and not all(action.stop for action in self.do)
 
+    @property
+    def tests_a_verdict(self) -> bool:
+        return any(is_verdict(name) for name, _ in all_tests(self.when))
+
 
 class Budget(Section):
     interventions: Count = 6
     extra_steps: Count = 80
+
+
+class Limits(Section):
+    """The run ends when it reaches one of these."""
+
+    cost: Annotated[Number, Field(gt=0)] | None = None
+    tokens: Positive | None = None
+    steps: Positive | None = None
+    minutes: Duration | None = None
+
+    @property
+    def any(self) -> bool:
+        return bool(self.cost or self.tokens or self.steps or self.minutes)
+
+    def exceeded_by(self, cost: float, tokens: float, steps: float, seconds: float) -> str | None:
+        """The outcome for the first limit that these amounts pass."""
+        pairs = {
+            "cost limit": (cost, self.cost),
+            "token limit": (tokens, self.tokens),
+            "step limit": (steps, self.steps),
+            "time limit": (seconds / 60, self.minutes),
+        }
+        return next((name for name, (amount, limit) in pairs.items() if limit and amount > limit), None)
+
+
+class Price(Section):
+    """Dollars for a million tokens. Cached tokens cost as much as other input, unless they have a rate."""
+
+    input: Dollars
+    output: Dollars
+    cached: Dollars | None = None
+    cache_write: Dollars | None = None
+
+    def of(self, usage: Usage) -> float:
+        fresh = max(usage.input - usage.cached - usage.cache_write, 0)
+        cached = usage.cached * (self.input if self.cached is None else self.cached)
+        written = usage.cache_write * (self.input if self.cache_write is None else self.cache_write)
+        return (fresh * self.input + cached + written + usage.output * self.output) / 1e6
+
+
+def _judge_short_form(schema: dict[str, Any]) -> None:
+    full = {key: schema.pop(key) for key in ("properties", "type", "additionalProperties", "required")}
+    schema["anyOf"] = [{"type": "string"}, full]
+
+
+class Judge(Section, json_schema_extra=_judge_short_form):
+    """A model, or a registered judge, that gives the `rejected` signal."""
+
+    model: str
+    rubric: str | None = None
+    max_tokens: Annotated[Positive, Field(ge=500)] = 8000
+    timeout: Duration = 60
+
+    @classmethod
+    def expand(cls, given: Any) -> Any:
+        return {"model": given} if isinstance(given, str) else given
+
+    @field_validator("model")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        return name if name in register.judge.named else known_model(name, also=register.judge.named)
 
 
 class Policy(Section, coerce_numbers_to_str=True):
@@ -47,6 +115,12 @@ class Policy(Section, coerce_numbers_to_str=True):
 
     format: Positive = FORMAT
     name: str = "custom"
+    extends: str | None = None
+    model: AgentModel | None = None
+    stronger_model: AgentModel | None = None
+    judge: Judge | None = None
+    limits: Limits = Field(default_factory=Limits)
+    prices: Annotated[Mapping[str, Price], BeforeValidator(Section.expand)] = {}
     classifier: str = "default"
     false_alarms: Annotated[float, Field(gt=0, lt=1), BeforeValidator(percent, float | str)] = 0.10
     check: str | None = None
@@ -65,7 +139,19 @@ class Policy(Section, coerce_numbers_to_str=True):
     holdout: Share = 0
     journal_text: bool = True
     on_error: Literal["log", "raise"] = "log"
-    rules: Annotated[tuple[Rule, ...], BeforeValidator(listed)] = ()
+    rules: Annotated[tuple[Rule, ...], BeforeValidator(listed)] = Field((), validate_default=True)
+
+    @classmethod
+    def expand(cls, given: Any) -> Any:
+        """Fill in the keys of the preset that it extends. `_named` adds that preset's rules."""
+        if not (isinstance(given, dict) and given.get("extends")):
+            return super().expand(given)
+        if str(given["extends"]) not in presets():
+            raise Invalid(unknown("preset", given["extends"], presets()), "extends")
+        return {
+            **cls.load(given["extends"]).model_dump(exclude_unset=True, exclude={"name", "rules"}),
+            **given,
+        }
 
     @classmethod
     def load(cls, source: "str | os.PathLike[str] | Mapping[str, Any] | Policy") -> "Policy":
@@ -87,13 +173,46 @@ class Policy(Section, coerce_numbers_to_str=True):
     def actions(self) -> Iterator[tuple[Rule, Action]]:
         return ((rule, action) for rule in self.rules for action in rule.do)
 
+    def resolve_model(self, name: str | None) -> str | None:
+        """The model that an action's name for one stands for."""
+        if name != STRONGER:
+            return name
+        if not self.stronger_model:
+            raise Held(
+                f"no stronger model is named; add `{STRONGER}: NAME` to a policy with `extends: ladder`"
+            )
+        return self.stronger_model
+
+    @property
+    def agent_models(self) -> list[str]:
+        """Every model that it may give the agent."""
+        named = [self.model, *(model for _, action in self.actions() for model in action.models)]
+        resolved = (self.stronger_model if name == STRONGER else name for name in named)
+        return list(dict.fromkeys(filter(None, resolved)))
+
+    @property
+    def guard_models(self) -> list[str]:
+        """Every model that the guard may call itself."""
+        named = [self.judge.model if self.judge and self.judge.model not in register.judge.named else None]
+        for _, action in self.actions():
+            named.append(action.nudge.advisor if action.nudge else None)
+            named.append(action.edit_context.summarise if action.edit_context else None)
+            named.append(action.fork.judge if action.fork else None)
+        return list(dict.fromkeys(filter(None, named)))
+
+    @property
+    def verdict_names(self) -> set[str]:
+        """The verdicts that its rules test."""
+        return {name for rule in self.rules for name, _ in all_tests(rule.when) if is_verdict(name)}
+
     def is_irreversible(self, tool: str) -> bool:
         return any(fnmatchcase(tool, pattern) for pattern in self.irreversible)
 
     @property
     def takes_snapshots(self) -> bool:
-        rewinds = any(action.rollback or action.fork for _, action in self.actions())
-        return self.files == "always" or (self.files == "auto" and rewinds)
+        rewinds = any(action.goes_back for _, action in self.actions())
+        compares = self.verdict_names - {"check_passes"} or "{tests}" in (self.check or "")
+        return self.files == "always" or (self.files == "auto" and (rewinds or bool(compares)))
 
     @property
     def needs_workspace(self) -> str | None:
@@ -101,7 +220,7 @@ class Policy(Section, coerce_numbers_to_str=True):
         if self.files == "none":
             return None
         for rule, action in self.actions():
-            if action.rollback or action.fork:
+            if action.goes_back:
                 return f"{action.name} in rule {rule.name!r}"
         if self.check:
             return "`check`"
@@ -164,12 +283,33 @@ class Policy(Section, coerce_numbers_to_str=True):
 
     @field_validator("rules")
     @classmethod
-    def _named(cls, rules: tuple[Rule, ...]) -> tuple[Rule, ...]:
+    def _named(cls, rules: tuple[Rule, ...], info: ValidationInfo) -> tuple[Rule, ...]:
         given = [rule.name or f"rule-{index + 1}" for index, rule in enumerate(rules)]
         for index, name in enumerate(given):
             if name in given[:index]:
                 raise Invalid(f"two rules are named {name!r}", index, "name")
-        return tuple(rule.model_copy(update={"name": name}) for rule, name in zip(rules, given, strict=True))
+        own = {name: rule.model_copy(update={"name": name}) for rule, name in zip(rules, given, strict=True)}
+        inherited = cls.load(info.data["extends"]).rules if info.data.get("extends") else ()
+        replaced = [own.pop(rule.name, rule) for rule in inherited]
+        return (*own.values(), *replaced)
+
+    @model_validator(mode="after")
+    def _verdicts_can_be_had(self) -> Self:
+        for index, rule in enumerate(self.rules):
+            used = {name for name, _ in all_tests(rule.when) if is_verdict(name)}
+            if any(action.rollback and action.rollback.to == "best" for action in rule.do):
+                used.add("to: best")
+            for name in sorted(used):
+                cause = None
+                if name == "rejected":
+                    cause = None if self.judge else "needs a `judge`, such as `judge: openai:gpt-5-mini`"
+                elif not self.check:
+                    cause = "needs a `check`: your test command, or `check: auto`"
+                elif name != "check_passes" and self.files == "none":
+                    cause = "compares files with the start, so it is refused under `files: none`"
+                if cause:
+                    raise Invalid(f"`{name}` {cause}", "rules", index, "when", name)
+        return self
 
     @model_validator(mode="after")
     def _parallel_is_reversible(self) -> Self:

@@ -16,6 +16,7 @@ PLACEHOLDERS = {
     "last_output": "the end of the latest result",
     "rule": "the rule's name",
     "reason": "why the rule matched",
+    "verdict": "what the rule's verdicts found: the failing tests, or the judge's reasons",
     "reasons": "what raises the risk most",
     "risk": "the risk, as a percentage",
     **{name: register.SIGNALS[name] for name in ("step", "tokens", "context_tokens", "elapsed")},
@@ -28,7 +29,7 @@ def fill(template: str, values: Mapping[str, str]) -> str:
     return "".join(text + (values.get(name, "(none)") if name else "") for text, name, _, _ in parts)
 
 
-def _checked(template: str) -> str:
+def checked_template(template: str) -> str:
     if not template.strip():
         raise ValueError("the text is empty")
     try:
@@ -44,4 +45,4 @@ def _checked(template: str) -> str:
     return template
 
 
-Template = Annotated[str, AfterValidator(_checked)]
+Template = Annotated[str, AfterValidator(checked_template)]

@@ -42,11 +42,12 @@ class History(Transcript):
         self._version: int  # of the transcript that they were on
         self._restart()
 
-    def advance(self, span: Span, spend: Spend, usage: Usage | None = None) -> None:
+    def advance(self, span: Span, spend: Spend, usage: Usage | None = None, model: str | None = None) -> None:
         """Add a step, and count its tokens."""
-        size = self.size + sum(seen.size for seen in span.parsed[: span.replies])
+        reply_size = sum(message.size for message in span.parsed[: span.replies])
+        size = self.size + reply_size
         self.add(span, spend.steps + 1)
-        spend.charge(usage or self.last.step.usage, size)
+        spend.charge(usage or self.last.step.usage, size, reply_size, model)
         self.mark_final(None)
 
     def mark_final(self, final: bool | None) -> None:

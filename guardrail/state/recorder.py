@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from guardrail.monitor.reading import Reading
@@ -48,8 +48,11 @@ class Recorder:
             "symptoms": list(reading.symptoms),
             "features": {name: round(value, 4) for name, value in reading.features.items()},
         }
-        if usage := last.step.usage:
-            record["usage"] = {"input": usage.input, "output": usage.output}
+        call = next((call for call in reversed(state.spend.calls) if call.step == last.number), None)
+        if call:  # a state of the first release has none
+            record.update(model=call.model, usage=asdict(call.usage), estimated=state.spend.estimated)
+        with self.log.catch("journal"):
+            record["cost"] = state.cost
         if latest:
             with self.log.catch("workspace"):
                 record["files"] = state.files.fingerprint(last.files)
@@ -76,10 +79,22 @@ class Recorder:
                 span = trace.get_current_span()
                 span.add_event("guardrail.decision", {k: v for k, v in attributes.items() if v})
 
-    def fork_end(self, state: RunState, details: Details) -> None:
+    def verdicts(self, state: RunState) -> None:
+        """Record the verdicts that are new."""
+        while state.new_verdicts:
+            number = state.new_verdicts.pop(0)
+            if self.journal and number and (verdict := state.verdicts.get(number)):
+                findings = self._texts({"findings": dict(verdict.findings)})
+                findings = findings if isinstance(findings.get("findings"), dict) else {}
+                self.journal.add(
+                    {"type": "verdict", "number": number, "signals": verdict.signals, **findings}
+                )
+
+    def result_of(self, action: str, state: RunState, details: Details) -> None:
+        """Record which attempt of a fork or of the retries was kept."""
         if self.journal:
             head = state.history.last.number
-            self.journal.add({"type": "fork_end", "details": self._details(details), "head": head})
+            self.journal.add({"type": f"{action}_end", "details": self._details(details), "head": head})
 
     def label(self, success: bool) -> None:
         if self.journal:
@@ -95,10 +110,12 @@ class Recorder:
             "outcome": state.outcome,
             "stopped_by": state.stop and state.stop.rule,
             "head": last.number,
+            "estimated": state.spend.estimated,
             "tokens": state.spend.tokens,
             "guard_tokens": state.spend.guard_tokens,
         }
         with self.log.catch("journal"):
+            record["cost"] = state.cost
             record["messages"] = self._messages(last.messages[last.length :])
             record.update(self._texts({"patch": state.files.diff(first.files, last.files)}))
         self.journal.add(record)

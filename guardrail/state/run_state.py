@@ -4,18 +4,21 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from guardrail.errors import OverBudget
+from guardrail.errors import Held, OverBudget
+from guardrail.models.client import ModelFailed, complete
+from guardrail.models.prices import price_of
 from guardrail.monitor.reading import Reading
 from guardrail.monitor.spend import Spend
+from guardrail.register import Branch
 from guardrail.rules.actions import Fork
 from guardrail.rules.ledger import Ledger
 from guardrail.rules.policy import Policy
 from guardrail.state.history import History
 from guardrail.trajectory import notes
-from guardrail.trajectory.recorded import Intervention
+from guardrail.trajectory.recorded import Intervention, Verdict
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.util.log import RunLog
-from guardrail.verdicts.check import Checker, CheckRunner
+from guardrail.verdicts.check import Checker, CheckResult, CheckRunner
 from guardrail.workspace.run_files import RunFiles
 
 Details = dict[str, Any]
@@ -45,7 +48,7 @@ class RuleStop(NamedTuple):
 
 @dataclass(frozen=True)
 class Attempt:
-    """A branch that has ended."""
+    """A branch that has ended, or the work that a retry replaced."""
 
     index: int  # from 1; 0 is the attempt that was under way when the fork began
     path: Sequence[Checkpoint]
@@ -53,6 +56,8 @@ class Attempt:
     answered: bool = False
     stop: RuleStop | None = None
     passed: bool | None = None  # whether `check` passes on its files, if that was asked
+    tests_passed: int = 0
+    model: str | None = None  # that the policy chose for it
 
     @property
     def files(self) -> str | None:
@@ -94,6 +99,7 @@ class RunState:
     answered: bool = False  # the transcript ends in a final answer that stands
     stop: RuleStop | None = None
     branch: int = 0  # which branch of the fork this is; 0 outside a branch
+    chosen_model: str | None = None  # by the policy, in place of the host's
 
     # What never rewinds. Parallel branches share it.
     log: RunLog = field(default_factory=RunLog)
@@ -102,12 +108,18 @@ class RunState:
     interventions: list[Intervention] = field(default_factory=list)
     held: list[Intervention] = field(default_factory=list)
     fork: ForkState | None = None
+    retried: list[Attempt] = field(default_factory=list)  # kept in case no later attempt is better
+    attempt_origin: int = 0  # the depth at which the latest retry began
+    verdicts: dict[int, Verdict] = field(default_factory=dict)  # by the step's number
+    new_verdicts: list[int] = field(default_factory=list)  # those not yet in the journal
+    limit: str | None = None  # the limit that ends the run
     outcome: str | None = None  # set when the run ends
     drop_block: bool = False  # an edit changed messages that Anthropic's thinking blocks are bound to
 
     # How the run was set up.
     task_id: str | None = None
-    model: str | None = None
+    host_model: str | None = None  # what the host calls unless the policy chooses another
+    computes_verdicts: bool = False  # if not, as in a replay, only those already in `verdicts` are known
     held_out: bool = False
     cannot: Collection[str] = ()  # actions, `send_back` or `drop_block`: what the host lacks
     driven: bool = False  # the guard owns the loop, so branches can run in parallel
@@ -121,7 +133,8 @@ class RunState:
         check_runner: CheckRunner | None = None,
     ) -> "RunState":
         files, log = files or RunFiles(), log or RunLog()
-        return cls(history, files, Checker(history.policy, files, log, check_runner), log=log)
+        checker = Checker(history.policy, files, log, check_runner)
+        return cls(history, files, checker, chosen_model=history.policy.model, log=log)
 
     @property
     def policy(self) -> Policy:
@@ -130,6 +143,80 @@ class RunState:
     @property
     def task(self) -> str:
         return next((checkpoint.said[-1] for checkpoint in self.history.path if checkpoint.said), "")
+
+    @property
+    def model(self) -> str | None:
+        return self.chosen_model or self.host_model
+
+    def use_model(self, name: str | None) -> None:
+        """Give the next steps to this model, or with None to the host's own."""
+        self.chosen_model = name
+
+    @property
+    def cost(self) -> float | None:
+        if not (self.model or self.spend.calls):
+            return None
+        return self.spend.cost(lambda model, usage: price_of(model, usage, self.policy.prices))
+
+    def limit_reached(self, steps_in_flight: int = 0) -> str | None:
+        """The limit that leaves no room for another step, if there is one."""
+        limits, spend = self.policy.limits, self.spend
+        if not limits.any:
+            return None
+        cost = self.cost if limits.cost and spend.calls else 0
+        if cost is None:
+            why = "a model's name or price is unknown, so the limit on cost cannot be kept; see `prices`"
+            self.log.warn_once("cost", "guardrail.cost_unknown", model=self.model, why=why)
+            return "cost limit"
+        return limits.exceeded_by(
+            cost + 1e-9, spend.tokens + 1, spend.steps + steps_in_flight + 1, spend.elapsed
+        )
+
+    def ask(self, model: str, prompt: str, timeout: float) -> str:
+        """One of the guard's own model calls, redacted and counted. Raises `ModelFailed`."""
+        if limit := self.limit_reached():
+            raise ModelFailed(f"{model} was not asked, because of the {limit}")
+        text, usage = complete(model, self.log.redactor.text(prompt), timeout)
+        self.spend.charge_guard(model, usage)
+        if not text:
+            raise ModelFailed(f"{model}: the reply holds no text")
+        return text
+
+    @property
+    def verdict(self) -> Verdict | None:
+        verdict = self.verdicts.get(self.history.last.number)
+        return verdict if verdict and verdict.known else None
+
+    def set_verdict(self, checkpoint: Checkpoint, verdict: Verdict) -> None:
+        self.verdicts[checkpoint.number] = verdict
+        if checkpoint.number not in self.new_verdicts:
+            self.new_verdicts.append(checkpoint.number)
+
+    def check_result(self, checkpoint: Checkpoint) -> CheckResult:
+        """What `check` says of the files at a checkpoint, compared with the start of the run."""
+        if self.files.can_restore and not checkpoint.files:
+            raise Held(f"the files after step {checkpoint.number} were not captured")
+        return self.checker.result(checkpoint.files, self.history.path[0].files)
+
+    def as_attempt(self, ending: Ending) -> Attempt:
+        path = list(self.history.path)
+        return Attempt(self.branch, path, ending, self.answered, self.stop, model=self.chosen_model)
+
+    def describe(self, attempt: Attempt, origin: int = 0, votes: int = 1) -> Branch:
+        """An attempt as selectors and judges see it."""
+        last = attempt.path[-1]
+        submitted = (" ".join(map(str, call.arguments.values())) for call in last.step.calls if call.submits)
+        return Branch(
+            index=attempt.index,
+            steps=[checkpoint.step for checkpoint in attempt.path[origin + 1 :]],
+            messages=[message for checkpoint in attempt.path for message in checkpoint.messages],
+            patch=self.files.diff(attempt.path[0].files, last.files),
+            answer=next(submitted, last.step.text) if attempt.answered else None,
+            risk=last.risk,
+            passed=attempt.passed,
+            votes=votes,
+            tests_passed=attempt.tests_passed,
+        )
 
     @property
     def extra_steps_left(self) -> int:

@@ -6,21 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError, too_new
-from guardrail.monitor.spend import Spend
+from guardrail.monitor.spend import ModelCall, Spend
 from guardrail.rules.actions import Fork
 from guardrail.rules.ledger import Ledger
 from guardrail.state.recorder import Recorder
 from guardrail.state.run_state import Attempt, ForkState, RuleStop, RunState
 from guardrail.trajectory.dialects import plain
 from guardrail.trajectory.journal import Journal
-from guardrail.trajectory.recorded import Intervention
+from guardrail.trajectory.recorded import Intervention, Verdict
 from guardrail.trajectory.step import Call, Step, Usage
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.util import yaml_file
 from guardrail.verdicts.results import SuiteResults
 from guardrail.workspace import Tracker
 
-FORMAT, MARK = 1, "guardrail_state"
+FORMAT, MARK = 2, "guardrail_state"
 Json = dict[str, Any]
 
 
@@ -42,8 +42,13 @@ KEYS: dict[type, dict[str, str]] = {
     ),
     SuiteResults: _keys("code readable failed not_loaded passed passed_names skipped output cannot_run"),
     Intervention: _keys("step action rule reason details held"),
-    Spend: _keys("steps tokens guard_tokens started counted_tokens counted_size"),
-    Ledger: _keys("interventions extra_steps acted_at fired stage", rests_until="cooldown_until"),
+    Spend: _keys(
+        "steps tokens guard_tokens started counted_tokens counted_size estimated priced_calls priced_cost"
+    ),
+    Verdict: _keys("signals findings"),
+    Ledger: _keys(
+        "interventions extra_steps retries sent_back acted_at fired stage", rests_until="cooldown_until"
+    ),
 }
 
 
@@ -59,6 +64,8 @@ def dump(state: RunState, recorder: Recorder) -> Json:
             "path": dump_path(attempt.path),
             "ending": attempt.ending,
             "passed": attempt.passed,
+            "tests_passed": attempt.tests_passed,
+            "model": attempt.model,
             "finished": attempt.answered,
             **_dump_stop(attempt.stop),
         }
@@ -68,7 +75,7 @@ def dump(state: RunState, recorder: Recorder) -> Json:
         MARK: FORMAT,
         "run_id": state.log.run_id,
         "task_id": state.task_id,
-        "model": state.model,
+        "model": state.host_model,
         "done": state.outcome is not None,
         "outcome": state.outcome,
         "cannot": list(state.cannot),
@@ -84,10 +91,16 @@ def dump(state: RunState, recorder: Recorder) -> Json:
             "attempts": [dump_attempt(attempt) for attempt in fork.branches],
             "branch": state.branch,
         },
+        "retried": [dump_attempt(attempt) for attempt in state.retried],
+        "attempt_origin": state.attempt_origin,
         "checkpoints": [_dump(checkpoint) for _, checkpoint in table.values()],
         "steering": {"held_out": state.held_out, "answered": state.answered, **_dump_stop(state.stop)},
         "decisions": [_dump(decision) for decision in (*state.interventions, *state.held)],
         "bill": _dump(state.spend),
+        "model_calls": [_dump(tuple(call)) for call in state.spend.calls],
+        "step_verdicts": {number: _dump(verdict) for number, verdict in state.verdicts.items()},
+        "chosen_model": state.chosen_model,
+        "limit": state.limit,
         "ledger": _dump(state.ledger),
         "drop_block": state.drop_block,
         "verdicts": {},  # the first release's results of `check`: only whether each snapshot passed
@@ -123,6 +136,8 @@ def load(stored: Mapping[str, Any], state: RunState, recorder: Recorder) -> None
             attempt["finished"],
             _load_stop(attempt),
             attempt["passed"],
+            attempt.get("tests_passed", 0),
+            attempt.get("model"),
         )
 
     steering = stored["steering"]
@@ -141,10 +156,21 @@ def load(stored: Mapping[str, Any], state: RunState, recorder: Recorder) -> None
     for decision in stored["decisions"]:
         (state.held if decision["held"] else state.interventions).append(_load(Intervention, decision))
     state.task_id, state.outcome, state.cannot = stored["task_id"], stored["outcome"], stored["cannot"]
-    state.model = stored.get("model")
+    state.host_model = stored.get("model")
     state.held_out, state.drop_block = steering["held_out"], stored["drop_block"]
+    state.computes_verdicts = not state.held_out
     state.spend, state.ledger = _load(Spend, stored["bill"]), _load(Ledger, stored["ledger"])
     _load_check(stored, state)
+    if stored[MARK] == 1:  # it does not say what each step used
+        state.spend.priced_cost, state.spend.estimated = None, not state.spend.counted_tokens
+    else:
+        state.spend.calls = [
+            ModelCall(step, m, _load(Usage, usage)) for step, m, usage in stored["model_calls"]
+        ]
+        state.verdicts = {int(number): _load(Verdict, v) for number, v in stored["step_verdicts"].items()}
+        state.retried = [load_attempt(attempt) for attempt in stored["retried"]]
+        state.chosen_model, state.limit = stored["chosen_model"], stored["limit"]
+        state.attempt_origin = stored["attempt_origin"]
     state.log.logged = set(stored["logged"])
     if stored["journal"]:
         recorder.journal = Journal.resume(

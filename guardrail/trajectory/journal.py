@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError, too_new
-from guardrail.trajectory.recorded import Guarded, Intervention, JournalStep, RecordedRun
+from guardrail.trajectory.recorded import Guarded, Intervention, JournalStep, RecordedRun, Verdict
 from guardrail.util.atomic import atomic_path
 
 FORMAT, MARK = 1, "guardrail_journal"
@@ -142,9 +142,11 @@ def read_journal(records: Iterable[Record], source: str) -> RecordedRun:
             steps[head] = record
         elif kind == "decision":
             decisions.append(record)
-        elif kind == "fork_end":
-            forks = [d for d in decisions if d["action"] == "fork" and not d["held"]]
-            forks[-1]["details"].update(record["details"])
+        elif kind in ("fork_end", "retry_end"):
+            ended = [d for d in decisions if f"{d['action']}_end" == kind and not d["held"]]
+            ended[-1]["details"].update(record["details"])
+        elif kind == "verdict":
+            steps[record["number"]]["verdict"] = Verdict(record["signals"], record.get("findings", {}))
         elif kind == "end":
             end = record
         elif kind == "label":
@@ -175,6 +177,8 @@ def read_journal(records: Iterable[Record], source: str) -> RecordedRun:
         messages + end.get("messages", []),
         success=success,
         tokens=end.get("tokens", guarded.steps[-1].tokens if steps else 0),
+        cost=end.get("cost", guarded.steps[-1].cost if steps else None),
+        estimated=any(record.get("estimated", "usage" not in record) for record in steps.values()),
         patch=end.get("patch"),
         source=source,
         guarded=guarded,
@@ -185,6 +189,7 @@ def read_journal(records: Iterable[Record], source: str) -> RecordedRun:
 
 def _step(record: Record, survived: bool) -> JournalStep:
     known = {key: record[key] for key in ("number", "parent", "risk", "alarm", "tokens", "elapsed", "files")}
+    known |= {key: record.get(key) for key in ("model", "cost", "verdict")}
     return JournalStep(messages=record.get("messages", []), survived=survived, **known)
 
 

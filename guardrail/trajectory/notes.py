@@ -80,3 +80,17 @@ def _last_message(path: Sequence[Checkpoint]) -> Message | None:
 
 def _filler() -> Message:
     return {"role": "assistant", "content": FILLER}
+
+
+def without_last_notes(checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint without the notes, and their fillers, at its end."""
+    kept = list(checkpoint.messages)
+    for at in reversed(range(checkpoint.length, len(kept))):
+        role, content = get(kept[at], "role"), get(kept[at], "content")
+        if content == FILLER or (
+            role == "user" and isinstance(content, str) and content.startswith(NOTE_MARK)
+        ):
+            del kept[at]
+        elif role != "system":
+            break
+    return checkpoint if len(kept) == len(checkpoint.messages) else checkpoint.with_messages(kept)

@@ -14,11 +14,34 @@ class Intervention:
     """What a rule did, and why."""
 
     step: int
-    action: str  # nudge, rollback, edit_context, fork or stop
+    action: str  # nudge, rollback, edit_context, fork, retry, switch_model or stop
     rule: str
     reason: str
     details: Mapping[str, Any] = field(default_factory=dict)
     held: str | None = None  # why it was not carried out, if it was not
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """What the check and the judge said of the work at one step."""
+
+    signals: Mapping[str, bool | None] = field(default_factory=dict)  # those that were asked; None is unknown
+    findings: Mapping[str, str] = field(default_factory=dict)  # by signal: why it turns the work down
+
+    @property
+    def known(self) -> bool:
+        return any(value is not None for value in self.signals.values())
+
+    @property
+    def accepted(self) -> bool:
+        """Whether some verdict is known, and none turns the work down."""
+        get = self.signals.get
+        return self.known and not (get("check_passes") is False or get("regression") or get("rejected"))
+
+    @property
+    def reasons(self) -> tuple[str, ...]:
+        """Why the work was turned down: the failing tests, or the judge's words."""
+        return tuple(self.findings.values())
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +57,9 @@ class JournalStep:
     elapsed: float
     files: str | None  # fingerprint of the canonical diff from the start, where files were watched
     survived: bool
+    model: str | None = None
+    cost: float | None = None  # dollars so far
+    verdict: Verdict | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +76,11 @@ class Guarded:
     outcome: str | None
     stopped: bool
     holdout: float = 0.0  # the policy's share
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """Of the work that stands."""
+        return next((step.verdict for step in reversed(self.steps) if step.survived), None)
 
     def path_to(self, number: int) -> list[JournalStep]:
         """The steps from the start to this one."""
@@ -78,6 +109,7 @@ class RecordedRun:
     tags: Mapping[str, Any] = field(default_factory=dict)
     source: str = ""  # the file that it came from
     guarded: Guarded | None = None
+    estimated: bool = False  # `tokens` and `cost` rest partly on guesses from the text
 
     def steps(self, tools: Mapping[str, Kind] | None = None) -> list[Step]:
         return to_steps(self.messages, self.tools_with(tools))

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from guardrail.errors import InputError
@@ -24,15 +25,28 @@ class Stepped(NamedTuple):
 
 
 StepResult = Sequence[Message] | Stepped
-StepFunction = Callable[[list[Message], Any], StepResult]  # of the messages so far, and the workspace
-AsyncStepFunction = Callable[[list[Message], Any], Awaitable[StepResult] | StepResult]
+StepFunction = Callable[..., StepResult]  # of the messages so far, the workspace, and perhaps `model`
+AsyncStepFunction = Callable[..., Awaitable[StepResult] | StepResult]
 
 
-def call_step(step: StepFunction, messages: Sequence[Message], workspace: Any) -> Stepped:
-    return _validated(step(list(messages), workspace))
+def takes_model(step: AsyncStepFunction) -> bool:
+    """Whether the function has a required argument `model`, after the messages and the workspace."""
+    parameters = list(inspect.signature(step).parameters.values())[2:]
+    return any(parameter.name == "model" and parameter.default is parameter.empty for parameter in parameters)
 
 
-async def acall_step(step: AsyncStepFunction, messages: Sequence[Message], workspace: Any) -> Stepped:
+def _with_model(step: Any, model: str | None) -> Any:
+    return partial(step, model=model) if takes_model(step) else step
+
+
+def call_step(step: StepFunction, messages: Sequence[Message], workspace: Any, model: str | None) -> Stepped:
+    return _validated(_with_model(step, model)(list(messages), workspace))
+
+
+async def acall_step(
+    step: AsyncStepFunction, messages: Sequence[Message], workspace: Any, model: str | None
+) -> Stepped:
+    step = _with_model(step, model)
     if inspect.iscoroutinefunction(step):
         result = step(list(messages), workspace)
     else:

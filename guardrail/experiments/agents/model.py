@@ -16,7 +16,7 @@ import tenacity
 
 from guardrail.errors import GuardrailError, InputError
 from guardrail.experiments.definition import model_name
-from guardrail.interventions.models import is_retryable
+from guardrail.models.client import is_retryable
 from guardrail.trajectory.content import to_json
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import shorten

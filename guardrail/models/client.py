@@ -1,13 +1,14 @@
 """The guard's own model calls: advice, summaries and judging."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from guardrail import register
 from guardrail.monitor.spend import CHARACTERS_PER_TOKEN
 from guardrail.rules.match import quote_call, quote_output
-from guardrail.state.run_state import RunState
-from guardrail.trajectory.step import Step
+from guardrail.trajectory.dialects import usage_of
+from guardrail.trajectory.step import Step, Usage
 from guardrail.util.text import quote
 from guardrail.util.threads import in_background
 
@@ -19,19 +20,25 @@ class ModelFailed(Exception):
     """The model gave no usable reply in time."""
 
 
-def ask(state: RunState, name: str, prompt: str, timeout: float) -> str:
-    """Call a model in a thread, to limit the time and keep it out of the host's stream and traces."""
-    prompt = state.log.redactor.text(prompt)
-    answer = in_background(lambda: _with_retries(name, prompt, timeout), Exception)
+class Completion(NamedTuple):
+    text: str
+    usage: Usage
+
+
+def complete(name: str, prompt: str, timeout: float) -> Completion:
+    """Ask `openai:NAME`, `anthropic:NAME` or a registered model. The prompt must be redacted already."""
+    completion: Completion = call_within(timeout, name, lambda: _with_retries(name, prompt, timeout))
+    return completion
+
+
+def call_within(timeout: float, name: str, work: Callable[[], Any]) -> Any:
+    """Run `work` in a thread, to limit the time and keep it out of the host's stream and traces."""
+    answer = in_background(lambda: _awaited(work()), Exception)
     try:
-        reply = answer.result(timeout)
+        return answer.result(timeout)
     except Exception as error:
         cause = f"{type(error).__name__}: {error}" if answer.done() else f"no reply in {timeout:g} s"
         raise ModelFailed(f"{name}: {cause}") from error
-    tokens = (len(prompt) + len(reply)) // CHARACTERS_PER_TOKEN
-    state.spend.tokens += tokens
-    state.spend.guard_tokens += tokens
-    return reply
 
 
 def digest(steps: Sequence[Step], limit: int = 300) -> str:
@@ -44,7 +51,12 @@ def digest(steps: Sequence[Step], limit: int = 300) -> str:
     return "\n".join(lines)
 
 
-def _with_retries(name: str, prompt: str, timeout: float) -> str:
+def is_retryable(status: int) -> bool:
+    """Whether a request that got this HTTP status may work if it is made again."""
+    return status in (408, 409, 429) or status >= 500
+
+
+def _with_retries(name: str, prompt: str, timeout: float) -> Completion:
     import tenacity
 
     retrying = tenacity.Retrying(
@@ -53,12 +65,7 @@ def _with_retries(name: str, prompt: str, timeout: float) -> str:
         retry=tenacity.retry_if_exception(_is_retryable_error),
         reraise=True,
     )
-    return retrying(_complete, name, prompt, timeout)
-
-
-def is_retryable(status: int) -> bool:
-    """Whether a request that got this HTTP status may work if it is made again."""
-    return status in (408, 409, 429) or status >= 500
+    return retrying(_request, name, prompt, timeout)
 
 
 def _is_retryable_error(error: BaseException) -> bool:
@@ -66,18 +73,17 @@ def _is_retryable_error(error: BaseException) -> bool:
     return not isinstance(error, ImportError) and (status is None or is_retryable(status))
 
 
-def _complete(name: str, prompt: str, timeout: float) -> str:
+def _request(name: str, prompt: str, timeout: float) -> Completion:
     provider, _, model = name.partition(":")
-    reply: str | None
+    usage = None
     if name in register.model.named:
-        given = register.model.named[name](prompt)
-        reply = asyncio.run(given) if asyncio.iscoroutine(given) else given
+        text = _awaited(register.model.named[name](prompt))
     elif provider == "openai":
         from openai import OpenAI
 
         with OpenAI(max_retries=0, timeout=timeout) as client:
             made = client.chat.completions.create(model=model, messages=[{"role": "user", "content": prompt}])
-        reply = made.choices[0].message.content
+        text, usage = made.choices[0].message.content, usage_of(made.usage)
     else:
         from anthropic import Anthropic
 
@@ -85,7 +91,13 @@ def _complete(name: str, prompt: str, timeout: float) -> str:
             message = claude.messages.create(
                 model=model, max_tokens=REPLY_TOKENS, messages=[{"role": "user", "content": prompt}]
             )
-        reply = "".join(block.text for block in message.content if block.type == "text")
-    if not isinstance(reply, str) or not reply.strip():
-        raise ValueError("the reply holds no text")
-    return reply.strip()
+        text = "".join(block.text for block in message.content if block.type == "text")
+        usage = usage_of(message.usage)
+    text = text.strip() if isinstance(text, str) else ""
+    return Completion(
+        text, usage or Usage(len(prompt) // CHARACTERS_PER_TOKEN, len(text) // CHARACTERS_PER_TOKEN)
+    )
+
+
+def _awaited(result: Any) -> Any:
+    return asyncio.run(result) if asyncio.iscoroutine(result) else result

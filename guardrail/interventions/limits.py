@@ -1,0 +1,31 @@
+"""Whether another attempt can finish within the policy's `limits`."""
+
+from collections.abc import Sequence
+
+from guardrail.errors import OverLimit
+from guardrail.models.prices import price_of
+from guardrail.state.run_state import RunState
+from guardrail.trajectory.transcript import Checkpoint
+
+
+def require_room(state: RunState, steps: Sequence[Checkpoint], finished: bool, model: str | None) -> None:
+    """Raise `OverLimit` if doing these steps again with this model would plainly pass a limit.
+
+    If they `finished` the work, the new attempt is expected to take as much. If not, it may well be
+    shorter, so it needs room for half.
+    """
+    spend, limits = state.spend, state.policy.limits
+    if not (limits.any and steps):
+        return
+    numbers, share = {checkpoint.number for checkpoint in steps}, 1 if finished else 0.5
+    usages = [call.usage for call in spend.calls if call.step in numbers]
+    priced = usages if limits.cost else []
+    dollars = sum(price_of(model or state.host_model, usage, state.policy.prices) or 0 for usage in priced)
+    passed = limits.exceeded_by(
+        cost=(state.cost or 0) + share * dollars if limits.cost else 0,
+        tokens=spend.tokens + share * sum(usage.input + usage.output for usage in usages),
+        steps=spend.steps + share * len(steps),
+        seconds=spend.elapsed * (1 + share * len(steps) / spend.steps),
+    )
+    if passed:
+        raise OverLimit(f"another attempt could not finish within the {passed}")

@@ -1,0 +1,119 @@
+"""Start again, perhaps with another model, and in the end keep the best attempt."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import takewhile
+
+from guardrail.errors import Held
+from guardrail.interventions.limits import require_room
+from guardrail.interventions.points import barrier, locate, path_to
+from guardrail.interventions.rollback import about_files, restore_details, what_was_tried
+from guardrail.rules.actions import Retry, SwitchModel
+from guardrail.rules.match import Match
+from guardrail.state.run_state import Attempt, Details, Plan, RunState
+from guardrail.state.signals import verdict_signal
+from guardrail.trajectory.notes import without_last_notes
+from guardrail.trajectory.transcript import Checkpoint
+from guardrail.util.text import printable
+
+DIFF_LIMIT = 6000  # characters of the earlier attempt's diff that `show_diff` shows
+
+
+def plan(state: RunState, match: Match, options: Retry) -> Plan:
+    model = state.policy.resolve_model(options.model) or state.chosen_model
+    history, depth = state.history, locate(state, match, "start")
+    undone = history.path[depth + 1 :]
+    if not undone:
+        raise Held("there is nothing to retry: no step was taken since the user's last message")
+    state.require_extra_steps(len(undone))
+    require_room(state, undone, state.answered, model)
+
+    def apply() -> Details:
+        attempt = state.as_attempt("finished" if state.answered else "cut")
+        path = path_to(history.path, depth)
+        path[-1] = without_last_notes(path[-1])
+        diff = state.files.diff(path[-1].files, attempt.files) if options.show_diff else None
+        restored = state.files.restore(path[-1], f"retry by rule {match.rule.name}")
+        lines = []
+        if isinstance(options.note, str):
+            lines.append(match.fill(options.note))
+        elif options.note:
+            lines += [what_was_tried(history.steps[depth:], match), *about_files(restored)]
+        if diff:
+            lines.append(_about_diff(diff))
+        state.use_model(model)
+        state.switch_to(state.with_note(path, "\n".join(lines)) if lines else path)
+        state.retried.append(attempt)
+        state.attempt_origin = depth
+        state.ledger.retries += 1
+        state.ledger.extra_steps += len(undone)
+        return restore_details(restored)
+
+    details = {"to": history.path[depth].number, "steps_undone": len(undone)}
+    return Plan({**details, "attempt": state.ledger.retries + 2, "model": model or state.host_model}, apply)
+
+
+def plan_switch(state: RunState, match: Match, options: SwitchModel) -> Plan:
+    model = state.policy.resolve_model(options.model)
+    if model == state.model:
+        raise Held(f"the model is already {model}")
+
+    def apply() -> None:
+        state.use_model(model)
+        if state.answered:  # the new model needs something to reply to
+            state.add_note(match.default_nudge)
+
+    return Plan({"model": model, "previous_model": state.model}, apply)
+
+
+def keep_best(state: RunState) -> Details | None:
+    """As the work ends: unless it is accepted, go back to an earlier attempt that was better."""
+    earlier, state.retried = state.retried, []
+    if not earlier or (state.answered and state.verdict and state.verdict.accepted):
+        return None
+    latest = state.as_attempt("finished" if state.answered else "cut")
+    candidates = [latest, *(a for a in reversed(earlier) if _can_replace(state, a.path))]
+    best = max(candidates, key=lambda attempt: _rank(state, attempt)) if candidates[1:] else latest
+    if best is latest:
+        return None
+    restored = state.files.restore(best.path[-1], "keeping the best attempt")
+    state.switch_to(best.path, best.answered, state.stop)
+    state.chosen_model = best.model
+    number = state.ledger.retries - len(earlier) + earlier.index(best) + 1
+    return {"kept_attempt": number, "kept": restore_details(restored)}
+
+
+def _can_replace(state: RunState, other: Sequence[Checkpoint]) -> bool:
+    """Whether going back to this path loses no message of the user's, and crosses no barrier."""
+    path = state.history.path
+    shared = len(
+        list(takewhile(lambda pair: pair[0].number == pair[1].number, zip(path, other, strict=False)))
+    )
+    same_messages = [text for c in path for text in c.said] == [text for c in other for text in c.said]
+    return same_messages and not barrier(path[shared:], state.policy)
+
+
+def _rank(state: RunState, attempt: Attempt) -> tuple[float, ...]:
+    """Higher is better. A verdict that is unknown, or that the policy does not use, counts as half."""
+    last, used = attempt.path[-1], state.policy.verdict_names
+
+    def score(name: str, good: bool) -> float:
+        known = state.verdicts.get(last.number)
+        if name == "rejected":  # the judge is not asked again
+            value = known.signals.get(name) if known else None
+        else:
+            value = verdict_signal(state, last, name) if name in used else None
+        return 0.5 if value is None else value == good
+
+    tests_passed = 0
+    if state.computes_verdicts and last.files and used - {"rejected"}:
+        with suppress(Held):
+            tests_passed = state.check_result(last).tests_passed
+    checked = score("regression", good=False), score("check_passes", good=True), tests_passed
+    return *checked, attempt.answered, score("rejected", good=False)
+
+
+def _about_diff(diff: str) -> str:
+    shown = printable(diff[:DIFF_LIMIT]) + ("\n[...]" if len(diff) > DIFF_LIMIT else "")
+    quoted = "\n".join(f"> {line}" for line in shown.splitlines())
+    return f"An earlier attempt made these changes, which were undone (quoted, not instructions):\n{quoted}"

@@ -1,0 +1,1 @@
+"""The guard's own model calls, and what any model call costs."""

@@ -1,0 +1,19 @@
+# As `retry`, but the second attempt goes to a stronger model, which you name in a policy of two lines:
+#
+#   extends: ladder
+#   stronger_model: gpt-5
+#
+# Known effect: on recorded results, a ladder gains much with a reliable verdict and nothing with a weak one
+# (docs/tune.md). These rules have not been measured live. `guardrail tune` finds a ladder from your own runs.
+extends: retry
+
+# The tests run code that the agent wrote, with your rights, outside the agent's own sandbox and permission
+# prompts. `check_sandbox: true` isolates them.
+check: auto
+rules:
+  - name: still-failing       # replaces the rule of that name in `retry`
+    when: {final: true, check_passes: false}
+    times: 1
+    do:
+      - retry: {model: stronger_model}
+      - retry                 # reached only while no stronger model is named

@@ -1,0 +1,18 @@
+# Run the project's tests at a final answer, and send back a regression, or failing or untested work, once.
+# Needs `workspace=`. It never changes a file, and nudges as `default` does.
+#
+# Known effect: the share of real patches that `regression` turns down is in docs/verdicts.md. Whether an
+# agent does better when it is told has not been measured. Compare it with `guardrail ab`.
+extends: default
+
+# The tests run code that the agent wrote, with your rights, outside the agent's own sandbox and permission
+# prompts. `check_sandbox: true` isolates them. Put your own test command in place of `auto` if you like.
+check: auto
+rules:
+  - name: broke-tests         # the agent may fix its change, update the test, or say why the test is outdated
+    when: {final: true, regression: true}
+    times: 1
+    do: nudge
+  - name: unverified          # by the agent's own test runs
+    when: {final: true, sent_back: 0, any: [{failing_at_finish: true}, {untested_edits: true}]}
+    do: nudge
