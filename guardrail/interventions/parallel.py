@@ -59,7 +59,9 @@ class ParallelFork:
         async def run_branch(index: int) -> None:
             branch = await in_thread(self._open, index, interrupt=self.cancel)
             running_branch.set(branch)
-            while branch and await in_thread(self._may_step, branch, interrupt=self.cancel):
+            if branch is None:
+                return
+            while await in_thread(self._may_step, branch, interrupt=self.cancel):
                 try:
                     stepped = await acall_step(
                         step, branch.history.messages, branch.files.where, branch.model

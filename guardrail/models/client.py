@@ -93,7 +93,9 @@ def _request(name: str, prompt: str, timeout: float) -> Completion:
             )
         text = "".join(block.text for block in message.content if block.type == "text")
         usage = usage_of(message.usage)
-    text = text.strip() if isinstance(text, str) else ""
+    if not isinstance(text, str) or not text.strip():
+        raise ValueError("the reply holds no text")
+    text = text.strip()
     return Completion(
         text, usage or Usage(len(prompt) // CHARACTERS_PER_TOKEN, len(text) // CHARACTERS_PER_TOKEN)
     )

@@ -139,7 +139,7 @@ class Policy(Section, coerce_numbers_to_str=True):
     holdout: Share = 0
     journal_text: bool = True
     on_error: Literal["log", "raise"] = "log"
-    rules: Annotated[tuple[Rule, ...], BeforeValidator(listed)] = Field((), validate_default=True)
+    rules: Annotated[tuple[Rule, ...], BeforeValidator(listed)] = Field(default=(), validate_default=True)
 
     @classmethod
     def expand(cls, given: Any) -> Any:

@@ -178,8 +178,6 @@ class RunState:
             raise ModelFailed(f"{model} was not asked, because of the {limit}")
         text, usage = complete(model, self.log.redactor.text(prompt), timeout)
         self.spend.charge_guard(model, usage)
-        if not text:
-            raise ModelFailed(f"{model}: the reply holds no text")
         return text
 
     @property
