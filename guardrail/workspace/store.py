@@ -13,7 +13,7 @@ import zstandard
 from guardrail.errors import WorkspaceError
 from guardrail.workspace.disk import Scan
 from guardrail.workspace.ignore import IgnoreRules
-from guardrail.workspace.tree import EMPTY, Changes, Tree, apply, changes_from_json, digest
+from guardrail.workspace.tree import EMPTY, Changes, Tree, apply, changes_from_json, digest, parents
 
 # A killed process leaves the file whole. Only saves are flushed to survive a power cut.
 _SCHEMA = """
@@ -35,6 +35,7 @@ class SnapshotStore:
         self._lock = threading.RLock()
         self._packer = zstandard.ZstdCompressor(level=1)
         self._trees: dict[str, tuple[str, Changes]] = {}
+        self._left_out = set((self.get_note("ignore") or {}).get("paths", ()))
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -116,6 +117,10 @@ class SnapshotStore:
             if not (rows := self._rows("SELECT parent, changes FROM trees WHERE id = ?", id)):
                 raise WorkspaceError(f"this run has no snapshot {id}")
             changes = changes_from_json(_unpack(rows[0][1]))
+            if self._left_out:  # the first release could capture files inside a left-out environment
+                changes = {
+                    path: changes[path] for path in changes if self._left_out.isdisjoint(parents(path))
+                }
             self._trees[id] = rows[0][0], changes
         return self._trees[id]
 

@@ -3,7 +3,9 @@ import os
 import shlex
 import shutil
 import signal
+import time
 import zipfile
+from contextlib import closing
 from pathlib import Path
 
 import needs
@@ -13,6 +15,7 @@ from workspace.folders import container, in_child, kept, put, sandbox, whole
 from guardrail.cli.main import main
 from guardrail.errors import WorkspaceError
 from guardrail.workspace import open_workspace
+from guardrail.workspace.store import SnapshotStore
 
 FORMAT_1 = Path(__file__).parents[1] / "formats" / "1" / "state"
 
@@ -166,3 +169,15 @@ def test_a_save_and_a_snapshot_store_of_format_1_open(root, undo, opened):
     workspace = opened(root, resume={"format": 1, "name": "sample"})
     workspace.restore((FORMAT_1 / "first-snapshot.txt").read_text().strip(), "test")
     assert (root / "notes/todo.txt").read_text() == "first\n"
+
+
+def test_a_first_release_snapshot_with_files_inside_an_environment_restores(root, opened):
+    put(root, {"a": "old", "venv/pyvenv.cfg": "", "venv/m": "old"})
+    state = (workspace := opened(root)).state()
+    start = workspace.snapshot()
+    workspace.suspend()
+    with closing(SnapshotStore(kept()["runs"][0])) as store, store.writing():
+        store.add_tree("1" * 40, start, {"venv/m": store.tree(start)["a"]}, 1)
+    put(root, {"a": "new"})
+    workspace = opened(root, resume=state)
+    assert workspace.restore("1" * 40, "test", time.time_ns())[:2] == (["a"], [])
