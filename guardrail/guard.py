@@ -20,7 +20,8 @@ from guardrail.state import stored
 from guardrail.state.history import History
 from guardrail.state.recorder import Recorder
 from guardrail.state.run_state import RunState
-from guardrail.trajectory.dialects import Message, plain
+from guardrail.trajectory.content import to_json
+from guardrail.trajectory.dialects import Message
 from guardrail.trajectory.journal import Journal
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.step_function import AsyncStepFunction, StepFunction, takes_model
@@ -279,5 +280,5 @@ def _hash_to_share(run_id: str) -> float:
 
 def _tags(tags: Mapping[str, Any] | Iterable[str] | None) -> Any:
     if isinstance(tags, Mapping):
-        return plain(tags)
+        return to_json(tags)
     return dict.fromkeys([tags] if isinstance(tags, str) else map(str, tags or ()), True)

@@ -146,7 +146,7 @@ class Run:
             now_final = final and not new_steps and not before.handed_in
             if history.last.step is not before.step or now_final:
                 reading = self._score(state, final, latest=not new_steps)
-            elif not new_steps and len(history.last.said) > len(before.said):
+            elif not new_steps and len(history.last.person_texts) > len(before.person_texts):
                 self._snapshot(state)  # a user who writes may have changed files too
         for span in new_steps:
             latest = span is new_steps[-1]

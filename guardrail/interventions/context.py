@@ -109,6 +109,6 @@ def _summarise(
     steps, task = digest([path[depth].step for depth in depths]), quote(state.task, 2000)
     summary = state.ask(model, _PROMPT.format(untrusted=UNTRUSTED, task=task, steps=steps), timeout)
     for depth in depths:
-        path[depth] = replace(dropped(path[depth]), folded=path[depth])
+        path[depth] = replace(dropped(path[depth]), before_summary=path[depth])
     text = f"A model's summary of {len(depths)} earlier steps: {summary[:SUMMARY_LIMIT]}"
     path[depths[-1]] = replace(state.with_note(path[: depths[-1] + 1], text)[-1], summary=True)

@@ -37,11 +37,11 @@ _TEXT_OUTPUTS = (
 def can_drop(path: Sequence[Checkpoint], depth: int, policy: Policy) -> bool:
     """Whether the step at `depth` of `path` may leave the context. `policy` names the irreversible tools."""
     checkpoint, before = path[depth], path[depth - 1]
-    if not checkpoint.length or checkpoint.step.ends_turn or checkpoint.open or checkpoint.said:
+    if not checkpoint.length or checkpoint.step.ends_turn or checkpoint.open or checkpoint.person_texts:
         return False
     if before.step.ending == "paused" or checkpoint.opaque or barrier([checkpoint], policy):
         return False
-    opens_turn = bool(before.said) or before.step.ends_turn
+    opens_turn = bool(before.person_texts) or before.step.ends_turn
     return not (opens_turn and is_signed(checkpoint))
 
 
@@ -54,7 +54,7 @@ def masked(checkpoint: Checkpoint, tools: Mapping[str, Kind]) -> Checkpoint:
     """`checkpoint` with its long results masked, or itself if it has none. `tools` is the policy's."""
     own, after = checkpoint.messages[: checkpoint.length], checkpoint.messages[checkpoint.length :]
     questions = set()
-    if checkpoint.said:
+    if checkpoint.person_texts:
         requests = (request for message in own for request in parse_message(message).requests)
         questions = {request.id for request in requests if asks_person(request.name, tools)}
     messages = [_masked(message, checkpoint.style == "fenced", questions) for message in own]

@@ -72,7 +72,7 @@ def plan_action(state: RunState, match: Match, action: Action) -> Plan:
         if state.answered and state.policy.turns == "one":
             raise Held("the run is ending")
         return context.plan(state, match, action.edit_context)
-    if last.step.ending == "stopped" and not last.said:
+    if last.step.ending == "stopped" and not last.person_texts:
         raise Held("the reply was refused or stopped on purpose, so the model is not asked again")
     if last.step.ending == "unknown" and state.answered:
         raise Held("the reply stopped for a reason that the guard does not know")

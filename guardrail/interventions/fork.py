@@ -147,7 +147,9 @@ def _own_ending(state: RunState, reading: Reading) -> Ending | None:
 def passed_barrier(state: RunState, fork: ForkState) -> bool:
     """Whether the branch can no longer be undone: the user wrote in it, or it made an irreversible call."""
     since = state.history.path[fork.origin :]
-    user_wrote = not since or sum(len(checkpoint.said) for checkpoint in since) > len(fork.base.said)
+    user_wrote = not since or sum(len(checkpoint.person_texts) for checkpoint in since) > len(
+        fork.base.person_texts
+    )
     return user_wrote or bool(barrier(since[1:], state.policy))
 
 

@@ -31,7 +31,7 @@ def locate(state: RunState, match: Match, point: str | int) -> int:
     here = len(path) - 1
     if point == "here":
         return here
-    earliest = max((depth for depth, checkpoint in enumerate(path) if checkpoint.said), default=0)
+    earliest = max((depth for depth, checkpoint in enumerate(path) if checkpoint.person_texts), default=0)
     candidates = [depth for depth in range(earliest, here) if _can_return_to(path[depth], state)]
     if isinstance(point, int):
         wanted = here - point
@@ -52,13 +52,16 @@ def locate(state: RunState, match: Match, point: str | int) -> int:
 def path_to(path: Sequence[Checkpoint], depth: int) -> list[Checkpoint]:
     """The path as far as `depth`. If that drops a summary, the steps that it replaced come back."""
     summarised = max((at for at in range(depth + 1) if path[at].summary), default=0)
-    kept = [c.folded if c.folded and at > summarised else c for at, c in enumerate(path[: depth + 1])]
+    kept = [
+        c.before_summary if c.before_summary and at > summarised else c
+        for at, c in enumerate(path[: depth + 1])
+    ]
     return [*kept[:-1], replace(kept[-1], final=False)]
 
 
 def _can_return_to(checkpoint: Checkpoint, state: RunState) -> bool:
     has_files = checkpoint.files is not None or state.files.workspace is None
-    return has_files and not (checkpoint.open or checkpoint.is_answer or checkpoint.sealed)
+    return has_files and not (checkpoint.open or checkpoint.is_answer or checkpoint.summarised_by_host)
 
 
 def _onset(path: Sequence[Checkpoint], match: Match) -> int | None:

@@ -89,7 +89,9 @@ def _can_replace(state: RunState, other: Sequence[Checkpoint]) -> bool:
     shared = len(
         list(takewhile(lambda pair: pair[0].number == pair[1].number, zip(path, other, strict=False)))
     )
-    same_messages = [text for c in path for text in c.said] == [text for c in other for text in c.said]
+    same_messages = [text for c in path for text in c.person_texts] == [
+        text for c in other for text in c.person_texts
+    ]
     return same_messages and not barrier(path[shared:], state.policy)
 
 

@@ -20,7 +20,7 @@ def plan(state: RunState, match: Match, options: Rollback) -> Plan:
     depth = locate(state, match, options.to)
     undone, path = history.steps[depth:], path_to(history.path, depth)
     if not undone:
-        if history.last.said:
+        if history.last.person_texts:
             raise Held("there is nothing to undo: no step was taken since the user's last message")
         if options.to == "best":
             raise Held("there is nothing to undo: no earlier checkpoint passes more tests")

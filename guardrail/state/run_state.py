@@ -142,7 +142,9 @@ class RunState:
 
     @property
     def task(self) -> str:
-        return next((checkpoint.said[-1] for checkpoint in self.history.path if checkpoint.said), "")
+        return next(
+            (checkpoint.person_texts[-1] for checkpoint in self.history.path if checkpoint.person_texts), ""
+        )
 
     @property
     def model(self) -> str | None:

@@ -89,7 +89,7 @@ def _rejected(state: RunState, checkpoint: Checkpoint) -> Finding:
     assert config and checkpoint is history.last
     known = state.verdicts.get(checkpoint.number, Verdict())
     tests = "The check passes." if known.signals.get("check_passes") else "\n".join(known.reasons)
-    task = "\n\n".join(text for each in history.path for text in each.said)
+    task = "\n\n".join(text for each in history.path for text in each.person_texts)
     attempt = state.describe(state.as_attempt("finished"))
     try:
         judgement = judge(

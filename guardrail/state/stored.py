@@ -11,7 +11,7 @@ from guardrail.rules.actions import Fork
 from guardrail.rules.ledger import Ledger
 from guardrail.state.recorder import Recorder
 from guardrail.state.run_state import Attempt, ForkState, RuleStop, RunState
-from guardrail.trajectory.dialects import plain
+from guardrail.trajectory.content import to_json
 from guardrail.trajectory.journal import Journal
 from guardrail.trajectory.recorded import Intervention, Verdict
 from guardrail.trajectory.step import Call, Step, Usage
@@ -37,8 +37,10 @@ KEYS: dict[type, dict[str, str]] = {
     ),
     Step: _keys("text reasoning calls prompt cut_off usage ending opaque"),
     Checkpoint: _keys(
-        "number step messages length size said style open final handed_in risk alarm files moment sealed"
-        " folded summary"
+        "number step messages length size style open final handed_in risk alarm files moment summary",
+        said="person_texts",
+        sealed="summarised_by_host",
+        folded="before_summary",
     ),
     SuiteResults: _keys("code readable failed not_loaded passed passed_names skipped output cannot_run"),
     Intervention: _keys("step action rule reason details held"),
@@ -112,7 +114,7 @@ def dump(state: RunState, recorder: Recorder) -> Json:
         "journal_backup": b64encode(recorder.journal.backup).decode() if recorder.journal else None,
         "logged": sorted(state.log.logged),
     }
-    return dict(plain(stored))
+    return dict(to_json(stored))
 
 
 def validate(stored: object) -> None:
@@ -124,7 +126,7 @@ def validate(stored: object) -> None:
 
 def load(stored: Mapping[str, Any], state: RunState, recorder: Recorder) -> None:
     """Fill a new state and its recorder."""
-    stored = plain(stored)  # a copy, so that one state can be resumed again
+    stored = to_json(stored)  # a copy, so that one state can be resumed again
     checkpoints = [_load_checkpoint(checkpoint) for checkpoint in stored["checkpoints"]]
 
     def load_attempt(attempt: Json) -> Attempt:
@@ -197,7 +199,7 @@ def _load_checkpoint(stored: Json) -> Any:
     step, folded = stored["step"], stored["folded"]
     calls = tuple(_load(Call, call) for call in step["calls"])
     step = _load(Step, step, calls=calls, usage=step["usage"] and _load(Usage, step["usage"]))
-    return _load(Checkpoint, stored, step=step, folded=folded and _load_checkpoint(folded))
+    return _load(Checkpoint, stored, step=step, before_summary=folded and _load_checkpoint(folded))
 
 
 def _dump_check(state: RunState) -> Json:

@@ -144,7 +144,6 @@ def parse_message(message: Message) -> ParsedMessage:
 
 
 view = parse_message  # its name in the first release
-plain = to_json
 
 
 def ending_of(reason: Any) -> ReplyEnding:

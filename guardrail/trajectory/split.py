@@ -35,7 +35,7 @@ class ParsedStep:
 
     step: Step
     length: int  # messages in the reply and its results; the rest of the span merely follows
-    said: tuple[str, ...]  # a person's messages after the reply
+    person_texts: tuple[str, ...]  # a person's messages after the reply
     style: str  # how the run has called tools so far: "", "fenced" or "native"
     open: bool  # a call still lacks its result, or the provider has paused the turn
 
@@ -85,11 +85,11 @@ def parse(span: Span, prompt: str, style: str, tools: Mapping[str, Kind]) -> Par
         ending=ending,
         opaque=tuple(kind for part in reply for kind in part.opaque),
     )
-    said = person_texts_in(spoken)
+    person_texts = person_texts_in(spoken)
     waiting = any(call.result is None and not call.hosted for call in calls)
-    is_open = waiting or (ending == "paused" and not said)
+    is_open = waiting or (ending == "paused" and not person_texts)
     replied = tuple(c.result for c in calls if c.result is not None and asks_person(c.name, tools))
-    return ParsedStep(step, span.replies + answers, replied + said, style, is_open)
+    return ParsedStep(step, span.replies + answers, replied + person_texts, style, is_open)
 
 
 def ends_turn(response: Sequence[Message]) -> bool:
@@ -117,10 +117,10 @@ def steps_with_spans(
 ) -> Iterator[tuple[Step, Span]]:
     """Each step of `messages` with its span. `tools` gives the kinds of your own tools."""
     opening, *rest = spans(messages)
-    said, style = person_texts_in(opening.parsed), ""
+    person_texts, style = person_texts_in(opening.parsed), ""
     for span in rest:
-        parsed = parse(span, prompt_from(said), style, tools or {})
-        said, style = parsed.said, parsed.style
+        parsed = parse(span, prompt_from(person_texts), style, tools or {})
+        person_texts, style = parsed.person_texts, parsed.style
         yield parsed.step, span
 
 
@@ -129,10 +129,10 @@ def to_steps(messages: Sequence[Message], tools: Mapping[str, Kind] | None = Non
     return [step for step, _ in steps_with_spans(messages, tools)]
 
 
-def prompt_from(said: Sequence[str]) -> str:
-    """`said` as one text. If it is too long, the latest part comes first: hosts put the task last."""
-    joined = "\n".join(said)
-    return joined if len(joined) <= TASK_LIMIT else "\n".join(reversed(said))
+def prompt_from(person_texts: Sequence[str]) -> str:
+    """`person_texts` as one text. If it is too long, the latest part comes first: hosts put the task last."""
+    joined = "\n".join(person_texts)
+    return joined if len(joined) <= TASK_LIMIT else "\n".join(reversed(person_texts))
 
 
 def _continues(span: Span, parsed: ParsedMessage) -> bool:

@@ -22,7 +22,7 @@ class Checkpoint:
     messages: tuple[Message, ...] = ()  # as they are sent now
     length: int = 0  # how many of them are the reply and its results
     size: int = 0  # their characters
-    said: tuple[str, ...] = ()  # what a person wrote in them
+    person_texts: tuple[str, ...] = ()  # what a person wrote in them
     style: str = ""  # how the run has called tools so far: "", "fenced" or "native"
     open: bool = False  # a call still lacks its result, or the provider has paused the turn
     final: bool = False  # the value of the signal `final` at this step
@@ -31,8 +31,8 @@ class Checkpoint:
     alarm: bool = False
     files: str | None = None  # a snapshot's id
     moment: int | None = None  # when the snapshot was taken
-    sealed: bool = False  # the host's own summary covers later steps, so no rollback may return here
-    folded: "Checkpoint | None" = None  # the step as it was before the guard's summary replaced it
+    summarised_by_host: bool = False  # its summary covers later steps, so no rollback may return here
+    before_summary: "Checkpoint | None" = None  # the step as it was before the guard's summary replaced it
     summary: bool = False  # it holds that summary
 
     @property
@@ -99,7 +99,7 @@ class Transcript:
         """Start from `history`, the messages of earlier turns. The task is what a person said last."""
         latest_first = (person_texts_in(span.parsed) for span in reversed(spans(history)))
         task = next(filter(None, latest_first), ())
-        self.amend(replace(self.last.with_messages(history), said=task))
+        self.amend(replace(self.last.with_messages(history), person_texts=task))
 
     def take(self, messages: list[Message]) -> list[Span]:
         """Update the known steps from `messages`, the host's list, and return the new ones for `add`."""
@@ -135,19 +135,19 @@ class Transcript:
             self.amend(
                 replace(
                     last.followed_by(*lead.messages),
-                    said=last.said + person_texts_in(lead.parsed),
+                    person_texts=last.person_texts + person_texts_in(lead.parsed),
                 )
             )
 
     def _read(self, span: Span, before: Checkpoint, into: Checkpoint) -> Checkpoint:
-        parsed = parse(span, prompt_from(before.said), before.style, self.tools)
+        parsed = parse(span, prompt_from(before.person_texts), before.style, self.tools)
         return replace(
             into,
             step=parsed.step,
             messages=tuple(span.messages),
             length=parsed.length,
             size=sum(seen.size for seen in span.parsed),
-            said=parsed.said,
+            person_texts=parsed.person_texts,
             style=parsed.style,
             open=parsed.open,
         )
@@ -204,16 +204,16 @@ class Transcript:
         # Steps that the host cut from the middle stay on the path. Those that it cut from the end do not.
         rewound = bool(depths) and depths[-1] < known[-1][0]
         kept = self.path[: depths[-1] + 1] if rewound else self.path
-        path = [replace(c.with_messages((), 0), open=False, folded=None, summary=False) for c in kept]
+        path = [replace(c.with_messages((), 0), open=False, before_summary=None, summary=False) for c in kept]
         path[0] = replace(
             path[0].with_messages(opening.messages),
-            said=kept[0].said or person_texts_in(opening.parsed),
+            person_texts=kept[0].person_texts or person_texts_in(opening.parsed),
         )
         for span, depth in zip(rest, depths, strict=False):
-            path[depth] = replace(self._reread(span, depth), folded=None, summary=False)
+            path[depth] = replace(self._reread(span, depth), before_summary=None, summary=False)
         if _texts([opening]) - _texts(earlier):
             covered = (depths[0] if depths else len(path)) - 1
-            path[:covered] = [replace(checkpoint, sealed=True) for checkpoint in path[:covered]]
+            path[:covered] = [replace(checkpoint, summarised_by_host=True) for checkpoint in path[:covered]]
         same_steps = [checkpoint.step for checkpoint in path[1:]] == self.steps
         (self.rewrite if same_steps else self.install)(path)
         return list(rest[len(depths) :])

@@ -145,7 +145,7 @@ class Playback:
             fork.after_step(state, under_way, step.reading)
 
     def _plan(self, state: RunState, match: Match, action: Action) -> Plan:
-        if not action.stop and any(checkpoint.said for checkpoint in state.history.path[1:]):
+        if not action.stop and any(checkpoint.person_texts for checkpoint in state.history.path[1:]):
             raise PastBarrier("a live run would go back only as far as the user's message")
         plan = plan_action(state, match, action)
         if len(self.unused) < attempts_of(action):
