@@ -132,7 +132,7 @@ def _part_events(part: Json) -> Iterator[Json]:
 def _anthropic_events(body: Json) -> Iterator[Json]:
     usage = body["usage"]
     ending = {key: body[key] for key in ("stop_reason", "stop_sequence", "stop_details") if key in body}
-    empty = dict.fromkeys(ending) | {"content": [], "usage": usage | {"output_tokens": 0}}
+    empty: Json = dict.fromkeys(ending) | {"content": [], "usage": usage | {"output_tokens": 0}}
     yield {"type": "message_start", "message": body | empty}
     for index, block in enumerate(body["content"]):
         start, deltas = _block_pieces(block)

@@ -56,13 +56,14 @@ def test_the_walk_finds_the_types_that_the_sdks_declare():
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-def test_no_preset_loses_a_message_or_takes_it_for_an_empty_reply(preset):
-    rules = Policy.load(preset).model_dump(by_alias=True, exclude_unset=True)
-    guard = Guard({**rules, "files": "none", "check": None, "on_error": "raise"})
+def test_no_preset_loses_a_message_or_takes_it_for_an_empty_reply(preset, tmp_path):
+    checks = Policy.load(preset).check is not None
+    files = {"check": "true"} if checks else {"files": "none"}
+    guard = Guard({"extends": preset, "on_error": "raise", **files})
     for case in CASES:
         given = [TASK, *reads(case.api, 1)[0], *exchange(case)]
         before = copy.deepcopy(given)
-        with guard.watch() as run:
+        with guard.watch(tmp_path if checks else None) as run:
             sent = run.step(given)
             broken = ending_of(case.stop_reason) in ("cut_off", "failed")
             assert ("broken_reply" in run.reading.symptoms) == broken, case
@@ -88,6 +89,7 @@ def test_the_checkers_accept_it_and_a_note_never_makes_it_invalid(case):
     "action",
     [
         {"rollback": {"to": "start"}},
+        {"retry": {}},
         {"fork": {"from": "start", "branches": 2}},
         {"edit_context": {"drop_repeats": True, "drop_dead_ends": True, "keep_last": 0}},
     ],

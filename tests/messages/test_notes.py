@@ -15,6 +15,8 @@ ACTIONS = {
     "rollback": {"rollback": {"to": "start"}},
     "one step back": {"rollback": {"to": 1}},
     "fork": {"fork": {"from": "start", "branches": 2, "steps": 1}},
+    "retry": {"retry": {"note": True}},
+    "plain retry": "retry",
     "restate": {"edit_context": {"restate_task": True}},
     "summarise": {"edit_context": {"summarise": "summariser", "keep_last": 1}},
     "drop": {"edit_context": {"drop_repeats": True, "keep_last": 1}},

@@ -7,7 +7,7 @@ from guardrail.trajectory.step import Usage
 
 SEARCH = {"type": "server_tool_use", "id": "s1", "name": "web_search", "input": {"query": "tides"}}
 FOUND = {"type": "web_search_tool_result", "tool_use_id": "s1", "content": []}
-ASKS_AGAIN = ["nudge", {"rollback": {"to": "start"}}, {"fork": {"from": "start"}}]
+ASKS_AGAIN = ["nudge", "retry", {"rollback": {"to": "start"}}, {"fork": {"from": "start"}}]
 
 
 def reply(*content, **fields):
