@@ -29,10 +29,6 @@ CHECK = (
 )
 
 
-def cpu_seconds():
-    return sum(os.times()[:4])
-
-
 def unpack(release, options, scratch):
     """A release's source, compiled as in a project that has been worked on."""
     tree = scratch / f"Django-{release}"
@@ -67,12 +63,12 @@ def measure(case, patch, tree, python):
 
     model = ScriptedModel([call("bash", command="git apply fix.patch"), "Done."])
     messages = [{"role": "user", "content": "Fix the bug."}]
-    began, cpu_began = time.perf_counter(), cpu_seconds()
+    began, cpu_began = time.perf_counter(), time.process_time()
     with Guard(policy).watch(tree, check_runner=timed) as run:
         watch_seconds = time.perf_counter() - began
         for _ in range(2):
             messages = run.step(messages + model.step(messages, lambda *_: apply(patch, tree) or "Applied."))
-    seconds, cpu = time.perf_counter() - began, cpu_seconds() - cpu_began
+    seconds, cpu = time.perf_counter() - began, time.process_time() - cpu_began
     apply(patch, tree, "--reverse")
     tests_seconds, tests_cpu = sum(row[0] for row in timings), sum(row[1] + row[2] for row in timings)
     return {
@@ -84,7 +80,7 @@ def measure(case, patch, tree, python):
         "guard_seconds": seconds - tests_seconds,
         "watch_seconds": watch_seconds,
         "tests_cpu": tests_cpu,
-        "guard_cpu": cpu - tests_cpu,
+        "guard_cpu": cpu,
     }
 
 

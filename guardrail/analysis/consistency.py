@@ -56,6 +56,7 @@ class Correctness:
     failed: int
     unlabelled: int
     pass_rate: float | None  # the mean over tasks, which is pass@1
+    cost_per_pass: float | None = None  # dollars for all labelled runs over the passes, if each has a cost
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,14 +77,17 @@ class Consistency:
     final_states: float | None  # mean distinct final states of a task, where two or more runs record one
     steps: Percentiles | None
     tokens: Percentiles | None
-    cost: Percentiles | None
+    cost: Percentiles | None  # in dollars, of the runs that have one
+    estimated: int = 0  # runs whose tokens were guessed from their text
 
 
 def correctness(tasks: Sequence[TaskRuns]) -> Correctness:
     runs = sum(len(task.runs) for task in tasks)
     labelled, passed = sum(task.labelled for task in tasks), sum(task.passes for task in tasks)
     rate = _mean(task.passes / task.labelled for task in tasks if task.labelled)
-    return Correctness(runs, passed, labelled - passed, runs - labelled, rate)
+    costs = [run.cost for task in tasks for run in task.runs if run.success is not None]
+    cost_per_pass = sum(filter(None, costs)) / passed if passed and None not in costs else None
+    return Correctness(runs, passed, labelled - passed, runs - labelled, rate, cost_per_pass)
 
 
 def consistency(tasks: Sequence[TaskRuns]) -> Consistency:
@@ -99,6 +103,7 @@ def consistency(tasks: Sequence[TaskRuns]) -> Consistency:
         steps=_spread(tasks, lambda run: run.steps),
         tokens=_spread(tasks, lambda run: run.tokens),
         cost=_spread(tasks, lambda run: run.cost),
+        estimated=sum(run.estimated for task in tasks for run in task.runs),
     )
 
 

@@ -131,6 +131,10 @@ def _cautions(analysis: Figures) -> Iterator[str]:
             f"The runs come from {len(analysis.agents)} agents or models, and a task counts once for each."
             " --pool-agents compares across them."
         )
+    if estimated := analysis.consistency.estimated:
+        yield f"Tokens are estimated from the text in {count(estimated, 'run')} without the provider's usage."
+    if 0 < (unpriced := sum(run.cost is None for run in runs)) < len(runs):
+        yield f"Figures on cost leave out {count(unpriced, 'run')} whose cost is unknown."
     if guided := sum(run.intervened for run in runs):
         yield f"A guard intervened in {count(guided, 'run')}. Abandoned steps are not compared."
     if long := sum(len(run.moves) > MAX_STEPS for run in runs):

@@ -108,6 +108,8 @@ def _drawing(
         {
             "id": run.run_id,
             "ok": run.success,
+            "cost": _rounded(run.cost),
+            "estimated": run.estimated,
             "moves": [moves[move] for move in run.moves],
             "columns": (task.grid[row] >= 0).nonzero()[0].tolist(),
             "risks": [round(100 * risk) for risk in run.risks],

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from guardrail import register
+from guardrail.models.prices import price_of
 from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.divergence import Move, move_of
 from guardrail.monitor.monitor import Monitor
@@ -32,6 +33,7 @@ class Profile:
     cost: float | None
     steps: int = 0  # executed, abandoned ones too
     tokens: int = 0
+    estimated: bool = False  # the tokens were guessed from the text, and so was a journal's cost
     moves: Sequence[Move] = ()
     risks: Sequence[float] = ()
     signals: Mapping[str, float] = field(default_factory=dict)  # at the end; a symptom, if it ever held
@@ -62,6 +64,10 @@ class Profiler:
         read = list(steps_with_spans(run.messages, run.tools_with(self.policy.tools)))
         steps = [step for step, _ in read]
         profile.steps, profile.tokens = len(steps), run.tokens or _tokens(run, read)
+        counted = all(step.usage for step in steps)
+        profile.estimated = run.estimated or not (run.tokens or counted)
+        if run.cost is None and steps and counted and not run.guarded:
+            profile.cost = self._price(run.model, steps)
         profile.patch = None if run.patch is None else fingerprint(run.patch)
         if steps:
             self._monitor(profile, steps)
@@ -73,6 +79,15 @@ class Profiler:
             if all(step.files is not None for step in surviving):
                 profile.states = [sys.intern(step.files or "") for step in surviving]
         return profile
+
+    def _price(self, model: str | None, steps: Sequence[Step]) -> float | None:
+        total = 0.0
+        for step in steps:
+            dollars = price_of(model, step.usage, self.policy.prices) if step.usage else None
+            if dollars is None:
+                return None
+            total += dollars
+        return total
 
     def _monitor(self, profile: Profile, steps: Sequence[Step]) -> None:
         readings = list(self.readings(steps))

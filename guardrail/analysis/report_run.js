@@ -56,6 +56,8 @@ function drawRisk(run) {
   const caption = make("text", { x: (left + right) / 2, y: bottom + 34, class: "middle muted" }, "risk of failure, by step");
   byId("risk").replaceChildren(make("svg", { viewBox: `0 0 520 ${bottom + 44}` }, ...axes, ...ticks, caption, ...alarm, ...links, ...run.dots, ...flags));
   byId("risk-note").textContent = nodes.some((node) => !node.survived) ? "Dashed branches were abandoned. A line leads back to the step that a branch began from." : "";
-  byId("run-title").replaceChildren(badge(run.ok), ` ${visible(run.id)} `, make("span", { class: "muted small" }, `${run.values[0]} steps, ${run.values[1].toLocaleString("en")} tokens`));
+  const cost = run.cost === null ? "" : `, $${run.cost}`;
+  const spent = `${run.values[1].toLocaleString("en")} tokens${run.estimated ? " (estimated)" : ""}${cost}`;
+  byId("run-title").replaceChildren(badge(run.ok), ` ${visible(run.id)} `, make("span", { class: "muted small" }, `${run.values[0]} steps, ${spent}`));
   byId("acts").replaceChildren(...acts.map(([step, action, rule, reason]) => make("li", {}, make("b", {}, `Step ${step}: ${visible(action)}`), visible(` by rule ${rule}: ${reason}`))));
 }

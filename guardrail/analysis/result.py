@@ -39,7 +39,7 @@ def analyze(
     Args:
         runs: A file or folder of recorded runs, or a list of paths and of runs from `read_runs`.
         labels: A SWE-bench report or a CSV that says which runs passed.
-        policy: A policy whose `tools`, `classifier` and `false_alarms` are used to read the runs.
+        policy: A policy whose `tools`, `classifier`, `false_alarms` and `prices` are used to read the runs.
         classifier: The source of `risk` and `alarm`, in place of the policy's.
         tasks: Task ids to keep. By default, all.
         pool_agents: Compare a task's runs across agents and models, not separately for each.

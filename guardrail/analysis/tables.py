@@ -34,17 +34,24 @@ def agents(analysis: Figures) -> Table:
             percent(consistency.same_verdict),
             f"{consistency.mixed} of {consistency.repeated}",
             "–" if consistency.final_states is None else f"{consistency.final_states:.1f}",
+            _dollars(correctness.cost_per_pass, [task for task in analysis.tasks if task.agent == name]),
         )
         for name, (correctness, consistency) in analysis.agents.items()
     ]
     columns = ("Agent", "Runs", "Pass rate", "Two runs agree", "Mixed tasks", "Final states per task")
-    return Table("Correctness and consistency", columns, rows)
+    table = Table("Correctness and consistency", (*columns, "Cost per pass"), rows)
+    return table if any(row[-1] != "–" for row in rows) else table.without("Cost per pass")
 
 
 def spreads(analysis: Figures) -> Table:
+    labels = {"steps": "steps", "tokens": "tokens", "cost": "cost in dollars"}
+    if analysis.consistency.estimated:
+        labels["tokens"] += " (estimated)"
+    if _cost_is_estimated(analysis.tasks):
+        labels["cost"] += " (estimated)"
     rows = [
-        (name, *map(number, (spread.p10, spread.median, spread.p90)), percent(spread.within_task))
-        for name in ("steps", "tokens", "cost")
+        (label, *map(number, (spread.p10, spread.median, spread.p90)), percent(spread.within_task))
+        for name, label in labels.items()
         if (spread := getattr(analysis.consistency, name))
     ]
     return Table("Spread", ("Per run", "10th percentile", "Median", "90th", "Deviation within a task"), rows)
@@ -113,6 +120,16 @@ def attractors(analysis: Figures, most: int) -> Table:
     ]
     columns = ("Task", "State", "Runs through it", "Passed", "Failed", "Final states after it")
     return Table("Attractor states", columns, rows[:most], 2)
+
+
+def _cost_is_estimated(tasks: Sequence[TaskRuns]) -> bool:
+    return any(run.journal and run.estimated and run.cost for task in tasks for run in task.runs)
+
+
+def _dollars(amount: float | None, tasks: Sequence[TaskRuns]) -> str:
+    if amount is None:
+        return "–"
+    return f"${number(amount)} (estimated)" if _cost_is_estimated(tasks) else f"${number(amount)}"
 
 
 def _name(analysis: Figures, task: TaskRuns) -> str:

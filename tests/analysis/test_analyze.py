@@ -4,8 +4,9 @@ from dataclasses import replace
 import pytest
 from made_runs import made, parting, saved
 
-from guardrail import InputError
+from guardrail import Guard, InputError
 from guardrail.analysis import analyze, collect, tasks
+from guardrail.trajectory.recorded import RecordedRun
 
 
 def verdicts(task_id, *results, **fields):
@@ -30,6 +31,32 @@ def test_pass_at_k_counts_each_task_up_to_its_labelled_runs():
 def test_an_agent_that_always_fails_is_consistent_but_not_correct():
     found = analyze(verdicts("a", False, False, False))
     assert (found.consistency.same_verdict, found.correctness.pass_rate) == (1, 0)
+
+
+def test_cost_comes_from_usage_and_an_unknown_price_is_not_zero():
+    reply = {
+        "role": "assistant",
+        "content": "Done.",
+        "usage": {"prompt_tokens": 1000, "completion_tokens": 100},
+    }
+    messages = [{"role": "user", "content": "Hi."}, reply]
+    runs = [RecordedRun(messages, str(i), "task", bool(i), model="mine") for i in range(2)]
+    found = analyze(runs, policy={"prices": {"mine": {"input": 1, "output": 10}}})
+    assert (found.consistency.cost.median, found.correctness.cost_per_pass) == pytest.approx((0.002, 0.004))
+    assert (found.consistency.estimated, "$0.004" in found.html()) == (0, True)
+    found = analyze([*runs, replace(runs[0], cost=3.0)])
+    assert (found.consistency.cost.median, found.correctness.cost_per_pass) == (3, None)
+    assert "Figures on cost leave out 2 runs whose cost is unknown." in found.findings
+
+
+@pytest.mark.parametrize("usage", [None, {"input_tokens": 1000, "output_tokens": 100}])
+def test_a_journals_guessed_tokens_and_cost_are_called_estimates(tmp_path, cli, usage):
+    with Guard("observe").watch(journal=tmp_path, model="gpt-5-mini") as run:
+        run.step([{"role": role, "content": "Hello there."} for role in ("user", "assistant")], usage=usage)
+    run.label(success=True)
+    assert analyze(tmp_path).correctness.cost_per_pass == run.cost > 0
+    shown = cli("analyze", tmp_path).stdout
+    assert [f"{row} (estimated)" in shown for row in ("tokens", "cost in dollars")] == [not usage] * 2
 
 
 def test_the_spread_of_steps_and_cost():

@@ -16,7 +16,7 @@ class Project:
     def __init__(self, folder, files, check, where=None, **policy):
         self.folder, self.runs = folder, 0
         self.write(files)
-        rules = [{"when": {"step": 1}, "do": "rollback"}]
+        rules = [{"when": {"regression": True}, "do": "nudge"}]
         self.files = RunFiles(where or folder)
         self.checker = Checker(Policy.load({"check": check, "rules": rules, **policy}), self.files, RunLog())
         self.checker.prepare()
@@ -47,7 +47,6 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     for name, value in {"GOPROXY": "off", "GOTOOLCHAIN": "local", "CARGO_NET_OFFLINE": "true"}.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(Policy, "reads_single_tests", True)
     opened = []
 
     def make(files, check, **options):
