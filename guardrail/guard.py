@@ -16,7 +16,7 @@ from guardrail.models.prices import require_price
 from guardrail.monitor.classifier import load_classifier
 from guardrail.rules.policy import STRONGER, Policy
 from guardrail.run import Callback, GuardSettings, Run
-from guardrail.state import stored
+from guardrail.state import steering, stored
 from guardrail.state.history import History
 from guardrail.state.recorder import Recorder
 from guardrail.state.run_state import RunState
@@ -92,7 +92,7 @@ class Guard(GuardSettings):
             history: Messages of earlier turns.
             references: Labelled runs of the same task, for the `divergence` signal.
             check_runner: Runs `check` your own way: `(command, workspace, timeout) -> Ran`.
-            cannot: For adapters: the actions, `send_back` or `drop_block` that the host lacks.
+            cannot: For adapters: the actions, `send_back`, `review` or `drop_block` that the host lacks.
         """
         self.require("this host", workspace=workspace)
         policy, now = self.policy, datetime.now(UTC)
@@ -103,7 +103,7 @@ class Guard(GuardSettings):
         if state.model != "":
             require_price(policy, state.model)
         state.cannot, state.held_out = tuple(cannot), _hash_to_share(run_id) < policy.holdout
-        state.computes_verdicts = not state.held_out
+        state.computes_verdicts = not state.held_out or policy.checks_before_calls
         state.history.begin_with(list(history))
         state.checker.prepare()
         if journal is not None:
@@ -167,7 +167,7 @@ class Guard(GuardSettings):
             options: The arguments of `watch`.
         """
         messages = list(messages)
-        self._warn_unless_model_is_passed(step)
+        self._require_step_function(step)
         with self.watch(**{"history": messages, **options}) as run:
             run.drive(step, messages, max_steps)
         return run
@@ -189,7 +189,7 @@ class Guard(GuardSettings):
             options: The arguments of `watch`.
         """
         messages = list(messages)
-        self._warn_unless_model_is_passed(step)
+        self._require_step_function(step)
         run = await in_thread(self.watch, if_cancelled=Run.close, **{"history": messages, **options})
         await run.adrive(step, messages, max_steps)
         return run
@@ -210,7 +210,7 @@ class Guard(GuardSettings):
 
         Args:
             host: The host's name, for the message.
-            cannot: The actions, or `send_back`, that the host lacks.
+            cannot: The actions, `send_back` or `review`: what the host lacks.
             workspace: The run's workspace, or None if it has none.
         """
         policy = self.policy
@@ -221,6 +221,8 @@ class Guard(GuardSettings):
                     raise InputError(f"rule {rule.name!r} asks for {what}, which {host} cannot do")
             if rule.sends_back and "send_back" in cannot:
                 raise InputError(f"rule {rule.name!r} sends a final answer back, which {host} cannot do")
+        if policy.reviews_calls and "review" in cannot:
+            raise InputError(f"the policy has `before` rules, and {host} cannot see a call before it runs")
         if policy.model and "switch_model" in cannot:
             raise InputError(f"the policy sets `model`, which {host} cannot change")
         if workspace is None and (needs := policy.needs_workspace):
@@ -228,7 +230,8 @@ class Guard(GuardSettings):
                 f"{needs} needs a workspace: pass workspace=, or say `files: none` in the policy"
             )
 
-    def _warn_unless_model_is_passed(self, step: AsyncStepFunction) -> None:
+    def _require_step_function(self, step: AsyncStepFunction) -> None:
+        self.require("`guard.run` (use `run.drive`, and call `run.review` in the step)", ["review"], ".")
         if self.policy.agent_models and not takes_model(step):
             why = "the policy chooses the model, but the step function has no `model` argument to receive it"
             logger().warning("guardrail.model_not_passed", why=why)
@@ -259,15 +262,19 @@ def _open_workspace(state: RunState, journal: Journal | None) -> None:
     journal_paths = []  # left out of snapshots
     if journal:
         at_top = isinstance(files.where, Path) and journal.path.parent == files.where.resolve()
-        journal_paths = journal.files if at_top else [journal.path.parent]
-    if policy.takes_snapshots and not state.held_out:
+        journal_paths = (
+            [*journal.files, journal.path.with_name(steering.FOLDER)] if at_top else [journal.path.parent]
+        )
+    if policy.takes_snapshots and state.computes_verdicts:
         files.attach(state.log.run_id, snapshots=True, own=journal_paths)
         try:
             state.history.path[0] = files.captured(state.history.path[0])
         except BaseException:
             files.release(keep=False)
             raise
-    elif journal or (policy.verdict_names and not state.held_out):  # a verdict holds until a file changes
+    elif journal or (
+        policy.verdict_names and state.computes_verdicts
+    ):  # a verdict holds until a file changes
         try:
             files.attach(state.log.run_id, snapshots=False, own=journal_paths)
         except WorkspaceError as error:  # the run can go on without fingerprints

@@ -51,12 +51,18 @@ _FIRST_SIGNALS = {
     "divergence": "how far the run has left every passing reference run, 0 to 1",
     **SPEND_SIGNALS,
 }
-ACTIONS = (*_FIRST_ACTIONS, "retry", "switch_model")
+ACTIONS = (*_FIRST_ACTIONS, "retry", "switch_model", "deny", "ask")
 SELECTORS = ("check", "agreement", "risk", "shortest", "judge")
 VERDICTS = {  # the cheapest first
     "check_passes": "the policy's `check` exits 0 on the present files",
     "regression": "under `check`, a test that passed at the start fails now",
     "rejected": "the policy's `judge` finds that the work does not do what was asked",
+}
+CALL_TESTS = {  # only under `before`
+    "tool": "the tool's name, or a glob",
+    "matches": "text in the call's arguments",
+    "irreversible": "the policy lists the tool as irreversible, or it is a command such as `git push`",
+    "repeated": "the same call was made before",
 }
 SIGNALS = {
     **_FIRST_SIGNALS,

@@ -2,14 +2,18 @@
 
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import wait
+from contextvars import copy_context
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 from guardrail import register
-from guardrail.errors import InputError
+from guardrail.errors import Held, InputError
 from guardrail.interventions import fork, retry
-from guardrail.interventions.dispatch import decide, plan_action
+from guardrail.interventions.dispatch import decide, plan_action, require_reply_possible
 from guardrail.interventions.parallel import ParallelFork, running_branch
+from guardrail.interventions.review import review
 from guardrail.models.prices import require_price
 from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.reading import Reading
@@ -21,6 +25,7 @@ from guardrail.state.history import NO_READING
 from guardrail.state.recorder import Recorder
 from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.state.signals import complete_verdict
+from guardrail.state.steering import Steering
 from guardrail.trajectory import thinking
 from guardrail.trajectory.dialects import Message, usage_of
 from guardrail.trajectory.recorded import Intervention, Verdict
@@ -28,7 +33,7 @@ from guardrail.trajectory.split import ends_in_answer
 from guardrail.trajectory.step_function import AsyncStepFunction, StepFunction, Stepped, acall_step, call_step
 from guardrail.util import yaml_file
 from guardrail.util.redaction import Redact
-from guardrail.util.threads import in_thread
+from guardrail.util.threads import in_background, in_thread
 from guardrail.workspace import Where
 
 Callback = Callable[["Run", Reading | Intervention], object]  # False, for an intervention, vetoes it
@@ -51,6 +56,7 @@ class Run:
         self.guard, self.run_id, self.task_id = guard, state.log.run_id, state.task_id
         self.reading = NO_READING
         self._state, self._recorder, self._log = state, recorder, state.log
+        self._steering = Steering(recorder.journal.path.parent) if recorder.journal else None
         self._lock = threading.RLock()
         self._undecided: Reading | None = None  # of a step whose rules a host's interrupt cut short
         self._state_taken = False  # `state()` was called since the last step, so `with` only suspends
@@ -89,7 +95,7 @@ class Run:
                 with self._log.catch("fork"):
                     state.history.adopt(given)
                     self._record_result("fork", fork.after_step(state, state.fork, reading))
-            changed = reading and (was_forking or len(state.interventions) > interventions)
+            changed = reading and (was_forking or state.stop or len(state.interventions) > interventions)
 
             last = state.history.last.number
             self._end_if_over()  # which may bring an earlier, better attempt back
@@ -126,6 +132,9 @@ class Run:
         with self._log.catch("callback") as callback_fault:
             if reading is not NO_READING:
                 self._call_back(reading)
+        self._check_calls_were_reviewed(state)
+        with self._log.catch("steering"):
+            self._obey_person(state, reading, messages)
         incomplete = reading is NO_READING or (state.files.can_restore and not last.files)
         with self._log.catch("step") as fault:
             self._apply_rules(state, reading, messages, incomplete, callback_fault.error)
@@ -186,9 +195,15 @@ class Run:
         """Carry out the first action that is due and possible, unless the callback objects."""
 
         def planner(state: RunState, match: Match, action: Action) -> Plan:
+            if self._steering and self._steering.paused:
+                raise Held("interventions are paused")
+            if state.held_out:
+                return Plan({}, lambda: None)
             state.history.adopt(messages)  # the messages that stay come back as the host's own objects
             return plan_action(state, match, action)
 
+        if state.stop or state.limit:  # by a `before` rule, or by a person
+            return
         signals = state.signals(reading)
         for decision in decide(
             state, reading, signals, planner, resolve=self._resolve, stops_only=stops_only
@@ -205,8 +220,7 @@ class Run:
                 approved = self._call_back(proposal) is not False
             error = fault.error or callback_error
             if approved and (decision.action.stop or not error):
-                state.interventions.append(decision.apply(state))
-                self._recorder.decision(state, state.interventions[-1])
+                self._record(state, decision.apply(state))
                 return
             decision.start_cooldown(state)
             if not approved:
@@ -225,11 +239,32 @@ class Run:
     def _hold(self, state: RunState, held: Intervention, logged: bool = True) -> None:
         """Record why an action was held: once, and not at every step while the reason stays the same."""
         repeated = any((h.rule, h.action, h.held) == (held.rule, held.action, held.held) for h in state.held)
-        if state.held_out or not repeated:
-            state.held.append(held)
-            self._recorder.decision(state, held, logged)
+        shadow = any(rule.shadow and rule.name == held.rule for rule in state.policy.rules)
+        if state.held_out or shadow or not repeated:
+            self._record(state, held, logged)
             with self._log.catch("callback"):
                 self._call_back(held)
+
+    def _record(self, state: RunState, made: Intervention, logged: bool = True) -> None:
+        (state.held if made.held else state.interventions).append(made)
+        self._recorder.decision(state, made, logged)
+
+    def _obey_person(self, state: RunState, reading: Reading, messages: list[Message]) -> None:
+        """Carry out what `guardrail steer` or the page asked for. No budget, holdout or pause applies."""
+        journal = self._recorder.journal
+        for action, text in self._steering.take(journal.path) if self._steering and journal else ():
+            made = Intervention(state.spend.steps, action, "person", "a person asked for it", {"text": text})
+            if action == "stop":
+                self._state.limit = state.limit = "stopped by a person"
+            else:
+                state.history.adopt(messages)
+                try:
+                    require_reply_possible(state)
+                    state.add_note(text)
+                    state.ledger.acted_at = state.spend.steps  # so that no rule undoes it at once
+                except Held as held:
+                    made = replace(made, held=str(held))
+            self._record(state, made)
 
     def _call_back(self, event: Reading | Intervention) -> object:
         return self.guard.callback(self, event) if self.guard.callback else None
@@ -272,6 +307,65 @@ class Run:
         if self._state.history.rewound:
             with self._log.catch("monitor"):
                 self.reading = self._state.history.read()
+
+    # Before a call runs
+
+    def review(
+        self, messages: Iterable[Message], *, approve: Callable[[Intervention], bool] | None = None
+    ) -> dict[str, str]:
+        """Apply the `before` rules. Returns, by call id, a result for each call that must not run.
+
+        Args:
+            messages: The transcript, ending in the reply whose calls have not run yet.
+            approve: The host's own way to answer `ask`. By default the callback is asked, then a person.
+        """
+        state = self._current_state()
+        if not state.policy.reviews_calls:
+            return {}
+
+        def record(made: Intervention) -> None:
+            self._record(state, made)
+            if made.action != "ask" or made.held:  # the callback is told, but cannot allow a denied call
+                with self._log.catch("callback"):
+                    self._call_back(made)
+
+        with self._lock:
+            self._reopen_workspace()
+            denied = review(state, list(messages), partial(self._ask_person, approve), record)
+            self._recorder.flush()
+            return denied
+
+    def _ask_person(
+        self, approve: Callable[[Intervention], bool] | None, question: Intervention, timeout: float
+    ) -> bool | None:
+        """Only True approves. A callback that returns None leaves the question to a person."""
+        if approve:
+            return approve(question)
+        answer = in_background(partial(copy_context().run, self._call_back, question), BaseException)
+        if not wait([answer], timeout).done:
+            return None
+        if answer.result() is None and self._steering and self._recorder.journal:
+            self._log.event(
+                "warning", "guardrail.waiting_for_approval", reason=question.reason, seconds=timeout
+            )
+            self._recorder.flush()
+            about = self._log.redacted({"rule": question.rule, "reason": question.reason, **question.details})
+            return self._steering.ask(self._recorder.journal.path, about, timeout)
+        return None if answer.result() is None else answer.result() is True
+
+    def _check_calls_were_reviewed(self, state: RunState) -> None:
+        if state.policy.reviews_calls:
+            own = [call for call in state.reviewed if call.startswith(f"{state.branch} ")]
+            if not (own or state.stop or all(call.hosted for call in state.history.last.step.calls)):
+                why = "a call ran unseen by the `before` rules; pass each reply to `run.review` first"
+                self._log.warn_once("review", "guardrail.not_reviewed", why=why)
+            for call in own:
+                del state.reviewed[call]
+
+    def _current_state(self) -> RunState:
+        """In the thread or task of a parallel branch, that branch's state."""
+        branch = running_branch.get()
+        return branch if branch and branch.spend is self._state.spend else self._state
 
     # Letting the guard own the loop
 
@@ -500,7 +594,7 @@ class Run:
 
     @property
     def stopped(self) -> bool:
-        """Whether a rule or a limit ended the run. `outcome` says which."""
+        """Whether a rule, a limit or a person ended the run. `outcome` says which."""
         return self.done and bool(self._state.stop or self._state.limit)
 
     @property
@@ -511,8 +605,7 @@ class Run:
     @property
     def model(self) -> str | None:
         """The model to call next: the policy's choice, or else the host's own."""
-        branch = running_branch.get()
-        return (branch if branch and branch.spend is self._state.spend else self._state).model
+        return self._current_state().model
 
     @property
     def host_model(self) -> str | None:
@@ -528,8 +621,7 @@ class Run:
     @property
     def cost(self) -> float | None:
         """Dollars so far, abandoned steps and the guard's own calls included. None if a price is unknown."""
-        with self._lock:
-            return self._state.cost
+        return self._state.cost
 
     @property
     def estimated(self) -> bool:

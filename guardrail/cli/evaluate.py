@@ -18,7 +18,10 @@ from guardrail.cli.common import (
 from guardrail.cli.scores import ALARMS, HEADLINE, PRECISION, RANKING, PolicyName, show_figures, show_rates
 from guardrail.guard import Guard
 from guardrail.learning.evaluation import CLASSIFIER, Evaluation, evaluate
+from guardrail.learning.judge_evaluation import JudgeEvaluation, Rate, evaluate_judge
+from guardrail.rules.policy import Judge
 from guardrail.trajectory.readers import read_runs
+from guardrail.util import yaml_file
 
 
 def command(
@@ -31,24 +34,54 @@ def command(
             metavar="RUNS", help="Fit the baselines and the agent-left-out models here, not on RUNS."
         ),
     ] = None,
+    judge: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODEL", help="Measure this judge, such as openai:gpt-5-mini, beside the alarm."
+        ),
+    ] = None,
     labels: Labels = None,
     skip_broken: SkipBroken = False,
     json: Json = False,
 ) -> None:
-    """Measure a classifier beside the baselines, on tasks that it has not seen."""
+    """Measure a classifier beside the baselines, on tasks that it has not seen; or a judge."""
     guard = Guard(policy, classifier=classifier)
+    recorded = read_runs(runs, labels, skip_broken=skip_broken, tools=guard.policy.tools)
+    if judge:
+        settings = guard.policy.judge.model_dump() if guard.policy.judge else {}
+        config = yaml_file.validate({**settings, "model": judge}, Judge)
+        guard = Guard(guard.policy.model_copy(update={"judge": config}), classifier=guard.classifier)
+        judged = evaluate_judge(progress(recorded, "Judging runs"), guard)
+        return print_json(asdict(judged)) if json else _show_judge(judged)
     found = evaluate(
-        progress(read_runs(runs, labels, skip_broken=skip_broken, tools=guard.policy.tools), "Reading runs"),
+        progress(recorded, "Reading runs"),
         guard.classifier,
         train_on=progress(read_runs(train_on, labels, skip_broken=skip_broken), "Reading training runs")
         if train_on
         else None,
         tools=guard.policy.tools,
     )
-    if json:
-        print_json(asdict(found))
-    else:
-        _show(found)
+    return print_json(asdict(found)) if json else _show(found)
+
+
+def _show_judge(found: JudgeEvaluation) -> None:
+    def cell(rate: Rate) -> str:
+        return f"{rate.value:.0%} ({rate.low:.0%} to {rate.high:.0%})"
+
+    caught, false_alarms = found.caught, found.false_alarms
+    say(
+        f"{found.judge} turned down {caught['judge'].value:.0%} of {found.failing:,} failing runs,"
+        f" and {false_alarms['judge'].value:.0%} of {found.passing:,} passing ones.\n"
+    )
+    names = {"judge": "the judge", "alarm": "the risk's alarm", "either": "either", "both": "both"}
+    rows = [(shown, cell(caught[name]), cell(false_alarms[name])) for name, shown in names.items()]
+    show_table(
+        "Runs turned down, with 95% intervals", ["By", "Failing (caught)", "Passing (false alarms)"], rows
+    )
+    cost = "unknown" if found.cost_per_run is None else f"${found.cost_per_run:.4f}"
+    say(f"Cost a run: {cost}. Replies from the cache: {found.cached:,}. No verdict: {found.unknown:,}.")
+    for note in found.notes:
+        say(note)
 
 
 def _show(found: Evaluation) -> None:

@@ -26,8 +26,15 @@ def check(
             continue
         say(f"{source}: valid{'; needs a workspace' if policy.needs_workspace else ''}")
         for rule in policy.rules:
-            when, do = ", ".join(rule.when) or "always", ", then ".join(action.name for action in rule.do)
-            say(f"  {rule.name}: {when} -> {do}")
+            when, do = (
+                ", ".join(name for name, _ in rule.tests) or "always",
+                ", then ".join(action.name for action in rule.do),
+            )
+            before, shadow = (
+                "before a call, " if rule.before is not None else "",
+                " (shadow)" if rule.shadow else "",
+            )
+            say(f"  {rule.name}: {before}{when} -> {do}{shadow}")
 
 
 @command.command()
@@ -42,6 +49,7 @@ def list_names(json: Json = False) -> None:
     names = {
         "presets": {name: _summary(path.read_text("utf-8")) for name, path in presets().items()},
         "signals": register.SIGNALS,
+        "before": register.CALL_TESTS,
         "features": FEATURES,
         "symptoms": {name: symptom.meaning for name, symptom in SYMPTOMS.items()},
         "placeholders": PLACEHOLDERS,

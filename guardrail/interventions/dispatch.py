@@ -1,7 +1,7 @@
 """From a step's signals to the action to take. Live runs, replay and recorded comparisons all use this."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from guardrail.errors import Held, OverBudget, OverLimit
 from guardrail.interventions import context, fork, nudge, retry, rollback
@@ -25,15 +25,10 @@ class Decision:
     plan: Plan | Held
 
     def describe(self, state: RunState) -> Intervention:
-        step, name, rule, reason = (
-            state.spend.steps,
-            self.action.name,
-            self.match.rule.name,
-            self.match.reason,
-        )
+        made = Intervention(state.spend.steps, self.action.name, self.match.rule.name, self.match.reason)
         if isinstance(self.plan, Held):
-            return Intervention(step, name, rule, reason, held=str(self.plan))
-        return Intervention(step, name, rule, reason, self.plan.details)
+            return replace(made, held=str(self.plan))
+        return replace(made, details=self.plan.details)
 
     def apply(self, state: RunState) -> Intervention:
         assert isinstance(self.plan, Plan)
@@ -53,31 +48,20 @@ class Decision:
 
 
 def plan_action(state: RunState, match: Match, action: Action) -> Plan:
+    if action.deny or action.ask:
+        raise Held(f"{action.name} is only for `before` rules")
     for need in action.host_needs:
         if need in state.cannot:
             raise Held(f"this host cannot {need}")
-    if state.held_out:
-        return Plan({}, lambda: None)
     if action.stop:
         stop = RuleStop(match.rule.name, match.reply(action))
         return Plan({"branch": state.branch} if state.branch else {}, lambda: setattr(state, "stop", stop))
-    last = state.history.last
-    if last.open:
-        raise Held(
-            "the provider has paused the turn"
-            if last.step.ending == "paused"
-            else "a call still lacks its result"
-        )
     if action.edit_context:
+        _require_step_complete(state)
         if state.answered and state.policy.turns == "one":
             raise Held("the run is ending")
         return context.plan(state, match, action.edit_context)
-    if last.step.ending == "stopped" and not last.person_texts:
-        raise Held("the reply was refused or stopped on purpose, so the model is not asked again")
-    if last.step.ending == "unknown" and state.answered:
-        raise Held("the reply stopped for a reason that the guard does not know")
-    if state.answered and "send_back" in state.cannot:
-        raise Held("this host cannot send a final answer back")
+    require_reply_possible(state)
     if action.nudge:
         return nudge.plan(state, match, action.nudge)
     if action.switch_model:
@@ -90,6 +74,25 @@ def plan_action(state: RunState, match: Match, action: Action) -> Plan:
         return retry.plan(state, match, action.retry)
     assert action.fork
     return fork.plan(state, match, action.fork)
+
+
+def require_reply_possible(state: RunState) -> None:
+    """Raise `Held` unless the model may be asked for another reply."""
+    _require_step_complete(state)
+    last = state.history.last
+    if last.step.ending == "stopped" and not last.person_texts:
+        raise Held("the reply was refused or stopped on purpose, so the model is not asked again")
+    if last.step.ending == "unknown" and state.answered:
+        raise Held("the reply stopped for a reason that the guard does not know")
+    if state.answered and "send_back" in state.cannot:
+        raise Held("this host cannot send a final answer back")
+
+
+def _require_step_complete(state: RunState) -> None:
+    last = state.history.last
+    if last.open:
+        paused = last.step.ending == "paused"
+        raise Held("the provider has paused the turn" if paused else "a call still lacks its result")
 
 
 def decide(
@@ -109,12 +112,16 @@ def decide(
     policy, ledger, signals = state.policy, state.ledger, Signals(state, values)
     stops_only = stops_only or state.fork is not None
     for rule, tests, stage, written in ledger.due(policy, state.spend.steps, signals.get, stops_only):
-        action = resolve(written)
+        action = written if rule.shadow else resolve(written)
         if action is None:
             continue
         findings = state.verdict.findings if state.verdict else {}
         match = Match(rule, tests, reading, signals.values, state.history.last.step, findings)
         try:
+            if rule.shadow:  # it moves on as if it had acted, but spends nothing of the budget
+                ledger.escalate(rule, stage)
+                ledger.start_cooldown(rule, state.spend.steps)
+                raise Held("the rule is a shadow")
             if not action.stop and (limit := state.limit_reached()):
                 state.limit = limit
                 raise OverLimit(f"the run has reached its {limit}")

@@ -7,6 +7,7 @@ from guardrail.errors import Held, PastBarrier
 from guardrail.rules.match import Match
 from guardrail.rules.policy import Policy
 from guardrail.state.run_state import RunState
+from guardrail.trajectory.notes import NOT_RUN
 from guardrail.trajectory.transcript import Checkpoint
 
 CHECK_UNKNOWN = "the check cannot run, so it is unknown whether the work is good"
@@ -16,6 +17,8 @@ def barrier(path: Sequence[Checkpoint], policy: Policy) -> str | None:
     """Describe the latest call in these steps that restoring files would not undo, if there is one."""
     for checkpoint in reversed(path):
         for call in checkpoint.step.calls:
+            if (call.result or "").startswith(NOT_RUN):
+                continue
             if policy.is_irreversible(call.name):
                 return f"step {checkpoint.number} called {call.name}, which is irreversible"
             if call.side_effect:

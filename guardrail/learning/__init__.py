@@ -2,6 +2,7 @@
 
 from guardrail.learning.calibration import calibrate
 from guardrail.learning.evaluation import evaluate, out_of_fold
+from guardrail.learning.judge_evaluation import evaluate_judge
 from guardrail.learning.training import train
 
-__all__ = ["calibrate", "evaluate", "out_of_fold", "train"]
+__all__ = ["calibrate", "evaluate", "evaluate_judge", "out_of_fold", "train"]

@@ -1,5 +1,6 @@
 """What a run has spent. Unlike features, this never rewinds."""
 
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from guardrail.trajectory.step import Usage
 
 CHARACTERS_PER_TOKEN = 4
+_PRICING = threading.Lock()  # any thread may read a run's cost
 SPEND_SIGNALS = {
     "tokens": "tokens read and written so far, by the provider's count or else estimated",
     "context_tokens": "tokens in the next request",
@@ -53,12 +55,13 @@ class Spend:
 
     def cost(self, price: Callable[[str | None, Usage], float | None]) -> float | None:
         """Dollars so far, or None if any call's price is unknown."""
-        while self.priced_cost is not None and self.priced_calls < len(self.calls):
-            _, model, usage = self.calls[self.priced_calls]
-            dollars = price(model, usage)
-            self.priced_cost = None if dollars is None else round(self.priced_cost + dollars, 12)
-            self.priced_calls += 1
-        return self.priced_cost
+        with _PRICING:
+            while self.priced_cost is not None and self.priced_calls < len(self.calls):
+                _, model, usage = self.calls[self.priced_calls]
+                dollars = price(model, usage)
+                self.priced_cost = None if dollars is None else round(self.priced_cost + dollars, 12)
+                self.priced_calls += 1
+            return self.priced_cost
 
     def context_tokens(self, size: int) -> int:
         if size < self.counted_size:

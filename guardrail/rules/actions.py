@@ -144,6 +144,22 @@ class SwitchModel(Section):
         return {"model": given} if isinstance(given, str) else super().expand(given)
 
 
+class Deny(Section):
+    """Do not run the call. The agent reads `text`, or else why the rule matched, as the call's result."""
+
+    text: Template | None = None
+
+    @classmethod
+    def expand(cls, given: Any) -> Any:
+        return {"text": given} if isinstance(given, str) else super().expand(given)
+
+
+class AskPerson(Section):
+    """Run the call only if a person approves it within `timeout` seconds."""
+
+    timeout: Duration = 120
+
+
 class Stop(Section):
     """End the run, with `reply` as its last message if one is given."""
 
@@ -152,7 +168,7 @@ class Stop(Section):
 
 def _short_forms(schema: dict[str, Any]) -> None:
     """Describe the short forms too, so that editors accept what the loader does."""
-    for name in ("nudge", "switch_model"):
+    for name in ("nudge", "switch_model", "deny"):
         schema["properties"][name]["anyOf"].append({"type": "string"})
     full = {key: schema.pop(key) for key in ("properties", "type", "additionalProperties")}
     schema["anyOf"] = [{"type": "string"}, {**full, "minProperties": 1, "maxProperties": 1}]
@@ -168,6 +184,8 @@ class Action(Section, json_schema_extra=_short_forms):
     stop: Stop | None = None
     retry: Retry | None = None
     switch_model: SwitchModel | None = None
+    deny: Deny | None = None
+    ask: AskPerson | None = None
     custom: str | None = None
 
     @classmethod

@@ -1,6 +1,7 @@
 """The `when` of a rule: signals, each with a test."""
 
 from collections.abc import Callable, Iterator, Mapping
+from fnmatch import fnmatchcase
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, TypeAdapter, ValidationError, model_validator
@@ -9,12 +10,12 @@ from guardrail import register
 from guardrail.errors import unknown
 from guardrail.monitor.features import FEATURES
 from guardrail.monitor.symptoms import SYMPTOMS
-from guardrail.rules.values import Number, duration
+from guardrail.rules.values import Number, duration, listed, names
 from guardrail.util.yaml_file import Invalid, Section
 
 # These rarely equal any given number, so a bare number means "at least".
 _AMOUNTS = ("tokens", "context_tokens", "cost", "elapsed", "risk")
-Lookup = Callable[[str], float | None]  # a signal's value; None if it is unknown
+Lookup = Callable[[str], Any]  # a signal's value; None if it is unknown
 
 
 def symptom_names() -> list[str]:
@@ -25,10 +26,21 @@ def is_verdict(name: str) -> bool:
     return name in register.VERDICTS and not register.is_users_signal(name)
 
 
+def is_about_call(name: str) -> bool:
+    return name in register.CALL_TESTS and not register.is_users_signal(name)
+
+
 def _expanded(when: Any) -> Any:
     if not isinstance(when, Mapping):
         return when
-    known = [*symptom_names(), *register.SIGNALS, *FEATURES, *register.feature.named, "any"]
+    known = [
+        *symptom_names(),
+        *register.SIGNALS,
+        *FEATURES,
+        *register.feature.named,
+        *register.CALL_TESTS,
+        "any",
+    ]
     tests = dict(when)
     for name, test in when.items():
         if name not in known:
@@ -39,6 +51,9 @@ def _expanded(when: Any) -> Any:
             if not (isinstance(test, list | tuple) and test):
                 raise Invalid("`any` takes a list, as in any: [{loop: true}, {alarm: true}]", name)
             tests[name] = {"of": test}
+        elif name in ("tool", "matches") and not isinstance(test, Mapping | Test):
+            texts = [str(text) for text in (names(test) if name == "tool" else listed(test))]
+            tests[name] = {"named" if name == "tool" else "contains": texts}
         elif name in _AMOUNTS and not isinstance(test, Mapping | Test | bool) and not _is_expression(test):
             tests[name] = {"at_least": test}
         if name == "elapsed" and isinstance(tests[name], Mapping):
@@ -49,9 +64,14 @@ def _expanded(when: Any) -> Any:
 
 def _checked(when: Mapping[str, "Test"]) -> Mapping[str, "Test"]:
     flags = ["final", "alarm", *symptom_names(), *filter(is_verdict, when)]
+    flags += filter(is_about_call, ("irreversible", "repeated"))
     for name, test in when.items():
         if test.of and name != "any":
             raise Invalid("a list of conditions goes under `any`", name)
+        if bool(test.named or test.contains) != (is_about_call(name) and name not in flags):
+            raise Invalid(
+                f"{name} takes {'a text, or a list of texts' if is_about_call(name) else 'a number'}", name
+            )
         if name in flags and test.equals not in (0, 1):
             raise Invalid(f"{name} is true or false", name)
         if name == "risk" and not all(0 <= bound <= 1 for bound in test.bounds):
@@ -65,7 +85,8 @@ def _is_expression(given: Any) -> bool:
 
 def _short_forms(schema: dict[str, Any]) -> None:
     full = {key: schema.pop(key) for key in ("properties", "type", "additionalProperties")}
-    schema["anyOf"] = [{"type": ["boolean", "number", "string"]}, full["properties"].pop("of"), full]
+    texts = {"type": "array", "items": {"type": "string"}}
+    schema["anyOf"] = [{"type": ["boolean", "number", "string"]}, texts, full["properties"].pop("of"), full]
 
 
 class Test(Section, json_schema_extra=_short_forms):
@@ -75,6 +96,8 @@ class Test(Section, json_schema_extra=_short_forms):
     at_least: Number | None = None
     above: Number | None = None
     below: Number | None = None
+    named: tuple[str, ...] | None = None  # globs, of which one must match
+    contains: tuple[str, ...] | None = None  # texts, of which one must occur
     of: (
         tuple[Annotated[Mapping[str, "Test"], BeforeValidator(_expanded), AfterValidator(_checked)], ...]
         | None
@@ -100,7 +123,7 @@ class Test(Section, json_schema_extra=_short_forms):
 
     @model_validator(mode="after")
     def _can_hold(self) -> Self:
-        if not (self.bounds or self.of):
+        if not (self.bounds or self.of or self.named or self.contains):
             raise ValueError("needs a value, {above: x} or {below: x}")
         for word, lower in (("above", self.above), ("at least", self.at_least)):
             if lower is not None and self.below is not None and lower >= self.below:
@@ -111,7 +134,11 @@ class Test(Section, json_schema_extra=_short_forms):
     def bounds(self) -> list[float]:
         return [bound for bound in (self.equals, self.at_least, self.above, self.below) if bound is not None]
 
-    def holds(self, value: float | None) -> bool:
+    def holds(self, value: Any) -> bool:
+        if self.named:
+            return any(fnmatchcase(value, pattern) for pattern in self.named)
+        if self.contains:
+            return any(text in value for text in self.contains)
         return (
             value is not None
             and (self.equals is None or value == self.equals)

@@ -31,17 +31,27 @@ class Ledger:
         for rule in policy.rules:
             first = self.stage.get(rule.name, 0)
             cooling = step <= self.cooldown_until.get(rule.name, 0)
-            used_up = rule.times is not None and self.fired.get(rule.name, 0) >= rule.times
-            if cooling or used_up or (stops_only and not rule.do[first].stop):
+            if (
+                rule.before is not None
+                or cooling
+                or not self.may_act(rule)
+                or (stops_only and not rule.do[first].stop)
+            ):
                 continue
             tests = matching(rule.when, value)
             if tests is not None:
-                for stage in range(first, first + 1 if stops_only else len(rule.do)):
+                for stage in range(first, first + 1 if stops_only or rule.shadow else len(rule.do)):
                     yield rule, tests, stage, rule.do[stage]
+
+    def may_act(self, rule: Rule) -> bool:
+        return rule.times is None or self.fired.get(rule.name, 0) < rule.times
 
     def spend(self, rule: Rule, stage: int, step: int) -> None:
         self.interventions += 1
         self.acted_at = step
+        self.escalate(rule, stage)
+
+    def escalate(self, rule: Rule, stage: int) -> None:
         self.fired[rule.name] = self.fired.get(rule.name, 0) + 1
         self.stage[rule.name] = min(stage + 1, len(rule.do) - 1)
 

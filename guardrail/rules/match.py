@@ -8,7 +8,7 @@ from functools import cached_property
 from guardrail.monitor.reading import Reading, Symptom
 from guardrail.monitor.symptoms import SYMPTOMS
 from guardrail.rules.actions import Action
-from guardrail.rules.conditions import Test, is_verdict, symptom_names
+from guardrail.rules.conditions import Test, is_about_call, is_verdict, symptom_names
 from guardrail.rules.policy import Rule
 from guardrail.rules.texts import fill
 from guardrail.trajectory.step import Call, Step
@@ -86,6 +86,14 @@ class Match:
         if is_verdict(name):
             found = shorten(self._findings.get(name, ""), REASON_LIMIT).rstrip(".")
             return found[:1].lower() + found[1:]
+        if is_about_call(name):
+            test, call = self.tests[name], self.step.calls[-1]
+            return {
+                "tool": f"the tool is {quote(call.name)}",
+                "matches": f"its arguments hold {' or '.join(map(quote, test.contains or ()))}",
+                "irreversible": "it cannot be undone" if test.equals else "",
+                "repeated": "the same call was made before" if test.equals else "",
+            }[name]
         if name == "sent_back":
             return ""
         if name in ("alarm", "risk") and self.on_risk:

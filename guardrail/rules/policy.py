@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, mo
 from guardrail import register
 from guardrail.errors import Held, InputError, too_new, unknown
 from guardrail.rules.actions import Action, AgentModel, known_model
-from guardrail.rules.conditions import When, all_tests, is_verdict
+from guardrail.rules.conditions import Test, When, all_tests, is_about_call, is_verdict
 from guardrail.rules.values import Count, Duration, Names, Number, Paths, Positive, listed, names
 from guardrail.trajectory.step import Kind, Usage
 from guardrail.util import yaml_file
@@ -26,10 +26,35 @@ Dollars = Annotated[Number, Field(ge=0)]
 
 class Rule(Section):
     name: str = ""
-    when: When
+    when: When = Field(default_factory=dict)
+    before: When | None = None  # in place of `when`: the rule sees each call before it runs
     do: Annotated[tuple[Action, ...], BeforeValidator(listed, list[Action] | Action), Field(min_length=1)]
     cooldown: Count = 5
     times: Positive | None = None
+    shadow: bool = False
+
+    @model_validator(mode="after")
+    def _after_a_step_or_before_a_call(self) -> Self:
+        if self.before is not None and self.when:
+            raise Invalid("a rule has `when` or `before`, not both; `before` can test any signal", "when")
+        if self.before is None and "when" not in self.model_fields_set:
+            raise Invalid("a rule needs `when`, or `before` to see calls before they run")
+        if name := next((name for name, _ in all_tests(self.when) if is_about_call(name)), None):
+            raise Invalid(
+                f"{name!r} tests a call before it runs; write `before` in place of `when`", "when", name
+            )
+        for index, action in enumerate(self.do):
+            if self.before is not None and not (action.deny or action.ask or action.stop):
+                raise Invalid(f"a `before` rule can deny, ask or stop, but not {action.name}", "do", index)
+            if self.before is None and (action.deny or action.ask):
+                raise Invalid(
+                    f"{action.name} acts before a call; write `before` in place of `when`", "do", index
+                )
+        return self
+
+    @property
+    def tests(self) -> Iterator[tuple[str, Test]]:
+        return all_tests(self.before or self.when)
 
     @property
     def sends_back(self) -> bool:
@@ -41,7 +66,7 @@ class Rule(Section):
 
     @property
     def tests_a_verdict(self) -> bool:
-        return any(is_verdict(name) for name, _ in all_tests(self.when))
+        return any(is_verdict(name) for name, _ in self.tests)
 
 
 class Budget(Section):
@@ -171,7 +196,17 @@ class Policy(Section, coerce_numbers_to_str=True):
         return policy if "name" in policy.model_fields_set else policy.model_copy(update={"name": path.stem})
 
     def actions(self) -> Iterator[tuple[Rule, Action]]:
-        return ((rule, action) for rule in self.rules for action in rule.do)
+        """Every action that may be carried out, with its rule."""
+        return ((rule, action) for rule in self.rules if not rule.shadow for action in rule.do)
+
+    @property
+    def checks_before_calls(self) -> bool:
+        """Whether a `before` rule needs a verdict, which it then gets even in a run that is held out."""
+        return any(rule.before and rule.tests_a_verdict for rule in self.rules)
+
+    @property
+    def reviews_calls(self) -> bool:
+        return any(rule.before is not None for rule in self.rules)
 
     def resolve_model(self, name: str | None) -> str | None:
         """The model that an action's name for one stands for."""
@@ -203,7 +238,7 @@ class Policy(Section, coerce_numbers_to_str=True):
     @property
     def verdict_names(self) -> set[str]:
         """The verdicts that its rules test."""
-        return {name for rule in self.rules for name, _ in all_tests(rule.when) if is_verdict(name)}
+        return {name for rule in self.rules for name, _ in rule.tests if is_verdict(name)}
 
     def is_irreversible(self, tool: str) -> bool:
         return any(fnmatchcase(tool, pattern) for pattern in self.irreversible)
@@ -229,9 +264,9 @@ class Policy(Section, coerce_numbers_to_str=True):
     @property
     def signal_names(self) -> set[str]:
         """The names that its rules test, or show in a text."""
-        texts = (action.model_dump_json() for _, action in self.actions())
+        texts = (action.model_dump_json() for rule in self.rules for action in rule.do)
         shown = {name for text in texts for name in re.findall(r"\{(\w+)\}", text)}
-        return shown | {name for rule in self.rules for name, _ in all_tests(rule.when)}
+        return shown | {name for rule in self.rules for name, _ in rule.tests}
 
     @property
     def reads_single_tests(self) -> bool:
@@ -296,7 +331,7 @@ class Policy(Section, coerce_numbers_to_str=True):
     @model_validator(mode="after")
     def _verdicts_can_be_had(self) -> Self:
         for index, rule in enumerate(self.rules):
-            used = {name for name, _ in all_tests(rule.when) if is_verdict(name)}
+            used = {name for name, _ in rule.tests if is_verdict(name)}
             if any(action.rollback and action.rollback.to == "best" for action in rule.do):
                 used.add("to: best")
             for name in sorted(used):

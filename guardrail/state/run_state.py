@@ -112,7 +112,9 @@ class RunState:
     attempt_origin: int = 0  # the depth at which the latest retry began
     verdicts: dict[int, Verdict] = field(default_factory=dict)  # by the step's number
     new_verdicts: list[int] = field(default_factory=list)  # those not yet in the journal
-    limit: str | None = None  # the limit that ends the run
+    calls_made: set[str] = field(default_factory=set)  # hashes, for `before` rules that test `repeated`
+    reviewed: dict[str, str | None] = field(default_factory=dict)  # calls not yet run: why each is denied
+    limit: str | None = None  # the limit, or the person's stop, that ends the run
     outcome: str | None = None  # set when the run ends
     drop_block: bool = False  # an edit changed messages that Anthropic's thinking blocks are bound to
 
@@ -163,8 +165,8 @@ class RunState:
     def limit_reached(self, steps_in_flight: int = 0) -> str | None:
         """The limit that leaves no room for another step, if there is one."""
         limits, spend = self.policy.limits, self.spend
-        if not limits.any:
-            return None
+        if self.limit or not limits.any:
+            return self.limit
         cost = self.cost if limits.cost and spend.calls else 0
         if cost is None:
             why = "a model's name or price is unknown, so the limit on cost cannot be kept; see `prices`"
@@ -177,7 +179,7 @@ class RunState:
     def ask(self, model: str, prompt: str, timeout: float) -> str:
         """One of the guard's own model calls, redacted and counted. Raises `ModelFailed`."""
         if limit := self.limit_reached():
-            raise ModelFailed(f"{model} was not asked, because of the {limit}")
+            raise ModelFailed(f"{model} was not asked, since the run is ending ({limit})")
         text, usage = complete(model, self.log.redactor.text(prompt), timeout)
         self.spend.charge_guard(model, usage)
         return text
@@ -205,13 +207,12 @@ class RunState:
     def describe(self, attempt: Attempt, origin: int = 0, votes: int = 1) -> Branch:
         """An attempt as selectors and judges see it."""
         last = attempt.path[-1]
-        submitted = (" ".join(map(str, call.arguments.values())) for call in last.step.calls if call.submits)
         return Branch(
             index=attempt.index,
             steps=[checkpoint.step for checkpoint in attempt.path[origin + 1 :]],
             messages=[message for checkpoint in attempt.path for message in checkpoint.messages],
             patch=self.files.diff(attempt.path[0].files, last.files),
-            answer=next(submitted, last.step.text) if attempt.answered else None,
+            answer=last.step.answer if attempt.answered else None,
             risk=last.risk,
             passed=attempt.passed,
             votes=votes,

@@ -51,7 +51,7 @@ def complete_verdict(state: RunState, values: Mapping[str, float]) -> None:
         verdict = state.verdict
         if verdict and not verdict.accepted:
             return
-        if rule.tests_a_verdict:
+        if rule.when and rule.tests_a_verdict:
             matching(rule.when, signals.get)
 
 

@@ -102,6 +102,8 @@ def dump(state: RunState, recorder: Recorder) -> Json:
         "model_calls": [_dump(tuple(call)) for call in state.spend.calls],
         "step_verdicts": {number: _dump(verdict) for number, verdict in state.verdicts.items()},
         "chosen_model": state.chosen_model,
+        "calls_made": sorted(state.calls_made),
+        "reviewed": state.reviewed,
         "limit": state.limit,
         "ledger": _dump(state.ledger),
         "drop_block": state.drop_block,
@@ -160,7 +162,7 @@ def load(stored: Mapping[str, Any], state: RunState, recorder: Recorder) -> None
     state.task_id, state.outcome, state.cannot = stored["task_id"], stored["outcome"], stored["cannot"]
     state.host_model = stored.get("model")
     state.held_out, state.drop_block = steering["held_out"], stored["drop_block"]
-    state.computes_verdicts = not state.held_out
+    state.computes_verdicts = not state.held_out or state.policy.checks_before_calls
     state.spend, state.ledger = _load(Spend, stored["bill"]), _load(Ledger, stored["ledger"])
     _load_check(stored, state)
     if stored[MARK] == 1:  # it does not say what each step used
@@ -172,6 +174,7 @@ def load(stored: Mapping[str, Any], state: RunState, recorder: Recorder) -> None
         state.verdicts = {int(number): _load(Verdict, v) for number, v in stored["step_verdicts"].items()}
         state.retried = [load_attempt(attempt) for attempt in stored["retried"]]
         state.chosen_model, state.limit = stored["chosen_model"], stored["limit"]
+        state.calls_made, state.reviewed = set(stored["calls_made"]), stored["reviewed"]
         state.attempt_origin = stored["attempt_origin"]
     state.log.logged = set(stored["logged"])
     if stored["journal"]:

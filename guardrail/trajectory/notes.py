@@ -14,6 +14,7 @@ from guardrail.trajectory.dialects import FILLER, Message, parse_message
 from guardrail.trajectory.transcript import Checkpoint
 
 NOTE_MARK = "[guardrail]"
+NOT_RUN = f"{NOTE_MARK} This call was not run."  # opens the result of a denied call
 _ALTERNATING_MODELS = (
     *("gemma", "mistral", "mixtral", "ministral", "magistral", "devstral", "codestral", "pixtral"),
     "llama-2",

@@ -14,7 +14,7 @@ class Intervention:
     """What a rule did, and why."""
 
     step: int
-    action: str  # nudge, rollback, edit_context, fork, retry, switch_model or stop
+    action: str  # nudge, rollback, edit_context, fork, retry, switch_model, stop, deny or ask
     rule: str
     reason: str
     details: Mapping[str, Any] = field(default_factory=dict)
@@ -118,7 +118,7 @@ class RecordedRun:
         """The steps up to the first intervention: what the agent did on its own."""
         if not (self.guarded and self.guarded.interventions):
             return self.steps(tools)
-        path = self.guarded.path_to(self.guarded.interventions[0].step)
+        path = self.guarded.path_to(min(self.guarded.interventions[0].step, len(self.guarded.steps)))
         return to_steps([message for step in path for message in step.messages], self.tools_with(tools))
 
     def tools_with(self, tools: Mapping[str, Kind] | None) -> Mapping[str, Kind]:

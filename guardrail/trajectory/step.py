@@ -71,6 +71,12 @@ class Step:
         return self.ends_turn or any(call.submits for call in self.calls)
 
     @property
+    def answer(self) -> str:
+        """What the step hands in: the arguments of a call such as `submit`, or else its text."""
+        submitted = (" ".join(map(str, call.arguments.values())) for call in self.calls if call.submits)
+        return next(submitted, self.text)
+
+    @property
     def ends_turn(self) -> bool:
         """Whether the reply leaves nothing for the caller to run, and nothing for the provider to resume."""
         return self.ending != "paused" and all(call.hosted for call in self.calls)

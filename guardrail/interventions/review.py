@@ -1,0 +1,142 @@
+"""Apply the policy's `before` rules to the calls of a reply, before they run."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from guardrail.rules.actions import Action
+from guardrail.rules.conditions import is_about_call, matching
+from guardrail.rules.match import Match
+from guardrail.rules.policy import Rule
+from guardrail.state.history import NO_READING
+from guardrail.state.run_state import RuleStop, RunState
+from guardrail.state.signals import Signals
+from guardrail.trajectory.acts import describe
+from guardrail.trajectory.acts.calls import UNKNOWN
+from guardrail.trajectory.dialects import Message, ToolRequest, arguments_of
+from guardrail.trajectory.notes import NOT_RUN
+from guardrail.trajectory.recorded import Intervention
+from guardrail.trajectory.split import Span, spans
+from guardrail.trajectory.step import Call, Step
+
+Approve = Callable[[Intervention, float], bool | None]  # a question and a time limit in; None if unanswered
+Record = Callable[[Intervention], None]
+
+_FAILED = "A rule that must check it failed."
+
+
+def review(state: RunState, messages: Sequence[Message], approve: Approve, record: Record) -> dict[str, str]:
+    """For each call of the last reply that must not run, its id and the result to give in its place."""
+    *earlier, last = spans(messages)
+    requests = [request for part in last.parsed[: last.replies] for request in part.requests]
+    state.calls_made.update(_key(request) for span in earlier for request in _calls_that_ran(span))
+    denied, allowed = {}, set()
+    for request in requests:
+        # The same reply may be reviewed twice, and a person must not be asked twice.
+        this_call = f"{state.branch} {state.spend.steps} {request.id} {_key(request)}"
+        if this_call not in state.reviewed and not state.stop:
+            why: str | None = _FAILED
+            with state.log.catch("review") as fault:
+                why = _judge(state, request, _key(request) in state.calls_made | allowed, approve, record)
+            if fault:
+                record(
+                    Intervention(state.spend.steps + 1, "deny", "", f"a `before` rule failed: {fault.error}")
+                )
+            state.reviewed[this_call] = why
+        if why := state.reviewed.get(this_call):
+            denied[request.id] = f"{NOT_RUN} {why}"
+        else:
+            allowed.add(_key(request))
+    if state.stop:
+        return {request.id: denied.get(request.id, f"{NOT_RUN} The run was stopped.") for request in requests}
+    state.calls_made |= allowed
+    return denied
+
+
+def _judge(
+    state: RunState, request: ToolRequest, repeated: bool, approve: Approve, record: Record
+) -> str | None:
+    """Why the call must not run, or None if it may."""
+    call = describe(request.name, arguments_of(request), None, False, state.policy.tools)
+    for rule in state.policy.rules:
+        match = _match(state, rule, call, repeated) if state.ledger.may_act(rule) else None
+        if match is None:
+            continue
+        stage = state.ledger.stage.get(rule.name, 0)
+        action = rule.do[stage]
+        state.ledger.escalate(rule, stage)
+        details = {"tool": call.name, "call_id": request.id, "arguments": call.arguments}
+        held = "the rule is a shadow" if rule.shadow else None
+        made = Intervention(state.spend.steps + 1, action.name, rule.name, match.reason, details, held)
+        why = None if held else _carry_out(state, match, action, made, approve)
+        if action.ask and not held:
+            details["approved"] = why is None
+        record(made)
+        if why:
+            return why
+    return None
+
+
+def _match(state: RunState, rule: Rule, call: Call, repeated: bool) -> Match | None:
+    if rule.before is None:
+        return None
+    about_call = {
+        "tool": call.name,
+        "matches": "\n".join(
+            [*_texts(call.arguments), json.dumps(call.arguments, ensure_ascii=False, default=str)]
+        ),
+        "irreversible": state.policy.is_irreversible(call.name) or call.side_effect not in (None, UNKNOWN),
+        "repeated": repeated,
+    }
+    # The call's own tests come first, so that a broken monitor denies only calls that the rule is about.
+    own = {name: test for name, test in rule.before.items() if is_about_call(name)}
+    if matching(own, about_call.get) is None:
+        return None
+    reading = NO_READING if len(own) == len(rule.before) else state.history.read()
+    signals = Signals(state, state.signals(reading))
+    tests = matching(rule.before, lambda name: about_call[name] if is_about_call(name) else signals.get(name))
+    if tests is None:
+        return None
+    findings = state.verdict.findings if state.verdict else {}
+    return Match(rule, tests, reading, signals.values, Step(calls=(call,)), findings)
+
+
+def _carry_out(
+    state: RunState, match: Match, action: Action, made: Intervention, approve: Approve
+) -> str | None:
+    reason = f"Rule {match.rule.name}: {match.reason}."
+    if action.deny:
+        return match.fill(action.deny.text) if action.deny.text else reason
+    if action.ask:
+        approved = approve(made, action.ask.timeout)
+        if approved:
+            return None
+        return f"It needed approval, and {'nobody answered' if approved is None else 'was refused'}. {reason}"
+    state.stop = RuleStop(match.rule.name, match.reply(action))
+    return f"The run was stopped. {reason}"
+
+
+def _calls_that_ran(span: Span) -> Iterator[ToolRequest]:
+    denied = {result.id for part in span.parsed for result in part.results if NOT_RUN in result.text[:200]}
+    for part in span.parsed[: span.replies]:
+        yield from (
+            request for request in (*part.requests, *part.hosted_requests) if request.id not in denied
+        )
+
+
+def _key(request: ToolRequest) -> str:
+    """Equal for calls of one tool with equal arguments, however their JSON was written."""
+    text = json.dumps([request.name, arguments_of(request)], sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """The texts in a call's arguments. A list of words, such as a command's, also counts as one text."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        for part in value.values():
+            yield from _texts(part)
+    elif isinstance(value, list):
+        yield " ".join(text for part in value for text in _texts(part))

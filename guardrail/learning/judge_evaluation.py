@@ -1,0 +1,142 @@
+"""Measure a judge on labelled runs, beside the classifier's alarm."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from scipy.stats import binomtest
+
+from guardrail.errors import InputError
+from guardrail.guard import Guard
+from guardrail.learning.calibration import peak_of
+from guardrail.learning.examples import Tally
+from guardrail.models.client import ModelFailed, complete
+from guardrail.models.prices import price_of
+from guardrail.register import Branch
+from guardrail.rules.policy import Policy
+from guardrail.trajectory.recorded import RecordedRun
+from guardrail.trajectory.step import Usage
+from guardrail.util.atomic import write_atomically
+from guardrail.util.redaction import Redactor
+from guardrail.verdicts.judge import judge
+from guardrail.workspace.home import private
+
+FAILURES_IN_A_ROW = 5  # at the start, so many mean that the model cannot be reached
+
+
+class JudgedRun(NamedTuple):
+    task: str
+    success: bool
+    rejected: bool
+    alarm: bool
+
+
+@dataclass(frozen=True)
+class Rate:
+    """A share of runs, with a 95% interval that counts each task once."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class JudgeEvaluation:
+    judge: str
+    failing: int
+    passing: int
+    unknown: int  # runs with no usable reply, which count as not turned down
+    caught: dict[str, Rate]  # by `judge`, `alarm`, `either` and `both`: of failing runs
+    false_alarms: dict[str, Rate]  # the same, of passing runs
+    cost_per_run: float | None
+    cached: int
+    notes: list[str]
+
+
+_TURNS_DOWN: dict[str, Callable[[JudgedRun], bool]] = {
+    "judge": lambda run: run.rejected,
+    "alarm": lambda run: run.alarm,
+    "either": lambda run: run.rejected or run.alarm,
+    "both": lambda run: run.rejected and run.alarm,
+}
+
+
+@dataclass
+class _CachedModel:
+    policy: Policy
+    redactor: Redactor
+    costs: list[float | None] = field(default_factory=list)
+    hits: int = 0
+
+    def ask(self, model: str, prompt: str, timeout: float) -> str:
+        prompt = self.redactor.text(prompt)
+        file = private("judge") / f"{hashlib.sha256(json.dumps([model, prompt]).encode()).hexdigest()}.json"
+        if file.exists():
+            self.hits += 1
+        else:
+            text, usage = complete(model, prompt, timeout)
+            tokens = [usage.input, usage.output, usage.cached, usage.cache_write]
+            write_atomically(file, json.dumps({"format": 1, "text": text, "usage": tokens}).encode())
+        reply = json.loads(file.read_bytes())
+        self.costs.append(price_of(model, Usage(*reply["usage"]), self.policy.prices))
+        return str(reply["text"])
+
+
+def evaluate_judge(runs: Iterable[RecordedRun], guard: Guard) -> JudgeEvaluation:
+    """Measure how much wrong and right work a judge turns down. A model's replies are cached on disk.
+
+    Args:
+        runs: Labelled runs, as `read_runs` gives them.
+        guard: Its policy gives the `judge`, and the classifier and `false_alarms` of the alarm.
+    """
+    policy, tally = guard.policy, Tally()
+    if not policy.judge:
+        raise InputError("the policy has no `judge` to measure")
+    model, threshold = (
+        _CachedModel(policy, Redactor(guard.redact)),
+        guard.classifier.threshold(policy.false_alarms),
+    )
+    judged: list[JudgedRun] = []
+    errors = Counter[str]()
+    for number, run in enumerate(runs):
+        steps = run.steps(policy.tools)
+        if run.success is None or not steps:
+            tally.add("left out: no label" if steps else "left out: no steps")
+            continue
+        if not (peak := peak_of(run, number, guard.classifier, tally, policy.tools)):
+            continue
+        attempt = Branch(0, steps, run.messages, run.patch, steps[-1].answer if steps[-1].final else None)
+        task, rejected = "\n\n".join(step.prompt for step in steps if step.prompt), False
+        try:
+            rejected = judge(policy.judge, replace(attempt, risk=peak.risk), task, None, model.ask).rejected
+        except ModelFailed as error:
+            errors[str(error)] += 1
+            if errors.total() == FAILURES_IN_A_ROW == len(judged) + 1:
+                raise InputError(
+                    f"the judge gave no verdict on the first {FAILURES_IN_A_ROW} runs: {error}"
+                ) from None
+        judged.append(JudgedRun(peak.task, run.success, rejected, peak.risk > threshold))
+    failing, passing = ([run for run in judged if run.success == success] for success in (False, True))
+    if not (failing and passing):
+        raise InputError(" ".join(["measuring a judge needs both passing and failing runs.", *tally.notes()]))
+    costs = [cost for cost in model.costs if cost is not None]
+    return JudgeEvaluation(
+        judge=policy.judge.model,
+        failing=len(failing),
+        passing=len(passing),
+        unknown=errors.total(),
+        caught={name: _rate(failing, test) for name, test in _TURNS_DOWN.items()},
+        false_alarms={name: _rate(passing, test) for name, test in _TURNS_DOWN.items()},
+        cost_per_run=sum(costs) / len(costs) if costs else None,
+        cached=model.hits,
+        notes=tally.notes() + [f"No verdict, for example: {error}" for error, _ in errors.most_common(1)],
+    )
+
+
+def _rate(runs: Sequence[JudgedRun], test: Callable[[JudgedRun], bool]) -> Rate:
+    value, tasks = sum(map(test, runs)) / len(runs), len({run.task for run in runs})
+    low, high = binomtest(round(value * tasks), tasks).proportion_ci(method="wilson")
+    return Rate(value, min(float(low), value), max(float(high), value))
