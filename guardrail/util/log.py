@@ -5,7 +5,8 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from types import TracebackType
+from typing import Any, Self
 
 from guardrail.errors import is_host_control_flow
 from guardrail.util.redaction import Redactor
@@ -21,12 +22,28 @@ def logger() -> Any:
 
 @dataclass(slots=True)
 class Fault:
-    """What went wrong in a `catch` block. It is false if nothing did."""
+    """Catches what goes wrong in a `with` block, and is false if nothing did. A step enters several."""
 
+    log: "RunLog"
+    part: str
     error: str | None = None
 
     def __bool__(self) -> bool:
         return self.error is not None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
+        if not isinstance(error, Exception) or self.log.raise_faults or is_host_control_flow(error):
+            return False
+        self.error = f"{type(error).__name__}: {error}"
+        if self.part not in self.log.logged:
+            self.log.logged.add(self.part)
+            frame = traceback.extract_tb(trace)[-1]  # no locals, which may hold secrets
+            at = f"{frame.filename}:{frame.lineno}"
+            self.log.event("error", "guardrail.fault", part=self.part, error=self.error, at=at)
+        return True
 
 
 @dataclass
@@ -38,21 +55,9 @@ class RunLog:
     raise_faults: bool = True
     logged: set[str] = field(default_factory=set)  # keys of the events that are logged only once
 
-    @contextmanager
-    def catch(self, part: str) -> Iterator[Fault]:
-        """Log a fault in this part of the guard, once, and let the agent go on."""
-        fault = Fault()
-        try:
-            yield fault
-        except Exception as error:
-            if self.raise_faults or is_host_control_flow(error):
-                raise
-            fault.error = f"{type(error).__name__}: {error}"
-            frame = traceback.extract_tb(error.__traceback__)[-1]  # no locals, which may hold secrets
-            if part not in self.logged:
-                self.logged.add(part)
-                at = f"{frame.filename}:{frame.lineno}"
-                self.event("error", "guardrail.fault", part=part, error=fault.error, at=at)
+    def catch(self, part: str) -> Fault:
+        """For `with`: log a fault in this part of the guard, once, and let the agent go on."""
+        return Fault(self, part)
 
     def warn_once(self, key: str, event: str, **fields: Any) -> None:
         if key not in self.logged:
