@@ -30,8 +30,8 @@ def table_of(runs, verdict, models=()):
     return build_table(runs, verdict=verdict, models=models, **options)
 
 
-def lead(played, rival):
-    return with_interval(gain(Goal(), played, rival), points)
+def lead(played, rival, widening=1):
+    return with_interval(gain(Goal(), played, rival, widening), points)
 
 
 def models(folder):
@@ -84,7 +84,7 @@ def judged(folder):
         blind = Played(*np.mean(slots, axis=0))
         change = validation.recommend(Goal(), None).is_change
         figures = percent(best.played.success.mean()), f"{best.played.cost.mean():.2f}"
-        leads = lead(best.played, blind), lead(best.played, single.played)
+        leads = (lead(best.played, rival, best.widening) for rival in (blind, single.played))
         rows.append([judge, ", ".join(r.model for r in best.ladder.rungs), *figures, *leads, change])
     title = f"Blind: {percent(blind.success.mean())}. Best slot: {percent(single.played.success.mean())}"
     columns = ["Judge", "Ladder", "Solved", "Attempts", "Over blind retries", "Over the best slot", "Change"]

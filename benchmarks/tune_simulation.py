@@ -66,7 +66,7 @@ def measure(folder, repeats, world, tasks, **goal):
 
 
 if __name__ == "__main__":
-    repeats = int(sys.argv[1]) if sys.argv[1:] else 200
+    repeats = int(sys.argv[1]) if sys.argv[1:] else 100
     cases = [
         ("equal", 50, {"max_cost": 0.3}),
         ("equal", 300, {"max_cost": 0.3}),

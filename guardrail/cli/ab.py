@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from guardrail.cli.answer import Gate, Html, OutOfFold, Price, present
-from guardrail.cli.common import ClassifierName, Json, print_json, progress, say
+from guardrail.cli.answer import Gate, Html, OutOfFold, Price, VerdictName, present
+from guardrail.cli.common import ClassifierName, Json, SkipBroken, print_json, progress, say
 from guardrail.cli.run import NoSandbox
 from guardrail.errors import InputError
 from guardrail.experiments.grading.task_checks import check_task
@@ -24,8 +24,8 @@ from guardrail.experiments.statistics import detectable_effect
 _ANSWER = {"compare", "html", "gate", "labels"}
 _RUNNING = {"out", "jobs", "scheduler", "no_sandbox"}
 _OPTIONS = {  # of each mode
-    "recorded": _ANSWER | {"policy", "classifier", "out_of_fold", "price"},
-    "journals": _ANSWER | {"price"},
+    "recorded": _ANSWER | {"policy", "classifier", "out_of_fold", "price", "verdict", "model", "skip_broken"},
+    "journals": _ANSWER | {"price", "skip_broken"},
     "dry_run": _ANSWER | _RUNNING,
     "check_tasks": {"no_sandbox"},
     "experiment": _ANSWER | _RUNNING | {"playback", "regrade", "update_goldens", "export_review"},
@@ -54,6 +54,9 @@ def command(
     policy: Annotated[list[str] | None, typer.Option(help="With --recorded; give one or more.")] = None,
     classifier: ClassifierName = None,
     out_of_fold: OutOfFold = False,
+    verdict: VerdictName = None,
+    model: Annotated[str | None, typer.Option(help="With --recorded: the control's model.")] = None,
+    skip_broken: SkipBroken = False,
     journals: Annotated[bool, _flag("--journals", "Compare live runs with their holdout.")] = False,
     price: Price = None,
     compare: Annotated[
@@ -74,11 +77,20 @@ def command(
         return _size(plan, as_json) if dry_run else _check(plan, not no_sandbox, as_json)
     baseline, verdicts = read_baseline(gate) if gate else None, labels[0] if labels else None
     if recorded:
-        scoring: dict[str, Any] = {"classifier": classifier, "out_of_fold": out_of_fold}
-        scoring["progress"] = lambda groups: progress(groups, "Scoring")
-        answer = compare_recorded(paths, policy or [], labels=verdicts, price=price, **scoring)
+        answer = compare_recorded(
+            paths,
+            policy or [],
+            labels=verdicts,
+            classifier=classifier,
+            out_of_fold=out_of_fold,
+            price=price,
+            progress=lambda groups: progress(groups, "Scoring"),
+            verdict=verdict,
+            model=model,
+            skip_broken=skip_broken,
+        )
     elif journals:
-        answer = compare_journals(paths, labels=verdicts, price=price)
+        answer = compare_journals(paths, labels=verdicts, price=price, skip_broken=skip_broken)
     else:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with redirect_stdout(sys.stderr):  # an agent may print

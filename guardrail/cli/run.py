@@ -58,11 +58,16 @@ def command(
     last = parse_message(run.messages[-1])
     answer = last.text if last.role == "assistant" else None
     if as_json:
-        summary = {name: getattr(run, name) for name in ("run_id", "outcome", "steps", "tokens", "risk")}
+        summary = {
+            name: getattr(run, name)
+            for name in ("run_id", "outcome", "steps", "tokens", "cost", "estimated", "risk")
+        }
         print_json({**summary, "answer": answer, "interventions": [asdict(i) for i in run.interventions]})
         return
     say(answer or "")
-    counts = f"steps: {run.steps}, tokens: {run.tokens:,}, interventions: {len(run.interventions)}"
+    spent = f"tokens: {run.tokens:,}" + ("" if run.cost is None else f", cost: ${run.cost:.4f}")
+    spent += " (estimated)" if run.estimated else ""
+    counts = f"steps: {run.steps}, {spent}, interventions: {len(run.interventions)}"
     say(f"{run.outcome} ({counts})", "bold", stderr=True)
     if journal:
         say(f"Record its verdict with: guardrail label {journal} {run.run_id} pass|fail", stderr=True)

@@ -8,7 +8,17 @@ from typing import Annotated, TypeVar
 import typer
 
 from guardrail.cli.answer import VerdictName
-from guardrail.cli.common import ClassifierName, Json, Labels, console, print_json, progress, say, show_table
+from guardrail.cli.common import (
+    ClassifierName,
+    Json,
+    Labels,
+    SkipBroken,
+    console,
+    print_json,
+    progress,
+    say,
+    show_table,
+)
 from guardrail.cli.output import replacing
 from guardrail.tuning import tune
 
@@ -30,6 +40,7 @@ def command(
     labels: Labels = None,
     price: Annotated[float | None, typer.Option(help="Dollars for a million tokens, for logs.")] = None,
     classifier: ClassifierName = None,
+    skip_broken: SkipBroken = False,
     html: Annotated[Path | None, typer.Option(help="Also draw success against cost, as one page.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -47,6 +58,7 @@ def command(
             labels=labels,
             price=price,
             classifier=classifier or "default",
+            skip_broken=skip_broken,
             progress=_progress,
         )
         if out and policy:

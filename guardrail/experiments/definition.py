@@ -11,12 +11,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo, model_validator
 
 from guardrail.errors import InputError, too_new, unknown
-from guardrail.rules.policy import Policy, presets
+from guardrail.rules.policy import Policy, Price, presets
 from guardrail.rules.values import Count, Duration, Names, Positive
 from guardrail.util.yaml_file import Invalid, Section, Share
 
 FORMAT = 1
 KINDS = ("shell", "write-function", "mini-swe-agent")
+PROVIDERS = ("openai", "anthropic")
 Calls = Literal["native", "fenced"]
 
 
@@ -28,9 +29,17 @@ def digest(value: Any) -> str:
 def model_name(name: str) -> str:
     """Check that `name` says which provider serves the model."""
     provider, _, rest = name.partition(":")
-    if provider not in ("openai", "anthropic") or not rest:
+    if provider not in PROVIDERS or not rest:
         raise InputError(f"write a model as openai:NAME or anthropic:NAME, not {name!r}")
     return name
+
+
+def same_provider(name: str, like: str) -> str:
+    """A policy's model `name` with its provider, which must be that of the agent's own model, `like`."""
+    provider, own = like.partition(":")[0], name.partition(":")[0]
+    if own in PROVIDERS and own != provider:
+        raise InputError(f"the policy names {name}, but the agent calls only {provider}'s API")
+    return name if own == provider else f"{provider}:{name}"
 
 
 def _inside(paths: tuple[str, ...]) -> tuple[str, ...]:
@@ -144,13 +153,6 @@ class TaskSource(Section, coerce_numbers_to_str=True):
         return {"path": given} if isinstance(given, str | os.PathLike) else super().expand(given)
 
 
-class TokenPrices(Section):
-    """Dollars for a million tokens."""
-
-    input: Annotated[float, Field(ge=0)]
-    output: Annotated[float, Field(ge=0)]
-
-
 class AgentOverrides(Section):
     """What an arm may change about the agent."""
 
@@ -160,7 +162,7 @@ class AgentOverrides(Section):
     prompt: str | None = None
     sampling: Options = Field(default_factory=dict)
     options: Options = Field(default_factory=dict)
-    prices: TokenPrices | None = None
+    prices: Price | None = None
 
 
 class AgentSettings(AgentOverrides):
@@ -231,10 +233,19 @@ class Experiment(Section, coerce_numbers_to_str=True):
         }
         return base.model_copy(update={**changed, "sampling": {**base.sampling, **arm.sampling}})
 
+    def policy_of(self, name: str) -> Policy:
+        """The policy as that arm runs it, with the agent's prices."""
+        policy, agent = self.arms[name].policy or Policy(name="no guard"), self.agent_of(name)
+        prices = {agent.model: agent.prices} if agent.model and agent.prices else {}
+        # A guard that failed in silence, or held a run out, would look like one that had no effect.
+        changes = {"on_error": "raise", "holdout": 0, "prices": {**policy.prices, **prices}}
+        return policy.model_copy(update=changes)
+
     def leader_of(self, name: str) -> str | None:
         """The unguarded arm whose steps this one shares until a rule acts: the first with the same agent."""
         plain = [other for other, arm in self.arms.items() if not (arm.policy or arm.retries)]
-        if not self.paired or name in plain:
+        policy = self.arms[name].policy
+        if not self.paired or name in plain or (policy and policy.model):
             return None
         return next((other for other in plain if self.agent_of(other) == self.agent_of(name)), None)
 

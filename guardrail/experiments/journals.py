@@ -19,7 +19,11 @@ HELD_OUT = "held out"
 
 
 def compare_journals(
-    paths: Where | Iterable[Where], *, labels: Where | None = None, price: float | None = None
+    paths: Where | Iterable[Where],
+    *,
+    labels: Where | None = None,
+    price: float | None = None,
+    skip_broken: bool = False,
 ) -> Answer:
     """Compare each policy's runs with its own held-out runs.
 
@@ -27,10 +31,11 @@ def compare_journals(
         paths: Journals, or folders of them.
         labels: A CSV or a SWE-bench report, whose verdicts replace those in the journals.
         price: Dollars for a million tokens, in place of the recorded cost.
+        skip_broken: Pass over broken journals with a warning.
     """
     found: list[tuple[float, bool, Trial]] = []  # the share held out, and whether this run was
     foreign = 0
-    for run in read_runs(paths, labels):
+    for run in read_runs(paths, labels, skip_broken=skip_broken):
         if guarded := run.guarded:
             found.append((guarded.holdout, guarded.held_out, _trial(run, guarded, len(found), price)))
         else:
@@ -98,6 +103,7 @@ def _trial(run: RecordedRun, guarded: Guarded, number: int, price: float | None)
         fired=tuple(Firing(match.step, match.rule, match.action) for match in matches),
         trouble=trouble,
         trouble_step=step,
+        estimated=run.estimated,
     )
 
 

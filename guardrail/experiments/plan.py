@@ -11,8 +11,9 @@ from typing import Any
 from guardrail.errors import InputError
 from guardrail.experiments.agents.imports import sources_of
 from guardrail.experiments.agents.kinds import own_function
-from guardrail.experiments.definition import KINDS, CommandGrader, Experiment, Graders, digest
+from guardrail.experiments.definition import KINDS, CommandGrader, Experiment, Graders, digest, same_provider
 from guardrail.experiments.tasks.loading import ExperimentTask, load_tasks
+from guardrail.models.prices import require_price
 from guardrail.monitor.classifier import Classifier, load_classifier
 from guardrail.util import yaml_file
 
@@ -89,6 +90,8 @@ def load_plan(source: Source) -> ExperimentPlan:
     for task in tasks:
         if cause := _why_unusable(experiment, task):
             raise InputError(f"task {task.id!r} {cause}", file)
+    for name in experiment.arms:
+        _require_models(experiment, name, file)
     names = {"default", *(arm.policy.classifier for arm in experiment.arms.values() if arm.policy)}
     loaded = {name: load_classifier(name) for name in names}
     # A classifier that names no model does not warn in every trial. The answer says it once.
@@ -98,6 +101,25 @@ def load_plan(source: Source) -> ExperimentPlan:
     return ExperimentPlan(
         experiment, tasks, quiet, file, module, list(dict.fromkeys(_cautions(experiment, tasks, loaded)))
     )
+
+
+def _require_models(experiment: Experiment, arm: str, file: Path | None) -> None:
+    """Refuse a policy whose models the agent would not call, or whose limit on cost could not be kept."""
+    policy, agent = experiment.policy_of(arm), experiment.agent_of(arm)
+    try:
+        for name in (policy.model or agent.model, *policy.agent_models):
+            require_price(policy, name)
+        if agent.kind in KINDS:
+            for name in policy.agent_models:
+                same_provider(name, str(agent.model))
+        elif policy.agent_models and not {"model", "trial"} & {
+            *inspect.signature(own_function(agent.kind)).parameters
+        }:
+            raise InputError(
+                "the policy chooses models, so the step function needs a parameter `model` or `trial`"
+            )
+    except InputError as error:
+        raise InputError(f"arm {arm}: {error.cause}", file) from None
 
 
 def _cautions(

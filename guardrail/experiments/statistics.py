@@ -104,16 +104,16 @@ def relative_change(arm: ByTask, control: ByTask, comparisons: int = 1) -> Inter
     return Interval(ratio - 1, ratio / factor - 1, ratio * factor - 1)
 
 
-def mean_interval(values: Array) -> Interval:
-    """The t interval of the mean of `values`, one for each of two or more tasks."""
-    error = values.std(ddof=1) / math.sqrt(len(values))
+def mean_interval(values: Array, widening: float = 1) -> Interval:
+    """The t interval of the mean of `values`, one for each of two or more tasks, times `widening`."""
+    error = widening * values.std(ddof=1) / math.sqrt(len(values))
     mean, margin = float(values.mean()), float(scipy.special.stdtrit(len(values) - 1, 1 - ALPHA / 2) * error)
     return Interval(mean, mean - margin, mean + margin)
 
 
-def cost_interval(costs: Array) -> Interval:
+def cost_interval(costs: Array, widening: float = 1) -> Interval:
     """The same on the logarithm of the mean, since a few tasks cost far more than the rest."""
-    plain = mean_interval(costs)
+    plain = mean_interval(costs, widening)
     factor = math.exp((plain.high - plain.value) / plain.value) if plain.value else 1
     return Interval(plain.value, plain.value / factor, plain.value * factor)
 

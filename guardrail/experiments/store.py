@@ -31,7 +31,7 @@ class SharedStep(NamedTuple):
 
     messages: list[Json]
     final: bool | None
-    usage: tuple[int, int] | None
+    usage: tuple[int, ...] | None  # the fields of a Usage
     seconds: float
     effects: Any
 
@@ -69,6 +69,7 @@ class TrialRow:
     verdicts: dict[str, bool] = field(default_factory=dict)
     votes: tuple[bool, ...] = ()  # the rubric's samples
     detail: str = ""  # why it failed
+    cache_tokens: tuple[int, int] = (0, 0)  # of its input: those read from a cache, and those written to one
     holds_key: bool = False  # in the files that the agent wrote, which are stored as they are
 
     @property

@@ -42,7 +42,7 @@ class Classifier:
 
     def knows(self, model: str | None) -> bool:
         """Whether the thresholds were set on runs of this language model, as far as anyone can tell."""
-        return not model or not self.calibrated_on or _bare(model) in map(_bare, self.calibrated_on)
+        return not model or not self.calibrated_on or bare_name(model) in map(bare_name, self.calibrated_on)
 
     def trained_on(self, task_id: str | None) -> bool:
         return task_id is not None and task_key(task_id) in self.training.tasks
@@ -131,7 +131,7 @@ def _calibrated(classifier: Classifier) -> StoredModel:
     return StoredModel(classifier.model, classifier.peaks)
 
 
-def _bare(model: str) -> str:
+def bare_name(model: str) -> str:
     """A model's name without its provider: `openai:gpt-5` and `openai/gpt-5` are `gpt-5`."""
     return model.lower().rpartition("/")[2].removeprefix("openai:").removeprefix("anthropic:")
 

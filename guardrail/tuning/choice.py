@@ -25,6 +25,9 @@ from guardrail.tuning.record import OutcomeTable
 
 MIN_TASKS = 20  # with fewer, no change is recommended
 SIMPLER_WITHIN = 1.645  # standard errors; a simpler ladder that is behind by less is chosen
+# The folds share most of their training tasks, so their errors are correlated. Nadeau and Bengio's correction
+# (2003) about doubles the variance. Without it, the intervals of a chosen policy cover 85% of the time.
+CHOICE_WIDENING = 1.5
 _ROUNDING = 1e-9
 
 Family = Callable[[Ladder], bool]
@@ -51,6 +54,7 @@ class Choice(NamedTuple):
     ladder: Ladder
     played: Played
     costs: Sequence[float]  # what the choice for each fold cost on the tasks that made it, then on all
+    widening: float = CHOICE_WIDENING  # of its intervals
 
 
 class Recommendation(NamedTuple):
@@ -81,7 +85,9 @@ class CrossValidation:
     def alone(self, model: str) -> Choice:
         """`model` with no guard."""
         played = self.player.play(Ladder((Rung(model),)))
-        return Choice(Ladder((Rung(model),)), played, [played.cost[tasks].mean() for tasks in self.training])
+        return Choice(
+            Ladder((Rung(model),)), played, [played.cost[tasks].mean() for tasks in self.training], 1
+        )
 
     def mix(self, costs: Sequence[float]) -> tuple[dict[str, float], Played]:
         """The best random mix of two models for a choice's `costs`: each one's share, and the results."""
@@ -145,12 +151,12 @@ def is_step_limit(ladder: Ladder) -> bool:
     return len(ladder.rungs) == 1 and ladder.rungs[0].stop_after is not None
 
 
-def gain(goal: Goal, played: Played, rival: Played) -> Interval:
+def gain(goal: Goal, played: Played, rival: Played, widening: float = 1) -> Interval:
     """How much better `played` is than `rival` for `goal`: in success, or in earnings a task."""
     if goal.value is not None:
-        return mean_interval(goal.score(*played) - goal.score(*rival))
+        return mean_interval(goal.score(*played) - goal.score(*rival), widening)
     by_task = partial(ByTask, sizes=np.ones(len(played.success)))
-    return paired_difference(by_task(played.success), by_task(rival.success), critical())
+    return paired_difference(by_task(played.success), by_task(rival.success), critical() * widening)
 
 
 def _tasks_needed(seen: Interval, tasks: int) -> int | None:

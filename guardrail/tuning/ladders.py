@@ -146,8 +146,10 @@ class Player:
         accepted = finished * (1 - runs.turned_down[verdict]) if verdict != NO_VERDICT else finished
         cost = runs.cost * spent if self.table.in_dollars else runs.cost
         judging = finished * runs.verdict_cost.get(verdict, 0)
+        # To keep the best attempt, a live run checks the last one too. It does not ask the judge about it.
+        as_last = cost if verdict.signal == "rejected" else cost + judging
         return _RungOutcomes(
-            finished * runs.success, cost, accepted * runs.success, 1 - accepted, cost + judging
+            finished * runs.success, as_last, accepted * runs.success, 1 - accepted, cost + judging
         )
 
 

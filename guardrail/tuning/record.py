@@ -15,7 +15,6 @@ from guardrail.experiments.recorded.sources import NO_VERDICT, KnownRun, Verdict
 from guardrail.experiments.statistics import Array
 from guardrail.monitor.classifier import Classifier
 from guardrail.rules.policy import Policy
-from guardrail.trajectory.readers.outcomes import Outcome
 from guardrail.util.text import count, shorten
 
 MAX_MODELS = 100
@@ -90,7 +89,15 @@ def build_table(
     if priced and (missing := sum(outcome.cost is None for outcome in outcomes)):
         notes.append(f"{count(missing, 'run')} had no recorded cost, and took the mean of the same model.")
     for source in verdicts:
-        notes += _about_verdict(source, outcomes, verdict_cost)
+        notes += source.notes(outcomes)
+        if verdict_cost is None and all(source.cost(outcome) is None for outcome in outcomes):
+            notes.append(
+                "A verdict is counted as free. If a judge or a check costs money, give --verdict-cost."
+            )
+    if priced and (guessed := sum(bool(each.run and each.run.estimated) for each in known)):
+        notes.append(
+            f"The cost of {count(guessed, 'run')} is estimated from the text, and may be far too low."
+        )
     arrays = {name: _model_runs(runs[name], verdicts, verdict_cost, classifier) for name in names}
     (first, most), *others = Counter(each.outcome.model for each in known).most_common()
     clear = first in names and not any(number * 2 > most for _, number in others)
@@ -128,17 +135,6 @@ def _shuffled(runs: list[KnownRun], model: str, task: str) -> list[KnownRun]:
     if len(runs) > 1:
         random.Random(repr((model, task))).shuffle(runs)
     return runs
-
-
-def _about_verdict(source: VerdictSource, outcomes: Sequence[Outcome], cost: float | None) -> list[str]:
-    notes = []
-    if not source.shares and (missing := sum(source.chance(outcome) is None for outcome in outcomes)):
-        notes.append(f"{source.name} is unknown for {count(missing, 'run')}, so those are not turned down.")
-    if source.says_pass:
-        notes.append(f"In the column {source.name}, false turns an attempt down.")
-    if cost is None and all(source.cost(outcome) is None for outcome in outcomes):
-        notes.append("A verdict is counted as free. If a judge or a check costs money, give --verdict-cost.")
-    return notes
 
 
 def _model_runs(

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from guardrail.errors import InputError, unknown
-from guardrail.experiments.recorded.sources import NO_VERDICT, PERFECT, KnownRun, Where, read_known_runs
+from guardrail.experiments.recorded.sources import NO_VERDICT, PERFECT, Where, read_known_runs
 from guardrail.experiments.results.sentences import NONE, dollars
 from guardrail.experiments.results.tables import with_interval
 from guardrail.experiments.statistics import ByTask, Interval, cost_interval, critical, rate
@@ -31,7 +31,7 @@ from guardrail.tuning.choice import (
     is_single,
     is_step_limit,
 )
-from guardrail.tuning.ladders import Ladder, Played, Rung
+from guardrail.tuning.ladders import Ladder, Rung
 from guardrail.tuning.policy_file import policy_text
 from guardrail.tuning.record import OutcomeTable, build_table
 from guardrail.util.text import count, shorten
@@ -161,6 +161,7 @@ def tune(
     labels: Where | None = None,
     price: float | None = None,
     classifier: Where = "default",
+    skip_broken: bool = False,
     progress: Progress = iter,
 ) -> Tuning:
     """Find the policy that does best on recorded results.
@@ -175,8 +176,9 @@ def tune(
         current: The model in use now. By default, the one behind most of the runs, if one clearly is.
         models: Consider only these models.
         labels: A CSV or a SWE-bench report that says which of the logged runs passed.
-        price: Dollars for a million tokens, for logs that record no cost.
+        price: Dollars for a million tokens, in place of the logs' costs.
         classifier: A shipped name or a file, for stopping by risk.
+        skip_broken: Pass over broken logs with a warning.
         progress: Wraps the folds as they are searched.
     """
     amounts = {"max-cost": max_cost, "value": value, "verdict-cost": verdict_cost, "price": price}
@@ -184,7 +186,7 @@ def tune(
         if amount is not None and not 0 <= amount < math.inf:
             raise InputError(f"--{flag} should be a number from 0 up, not {amount:g}")
     notes: list[str] = []
-    known = [_priced(each, price) for each in read_known_runs(paths, labels, notes)]
+    known = read_known_runs(paths, labels, notes, price=price, skip_broken=skip_broken)
     scorer = load_classifier(classifier)
     table = build_table(
         known, verdict=verdict, verdict_cost=verdict_cost, models=models, classifier=scorer, notes=notes
@@ -203,7 +205,7 @@ def tune(
         raise InputError(
             " ".join([f"no policy is within --max-cost {max_cost:g}; the cheapest is {cheapest}.", *notes])
         )
-    recommended = _forecast("recommended", describe(chosen.ladder), chosen.played, chosen)
+    recommended = _forecast(validation, "recommended", chosen, chosen)
     baselines = list(_baselines(validation, goal, chosen))
     if not goal.allows(recommended.cost.value):
         notes.append("On tasks that did not choose it, the policy costs more than --max-cost.")
@@ -215,7 +217,7 @@ def tune(
         baselines=baselines,
         frontier=_frontier(validation, chosen),
         collect=list(_to_collect(table, found)),
-        notes=list(dict.fromkeys(notes)),
+        notes=[note for note in dict.fromkeys(notes) if note != PERFECT],
         goal=goal,
         tasks=len(table.tasks),
         in_dollars=table.in_dollars,
@@ -245,43 +247,42 @@ def _rung(rung: Rung) -> str:
     return name if rung.stop_after is None else f"{name} for at most {count(rung.stop_after, 'step')}"
 
 
-def _priced(known: KnownRun, price: float | None) -> KnownRun:
-    if price is None or not (known.run and known.run.tokens):
-        return known
-    return known._replace(outcome=known.outcome._replace(cost=known.run.tokens * price / 1e6))
-
-
-def _forecast(kind: str, description: str, played: Played, chosen: Choice) -> Forecast:
-    success = rate(ByTask(played.success, np.ones(len(played.success))), critical())
-    return Forecast(
-        kind, description, success, cost_interval(played.cost), gain(Goal(), chosen.played, played)
-    )
+def _forecast(validation: CrossValidation, kind: str, choice: Choice, recommended: Choice) -> Forecast:
+    played, widening = choice.played, choice.widening
+    success = rate(ByTask(played.success, np.ones(len(played.success))), critical() * widening)
+    cost = cost_interval(played.cost, widening)
+    if kind != "mix":  # the folds may have chosen cheaper or dearer ladders than the one that is named
+        named = cost_interval(validation.player.play(choice.ladder).cost)
+        cost = Interval(cost.value, min(cost.low, named.low), max(cost.high, named.high))
+    lead = gain(Goal(), recommended.played, played, max(widening, recommended.widening))
+    return Forecast(kind, describe(choice.ladder), success, cost, lead)
 
 
 def _baselines(validation: CrossValidation, goal: Goal, chosen: Choice) -> Iterator[Forecast]:
     if len(validation.table.models) > 1:
         shares, played = validation.mix(chosen.costs)
         parts = " and ".join(f"{share:.0%} {_rung(Rung(model))}" for model, share in shares.items())
-        yield _forecast("mix", f"Random mix: {parts}", played, chosen)
+        mix = _forecast(validation, "mix", Choice(chosen.ladder, played, chosen.costs), chosen)
+        yield replace(mix, description=f"Random mix: {parts}")
     for kind, family in (("retries", is_plain_retries), ("step limit", is_step_limit)):
         if best := validation.choose(goal, family):
-            yield _forecast(kind, f"{kind.capitalize()}: {describe(best.ladder)}", best.played, chosen)
-    singles = sorted(
-        map(validation.alone, validation.table.models), key=lambda one: -one.played.success.mean()
-    )
-    yield from (_forecast("alone", describe(one.ladder), one.played, chosen) for one in singles)
+            forecast = _forecast(validation, kind, best, chosen)
+            yield replace(forecast, description=f"{kind.capitalize()}: {forecast.description}")
+    singles = [
+        _forecast(validation, "alone", validation.alone(name), chosen) for name in validation.table.models
+    ]
+    yield from sorted(singles, key=lambda forecast: -forecast.success.value)
 
 
 def _frontier(validation: CrossValidation, chosen: Choice) -> list[Forecast]:
     dearest = validation.choose(Goal())
     assert dearest
+    most = max(dearest.costs[-1], 1e-9)
     cheapest = min(validation.alone(model).costs[-1] for model in validation.table.models)
-    budgets = np.geomspace(
-        max(cheapest, dearest.costs[-1] / 1000, 1e-9), max(dearest.costs[-1], 1e-9), BUDGETS
-    )
+    budgets = np.geomspace(max(cheapest, most / 1000), most, BUDGETS)
     found = [*(validation.choose(Goal(max_cost=budget)) for budget in budgets[:-1]), dearest]
-    best = {choice.ladder: choice.played for choice in found if choice}
-    forecasts = [_forecast("frontier", describe(ladder), played, chosen) for ladder, played in best.items()]
+    best = {choice.ladder: choice for choice in found if choice}
+    forecasts = [_forecast(validation, "frontier", choice, chosen) for choice in best.values()]
     return sorted(forecasts, key=lambda forecast: forecast.cost.value)
 
 

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from guardrail import Stepped
 from guardrail.experiments.agents.model import Json, Model, ModelError
-from guardrail.experiments.definition import AgentSettings, Experiment, digest
+from guardrail.experiments.definition import AgentSettings, Experiment, digest, same_provider
 from guardrail.experiments.sites.folder import Site
 from guardrail.trajectory.scrub import scrub
 from guardrail.util.redaction import Redactor
@@ -33,6 +33,7 @@ class TrialContext:
     _site: Site
     _stream: Sequence[object]  # names this attempt's sequence of seeds
     _playback: Mapping[str, Json] | None
+    model: str | None = None  # to call for this step: the arm's, unless the policy has chosen another
     step: int = 0  # the one being made; abandoned ones count
     request: Callable[..., Json] = dict  # Run.request
     deadline: float = math.inf
@@ -56,10 +57,11 @@ class TrialContext:
         return Ran(ran.code, scrub(ran.output)) if self._experiment.reproducible else ran
 
     def ask(self, messages: Sequence[Json], *, bash: bool = False) -> Json:
-        """The reply of the arm's model to `messages`. `bash` offers it that tool."""
+        """The reply of this step's model to `messages`. `bash` offers it that tool."""
         if not self.settings.model:
             raise ModelError("trial.ask needs a `model` under `agent`")
-        model = Model(self.settings.model, self.settings.base_url, self.settings.sampling)
+        name = same_provider(self.model or self.settings.model, self.settings.model)
+        model = Model(name, self.settings.base_url, self.settings.sampling)
         try:
             options: Json = {"bash": bash, "seed": self.api_seed, "amend": self.request}
             return self.recorded(messages, lambda: model.ask(messages, **options))

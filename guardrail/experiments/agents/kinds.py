@@ -91,7 +91,7 @@ class _WriteFunctionAgent(_ShellAgent):
 
 
 class _UserAgent(_ShellAgent):
-    """`step(messages, workspace)`, as for `Guard.run`. It also gets `trial`, if it has such a parameter."""
+    """`step(messages, workspace)`, as for `Guard.run`. It also gets `trial` and `model`, if it takes them."""
 
     def opening(self) -> list[Json]:
         prompt = self.trial.settings.prompt
@@ -100,7 +100,13 @@ class _UserAgent(_ShellAgent):
 
     def step(self, messages: list[Json]) -> Stepped:
         function = own_function(self.trial.settings.kind)
-        extra = {"trial": self.trial} if "trial" in inspect.signature(function).parameters else {}
+        offered, taken = (
+            {"trial": self.trial, "model": self.trial.model},
+            inspect.signature(function).parameters,
+        )
+        extra = {name: value for name, value in offered.items() if name in taken}
+        if self.trial.model == self.trial.settings.model and _has_default(taken.get("model")):
+            del extra["model"]  # the function's own default stands until a policy chooses a model
         try:
             new = function(copy.deepcopy(messages), self.where, **extra)
             new = asyncio.run(new) if inspect.iscoroutine(new) else new
@@ -110,3 +116,7 @@ class _UserAgent(_ShellAgent):
         if not isinstance(new, list) or not new or new[: len(messages)] == messages:
             raise TypeError("a step function must return a list of the new messages alone")
         return Stepped(to_json(new), final, usage)
+
+
+def _has_default(parameter: inspect.Parameter | None) -> bool:
+    return parameter is not None and parameter.default is not parameter.empty

@@ -1,7 +1,7 @@
 """The built-in agent on one task in the user's own folder."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,7 +10,7 @@ from guardrail import Guard, Intervention, Policy, Reading, Run, Stepped
 from guardrail.errors import InputError
 from guardrail.experiments.agents import shell
 from guardrail.experiments.agents.model import Json, Model
-from guardrail.experiments.definition import Calls
+from guardrail.experiments.definition import Calls, same_provider
 from guardrail.experiments.sites.sandbox import Sandbox
 from guardrail.trajectory.dialects import parse_message
 from guardrail.workspace import Ran
@@ -39,6 +39,8 @@ class LocalAgent:
 
     def work(self, task: str, policy: Policy, classifier: str | None, max_steps: int, **options: Any) -> Run:
         self._refuse_unsafe(policy)
+        for name in policy.agent_models:
+            same_provider(name, self.model.name)
         self.model.connect()
         self.sandbox.require()
         if any(action.fork and action.fork.parallel for _, action in policy.actions()):
@@ -58,7 +60,7 @@ class LocalAgent:
                 cause = "without the sandbox, a branch's absolute paths would reach the original folder"
                 raise InputError(f"rule {rule.name!r} forks in parallel, and {cause}")
 
-    def _step(self, run: Run, messages: list[Json], workspace: Any) -> Stepped:
+    def _step(self, run: Run, messages: list[Json], workspace: Any, model: str) -> Stepped:
         def execute(command: str) -> Ran:
             if not self.observer.allows(command):
                 return Ran(126, "The user did not allow this command, so it was not run.")
@@ -66,7 +68,8 @@ class LocalAgent:
             self.observer.on_result(ran)
             return ran
 
-        ask = partial(self.model.ask, messages, bash=self.calls == "native", amend=run.request)
+        due = replace(self.model, name=same_provider(model, self.model.name))
+        ask = partial(due.ask, messages, bash=self.calls == "native", amend=run.request)
         reply = self.sandbox.unless_cancelled(ask)
         if (seen := parse_message(reply)).requests and seen.text:
             self.observer.on_text(seen.text)

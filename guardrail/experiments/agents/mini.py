@@ -8,6 +8,7 @@ from jinja2 import StrictUndefined, Template
 from guardrail import Stepped
 from guardrail.experiments.agents.base import TrialContext
 from guardrail.experiments.agents.model import ContextFull, Json, ModelError
+from guardrail.experiments.definition import same_provider
 from guardrail.experiments.sites.environment import mini_config
 from guardrail.trajectory.content import to_json
 
@@ -66,6 +67,8 @@ class MiniSweAgent:
         from litellm.exceptions import ContextWindowExceededError
         from minisweagent.exceptions import FormatError
 
+        name = same_provider(str(self.trial.model), str(self.trial.settings.model))
+        self.agent.model.config.model_name = name.replace(":", "/", 1)
         seeded: dict[str, Any] = {} if self.trial.api_seed is None else {"seed": self.trial.api_seed}
         try:
             reply = self.agent.model.query([_without(message, "usage") for message in messages], **seeded)

@@ -3,25 +3,46 @@
 import os
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from guardrail import register
-from guardrail.errors import InputError
-from guardrail.experiments.recorded.playback import Playback, RecordedAttempt, attempts_of, score
-from guardrail.experiments.recorded.support import caveats, refuse_guesses
+from guardrail.errors import Held, InputError, unknown
+from guardrail.experiments.recorded.playback import (
+    Playback,
+    RecordedAttempt,
+    from_outcome,
+    runs_needed,
+    score,
+)
+from guardrail.experiments.recorded.sources import (
+    KnownRun,
+    VerdictSource,
+    Where,
+    read_known_runs,
+    verdict_sources,
+)
+from guardrail.experiments.recorded.support import caveats, refuse_guesses, refuse_unknowns
 from guardrail.experiments.results.answer import Answer, answer
 from guardrail.experiments.results.trial import Trial
-from guardrail.monitor.classifier import Classifier, Source, load_classifier
-from guardrail.rules.policy import Policy
-from guardrail.trajectory.dialects import parse_message
-from guardrail.trajectory.readers import read_runs
-from guardrail.trajectory.recorded import RecordedRun
+from guardrail.monitor.classifier import Classifier, Source, bare_name, load_classifier
+from guardrail.rules.policy import Limits, Policy
+from guardrail.trajectory.readers.outcomes import Outcome
+from guardrail.trajectory.recorded import RecordedRun, Verdict
 from guardrail.util.text import count, shorten
 
 CONTROL = "no guard"
-Where = str | os.PathLike[str]
-Group = list[RecordedRun]  # one agent's runs of one task
+
+
+@dataclass(frozen=True)
+class RunGroup:
+    """One agent's runs of one task, by model. Each run of the `host` model opens a trial."""
+
+    task: str
+    host: str
+    runs: Mapping[str, list[KnownRun]]
 
 
 def compare_recorded(
@@ -33,50 +54,81 @@ def compare_recorded(
     out_of_fold: bool = False,
     price: float | None = None,
     seed: int = 0,
-    progress: Callable[[Sequence[Group]], Iterable[Group]] = iter,
+    progress: Callable[[Sequence[RunGroup]], Iterable[RunGroup]] = iter,
+    verdict: str | None = None,
+    model: str | None = None,
+    skip_broken: bool = False,
 ) -> Answer:
-    """Each recorded run opens one trial of every arm. `price` is that of a million tokens."""
-    arms = _arms(policies)
+    """Play policies on recorded runs, and compare them with the runs as they were.
+
+    Args:
+        paths: Logs, journals, folders of them, or CSVs of outcomes.
+        policies: Presets' names, files, mappings or policies. Each is an arm.
+        labels: A CSV or a SWE-bench report, whose verdicts replace those in the logs.
+        classifier: Replaces the policies' own.
+        out_of_fold: Score a task that the classifier was trained on with weights that never saw it.
+        price: Dollars for a million tokens, in place of the logs' costs.
+        seed: Decides the order in which a task's runs are played, and simulated verdicts.
+        progress: Wraps the tasks as they are played.
+        verdict: What turns an attempt down: a column, `perfect`, `none`, or two shares such as `70%/15%`.
+            By default, each verdict that a rule tests is the recorded one of that name.
+        model: The control's model. By default the first that a policy starts with, or else every model.
+        skip_broken: Pass over broken logs with a warning.
+    """
+    guarded, notes = _arms(policies), list[str]()
+    first = next(iter(guarded.values()))
     # The control is watched as the first policy would watch it, so that their troubles compare.
-    arms = {CONTROL: next(iter(arms.values())).model_copy(update={"rules": ()}), **arms}
-    models = {name: load_classifier(classifier or policy.classifier) for name, policy in arms.items()}
-    notes: list[str] = []
-    needed = 1 + max((attempts_of(action) for p in arms.values() for _, action in p.actions()), default=0)
-    groups = _groups(_usable(list(read_runs(paths, labels)), notes), needed, seed, notes)
-    for name in (name for name in arms if arms[name].uses_risk):
-        notes += _about_classifier(models[name], [group[0] for group in groups], out_of_fold)
+    arms = {CONTROL: first.model_copy(update={"rules": (), "limits": Limits(), "model": None}), **guarded}
+    classifiers = {name: load_classifier(classifier or policy.classifier) for name, policy in arms.items()}
+    known = read_known_runs(paths, labels, notes, policy=first, price=price, skip_broken=skip_broken)
+    host = model or next((policy.model for policy in guarded.values() if policy.model), None)
+    groups = _groups(known, guarded.values(), host, seed, notes)
+    used = [each for group in groups for runs in group.runs.values() for each in runs]
+    sources = {name: _verdicts_for(policy, verdict, used) for name, policy in arms.items()}
+    for name, policy in guarded.items():
+        refuse_unknowns(policy, used, sources[name])
+        if policy.uses_risk:
+            notes += _about_classifier(
+                classifiers[name], [each.run for each in used if each.run], out_of_fold
+            )
+        for source in set(sources[name].values()):
+            notes += source.notes([each.outcome for each in used])
 
     names = {"loop"}.union(*(policy.signal_names for policy in arms.values()))
     held, numbers, trials = {name: Counter[str]() for name in arms}, Counter[str](), list[Trial]()
     for group in progress(groups):
-        task, scored = _task(group[0]), dict[str, list[RecordedAttempt]]()
+        scored: dict[str, dict[str, list[RecordedAttempt]]] = {}
         for name, policy in arms.items():
             if (key := _way_of_scoring(policy)) not in scored:
-                model = models[name].without(group[0].task_id) if out_of_fold else models[name]
-                scored[key] = [score(run, policy, model, names) for run in group]
-            attempts = scored[key]
-            for i in range(len(attempts)):
+                scorer = classifiers[name].without(group.task) if out_of_fold else classifiers[name]
+                scored[key] = {
+                    model: [_attempt(each, policy, scorer, names) for each in runs]
+                    for model, runs in group.runs.items()
+                }
+            judged = _with_verdicts(scored[key], group, sources[name], seed)
+            for i in range(len(group.runs[group.host])):
                 # In rotation, so that every run serves equally often as the first retry, the second, ...
-                playback = Playback(policy, models[name], attempts[i:] + attempts[:i])
-                trials.append(playback.play(name, task, numbers[task] + i, price, held[name]))
-        numbers[task] += len(group)
+                attempts = [own[(i + n) % len(own)] for own in judged for n in range(len(own))]
+                playback = Playback(policy, classifiers[name], attempts)
+                trials.append(playback.play(name, group.task, numbers[group.task] + i, price, held[name]))
+        numbers[group.task] += len(group.runs[group.host])
 
     for name, policy in arms.items():
         notes += caveats(policy)
         notes += [f"{name}: held back in {count(n, 'trial')} by {why}." for why, n in held[name].items()]
-    retrying = {t.arm for t in trials if any(firing.action != "stop" for firing in t.fired)}
-    if retrying:
+    reusing = {t.arm for t in trials if any(firing.action != "stop" for firing in t.fired)}
+    reusing |= {name for name, p in guarded.items() if bare_name(p.model or "") not in ("", groups[0].host)}
+    if reusing and max(numbers.values()) > 1:
         notes.append(
             "Trials that start again share recorded runs, so their arms have no pass@k beyond k = 1."
         )
-
     stopping = [name for name, policy in arms.items() if all(action.stop for _, action in policy.actions())]
     return answer(
         trials,
         control=CONTROL,
         name="recorded runs",
-        reusing_runs=retrying,
-        only_stopping=stopping,
+        reusing_runs=reusing,
+        only_stopping=set(stopping) - reusing,
         notes=dict.fromkeys(notes),
     )
 
@@ -100,51 +152,113 @@ def _way_of_scoring(policy: Policy) -> str:
     return repr((policy.classifier, policy.false_alarms, policy.tools, sorted(own)))
 
 
-def _task(run: RecordedRun) -> str:
-    return run.task_id or run.run_id
+def _groups(
+    known: Sequence[KnownRun], policies: Collection[Policy], host: str | None, seed: int, notes: list[str]
+) -> list[RunGroup]:
+    """The tasks that have enough runs for every policy, with the runs of the models that may be played."""
+    found: dict[tuple[str, str | None], dict[str, list[KnownRun]]] = defaultdict(lambda: defaultdict(list))
+    for each in known:
+        found[each.outcome.task, each.run.agent if each.run else None][bare_name(each.outcome.model)].append(
+            each
+        )
+    recorded = {model for by_model in found.values() for model in by_model}
+    for name in filter(None, (host, *(model for policy in policies for model in policy.agent_models))):
+        if bare_name(name) not in recorded:
+            raise InputError(f"among the recorded runs: {unknown('model', name, recorded)}")
+    needs = {model: _needs(policies, model) for model in ([bare_name(host)] if host else sorted(recorded))}
 
-
-def _usable(runs: list[RecordedRun], notes: list[str]) -> list[RecordedRun]:
-    # Of a policy that acts, even the runs it left alone are no fair sample: they are those without trouble.
-    acting = {run.guarded.policy for run in runs if run.guarded and run.guarded.interventions}
-    unfit: dict[str, Callable[[RecordedRun], object]] = {
-        "without a verdict": lambda run: run.success is None,
-        "under a policy that intervened": lambda r: (
-            r.guarded and r.guarded.policy in acting and not r.guarded.held_out
-        ),
-        "without recorded steps": lambda run: (
-            not any(parse_message(m).role == "assistant" for m in run.messages)
-        ),
-    }
-    for why, test in unfit.items():
-        kept = [run for run in runs if not test(run)]
-        if len(kept) < len(runs):
-            notes.append(f"Left out: {count(len(runs) - len(kept), 'run')} {why}.")
-        runs = kept
-    if not runs:
-        raise InputError(" ".join(["no run can be used.", *notes]))
-    return runs
-
-
-def _groups(runs: Iterable[RecordedRun], needed: int, seed: int, notes: list[str]) -> list[Group]:
-    found: dict[str, Group] = defaultdict(list)
-    for run in sorted(runs, key=lambda run: run.run_id):
-        found[repr((_task(run), run.agent, run.model))].append(run)
-    for key, group in found.items():
-        random.Random(f"{seed} {key}").shuffle(group)
-    groups = [group for group in found.values() if len(group) >= needed]
-    enough = f"starting again takes {needed} runs of a task by one agent and model"
-    if not groups:
-        raise InputError(f"{enough}, and no task has more than {max(map(len, found.values()))}")
-    if short := sum(len(group) for group in found.values() if len(group) < needed):
-        notes.append(f"Left out of every arm: {count(short, 'run')}, since {enough}.")
-    if needed > 1 and any(len({run.condition for run in group}) > 1 for group in groups):
+    groups, short = list[RunGroup](), list[RunGroup]()
+    for (task, agent), by_model in found.items():
+        for runs in by_model.values():
+            model = runs[0].outcome.model or None
+            random.Random(f"{seed} {(task, agent, model)!r}").shuffle(runs)
+        for opening in [model for model in by_model if model in needs]:
+            group = RunGroup(task, opening, {model: by_model.get(model, []) for model in needs[opening]})
+            enough = all(len(group.runs[model]) >= number for model, number in needs[opening].items())
+            (groups if enough else short).append(group)
+    if short:
+        model, number = next((m, n) for m, n in needs[short[0].host].items() if len(short[0].runs[m]) < n)
+        cause = f"starting again takes {count(number, 'run')} of a task by one agent and {model or 'model'}"
+        if not groups:
+            most = max(len(group.runs.get(model, ())) for group in short)
+            raise InputError(f"{cause}, and no task has more than {most}")
+        left_out = sum(len(group.runs[group.host]) for group in short)
+        notes.append(f"Left out of every arm: {count(left_out, 'run')}, since {cause}.")
+    pools = [runs for group in groups for model, runs in group.runs.items() if needs[group.host][model] > 1]
+    if any(len({each.outcome.columns.get("condition") for each in runs}) > 1 for runs in pools):
         notes.append(
             "Runs of a task differ in `condition`, so a retry here also changes the agent's settings."
         )
-    if len({_task(group[0]) for group in groups}) < len(groups):
+    if len({group.task for group in groups}) < len(groups):
         notes.append("Several agents or models ran one task. Retries keep them apart, but pass@k mixes them.")
+    if host and len(recorded) > 1:
+        notes.append(f"The arm `{CONTROL}` is {host} alone. Name another with --model.")
     return groups
+
+
+def _needs(policies: Iterable[Policy], host: str) -> Counter[str]:
+    """The runs of a task, by model, that each action takes by itself. The `host` model comes first."""
+    needs = Counter([host])
+    for policy in policies:
+        start = Counter([bare_name(policy.model or host)])
+        needs |= start
+        for _, action in policy.actions():
+            with suppress(Held):  # no `stronger_model` is named, so the action is never carried out
+                needs |= start + runs_needed(policy, action, policy.model or host)
+    return needs
+
+
+def _verdicts_for(policy: Policy, given: str | None, runs: Sequence[KnownRun]) -> dict[str, VerdictSource]:
+    """Where each verdict that `policy` tests comes from, by its signal."""
+    sources = verdict_sources(given, [each.outcome for each in runs])
+    if given is not None:
+        return dict.fromkeys(policy.verdict_names | (policy.signal_names & {sources[0].signal}), sources[0])
+    found: dict[str, VerdictSource] = {}
+    for source in (source for source in sources if source.signal in policy.verdict_names):
+        if found.setdefault(source.signal, source) != source:
+            names = ", ".join(other.name for other in sources if other.signal == source.signal)
+            raise InputError(f"several columns give `{source.signal}`; choose one with --verdict: {names}")
+    return found
+
+
+def _attempt(
+    known: KnownRun, policy: Policy, classifier: Classifier, names: Collection[str]
+) -> RecordedAttempt:
+    if known.run:
+        attempt = score(replace(known.run, cost=known.outcome.cost), policy, classifier, names)
+    else:
+        attempt = from_outcome(known.outcome)
+    return replace(attempt, model=bare_name(known.outcome.model), estimated=known.estimated)
+
+
+def _with_verdicts(
+    attempts: Mapping[str, list[RecordedAttempt]],
+    group: RunGroup,
+    sources: Mapping[str, VerdictSource],
+    seed: int,
+) -> list[list[RecordedAttempt]]:
+    """Each model's `attempts`, with their verdicts. A run gets the same simulated verdict in every arm."""
+
+    def judged(attempt: RecordedAttempt, outcome: Outcome, at: int) -> RecordedAttempt:
+        luck = random.Random(f"{seed} {group.task} {attempt.model} {at}").random()
+        chances = {signal: source.chance(outcome) for signal, source in sources.items()}
+        signals = {
+            signal: luck >= chance if signal == "check_passes" else luck < chance
+            for signal, chance in chances.items()
+            if chance is not None
+        }
+        *steps, last = attempt.steps
+        return replace(
+            attempt,
+            steps=[*steps, replace(last, signals={**last.signals, **signals})],
+            verdict=Verdict(signals),
+            verdict_cost=sum(source.cost(outcome) or 0 for source in set(sources.values())),
+        )
+
+    return [
+        [judged(attempts[model][at], each.outcome, at) for at, each in enumerate(runs)]
+        for model, runs in group.runs.items()
+    ]
 
 
 def _about_classifier(

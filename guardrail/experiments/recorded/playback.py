@@ -1,28 +1,35 @@
 """Play a policy on recorded runs: each fresh start plays another run of the same task.
 
-The rules, the rollback and the fork are the live run's own. Only the steps come from recordings.
+The rules, limits, retries, rollbacks and forks are the live run's own.
+Only the steps and verdicts come from recordings.
 """
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import cycle, islice
 
 from guardrail.errors import Held, OverBudget, PastBarrier
 from guardrail.experiments.results.trial import Firing, Trial
-from guardrail.interventions import fork
+from guardrail.interventions import fork, retry
 from guardrail.interventions.dispatch import decide, plan_action
-from guardrail.monitor.classifier import Classifier
+from guardrail.monitor.classifier import Classifier, bare_name
 from guardrail.monitor.reading import Reading
+from guardrail.monitor.spend import ModelCall
 from guardrail.rules.actions import Action
 from guardrail.rules.match import Match
 from guardrail.rules.policy import Policy
-from guardrail.state.history import History
+from guardrail.state.history import NO_READING, History
 from guardrail.state.run_state import Plan, RunState
-from guardrail.trajectory.recorded import RecordedRun
+from guardrail.trajectory.readers.outcomes import Outcome
+from guardrail.trajectory.recorded import RecordedRun, Verdict
 from guardrail.trajectory.split import spans
+from guardrail.trajectory.step import Usage
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.workspace.run_files import RunFiles
 
+# No verdict is recorded on unfinished work. When the best attempt is kept, such work is taken to fail.
+TURNED_DOWN = Verdict({"check_passes": False, "regression": True, "rejected": True})
 _HELD_BY = {
     OverBudget: "the policy's budget",
     PastBarrier: "a user's message, or a call that cannot be undone",
@@ -45,7 +52,11 @@ class RecordedAttempt:
     success: bool
     start: Checkpoint
     steps: list[RecordedStep]
-    trouble: tuple[str, int] | None  # the first symptom or alarm, and its step
+    trouble: tuple[str, int] | None = None  # the first symptom or alarm, and its step
+    model: str = ""  # without its provider
+    estimated: bool = False  # its tokens are guessed from the text
+    verdict: Verdict = field(default_factory=Verdict)  # on its final answer
+    verdict_cost: float = 0.0
 
 
 def score(
@@ -75,6 +86,17 @@ def score(
     return RecordedAttempt(bool(run.success), history.path[0], steps, trouble)
 
 
+def from_outcome(outcome: Outcome) -> RecordedAttempt:
+    """A run of which only the `outcome` is known. Each of its steps costs the same."""
+    count = outcome.steps or 1
+    cost = None if outcome.cost is None else outcome.cost / count
+    step, last = (
+        RecordedStep(Checkpoint(final=final), NO_READING, {"final": final}, 0, cost)
+        for final in (False, True)
+    )
+    return RecordedAttempt(bool(outcome.success), Checkpoint(), [*[step] * (count - 1), last])
+
+
 class RecordedFiles(RunFiles):
     """Here a snapshot is its own diff from the start, and there is nothing to restore."""
 
@@ -87,24 +109,38 @@ class RecordedFiles(RunFiles):
 
 
 class Playback:
-    """One trial. No decision reads whether a recorded run succeeded."""
+    """One trial. No decision reads whether a recorded run succeeded.
+
+    Each fresh start plays the first of `attempts` that is unused and by the model due. Where the policy
+    names no model, that of the very first is due.
+    """
 
     def __init__(self, policy: Policy, classifier: Classifier, attempts: list[RecordedAttempt]):
         self.state = RunState.new(History(policy, classifier, path=[attempts[0].start]), RecordedFiles())
-        self.first, self.unused = attempts[0], list(attempts)
+        self.host, self.unused = attempts[0].model, list(attempts)
         self.source: dict[int, RecordedAttempt] = {}  # by the number of an executed step
         self.tokens = 0.0
-        self.cost: float | None = 0.0
         self.fired: list[Firing] = []
         self.held: set[str] = set()
 
     def play(self, arm: str, task: str, number: int, price: float | None, held: Counter[str]) -> Trial:
         """`held` counts an arm's trials by the reason that held an action back."""
         state = self.state
-        while not (state.answered or state.stop):
-            self._step()
+        while not (state.answered or state.stop or state.limit):
+            self._step(price)
+            if not state.answered:
+                state.limit = state.limit or state.limit_reached()
+        if state.fork:
+            fork.end_branch(state, state.fork, "cut", last=True)
+        ending = f"stopped by {state.stop.rule}" if state.stop else state.limit or ""
+        outcome = "finished" if state.answered else ending
+        for attempt in (*state.retried, state.as_attempt("cut")):
+            if not attempt.answered:
+                state.verdicts[attempt.path[-1].number] = TURNED_DOWN
+        retry.keep_best(state)
+
         held.update(self.held)
-        trouble = self.first.trouble
+        trouble = self.source[1].trouble
         name, step = trouble if trouble and trouble[1] <= state.spend.steps else (None, None)
         return Trial(
             arm,
@@ -112,47 +148,69 @@ class Playback:
             number,
             state.answered and self.source[state.history.last.number].success,
             state.spend.steps,
-            round(self.tokens),
-            cost=self.cost if price is None else self.tokens * price / 1e6,
-            outcome=f"stopped by {state.stop.rule}" if state.stop and not state.answered else "finished",
+            state.spend.tokens,
+            cost=state.spend.priced_cost,
+            outcome=outcome,
             fired=tuple(self.fired),
             trouble=name,
             trouble_step=step,
+            estimated=any(attempt.estimated for attempt in self.source.values()),
         )
 
-    def _step(self) -> None:
+    def _step(self, price: float | None) -> None:
         state, path, under_way = self.state, self.state.history.path, self.state.fork
-        attempt = self.source.get(path[-1].number) or self.unused.pop(0)
-        step = attempt.steps[len(path) - 1]
-        state.spend.steps += 1
-        self.source[state.spend.steps] = attempt
-        self.tokens += step.tokens
-        self.cost = None if self.cost is None or step.cost is None else self.cost + step.cost
-        state.switch_to(
-            [*path, replace(step.checkpoint, number=state.spend.steps)], step is attempt.steps[-1]
-        )
+        attempt = self.source.get(path[-1].number) or self._next_attempt()
+        step, final = attempt.steps[len(path) - 1], len(path) == len(attempt.steps)
+        self._pay(step, attempt.verdict_cost if final else 0, price)
+        number = state.spend.steps
+        self.source[number] = attempt
+        if final:
+            state.verdicts[number] = attempt.verdict
+        state.switch_to([*path, replace(step.checkpoint, number=number)], final)
 
-        signals = {**step.signals, "step": state.spend.steps, "tokens": self.tokens}
+        signals = {**step.signals, "step": number, "tokens": self.tokens}
         for decision in decide(state, step.reading, signals, self._plan):
             if isinstance(decision.plan, Held):
                 self.held.add(_HELD_BY.get(type(decision.plan), str(decision.plan)))
                 continue
             # A stop at the final answer saves nothing and loses nothing.
             if not (under_way or (decision.action.stop and state.answered)):
-                self.fired.append(Firing(state.spend.steps, decision.match.rule.name, decision.action.name))
+                self.fired.append(Firing(number, decision.match.rule.name, decision.action.name))
             decision.apply(state)
         if under_way:
             fork.after_step(state, under_way, step.reading)
+
+    def _next_attempt(self) -> RecordedAttempt:
+        due = bare_name(self.state.chosen_model or self.host)
+        return self.unused.pop(next(at for at, attempt in enumerate(self.unused) if attempt.model == due))
+
+    def _pay(self, step: RecordedStep, verdict_cost: float, price: float | None) -> None:
+        """Add the recorded tokens and cost, so that the live run's limits see them."""
+        spend = self.state.spend
+        self.tokens += step.tokens
+        spend.steps, spend.tokens = spend.steps + 1, round(self.tokens)
+        spend.calls.append(
+            ModelCall(spend.steps, None, step.checkpoint.step.usage or Usage(round(step.tokens), 0))
+        )
+        cost = step.tokens * price / 1e6 if price is not None and step.tokens else step.cost
+        spend.priced_calls = len(spend.calls)
+        if cost is None or spend.priced_cost is None:
+            spend.priced_cost = None
+        else:
+            spend.priced_cost += cost + verdict_cost
 
     def _plan(self, state: RunState, match: Match, action: Action) -> Plan:
         if not action.stop and any(checkpoint.person_texts for checkpoint in state.history.path[1:]):
             raise PastBarrier("a live run would go back only as far as the user's message")
         plan = plan_action(state, match, action)
-        if len(self.unused) < attempts_of(action):
+        needed = runs_needed(state.policy, action, state.chosen_model or self.host)
+        if needed - Counter(attempt.model for attempt in self.unused):
             raise Held("too few recorded runs")
         return plan
 
 
-def attempts_of(action: Action) -> int:
-    """How many more recorded runs it takes to play an action."""
-    return action.fork.branches if action.fork else int(bool(action.rollback))
+def runs_needed(policy: Policy, action: Action, model: str) -> Counter[str]:
+    """The recorded runs, by model, that it takes to play an `action` of `policy` while `model` is at work."""
+    starts = action.fork.branches if action.fork else int(action.goes_back)
+    named = [policy.resolve_model(name) or model for name in action.models] or [model]
+    return Counter(map(bare_name, islice(cycle(named), starts)))

@@ -2,19 +2,20 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from guardrail.errors import InputError, unknown
+from guardrail.models.prices import price_of
 from guardrail.rules.conditions import symptom_names
-from guardrail.trajectory.dialects import parse_message
+from guardrail.rules.policy import Policy
 from guardrail.trajectory.readers import fields, read_runs
 from guardrail.trajectory.readers.outcomes import SUFFIXES, Outcome, read_outcomes
 from guardrail.trajectory.readers.sheets import letters
-from guardrail.trajectory.recorded import RecordedRun
+from guardrail.trajectory.recorded import Guarded, RecordedRun
 from guardrail.util.text import count, quote
 
 Where = str | os.PathLike[str]
@@ -30,20 +31,45 @@ class KnownRun(NamedTuple):
     outcome: Outcome
     run: RecordedRun | None = None  # None for a row of a CSV
 
+    @property
+    def estimated(self) -> bool:
+        """Whether its tokens are guessed from the text."""
+        return bool(self.run and (self.run.estimated or not self.run.tokens))
 
-def read_known_runs(paths: Where | Iterable[Where], labels: Where | None, notes: list[str]) -> list[KnownRun]:
-    """The runs in `paths` that a policy can be played on. `notes` gains a line for each kind left out."""
+
+def read_known_runs(
+    paths: Where | Iterable[Where],
+    labels: Where | None,
+    notes: list[str],
+    *,
+    policy: Policy | None = None,
+    price: float | None = None,
+    skip_broken: bool = False,
+) -> list[KnownRun]:
+    """The runs that a policy can be played on.
+
+    Args:
+        paths: Logs, journals, folders of them, or CSVs of outcomes.
+        labels: Verdicts that replace those in the logs.
+        notes: Gains a line for each kind of run that is left out.
+        policy: Gives the kinds of tools, and prices for logs that record usage but no cost.
+        price: Dollars for a million tokens, in place of the logs' costs.
+        skip_broken: Pass over broken logs with a warning.
+    """
+    policy = policy or Policy()
     given = [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
     sheets = {path.resolve(): path for path in given if path.suffix.lower() in SUFFIXES}
     logs = [path for path in given if path.suffix.lower() not in SUFFIXES]
     if labels and not logs:
         raise InputError("--labels is for logs and journals; a CSV of outcomes has its own success column")
     known = [KnownRun(outcome) for sheet in sheets.values() for outcome in read_outcomes(sheet)]
-    runs = sorted(read_runs(logs, labels), key=lambda run: run.run_id)
-    known += [KnownRun(_outcome_of(run), run) for run in runs]
+    runs = sorted(
+        read_runs(logs, labels, skip_broken=skip_broken, tools=policy.tools), key=lambda run: run.run_id
+    )
+    known += [KnownRun(_outcome_of(run, policy, price), run) for run in runs]
 
     # Even the runs that an acting policy left alone are no fair sample: they are those without trouble.
-    acting = {run.guarded.policy for run in runs if run.guarded and run.guarded.interventions}
+    acting = {run.guarded.policy for run in runs if run.guarded and _was_changed(run, run.guarded)}
     unusable: dict[str, Callable[[Outcome, RecordedRun | None], object]] = {
         "without a verdict": lambda outcome, _: outcome.success is None,
         "under a policy that intervened": lambda _, run: (
@@ -61,9 +87,29 @@ def read_known_runs(paths: Where | Iterable[Where], labels: Where | None, notes:
     return known
 
 
-def _outcome_of(run: RecordedRun) -> Outcome:
-    replies = sum(parse_message(message).role == "assistant" for message in run.messages)
-    return Outcome(run.task_id or run.run_id, run.model or "", run.success, run.cost, replies)
+def _was_changed(run: RecordedRun, guarded: Guarded) -> bool:
+    """Whether the guard changed what the agent did. A stop at the final answer only records a verdict."""
+    if [made.action for made in guarded.interventions] != ["stop"]:
+        return bool(guarded.interventions)
+    return not any(step.ends_turn or any(call.submits for call in step.calls) for step in run.steps()[-1:])
+
+
+def _outcome_of(run: RecordedRun, policy: Policy, price: float | None) -> Outcome:
+    steps, cost, judge_cost = run.steps(policy.tools), run.cost, None
+    verdict = run.guarded and run.guarded.verdict
+    if price is not None and run.tokens:
+        cost = run.tokens * price / 1e6
+    elif cost is None and steps:
+        costs = [price_of(run.model, step.usage, policy.prices) if step.usage else None for step in steps]
+        cost = None if None in costs else sum(filter(None, costs))
+    elif cost and run.guarded and verdict and "rejected" in verdict.signals:
+        # The judge was asked after the last step, and is paid only by a policy that asks it.
+        cost, judge_cost = run.guarded.steps[-1].cost or 0, cost - (run.guarded.steps[-1].cost or 0)
+    columns = {name: str(value) for name, value in verdict.signals.items()} if verdict else {}
+    if run.condition:
+        columns["condition"] = run.condition
+    task, model = run.task_id or run.run_id, run.model or ""
+    return Outcome(task, model, run.success, cost, len(steps), judge_cost, columns=columns)
 
 
 @dataclass(frozen=True)
@@ -100,6 +146,15 @@ class VerdictSource:
         if self == NO_VERDICT:
             return 0.0
         return outcome.judge_cost if self.signal == "rejected" else outcome.check_cost
+
+    def notes(self, outcomes: Sequence[Outcome]) -> Iterator[str]:
+        """What a reader should know about this verdict on these `outcomes`."""
+        if self.name == "perfect":
+            yield PERFECT
+        if missing := sum(self.chance(outcome) is None for outcome in outcomes):
+            yield f"{self.name} is unknown for {count(missing, 'run')}, so those are not turned down."
+        if self.says_pass and any(outcome.place for outcome in outcomes):
+            yield f"In the column {self.name}, false turns an attempt down."
 
 
 NO_VERDICT = VerdictSource("none", (0.0, 0.0))

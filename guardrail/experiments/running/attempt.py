@@ -4,11 +4,11 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from hashlib import sha256
 from pathlib import Path
 
-from guardrail import Guard, Intervention, Policy, Reading, Run
+from guardrail import Guard, Intervention, Reading, Run
 from guardrail.experiments.agents.base import TrialAgent, TrialContext
 from guardrail.experiments.agents.kinds import make_agent
 from guardrail.experiments.agents.model import ContextFull, Json
@@ -20,6 +20,7 @@ from guardrail.experiments.sites.sandbox import Sandbox, StepTimedOut
 from guardrail.experiments.store import Recording, SharedStep, TrialResult, TrialRow, run_id
 from guardrail.trajectory.content import get
 from guardrail.trajectory.dialects import parse_message, usage_of
+from guardrail.trajectory.step import Usage
 from guardrail.util.redaction import Redactor
 from guardrail.workspace import prune
 
@@ -74,7 +75,7 @@ class AgentRun:
         """Step until the run is done. Returns the limit that ended it, if one of the experiment's did."""
         while not (run.done or run.answered):
             self.sandbox.stop_if_cancelled()
-            trial.step += 1
+            trial.step, trial.model = trial.step + 1, run.model
             if shared and not (run.interventions or run.forking):
                 if trial.step > len(shared):
                     return self.leader.row.trial.outcome if self.leader else None
@@ -104,9 +105,7 @@ class AgentRun:
         new = normalise(list(new), trial.step) if experiment.reproducible else list(new)
         usage = usage_of(given or next(filter(None, (get(message, "usage") for message in new)), None))
         effects = None if experiment.arms[self.arm].policy else site.effects()
-        return SharedStep(
-            new, final, (usage.input, usage.output) if usage else None, time.time() - began, effects
-        )
+        return SharedStep(new, final, astuple(usage) if usage else None, time.time() - began, effects)
 
     def _limit(self, run: Run) -> str | None:
         limits = self.job.experiment.limits
@@ -120,14 +119,12 @@ class AgentRun:
     def _tokens(self, run: Run) -> int:
         """The run's own count, plus calls whose replies the agent discarded before the guard saw them."""
         lost = (s.usage for s in self._steps if s.usage and parse_message(s.messages[0]).role != "assistant")
-        return run.tokens + sum(map(sum, lost))
+        return run.tokens + sum(usage[0] + usage[1] for usage in lost)
 
     @contextmanager
     def _watch(self, site: Site, opening: list[Json]) -> Iterator[Run]:
         job, journals = self.job, self.folder / "journal"
-        policy = job.experiment.arms[self.arm].policy or Policy(name="no guard")
-        # A guard that failed in silence, or held a run out, would pass for one that had no effect.
-        policy = policy.model_copy(update={"on_error": "raise", "holdout": 0})
+        policy = job.experiment.policy_of(self.arm)
         guard = Guard(policy, classifier=job.classifiers[policy.classifier], callback=self._notice)
         name = run_id(job.task.id, job.number, self.arm)
         try:
@@ -165,22 +162,32 @@ class AgentRun:
             None,
             steps=len(self._steps),
             tokens=self._tokens(run),
+            cost=run.cost,
             seconds=round(run.elapsed, 3),
-            outcome=ending or (f"stopped by {run.stopped_by}" if run.stopped_by else "finished"),
+            outcome=ending
+            or (f"stopped by {run.stopped_by}" if run.stopped_by else run.outcome or "finished"),
             fired=tuple(Firing(i.step, i.rule, i.action) for i in run.interventions),
             trouble=self._trouble[0],
             trouble_step=self._trouble[1],
             retried=self.retried,
+            estimated=run.estimated,
         )
         texts = [patch, *(file.text for file in files.values() if file)]
         holds_key = Redactor().json(texts) != texts
-        written = sum(step.usage[1] for step in self._steps if step.usage)
+        usages = [Usage(*step.usage) for step in self._steps if step.usage]
         row = TrialRow(
-            trial, self.arm, sha256(artifact).hexdigest(), self._shared, written, holds_key=holds_key
+            trial,
+            owner=self.arm,
+            sha256=sha256(artifact).hexdigest(),
+            shared=self._shared,
+            output_tokens=sum(usage.output for usage in usages),
+            cache_tokens=(sum(usage.cached for usage in usages), sum(usage.cache_write for usage in usages)),
+            holds_key=holds_key,
         )
         return TrialResult(row, artifact, recording, self.journal)
 
 
 def observe(run: Run, messages: list[Json], step: SharedStep) -> list[Json]:
-    usage = step.usage and {"input_tokens": step.usage[0], "output_tokens": step.usage[1]}
+    """Give `run` one more `step` after `messages`, and return the transcript to go on with."""
+    usage = Usage(*step.usage) if step.usage else None
     return run.step([*messages, *step.messages], final=step.final, usage=usage)

@@ -87,11 +87,16 @@ class _JobRunner:
             first = _as_arm(leader, arm) if leader else attempt(None, 0)
             return retries.spend(self.job, first, budget, attempt, self.sandbox, self.folder)
         if leader and leader.recording and settings.policy:
-            if self._fires(settings.policy, leader.recording):
-                own = attempt(leader, 0)
-                if own.row.trial.fired:
-                    return own
-            return replace(_as_arm(leader, arm), recording=None)
+            result = replace(_as_arm(leader, arm), recording=None)
+            if not self._may_act(settings.policy, leader.recording):
+                return result
+            own = attempt(leader, 0)
+            spent, shared = own.row.trial, result.row.trial
+            if spent.fired or spent.steps != shared.steps:
+                return own
+            # The work is the leader's, and keeps its verdict. A judge may still have been paid.
+            trial = replace(shared, tokens=spent.tokens, cost=spent.cost)
+            return replace(result, row=replace(result.row, trial=trial))
         return attempt(None, 0)
 
     def _ran(self, arm: str) -> TrialResult:
@@ -99,8 +104,10 @@ class _JobRunner:
             raise ModelError(f"{arm} did not run: {self.results[arm].row.trial.error}")
         return self.results[arm]
 
-    def _fires(self, policy: Policy, recording: Recording) -> bool:
-        """Whether any rule would fire in `recording`. Each action becomes a stop, so it needs no files."""
+    def _may_act(self, policy: Policy, recording: Recording) -> bool:
+        """Whether `policy` could change anything in `recording`, told without setting up its files."""
+        if policy.verdict_names or policy.limits.any or "cost" in policy.signal_names:
+            return True
         rules = tuple(rule.model_copy(update={"do": (Action(stop=Stop()),)}) for rule in policy.rules)
         plain = {"rules": rules, "check": None, "files": "none", "holdout": 0, "on_error": "raise"}
         classifier, messages = self.job.classifiers[policy.classifier], recording.opening
@@ -122,7 +129,7 @@ class _JobRunner:
 
 
 class _RuleFired(BaseException):
-    """Ends the run of `_fires` before it logs a stop that did not really happen."""
+    """Ends the run of `_may_act` before it logs a stop that did not really happen."""
 
 
 def _raise_on_intervention(_: Run, event: object) -> None:

@@ -62,11 +62,16 @@ def _together(made: list[TrialResult], chosen: TrialResult) -> TrialResult:
         chosen.row.trial,
         steps=sum(t.steps for t in trials),
         tokens=sum(t.tokens for t in trials),
+        cost=None if any(t.cost is None for t in trials) else sum(t.cost or 0 for t in trials),
+        estimated=any(t.estimated for t in trials),
         seconds=sum(t.seconds or 0 for t in trials),
         fired=tuple(Firing(sum(t.steps for t in trials[:n]), "retry", "retry") for n in range(1, len(made))),
     )
     written = sum(result.row.output_tokens for result in made)
-    row = replace(chosen.row, trial=trial, shared=made[0].row.shared, output_tokens=written)
+    read, stored = (sum(result.row.cache_tokens[at] for result in made) for at in (0, 1))
+    row = replace(
+        chosen.row, trial=trial, shared=made[0].row.shared, output_tokens=written, cache_tokens=(read, stored)
+    )
     own = (result.recording for result in made if result.recording and not result.row.shared)
     replies = {key: reply for recording in own for key, reply in recording.replies.items()}
     return replace(chosen, row=row, recording=Recording(replies=replies) if replies else None)

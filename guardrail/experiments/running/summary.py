@@ -11,6 +11,7 @@ from guardrail.experiments.results.answer import Answer, answer
 from guardrail.experiments.results.trial import Trial
 from guardrail.experiments.store import Store, TrialRow
 from guardrail.report.table import Table
+from guardrail.trajectory.step import Usage
 from guardrail.util.text import count
 
 
@@ -32,10 +33,12 @@ def summarise(plan: ExperimentPlan, store: Store, notes: list[str]) -> Answer:
 
 
 def _priced(row: TrialRow, experiment: Experiment) -> Trial:
-    """Tokens that were only estimated, and the guard's own, are priced as input."""
-    prices, written = experiment.agent_of(row.trial.arm).prices, row.output_tokens
-    cost = ((row.trial.tokens - written) * prices.input + written * prices.output) / 1e6 if prices else None
-    return replace(row.trial, cost=cost, success=success(row, experiment.graders))
+    """The agent's `prices` may change after a run, so they are applied now, if only that model was called."""
+    trial, policy = row.trial, experiment.policy_of(row.trial.arm)
+    prices, cost = experiment.agent_of(trial.arm).prices, trial.cost
+    if prices and not policy.agent_models and (cost is None or not policy.guard_models):
+        cost = prices.of(Usage(trial.tokens - row.output_tokens, row.output_tokens, *row.cache_tokens))
+    return replace(trial, cost=cost, success=success(row, experiment.graders))
 
 
 def _notes(plan: ExperimentPlan, store: Store, rows: list[TrialRow]) -> Iterator[str]:

@@ -11,7 +11,7 @@ from guardrail.trajectory.readers.sheets import column_of, find_sheet, letters, 
 from guardrail.util.text import quote
 
 MAX_BYTES = 100_000_000
-MAX_STEPS = 100_000
+MAX_STEPS = 10_000
 SUFFIXES = (".csv", ".tsv", ".xlsx")  # a workbook is refused with advice
 _NAMES = {
     "task": ("task_id", "instance_id", "task", "instance", "id"),
