@@ -11,7 +11,8 @@ from guardrail.util.threads import in_thread
 
 from .common.config import HostConfig, HostOptions
 from .common.extras import needs
-from .graphs.steps import GraphGuard, GraphUpdate
+from .graphs.models import ModelSwitcher, name_of
+from .graphs.steps import GraphGuard, GraphRecord, GraphUpdate, ModelCallInfo
 
 with needs("langgraph"):
     from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, hook_config
@@ -44,20 +45,19 @@ class GuardrailMiddleware(AgentMiddleware[GuardrailState, Any]):
     def __init__(self, guard: Guard, **options: Unpack[HostOptions]):
         super().__init__()
         self._graph = GraphGuard(HostConfig(guard, "LangChain", options))
-        # The ids of the model's latest replies, and of those that were given no limit on their length.
-        self._reply_ids: deque[str | None] = deque(maxlen=1024)
-        self._unlimited_ids: deque[str | None] = deque(maxlen=1024)
+        self._switcher = ModelSwitcher(guard.policy.agent_models)
+        self._calls: deque[tuple[str | None, ModelCallInfo]] = deque(maxlen=1024)  # by the reply's id
 
     @hook_config(can_jump_to=["end"])
     def before_model(self, state: GuardrailState, runtime: Any) -> Update:
-        step = self._graph.step(state, runtime, final=False)
+        step = self._graph.step(state, runtime, final=False, call=self._latest_call(state))
         return _state_update(state, step, None if step.route == "model" else "end")
 
     @hook_config(can_jump_to=["model"])
     def after_agent(self, state: GuardrailState, runtime: Any) -> Update:
-        last = state["messages"][-1]
-        host_ended, limited = self._ended_by_host(last), last.id not in self._unlimited_ids
-        step = self._graph.step(state, runtime, final=True, host_ended=host_ended, limits_tokens=limited)
+        call = self._latest_call(state)
+        host_ended = _ended_by_host(state["messages"][-1], call)
+        step = self._graph.step(state, runtime, final=True, host_ended=host_ended, call=call)
         return _state_update(state, step, None if step.route == "end" else "model")
 
     @hook_config(can_jump_to=["end"])
@@ -69,25 +69,53 @@ class GuardrailMiddleware(AgentMiddleware[GuardrailState, Any]):
         return await in_thread(self.after_agent, state, runtime)
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Any) -> Any:
-        return self._record_ids(request, handler(_with_drop_block(request)))
+        while True:
+            try:
+                return self._record_call(request, handler(self._prepare(request)))
+            except Exception as error:
+                if not self._graph.config.learn_refusal(_record_of(request).get("model"), error):
+                    raise
 
     async def awrap_model_call(self, request: ModelRequest[Any], handler: Any) -> Any:
-        return self._record_ids(request, await handler(_with_drop_block(request)))
+        while True:
+            try:
+                return self._record_call(request, await handler(self._prepare(request)))
+            except Exception as error:
+                if not self._graph.config.learn_refusal(_record_of(request).get("model"), error):
+                    raise
 
-    def _record_ids(self, request: ModelRequest[Any], response: Any) -> Any:
-        ids = [message.id for message in response.result]
-        self._reply_ids.extend(ids)
+    def _prepare(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
+        record = _record_of(request)
+        model, messages = self._switcher.prepare(request.model, request.messages, record)
+        if refused := self._graph.config.refused.get(record.get("model") or ""):
+            model = model.model_copy(update=dict.fromkeys(refused))
+        if model is not request.model or messages is not request.messages:
+            request = request.override(model=model, messages=messages)
+        return _with_drop_block(request) if record.get("conversation", {}).get("drop_block") else request
+
+    def _record_call(self, request: ModelRequest[Any], response: Any) -> Any:
         places = (request.model, request.model_settings, get(request.model, "model_kwargs"))
-        if not any(get(place, name) for place in places for name in _TOKEN_LIMITS):
-            self._unlimited_ids.extend(ids)
+        limited = any(get(place, name) for place in places for name in _TOKEN_LIMITS)
+        call = ModelCallInfo(name_of(request.model), limited)
+        self._calls.extend((message.id, call) for message in response.result)
         return response
 
-    def _ended_by_host(self, last: Any) -> bool:
-        """Whether other middleware ended the run, as its limits do, with a message that no model wrote."""
-        if not isinstance(last, AIMessage):
-            return bool(last.type != "tool")
-        by_model = last.response_metadata or last.usage_metadata or last.id in self._reply_ids
-        return not by_model and bool(_ID_FROM_REDUCER.fullmatch(last.id or ""))
+    def _latest_call(self, state: GuardrailState) -> ModelCallInfo | None:
+        reply = next((one for one in reversed(state["messages"]) if isinstance(one, AIMessage)), None)
+        return dict(self._calls.copy()).get(reply.id) if reply else None
+
+
+def _record_of(request: ModelRequest[Any]) -> GraphRecord:
+    record: GraphRecord = get(request.state, "guardrail") or GraphRecord()
+    return record
+
+
+def _ended_by_host(last: Any, call: ModelCallInfo | None) -> bool:
+    """Whether other middleware ended the run, as its limits do, with a message that no model wrote."""
+    if not isinstance(last, AIMessage):
+        return bool(last.type != "tool")
+    by_model = last.response_metadata or last.usage_metadata or call
+    return not by_model and bool(_ID_FROM_REDUCER.fullmatch(last.id or ""))
 
 
 def _state_update(state: GuardrailState, step: GraphUpdate, jump_to: str | None) -> Update:
@@ -111,10 +139,8 @@ def _structured_response(state: GuardrailState, last_id: str) -> dict[str, Any]:
 
 def _with_drop_block(request: ModelRequest[Any]) -> ModelRequest[Any]:
     """The request, changed to let Anthropic drop thinking that an edit has unbound."""
-    state: Any = request.state
     model, settings = request.model, request.model_settings
-    conversation = state.get("guardrail", {}).get("conversation", {})
-    if not conversation.get("drop_block") or not hasattr(model, "betas"):
+    if not hasattr(model, "betas"):
         return request
     thinking, betas = (settings.get(name) or getattr(model, name, None) for name in ("thinking", "betas"))
     wanted = with_drop_block({"thinking": thinking, "betas": betas or [BETA]})

@@ -14,10 +14,10 @@ from guardrail.util.atomic import write_atomically
 from guardrail.workspace.home import private
 
 from ..common.config import HostConfig, HostOptions
-from ..common.conversation import Conversation
-from .events import STOP_EVENTS, TOOL_EVENTS, Event, messages_of
+from ..common.conversation import Conversation, is_stopped
+from .events import STOP_EVENTS, TOOL_EVENTS, Event, latest_model, messages_of
 
-CANNOT = ("rollback", "edit_context", "fork")
+CANNOT = ("rollback", "edit_context", "fork", "switch_model")
 KEPT_FOR = 30 * 86400  # seconds; a session that sends no SessionEnd leaves its file behind
 
 
@@ -37,7 +37,7 @@ class HookSession(Conversation):
         """Open a run for `event`, after `history`. The ids of later turns end in -2, -3 and so on."""
         self.turn, self.seen_calls = self.turn + 1, []
         suffix = f"-{self.turn}" if self.turn > 1 else ""
-        return self.start_run(history, event, run_id=f"{self.config.options['run_id']}{suffix}")
+        return self.start_run(history, event, model="", run_id=f"{self.config.options['run_id']}{suffix}")
 
 
 def answer(guard: Guard, event: Event, options: HostOptions) -> Json:
@@ -75,8 +75,9 @@ def _on_prompt(session: HookSession, run: Run | None, event: Event) -> None:
 def _on_step(session: HookSession, run: Run, event: Event) -> Json:
     new, final = messages_of(event, session.seen_calls), event.hook_event_name in STOP_EVENTS
     given = [*run.messages, *new]
+    run.host_model = latest_model(event) or run.host_model
     wanted = run.step(given, final=final) if new else given
-    if run.stopped_by:
+    if is_stopped(run):
         session.stop_reason = run.reply or f"guardrail: {run.outcome}"
         return {"continue": False, "stopReason": session.stop_reason}
     if wanted == given:

@@ -81,6 +81,12 @@ def messages_of(event: Event, seen: list[str]) -> list[Json]:
     ]
 
 
+def latest_model(event: Event) -> str | None:
+    """The model of the latest reply in the transcript of `event`. No payload names it."""
+    names = [reply["model"] for reply in _read_replies(event.transcript_path)]
+    return next((name for name in reversed(names) if name and name != "<synthetic>"), None)
+
+
 def _final_reply(event: Event) -> Json:
     """The payload has only the answer's text. Its other blocks and stop reason are in the transcript."""
     answer = event.last_assistant_message
@@ -115,6 +121,7 @@ def _read_replies(transcript: str | None) -> list[Json]:
                 message = json.loads(line)["message"]
                 reply = replies.setdefault(message["id"], {"role": "assistant", "content": []})
                 reply.update(usage=message.get("usage"), stop_reason=message.get("stop_reason"))
+                reply["model"] = message.get("model")
                 reply["content"] += blocks_of(message["content"])
     return list(replies.values())
 

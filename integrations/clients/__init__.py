@@ -16,6 +16,7 @@ from guardrail.errors import InputError
 from guardrail.guard import Guard
 from guardrail.util.threads import in_thread
 
+from ..common.models import require_api
 from ..overlay.apis import PATHS
 from ..overlay.conversations import ConversationIndex, OverlayOptions
 from .call import ClientCall
@@ -34,6 +35,9 @@ def wrap(guard: Guard, client: Client, **options: Unpack[OverlayOptions]) -> Cli
         options: See `OverlayOptions`. Those that are functions are given the request's body.
     """
     sdk = _sdk_of(client)
+    require_api(guard.policy.agent_models, sdk.__name__, f"this {type(client).__name__} client")
+    if "/deployments/" in str(getattr(client, "base_url", "")):
+        guard.require("a client for one Azure deployment", ["switch_model"], options.get("workspace"))
     guarded: Client = _guarded_copy(client, sdk, ConversationIndex(guard, "a wrapped client", options))
     return guarded
 

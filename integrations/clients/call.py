@@ -18,7 +18,7 @@ from ..overlay.conversations import ConversationIndex
 from ..overlay.exchange import Exchange
 from .streams import StreamTap
 
-STREAM = Restriction("a wrapped stream", ("fork", "send_back"))
+STREAM = Restriction("a wrapped stream", ("fork", "retry", "send_back"))
 
 
 class ClientCall:
@@ -67,20 +67,21 @@ class ClientCall:
 
     def _post(self) -> Any:
         exchange, options = self.exchange, self.arguments.get("options", {})
-        changes = exchange.changes
-        if overridden := {key: changes.pop(key) for key in self.extra_body if key in changes}:
-            options = {**options, "extra_json": {**self.extra_body, **overridden}}
+        body, changes = self.body, exchange.changes
+        if changes:
+            body = _changed(body, changes)
+            overridden = {key: value for key, value in changes.items() if key in self.extra_body}
+            options = {**options, "extra_json": _changed(self.extra_body, overridden)}
         if exchange.conversation and exchange.conversation.drop_block and self.api == "anthropic":
-            options = _with_drop_block(self.client, exchange.request.context, options)
+            options = _with_drop_block(self.client, exchange.request.context | changes, options)
         client = self._offline_client(exchange.replacement) if exchange.replacement else self.client
-        return client.post(self.path, **{**self.arguments, "body": self.body | changes, "options": options})
+        return client.post(self.path, **{**self.arguments, "body": body, "options": options})
 
     def _recover(self, error: BaseException) -> bool:
-        """Tell the guard that the request failed, and return whether it has a response in its place."""
+        """Tell the guard that the request failed, and return whether to go on."""
         if self.exchange.replacement:  # the SDK could not parse it
             return False
-        self.exchange.fail(getattr(error, "status_code", None))
-        return self.exchange.replacement is not None
+        return self.exchange.fail(getattr(error, "status_code", None), error)
 
     def _accept(self, result: Any, response: Any) -> bool:
         """Show the guard a response, and return whether the caller gets it. `result` may be its raw form."""
@@ -116,6 +117,10 @@ class ClientCall:
         http_client = getattr(httpx2, f"{prefix}Client")(transport=transport)
         client_type = getattr(self.sdk, f"{prefix}{name}")
         return client_type(api_key="none", base_url=self.client.base_url, http_client=http_client)
+
+
+def _changed(body: Json, changes: Json) -> Json:
+    return {key: value for key, value in {**body, **changes}.items() if changes.get(key, True) is not None}
 
 
 def _with_drop_block(client: Any, body: Json, options: Json) -> Json:

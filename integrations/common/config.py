@@ -5,13 +5,15 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias, TypedDict, TypeVar
 
 from guardrail.errors import GuardrailError, InputError, is_host_control_flow, unknown
 from guardrail.guard import Guard
 from guardrail.util.log import logger
 from guardrail.workspace import Remote
+
+from .models import refused_parameter
 
 T = TypeVar("T")
 PerRun: TypeAlias = T | Callable[[Any], T | None] | None  # a value, or a function of the host's context
@@ -47,6 +49,7 @@ class HostConfig:
     host: str  # its name in messages
     options: HostOptions
     cannot: Sequence[str] = ()
+    refused: dict[str, set[str]] = field(default_factory=dict)  # the parameters that each model did not take
 
     def __post_init__(self) -> None:
         if extra := sorted(self.options.keys() - HostOptions.__annotations__.keys()):
@@ -59,6 +62,15 @@ class HostConfig:
             self.guard.require(restriction.cause, restriction.cannot, self.options.get("workspace"))
         except InputError as error:
             self.warn(f"{error}; that action will be held")
+
+    def learn_refusal(self, model: str | None, error: Any) -> bool:
+        """Whether `error` names a parameter that `model`, the policy's choice, is now asked again without."""
+        parameter = refused_parameter(error)
+        if not (model and parameter) or parameter in self.refused.get(model, ()):
+            return False
+        self.refused.setdefault(model, set()).add(parameter)
+        logger().warning("guardrail.parameter_dropped", model=model, parameter=parameter)
+        return True
 
     def warn(self, message: str) -> None:
         """Tell the user of something that is not guarded. With `on_error: raise`, `message` is an error."""

@@ -7,14 +7,32 @@ from typing import Any, ClassVar
 
 from guardrail.errors import InputError, SnapshotsGone, WorkspaceError, too_new
 from guardrail.run import Run
+from guardrail.trajectory.notes import NOTE_MARK
 from guardrail.trajectory.wire import Json
 from guardrail.util.log import logger
 from guardrail.workspace import Remote
 
 from .config import HostConfig, resolve
+from .models import ReasoningAuthors
 
 FORMAT = 1
 MAX_IN_MEMORY = 512  # conversations, for each adapter object
+
+
+def chosen_model(run: Run | None) -> str | None:
+    """The model that the policy has chosen for the next step of `run`. None for the host's own."""
+    return run.model if run and run.model != run.host_model else None
+
+
+def is_stopped(run: Run) -> bool:
+    """Whether `run` ends as a stop. A limit does not take away a final answer that stands."""
+    return bool(run.stopped_by) or (run.stopped and not run.answered)
+
+
+def closing_text(run: Run) -> str:
+    """What stands in place of the answer of `run`, which is done and has none."""
+    kept = "an earlier attempt was kept, since it did better on the checks; it gave no final answer"
+    return run.reply or f"{NOTE_MARK} {run.outcome if run.stopped else kept}"
 
 
 class Conversation:
@@ -33,6 +51,7 @@ class Conversation:
         self.lock = threading.Lock()  # held while the guard works on it
         self.workspace: str | Remote | None = None  # the one that it last claimed
         self.displaced: set[str] = set()  # the keys of the conversations that it took that workspace from
+        self.reasoning = ReasoningAuthors(saved.get("reasoning"))
         self._saved_run: Json | None = saved.get("run")
         self._drop_block: bool = saved.get("drop_block", False)
 
@@ -71,12 +90,18 @@ class Conversation:
             self._claim(self.run.workspace)
         return self.run
 
+    def record_reasoning(self, messages: list[Any]) -> None:
+        """Before a step: credit the model that was called last with the new reasoning in `messages`."""
+        if self.config.guard.policy.agent_models:
+            self.reasoning.record(messages, None if self.finished else chosen_model(self.run))
+
     def forget_run(self) -> None:
         self._drop_block, self.run = self.drop_block, None
 
     def save(self) -> Json:
         run = self._saved_run or (self.run and self.run.state())
-        return {"format": FORMAT, "key": self.key, "run": run, "drop_block": self.drop_block}
+        saved = {"format": FORMAT, "key": self.key, "run": run, "drop_block": self.drop_block}
+        return {**saved, "reasoning": dict(self.reasoning.models)}
 
     def suspend(self) -> None:
         """Release the workspace for another process or conversation. The next step takes it again."""

@@ -9,12 +9,12 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 from guardrail.register import ACTIONS
 from guardrail.run import Run
-from guardrail.trajectory.notes import NOTE_MARK
+from guardrail.trajectory.content import get
 from guardrail.trajectory.split import ends_turn
 from guardrail.trajectory.wire import Json
 
 from ..common.config import HostConfig
-from ..common.conversation import MAX_IN_MEMORY, Conversation
+from ..common.conversation import MAX_IN_MEMORY, Conversation, chosen_model, closing_text
 from ..common.extras import needs
 from ..common.results import link
 from .messages import LangChainMessages
@@ -37,6 +37,14 @@ class GraphRecord(TypedDict, total=False):
     lap: int  # how much of that limit one step of the agent takes
     spent: int  # while less than this is left, the graph waits
     ended: bool
+    model: str | None  # the policy's choice for the next call
+
+
+class ModelCallInfo(NamedTuple):
+    """What the host asked for in the call that gave a reply."""
+
+    model: str | None = None
+    limits_tokens: bool = True  # where that is not known, a reply that is cut off is left alone
 
 
 class GraphUpdate(NamedTuple):
@@ -53,7 +61,13 @@ class GraphGuard:
         self._lock = threading.Lock()
 
     def step(
-        self, state: Any, context: Any, *, final: bool, host_ended: bool = False, limits_tokens: bool = True
+        self,
+        state: Any,
+        context: Any,
+        *,
+        final: bool,
+        host_ended: bool = False,
+        call: ModelCallInfo | None = None,
     ) -> GraphUpdate:
         """Show the guard the graph's messages.
 
@@ -62,7 +76,7 @@ class GraphGuard:
             context: What options that are functions are given.
             final: Whether the graph is about to end.
             host_ended: Whether it ends on a message from one of the host's limits, and not on an answer.
-            limits_tokens: Whether the latest model call had a limit on its reply's length, or may have had.
+            call: The latest call of the model, if the host can tell.
         """
         record: GraphRecord = state.get("guardrail") or GraphRecord()
         left = state.get("guardrail_steps_left", sys.maxsize)
@@ -76,16 +90,20 @@ class GraphGuard:
         with self.config.catch_faults(), _without_graph_callbacks():
             conversation, converter = self._load(record)
             with conversation.lock, self._kept_if_interrupted(record, conversation, converter):
-                converter.limits_tokens = limits_tokens
+                converter.limits_tokens = call is None or call.limits_tokens
                 given = converter.read(state["messages"])
                 run = None if conversation.finished else conversation.resume_run(context)
-                run = run or conversation.start_run(given[:-1] if final else given, context)
+                conversation.record_reasoning(state["messages"])
+                if run is None:
+                    run = conversation.start_run(given[:-1] if final else given, context, model="")
+                else:
+                    _tell_host_model(run, given, call)
                 route, wanted = _close(run, given) if host_ended else _step(run, given, final, left <= lap)
                 messages = state["messages"] if wanted == given else converter.write(wanted)
                 link(messages[-1] if messages else None, run)
                 if route == "end" and not (run.answered or _has_thread()):  # nothing can continue it
                     run.close()
-                record = GraphRecord(visit=uuid.uuid4().hex)
+                record = GraphRecord(visit=uuid.uuid4().hex, model=chosen_model(run))
                 self._keep(record["visit"], conversation, converter)
                 record["conversation"] = conversation.save()
             record.update({"left": left, "lap": lap, "ended": route == "end"})
@@ -128,15 +146,26 @@ def _has_thread() -> bool:
     return "thread_id" in get_config()["configurable"]
 
 
+def _tell_host_model(run: Run, given: list[Any], call: ModelCallInfo | None) -> None:
+    """A graph's model is known only once it has been called: from the request, or else from the reply."""
+    if call and call.model:
+        run.host_model = call.model
+    elif not chosen_model(run):
+        replies = (message for message in reversed(given) if message.get("role") == "assistant")
+        metadata = get(get(next(replies, None), "langchain"), "response_metadata")
+        run.host_model = get(metadata, "model_name") or get(metadata, "model") or run.host_model
+
+
 def _step(run: Run, given: list[Any], final: bool, at_recursion_limit: bool) -> tuple[Route, list[Any]]:
     # A graph also ends on a paused reply or a request for approval, but then the run goes on.
     waits = final and given[-1].get("role") == "assistant" and not ends_turn(given[-1:])
     wanted = run.step(given, final=final and not waits)
-    if run.forking and at_recursion_limit:
-        run.close()
+    retried = any(made.action == "retry" for made in run.interventions) and not (run.done or run.answered)
+    if (run.forking or retried) and at_recursion_limit:
+        run.close()  # it installs the best attempt
         return "end" if run.answered else "wait", run.messages
-    if run.stopped_by and wanted[-1].get("role") != "assistant":  # callers read the last message
-        wanted.append({"role": "assistant", "content": f"{NOTE_MARK} {run.outcome}"})
+    if run.done and wanted[-1].get("role") != "assistant" and (run.stopped_by or not run.answered):
+        wanted.append({"role": "assistant", "content": closing_text(run)})  # callers read the last message
     if run.done or (waits and wanted == given) or (run.answered and (final or wanted != given)):
         return "end", wanted
     return "model", wanted

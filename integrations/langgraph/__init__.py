@@ -12,11 +12,15 @@ from guardrail.util.threads import in_thread
 
 from ..common.config import HostConfig, HostOptions
 from ..common.extras import needs
+from ..graphs.models import ModelSwitcher
 from ..graphs.steps import GraphGuard
 from .edges import END_NODE, NODE, Graph, has_edges, reroute
 
 with needs("langgraph"):
-    from langchain_core.runnables import RunnableLambda
+    from langchain_core.messages import convert_to_messages
+    from langchain_core.prompt_values import PromptValue
+    from langchain_core.runnables import RunnableBinding, RunnableLambda
+    from langgraph._internal._constants import CONFIG_KEY_READ
     from langgraph.channels import LastValue
     from langgraph.config import get_config
     from langgraph.graph import END
@@ -42,6 +46,7 @@ def add_guardrail(
     model: str,
     end: str = END,
     drop_block: bool = False,
+    switch_model: bool = False,
     **options: Unpack[HostOptions],
 ) -> None:
     """Add the node `guardrail` on each way into the model, and `guardrail_end` after a final answer.
@@ -53,18 +58,50 @@ def add_guardrail(
         end: The name of the node that a final answer goes to.
         drop_block: Whether the model is already set to let Anthropic drop unbound thinking. A node cannot
             change the model's request, so without this an edit that would unbind thinking is held.
+        switch_model: Whether the model's node calls a `switchable` model. Without this, a policy that
+            chooses the model is refused.
         options: See `HostOptions`. Those that are functions are given LangGraph's `Runtime`.
     """
     for name in {model, end} - {END, *graph.nodes}:
         raise InputError(unknown("node", name, graph.nodes))
     if "messages" not in graph.channels:
         raise InputError("the graph's state has no `messages` key")
-    config = HostConfig(guard, "LangGraph", options, () if drop_block else ("drop_block",))
+    if not switch_model:
+        host = "LangGraph without a `switchable` model and `switch_model=True`"
+        guard.require(host, ["switch_model"], options.get("workspace"))
+    cannot = [name for name, can in (("drop_block", drop_block), ("switch_model", switch_model)) if not can]
+    config = HostConfig(guard, "LangGraph", options, cannot)
     nodes = GuardNodes(config, graph, model, end)
     reroute(graph, model, end)
     for name, run in ((NODE, nodes.before_model), (END_NODE, nodes.before_end)):
         graph.add_node(name, _runnable(run), input_schema=GuardNodeState, destinations=(model, end))
     graph.add_conditional_edges(model, nodes.check_was_guarded, [END_NODE])
+
+
+def switchable(chat_model: Any, guard: Guard) -> RunnableLambda[Any, Any]:
+    """Return a runnable that calls the model which the policy has chosen, and otherwise `chat_model`.
+
+    Args:
+        chat_model: A LangChain chat model, with or without bound tools. Call the result in its place, with
+            a list of messages, in the node that `add_guardrail` is given as `model`.
+        guard: The guard that `add_guardrail` is given.
+    """
+    switcher = ModelSwitcher(guard.policy.agent_models)
+    is_bound = isinstance(chat_model, RunnableBinding)
+    own, arguments = (chat_model.bound, chat_model.kwargs) if is_bound else (chat_model, {})
+
+    def choose(messages: Any) -> Any:
+        read_state = get_config()["configurable"][CONFIG_KEY_READ]  # the node's input lacks our key
+        record = read_state(["guardrail"], False).get("guardrail", {})
+        given = messages.to_messages() if isinstance(messages, PromptValue) else convert_to_messages(messages)
+        model, sent = switcher.prepare(own, given, record)
+        if type(model) is type(own):
+            model = chat_model.model_copy(update={"bound": model}) if is_bound else model
+        elif tools := arguments.get("tools"):  # the other arguments are in the first provider's form
+            model = model.bind_tools(tools)
+        return RunnableLambda(lambda _: sent) | model
+
+    return RunnableLambda(choose)
 
 
 class GuardNodes:

@@ -11,8 +11,11 @@ from guardrail.run import Run
 from guardrail.workspace import Remote, run_command
 
 from ..common.config import resolve
+from ..common.conversation import chosen_model, closing_text, is_stopped
 from ..common.extras import needs
-from .messages import MiniMessages, last_reply
+from ..common.models import ReasoningAuthors
+from .messages import MiniMessages, last_reply, parts_of
+from .switching import for_model, require_reachable, switched_config
 
 with needs("mini-swe-agent"):
     from minisweagent.agents.default import DefaultAgent
@@ -52,7 +55,7 @@ class GuardedAgent(DefaultAgent):
         self.guarded: Run | None = None
 
     def run(self, task: str = "", **kwargs: Any) -> dict[str, Any]:
-        self.guarded, self._converter = None, MiniMessages()
+        self.guarded, self._converter, self._reasoning = None, MiniMessages(), ReasoningAuthors()
         self._submissions: list[tuple[dict[str, Any], Submitted]] = []  # each with the reply that made it
         try:
             super().run(task, **kwargs)
@@ -79,7 +82,23 @@ class GuardedAgent(DefaultAgent):
         self._guard(run, self.messages, final=False)
         return added
 
+    def query(self) -> dict[str, Any]:
+        if not (self.guarded and self.guard.policy.agent_models):
+            reply: dict[str, Any] = super().query()
+            return reply
+        name, messages, config = chosen_model(self.guarded), self.messages, self.model.config
+        self.messages = sent = for_model(messages, name, self._reasoning)
+        self.model.config, length = switched_config(config, name, sent, sent != messages), len(sent)
+        try:
+            reply = super().query()
+        finally:
+            messages += self.messages[length:]
+            self.messages, self.model.config = messages, config
+        self._reasoning.record(parts_of(reply), name)
+        return reply
+
     def _watch(self) -> Run:
+        require_reachable(self.guard.policy.agent_models, self.model.config)
         options = {
             name: given if name == "check_runner" else resolve(given, self)
             for name, given in self._options.items()
@@ -102,7 +121,7 @@ class GuardedAgent(DefaultAgent):
     def _guard(self, run: Run, messages: list[dict[str, Any]], final: bool) -> None:
         given = self._converter.read(messages)
         wanted = run.step(given, final=final, usage=self._converter.usage)
-        if wanted == given and final and not run.stopped_by:
+        if wanted == given and final and not is_stopped(run):
             raise self._submissions[-1][1]
         self._follow(run, wanted)
 
@@ -110,9 +129,10 @@ class GuardedAgent(DefaultAgent):
         self.messages = self._converter.write(wanted)
         if run.drop_block and hasattr(config := self.model.config, "model_kwargs"):
             config.model_kwargs = run.request(**config.model_kwargs)
-        if run.stopped_by:
+        if is_stopped(run) or (run.done and not run.answered):
             extra = {"exit_status": "Stopped", "submission": "", "stopped_by": run.stopped_by}
-            raise InterruptAgentFlow({"role": "exit", "content": run.reply or run.outcome, "extra": extra})
+            text = (run.reply or run.outcome) if run.stopped else closing_text(run)
+            raise InterruptAgentFlow({"role": "exit", "content": text, "extra": extra})
         if run.answered and (submitted := self._submission(self.messages)):
             raise submitted
 
@@ -132,12 +152,12 @@ class GuardedAgent(DefaultAgent):
         return [*self.messages, *results]
 
     def _finish(self) -> None:
-        """Close the run. If a limit of the host's ended it during a fork, keep the best branch so far."""
+        """Close the run. If a limit of the host's ended it in a fork or a retry, keep the best attempt."""
         if self.guarded is None:
             return
-        forking = self.guarded.forking
+        forking, before = self.guarded.forking, self.guarded.messages
         self.guarded.close()
-        if forking:
+        if forking or self.guarded.messages != before:
             best = self._converter.write(self.guarded.messages)
             submitted = self._submission(best) if self.guarded.answered else None
             ending = [message for message in self.messages[-1:] if message.get("role") == "exit"]

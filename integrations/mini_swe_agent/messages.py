@@ -16,12 +16,10 @@ class MiniMessages:
         self.usage: Any = None  # of the latest reply
 
     def read(self, messages: Sequence[Json]) -> list[Message]:
-        """The agent's `messages` without `extra`, and with each whole response split into its items."""
+        """The parts of the agent's `messages`."""
         for message in messages:
             if id(message) not in self._cache:
-                items = message["output"] if message.get("object") == "response" else [message]
-                parts = [{key: value for key, value in item.items() if key != "extra"} for item in items]
-                self._cache[id(message)] = message, parts
+                self._cache[id(message)] = message, parts_of(message)
                 if _is_reply(message):
                     self.usage = message.get("usage") or get(get(message.get("extra"), "response"), "usage")
         return [part for message in messages for part in self._cache[id(message)][1]]
@@ -36,6 +34,12 @@ class MiniMessages:
             if not written or written[-1] is not message:  # a response holds several items
                 written.append(message)
         return written
+
+
+def parts_of(message: Json) -> list[Message]:
+    """One of the agent's messages without `extra`, or the items of `message` if it is a whole response."""
+    items = message["output"] if message.get("object") == "response" else [message]
+    return [{key: value for key, value in item.items() if key != "extra"} for item in items]
 
 
 def last_reply(messages: Sequence[Json]) -> Json | None:

@@ -37,7 +37,7 @@ def guarded_config(
         given = own_filter(data) if own_filter else data.model_data
         if isinstance(model := config.model or data.agent.model, Model):
             hook(model)
-        current_turn.set(GuardedTurn(index, data.agent, data.context))
+        current_turn.set(GuardedTurn(index, data.agent, data.context, config.model_provider))
         return await given if inspect.isawaitable(given) else given
 
     return replace(

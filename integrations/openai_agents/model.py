@@ -8,7 +8,7 @@ import inspect
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
 from weakref import WeakKeyDictionary
@@ -19,14 +19,16 @@ from guardrail.trajectory.content import get
 from guardrail.util.threads import in_thread
 
 from ..common.config import Restriction
+from ..common.conversation import chosen_model
 from ..common.extras import needs
 from ..common.results import link
 from ..overlay.apis import HostRequest, parse_reply
 from ..overlay.conversations import ConversationIndex
 from ..overlay.exchange import Exchange
+from .switching import other_model, require_reachable
 
 with needs("agents"):
-    from agents import AgentsException, Model, ModelResponse, Usage
+    from agents import AgentsException, Model, ModelProvider, ModelResponse, Usage
     from agents.models._run_context import get_model_run_owner
     from openai._models import construct_type
     from openai.types.responses import Response, ResponseStreamEvent
@@ -44,6 +46,7 @@ class GuardedTurn:
     index: ConversationIndex
     agent: Any
     context: Any
+    provider: ModelProvider
     started: bool = False  # an agent that a tool or the guard runs inherits `current_turn`, but is unguarded
 
 
@@ -51,7 +54,8 @@ class ModelCall:
     """One call of a model, with the `arguments` of `Model.get_response`, in a guarded `turn`."""
 
     def __init__(self, turn: GuardedTurn, model: Model, arguments: dict[str, Any]):
-        self.turn, self.arguments, self.awaits_approval = turn, arguments, False
+        self.turn, self.model, self.arguments, self.awaits_approval = turn, model, arguments, False
+        require_reachable(turn.index.config.guard.policy.agent_models, model)
         request = HostRequest("responses", list(arguments["input"]), turn.context, get(model, "model"))
         request.previous = arguments.get("previous_response_id")
         request.thread = arguments.get("conversation_id")
@@ -67,6 +71,16 @@ class ModelCall:
     async def begin(self) -> None:
         await _in_thread(self.exchange.begin)
 
+    def ask(self, method: str, original: Any) -> Any:
+        """Call `method` of the model that is to reply. `original` is that method of the agent's own."""
+        changes, name = self.exchange.changes, chosen_model(self.exchange.run)
+        arguments = self.arguments | {key: value for key, value in changes.items() if key in self.arguments}
+        if name is None:
+            return original(**arguments)
+        refused = {key.removesuffix("_effort"): None for key in self.exchange.config.refused.get(name, ())}
+        arguments["model_settings"] = replace(arguments["model_settings"], **refused)
+        return getattr(other_model(self.model, name, self.turn.provider), method)(**arguments)
+
     async def receive(self, output: list[Any], response_id: str | None, usage: Any) -> None:
         """Show the guard a response's `output`, `response_id` and `usage`."""
         gated = {get(tool, "name") for tool in self.arguments["tools"] if get(tool, "needs_approval")}
@@ -76,10 +90,11 @@ class ModelCall:
         response = {"output": output, "id": response_id, "usage": {name: get(usage, name) for name in _USAGE}}
         await _in_thread(self.exchange.receive, parse_reply("responses", response))
 
-    async def fail(self, error: BaseException | None = None) -> None:
-        """Tell the guard that the model gave no response, and which `error` it raised."""
-        await _in_thread(self.exchange.fail, getattr(error, "status_code", None))
-        self.turn.started = self.exchange.replacement is not None  # otherwise the SDK may retry
+    async def fail(self, error: BaseException | None = None) -> bool:
+        """Tell the guard that the model raised `error` or gave no response, and return whether to go on."""
+        goes_on = await _in_thread(self.exchange.fail, getattr(error, "status_code", None), error)
+        self.turn.started = goes_on  # otherwise the SDK may retry
+        return bool(goes_on)
 
     def link_output(self, output: list[Any]) -> None:
         """Let `run_of` find the run from a result that holds `output`."""
@@ -106,10 +121,9 @@ async def _get_response(model: Model, original: Any, *args: Any, **kwargs: Any) 
     await call.begin()
     while call.exchange.needs_request:
         try:
-            response = await original(**call.arguments | call.exchange.changes)
+            response = await call.ask("get_response", original)
         except Exception as error:
-            await call.fail(error)
-            if not call.exchange.replacement:
+            if not await call.fail(error):
                 raise
         else:
             await call.receive(response.output, response.response_id, response.usage)
@@ -132,7 +146,7 @@ async def _stream_response(model: Model, original: Any, *args: Any, **kwargs: An
     while exchange.needs_request:
         items, last = [], None
         try:
-            async with aclosing(original(**call.arguments | exchange.changes)) as events:
+            async with aclosing(call.ask("stream_response", original)) as events:
                 async for event in events:  # to the very end, which closes the model's own tracing
                     if event.type == "response.output_item.done":
                         items.append(event.item)
@@ -141,10 +155,9 @@ async def _stream_response(model: Model, original: Any, *args: Any, **kwargs: An
                     elif last is None:
                         yield event
         except BaseException as error:
-            await call.fail(error)
-            if not exchange.replacement:
+            if not await call.fail(error):
                 raise
-            break
+            continue
         if last is None:
             await call.fail()
             return
@@ -179,8 +192,8 @@ def _guarded_call(model: Model, args: Any, kwargs: Any) -> ModelCall | None:
     return ModelCall(turn, model, arguments)
 
 
-async def _in_thread(work: Any, *args: Any) -> None:
+async def _in_thread(work: Any, *args: Any) -> Any:
     try:
-        await in_thread(work, *args)
+        return await in_thread(work, *args)
     except Stopped as stop:
         raise AgentStopped(stop.run) from None

@@ -27,6 +27,7 @@ class HostRequest:
     model: str | None = None
     previous: str | None = None  # the id of the response that it continues on the server
     thread: str | None = None  # the id of a conversation on the server; "" for one that it starts
+    thinking: Any = None  # Anthropic's parameter
     has_tools: bool = True
     limits_tokens: bool = False  # the caller set a limit on the reply's length
     ends_by_tool: bool = False  # a call such as `submit` may be the only sign that the run is over
@@ -53,6 +54,7 @@ def parse_request(api: Api, body: Json) -> HostRequest:
     given = body.get("input" if api == "responses" else "messages", [])
     messages = [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
     request = HostRequest(api, messages, body, body.get("model"), ends_by_tool=True)
+    request.thinking = body.get("thinking")
     request.has_tools = bool(body.get("tools") or body.get("functions"))
     request.limits_tokens = any(body.get(name) is not None for name in _TOKEN_LIMITS)
     if thread := body.get("thread"):

@@ -98,8 +98,9 @@ class ConversationIndex:
     def release(self, conversation: OverlayConversation) -> None:
         """Unlock `conversation`, and save it. Forget it if it is finished and its next turn needs nothing."""
         try:
-            stopped = bool(conversation.run and conversation.run.stopped_by)
-            needed = stopped or conversation.drop_block or bool(conversation.state.edits)
+            stopped = bool(conversation.run and conversation.run.stopped)
+            other_models = any(conversation.reasoning.models.values())
+            needed = stopped or other_models or conversation.drop_block or bool(conversation.state.edits)
             if conversation.finished:
                 conversation.close()
                 if not stopped:
@@ -154,7 +155,7 @@ class ConversationIndex:
         if reply_at is None:
             return OverlayConversation(self.config)
         shared = {"notes": {"keys": keys, "edits": best.state.edits}, "drop_block": best.drop_block}
-        return OverlayConversation(self.config, shared)
+        return OverlayConversation(self.config, {**shared, "reasoning": best.reasoning.models})
 
 
 class Similarity(IntEnum):

@@ -2,7 +2,7 @@
 
 exchange.begin()
 while exchange.needs_request:
-    exchange.receive(parse_reply(api, send(body | exchange.changes)))  # or exchange.fail()
+    exchange.receive(parse_reply(api, send(body | exchange.changes)))  # or exchange.fail(status, error)
 return exchange.replacement or the last response
 """
 
@@ -22,6 +22,8 @@ from guardrail.trajectory.wire import Json
 from guardrail.util.log import logger
 
 from ..common.config import Restriction
+from ..common.conversation import chosen_model, closing_text, is_stopped
+from ..common.models import split_name, thinking_for
 from .apis import HostRequest, ParsedReply, changed_fields, own_reply, parse_reply, tool_results
 from .conversations import ConversationIndex, OverlayConversation
 from .edits import Overlay, keys_of, last_reply, shared_length, without_cache_marks
@@ -48,12 +50,19 @@ class Exchange:
         self._prefill: list[Message] = []  # the start of a reply, for the model to continue
         self._to_send: list[Message] | None = None  # None: the request's own messages
         self._previous = request.previous
+        self._dropped_reasoning = False  # of another model, from `_to_send`
         self._before_nudge: tuple[ParsedReply, Overlay] | None = None  # if a nudge sent the answer back
 
     @property
     def changes(self) -> Json:
-        """The fields to replace in the request's body."""
-        return changed_fields(self.request, self._to_send, self._previous)
+        """The fields to replace in the request's body. Those that are None are to be left out."""
+        request, model = self.request, chosen_model(self.run)
+        changes = changed_fields(request, self._to_send, self._previous)
+        if model:
+            changes |= {"model": split_name(model)[1], **dict.fromkeys(self.config.refused.get(model, ()))}
+        if self._dropped_reasoning and request.thinking:
+            changes["thinking"] = thinking_for(request.thinking, self._to_send or [])
+        return changes
 
     def begin(self) -> None:
         """Show the guard the step that the request completes. Raises `Stopped` if a rule stops the run."""
@@ -94,29 +103,39 @@ class Exchange:
                 self._on_server = [*sent, *reply.messages]
                 self._previous = None if self.request.thread else reply.id
             overlay, interventions = replace(self._overlay), len(run.interventions)
+            conversation.record_reasoning(step)
             run.step([*sent, *step], final=True, usage=reply.usage)
             self._follow(conversation, run, reply)
             nudged = [made.action for made in run.interventions[interventions:]] == ["nudge"]
             self._before_nudge = (reply, overlay) if nudged else None
 
-    def fail(self, status: int | None = None) -> None:
-        """Record that the provider gave no reply, so that the same request again counts as a retry.
+    def fail(self, status: int | None = None, error: Any = None) -> bool:
+        """Record that the provider gave no reply, and return whether the loop goes on all the same.
 
-        If its HTTP `status` says that it refused an answer that a nudge sent back, as when the context is
-        full, that answer becomes the `replacement`: without the guard the caller would have had it.
+        It does in two cases, where without the guard there would have been no error. The model that the
+        policy chose refuses a parameter: the request is sent again without it. Or the provider refuses an
+        answer that a nudge sent back, as when the context is full: that answer is the `replacement`.
+
+        Args:
+            status: The HTTP status, if there was a response.
+            error: The SDK's exception, or the `error` in the response's body.
         """
         with self.config.catch_faults(), self._locked() as conversation:
             if not conversation:
-                return
+                return False
+            if self.config.learn_refusal(chosen_model(self.run), error):
+                return True
             if not (self._before_nudge and status in (400, 413)):
-                conversation.state.failed = True
-                return
+                conversation.state.failed = True  # so the same request again counts as a retry
+                return False
             reply, self._overlay = self._before_nudge
             logger().warning("guardrail.nudge_refused", status=status)
             if run := conversation.resume_run(self.request.context):
                 run.close("the provider refused a nudge")
             conversation.state.edits = self._overlay.edits
             self._replace_reply(conversation, reply)
+            return True
+        return False
 
     def end(self) -> None:
         """Close the run: the host ended it with no final answer, at its own limit or on a tool's output."""
@@ -154,9 +173,10 @@ class Exchange:
 
     def _step(self, conversation: OverlayConversation, given: list[Message]) -> None:
         run, request, messages = self.run, self.request, self._overlay.apply(self._history)
-        if run and run.stopped_by and not any(map(is_person, spans(given)[-1].parsed)):
+        if run and run.stopped and not any(map(is_person, spans(given)[-1].parsed)):
             self._stop(conversation, run)  # it stays stopped until a person speaks
             return
+        conversation.record_reasoning(given)
         if run is None or conversation.finished:
             run = self.run = conversation.start_run(messages, request.context, model=request.model)
             conversation.state.withheld = []
@@ -165,6 +185,7 @@ class Exchange:
         run.cannot = (*self.config.cannot, *(name for each in request.restrictions for name in each.cannot))
         usage, conversation.state.usage = conversation.state.usage, None
         run.step(messages, final=False, usage=usage)
+        run.host_model = request.model  # only now: the step was made by the model of the request before
         self._follow(conversation, run)
 
     def _final_step(self, reply: ParsedReply) -> list[Message]:
@@ -193,9 +214,11 @@ class Exchange:
     def _follow(self, conversation: OverlayConversation, run: Run, reply: ParsedReply | None = None) -> None:
         """Make the overlay match the run, and decide what is sent next. `reply` is an answer just given."""
         state, wanted, winner = conversation.state, run.messages, None
-        if run.stopped_by:
+        if is_stopped(run):
             wanted = wanted if run.reply is None else wanted[: -len(spans(wanted)[-1].messages)]
-        elif run.done or (run.answered and (reply or state.withheld)):
+        elif run.done and not run.answered:
+            winner = own_reply(self.request, [{"role": "assistant", "content": closing_text(run)}])
+        elif run.answered and (run.done or reply or state.withheld):
             winner, length = self._standing_answer(wanted, reply, state.withheld)
             wanted, state.withheld = wanted[:-length], []  # the caller adds the answer to its own list
         elif reply:
@@ -203,10 +226,10 @@ class Exchange:
         wanted = [_without_stop_reason(message) for message in wanted]
         self._overlay.update(self._history, wanted)
         state.keys, state.edits, state.run_done = self._overlay.keys, self._overlay.edits, run.done
-        if run.stopped_by:
+        if is_stopped(run):
             self._stop(conversation, run)
         elif winner is None:
-            self._to_send, self.needs_request = self._edited_messages(wanted), True
+            self._prepare_request(conversation, wanted)
         elif winner is not reply:
             self._replace_reply(conversation, winner)
 
@@ -224,11 +247,14 @@ class Exchange:
         answer = [_without_stop_reason(message) for message in last.messages[: last.replies]]
         return own_reply(self.request, answer), len(last.messages)
 
-    def _edited_messages(self, wanted: list[Message]) -> list[Message] | None:
-        if not self._overlay.edits and len(self._originals + self._prefill) == len(self.request.messages):
-            return None
+    def _prepare_request(self, conversation: OverlayConversation, wanted: list[Message]) -> None:
         known_to_server = shared_length(self._on_server, wanted)
-        return [*self._overlay.apply(self._originals)[known_to_server:], *self._prefill]
+        edited = [*self._overlay.apply(self._originals)[known_to_server:], *self._prefill]
+        sent = conversation.reasoning.for_model(edited, chosen_model(self.run))
+        self._dropped_reasoning = sent != edited
+        added = len(self._originals + self._prefill) != len(self.request.messages)
+        self._to_send = sent if self._overlay.edits or added or self._dropped_reasoning else None
+        self.needs_request = True
 
     def _stop(self, conversation: OverlayConversation, run: Run) -> None:
         if run.reply is None:

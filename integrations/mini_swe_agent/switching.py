@@ -1,0 +1,49 @@
+"""Gives a call of mini-swe-agent's model to the model that the policy chose."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from guardrail.errors import InputError
+from guardrail.trajectory.wire import Json
+
+from ..common.models import ReasoningAuthors, litellm_name, split_name, thinking_for
+from .messages import parts_of
+
+_OF_ONE_PROVIDER = ("api_base", "base_url", "api_key", "api_version", "extra_headers", "custom_llm_provider")
+
+
+def require_reachable(names: Sequence[str], config: Any) -> None:
+    """Refuse the models `names` if the agent's model, whose config is `config`, has no name to change."""
+    if names and not hasattr(config, "model_name"):
+        raise InputError(f"the policy asks for {names[0]!r}, but the agent's model has no `model_name`")
+
+
+def for_model(messages: list[Json], name: str | None, authors: ReasoningAuthors) -> list[Json]:
+    """The agent's `messages` without the reasoning that, by `authors`, the model `name` did not write."""
+    kept = []
+    for message in messages:
+        if message.get("object") == "response":
+            kept.append({**message, "output": authors.for_model(message["output"], name)})
+        else:
+            kept += authors.for_model([message], name)
+    return kept
+
+
+def switched_config(config: Any, name: str | None, messages: list[Json], dropped_reasoning: bool) -> Any:
+    """The model's `config`, changed to send `messages` to the model `name`, or with None to its own.
+
+    `dropped_reasoning` says that another model's reasoning was taken out of them.
+    """
+    changes, arguments = {}, dict(getattr(config, "model_kwargs", {}))
+    if dropped_reasoning and "thinking" in arguments:
+        parts = [part for message in messages for part in parts_of(message)]
+        arguments["thinking"] = thinking_for(arguments["thinking"], parts)
+    if name and hasattr(config, "litellm_model_registry"):
+        changes["model_name"], same_provider = litellm_name(name, config.model_name)
+        arguments["drop_params"] = True  # LiteLLM leaves out what the model does not take
+        if not same_provider:
+            for key in (*_OF_ONE_PROVIDER, "allowed_openai_params"):
+                arguments.pop(key, None)
+    elif name:
+        changes["model_name"] = split_name(name)[1]
+    return config.model_copy(update={**changes, "model_kwargs": arguments})
