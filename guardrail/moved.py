@@ -21,6 +21,8 @@ MOVED = {
     "guardrail.experiments.upkeep": "guardrail.experiments.grading.task_checks",
     "guardrail.integrations._claude_events": "guardrail.integrations.claude_code.events",
     "guardrail.integrations._directory": "guardrail.integrations.overlay.conversations",
+    "guardrail.live": "guardrail.state",
+    "guardrail.live.binding": "guardrail.trajectory.thinking",
     "guardrail.monitor.bill": "guardrail.monitor.spend",
 }
 

@@ -28,6 +28,7 @@ from guardrail.state.signals import complete_verdict
 from guardrail.state.steering import Steering
 from guardrail.trajectory import thinking
 from guardrail.trajectory.dialects import Message, usage_of
+from guardrail.trajectory.reasoning import thinking_for
 from guardrail.trajectory.recorded import Intervention, Verdict
 from guardrail.trajectory.split import ends_in_answer
 from guardrail.trajectory.step_function import AsyncStepFunction, StepFunction, Stepped, acall_step, call_step
@@ -541,11 +542,13 @@ class Run:
     # What a host reads and sets
 
     def request(self, **arguments: Any) -> dict[str, Any]:
-        """Add what Anthropic's API needs once a context edit has changed old messages.
+        """Add what Anthropic's API needs after a context edit or a change of model.
 
         Args:
             arguments: The arguments for `client.messages.create`.
         """
+        if self._state.chosen_model and arguments.get("thinking"):
+            arguments["thinking"] = thinking_for(arguments["thinking"], arguments.get("messages", ()))
         return thinking.with_drop_block(arguments) if self.drop_block else arguments
 
     def add_elapsed(self, seconds: float) -> None:
@@ -558,7 +561,7 @@ class Run:
 
     @property
     def cannot(self) -> Collection[str]:
-        """What the host lacks: actions, `send_back` or `drop_block`."""
+        """What the host lacks: actions, `send_back`, `drop_block` or `drop_reasoning`."""
         return self._state.cannot
 
     @cannot.setter

@@ -14,6 +14,7 @@ import httpx2
 
 from guardrail import Guard, Stopped
 from guardrail.integrations import run_of
+from guardrail.integrations.common.conversation import is_stopped
 from guardrail.testing import Provider, Reply, call
 from guardrail.trajectory import wire
 
@@ -212,12 +213,14 @@ def langgraph_agent(api, job, max_tokens=None, **options):
     from langgraph.graph import START, MessagesState, StateGraph
     from langgraph.prebuilt import ToolNode, tools_condition
 
-    from guardrail.integrations.langgraph import add_guardrail
+    from guardrail.integrations.langgraph import add_guardrail, switchable
 
     class Appending(TypedDict):
         messages: Annotated[list, operator.add]
 
     model = chat_model(api, job.provider, max_tokens).bind_tools([bash_tool(job)])
+    switches = bool(job.guard and job.guard.policy.agent_models)
+    model = switchable(model, job.guard) if switches else model
     graph = StateGraph(Appending if api == "responses" else MessagesState)
     graph.add_node("agent", lambda state: {"messages": [model.invoke(state["messages"])]})
     graph.add_node("tools", ToolNode([bash_tool(job)]))
@@ -225,7 +228,7 @@ def langgraph_agent(api, job, max_tokens=None, **options):
     graph.add_conditional_edges("agent", tools_condition)
     graph.add_edge("tools", "agent")
     if job.guard:
-        add_guardrail(graph, job.guard, model="agent", **job.options)
+        add_guardrail(graph, job.guard, model="agent", switch_model=switches, **job.options)
     return graph.compile(**options)
 
 
@@ -253,7 +256,7 @@ async def graph(build, api, mode, job):
             None, job.guard.resume(state["guardrail"]["conversation"]["run"]), shown, state["messages"]
         )
     run = job.run_of(state)
-    silent = run and run.stopped_by and run.reply is None
+    silent = run and is_stopped(run) and run.reply is None
     return Outcome(None if silent else state["messages"][-1].text, run, shown, state["messages"])
 
 
@@ -389,7 +392,7 @@ class Row:
 def _rows(name, drive, *ways):
     for way in ways:
         api, mode = way.split()
-        cannot = ("fork", "send_back") if name == "client" and "stream" in mode else ()
+        cannot = ("fork", "retry", "send_back") if name == "client" and "stream" in mode else ()
         yield Row(f"{name}-{api}-{mode}", partial(drive, api, mode), cannot)
 
 
@@ -411,7 +414,7 @@ ROWS = [
     ),
     *_rows("agents", agents_sdk, "responses sync", "chat async", "responses stream", "chat stream"),
     *_rows("mini", mini, "chat remote", "responses local", "anthropic local"),
-    Row("claude-code", claude_code, ("rollback", "edit_context", "fork")),
+    Row("claude-code", claude_code, ("rollback", "edit_context", "fork", "retry", "switch_model")),
 ]
 
 

@@ -72,8 +72,9 @@ def _begin(state: RunState, fork: ForkState) -> Details:
 def _start_next_branch(state: RunState, fork: ForkState) -> Details:
     restored = state.files.restore(fork.base, f"fork by rule {fork.rule}")
     state.branch += 1
-    state.use_model(model_of(state, fork, state.branch))
     state.switch_to(start_of_branch(state, fork, state.branch, restored))
+    state.chosen_model = fork.first.model  # which wrote those messages
+    state.use_model(model_of(state, fork, state.branch))
     return restore_details(restored)
 
 

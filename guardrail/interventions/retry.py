@@ -41,8 +41,8 @@ def plan(state: RunState, match: Match, options: Retry) -> Plan:
             lines += [what_was_tried(history.steps[depth:], match), *about_files(restored)]
         if diff:
             lines.append(_about_diff(diff))
-        state.use_model(model)
         state.switch_to(state.with_note(path, "\n".join(lines)) if lines else path)
+        state.use_model(model)
         state.retried.append(attempt)
         state.attempt_origin = depth
         state.ledger.retries += 1

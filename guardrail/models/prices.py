@@ -29,7 +29,7 @@ def price_of(model: str | None, usage: Usage, prices: Mapping[str, Price]) -> fl
         cache_read_tokens=usage.cached,
         cache_write_tokens=usage.cache_write,
     )
-    for name, provider_id in ((rest, provider), (model, None), (model, "aws")):
+    for name, provider_id in ((rest, provider), (model, None), (model, "aws"), (rest, None)):
         try:
             found = genai_prices.calc_price(tokens, name, provider_id=provider_id)
         except LookupError:

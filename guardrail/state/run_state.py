@@ -15,6 +15,7 @@ from guardrail.rules.ledger import Ledger
 from guardrail.rules.policy import Policy
 from guardrail.state.history import History
 from guardrail.trajectory import notes
+from guardrail.trajectory.reasoning import without_reasoning
 from guardrail.trajectory.recorded import Intervention, Verdict
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.util.log import RunLog
@@ -153,8 +154,13 @@ class RunState:
         return self.chosen_model or self.host_model
 
     def use_model(self, name: str | None) -> None:
-        """Give the next steps to this model, or with None to the host's own."""
-        self.chosen_model = name
+        """Give the next steps to this model, or with None to the host's own.
+
+        Another model would refuse the reasoning in the history, so that is dropped.
+        """
+        before, self.chosen_model = self.model, name
+        if self.model != before and "drop_reasoning" not in self.cannot:
+            self.history.rewrite([_without_reasoning(checkpoint) for checkpoint in self.history.path])
 
     @property
     def cost(self) -> float | None:
@@ -259,3 +265,9 @@ class RunState:
         return replace(
             self, history=history, files=files, checker=replace(self.checker, files=files), branch=index
         )
+
+
+def _without_reasoning(checkpoint: Checkpoint) -> Checkpoint:
+    step = without_reasoning(checkpoint.messages[: checkpoint.length])
+    rest = without_reasoning(checkpoint.messages[checkpoint.length :])
+    return checkpoint.with_messages([*step, *rest], len(step))

@@ -17,6 +17,9 @@ from .models import ReasoningAuthors
 
 FORMAT = 1
 MAX_IN_MEMORY = 512  # conversations, for each adapter object
+# For a run's `cannot`. An adapter leaves another model's reasoning in the host's history, and drops it from
+# each request, since a later turn goes back to the host's model.
+KEEPS_REASONING = "drop_reasoning"
 
 
 def chosen_model(run: Run | None) -> str | None:
@@ -70,7 +73,8 @@ class Conversation:
         options = {name: resolve(option, context) for name, option in self.config.options.items()}
         self._drop_block = self.drop_block
         self._claim(options.get("workspace"))
-        self.run = self.config.guard.watch(history=history, cannot=self.config.cannot, **options | overrides)
+        cannot = (*self.config.cannot, KEEPS_REASONING)
+        self.run = self.config.guard.watch(history=history, cannot=cannot, **options | overrides)
         self._saved_run = None
         return self.run
 

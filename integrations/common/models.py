@@ -1,17 +1,15 @@
 """What a request needs when the policy gives it to another model than the host's."""
 
-import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from guardrail.errors import InputError
-from guardrail.trajectory.content import blocks_of, get, to_json
-from guardrail.trajectory.dialects import THINKING, Message, parse_message
-from guardrail.trajectory.wire import Json
+from guardrail.trajectory.content import get
+from guardrail.trajectory.dialects import Message
+from guardrail.trajectory.reasoning import fingerprint, without_reasoning
 
 _FAMILIES = {"openai": re.compile(r"gpt-|chatgpt-|codex-|o\d"), "anthropic": re.compile(r"claude-")}
-_REASONING_FIELDS = ("thinking_blocks", "reasoning_details")  # where LiteLLM and OpenRouter keep it
 _UNSUPPORTED = ("unsupported_parameter", "unsupported_value")  # OpenAI's error codes
 _OPTIONAL = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "reasoning", "reasoning_effort")
 
@@ -68,76 +66,14 @@ class ReasoningAuthors:
     def record(self, messages: Iterable[Message], model: str | None) -> None:
         """Credit `model` with the reasoning in `messages` that has no author yet."""
         for message in messages:
-            if fingerprint := _fingerprint(message):
-                self.models.setdefault(fingerprint, model)
+            if key := fingerprint(message):
+                self.models.setdefault(key, model)
 
     def is_foreign(self, message: Message, model: str | None) -> bool:
         """Whether `message` holds reasoning that `model` did not write."""
-        fingerprint = _fingerprint(message) if model or self.models else None
-        return fingerprint is not None and self.models.get(fingerprint) != model
+        key = fingerprint(message) if model or self.models else None
+        return key is not None and self.models.get(key) != model
 
     def for_model(self, messages: Sequence[Message], model: str | None) -> list[Message]:
-        """`messages` without the reasoning that `model` did not write. The others are the same objects."""
-        kept, after_dropped_item = [], False
-        for message in messages:
-            if not self.is_foreign(message, model):
-                after_dropped_item = after_dropped_item and parse_message(message).role == "assistant"
-                kept.append(_without_id(message) if after_dropped_item else message)
-            elif get(message, "type") == "reasoning":
-                after_dropped_item = True
-            else:
-                stripped = _without_reasoning(to_json(message))
-                if stripped.get("content") or stripped.get("tool_calls"):
-                    kept.append(stripped)
-        return kept
-
-
-def without_reasoning_blocks(blocks: Sequence[Any]) -> list[Any]:
-    """A reply's `blocks` or Responses items, without those that hold reasoning."""
-    kept = [block for block in blocks if not _is_reasoning(block)]
-    return list(map(_without_id, kept)) if any(get(b, "type") == "reasoning" for b in blocks) else kept
-
-
-def thinking_for(thinking: Any, messages: Sequence[Message]) -> Any:
-    """Anthropic's `thinking` parameter for `messages`, from which another model's thinking was dropped.
-
-    With a fixed budget, the API wants a tool turn to open with thinking. So it is off until the turn ends.
-    """
-    opening = None
-    for message in map(parse_message, messages):
-        if message.role == "assistant":
-            opening = (opening or message) if message.requests else None
-    if get(thinking, "type") == "enabled" and opening and not opening.signed:
-        return {"type": "disabled"}
-    return thinking
-
-
-def _is_reasoning(part: Any) -> bool:
-    return get(part, "type") in (*THINKING, "reasoning")
-
-
-def _fingerprint(message: Message) -> str | None:
-    parts = [part for part in (message, *blocks_of(get(message, "content"))) if _is_reasoning(part)]
-    parts += [part for name in _REASONING_FIELDS for part in blocks_of(get(message, name))]
-    if not parts:
-        return None
-    # Only the fields that a caller keeps when it stores a reply.
-    fields = [get(parts[0], name) or "" for name in ("id", "signature", "data", "thinking", "text")]
-    summary = [get(part, "text") for part in blocks_of(get(parts[0], "summary"))]
-    return hashlib.blake2b(ascii([fields, summary]).encode(), digest_size=8).hexdigest()
-
-
-def _without_reasoning(message: Json) -> Json:
-    kept = {key: value for key, value in message.items() if key not in _REASONING_FIELDS}
-    if isinstance(kept.get("provider_specific_fields"), dict):
-        kept["provider_specific_fields"] = _without_reasoning(kept["provider_specific_fields"])
-    if isinstance(kept.get("content"), list):
-        kept["content"] = without_reasoning_blocks(kept["content"])
-    return kept
-
-
-def _without_id(item: Any) -> Any:
-    """OpenAI refuses an item that has its id but not the reasoning item that came before it."""
-    if get(item, "type") not in ("message", "text", "function_call", "custom_tool_call"):
-        return item
-    return {key: value for key, value in to_json(item).items() if key != "id"}
+        """`messages` without the reasoning that `model` did not write."""
+        return without_reasoning(messages, lambda message: self.is_foreign(message, model))

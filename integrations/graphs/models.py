@@ -5,9 +5,10 @@ from typing import Any
 
 from guardrail.errors import InputError
 from guardrail.trajectory.content import get
+from guardrail.trajectory.reasoning import thinking_for, without_reasoning_blocks
 
 from ..common.extras import needs
-from ..common.models import ReasoningAuthors, split_name, thinking_for, without_reasoning_blocks
+from ..common.models import ReasoningAuthors, split_name
 from .messages import LangChainMessages
 from .steps import GraphRecord
 

@@ -11,7 +11,7 @@ from guardrail.run import Run
 from guardrail.workspace import Remote, run_command
 
 from ..common.config import resolve
-from ..common.conversation import chosen_model, closing_text, is_stopped
+from ..common.conversation import KEEPS_REASONING, chosen_model, closing_text, is_stopped
 from ..common.extras import needs
 from ..common.models import ReasoningAuthors
 from .messages import MiniMessages, last_reply, parts_of
@@ -116,6 +116,7 @@ class GuardedAgent(DefaultAgent):
         elif uses_files and not isinstance(workspace, Remote):
             workspace = remote(self.env, workspace and str(workspace))
         options.setdefault("model", getattr(self.model.config, "model_name", None))
+        options["cannot"] = (*options.get("cannot", ()), KEEPS_REASONING)
         return self.guard.watch(workspace, history=self._converter.read(self.messages), **options)
 
     def _guard(self, run: Run, messages: list[dict[str, Any]], final: bool) -> None:

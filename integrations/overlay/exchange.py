@@ -16,14 +16,15 @@ from guardrail.errors import Stopped
 from guardrail.run import Run
 from guardrail.trajectory.content import to_json
 from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of, parse_message
+from guardrail.trajectory.reasoning import thinking_for
 from guardrail.trajectory.speakers import fenced_call, is_person
 from guardrail.trajectory.split import ends_turn, spans, to_steps
 from guardrail.trajectory.wire import Json
 from guardrail.util.log import logger
 
 from ..common.config import Restriction
-from ..common.conversation import chosen_model, closing_text, is_stopped
-from ..common.models import split_name, thinking_for
+from ..common.conversation import KEEPS_REASONING, chosen_model, closing_text, is_stopped
+from ..common.models import split_name
 from .apis import HostRequest, ParsedReply, changed_fields, own_reply, parse_reply, tool_results
 from .conversations import ConversationIndex, OverlayConversation
 from .edits import Overlay, keys_of, last_reply, shared_length, without_cache_marks
@@ -182,7 +183,8 @@ class Exchange:
             conversation.state.withheld = []
         if conversation.state.paused and messages and parse_message(messages[-1]).role == "assistant":
             messages[-1] = _with_stop_reason(messages[-1], "pause_turn")
-        run.cannot = (*self.config.cannot, *(name for each in request.restrictions for name in each.cannot))
+        restricted = (name for restriction in request.restrictions for name in restriction.cannot)
+        run.cannot = (*self.config.cannot, KEEPS_REASONING, *restricted)
         usage, conversation.state.usage = conversation.state.usage, None
         run.step(messages, final=False, usage=usage)
         run.host_model = request.model  # only now: the step was made by the model of the request before

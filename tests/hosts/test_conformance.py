@@ -1,6 +1,8 @@
 """The same scenarios through every host: real frameworks and SDKs, HTTP, real files, a scripted model."""
 
 import json
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -189,7 +191,114 @@ def test_what_a_host_cannot_do_is_named_before_the_first_request(play, action):
     when, do, named = (
         ({"final": True}, "nudge", "answer back") if action == "send_back" else ({"step": 1}, action, action)
     )
+    do = {do: "other"} if do == "switch_model" else do
     policy = {"rules": [{"name": "mine", "when": when, "do": do}], "on_error": "raise"}
     with pytest.raises(InputError, match=f"'mine' .*{named}, which .* cannot do"):
         play(policy, "Done.")
     assert play.requests == []
+
+
+TESTS = """\
+import unittest
+from pathlib import Path
+
+class Files(unittest.TestCase):
+    def test_a(self): self.assertIn("right", Path("a.txt").read_text())
+    def test_b(self): self.assertIn("right", Path("b.txt").read_text())
+"""
+LADDER = f"""\
+check: {sys.executable} -SB -m unittest -v test_files
+on_error: raise
+rules:
+  - name: not-done
+    when: {{final: true, check_passes: false}}
+    cooldown: 0
+    do: [nudge, {{retry: {{model: strong}}}}]
+"""
+
+
+def red_repository(play, tmp_path, policy=LADDER):
+    for name, text in {"test_files.py": TESTS, "a.txt": "wrong", "b.txt": "right"}.items():
+        (play.folder / name).write_text(text)
+    commit = "git init -q && git add . && git -c user.name=t -c user.email=t@example.com commit -qm start"
+    subprocess.run(commit, shell=True, cwd=play.folder, check=True)
+    (tmp_path / "policy.yaml").write_text(policy)
+    return tmp_path / "policy.yaml"
+
+
+def models(play):
+    """Whether each request went to the host's own model, or else to which."""
+    names = [request.json["model"] for request in play.requests]
+    return [name if name in ("strong", "other") else "own" for name in names]
+
+
+@able_to("retry")
+def test_a_false_done_is_sent_back_then_retried_on_another_model_and_ends_with_the_right_files(
+    play, tmp_path
+):
+    first = bash("echo right > a.txt; echo wrong > b.txt; touch junk"), "Done.", "Really."
+    outcome = play(red_repository(play, tmp_path), *first, bash("echo right > a.txt"), "Fixed.")
+    assert models(play) == ["own", "own", "own", "strong", "strong"]
+    assert "test_b" in play.seen[2] and play.seen[3] == play.seen[0]
+    assert (play.text(), play.text("b.txt"), (play.folder / "junk").exists()) == ("right", "right", False)
+    assert (outcome.answer, outcome.run.outcome, outcome.run.verdict.accepted) == ("Fixed.", "finished", True)
+
+
+@able_to("retry")
+@pytest.mark.parametrize("ending", ["answer", "limit", "host's limit"])
+def test_when_the_retry_is_worse_the_first_attempts_files_and_answer_stay(play, tmp_path, ending):
+    policy = LADDER.replace("nudge, ", "").replace("cooldown: 0", "times: 1")
+    policy = red_repository(play, tmp_path, policy + ("limits: {steps: 4}" if ending == "limit" else ""))
+    second = bash("echo wrong > b.txt"), "Second." if ending == "answer" else bash("ls")
+    outcome = play(policy, bash("touch first"), "First.", *second, bash("ls"), limit=4)
+    assert ((play.folder / "first").exists(), play.text("b.txt")) == (True, "right")
+    assert outcome.run.done and not outcome.run.verdict.accepted
+    if ending != "host's limit":
+        assert outcome.answer == "First."
+
+
+@able_to("switch_model")
+def test_after_a_switch_the_new_model_is_sent_only_its_own_reasoning(play):
+    outcome = play(at(1, {"switch_model": "other"}), bash("echo one"), bash("echo two"), "Done.")
+    assert (models(play), outcome.answer) == (["own", "other", "other"], "Done.")
+    assert "echo one" in play.seen[2]
+    if "anthropic" in play.row.name or "responses" in play.row.name:
+        assert ("I will ('echo one'" in play.seen[2], "I will ('echo two'" in play.seen[2]) == (False, True)
+
+
+@able_to("fork", "switch_model")
+def test_a_fork_gives_each_branch_its_model_and_goes_on_with_the_winners(play):
+    fork = {
+        "fork": {"models": ["strong", "other"], "branches": 2, "from": "here", "steps": 1, "end_early": False}
+    }
+    script = bash("ls"), bash("echo right > a.txt"), bash("echo wrong > a.txt"), "Done."
+    play(at(1, fork, check="grep right a.txt"), *script)
+    assert models(play) == ["own", "strong", "other", "strong"]
+    assert "I will ('echo right" in play.seen[3] or "chat" in play.row.name
+
+
+@able_to("switch_model")
+def test_the_policys_model_takes_the_hosts_place_and_each_model_is_charged_its_own_price(play):
+    prices = {"strong": {"input": 0, "output": 1e6}, "other": {"input": 0, "output": 0}}
+    run = play(at(1, {"switch_model": "other"}, model="strong", prices=prices), bash("ls"), "Done.").run
+    assert models(play) == ["strong", "other"]
+    assert run.cost > 0 and run.cost == int(run.cost) < run.tokens
+
+
+def test_the_hosts_own_model_and_its_usage_give_the_cost(play):
+    if play.row.name in (
+        "claude-code",
+        "client-chat-stream",
+        "client-chat-astream",
+        "langchain-chat-astream",
+        "agents-chat-stream",
+    ):
+        pytest.skip("no usage is reported")
+    prices = {name: {"input": 1e6, "output": 1e6} for name in ("m", "gpt-5", "claude-opus-4-8")}
+    run = play({"prices": prices}, bash("ls"), "Done.").run
+    assert run.cost == run.tokens > 0 and not run.estimated
+
+
+def test_a_limit_ends_the_run_as_a_stop_does(play):
+    outcome = play({"limits": {"steps": 2}}, bash("ls"), bash("pwd"), bash("touch a.txt"), "Done.")
+    assert (outcome.answer, outcome.run.outcome, len(play.seen)) == (None, "step limit", 2)

@@ -1,0 +1,84 @@
+"""Drops signed or encrypted reasoning, which only the model that wrote it may be sent."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from guardrail.trajectory.content import blocks_of, get, to_json
+from guardrail.trajectory.dialects import THINKING, Message, parse_message
+
+_FIELDS = ("thinking_blocks", "reasoning_details")  # where LiteLLM and OpenRouter keep it
+
+
+def fingerprint(message: Message) -> str | None:
+    """Identifies the reasoning in `message`, by the fields that callers keep. None if it has none."""
+    parts = [part for part in (message, *blocks_of(get(message, "content"))) if _is_reasoning(part)]
+    parts += [part for name in _FIELDS for part in blocks_of(get(message, name))]
+    if not parts:
+        return None
+    fields = [get(parts[0], name) or "" for name in ("id", "signature", "data", "thinking", "text")]
+    summary = [get(part, "text") for part in blocks_of(get(parts[0], "summary"))]
+    return hashlib.blake2b(ascii([fields, summary]).encode(), digest_size=8).hexdigest()
+
+
+def without_reasoning(
+    messages: Sequence[Message], drops: Callable[[Message], object] = fingerprint
+) -> list[Message]:
+    """`messages` without the reasoning of those for which `drops` is true; by default, without any."""
+    kept, after_dropped_item = [], False
+    for message in messages:
+        if not drops(message):
+            after_dropped_item = after_dropped_item and parse_message(message).role == "assistant"
+            kept.append(_without_id(message) if after_dropped_item else message)
+        elif get(message, "type") == "reasoning":
+            after_dropped_item = True
+        else:
+            stripped = _stripped(to_json(message))
+            if stripped.get("content") or stripped.get("tool_calls"):
+                kept.append(stripped)
+    return kept
+
+
+def without_reasoning_blocks(blocks: Sequence[Any]) -> list[Any]:
+    """A reply's `blocks`, without those that hold reasoning."""
+    kept = [block for block in blocks if not _is_reasoning(block)]
+    return list(map(_without_id, kept)) if any(get(b, "type") == "reasoning" for b in blocks) else kept
+
+
+def thinking_for(thinking: Any, messages: Sequence[Message]) -> Any:
+    """Anthropic's `thinking` parameter for `messages`, from which another model's thinking was dropped.
+
+    With a fixed budget, the API wants a tool turn to open with thinking. So it is off until the turn ends.
+    """
+    if get(thinking, "type") == "enabled" and lacks_opening_thinking(messages):
+        return {"type": "disabled"}
+    return thinking
+
+
+def lacks_opening_thinking(messages: Sequence[Message]) -> bool:
+    """Whether `messages` end in a tool turn whose first reply has no thinking block."""
+    opening = None
+    for message in map(parse_message, messages):
+        if message.role == "assistant":
+            opening = (opening or message) if message.requests else None
+    return opening is not None and not opening.signed
+
+
+def _is_reasoning(part: Any) -> bool:
+    return get(part, "type") in (*THINKING, "reasoning")
+
+
+def _stripped(message: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in message.items() if key not in _FIELDS}
+    if isinstance(kept.get("provider_specific_fields"), dict):
+        kept["provider_specific_fields"] = _stripped(kept["provider_specific_fields"])
+    if isinstance(kept.get("content"), list):
+        kept["content"] = without_reasoning_blocks(kept["content"])
+    return kept
+
+
+def _without_id(item: Any) -> Any:
+    """OpenAI refuses an item that has its id but not the reasoning item that came before it."""
+    if get(item, "type") not in ("message", "text", "function_call", "custom_tool_call"):
+        return item
+    return {key: value for key, value in to_json(item).items() if key != "id"}
