@@ -250,7 +250,9 @@ def test_when_the_retry_is_worse_the_first_attempts_files_and_answer_stay(play, 
     policy = LADDER.replace("nudge, ", "").replace("cooldown: 0", "times: 1")
     policy = red_repository(play, tmp_path, policy + ("limits: {steps: 4}" if ending == "limit" else ""))
     second = bash("echo wrong > b.txt"), "Second." if ending == "answer" else bash("ls")
-    outcome = play(policy, bash("touch first"), "First.", *second, bash("ls"), limit=4)
+    outcome = play(
+        policy, bash("touch first"), "First.", *second, bash("ls"), limit=4 if ending == "host's limit" else 9
+    )
     assert ((play.folder / "first").exists(), play.text("b.txt")) == (True, "right")
     assert outcome.run.done and not outcome.run.verdict.accepted
     if ending != "host's limit":

@@ -167,9 +167,7 @@ def test_mini_reaches_another_apis_model_and_keeps_its_own_address_and_key_from_
     assert "own-key" not in str(other.requests[0].headers) and agent.model.config.model_name == "openai/m"
 
 
-def test_the_agents_sdk_refuses_another_apis_model_but_reaches_a_routed_one(
-    tmp_path, monkeypatch
-):
+def test_the_agents_sdk_refuses_another_apis_model_but_reaches_a_routed_one(tmp_path, monkeypatch):
     with Provider([bash("ls"), "Done."]) as provider:
         agent, config = agents_parts("chat", Job(provider, tmp_path, switching("anthropic:other"), {}))
         with pytest.raises(InputError, match="litellm/PROVIDER/NAME"):
