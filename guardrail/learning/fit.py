@@ -24,27 +24,20 @@ WEIGHED = (
     *("errors", "errors_in_a_row", "repeated_calls", "repeats_in_a_row"),
     *("rewrites", "branches_written", "guards_written", "tested", "check_failed", "futile_edits"),
 )
-# Where a fit from scratch starts. These are set by judgement: the strong agents that publish their runs
-# seldom flounder or run out of budget, so their runs cannot teach what that costs.
-PRIOR = Weights(
-    features={
-        "futile_edits": 0.7,
-        "repeats_in_a_row": 0.7,
-        "errors_in_a_row": 0.15,
-        "length": 0.15,
-        "handed_in": -0.3,
-    }
-)
+# Signs of a stuck run. Few training runs show them, and the usual penalty would shrink them to nothing.
+RARE = ("futile_edits", "repeats_in_a_row")
+NO_WEIGHTS = Weights()
 
 PENALTY = 3.0  # on the squared word weights, in units of runs
 FEATURE_SCALE = 0.09  # of a standardised feature beside a word: the smaller, the harder it is penalised
+RARE_SCALE = 2.0  # of the rare features, which are not standardised
 FREE = 10.0  # the scale of a column that is hardly penalised
 TRUST = 100.0  # how many runs' worth of belief there is that the starting weights hold as they are
 
 
 def fit(
     examples: Sequence[RunFeatures],
-    start: Weights = PRIOR,
+    start: Weights = NO_WEIGHTS,
     names: Sequence[str] = WEIGHED,
     words: bool = True,
 ) -> Weights:
@@ -57,7 +50,8 @@ def fit(
     typical = np.average(logs, axis=0, weights=weight)
     logs -= typical
     spread = np.sqrt(np.average(logs**2, axis=0, weights=weight))
-    scale = np.isin(list(FEATURES), names) * FEATURE_SCALE / (spread + 0.02)
+    scale = np.where(np.isin(list(FEATURES), RARE), RARE_SCALE, FEATURE_SCALE / (spread + 0.02))
+    scale[~np.isin(list(FEATURES), names)] = 0
     learned = vocabulary(examples) if words else []
     terms = list(dict.fromkeys([*learned, *start.words]))
     said = word_rows(examples, terms)

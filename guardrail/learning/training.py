@@ -8,7 +8,7 @@ from guardrail.errors import InputError
 from guardrail.learning.calibration import Peak, with_thresholds
 from guardrail.learning.comparison import ENOUGH, STEP_COUNT, ScorerComparison, Scores, estimate, step_counts
 from guardrail.learning.examples import RunFeatures, Tally, Tools, labelled_examples, require_outcomes
-from guardrail.learning.fit import PRIOR, fit, fit_estimator, fit_folds
+from guardrail.learning.fit import NO_WEIGHTS, fit, fit_estimator, fit_folds
 from guardrail.monitor.classifier import Classifier, Model, Source, load_classifier, task_key
 from guardrail.monitor.classifier_file import Training
 from guardrail.monitor.weights import Weights
@@ -60,7 +60,7 @@ def train(
         if estimator is not None:
             return fit_estimator(some, estimator)
         origin = start and (start.folds[fold] if start.folds and fold is not None else start).model
-        return fit(some, origin if isinstance(origin, Weights) else PRIOR)
+        return fit(some, origin if isinstance(origin, Weights) else NO_WEIGHTS)
 
     folds = fit_folds(examples, fitter)
     curves = [example.risks(folds[example.fold]) for example in examples]

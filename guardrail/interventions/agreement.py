@@ -1,0 +1,43 @@
+"""Compare the finished attempts of a fork or of retries with each other."""
+
+from collections.abc import Iterable
+from statistics import fmean
+
+from guardrail.monitor.second_attempt import AGREEMENT, Work, overlap, risk_given
+from guardrail.state.run_state import Attempt, RunState
+
+
+def agrees(state: RunState, attempt: Attempt, others: Iterable[Attempt], origin: int) -> bool:
+    """Whether `attempt` did the same as one of the `others`, since the depth `origin` where all began."""
+    rivals = _comparable(state, attempt, others)
+    if not rivals:
+        return False
+    work = _work(state, attempt, origin)
+    return any(overlap(work, _work(state, other, origin)) >= AGREEMENT for other in rivals)
+
+
+def update_confidence(state: RunState, kept: Attempt, others: Iterable[Attempt], origin: int) -> None:
+    """Let the `others` bear on the confidence in the attempt that is `kept`. All began at depth `origin`."""
+    with state.log.catch("confidence"):
+        if rivals := _comparable(state, kept, others):
+            work = _work(state, kept, origin)
+            risk = fmean(risk_given(work, _work(state, other, origin)) for other in rivals)
+            state.confidences[kept.path[-1].number] = 1 - risk
+
+
+def _comparable(state: RunState, attempt: Attempt, others: Iterable[Attempt]) -> list[Attempt]:
+    """Only finished work is compared. To agree with work that was turned down is no good sign."""
+
+    def stands(each: Attempt) -> bool:
+        verdict = state.verdicts.get(each.path[-1].number)
+        turned_down = each.passed is False or bool(verdict and verdict.known and not verdict.accepted)
+        return each.ending == "finished" and not turned_down
+
+    if not stands(attempt):
+        return []
+    return [other for other in others if other.path[-1].number != attempt.path[-1].number and stands(other)]
+
+
+def _work(state: RunState, attempt: Attempt, origin: int) -> Work:
+    patch = state.files.diff(attempt.path[origin].files, attempt.files)
+    return Work(patch, attempt.answer, attempt.path[-1].risk)

@@ -1,0 +1,60 @@
+"""What a second attempt at a task says about the first. Attempts that agree are right more often."""
+
+import math
+import re
+from typing import NamedTuple
+
+from guardrail.trajectory.patches import changed_lines, source_lines
+
+AGREEMENT = 0.8  # the overlap from which two attempts count as agreeing
+
+
+class PairWeights(NamedTuple):
+    """A logistic model of failure. `benchmarks/second_attempt.py` fits it to the default classifier's runs."""
+
+    bias: float
+    own_risk: float  # both risks enter as log odds
+    other_risk: float
+    overlap: float
+
+
+WEIGHTS = PairWeights(0, 0, 0, 0)
+
+
+class Work(NamedTuple):
+    """What one attempt handed in."""
+
+    patch: str | None
+    answer: str | None
+    risk: float  # at its last step
+
+
+def overlap(one: Work, other: Work) -> float:
+    """From 0 to 1: the share of their changed lines that two attempts have in common.
+
+    Only lines of the program count, if either changed any. If neither changed a file, their answers must
+    have the same words. Doing nothing is no agreement.
+    """
+    for lines_of in (source_lines, changed_lines):
+        ours, theirs = lines_of(one.patch or ""), lines_of(other.patch or "")
+        if ours or theirs:
+            return len(ours & theirs) / len(ours | theirs)
+    words = [re.findall(r"-?\w+(?:\.\d+)?", (work.answer or "").lower()) for work in (one, other)]
+    return float(bool(words[0]) and words[0] == words[1])
+
+
+def inputs(work: Work, other: Work) -> tuple[float, float, float]:
+    """What the model sees of `work` and the `other` attempt, in the order of its weights."""
+    return _log_odds(work.risk), _log_odds(other.risk), overlap(work, other)
+
+
+def risk_given(work: Work, other: Work) -> float:
+    """The risk that `work` fails, given one `other` attempt at the same task."""
+    bias, *slopes = WEIGHTS
+    odds = bias + sum(slope * value for slope, value in zip(slopes, inputs(work, other), strict=True))
+    return 1 / (1 + math.exp(-odds))
+
+
+def _log_odds(risk: float) -> float:
+    risk = min(max(risk, 0.001), 0.999)
+    return math.log(risk / (1 - risk))
