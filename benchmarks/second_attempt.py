@@ -74,7 +74,9 @@ def main(paths: list[str]) -> None:
         failed, weight = pairs.failed[own], pairs.weight[own]
         if min(weight[failed].sum(), weight[~failed].sum()) < ENOUGH - 1e-6:
             continue
-        aurocs = [roc_auc_score(failed, risk[own], sample_weight=weight) for risk in (pairs.table[:, 0], given)]
+        aurocs = [
+            roc_auc_score(failed, risk[own], sample_weight=weight) for risk in (pairs.table[:, 0], given)
+        ]
         shares = [np.average(agree[own], weights=weight)]
         for side in (agree[own], ~agree[own]):
             shares.append(np.average(~failed[side], weights=weight[side]) if side.any() else np.nan)
@@ -84,7 +86,10 @@ def main(paths: list[str]) -> None:
 
 
 def row(name: str, runs: str, figures: list[float]) -> str:
-    cells = [*(f"{auroc:.2f}" for auroc in figures[:2]), *(f"{share:.0%}" for share in figures[2:])]
+    cells = [
+        *(f"{auroc:.2f}" for auroc in figures[:2]),
+        *("-" if np.isnan(share) else f"{share:.0%}" for share in figures[2:]),
+    ]
     return f"| {name} | {runs} | {' | '.join(cells)} |"
 
 

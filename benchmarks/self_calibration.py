@@ -36,7 +36,9 @@ def main(paths: list[str]) -> None:
         if run.success is not None and (example := to_example(run, number)):
             peak = example.risks(classifier.without(run.task_id).model).max()
             agents[agent_of(run)].append(PastRun(peak, run.success))
-    print("| Agent | Passing runs | As shipped | With labels | Without | All runs, without | Shuffled, with |")
+    print(
+        "| Agent | Passing runs | As shipped | With labels | Without | All runs, without | Shuffled, with |"
+    )
     print("|---|---|---|---|---|---|---|")
     chance, shipped = random.Random(0), classifier.threshold(ASKED)
     for agent, runs in sorted(agents.items()):

@@ -60,7 +60,7 @@ class Guard(GuardSettings):
         classifier = load_classifier(policy.classifier if classifier is None else classifier)
         for model in (*policy.agent_models, *policy.guard_models):
             require_price(policy, model)
-        super().__init__(policy, classifier, callback, redact)
+        super().__init__(policy, classifier, callback, redact, set())
 
     def __repr__(self) -> str:
         return f"Guard({self.policy.name!r}, classifier={self.classifier.name!r})"
@@ -123,9 +123,6 @@ class Guard(GuardSettings):
         if not policy.stronger_model and any(STRONGER in action.models for _, action in policy.actions()):
             why = f"no stronger model is named; write a policy with `extends: ladder` and `{STRONGER}: NAME`"
             state.log.warn_once(STRONGER, "guardrail.no_stronger_model", why=why)
-        if not self.classifier.knows(model):
-            why = "the false-alarm rate may not hold for this model; see `guardrail calibrate`"
-            state.log.warn_once("model", "guardrail.not_calibrated", model=model, why=why)
         return Run(self, state, recorder)
 
     def resume(
@@ -229,6 +226,18 @@ class Guard(GuardSettings):
             raise InputError(
                 f"{needs} needs a workspace: pass workspace=, or say `files: none` in the policy"
             )
+
+    def check_tools(self, names: Iterable[str]) -> list[str]:
+        """Return the tools that would block a rollback, retry or fork, and warn once of any with no kind.
+
+        Args:
+            names: The names of the agent's tools.
+        """
+        blocking = self.policy.blocking_tools(names)
+        if unknown := ", ".join(name for name in blocking if not self.policy.is_irreversible(name)):
+            why = "no rollback, retry or fork crosses a call to these; give the safe ones a kind in `tools`"
+            self.warn_once("guardrail.tools_block_rollback", unknown, tools=unknown, why=why)
+        return blocking
 
     def _require_step_function(self, step: AsyncStepFunction) -> None:
         self.require("`guard.run` (use `run.drive`, and call `run.review` in the step)", ["review"], ".")

@@ -13,6 +13,7 @@ from guardrail.errors import InputError
 from guardrail.monitor.features import FEATURES
 from guardrail.monitor.spend import SPEND_SIGNALS
 from guardrail.monitor.symptoms import SYMPTOMS
+from guardrail.monitor.symptoms.catalog import Wording
 from guardrail.trajectory.dialects import Message
 from guardrail.trajectory.step import Step
 
@@ -51,6 +52,10 @@ _FIRST_SIGNALS = {
     "divergence": "how far the run has left every passing reference run, 0 to 1",
     **SPEND_SIGNALS,
 }
+_FIRST_SYMPTOMS = (
+    *("loop", "error_streak", "edit_thrash", "wasted_orientation", "wrong_file", "untested_edits"),
+    *("failing_at_finish", "test_tampering", "broken_reply"),
+)
 ACTIONS = (*_FIRST_ACTIONS, "retry", "switch_model", "deny", "ask")
 SELECTORS = ("check", "agreement", "risk", "shortest", "judge")
 VERDICTS = {  # the cheapest first
@@ -70,6 +75,7 @@ SIGNALS = {
     "cost": "dollars spent so far, abandoned steps and the guard's own calls included",
     "attempt": "1, plus the retries so far",
     "attempt_step": "surviving steps of this attempt",
+    "agrees": "this final answer makes the same change as an earlier attempt that no verdict turned down",
     "sent_back": "final answers that were sent back so far",
 }
 T = TypeVar("T")
@@ -94,8 +100,8 @@ class Registry(Generic[T]):
 
 
 # In rules, a feature of yours outranks a built-in one, so that a release that adds one breaks nothing.
-feature: Registry[Feature] = Registry("feature", (*_FIRST_SIGNALS, *SYMPTOMS))
-symptom: Registry[SymptomTest] = Registry("symptom", (*_FIRST_SIGNALS, *FEATURES, *SYMPTOMS))
+feature: Registry[Feature] = Registry("feature", (*_FIRST_SIGNALS, *_FIRST_SYMPTOMS))
+symptom: Registry[SymptomTest] = Registry("symptom", (*_FIRST_SIGNALS, *FEATURES, *_FIRST_SYMPTOMS))
 selector: Registry[Selector] = Registry("selector", SELECTORS)
 action: Registry[CustomAction] = Registry("action", _FIRST_ACTIONS)
 judge: Registry[JudgeFunction] = Registry("judge", ())
@@ -104,3 +110,8 @@ model: Registry[Model] = Registry("model", ())
 
 def is_users_signal(name: str) -> bool:
     return name in feature.named or name in symptom.named
+
+
+def built_in_symptoms() -> dict[str, Wording]:
+    """Those whose names no signal of the user's has taken."""
+    return {name: wording for name, wording in SYMPTOMS.items() if not is_users_signal(name)}

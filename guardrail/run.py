@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import wait
 from contextvars import copy_context
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -17,6 +18,7 @@ from guardrail.interventions.review import review
 from guardrail.models.prices import require_price
 from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.reading import Reading
+from guardrail.monitor.self_calibration import Calibration, calibration_for
 from guardrail.rules.actions import Action
 from guardrail.rules.match import Match
 from guardrail.rules.policy import Policy
@@ -31,8 +33,11 @@ from guardrail.trajectory.dialects import Message, usage_of
 from guardrail.trajectory.reasoning import thinking_for
 from guardrail.trajectory.recorded import Intervention, Verdict
 from guardrail.trajectory.split import ends_in_answer
+from guardrail.trajectory.step import Step
 from guardrail.trajectory.step_function import AsyncStepFunction, StepFunction, Stepped, acall_step, call_step
+from guardrail.trajectory.unknown_tools import ADVICE, UnknownTools
 from guardrail.util import yaml_file
+from guardrail.util.log import logger
 from guardrail.util.redaction import Redact
 from guardrail.util.threads import in_background, in_thread
 from guardrail.workspace import Where
@@ -48,6 +53,14 @@ class GuardSettings:
     classifier: Classifier
     callback: Callback | None
     redact: Redact | None
+    warned: set[tuple[str, str]]
+
+    def warn_once(self, event: str, subject: str, **fields: Any) -> None:
+        """Log the warning `event` with its `fields`, once about this `subject` across the guard's runs."""
+        if (event, subject) not in self.warned:
+            self.warned.add((event, subject))
+            with suppress(Exception):  # a closed stream has nowhere else to be reported
+                logger().warning(event, **fields)
 
 
 class Run:
@@ -62,6 +75,9 @@ class Run:
         self._undecided: Reading | None = None  # of a step whose rules a host's interrupt cut short
         self._state_taken = False  # `state()` was called since the last step, so `with` only suspends
         self._drop_block_seen = state.drop_block  # the host has asked for `drop_block` since it was set
+        self._unknown_tools = UnknownTools(state.policy.tools, state.history.steps)
+        if state.model != "":  # otherwise the host names it later
+            self._calibrate(state)
         self._update_reading()
 
     # One step
@@ -162,6 +178,7 @@ class Run:
             latest = span is new_steps[-1]
             history.advance(span, state.spend, usage_of(usage) if latest else None, state.model)
             reading = self._score(state, final, latest)
+            self._check_tools(history.last.step)
         if reading and final:
             history.path[-1] = replace(history.last, handed_in=True)
         return reading
@@ -169,6 +186,7 @@ class Run:
     def _score(self, state: RunState, final: bool | None, latest: bool) -> Reading:
         """Score and journal the last step. Of several that came at once, rules see only the `latest`."""
         state.history.mark_final(final if latest else None)
+        self._calibrate(state)
         reading = NO_READING
         with self._log.catch("monitor"):
             reading = self.reading = state.history.read()
@@ -179,6 +197,31 @@ class Run:
             with self._log.catch("callback"):
                 self._call_back(reading)
         return reading
+
+    def _calibrate(self, state: RunState) -> None:
+        """Set the alarm's threshold for the present model. It is worked out once for each run and model."""
+        policy, classifier, model = state.policy, self.guard.classifier, state.model or ""
+        with self._log.catch("calibration"):
+            if model not in state.calibrations:
+                journal = self._recorder.journal
+                folder = journal.path.parent if journal and policy.self_calibrate else None
+                found = state.calibrations[model] = calibration_for(
+                    model, folder, classifier, policy.false_alarms
+                )
+                if found.basis != "classifier":
+                    self._log.event("info", "guardrail.calibrated", model=model, promise=found.promise)
+                elif policy.uses_risk and not classifier.knows(model):
+                    self.guard.warn_once("guardrail.not_calibrated", model, model=model, why=found.advice)
+            state.history.threshold = state.calibrations[model].threshold
+
+    def _check_tools(self, step: Step) -> None:
+        unknown = self._unknown_tools
+        unknown.add(step)
+        if unknown.worth_a_warning(step.final) and "unknown tools" not in self._log.logged:
+            self._log.logged.add("unknown tools")
+            self.guard.warn_once(
+                "guardrail.unknown_tools", unknown.as_yaml(), why=ADVICE, add=unknown.as_yaml()
+            )
 
     def _snapshot(self, state: RunState) -> None:
         with self._log.catch("workspace"):
@@ -604,6 +647,16 @@ class Run:
     def verdict(self) -> Verdict | None:
         """What the check and the judge said of the work that stands, if a rule asked them."""
         return self._state.verdict
+
+    @property
+    def confidence(self) -> float | None:
+        """From 0 to 1, for the answer that stands: from its risk, and from any other attempts at the task."""
+        return self._state.confidence
+
+    @property
+    def calibration(self) -> Calibration | None:
+        """The alarm's `.threshold` for the present model, and the `.promise` that holds so far."""
+        return self._state.calibrations.get(self._state.model or "")
 
     @property
     def model(self) -> str | None:

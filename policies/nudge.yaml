@@ -14,6 +14,11 @@ rules:
     do:                       # a list escalates: the first time, the second time, ...
       - nudge
       - nudge: "You have now run {last_call} {repeats} times with the same result. What would tell you something new?"
+  - name: stopped-short       # "I'll apply the fix now.", and no call
+    when: {promised_more: true}
+    cooldown: 0
+    times: 2
+    do: nudge
   - name: unverified
     when: {final: true, untested_edits: true}
     times: 1

@@ -4,6 +4,7 @@
 # Known effect: on a 1.7B model and short tasks, starting again on a failed check raised success
 # (docs/benchmarks.md). These rules as a whole have not been measured. Compare them with `guardrail ab`.
 extends: default
+self_calibrate: true          # with `journal=`, the alarm's threshold follows your model's own runs
 
 # The tests run code that the agent wrote, with your rights, outside the agent's own sandbox and permission
 # prompts. `check_sandbox: true` isolates them. If some tests fail for reasons of their own, give a command
@@ -11,6 +12,11 @@ extends: default
 check: auto
 budget: {interventions: 8, extra_steps: 300}
 rules:
+  - name: stopped-short       # "I'll apply the fix now.", and no call
+    when: {promised_more: true}
+    cooldown: 0
+    times: 2
+    do: nudge
   - name: broke-tests         # a regression is sent back, and is by itself no reason to start again
     when: {final: true, regression: true}
     times: 1

@@ -4,11 +4,17 @@
 # Known effect: the share of real patches that `regression` turns down is in docs/verdicts.md. Whether an
 # agent does better when it is told has not been measured. Compare it with `guardrail ab`.
 extends: default
+self_calibrate: true          # with `journal=`, the alarm's threshold follows your model's own runs
 
 # The tests run code that the agent wrote, with your rights, outside the agent's own sandbox and permission
 # prompts. `check_sandbox: true` isolates them. Put your own test command in place of `auto` if you like.
 check: auto
 rules:
+  - name: stopped-short       # "I'll apply the fix now.", and no call
+    when: {promised_more: true}
+    cooldown: 0
+    times: 2
+    do: nudge
   - name: broke-tests         # the agent may fix its change, update the test, or say why the test is outdated
     when: {final: true, regression: true}
     times: 1

@@ -10,6 +10,7 @@ from guardrail.monitor.features import FEATURES
 from guardrail.monitor.symptoms import SYMPTOMS
 from guardrail.rules.policy import Policy, presets
 from guardrail.rules.texts import PLACEHOLDERS
+from guardrail.trajectory.acts.tools import UNRESTRICTED
 
 command = typer.Typer(help="Validate a policy, print its JSON Schema, or list presets and names.")
 
@@ -35,6 +36,11 @@ def check(
                 " (shadow)" if rule.shadow else "",
             )
             say(f"  {rule.name}: {before}{when} -> {do}{shadow}")
+        if blocking := policy.blocking_tools(dict.fromkeys([*policy.irreversible, *UNRESTRICTED])):
+            say(f"These tools block a rollback, retry or fork: {', '.join(blocking)}.")
+            say(
+                "So does any other tool with no kind in `tools`, and a command that pushes, deploys or sends."
+            )
 
 
 @command.command()

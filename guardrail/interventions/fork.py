@@ -17,6 +17,7 @@ from guardrail.interventions.rollback import about_files, left_behind, restore_d
 from guardrail.monitor.reading import Reading
 from guardrail.rules.actions import Fork
 from guardrail.rules.match import Match
+from guardrail.state.agreement import agrees, update_confidence
 from guardrail.state.run_state import Attempt, Details, Ending, ForkState, Plan, RunState
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.workspace import Restored
@@ -190,6 +191,8 @@ def checked(state: RunState, fork: ForkState, attempt: Attempt) -> Attempt:
 def wins_at_once(state: RunState, fork: ForkState, attempt: Attempt) -> bool:
     if attempt.ending == "barrier":
         return True
+    if fork.options.stop_on_agreement and agrees(state, attempt, fork.attempts, fork.origin):
+        return True
     if fork.options.end_early and attempt.passed and fork.base.files is not None:
         with suppress(Held):
             return not state.checker.passes(fork.base.files)
@@ -213,6 +216,7 @@ def conclude(state: RunState, fork: ForkState, winner: Attempt | None = None) ->
     if restored and continues and fork.options.note and (lines := left_behind(restored)):
         path = state.with_note(path, "\n".join(["Other attempts were made here, and undone.", *lines]))
     state.switch_to(path, winner.answered, winner.stop)
+    update_confidence(state, winner, fork.attempts, fork.origin)
     state.fork, state.branch, state.chosen_model = None, 0, winner.model
     state.ledger.extra_steps += sum(map(fork.length, fork.attempts)) - fork.length(winner)
     for rule in state.policy.rules:

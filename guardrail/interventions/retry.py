@@ -10,6 +10,7 @@ from guardrail.interventions.points import barrier, locate, path_to
 from guardrail.interventions.rollback import about_files, restore_details, what_was_tried
 from guardrail.rules.actions import Retry, SwitchModel
 from guardrail.rules.match import Match
+from guardrail.state.agreement import update_confidence
 from guardrail.state.run_state import Attempt, Details, Plan, RunState
 from guardrail.state.signals import verdict_signal
 from guardrail.trajectory.notes import without_last_notes
@@ -69,11 +70,13 @@ def plan_switch(state: RunState, match: Match, options: SwitchModel) -> Plan:
 def keep_best(state: RunState) -> Details | None:
     """As the work ends: unless it is accepted, go back to an earlier attempt that was better."""
     earlier, state.retried = state.retried, []
-    if not earlier or (state.answered and state.verdict and state.verdict.accepted):
+    if not earlier:
         return None
-    latest = state.as_attempt("finished" if state.answered else "cut")
-    candidates = [latest, *(a for a in reversed(earlier) if _can_replace(state, a.path))]
-    best = max(candidates, key=lambda attempt: _rank(state, attempt)) if candidates[1:] else latest
+    best = latest = state.as_attempt("finished" if state.answered else "cut")
+    same_task = [attempt for attempt in reversed(earlier) if _can_replace(state, attempt.path)]
+    if same_task and not (state.answered and state.verdict and state.verdict.accepted):
+        best = max([latest, *same_task], key=lambda attempt: _rank(state, attempt))
+    update_confidence(state, best, [latest, *same_task], state.attempt_origin)
     if best is latest:
         return None
     restored = state.files.restore(best.path[-1], "keeping the best attempt")

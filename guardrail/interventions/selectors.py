@@ -12,13 +12,11 @@ from guardrail.models.client import UNTRUSTED, ModelFailed, digest
 from guardrail.register import Branch as Branch
 from guardrail.rules.actions import Fork
 from guardrail.state.run_state import RunState
-from guardrail.trajectory.acts.paths import is_code_path, is_scratch_path, is_test_path
-from guardrail.trajectory.patches import canonical, changed_lines
+from guardrail.trajectory.patches import canonical, changed_lines, source_lines
 from guardrail.util.log import logger
 from guardrail.util.text import quote
 from guardrail.util.threads import in_background
 
-_COMMENT = re.compile(r"//|#(?![a-z\[])")  # but not #include or #[derive]
 _PROMPT = """Several attempts were made at one task. {untrusted}
 
 The task: {task}
@@ -75,17 +73,6 @@ def agreement(branches: Sequence[Branch]) -> list[float]:
         alike = (b.votes * len(own & p) / (len(own | p) or 1) for b, p in zip(branches, parts, strict=True))
         scores.append(round(votes + sum(alike) / (total + 1), 9) if outcome else 0.0)
     return scores
-
-
-def source_lines(patch: str) -> frozenset[tuple[str, str]]:
-    """The changed lines of the program itself. Attempts that agree on a fix differ in all the rest."""
-    return frozenset(
-        (path, line[0] + code)
-        for path, line in changed_lines(patch)
-        if not _COMMENT.match(code := line[1:].strip())
-        and is_code_path(path)
-        and not (is_test_path(path) or is_scratch_path(path))
-    )
 
 
 def judge_selector(state: RunState, options: Fork) -> register.Selector:

@@ -10,7 +10,7 @@ AGREEMENT = 0.8  # the overlap from which two attempts count as agreeing
 
 
 class PairWeights(NamedTuple):
-    """A logistic model of failure. `benchmarks/second_attempt.py` fits it to the default classifier's runs."""
+    """A logistic model of failure. `benchmarks/second_attempt.py` fits it to the training runs."""
 
     bias: float
     own_risk: float  # both risks enter as log odds
@@ -18,7 +18,7 @@ class PairWeights(NamedTuple):
     overlap: float
 
 
-WEIGHTS = PairWeights(0, 0, 0, 0)
+WEIGHTS = PairWeights(bias=0.46, own_risk=1.89, other_risk=1.49, overlap=-2.01)
 
 
 class Work(NamedTuple):

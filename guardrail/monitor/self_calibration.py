@@ -21,6 +21,7 @@ MOST_JOURNALS = 1000  # of all models
 class PastRun(NamedTuple):
     peak: float  # its highest risk
     success: bool | None
+    stopped: bool = False  # by a rule
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +45,13 @@ class Calibration:
             )
         return f"{share} false alarms holds only for the runs that the classifier was calibrated on"
 
+    @property
+    def advice(self) -> str:
+        return (
+            "the false-alarm rate may not hold for this model. With `self_calibrate: true` and a journal"
+            f" folder, it does after {runs_needed(self.false_alarms)} runs; or see `guardrail calibrate`"
+        )
+
 
 def calibration_for(
     model: str, folder: Path | None, classifier: Classifier, false_alarms: float
@@ -63,8 +71,9 @@ def calibration_for(
 def calibration_from(past: Iterable[PastRun], false_alarms: float, fallback: float) -> Calibration:
     """The threshold for `false_alarms` from the `past` runs, the latest first. With too few, `fallback`."""
     runs, needed = list(islice(past, MOST_RUNS)), runs_needed(false_alarms)
-    passing = sorted(run.peak for run in runs if run.success)
-    if len(passing) >= needed:
+    if sum(1 for run in runs if run.success) >= needed:
+        # A stopped run might have passed. Leaving those out would lower the threshold again and again.
+        passing = sorted(run.peak for run in runs if run.success or run.stopped)
         return Calibration(conformal(passing, false_alarms), false_alarms, "passing runs", len(passing))
     if len(runs) >= needed:
         peaks = sorted(run.peak for run in runs)
@@ -105,7 +114,6 @@ def _read_journal(file: Path, size: int, classifier: str) -> dict[str, PastRun]:
         return {}  # not a journal, or a damaged one: the commands that read runs report those
     if end is None:
         return {}
-    # A run that a rule stopped might have passed. Leaving it out would lower the threshold again and again.
-    if end.get("stopped_by") and success is not None:
-        success = True
-    return {name: PastRun(peak, success if name == model else None) for name, peak in peaks.items()}
+    stopped = bool(end.get("stopped_by"))
+    # The label is of the model that finished the work.
+    return {name: PastRun(peak, success if name == model else None, stopped) for name, peak in peaks.items()}

@@ -113,6 +113,7 @@ class Fork(Section):
     models: Annotated[tuple[AgentModel, ...], BeforeValidator(names, list[str] | str)] = ()
     note: bool = True
     end_early: bool = True
+    stop_on_agreement: bool = False
     parallel: bool = False
     judge: ModelName | None = None
     timeout: Duration = 60

@@ -9,7 +9,6 @@ from pydantic import AfterValidator, BeforeValidator, TypeAdapter, ValidationErr
 from guardrail import register
 from guardrail.errors import unknown
 from guardrail.monitor.features import FEATURES
-from guardrail.monitor.symptoms import SYMPTOMS
 from guardrail.rules.values import Number, duration, listed, names
 from guardrail.util.yaml_file import Invalid, Section
 
@@ -19,7 +18,7 @@ Lookup = Callable[[str], Any]  # a signal's value; None if it is unknown
 
 
 def symptom_names() -> list[str]:
-    return [*SYMPTOMS, *register.symptom.named]
+    return [*register.built_in_symptoms(), *register.symptom.named]
 
 
 def is_verdict(name: str) -> bool:
@@ -65,6 +64,8 @@ def _expanded(when: Any) -> Any:
 def _checked(when: Mapping[str, "Test"]) -> Mapping[str, "Test"]:
     flags = ["final", "alarm", *symptom_names(), *filter(is_verdict, when)]
     flags += filter(is_about_call, ("irreversible", "repeated"))
+    if not register.is_users_signal("agrees"):
+        flags.append("agrees")
     for name, test in when.items():
         if test.of and name != "any":
             raise Invalid("a list of conditions goes under `any`", name)

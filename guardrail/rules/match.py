@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from guardrail import register
 from guardrail.monitor.reading import Reading, Symptom
-from guardrail.monitor.symptoms import SYMPTOMS
 from guardrail.rules.actions import Action
 from guardrail.rules.conditions import Test, is_about_call, is_verdict, symptom_names
 from guardrail.rules.policy import Rule
@@ -56,7 +56,8 @@ class Match:
 
     @property
     def default_nudge(self) -> str:
-        texts = [fill(SYMPTOMS[n].nudge, self._values(s)) for n, s in self.symptoms.items() if n in SYMPTOMS]
+        known = register.built_in_symptoms()
+        texts = [fill(known[n].nudge, self._values(s)) for n, s in self.symptoms.items() if n in known]
         if found := self._findings:
             return "\n".join([*texts, *(f"{text}\n{_ADVICE[name]}" for name, text in found.items())])
         return " ".join(texts) or self.fill(_AT_RISK if self.on_risk else _NOTICED)
@@ -80,8 +81,8 @@ class Match:
 
     def _clause(self, name: str) -> str:
         if symptom := self.symptoms.get(name):
-            if name in SYMPTOMS:
-                return fill(SYMPTOMS[name].reason, self._values(symptom))
+            if wording := register.built_in_symptoms().get(name):
+                return fill(wording.reason, self._values(symptom))
             return f"{name}: {quote(str(symptom.details['seen']))}" if symptom.details else name
         if is_verdict(name):
             found = shorten(self._findings.get(name, ""), REASON_LIMIT).rstrip(".")
@@ -94,6 +95,8 @@ class Match:
                 "irreversible": "it cannot be undone" if test.equals else "",
                 "repeated": "the same call was made before" if test.equals else "",
             }[name]
+        if name == "agrees" and not register.is_users_signal(name):
+            return "an earlier attempt agrees" if self.signals[name] else "no earlier attempt agrees"
         if name == "sent_back":
             return ""
         if name in ("alarm", "risk") and self.on_risk:

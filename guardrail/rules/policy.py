@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from importlib.resources import files
 from pathlib import Path
@@ -15,6 +15,7 @@ from guardrail.errors import Held, InputError, too_new, unknown
 from guardrail.rules.actions import Action, AgentModel, known_model
 from guardrail.rules.conditions import Test, When, all_tests, is_about_call, is_verdict
 from guardrail.rules.values import Count, Duration, Names, Number, Paths, Positive, listed, names
+from guardrail.trajectory.acts import blocks_rollback
 from guardrail.trajectory.step import Kind, Usage
 from guardrail.util import yaml_file
 from guardrail.util.yaml_file import Invalid, Section, Share, percent
@@ -60,7 +61,8 @@ class Rule(Section):
     def sends_back(self) -> bool:
         """Whether it is written to refuse a final answer."""
         at_finish = any(
-            name in ("final", "broken_reply") and test.equals for name, test in all_tests(self.when)
+            name in ("final", "broken_reply", "promised_more", "false_success") and test.equals
+            for name, test in all_tests(self.when)
         )
         return at_finish and not all(action.stop for action in self.do)
 
@@ -148,6 +150,7 @@ class Policy(Section, coerce_numbers_to_str=True):
     prices: Annotated[Mapping[str, Price], BeforeValidator(Section.expand)] = {}
     classifier: str = "default"
     false_alarms: Annotated[float, Field(gt=0, lt=1), BeforeValidator(percent, float | str)] = 0.10
+    self_calibrate: bool = False
     check: str | None = None
     check_timeout: Duration = 120
     check_sandbox: bool = False
@@ -242,6 +245,12 @@ class Policy(Section, coerce_numbers_to_str=True):
 
     def is_irreversible(self, tool: str) -> bool:
         return any(fnmatchcase(tool, pattern) for pattern in self.irreversible)
+
+    def blocking_tools(self, names: Iterable[str]) -> list[str]:
+        """Those of the tools in `names` that a rollback, retry or fork of this policy would not cross."""
+        if not any(action.goes_back for _, action in self.actions()):
+            return []
+        return [name for name in names if self.is_irreversible(name) or blocks_rollback(name, self.tools)]
 
     @property
     def takes_snapshots(self) -> bool:

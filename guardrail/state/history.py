@@ -9,7 +9,6 @@ from guardrail.monitor.divergence import Divergence
 from guardrail.monitor.monitor import Monitor
 from guardrail.monitor.reading import Reading, Symptom
 from guardrail.monitor.spend import Spend
-from guardrail.monitor.symptoms import SYMPTOMS
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.split import Span
 from guardrail.trajectory.step import Step, Usage
@@ -37,7 +36,8 @@ class History(Transcript):
         self._symptoms = {
             name: f for name, f in register.symptom.named.items() if name in policy.signal_names
         }
-        self._no_symptoms = dict.fromkeys([*SYMPTOMS, *self._symptoms], 0.0)
+        self._no_symptoms = dict.fromkeys([*register.built_in_symptoms(), *self._symptoms], 0.0)
+        self.threshold = classifier.threshold(policy.false_alarms)  # a live run may calibrate its own
         self._observed: int  # steps that the monitor has seen
         self._version: int  # of the transcript that they were on
         self._restart()
@@ -97,10 +97,14 @@ class History(Transcript):
 
     def _observe(self, depth: int) -> Reading:
         checkpoint = self.path[depth]
+        self._monitor.threshold = self.threshold
         reading = self._monitor.observe(checkpoint.step, checkpoint.final)
         if not (self._features or self._symptoms or self._divergence):
             return reading
-        steps, symptoms = self.steps[:depth], dict(reading.symptoms)
+        steps = self.steps[:depth]
+        symptoms = {
+            name: seen for name, seen in reading.symptoms.items() if not register.is_users_signal(name)
+        }
         features = {name: float(feature(steps)) for name, feature in self._features.items()}
         if self._divergence:
             features["divergence"] = self._divergence.observe(checkpoint.step)

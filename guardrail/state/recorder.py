@@ -110,6 +110,8 @@ class Recorder:
             "outcome": state.outcome,
             "stopped_by": state.stop and state.stop.rule,
             "head": last.number,
+            "confidence": state.confidence,
+            "calibrations": {model: asdict(found) for model, found in state.calibrations.items()},
             "estimated": state.spend.estimated,
             "tokens": state.spend.tokens,
             "guard_tokens": state.spend.guard_tokens,

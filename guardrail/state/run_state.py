@@ -8,6 +8,7 @@ from guardrail.errors import Held, OverBudget
 from guardrail.models.client import ModelFailed, complete
 from guardrail.models.prices import price_of
 from guardrail.monitor.reading import Reading
+from guardrail.monitor.self_calibration import Calibration
 from guardrail.monitor.spend import Spend
 from guardrail.register import Branch
 from guardrail.rules.actions import Fork
@@ -64,6 +65,10 @@ class Attempt:
     def files(self) -> str | None:
         return self.path[-1].files
 
+    @property
+    def answer(self) -> str | None:
+        return self.path[-1].step.answer if self.answered else None
+
 
 @dataclass
 class ForkState:
@@ -113,6 +118,8 @@ class RunState:
     attempt_origin: int = 0  # the depth at which the latest retry began
     verdicts: dict[int, Verdict] = field(default_factory=dict)  # by the step's number
     new_verdicts: list[int] = field(default_factory=list)  # those not yet in the journal
+    confidences: dict[int, float] = field(default_factory=dict)  # by step, where other attempts bear on it
+    calibrations: dict[str, Calibration] = field(default_factory=dict)  # by model
     calls_made: set[str] = field(default_factory=set)  # hashes, for `before` rules that test `repeated`
     reviewed: dict[str, str | None] = field(default_factory=dict)  # calls not yet run: why each is denied
     limit: str | None = None  # the limit, or the person's stop, that ends the run
@@ -195,6 +202,11 @@ class RunState:
         verdict = self.verdicts.get(self.history.last.number)
         return verdict if verdict and verdict.known else None
 
+    @property
+    def confidence(self) -> float | None:
+        last = self.history.last
+        return self.confidences.get(last.number, 1 - last.risk) if self.answered else None
+
     def set_verdict(self, checkpoint: Checkpoint, verdict: Verdict) -> None:
         self.verdicts[checkpoint.number] = verdict
         if checkpoint.number not in self.new_verdicts:
@@ -218,7 +230,7 @@ class RunState:
             steps=[checkpoint.step for checkpoint in attempt.path[origin + 1 :]],
             messages=[message for checkpoint in attempt.path for message in checkpoint.messages],
             patch=self.files.diff(attempt.path[0].files, last.files),
-            answer=last.step.answer if attempt.answered else None,
+            answer=attempt.answer,
             risk=last.risk,
             passed=attempt.passed,
             votes=votes,

@@ -7,6 +7,7 @@ from dataclasses import replace
 from guardrail.errors import Held
 from guardrail.models.client import ModelFailed
 from guardrail.rules.conditions import is_verdict, matching
+from guardrail.state.agreement import agrees
 from guardrail.state.run_state import RunState
 from guardrail.trajectory.recorded import Verdict
 from guardrail.trajectory.transcript import Checkpoint
@@ -32,6 +33,9 @@ class Signals:
         state = self.state
         if is_verdict(name):
             return verdict_signal(state, state.history.last, name)
+        if name == "agrees":
+            attempt = state.as_attempt("finished" if state.answered else "cut")
+            return agrees(state, attempt, state.retried, state.attempt_origin)
         if name == "cost":
             if state.cost is None:
                 why = "a model's name or price is unknown, so no rule on `cost` can match; see `prices`"

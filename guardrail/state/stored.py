@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError, too_new
+from guardrail.monitor.self_calibration import Calibration
 from guardrail.monitor.spend import ModelCall, Spend
 from guardrail.rules.actions import Fork
 from guardrail.rules.ledger import Ledger
@@ -34,6 +35,7 @@ KEYS: dict[type, dict[str, str]] = {
     Usage: _keys("input output cached cache_write"),
     Call: _keys(
         "name arguments result kind command files edited ran_tests failed waits submits side_effect hosted"
+        " awaits_verdict"
     ),
     Step: _keys("text reasoning calls prompt cut_off usage ending opaque"),
     Checkpoint: _keys(
@@ -47,6 +49,7 @@ KEYS: dict[type, dict[str, str]] = {
     Spend: _keys(
         "steps tokens guard_tokens started counted_tokens counted_size estimated priced_calls priced_cost"
     ),
+    Calibration: _keys("threshold false_alarms basis runs"),
     Verdict: _keys("signals findings"),
     Ledger: _keys(
         "interventions extra_steps retries sent_back acted_at fired stage", rests_until="cooldown_until"
@@ -101,6 +104,8 @@ def dump(state: RunState, recorder: Recorder) -> Json:
         "bill": _dump(state.spend),
         "model_calls": [_dump(tuple(call)) for call in state.spend.calls],
         "step_verdicts": {number: _dump(verdict) for number, verdict in state.verdicts.items()},
+        "confidences": state.confidences,
+        "calibrations": {model: _dump(found) for model, found in state.calibrations.items()},
         "chosen_model": state.chosen_model,
         "calls_made": sorted(state.calls_made),
         "reviewed": state.reviewed,
@@ -176,6 +181,8 @@ def load(stored: Mapping[str, Any], state: RunState, recorder: Recorder) -> None
         state.chosen_model, state.limit = stored["chosen_model"], stored["limit"]
         state.calls_made, state.reviewed = set(stored["calls_made"]), stored["reviewed"]
         state.attempt_origin = stored["attempt_origin"]
+    state.confidences = {int(number): value for number, value in stored.get("confidences", {}).items()}
+    state.calibrations = {model: _load(Calibration, c) for model, c in stored.get("calibrations", {}).items()}
     state.log.logged = set(stored["logged"])
     if stored["journal"]:
         recorder.journal = Journal.resume(

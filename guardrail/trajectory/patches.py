@@ -4,6 +4,9 @@ import hashlib
 import re
 from collections.abc import Iterator
 
+from guardrail.trajectory.acts.paths import is_code_path, is_scratch_path, is_test_path
+
+_COMMENT = re.compile(r"//|#(?![a-z\[])")  # but not #include or #[derive]
 _HUNK = re.compile(r"@@ -\d+(?:,(\d{1,9}))? \+\d+(?:,(\d{1,9}))? @@")
 # Changes to a file that have no lines to show.
 _NOTES = ("new file mode", "deleted file mode", "new mode", "rename from", "copy from")
@@ -24,6 +27,17 @@ def canonical(patch: str) -> str:
 def changed_lines(patch: str) -> frozenset[tuple[str, str]]:
     """The pairs of a path and a line with its sign. Blank lines say nothing of whether patches agree."""
     return frozenset((path, line.rstrip()) for path, line in _changes(patch) if line[1:].strip())
+
+
+def source_lines(patch: str) -> frozenset[tuple[str, str]]:
+    """The changed lines of the program itself. Attempts that agree on a fix differ in all the rest."""
+    return frozenset(
+        (path, line[0] + code)
+        for path, line in changed_lines(patch)
+        if not _COMMENT.match(code := line[1:].strip())
+        and is_code_path(path)
+        and not (is_test_path(path) or is_scratch_path(path))
+    )
 
 
 def fingerprint(patch: str) -> str:

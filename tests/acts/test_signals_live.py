@@ -4,7 +4,9 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
 from scripts import DIALECTS, bash, guard_with, made, notes, play, rule
+from structlog.testing import capture_logs
 
 from guardrail import Guard, register
 from guardrail.monitor.features import FEATURES
@@ -46,3 +48,39 @@ def test_the_manual_lists_every_name_that_a_policy_can_use():
     listed = set(re.findall(r"^\| `([{}\w]+)` \|", page, re.MULTILINE))
     names = {*register.SIGNALS, *FEATURES, *SYMPTOMS, *(f"{{{name}}}" for name in PLACEHOLDERS)}
     assert names - listed == set()
+
+
+def test_a_promise_is_sent_back_under_the_nudge_preset(tmp_path):
+    run, _ = play(Guard("nudge"), [bash("ls"), "I'll apply the fix now.", "Done."], tmp_path)
+    assert (made(run), run.steps) == ([(2, "nudge")], 3)
+
+
+@pytest.mark.parametrize("kind", ["feature", "symptom"])
+@pytest.mark.parametrize("name", ["promised_more", "agrees"])
+def test_a_users_signal_outranks_one_that_was_added_later(monkeypatch, kind, name):
+    registry = getattr(register, kind)
+    monkeypatch.setattr(registry, "named", {})
+    registry(name)(lambda steps: len(steps) == 1)
+    run, _ = play(guard_with(rule({name: True}, "nudge", cooldown=0)), [bash("ls"), "I'll fix it now."])
+    assert made(run) == [(1, "nudge")]
+    assert run.interventions[0].reason.startswith(name)
+
+
+def test_a_guard_says_once_that_it_cannot_read_the_tools_and_what_to_add():
+    script = [*(Reply("", [call("find_part", number=n)]) for n in range(5)), "Done."]
+    with capture_logs() as logs:
+        for guard in (guard_with(),) * 2:
+            play(guard, script)
+        (warning,) = logs
+        play(guard_with(**yaml.safe_load(warning["add"])), script)
+    assert (warning["add"], len(logs)) == ("tools: {find_part: search}", 1)
+
+
+def test_set_up_and_policy_check_name_the_tools_that_block_a_rollback(cli):
+    guard = guard_with(rule({"loop": True}, "rollback"), tools={"lookup": "read"}, irreversible=["pay*"])
+    names = ["bash", "edit", "lookup", "pay_out", "weather", "mcp__box__write_file"]
+    with capture_logs() as logs:
+        assert guard.check_tools(names) == guard.check_tools(names) == names[3:]
+        assert Guard("default").check_tools(names) == []
+    assert [log["tools"] for log in logs] == ["weather, mcp__box__write_file"]
+    assert "block a rollback, retry or fork: Task, Agent" in cli("policy", "check", "rollback").stdout

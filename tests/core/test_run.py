@@ -267,7 +267,8 @@ def test_each_decision_is_one_log_event_and_one_span_event():
 
 def test_a_model_that_the_classifier_was_not_calibrated_on_gets_one_warning():
     with capture_logs() as logs:
-        play(Guard("observe"), [*reads(2), "Done."], model="a-new-model")
+        for guard in (Guard("observe"), Guard("default")) * 2:  # only the second uses the risk
+            play(guard, [*reads(2), "Done."], model="a-new-model")
     assert [log["event"] for log in logs] == ["guardrail.not_calibrated"]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from guardrail.trajectory.acts.act import Act, Change
-from guardrail.trajectory.acts.calls import declared_kind, read_call, snippet_of, takes_command
+from guardrail.trajectory.acts.calls import UNKNOWN, declared_kind, read_call, snippet_of, takes_command
 from guardrail.trajectory.acts.paths import is_test_path
 from guardrail.trajectory.acts.results import (
     as_plain_text,
@@ -22,6 +22,7 @@ from guardrail.trajectory.step import Call, Kind, clip
 __all__ = [
     "Change",
     "asks_person",
+    "blocks_rollback",
     "changes_of",
     "describe",
     "gist",
@@ -93,6 +94,12 @@ def is_known(name: str, arguments: Mapping[str, Any], tools: Mapping[str, Kind])
     if key(name) in KNOWN or declared_kind(name, tools):
         return True
     return snippet_of(name, arguments) is not None or takes_command(name, arguments)
+
+
+def blocks_rollback(name: str, tools: Mapping[str, Kind]) -> bool:
+    """Whether every call to the tool `name` is a barrier because it has no kind, given a user's `tools`."""
+    typical = {"command": "true", "path": "file"}  # some names are known only with such arguments
+    return describe(name, typical, None, False, tools).side_effect == UNKNOWN
 
 
 def guess_kind(name: str, arguments: Mapping[str, Any]) -> Kind:

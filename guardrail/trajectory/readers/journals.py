@@ -36,20 +36,22 @@ def read(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
 def _with_gaps_filled(records: Iterator[Json]) -> Iterator[Json]:
     """A step whose line is damaged comes back with no messages, so that later steps keep their place."""
     latest: Json = {"number": 0, "risk": 0.0, "alarm": False, "tokens": 0, "elapsed": 0.0, "files": None}
-    highest, damaged, forked = 0, 0, False
+    highest, damaged, actions = 0, 0, set()
     for record in records:
         if record is DAMAGED:
             damaged += 2  # a torn record often shares its line with the next one
             continue
         record = _checked(record)
-        needed = max(record.get("number", 0) - 1, record.get("head", 0))
+        kind = record.get("type")
+        needed = max(record.get("number", 0) - (1 if kind == "step" else 0), record.get("head", 0))
         while highest < needed and damaged:
             highest, damaged = highest + 1, damaged - 1
             yield latest | {"type": "step", "number": highest, "parent": highest - 1, "messages": []}
-        forked = forked or (record.get("action") == "fork" and not record.get("held"))
-        if record.get("type") == "step":
-            latest, highest = record, max(highest, record["number"])
-        if forked or record.get("type") != "fork_end":
+        if kind == "step":
+            latest, highest = {key: record[key] for key in latest}, max(highest, record["number"])
+        elif kind == "decision" and not record.get("held"):
+            actions.add(record.get("action"))
+        if kind not in ("fork_end", "retry_end") or kind.removesuffix("_end") in actions:
             yield record
 
 

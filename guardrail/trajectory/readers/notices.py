@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from guardrail.errors import InputError
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.step import Kind
-from guardrail.trajectory.unknown_tools import UnknownTools, warning
-from guardrail.util.text import printable
+from guardrail.trajectory.unknown_tools import ADVICE, UnknownTools, entries
+from guardrail.util.text import count, printable
 
 
 def warn(cause: str, file: str | os.PathLike[str] | None = None, line: int | None = None) -> None:
@@ -20,9 +20,11 @@ def checking_tools(runs: Iterable[RecordedRun], tools: Mapping[str, Kind]) -> It
     """Pass `runs` on, and then warn once of those in which most calls have no kind, even given `tools`."""
     affected, kinds = 0, dict[str, Kind]()
     for run in runs:
-        if (calls := UnknownTools.of(run, tools)).mostly_unknown:
+        calls = UnknownTools(run.tools_with(tools))
+        calls.add_messages(run.messages)
+        if calls.worth_a_warning(ended=True):
             affected += 1
             kinds |= calls.kinds
         yield run
     if affected:
-        warn(warning(kinds, affected))
+        warn("\n  ".join([f"in {count(affected, 'run')}, {ADVICE}\ntools:", *entries(kinds)]))
