@@ -40,8 +40,10 @@ def test_a_floundering_run_alarms_and_says_why():
     assert seen[-1].reasons[0] == "the same failure comes back after edit upon edit"
 
 
-def test_a_run_that_keeps_repeating_a_call_alarms():
-    assert readings(OPENING[:1] + OPENING[1:] * 8)[-1].alarm
+def test_a_run_that_keeps_repeating_a_call_is_a_loop_and_its_risk_rises():
+    seen = readings(OPENING[:1] + OPENING[1:] * 8)
+    assert "loop" in seen[-1].symptoms
+    assert seen[-1].risk > seen[2].risk + 0.1
 
 
 def test_reasons_are_those_of_their_own_step_however_late_they_are_asked_for():
