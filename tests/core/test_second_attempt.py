@@ -10,7 +10,7 @@ UNTIL_AGREED = rule({"final": True, "agrees": False}, "retry", times=3, cooldown
 
 
 def attempts(*values):
-    return [reply for value in values for reply in (bash(f"echo 'x = {value}' > a.py"), "Done.")]
+    return [reply for value in values for reply in (bash(f"echo 'x = {value}' >> a.py"), "Done.")]
 
 
 def patch(path, *lines):
@@ -50,7 +50,7 @@ def test_retries_stop_when_two_attempts_agree(folder):
 
 def test_confidence_rises_with_agreement_and_falls_without(folder):
     def confidence(*values):
-        (folder / "a.py").unlink(missing_ok=True)
+        (folder / "a.py").write_text("")
         rules = [{**UNTIL_AGREED, "times": 1}] if values[1:] else []
         guard = guard_with(*rules, classifier=lambda features: 0.5)
         return play(guard, attempts(*values), folder)[0].confidence
