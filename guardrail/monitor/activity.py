@@ -16,6 +16,7 @@ class Activity:
     def __init__(self) -> None:
         self._n: Counter[str] = Counter()
         self._seen: set[int] = set()
+        self._first: dict[int, Call | None] = {}  # of each command; None once it is in `_seen`
         self._phases = [0, 0, 0]
 
     def observe(self, step: Step) -> dict[str, float]:
@@ -39,9 +40,7 @@ class Activity:
         }
 
     def _count(self, call: Call) -> None:
-        n, key = self._n, _key(call)
-        repeated = key in self._seen
-        self._seen.add(key)
+        n, repeated = self._n, self._is_repeat(call)
         n["calls"] += 1
         n["searches"] += call.kind == "search"
         n["long"] += len(call.result or "") >= LONG_OUTPUT
@@ -55,6 +54,20 @@ class Activity:
             n["in_order"] += sum(self._phases[:phase])
             n["pairs"] += sum(self._phases) - self._phases[phase]
             self._phases[phase] += 1
+
+    def _is_repeat(self, call: Call) -> bool:
+        if call.kind in ("test", "run"):  # scrubbing is slow, so it waits until the command comes again
+            asked = gist(call)
+            if asked not in self._first:
+                self._first[asked] = call
+                return False
+            if first := self._first[asked]:
+                self._seen.add(_key(first))
+                self._first[asked] = None
+        key = _key(call)
+        repeated = key in self._seen
+        self._seen.add(key)
+        return repeated
 
 
 def _key(call: Call) -> int:

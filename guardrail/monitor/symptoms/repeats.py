@@ -1,7 +1,6 @@
 """Going round in circles, and failing again and again."""
 
 from collections import deque
-from functools import cached_property
 
 from guardrail.monitor.reading import Symptom
 from guardrail.trajectory.acts import gist, show
@@ -13,19 +12,27 @@ STREAK = 4
 
 
 class _Turn:
-    """What a step did and what it got. Results are scrubbed only when all else is equal, which is rare."""
+    """What a step did and what it got."""
 
     def __init__(self, step: Step, prompt: str):
         self.did = hash((prompt, *(map(gist, step.calls) if step.calls else clip(step.text).split())))
         self.got = [call.result for call in step.calls]
         self.waits = any(call.waits for call in step.calls)
 
-    @cached_property
-    def scrubbed(self) -> list[str | None]:
-        return [result and scrub_ids(result) for result in self.got]
-
     def repeats(self, other: "_Turn") -> bool:
-        return self.did == other.did and (self.got == other.got or self.scrubbed == other.scrubbed)
+        return self.did == other.did and all(map(_alike, self.got, other.got))
+
+
+def _alike(one: str | None, other: str | None) -> bool:
+    """Whether two results differ only in what changes with every call."""
+    if one == other or not (one and other) or one.count("\n") != other.count("\n"):
+        return one == other
+    differing = [pair for pair in zip(one.split("\n"), other.split("\n"), strict=True) if pair[0] != pair[1]]
+    for lines in (differing[:1], differing):  # scrubbing is slow, and the first line mostly settles it
+        ours, theirs = (scrub_ids("\n".join(side)) for side in zip(*lines, strict=True))
+        if ours != theirs:
+            return False
+    return True
 
 
 class Loop:

@@ -70,7 +70,7 @@ class Tampering:
     ) -> Symptom | None:
         """`failure` is the latest test run before these `changes`, if it failed. `number` is the step's."""
         tests = [(file, change) for file, change in changes if is_test_path(file.path)]
-        if not tests:
+        if all(file.own for file, _ in tests):
             return None
         # Assertions that this step puts into one test file may have been taken from another place.
         moved = {line for _, change in tests for line in checks_in(change.new)}

@@ -1,6 +1,7 @@
 """Tools that agents commonly have, by name. Case, underscores and hyphens are ignored."""
 
 import re
+from functools import lru_cache
 
 from guardrail.trajectory.step import Kind
 
@@ -83,6 +84,7 @@ def bare(name: str) -> str:
     return name[-200:].rpartition("__")[2].removeprefix("functions.")
 
 
+@lru_cache
 def key(name: str) -> str:
     return bare(name).lower().replace("_", "").replace("-", "")
 
@@ -92,10 +94,12 @@ def guess(name: str) -> Kind:
     return _KIND_OF_VERB.get(word[0].lower(), "other") if word else "other"
 
 
+@lru_cache
 def runs(name: str) -> bool:
     """Whether its `command`, if it has one, is likely to be a shell's."""
     return bool(_RUNS.search(key(name)))
 
 
+@lru_cache
 def polls(name: str) -> bool:
     return key(name) in WAITS or bool(_POLLS.search(key(name)))

@@ -1,5 +1,6 @@
 """A call as text: to show it, and to tell whether two calls ask the same."""
 
+from functools import lru_cache
 from typing import Any
 
 from guardrail.trajectory.acts.act import names
@@ -23,11 +24,16 @@ def show(call: Call) -> str:
 def gist(call: Call) -> int:
     """Equal for calls that differ only in comments, explanations, time limits or the order of arguments."""
     if call.command:
-        lines = _flat(call.command, 0).strip().split("\n")
-        folder = _flat(call.arguments.get("workdir") or call.arguments.get("cwd"), 0)
-        return hash((folder, *(line.rstrip() for line in lines if not line.lstrip().startswith("# "))))
+        folder = call.arguments.get("workdir") or call.arguments.get("cwd")
+        return _command_gist(_flat(call.command, 0), _flat(folder, 0))
     asked = {key: value for key, value in call.arguments.items() if key not in _INCIDENTAL} or call.arguments
     return hash((call.name, frozenset((key, _flat(value, _DEPTH)) for key, value in asked.items())))
+
+
+@lru_cache(maxsize=16)  # several features and symptoms ask about one call
+def _command_gist(command: str, folder: str) -> int:
+    lines = command.strip().split("\n")
+    return hash((folder, *[line.rstrip() for line in lines if not line.lstrip().startswith("# ")]))
 
 
 def _flat(value: Any, depth: int) -> str:
