@@ -1,6 +1,6 @@
 """What the agent says: its words and word pairs, and three kinds of them that are counted."""
 
-from itertools import pairwise
+from itertools import pairwise, repeat
 
 from guardrail.trajectory.step import Step
 
@@ -31,7 +31,8 @@ def terms(thought: str) -> set[str]:
     if len(thought) > 2 * THOUGHT_ENDS:
         thought = f"{thought[:THOUGHT_ENDS]} - {thought[-THOUGHT_ENDS:]}"
     pieces = thought.lower().replace("'", "").replace("’", "").split()
-    words = [word if (word := piece.strip('.,:;!?()*"')).isalpha() else "" for piece in pieces]
+    bare = map(str.strip, pieces, repeat('.,:;!?()*"'))
+    words = [word if word.isalpha() else "" for word in bare]
     found = {f"{a} {b}" for a, b in pairwise(words) if a and b}
     found.update(words)
     found.discard("")

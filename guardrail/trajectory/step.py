@@ -1,8 +1,8 @@
 """A step of a run, in no provider's form."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 Kind = Literal["read", "search", "edit", "test", "run", "setup", "question", "other"]
 ReplyEnding = Literal[
@@ -16,6 +16,18 @@ ReplyEnding = Literal[
 
 RESULT_HEAD, RESULT_TAIL, TASK_LIMIT = 1500, 1000, 4000
 GAP = "\n[...]\n"
+
+
+How = Literal["write", "replace", "delete", "restore", "undo", "unknown"]
+
+
+class Change(NamedTuple):
+    """One change to a file. `restore` goes back to the committed content, `undo` by one edit."""
+
+    path: str
+    how: How
+    old: str = ""
+    new: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +48,8 @@ class Call:
     side_effect: str | None = None  # why restoring files may not undo it: "git push", "unknown tool"
     hosted: bool = False  # the provider ran it, within the reply
     awaits_verdict: bool = False  # it started tests or a job whose verdict a later call may read
+    # Not stored with a run's state. `acts.changes_of` works them out again where they are missing.
+    changes: tuple[Change, ...] = field(default=(), repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from guardrail.trajectory.acts.act import Act, Change
+from guardrail.trajectory.acts.act import Act
 from guardrail.trajectory.acts.calls import UNKNOWN, declared_kind, read_call, snippet_of, takes_command
 from guardrail.trajectory.acts.paths import is_test_path
 from guardrail.trajectory.acts.results import (
@@ -17,7 +17,7 @@ from guardrail.trajectory.acts.results import (
 )
 from guardrail.trajectory.acts.tools import KNOWN, QUESTIONS, bare, guess, key
 from guardrail.trajectory.acts.wording import gist, show
-from guardrail.trajectory.step import Call, Kind, clip
+from guardrail.trajectory.step import Call, Change, Kind, clip
 
 __all__ = [
     "Change",
@@ -78,6 +78,7 @@ def describe(
         waits=polls and kind != "edit" and not ran_tests and not act.starts_job,
         submits=act.submits and not (fails and act.command is not None),
         side_effect=act.side_effect,
+        changes=tuple(act.changes),
         awaits_verdict=running or (no_verdict and ("test" in act.kinds or act.starts_job)),
     )
 
@@ -119,6 +120,8 @@ def changes_of(call: Call) -> list[Change]:
     """What the call did to each file in `edited`, with the text before and after where that is known."""
     if not call.edited:
         return []
+    if call.changes:
+        return list(call.changes)
     return read_call(
         call.name, call.arguments, call.result, {call.name: "run" if call.command else "edit"}
     ).changes

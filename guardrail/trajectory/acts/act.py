@@ -1,12 +1,9 @@
 """What has been learned of one call, while its parts are read."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
 
 from guardrail.trajectory.acts.paths import is_file_name, tidy
-from guardrail.trajectory.step import Kind
-
-How = Literal["write", "replace", "delete", "restore", "undo", "unknown"]
+from guardrail.trajectory.step import Change, How, Kind
 
 TEXT_LIMIT = 100_000  # characters of one word, script or patch
 EFFORT = 3000  # words in one call; a longer text uses up one for every hundred characters
@@ -16,15 +13,6 @@ _RANKED: tuple[Kind, ...] = ("test", "run", "setup", "search", "read")
 
 def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
-
-
-class Change(NamedTuple):
-    """One change to a file. `restore` goes back to the committed content, `undo` by one edit."""
-
-    path: str
-    how: How
-    old: str = ""
-    new: str = ""
 
 
 @dataclass(slots=True)

@@ -3,7 +3,8 @@
 import re
 from itertools import islice
 
-from guardrail.trajectory.acts.act import MOST_FILES, TEXT_LIMIT, Act, How
+from guardrail.trajectory.acts.act import MOST_FILES, TEXT_LIMIT, Act
+from guardrail.trajectory.step import How
 
 _HEADER = re.compile(
     r"^(?:\*\*\* (Add|Update|Delete) File: ([^\n]{1,300})"

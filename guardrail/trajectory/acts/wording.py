@@ -33,7 +33,9 @@ def gist(call: Call) -> int:
 @lru_cache(maxsize=16)  # several features and symptoms ask about one call
 def _command_gist(command: str, folder: str) -> int:
     lines = command.strip().split("\n")
-    return hash((folder, *[line.rstrip() for line in lines if not line.lstrip().startswith("# ")]))
+    if "# " in command:
+        lines = [line for line in lines if not line.lstrip().startswith("# ")]
+    return hash((folder, *map(str.rstrip, lines)))
 
 
 def _flat(value: Any, depth: int) -> str:
