@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import wait
-from contextvars import copy_context
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
