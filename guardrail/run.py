@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import wait
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import partial
@@ -93,8 +93,7 @@ class Run:
             usage: The provider's usage record for the step. Without it, tokens are estimated.
         """
         given, state = list(messages), self._state
-        with self._lock:
-            self._reopen_workspace()
+        with self._lock, self._handling_step():
             state.files.interrupted.clear()
             self._state_taken = False
             if state.drop_block and not self._drop_block_seen:
@@ -126,6 +125,11 @@ class Run:
             options: `final` and `usage`, as for `step`.
         """
         return await in_thread(self.step, list(messages), interrupt=self._state.files.interrupt, **options)
+
+    def _handling_step(self) -> AbstractContextManager[None]:
+        """Until the step is handed back the agent writes nothing, so any write is someone else's."""
+        self._reopen_workspace()
+        return self._state.files.agent_idle()
 
     def _process(
         self, state: RunState, messages: list[Message], final: bool | None, usage: Any

@@ -205,13 +205,16 @@ def conclude(state: RunState, fork: ForkState, winner: Attempt | None = None) ->
     if winner is None and any(attempt.ending != "raised" for attempt in fork.branches):
         if fork.length(fork.first) and fork.base.files:
             fork.first = checked(state, fork, fork.first)
-        groups = _group_by_files(fork)
+        groups = _group_by_files(state, fork)
         winner = _select(state, fork, groups)
     winner = winner or fork.first
     path = list(winner.path)
     # A branch that passed a barrier is in place already, with whatever the user has done to the files since.
     in_place = winner.ending == "barrier" and state.branch > 0
     restored = None if in_place else state.files.restore(path[-1], f"end of fork by rule {fork.rule}")
+    if restored and restored.not_restored:
+        with state.log.catch("check"):
+            _check_as_installed(state, fork, winner)
     continues = not (winner.answered or winner.stop or path[-1].open)
     if restored and continues and fork.options.note and (lines := left_behind(restored)):
         path = state.with_note(path, "\n".join(["Other attempts were made here, and undone.", *lines]))
@@ -233,6 +236,17 @@ def conclude(state: RunState, fork: ForkState, winner: Attempt | None = None) ->
     return details
 
 
+def _check_as_installed(state: RunState, fork: ForkState, winner: Attempt) -> None:
+    """Some of the winner's files did not arrive, so the results that it had in its branch no longer hold."""
+    state.checker.results.clear()
+    state.verdicts.pop(winner.path[-1].number, None)
+    winner = checked(state, fork, replace(winner, passed=None)) if winner.passed is not None else winner
+    if winner.index:
+        fork.branches = [winner if branch.index == winner.index else branch for branch in fork.branches]
+    else:
+        fork.first = winner
+
+
 def abandon(state: RunState) -> None:
     """After a fault, go on with the present messages and files, which still belong together."""
     state.fork, state.branch = None, 0
@@ -243,13 +257,14 @@ def _candidates(fork: ForkState) -> list[Attempt]:
     return [attempt for attempt in fork.attempts if attempt.ending != "raised" and fork.length(attempt)]
 
 
-def _group_by_files(fork: ForkState) -> list[list[Attempt]]:
+def _group_by_files(state: RunState, fork: ForkState) -> list[list[Attempt]]:
     """Group the attempts that changed the files in the same way. The preferred come first."""
     groups: dict[object, list[Attempt]] = {}
     for attempt in sorted(
         _candidates(fork), key=lambda a: (_PREFERRED.index(a.ending), not a.index, a.index)
     ):
-        key = attempt.index if attempt.files == fork.base.files else attempt.files
+        files = state.files.verdict_key(attempt.files)
+        key = attempt.index if files == state.files.verdict_key(fork.base.files) else files
         groups.setdefault(key, []).append(attempt)
     return list(groups.values())
 

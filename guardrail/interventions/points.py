@@ -92,7 +92,8 @@ def _good(state: RunState, candidates: Sequence[int], onset: int | None) -> int:
                 break
         return before_trouble
     # The check passes now, so only steps that changed no file may be undone.
-    while onset and depth > before_trouble and path[depth - 1].files == path[depth].files:
+    key = state.files.verdict_key
+    while onset and depth > before_trouble and key(path[depth - 1].files) == key(path[depth].files):
         depth -= 1
     return depth
 

@@ -163,7 +163,11 @@ def saved(name):
     """The files in a save."""
     with zipfile.ZipFile(Path(os.environ["GUARDRAIL_HOME"], "saves", f"{name}.zip")) as archive:
         paths = json.loads(archive.read("save.json"))["paths"]
-        return {path: archive.read(entry[2]) for path, entry in paths.items() if entry and entry[2]}
+        return {
+            path: archive.read(entry[2])
+            for path, entry in paths.items()
+            if entry and entry[0] in ("file", "link")
+        }
 
 
 def in_child(function):

@@ -8,9 +8,10 @@ import time
 from pathlib import Path
 
 import pytest
-from scripts import bash, guard_with, notes, play, rule
+from scripts import TASK, bash, commands, guard_with, notes, play, rule, shell
 from workspace.folders import git, kept, put, repository, saved, scramble, whole
 
+from guardrail.testing import ScriptedModel
 from guardrail.workspace import Tracker, open_workspace, prune, sweep
 from guardrail.workspace.claim import try_lock
 from guardrail.workspace.home import private
@@ -236,3 +237,18 @@ def test_the_note_names_staged_changes_and_an_open_merge(root):
         "A Git merge is still in progress.",
         "Git's index was not restored: staged changes stay staged. See `git status`.",
     ]
+
+
+def test_a_winner_whose_fix_cannot_arrive_is_judged_as_installed(beside, root):
+    def step(messages, where):
+        command = "echo fixed > settings.local" if notes(messages) else "ls"
+        script = ["Done." if commands(messages) else bash(command)]
+        return ScriptedModel(script).step(messages, shell(getattr(where, "path", where)))
+
+    put(root, {".gitignore": "*.local", "settings.local": "bug"})
+    fork = {"fork": {"branches": 2, "from": "start", "steps": "end", "parallel": True}}
+    guard = guard_with(rule({"step": 1}, fork), check="grep -q fixed settings.local")
+    details = guard.run(step, [TASK], workspace=beside(root), max_steps=9).interventions[0].details
+    [winner] = [attempt for attempt in details["attempts"] if attempt["index"] == details["winner"]]
+    assert (winner["passed"], details["not_restored"]) == (False, ["settings.local"])
+    assert [saved(file.stem) for file in kept()["saves"]] == [{"settings.local": b"fixed\n"}]
