@@ -105,13 +105,18 @@ class Match:
             return "the work was handed in" if self.signals[name] else ""
         return "" if name in ("alarm", *symptom_names()) else f"{name} is {_number(self.signals[name])}"
 
-    def _values(self, *symptoms: Symptom) -> dict[str, str]:
+    @cached_property
+    def _common_values(self) -> dict[str, str]:
         values = {name: _number(value) for name, value in self.signals.items()}
         values.update(rule=self.rule.name, risk=f"{self.reading.risk:.0%}", repeats="1")
         values["reasons"] = "; ".join(self.reading.reasons) or "no single sign stands out"
         if self.step.calls:
             values["last_call"] = quote_call(self.step.calls[-1])
             values["last_output"] = quote_output(self.step.calls[-1])
+        return values
+
+    def _values(self, *symptoms: Symptom) -> dict[str, str]:
+        values = dict(self._common_values)
         for symptom in symptoms:
             values.update({k: quote(v) if isinstance(v, str) else str(v) for k, v in symptom.details.items()})
         return values

@@ -182,6 +182,8 @@ def _refusal(cause: str, mark: Any) -> yaml.MarkedYAMLError:
 def _syntax_cause(error: yaml.MarkedYAMLError, content: bytes) -> str:
     if "\N{NO-BREAK SPACE}".encode() in content:
         return f"{error.problem}; the file has a no-break space, and YAML needs plain ones"
+    if content.lstrip().startswith(b"```"):
+        return "the file begins with a Markdown code fence; remove the ``` lines"
     if "'\\t'" in str(error.problem):
         return "a tab; YAML needs spaces"
     mark = error.context_mark if "alias" in str(error.context) else error.problem_mark

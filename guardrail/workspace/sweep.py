@@ -28,7 +28,7 @@ from guardrail.workspace.claim import (
 from guardrail.workspace.files import FolderState, read_state
 from guardrail.workspace.home import failing_as, home
 from guardrail.workspace.local import LocalDisk, walk
-from guardrail.workspace.saves import read_save, remove_save, save_files, write_save
+from guardrail.workspace.saves import read_save, remove_save, save_files, warn_saved, write_save
 from guardrail.workspace.store import SnapshotStore
 from guardrail.workspace.tree import Changes, Tree, difference
 
@@ -242,6 +242,7 @@ def _clean_up_run(folder: Path, keep: bool = False) -> None:
         with failing_as(f"recover the files of a dead run from {folder}"):
             if owner := read_owner(folder):
                 save_anchor(owner)
+                _warn_of_interrupted_check(owner)
             for copy in folder.glob("copy-*"):
                 remove_tree(copy)
             if not keep:
@@ -249,6 +250,15 @@ def _clean_up_run(folder: Path, keep: bool = False) -> None:
             mark_active(folder, False)
     finally:
         lock.release()
+
+
+def _warn_of_interrupted_check(owner: Owner) -> None:
+    """A run that was killed during a check may have left other versions of files in the workspace."""
+    with suppress(sqlite3.DatabaseError), closing(SnapshotStore(owner.folder)) as store:
+        original, _, save = store.get_note("swap") or ({}, {}, None)
+        if save and save in save_files():
+            why = f"run {owner.run_id} was killed in a check that had replaced these files in {owner.path}"
+            warn_saved(why, sorted(original), save)
 
 
 def _age(path: Path) -> float:

@@ -11,6 +11,7 @@ from contextlib import closing
 
 import pytest
 from scripts import bash, guard_with, play, rule
+from structlog.testing import capture_logs
 from workspace.folders import in_child, kept, put, saved, stamps, whole
 
 from guardrail.workspace import Ran, open_workspace
@@ -183,6 +184,13 @@ def test_after_a_kill_in_a_check_undo_brings_back_only_what_the_guard_replaced(w
     expected = die_in_a_check(where, root)
     undo(newest_save(), where)
     assert texts(root) == expected
+
+
+def test_after_a_kill_in_a_check_the_next_run_says_how_to_get_the_files_back(where, root, opened):
+    die_in_a_check(where, root)
+    with capture_logs() as logs:
+        opened(where)
+    assert [log["recover"] for log in logs] == [f"guardrail undo {newest_save().name}"]
 
 
 def test_a_run_that_was_killed_in_a_check_resumes_with_the_agents_files(where, root, opened):
