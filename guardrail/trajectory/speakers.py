@@ -6,14 +6,25 @@ from guardrail.trajectory.dialects import ParsedMessage
 
 # Anything not known to be a notice counts as a person, since a person's words are never dropped.
 _NOTICE = re.compile(
-    r"\s*(?:\[guardrail\]|<(?:system-reminder|system_warning|environment_context|returncode|warning)>"
-    r"|<(?:user_instructions|turn_aborted|task-notification|local-command-\w+)>|# AGENTS\.md instructions"
+    r"\s*(?:\[guardrail\]|<(?:system_warning|environment_context|returncode|warning)>"
+    r"|<(?:user_instructions|turn_aborted|task-notification|subagent_notification)>|# AGENTS\.md instructions"
     r"|Please always provide EXACTLY ONE action|Format error:|Tool call error:|Invalid tool payload"
     r"|Please continue working on the task on whatever approach|SYSTEM WARNING:|litellm\.\w+Error"
     r"|Your output was not formatted correctly|No \w+ code block was found|Could not extract function"
-    r"|The last command <command>|Stop hook feedback:)"
+    r"|The last command <command>|Stop hook feedback:"
+    r"|Another language model started to solve this problem|Attached media from tool result:"
+    r"|Continue if you have next steps, or stop and ask|What did we do so far\?\Z)"
 )
-_REMINDER = re.compile(r"\s*<system-reminder>")
+# Claude Code joins these to whatever else the message holds, which may be a person's own words.
+_PREAMBLE = re.compile(
+    r"\s*(?:<(system-reminder|local-command-\w+|command-(?:name|message|args))>.*?(?:</\1>|\Z)"
+    r"|Tool loaded\.)",
+    re.DOTALL,
+)
+_SKILL = "Base directory for this skill:"
+_PERSON_BREAKS_IN = re.compile(
+    r"The user sent a new message while you were working|\[Request interrupted by user"
+)
 _OUTPUT = re.compile(
     r"<returncode>|<output>|^\W{0,3}(?:observation|(?:code |test |command )?output|stdout|stderr"
     r"|execution (?:result|logs)|exit[ _]?(?:code|status)|return[ _]?code)\b"
@@ -30,8 +41,12 @@ _TOOL_OF_FENCE = dict.fromkeys(("bash", "sh", "shell", "zsh", "console", "mswea_
 
 def is_notice(text: str) -> bool:
     """Whether `text`, a user message's, comes from a harness or from the guard."""
-    if _REMINDER.match(text):  # a host may put one in front of a person's own words
-        return not text.rpartition("</system-reminder>")[2].strip()
+    start = 0
+    while preamble := _PREAMBLE.match(text, start):
+        start = preamble.end()
+    if start or text.startswith(_SKILL):
+        rest = text[start:].strip()
+        return (not rest or rest.startswith(_SKILL)) and not _PERSON_BREAKS_IN.search(text)
     return bool(_NOTICE.match(text))
 
 

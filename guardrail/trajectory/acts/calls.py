@@ -113,6 +113,7 @@ def _read_tool(
     if not path and (answered := _ANSWERED_PATH.match(result.lstrip())):
         path = answered[1] or answered[2]
     known = tools.KINDS.get(key) if key not in tools.EDITORS else "read" if verb == "view" else "edit"
+    known = known or tools.kind_of_helper(name, _text(arguments, ("subagent_type",)), result)
     if key == "editor" and not path:
         known = None
     if key in _AMBIGUOUS and not (

@@ -14,7 +14,7 @@ SHELLS = _names(
     "bash sh shell local_shell execute_bash exec_command shell_command run_shell_command run_command"
     " run_shell run_bash execute_command execute_shell run_terminal_cmd run_in_terminal terminal"
     " container.exec write_stdin bash_command run_commands execute_commands run_terminal_command shell_exec"
-    " execute_shell_command execute_bash_command execute_terminal_command bash_session"
+    " execute_shell_command execute_bash_command execute_terminal_command bash_session monitor"
 )
 SCRIPTS = _names("python python_repl run_python execute_python execute_ipython_cell run_ipython ipython")
 # Their `command` says what they do.
@@ -42,6 +42,7 @@ _KINDS: dict[Kind, str] = {
     " file_find file_search search_dir search_file search_files search_in_file search_file_content"
     " grep_codebase grep_search codebase_search search_code find_definition web_search google_web_search"
     " search_codebase list_code_definition_names code_search list list_mcp_resources"
+    " list_mcp_resource_templates lsp"
     " tool_search search_direct_flight search_onestop_flight list_all_airports list_all_product_types"
     " list_user_reservations find_user_id_by_email find_user_id_by_name_zip",
     "edit": "edit write create insert replace multi_edit notebook_edit write_file write_to_file create_file"
@@ -52,7 +53,9 @@ _KINDS: dict[Kind, str] = {
     "setup": "install_package",
     "other": "think calculate update_plan todo_write todo_read write_todos task_tracker exit_plan_mode"
     " kill_shell ask_user_question change_agent_state plan_to_code decide_relevance clarify_code_change"
-    " enter_plan_mode plan_mode_respond update_topic",
+    " enter_plan_mode plan_mode_respond update_topic task_create task_update task_get task_list task_stop"
+    " list_agents wait_agent cron_list report_findings get_goal create_goal update_goal curr_time"
+    " send_message_to_user_async request_user_input_async",
 }
 KINDS = {name: kind for kind, names in _KINDS.items() for name in _names(names)}
 KINDS |= dict.fromkeys(SUBMITS | WAITS, "other")
@@ -87,6 +90,15 @@ def bare(name: str) -> str:
 @lru_cache
 def key(name: str) -> str:
     return bare(name).lower().replace("_", "").replace("-", "")
+
+
+def kind_of_helper(name: str, subagent: str | None, result: str) -> Kind | None:
+    """The kind of a call to an unrestricted tool that, this time, only searched or loaded instructions."""
+    if key(name) in ("agent", "task") and (subagent or "").lower() in ("explore", "plan"):
+        return "search"
+    if key(name) == "skill" and result.startswith(("Launching skill:", "<skill_content")):
+        return "other"
+    return None
 
 
 def guess(name: str) -> Kind:
