@@ -6,7 +6,6 @@ Each way of choosing is repeated without one fold of the tasks, and what it then
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +13,9 @@ import numpy as np
 from guardrail.experiments.statistics import (
     Z_POWER,
     Array,
-    ByTask,
     Interval,
     critical,
     mean_interval,
-    paired_difference,
 )
 from guardrail.tuning.ladders import Candidate, Ladder, Mask, Played, Player, Rung
 from guardrail.tuning.record import OutcomeTable
@@ -101,22 +98,30 @@ class CrossValidation:
         return {name: float(share) for name, share in zip(names, shares[-1], strict=True) if share}, played
 
     def recommend(self, goal: Goal, current: str | None) -> Recommendation:
-        """The best ladder if it is shown to beat both the best single model and the `current` one."""
+        """The best ladder that is shown to beat both the best single model and the `current` one."""
         best, single = self.choose(goal), self.choose(goal, is_single)
         assert best and single
+        # With few tasks a wide search is erratic, and a narrow one may still show a clear gain.
+        narrow = (self.choose(goal, family) for family in (is_plain_retries, is_step_limit))
+        options = [best, *(choice for choice in narrow if choice and goal.allows(choice.costs[-1]))]
         rivals = [single, self.alone(current)] if current else [single]
-        found = Recommendation(best, is_change=True)
-        for rival in (rival for rival in rivals if goal.allows(rival.costs[-1])):
-            if found.choice.ladder == rival.ladder:
-                found = found._replace(choice=rival, is_change=False)
-            elif len(self.table.tasks) >= MIN_TASKS and gain(goal, found.choice.played, rival.played).low > 0:
-                found = found._replace(is_change=True)
-            else:
-                needed = _tasks_needed(gain(goal, found.choice.played, rival.played), len(self.table.tasks))
-                found = Recommendation(rival, False, found.choice, needed)
-        if current and found.choice.ladder != self.alone(current).ladder:
-            return found._replace(is_change=True)
-        return found
+        rivals = [rival for rival in rivals if goal.allows(rival.costs[-1])]
+        if not rivals:
+            return Recommendation(best, is_change=True)
+        for option in options:
+            if not is_single(option.ladder) and all(self._beats(option, rival, goal) for rival in rivals):
+                return Recommendation(option, is_change=True)
+
+        kept = single if self._beats(single, rivals[-1], goal) else rivals[-1]
+        if current and kept.ladder.rungs[0].model != current:
+            return Recommendation(kept, is_change=True)
+        if best.ladder == kept.ladder:
+            return Recommendation(kept, is_change=False)
+        needed = _tasks_needed(gain(goal, best.played, kept.played), len(self.table.tasks))
+        return Recommendation(kept, False, best, needed)
+
+    def _beats(self, choice: Choice, rival: Choice, goal: Goal) -> bool:
+        return len(self.table.tasks) >= MIN_TASKS and gain(goal, choice.played, rival.played).low > 0
 
     def _simplest_good(self, candidates: list[Candidate], goal: Goal, tasks: Mask) -> Candidate:
         def rank(candidate: Candidate) -> tuple[float, float]:
@@ -153,10 +158,7 @@ def is_step_limit(ladder: Ladder) -> bool:
 
 def gain(goal: Goal, played: Played, rival: Played, widening: float = 1) -> Interval:
     """How much better `played` is than `rival` for `goal`: in success, or in earnings a task."""
-    if goal.value is not None:
-        return mean_interval(goal.score(*played) - goal.score(*rival), widening)
-    by_task = partial(ByTask, sizes=np.ones(len(played.success)))
-    return paired_difference(by_task(played.success), by_task(rival.success), critical() * widening)
+    return mean_interval(goal.score(*played) - goal.score(*rival), widening)
 
 
 def _tasks_needed(seen: Interval, tasks: int) -> int | None:

@@ -78,7 +78,10 @@ def build_table(
     names = sorted(set(models or by_model))
     priced = {each.outcome.model for each in known if each.outcome.cost is not None}.intersection(names)
     if not priced:
-        notes.append("No costs are recorded, so each attempt counts as 1, and so do --max-cost and --value.")
+        notes.append(
+            "No costs are recorded, so each attempt costs 1, and --max-cost and --value are in attempts."
+            " For dollars, add a column `cost` to a CSV, or give --price for logs."
+        )
     elif unpriced := [name for name in names if name not in priced]:
         notes.append(f"Left out for having no recorded cost: {listed(unpriced)}.")
     names, tasks = _comparable({name: set(by_model[name]) for name in sorted(priced or names)}, notes)

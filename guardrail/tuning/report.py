@@ -195,6 +195,8 @@ def tune(
         raise InputError(" ".join([unknown("model", current, table.models), *notes]))
     if len(table.tasks) < 2:
         raise InputError(f"one task is too few; run each model on the same {ENOUGH_TASKS} tasks or more")
+    if not table.in_dollars and value is not None and value <= 1:
+        raise InputError(" ".join([f"--value {value:g} does not pay for one attempt.", *notes]))
 
     goal, current = Goal(max_cost, value), current or table.most_used
     validation = CrossValidation(table, progress)
@@ -324,7 +326,7 @@ def _to_collect(table: OutcomeTable, found: Recommendation) -> Iterator[str]:
         yield f"To try a ladder, run a second model on the same {count(tasks, 'task')}."
     if all(runs.repeats == 1 for runs in table.models.values()):
         model = _rung(found.choice.ladder.rungs[0])
-        yield f"To try plain retries, run {model} 3 times on each of the {tasks:,} tasks."
+        yield f"To try plain retries, run {model} three times on each of the {tasks:,} tasks."
     if table.verdicts == [NO_VERDICT]:
         yield (
             "With no verdict, no finished attempt is turned down. Record your check's or judge's word on each"

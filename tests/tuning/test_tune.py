@@ -150,6 +150,7 @@ def test_logs_can_be_stopped_by_risk(tmp_path):
     (rule,) = yaml.safe_load(found.policy())["rules"]
     assert (rule["when"]["risk"], rule["do"]) == ({"above": found.ladder.rungs[0].stop_risk}, "stop")
     assert found.recommended.success.value == 0.5 and found.recommended.cost.value < 0.45
+    assert "24 runs is estimated" in " ".join(tune(tmp_path / "runs.jsonl", price=2).notes)
 
 
 def test_a_sheet_as_people_save_it_gives_the_same_answer(tmp_path, tuned):
@@ -201,7 +202,7 @@ def test_any_thin_record_can_be_shown(tmp_path, success, cost, steps):
         for t in "tu"
         for m in "ab"
     ]
-    found = tune(save(tmp_path / "runs.csv", rows), verdict="perfect", value=1)
+    found = tune(save(tmp_path / "runs.csv", rows), verdict="perfect", value=2)
     assert json.dumps(found.to_json(), allow_nan=False) and "No change is recommended" in found.html()
 
 
@@ -222,3 +223,9 @@ def test_names_stay_text_and_the_files_are_written_before_anything_is_printed(tm
     printed = cli(*words).stdout
     assert printed.startswith("<img src=x>") and "\x1b" not in printed
     assert cli(*words[:2], "--out", words[1]).returncode == 2
+
+
+def test_a_clear_gain_is_found_on_few_tasks(tuned):
+    for seed in range(3):
+        found = tuned(noisy(seed, 25, "abcd", runs=3), verdict="perfect", max_cost=0.2)
+        assert found["change"] and found["success"]["value"] > 0.7

@@ -13,9 +13,9 @@ from guardrail.errors import Held, OverBudget, PastBarrier
 from guardrail.experiments.results.trial import Firing, Trial
 from guardrail.interventions import fork, retry
 from guardrail.interventions.dispatch import decide, plan_action
-from guardrail.monitor.classifier import Classifier, bare_name
+from guardrail.monitor.classifier import Classifier, bare_name, load_classifier
 from guardrail.monitor.reading import Reading
-from guardrail.monitor.spend import ModelCall
+from guardrail.monitor.spend import ModelCall, Spend
 from guardrail.rules.actions import Action
 from guardrail.rules.match import Match
 from guardrail.rules.policy import Policy
@@ -84,6 +84,16 @@ def score(
         price = None if run.cost is None else run.cost / spend.tokens
         steps = [replace(s, tokens=s.tokens * scale, cost=price and s.tokens * price) for s in steps]
     return RecordedAttempt(bool(run.success), history.path[0], steps, trouble)
+
+
+def estimate_tokens(run: RecordedRun, policy: Policy) -> int:
+    """The tokens that a live guard with `policy` would have guessed from the text of `run`."""
+    history, spend = History(policy, load_classifier(policy.classifier)), Spend()
+    opening, *rest = spans(run.messages)
+    history.take(opening.messages)
+    for span in rest:
+        history.advance(span, spend)
+    return spend.tokens
 
 
 def from_outcome(outcome: Outcome) -> RecordedAttempt:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from guardrail.errors import InputError, unknown
+from guardrail.experiments.recorded.playback import estimate_tokens
 from guardrail.models.prices import price_of
 from guardrail.rules.conditions import symptom_names
 from guardrail.rules.policy import Policy
@@ -97,7 +98,9 @@ def _was_changed(run: RecordedRun, guarded: Guarded) -> bool:
 def _outcome_of(run: RecordedRun, policy: Policy, price: float | None) -> Outcome:
     steps, cost, judge_cost = run.steps(policy.tools), run.cost, None
     verdict = run.guarded and run.guarded.verdict
-    if price is not None and run.tokens:
+    if price is not None and steps:
+        if not run.tokens:
+            run.tokens, run.estimated = estimate_tokens(run, policy), True
         cost = run.tokens * price / 1e6
     elif cost is None and steps:
         costs = [price_of(run.model, step.usage, policy.prices) if step.usage else None for step in steps]
@@ -175,16 +178,13 @@ def verdict_sources(given: str | None, outcomes: Sequence[Outcome]) -> list[Verd
     if not re.fullmatch(r"[\d.,]+%?/[\d.,]+%?", text := "".join(given.split())):
         choices = unknown("verdict", given, [*columns, "perfect", "none"])
         raise InputError(f"{choices} (or give two shares, of wrong and of right work, such as 70%/15%)")
-    wrong, right = (_share(part, percent="%" in text) for part in text.split("/"))
+    wrong, right = (_share(part) for part in text.split("/"))
     return [VerdictSource(f"{wrong * 100:g}%/{right * 100:g}%", (wrong, right))]
 
 
-def _share(text: str, percent: bool) -> float:
+def _share(text: str) -> float:
+    """From 70%, 70 or 0.7."""
     number = fields.number(text.rstrip("%").replace(",", "."))
-    if (
-        number is None
-        or number > (100 if percent else 1)
-        or (percent and "%" not in text and 0 < number <= 1)
-    ):
+    if number is None or number > 100:
         raise InputError(f"--verdict: write each share from 0% to 100%, as in 70%/15%, not {quote(text)}")
-    return number / 100 if percent else number
+    return number / 100 if "%" in text or number > 1 else number
