@@ -13,6 +13,7 @@ from guardrail import register
 from guardrail.errors import Held, InputError
 from guardrail.interventions import fork, retry
 from guardrail.interventions.dispatch import decide, plan_action, require_reply_possible
+from guardrail.interventions.lookahead import could_act_on_answer
 from guardrail.interventions.parallel import ParallelFork, running_branch
 from guardrail.interventions.review import review
 from guardrail.models.prices import require_price
@@ -597,6 +598,14 @@ class Run:
         if self._state.chosen_model and arguments.get("thinking"):
             arguments["thinking"] = thinking_for(arguments["thinking"], arguments.get("messages", ()))
         return thinking.with_drop_block(arguments) if self.drop_block else arguments
+
+    def could_act_on_answer(self, broken: bool = False) -> bool:
+        """Whether the next step might not stand if it is a final answer. If not, a host may show it at once.
+
+        Args:
+            broken: Ask of an answer that is empty or cut off, and not of a sound one.
+        """
+        return could_act_on_answer(self._state, broken)
 
     def add_elapsed(self, seconds: float) -> None:
         """Count time that this run did not see, such as that of steps played from a recording.

@@ -15,6 +15,7 @@ import httpx2
 from guardrail import Guard, Stopped
 from guardrail.integrations import run_of
 from guardrail.integrations.common.conversation import is_stopped
+from guardrail.server import Server, ServerSettings
 from guardrail.testing import Provider, Reply, call
 from guardrail.trajectory import wire
 
@@ -166,6 +167,30 @@ async def wrapped(api, mode, job):
         outcome.run.close()
     except Stopped as stop:
         outcome.run = stop.run
+    return outcome
+
+
+async def served(api, mode, job):
+    """A plain SDK client, pointed at `guardrail serve`."""
+    if not job.guard:
+        return await wrapped(api, mode, job)
+    runs, provider, options = [], job.provider, dict(job.options)
+    headers = {"x-guardrail-task": options.pop("task_id", "")}
+    settings = ServerSettings(
+        job.guard, provider.openai_url, provider.anthropic_url, on_run=runs.append, **options
+    )
+    with Server(settings) as server:
+        client = sdk_client(api, server, default_headers=headers)
+        outcome = Outcome(None, history=[{"role": "user", "content": TASK}])
+        for _ in range(job.limit):
+            response, _, shown = await _ask(api, mode, client, outcome.history)
+            step, outcome.answer = sdk_step(api, response, job.bash)
+            outcome.history, outcome.shown = outcome.history + step, outcome.shown + shown
+            if outcome.answer is not None:
+                break
+    outcome.run = runs[-1]
+    if outcome.answer == f"[guardrail] {outcome.run.outcome}":  # how a server says that it stopped the run
+        outcome.answer = None
     return outcome
 
 
@@ -392,8 +417,7 @@ class Row:
 def _rows(name, drive, *ways):
     for way in ways:
         api, mode = way.split()
-        cannot = ("fork", "retry", "send_back") if name == "client" and "stream" in mode else ()
-        yield Row(f"{name}-{api}-{mode}", partial(drive, api, mode), cannot)
+        yield Row(f"{name}-{api}-{mode}", partial(drive, api, mode))
 
 
 APIS = ("chat", "responses", "anthropic")
@@ -412,6 +436,7 @@ ROWS = [
         wrapped,
         *(f"{api} {mode}" for api in APIS for mode in ("sync", "async", "stream", "astream")),
     ),
+    *_rows("server", served, "chat sync", *(f"{api} stream" for api in APIS)),
     *_rows("agents", agents_sdk, "responses sync", "chat async", "responses stream", "chat stream"),
     *_rows("mini", mini, "chat remote", "responses local", "anthropic local"),
     Row("claude-code", claude_code, ("rollback", "edit_context", "fork", "retry", "switch_model")),

@@ -17,6 +17,7 @@ from guardrail.util.text import printable
 COMMANDS = {
     "demo": "Watch a scripted agent being guarded, with no key or network.",
     "run": "Guard the built-in shell agent on your own task.",
+    "serve": "Guard any agent that calls OpenAI's or Anthropic's API through it.",
     "replay": "Show where each rule would fire in recorded runs.",
     "label": "Record whether a finished run passed or failed.",
     "train": "Fit a classifier to your agent's labelled runs.",

@@ -30,18 +30,16 @@ class Ledger:
             return
         for rule in policy.rules:
             first = self.stage.get(rule.name, 0)
-            cooling = step <= self.cooldown_until.get(rule.name, 0)
-            if (
-                rule.before is not None
-                or cooling
-                or not self.may_act(rule)
-                or (stops_only and not rule.do[first].stop)
-            ):
+            if not self.is_ready(rule, step) or (stops_only and not rule.do[first].stop):
                 continue
             tests = matching(rule.when, value)
             if tests is not None:
                 for stage in range(first, first + 1 if stops_only or rule.shadow else len(rule.do)):
                     yield rule, tests, stage, rule.do[stage]
+
+    def is_ready(self, rule: Rule, step: int) -> bool:
+        """Whether the rule's `when` is to be tested at this step."""
+        return rule.before is None and step > self.cooldown_until.get(rule.name, 0) and self.may_act(rule)
 
     def may_act(self, rule: Rule) -> bool:
         return rule.times is None or self.fired.get(rule.name, 0) < rule.times

@@ -11,14 +11,11 @@ from guardrail.trajectory.thinking import with_drop_block
 from guardrail.trajectory.wire import Json
 from guardrail.util.threads import in_thread
 
-from ..common.config import Restriction
 from ..common.results import keep_alive, link, link_id
-from ..overlay.apis import PATHS, parse_reply, parse_request
+from ..overlay.apis import PATHS, parse_reply, parse_request, with_changes
 from ..overlay.conversations import ConversationIndex
 from ..overlay.exchange import Exchange
 from .streams import StreamTap
-
-STREAM = Restriction("a wrapped stream", ("fork", "retry", "send_back"))
 
 
 class ClientCall:
@@ -35,20 +32,24 @@ class ClientCall:
         omitted = (NoneType, sdk.Omit, sdk.NotGiven)
         given = {key: v for key, v in {**self.body, **self.extra_body}.items() if not isinstance(v, omitted)}
         self.exchange = Exchange(index, parse_request(self.api, given))
-        if self.is_stream:
-            self.exchange.request.restrictions.append(STREAM)
+        # The caller may read such a stream's bytes, so it can be held back only by loading all of it first.
+        headers = arguments.get("options", {}).get("headers") or {}
+        self.is_raw_stream = self.is_stream and headers.get("X-Stainless-Raw-Response") == "stream"
 
     def run(self) -> Any:
         self.exchange.begin()
         while True:
             try:
                 result = self._post()
+                if self._must_load():
+                    result.read()
                 response = result.parse() if hasattr(result, "http_response") else result
             except BaseException as error:
                 if not self._recover(error):
                     raise
             else:
-                if self._accept(result, response):
+                tap = self._tap(result, response)
+                if tap.attach() if tap else self._accept(response):
                     return result
 
     async def arun(self) -> Any:
@@ -56,23 +57,26 @@ class ClientCall:
         while True:
             try:
                 result = await self._post()
+                if self._must_load():
+                    await result.read()
                 response = result.parse() if hasattr(result, "http_response") else result
                 response = await response if inspect.isawaitable(response) else response
             except BaseException as error:
                 if not await in_thread(self._recover, error):
                     raise
             else:
-                if await in_thread(self._accept, result, response):
+                tap = self._tap(result, response)
+                if await (tap.aattach() if tap else in_thread(self._accept, response)):
                     return result
 
     def _post(self) -> Any:
         exchange, options = self.exchange, self.arguments.get("options", {})
         body, changes = self.body, exchange.changes
         if changes:
-            body = _changed(body, changes)
+            body = with_changes(body, changes)
             overridden = {key: value for key, value in changes.items() if key in self.extra_body}
-            options = {**options, "extra_json": _changed(self.extra_body, overridden)}
-        if exchange.conversation and exchange.conversation.drop_block and self.api == "anthropic":
+            options = {**options, "extra_json": with_changes(self.extra_body, overridden)}
+        if exchange.drop_block:
             options = _with_drop_block(self.client, exchange.request.context | changes, options)
         client = self._offline_client(exchange.replacement) if exchange.replacement else self.client
         return client.post(self.path, **{**self.arguments, "body": body, "options": options})
@@ -83,22 +87,30 @@ class ClientCall:
             return False
         return self.exchange.fail(getattr(error, "status_code", None), error)
 
-    def _accept(self, result: Any, response: Any) -> bool:
-        """Show the guard a response, and return whether the caller gets it. `result` may be its raw form."""
+    def _must_load(self) -> bool:
+        return self.is_raw_stream and not self.exchange.replacement and self.exchange.could_act_on_answer()
+
+    def _tap(self, result: Any, response: Any) -> StreamTap | None:
+        """Link `response` and its raw form `result` to the run. If it is a provider's stream, tap it."""
         exchange, replacement = self.exchange, self.exchange.replacement
         link(result, exchange.run)
         link(response, exchange.run)
         link_id(replacement["id"] if replacement else getattr(response, "id", None), exchange.run)
         if "ToolRunner" in str(self.arguments.get("options", {}).get("headers")):
             keep_alive(exchange.run)  # Anthropic's tool runner returns only its own copy of the response
-        if replacement:
+        with exchange.config.catch_faults():
+            if self.is_stream and not replacement:
+                return StreamTap(exchange, response, may_hold=not self.is_raw_stream or self._must_load())
+        return None
+
+    def _accept(self, response: Any) -> bool:
+        """Show the guard a whole response, and return whether the caller gets it."""
+        exchange = self.exchange
+        if exchange.replacement or self.is_stream:
             return True
         exchange.needs_request = False
         with exchange.config.catch_faults():
-            if self.is_stream:
-                StreamTap(exchange).attach(response)
-            else:
-                exchange.receive(parse_reply(self.api, response))
+            exchange.receive(parse_reply(self.api, response))
         return not (exchange.needs_request or exchange.replacement)
 
     def _offline_client(self, response: Json) -> Any:
@@ -117,10 +129,6 @@ class ClientCall:
         http_client = getattr(httpx2, f"{prefix}Client")(transport=transport)
         client_type = getattr(self.sdk, f"{prefix}{name}")
         return client_type(api_key="none", base_url=self.client.base_url, http_client=http_client)
-
-
-def _changed(body: Json, changes: Json) -> Json:
-    return {key: value for key, value in {**body, **changes}.items() if changes.get(key, True) is not None}
 
 
 def _with_drop_block(client: Any, body: Json, options: Json) -> Json:

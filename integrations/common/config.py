@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict, TypeVar
 
 from guardrail.errors import GuardrailError, InputError, is_host_control_flow, unknown
 from guardrail.guard import Guard
+from guardrail.run import Run
 from guardrail.util.log import logger
 from guardrail.workspace import Remote
 
@@ -49,6 +50,7 @@ class HostConfig:
     host: str  # its name in messages
     options: HostOptions
     cannot: Sequence[str] = ()
+    on_run: Callable[[Run], object] | None = None  # told of each run that starts or is resumed
     refused: dict[str, set[str]] = field(default_factory=dict)  # the parameters that each model did not take
 
     def __post_init__(self) -> None:

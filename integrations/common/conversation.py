@@ -76,6 +76,8 @@ class Conversation:
         cannot = (*self.config.cannot, KEEPS_REASONING)
         self.run = self.config.guard.watch(history=history, cannot=cannot, **options | overrides)
         self._saved_run = None
+        if self.config.on_run:
+            self.config.on_run(self.run)
         return self.run
 
     def resume_run(self, context: Any) -> Run | None:

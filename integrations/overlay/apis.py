@@ -30,6 +30,8 @@ class HostRequest:
     thinking: Any = None  # Anthropic's parameter
     has_tools: bool = True
     limits_tokens: bool = False  # the caller set a limit on the reply's length
+    awaits_usage: bool = False  # its Chat stream has one more chunk after the stop reason
+    stops_by_reply: bool = False  # the caller cannot be sent an exception
     ends_by_tool: bool = False  # a call such as `submit` may be the only sign that the run is over
     restrictions: list[Restriction] = field(default_factory=list)
     conversation_key: str | None = None  # if the host knows it
@@ -57,6 +59,7 @@ def parse_request(api: Api, body: Json) -> HostRequest:
     request.thinking = body.get("thinking")
     request.has_tools = bool(body.get("tools") or body.get("functions"))
     request.limits_tokens = any(body.get(name) is not None for name in _TOKEN_LIMITS)
+    request.awaits_usage = bool(get(body.get("stream_options"), "include_usage"))
     if thread := body.get("thread"):
         request.previous, request.thread = get(thread, "previous_message_id"), ""
     elif api == "responses":
@@ -77,6 +80,11 @@ def changed_fields(request: HostRequest, messages: list[Message] | None, previou
         continued = {"type": "continue", "previous_message_id": previous}
         fields["thread"] = continued if previous else {"type": "create"}
     return fields
+
+
+def with_changes(body: Json, changes: Json) -> Json:
+    """A copy of `body` with the fields in `changes` replaced, or left out where they are None."""
+    return {key: value for key, value in {**body, **changes}.items() if changes.get(key, True) is not None}
 
 
 def parse_reply(api: Api, response: Any) -> ParsedReply:

@@ -14,6 +14,7 @@ from typing import Any
 
 from guardrail.errors import Stopped
 from guardrail.run import Run
+from guardrail.trajectory.acts import describe
 from guardrail.trajectory.content import to_json
 from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of, parse_message
 from guardrail.trajectory.reasoning import thinking_for
@@ -65,6 +66,20 @@ class Exchange:
             changes["thinking"] = thinking_for(request.thinking, self._to_send or [])
         return changes
 
+    @property
+    def drop_block(self) -> bool:
+        """Whether the request needs what `with_drop_block` adds."""
+        return self.request.api == "anthropic" and bool(self.conversation and self.conversation.drop_block)
+
+    def could_act_on_answer(self, broken: bool = False) -> bool:
+        """As `Run.could_act_on_answer`, for the reply that is asked for next."""
+        return bool(self.conversation and self.run and self.run.could_act_on_answer(broken))
+
+    def ends_run(self, tool: str) -> bool:
+        """Whether a call of `tool` hands in the work, whatever its arguments."""
+        call = describe(tool, {}, None, False, self.config.guard.policy.tools)
+        return self.request.ends_by_tool and call.submits
+
     def begin(self) -> None:
         """Show the guard the step that the request completes. Raises `Stopped` if a rule stops the run."""
         request = self.request
@@ -89,8 +104,11 @@ class Exchange:
             finally:
                 self.index.release(conversation)
 
-    def receive(self, reply: ParsedReply) -> None:
-        """Record the provider's `reply`. A final answer is a step now, since no request will follow it."""
+    def receive(self, reply: ParsedReply, delivered: bool = False) -> None:
+        """Record the provider's `reply`. A final answer is a step now, since no request will follow it.
+
+        With `delivered`, the caller has most of the reply already, so it cannot be sent back.
+        """
         self.needs_request = False
         with self.config.catch_faults(), self._locked() as conversation:
             if not (conversation and self.run):
@@ -105,6 +123,8 @@ class Exchange:
                 self._previous = None if self.request.thread else reply.id
             overlay, interventions = replace(self._overlay), len(run.interventions)
             conversation.record_reasoning(step)
+            if delivered:
+                run.cannot = (*run.cannot, "send_back")
             run.step([*sent, *step], final=True, usage=reply.usage)
             self._follow(conversation, run, reply)
             nudged = [made.action for made in run.interventions[interventions:]] == ["nudge"]
@@ -259,9 +279,9 @@ class Exchange:
         self.needs_request = True
 
     def _stop(self, conversation: OverlayConversation, run: Run) -> None:
-        if run.reply is None:
+        if run.reply is None and not self.request.stops_by_reply:
             raise Stopped(run)
-        answer = {"role": "assistant", "content": run.reply}
+        answer = {"role": "assistant", "content": closing_text(run)}
         self._replace_reply(conversation, own_reply(self.request, [answer]))
         if self.request.on_server:
             state, sent = conversation.state, self._overlay.apply(self._history)

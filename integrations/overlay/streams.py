@@ -7,7 +7,8 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from guardrail.trajectory.content import get, to_json
+from guardrail.trajectory.content import get, text_of, to_json
+from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.wire import Json
 
 from .apis import Api
@@ -26,6 +27,8 @@ class StreamAssembler:
         self._message: Json = {"role": "assistant", "content": None}  # Chat's
         self._parts: dict[Any, Json] = {}  # Chat's calls, Anthropic's blocks or Responses items, by index
         self._finish_reason: str | None = None
+        self._begun: list[Json] = []  # Responses items, as they were announced
+        self._opening = ""  # and the start of their text
 
     def add(self, event: Any) -> bool:
         """Take the next `event`, as JSON or as an SDK's object, and return whether it is the last."""
@@ -34,11 +37,26 @@ class StreamAssembler:
             return self.complete and bool(self._response.get("usage") or not self.awaits_usage)
         if self.api == "anthropic":
             self._add_anthropic_event(to_json(event))
+        elif get(event, "type") == "response.output_item.added":
+            self._begun.append(to_json(get(event, "item")))
+        elif get(event, "type") == "response.output_text.delta":
+            self._opening += get(event, "delta") if not self._opening.strip() else ""
         elif get(event, "type") == "response.output_item.done":
             self._parts[len(self._parts)] = to_json(get(event, "item"))
         elif get(event, "type") in _LAST_EVENTS:
             self._response, self.complete = to_json(get(event, "response")), True
         return self.complete
+
+    def so_far(self) -> tuple[list[str], str]:
+        """The names of the caller's tools that the reply has begun to call, and how its text begins."""
+        parts = list(self._parts.values())
+        if self.api == "responses":
+            names = [request.name for item in self._begun for request in parse_message(item).requests]
+            return names, self._opening
+        if self.api == "anthropic":
+            return [block["name"] for block in parts if block.get("type") == "tool_use"], text_of(parts)
+        names = [get(call.get("function") or call.get("custom"), "name") for call in parts]
+        return list(filter(None, names)), text_of(self._message["content"])
 
     def response(self) -> Json:
         """The body of the whole response."""

@@ -179,7 +179,8 @@ def test_the_guards_own_model_stays_out_of_the_stream_and_its_decision_joins_the
         outcome = play(at(1, {"nudge": {"advisor": "advisor"}}), bash("ls"), "Done.")
     assert "Slow down." in play.seen[1]
     assert "PRIV" not in outcome.shown and ("Done." in outcome.shown) == ("stream" in play.row.name)
-    assert [event.attributes["action"] for event in span.events] == ["nudge"]
+    if not play.row.name.startswith("server"):  # which is not within the caller's span
+        assert [event.attributes["action"] for event in span.events] == ["nudge"]
 
 
 @pytest.mark.parametrize(
@@ -292,6 +293,7 @@ def test_the_hosts_own_model_and_its_usage_give_the_cost(play):
         "claude-code",
         "client-chat-stream",
         "client-chat-astream",
+        "server-chat-stream",
         "langchain-chat-astream",
         "agents-chat-stream",
     ):

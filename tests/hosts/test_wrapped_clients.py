@@ -213,14 +213,12 @@ def test_with_history_on_the_server_it_watches_nudges_sends_back_and_stops(way):
     assert (len(set(runs[:4])), runs[0].steps, runs[4].steps) == (1, 4, 1)
 
 
-def test_what_a_stream_or_a_server_cannot_do_is_named_and_held():
-    with Provider(["Done.", bash("a"), "Done."]) as provider:
+def test_what_history_on_the_server_rules_out_is_named_and_held():
+    with Provider(["Done."]) as provider:
         policy = {"files": "none", "rules": [{"name": "mine", "when": {"step": 1}, "do": "fork"}]}
         responses = Guard(policy).wrap(sdk_client("responses", provider)).responses
-        with pytest.warns(UserWarning, match="'mine' asks for fork, which a wrapped stream cannot do"):
-            list(stream := responses.create(model="m", input="Go.", stream=True))
-        with pytest.warns(UserWarning, match="history kept on the server cannot do"):
-            responses.create(model="m", input="Go.", conversation="c1")
+        with pytest.warns(UserWarning, match="'mine' asks for fork, which history kept on the server cannot"):
+            list(stream := responses.create(model="m", input="Go.", conversation="c1", stream=True))
     assert ([made.action for made in run_of(stream).held], run_of(stream).outcome) == (["fork"], "finished")
 
 

@@ -1,0 +1,84 @@
+"""guardrail serve"""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from guardrail.cli.common import ClassifierName, Json, PolicyName, print_json, say
+from guardrail.server import Server, ServerSettings
+from guardrail.server.access import Access
+from guardrail.server.reload import PolicyWatcher
+from guardrail.workspace.home import private
+
+PROVIDERS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
+
+OpenAIUrl = Annotated[str | None, typer.Option("--openai-url", help="The base URL for OpenAI's APIs.")]
+AnthropicUrl = Annotated[
+    str | None, typer.Option("--anthropic-url", help="The base URL for Anthropic's API.")
+]
+Workspace = Annotated[Path | None, typer.Option("--workspace", help="The agent's folder.")]
+JournalFolder = Annotated[Path | None, typer.Option("--journal", help="A folder for the journals.")]
+
+
+def command(
+    policy: PolicyName = "default",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="With 0, a free port.")] = 8787,
+    openai_url: OpenAIUrl = None,
+    anthropic_url: AnthropicUrl = None,
+    workspace: Workspace = None,
+    journal: JournalFolder = None,
+    classifier: ClassifierName = None,
+    store: Annotated[
+        str | None,
+        typer.Option(envvar="GUARDRAIL_STORE", help="Where conversations are kept: a folder or redis://..."),
+    ] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    token: Annotated[
+        str | None, typer.Option(envvar="GUARDRAIL_TOKEN", help="What clients must send to be let in.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(help="A further name by which clients reach the server.")
+    ] = None,
+    max_body: Annotated[int, typer.Option(min=1, help="The largest request to guard, in MiB.")] = 32,
+    json: Json = False,
+) -> None:
+    """Guard any agent that calls OpenAI's or Anthropic's API through this proxy."""
+    access = Access(host, token, allow_host or ())
+    watcher = PolicyWatcher(policy, classifier)
+    urls = _provider_urls(openai_url, anthropic_url)
+    settings = ServerSettings(
+        watcher.guard,
+        urls["openai"],
+        urls["anthropic"],
+        workspace,
+        journal,
+        store=store or private("server"),
+        reload=watcher.changed,
+        max_body=max_body * 2**20,
+    )
+    server = Server(settings, port, access)
+    if json:
+        print_json(
+            {"url": server.url, "openai_url": server.openai_url, "anthropic_url": server.anthropic_url}
+        )
+        sys.stdout.flush()
+    else:
+        say(f"Guarding with the policy {watcher.guard.policy.name!r}. Point your agent here:")
+        for provider, url in (("openai", server.openai_url), ("anthropic", server.anthropic_url)):
+            if urls[provider]:
+                say(f"  {provider.upper()}_BASE_URL={url}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # uvicorn raises it again once it has stopped
+    with suppress(KeyboardInterrupt):
+        server.run()
+
+
+def _provider_urls(openai_url: str | None, anthropic_url: str | None) -> dict[str, str | None]:
+    """If any URL is given, no other is assumed, so that a gateway's key cannot go to a provider."""
+    flags = {"openai": openai_url, "anthropic": anthropic_url}
+    variables = {name: os.environ.get(f"{name.upper()}_BASE_URL") or None for name in PROVIDERS}
+    return next((urls for urls in (flags, variables) if any(urls.values())), dict(PROVIDERS))

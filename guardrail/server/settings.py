@@ -1,0 +1,59 @@
+"""What a server is started with. None of it ever comes from a request."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from guardrail.errors import InputError
+from guardrail.guard import Guard
+from guardrail.run import Run
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    """What to guard with, and where requests go.
+
+    Args:
+        guard: The guard for new runs.
+        openai_url: The base URL for OpenAI's APIs, as its SDK takes it. With None, they are refused.
+        anthropic_url: The same for Anthropic's.
+        workspace: The agent's folder.
+        journal: A folder to write the runs' journals in.
+        store: A folder or a `redis://` URL, where conversations outlive the process. None is memory only.
+        reload: Called often. It returns another guard for new runs, or None to keep the present one.
+        on_run: Called, in a worker thread, with each run that starts or is resumed from the store.
+        max_body: The largest body, in bytes, of a request that is to be guarded.
+        keep_alive: Seconds of silence, while the guard holds up a stream, after which a ping is sent.
+    """
+
+    guard: Guard
+    openai_url: str | None = None
+    anthropic_url: str | None = None
+    workspace: str | os.PathLike[str] | None = None
+    journal: str | os.PathLike[str] | None = None
+    store: str | os.PathLike[str] | None = None
+    reload: Callable[[], Guard | None] | None = None
+    on_run: Callable[[Run], object] | None = None
+    max_body: int = 32 * 2**20
+    keep_alive: float = 1.0
+
+    def __post_init__(self) -> None:
+        for url in self.urls:
+            _require_base_url(url)
+        if self.workspace is not None and not os.path.isdir(self.workspace):
+            raise InputError("the workspace is not a folder", self.workspace)
+
+    @property
+    def urls(self) -> Sequence[str]:
+        return [url for url in (self.openai_url, self.anthropic_url) if url is not None]
+
+
+def _require_base_url(url: str) -> None:
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:  # the message leaves the URL out, since it may hold a password
+        raise InputError("a provider's URL is written like https://host/v1 or http://host:8000/v1")
