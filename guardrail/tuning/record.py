@@ -22,7 +22,7 @@ Indices = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
-class Transcript:
+class StepCurves:
     """What a log knows of each step of a run."""
 
     risks: Array
@@ -37,7 +37,7 @@ class ModelRuns:
     success: Array
     cost: Array
     steps: Array | None  # None unless every run has them
-    transcripts: list[Transcript] | None
+    transcripts: list[StepCurves] | None
     turned_down: dict[VerdictSource, Array]  # the chance of it
     verdict_cost: dict[VerdictSource, Array]
     following: Indices  # the next run of the same task, in a circle
@@ -179,9 +179,9 @@ def _filled(values: list[float | None], default: float) -> Array:
     return np.array([mean if value is None else value for value in values])
 
 
-def _transcript(known: KnownRun, classifier: Classifier) -> Transcript:
+def _transcript(known: KnownRun, classifier: Classifier) -> StepCurves:
     assert known.run
     # Weights that never saw the task, where the classifier was trained on it.
     steps = score(known.run, Policy(), classifier.without(known.run.task_id), ()).steps
     tokens = np.cumsum([step.tokens for step in steps])
-    return Transcript(np.array([step.reading.risk for step in steps]), tokens / max(tokens[-1], 1))
+    return StepCurves(np.array([step.reading.risk for step in steps]), tokens / max(tokens[-1], 1))

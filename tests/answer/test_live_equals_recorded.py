@@ -72,7 +72,7 @@ def test_a_recorded_trial_equals_the_live_run(attempts, rules, budget):
     # Only the attempt that the live run kept counts as a success, so the trial must keep that very one.
     runs = [RecordedRun(each, success=each is kept) for each in transcripts]
     scored = [score(each, policy, guard.classifier, policy.signal_names) for each in runs]
-    trial = Playback(policy, guard.classifier, scored).play("arm", "task", 0, None, Counter())
+    trial = Playback(policy, guard.classifier, scored).play("arm", "task", 0, Counter())
     assert (trial.steps, trial.tokens, trial.success) == (run.steps, run.tokens, kept is not None)
     assert [(f.step, f.action) for f in trial.fired if f.action != "stop"] == [
         (made.step, made.action) for made in run.interventions if made.action != "stop"

@@ -110,7 +110,7 @@ def compare_recorded(
                 # In rotation, so that every run serves equally often as the first retry, the second, ...
                 attempts = [own[(i + n) % len(own)] for own in judged for n in range(len(own))]
                 playback = Playback(policy, classifiers[name], attempts)
-                trials.append(playback.play(name, group.task, numbers[group.task] + i, price, held[name]))
+                trials.append(playback.play(name, group.task, numbers[group.task] + i, held[name]))
         numbers[group.task] += len(group.runs[group.host])
 
     for name, policy in arms.items():

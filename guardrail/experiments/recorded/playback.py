@@ -62,7 +62,10 @@ class RecordedAttempt:
 def score(
     run: RecordedRun, policy: Policy, classifier: Classifier, names: Collection[str]
 ) -> RecordedAttempt:
-    """Keeps the signals in `names`. However the recording ends, its last step counts as the final answer."""
+    """Read `run` as a guard with `policy` and `classifier` would, and keep the signals in `names`.
+
+    However the recording ends, its last step counts as the final answer.
+    """
     state = RunState.new(History(policy, classifier))
     history, spend = state.history, state.spend
     opening, *rest = spans(run.messages)
@@ -133,11 +136,11 @@ class Playback:
         self.fired: list[Firing] = []
         self.held: set[str] = set()
 
-    def play(self, arm: str, task: str, number: int, price: float | None, held: Counter[str]) -> Trial:
-        """`held` counts an arm's trials by the reason that held an action back."""
+    def play(self, arm: str, task: str, number: int, held: Counter[str]) -> Trial:
+        """Play trial `number` of `task` in `arm`. `held` counts the reasons that held an action back."""
         state = self.state
         while not (state.answered or state.stop or state.limit):
-            self._step(price)
+            self._step()
             if not state.answered:
                 state.limit = state.limit or state.limit_reached()
         if state.fork:
@@ -167,11 +170,11 @@ class Playback:
             estimated=any(attempt.estimated for attempt in self.source.values()),
         )
 
-    def _step(self, price: float | None) -> None:
+    def _step(self) -> None:
         state, path, under_way = self.state, self.state.history.path, self.state.fork
         attempt = self.source.get(path[-1].number) or self._next_attempt()
         step, final = attempt.steps[len(path) - 1], len(path) == len(attempt.steps)
-        self._pay(step, attempt.verdict_cost if final else 0, price)
+        self._pay(step, attempt.verdict_cost if final else 0)
         number = state.spend.steps
         self.source[number] = attempt
         if final:
@@ -194,7 +197,7 @@ class Playback:
         due = bare_name(self.state.chosen_model or self.host)
         return self.unused.pop(next(at for at, attempt in enumerate(self.unused) if attempt.model == due))
 
-    def _pay(self, step: RecordedStep, verdict_cost: float, price: float | None) -> None:
+    def _pay(self, step: RecordedStep, verdict_cost: float) -> None:
         """Add the recorded tokens and cost, so that the live run's limits see them."""
         spend = self.state.spend
         self.tokens += step.tokens
@@ -202,12 +205,11 @@ class Playback:
         spend.calls.append(
             ModelCall(spend.steps, None, step.checkpoint.step.usage or Usage(round(step.tokens), 0))
         )
-        cost = step.tokens * price / 1e6 if price is not None and step.tokens else step.cost
         spend.priced_calls = len(spend.calls)
-        if cost is None or spend.priced_cost is None:
+        if step.cost is None or spend.priced_cost is None:
             spend.priced_cost = None
         else:
-            spend.priced_cost += cost + verdict_cost
+            spend.priced_cost += step.cost + verdict_cost
 
     def _plan(self, state: RunState, match: Match, action: Action) -> Plan:
         if not action.stop and any(checkpoint.person_texts for checkpoint in state.history.path[1:]):
