@@ -8,7 +8,6 @@ import yaml
 
 from guardrail.experiments.recorded.sources import NO_VERDICT
 from guardrail.tuning.ladders import Ladder
-from guardrail.util.text import printable
 
 EXTRA_STEPS = 100_000
 
@@ -77,10 +76,9 @@ def _with_provider(model: str) -> str:
 
 
 def _comment(text: str) -> list[str]:
-    one_line = printable(" ".join(text.split())).encode(
-        "unicode_escape" if not text.isprintable() else "utf-8"
-    )
-    return [f"# {line}" for line in textwrap.wrap(one_line.decode(), 100, break_on_hyphens=False)]
+    """A model's name is in `text`, and must not be able to end the comment."""
+    one_line = "".join(character if character.isprintable() else " " for character in text)
+    return [f"# {line}" for line in textwrap.wrap(one_line, 100, break_on_hyphens=False)]
 
 
 def _yaml(**keys: Any) -> list[str]:

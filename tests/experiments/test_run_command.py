@@ -156,3 +156,12 @@ def test_cancelling_parallel_branches_leaves_no_process_and_no_copy(folder):
     assert process.returncode == 130 and "Traceback" not in errors
     until(lambda: not sleeping(7301), 5)
     assert not os.listdir(os.path.join(os.environ["GUARDRAIL_HOME"], "runs"))
+
+
+def test_the_policy_chooses_the_model_and_the_cost_is_reported(folder):
+    prices = {name: {"input": 2, "output": 2} for name in ("first", "second")}
+    policy = at_step(1, {"switch_model": "second"}, model="first", prices=prices)
+    with Provider([bash("true"), "Done."]) as provider:
+        result = json.loads(run(provider, folder, "--yes", "--json", policy=policy).stdout)
+    assert [request.json["model"] for request in provider.requests] == ["first", "second"]
+    assert (result["cost"], result["estimated"]) == (pytest.approx(result["tokens"] * 2e-6), False)

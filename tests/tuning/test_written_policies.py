@@ -80,3 +80,11 @@ def test_tune_and_ab_play_a_ladder_alike(tmp_path, verdict, rungs):
     policy = written(tmp_path, policy_text(ladder, "tuned", "default", []))
     arm, played = compare_recorded(runs, [policy], verdict=verdict).arms["tuned"], Player(table).play(ladder)
     assert (arm.success.value, arm.cost.mean) == pytest.approx((played.success.mean(), played.cost.mean()))
+
+
+@pytest.mark.parametrize("name", ["GPT 5 (high)", "4.10", "no", "qwen3:8b", "模型 {x}", "a\nb: c"])
+def test_a_policy_loads_whatever_its_models_are_called(tmp_path, name):
+    rows = [{**row, "model": row["model"].replace("medium", name)} for row in three_models(24)]
+    rows = [{**row, f"rejected:{name}": 1 - row["success"]} for row in rows]
+    found = tune(save(tmp_path / "runs.csv", rows), max_cost=0.1)
+    assert Policy.load(written(tmp_path, found.policy())).agent_models == ["small", name]
