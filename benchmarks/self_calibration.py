@@ -35,7 +35,7 @@ def main(paths: list[str]) -> None:
     for number, run in enumerate(read_runs(paths)):
         if run.success is not None and (example := to_example(run, number)):
             peak = example.risks(classifier.without(run.task_id).model).max()
-            agents[agent_of(run)].append(PastRun(peak, run.success))
+            agents[agent_of(run)].append(PastRun(float(peak), run.success))
     print(
         "| Agent | Passing runs | As shipped | With labels | Without | All runs, without | Shuffled, with |"
     )

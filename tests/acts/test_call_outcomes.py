@@ -109,6 +109,7 @@ def test_tests_in_the_background_have_run_once_their_verdict_arrives():
         '{{"stdout": "' + "a" * 9000 + '", "return_code": {}, "stderr": "' + "b" * 9000 + '"}}',
         "{{'ok': True, 'result': {{'output': 'hello', 'exit_status': {}}}}}",
         'Script completed\nWall time 0.1 seconds\nOutput:\n\n{{"output":"hello","exit_code":{},"pid":4}}',
+        'Script completed\nOutput:\n{{}}\n-- tool --\n{{"chunk_id":"a","exit_code":{},"output":"hello"}}',
         "<untrusted_context>\nOutput: hello\nExit Code: {}\nProcess Group PGID: 39\n</untrusted_context>",
         "Command: x\nStdout: hello\nError: (none)\nExit Code: {}\nSignal: (none)\nBackground PIDs: (none)",
         "Command failed with exit code {}.\nOutput:\nhello",

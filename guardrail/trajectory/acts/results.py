@@ -32,7 +32,7 @@ _WRAPPER = re.compile(
     r"|(?:New Terminal Output|Current Terminal Screen):\n+)?"
 )
 # A result as a JSON object, or as a Python dict's text. It may be clipped, so it is not parsed.
-_OBJECT = re.compile(r"""(?:Script completed\n(?:Wall time.*\n)?Output:\n)?\s*+\[?\s*+(?=\{\s*+["'])""")
+_OBJECT = re.compile(r"""\s*+\[?\s*+(?=\{\s*+["'])|Script completed\n(?s:.*?)(?=\{\s*+"\w{1,40}":)""")
 _FIELD = re.compile(
     r"""["'](\w{1,40})["']\s?:\s?("(?:[^"\\]++|\\.)*+"?|'(?:[^'\\]++|\\.)*+'?|[-\w.]{1,40})""", re.DOTALL
 )

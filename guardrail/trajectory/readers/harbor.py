@@ -22,17 +22,19 @@ _TRIAL_NAME = re.compile(r"(.+)__[A-Za-z0-9]{7}")
 def is_trial(folder: Path) -> bool:
     if not folder.is_dir():
         return False
-    if any((folder / name).is_file() for name in (*_REWARDS[:2], "trial.log")):
-        # A trial that timed out early may have no `agent` folder at all.
-        return any((folder / name).exists() for name in ("agent", "steps", "result.json", "config.json"))
-    marked = any((folder / name).is_file() for name in (*_REWARDS[2:], "result.json"))
-    return marked and ((folder / "agent").is_dir() or any(folder.glob("steps/*/agent")))
+    if any((folder / name).is_file() for name in _REWARDS[:2]):
+        return True  # one that timed out early may have nothing else
+    marks = [name for name in (*_REWARDS[2:], "trial.log", "result.json") if (folder / name).is_file()]
+    if "trial.log" in marks and "result.json" in marks:
+        return True
+    return bool(marks) and ((folder / "agent").is_dir() or any(folder.glob("steps/*/agent")))
 
 
 def trial_of(log: Path) -> Path | None:
     if is_trial(log):
         return log.resolve()
-    if log.name.startswith("trajectory.json") and any((log.parent / name).is_file() for name in _REWARDS):
+    rewards = _REWARDS if log.name.startswith("trajectory.json") else _REWARDS[:2]
+    if any((log.parent / name).is_file() for name in rewards):
         return log.resolve().parent
     return next(
         (up.parent for up in log.resolve().parents if up.name == "agent" and is_trial(up.parent)), None
@@ -55,7 +57,8 @@ def logs_of(step: Path) -> list[Path]:
     def preference(log: Path) -> tuple[bool, bool, bool]:
         return log.name != "trajectory.json", log.name.startswith("agent-"), "sessions" not in log.parts[-6:]
 
-    return sorted(sorted(file for file in (step / "agent").rglob("*") if file.is_file()), key=preference)
+    files = (step / "agent").rglob("*") if (step / "agent").is_dir() else step.glob("*")
+    return sorted(sorted(file for file in files if file.is_file()), key=preference)
 
 
 def joined(steps: list[RecordedRun]) -> RecordedRun:
