@@ -607,6 +607,15 @@ class Run:
         """
         return could_act_on_answer(self._state, broken)
 
+    def share_limits(self, tokens: int, cost: float) -> None:
+        """Count towards `limits` what other runs on the same task, such as subagents, have spent so far.
+
+        Args:
+            tokens: Their total. It replaces the last one given.
+            cost: Their total in dollars, likewise.
+        """
+        self._state.spend.shared_tokens, self._state.spend.shared_cost = tokens, cost
+
     def add_elapsed(self, seconds: float) -> None:
         """Count time that this run did not see, such as that of steps played from a recording.
 

@@ -4,6 +4,7 @@ import re
 from collections import deque
 from typing import Annotated, Any, NotRequired, Unpack
 
+from guardrail.errors import InputError
 from guardrail.guard import Guard
 from guardrail.trajectory.content import get
 from guardrail.trajectory.thinking import BETA, with_drop_block
@@ -17,7 +18,7 @@ from .graphs.steps import GraphGuard, GraphRecord, GraphUpdate, ModelCallInfo
 with needs("langgraph"):
     from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, hook_config
     from langchain.agents.middleware.types import PrivateStateAttr
-    from langchain_core.messages import AIMessage, RemoveMessage
+    from langchain_core.messages import AIMessage, RemoveMessage, ToolMessage
     from langgraph.graph.message import REMOVE_ALL_MESSAGES
     from langgraph.managed.is_last_step import RemainingStepsManager
 
@@ -45,6 +46,10 @@ class GuardrailMiddleware(AgentMiddleware[GuardrailState, Any]):
     def __init__(self, guard: Guard, **options: Unpack[HostOptions]):
         super().__init__()
         self._graph = GraphGuard(HostConfig(guard, "LangChain", options))
+        if guard.policy.reviews_calls:  # each hook that a class has is a node, and uses up recursion
+            if type(self).after_model is not AgentMiddleware.after_model:
+                raise InputError("under `before` rules, a subclass cannot have its own `after_model`")
+            self.__class__ = type(type(self).__name__, (ReviewingMiddleware, type(self)), {})
         self._switcher = ModelSwitcher(guard.policy.agent_models)
         self._calls: deque[tuple[str | None, ModelCallInfo]] = deque(maxlen=1024)  # by the reply's id
 
@@ -86,6 +91,7 @@ class GuardrailMiddleware(AgentMiddleware[GuardrailState, Any]):
 
     def _prepare(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
         record = _record_of(request)
+        self._graph.config.guard.check_tools(name for tool in request.tools if (name := get(tool, "name")))
         model, messages = self._switcher.prepare(request.model, request.messages, record)
         if refused := self._graph.config.refused.get(record.get("model") or ""):
             model = model.model_copy(update=dict.fromkeys(refused))
@@ -101,8 +107,31 @@ class GuardrailMiddleware(AgentMiddleware[GuardrailState, Any]):
         return response
 
     def _latest_call(self, state: GuardrailState) -> ModelCallInfo | None:
-        reply = next((one for one in reversed(state["messages"]) if isinstance(one, AIMessage)), None)
+        reply = _last_reply(state)
         return dict(self._calls.copy()).get(reply.id) if reply else None
+
+
+class ReviewingMiddleware(GuardrailMiddleware):
+    """The hooks that `GuardrailMiddleware` gains under a policy with `before` rules."""
+
+    def after_model(self, state: GuardrailState, runtime: Any) -> Update:
+        reply = _last_reply(state)
+        if not (reply and reply.tool_calls):
+            return None
+        denied, record = self._graph.review(state, runtime)
+        results = [  # the agent runs only the calls that have no result
+            ToolMessage(denied[call["id"]], tool_call_id=call["id"], name=call["name"], status="error")
+            for call in reply.tool_calls
+            if call["id"] in denied
+        ]
+        return {"guardrail": record, "messages": results}
+
+    async def aafter_model(self, state: GuardrailState, runtime: Any) -> Update:
+        return await in_thread(self.after_model, state, runtime)
+
+
+def _last_reply(state: GuardrailState) -> AIMessage | None:
+    return next((message for message in reversed(state["messages"]) if isinstance(message, AIMessage)), None)
 
 
 def _record_of(request: ModelRequest[Any]) -> GraphRecord:

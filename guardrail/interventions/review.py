@@ -70,7 +70,7 @@ def _judge(
         held = "the rule is a shadow" if rule.shadow else None
         made = Intervention(state.spend.steps + 1, action.name, rule.name, match.reason, details, held)
         why = None if held else _carry_out(state, match, action, made, approve)
-        if action.ask and not held:
+        if action.ask and not held and not details.get("left_to_host"):
             details["approved"] = why is None
         record(made)
         if why:

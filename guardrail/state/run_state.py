@@ -185,9 +185,8 @@ class RunState:
             why = "a model's name or price is unknown, so the limit on cost cannot be kept; see `prices`"
             self.log.warn_once("cost", "guardrail.cost_unknown", model=self.model, why=why)
             return "cost limit"
-        return limits.exceeded_by(
-            cost + 1e-9, spend.tokens + 1, spend.steps + steps_in_flight + 1, spend.elapsed
-        )
+        cost, tokens = cost + spend.shared_cost, spend.tokens + spend.shared_tokens
+        return limits.exceeded_by(cost + 1e-9, tokens + 1, spend.steps + steps_in_flight + 1, spend.elapsed)
 
     def ask(self, model: str, prompt: str, timeout: float) -> str:
         """One of the guard's own model calls, redacted and counted. Raises `ModelFailed`."""

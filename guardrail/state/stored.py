@@ -48,6 +48,7 @@ KEYS: dict[type, dict[str, str]] = {
     Intervention: _keys("step action rule reason details held"),
     Spend: _keys(
         "steps tokens guard_tokens started counted_tokens counted_size estimated priced_calls priced_cost"
+        " shared_tokens shared_cost"
     ),
     Calibration: _keys("threshold false_alarms basis runs"),
     Verdict: _keys("signals findings"),

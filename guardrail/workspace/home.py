@@ -1,6 +1,5 @@
 """The state folder, and the format of what is kept in it."""
 
-import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,13 +8,13 @@ from pathlib import Path
 import zstandard
 
 from guardrail.errors import WorkspaceError, too_new
+from guardrail.util.home import state_folder
 
 FORMAT = 1
 
 
 def home() -> Path:
-    state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-    return Path(os.environ.get("GUARDRAIL_HOME") or f"{state}/guardrail").expanduser().resolve()
+    return Path(state_folder())
 
 
 def private(name: str) -> Path:

@@ -1,64 +1,87 @@
-"""Claude Code's hooks. Each event is a new process, so a session is kept in a file between them."""
+"""Answers Claude Code's hook events."""
 
-import hashlib
-import json
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
 from guardrail.guard import Guard
 from guardrail.run import Run
+from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.wire import Json
-from guardrail.util.atomic import write_atomically
-from guardrail.workspace.home import private
 
 from ..common.config import HostConfig, HostOptions
-from ..common.conversation import Conversation, is_stopped
-from .events import STOP_EVENTS, TOOL_EVENTS, Event, latest_model, messages_of
+from ..common.conversation import deny_all, is_stopped
+from .events import STOP_EVENTS, TOOL_EVENTS, Event, latest_model, messages_of, proposed_call
+from .sessions import HookSession, SessionStore
+
+__all__ = ["EVENTS", "Event", "SessionStore", "answer"]
 
 CANNOT = ("rollback", "edit_context", "fork", "switch_model")
-KEPT_FOR = 30 * 86400  # seconds; a session that sends no SessionEnd leaves its file behind
+EVENTS = ("UserPromptSubmit", "PreToolUse", *TOOL_EVENTS, *STOP_EVENTS, "SessionEnd")
+NOT_REVIEWED = "guardrail: the policy's `before` rules are off; name `guardrail hook` for PreToolUse too"
 
 
-class HookSession(Conversation):
-    def __init__(self, config: HostConfig, saved: Json | None = None):
-        super().__init__(config, saved)
-        notes = (saved or {}).get("notes", {})
-        self.turn: int = notes.get("turn", 0)  # 0 before the first and after the session's end
-        self.seen_calls: list[str] = notes.get("seen", [])
-        self.stop_reason: str | None = notes.get("stopped")
+def answer(guard: Guard, event: Event, options: HostOptions, store: SessionStore | None = None) -> Json:
+    """The hook's output for one event.
 
-    def save(self) -> Json:
-        stopped = {"stopped": self.stop_reason} if self.stop_reason else {}
-        return {**super().save(), "notes": {"turn": self.turn, "seen": self.seen_calls, **stopped}}
-
-    def start_turn(self, event: Event, history: list[Json]) -> Run:
-        """Open a run for `event`, after `history`. The ids of later turns end in -2, -3 and so on."""
-        self.turn, self.seen_calls = self.turn + 1, []
-        suffix = f"-{self.turn}" if self.turn > 1 else ""
-        return self.start_run(history, event, model="", run_id=f"{self.config.options['run_id']}{suffix}")
-
-
-def answer(guard: Guard, event: Event, options: HostOptions) -> Json:
-    """The hook's output for one `event`, under `guard`. `options` are passed to `Guard.watch`."""
-    uses_files = guard.policy.check or guard.policy.takes_snapshots
-    options = {"workspace": event.cwd if uses_files else None, "run_id": event.session, **options}
-    config, name = HostConfig(guard, "Claude Code", options, CANNOT), event.hook_event_name
-    if name not in ("UserPromptSubmit", "SessionEnd", *TOOL_EVENTS, *STOP_EVENTS):
+    Args:
+        guard: The guard to apply.
+        event: The hook's payload.
+        options: Arguments for `Guard.watch`.
+        store: Where sessions wait between events. By default each is read from its file and written back.
+    """
+    store, name = store or SessionStore(), event.hook_event_name
+    config = _config(guard, event, options, event.session)
+    if name not in EVENTS or (name == "PreToolUse" and not guard.policy.reviews_calls):
         return {}
-    with config.catch_faults(), _open_session(config, event.session) as session:
+    with config.catch_faults(), _sessions(store, config, event, options) as (session, main):
         run = None if session.finished else session.resume_run(event)
         if name == "SessionEnd":
             session.close()
             session.turn = 0
-        elif name == "UserPromptSubmit":
+            return {}
+        if name == "UserPromptSubmit" and not (event.is_notification and (run or session.stop_reason)):
             _on_prompt(session, run, event)
-        elif session.stop_reason:  # calls that were under way still report
-            return {"continue": False, "stopReason": session.stop_reason}
-        elif run or name in TOOL_EVENTS:
-            return _on_step(session, run or session.start_turn(event, []), event)
-    return {}
+            return {}
+        if session.stop_reason:  # calls that were under way still report
+            return _stop(session, event)
+        if run is None and name in STOP_EVENTS:
+            return {}
+        run = run or session.start_turn(event, [])
+        if name == "PreToolUse":
+            return _on_proposed_call(session, run, event)
+        with _shared_limits(run, main, event.agent_id or ""):
+            return _on_step(session, run, event)
+    return _permission("deny", deny_all([""])[""]) if name == "PreToolUse" else {}
+
+
+def _config(guard: Guard, event: Event, options: HostOptions, run_id: str) -> HostConfig:
+    uses_files = guard.policy.check or guard.policy.takes_snapshots
+    options = {"workspace": event.cwd if uses_files else None, "run_id": run_id, **options}
+    return HostConfig(guard, "Claude Code", options, CANNOT)
+
+
+@contextmanager
+def _sessions(
+    store: SessionStore, config: HostConfig, event: Event, options: HostOptions
+) -> Iterator[tuple[HookSession, HookSession]]:
+    """The event's own session, and the main agent's, which has what every agent has spent."""
+    with store.open(config, event.session) as session:
+        if event.agent_id and config.guard.policy.limits.any:
+            with store.open(_config(config.guard, event, options, event.session_id), event.session_id) as main:
+                yield session, main
+        else:
+            yield session, session
+
+
+@contextmanager
+def _shared_limits(run: Run, main: HookSession, agent: str) -> Iterator[None]:
+    """The limits on tokens and cost hold for the main agent and its subagents together."""
+    limits = run.guard.policy.limits
+    others = [spent for name, spent in main.spent.items() if name != agent]
+    run.share_limits(sum(tokens for tokens, _ in others), sum(cost for _, cost in others))
+    yield
+    if limits.any:
+        main.spent[agent] = run.tokens, (run.cost or 0.0) if limits.cost else 0.0
 
 
 def _on_prompt(session: HookSession, run: Run | None, event: Event) -> None:
@@ -67,54 +90,57 @@ def _on_prompt(session: HookSession, run: Run | None, event: Event) -> None:
     if run and run.guard.policy.turns == "many":
         run.step([*run.messages, prompt], final=False)
         return
-    if run:  # the person interrupted it, and no Stop follows that
+    if run:  # the person interrupted it, or wrote while it waited for a background task
         run.close()
     session.start_turn(event, [prompt])
 
 
+def _on_proposed_call(session: HookSession, run: Run, event: Event) -> Json:
+    questions: list[Intervention] = []
+
+    def leave_to_claude_code(question: Intervention) -> bool:
+        question.details["left_to_host"] = True
+        questions.append(question)
+        return True
+
+    session.reviews_known = True
+    denied = run.review([*run.messages, proposed_call(event)], approve=leave_to_claude_code)
+    if run.stopped_by:
+        run.close()
+        return _stop(session, event, run)
+    if denied:
+        return _permission("deny", denied[event.tool_use_id])
+    if questions:
+        return _permission("ask", f"guardrail, rule {questions[0].rule}: {questions[0].reason}")
+    return {}  # not "allow", which would skip Claude Code's own permission prompts
+
+
 def _on_step(session: HookSession, run: Run, event: Event) -> Json:
-    new, final = messages_of(event, session.seen_calls), event.hook_event_name in STOP_EVENTS
+    new = messages_of(event, session.seen_calls)
     given = [*run.messages, *new]
     run.host_model = latest_model(event) or run.host_model
-    wanted = run.step(given, final=final) if new else given
+    wanted = run.step(given, final=event.is_final) if new else given
     if is_stopped(run):
-        session.stop_reason = run.reply or f"guardrail: {run.outcome}"
-        return {"continue": False, "stopReason": session.stop_reason}
+        return _stop(session, event, run)
+    output: Json = {}
+    if run.guard.policy.reviews_calls and event.hook_event_name in TOOL_EVENTS and not session.reviews_known:
+        session.reviews_known, output["systemMessage"] = True, NOT_REVIEWED
     if wanted == given:
-        return {}
-    if final:
+        return output
+    if event.hook_event_name in STOP_EVENTS:
         return {"decision": "block", "reason": wanted[-1]["content"]}
     added = {"hookEventName": event.hook_event_name, "additionalContext": wanted[-1]["content"]}
-    return {"hookSpecificOutput": added}
+    return {**output, "hookSpecificOutput": added}
 
 
-@contextmanager
-def _open_session(config: HostConfig, session_id: str) -> Iterator[HookSession]:
-    """Load a session and save it again, under a lock: hooks for parallel calls run at the same time."""
-    import fcntl
-
-    folder = private("hooks")
-    file = folder / f"{hashlib.sha256(session_id.encode(errors='replace')).hexdigest()[:32]}.json"
-    with file.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not file.exists():
-            _remove_old_files(folder)
-        session = HookSession(config)
-        # After a damaged file, a new run starts.
-        with suppress(FileNotFoundError, json.JSONDecodeError):
-            session = HookSession(config, json.loads(file.read_bytes()))
-        yield session
-        session.suspend()
-        if session.finished:
-            session.forget_run()
-        if session.turn:
-            write_atomically(file, json.dumps(session.save()).encode())
-        else:
-            file.unlink(missing_ok=True)
+def _stop(session: HookSession, event: Event, run: Run | None = None) -> Json:
+    """End the turn: because `run` has just stopped, or else again."""
+    if run:
+        session.stop_reason = run.reply or f"guardrail: {run.outcome}"
+    denial = _permission("deny", str(session.stop_reason)) if event.hook_event_name == "PreToolUse" else {}
+    return {"continue": False, "stopReason": session.stop_reason, **denial}
 
 
-def _remove_old_files(folder: Path) -> None:
-    for file in folder.iterdir():
-        with suppress(FileNotFoundError):
-            if file.stat().st_mtime < time.time() - KEPT_FOR:
-                file.unlink()
+def _permission(decision: str, reason: str) -> Json:
+    output = {"permissionDecision": decision, "permissionDecisionReason": reason}
+    return {"hookSpecificOutput": {"hookEventName": "PreToolUse", **output}}

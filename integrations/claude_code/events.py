@@ -16,6 +16,7 @@ from guardrail.trajectory.wire import Json
 TOOL_EVENTS = ("PostToolBatch", "PostToolUse", "PostToolUseFailure")
 STOP_EVENTS = ("Stop", "SubagentStop")
 TAIL = 500_000  # bytes at the end of the transcript in which to look for a reply
+MAX_LINES = 100  # of replies among them
 _FAILED = re.compile(r"Exit code [1-9]|<tool_use_error>")
 
 
@@ -36,6 +37,8 @@ class Event(ToolUse):
     prompt: str = ""
     tool_calls: list[ToolUse] = []
     last_assistant_message: str | None = None
+    agent_transcript_path: str | None = None
+    background_tasks: list[Any] | None = None
 
     @classmethod
     def read(cls, payload: bytes) -> "Event":
@@ -54,23 +57,47 @@ class Event(ToolUse):
         """The session's id, extended for a subagent so that it gets its own run."""
         return f"{self.session_id}.{self.agent_id}" if self.agent_id else self.session_id
 
+    @property
+    def transcript(self) -> str | None:
+        """The file with the replies of the agent or subagent. `transcript_path` is always the session's."""
+        if not (self.agent_id and self.transcript_path):
+            return self.transcript_path
+        beside = f"{self.transcript_path.removesuffix('.jsonl')}/subagents/agent-{self.agent_id}.jsonl"
+        return self.agent_transcript_path or beside
+
+    @property
+    def is_final(self) -> bool:
+        """Whether it hands in the work. A Stop while background tasks run is a pause."""
+        return self.hook_event_name == "SubagentStop" or (
+            self.hook_event_name == "Stop" and not self.background_tasks
+        )
+
+    @property
+    def is_notification(self) -> bool:
+        """Whether its prompt reports on a background task, and so is not a person's."""
+        return self.prompt.lstrip().startswith("<task-notification>")
+
+
+def proposed_call(event: Event) -> Json:
+    """The reply that holds the one call of a PreToolUse `event`."""
+    return {"role": "assistant", "content": [_call(event, event.tool_use_id)]}
+
 
 def messages_of(event: Event, seen: list[str]) -> list[Json]:
     """The messages of `event`, without the calls whose ids are in `seen`. Adds the new ids to `seen`."""
+    if event.hook_event_name == "UserPromptSubmit":
+        return [{"role": "user", "content": event.prompt}]
     if event.hook_event_name in STOP_EVENTS:
         return [_final_reply(event)]
     uses = event.tool_calls if event.hook_event_name == "PostToolBatch" else [event]
     if not (uses := [use for use in uses if use.tool_use_id not in seen]):
         return []
     ids = [use.tool_use_id or f"call_{len(seen) + at}" for at, use in enumerate(uses)]
-    replies = (reply for reply in _read_replies(event.transcript_path) if _call_ids(reply)[:1] == ids[:1])
+    replies = (reply for reply in _read_replies(event.transcript) if _call_ids(reply)[:1] == ids[:1])
     reply: Json = next(replies, {"content": [], "usage": None})
     others = [block for block in reply["content"] if get(block, "type") != "tool_use"]
     seen += ids
-    calls = [
-        {"type": "tool_use", "id": call_id, "name": use.tool_name, "input": use.tool_input or {}}
-        for call_id, use in zip(ids, uses, strict=True)
-    ]
+    calls = [_call(use, call_id) for call_id, use in zip(ids, uses, strict=True)]
     results = [
         {"type": "tool_result", "tool_use_id": call_id, **_result(use)}
         for call_id, use in zip(ids, uses, strict=True)
@@ -83,7 +110,7 @@ def messages_of(event: Event, seen: list[str]) -> list[Json]:
 
 def latest_model(event: Event) -> str | None:
     """The model of the latest reply in the transcript of `event`. No payload names it."""
-    names = [reply["model"] for reply in _read_replies(event.transcript_path)]
+    names = [reply["model"] for reply in _read_replies(event.transcript)]
     return next((name for name in reversed(names) if name and name != "<synthetic>"), None)
 
 
@@ -92,11 +119,15 @@ def _final_reply(event: Event) -> Json:
     answer = event.last_assistant_message
     if answer is None:  # older versions do not pass it on, and an empty one would read as a broken reply
         return {"role": "assistant", "content": "(final answer)"}
-    for reply in _read_replies(event.transcript_path)[-1:]:
+    for reply in _read_replies(event.transcript)[-1:]:
         if not _call_ids(reply) and text_of(reply["content"]).split() == answer.split():
             at_limit = reply["stop_reason"] == "max_tokens"  # which Claude Code sets
             return {**reply, "stop_reason": CALLER_LIMIT} if at_limit else reply
     return {"role": "assistant", "content": answer}
+
+
+def _call(use: ToolUse, call_id: str) -> Json:
+    return {"type": "tool_use", "id": call_id, "name": use.tool_name, "input": use.tool_input or {}}
 
 
 def _result(use: ToolUse) -> Json:
@@ -116,12 +147,12 @@ def _read_replies(transcript: str | None) -> list[Json]:
     replies: dict[str, Json] = {}
     with suppress(OSError), open(os.path.expanduser(transcript or ""), "rb") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - TAIL, 0))
-        for line in file:
+        lines = [line for line in file if b'"assistant"' in line]
+        for line in lines[-MAX_LINES:]:
             with suppress(ValueError, LookupError, TypeError):  # a line cut at either end, or of another kind
                 message = json.loads(line)["message"]
                 reply = replies.setdefault(message["id"], {"role": "assistant", "content": []})
-                reply.update(usage=message.get("usage"), stop_reason=message.get("stop_reason"))
-                reply["model"] = message.get("model")
+                reply |= {name: message.get(name) for name in ("usage", "stop_reason", "model")}
                 reply["content"] += blocks_of(message["content"])
     return list(replies.values())
 

@@ -3,11 +3,12 @@
 import os
 import threading
 import uuid
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from guardrail.errors import InputError, SnapshotsGone, WorkspaceError, too_new
 from guardrail.run import Run
-from guardrail.trajectory.notes import NOTE_MARK
+from guardrail.trajectory.notes import NOT_RUN, NOTE_MARK
 from guardrail.trajectory.wire import Json
 from guardrail.util.log import logger
 from guardrail.workspace import Remote
@@ -36,6 +37,11 @@ def closing_text(run: Run) -> str:
     """What stands in place of the answer of `run`, which is done and has none."""
     kept = "an earlier attempt was kept, since it did better on the checks; it gave no final answer"
     return run.reply or f"{NOTE_MARK} {run.outcome if run.stopped else kept}"
+
+
+def deny_all(call_ids: Iterable[str]) -> dict[str, str]:
+    """The results for `call_ids` when an adapter's own fault kept the `before` rules from seeing them."""
+    return dict.fromkeys(call_ids, f"{NOT_RUN} The guard could not check it.")
 
 
 class Conversation:

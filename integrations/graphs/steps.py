@@ -10,11 +10,11 @@ from typing import Any, Literal, NamedTuple, TypedDict
 from guardrail.register import ACTIONS
 from guardrail.run import Run
 from guardrail.trajectory.content import get
-from guardrail.trajectory.split import ends_turn
+from guardrail.trajectory.split import ends_turn, spans
 from guardrail.trajectory.wire import Json
 
 from ..common.config import HostConfig
-from ..common.conversation import MAX_IN_MEMORY, Conversation, chosen_model, closing_text
+from ..common.conversation import MAX_IN_MEMORY, Conversation, chosen_model, closing_text, deny_all
 from ..common.extras import needs
 from ..common.results import link
 from .messages import LangChainMessages
@@ -87,9 +87,8 @@ class GraphGuard:
         lap = max(record.get("lap", MIN_NODES_PER_STEP), record.get("left", 0) - left)
         if record.get("ended"):  # a new turn, which has a limit of its own
             lap = MIN_NODES_PER_STEP
-        with self.config.catch_faults(), _without_graph_callbacks():
-            conversation, converter = self._load(record)
-            with conversation.lock, self._kept_if_interrupted(record, conversation, converter):
+        with self.config.catch_faults():
+            with self._opened(record) as (conversation, converter):
                 converter.limits_tokens = call is None or call.limits_tokens
                 given = converter.read(state["messages"])
                 run = None if conversation.finished else conversation.resume_run(context)
@@ -103,9 +102,7 @@ class GraphGuard:
                 link(messages[-1] if messages else None, run)
                 if route == "end" and not (run.answered or _has_thread()):  # nothing can continue it
                     run.close()
-                record = GraphRecord(visit=uuid.uuid4().hex, model=chosen_model(run))
-                self._keep(record["visit"], conversation, converter)
-                record["conversation"] = conversation.save()
+                record = self._save(conversation, converter)
             record.update({"left": left, "lap": lap, "ended": route == "end"})
             record["spent"] = left if route == "wait" else 0
             if wanted == given:
@@ -113,21 +110,43 @@ class GraphGuard:
             return GraphUpdate(route, record, messages, len(given) if wanted[: len(given)] == given else 0)
         return GraphUpdate("end" if final else "model")
 
-    def _load(self, record: GraphRecord) -> tuple[Conversation, LangChainMessages]:
-        with self._lock:
-            live = self._live.pop(record.get("visit", ""), None)
-        return live or (Conversation(self.config, record.get("conversation")), LangChainMessages())
+    def review(self, state: Any, context: Any) -> tuple[dict[str, str], GraphRecord]:
+        """Apply the `before` rules to those calls of the last reply in `state` that have no result yet.
+
+        Returns the result to give for each call that must not run, and the new record. `context` is as
+        for `step`.
+        """
+        record: GraphRecord = state.get("guardrail") or GraphRecord()
+        with self.config.catch_faults(), self._opened(record) as (conversation, converter):
+            *earlier, last = spans(converter.read(state["messages"]))
+            history = [message for span in earlier for message in span.messages]
+            run = None if conversation.finished else conversation.resume_run(context)
+            run = run or conversation.start_run(history, context, model="")
+            answered = {result.id for message in last.parsed for result in message.results}
+            denied = run.review([*history, *last.messages[: last.replies]])
+            open_calls = {call_id: text for call_id, text in denied.items() if call_id not in answered}
+            return open_calls, record | self._save(conversation, converter)
+        return deny_all(call["id"] for call in get(state["messages"][-1], "tool_calls") or ()), record
 
     @contextmanager
-    def _kept_if_interrupted(
-        self, record: GraphRecord, conversation: Conversation, converter: LangChainMessages
-    ) -> Iterator[None]:
-        """After `interrupt()` in a callback the node runs again from `record`, and must find the same run."""
-        try:
-            yield
-        except Exception:
-            self._keep(record.get("visit") or uuid.uuid4().hex, conversation, converter)
-            raise
+    def _opened(self, record: GraphRecord) -> Iterator[tuple[Conversation, LangChainMessages]]:
+        with self._lock:
+            live = self._live.pop(record.get("visit", ""), None)
+        saved = record.get("conversation")
+        conversation, converter = live or (Conversation(self.config, saved), LangChainMessages())
+        with conversation.lock, _without_graph_callbacks():
+            try:
+                yield conversation, converter
+            except Exception:  # after `interrupt()` in a callback, the node runs again from `record`
+                self._keep(record.get("visit") or uuid.uuid4().hex, conversation, converter)
+                raise
+
+    def _save(self, conversation: Conversation, converter: LangChainMessages) -> GraphRecord:
+        visit = uuid.uuid4().hex
+        self._keep(visit, conversation, converter)
+        return GraphRecord(
+            visit=visit, conversation=conversation.save(), model=chosen_model(conversation.run)
+        )
 
     def _keep(self, visit: str, conversation: Conversation, converter: LangChainMessages) -> None:
         if conversation.finished:

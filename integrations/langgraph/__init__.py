@@ -14,7 +14,8 @@ from ..common.config import HostConfig, HostOptions
 from ..common.extras import needs
 from ..graphs.models import ModelSwitcher
 from ..graphs.steps import GraphGuard
-from .edges import END_NODE, NODE, Graph, has_edges, reroute
+from .denials import WithheldCalls, call_ids, denied_results, with_denied, without_denied
+from .edges import ALLOWED_NODE, END_NODE, NODE, REVIEW_NODE, Graph, has_edges, insert_review, reroute
 
 with needs("langgraph"):
     from langchain_core.messages import convert_to_messages
@@ -37,6 +38,7 @@ class GuardNodeState(TypedDict, total=False):
     guardrail_steps_left: Annotated[int, RemainingStepsManager]
     guardrail_sends: Annotated[list[Send], operator.add]  # to the model, held until the guard has run
     guardrail_last_sends: list[Send]  # the latest, without the state's messages, to send an answer back
+    guardrail_withheld: WithheldCalls | None
 
 
 def add_guardrail(
@@ -71,10 +73,19 @@ def add_guardrail(
         guard.require(host, ["switch_model"], options.get("workspace"))
     cannot = [name for name, can in (("drop_block", drop_block), ("switch_model", switch_model)) if not can]
     config = HostConfig(guard, "LangGraph", options, cannot)
+    if not has_edges(graph, model):
+        guard.require(f"a node {model!r} with no edges of its own", ["review"], options.get("workspace"))
+    guard.check_tools(
+        name for spec in graph.nodes.values() for name in get(spec.runnable, "tools_by_name") or ()
+    )
     nodes = GuardNodes(config, graph, model, end)
     reroute(graph, model, end)
     for name, run in ((NODE, nodes.before_model), (END_NODE, nodes.before_end)):
         graph.add_node(name, _runnable(run), input_schema=GuardNodeState, destinations=(model, end))
+    if guard.policy.reviews_calls:
+        review = _runnable(nodes.review)
+        graph.add_node(REVIEW_NODE, review, input_schema=GuardNodeState, destinations=(ALLOWED_NODE, NODE))
+        insert_review(graph, model)
     graph.add_conditional_edges(model, nodes.check_was_guarded, [END_NODE])
 
 
@@ -123,6 +134,20 @@ class GuardNodes:
     def before_end(self, state: GuardNodeState) -> Command[Any]:
         return self._step(state, final=True)
 
+    def review(self, state: GuardNodeState) -> Command[Any]:
+        *earlier, reply = state["messages"]
+        if not call_ids(reply):
+            return Command(goto=ALLOWED_NODE)
+        denied, record = self._guard.review(state, get_runtime())
+        update: dict[str, Any] = {"guardrail": record}
+        withheld = WithheldCalls(reply=reply, denied=denied)
+        if denied.keys() >= set(call_ids(reply)):
+            update |= self._replace([*earlier, reply, *denied_results(withheld)])
+            return Command(update=update, goto=NODE)
+        if denied:
+            update |= {"guardrail_withheld": withheld, **self._replace([*earlier, without_denied(withheld)])}
+        return Command(update=update, goto=ALLOWED_NODE)
+
     def check_was_guarded(self, state: GuardNodeState) -> list[str]:
         """An edge that leads nowhere. It warns if an undeclared Command went straight to the model."""
         metadata = get_config()["metadata"]
@@ -135,23 +160,33 @@ class GuardNodes:
         return []
 
     def _step(self, state: GuardNodeState, final: bool) -> Command[Any]:
-        step = self._guard.step(state, get_runtime(), final=final)
-        update: dict[str, Any] = {"guardrail": step.record} if step.record else {}
-        if step.messages and self._has_reducer:
-            update["messages"] = step.messages[step.kept :] if step.kept else Overwrite(step.messages)
-        elif step.messages:
-            update["messages"] = step.messages
+        old = new = state["messages"]
+        update: dict[str, Any] = {}
+        if withheld := state.get("guardrail_withheld"):
+            new = with_denied(old, withheld)
+            update = {"guardrail_withheld": None, **self._replace(new)}
+        step = self._guard.step({**state, "messages": new}, get_runtime(), final=final)
+        if step.record:
+            update["guardrail"] = step.record
+        if step.messages:
+            new = step.messages
+            update |= self._replace(new, 0 if withheld else step.kept)
         goto: Any = {"model": self.model, "end": self.end, "wait": NODE}[step.route]
-        old, new = state["messages"], step.messages or state["messages"]
         sends, last_sends = state.get("guardrail_sends", []), state.get("guardrail_last_sends", [])
         if sends or (last_sends and not final):
             update["guardrail_sends"] = Overwrite([])
             update["guardrail_last_sends"] = [_swap_messages(send, old, []) or send for send in sends]
         if step.route == "model" and sends:
-            goto = [self._edited(send, old, new) if step.messages else send for send in sends]
+            goto = [self._edited(send, old, new) if new is not old else send for send in sends]
         elif step.route == "model" and last_sends and final:
             goto = [_swap_messages(send, [], new) or send for send in last_sends]
         return Command(update=update, goto=goto)
+
+    def _replace(self, messages: list[Any], kept: int = 0) -> dict[str, Any]:
+        """The update that makes `messages` the state's, of which the first `kept` are there already."""
+        if not self._has_reducer:
+            return {"messages": messages}
+        return {"messages": messages[kept:] if kept else Overwrite(messages)}
 
     def _edited(self, send: Send, old: list[Any], new: list[Any]) -> Send:
         if edited := _swap_messages(send, old, new):

@@ -14,6 +14,8 @@ with needs("langgraph"):
 
 NODE = "guardrail"  # before the model
 END_NODE = "guardrail_end"  # after a final answer
+REVIEW_NODE = "guardrail_review"  # after the model, under a policy with `before` rules
+ALLOWED_NODE = "guardrail_allowed"  # after that, unless every call is denied; it has the model's edges
 Graph = StateGraph[Any, Any, Any, Any]
 
 
@@ -52,3 +54,15 @@ def reroute(graph: Graph, model: str, end: str) -> None:
             ends = branch.ends and {key: target(source, to) for key, to in branch.ends.items()}
             path = branch.path | RunnableLambda(partial(choices, source, not ends))
             branches[name] = branch._replace(path=path, ends=ends)
+
+
+def insert_review(graph: Graph, model: str) -> None:
+    """Lead `model` only to REVIEW_NODE, and give its edges in `graph` to a new node, ALLOWED_NODE."""
+    graph.add_node(ALLOWED_NODE, lambda _: None, input_schema=graph.nodes[model].input_schema)
+    graph.edges = {(ALLOWED_NODE if source == model else source, to) for source, to in graph.edges}
+    graph.waiting_edges = {
+        (tuple(ALLOWED_NODE if source == model else source for source in sources), to)
+        for sources, to in graph.waiting_edges
+    }
+    graph.branches[ALLOWED_NODE] = graph.branches.pop(model, {})
+    graph.add_edge(model, REVIEW_NODE)

@@ -35,6 +35,21 @@ def remote(env: Any, path: str | None = None) -> Remote:
     return Remote(execute, path or execute("pwd")[1].strip().rpartition("\n")[2])
 
 
+class DenyingEnvironment:
+    """Runs one reply's actions in `env`. `denials` has, for each in turn, None or the text to give."""
+
+    def __init__(self, env: Any, denials: list[str | None]):
+        self._env, self._denials = env, iter(denials)
+
+    def execute(self, action: Any, *args: Any, **kwargs: Any) -> Any:
+        if denial := next(self._denials, None):
+            return {"output": denial, "returncode": 1, "exception_info": ""}
+        return self._env.execute(action, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+
 class GuardedAgent(DefaultAgent):
     """A `DefaultAgent` under a guard. Its attribute `guarded` is the latest Run.
 
@@ -96,6 +111,24 @@ class GuardedAgent(DefaultAgent):
             self.messages, self.model.config = messages, config
         self._reasoning.record(parts_of(reply), name)
         return reply
+
+    def execute_actions(self, message: dict[str, Any]) -> list[dict[str, Any]]:
+        env, actions = self.env, message.get("extra", {}).get("actions", [])
+        if self.guarded and self.guard.policy.reviews_calls and message.get("role") != "user":
+            # A fenced command is no call, so the rules are shown each action as one.
+            ids = [action.get("tool_call_id") or f"action_{at}" for at, action in enumerate(actions)]
+            calls = [
+                {"id": call_id, "function": {"name": "bash", "arguments": {"command": action["command"]}}}
+                for call_id, action in zip(ids, actions, strict=True)
+            ]
+            reply = {"role": "assistant", "tool_calls": calls}
+            denied = self.guarded.review([*self._converter.read(self.messages[:-1]), reply])
+            self.env = DenyingEnvironment(env, [denied.get(call_id) for call_id in ids])
+        try:
+            results: list[dict[str, Any]] = super().execute_actions(message)
+        finally:
+            self.env = env
+        return results
 
     def _watch(self) -> Run:
         require_reachable(self.guard.policy.agent_models, self.model.config)

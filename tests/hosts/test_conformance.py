@@ -306,3 +306,30 @@ def test_the_hosts_own_model_and_its_usage_give_the_cost(play):
 def test_a_limit_ends_the_run_as_a_stop_does(play):
     outcome = play({"limits": {"steps": 2}}, bash("ls"), bash("pwd"), bash("touch a.txt"), "Done.")
     assert (outcome.answer, outcome.run.outcome, len(play.seen)) == (None, "step limit", 2)
+
+
+def before(action, **tests):
+    return {"rules": [{"name": "rule", "before": tests or {"matches": "denied"}, "do": action}]}
+
+
+@able_to("review")
+def test_a_denied_call_does_not_run_while_its_neighbours_do_and_the_model_reads_why(play):
+    script = bash("touch one", "touch denied", "touch two"), bash("touch denied2"), "Done."
+    outcome = play(before({"deny": {"text": "Not that one."}}), *script)
+    assert sorted(path.name for path in play.folder.iterdir()) == ["one", "two"]
+    assert [seen.count("Not that one.") for seen in play.seen] == [0, 1, 2]
+    assert "touch denied" in play.seen[1]
+    assert (outcome.answer, [made.action for made in outcome.run.interventions]) == ("Done.", ["deny"] * 2)
+
+
+@able_to("review")
+def test_a_repeated_call_stops_the_run_before_it_runs(play):
+    outcome = play(before("stop", repeated=True), *[bash("echo x >> a.txt")] * 2, "Done.")
+    assert (play.text(), outcome.answer, outcome.run.stopped_by, len(play.seen)) == ("x", None, "rule", 2)
+
+
+@able_to("review", "ask")
+@pytest.mark.parametrize("veto", [False, True])
+def test_ask_goes_to_the_callback(play, veto):
+    play(before("ask"), bash("touch denied"), "Done.", veto=veto)
+    assert (play.folder / "denied").exists() != veto

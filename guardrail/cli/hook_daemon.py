@@ -1,0 +1,138 @@
+"""Hands a hook event to a process that stays up for its Claude Code session.
+
+Importing the guard and reading a run back take about a second, and a hook is a new process for each event.
+So this module imports little. The daemon runs the ordinary command, with the caller's arguments, folder
+and environment, one event at a time. Its socket is in a folder that only its owner can enter.
+"""
+
+import io
+import json
+import marshal
+import os
+import socket
+import sys
+import zlib
+from collections.abc import Callable
+from contextlib import chdir, redirect_stderr, redirect_stdout, suppress
+
+from guardrail.util.home import state_folder
+
+IDLE_SECONDS = 90  # after a longer wait for the model, a slow start no longer matters
+SAVE_AFTER_SECONDS = 0.25  # sessions are written in a pause, so that no event waits for it
+
+Command = Callable[[list[str]], None]
+Outcome = tuple[int, str, str]  # the exit code, standard output and standard error
+
+
+def run(command: Command, arguments: list[str], save: Callable[[bool], None]) -> None:
+    """Run `command(arguments)` on this process's standard input, in the daemon if there can be one.
+
+    The daemon calls `save(False)` as it starts, and `save(True)` in each pause.
+    """
+    payload = sys.stdin.buffer.read()
+    request = (arguments, os.getcwd(), dict(os.environ), payload)
+    outcome = None
+    if not os.environ.get("GUARDRAIL_NO_DAEMON") and hasattr(os, "fork"):
+        with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):  # the command says why
+            name = f"{zlib.crc32(ascii([sys.executable, json.loads(payload)['session_id']]).encode())}.sock"
+            # A second try, since the daemon may have been just about to exit.
+            outcome = _ask(name, request, command, save) or _ask(name, request, command, save)
+    code, output, errors = outcome or _execute(command, arguments, payload)
+    sys.stdout.write(output)
+    sys.stderr.write(errors)
+    sys.exit(code)
+
+
+def _ask(name: str, request: object, command: Command, save: Callable[[bool], None]) -> Outcome | None:
+    folder = os.path.join(state_folder(), "hooks")
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    with chdir(folder), socket.socket(socket.AF_UNIX) as connection:  # a socket's path must be short
+        if connection.connect_ex(name):
+            _start(name, command, save)
+            connection.connect(name)
+        with suppress(ConnectionError, EOFError):
+            connection.sendall(marshal.dumps(request))
+            connection.shutdown(socket.SHUT_WR)
+            outcome: Outcome = marshal.loads(_read_all(connection))
+            return outcome
+    return None
+
+
+def _start(name: str, command: Command, save: Callable[[bool], None]) -> None:
+    import fcntl
+
+    with open(".daemons", "w") as lock, socket.socket(socket.AF_UNIX) as listener:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with socket.socket(socket.AF_UNIX) as probe:
+            if not probe.connect_ex(name):  # another hook was quicker
+                return
+        with suppress(FileNotFoundError):
+            os.unlink(name)
+        listener.bind(name)
+        listener.listen(64)
+        if os.fork() == 0:
+            try:
+                lock.close()
+                _detach()
+                _serve(listener, os.path.abspath(name), command, save)
+            finally:
+                os._exit(0)
+
+
+def _detach() -> None:
+    """Claude Code waits for a hook's pipes to close, and may signal its process group."""
+    os.setsid()
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for descriptor in range(3):
+        os.dup2(nowhere, descriptor)
+
+
+def _serve(listener: socket.socket, path: str, command: Command, save: Callable[[bool], None]) -> None:
+    save(False)
+    try:
+        while connection := _accept(listener, SAVE_AFTER_SECONDS) or _pause(listener, save):
+            with connection, suppress(ConnectionError, EOFError):  # a probe, or a hook that was killed
+                arguments, folder, environment, payload = marshal.loads(_read_all(connection))
+                os.environ.clear()
+                os.environ.update(environment)
+                with chdir(folder):
+                    outcome = _execute(command, arguments, payload)
+                ended = json.loads(payload).get("hook_event_name") == "SessionEnd"
+                if ended:
+                    save(True)
+                connection.sendall(marshal.dumps(outcome))
+                if ended:
+                    break
+    finally:
+        save(True)
+        os.unlink(path)
+
+
+def _pause(listener: socket.socket, save: Callable[[bool], None]) -> socket.socket | None:
+    save(True)
+    return _accept(listener, IDLE_SECONDS)
+
+
+def _accept(listener: socket.socket, seconds: float) -> socket.socket | None:
+    listener.settimeout(seconds)
+    with suppress(TimeoutError):
+        return listener.accept()[0]
+    return None
+
+
+def _execute(command: Command, arguments: list[str], payload: bytes) -> Outcome:
+    sys.stdin, code = io.TextIOWrapper(io.BytesIO(payload)), 0
+    with redirect_stdout(io.StringIO()) as output, redirect_stderr(io.StringIO()) as errors:
+        try:
+            command(arguments)
+        except SystemExit as end:
+            code = int(end.code or 0)
+        except Exception:
+            sys.excepthook(*sys.exc_info())
+            code = 1
+    return code, output.getvalue(), errors.getvalue()
+
+
+def _read_all(connection: socket.socket) -> bytes:
+    with connection.makefile("rb") as file:
+        return file.read()
