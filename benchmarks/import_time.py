@@ -1,10 +1,11 @@
-"""How long `import guardrail` takes, beside `import langchain.agents`, each in fresh processes."""
+"""How long importing `Guard` takes, beside `import langchain.agents`, each in fresh processes."""
 
 import statistics
 import subprocess
 import sys
 
 TARGET, ROUNDS = 0.3, 7
+OURS = "guardrail.guard"  # the package itself imports it only on first use
 
 
 def seconds(module: str) -> float:
@@ -13,7 +14,7 @@ def seconds(module: str) -> float:
 
 
 def main() -> None:
-    _, *rounds = [(seconds("guardrail"), seconds("langchain.agents")) for _ in range(ROUNDS + 1)]  # warm up
+    _, *rounds = [(seconds(OURS), seconds("langchain.agents")) for _ in range(ROUNDS + 1)]  # warm up
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     print(f"import guardrail {ours:.3f} s, import langchain.agents {theirs:.3f} s (medians of {ROUNDS})")
     print(f"ratio {ours / theirs:.2f}, target under {TARGET}")

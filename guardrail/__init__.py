@@ -1,21 +1,40 @@
-"""Watch an LLM agent's live run, and step in when it heads for failure."""
+"""Watch an LLM agent's live run, and step in when it heads for failure.
 
-from importlib.metadata import version
+The public names are imported on first use, since Claude Code starts `guardrail hook` at every event.
+"""
 
-from guardrail import moved, register
-from guardrail.errors import GuardrailError, InputError, Stopped, WorkspaceError
-from guardrail.guard import Guard
-from guardrail.monitor.reading import Reading
-from guardrail.rules.policy import Policy
-from guardrail.run import Run
-from guardrail.trajectory.recorded import Intervention, Verdict
-from guardrail.trajectory.step import Step
-from guardrail.trajectory.step_function import Stepped
-from guardrail.workspace import Remote
+from importlib import import_module
+
+from guardrail import moved
+
+TYPE_CHECKING = False  # type checkers take this name as true, and `typing` is slow to import
+if TYPE_CHECKING:
+    from guardrail import register
+    from guardrail.errors import GuardrailError, InputError, Stopped, WorkspaceError
+    from guardrail.guard import Guard
+    from guardrail.monitor.reading import Reading
+    from guardrail.rules.policy import Policy
+    from guardrail.run import Run
+    from guardrail.trajectory.recorded import Intervention, Verdict
+    from guardrail.trajectory.step import Step
+    from guardrail.trajectory.step_function import Stepped
+    from guardrail.workspace import Remote
+
+    __version__: str
 
 moved.install()
 
-__version__ = version("guardrail-monitor")
+_MODULES = {
+    "errors": ("GuardrailError", "InputError", "Stopped", "WorkspaceError"),
+    "guard": ("Guard",),
+    "monitor.reading": ("Reading",),
+    "rules.policy": ("Policy",),
+    "run": ("Run",),
+    "trajectory.recorded": ("Intervention", "Verdict"),
+    "trajectory.step": ("Step",),
+    "trajectory.step_function": ("Stepped",),
+    "workspace": ("Remote",),
+}
 __all__ = [
     "Guard",
     "GuardrailError",
@@ -32,3 +51,18 @@ __all__ = [
     "WorkspaceError",
     "register",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("guardrail-monitor")
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"guardrail.{module}"), name)
+    if name.startswith("_") or not import_module("importlib.util").find_spec(f"guardrail.{name}"):
+        raise AttributeError(f"module 'guardrail' has no attribute {name!r}")
+    return import_module(f"guardrail.{name}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -364,21 +364,26 @@ async def mini(api, mode, job):
 
 
 async def claude_code(job):
-    """Claude Code does not run in tests. This loop sends its documented payloads, and obeys the answers."""
+    """A quick stand-in for Claude Code. It sends the hook's payloads, and obeys the answers."""
     from guardrail.integrations.claude_code import Event, answer
 
     def hook(name, **fields):
         event = Event(hook_event_name=name, session_id=str(job.folder), cwd=str(job.folder), **fields)
         return answer(job.guard, event, job.options) if job.guard else {}
 
+    def run_if_allowed(uses, command):
+        use = next(uses)
+        said = hook("PreToolUse", tool_name="Bash", tool_input=use.input, tool_use_id=use.id)
+        return said.get("hookSpecificOutput", {}).get("permissionDecisionReason") or job.bash(command)
+
     client, history = sdk_client("anthropic", job.provider), [{"role": "user", "content": TASK}]
     hook("UserPromptSubmit", prompt=TASK)
     while True:
         response, _, _ = await _ask("anthropic", "sync", client, history)
-        step, text = sdk_step("anthropic", response, job.bash)
+        uses = [block for block in response.content if block.type == "tool_use"]
+        step, text = sdk_step("anthropic", response, partial(run_if_allowed, iter(uses)))
         history += step
         if text is None:
-            uses = [block for block in response.content if block.type == "tool_use"]
             calls = [
                 {
                     "tool_name": "Bash",

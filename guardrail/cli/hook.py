@@ -9,10 +9,9 @@ import typer
 from guardrail.cli.common import ClassifierName, PolicyName, print_json, say
 from guardrail.errors import GuardrailError, InputError
 from guardrail.guard import Guard
-from guardrail.integrations.claude_code import Event, answer
+from guardrail.integrations.claude_code import Event, SessionStore, answer
 
-# On these events Claude Code reads exit code 2 as `do not stop` or `end the turn`, so errors exit 1.
-STEERED_BY_EXIT_CODE = ("Stop", "SubagentStop", "PostToolBatch")
+SESSIONS = SessionStore()
 
 
 def command(
@@ -27,11 +26,14 @@ def command(
             "this command is for Claude Code's settings file: it reads an event on standard input"
         )
     event = Event.read(sys.stdin.buffer.read())
+    guard = None
     try:
         guard = Guard(policy, classifier=classifier)
-        print_json(answer(guard, event, {"journal": journal, "task_id": task_id}))
+        print_json(answer(guard, event, {"journal": journal, "task_id": task_id}, SESSIONS))
     except (GuardrailError, OSError) as error:
-        if event.hook_event_name not in STEERED_BY_EXIT_CODE:
+        # Exit code 2 blocks a prompt under a policy that cannot be followed, or a call that was not checked.
+        name = event.hook_event_name
+        if guard and (name == "UserPromptSubmit" or (name == "PreToolUse" and guard.policy.reviews_calls)):
             raise
         say(str(error), stderr=True)
-        raise typer.Exit(1) from None
+        raise typer.Exit(1) from None  # Claude Code shows the error and goes on

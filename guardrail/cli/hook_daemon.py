@@ -13,7 +13,7 @@ import socket
 import sys
 import zlib
 from collections.abc import Callable
-from contextlib import chdir, redirect_stderr, redirect_stdout, suppress
+from contextlib import ExitStack, chdir, redirect_stderr, redirect_stdout, suppress
 
 from guardrail.util.home import state_folder
 
@@ -24,11 +24,8 @@ Command = Callable[[list[str]], None]
 Outcome = tuple[int, str, str]  # the exit code, standard output and standard error
 
 
-def run(command: Command, arguments: list[str], save: Callable[[bool], None]) -> None:
-    """Run `command(arguments)` on this process's standard input, in the daemon if there can be one.
-
-    The daemon calls `save(False)` as it starts, and `save(True)` in each pause.
-    """
+def run(command: Command, arguments: list[str]) -> None:
+    """Run `command(arguments)` on this process's standard input, in the daemon if there can be one."""
     payload = sys.stdin.buffer.read()
     request = (arguments, os.getcwd(), dict(os.environ), payload)
     outcome = None
@@ -36,19 +33,19 @@ def run(command: Command, arguments: list[str], save: Callable[[bool], None]) ->
         with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):  # the command says why
             name = f"{zlib.crc32(ascii([sys.executable, json.loads(payload)['session_id']]).encode())}.sock"
             # A second try, since the daemon may have been just about to exit.
-            outcome = _ask(name, request, command, save) or _ask(name, request, command, save)
+            outcome = _ask(name, request, command) or _ask(name, request, command)
     code, output, errors = outcome or _execute(command, arguments, payload)
     sys.stdout.write(output)
     sys.stderr.write(errors)
     sys.exit(code)
 
 
-def _ask(name: str, request: object, command: Command, save: Callable[[bool], None]) -> Outcome | None:
-    folder = os.path.join(state_folder(), "hooks")
+def _ask(name: str, request: object, command: Command) -> Outcome | None:
+    folder = os.path.join(state_folder(), "sockets")
     os.makedirs(folder, mode=0o700, exist_ok=True)
     with chdir(folder), socket.socket(socket.AF_UNIX) as connection:  # a socket's path must be short
         if connection.connect_ex(name):
-            _start(name, command, save)
+            _start(name, command)
             connection.connect(name)
         with suppress(ConnectionError, EOFError):
             connection.sendall(marshal.dumps(request))
@@ -58,11 +55,12 @@ def _ask(name: str, request: object, command: Command, save: Callable[[bool], No
     return None
 
 
-def _start(name: str, command: Command, save: Callable[[bool], None]) -> None:
+def _start(name: str, command: Command) -> None:
     import fcntl
 
-    with open(".daemons", "w") as lock, socket.socket(socket.AF_UNIX) as listener:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with ExitStack() as locked, socket.socket(socket.AF_UNIX) as listener:
+        locked.callback(os.close, folder := os.open(".", os.O_RDONLY))
+        fcntl.flock(folder, fcntl.LOCK_EX)
         with socket.socket(socket.AF_UNIX) as probe:
             if not probe.connect_ex(name):  # another hook was quicker
                 return
@@ -72,9 +70,9 @@ def _start(name: str, command: Command, save: Callable[[bool], None]) -> None:
         listener.listen(64)
         if os.fork() == 0:
             try:
-                lock.close()
+                locked.close()
                 _detach()
-                _serve(listener, os.path.abspath(name), command, save)
+                _serve(listener, os.path.abspath(name), command)
             finally:
                 os._exit(0)
 
@@ -87,8 +85,10 @@ def _detach() -> None:
         os.dup2(nowhere, descriptor)
 
 
-def _serve(listener: socket.socket, path: str, command: Command, save: Callable[[bool], None]) -> None:
-    save(False)
+def _serve(listener: socket.socket, path: str, command: Command) -> None:
+    from guardrail.cli.hook import SESSIONS
+
+    SESSIONS.in_memory, save = True, SESSIONS.flush
     try:
         while connection := _accept(listener, SAVE_AFTER_SECONDS) or _pause(listener, save):
             with connection, suppress(ConnectionError, EOFError):  # a probe, or a hook that was killed
@@ -99,17 +99,17 @@ def _serve(listener: socket.socket, path: str, command: Command, save: Callable[
                     outcome = _execute(command, arguments, payload)
                 ended = json.loads(payload).get("hook_event_name") == "SessionEnd"
                 if ended:
-                    save(True)
+                    save()
                 connection.sendall(marshal.dumps(outcome))
                 if ended:
                     break
     finally:
-        save(True)
+        save()
         os.unlink(path)
 
 
-def _pause(listener: socket.socket, save: Callable[[bool], None]) -> socket.socket | None:
-    save(True)
+def _pause(listener: socket.socket, save: Callable[[], None]) -> socket.socket | None:
+    save()
     return _accept(listener, IDLE_SECONDS)
 
 

@@ -77,6 +77,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     words = [word for word in arguments if not word.startswith("-")]
     try:
         build(words[:1])(arguments, "guardrail")
+    except SystemExit as end:
+        # For Claude Code, exit code 2 blocks the agent. A mistyped flag must not.
+        is_hook = next((word for word in words if word in COMMANDS), None) == "hook"
+        sys.exit(1 if is_hook and end.code == 2 else end.code)
     except (GuardrailError, OSError) as error:
         message = str(error)
         if isinstance(error, OSError) and error.filename:

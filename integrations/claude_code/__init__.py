@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 from guardrail.guard import Guard
 from guardrail.run import Run
@@ -67,7 +68,8 @@ def _sessions(
     """The event's own session, and the main agent's, which has what every agent has spent."""
     with store.open(config, event.session) as session:
         if event.agent_id and config.guard.policy.limits.any:
-            with store.open(_config(config.guard, event, options, event.session_id), event.session_id) as main:
+            main_config = _config(config.guard, event, options, event.session_id)
+            with store.open(main_config, event.session_id) as main:
                 yield session, main
         else:
             yield session, session
@@ -99,7 +101,7 @@ def _on_proposed_call(session: HookSession, run: Run, event: Event) -> Json:
     questions: list[Intervention] = []
 
     def leave_to_claude_code(question: Intervention) -> bool:
-        question.details["left_to_host"] = True
+        cast(Json, question.details)["left_to_host"] = True  # so the journal does not call it approved
         questions.append(question)
         return True
 

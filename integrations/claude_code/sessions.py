@@ -17,6 +17,7 @@ from ..common.conversation import Conversation
 from .events import Event
 
 KEPT_FOR = 30 * 86400  # seconds; a session that sends no SessionEnd leaves its file behind
+SHORT_RUN = 10  # steps; it takes no time to write
 
 
 class HookSession(Conversation):
@@ -45,7 +46,7 @@ class HookSession(Conversation):
 
 
 class SessionStore:
-    """With `in_memory`, sessions stay open between events and are written only by `flush`.
+    """With `in_memory`, sessions stay open between events, and long ones are written only by `flush`.
 
     That is for a process that gets all the events of its sessions: reading and writing one takes time in
     proportion to its length.
@@ -75,6 +76,7 @@ class SessionStore:
                     session.forget_run()
                 if self.in_memory:
                     self._open[file] = session
+                if self.in_memory and session.run and session.run.steps > SHORT_RUN:
                     self._changed.add(file)
                 else:
                     _write(file, session)

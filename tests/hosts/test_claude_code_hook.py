@@ -1,6 +1,8 @@
-"""`guardrail hook` on payloads of the documented shapes. Claude Code itself is not run."""
+"""`guardrail hook` on payloads of the documented shapes. test_recipes.py runs the real Claude Code."""
 
 import json
+import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -126,3 +128,82 @@ def test_screenshots_are_a_loop_only_if_they_are_the_same(hook, shape, differ):
         response = blocks if shape == "blocks" else {"type": "image", "file": {"base64": data}}
         outputs.append(hook("PostToolUse", **used(number, tool_name="scroll", tool_response=response)))
     assert any(outputs) != differ
+
+
+def test_a_stop_with_background_tasks_is_a_pause_and_the_notification_joins_the_run(hook):
+    guard = Guard({"rules": [{"when": {"final": True}, "times": 1, "do": {"nudge": "Check it."}}]})
+    task = {"id": "b1", "type": "shell", "status": "running", "description": "tests"}
+    hook("UserPromptSubmit", guard, prompt="Go.")
+    hook("PostToolBatch", guard, tool_calls=[used(1, tool_response="started")])
+    assert hook("Stop", guard, last_assistant_message="Waiting.", background_tasks=[task]) == {}
+    assert hook("UserPromptSubmit", guard, prompt="<task-notification>done</task-notification>") == {}
+    assert hook("Stop", guard, last_assistant_message="Done.", background_tasks=[])["decision"] == "block"
+    assert {name: len(run.steps()) for name, run in hook.runs().items()} == {"s1": 3}
+
+
+def test_a_subagents_usage_is_read_from_its_own_transcript_and_counts_towards_the_limits(hook, tmp_path):
+    def step(file, number, tokens, **fields):
+        usage, call = (
+            {"input_tokens": tokens, "output_tokens": 0},
+            {"type": "tool_use", "id": f"toolu_{number}"},
+        )
+        message = {"id": f"m{number}", "role": "assistant", "content": [call], "usage": usage}
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).write_text(json.dumps({"type": "assistant", "message": message}))
+        calls = [used(number, tool_response=f"out {number}")]
+        return hook(
+            "PostToolBatch", guard, transcript_path=str(tmp_path / "s1.jsonl"), tool_calls=calls, **fields
+        )
+
+    guard = Guard({"limits": {"tokens": 1000}})
+    hook("UserPromptSubmit", guard, prompt="Go.")
+    assert step("s1.jsonl", 1, 300) == step("s1/subagents/agent-a1.jsonl", 2, 600, agent_id="a1") == {}
+    assert step("s1.jsonl", 3, 300) == {"continue": False, "stopReason": "guardrail: token limit"}
+    assert hook.runs()["s1.a1"].steps()[0].usage.input == 600
+
+
+def test_ask_is_left_to_claude_code_and_an_allowed_call_keeps_its_own_permission_prompt(hook):
+    guard = Guard({"rules": [{"name": "push", "before": {"matches": "push"}, "do": "ask"}]})
+    asked = hook("PreToolUse", guard, **used(1, tool_input={"command": "git push"}))["hookSpecificOutput"]
+    assert (asked["permissionDecision"], hook("PreToolUse", guard, **used(2))) == ("ask", {})
+    assert "push" in asked["permissionDecisionReason"]
+
+
+def test_before_rules_without_the_pre_tool_use_hook_are_not_off_in_silence(hook):
+    guard = Guard({"rules": [{"before": {"matches": "push"}, "do": "deny"}]})
+    said = [hook("PostToolUse", guard, **used(number, tool_response="ok")) for number in range(2)]
+    assert "PreToolUse" in said[0]["systemMessage"] and said[1] == {}
+
+
+@pytest.mark.parametrize("flags", [["--polcy", "default"], ["--policy"], ["--policy", "defualt"], ["stray"]])
+def test_a_mistyped_flag_is_reported_and_never_blocks(cli, flags):
+    environment = {**os.environ, "GUARDRAIL_NO_DAEMON": "1"}
+    done = cli("hook", *flags, input=payload("UserPromptSubmit", prompt="Go."), env=environment)
+    assert (done.returncode, done.stdout, bool(done.stderr)) == (1, "", True)
+
+
+def test_the_daemon_follows_each_callers_folder_and_policy_saves_in_a_pause_and_ends_with_the_session(
+    cli, tmp_path
+):
+    from guardrail.workspace.home import home
+
+    def send(name, **fields):
+        return json.loads(
+            cli("hook", "--policy", "p.yaml", input=payload(name, **fields), cwd=tmp_path).stdout
+        )
+
+    def until(condition):
+        deadline = time.monotonic() + 10
+        while not condition() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return condition()
+
+    (tmp_path / "p.yaml").write_text("rules: []")
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda n: send("PostToolUse", **used(n, tool_response="ok")), range(12)))
+    (socket,) = (home() / "sockets").iterdir()
+    (tmp_path / "p.yaml").write_text("rules: [{when: {step: 13}, do: {nudge: Edited.}}]")
+    assert "Edited." in str(send("PostToolUse", **used(12, tool_response="ok")))
+    assert until(lambda: "toolu_12" in next((home() / "hooks").glob("*.json")).read_text())
+    send("SessionEnd")
+    assert until(lambda: not socket.exists()) and not list((home() / "hooks").glob("*.json"))

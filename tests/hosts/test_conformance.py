@@ -328,8 +328,10 @@ def test_a_repeated_call_stops_the_run_before_it_runs(play):
     assert (play.text(), outcome.answer, outcome.run.stopped_by, len(play.seen)) == ("x", None, "rule", 2)
 
 
-@able_to("review", "ask")
+@able_to("review")
 @pytest.mark.parametrize("veto", [False, True])
 def test_ask_goes_to_the_callback(play, veto):
+    if play.row.name.startswith("claude"):
+        pytest.skip("it asks the person itself")
     play(before("ask"), bash("touch denied"), "Done.", veto=veto)
     assert (play.folder / "denied").exists() != veto
