@@ -320,6 +320,66 @@ async def agents_sdk(api, mode, job):
     return Outcome(result.final_output, job.run_of(result), shown, result.to_input_list())
 
 
+def pydantic_agent(api, job, **options):
+    from pydantic_ai import Agent, Tool
+    from pydantic_ai.models.anthropic import AnthropicModel
+    from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+    from pydantic_ai.providers.anthropic import AnthropicProvider
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    from guardrail.integrations.pydantic_ai import GuardrailCapability
+
+    client = sdk_client(api, job.provider, is_async=True)
+    if api == "anthropic":
+        settings = {"anthropic_thinking": THINKING, "max_tokens": 99}
+        model = AnthropicModel("m", provider=AnthropicProvider(anthropic_client=client), settings=settings)
+    else:
+        kind = OpenAIChatModel if api == "chat" else OpenAIResponsesModel
+        model = kind("m" if api == "chat" else "gpt-5", provider=OpenAIProvider(openai_client=client))
+    tool = Tool.from_schema(lambda command: job.bash(command), "bash", "Run it.", SCHEMA)
+    capabilities = [GuardrailCapability(job.guard, **job.options)] if job.guard else []
+    return Agent(model, **{"instructions": "Work.", "tools": [tool], **options}, capabilities=capabilities)
+
+
+async def pydantic_ai(api, mode, job):
+    from pydantic_ai import UsageLimitExceeded, UsageLimits
+
+    agent, shown = pydantic_agent(api, job), []
+
+    async def show(ctx, events):
+        shown.extend([repr(event) async for event in events])
+
+    handler = show if mode == "stream" else None
+    try:
+        limits = UsageLimits(request_limit=job.limit)
+        result = await agent.run(TASK, usage_limits=limits, event_stream_handler=handler)
+    except (Stopped, UsageLimitExceeded):
+        return Outcome(None)
+    return Outcome(result.output, job.run_of(result), "".join(shown), result.all_messages())
+
+
+async def through_litellm(api, mode, job):
+    """The recipe for LiteLLM: give it a wrapped client."""
+    import litellm
+
+    client = sdk_client(api, job.provider)
+    client = job.guard.wrap(client, **job.options) if job.guard else client
+    outcome = Outcome(None, history=[{"role": "user", "content": TASK}])
+    for _ in range(job.limit):
+        arguments = sdk_request(api, client, outcome.history)[1] | {"model": "openai/m"}
+        try:
+            response = litellm.completion(**arguments, client=client, max_retries=2)
+        except litellm.BadRequestError as error:
+            assert "guardrail: " in str(error)
+            return Outcome(None)
+        step, outcome.answer = sdk_step(api, response, job.bash)
+        outcome.history, outcome.run = outcome.history + step, job.run_of(response)
+        if outcome.answer is not None:
+            return outcome
+    outcome.run.close()
+    return outcome
+
+
 def mini_agent(api, mode, job, /, **config):
     from minisweagent.agents import get_agent
     from minisweagent.environments.local import LocalEnvironment
@@ -443,6 +503,8 @@ ROWS = [
     ),
     *_rows("server", served, "chat sync", *(f"{api} stream" for api in APIS)),
     *_rows("agents", agents_sdk, "responses sync", "chat async", "responses stream", "chat stream"),
+    *_rows("pydantic", pydantic_ai, "chat stream", "responses async", "anthropic async"),
+    *_rows("litellm", through_litellm, "chat sync"),
     *_rows("mini", mini, "chat remote", "responses local", "anthropic local"),
     Row("claude-code", claude_code, ("rollback", "edit_context", "fork", "retry", "switch_model")),
 ]

@@ -40,7 +40,9 @@ def run(command: Command, arguments: list[str]) -> None:
     sys.exit(code)
 
 
-def _ask(name: str, request: object, command: Command) -> Outcome | None:
+def _ask(
+    name: str, request: tuple[list[str], str, dict[str, str], bytes], command: Command
+) -> Outcome | None:
     folder = os.path.join(state_folder(), "sockets")
     os.makedirs(folder, mode=0o700, exist_ok=True)
     with chdir(folder), socket.socket(socket.AF_UNIX) as connection:  # a socket's path must be short

@@ -12,7 +12,7 @@ from guardrail.trajectory.wire import Json
 from guardrail.util.atomic import write_atomically
 from guardrail.workspace.home import private
 
-from ..common.config import HostConfig
+from ..common.config import HostConfig, resolve
 from ..common.conversation import Conversation
 from .events import Event
 
@@ -42,7 +42,8 @@ class HookSession(Conversation):
         """Open a run for `event`, after `history`. The ids of later turns end in -2, -3 and so on."""
         self.turn, self.seen_calls, self.spent = self.turn + 1, [], {}
         suffix = f"-{self.turn}" if self.turn > 1 else ""
-        return self.start_run(history, event, model="", run_id=f"{self.config.options['run_id']}{suffix}")
+        run_id = resolve(self.config.options["run_id"], event)
+        return self.start_run(history, event, model="", run_id=f"{run_id}{suffix}")
 
 
 class SessionStore:

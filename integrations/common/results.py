@@ -18,10 +18,12 @@ _recent: dict[Run, object] = {}  # each run's latest result, where that cannot b
 
 
 def run_of(result: Any) -> Run:
-    """The Run behind `result`: a wrapped client's response or stream, a graph's state, or an Agents SDK
-    result."""
+    """The Run behind `result`: a wrapped client's response or stream, a graph's state, or the result of
+    the Agents SDK or of pydantic-ai."""
     if isinstance(result, Mapping):
         messages = result.get("messages", ())
+    elif hasattr(result, "all_messages"):
+        messages = result.all_messages()
     else:
         outputs = [item for response in getattr(result, "raw_responses", ()) for item in response.output]
         messages = getattr(result, "messages", outputs)

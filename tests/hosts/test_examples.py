@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-HOSTS = ("openai", "anthropic", "langchain", "langchain_core", "langgraph", "agents", "minisweagent")
+HOSTS = ("openai", "anthropic", "langchain", "langchain_core", "langgraph", "agents", "minisweagent", "pydantic_ai")
 
 
 @pytest.mark.parametrize("example", sorted(EXAMPLES.glob("with_*.py")), ids=lambda path: path.stem)
@@ -24,14 +24,14 @@ import importlib, sys
 import guardrail, guardrail.integrations.clients, guardrail.integrations.claude_code
 assert not sys.modules.keys() & set({HOSTS})
 sys.modules.update(dict.fromkeys({HOSTS}))
-for name in ("langchain", "langgraph", "openai_agents", "mini_swe_agent"):
+for name in ("langchain", "langgraph", "openai_agents", "mini_swe_agent", "pydantic_ai"):
     try:
         importlib.import_module("guardrail.integrations." + name)
     except ImportError as error:
         print(error)
 """
     said = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
-    extras = "langgraph", "langgraph", "agents", "mini-swe-agent"
+    extras = "langgraph", "langgraph", "agents", "mini-swe-agent", "pydantic-ai"
     assert all(
         f"pip install '.[{extra}]'" in line for extra, line in zip(extras, said.splitlines(), strict=True)
     )
