@@ -102,7 +102,8 @@ class GuardrailMiddleware(AgentMiddleware[GuardrailState, Any]):
     def _record_call(self, request: ModelRequest[Any], response: Any) -> Any:
         places = (request.model, request.model_settings, get(request.model, "model_kwargs"))
         limited = any(get(place, name) for place in places for name in _TOKEN_LIMITS)
-        call = ModelCallInfo(name_of(request.model), limited)
+        output_tools = tuple(one.name or "" for one in response.result if isinstance(one, ToolMessage))
+        call = ModelCallInfo(name_of(request.model), limited, output_tools)
         self._calls.extend((message.id, call) for message in response.result)
         return response
 

@@ -21,6 +21,8 @@ MAX_IN_MEMORY = 512  # conversations, for each adapter object
 # For a run's `cannot`. An adapter leaves another model's reasoning in the host's history, and drops it from
 # each request, since a later turn goes back to the host's model.
 KEEPS_REASONING = "drop_reasoning"
+# The name under which the guard sees a call that hands in a structured output. Its own would be unknown.
+OUTPUT_TOOL = "submit"
 
 
 def chosen_model(run: Run | None) -> str | None:

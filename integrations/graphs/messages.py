@@ -2,13 +2,14 @@
 
 import json
 import uuid
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from guardrail.trajectory.content import blocks_of, get, to_json
 from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of, parse_message, stop_reason_of
 from guardrail.trajectory.wire import Json
 
+from ..common.conversation import OUTPUT_TOOL
 from ..common.extras import needs
 
 with needs("langgraph"):
@@ -32,6 +33,7 @@ class LangChainMessages:
         self._cache: dict[int, ConvertedMessage] = {}  # by the identity of the original
         self._by_message_id: dict[str, BaseMessage] = {}
         self._uses_dicts = False
+        self.output_tools: Collection[str] = ()
         self.limits_tokens = True  # whether a reply that is cut off met the caller's own limit
 
     def read(self, messages: Sequence[Any]) -> list[Message]:
@@ -51,6 +53,9 @@ class LangChainMessages:
         if entry is None or entry.content is not content:
             (typed,) = convert_to_messages([message])
             converted = _as_dict(typed, self.limits_tokens)
+            for call in converted.get("tool_calls", ()):
+                if call["function"]["name"] in self.output_tools:
+                    call["function"]["name"] = OUTPUT_TOOL
             entry = self._cache[id(message)] = ConvertedMessage(message, content, converted)
             if typed.id:
                 self._by_message_id[typed.id] = typed

@@ -45,6 +45,7 @@ class ModelCallInfo(NamedTuple):
 
     model: str | None = None
     limits_tokens: bool = True  # where that is not known, a reply that is cut off is left alone
+    output_tools: tuple[str, ...] = ()  # those that hand in a structured response
 
 
 class GraphUpdate(NamedTuple):
@@ -89,7 +90,8 @@ class GraphGuard:
             lap = MIN_NODES_PER_STEP
         with self.config.catch_faults():
             with self._opened(record) as (conversation, converter):
-                converter.limits_tokens = call is None or call.limits_tokens
+                if call:
+                    converter.limits_tokens, converter.output_tools = call.limits_tokens, call.output_tools
                 given = converter.read(state["messages"])
                 run = None if conversation.finished else conversation.resume_run(context)
                 conversation.record_reasoning(state["messages"])

@@ -41,7 +41,7 @@ class AgentConversation(Conversation):
     def __init__(self, config: HostConfig):
         super().__init__(config)
         self.converter = PydanticAIMessages()
-        self.denied: dict[str, str] = {}  # the result to give, by the call's id
+        self.reviewed: dict[str, str | None] = {}  # the latest calls' ids, each with its denial if any
         self.endings: list[tuple[Any, Any]] = []  # each response that was a final answer, and its `End`
 
 
@@ -89,7 +89,7 @@ class GuardedAgentRun(AbstractCapability[Any]):
         self.owner, self.config = owner, owner.config
         self.conversation = AgentConversation(owner.config)
         self._models: dict[str, Any] = {}  # those that the policy may choose, by name
-        self._allows_text = True
+        self._gives_text = True
         self._ended = False  # by a node, which `run_stream` skips
 
     async def wrap_run(self, ctx: Any, *, handler: Any) -> Any:
@@ -110,23 +110,31 @@ class GuardedAgentRun(AbstractCapability[Any]):
         return request_context
 
     async def after_model_request(self, ctx: Any, *, request_context: Any, response: Any) -> Any:
-        await in_thread(self._review, request_context.messages, response)
+        link(response, self.conversation.run)
+        self.conversation.reviewed = {}
+        self.conversation.record_reasoning([reasoning_of(response)])
+        if self.config.guard.policy.reviews_calls:
+            await in_thread(self._review, ctx.messages, response)
         return response
 
     async def before_tool_execute(self, ctx: Any, *, call: Any, tool_def: Any, args: Any) -> Any:
-        if denial := self.conversation.denied.get(call.tool_call_id):
+        if self.config.guard.policy.reviews_calls and call.tool_call_id not in self.conversation.reviewed:
+            await in_thread(self._review, ctx.messages[:-1], ModelResponse([call]))  # such as a nested call
+        if denial := self.conversation.reviewed.get(call.tool_call_id):
             raise SkipToolExecution(denial)
         return args
 
     async def after_node_run(self, ctx: Any, *, node: Any, result: Any) -> Any:
         if isinstance(node, CallToolsNode) and isinstance(result, End | ModelRequestNode):
             result = await in_thread(self._step, ctx, node, result)
-        self._ended = isinstance(result, End)
+            self._ended = isinstance(result, End)
         return result
 
     def _prepare(self, ctx: Any, request: Any) -> None:
         conversation, policy = self.conversation, self.config.guard.policy
-        self._allows_text = request.model_request_parameters.allow_text_output
+        parameters = request.model_request_parameters
+        self._gives_text = not (parameters.output_tools or parameters.output_object)
+        conversation.converter.output_tools = {tool.name for tool in parameters.output_tools}
         with self.config.catch_faults(), conversation.lock:
             conversation.converter.limits_tokens = "max_tokens" in (request.model_settings or {})
             conversation.record_reasoning([reasoning_of(message) for message in ctx.messages])
@@ -134,8 +142,7 @@ class GuardedAgentRun(AbstractCapability[Any]):
                 self._models = {name: other_model(request.model, name) for name in policy.agent_models}
             run = None if conversation.finished else conversation.resume_run(ctx)
             if run is None:
-                tools = request.model_request_parameters.function_tools
-                self.config.guard.check_tools(tool.name for tool in tools)
+                self.config.guard.check_tools(tool.name for tool in parameters.function_tools)
                 conversation.endings, history = [], conversation.converter.read(ctx.messages)
                 run = conversation.start_run(history, ctx, model=request.model.model_name)
             run.host_model = request.model.model_name
@@ -158,14 +165,12 @@ class GuardedAgentRun(AbstractCapability[Any]):
             request.model_settings = {**settings, "anthropic_thinking": thinking}
 
     def _review(self, messages: list[Any], response: Any) -> None:
-        conversation, run = self.conversation, self.conversation.run
-        link(response, run)
-        if self.config.guard.policy.reviews_calls:
-            conversation.denied = deny_all(call.tool_call_id for call in response.tool_calls)
+        conversation, call_ids = self.conversation, [call.tool_call_id for call in response.tool_calls]
+        denied = deny_all(call_ids)
         with self.config.catch_faults(), conversation.lock:
-            conversation.record_reasoning([reasoning_of(response)])
-            if run and conversation.denied:
-                conversation.denied = run.review(conversation.converter.read([*messages, response]))
+            if conversation.run:
+                denied = conversation.run.review(conversation.converter.read([*messages, response]))
+        conversation.reviewed |= {call_id: denied.get(call_id) for call_id in call_ids}
 
     def _step(self, ctx: Any, node: Any, result: Any) -> Any:
         """Show the guard the step that `node` has finished, and return what follows in place of `result`."""
@@ -191,7 +196,7 @@ class GuardedAgentRun(AbstractCapability[Any]):
             return next(ending for response, ending in self.conversation.endings if response is last)
         if not run.done:
             return ModelRequestNode(ctx.messages.pop())
-        if (run.stopped and run.reply is None) or not self._allows_text:
+        if (run.stopped and run.reply is None) or not self._gives_text:
             raise Stopped(run)
         if isinstance(messages[-1], ModelRequest):
             ctx.messages.append(ModelResponse([TextPart(closing_text(run))]))
@@ -204,4 +209,5 @@ class GuardedAgentRun(AbstractCapability[Any]):
             if run := self.conversation.resume_run(ctx):
                 run.cannot = (*run.cannot, *RUN_STREAM.cannot)
                 run.step(self.conversation.converter.read(messages), final=True)
+                link(messages[-1], run)
                 self.config.report(RUN_STREAM)

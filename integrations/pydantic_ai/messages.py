@@ -8,6 +8,7 @@ from guardrail.trajectory.content import get, text_of, to_json
 from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of
 from guardrail.trajectory.wire import Json
 
+from ..common.conversation import OUTPUT_TOOL
 from ..common.extras import needs
 
 with needs("pydantic-ai"):
@@ -21,6 +22,7 @@ class PydanticAIMessages:
 
     def __init__(self) -> None:
         self.limits_tokens = False  # whether the latest request had a limit on its reply's length
+        self.output_tools: set[str] = set()
         self._originals: list[tuple[Any, Any, Message]] = []  # a response or a part, its message, its dict
         self._cache: dict[int, Message] = {}  # by the identity of the response or the part
 
@@ -66,6 +68,9 @@ class PydanticAIMessages:
         self._originals.append((part, message, converted))  # which also keeps its identity from being reused
         return part, message
 
+    def _named(self, block: Json) -> Json:
+        return {**block, "name": OUTPUT_TOOL} if block.get("name") in self.output_tools else block
+
     def _reply(self, response: Any) -> Json:
         reason = get(response.provider_details, "finish_reason") or response.finish_reason
         if self.limits_tokens and ending_of(reason) == "cut_off" and not response.tool_calls:
@@ -73,7 +78,9 @@ class PydanticAIMessages:
         counts = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
         return {
             "role": "assistant",
-            "content": [_reply_block(part) for part in response.parts if _is_signed_or_no_thinking(part)],
+            "content": [
+                self._named(_reply_block(part)) for part in response.parts if _is_signed_or_no_thinking(part)
+            ],
             "reasoning": "".join(p.content for p in response.parts if not _is_signed_or_no_thinking(p)),
             "usage": {name: getattr(response.usage, name) for name in counts},
             "finish_reason": "tool_use" if reason == "tool_call" else reason,

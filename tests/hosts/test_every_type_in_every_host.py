@@ -22,6 +22,7 @@ from host_rows import (
     langchain_agent,
     langgraph_agent,
     mini_agent,
+    pydantic_agent,
     sdk_client,
 )
 from sdk_samples import CASES, Case, answer
@@ -34,7 +35,7 @@ from guardrail.rules.policy import presets
 from guardrail.trajectory.dialects import ending_of
 
 EVERY_CASE = bool(os.environ.get("EVERY_CASE"))
-SLOW = ("mini", "langgraph", "agents-responses-stream")
+SLOW = ("mini", "pydantic", "langgraph", "agents-responses-stream")
 EMPTIED_BY_LANGCHAIN = ("chat-field-hologram", "chat-annotations")  # the guard sees an empty reply
 USER = {"role": "user", "content": TASK}
 MORE = {"role": "user", "content": "And now?"}
@@ -111,6 +112,16 @@ def agents_sdk(job, api, stream):
     return play
 
 
+def pydantic_ai(job, api):
+    agent = pydantic_agent(api, job, model_settings={"max_tokens": 9})
+
+    def play(case):
+        result = agent.run_sync(TASK)
+        return result.output, [[part.part_kind for part in one.parts] for one in result.all_messages()]
+
+    return play
+
+
 def mini(job, api):
     job.limit = 2
 
@@ -148,6 +159,7 @@ HOSTS = {
     **{f"langgraph-{api}": partial(graph, langgraph_agent, api=api) for api in APIS},
     **{f"agents-{api}": partial(agents_sdk, api=api, stream=False) for api in APIS[:2]},
     "agents-responses-stream": partial(agents_sdk, api="responses", stream=True),
+    **{f"pydantic-{api}": partial(pydantic_ai, api=api) for api in APIS},
     **{f"mini-{api}": partial(mini, api=api) for api in APIS},
     "claude-anthropic": partial(claude_code, api="anthropic"),
 }

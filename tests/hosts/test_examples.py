@@ -6,7 +6,16 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-HOSTS = ("openai", "anthropic", "langchain", "langchain_core", "langgraph", "agents", "minisweagent", "pydantic_ai")
+HOSTS = (
+    "openai",
+    "anthropic",
+    "langchain",
+    "langchain_core",
+    "langgraph",
+    "agents",
+    "minisweagent",
+    "pydantic_ai",
+)
 
 
 @pytest.mark.parametrize("example", sorted(EXAMPLES.glob("with_*.py")), ids=lambda path: path.stem)

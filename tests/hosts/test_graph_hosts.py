@@ -193,6 +193,16 @@ def test_a_structured_response_is_the_winning_branchs(tmp_path):
         assert agent.invoke(asked())["structured_response"] == Verdict(word="first")
 
 
+def test_a_structured_response_is_no_barrier_to_a_retry(tmp_path):
+    class Word(pydantic.BaseModel):
+        word: str
+
+    with Provider([call("Word", word="first"), call("Word", word="second")]) as provider:
+        retrying = job(provider, tmp_path, guard_with("retry", {"final": True}))
+        agent = langchain_agent("chat", retrying, response_format=ToolStrategy(Word))
+        assert agent.invoke(asked())["structured_response"].word == "second"
+
+
 def test_a_graph_of_plain_dicts_with_no_reducer_and_a_node_after_the_answer():
     class State(TypedDict):
         messages: list
