@@ -244,7 +244,8 @@ def langgraph_agent(api, job, max_tokens=None, **options):
         messages: Annotated[list, operator.add]
 
     model = chat_model(api, job.provider, max_tokens).bind_tools([bash_tool(job)])
-    switches = bool(job.guard and job.guard.policy.agent_models)
+    switches = bool(job.guard and any(action.models for _, action in job.guard.policy.actions()))
+    switches = switches or bool(job.guard and job.guard.policy.model)
     model = switchable(model, job.guard) if switches else model
     graph = StateGraph(Appending if api == "responses" else MessagesState)
     graph.add_node("agent", lambda state: {"messages": [model.invoke(state["messages"])]})

@@ -31,7 +31,8 @@ def review(state: RunState, messages: Sequence[Message], approve: Approve, recor
     *earlier, last = spans(messages)
     requests = [request for part in last.parsed[: last.replies] for request in part.requests]
     state.calls_made.update(_key(request) for span in earlier for request in _calls_that_ran(span))
-    denied, allowed = {}, set()
+    denied: dict[str, str] = {}
+    allowed: set[str] = set()
     for request in requests:
         # The same reply may be reviewed twice, and a person must not be asked twice.
         this_call = f"{state.branch} {state.spend.steps} {request.id} {_key(request)}"
@@ -81,7 +82,7 @@ def _judge(
 def _match(state: RunState, rule: Rule, call: Call, repeated: bool) -> Match | None:
     if rule.before is None:
         return None
-    about_call = {
+    about_call: dict[str, Any] = {
         "tool": call.name,
         "matches": "\n".join(
             [*_texts(call.arguments), json.dumps(call.arguments, ensure_ascii=False, default=str)]

@@ -75,12 +75,12 @@ class PydanticAIMessages:
         reason = get(response.provider_details, "finish_reason") or response.finish_reason
         if self.limits_tokens and ending_of(reason) == "cut_off" and not response.tool_calls:
             reason = CALLER_LIMIT
+        blocks = [self._named(_reply_block(p)) for p in response.parts if _is_signed_or_no_thinking(p)]
         counts = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
         return {
             "role": "assistant",
-            "content": [
-                self._named(_reply_block(part)) for part in response.parts if _is_signed_or_no_thinking(part)
-            ],
+            # pydantic-ai drops items that it does not know, and itself asks again after an empty reply.
+            "content": blocks or [{"type": "dropped"}],
             "reasoning": "".join(p.content for p in response.parts if not _is_signed_or_no_thinking(p)),
             "usage": {name: getattr(response.usage, name) for name in counts},
             "finish_reason": "tool_use" if reason == "tool_call" else reason,

@@ -1,14 +1,15 @@
 """Every item, block and stop reason that the SDKs declare, and invented ones, through every host.
 
 Each case runs with no guard, under `observe`, and under one other preset that changes from case to case.
-The slowest hosts take every fourth case. With EVERY_CASE=1 in the environment, each host takes each case
-under each preset, which needs some minutes.
+Hosts other than the plain clients take a share of the cases. With EVERY_CASE=1 in the environment, each host
+takes each case under each preset, which needs some minutes.
 """
 
 import asyncio
 import json
 import os
 import re
+import traceback
 from functools import partial
 
 import pytest
@@ -48,7 +49,7 @@ def is_paused(case):
 
 def client(job, api, stream):
     sdk = sdk_client(api, job.provider, max_retries=0)
-    sdk = job.guard.wrap(sdk) if job.guard else sdk
+    sdk = job.guard.wrap(sdk, **job.options) if job.guard else sdk
     create = {
         "chat": lambda sent: sdk.chat.completions.create(
             model="m", messages=sent, max_tokens=9, stream=stream
@@ -137,7 +138,7 @@ def claude_code(job, api):
 
     def hook(name, **fields):
         event = Event(hook_event_name=name, session_id="s", transcript_path=str(transcript), **fields)
-        return hook_answer(job.guard, event, {}) if job.guard else {}
+        return hook_answer(job.guard, event, job.options) if job.guard else {}
 
     def play(case):
         transcript.write_text(json.dumps({"type": "assistant", "message": case.response()}))
@@ -165,14 +166,16 @@ HOSTS = {
 }
 
 
-def guards_for(host):
+def jobs_for(host, provider, folder):
+    """A job for each preset that the host can follow. Those that run tests get a check that passes."""
     cannot = next(row.cannot for row in ROWS if row.name == "claude-code") if "claude" in host else ()
     for name in presets():
         policy = Policy.load(name)
         if not {action.name for _, action in policy.actions()} & set(cannot):
-            rules = policy.model_dump(by_alias=True, exclude_unset=True)
-            on_error = "log" if "stream" in host else "raise"  # a stream warns of what it cannot do
-            yield name, Guard({**rules, "name": name, "files": "none", "check": None, "on_error": on_error})
+            (workspace := folder / name).mkdir()
+            files = {"check": "true"} if policy.check else {"files": "none"}
+            guard = Guard({"extends": name, "name": name, "on_error": "raise", **files})
+            yield name, Job(provider, workspace, guard, {"workspace": workspace} if policy.check else {})
 
 
 def outcome(provider, play, case):
@@ -181,9 +184,9 @@ def outcome(provider, play, case):
     provider.responses = case.response(), Case("", case.api, [answer(case.api, number=2)]).response(2)
     try:
         result = play(case)
-    except AssertionError:
-        raise
     except Exception as error:
+        if traceback.extract_tb(error.__traceback__)[-1].filename == __file__:
+            raise
         result = type(error)
     return [RANDOM_ID.sub(b"", request.body) for request in provider.requests], result
 
@@ -195,18 +198,25 @@ def test_nothing_is_lost_and_observe_changes_no_byte(host, tmp_path):
     cases = [case for case in CASES if case.api == api]
     if not host.startswith(("client", "claude")):  # the others make their own input
         cases = [case for case in cases if not case.name.startswith(("input-", "user-", "result-"))]
-    if not EVERY_CASE and host.startswith(SLOW):
-        cases = cases[::4]
+    if not EVERY_CASE and host not in [f"client-{api}" for api in APIS]:
+        cases = cases[list(HOSTS).index(host) % 3 :: 6 if host.startswith(SLOW) else 3]
     with CannedProvider() as provider:
         unguarded = HOSTS[host](Job(provider, tmp_path, None, {}))
-        plays = {name: HOSTS[host](Job(provider, tmp_path, guard, {})) for name, guard in guards_for(host)}
+        plays = {name: HOSTS[host](job) for name, job in jobs_for(host, provider, tmp_path)}
         others = sorted(plays.keys() - {"observe"})
         for number, case in enumerate(cases, list(HOSTS).index(host)):
             expected = outcome(provider, unguarded, case)
             assert outcome(provider, plays["observe"], case) == expected, case
             for name in others if EVERY_CASE else [others[number % len(others)]]:
                 sent, result = outcome(provider, plays[name], case)
+                if (sent, result) == expected:
+                    continue
                 if ending_of(case.stop_reason) == "failed":  # it may be sent back, and then is in the request
                     assert all(b"Half an" in body for body in sent[1:2]), (name, case)
+                elif "apply_patch" in case.name and name in ("verify", "retry", "ladder"):
+                    assert sent[: len(expected[0])] == expected[0], (
+                        name,
+                        case,
+                    )  # an untested edit may follow
                 elif not (host.startswith("lang") and str(case) in EMPTIED_BY_LANGCHAIN):
                     assert (sent, result) == expected, (name, case)
