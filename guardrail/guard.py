@@ -93,8 +93,11 @@ class Guard(GuardSettings):
             references: Labelled runs of the same task, for the `divergence` signal.
             check_runner: Runs `check` your own way: `(command, workspace, timeout) -> Ran`.
             cannot: For adapters: the actions, `send_back`, `review` or `drop_block` that the host lacks.
+                With `workspace`, the run has none: the check is unknown, and what needs files is held.
         """
-        self.require("this host", workspace=workspace)
+        has_files = "workspace" not in cannot
+        if has_files:
+            self.require("this host", workspace=workspace)
         policy, now = self.policy, datetime.now(UTC)
         run_id = f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(4)}" if run_id is None else str(run_id)
         state, recorder = self._new_state(run_id, workspace, references, check_runner)
@@ -105,6 +108,7 @@ class Guard(GuardSettings):
         state.cannot, state.held_out = tuple(cannot), _hash_to_share(run_id) < policy.holdout
         state.computes_verdicts = not state.held_out or policy.checks_before_calls
         state.history.begin_with(list(history))
+        state.checker.is_on = has_files
         state.checker.prepare()
         if journal is not None:
             header = {
@@ -143,10 +147,12 @@ class Guard(GuardSettings):
         """
         stored.validate(state)
         workspace = state["where"] if workspace is None else workspace
-        if not state["done"]:
+        has_files = "workspace" not in state["cannot"]
+        if has_files and not state["done"]:
             self.require("this host", workspace=workspace)
         resumed, recorder = self._new_state(state["run_id"], workspace, references, check_runner)
         stored.load(state, resumed, recorder)
+        resumed.checker.is_on = has_files
         if not state["done"]:
             resumed.files.reopen(state["run_id"])
         return Run(self, resumed, recorder)
@@ -207,7 +213,7 @@ class Guard(GuardSettings):
 
         Args:
             host: The host's name, for the message.
-            cannot: The actions, `send_back` or `review`: what the host lacks.
+            cannot: The actions, `send_back`, `review` or `workspace`: what the host lacks.
             workspace: The run's workspace, or None if it has none.
         """
         policy = self.policy
@@ -222,7 +228,7 @@ class Guard(GuardSettings):
             raise InputError(f"the policy has `before` rules, and {host} cannot see a call before it runs")
         if policy.model and "switch_model" in cannot:
             raise InputError(f"the policy sets `model`, which {host} cannot change")
-        if workspace is None and (needs := policy.needs_workspace):
+        if workspace is None and "workspace" not in cannot and (needs := policy.needs_workspace):
             raise InputError(
                 f"{needs} needs a workspace: pass workspace=, or say `files: none` in the policy"
             )

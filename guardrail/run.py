@@ -1,7 +1,7 @@
 """One guarded run. `Run.step` takes the messages in and hands back those to send next."""
 
 import threading
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import AbstractContextManager, suppress
 from contextvars import copy_context
@@ -127,6 +127,19 @@ class Run:
         """
         return await in_thread(self.step, list(messages), interrupt=self._state.files.interrupt, **options)
 
+    def count_unread_step(self, usage: Any = None) -> None:
+        """For a host whose own fault kept a step from `step`: count it, and end the run at a limit.
+
+        Args:
+            usage: As for `step`.
+        """
+        state = self._state
+        with self._lock:
+            state.spend.charge(usage_of(usage), state.history.size, model=state.model)
+            if not self.done and (limit := state.limit_reached()):
+                state.limit = limit
+                self.close(limit)
+
     def _handling_step(self) -> AbstractContextManager[None]:
         """Until the step is handed back the agent writes nothing, so any write is someone else's."""
         self._reopen_workspace()
@@ -136,12 +149,15 @@ class Run:
         self, state: RunState, messages: list[Message], final: bool | None, usage: Any
     ) -> Reading | None:
         """Observe what is new, and apply the rules. Returns None if there was nothing to decide on."""
+        steps = state.spend.steps
         with self._log.catch("step") as unreadable:
             reading = self._observe(state, messages, final, usage) or self._undecided
         self._recorder.flush()
         if self.done:
             return None
         if unreadable:
+            if state.spend.steps == steps:  # it counts towards the limits all the same
+                state.spend.charge(usage_of(usage), state.history.size, model=state.model)
             state.answered = ends_in_answer(messages) if final is None else final
             return None
         last = state.history.last
@@ -532,6 +548,10 @@ class Run:
             finally:
                 self._end(outcome)
 
+    def interrupt(self) -> None:
+        """From any thread: kill the check that is running. No other starts before the next step."""
+        self._state.files.interrupt()
+
     def label(self, success: bool) -> None:
         """Record the real result in the journal, at any time. A later label replaces an earlier one.
 
@@ -543,12 +563,17 @@ class Run:
         with self._lock:
             self._recorder.label(bool(success))
 
-    def state(self) -> dict[str, Any]:
-        """JSON from which `Guard.resume` goes on, in this process or another."""
+    def state(self, dumped: stored.Dumped | None = None) -> dict[str, Any]:
+        """JSON from which `Guard.resume` goes on, in this process or another.
+
+        Args:
+            dumped: For a host that saves after every step: the same dict each time, empty at first. Steps
+                that have not changed are then the same objects as in the last result.
+        """
         with self._lock:
             self._state_taken = True
             self._recorder.flush()
-            return stored.dump(self._state, self._recorder)
+            return stored.dump(self._state, self._recorder, dumped)
 
     def suspend(self) -> None:
         """Unlock the workspace, and keep its snapshots for `Guard.resume` or the next `step`."""
@@ -679,6 +704,11 @@ class Run:
     def calibration(self) -> Calibration | None:
         """The alarm's `.threshold` for the present model, and the `.promise` that holds so far."""
         return self._state.calibrations.get(self._state.model or "")
+
+    @property
+    def verdicts(self) -> Mapping[int, Verdict]:
+        """Every verdict so far, on abandoned work too, by the number of its step."""
+        return self._state.verdicts
 
     @property
     def model(self) -> str | None:

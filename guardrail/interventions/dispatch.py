@@ -66,6 +66,8 @@ def plan_action(state: RunState, match: Match, action: Action) -> Plan:
         return nudge.plan(state, match, action.nudge)
     if action.switch_model:
         return retry.plan_switch(state, match, action.switch_model)
+    if "workspace" in state.cannot and state.policy.files != "none":
+        raise Held("this run has no workspace")
     if not state.files.can_restore and state.policy.files != "none":
         raise Held("the policy takes no snapshots; a custom action needs `files: always`")
     if action.rollback:

@@ -16,7 +16,7 @@ from guardrail.errors import InputError
 from guardrail.server.errors import Refused
 
 TOKEN_HEADER = "x-guardrail-token"
-OPEN_PATHS = ("/healthz",)  # a load balancer has no token, and asks by address
+OPEN_PATHS = ("/health", "/healthz")  # a load balancer has no token, and asks by address
 
 
 @dataclass(frozen=True)

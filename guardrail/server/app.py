@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from urllib.parse import urlsplit
 
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route, Router
 from starlette.types import ASGIApp
 
@@ -15,6 +16,7 @@ from guardrail.errors import InputError
 from guardrail.server.access import Access, AccessMiddleware, is_loopback
 from guardrail.server.conversations import ServerIndex
 from guardrail.server.listener import Listener
+from guardrail.server.metrics import Metrics
 from guardrail.server.proxy import Proxy
 from guardrail.server.settings import ServerSettings
 from guardrail.server.upstream import Upstream
@@ -49,7 +51,8 @@ class Server(Listener):
 
 def build_app(settings: ServerSettings, access: Access, routes: Sequence[BaseRoute] = ()) -> ASGIApp:
     """The application for `settings`, open to what `access` allows. `routes` are served beside the proxy."""
-    index = ServerIndex(settings)
+    metrics = Metrics()
+    index = ServerIndex(settings, metrics)
 
     @asynccontextmanager
     async def lifespan(_: object) -> AsyncIterator[None]:
@@ -63,7 +66,11 @@ def build_app(settings: ServerSettings, access: Access, routes: Sequence[BaseRou
             await asyncio.to_thread(index.close)
 
     async def health(_: Request) -> JSONResponse:
-        return JSONResponse({"status": "ok"})
+        return JSONResponse({"status": "ok", "store": "ok" if index.store_works else "failing"})
 
-    router = Router([Route("/healthz", health), *routes], redirect_slashes=False, lifespan=lifespan)
+    async def prometheus(_: Request) -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    own = [Route("/health", health), Route("/healthz", health), Route("/metrics", prometheus)]
+    router = Router([*own, *routes], redirect_slashes=False, lifespan=lifespan)
     return AccessMiddleware(router, access)

@@ -28,6 +28,7 @@ class RequestInfo:
     run_id: str | None = None
     task_id: str | None = None
     tags: dict[str, str | bool] = field(default_factory=dict)
+    size: int = 0  # the bytes of its body
     owns_workspace: bool = True  # if not, its run never checks, captures or restores the files
 
 

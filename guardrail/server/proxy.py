@@ -10,7 +10,9 @@ import aiohttp
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from guardrail.integrations.overlay.apis import Api
+from guardrail.integrations.common.config import Restriction
+from guardrail.integrations.common.models import split_name
+from guardrail.integrations.overlay.apis import Api, HostRequest
 from guardrail.integrations.overlay.exchange import Exchange
 from guardrail.server.bodies import decompressed, parse_object, read_body
 from guardrail.server.call import GuardedCall
@@ -56,12 +58,31 @@ class Proxy:
             await self._pass_through(request, send, content)
             return
 
+        guarded.context.size = len(content)
+        self._restrict_models(guarded)
         reply = ClientReply(send, api, body)
         exchange = Exchange(self._index, guarded)
         call = GuardedCall(exchange, self._upstream, request, content, body, reply, self._settings.keep_alive)
         earlier = self._missed.pop(_digest(request, content), None) if self._missed else None
-        if not await _unless_hung_up(request, self._answer(call, earlier)):
+        metrics = self._index.metrics
+        with metrics.in_flight.track_inprogress(), metrics.duration.time():
+            answered = await _unless_hung_up(request, self._answer(call, earlier))
+        metrics.latency.observe(call.guard_seconds)
+        metrics.requests.labels(api, reply.status if answered else "hung_up").inc()
+        if not answered:
             self._keep_for_retry(_digest(request, content), self._missed_reply(call, earlier))
+
+    def _restrict_models(self, request: HostRequest) -> None:
+        """One policy serves both providers' APIs, but a model of the one cannot answer on the other."""
+        policy, provider = (
+            self._index.config.guard.policy,
+            "anthropic" if request.api == "anthropic" else "openai",
+        )
+        cause = f"a request to the {provider} API"
+        if policy.model and split_name(policy.model)[0] not in (None, provider):
+            raise Refused(400, f"the policy sets `model: {policy.model}`, which cannot answer {cause}")
+        if any(split_name(name)[0] not in (None, provider) for name in policy.agent_models):
+            request.restrictions.append(Restriction(cause, ("switch_model",)))
 
     async def _answer(self, call: GuardedCall, earlier: asyncio.Task[Json | None] | None) -> None:
         """Make `call`, unless it repeats an `earlier` request whose reply the client did not wait for."""

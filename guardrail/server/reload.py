@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from guardrail.errors import GuardrailError
+from guardrail.errors import GuardrailError, InputError
 from guardrail.guard import Guard
 from guardrail.rules.policy import presets
 from guardrail.util.log import logger
@@ -24,6 +24,8 @@ class PolicyWatcher:
             return None
         self._seen = version
         try:
+            if not self._path.stat().st_size:  # as it is for a moment while an editor saves it
+                raise InputError("the file is empty", self._path)
             self.guard = Guard(self._policy, classifier=self._classifier)
         except (GuardrailError, OSError) as error:
             logger().error("guardrail.policy_not_reloaded", error=str(error))

@@ -26,6 +26,7 @@ class ClientReply:
     def __init__(self, send: Send, api: Api, body: Json):
         self.api, self.is_stream = api, bool(body.get("stream"))
         self.started = False  # the status is sent, and cannot change any more
+        self.status: int | None = None
         self.headers: RawHeaders | None = None  # the provider's latest, for a reply that starts later
         self._send, self._body = send, body
         self._written_at = time.monotonic()
@@ -73,7 +74,7 @@ class ClientReply:
                 await self.write(_PING if self.api == "anthropic" else _COMMENT)
 
     async def _start(self, status: int, headers: RawHeaders) -> None:
-        self.started = True
+        self.started, self.status = True, status
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     def _error_event(self, status: int, content: bytes) -> bytes:

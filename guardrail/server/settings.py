@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from guardrail.errors import InputError
 from guardrail.guard import Guard
 from guardrail.run import Run
+from guardrail.trajectory.journal import Journal
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,8 @@ class ServerSettings:
         workspace: The agent's folder.
         journal: A folder to write the runs' journals in.
         store: A folder or a `redis://` URL, where conversations outlive the process. None is memory only.
-        reload: Called often. It returns another guard for new runs, or None to keep the present one.
+        close_runs: End the open runs when the server stops, even though the store could keep them.
+        reload: Called before each new run. It returns another guard, or None to keep the present one.
         on_run: Called, in a worker thread, with each run that starts or is resumed from the store.
         max_body: The largest body, in bytes, of a request that is to be guarded.
         keep_alive: Seconds of silence, while the guard holds up a stream, after which a ping is sent.
@@ -33,6 +35,7 @@ class ServerSettings:
     workspace: str | os.PathLike[str] | None = None
     journal: str | os.PathLike[str] | None = None
     store: str | os.PathLike[str] | None = None
+    close_runs: bool = False
     reload: Callable[[], Guard | None] | None = None
     on_run: Callable[[Run], object] | None = None
     max_body: int = 32 * 2**20
@@ -43,6 +46,8 @@ class ServerSettings:
             _require_base_url(url)
         if self.workspace is not None and not os.path.isdir(self.workspace):
             raise InputError("the workspace is not a folder", self.workspace)
+        if self.journal is not None:
+            Journal.create(self.journal, "", {})  # which refuses a bad folder, and writes no file yet
 
     @property
     def urls(self) -> Sequence[str]:

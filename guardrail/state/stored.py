@@ -23,6 +23,7 @@ from guardrail.workspace import Tracker
 
 FORMAT, MARK = 2, "guardrail_state"
 Json = dict[str, Any]
+Dumped = dict[int, tuple[object, Any]]  # objects that never change, by id(), each with its JSON
 
 
 def _keys(same: str, **renamed: str) -> dict[str, str]:
@@ -58,7 +59,16 @@ KEYS: dict[type, dict[str, str]] = {
 }
 
 
-def dump(state: RunState, recorder: Recorder) -> Json:
+def dump(state: RunState, recorder: Recorder, dumped: Dumped | None = None) -> Json:
+    """What is in `dumped` from the last call is not converted again, and is the same object in the result."""
+    dumped = {} if dumped is None else dumped
+    earlier = dumped.copy()
+    dumped.clear()
+
+    def dump_once(value: object) -> Any:
+        dumped[id(value)] = earlier.get(id(value)) or (value, to_json(_dump(value)))
+        return dumped[id(value)][1]
+
     table: dict[int, tuple[int, Checkpoint]] = {}  # by id(), since branches share most of their checkpoints
 
     def dump_path(path: Sequence[Checkpoint]) -> list[int]:
@@ -99,11 +109,9 @@ def dump(state: RunState, recorder: Recorder) -> Json:
         },
         "retried": [dump_attempt(attempt) for attempt in state.retried],
         "attempt_origin": state.attempt_origin,
-        "checkpoints": [_dump(checkpoint) for _, checkpoint in table.values()],
         "steering": {"held_out": state.held_out, "answered": state.answered, **_dump_stop(state.stop)},
         "decisions": [_dump(decision) for decision in (*state.interventions, *state.held)],
         "bill": _dump(state.spend),
-        "model_calls": [_dump(tuple(call)) for call in state.spend.calls],
         "step_verdicts": {number: _dump(verdict) for number, verdict in state.verdicts.items()},
         "confidences": state.confidences,
         "calibrations": {model: _dump(found) for model, found in state.calibrations.items()},
@@ -122,7 +130,17 @@ def dump(state: RunState, recorder: Recorder) -> Json:
         "journal_backup": b64encode(recorder.journal.backup).decode() if recorder.journal else None,
         "logged": sorted(state.log.logged),
     }
-    return dict(to_json(stored))
+    return {
+        **to_json(stored),
+        "checkpoints": [dump_once(checkpoint) for _, checkpoint in table.values()],
+        "model_calls": [dump_once(call) for call in state.spend.calls],
+    }
+
+
+def without_files(stored: Mapping[str, Any]) -> Json:
+    """The state of a run that goes on with no workspace. Its other attempts are of no use without one."""
+    files = dict.fromkeys(("where", "workspace", "tracker", "fork"))
+    return {**stored, **files, "retried": [], "cannot": [*stored["cannot"], "workspace"]}
 
 
 def validate(stored: object) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import TracebackType
@@ -10,6 +11,8 @@ from typing import Any, Self
 from guardrail.errors import is_host_control_flow
 from guardrail.util.redaction import Redactor
 
+faults: Counter[str] = Counter()  # in this process, by the part of the guard that had them
+
 
 def logger() -> Any:
     import structlog  # slow to import, and most steps log nothing
@@ -17,6 +20,13 @@ def logger() -> Any:
     if structlog.is_configured():
         return structlog.get_logger("guardrail")
     return structlog.wrap_logger(structlog.PrintLogger(sys.stderr))  # standard output is the agent's
+
+
+def log_fault(part: str, error: Exception) -> None:
+    """Count and log an `error` in a `part` outside any run. Its text, which may quote a key, is left out."""
+    faults[part] += 1
+    at = traceback.extract_tb(error.__traceback__)[-1]
+    logger().error("guardrail.fault", part=part, error=type(error).__name__, at=f"{at.filename}:{at.lineno}")
 
 
 @dataclass(slots=True)
@@ -36,6 +46,7 @@ class Fault:
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
         if not isinstance(error, Exception) or self.log.raise_faults or is_host_control_flow(error):
             return False
+        faults[self.part] += 1
         self.error = f"{type(error).__name__}: {error}"
         if self.part not in self.log.logged:
             self.log.logged.add(self.part)

@@ -51,6 +51,7 @@ class Checker:
     runner: CheckRunner | None = None
     detected: str | None = None  # the command that `check: auto` chose
     results: dict[str, SuiteResults] = field(default_factory=dict)  # by snapshot, then any narrowing
+    is_on: bool = True  # not for a run that has no files of its own
     original: Where | None = None  # the run's own workspace, which a branch's copy has links into
 
     def __post_init__(self) -> None:
@@ -58,10 +59,14 @@ class Checker:
 
     @property
     def command(self) -> str | None:
+        if not self.is_on:
+            return None
         return self.detected if self.policy.check == "auto" else self.policy.check
 
     def prepare(self) -> None:
         """At the start of a run: refuse a sandbox that does not work, and choose an automatic check."""
+        if not self.is_on:
+            return
         if self.policy.check and self.policy.check_sandbox:
             self._require_sandbox()
         if self.policy.check != "auto":

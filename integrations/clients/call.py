@@ -88,7 +88,10 @@ class ClientCall:
         return self.exchange.fail(getattr(error, "status_code", None), error)
 
     def _must_load(self) -> bool:
-        return self.is_raw_stream and not self.exchange.replacement and self.exchange.could_act_on_answer()
+        exchange = self.exchange
+        if not self.is_raw_stream or exchange.replacement:
+            return False
+        return exchange.reviews_calls or exchange.could_act_on_answer()
 
     def _tap(self, result: Any, response: Any) -> StreamTap | None:
         """Link `response` and its raw form `result` to the run. If it is a provider's stream, tap it."""

@@ -1,7 +1,6 @@
 """The guard and the options that a user gives an adapter."""
 
 import os
-import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,8 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict, TypeVar
 
 from guardrail.errors import GuardrailError, InputError, is_host_control_flow, unknown
 from guardrail.guard import Guard
-from guardrail.run import Run
-from guardrail.util.log import logger
+from guardrail.util.log import log_fault, logger
 from guardrail.workspace import Remote
 
 from .models import refused_parameter
@@ -50,7 +48,6 @@ class HostConfig:
     host: str  # its name in messages
     options: HostOptions
     cannot: Sequence[str] = ()
-    on_run: Callable[[Run], object] | None = None  # told of each run that starts or is resumed
     refused: dict[str, set[str]] = field(default_factory=dict)  # the parameters that each model did not take
 
     def __post_init__(self) -> None:
@@ -89,7 +86,4 @@ class HostConfig:
             on_purpose = isinstance(error, GuardrailError) or is_host_control_flow(error)
             if on_purpose or self.guard.policy.on_error == "raise":
                 raise
-            at = traceback.extract_tb(error.__traceback__)[-1]  # not its text, which may quote a message
-            logger().error(
-                "guardrail.fault", part=self.host, error=type(error).__name__, at=f"{at.filename}:{at.lineno}"
-            )
+            log_fault(self.host, error)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from guardrail.errors import InputError, SnapshotsGone, WorkspaceError, too_new
 from guardrail.run import Run
+from guardrail.state.stored import Dumped
 from guardrail.trajectory.notes import NOT_RUN, NOTE_MARK
 from guardrail.trajectory.wire import Json
 from guardrail.util.log import logger
@@ -63,6 +64,7 @@ class Conversation:
         self.workspace: str | Remote | None = None  # the one that it last claimed
         self.displaced: set[str] = set()  # the keys of the conversations that it took that workspace from
         self.reasoning = ReasoningAuthors(saved.get("reasoning"))
+        self.dumped: Dumped | None = None  # as for `Run.state`
         self._saved_run: Json | None = saved.get("run")
         self._drop_block: bool = saved.get("drop_block", False)
 
@@ -84,8 +86,6 @@ class Conversation:
         cannot = (*self.config.cannot, KEEPS_REASONING)
         self.run = self.config.guard.watch(history=history, cannot=cannot, **options | overrides)
         self._saved_run = None
-        if self.config.on_run:
-            self.config.on_run(self.run)
         return self.run
 
     def resume_run(self, context: Any) -> Run | None:
@@ -113,7 +113,7 @@ class Conversation:
         self._drop_block, self.run = self.drop_block, None
 
     def save(self) -> Json:
-        run = self._saved_run or (self.run and self.run.state())
+        run = self._saved_run or (self.run and self.run.state(self.dumped))
         saved = {"format": FORMAT, "key": self.key, "run": run, "drop_block": self.drop_block}
         return {**saved, "reasoning": dict(self.reasoning.models)}
 

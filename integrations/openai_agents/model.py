@@ -144,7 +144,7 @@ async def _stream_response(model: Model, original: Any, *args: Any, **kwargs: An
     exchange = call.exchange
     await call.begin()
     while exchange.needs_request:
-        items, last = [], None
+        items, held, last = [], [], None
         try:
             async with aclosing(call.ask("stream_response", original)) as events:
                 async for event in events:  # to the very end, which closes the model's own tracing
@@ -152,6 +152,8 @@ async def _stream_response(model: Model, original: Any, *args: Any, **kwargs: An
                         items.append(event.item)
                     if event.type == "response.completed":
                         last = event
+                    elif last is None and exchange.reviews_calls:
+                        held.append(event)
                     elif last is None:
                         yield event
         except BaseException as error:
@@ -165,7 +167,8 @@ async def _stream_response(model: Model, original: Any, *args: Any, **kwargs: An
         await call.receive(output, last.response.id, last.response.usage)
         if not (exchange.needs_request or exchange.replacement):
             call.link_output(output)
-            yield last
+            for event in (*held, last):
+                yield event
     if exchange.replacement:
         whole = wire.BODIES["responses"]([], 0, exchange.request.model or "", 0, 0) | exchange.replacement
         for raw in wire.events("responses", whole, {}):

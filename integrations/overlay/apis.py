@@ -112,13 +112,15 @@ def own_reply(request: HostRequest, messages: list[Message]) -> ParsedReply:
     return parse_reply(request.api, response)
 
 
-def tool_results(api: Api, call_ids: list[str], text: str) -> list[Message]:
-    """The messages of `api` that give `text` as the result of each of `call_ids`."""
+def tool_results(api: Api, texts: dict[str, str]) -> list[Message]:
+    """The messages of `api` that give `texts`, by call id, as results."""
     if api == "chat":
-        return [{"role": "tool", "tool_call_id": call, "content": text} for call in call_ids]
+        return [{"role": "tool", "tool_call_id": call, "content": text} for call, text in texts.items()]
     if api == "responses":
-        return [{"type": "function_call_output", "call_id": call, "output": text} for call in call_ids]
-    results = [{"type": "tool_result", "tool_use_id": call, "content": text} for call in call_ids]
+        return [
+            {"type": "function_call_output", "call_id": call, "output": text} for call, text in texts.items()
+        ]
+    results = [{"type": "tool_result", "tool_use_id": call, "content": text} for call, text in texts.items()]
     return [{"role": "user", "content": results}]
 
 

@@ -38,6 +38,7 @@ class OverlayState(BaseModel):
     reply_key: str | None = Field(default=None, alias="reply")
     paused: bool = False  # the caller is to send the reply back, for the model to go on
     withheld: list[Any] = []  # the responses with this run's answers that were sent back; one may yet win
+    denied: dict[str, str] = {}  # the results of the reply's calls that the caller was not given, by id
     usage: Any = None  # of the reply, until the run has counted it
     server_ids: list[str | None] = Field(default=[], alias="ids")  # by which a request may continue it
     # With history on the server: the end of a stopped run, which the server lacks, and the response before.
@@ -78,11 +79,13 @@ class ConversationIndex:
             key: The conversation's key, if the host knows it.
         """
         name = resolve(self._name, context)
+        name = None if name is None else str(name)
+        candidates = self._candidates(name, keys, server_id)
         with self._lock:
             if name is None:
-                found = self._known.get(key or "") or self._recognise(keys, server_id)
+                found = self._known.get(key or "") or self._recognise(candidates, keys, server_id)
             else:
-                found = self._known.get(str(name)) or self._load(str(name))
+                found = self._known.get(name) or self._load(name)
             self._known.pop(found.key, None)
             self._known[found.key] = found
             if found.lock.acquire(blocking=False):  # before an identical request can match it too
@@ -94,6 +97,10 @@ class ConversationIndex:
         """Whether the message with `key` is a reply that a provider paused, and not a caller's prefill."""
         with self._lock:
             return any(known.state.paused and known.state.reply_key == key for known in self._known.values())
+
+    def is_outdated(self, conversation: OverlayConversation) -> bool:
+        """Whether another process has gone on with `conversation` while this one waited for a reply."""
+        return False
 
     def release(self, conversation: OverlayConversation) -> None:
         """Unlock `conversation`, and save it. Forget it if it is finished and its next turn needs nothing."""
@@ -114,6 +121,14 @@ class ConversationIndex:
             known, self._known = self._known, {}
         for conversation in known.values():
             conversation.close()
+
+    def _new(self, saved: Json | None = None) -> OverlayConversation:
+        return OverlayConversation(self.config, saved)
+
+    def _candidates(self, name: str | None, keys: list[str], server_id: str | None) -> Sequence[str]:
+        """The keys of the conversations in memory that a request may belong to."""
+        with self._lock:
+            return list(self._known)
 
     def _keep(self, conversation: OverlayConversation, forget: bool) -> None:
         stored = self._store is not None and conversation.state.named
@@ -137,25 +152,28 @@ class ConversationIndex:
     def _load(self, name: str) -> OverlayConversation:
         saved = None if self._store is None else self._store.get(name)
         new = {"key": name, "notes": {"named": True}}
-        return OverlayConversation(self.config, json.loads(saved) if saved else new)
+        return self._new(json.loads(saved) if saved else new)
 
-    def _recognise(self, keys: list[str], server_id: str | None) -> OverlayConversation:
-        idle = [known for known in self._known.values() if not (known.lock.locked() or known.state.named)]
+    def _recognise(
+        self, candidates: Sequence[str], keys: list[str], server_id: str | None
+    ) -> OverlayConversation:
+        found = filter(None, map(self._known.get, candidates))
+        idle = [known for known in found if not (known.lock.locked() or known.state.named)]
         if server_id:
             continued = (known for known in idle if server_id in known.state.server_ids)
-            return next(continued, None) or OverlayConversation(self.config)
+            return next(continued, None) or self._new()
         reply_at = last_reply(keys)
         best = max(idle, key=lambda known: _similarity(known.state, keys, reply_at), default=None)
         if best is None or not _similarity(best.state, keys, reply_at):
-            return OverlayConversation(self.config)
+            return self._new()
         has_steps = not best.finished and best.run and best.run.steps
         if has_steps or best.state.failed or keys != best.state.keys or keys[-1][0] != PROMPT:
             return best
         # The same prompt again starts another conversation, which shares the edits of any earlier turns.
         if reply_at is None:
-            return OverlayConversation(self.config)
+            return self._new()
         shared = {"notes": {"keys": keys, "edits": best.state.edits}, "drop_block": best.drop_block}
-        return OverlayConversation(self.config, {**shared, "reasoning": best.reasoning.models})
+        return self._new({**shared, "reasoning": best.reasoning.models})
 
 
 class Similarity(IntEnum):

@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 from typing import Any
 
 from guardrail.trajectory.content import blocks_of, get, to_json
-from guardrail.trajectory.dialects import Message, parse_message
+from guardrail.trajectory.dialects import Message, ParsedMessage, parse_message
 
 # The first letter of a key: a reply with no calls, a reply with calls, results, a user's or system's text.
 ANSWER, CALLS, RESULTS, PROMPT = "a", "c", "r", "w"
@@ -48,17 +48,25 @@ class Overlay:
 def without_cache_marks(message: Message) -> Any:
     """A JSON copy of `message` without `cache_control`, which callers move from one request to the next."""
     copy = to_json(message)
-    for holder in (copy, *blocks_of(copy.get("content"))):
+    for holder in (copy, *blocks_of(get(copy, "content"))):
         if isinstance(holder, dict):
             holder.pop("cache_control", None)
     return copy
+
+
+def read_message(message: Message) -> ParsedMessage:
+    """As `parse_message`, but one that cannot be read is a text, so that the edits around it still apply."""
+    try:
+        return parse_message(message)
+    except (TypeError, ValueError, AttributeError, LookupError):
+        return ParsedMessage("system", repr(message))
 
 
 def keys_of(messages: Sequence[Message]) -> list[str]:
     """A key for each of `messages` that survives masking, and the small changes made in storing a reply."""
     keys, calls_key = [], ""
     for original in messages:
-        message = parse_message(original)
+        message = read_message(original)
         if message.results:  # some servers give every call the same id, so the calls' key is part of it
             keys.append(_key(RESULTS, calls_key, [result.id for result in message.results]))
         elif message.requests:

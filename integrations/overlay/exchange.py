@@ -17,6 +17,7 @@ from guardrail.run import Run
 from guardrail.trajectory.acts import describe
 from guardrail.trajectory.content import to_json
 from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of, parse_message
+from guardrail.trajectory.notes import NOTE_MARK
 from guardrail.trajectory.reasoning import thinking_for
 from guardrail.trajectory.speakers import fenced_call, is_person
 from guardrail.trajectory.split import ends_turn, spans, to_steps
@@ -28,10 +29,14 @@ from ..common.conversation import KEEPS_REASONING, chosen_model, closing_text, i
 from ..common.models import split_name
 from .apis import HostRequest, ParsedReply, changed_fields, own_reply, parse_reply, tool_results
 from .conversations import ConversationIndex, OverlayConversation
-from .edits import Overlay, keys_of, last_reply, shared_length, without_cache_marks
+from .denials import call_ids, with_denied_calls, without_calls
+from .edits import Overlay, keys_of, last_reply, read_message, shared_length, without_cache_marks
 
 ON_SERVER = Restriction("history kept on the server", ("rollback", "edit_context", "fork"))
 NOT_RUN = "(This call was not run.)"
+MAX_DENIALS = 5  # replies in a row with no allowed call; the caller's own limits cannot count them
+ALL_DENIED = f"{NOTE_MARK} stopped: every call in {MAX_DENIALS} replies in a row was denied"
+NOT_REVIEWED = f"{NOTE_MARK} The model's calls were not run, because the guard could not allow them."
 _MARKED = "guardrail_marked"  # on a message to which the guard has added its response's stop reason
 
 
@@ -52,6 +57,7 @@ class Exchange:
         self._prefill: list[Message] = []  # the start of a reply, for the model to continue
         self._to_send: list[Message] | None = None  # None: the request's own messages
         self._previous = request.previous
+        self._denials = 0
         self._dropped_reasoning = False  # of another model, from `_to_send`
         self._before_nudge: tuple[ParsedReply, Overlay] | None = None  # if a nudge sent the answer back
 
@@ -70,6 +76,11 @@ class Exchange:
     def drop_block(self) -> bool:
         """Whether the request needs what `with_drop_block` adds."""
         return self.request.api == "anthropic" and bool(self.conversation and self.conversation.drop_block)
+
+    @property
+    def reviews_calls(self) -> bool:
+        """Whether the caller must see no call before the guard has seen the whole reply."""
+        return self.config.guard.policy.reviews_calls
 
     def could_act_on_answer(self, broken: bool = False) -> bool:
         """As `Run.could_act_on_answer`, for the reply that is asked for next."""
@@ -97,9 +108,7 @@ class Exchange:
             try:
                 state = conversation.state
                 state.request_id, state.reply_key, state.failed = self._id, None, False
-                self.run = conversation.resume_run(request.context)
-                self._load_history(conversation, given, keys)
-                self._step(conversation, given)
+                self._guard_request(conversation, given, keys)
                 self.conversation = conversation
             finally:
                 self.index.release(conversation)
@@ -111,24 +120,19 @@ class Exchange:
         """
         self.needs_request = False
         with self.config.catch_faults(), self._locked() as conversation:
-            if not (conversation and self.run):
+            if conversation and self.run:
+                self._guard_reply(conversation, self.run, reply, delivered)
                 return
-            sent = self._overlay.apply(self._history)
-            self._record(conversation, reply)
-            if not (step := self._final_step(reply)):
+        self.withhold_denied_calls(reply)
+
+    def withhold_denied_calls(self, reply: ParsedReply) -> None:
+        """For a `reply` that cannot be recorded: replace it, unless the `before` rules allow its calls."""
+        if not (self.reviews_calls and call_ids(reply.messages)):
+            return
+        with self.config.catch_faults():
+            if self.run and not self.run.review([*self._overlay.apply(self._history), *reply.messages]):
                 return
-            run = self.run = conversation.resume_run(self.request.context) or self.run
-            if self.request.on_server:
-                self._on_server = [*sent, *reply.messages]
-                self._previous = None if self.request.thread else reply.id
-            overlay, interventions = replace(self._overlay), len(run.interventions)
-            conversation.record_reasoning(step)
-            if delivered:
-                run.cannot = (*run.cannot, "send_back")
-            run.step([*sent, *step], final=True, usage=reply.usage)
-            self._follow(conversation, run, reply)
-            nudged = [made.action for made in run.interventions[interventions:]] == ["nudge"]
-            self._before_nudge = (reply, overlay) if nudged else None
+        self.needs_request, self.replacement = False, self._own_answer(NOT_REVIEWED).response
 
     def fail(self, status: int | None = None, error: Any = None) -> bool:
         """Record that the provider gave no reply, and return whether the loop goes on all the same.
@@ -171,11 +175,76 @@ class Exchange:
 
     def _is_prefill(self, message: Message) -> bool:
         """Whether the request's last message is the start of a reply, which is not a step."""
-        parsed = parse_message(message)
+        parsed = read_message(message)
         holds_more = parsed.requests or parsed.hosted_requests or parsed.hosted_results or parsed.opaque
         if parsed.role != "assistant" or parsed.item not in (None, "message") or holds_more:
             return False
         return not self.index.is_paused_reply(keys_of([message])[0])
+
+    def _guard_request(
+        self, conversation: OverlayConversation, given: list[Message], keys: list[str]
+    ) -> None:
+        state, steps = conversation.state, None
+        self._history, usage = given, state.usage
+        with self.config.catch_faults():
+            self.run = conversation.resume_run(self.request.context)
+            self.config, steps = conversation.config, self.run and self.run.steps
+            self._load_history(conversation, given, keys)
+            self._step(conversation, given)
+            return
+        # After a fault, the edits that were already made still apply, and so do the limits.
+        run = self.run
+        self._overlay = Overlay(state.keys, state.edits).realigned(keys_of(self._history))
+        state.keys, state.edits, state.usage = self._overlay.keys, self._overlay.edits, None
+        if run and run.steps == steps:
+            run.count_unread_step(usage)
+        if run and is_stopped(run):
+            self._stop(conversation, run)
+        else:
+            self._prepare_request(conversation, self._overlay.apply(self._history))
+
+    def _guard_reply(
+        self, conversation: OverlayConversation, run: Run, reply: ParsedReply, delivered: bool
+    ) -> None:
+        sent, calls = self._overlay.apply(self._history), call_ids(reply.messages)
+        self._record(conversation, reply)
+        step, denied = self._final_step(reply), {}
+        if not (step or (calls and self.reviews_calls)):
+            return
+        run = self.run = conversation.resume_run(self.request.context) or run
+        if calls:
+            denied = run.review([*sent, *reply.messages])
+        if denied and len(denied) < len(set(calls)):
+            self._pass_allowed_calls(conversation, reply, denied)
+            return
+        if denied:
+            step = [*reply.messages, *tool_results(self.request.api, denied)]
+        if not step:
+            return
+
+        if self.request.on_server:
+            self._on_server = [*sent, *reply.messages]
+            self._previous = None if self.request.thread else reply.id
+        overlay, interventions = replace(self._overlay), len(run.interventions)
+        conversation.record_reasoning(step)
+        if delivered:
+            run.cannot = (*run.cannot, "send_back")
+        wanted = run.step([*sent, *step], final=not denied, usage=reply.usage)
+        self._follow(conversation, run, wanted, None if denied else reply)
+        nudged = [made.action for made in run.interventions[interventions:]] == ["nudge"]
+        self._before_nudge = (reply, overlay) if nudged and not denied else None
+        self._denials = self._denials + 1 if denied else 0
+        if self.needs_request and self._denials >= MAX_DENIALS:
+            run.close("its calls were denied")
+            self._replace_reply(conversation, self._own_answer(ALL_DENIED))
+
+    def _pass_allowed_calls(
+        self, conversation: OverlayConversation, reply: ParsedReply, denied: dict[str, str]
+    ) -> None:
+        """The caller gets `reply` without the `denied` calls. They return to it in the next request."""
+        api = self.request.api
+        self._replace_reply(conversation, parse_reply(api, without_calls(api, reply.response, denied)))
+        conversation.state.reply, conversation.state.denied = reply.messages, denied
 
     def _load_history(self, conversation: OverlayConversation, given: list[Message], keys: list[str]) -> None:
         state = conversation.state
@@ -200,15 +269,19 @@ class Exchange:
         conversation.record_reasoning(given)
         if run is None or conversation.finished:
             run = self.run = conversation.start_run(messages, request.context, model=request.model)
-            conversation.state.withheld = []
+            self.config, conversation.state.withheld = conversation.config, []
+        if conversation.state.denied:
+            messages = with_denied_calls(
+                request.api, messages, conversation.state.reply, conversation.state.denied
+            )
         if conversation.state.paused and messages and parse_message(messages[-1]).role == "assistant":
             messages[-1] = _with_stop_reason(messages[-1], "pause_turn")
         restricted = (name for restriction in request.restrictions for name in restriction.cannot)
         run.cannot = (*self.config.cannot, KEEPS_REASONING, *restricted)
         usage, conversation.state.usage = conversation.state.usage, None
-        run.step(messages, final=False, usage=usage)
+        wanted = run.step(messages, final=False, usage=usage)
         run.host_model = request.model  # only now: the step was made by the model of the request before
-        self._follow(conversation, run)
+        self._follow(conversation, run, wanted)
 
     def _final_step(self, reply: ParsedReply) -> list[Message]:
         """The messages of the run's last step if `reply` ends the run, and otherwise none."""
@@ -229,17 +302,22 @@ class Exchange:
             return [] if is_command else messages
         calls = [call for step in steps for call in step.calls if not call.hosted]
         if self.request.ends_by_tool and calls and all(call.submits for call in calls):
-            call_ids = [request.id for message in messages for request in parse_message(message).requests]
-            return [*messages, *tool_results(self.request.api, call_ids, NOT_RUN)]
+            return [*messages, *tool_results(self.request.api, dict.fromkeys(call_ids(messages), NOT_RUN))]
         return []
 
-    def _follow(self, conversation: OverlayConversation, run: Run, reply: ParsedReply | None = None) -> None:
-        """Make the overlay match the run, and decide what is sent next. `reply` is an answer just given."""
-        state, wanted, winner = conversation.state, run.messages, None
+    def _follow(
+        self,
+        conversation: OverlayConversation,
+        run: Run,
+        wanted: list[Message],
+        reply: ParsedReply | None = None,
+    ) -> None:
+        """Make the overlay give `wanted`, and decide what is sent next. `reply` is an answer just given."""
+        state, winner = conversation.state, None
         if is_stopped(run):
-            wanted = wanted if run.reply is None else wanted[: -len(spans(wanted)[-1].messages)]
+            wanted = wanted if run.reply is None else run.messages[: -len(spans(run.messages)[-1].messages)]
         elif run.done and not run.answered:
-            winner = own_reply(self.request, [{"role": "assistant", "content": closing_text(run)}])
+            winner = self._own_answer(closing_text(run))
         elif run.answered and (run.done or reply or state.withheld):
             winner, length = self._standing_answer(wanted, reply, state.withheld)
             wanted, state.withheld = wanted[:-length], []  # the caller adds the answer to its own list
@@ -287,6 +365,9 @@ class Exchange:
             state, sent = conversation.state, self._overlay.apply(self._history)
             state.unsent, state.previous = [*sent[len(self._on_server) :], answer], self._previous
 
+    def _own_answer(self, text: str) -> ParsedReply:
+        return own_reply(self.request, [{"role": "assistant", "content": text}])
+
     def _replace_reply(self, conversation: OverlayConversation, reply: ParsedReply) -> None:
         self.needs_request, self.replacement = False, to_json(reply.response)
         self._record(conversation, reply)
@@ -296,6 +377,7 @@ class Exchange:
         reply_at = last_reply(keys)
         state.reply, state.reply_key = reply.messages, None if reply_at is None else keys[reply_at]
         state.sent, state.usage, state.unsent = len(self._overlay.apply(self._history)), reply.usage, None
+        state.denied = {}
         state.paused = ending_of(reply.stop_reason) == "paused"
         state.server_ids = [reply.id, self.request.thread]
 
@@ -303,7 +385,11 @@ class Exchange:
     def _locked(self) -> Iterator[OverlayConversation | None]:
         """The conversation, or None if it has had a later request: a stream may be read late."""
         conversation = self.conversation
-        if conversation is None or conversation.state.request_id != self._id:
+        if (
+            not conversation
+            or conversation.state.request_id != self._id
+            or self.index.is_outdated(conversation)
+        ):
             yield None
             return
         conversation.lock.acquire()
@@ -319,6 +405,6 @@ def _with_stop_reason(message: Message, reason: str | None) -> Message:
 
 
 def _without_stop_reason(message: Message) -> Message:
-    if _MARKED not in message:
+    if not (isinstance(message, dict) and _MARKED in message):
         return message
     return {key: value for key, value in message.items() if key not in ("finish_reason", _MARKED)}

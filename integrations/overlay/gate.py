@@ -25,10 +25,10 @@ class StreamGate(Generic[Item]):
         self.has_ended = False
         self._assembler = StreamAssembler(exchange.request.api, exchange.request.awaits_usage)
         self._held: list[Item] = []
-        self._holds_answers = self.is_holding = False
+        self._holds_answers, self.is_holding = False, exchange.reviews_calls
         with exchange.config.catch_faults():
             self._holds_answers = exchange.could_act_on_answer()
-            self.is_holding = may_hold and (self._holds_answers or exchange.could_act_on_answer(broken=True))
+            self.is_holding |= may_hold and (self._holds_answers or exchange.could_act_on_answer(broken=True))
 
     @property
     def response(self) -> Json | None:
@@ -42,7 +42,7 @@ class StreamGate(Generic[Item]):
         if event is not None and not self.has_ended:
             with self.exchange.config.catch_faults():
                 self.has_ended = self._assembler.add(event)
-                if self.is_holding and not self._assembler.complete:
+                if self.is_holding and not (self._assembler.complete or self.exchange.reviews_calls):
                     self.is_holding = self._could_act()
         if self.is_holding or self.has_ended:  # many callers read no further than the last event
             return []
@@ -57,7 +57,9 @@ class StreamGate(Generic[Item]):
         exchange = self.exchange
         if not self._assembler.complete:
             exchange.fail()
-            return self._held
+            with exchange.config.catch_faults():
+                exchange.withhold_denied_calls(parse_reply(exchange.request.api, self._assembler.response()))
+            return None if exchange.replacement else self._held
         exchange.needs_request = False
         with exchange.config.catch_faults(), suppress(*[] if self.is_holding else [Stopped]):
             reply = parse_reply(exchange.request.api, self._assembler.response())
