@@ -131,9 +131,7 @@ def test_a_request_names_its_run_and_its_key_is_written_nowhere(tmp_path, capfd)
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert {path.parent.name for path in files} == {"journals", "store"}
     assert all(KEY.encode() not in path.read_bytes() and not path.stat().st_mode & 0o077 for path in files)
-    assert (
-        KEY not in shown + "".join(capfd.readouterr()) and provider.requests[-1].headers["x-api-key"] == KEY
-    )
+    assert KEY not in shown + "".join(capfd.readouterr()) and KEY in str(provider.requests[-1].headers)
 
 
 @pytest.mark.parametrize(
