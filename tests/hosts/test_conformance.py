@@ -308,20 +308,10 @@ def test_a_limit_ends_the_run_as_a_stop_does(play):
     assert (outcome.answer, outcome.run.outcome, len(play.seen)) == (None, "step limit", 2)
 
 
-OVERLAID = ("client", "agents", "server", "litellm")
-reviewing = pytest.mark.parametrize(
-    "play",
-    [row for row in ROWS if not row.name.startswith(OVERLAID)],
-    ids=lambda row: row.name,
-    indirect=True,
-)
-
-
 def before(action, **tests):
     return {"rules": [{"name": "rule", "before": tests or {"matches": "denied"}, "do": action}]}
 
 
-@reviewing
 def test_a_denied_call_does_not_run_while_its_neighbours_do_and_the_model_reads_why(play):
     script = bash("touch one", "touch denied", "touch two"), bash("touch denied2"), "Done."
     outcome = play(before({"deny": {"text": "Not that one."}}), *script)
@@ -331,13 +321,11 @@ def test_a_denied_call_does_not_run_while_its_neighbours_do_and_the_model_reads_
     assert (outcome.answer, [made.action for made in outcome.run.interventions]) == ("Done.", ["deny"] * 2)
 
 
-@reviewing
 def test_a_repeated_call_stops_the_run_before_it_runs(play):
     outcome = play(before("stop", repeated=True), *[bash("echo x >> a.txt")] * 2, "Done.")
     assert (play.text(), outcome.answer, outcome.run.stopped_by, len(play.seen)) == ("x", None, "rule", 2)
 
 
-@reviewing
 @pytest.mark.parametrize("veto", [False, True])
 def test_ask_goes_to_the_callback(play, veto):
     if play.row.name.startswith("claude"):
