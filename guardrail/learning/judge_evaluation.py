@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from scipy.stats import binomtest
+import scipy
 
 from guardrail.errors import InputError
 from guardrail.guard import Guard
@@ -138,5 +138,5 @@ def evaluate_judge(runs: Iterable[RecordedRun], guard: Guard) -> JudgeEvaluation
 
 def _rate(runs: Sequence[JudgedRun], test: Callable[[JudgedRun], bool]) -> Rate:
     value, tasks = sum(map(test, runs)) / len(runs), len({run.task for run in runs})
-    low, high = binomtest(round(value * tasks), tasks).proportion_ci(method="wilson")
+    low, high = scipy.stats.binomtest(round(value * tasks), tasks).proportion_ci(method="wilson")
     return Rate(value, min(float(low), value), max(float(high), value))

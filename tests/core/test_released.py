@@ -42,6 +42,7 @@ NAMES = {
     "guardrail.trajectory.readers": ["read_runs"],
     "guardrail.trajectory.recorded": ["RecordedRun"],
     "guardrail.trajectory.step": ["Call", "Usage"],
+    "guardrail.tuning": ["tune"],
     "guardrail.workspace": ["Ran"],
 }
 
