@@ -12,7 +12,6 @@ import numpy as np
 
 from guardrail.cli.common import show_table
 from guardrail.experiments.recorded.sources import read_known_runs
-from guardrail.experiments.results.sentences import dollars
 from guardrail.experiments.results.tables import with_interval
 from guardrail.monitor.classifier import load_classifier
 from guardrail.report.svg import percent, points
@@ -21,6 +20,7 @@ from guardrail.tuning.choice import CrossValidation, Goal, gain, is_single
 from guardrail.tuning.ladders import Ladder, Played, Player, Rung
 from guardrail.tuning.record import build_table
 from guardrail.tuning.report import describe
+from guardrail.util.text import dollars
 
 BUDGET = 0.10
 

@@ -99,14 +99,15 @@ class SpooledRuns:
         return len(self._ends) - 2
 
     def __getitem__(self, profile: Profile) -> RecordedRun:
-        return redacted(self._read(profile))
+        return redacted(self.unredacted(profile))
 
     def step(self, profile: Profile, index: int) -> Step:
         """One step of a run. This is much faster than redacting and splitting the whole run."""
-        span = spans(self._read(profile).messages)[index + 1]
+        span = spans(self.unredacted(profile).messages)[index + 1]
         return redacted(RecordedRun(span.messages)).steps()[0]
 
-    def _read(self, profile: Profile) -> RecordedRun:
+    def unredacted(self, profile: Profile) -> RecordedRun:
+        """The run as it was read, for a caller that removes API keys itself."""
         start, end = self._ends[profile.place : profile.place + 2]
         with self._lock:
             self._file.seek(start)

@@ -9,10 +9,6 @@ def action(step: Step) -> str:
     return "\n".join(map(show_call, step.calls)) or step.text
 
 
-def output(step: Step) -> str:
-    return "\n".join(call.result for call in step.calls if call.result)
-
-
 def ends(text: str, limit: int) -> str:
     """About `limit` characters from the two ends of a text, with a count of those between."""
     if len(text) <= limit + 40:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from statistics import median_low
 
 from guardrail.analysis.collect import SpooledRuns
 from guardrail.analysis.consistency import Consistency, Correctness, consistency, correctness, curves
@@ -41,9 +42,33 @@ class Figures:
 
     @cached_property
     def agents(self) -> dict[str, tuple[Correctness, Consistency]]:
+        return {name: (own.correctness, own.consistency) for name, own in self.by_agent.items()}
+
+    @cached_property
+    def by_agent(self) -> dict[str, "Figures"]:
+        """The same figures for each agent's runs alone. Sentences, tables and plots are made from these."""
         names = sorted({task.agent for task in self.tasks})
+        if len(names) == 1:
+            return {names[0]: self}
         groups = {name: [task for task in self.tasks if task.agent == name] for name in names}
-        return {name: (correctness(own), consistency(own)) for name, own in groups.items()}
+        return {
+            name: Figures(own, self.profiler, self.shelf, self.classifier) for name, own in groups.items()
+        }
+
+    @cached_property
+    def level_curves(self) -> tuple[dict[int, float], dict[int, float], int]:
+        """pass@k and pass^k over one set of tasks for every k, and the number of those tasks."""
+        depth = median_low([task.labelled for task in self.tasks if task.labelled > 1] or [1])
+        counts = [(task.labelled, task.passes) for task in self.tasks if task.labelled >= depth]
+        any_of, all_of, _ = curves(counts, depth)
+        return any_of, all_of, len(counts)
+
+    @cached_property
+    def task_count(self) -> int:
+        """A task that several agents ran counts once."""
+        runs = [task.runs[0] for task in self.tasks]
+        named = {(run.task_id, run.benchmark) for run in runs if run.task_id is not None}
+        return len(named) + sum(run.task_id is None for run in runs)
 
     @cached_property
     def effects(self) -> list[Effect]:

@@ -10,8 +10,27 @@ from guardrail.util.text import count, quote
 
 
 def findings(analysis: Figures) -> list[str]:
-    parts = (_outcomes, _columns, _modes, _effects, _states, _cautions)
-    return [sentence for part in parts for sentence in part(analysis)]
+    """Two sentences for each agent, then more on each, then the limits. No figure mixes agents."""
+    agents = analysis.by_agent.items()
+    return [
+        *(sentence for name, own in agents for sentence in summary(name, own)),
+        *(f"{agent_name(name)}: {s}" if len(agents) > 1 else s for name, own in agents for s in details(own)),
+        *cautions(analysis),
+    ]
+
+
+def summary(name: str, own: Figures) -> list[str]:
+    """How reliable the agent `name` is, by its `own` figures, and what goes with its failures."""
+    return [_reliability(agent_name(name), own), _failure(own)]
+
+
+def details(own: Figures) -> list[str]:
+    """The lesser findings about one agent."""
+    return [sentence for part in (_tries, _columns, _modes, _effects, _states) for sentence in part(own)]
+
+
+def agent_name(name: str) -> str:
+    return name or "The agent"
 
 
 def task_finding(task: TaskRuns) -> str:
@@ -22,8 +41,10 @@ def task_finding(task: TaskRuns) -> str:
     point = task.points[0]
     column, tested = point.column, [run for run in task.runs if run.success is not None and run.moves]
     others = sum(bool(run.success) for run in tested) - column.passed
+    good, bad = point.passing[0], point.failing[0]
     said = (
-        f"The runs diverge most clearly at column {column.index + 1}: with {quote(column.what)} there,"
+        f"The runs part most clearly at step {good.number} of {good.run.run_id}, which passed, and step"
+        f" {bad.number} of {bad.run.run_id}, which failed. With {quote(column.what)} there,"
         f" {column.passed} of {len(column.side)} passed, and without it {others} of"
         f" {len(tested) - len(column.side)} (p = {column.corrected:.2g}, corrected within the task)."
     )
@@ -31,52 +52,68 @@ def task_finding(task: TaskRuns) -> str:
         return f"{said} That is significant."
     if not task.can_show:
         return f"{said} {len(tested)} runs are too few to tell this from chance."
-    return f"{said} That could be chance, among all the columns and tasks tested."
+    return f"{said} That could be chance, among all the steps and tasks tested."
 
 
-def _outcomes(analysis: Figures) -> Iterator[str]:
-    totals, consistency = analysis.correctness, analysis.consistency
-    if totals.pass_rate is None:
-        yield "No run has a verdict. Give --labels to see which differences matter."
-        return
-    over = f", as a mean over {analysis.tasks_at_k[1]:,} tasks" if analysis.tasks_at_k[1] > 1 else ""
-    yield (
-        f"Correctness: {totals.passed:,} of {count(totals.passed + totals.failed, 'labelled run')} passed."
-        f" The pass rate is {percent(totals.pass_rate)}{over}."
+def _reliability(name: str, own: Figures) -> str:
+    totals, consistency = own.correctness, own.consistency
+    if not (labelled := totals.passed + totals.failed):
+        return f"{name} has {count(totals.runs, 'run')}, and none has a verdict."
+    passed = (
+        f"{name} passed {totals.passed:,} of {count(labelled, 'run')} ({totals.passed / labelled:.0%})"
+        f" on {count(own.tasks_at_k[1], 'task')}"
     )
     if not consistency.repeated:
-        yield "No agent has two labelled runs of one task, so consistency and divergence cannot be measured."
-        if any(run.task_id is None for task in analysis.tasks for run in task.runs):
-            yield "A run with no task_id counts as a task of its own."
-        return
-    k = max(k for k, tasks in analysis.tasks_at_k.items() if k <= 5 and 2 * tasks >= consistency.repeated)
-    repeated = count(consistency.repeated, "repeated task")
-    yield (
-        f"Consistency: outcomes are mixed in {consistency.mixed:,} of {repeated}."
-        f" In {k} tries, the chance that any passes is {percent(analysis.pass_at_k[k])}, and that all do is"
-        f" {percent(analysis.pass_hat_k[k])}."
+        return f"{passed}; no task was run twice, so its consistency is unknown."
+    if own.tasks_at_k[1] == 1:
+        return f"{passed}."
+    return (
+        f"{passed}; of the {consistency.repeated:,} that it ran more than once, it always passed"
+        f" {consistency.always_pass:,}, always failed {consistency.always_fail:,}, and did both on"
+        f" {consistency.mixed:,}."
     )
 
 
-def _columns(analysis: Figures) -> Iterator[str]:
-    if not (mixed := [task for task in analysis.tasks if task.mixed]):
-        return
-    shown = [task for task in mixed if task.points and task.points[0].significant]
-    weak = sum(not task.can_show for task in mixed if task.tested.columns)
-    if shown:
+def _failure(own: Figures) -> str:
+    if own.correctness.pass_rate is None:
+        return "Give --labels to see what goes with failure."
+    if not own.correctness.failed:
+        return "No run failed."
+    if not own.consistency.mixed:
+        return "What goes with failure cannot be told, since no task has both a passing and a failing run."
+    signs = []
+    if held := [effect for effect in own.effects if effect.held]:
+        # The risk says that a run will fail, and not what is wrong with it.
+        first = next((effect for effect in held if effect.feature not in ("risk", "alarm")), held[0])
+        level = "lower" if first.effect > 0 else "higher"
+        signs.append(f"within a task, failure goes with {level} {first.feature}: {first.meaning}")
+    if shown := [task for task in own.tasks if task.points and task.points[0].significant]:
         good, bad = shown[0].points[0].passing[0], shown[0].points[0].failing[0]
-        where = f"In {len(shown):,} of {len(mixed):,} mixed tasks, one" if len(mixed) > 1 else "One"
-        yield (
-            f"{where} step tells passes from failures beyond chance."
-            f" In {quote(shown[0].task_id)}, passing runs go on to"
-            f" {quote(str(good.move or 'end'))}, and failing runs to {quote(str(bad.move or 'end'))}."
+        signs.append(
+            f"in {count(len(shown), 'task')}, one step tells passes from failures: in"
+            f" {quote(shown[0].task_id)}, passing runs go on to {quote(str(good.move or 'end'))}, and failing"
+            f" runs to {quote(str(bad.move or 'end'))}"
         )
-    else:
-        yield "No single step tells passes from failures, after correction for multiple tests."
-    if weak:
+    if not signs:
+        return "Nothing clearly goes with failure: no step and no signal stands out from chance."
+    said = "; ".join(signs)
+    return f"{said[0].upper()}{said[1:]}."
+
+
+def _tries(own: Figures) -> Iterator[str]:
+    any_of, all_of, tasks = own.level_curves
+    if (k := min(len(any_of), 5)) > 1:
         yield (
-            f"In {weak:,} of {count(len(mixed), 'mixed task')} the runs are too few to show anything."
-            " Record more runs of each task."
+            f"In {k} tries at a task, the chance that any passes is {percent(any_of[k])}, and that all do is"
+            f" {percent(all_of[k])}, over {count(tasks, 'task')}."
+        )
+
+
+def _columns(own: Figures) -> Iterator[str]:
+    if weak := sum(not task.can_show for task in own.tasks if task.mixed and task.tested.columns):
+        yield (
+            f"In {weak:,} of {count(own.consistency.mixed, 'task')} with both outcomes, the runs are too few"
+            " to show anything. Record more runs of each task."
         )
 
 
@@ -122,15 +159,15 @@ def _states(analysis: Figures) -> Iterator[str]:
         )
 
 
-def _cautions(analysis: Figures) -> Iterator[str]:
+def cautions(analysis: Figures) -> Iterator[str]:
+    """What the figures leave out, or cannot show."""
     runs, totals = [run for task in analysis.tasks for run in task.runs], analysis.correctness
     if totals.unlabelled and totals.pass_rate is not None:
         yield f"Pass rates leave out the {count(totals.unlabelled, 'run')} without a verdict."
-    if len({task.task_id for task in analysis.tasks}) < len(analysis.tasks) and len(analysis.agents) > 1:
-        yield (
-            f"The runs come from {len(analysis.agents)} agents or models, and a task counts once for each."
-            " --pool-agents compares across them."
-        )
+    if any(run.task_id is None for run in runs):
+        yield "A run with no task_id counts as a task of its own."
+    if len(analysis.by_agent) > 1:
+        yield "Each agent's runs are compared only with its own. --pool-agents compares across agents."
     if estimated := analysis.consistency.estimated:
         yield f"Tokens are estimated from the text in {count(estimated, 'run')} without the provider's usage."
     if 0 < (unpriced := sum(run.cost is None for run in runs)) < len(runs):

@@ -121,7 +121,7 @@ def _clusters(points: Sequence[DivergencePoint], words: Sequence[set[str]]) -> l
 def _example(task: TaskRuns, point: DivergencePoint, shelf: SpooledRuns) -> ModeExample:
     def describe(turn: StepAtColumn) -> tuple[str, int, str]:
         did = shorten(action(shelf.step(turn.run, turn.index))) if turn.move else "(had ended)"
-        return turn.run.run_id, turn.index + 1, did
+        return turn.run.run_id, turn.number, did
 
     return ModeExample(task.task_id, task.agent, *describe(point.passing[0]), *describe(point.failing[0]))
 

@@ -1,112 +1,113 @@
 """The HTML report. Its tables cover every run; drawings and step texts stop at a size limit."""
 
+import base64
+import gzip
 import math
-from collections.abc import Iterator, Sequence
-from statistics import median_low
+from collections.abc import Sequence
 from typing import Any
 
 from markupsafe import Markup
 
-from guardrail.analysis import tables
-from guardrail.analysis.consistency import curves
-from guardrail.analysis.excerpts import ends, output
+from guardrail.analysis import findings, tables
 from guardrail.analysis.figures import Figures
-from guardrail.analysis.findings import task_finding
 from guardrail.analysis.states import START
-from guardrail.analysis.tasks import TaskRuns
-from guardrail.monitor.divergence import KINDS, move_of
+from guardrail.analysis.tasks import StepAtColumn, TaskRuns
+from guardrail.monitor.divergence import KINDS
 from guardrail.report import svg
 from guardrail.report.page import embed, render
-from guardrail.rules.match import show_call
-from guardrail.trajectory.recorded import Guarded, RecordedRun
-from guardrail.trajectory.split import to_steps
-from guardrail.trajectory.step import Step
-from guardrail.util.text import count
+from guardrail.report.run import run_json
+from guardrail.util.text import count, distinct
 
-DRAWING_BYTES, TEXT_BYTES = 7_000_000, 9_000_000
+DRAWING_BYTES = 7_000_000
+TEXT_BYTES = 18_000_000  # less what the drawings take
+PLAIN_BYTES = 2_000_000  # texts are compressed only past this, so that a small report can be searched
 MAX_RUNS, MAX_TASKS = 100, 1_200  # runs drawn for one task, and tasks drawn
-LONG_TEXT, SHORT_TEXTS = 3_000, (360, 90)  # characters of a thought, a command or an output
 Json = dict[str, Any]
 
 
-def page(analysis: Figures, findings: Sequence[str]) -> str:
-    tasks, effects = analysis.tasks, analysis.effects
+def page(analysis: Figures) -> str:
+    tasks = analysis.tasks
     sample = next((run for task in tasks for run in task.runs if run.signals), tasks[0].runs[0])
     signals = sorted(sample.signals)
-    drawings = _drawings(analysis, signals)
-    steps = sum(run.steps for task in tasks for run in task.runs)
-    for limit in (LONG_TEXT, *SHORT_TEXTS) if steps * LONG_TEXT <= TEXT_BYTES else SHORT_TEXTS:
-        if texts := _texts(analysis, tasks[: len(drawings)], limit):
-            break
-    plotted = [
-        svg.Row(
-            e.feature, e.effect, e.low, e.high, ("good" if e.effect > 0 else "bad") if e.held else "plain"
-        )
-        for e in sorted(effects[:20], key=lambda effect: effect.effect)
-    ]
-    # One set of tasks for every k, so that the curves do not jump where tasks run out of runs.
-    depth = median_low([task.labelled for task in tasks if task.labelled > 1] or [1])
-    any_of, all_of, tasks_at_k = curves(((t.labelled, t.passes) for t in tasks if t.labelled >= depth), depth)
+    drawings = _drawings(tasks, signals)
+    texts, tasks_with_text = _texts(analysis, tasks[: len(drawings)], TEXT_BYTES - sum(map(len, drawings)))
     return render(
         "guardrail.analysis",
         "report.html",
         analysis=analysis,
-        findings=findings,
+        words=findings,
         tables=tables,
+        effect_rows=_effect_rows,
         count=count,
         kinds=KINDS,
         signals=["steps", "tokens", *signals],
         drawings=drawings,
         texts=texts,
-        limit=limit,
+        tasks_with_text=tasks_with_text,
         max_runs=MAX_RUNS,
-        plotted=plotted,
-        any_of=any_of,
-        all_of=all_of,
-        tasks_at_k=tasks_at_k,
-        threshold=analysis.profiler.classifier.threshold(analysis.profiler.policy.false_alarms),
     )
+
+
+def _effect_rows(own: Figures) -> list[svg.Row]:
+    rows = []
+    for effect in sorted(own.effects[:20], key=lambda effect: effect.effect):
+        tone: svg.Tone = "good" if effect.effect > 0 else "bad"
+        rows.append(
+            svg.Row(effect.feature, effect.effect, effect.low, effect.high, tone if effect.held else "plain")
+        )
+    return rows
 
 
 def _rows(task: TaskRuns) -> list[int]:
     """The runs to draw. A large task is sampled evenly, so that it keeps its share of passes."""
     rows = sorted(range(len(task.runs)), key=lambda row: {True: 0, False: 1, None: 2}[task.runs[row].success])
-    return [rows[i * len(rows) // MAX_RUNS] for i in range(MAX_RUNS)] if len(rows) > MAX_RUNS else rows
+    if len(rows) <= MAX_RUNS:
+        return rows
+    pair = {turn.run.place for turn in _parting(task)}
+    sample = {rows[i * len(rows) // (MAX_RUNS - len(pair))] for i in range(MAX_RUNS - len(pair))}
+    return [row for row in rows if row in sample or task.runs[row].place in pair]
 
 
-def _drawings(analysis: Figures, signals: Sequence[str]) -> list[Markup]:
-    drawings, size = [], 0
-    for task in analysis.tasks[:MAX_TASKS]:
+def _parting(task: TaskRuns) -> list[StepAtColumn]:
+    """The passing and the failing step to show side by side."""
+    return [task.points[0].passing[0], task.points[0].failing[0]] if task.points else []
+
+
+def _drawings(tasks: Sequence[TaskRuns], signals: Sequence[str]) -> list[Markup]:
+    drawings, size, runs_before = [], 0, 0
+    for task in tasks[:MAX_TASKS]:
         rows = _rows(task)
-        journals = [
-            analysis.shelf[run].guarded if run.journal else None for run in (task.runs[r] for r in rows)
-        ]
-        drawing = embed(_drawing(task, rows, signals, journals))
+        drawing = embed({**_drawing(task, rows, signals), "firstText": runs_before})
         if (size := size + len(drawing)) > DRAWING_BYTES:
             break
         drawings.append(drawing)
+        runs_before += len(rows)
     return drawings
 
 
-def _texts(analysis: Figures, tasks: Sequence[TaskRuns], limit: int) -> list[Markup]:
-    found, size = [], 0
-    for task in tasks:
-        runs = (analysis.shelf[task.runs[row]] for row in _rows(task))
-        text = embed([_step_texts(run, run.steps(analysis.profiler.policy.tools), limit) for run in runs])
-        if (size := size + len(text)) > TEXT_BYTES:
-            break
-        found.append(text)
-    return found
+def _texts(analysis: Figures, tasks: Sequence[TaskRuns], room: int) -> tuple[list[Markup], int]:
+    """Each drawn run in full, for as long as there is `room`, and how many tasks have all of theirs."""
+    lines, size = list[Markup](), 0
+    for complete, task in enumerate(tasks):
+        for row in _rows(task):
+            run = analysis.shelf.unredacted(task.runs[row])
+            line = embed(run_json(run, analysis.profiler.policy, analysis.profiler.classifier))
+            if size + len(line) > PLAIN_BYTES:
+                line = Markup(base64.b64encode(gzip.compress(line.encode(), 6, mtime=0)).decode())
+            if (size := size + len(line)) > room:
+                return lines, complete
+            lines.append(line)
+    return lines, len(tasks)
 
 
-def _drawing(
-    task: TaskRuns, rows: Sequence[int], signals: Sequence[str], journals: Sequence[Guarded | None]
-) -> Json:
+def _drawing(task: TaskRuns, rows: Sequence[int], signals: Sequence[str]) -> Json:
     """Everything but the steps' text, for the runs in these rows of the alignment."""
+    drawn = [task.runs[row] for row in rows]
+    places = [run.place for run in drawn]
     moves = {move: i for i, move in enumerate(dict.fromkeys(m for row in rows for m in task.runs[row].moves))}
     runs = [
         {
-            "id": run.run_id,
+            "id": name,
             "ok": run.success,
             "cost": _rounded(run.cost),
             "estimated": run.estimated,
@@ -115,13 +116,13 @@ def _drawing(
             "risks": [round(100 * risk) for risk in run.risks],
             "values": [run.steps, run.tokens, *(_rounded(run.signals.get(name)) for name in signals)],
             "states": task.states.paths[row],
-            **(_journal(guarded) if guarded else {}),
+            "numbers": run.numbers or None,
+            "guided": run.intervened,
         }
-        for row, guarded in zip(rows, journals, strict=True)
-        for run in [task.runs[row]]
+        for row, run, name in zip(rows, drawn, distinct(run.run_id for run in drawn), strict=True)
     ]
     return {
-        "finding": task_finding(task),
+        "finding": findings.task_finding(task),
         "of": len(task.runs),
         "width": task.grid.shape[1],
         "moves": list(moves),
@@ -139,40 +140,10 @@ def _drawing(
             for c in task.tested.columns
         ],
         "point": task.points[0].column.index if task.points else None,
+        "parting": [[places.index(turn.run.place), turn.number] for turn in _parting(task)],
         "start": START,
         "traced": task.states.traced,
         "attractors": [attractor.state for attractor in task.states.attractors],
-    }
-
-
-def _step_texts(run: RecordedRun, steps: Sequence[Step], limit: int) -> dict[int, list[str]]:
-    """Each step's thought, command, output and move, by its number. A journal's abandoned steps too."""
-    numbered = dict(enumerate(steps, 1))
-    if run.guarded:
-        surviving = [step.number for step in run.guarded.steps if step.survived]
-        numbered = {**dict(_abandoned_steps(run.guarded)), **dict(zip(surviving, steps, strict=False))}
-    return {
-        number: [
-            *(
-                ends(text, limit)
-                for text in (step.thought, "\n".join(map(show_call, step.calls)), output(step))
-            ),
-            str(move_of(step)),
-        ]
-        for number, step in numbered.items()
-    }
-
-
-def _abandoned_steps(guarded: Guarded) -> Iterator[tuple[int, Step]]:
-    for step in guarded.steps:
-        if not step.survived and (read := to_steps(step.messages, guarded.tools)):
-            yield step.number, read[-1]
-
-
-def _journal(guarded: Guarded) -> Json:
-    return {
-        "tree": [[step.parent, round(100 * step.risk), step.survived] for step in guarded.steps],
-        "acts": [[act.step, act.action, act.rule, ends(act.reason, 300)] for act in guarded.interventions],
     }
 
 

@@ -35,6 +35,7 @@ class Profile:
     tokens: int = 0
     estimated: bool = False  # the tokens were guessed from the text, and so was a journal's cost
     moves: Sequence[Move] = ()
+    numbers: Sequence[int] = ()  # of the steps in `moves`, where a journal has abandoned others
     risks: Sequence[float] = ()
     signals: Mapping[str, float] = field(default_factory=dict)  # at the end; a symptom, if it ever held
     peaks: Mapping[str, float] = field(default_factory=dict)  # each feature's highest, from FIRST_STEP on
@@ -76,6 +77,8 @@ class Profiler:
             profile.journal, profile.steps = True, len(guarded.steps)
             profile.tokens = run.tokens or max((step.tokens for step in guarded.steps), default=0)
             profile.stopped, profile.intervened = guarded.stopped, bool(guarded.interventions)
+            if len(steps) == len(surviving) < len(guarded.steps):
+                profile.numbers = [step.number for step in surviving]
             if all(step.files is not None for step in surviving):
                 profile.states = [sys.intern(step.files or "") for step in surviving]
         return profile

@@ -1,5 +1,5 @@
 // The graph of the states of a task's files, splitting and merging from left to right.
-function stateGraph(runs) {
+function stateGraph(runs, start) {
   const states = new Map(), flows = new Map();
   for (const run of runs) {
     run.states.forEach((id, i) => {
@@ -18,7 +18,7 @@ function stateGraph(runs) {
     seen.add(state);
     for (const next of [...state.next].reverse()) if (!seen.has(next)) visit(next);
     state.rank = order.push(state);
-  })(states.get(view.task.start));
+  })(states.get(start));
   const layers = [];
   for (const state of order.reverse()) {
     (layers[state.layer] ??= []).push(state);
@@ -27,9 +27,9 @@ function stateGraph(runs) {
   return { layers, flows: [...flows.values()] };
 }
 
-function drawStates() {
-  const { traced, attractors, start } = view.task;
-  const runs = view.task.runs.filter((run) => run.states).map((run) => ({ ...run, states: run.states.length > 60 ? [...run.states.slice(0, 59), run.states.at(-1)] : run.states }));
+function drawStates(task) {
+  const { traced, attractors, start } = task;
+  const runs = task.runs.filter((run) => run.states).map((run) => ({ ...run, states: run.states.length > 60 ? [...run.states.slice(0, 59), run.states.at(-1)] : run.states }));
   byId("states").replaceChildren();
   byId("states").hidden = !runs.length;
   byId("states-note").textContent = !runs.length
@@ -37,7 +37,7 @@ function drawStates() {
     : (traced ? "Each box is one state of the files, up to 60 a run." : "These logs hold only a final patch, so only final states are known.") +
       " Solid lines are passing runs and dashed ones failing; ✓ and ✗ count the runs that end in a state. A heavy border marks an attractor, which most runs reach.";
   if (!runs.length) return;
-  const { layers, flows } = stateGraph(runs);
+  const { layers, flows } = stateGraph(runs, start);
   const [wide, high, row] = [128, 38, 50];
   const pitch = Math.max(wide + 56, Math.min(340, 930 / Math.max(layers.length - 1, 1)));
   const top = flows.some(({ from, to }) => to.layer !== from.layer + 1) ? 30 : 2;

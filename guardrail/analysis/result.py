@@ -63,7 +63,7 @@ class Analysis(Figures):
 
     def html(self) -> str:
         """The report, as one page that opens offline."""
-        return page(self, self.findings)
+        return page(self)
 
     def to_json(self) -> dict[str, Any]:
         """What `guardrail analyze --json` prints."""
@@ -75,11 +75,12 @@ class Analysis(Figures):
             "agents": [
                 {
                     "agent": name,
-                    **_curves_json([task for task in self.tasks if task.agent == name]),
-                    "correctness": asdict(correctness),
-                    "consistency": asdict(consistency),
+                    **_curves_json(own.tasks),
+                    "correctness": asdict(own.correctness),
+                    "consistency": asdict(own.consistency),
+                    "effects": [asdict(effect) for effect in own.effects],
                 }
-                for name, (correctness, consistency) in self.agents.items()
+                for name, own in self.by_agent.items()
             ],
             "effects": [asdict(effect) for effect in self.effects],
             "modes": [asdict(mode) for mode in self.modes],

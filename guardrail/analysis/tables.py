@@ -1,6 +1,7 @@
 """The tables of an analysis, which the terminal and the page both show."""
 
 from collections.abc import Sequence
+from urllib.parse import urlencode
 
 from guardrail.analysis.effects import Effect
 from guardrail.analysis.figures import Figures
@@ -9,38 +10,40 @@ from guardrail.analysis.states import COURSES
 from guardrail.analysis.tasks import TaskRuns
 from guardrail.monitor.features import CLASSIC
 from guardrail.report.svg import number, percent, points
-from guardrail.report.table import Table
+from guardrail.report.table import Link, Table
+from guardrail.util.text import count
 
 _KS = (1, 2, 3, 4, 5, 8, 10, 20, 50, 100)
 
 
-def passes(analysis: Figures) -> Table:
-    rows = [
-        (k, f"{analysis.pass_at_k[k]:.3f}", f"{analysis.pass_hat_k[k]:.3f}", f"{tasks:,}")
-        for k, tasks in analysis.tasks_at_k.items()
-        if k in _KS or k == len(analysis.tasks_at_k)
-    ]
-    return Table(
-        "Passes in k runs of a task", ("k", "pass@k (any passes)", "pass^k (all pass)", "Tasks"), rows
-    )
+def passes(own: Figures) -> Table:
+    any_of, all_of, tasks = own.level_curves
+    rows = [(k, f"{any_of[k]:.3f}", f"{all_of[k]:.3f}") for k in any_of if k in _KS or k == len(any_of)]
+    title = f"Passes in k runs, over the {count(tasks, 'task')} with at least {count(len(any_of), 'run')}"
+    return Table(title, ("k", "pass@k (any passes)", "pass^k (all pass)"), rows)
 
 
 def agents(analysis: Figures) -> Table:
     rows = [
         (
-            name or "all",
-            f"{correctness.runs:,}",
-            percent(correctness.pass_rate),
-            percent(consistency.same_verdict),
-            f"{consistency.mixed} of {consistency.repeated}",
-            "–" if consistency.final_states is None else f"{consistency.final_states:.1f}",
-            _dollars(correctness.cost_per_pass, [task for task in analysis.tasks if task.agent == name]),
+            name or "(not named)",
+            f"{len(own.tasks):,}",
+            f"{own.correctness.passed:,} of {own.correctness.passed + own.correctness.failed:,}",
+            percent(own.correctness.pass_rate),
+            percent(own.consistency.same_verdict),
+            "–" if own.consistency.final_states is None else f"{own.consistency.final_states:.1f}",
+            _dollars(own.correctness.cost_per_pass, own.tasks),
         )
-        for name, (correctness, consistency) in analysis.agents.items()
+        for name, own in analysis.by_agent.items()
     ]
-    columns = ("Agent", "Runs", "Pass rate", "Two runs agree", "Mixed tasks", "Final states per task")
+    columns = ("Agent", "Tasks", "Runs passed", "Mean over tasks", "Two runs agree", "Final states per task")
     table = Table("Correctness and consistency", (*columns, "Cost per pass"), rows)
     return table if any(row[-1] != "–" for row in rows) else table.without("Cost per pass")
+
+
+def task_link(task: TaskRuns) -> Link:
+    """The name of `task`, which in the report leads to its runs."""
+    return Link(task.task_id, f"#{urlencode({'task': task.key, 'at': 'task'})}")
 
 
 def spreads(analysis: Figures) -> Table:
@@ -60,7 +63,7 @@ def spreads(analysis: Figures) -> Table:
 def divergences(analysis: Figures, most: int) -> Table:
     rows = [
         (
-            _name(analysis, task),
+            task_link(task),
             point.passing[0].move or "(ended)",
             point.failing[0].move or "(ended)",
             contrast(point),
@@ -114,7 +117,7 @@ def pairs(analysis: Figures) -> Table:
 
 def attractors(analysis: Figures, most: int) -> Table:
     rows = [
-        (_name(analysis, task), a.state[:7], f"{a.runs} of {a.of}", a.passed, a.failed, a.final_states)
+        (task_link(task), a.state[:7], f"{a.runs} of {a.of}", a.passed, a.failed, a.final_states)
         for task in analysis.tasks
         for a in task.states.attractors[:1]
     ]
@@ -130,11 +133,3 @@ def _dollars(amount: float | None, tasks: Sequence[TaskRuns]) -> str:
     if amount is None:
         return "–"
     return f"${number(amount)} (estimated)" if _cost_is_estimated(tasks) else f"${number(amount)}"
-
-
-def _name(analysis: Figures, task: TaskRuns) -> str:
-    return (
-        f"{task.task_id} ({task.agent.rpartition('/')[2].strip()})"
-        if len(analysis.agents) > 1
-        else task.task_id
-    )

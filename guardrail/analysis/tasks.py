@@ -12,6 +12,7 @@ from guardrail.analysis.profile import Profile
 from guardrail.analysis.significance import TIE, among_splits, discovery_cutoff, fisher
 from guardrail.analysis.states import Convergence, convergence
 from guardrail.monitor.divergence import Move
+from guardrail.util.text import distinct
 
 LEVEL = 0.05
 _STEPS_WITHOUT_WORKERS = 150_000  # steps that one process aligns in a few seconds
@@ -47,6 +48,12 @@ class StepAtColumn:
     def move(self) -> Move | None:
         return self.run.moves[self.index] if self.index < len(self.run.moves) else None
 
+    @property
+    def number(self) -> int:
+        """The step's number in its run. A journal's numbers count its abandoned steps too."""
+        numbers = self.run.numbers or range(1, len(self.run.moves) + 1)
+        return numbers[self.index] if self.index < len(numbers) else numbers[-1] + 1
+
 
 @dataclass(frozen=True, slots=True)
 class DivergencePoint:
@@ -68,6 +75,7 @@ class TaskRuns:
     states: Convergence
     cutoff: float = 0.0  # the largest corrected p that is a finding, given all the other tasks
     points: Sequence[DivergencePoint] = field(default_factory=list)  # the strongest first
+    key: str = ""  # its name in the report's URL
 
     @property
     def labelled(self) -> int:
@@ -142,6 +150,8 @@ def tasks_of(profiles: Iterable[Profile], pool_agents: bool) -> list[TaskRuns]:
     keys, steps = sorted(groups), sum(len(run.moves) for runs in groups.values() for run in runs)
     studied = parallel_map(_compare_runs, [groups[key] for key in keys], steps > _STEPS_WITHOUT_WORKERS)
     tasks = [TaskRuns(key[0], key[1], groups[key], *found) for key, found in zip(keys, studied, strict=True)]
+    for task, name in zip(tasks, distinct(task.task_id for task in tasks), strict=True):
+        task.key = name
     cutoff = discovery_cutoff([task.least_p for task in tasks if task.can_show], LEVEL)
     for task in tasks:
         task.cutoff, task.points = cutoff, _points(task, cutoff)

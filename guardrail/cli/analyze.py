@@ -7,6 +7,8 @@ import typer
 
 from guardrail.analysis import Analysis, analyze, tables
 from guardrail.analysis.collect import recorded
+from guardrail.analysis.figures import Figures
+from guardrail.analysis.findings import agent_name, cautions, details, summary
 from guardrail.cli.common import (
     ClassifierName,
     Json,
@@ -19,6 +21,7 @@ from guardrail.cli.common import (
     show_table,
 )
 from guardrail.cli.output import PolicyToRead, PoolAgents, replacing
+from guardrail.report.table import Table
 from guardrail.util.text import shorten
 
 _ROWS = 10
@@ -59,23 +62,37 @@ def command(
 
 
 def _show(analysis: Analysis) -> None:
-    for table in (
-        tables.passes(analysis),
-        tables.agents(analysis),
-        tables.spreads(analysis),
-        tables.pairs(analysis).without("Their files"),
-        tables.attractors(analysis, _ROWS // 2),
-        tables.divergences(analysis, _ROWS // 2).without("Contrast", "p in task"),
-        tables.modes(analysis).without("Points", "Fit"),
-        tables.effects(analysis.effects, _ROWS).without("Tasks up/down", "Halves"),
-    ):
-        if table.rows:
-            show_table(table.title, table.columns, table.rows)
-    for mode in analysis.modes[:3]:
+    for name, own in analysis.by_agent.items():
+        say(" ".join(summary(name, own)) + "\n", "bold")
+    _show_tables(tables.agents(analysis))
+    for name, own in analysis.by_agent.items():
+        if len(analysis.by_agent) > 1:
+            say(f"== {agent_name(name)} ==\n", "bold")
+        _show_agent(own)
+    for sentence in cautions(analysis):
+        say(f"Note: {sentence}")
+
+
+def _show_agent(own: Figures) -> None:
+    _show_tables(
+        tables.passes(own),
+        tables.spreads(own),
+        tables.pairs(own).without("Their files"),
+        tables.attractors(own, _ROWS // 2),
+        tables.divergences(own, _ROWS // 2).without("Contrast", "p in task"),
+        tables.modes(own).without("Points", "Fit"),
+        tables.effects(own.effects, _ROWS).without("Tasks up/down", "Halves"),
+    )
+    for mode in own.modes[:3]:
         example = mode.examples[0]
         say(f"An example of {mode.name}, in {shorten(example.task_id)}", "bold")
         say(f"  pass, step {example.passing_step}: {example.passing}")
         say(f"  fail, step {example.failing_step}: {example.failing}\n")
-    say("Findings", "bold")
-    for sentence in analysis.findings:
-        say(f"- {sentence}")
+    if sentences := details(own):
+        say("".join(f"- {sentence}\n" for sentence in sentences))
+
+
+def _show_tables(*shown: Table) -> None:
+    for table in shown:
+        if table.rows:
+            show_table(table.title, table.columns, table.rows)

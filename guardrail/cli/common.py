@@ -1,12 +1,16 @@
 """Arguments and output that several commands share."""
 
 import json
-from collections.abc import Iterable, Iterator
+import os
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
 from rich.box import SIMPLE_HEAD
+from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
@@ -15,6 +19,8 @@ from rich.text import Text
 from guardrail.util.text import printable
 
 T = TypeVar("T")
+PIPE_WIDTH = 160  # for a file or a pipe, where a row is best kept on one line
+GUTTER = 3  # characters between two columns of a table
 
 Runs = Annotated[list[Path], typer.Argument(metavar="RUNS...", help="Files or folders of recorded runs.")]
 Labels = Annotated[Path | None, typer.Option("--labels", help="Verdicts: a SWE-bench report or a CSV.")]
@@ -36,12 +42,55 @@ def say(text: str = "", style: str | None = None, stderr: bool = False) -> None:
 
 
 def show_table(title: str, columns: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
-    table = Table(title=Text(printable(title), "bold"), title_justify="left", box=SIMPLE_HEAD, pad_edge=False)
-    for column in columns:
-        table.add_column(Text(printable(column)), overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(printable(str(value))) for value in row))
-    console().print(table)
+    """Print `rows` under `title` and `columns`. Lines break only between words, so names stay whole."""
+    head = [printable(column) for column in columns]
+    body = [[printable(str(value)) for value in row] for row in rows]
+    screen = console()
+    has_width = screen.is_terminal or "COLUMNS" in os.environ
+    widths = _column_widths([head, *body], screen.width if has_width else PIPE_WIDTH)
+    needed = sum(widths) + GUTTER * len(widths)
+    if needed > screen.width and has_width:
+        _show_as_list(title, head, body)
+        return
+    table = Table(box=SIMPLE_HEAD, pad_edge=False)
+    for column, width in zip(head, widths, strict=True):
+        table.add_column(Text(column), overflow="fold", width=width)
+    for row in body:
+        table.add_row(*map(Text, row))
+    say(title, "bold")
+    screen.width = max(screen.width, needed)
+    screen.print(table)
+
+
+def _column_widths(rows: Sequence[Sequence[str]], room: int) -> list[int]:
+    """The widest columns are narrowed until all fit in `room`, but none below its longest word."""
+    columns = list(zip_longest(*rows, fillvalue=""))
+    least = [max((cell_len(word) for cell in cells for word in cell.split()), default=1) for cells in columns]
+    widths = [
+        max(low, min(max(map(cell_len, cells)), room)) for low, cells in zip(least, columns, strict=True)
+    ]
+    for _ in range(sum(widths) + GUTTER * len(widths) - room):
+        if spare := [i for i, width in enumerate(widths) if width > least[i]]:
+            widths[max(spare, key=widths.__getitem__)] -= 1
+    return widths
+
+
+def _show_as_list(title: str, head: Sequence[str], body: Sequence[Sequence[str]]) -> None:
+    """For a table that is too wide: each row's first cell, and below it the others with their names."""
+    say(title, "bold")
+    room = max(console().width - 3, 1)
+    for first, *rest in body:
+        say(f" {first}", "bold")
+        lines = [""]
+        for name, value in zip(head[1:], rest, strict=False):
+            pair = f"{name}: {value}" if name else value
+            if lines[-1] and cell_len(lines[-1] + pair) > room:
+                lines.append("")
+            lines[-1] += f"{pair}  "
+        for line in lines:
+            for part in textwrap.wrap(line, room, break_long_words=False, break_on_hyphens=False):
+                say(f"   {part}")
+    say()
 
 
 def print_json(value: Any) -> None:

@@ -10,8 +10,9 @@ from guardrail import workspace
 from guardrail.cli.common import Json, print_json, say
 from guardrail.errors import InputError
 from guardrail.trajectory.journal import find_journals
+from guardrail.viewer.index import forget_removed_logs
+from guardrail.viewer.listing import SECONDS
 
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 LIVE_FOR = 86400  # an unfinished journal written this recently may belong to a live run
 
@@ -25,12 +26,14 @@ def command(
     json: Json = False,
 ) -> None:
     """Remove old journals, snapshots, saves and hook sessions. With no option, only what has expired."""
-    age, size = _amount(older_than, _SECONDS, "--older-than"), _amount(max_size, _BYTES, "--max-size")
+    age, size = _amount(older_than, SECONDS, "--older-than"), _amount(max_size, _BYTES, "--max-size")
     files = list(_unwanted(journals or (), age, size, run))
     removed = [(str(file), file.stat().st_size) for file in files]
     removed += workspace.prune(age, size, run, dry_run=dry_run)
     for file in () if dry_run else files:
         file.unlink()
+    if not dry_run:
+        forget_removed_logs()
     if json:
         return print_json({"dry_run": dry_run, "removed": [{"name": n, "bytes": b} for n, b in removed]})
     for name, _ in removed:

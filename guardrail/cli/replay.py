@@ -1,6 +1,6 @@
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 import typer
@@ -9,7 +9,6 @@ from guardrail.cli.common import (
     ClassifierName,
     Json,
     Labels,
-    PolicyName,
     Runs,
     SkipBroken,
     print_json,
@@ -22,7 +21,7 @@ from guardrail.guard import Guard
 from guardrail.replay import Replay, replay
 from guardrail.rules.match import show_call
 from guardrail.trajectory.readers import read_runs
-from guardrail.trajectory.recorded import RecordedRun
+from guardrail.trajectory.recorded import Intervention, RecordedRun
 from guardrail.util.text import shorten
 
 VERDICTS = {True: "passing", False: "failing", None: "unlabelled"}
@@ -30,7 +29,13 @@ VERDICTS = {True: "passing", False: "failing", None: "unlabelled"}
 
 def command(
     runs: Runs,
-    policy: PolicyName = "default",
+    policy: Annotated[
+        str | None,
+        typer.Option(
+            help="Show what this preset or YAML file would do. Without it, a journal shows what its own"
+            " rules did, and another log what `default` would do."
+        ),
+    ] = None,
     classifier: ClassifierName = None,
     labels: Labels = None,
     run: Annotated[
@@ -40,18 +45,22 @@ def command(
     json: Json = False,
 ) -> None:
     """Score recorded runs step by step, and show where each rule would fire."""
-    guard, summary = Guard(policy, classifier=classifier), Summary()
+    guard, summary = Guard(policy or "default", classifier=classifier), Summary()
     chosen = (
         recorded
         for recorded in read_runs(runs, labels, skip_broken=skip_broken, tools=guard.policy.tools)
         if run in (None, recorded.run_id, recorded.task_id)
     )
     for recorded in progress(chosen, "Scoring runs") if run is None else chosen:
-        summary.add(recorded, replayed := replay(guard, recorded))
+        replayed = replay(guard, recorded)
+        supposed = policy is not None or not recorded.guarded
+        if not supposed:  # the default policy had no part in this run
+            replayed.interventions = []
+        summary.add(recorded, replayed, supposed)
         if json:
-            print_json(_as_json(replayed))
+            print_json(_as_json(recorded, replayed, supposed))
         elif run is not None:
-            _show_steps(recorded, replayed, guard)
+            _show_steps(recorded, replayed, guard, supposed)
     if run is not None and not summary.all.runs:
         raise InputError(f"no run has the id {run!r}; `guardrail replay --json` lists the ids")
     if run is None and not json:
@@ -72,17 +81,25 @@ class Summary:
         self.steps, self.all = 0, AlarmCounts()
         self.models: dict[str, AlarmCounts] = defaultdict(AlarmCounts)
         self.days: dict[str, AlarmCounts] = defaultdict(AlarmCounts)
-        self.rules: dict[str, Counter[bool | None]] = defaultdict(Counter)
+        self.journals, self.supposed = Counter[bool | None](), Counter[bool | None]()
+        self.acted: dict[str, Counter[bool | None]] = defaultdict(Counter)
+        self.would_act: dict[str, Counter[bool | None]] = defaultdict(Counter)
         self.symptoms: dict[str, Counter[bool | None]] = defaultdict(Counter)
 
-    def add(self, recorded: RecordedRun, replayed: Replay) -> None:
+    def add(self, recorded: RecordedRun, replayed: Replay, supposed: bool) -> None:
         self.steps += len(replayed.readings)
         model, day = self.models[recorded.model or ""], self.days[(recorded.started or "")[:10]]
         for tally in (self.all, model, day):
             tally.runs[recorded.success] += 1
             tally.alarms[recorded.success] += replayed.alarm_step is not None
-        for rule in {f"{made.rule}: {made.action}" for made in replayed.interventions}:
-            self.rules[rule][recorded.success] += 1
+        if recorded.guarded:
+            self.journals[recorded.success] += 1
+            for rule in set(map(_name, recorded.guarded.interventions)):
+                self.acted[rule][recorded.success] += 1
+        if supposed:
+            self.supposed[recorded.success] += 1
+            for rule in set(map(_name, replayed.interventions)):
+                self.would_act[rule][recorded.success] += 1
         for name in {name for _, name in replayed.symptoms}:
             self.symptoms[name][recorded.success] += 1
 
@@ -91,7 +108,7 @@ class Summary:
         verdicts = [verdict for verdict in VERDICTS if runs[verdict]]
         kinds = ", ".join(f"{runs[verdict]:,} {VERDICTS[verdict]}" for verdict in verdicts)
         say(f"Scored {runs.total():,} runs ({kinds}), {self.steps:,} steps.")
-        say(f"Policy {policy.name}; classifier {guard.classifier.name}, at {rate} false alarms.\n")
+        say(f"Classifier {guard.classifier.name}, at {rate} false alarms.\n")
         columns = [f"of {VERDICTS[verdict]}" for verdict in verdicts]
         others = {model for model in self.models if not guard.classifier.knows(model or None)}
         rows = [
@@ -110,52 +127,71 @@ class Summary:
                 [day or "(not recorded)", *tally.row(verdicts)] for day, tally in sorted(self.days.items())
             ]
             show_table("Runs that alarm, by day", ["day", "runs", *columns], rows)
-        for title, name, counts in (
-            ("show a symptom", "symptom", self.symptoms),
-            ("a rule acts on", "rule", self.rules),
+        for title, name, counts, among in (
+            ("that show a symptom", "symptom", self.symptoms, runs),
+            ("in which a rule really acted", "rule", self.acted, self.journals),
+            (f"in which a rule of {policy.name} would act", "rule", self.would_act, self.supposed),
         ):
-            rows = [
-                [key, *(_share(count[v], runs[v]) for v in verdicts)] for key, count in sorted(counts.items())
-            ]
-            show_table(f"Runs that {title}", [name, *columns], rows) if rows else say(
-                f"No runs that {title}."
-            )
+            rows = [[key, *(_share(n[v], among[v]) for v in verdicts)] for key, n in sorted(counts.items())]
+            if rows:
+                show_table(f"Runs {title}", [name, *columns], rows)
+            elif among:
+                say(f"No runs {title}.")
 
 
-def _show_steps(recorded: RecordedRun, replayed: Replay, guard: Guard) -> None:
-    fired = {made.step: made for made in replayed.interventions}
+def _show_steps(recorded: RecordedRun, replayed: Replay, guard: Guard, supposed: bool) -> None:
+    guarded = recorded.guarded
+    # A journal's own numbers count the abandoned steps too.
+    kept = dict(enumerate((step.number for step in guarded.steps if step.survived), 1)) if guarded else {}
+    fired: dict[str, Sequence[Intervention]] = {}
+    if guarded:
+        fired["fired"] = guarded.interventions
+    if supposed:
+        fired["would fire"] = [replace(m, step=kept.get(m.step, m.step)) for m in replayed.interventions]
     rows = []
-    for number, (step, reading) in enumerate(zip(replayed.steps, replayed.readings, strict=True), 1):
+    for place, (step, reading) in enumerate(zip(replayed.steps, replayed.readings, strict=True), 1):
+        number = kept.get(place, place)
         kind = "+".join(dict.fromkeys(call.kind for call in step.calls)) or "reply"
         did = shorten("; ".join(map(show_call, step.calls)) or step.text, 60)
-        seen = (
-            ["ALARM"] * reading.alarm
-            + ["failed"] * any(c.failed for c in step.calls)
-            + list(reading.symptoms)
-        )
-        rule = f"{fired[number].rule}: {fired[number].action}" if number in fired else ""
-        rows.append([number, f"{reading.risk:.0%}", kind, did, ", ".join(seen), rule])
+        flags = {"ALARM": reading.alarm, "failed": any(call.failed for call in step.calls)}
+        seen = ", ".join([*(name for name, holds in flags.items() if holds), *reading.symptoms])
+        rules = (", ".join(_name(m) for m in made if m.step == number) for made in fired.values())
+        rows.append([number, f"{reading.risk:.0%}", kind, did, seen, *rules])
     title = f"{recorded.run_id} ({VERDICTS[recorded.success]})"
-    show_table(title, ["step", "risk", "kind", "what it did", "seen", "would fire"], rows)
+    show_table(title, ["step", "risk", "kind", "what it did", "seen", *fired], rows)
     say(f"The alarm is true above {guard.classifier.threshold(guard.policy.false_alarms):.0%}.")
     if replayed.readings and (reasons := replayed.readings[-1].reasons):
         say(f"What raises the last risk most: {'; '.join(reasons)}.")
-    for made in replayed.interventions:
-        say(f"Step {made.step}, rule {made.rule} would {made.action}: {made.reason}.")
-    for made in (*recorded.guarded.interventions, *recorded.guarded.held) if recorded.guarded else ():
+    if guarded and not guarded.interventions:
+        say("In the live run, no rule acted.")
+    for made in (*guarded.interventions, *guarded.held) if guarded else ():
         what = f"held back {made.action}: {made.held}" if made.held else f"did {made.action}: {made.reason}"
-        say(f"In the live run, at executed step {made.step}, rule {made.rule} {what}.")
+        say(f"In the live run, at step {made.step}, rule {made.rule} {what}.")
+    for made in fired.get("would fire", ()):
+        say(f"Step {made.step}, rule {made.rule} would {made.action}: {made.reason}.")
 
 
-def _as_json(replayed: Replay) -> dict[str, Any]:
-    keys = ("step", "action", "rule", "reason")
-    return {
+def _as_json(recorded: RecordedRun, replayed: Replay, supposed: bool) -> dict[str, Any]:
+    def listed(interventions: Iterable[Intervention]) -> list[dict[str, Any]]:
+        keys = ("step", "action", "rule", "reason")
+        return [{key: getattr(made, key) for key in keys} for made in interventions]
+
+    data: dict[str, Any] = {
         "run_id": replayed.run_id,
         "risk": replayed.risk,
         "alarm_step": replayed.alarm_step,
         "symptoms": [{"step": step, "name": name} for step, name in replayed.symptoms],
-        "interventions": [{key: getattr(made, key) for key in keys} for made in replayed.interventions],
+        "interventions": listed(replayed.interventions),
     }
+    if recorded.guarded:
+        data["fired"] = listed(recorded.guarded.interventions)
+        if not supposed:
+            data["interventions"] = data["fired"]
+    return data
+
+
+def _name(made: Intervention) -> str:
+    return f"{made.rule}: {made.action}"
 
 
 def _share(count: int, total: int) -> str:

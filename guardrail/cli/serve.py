@@ -13,6 +13,7 @@ from guardrail.cli.common import ClassifierName, Json, PolicyName, print_json, s
 from guardrail.server import Server, ServerSettings
 from guardrail.server.access import Access
 from guardrail.server.reload import PolicyWatcher
+from guardrail.viewer.page import page_routes
 from guardrail.workspace.home import private
 
 PROVIDERS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
@@ -23,11 +24,19 @@ AnthropicUrl = Annotated[
 ]
 Workspace = Annotated[Path | None, typer.Option("--workspace", help="The agent's folder.")]
 JournalFolder = Annotated[Path | None, typer.Option("--journal", help="A folder for the journals.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="With 0, a free port.")]
+Host = Annotated[str, typer.Option(help="The address to listen on.")]
+Token = Annotated[
+    str | None, typer.Option(envvar="GUARDRAIL_TOKEN", help="What clients must send to be let in.")
+]
+AllowHost = Annotated[
+    list[str] | None, typer.Option(help="A further name by which clients reach the server.")
+]
 
 
 def command(
     policy: PolicyName = "default",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="With 0, a free port.")] = 8787,
+    port: Port = 8787,
     openai_url: OpenAIUrl = None,
     anthropic_url: AnthropicUrl = None,
     workspace: Workspace = None,
@@ -37,13 +46,9 @@ def command(
         str | None,
         typer.Option(envvar="GUARDRAIL_STORE", help="Where conversations are kept: a folder or redis://..."),
     ] = None,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    token: Annotated[
-        str | None, typer.Option(envvar="GUARDRAIL_TOKEN", help="What clients must send to be let in.")
-    ] = None,
-    allow_host: Annotated[
-        list[str] | None, typer.Option(help="A further name by which clients reach the server.")
-    ] = None,
+    host: Host = "127.0.0.1",
+    token: Token = None,
+    allow_host: AllowHost = None,
     max_body: Annotated[int, typer.Option(min=1, help="The largest request to guard, in MiB.")] = 32,
     json: Json = False,
 ) -> None:
@@ -61,7 +66,7 @@ def command(
         reload=watcher.changed,
         max_body=max_body * 2**20,
     )
-    server = Server(settings, port, access)
+    server = Server(settings, port, access, page_routes(journal, watcher.guard))
     if json:
         print_json(
             {"url": server.url, "openai_url": server.openai_url, "anthropic_url": server.anthropic_url}
@@ -72,6 +77,8 @@ def command(
         for provider, url in (("openai", server.openai_url), ("anthropic", server.anthropic_url)):
             if urls[provider]:
                 say(f"  {provider.upper()}_BASE_URL={url}")
+        if journal:
+            say(f"See and steer its runs at {server.url}/view")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # uvicorn raises it again once it has stopped
     with suppress(KeyboardInterrupt):
         server.run()

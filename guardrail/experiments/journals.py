@@ -2,8 +2,9 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from guardrail.errors import InputError
 from guardrail.experiments.results.answer import Answer, answer
@@ -16,6 +17,12 @@ from guardrail.util.text import count
 
 Where = str | os.PathLike[str]
 HELD_OUT = "held out"
+
+
+class LiveTrial(NamedTuple):
+    share: float  # of its policy's runs that are held out
+    held_out: bool
+    trial: Trial
 
 
 def compare_journals(
@@ -33,19 +40,26 @@ def compare_journals(
         price: Dollars for a million tokens, in place of the recorded cost.
         skip_broken: Pass over broken journals with a warning.
     """
-    found: list[tuple[float, bool, Trial]] = []  # the share held out, and whether this run was
+    found: list[LiveTrial] = []
     foreign = 0
     for run in read_runs(paths, labels, skip_broken=skip_broken):
         if guarded := run.guarded:
-            found.append((guarded.holdout, guarded.held_out, _trial(run, guarded, len(found), price)))
+            found.append(
+                LiveTrial(guarded.holdout, guarded.held_out, _trial(run, guarded, len(found), price))
+            )
         else:
             foreign += 1
     if not found:
         raise InputError("none of these runs is a journal; for other recordings, use --recorded")
     notes = [f"Left out: {count(foreign, 'run')} from other logs than journals."] if foreign else []
+    return compare_live_trials(found, notes)
 
+
+def compare_live_trials(found: Sequence[LiveTrial], notes: Iterable[str] = ()) -> Answer:
+    """Compare the guarded with the held-out among `found`. `notes` come first among the answer's."""
+    notes = list(notes)
     # Only runs that could have fallen on either side compare fairly. Failing those, describe a dry run.
-    kept = [row for row in found if 0 < row[0] < 1] or [row for row in found if row[1]]
+    kept = [row for row in found if 0 < row.share < 1] or [row for row in found if row.held_out]
     if not kept:
         raise InputError("no run was held out, so there is no control; set `holdout: 0.1` in the policy")
     if len(kept) < len(found):
@@ -77,6 +91,10 @@ def compare_journals(
         control=next((control for control in controls.values() if control in arms), trials[0].arm),
         name="live traffic",
         holdouts=holdouts,
+        descriptions={
+            **{name: f"Live runs that the policy {name} guarded." for name in policies},
+            **dict.fromkeys(controls.values(), "Live runs, picked by chance, in which no rule was let act."),
+        },
         notes=notes,
         tables=[] if holdouts else [_dry_run(t for t in trials if t.arm in controls.values())],
     )
@@ -87,9 +105,7 @@ def _trial(run: RecordedRun, guarded: Guarded, number: int, price: float | None)
     tokens = run.tokens or (last.tokens if last else 0)
     # Held actions count on both sides, since a held-out run cannot show which would have been carried out.
     matches = sorted((*guarded.interventions, *guarded.held), key=lambda match: match.step)
-    troubles = [(match.step, match.rule) for match in matches[:1]]
-    troubles += [(step.number, "alarm") for step in guarded.steps if step.alarm][:1]
-    step, trouble = min(troubles, default=(None, None))
+    step, trouble = next(((s.number, s.symptoms[0]) for s in guarded.steps if s.symptoms), (None, None))
     return Trial(
         guarded.policy,
         run.task_id or run.run_id,

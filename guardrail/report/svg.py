@@ -1,6 +1,10 @@
-"""Plots as inline SVG. Labels are escaped, and no meaning rests on colour alone."""
+"""Plots as inline SVG. Labels are escaped, and no meaning rests on colour alone.
+
+Each plot is drawn twice, and the page shows the one that suits its width, so that text is never shrunk.
+"""
 
 import math
+import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -12,7 +16,7 @@ from guardrail.util.text import shorten
 Tone = Literal["good", "bad", "plain"]
 Format = Callable[[float], str]
 
-WIDTH, ROW, LETTER = 860, 26, 7.2
+WIDE, NARROW, LETTER = 860, 350, 7.2
 _DASHES = ("", "7 4", "2 4", "10 4 2 4")
 
 
@@ -53,51 +57,64 @@ def interval_plot(
 ) -> Markup:
     """A mark and a whisker for each row, beside a line at `reference`. Good marks point up, bad down."""
     values = [v for row in rows for v in (row.value, row.low, row.high, reference) if v is not None]
-    x, bottom = _Scale.over(values, _margin(rows), WIDTH - 190), ROW * len(rows) + 6
-    parts = [_x_axis(x, bottom, show, title)]
-    if reference is not None:
-        parts.append(_tag("line", "zero", x1=x(reference), x2=x(reference), y1=0, y2=bottom))
-    for y, row in _lines(rows):
-        figure = show(row.value)
-        if row.low is not None and row.high is not None:
-            parts.append(_tag("line", f"whisker {row.tone}", x1=x(row.low), x2=x(row.high), y1=y, y2=y))
-            figure += f" ({show(row.low)} to {show(row.high)})"
-        parts += [_mark(x(row.value), y, row.tone), _label(row, x, y), _text(figure, x.end + 14, y)]
-    return _figure(parts, bottom + 46, title)
+
+    def draw(width: int) -> Markup:
+        figures = [_with_interval(row, show) for row in rows]
+        x, heights, parts = _row_frame(rows, figures, values, width, show)
+        if reference is not None:
+            # In the narrow form the line is broken, to leave the text between the rows clear.
+            half = 13 if width == WIDE else 10
+            at = x(reference)
+            parts += [_tag("line", "zero", x1=at, x2=at, y1=y - half, y2=y + half) for y in heights]
+        for y, row in zip(heights, rows, strict=True):
+            if row.low is not None and row.high is not None:
+                parts.append(_tag("line", f"whisker {row.tone}", x1=x(row.low), x2=x(row.high), y1=y, y2=y))
+            parts.append(_mark(x(row.value), y, row.tone))
+        return _figure(parts, width, heights[-1] + 16, title)
+
+    return draw(WIDE) + draw(NARROW)
 
 
 def bar_plot(rows: Sequence[Row], title: str, show: Format = percent) -> Markup:
     """A bar from zero for each row."""
-    x = _Scale.over([0, *(row.value for row in rows)], _margin(rows), WIDTH - 190)
-    bottom = ROW * len(rows) + 6
-    parts = [_x_axis(x, bottom, show, title)]
-    for y, row in _lines(rows):
-        left, right = sorted((x(0), x(row.value)))
-        parts.append(_tag("rect", f"mark {row.tone}", x=left, y=y - 8, width=right - left, height=16))
-        parts += [_label(row, x, y), _text(show(row.value), right + 8, y)]
-    return _figure(parts, bottom + 46, title)
+
+    def draw(width: int) -> Markup:
+        values = [row.value for row in rows]
+        x, heights, parts = _row_frame(rows, list(map(show, values)), [0, *values], width, show)
+        for y, row in zip(heights, rows, strict=True):
+            left, right = sorted((x(0), x(row.value)))
+            parts.append(_tag("rect", f"mark {row.tone}", x=left, y=y - 8, width=right - left, height=16))
+        return _figure(parts, width, heights[-1] + 16, title)
+
+    return draw(WIDE) + draw(NARROW)
 
 
 def line_plot(series: Mapping[str, Mapping[int, float]], title: str, show: Format = percent) -> Markup:
     """Named curves over whole numbers, such as k or the step. `title` says what runs along the bottom."""
-    bottom = max(190, 20 * len(series))
-    x = _Scale.over([k for curve in series.values() for k in curve], 70, WIDTH - 230, least=1)
-    y = _Scale.over([0, *(value for curve in series.values() for value in curve.values())], bottom, 12)
-    parts = [_x_axis(x, bottom, number, title)]
-    for tick in y.ticks:
-        parts.append(_tag("line", "grid", x1=x.start, x2=x.end, y1=y(tick), y2=y(tick)))
-        parts.append(_text(show(tick), x.start - 8, y(tick), "end muted"))
-    for i, (name, curve) in enumerate(series.items()):
-        style, dashes, key = f"curve series-{i % 6}", _DASHES[i % len(_DASHES)], 16 + 20 * i
-        corners = [(x(k), y(value)) for k, value in sorted(curve.items())]
-        path = " ".join(f"{left:.1f},{top:.1f}" for left, top in corners)
-        parts.append(_tag("polyline", style, points=path, stroke_dasharray=dashes))
-        parts += [_tag("circle", style, cx=left, cy=top, r=2) for left, top in corners if len(corners) < 40]
-        parts.append(
-            _tag("line", style, x1=x.end + 16, x2=x.end + 46, y1=key, y2=key, stroke_dasharray=dashes)
+
+    def draw(width: int) -> Markup:
+        # The key is beside the wide plot, and above the narrow one.
+        top, right, key_left = (
+            (12, width - 230, width - 214) if width == WIDE else (20 * len(series) + 20, width - 12, 0)
         )
-        parts.append(_text(shorten(name, 25), x.end + 52, key))
-    return _figure(parts, bottom + 46, f"{', '.join(series)} by {title}")
+        bottom = top + max(178, 20 * len(series))
+        x = _Scale.over([k for curve in series.values() for k in curve], 50, right, least=1)
+        y = _Scale.over([0, *(value for curve in series.values() for value in curve.values())], bottom, top)
+        parts = [_x_axis(x, top, bottom, number), _y_axis(y, x, show)]
+        for i, (name, curve) in enumerate(series.items()):
+            style, dashes, key = f"curve series-{i % 6}", _DASHES[i % len(_DASHES)], 12 + 20 * i
+            corners = [(x(k), y(value)) for k, value in sorted(curve.items())]
+            path = " ".join(f"{across:.1f},{down:.1f}" for across, down in corners)
+            parts.append(_tag("polyline", style, points=path, stroke_dasharray=dashes))
+            if len(corners) < 40:
+                parts += [_tag("circle", style, cx=across, cy=down, r=2) for across, down in corners]
+            parts.append(
+                _tag("line", style, x1=key_left, x2=key_left + 30, y1=key, y2=key, stroke_dasharray=dashes)
+            )
+            parts.append(_text(shorten(name, 25), key_left + 36, key))
+        return _figure(parts, width, bottom, title, f"{', '.join(series)} by {title}")
+
+    return draw(WIDE) + draw(NARROW)
 
 
 def frontier_plot(
@@ -111,40 +128,49 @@ def frontier_plot(
     show: Format,
 ) -> Markup:
     """Success against cost, on a logarithmic scale. `ranges` are the intervals of `chosen` on both axes."""
-    bottom, everything = 400, [chosen, *baselines, *models, *frontier]
+    everything = [chosen, *baselines, *models, *frontier]
     costs = [cost for cost in (*ranges[0], *(point.x for point in everything)) if cost > 0] or [1]
-    x = _LogScale.around(costs, 70, WIDTH - 60)
-    y = _Scale.over([*ranges[1], *(point.y for point in everything)], bottom, 40)
-    parts = [_x_axis(x, bottom, show, title), _text("solved", x.start - 8, 12, "end muted")]
-    for tick in y.ticks:
-        parts.append(_tag("line", "grid", x1=x.start, x2=x.end, y1=y(tick), y2=y(tick)))
-        parts.append(_text(percent(tick), x.start - 8, y(tick), "end muted"))
-    key = "▲ recommended, with its intervals    ━ the best at each budget    ● one model    ■ other baselines"
-    parts.append(_text(key.replace("    ", "\u2003\u2003"), x.start + 16, 12, "muted"))
-    parts.append(
-        _tag("polyline", "curve good", points=" ".join(f"{x(p.x):.1f},{y(p.y):.1f}" for p in frontier))
-    )
-
-    def mark(name: str, style: str, point: Point, **place: float | str) -> Markup:
-        return _tag(
-            name, style, _tag("title", "", f"{point.tip}: {percent(point.y)} at {show(point.x)}"), **place
-        )
-
-    parts += [mark("circle", "mark good", p, cx=x(p.x), cy=y(p.y), r=3) for p in frontier]
-    parts += [mark("circle", "mark plain", p, cx=x(p.x), cy=y(p.y), r=4) for p in models]
-    parts += [
-        mark("rect", "mark series-2", p, x=x(p.x) - 4, y=y(p.y) - 4, width=8, height=8) for p in baselines
+    keys = [
+        "▲ recommended, with its intervals",
+        "━ the best at each budget",
+        "● one model",
+        "■ other baselines",
     ]
-    left, top = x(chosen.x), y(chosen.y)
-    parts.append(_tag("line", "whisker bad", x1=x(ranges[0][0]), x2=x(ranges[0][1]), y1=top, y2=top))
-    parts.append(_tag("line", "whisker bad", x1=left, x2=left, y1=y(ranges[1][0]), y2=y(ranges[1][1])))
-    parts.append(mark("path", "mark bad", chosen, d=f"M{left:.1f} {top - 9:.1f}l9 15h-18z"))
-    labelled = [(chosen.label, left, y(ranges[1][1]))]
-    labelled += [(shorten(p.label, 28), x(p.x), y(p.y)) for p in (*baselines, *models)]
-    return _figure([*parts, *_labels_that_fit(labelled)], bottom + 46, f"success against {title}")
+
+    def draw(width: int) -> Markup:
+        lines = ["\u2003\u2003".join(keys)] if width == WIDE else keys
+        ceiling = 18 * len(lines) + 36
+        bottom = ceiling + (360 if width == WIDE else 260)
+        x = _LogScale.around(costs, 50, width - 24)
+        y = _Scale.over([*ranges[1], *(point.y for point in everything)], bottom, ceiling)
+        parts = [_x_axis(x, ceiling, bottom, show), _y_axis(y, x, percent)]
+        parts.append(_text("solved", 0, ceiling - 18, "muted"))
+        parts += [_text(line, x.start, 9 + 18 * i, "muted") for i, line in enumerate(lines)]
+        curve = " ".join(f"{x(p.x):.1f},{y(p.y):.1f}" for p in frontier)
+        parts.append(_tag("polyline", "curve good", points=curve))
+
+        def mark(name: str, style: str, point: Point, **place: float | str) -> Markup:
+            tip = _tag("title", "", f"{point.tip}: {percent(point.y)} at {show(point.x)}")
+            return _tag(name, style, tip, **place)
+
+        parts += [mark("circle", "mark good", p, cx=x(p.x), cy=y(p.y), r=3) for p in frontier]
+        parts += [mark("circle", "mark plain", p, cx=x(p.x), cy=y(p.y), r=4) for p in models]
+        parts += [
+            mark("rect", "mark series-2", p, x=x(p.x) - 4, y=y(p.y) - 4, width=8, height=8) for p in baselines
+        ]
+        left, top = x(chosen.x), y(chosen.y)
+        parts.append(_tag("line", "whisker bad", x1=x(ranges[0][0]), x2=x(ranges[0][1]), y1=top, y2=top))
+        parts.append(_tag("line", "whisker bad", x1=left, x2=left, y1=y(ranges[1][0]), y2=y(ranges[1][1])))
+        parts.append(mark("path", "mark bad", chosen, d=f"M{left:.1f} {top - 9:.1f}l9 15h-18z"))
+        labelled = [(chosen.label, left, y(ranges[1][1]))]
+        labelled += [(shorten(p.label, 28), x(p.x), y(p.y)) for p in (*baselines, *models)]
+        parts += _labels_that_fit(labelled, width)
+        return _figure(parts, width, bottom, title, f"success against {title}")
+
+    return draw(WIDE) + draw(NARROW)
 
 
-def _labels_that_fit(points: Sequence[tuple[str, float, float]]) -> Iterable[Markup]:
+def _labels_that_fit(points: Sequence[tuple[str, float, float]], room: int) -> Iterable[Markup]:
     """Each label beside its point, unless it would cover another point or an earlier label."""
     taken = [(x - 4, x + 4, y) for _, x, y in points]
     for label, x, y in points:
@@ -153,7 +179,7 @@ def _labels_that_fit(points: Sequence[tuple[str, float, float]]) -> Iterable[Mar
             covers = any(
                 left < end and start < left + width and abs(top - at) < 13 for start, end, at in taken
             )
-            if not covers and 70 < left < WIDTH - width:
+            if not covers and 50 < left < room - width:
                 taken.append((left, left + width, top))
                 yield _text(label, left, top) if left > x else _text(label, left + width, top, "end")
                 break
@@ -197,16 +223,29 @@ class _LogScale(_Scale):
         return self.start + share * (self.end - self.start)
 
 
-def _lines(rows: Sequence[Row]) -> Iterable[tuple[float, Row]]:
-    return ((ROW * (i + 0.6), row) for i, row in enumerate(rows))
+def _row_frame(
+    rows: Sequence[Row], figures: Sequence[str], values: Sequence[float], width: int, show: Format
+) -> tuple[_Scale, list[float], list[Markup]]:
+    """The scale, each row's height, and the axis and texts. In a narrow plot, text is above its row."""
+    if width == WIDE:
+        margin = 24 + LETTER * min(max(len(row.label) for row in rows), 40)
+        x, heights = _Scale.over(values, margin, width - 190), [26 * (i + 0.6) for i in range(len(rows))]
+    else:
+        x, heights = _Scale.over(values, 20, width - 20), [32.0 + 48 * i for i in range(len(rows))]
+    parts = [_x_axis(x, 0, heights[-1] + 16, show)]
+    for y, row, figure in zip(heights, rows, figures, strict=True):
+        if width == WIDE:
+            parts += [_text(shorten(row.label, 40), x.start - 14, y, "end"), _text(figure, x.end + 14, y)]
+        else:
+            label = shorten(row.label, max(int(width / LETTER) - len(figure), 8))
+            parts += [_text(label, 0, y - 20), _text(figure, width, y - 20, "end muted")]
+    return x, heights, parts
 
 
-def _margin(rows: Sequence[Row]) -> float:
-    return 24 + LETTER * min(max((len(row.label) for row in rows), default=0), 40)
-
-
-def _label(row: Row, x: _Scale, y: float) -> Markup:
-    return _text(shorten(row.label, 40), x.start - 14, y, "end")
+def _with_interval(row: Row, show: Format) -> str:
+    if row.low is None or row.high is None:
+        return show(row.value)
+    return f"{show(row.value)} ({show(row.low)} to {show(row.high)})"
 
 
 def _mark(x: float, y: float, tone: Tone) -> Markup:
@@ -216,21 +255,39 @@ def _mark(x: float, y: float, tone: Tone) -> Markup:
     return _tag("path", f"mark {tone}", d=f"M{x:.1f} {y + tip:.1f}l7 {-1.7 * tip:.1f}h-14z")
 
 
-def _x_axis(x: _Scale, bottom: float, show: Format, title: str) -> Markup:
-    parts = [_text(title, (x.start + x.end) / 2, bottom + 34, "middle muted")]
+def _x_axis(x: _Scale, top: float, bottom: float, show: Format) -> Markup:
+    parts, free = [], -math.inf
     for tick in x.ticks:
-        parts.append(_tag("line", "grid", x1=x(tick), x2=x(tick), y1=0, y2=bottom))
-        parts.append(_text(show(tick), x(tick), bottom + 13, "middle muted"))
+        parts.append(_tag("line", "grid", x1=x(tick), x2=x(tick), y1=top, y2=bottom))
+        half = LETTER * len(show(tick)) / 2 + 2
+        if x(tick) - half >= free:  # a label that would touch the one before it is left out
+            parts.append(_text(show(tick), x(tick), bottom + 13, "middle muted"))
+            free = x(tick) + half
     return Markup().join(parts)
+
+
+def _y_axis(y: _Scale, x: _Scale, show: Format) -> Markup:
+    return Markup().join(
+        _tag("line", "grid", x1=x.start, x2=x.end, y1=y(tick), y2=y(tick))
+        + _text(show(tick), x.start - 8, y(tick), "end muted")
+        for tick in y.ticks
+    )
 
 
 def _text(words: str, x: float, y: float, style: str = "") -> Markup:
     return _tag("text", style, words, x=x, y=y)
 
 
-def _figure(parts: Iterable[Markup], height: float, title: str) -> Markup:
-    box = f"0 0 {WIDTH} {height}"
-    return _tag("svg", "plot", Markup().join(parts), viewBox=box, role="group", aria_label=title)
+def _figure(parts: Iterable[Markup], width: int, bottom: float, title: str, label: str = "") -> Markup:
+    """The plot, with `title` under its axis at `bottom`. `label` names it for a screen reader."""
+    lines = textwrap.wrap(title, int(width / LETTER))
+    caption = [_text(line, width / 2, bottom + 34 + 17 * i, "middle muted") for i, line in enumerate(lines)]
+    style, box = (
+        "plot" if width == WIDE else "narrow-plot",
+        f"0 0 {width} {bottom + 29 + 17 * len(lines):.0f}",
+    )
+    content = Markup().join([*parts, *caption])
+    return _tag("svg", style, content, viewBox=box, role="group", aria_label=label or title)
 
 
 def _tag(name: str, style: str, content: str = "", **attributes: float | str) -> Markup:

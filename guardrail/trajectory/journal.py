@@ -8,6 +8,7 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -104,8 +105,21 @@ class Journal:
 
     def mend(self) -> None:
         """Drop a last line that a crash cut off, so that what is added starts a line of its own."""
-        if self.path.exists():
-            os.truncate(self.path, self.path.read_bytes().rfind(b"\n") + 1)
+        content = self.path.read_bytes() if self.path.exists() else b""
+        if content and not content.endswith(b"\n"):
+            os.truncate(self.path, content.rfind(b"\n") + 1)
+
+
+def append_to_journal(file: Path, record: Record) -> None:
+    """Add a person's `record` to the journal in `file`. Its time of writing stays that of the run's own."""
+    journal = Journal(file)
+    target = journal.compressed if journal.compressed.exists() else journal.path
+    before = target.stat()
+    journal.mend()
+    journal.add(record)
+    journal.flush()
+    with suppress(OSError):  # only its owner may set a file's time
+        os.utime(target, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def find_journals(place: Path) -> Iterator[tuple[Path, Record]]:
@@ -151,6 +165,11 @@ def read_journal(records: Iterable[Record], source: str) -> RecordedRun:
             end = record
         elif kind == "label":
             success = record["success"]
+        elif kind == "mark":
+            for decision in decisions:
+                same = all(decision[key] == record[key] for key in ("step", "rule", "action"))
+                if same and decision["details"].get("call_id") == record.get("call_id"):
+                    decision["details"]["marked_wrong"] = record["wrong"]
         head = record.get("head", head)
     surviving = set()
     while head:
@@ -190,6 +209,7 @@ def read_journal(records: Iterable[Record], source: str) -> RecordedRun:
 def _step(record: Record, survived: bool) -> JournalStep:
     known = {key: record[key] for key in ("number", "parent", "risk", "alarm", "tokens", "elapsed", "files")}
     known |= {key: record.get(key) for key in ("model", "cost", "verdict")}
+    known["symptoms"] = tuple(record.get("symptoms", ()))
     return JournalStep(messages=record.get("messages", []), survived=survived, **known)
 
 

@@ -60,6 +60,7 @@ class JournalStep:
     model: str | None = None
     cost: float | None = None  # dollars so far
     verdict: Verdict | None = None
+    symptoms: Sequence[str] = ()
 
 
 @dataclass(frozen=True, slots=True)

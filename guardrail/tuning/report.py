@@ -12,7 +12,7 @@ import numpy as np
 
 from guardrail.errors import InputError, unknown
 from guardrail.experiments.recorded.sources import NO_VERDICT, PERFECT, Where, read_known_runs
-from guardrail.experiments.results.sentences import NONE, dollars
+from guardrail.experiments.results.sentences import NONE
 from guardrail.experiments.results.tables import with_interval
 from guardrail.experiments.statistics import ByTask, Interval, cost_interval, critical, rate
 from guardrail.monitor.classifier import SHIPPED, load_classifier
@@ -34,7 +34,7 @@ from guardrail.tuning.choice import (
 from guardrail.tuning.ladders import Ladder, Rung
 from guardrail.tuning.policy_file import policy_text
 from guardrail.tuning.record import OutcomeTable, build_table
-from guardrail.util.text import count, shorten
+from guardrail.util.text import count, dollars, shorten
 
 FORMAT = 1
 BUDGETS = 10  # points on the frontier

@@ -1,7 +1,10 @@
 """Untrusted text, made safe to show."""
 
 import json
+import math
 import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 from guardrail.util.redaction import Redactor
 
@@ -29,6 +32,21 @@ def quote(text: str, limit: int = QUOTE_LIMIT) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def distinct(names: Iterable[str]) -> Iterator[str]:
+    """The `names`, printable, with a number after each that has come before."""
+    seen = Counter[str]()
+    for name in map(printable, names):
+        seen[name] += 1
+        yield name if seen[name] == 1 else f"{name} ({seen[name]})"
+
+
+def dollars(value: float) -> str:
+    """To the cent, or to two digits if it is under ten cents."""
+    digits = 2 if value >= 0.095 or value <= 0 else 1 - math.floor(math.log10(value))
+    text = f"${value:,.{digits}f}"
+    return text.removesuffix("0") if digits > 2 else text
 
 
 def cell(text: str) -> str:

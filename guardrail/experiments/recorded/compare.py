@@ -26,6 +26,7 @@ from guardrail.experiments.recorded.sources import (
 )
 from guardrail.experiments.recorded.support import caveats, refuse_guesses, refuse_unknowns
 from guardrail.experiments.results.answer import Answer, answer
+from guardrail.experiments.results.descriptions import UNGUARDED, describe_policy
 from guardrail.experiments.results.trial import Trial
 from guardrail.monitor.classifier import Classifier, Source, bare_name, load_classifier
 from guardrail.rules.policy import Limits, Policy
@@ -77,7 +78,7 @@ def compare_recorded(
     """
     guarded, notes = _arms(policies), list[str]()
     first = next(iter(guarded.values()))
-    # The control is watched as the first policy would watch it, so that their troubles compare.
+    # The control's calls are read as the first policy reads them, so that their symptoms compare.
     arms = {CONTROL: first.model_copy(update={"rules": (), "limits": Limits(), "model": None}), **guarded}
     classifiers = {name: load_classifier(classifier or policy.classifier) for name, policy in arms.items()}
     known = read_known_runs(paths, labels, notes, policy=first, price=price, skip_broken=skip_broken)
@@ -127,6 +128,7 @@ def compare_recorded(
         trials,
         control=CONTROL,
         name="recorded runs",
+        descriptions={CONTROL: UNGUARDED, **{name: describe_policy(each) for name, each in guarded.items()}},
         reusing_runs=reusing,
         only_stopping=set(stopping) - reusing,
         notes=dict.fromkeys(notes),

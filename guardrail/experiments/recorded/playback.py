@@ -52,7 +52,7 @@ class RecordedAttempt:
     success: bool
     start: Checkpoint
     steps: list[RecordedStep]
-    trouble: tuple[str, int] | None = None  # the first symptom or alarm, and its step
+    trouble: tuple[str, int] | None = None  # the first symptom, and its step
     model: str = ""  # without its provider
     estimated: bool = False  # its tokens are guessed from the text
     verdict: Verdict = field(default_factory=Verdict)  # on its final answer
@@ -80,7 +80,7 @@ def score(
         # Only the last checkpoint has files: the run's patch.
         checkpoint = replace(history.last, open=False, files=run.patch or None) if final else history.last
         steps.append(RecordedStep(checkpoint, reading, signals, spend.tokens - before, None))
-        if not trouble and (seen := next(iter(reading.symptoms), "alarm" if reading.alarm else None)):
+        if not trouble and (seen := next(iter(reading.symptoms), None)):
             trouble = seen, spend.steps
     if spend.tokens:  # the provider's totals are shared out as the estimate grew
         scale = (run.tokens or spend.tokens) / spend.tokens

@@ -83,6 +83,7 @@ def answer(
     also_against: Sequence[str] = (),
     reusing_runs: Collection[str] = (),
     only_stopping: Collection[str] = (),
+    descriptions: Mapping[str, str] | None = None,
     notes: Iterable[str] = (),
     tables: Iterable[Table] = (),
 ) -> Answer:
@@ -99,6 +100,7 @@ def answer(
         also_against: More arms that the rest are compared with.
         reusing_runs: Arms that use one recorded run in several trials, and so have no pass@k.
         only_stopping: Arms that only stop recorded runs, and so cannot gain success.
+        descriptions: What each arm does, in words.
         notes: Warnings to show.
         tables: More tables to show, last.
     """
@@ -129,5 +131,15 @@ def answer(
     best = best_arm(summaries, between) if holdouts is None or (holdouts and len(arms) == 2) else None
     all_notes = [*notes, *sentences.gaps(summaries.values())]
     return Answer(
-        name, design, control, primary, summaries, comparisons, all_notes, list(tables), best, between
+        name,
+        design,
+        control,
+        primary,
+        summaries,
+        comparisons,
+        all_notes,
+        list(tables),
+        best,
+        between,
+        descriptions={arm: text for arm, text in (descriptions or {}).items() if arm in arms},
     )

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import fmean
 from typing import Literal
@@ -197,6 +197,12 @@ class AnswerFigures:
     notes: list[str]
     tables: list[Table]  # the caller's own, shown last
     best: BestArm | None  # None where the arms cannot be compared
+    descriptions: dict[str, str] = field(default_factory=dict, kw_only=True)  # what each arm does
+
+    @property
+    def troubles_compare(self) -> bool:
+        """Not if old results count alarms as trouble, since each arm may have a classifier of its own."""
+        return not any("alarm" in arm.failures.by_trouble for arm in self.arms.values())
 
 
 def compare(

@@ -48,7 +48,7 @@ def repeats(answer: AnswerFigures, every: bool) -> str:
 
 
 def troubled(answer: AnswerFigures) -> str:
-    return _by_step(answer, lambda arm: arm.failures.by_trouble_step)
+    return _by_step(answer, lambda arm: arm.failures.by_trouble_step) if answer.troubles_compare else ""
 
 
 def ended(answer: AnswerFigures) -> str:

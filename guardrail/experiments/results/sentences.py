@@ -1,12 +1,11 @@
 """The answer in words, the same for the terminal and the page."""
 
-import math
 from collections.abc import Collection, Iterable, Iterator
 
 from guardrail.experiments.results.figures import AnswerFigures, ArmSummary, Comparison
 from guardrail.experiments.statistics import ALPHA
 from guardrail.report.svg import percent, points
-from guardrail.util.text import count
+from guardrail.util.text import count, dollars
 
 NONE = "–"
 
@@ -19,7 +18,9 @@ def headline(answer: AnswerFigures) -> str | None:
         return "; ".join(f"{name} solves {_success_and_cost(answer.arms[name])}" for name in names)
 
     if best.arm is None:
-        return f"{_and(best.tied)} tie: these trials do not tell them apart. {figures(best.tied)}."
+        advice = f"Stay with {answer.control}" if answer.control in best.tied else "Any of them will do"
+        tie = f"{_and(best.tied)} tie: these trials do not tell them apart."
+        return f"{tie} {advice} for now. {figures(best.tied)}."
     others = [name for name, arm in answer.arms.items() if name != best.arm and arm.success]
     rival = best.dearer[0] if best.dearer else max(others, key=lambda name: _rate(answer.arms[name]))
     why = f"ties with {_and(best.dearer)} in success, and costs less" if best.dearer else "solves most"
@@ -80,11 +81,20 @@ def gaps(arms: Collection[ArmSummary]) -> Iterator[str]:
     """Notes on the trials that the figures leave out."""
     for arm in arms:
         if arm.errors:
-            yield f"{arm.name}: {count(arm.errors, 'trial')} left out for infrastructure errors."
+            yield (
+                f"{arm.name}: {count(arm.errors, 'trial')} left out for infrastructure errors. The provider"
+                " or the sandbox failed, not the agent, so they count as neither passes nor failures."
+            )
         if arm.ungraded:
-            yield f"{arm.name}: {count(arm.ungraded, 'trial')} left out for having no verdict."
+            yield (
+                f"{arm.name}: {count(arm.ungraded, 'trial')} left out for having no verdict. If those differ"
+                " from the rest, the arm's rate is off."
+            )
         if arm.retried:
-            yield f"{arm.name}: {count(arm.retried, 'infrastructure error')} retried."
+            yield (
+                f"{arm.name}: {count(arm.retried, 'infrastructure error')} retried. A temporary fault of"
+                " the provider or the sandbox is not held against the arm."
+            )
         if arm.cost and arm.unpriced:
             yield f"{arm.name}: the cost leaves out {count(arm.unpriced, 'trial')} for which it is unknown."
     if guessed := [arm.name for arm in arms if arm.estimated]:
@@ -100,13 +110,6 @@ def label(answer: AnswerFigures, c: Comparison) -> str:
 
 def change(share: float) -> str:
     return f"{round(share * 100, 1 if abs(share) < 0.1 else None) + 0.0:+,g}%"
-
-
-def dollars(value: float) -> str:
-    """To the cent, or to two digits if it is under ten cents."""
-    digits = 2 if value >= 0.095 or value <= 0 else 1 - math.floor(math.log10(value))
-    text = f"${value:,.{digits}f}"
-    return text.removesuffix("0") if digits > 2 else text
 
 
 def amount(value: float | None) -> str:

@@ -13,6 +13,15 @@ from guardrail.util.text import count
 LISTED = 20
 
 
+def arms(answer: AnswerFigures) -> Table:
+    rows = [
+        [name + (" (control)" if name == answer.control else ""), answer.descriptions[name]]
+        for name in answer.arms
+        if name in answer.descriptions
+    ]
+    return Table("What each arm does", ["Arm", "Does"], rows, words=2)
+
+
 def success(answer: AnswerFigures) -> Table:
     k = min((max(arm.pass_at_k) for arm in answer.arms.values() if len(arm.pass_at_k) > 1), default=0)
     rows = [
@@ -80,8 +89,9 @@ def failures(answer: AnswerFigures) -> Table:
         for name, arm in answer.arms.items()
         if (f := arm.failures).by_outcome
     ]
-    columns = ["Arm", "Ended", "First trouble", "At step", "Last step"]
-    return Table("Where failed runs cluster: median step (middle half)", columns, rows, words=3)
+    columns = ["Arm", "Ended", "First symptom", "At step", "Last step"]
+    table = Table("Where failed runs cluster: median step (middle half)", columns, rows, words=3)
+    return table if answer.troubles_compare else table.without("First symptom", "At step")
 
 
 def graduates(answer: AnswerFigures) -> Table:
@@ -109,7 +119,7 @@ def kinds(answer: AnswerFigures) -> Table:
 
 
 def every(answer: AnswerFigures) -> list[Table]:
-    ours = (success, differences, rules, spending, per_solved, failures, kinds, graduates)
+    ours = (arms, success, differences, rules, spending, per_solved, failures, kinds, graduates)
     return [table for table in (*(make(answer) for make in ours), *answer.tables) if table.rows]
 
 

@@ -32,7 +32,7 @@ class Trial:
     seconds: float | None = None
     outcome: str = "finished"  # a few words that many trials share: "step limit", "stopped by stuck"
     fired: tuple[Firing, ...] = ()
-    trouble: str | None = None  # the first symptom seen, or "alarm"
+    trouble: str | None = None  # the first symptom seen; in a first-release result it may be "alarm"
     trouble_step: int | None = None
     kind: TaskKind = "capability"
     error: str | None = None  # the infrastructure error that outlasted its retries

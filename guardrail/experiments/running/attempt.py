@@ -147,8 +147,8 @@ class AgentRun:
                 prune(None, None, name)
 
     def _notice(self, run: Run, event: Reading | Intervention) -> None:
-        if isinstance(event, Reading) and not self._trouble[0] and (event.symptoms or event.alarm):
-            self._trouble = next(iter(event.symptoms), "alarm"), run.steps
+        if isinstance(event, Reading) and not self._trouble[0] and event.symptoms:
+            self._trouble = next(iter(event.symptoms)), run.steps
 
     def _result(self, run: Run, site: Site, ending: str | None, recording: Recording) -> TrialResult:
         job, (patch, files) = self.job, site.work()

@@ -8,6 +8,7 @@ from guardrail.experiments.definition import Experiment
 from guardrail.experiments.grading.graders import success
 from guardrail.experiments.plan import ExperimentPlan
 from guardrail.experiments.results.answer import Answer, answer
+from guardrail.experiments.results.descriptions import UNGUARDED, describe_policy
 from guardrail.experiments.results.trial import Trial
 from guardrail.experiments.store import Store, TrialRow
 from guardrail.report.table import Table
@@ -27,9 +28,21 @@ def summarise(plan: ExperimentPlan, store: Store, notes: list[str]) -> Answer:
         primary=experiment.primary,
         also_against=[name for name in order[1:] if experiment.arms[name].retries],
         apart=[name for name in order[1:] if experiment.leader_of(name) != experiment.control],
+        descriptions={name: _description(experiment, name) for name in order},
         notes=[*notes, *_notes(plan, store, rows)],
         tables=_graders(experiment, rows),
     )
+
+
+def _description(experiment: Experiment, name: str) -> str:
+    arm = experiment.arms[name]
+    if arm.retries:
+        return f"No guard. The agent starts again, with as many tokens as {arm.retries} spent."
+    own, control = experiment.agent_of(name), experiment.agent_of(experiment.control)
+    changed = [key for key, value in own if value != getattr(control, key)]
+    named = (f"model ({own.model})" if key == "model" else key for key in changed)
+    differs = f" Its agent differs from the control's in: {', '.join(named)}." if changed else ""
+    return (describe_policy(arm.policy) if arm.policy else UNGUARDED) + differs
 
 
 def _priced(row: TrialRow, experiment: Experiment) -> Trial:
@@ -45,9 +58,12 @@ def _notes(plan: ExperimentPlan, store: Store, rows: list[TrialRow]) -> Iterator
     experiment = plan.experiment
     total, shared = sum(row.trial.steps for row in rows), sum(row.shared for row in rows)
     if shared:
-        yield f"Arms shared steps until a rule fired: {total - shared:,} model calls stood for {total:,}."
+        yield (
+            f"Arms shared steps until a rule fired: {total - shared:,} model calls stood for {total:,}. That"
+            " only made the experiment cheaper. Each arm's figures are what it would have spent alone."
+        )
     if (lacking := len(plan.tasks) * experiment.trials * len(experiment.arms) - len(rows)) > 0:
-        yield f"{lacking:,} trials have not run yet."
+        yield f"{lacking:,} trials have not run yet, so the answer may change. The same command runs them."
     for error, times in Counter(row.trial.error for row in rows if row.trial.error).most_common(3):
         yield f"{times} ended in this error, and will be tried again by the same command: {error}"
     if any(row.graded and success(row, experiment.graders) is None for row in rows):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from guardrail.errors import InputError
 from guardrail.trajectory.readers import harbor
-from guardrail.trajectory.readers.files import runs_in
+from guardrail.trajectory.readers.files import Skip, runs_in
 from guardrail.trajectory.readers.folders import logs_in
 from guardrail.trajectory.readers.labels import Labeller, read_labels
 from guardrail.trajectory.readers.names import Namer
@@ -14,7 +14,7 @@ from guardrail.trajectory.readers.notices import checking_tools, warn
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.step import Kind
 
-__all__ = ["checking_tools", "read_labels", "read_runs"]
+__all__ = ["checking_tools", "read_labels", "read_log", "read_runs"]
 
 Where = str | os.PathLike[str]
 
@@ -50,11 +50,23 @@ def read_runs(
         labeller.report()
 
 
+def read_log(path: Path, named: bool, on_broken: Skip) -> Iterator[RecordedRun]:
+    """The runs in one of the paths that `folders.logs_in` finds.
+
+    Args:
+        path: A file, or a folder that holds one run.
+        named: The user named it, so it must hold runs.
+        on_broken: Takes the error for each part that cannot be read.
+    """
+    return _RunReader(skip_broken=True, on_broken=on_broken).runs_in_log(path, named)
+
+
 class _RunReader:
     """Reads each file once, names its runs, and decides what a broken one does."""
 
-    def __init__(self, skip_broken: bool):
+    def __init__(self, skip_broken: bool, on_broken: Skip | None = None):
         self._skip_broken, self._skipped = skip_broken, 0
+        self._broken = on_broken or self._warn_or_raise
         self._namer = Namer()
         self._held_runs: dict[Path, bool] = {}  # for each file and trial that has been read
         self._agents: dict[object, tuple[str | None, str | None]] = {}  # the logs' names, by Harbor's
@@ -71,6 +83,13 @@ class _RunReader:
             yield from self._named(self._trial_without_log(trial))
         if self._skipped == skipped_before and not any(self._held_runs.get(path.resolve()) for path in paths):
             raise InputError("holds no runs in any known format", place)
+
+    def runs_in_log(self, path: Path, named: bool) -> Iterator[RecordedRun]:
+        if harbor.is_trial(path):
+            yield from self._named(self._trial(path))
+            yield from self._named(self._trial_without_log(path))
+        else:
+            yield from self._named(self._file(path, named))
 
     def _named(self, runs: Iterator[RecordedRun]) -> Iterator[RecordedRun]:
         try:
@@ -119,7 +138,7 @@ class _RunReader:
         self._held_runs[real] = True
         yield run
 
-    def _broken(self, error: InputError) -> None:
+    def _warn_or_raise(self, error: InputError) -> None:
         if not self._skip_broken:
             error.args = (f"{error} (--skip-broken passes over it)",)
             raise error

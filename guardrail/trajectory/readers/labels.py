@@ -48,11 +48,17 @@ class Labeller:
         self._path, self._labels, self._uses = path, read_labels(path), Counter[str]()
 
     def label(self, run: RecordedRun) -> None:
-        for name in (run.run_id, f"{run.task_id}/{run.trial}", run.task_id):
+        run.success = self.verdict(run.run_id, run.task_id, run.trial, run.success)
+
+    def verdict(
+        self, run_id: str, task_id: str | None, trial: int | None = None, default: bool | None = None
+    ) -> bool | None:
+        """The label of `run_id`, or else of that `trial` of `task_id`, or of the task, or `default`."""
+        for name in (run_id, f"{task_id}/{trial}", task_id):
             if name is not None and name in self._labels:
-                run.success = self._labels[name]
                 self._uses[name] += 1
-                return
+                return self._labels[name]
+        return default
 
     def report(self) -> None:
         if not self._uses:

@@ -1,0 +1,63 @@
+"""What an arm's policy does, in words."""
+
+from collections.abc import Iterator, Mapping
+
+from guardrail import register
+from guardrail.rules.actions import Action
+from guardrail.rules.conditions import Test
+from guardrail.rules.policy import Policy, Rule
+
+UNGUARDED = "The agent alone, with no guard."
+_FLAGS = {  # when false, and when true
+    "alarm": ("the risk is below the alarm", "the risk is above the alarm"),
+    "final": ("the work is not yet handed in", "the work is handed in"),
+    "check_passes": ("the check fails", "the check passes"),
+    "regression": ("no test has broken", "a test that passed at the start fails"),
+    "rejected": ("the judge accepts the work", "the judge turns the work down"),
+    "repeated": ("the call is new", "the same call was made before"),
+}
+_ACTIONS = {"rollback": "roll back", "edit_context": "edit the context", "switch_model": "switch model"}
+
+
+def describe_policy(policy: Policy) -> str:
+    """A sentence for the first model, the limits and each rule of `policy`."""
+    sentences = [f"Starts with {policy.model}."] if policy.model else []
+    if policy.limits.any:
+        limits = policy.limits.model_dump(exclude_none=True)
+        sentences.append(f"Limits: {', '.join(f'{name} {value:,}' for name, value in limits.items())}.")
+    sentences += [_rule(rule) for rule in policy.rules if not rule.shadow]
+    return " ".join(sentences) or "Only watches the agent."
+
+
+def _rule(rule: Rule) -> str:
+    tests = _conditions(rule.before or rule.when)
+    if rule.before is not None:
+        when = f"Before a call where {tests}" if tests else "Before any call"
+    else:
+        when = f"When {tests}" if tests else "After any step"
+    return f"{when}: {', then '.join(map(_action, rule.do))} (rule {rule.name})."
+
+
+def _action(action: Action) -> str:
+    name = _ACTIONS.get(action.name, action.name)
+    return f"{name} with {', '.join(action.models)}" if action.models else name
+
+
+def _conditions(tests: Mapping[str, Test]) -> str:
+    return " and ".join(clause for name, test in tests.items() for clause in _clauses(name, test))
+
+
+def _clauses(name: str, test: Test) -> Iterator[str]:
+    symptoms = register.built_in_symptoms()
+    if test.of:
+        yield f"either {' or '.join(map(_conditions, test.of))}"
+    elif test.named or test.contains:
+        texts = " or ".join(test.named or test.contains or ())
+        yield f"the tool is {texts}" if test.named else f"the arguments hold {texts}"
+    elif name in symptoms:
+        yield symptoms[name].meaning if test.equals else f"there is no {name}"
+    elif name in _FLAGS and not register.is_users_signal(name):
+        yield _FLAGS[name][bool(test.equals)]
+    else:
+        bounds = {"": test.equals, "at least ": test.at_least, "above ": test.above, "below ": test.below}
+        yield from (f"{name} is {word}{value:,g}" for word, value in bounds.items() if value is not None)

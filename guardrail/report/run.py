@@ -1,0 +1,169 @@
+"""One run as the JSON that `run_viewer.js` draws, for the reports and for `guardrail view`."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from guardrail.monitor.classifier import SHIPPED, Classifier, load_classifier
+from guardrail.monitor.divergence import move_of
+from guardrail.monitor.monitor import Monitor
+from guardrail.monitor.reading import Reading
+from guardrail.monitor.symptoms.catalog import SYMPTOMS
+from guardrail.rules.policy import Policy
+from guardrail.trajectory.dialects import ParsedMessage
+from guardrail.trajectory.notes import NOTE_MARK
+from guardrail.trajectory.recorded import Guarded, Intervention, JournalStep, RecordedRun
+from guardrail.trajectory.split import ParsedStep, Span, parse, person_texts_in, prompt_from, spans
+from guardrail.trajectory.step import Call, Kind, Step
+from guardrail.util.redaction import Redactor
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _TreeStep:
+    """A step with its whole text, which a `Step` clips."""
+
+    parent: int
+    before: Sequence[ParsedMessage]  # what came between the parent's results and this reply
+    span: Span
+    parsed: ParsedStep | None  # None where a journal holds no text
+
+
+def run_json(run: RecordedRun, policy: Policy, classifier: Classifier) -> Json:
+    """Every step of `run` in full, without API keys.
+
+    Args:
+        run: A journal, whose own risks are shown, or another log.
+        policy: Gives the kinds of tools, and the rate of false alarms.
+        classifier: Scores a log. It also explains the risks of a journal that it scored.
+    """
+    guarded, tools = run.guarded, run.tools_with(policy.tools)
+    tree = _journal_tree(guarded, tools) if guarded else _log_tree(run, tools)
+    scorer = _scorer_of(guarded, classifier) if guarded else classifier
+    readings = _readings(tree, scorer, policy.false_alarms) if scorer and run.messages else {}
+    steps = []
+    for number, step in enumerate(tree, 1):
+        shown = {"parent": step.parent, **_texts(step)}
+        if reading := readings.get(number):
+            shown |= {**_scores(reading), "reasons": list(reading.reasons)}
+        if guarded:
+            shown |= _from_journal(guarded.steps[number - 1])
+        steps.append({name: value for name, value in shown.items() if value or name in ("parent", "risk")})
+    decisions = sorted((*guarded.interventions, *guarded.held), key=lambda d: d.step) if guarded else []
+    symptoms = {name for step in steps for name in step.get("symptoms", ())}
+    data = {
+        "steps": steps,
+        "after": _said(_after_last_step(run, tools)),
+        "acts": [_decision(decision) for decision in decisions],
+        "patch": run.patch,
+        "threshold": None if guarded else classifier.threshold(policy.false_alarms),
+        "unexplained": guarded.classifier if guarded and not scorer else None,
+        "meanings": {name: SYMPTOMS[name].meaning for name in sorted(symptoms & SYMPTOMS.keys())},
+    }
+    return dict(Redactor().json(data))
+
+
+def _log_tree(run: RecordedRun, tools: Mapping[str, Kind]) -> list[_TreeStep]:
+    opening, *rest = spans(run.messages)
+    before, person_texts, style, tree = opening.parsed, person_texts_in(opening.parsed), "", []
+    for parent, span in enumerate(rest):
+        parsed = parse(span, prompt_from(person_texts), style, tools)
+        tree.append(_TreeStep(parent, before, span, parsed))
+        before, person_texts, style = span.parsed[parsed.length :], parsed.person_texts, parsed.style
+    return tree
+
+
+def _journal_tree(guarded: Guarded, tools: Mapping[str, Kind]) -> list[_TreeStep]:
+    tree: list[_TreeStep] = []
+    for step in guarded.steps:
+        *earlier, span = spans(step.messages)
+        before = [message for part in earlier for message in part.parsed]
+        parent = tree[step.parent - 1].parsed if step.parent else None
+        prompt = prompt_from((*(parent.person_texts if parent else ()), *person_texts_in(before)))
+        parsed = parse(span, prompt, parent.style if parent else "", tools) if span.replies else None
+        tree.append(_TreeStep(step.parent, before, span, parsed))
+    return tree
+
+
+def _after_last_step(run: RecordedRun, tools: Mapping[str, Kind]) -> Sequence[ParsedMessage]:
+    last = spans(run.messages)[-1]
+    return last.parsed[parse(last, "", "", tools).length :] if last.replies else last.parsed
+
+
+def _scorer_of(guarded: Guarded, given: Classifier) -> Classifier | None:
+    """The classifier that gave a journal its risks, if it is at hand."""
+    name = guarded.classifier.partition("@")[0]
+    known = [given, load_classifier(name)] if name in SHIPPED else [given]
+    return next((classifier for classifier in known if classifier.identity == guarded.classifier), None)
+
+
+def _readings(tree: Sequence[_TreeStep], classifier: Classifier, false_alarms: float) -> dict[int, Reading]:
+    """A reading depends on the steps that led to it, so each branch is read from the start."""
+    readings: dict[int, Reading] = {}
+    for last in range(len(tree), 0, -1):
+        if last in readings:
+            continue
+        path, monitor = [last], Monitor(classifier, false_alarms)
+        while parent := tree[path[-1] - 1].parent:
+            path.append(parent)
+        for number in reversed(path):
+            parsed = tree[number - 1].parsed
+            readings[number] = monitor.observe(parsed.step if parsed else Step())
+    return readings
+
+
+def _scores(source: Reading | JournalStep) -> Json:
+    return {"risk": round(100 * source.risk), "alarm": source.alarm, "symptoms": list(source.symptoms)}
+
+
+def _from_journal(step: JournalStep) -> Json:
+    shown = {**_scores(step), "abandoned": not step.survived, "model": step.model}
+    if verdict := step.verdict:
+        accepted = verdict.accepted if verdict.known else None
+        shown["verdict"] = {"accepted": accepted, "signals": verdict.signals, "reasons": verdict.reasons}
+    return shown
+
+
+def _texts(step: _TreeStep) -> Json:
+    if not step.parsed:
+        return {}
+    read = step.parsed.step
+    calls = [
+        [_in_full(call), output, call.failed]
+        for call, output in zip(read.calls, _outputs(step), strict=False)
+    ]
+    return {"move": str(move_of(read)), "before": _said(step.before), "thought": read.thought, "calls": calls}
+
+
+def _outputs(step: _TreeStep) -> Iterator[str | None]:
+    """The whole result of each call, in the order of the calls."""
+    messages, replies = step.span.parsed, step.span.replies
+    results = [result for part in messages for result in (*part.hosted_results, *part.results)]
+    for request in (r for part in messages[:replies] for r in (*part.hosted_requests, *part.requests)):
+        result = next((r for r in results if r.id == request.id or not r.id or not request.id), None)
+        if result:
+            results.remove(result)
+        yield result.text if result else None
+    # A command in a code fence makes no request, and its output is the next message.
+    yield from (message.text for message in messages[replies : replies + 1])
+
+
+def _in_full(call: Call) -> str:
+    others = {name: value for name, value in call.arguments.items() if value != call.command}
+    lines = [
+        f"{name}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)}"
+        for name, value in others.items()
+    ]
+    return "\n".join([call.command or call.name, *lines])
+
+
+def _said(messages: Sequence[ParsedMessage]) -> list[tuple[str, str]]:
+    """Who wrote each message, and its text."""
+    return [("guard" if m.text.startswith(NOTE_MARK) else m.role, m.text) for m in messages if m.text]
+
+
+def _decision(decision: Intervention) -> Json:
+    keys = ("step", "action", "rule", "reason", "held")
+    return {**{key: getattr(decision, key) for key in keys}, "details": dict(decision.details)}

@@ -1,0 +1,224 @@
+// One run, as `report/run.py` gives it: its risk curve, interventions, attempts, steps, verdicts and diff.
+const SPEAKERS = { system: "System prompt", user: "From the user", guard: "Note from the guard", assistant: "Reply", tool: "With the results" };
+const SIGNALS = {
+  check_passes: ["the check fails", "the check passes"],
+  regression: ["no test broke", "a test broke"],
+  rejected: ["the judge accepts it", "the judge turns it down"],
+};
+const ENDINGS = {
+  barrier: "it could not be undone", finished: "gave an answer", steps: "used all its steps", forked: "under way at the fork",
+  cut: "cut short", hopeless: "looped or broke", stopped: "stopped by a rule", raised: "raised an error",
+};
+
+class RunViewer {
+  // `onChoose(number, byKey)` is told of a step to show. `onMark(act, wrong)`, if given, records a person's view.
+  constructor(onChoose, onMark) {
+    Object.assign(this, { onChoose, onMark });
+    byId("risk").onclick = (event) => this.chooseNearest(event);
+    byId("risk").onkeydown = (event) => this.moveByKey(event, byId("risk"), ".dot");
+    byId("tree").onkeydown = (event) => this.moveByKey(event, byId("tree"), ".entry");
+    new ResizeObserver(() => this.run && this.drawCurve()).observe(byId("risk"));
+  }
+
+  show(run, number) {
+    const moved = run.name !== this.run?.name || number !== this.number;
+    const changed = run !== this.run;
+    Object.assign(this, { run, number });
+    this.drawCurve();
+    if (changed) this.drawRun();
+    const entry = byId("tree").querySelector(`[data-step="${number}"]`);
+    markCurrent(byId("tree"), entry);
+    const step = run.steps[number - 1], last = number >= run.steps.length;
+    const after = step && step === run.steps.findLast((each) => !each.abandoned) ? run.after : [];
+    byId("step-earlier").disabled = number <= 1;
+    byId("step-later").disabled = last;
+    byId("step-earlier").onclick = () => this.onChoose(number - 1, true);
+    byId("step-later").onclick = () => this.onChoose(number + 1, true);
+    redraw(byId("step"), [run.name, number, step, after, step || run.after], () =>
+      step ? [stepHeading(step, number), stepSignals(run, step), stepText(run, step), spoken(after)] : [make("p", {}, run.leftOut ?? "This run has no steps."), spoken(run.after)]);
+    if (!moved) return;
+    for (let group = entry?.closest("details"); group; group = group.parentNode.closest("details")) group.open = true;
+    reveal(byId("tree"), entry);
+    reveal(byId("risk"), byId("risk").querySelector("[aria-current]"));
+  }
+
+  drawRun() {
+    const { run } = this;
+    const outline = run.steps.map(({ parent, move, risk, abandoned, verdict }) => [parent, move, risk, abandoned, verdict]);
+    redraw(byId("tree"), [run.name, outline, run.acts], () => this.attemptTree());
+    redraw(byId("acts"), [run.name, run.acts, run.steps.length], () => run.acts.map((act, i) => this.actItem(act, i)));
+    const judged = run.steps.map((step, i) => [i + 1, step.verdict, step.abandoned]).filter(([, verdict]) => verdict);
+    redraw(byId("verdicts"), judged, () => judged.map(([number, verdict, abandoned]) =>
+      make("li", {}, this.stepLink(number, `Step ${number}${abandoned ? " (abandoned)" : ""}`, `verdict-${number}`), " ", verdictText(verdict))));
+    redraw(byId("diff"), run.patch ?? null, () => diffLines(run.patch));
+    byId("acts-part").hidden = !run.acts.length;
+    byId("verdicts-part").hidden = !judged.length;
+    byId("diff-part").hidden = run.patch == null;
+    fill(byId("risk-note"), [
+      run.steps.some((step) => step.alarm) && "Ringed steps are above the alarm. ",
+      run.steps.some((step) => step.abandoned) && "Dashed steps were abandoned. ",
+      run.unexplained && `Reasons for the risk need the classifier that scored this run, ${run.unexplained}: give it as --classifier.`,
+    ]);
+  }
+
+  // Drawn at its real size, so that its text can be read at any width. A long run scrolls.
+  drawCurve() {
+    const pane = byId("risk"), { steps, acts, threshold } = this.run;
+    const [left, top, bottom] = [44, 34, 174];
+    const width = Math.max(pane.clientWidth, left + 8 + 3 * steps.length);
+    const pitch = (width - left - 8) / Math.max(steps.length, 1);
+    const x = (number) => left + pitch * (number - 0.5);
+    const y = (risk) => bottom - ((bottom - top) * risk) / 100;
+    this.stepAt = (offset) => Math.min(Math.max(Math.round((offset - left) / pitch + 0.5), 1), steps.length);
+    const points = steps.map(({ parent, risk, alarm, abandoned }, i) => ({ number: i + 1, parent, risk, alarm, style: abandoned ? " abandoned" : "" }));
+    const made = acts.filter((act) => !act.held && steps[act.step - 1]).map(({ step, action }) => ({ step, action }));
+    redraw(pane, [width, points, made, threshold], () => {
+      const axis = [0, 50, 100].map((risk) => [
+        make("line", { x1: left, x2: width - 8, y1: y(risk), y2: y(risk), class: "grid" }),
+        make("text", { x: left - 6, y: y(risk), class: "end muted" }, `${risk}%`),
+      ]);
+      const every = [1, 2, 5, 10].find((n) => n * pitch >= 30) ?? 20;
+      const ticks = points.filter(({ number }) => number % every === 0).map(({ number }) => make("text", { x: x(number), y: bottom + 14, class: "middle muted" }, number));
+      const alarm = threshold != null && [
+        make("line", { x1: left, x2: width - 8, y1: y(100 * threshold), y2: y(100 * threshold), class: "threshold" }),
+        make("text", { x: left + 4, y: y(100 * threshold) - 9, class: "muted" }, "alarm"),
+      ];
+      const links = points.filter((point) => point.parent).map(({ number, parent, risk, style }) =>
+        make("line", { x1: x(parent), y1: y(steps[parent - 1].risk), x2: x(number), y2: y(risk), class: `link${style}` }));
+      const dots = points.map(({ number, risk, alarm, style }) => {
+        const label = `Step ${number}${style}, risk ${risk}%`;
+        const place = { cx: x(number), cy: y(risk), r: Math.min(5, pitch / 2), "data-step": number, "data-key": number };
+        return make("circle", { ...place, class: `dot${style}${alarm ? " alarm" : ""}`, role: "button", tabindex: -1, "aria-label": label }, make("title", {}, label));
+      });
+      let free = 0;  // a label that would cover the one before it is left out
+      const flags = made.map(({ step, action }) => {
+        const half = 4 * action.length, middle = Math.min(x(step), width - half), fits = middle - half >= free;
+        if (fits) free = middle + half;
+        return [make("text", { x: x(step), y: 24, class: "act middle" }, "▼"), fits && make("text", { x: middle, y: 9, class: "act middle" }, action)];
+      });
+      const cursor = make("rect", { class: "cursor", y: top - 4, height: bottom - top + 4, width: Math.min(pitch, 22) });
+      return make("svg", { width, height: bottom + 24 }, cursor, axis, ticks, alarm, links, dots, flags);
+    });
+    pane.querySelector(".cursor").setAttribute("x", x(this.number) - Math.min(pitch, 22) / 2);
+    markCurrent(pane, pane.querySelector(`[data-step="${this.number}"]`));
+  }
+
+  chooseNearest(event) {
+    const offset = event.clientX - byId("risk").firstChild.getBoundingClientRect().left;
+    if (this.run.steps.length) this.onChoose(Number(event.target.dataset.step ?? this.stepAt(offset)), false);
+  }
+
+  moveByKey(event, pane, selector) {
+    const row = [...pane.querySelectorAll(selector)], at = row.indexOf(event.target);
+    const index = { ArrowLeft: at - 1, ArrowUp: at - 1, ArrowRight: at + 1, ArrowDown: at + 1, Home: 0, End: row.length - 1 }[event.key];
+    if (at < 0 || index === undefined || event.altKey || event.metaKey) return;
+    event.preventDefault();
+    if (!row[index]) return;
+    this.onChoose(Number(row[index].dataset.step), true);
+    row[index].focus();
+  }
+
+  stepLink(number, text, key) {
+    if (!this.run.steps[number - 1]) return make("b", {}, text);
+    return make("button", { class: "link", "data-key": key, onclick: () => this.onChoose(number, false) }, text);
+  }
+
+  // The steps that stand, in order. Each abandoned attempt hangs under the step that it began from.
+  attemptTree() {
+    const { steps, acts } = this.run;
+    const children = [[], ...steps.map(() => [])];
+    steps.forEach((step, i) => children[step.parent].push(i + 1));
+    const follow = (first, abandoned) => {
+      const items = [];
+      let number = first, last;
+      do {
+        if (number) items.push(this.treeEntry(number));
+        const next = abandoned ? children[number].at(-1) : children[number].find((child) => !steps[child - 1].abandoned);
+        for (const other of children[number]) if (other !== next) items.push(attempt(other));
+        [last, number] = [number, next];
+      } while (number);
+      return [make("ol", {}, items), last];
+    };
+    const attempt = (first) => {
+      const [list, last] = follow(first, true);
+      const branch = acts.flatMap((act) => act.details.attempts ?? []).find(({ head }) => head === last);
+      const undoneBy = acts.find((act) => act.step === last && !act.held && "to" in act.details);
+      const why = branch ? branchText(branch) : undoneBy && `undone by ${undoneBy.action}`;
+      return make("li", {}, make("details", { open: "" }, make("summary", {}, "Abandoned", why && `: ${why}`), list));
+    };
+    return follow(0, false)[0];
+  }
+
+  treeEntry(number) {
+    const { move, risk, alarm, verdict } = this.run.steps[number - 1];
+    const actions = new Set(this.run.acts.filter((act) => act.step === number && !act.held).map((act) => act.action));
+    return make("li", {}, make(
+      "button", { class: "entry", tabindex: -1, "data-step": number, "data-key": number, onclick: () => this.onChoose(number, false) },
+      make("span", { class: "number" }, number), make("span", { class: "move" }, move ?? "step"),
+      verdict?.accepted != null && badge(verdict.accepted ? "✓" : "✗", verdict.accepted),
+      [...actions].map((action) => badge(action, false)), make("span", { class: alarm ? "alarming" : "muted" }, `${risk}%`),
+    ));
+  }
+
+  actItem(act, index) {
+    const { step, action, rule, reason, held, details } = act, wrong = Boolean(details.marked_wrong);
+    const facts = [
+      held && `Held back: ${held}.`,
+      "to" in details && `Back to ${details.to ? `step ${details.to}` : "the start"}.`,
+      details.model && `Goes on with ${details.model}.`,
+      "approved" in details && (details.approved ? "Approved." : "Not approved."),
+      "kept_attempt" in details && `Attempt ${details.kept_attempt} was kept.`,
+      (details.attempts ?? []).filter(({ index }) => index === details.winner).map((branch) => `Kept ${branchText(branch)}.`),
+    ].flat().filter(Boolean);
+    const quoted = details.tool ? `${details.tool} ${JSON.stringify(details.arguments)}` : details.text;
+    return make(
+      "li", { class: held ? "held" : "" },
+      make("div", {},
+        this.stepLink(step, `Step ${step}: ${held ? "would " : ""}${action}`, `act-${index}`),
+        rule === "person" ? " by a person. " : ` by rule ${rule}${reason && `: ${reason}`}. `, facts.join(" "), " ",
+        wrong && badge("marked wrong", false), quoted && make("blockquote", {}, quoted)),
+      this.onMark && make("button", { "data-key": `mark-${index}`, onclick: () => this.onMark(act, !wrong) }, wrong ? "Unmark" : "Mark as wrong"),
+    );
+  }
+}
+
+function branchText({ index, ending, passed, model }) {
+  const facts = [model, ENDINGS[ending] ?? ending, passed != null && SIGNALS.check_passes[Number(passed)]];
+  return `${index ? `branch ${index}` : "the first attempt"} (${facts.filter(Boolean).join(", ")})`;
+}
+
+function stepHeading(step, number) {
+  const parts = [`Step ${number}${step.abandoned ? " (abandoned)" : ""}`, step.move, `risk ${step.risk}%`, step.model];
+  return make("h3", {}, parts.filter(Boolean).join(" · "));
+}
+
+function stepSignals(run, step) {
+  const symptoms = (step.symptoms ?? []).map((name) => make("p", {}, badge(name, false), " ", run.meanings[name]));
+  return make("div", { class: "signals" },
+    step.reasons && make("p", {}, make("b", {}, "What raises the risk: "), step.reasons.join("; "), "."),
+    symptoms, step.verdict && make("p", {}, verdictText({ ...step.verdict, reasons: [] })));
+}
+
+function stepText(run, step) {
+  if (!step.move) return make("p", { class: "muted" }, run.leftOut ?? "This step's text was not recorded.");
+  const block = (name, text) => [make("h4", {}, name), make("pre", { tabindex: 0, class: text ? null : "none" }, text || "(none)")];
+  const calls = (step.calls ?? []).map(([command, output, failed]) => [block("Command", command), block(failed ? "Output (failed)" : "Output", output)]);
+  return [spoken(step.before), block(calls.length ? "Thought" : "Reply", step.thought), calls];
+}
+
+function spoken(messages = []) {
+  return messages.map(([who, text]) =>
+    make("details", { open: who !== "system" && "" }, make("summary", {}, SPEAKERS[who]), make("blockquote", { tabindex: 0 }, text)));
+}
+
+function verdictText({ accepted, signals, reasons }) {
+  const said = Object.entries(signals).map(([name, value]) => (value === null ? `${name} is unknown` : SIGNALS[name]?.[Number(value)] ?? name));
+  const word = accepted === null ? "unknown" : accepted ? "✓ accepted" : "✗ turned down";
+  return [badge(word, accepted), ` ${said.join("; ")}`, reasons.map((reason) => make("blockquote", { tabindex: 0 }, reason))];
+}
+
+function diffLines(patch) {
+  if (!patch) return "No file was changed.";
+  const style = (line) => (/^(diff |--- |\+\+\+ |@@)/.test(line) ? "header" : { "+": "added", "-": "removed" }[line[0]]);
+  return patch.trimEnd().split(/\r?\n/).map((line) => make("span", { class: style(line) }, line + "\n"));
+}

@@ -1,0 +1,214 @@
+"""The routes of the page: the page itself, the JSON that it polls, and what its buttons do."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError, validate_call
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
+from starlette.routing import BaseRoute, Route
+
+from guardrail.errors import InputError
+from guardrail.guard import Guard
+from guardrail.report.page import render
+from guardrail.report.run import run_json
+from guardrail.server.errors import Refused
+from guardrail.state.steering import Steering
+from guardrail.trajectory.journal import append_to_journal
+from guardrail.util.text import printable
+from guardrail.viewer import actions
+from guardrail.viewer.index import RunIndex
+from guardrail.viewer.labels import PageLabels
+from guardrail.viewer.listing import STATES, RunFilter, totals
+from guardrail.viewer.summary import RunSummary
+
+Json = dict[str, Any]
+MAX_BODY, MAX_FAULTS = 100_000, 100
+HEADERS = {
+    "cache-control": "no-store",
+    "x-content-type-options": "nosniff",
+    "content-security-policy": "frame-ancestors 'none'",  # another page could lay a trap over Approve
+}
+_OBJECT = TypeAdapter(Json)
+_query = validate_call
+_command = validate_call(config=ConfigDict(strict=True))
+
+
+class RunsPage:
+    """A request names a run by its key in the index, and never by a path.
+
+    Args:
+        index: The runs to show.
+        labels: Where verdicts come from and go to, besides the journals.
+    """
+
+    def __init__(self, index: RunIndex, labels: PageLabels | None = None):
+        self._index, self._labels = index, labels or PageLabels()
+
+    @property
+    def routes(self) -> list[BaseRoute]:
+        """They check no access of their own, so serve them behind `AccessMiddleware`."""
+        queries: dict[str, Callable[..., Json]] = {
+            "runs": self.runs,
+            "run": self.run,
+            "holdout": self.holdout,
+        }
+        commands: dict[str, Callable[..., Json]] = {
+            "label": self.label,
+            "mark": self.mark,
+            "nudge": self.nudge,
+            "stop": self.stop,
+            "answer": self.answer,
+            "pause": self.pause,
+        }
+        return [
+            *(Route(path, lambda _: HTMLResponse(self._html, headers=HEADERS)) for path in ("/", "/view")),
+            *(_route(name, handler, "GET") for name, handler in queries.items()),
+            *(_route(name, handler, "POST") for name, handler in commands.items()),
+        ]
+
+    @_query
+    def runs(self, rows: int = 100, **filters: str) -> Json:
+        runs = self._refreshed()
+        chosen = _filter(filters).apply(runs)
+        return {
+            **self._steering(runs),
+            "runs": [run.to_json() for run in chosen[:rows]],
+            "totals": totals(chosen),
+            "all": len(runs),
+            "rules": sorted({decision.rule for run in runs for decision in (*run.fired, *run.held)}),
+            "faults": self._index.faults[:MAX_FAULTS],
+        }
+
+    @_query
+    def run(self, key: str, version: str = "") -> Json:
+        """The steps are left out if the page has this `version` of them already."""
+        runs = self._refreshed()
+        summary, guard = _find(runs, key), self._index.guard
+        news = {**self._steering(runs), "summary": summary.to_json(), "version": self._index.version(summary)}
+        if news["version"] != version:
+            news["run"] = run_json(self._index.open(summary), guard.policy, guard.classifier)
+        return news
+
+    @_query
+    def holdout(self, **filters: str) -> Json:
+        from guardrail.viewer.holdout import holdout_answer  # SciPy would delay the first page by seconds
+
+        # A choice by rule or by state depends on what the guard did, and would bias the comparison.
+        fair = {name: value for name, value in filters.items() if name in ("since", "tag")}
+        return holdout_answer(_filter(fair).apply(self._refreshed()))
+
+    @_command
+    def label(self, key: str, success: bool) -> Json:
+        return {"message": self._labels.record(_find(self._index.refresh(), key), success)}
+
+    @_command
+    def mark(
+        self, key: str, step: int, rule: str, action: str, wrong: bool, call_id: str | None = None
+    ) -> Json:
+        run = _find(self._index.refresh(), key)
+        if not any(decision[:3] == (step, rule, action) for decision in (*run.fired, *run.held)):
+            raise InputError("this run has no such intervention")
+        record = {"step": step, "rule": rule, "action": action, "call_id": call_id, "wrong": wrong}
+        append_to_journal(Path(run.file), {"type": "mark", **record})
+        return {"message": "Marked as wrong." if wrong else "The mark is removed."}
+
+    @_command
+    def nudge(self, key: str, text: str) -> Json:
+        actions.nudge(_find(self._index.refresh(), key), text)
+        return {"message": "The agent gets the note after its next step."}
+
+    @_command
+    def stop(self, key: str) -> Json:
+        actions.stop(_find(self._index.refresh(), key))
+        return {"message": "The run stops after its next step."}
+
+    @_command
+    def answer(self, key: str, question: str, approved: bool) -> Json:
+        actions.answer(_find(self._index.refresh(), key), question, approved)
+        return {"message": "Approved." if approved else "Denied."}
+
+    @_command
+    def pause(self, paused: bool) -> Json:
+        self._index.refresh()
+        actions.pause(self._index, paused)
+        return {"message": "Interventions are paused." if paused else "Rules act again."}
+
+    @cached_property
+    def _html(self) -> str:
+        places = [os.path.relpath(p) if Path.cwd() in p.parents else p for p in self._index.places]
+        return render("guardrail.viewer", "view.html", places=places, states=STATES)
+
+    def _refreshed(self) -> list[RunSummary]:
+        return self._labels.applied(self._index.refresh())
+
+    def _steering(self, runs: Sequence[RunSummary]) -> Json:
+        return {
+            "paused": any(Steering(folder).paused for folder in self._index.journal_folders),
+            "steerable": any(run.is_journal for run in runs),
+            "waiting": [
+                {"key": run.key, "run_id": run.run_id, "question": question}
+                for run in runs
+                for question in run.questions
+            ],
+        }
+
+
+def page_routes(journal: Path | None, guard: Guard) -> list[BaseRoute]:
+    """The page for a server whose `guard` writes in the folder `journal`. With None, it says why not."""
+    if journal is None:
+        return [
+            Route("/view", PlainTextResponse("This page needs journals: start with --journal FOLDER.", 404))
+        ]
+    return RunsPage(RunIndex([journal], guard)).routes
+
+
+def _filter(query: dict[str, str]) -> RunFilter:
+    tags = [query["tag"]] if query.get("tag") else []
+    get = query.get
+    return RunFilter(get("since"), None, tags, get("rule"), bool(get("held")), get("state"), get("text"))
+
+
+def _find(runs: Sequence[RunSummary], key: str) -> RunSummary:
+    for run in runs:
+        if run.key == key:
+            return run
+    raise Refused(404, "there is no such run; its file may have been moved or pruned")
+
+
+def _route(name: str, handler: Callable[..., Json], method: str) -> Route:
+    def respond(arguments: Json) -> Response:
+        # NaN, which a call's arguments may hold, is not JSON to a browser.
+        answer = json.loads(json.dumps(handler(**arguments)), parse_constant=str)
+        return Response(json.dumps(answer), media_type="application/json", headers=HEADERS)
+
+    async def endpoint(request: Request) -> Response:
+        try:
+            arguments = await _body(request) if method == "POST" else dict(request.query_params)
+            return await run_in_threadpool(respond, arguments)
+        except Refused as refusal:
+            return refusal.response
+        except ValidationError as error:
+            first = error.errors()[0]
+            return Refused(400, printable(": ".join(map(str, (*first["loc"], first["msg"]))))).response
+        except (InputError, OSError) as error:
+            return Refused(400, printable(str(error))).response
+
+    return Route(f"/view/{name}", endpoint, methods=[method])
+
+
+async def _body(request: Request) -> Json:
+    """Only JSON is taken, which a form on another site cannot send."""
+    if request.headers.get("content-type", "").partition(";")[0].strip() != "application/json":
+        raise Refused(415, "the body must be JSON")
+    content = b""
+    async for chunk in request.stream():
+        content += chunk
+        if len(content) > MAX_BODY:
+            raise Refused(413, f"the body is over {MAX_BODY:,} bytes")
+    return _OBJECT.validate_json(content)

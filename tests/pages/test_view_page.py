@@ -1,0 +1,176 @@
+"""The page of `guardrail view`, in a browser."""
+
+import json
+import re
+from contextlib import ExitStack
+
+import pytest
+from browser import PHONE, assert_readable, expect, smallest_side
+from fleet import STUCK, Asking, OpenRun, finished, forked
+from made_runs import made, saved
+from scripts import bash, notes, rule
+from starlette.routing import Router
+
+from guardrail.experiments.journals import compare_journals
+from guardrail.server.access import Access, AccessMiddleware
+from guardrail.server.listener import Listener
+from guardrail.trajectory.readers import read_runs
+from guardrail.viewer.index import RunIndex
+from guardrail.viewer.labels import PageLabels
+from guardrail.viewer.page import RunsPage
+
+MARKUP = "</script><img src=x onerror=document.title=1>{{7*7}}\u202e"
+
+
+@pytest.fixture
+def journals(tmp_path):
+    (folder := tmp_path / "journals").mkdir()
+    return folder
+
+
+@pytest.fixture
+def view(open_page, journals, tmp_path):
+    with ExitStack() as servers:
+
+        def opened(token=None, **screen):
+            page = RunsPage(RunIndex([journals]), PageLabels(file=tmp_path / "labels.json"))
+            app = AccessMiddleware(Router(page.routes), Access(token=token))
+            opened.server = servers.enter_context(Listener(app, "127.0.0.1", 0))
+            return open_page(opened.server.url, **screen)
+
+        yield opened
+
+
+def press(page, *keys):
+    for key in keys:
+        page.keyboard.press(key)
+
+
+def test_a_run_opens_to_its_attempts_verdict_and_diff_and_survives_back_and_reload(view, journals, tmp_path):
+    forked(journals, tmp_path / "work")
+    finished(journals, "nudged", STUCK)
+    page = view()
+    page.get_by_label("Rule").first.select_option("try-again")
+    expect(page.locator("#runs a")).to_have_text(["forked"])
+    page.get_by_role("link", name="forked").click()
+    expect(page.locator("#tree summary")).to_have_text([re.compile("first attempt"), re.compile("branch 1")])
+    assert page.locator("#tree details .number").all_inner_texts() == ["2", "3"]
+    assert re.match(r"Step 2: fork .*Kept branch 2", page.inner_text("#acts"))
+    assert "the check passes" in page.inner_text("#verdicts")
+    assert page.locator("#diff .added").all_inner_texts() == ["+right\n"]
+    page.locator('#tree [data-step="3"]').click()
+    page.reload()
+    expect(page.locator("#step")).to_contain_text("echo wrong > a.txt")
+    page.go_back()
+    expect(page.locator("#step h3")).to_contain_text("Step 5")
+    page.go_back()
+    expect(page.locator("#runs a")).to_have_text(["forked"])
+    page.go_back()
+    expect(page.locator("#runs a")).to_have_count(2)
+    assert page.locator("[name=rule]").input_value() == ""
+
+
+def test_the_keyboard_opens_a_run_walks_its_steps_labels_it_and_marks_a_nudge(view, journals):
+    finished(journals, "nudged", STUCK)
+    page = view()
+    expect(page.locator("#runs a")).to_have_count(1)
+    page.focus("[name=tag]")
+    press(page, "Tab", "Enter")
+    expect(page.locator("#step h3")).to_contain_text("Step 4")
+    assert "Note from the guard" in page.inner_text("#step")
+    press(page, "Tab", "Tab", "Enter")
+    expect(page.locator("#run-head")).to_contain_text("✗ fail")
+    press(page, "Tab", "ArrowLeft")
+    expect(page.locator("#step")).to_contain_text("What raises the risk")
+    assert "a cycle of 1 to 5 steps" in page.inner_text("#step") and page.url.endswith("step=3")
+    press(page, "Tab", "Tab", "Enter")
+    expect(page.locator(":focus")).to_have_text("Unmark")
+    (run,) = read_runs(journals)
+    assert (run.success, run.guarded.interventions[0].details["marked_wrong"]) == (False, True)
+    page.go_back()
+    expect(page.locator("#tiles")).to_contain_text("1 marked wrong")
+    expect(page.locator(":focus")).to_have_text("nudged")
+
+
+def test_a_live_run_appears_grows_and_is_paused_nudged_and_stopped(view, journals):
+    page = view()
+    expect(page.locator("#runs")).to_contain_text("No runs yet")
+    live = OpenRun(journals, "live", rule({"step": 2}, "nudge")).step()
+    page.get_by_role("button", name="Pause").click()
+    expect(page.locator("#paused")).to_be_visible()
+    page.get_by_role("link", name="live").click()
+    page.get_by_label("A note for the agent").fill("Try b.")
+    live.step()
+    expect(page.locator("#step h3")).to_contain_text("Step 2")
+    assert "Held back: interventions are paused" in page.inner_text("#acts")
+    press(page, "Enter")
+    expect(page.locator("#status")).to_contain_text("gets the note")
+    assert notes(live.step().messages) == ["[guardrail] Try b."]
+    page.once("dialog", lambda dialog: dialog.accept())
+    page.click("#stop")
+    expect(page.locator("#status")).to_contain_text("stops after")
+    live.step()
+    expect(page.locator("#run-head")).to_contain_text("stopped by a person")
+    expect(page.locator("#steering")).to_be_hidden()
+    view.server.stop()
+    expect(page.locator("#offline")).to_contain_text("does not answer")
+
+
+@pytest.mark.parametrize("button", ["Approve", "Deny"])
+def test_a_question_is_answered_behind_a_token(view, journals, button):
+    asking = Asking(journals, order=MARKUP)
+    page = view("a-made-up-token", http_credentials={"username": "", "password": "a-made-up-token"})
+    expect(page.locator(".question")).to_contain_text("<img src=x")
+    page.get_by_role("button", name=button).click()
+    asking.join(60)
+    assert bool(asking.denied) == (button == "Deny")
+    expect(page.locator(".question")).to_have_count(0)
+
+
+def test_the_summary_gives_the_holdouts_answer_as_ab_does(view, journals):
+    for number in range(40):
+        live = OpenRun(journals, f"run-{number}", rule({"step": 1}, "nudge"), holdout=0.5).step()
+        live.run.close()
+        live.run.label(success=bool(live.run.interventions))
+    page = view()
+    expect(page.locator("#holdout")).to_contain_text(compare_journals(journals).sentences[0])
+    assert page.inner_text("#holdout .badge") == "helps" and "$0.08" in page.inner_text("#costs")
+    page.get_by_role("button", name="Show more").click()
+    expect(page.locator("#runs a")).to_have_count(40)
+
+
+def test_text_stays_text_and_another_tools_log_is_labelled_without_being_changed(view, journals, tmp_path):
+    key = "sk-" + "a1" * 16
+    finished(journals, MARKUP, rule({"step": 1}, {"nudge": "<img src=x>"}), script=[bash(MARKUP), MARKUP])
+    other = made([(MARKUP, MARKUP, key)], None, "other", MARKUP, model=MARKUP, patch=f"+{MARKUP}{key}")
+    log = saved(journals / "other.jsonl", [other]).read_bytes()
+    (journals / "<img src=x>.jsonl").write_text('{"messages": [oops\n')
+    page = view()
+    expect(page.locator("#faults")).to_contain_text("<img src=x>.jsonl")
+    for name in ("onerror", "other"):
+        page.goto(view.server.url)
+        page.get_by_role("link", name=name).click()
+        page.locator("#tree .entry").first.click()
+        expect(page.locator("#step")).to_contain_text(MARKUP.replace("\u202e", "\\u202e"))
+        assert (page.locator("img").count(), page.title()) == (0, "Runs · guardrail")
+    assert key[:12] not in page.content()
+    page.get_by_role("button", name="Pass").click()
+    expect(page.locator("#run-head")).to_contain_text("✓ pass")
+    assert json.loads((tmp_path / "labels.json").read_text()) == {"other": True}
+    assert (journals / "other.jsonl").read_bytes() == log
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_the_page_can_be_read_and_tapped_on_a_phone(view, journals, tmp_path, scheme):
+    forked(journals, tmp_path / "work")
+    finished(journals, "a-very-long-name-" * 6, STUCK, success=False)
+    OpenRun(journals, "live").step()
+    page = view(**PHONE, color_scheme=scheme)
+    expect(page.locator("#runs a")).to_have_count(3)
+    assert_readable(page)
+    assert smallest_side(page, "#runs a, button, select") >= 32
+    page.get_by_role("link", name="forked").tap()
+    page.locator('#tree [data-step="2"]').tap()
+    expect(page.locator("#step h3")).to_contain_text("Step 2 (abandoned)")
+    assert_readable(page)
+    assert smallest_side(page, "button:not(.link)") >= 40
