@@ -8,6 +8,21 @@ from guardrail.report.svg import percent, points
 from guardrail.util.text import count, dollars
 
 NONE = "–"
+# What the page adds to a note that holds the phrase.
+_EXPLANATIONS = {
+    "left out for infrastructure": "The provider or the sandbox failed, not the agent, so these count as"
+    " neither passes nor failures.",
+    " retried.": "A temporary fault of the provider or the sandbox is not held against the arm.",
+    "no verdict": "Nobody has said whether these passed. If they differ from the rest, the rates are off.",
+    "Arms shared steps": "That only made the experiment cheaper. Each arm's figures are what it would have"
+    " spent alone.",
+    "have not run yet": "The answer may change. The same command runs them.",
+    "out of fold": "So the classifier cannot look better for having seen the task's runs.",
+    "which flatters it": "It has seen how runs of those tasks end, so it would do worse on new tasks.",
+    "not calibrated": "The alarm may ring in more, or fewer, of the passing runs than the policy asks for.",
+    "share recorded runs": "A retry plays another recording of the task, so its trials are not independent.",
+    "left nothing to chance": "Only runs that could have been either guarded or held out compare fairly.",
+}
 
 
 def headline(answer: AnswerFigures) -> str | None:
@@ -81,20 +96,11 @@ def gaps(arms: Collection[ArmSummary]) -> Iterator[str]:
     """Notes on the trials that the figures leave out."""
     for arm in arms:
         if arm.errors:
-            yield (
-                f"{arm.name}: {count(arm.errors, 'trial')} left out for infrastructure errors. The provider"
-                " or the sandbox failed, not the agent, so they count as neither passes nor failures."
-            )
+            yield f"{arm.name}: {count(arm.errors, 'trial')} left out for infrastructure errors."
         if arm.ungraded:
-            yield (
-                f"{arm.name}: {count(arm.ungraded, 'trial')} left out for having no verdict. If those differ"
-                " from the rest, the arm's rate is off."
-            )
+            yield f"{arm.name}: {count(arm.ungraded, 'trial')} left out for having no verdict."
         if arm.retried:
-            yield (
-                f"{arm.name}: {count(arm.retried, 'infrastructure error')} retried. A temporary fault of"
-                " the provider or the sandbox is not held against the arm."
-            )
+            yield f"{arm.name}: {count(arm.retried, 'infrastructure error')} retried."
         if arm.cost and arm.unpriced:
             yield f"{arm.name}: the cost leaves out {count(arm.unpriced, 'trial')} for which it is unknown."
     if guessed := [arm.name for arm in arms if arm.estimated]:
@@ -102,6 +108,11 @@ def gaps(arms: Collection[ArmSummary]) -> Iterator[str]:
             f"Tokens marked ~ are estimated from the text, in {_and(guessed)}, and so is any cost made from"
             " them. The real figures can be many times higher: record each step's `usage`."
         )
+
+
+def explanation(note: str) -> str:
+    """What `note` means for the answer, where it does not say so itself."""
+    return next((text for phrase, text in _EXPLANATIONS.items() if phrase in note), "")
 
 
 def label(answer: AnswerFigures, c: Comparison) -> str:

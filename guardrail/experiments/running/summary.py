@@ -58,12 +58,9 @@ def _notes(plan: ExperimentPlan, store: Store, rows: list[TrialRow]) -> Iterator
     experiment = plan.experiment
     total, shared = sum(row.trial.steps for row in rows), sum(row.shared for row in rows)
     if shared:
-        yield (
-            f"Arms shared steps until a rule fired: {total - shared:,} model calls stood for {total:,}. That"
-            " only made the experiment cheaper. Each arm's figures are what it would have spent alone."
-        )
+        yield f"Arms shared steps until a rule fired: {total - shared:,} model calls stood for {total:,}."
     if (lacking := len(plan.tasks) * experiment.trials * len(experiment.arms) - len(rows)) > 0:
-        yield f"{lacking:,} trials have not run yet, so the answer may change. The same command runs them."
+        yield f"{lacking:,} trials have not run yet."
     for error, times in Counter(row.trial.error for row in rows if row.trial.error).most_common(3):
         yield f"{times} ended in this error, and will be tried again by the same command: {error}"
     if any(row.graded and success(row, experiment.graders) is None for row in rows):
