@@ -58,6 +58,7 @@ def test_limits_hold_as_they_do_live(runs, limits, steps, passes):
     ("policy", "cause"),
     [
         (LADDER, "needs `check_passes`, which is not recorded"),
+        ({"rules": [{"before": {"tool": "bash"}, "do": "stop"}]}, "a `before` rule"),
         ({"model": "smal"}, "did you mean 'small'"),
         ({"rules": [{"when": {"loop": True}, "do": "stop"}]}, "takes transcripts"),
         ({"rules": [{"when": {"step": 2}, "do": "retry"}]}, "takes 2 runs of a task"),

@@ -165,3 +165,12 @@ def test_the_policy_chooses_the_model_and_the_cost_is_reported(folder):
         result = json.loads(run(provider, folder, "--yes", "--json", policy=policy).stdout)
     assert [request.json["model"] for request in provider.requests] == ["first", "second"]
     assert (result["cost"], result["estimated"]) == (pytest.approx(result["tokens"] * 2e-6), False)
+
+
+def test_a_denied_command_is_not_run(folder):
+    policy = {"rules": [{"before": {"matches": "forbidden"}, "do": "deny"}]}
+    with Provider([bash("touch forbidden"), bash("touch allowed"), "Done."]) as provider:
+        run(provider, folder, "--yes", policy=policy)
+        with pytest.raises(GuardrailError, match="--fenced cannot see a call before it runs"):
+            run(provider, folder, "--yes", "--fenced", policy=policy)
+    assert os.listdir(folder) == ["allowed"] and not provider.refused

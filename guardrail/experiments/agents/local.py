@@ -46,6 +46,8 @@ class LocalAgent:
         if any(action.fork and action.fork.parallel for _, action in policy.actions()):
             self.sandbox.show(self.folder, str(ORIGINAL))
         guard = Guard(policy, classifier=classifier, callback=self.observer.on_event)
+        if self.calls == "fenced":
+            guard.require("the agent with --fenced", ["review"], self.folder)
         options.update(workspace=self.folder, model=self.model.name, check_runner=self._execute)
         messages = shell.opening(task, self.calls)
         with guard.watch(history=messages, **options) as run:
@@ -73,7 +75,7 @@ class LocalAgent:
         reply = self.sandbox.unless_cancelled(ask)
         if (seen := parse_message(reply)).requests and seen.text:
             self.observer.on_text(seen.text)
-        results = shell.results(reply, self.calls, execute)
+        results = shell.results(reply, self.calls, execute, run.review([*messages, reply]))
         return Stepped([reply, *results], final=not results)
 
     def _execute(self, command: str, workspace: Any, timeout: float) -> Ran:

@@ -1,6 +1,6 @@
 """The built-in agent: a model and a shell."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from guardrail.experiments.agents.model import Json
 from guardrail.experiments.definition import Calls
@@ -28,11 +28,19 @@ def opening(task: str, calls: Calls, prompt: str | None = None) -> list[Json]:
     return [{"role": "system", "content": system}, {"role": "user", "content": task}]
 
 
-def results(reply: Json, calls: Calls, execute: Execute) -> list[Json]:
-    """Run a reply's commands, one after another. With no results, the reply is a final answer."""
+def results(
+    reply: Json, calls: Calls, execute: Execute, denied: Mapping[str, str] | None = None
+) -> list[Json]:
+    """Run the commands in `reply` in turn. With no results, it is a final answer.
+
+    `denied` holds, by call id, the result to give in place of running a command.
+    """
+    denied = denied or {}
     seen = parse_message(reply)
     if seen.requests:
-        outputs = [(request.id, _answer(request, execute)) for request in seen.requests]
+        outputs = [
+            (request.id, denied.get(request.id) or _answer(request, execute)) for request in seen.requests
+        ]
         if "tool_calls" in reply:
             return [{"role": "tool", "tool_call_id": id_, "content": text} for id_, text in outputs]
         blocks = [{"type": "tool_result", "tool_use_id": id_, "content": text} for id_, text in outputs]

@@ -19,6 +19,8 @@ _ADVICE = (
 
 def refuse_guesses(policy: Policy, file: str | os.PathLike[str] | None) -> None:
     """Raise if `policy`, read from `file`, does something whose effect no recording shows."""
+    if policy.reviews_calls:
+        raise InputError("will not guess the effect of a `before` rule: every recorded call was run", file)
     if policy.limits.minutes:
         raise InputError("recordings do not say how long each step took, so `minutes` cannot be played", file)
     for rule, action in policy.actions():
