@@ -144,3 +144,16 @@ def test_one_mini_agent_opens_a_run_for_each_task(tmp_path):
         options = {"task_id": lambda agent: agent.extra_template_vars["task"]}
         agent = mini_agent("chat", "local", Job(provider, tmp_path, Guard("observe"), options))
         assert [agent.run(task) and agent.guarded.task_id for task in "ab"] == ["a", "b"]
+
+
+def test_in_mini_a_fenced_command_can_be_denied(tmp_path):
+    from minisweagent.models import get_model
+
+    guard = Guard({"rules": [{"before": {"matches": "denied"}, "do": {"deny": "Not that one."}}]})
+    script = [f"```mswea_bash_command\n{command}\n```" for command in ("touch denied", "touch one", SUBMIT)]
+    with Provider(script) as provider:
+        agent = mini_agent("chat", "local", Job(provider, tmp_path, guard, {}))
+        about = {"model_class": "litellm_textbased", "cost_tracking": "ignore_errors"}
+        agent.model = get_model("openai/m", {**about, "model_kwargs": {"api_base": provider.openai_url}})
+        assert agent.run(TASK)["exit_status"] == "Submitted"
+    assert [path.name for path in tmp_path.iterdir()] == ["one"] and "Not that one." in last_seen(provider)

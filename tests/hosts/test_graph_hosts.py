@@ -36,7 +36,7 @@ from typing_extensions import TypedDict
 from guardrail import Guard, InputError, Intervention
 from guardrail.integrations import run_of
 from guardrail.integrations.langgraph import add_guardrail
-from guardrail.testing import Provider, Reply, ScriptedModel, call
+from guardrail.testing import Provider, Reply, ScriptedModel, call, check_chat
 
 THREAD = {"configurable": {"thread_id": "one"}}
 both = pytest.mark.parametrize("build", [langchain_agent, langgraph_agent])
@@ -364,3 +364,40 @@ def test_a_cut_or_empty_reply_is_sent_back_unless_the_caller_set_the_limit(
             asked()
         )
     assert len(provider.requests) == requests
+
+
+def test_in_a_graph_of_plain_dicts_the_tool_node_sees_only_the_allowed_calls():
+    class State(TypedDict):
+        messages: list
+
+    def tools(state):
+        calls = state["messages"][-1]["tool_calls"]
+        ran.extend(made["function"]["name"] for made in calls)
+        results = [{"role": "tool", "tool_call_id": made["id"], "content": "ok"} for made in calls]
+        return {"messages": state["messages"] + results}
+
+    ran, graph = [], StateGraph(State)
+    model = ScriptedModel([Reply(calls=[call("refund"), call("look")]), "Done."])
+    graph.add_node("agent", lambda state: {"messages": state["messages"] + model.reply(state["messages"])})
+    graph.add_node("tools", tools)
+    graph.add_edge(START, "agent").add_edge("tools", "agent")
+    graph.add_conditional_edges("agent", lambda s: "tools" if s["messages"][-1].get("tool_calls") else END)
+    add_guardrail(graph, Guard({"rules": [{"before": {"tool": "refund"}, "do": "deny"}]}), model="agent")
+    messages = graph.compile().invoke({"messages": [{"role": "user", "content": TASK}]})["messages"]
+    check_chat(messages)
+    assert (ran, len(messages[1]["tool_calls"]), messages[-1]["content"]) == (["look"], 2, "Done.")
+
+
+@both
+def test_interrupt_answers_ask_and_the_model_is_not_called_again(build, tmp_path):
+    def approve(run, event):
+        return interrupt(event.reason) if isinstance(event, Intervention) and event.action == "ask" else None
+
+    guard = Guard({"rules": [{"before": {"matches": "risky"}, "do": "ask"}]}, callback=approve)
+    with Provider([bash("touch risky1"), bash("touch risky2"), "Done."]) as provider:
+        agent = build("chat", job(provider, tmp_path, guard), checkpointer=InMemorySaver())
+        state = agent.invoke(asked(), THREAD)
+        for approved in (True, False):
+            assert "__interrupt__" in state
+            state = agent.invoke(Command(resume=approved), THREAD)
+    assert ([path.name for path in tmp_path.iterdir()], state["messages"][-1].text) == (["risky1"], "Done.")
