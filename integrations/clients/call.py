@@ -99,8 +99,9 @@ class ClientCall:
         link(result, exchange.run)
         link(response, exchange.run)
         link_id(replacement["id"] if replacement else getattr(response, "id", None), exchange.run)
-        if "ToolRunner" in str(self.arguments.get("options", {}).get("headers")):
-            keep_alive(exchange.run)  # Anthropic's tool runner returns only its own copy of the response
+        # Anthropic's tool runner, and LiteLLM with its raw responses, return only a copy of their own.
+        if result is not response or "ToolRunner" in str(self.arguments.get("options", {}).get("headers")):
+            keep_alive(exchange.run)
         with exchange.config.catch_faults():
             if self.is_stream and not replacement:
                 return StreamTap(exchange, response, may_hold=not self.is_raw_stream or self._must_load())

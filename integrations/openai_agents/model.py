@@ -50,7 +50,7 @@ class GuardedTurn:
     started: bool = False  # an agent that a tool or the guard runs inherits `current_turn`, but is unguarded
 
 
-class ModelCall:
+class GuardedModelCall:
     """One call of a model, with the `arguments` of `Model.get_response`, in a guarded `turn`."""
 
     def __init__(self, turn: GuardedTurn, model: Model, arguments: dict[str, Any]):
@@ -102,7 +102,9 @@ class ModelCall:
 
 
 current_turn: ContextVar[GuardedTurn | None] = ContextVar("current_turn", default=None)
-_latest_calls: WeakKeyDictionary[Any, ModelCall] = WeakKeyDictionary()  # by the SDK's token for its run
+_latest_calls: WeakKeyDictionary[Any, GuardedModelCall] = (
+    WeakKeyDictionary()
+)  # by the SDK's token for its run
 
 
 def hook(model: Any) -> Model:
@@ -185,14 +187,14 @@ async def _run_ended(original: Any, owner: object) -> None:
     await original(owner)
 
 
-def _guarded_call(model: Model, args: Any, kwargs: Any) -> ModelCall | None:
+def _guarded_call(model: Model, args: Any, kwargs: Any) -> GuardedModelCall | None:
     turn = current_turn.get()
     if turn is None or turn.started:
         return None
     turn.started = True
     arguments = inspect.signature(Model.get_response).bind_partial(None, *args, **kwargs).arguments
     del arguments["self"]
-    return ModelCall(turn, model, arguments)
+    return GuardedModelCall(turn, model, arguments)
 
 
 async def _in_thread(work: Any, *args: Any) -> Any:
