@@ -76,7 +76,9 @@ def view(folder, what):
 
 
 def report(what, seconds, processor=None):
-    print(f"{what}: {seconds:.2f} s" + ("" if processor is None else f" ({processor:.2f} s of processor time)"))
+    print(
+        f"{what}: {seconds:.2f} s" + ("" if processor is None else f" ({processor:.2f} s of processor time)")
+    )
 
 
 def in_browser(url, agent):
@@ -115,7 +117,9 @@ def main():
             for _ in range(10):
                 agent.step()
                 assert get(f"{url}/view/runs")["runs"][0]["steps"] == agent.run.steps
-            report("The list after a new step", (time.perf_counter() - began) / 10, (processor() - before) / 10)
+            report(
+                "The list after a new step", (time.perf_counter() - began) / 10, (processor() - before) / 10
+            )
             if options.browser:
                 in_browser(url, agent)
 

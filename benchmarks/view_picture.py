@@ -8,6 +8,7 @@ about agents. The guard, the commands, the files, the checks and the journals ar
 
 import argparse
 import contextlib
+import os
 import random
 import shlex
 import shutil
@@ -27,13 +28,18 @@ from guardrail.viewer.index import RunIndex
 from guardrail.viewer.page import RunsPage
 
 PICTURE = Path(__file__).resolve().parents[1] / "docs" / "view.png"
+REQUESTS = [
+    "A 10% discount gives the wrong total. Fix it.",
+    "test_total fails. Find out why.",
+    "The cart charges too little with a discount.",
+    "Make the cart's tests pass.",
+]
 PRICES = {"scripted-small": {"input": 1, "output": 5}, "scripted-large": {"input": 5, "output": 25}}
 CODING = {
     "name": "coding",
     "check": f"{shlex.quote(sys.executable)} -B -m unittest -q",
     "prices": PRICES,
     "holdout": 0.3,
-    "limits": {"steps": 24},
     "rules": [
         {"name": "stuck", "when": {"loop": True}, "do": {"rollback": {"to": 4}}, "times": 1},
         {
@@ -66,6 +72,8 @@ def coding_run(folder, number, steps=100):
     for name, content in FILES.items():
         (work / name).write_text(content)
     first = [Reply(said, [call("bash", command=did)]) for said, did in script(rng, careful=number % 3 == 0)]
+    if number % 4 == 2:  # it answers before it has changed anything
+        first = first[:3]
     second = [call("bash", command=did) for did in ("cat prices.py", FIX, TEST)]
     model = ScriptedModel([*first, "The total is fixed.", *second, "The discount is a percentage now."])
 
@@ -73,12 +81,12 @@ def coding_run(folder, number, steps=100):
         code, output = shell(arguments["command"], work)
         return f"<returncode>{code}</returncode>\n{output}"
 
-    messages = [{"role": "user", "content": "A 10% discount gives the wrong total. Fix it."}]
+    messages = [{"role": "user", "content": REQUESTS[number % len(REQUESTS)]}]
     options = {"run_id": f"cart-{number:02}", "model": "scripted-small", "tags": {"team": "shop"}}
     run = Guard(CODING).watch(work, journal=folder / "journals", **options)
     while not run.done and run.steps < steps:
         messages = run.step(messages + model.step(messages, execute), usage=usage(messages))
-    if run.done and number > 3:
+    if run.done and number > 2:
         run.label(success=shell(f"python -B -c '{HIDDEN_TEST}'", work)[0] == 0)
     return run
 
@@ -97,7 +105,7 @@ def support_run(folder, number, request, calls):
 
 def fleet(folder):
     """Returns the runs that are still open. One more waits for approval in a thread."""
-    for number in range(1, 13):
+    for number in range(1, 8):
         coding_run(folder, number)
     refund = call("refund", order=1187, amount=49.9)
     support_run(folder, 4410, "My parcel never came. Refund it.", [call("find_order"), refund, refund])
@@ -114,10 +122,11 @@ def main():
     )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, contextlib.chdir(name), sync_playwright() as driver:
+        os.environ["GUARDRAIL_HOME"] = f"{name}/state"
         still_open = fleet(Path(name))
         with Listener(Router(RunsPage(RunIndex(["journals"])).routes), "127.0.0.1", 0) as server:
             browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
-            page = browser.new_page(viewport={"width": 1240, "height": 860})
+            page = browser.new_page(viewport={"width": 1240, "height": 1010})
             page.goto(server.url)
             page.wait_for_selector(".question")
             page.screenshot(path=PICTURE)

@@ -30,6 +30,14 @@ SkipBroken = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 PolicyName = Annotated[str, typer.Option("--policy", help="A preset's name or a YAML file.")]
 ClassifierName = Annotated[str | None, typer.Option("--classifier", help="A shipped name or a file.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="With 0, a free port.")]
+Host = Annotated[str, typer.Option(help="The address to listen on.")]
+Token = Annotated[
+    str | None, typer.Option(envvar="GUARDRAIL_TOKEN", help="What clients must send to be let in.")
+]
+AllowHost = Annotated[
+    list[str] | None, typer.Option(help="A further name by which clients reach the server.")
+]
 
 
 def console(stderr: bool = False) -> Console:

@@ -9,7 +9,17 @@ from typing import Annotated
 
 import typer
 
-from guardrail.cli.common import ClassifierName, Json, PolicyName, print_json, say
+from guardrail.cli.common import (
+    AllowHost,
+    ClassifierName,
+    Host,
+    Json,
+    PolicyName,
+    Port,
+    Token,
+    print_json,
+    say,
+)
 from guardrail.server import Server, ServerSettings
 from guardrail.server.access import Access
 from guardrail.server.reload import PolicyWatcher
@@ -24,14 +34,6 @@ AnthropicUrl = Annotated[
 ]
 Workspace = Annotated[Path | None, typer.Option("--workspace", help="The agent's folder.")]
 JournalFolder = Annotated[Path | None, typer.Option("--journal", help="A folder for the journals.")]
-Port = Annotated[int, typer.Option(min=0, max=65535, help="With 0, a free port.")]
-Host = Annotated[str, typer.Option(help="The address to listen on.")]
-Token = Annotated[
-    str | None, typer.Option(envvar="GUARDRAIL_TOKEN", help="What clients must send to be let in.")
-]
-AllowHost = Annotated[
-    list[str] | None, typer.Option(help="A further name by which clients reach the server.")
-]
 
 
 def command(

@@ -9,10 +9,21 @@ from typing import Annotated
 import typer
 from starlette.routing import Router
 
-from guardrail.cli.common import ClassifierName, Json, Labels, Runs, SkipBroken, print_json, say
+from guardrail.cli.common import (
+    AllowHost,
+    ClassifierName,
+    Host,
+    Json,
+    Labels,
+    Port,
+    Runs,
+    SkipBroken,
+    Token,
+    print_json,
+    say,
+)
 from guardrail.cli.output import PolicyToRead
 from guardrail.cli.runs import read_index
-from guardrail.cli.serve import AllowHost, Host, Port, Token
 from guardrail.guard import Guard
 from guardrail.server.access import Access, AccessMiddleware
 from guardrail.server.listener import Listener

@@ -5,6 +5,7 @@ from typing import Any
 
 from guardrail.errors import InputError
 from guardrail.experiments.journals import LiveTrial, compare_live_trials
+from guardrail.experiments.results.sentences import explanation
 from guardrail.experiments.results.trial import Firing, Trial
 from guardrail.viewer.summary import RunSummary
 
@@ -29,7 +30,8 @@ def holdout_answer(runs: Sequence[RunSummary]) -> dict[str, Any]:
         {"verdict": comparison.verdict, "sentence": sentence}
         for comparison, sentence in zip(answer.comparisons, answer.sentences, strict=True)
     ]
-    return {"comparisons": comparisons, "notes": [*answer.notes, PEEKING] if comparisons else answer.notes}
+    notes = [f"{note} {explanation(note)}".strip() for note in answer.notes]
+    return {"comparisons": comparisons, "notes": [*notes, PEEKING] if comparisons else notes}
 
 
 def _trial(run: RunSummary, number: int) -> Trial:

@@ -17,7 +17,7 @@ from guardrail.errors import InputError
 from guardrail.guard import Guard
 from guardrail.state.steering import Steering
 from guardrail.trajectory.readers import read_log
-from guardrail.trajectory.readers.folders import logs_in
+from guardrail.trajectory.readers.folders import log_names_in
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.util.atomic import write_atomically
 from guardrail.viewer.summary import Fired, RunSummary, summarise
@@ -105,9 +105,9 @@ class RunIndex:
     def _stamps(self) -> dict[str, Stamp]:
         stamps = {}
         for place in self.places:
-            for path in logs_in(place) if place.is_dir() else [_present_name(place)]:
+            for file in log_names_in(place) if place.is_dir() else [str(_present_name(place))]:
                 with suppress(FileNotFoundError):
-                    stamps[str(path)] = _stamp(path)
+                    stamps[file] = _stamp(file)
         return stamps
 
     def _read(self, path: Path, stamp: Stamp) -> IndexedLog:
@@ -134,10 +134,11 @@ def _present_name(path: Path) -> Path:
     return path if path.exists() else Path(f"{path}.gz")
 
 
-def _stamp(path: Path) -> Stamp:
-    if path.suffix in (".jsonl", ".gz"):  # most are, so they cost one system call
-        status = path.stat()
+def _stamp(file: str) -> Stamp:
+    if file.endswith((".jsonl", ".json", ".gz")):  # most are, so they cost one system call
+        status = os.stat(file)
         return status.st_mtime, status.st_size
+    path = Path(file)
     # A database keeps its latest changes in a second file.
     parts = [part.stat() for part in (*path.rglob("*"), Path(f"{path}-wal")) if part.is_file()]
     parts.append(path.stat())

@@ -154,7 +154,7 @@ class RunsPage:
             "waiting": [
                 {"key": run.key, "run_id": run.run_id, "question": question}
                 for run in runs
-                for question in run.questions
+                for question in sorted(run.questions, key=lambda question: question["deadline"])
             ],
         }
 

@@ -89,12 +89,12 @@ class RunSummary:
         """How soon a person should look, from 0, and why."""
         state, unlabelled = self.state, self.success is None
         cases = (
-            (state == "waiting", "waits for approval"),
+            (state == "waiting", "needs approval"),
             (state == "running" and self.alarm, "high risk"),
             (state == "running" and bool(self.fired), "a rule acted"),
             (state == "running", ""),
             (unlabelled and state in ("crashed", "stopped"), self.outcome or ""),
-            (unlabelled and state == "unfinished", "silent, with no end"),
+            (unlabelled and state == "unfinished", "no recent step"),
             (unlabelled and self.accepted is False, "work turned down"),
             (unlabelled and self.alarm, "high risk"),
             (self.success is False, ""),

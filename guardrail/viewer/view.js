@@ -1,5 +1,5 @@
 // The list of runs and one run's page. Both ask the server for news twice a second.
-const POLL_MS = 500, FIRST_ROWS = 25, MORE_ROWS = 100;
+const POLL_MS = 500, SETTLE_MS = 800, FIRST_ROWS = 25, MORE_ROWS = 100;
 const FILTERS = ["text", "since", "state", "rule", "held", "tag"];
 const shown = { turn: 0, key: null, summary: null, run: null, version: "", holdoutOf: null, scroll: 0 };
 const viewer = new RunViewer(
@@ -85,6 +85,13 @@ function drawSteering({ paused, steerable, waiting }, at) {
   Object.assign(byId("pause"), { hidden: !steerable, onclick: () => act("pause", { paused: !paused }) });
   redraw(byId("pause"), paused, () => (paused ? "Resume interventions" : "Pause interventions"));
   document.title = `${waiting.length ? `(${waiting.length} waiting) ` : ""}Runs · guardrail`;
+  // Buttons that have just moved take no click, or one meant for another question could approve this one.
+  const asked = waiting.map(({ question }) => question.id).join();
+  if (shown.asked && asked !== shown.asked) {
+    byId("questions").inert = true;
+    setTimeout(() => (byId("questions").inert = false), SETTLE_MS);
+  }
+  shown.asked = asked;
   redraw(byId("questions"), [waiting, filtersOf(at)], () => waiting.map(({ key, run_id, question }) => {
     const button = (text, approved) => make(
       "button", { class: approved ? "primary" : "danger", "data-key": text + question.id, onclick: () => act("answer", { key, question: question.id, approved }) }, text);
@@ -140,7 +147,7 @@ function tiles({ runs, states, passed, failed, interventions, rules, unpriced, .
   return [
     tile("Runs", figure(runs), Object.entries(states).map(([state, number]) => `${figure(number)} ${state}`).join(", ")),
     tile("Passed", passed + failed ? `${figure(passed)} of ${figure(passed + failed)}` : "–", `${figure(runs - passed - failed)} without a label`),
-    tile("Interventions", figure(interventions), `${figure(held)} more held back, ${figure(wrong)} marked wrong`),
+    tile("Interventions", figure(interventions), `${figure(held)} held back, ${figure(wrong)} marked wrong`),
     tile("Cost", costOf(spent) || "unknown", `${tokensOf(spent)} tokens${spent.cost !== null && unpriced ? `; ${count(unpriced, "run")} with no price` : ""}`),
   ];
 }

@@ -22,6 +22,10 @@ _TYPES: dict[str, Any] = {
     **dict.fromkeys(("task_id", "model", "started", "patch", "files", "outcome"), (str, NoneType)),
     **dict.fromkeys(("tags", "tools", "details"), dict),
     "alarm": bool,
+    "policy": str,
+    "classifier": str,
+    "holdout": int | float,
+    "cost": int | float | NoneType,
 }
 
 
