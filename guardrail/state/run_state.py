@@ -253,7 +253,9 @@ class RunState:
         """Whether the server may refuse a transcript in which the user and the assistant do not alternate."""
         if self.policy.alternate_roles is not None:
             return self.policy.alternate_roles
-        return self.history.last.style == "fenced" or notes.needs_alternation(self.model)
+        if not self.model:  # commands in code fences are typical of small models behind such servers
+            return self.history.last.style == "fenced"
+        return notes.needs_alternation(self.model)
 
     def with_note(self, path: Sequence[Checkpoint], text: str) -> list[Checkpoint]:
         return notes.add_note(path, text, self.alternates)
