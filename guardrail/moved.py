@@ -6,10 +6,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 MOVED = {
-    "guardrail.trajectory.voices": "guardrail.trajectory.notes",
-    "guardrail.workspace.scanner": "guardrail.workspace.local",
     "guardrail.analysis.columns": "guardrail.analysis.tasks",
-    "guardrail.interventions.protected": "guardrail.verdicts.protected",
     "guardrail.experiments.answer": "guardrail.experiments.results.answer",
     "guardrail.experiments.gate": "guardrail.experiments.results.gate",
     "guardrail.experiments.power": "guardrail.experiments.statistics",
@@ -20,9 +17,13 @@ MOVED = {
     "guardrail.experiments.upkeep": "guardrail.experiments.grading.task_checks",
     "guardrail.integrations._claude_events": "guardrail.integrations.claude_code.events",
     "guardrail.integrations._directory": "guardrail.integrations.overlay.conversations",
+    "guardrail.interventions.protected": "guardrail.verdicts.protected",
     "guardrail.live": "guardrail.state",
     "guardrail.live.binding": "guardrail.trajectory.thinking",
     "guardrail.monitor.bill": "guardrail.monitor.spend",
+    "guardrail.trajectory.voices": "guardrail.trajectory.notes",
+    "guardrail.wire": "guardrail.trajectory.wire",
+    "guardrail.workspace.scanner": "guardrail.workspace.local",
 }
 
 

@@ -2,20 +2,16 @@
 
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from concurrent.futures import wait
 from contextlib import AbstractContextManager, suppress
-from contextvars import copy_context
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Self
 
 from guardrail import register
 from guardrail.errors import Held, InputError
-from guardrail.interventions import fork, retry
-from guardrail.interventions.dispatch import decide, plan_action, require_reply_possible
+from guardrail.interventions import fork, person, retry, review
+from guardrail.interventions.dispatch import decide, plan_action
 from guardrail.interventions.lookahead import could_act_on_answer
 from guardrail.interventions.parallel import ParallelFork, running_branch
-from guardrail.interventions.review import review
 from guardrail.models.prices import require_price
 from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.reading import Reading
@@ -28,7 +24,6 @@ from guardrail.state.history import NO_READING
 from guardrail.state.recorder import Recorder
 from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.state.signals import complete_verdict
-from guardrail.state.steering import Steering
 from guardrail.trajectory import thinking
 from guardrail.trajectory.dialects import Message, usage_of
 from guardrail.trajectory.reasoning import thinking_for
@@ -40,7 +35,7 @@ from guardrail.trajectory.unknown_tools import ADVICE, UnknownTools
 from guardrail.util import yaml_file
 from guardrail.util.log import logger
 from guardrail.util.redaction import Redact
-from guardrail.util.threads import in_background, in_thread
+from guardrail.util.threads import in_thread
 from guardrail.workspace import Where
 
 Callback = Callable[["Run", Reading | Intervention], object]  # False, for an intervention, vetoes it
@@ -71,7 +66,6 @@ class Run:
         self.guard, self.run_id, self.task_id = guard, state.log.run_id, state.task_id
         self.reading = NO_READING
         self._state, self._recorder, self._log = state, recorder, state.log
-        self._steering = Steering(recorder.journal.path.parent) if recorder.journal else None
         self._lock = threading.RLock()
         self._undecided: Reading | None = None  # of a step whose rules a host's interrupt cut short
         self._state_taken = False  # `state()` was called since the last step, so `with` only suspends
@@ -94,19 +88,12 @@ class Run:
             usage: The provider's usage record for the step. Without it, tokens are estimated.
         """
         given, state = list(messages), self._state
-        with self._lock, self._handling_step():
-            state.files.interrupted.clear()
-            self._state_taken = False
-            if state.drop_block and not self._drop_block_seen:
-                self._log.warn_once("binding", "guardrail.thinking_unbound", fix=thinking.ADVICE)
+        with self._lock, self._beginning_step():
             was_forking, interventions = self.forking, len(state.interventions)
-
             try:
                 reading = self._process(state, given, final, usage)
             except Exception:
-                if limit := state.limit_reached():  # a limit holds whatever a callback raises
-                    state.limit = limit
-                    self.close(limit)
+                self._close_at_limit()  # a limit holds whatever a callback raises
                 raise
             if reading and was_forking and state.fork:
                 with self._log.catch("fork"):
@@ -127,28 +114,19 @@ class Run:
         """
         return await in_thread(self.step, list(messages), interrupt=self._state.files.interrupt, **options)
 
-    def count_unread_step(self, usage: Any = None) -> None:
-        """For a host whose own fault kept a step from `step`: count it, and end the run at a limit.
-
-        Args:
-            usage: As for `step`.
-        """
+    def _beginning_step(self) -> AbstractContextManager[None]:
         state = self._state
-        with self._lock:
-            state.spend.charge(usage_of(usage), state.history.size, model=state.model)
-            if not self.done and (limit := state.limit_reached()):
-                state.limit = limit
-                self.close(limit)
-
-    def _handling_step(self) -> AbstractContextManager[None]:
-        """Until the step is handed back the agent writes nothing, so any write is someone else's."""
         self._reopen_workspace()
-        return self._state.files.agent_idle()
+        state.files.interrupted.clear()
+        self._state_taken = False
+        if state.drop_block and not self._drop_block_seen:
+            self._log.warn_once("binding", "guardrail.thinking_unbound", fix=thinking.ADVICE)
+        return state.files.agent_idle()  # until the step is handed back, any write is someone else's
 
     def _process(
         self, state: RunState, messages: list[Message], final: bool | None, usage: Any
     ) -> Reading | None:
-        """Observe what is new, and apply the rules. Returns None if there was nothing to decide on."""
+        """Observe what is new, and react to it. Returns None if there was nothing to react to."""
         steps = state.spend.steps
         with self._log.catch("step") as unreadable:
             reading = self._observe(state, messages, final, usage) or self._undecided
@@ -156,31 +134,17 @@ class Run:
         if self.done:
             return None
         if unreadable:
-            if state.spend.steps == steps:  # it counts towards the limits all the same
-                state.spend.charge(usage_of(usage), state.history.size, model=state.model)
+            if state.spend.steps == steps:
+                state.spend.charge_unread(state.model, usage_of(usage), state.history.size)
             state.answered = ends_in_answer(messages) if final is None else final
             return None
-        last = state.history.last
         if reading is None:  # the user may have replied to the answer
-            state.answered = state.answered and (final or last.is_answer)
+            state.answered = state.answered and (final or state.history.last.is_answer)
             return None
-        state.answered = last.is_answer if final is None else final
-
+        state.answered = state.history.last.is_answer if final is None else final
         self._undecided = reading
-        with self._log.catch("callback") as callback_fault:
-            if reading is not NO_READING:
-                self._call_back(reading)
-        self._check_calls_were_reviewed(state)
-        with self._log.catch("steering"):
-            self._obey_person(state, reading, messages)
-        incomplete = reading is NO_READING or (state.files.can_restore and not last.files)
-        with self._log.catch("step") as fault:
-            self._apply_rules(state, reading, messages, incomplete, callback_fault.error)
-        if fault:  # no fault may keep a stop rule from acting
-            with self._log.catch("step"):
-                self._apply_rules(state, reading, messages, stops_only=True)
+        self._react(state, reading, messages)
         self._undecided = None
-        self._recorder.verdicts(state)
         return reading
 
     def _observe(
@@ -199,7 +163,7 @@ class Run:
             latest = span is new_steps[-1]
             history.advance(span, state.spend, usage_of(usage) if latest else None, state.model)
             reading = self._score(state, final, latest)
-            self._check_tools(history.last.step)
+            self._warn_of_unknown_tools(history.last.step)
         if reading and final:
             history.path[-1] = replace(history.last, handed_in=True)
         return reading
@@ -219,35 +183,27 @@ class Run:
                 self._call_back(reading)
         return reading
 
-    def _calibrate(self, state: RunState) -> None:
-        """Set the alarm's threshold for the present model. It is worked out once for each run and model."""
-        policy, classifier, model = state.policy, self.guard.classifier, state.model or ""
-        with self._log.catch("calibration"):
-            if model not in state.calibrations:
-                journal = self._recorder.journal
-                folder = journal.path.parent if journal and policy.self_calibrate else None
-                found = state.calibrations[model] = calibration_for(
-                    model, folder, classifier, policy.false_alarms
-                )
-                if found.basis != "classifier":
-                    self._log.event("info", "guardrail.calibrated", model=model, promise=found.promise)
-                elif policy.uses_risk and not classifier.knows(model):
-                    self.guard.warn_once("guardrail.not_calibrated", model, model=model, why=found.advice)
-            state.history.threshold = state.calibrations[model].threshold
-
-    def _check_tools(self, step: Step) -> None:
-        unknown = self._unknown_tools
-        unknown.add(step)
-        if unknown.worth_a_warning(step.final) and "unknown tools" not in self._log.logged:
-            self._log.logged.add("unknown tools")
-            self.guard.warn_once(
-                "guardrail.unknown_tools", unknown.as_yaml(), why=ADVICE, add=unknown.as_yaml()
-            )
-
     def _snapshot(self, state: RunState) -> None:
         with self._log.catch("workspace"):
             state.history.path[-1] = state.files.captured(state.history.last)
         state.verdicts.pop(state.history.last.number, None)  # it was of an earlier state of this step
+
+    def _react(self, state: RunState, reading: Reading, messages: list[Message]) -> None:
+        """Tell the callback of the step, obey a person's commands, and apply the rules."""
+        with self._log.catch("callback") as callback_fault:
+            if reading is not NO_READING:
+                self._call_back(reading)
+        review.after_step(state)
+        with self._log.catch("steering"):
+            for made in person.obey(state, self._recorder, messages):
+                self._record(state, made)
+        incomplete = reading is NO_READING or (state.files.can_restore and not state.history.last.files)
+        with self._log.catch("step") as fault:
+            self._apply_rules(state, reading, messages, incomplete, callback_fault.error)
+        if fault:  # no fault may keep a stop rule from acting
+            with self._log.catch("step"):
+                self._apply_rules(state, reading, messages, stops_only=True)
+        self._recorder.verdicts(state)
 
     def _apply_rules(
         self,
@@ -260,7 +216,7 @@ class Run:
         """Carry out the first action that is due and possible, unless the callback objects."""
 
         def planner(state: RunState, match: Match, action: Action) -> Plan:
-            if self._steering and self._steering.paused:
+            if person.is_paused(self._recorder):
                 raise Held("interventions are paused")
             if state.held_out:
                 return Plan({}, lambda: None)
@@ -314,23 +270,6 @@ class Run:
         (state.held if made.held else state.interventions).append(made)
         self._recorder.decision(state, made, logged)
 
-    def _obey_person(self, state: RunState, reading: Reading, messages: list[Message]) -> None:
-        """Carry out what `guardrail steer` or the page asked for. No budget, holdout or pause applies."""
-        journal = self._recorder.journal
-        for action, text in self._steering.take(journal.path) if self._steering and journal else ():
-            made = Intervention(state.spend.steps, action, "person", "a person asked for it", {"text": text})
-            if action == "stop":
-                self._state.limit = state.limit = "stopped by a person"
-            else:
-                state.history.adopt(messages)
-                try:
-                    require_reply_possible(state)
-                    state.add_note(text)
-                    state.ledger.acted_at = state.spend.steps  # so that no rule undoes it at once
-                except Held as held:
-                    made = replace(made, held=str(held))
-            self._record(state, made)
-
     def _call_back(self, event: Reading | Intervention) -> object:
         return self.guard.callback(self, event) if self.guard.callback else None
 
@@ -355,6 +294,11 @@ class Run:
         self._recorder.verdicts(state)
         self._recorder.flush()
 
+    def _close_at_limit(self) -> None:
+        if not self.done and (limit := self._state.limit_reached()):
+            self._state.limit = limit
+            self.close(limit)
+
     def _keep_best_attempt(self) -> None:
         with self._log.catch("retry"):
             self._record_result("retry", retry.keep_best(self._state))
@@ -373,6 +317,31 @@ class Run:
             with self._log.catch("monitor"):
                 self.reading = self._state.history.read()
 
+    def _calibrate(self, state: RunState) -> None:
+        """Set the alarm's threshold for the present model. It is worked out once for each run and model."""
+        policy, classifier, model = state.policy, self.guard.classifier, state.model or ""
+        with self._log.catch("calibration"):
+            if model not in state.calibrations:
+                journal = self._recorder.journal
+                folder = journal.path.parent if journal and policy.self_calibrate else None
+                found = state.calibrations[model] = calibration_for(
+                    model, folder, classifier, policy.false_alarms
+                )
+                if found.basis != "classifier":
+                    self._log.event("info", "guardrail.calibrated", model=model, promise=found.promise)
+                elif policy.uses_risk and not classifier.knows(model):
+                    self.guard.warn_once("guardrail.not_calibrated", model, model=model, why=found.advice)
+            state.history.threshold = state.calibrations[model].threshold
+
+    def _warn_of_unknown_tools(self, step: Step) -> None:
+        unknown = self._unknown_tools
+        unknown.add(step)
+        if unknown.worth_a_warning(step.final) and "unknown tools" not in self._log.logged:
+            self._log.logged.add("unknown tools")
+            self.guard.warn_once(
+                "guardrail.unknown_tools", unknown.as_yaml(), why=ADVICE, add=unknown.as_yaml()
+            )
+
     # Before a call runs
 
     def review(
@@ -388,6 +357,13 @@ class Run:
         if not state.policy.reviews_calls:
             return {}
 
+        def ask(question: Intervention, timeout: float) -> bool | None:
+            return (
+                approve(question)
+                if approve
+                else person.ask(self._call_back, self._recorder, question, timeout)
+            )
+
         def record(made: Intervention) -> None:
             self._record(state, made)
             if made.action != "ask" or made.held:  # the callback is told, but cannot allow a denied call
@@ -396,36 +372,9 @@ class Run:
 
         with self._lock:
             self._reopen_workspace()
-            denied = review(state, list(messages), partial(self._ask_person, approve), record)
+            denied = review.review(state, list(messages), ask, record)
             self._recorder.flush()
             return denied
-
-    def _ask_person(
-        self, approve: Callable[[Intervention], bool] | None, question: Intervention, timeout: float
-    ) -> bool | None:
-        """Only True approves. A callback that returns None leaves the question to a person."""
-        if approve:
-            return approve(question)
-        answer = in_background(partial(copy_context().run, self._call_back, question), BaseException)
-        if not wait([answer], timeout).done:
-            return None
-        if answer.result() is None and self._steering and self._recorder.journal:
-            self._log.event(
-                "warning", "guardrail.waiting_for_approval", reason=question.reason, seconds=timeout
-            )
-            self._recorder.flush()
-            about = self._log.redacted({"rule": question.rule, "reason": question.reason, **question.details})
-            return self._steering.ask(self._recorder.journal.path, about, timeout)
-        return None if answer.result() is None else answer.result() is True
-
-    def _check_calls_were_reviewed(self, state: RunState) -> None:
-        if state.policy.reviews_calls:
-            own = [call for call in state.reviewed if call.startswith(f"{state.branch} ")]
-            if not (own or state.stop or all(call.hosted for call in state.history.last.step.calls)):
-                why = "a call ran unseen by the `before` rules; pass each reply to `run.review` first"
-                self._log.warn_once("review", "guardrail.not_reviewed", why=why)
-            for call in own:
-                del state.reviewed[call]
 
     def _current_state(self) -> RunState:
         """In the thread or task of a parallel branch, that branch's state."""
@@ -632,6 +581,17 @@ class Run:
         """
         return could_act_on_answer(self._state, broken)
 
+    def count_unread_step(self, usage: Any = None) -> None:
+        """For a host whose own fault kept a step from `step`: count it, and end the run at a limit.
+
+        Args:
+            usage: As for `step`.
+        """
+        state = self._state
+        with self._lock:
+            state.spend.charge_unread(state.model, usage_of(usage), state.history.size)
+            self._close_at_limit()
+
     def share_limits(self, tokens: int, cost: float) -> None:
         """Count towards `limits` what other runs on the same task, such as subagents, have spent so far.
 
@@ -764,7 +724,7 @@ class Run:
 
     @property
     def steps(self) -> int:
-        return self._state.spend.steps
+        return self._state.spend.steps + self._state.spend.unread_steps
 
     @property
     def tokens(self) -> int:

@@ -138,6 +138,7 @@ class ParallelFork:
         with self._lock:
             self._in_step.discard(branch.branch)
             reading = self._process(branch, stepped)
+            self._state.limit = self._state.limit or branch.limit  # a person's stop ends every branch
         if branch.files.can_restore and not branch.history.last.files:  # without a snapshot it cannot win
             self._end(branch, "raised")
         elif reading and (ending := rules.ending_of(branch, self._fork, reading)):

@@ -55,6 +55,18 @@ def review(state: RunState, messages: Sequence[Message], approve: Approve, recor
     return denied
 
 
+def after_step(state: RunState) -> None:
+    """Forget the reviews of the step that has now run, and warn if its calls had none."""
+    if not state.policy.reviews_calls:
+        return
+    own = [call for call in state.reviewed if call.startswith(f"{state.branch} ")]
+    if not (own or state.stop or all(call.hosted for call in state.history.last.step.calls)):
+        why = "a call ran unseen by the `before` rules; pass each reply to `run.review` first"
+        state.log.warn_once("review", "guardrail.not_reviewed", why=why)
+    for call in own:
+        del state.reviewed[call]
+
+
 def _judge(
     state: RunState, request: ToolRequest, repeated: bool, approve: Approve, record: Record
 ) -> str | None:

@@ -18,7 +18,7 @@ SPEND_SIGNALS = {
 
 
 class ModelCall(NamedTuple):
-    step: int  # 0 for one of the guard's own
+    step: int  # 0 for one of the guard's own, or for a step that could not be read
     model: str | None
     usage: Usage
 
@@ -26,6 +26,7 @@ class ModelCall(NamedTuple):
 @dataclass(slots=True)
 class Spend:
     steps: int = 0
+    unread_steps: int = 0  # they count towards limits, but have no number and are in no journal
     tokens: int = 0
     guard_tokens: int = 0  # those of them that the guard's own model calls took
     started: float = field(default_factory=time.time)
@@ -50,6 +51,14 @@ class Spend:
             usage, self.estimated = Usage(total - written, written), True
         self.tokens += usage.input + usage.output
         self.calls.append(ModelCall(self.steps, model, usage))
+
+    def charge_unread(self, model: str | None, usage: Usage | None, size: int) -> None:
+        """Count a step whose messages could not be read. `size` is the characters of the last known ones."""
+        self.unread_steps += 1
+        if not usage:
+            usage, self.estimated = Usage(self.context_tokens(size), 0), True
+        self.tokens += usage.input + usage.output
+        self.calls.append(ModelCall(0, model, usage))
 
     def charge_guard(self, model: str, usage: Usage) -> None:
         self.tokens += usage.input + usage.output

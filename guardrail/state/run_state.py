@@ -186,7 +186,9 @@ class RunState:
             self.log.warn_once("cost", "guardrail.cost_unknown", model=self.model, why=why)
             return "cost limit"
         cost, tokens = cost + spend.shared_cost, spend.tokens + spend.shared_tokens
-        return limits.exceeded_by(cost + 1e-9, tokens + 1, spend.steps + steps_in_flight + 1, spend.elapsed)
+        steps = spend.steps + spend.unread_steps + steps_in_flight
+        # There is room only if the least that a step can add still fits.
+        return limits.exceeded_by(cost + 1e-9, tokens + 1, steps + 1, spend.elapsed)
 
     def ask(self, model: str, prompt: str, timeout: float) -> str:
         """One of the guard's own model calls, redacted and counted. Raises `ModelFailed`."""

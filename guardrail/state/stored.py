@@ -48,7 +48,8 @@ KEYS: dict[type, dict[str, str]] = {
     SuiteResults: _keys("code readable failed not_loaded passed passed_names skipped output cannot_run"),
     Intervention: _keys("step action rule reason details held"),
     Spend: _keys(
-        "steps tokens guard_tokens started counted_tokens counted_size estimated priced_calls priced_cost"
+        "steps unread_steps tokens guard_tokens started"
+        " counted_tokens counted_size estimated priced_calls priced_cost"
         " shared_tokens shared_cost"
     ),
     Calibration: _keys("threshold false_alarms basis runs"),

@@ -180,3 +180,12 @@ def test_an_attempt_that_cannot_finish_within_the_limits_does_not_start(do, limi
     run = guard.run(lambda messages, _, model: two_steps(messages, _), [TASK], model="small")
     assert (run.outcome, run.steps) == ("finished", steps)
     assert ["could not finish within" in held.held for held in run.held] == [True] * (steps == 2)
+
+
+def test_a_step_that_cannot_be_read_counts_and_leaves_the_journal_readable(tmp_path):
+    with guard_with(limits={"steps": 3}, on_error="log").watch(journal=tmp_path) as run:
+        messages = run.step([TASK, *endless([TASK], None).messages], usage=USAGE)
+        run.step([*messages, 42], usage=USAGE)
+        messages = run.step([*messages, *endless(messages, None).messages], usage=USAGE)
+    (recorded,) = read_runs([tmp_path])
+    assert (run.outcome, recorded.messages, recorded.tokens) == ("step limit", messages, 3000)

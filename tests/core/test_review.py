@@ -176,6 +176,17 @@ def test_a_person_can_pause_nudge_and_stop(tmp_path):
         )
 
 
+def test_a_persons_stop_ends_every_parallel_branch(folder, tmp_path):
+    def step(messages, workspace):
+        if len(commands(messages)) == 2:
+            Steering(tmp_path / "j").send(journal_in(tmp_path / "j"), "stop")
+        return ScriptedModel([bash(f"cat {len(messages)}")]).step(messages, shell(None))
+
+    guard = guard_with(rule({"step": 1}, {"fork": {"from": "here", "steps": "end", "parallel": True}}))
+    run = guard.run(step, [TASK], workspace=folder, journal=tmp_path / "j", max_steps=60)
+    assert (run.outcome, run.steps < 15) == ("stopped by a person", True)
+
+
 def test_a_persons_stop_ends_a_fork_with_its_best_branch(folder, tmp_path):
     def script(messages):
         if len(model.seen) == 3:
