@@ -1,5 +1,6 @@
 """guardrail serve"""
 
+import gc
 import os
 import signal
 import sys
@@ -81,6 +82,7 @@ def command(
                 say(f"  {provider.upper()}_BASE_URL={url}")
         if journal:
             say(f"See and steer its runs at {server.url}/view")
+    gc.freeze()  # or each full collection would walk all that was imported, in the middle of a request
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # uvicorn raises it again once it has stopped
     with suppress(KeyboardInterrupt):
         server.run()

@@ -114,6 +114,13 @@ class ServerConversation(OverlayConversation):  # type: ignore[misc]
         with self.config.catch_faults():
             self._meter.update()
 
+    @property
+    def is_worth_saving(self) -> bool:
+        """Not while its first request awaits a reply and there is nothing to lose. A retry begins anew."""
+        state, run = self.state, self.run
+        has_begun = state.reply_key or state.failed or state.edits or self.workspace or (run and run.steps)
+        return bool(self.version or has_begun)
+
     def write_to(self, store: Store) -> bool:
         """Save what has changed. Returns False if another server has saved it meanwhile."""
         saved = {**self.save(), "policy": self._configs.name}
@@ -260,7 +267,7 @@ class ServerIndex(ConversationIndex):  # type: ignore[misc]
         with self._using_store() as store:
             if store and forget:
                 store.delete(conversation.key)
-            elif store and not conversation.write_to(store):
+            elif store and conversation.is_worth_saving and not conversation.write_to(store):
                 forget = True  # the other server's state is loaded at the next request
                 conversation.set_aside()
         with self._lock:
@@ -268,6 +275,9 @@ class ServerIndex(ConversationIndex):  # type: ignore[misc]
                 del self._known[conversation.key]
             surplus = self._take_surplus()
         for oldest in surplus:
+            with self._using_store() as store:
+                if store and not oldest.version:
+                    oldest.write_to(store)
             if oldest.version:
                 oldest.set_aside()
             else:

@@ -28,6 +28,7 @@ class Listener:
         config = uvicorn.Config(
             app,
             lifespan="on",
+            loop="asyncio",
             ws="none",
             log_config=None,
             log_level="error",

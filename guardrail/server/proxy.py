@@ -58,7 +58,7 @@ class Proxy:
             await self._pass_through(request, send, content)
             return
 
-        guarded.context.size = len(content)
+        guarded.context.size, guarded.is_json = len(content), True
         self._restrict_models(guarded)
         reply = ClientReply(send, api, body)
         exchange = Exchange(self._index, guarded)

@@ -13,6 +13,8 @@ SCREENSHOT_TOKENS = 1300  # about what providers charge for 1280 by 800 pixels
 TEXT_BLOCKS = frozenset(("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"))
 IMAGE_BLOCKS = frozenset(("image", "image_url", "input_image", "computer_screenshot"))
 FILE_BLOCKS = frozenset(("document", "search_result", "file", "input_file", "input_audio"))
+# Every message is walked, and `isinstance` is several times quicker with these than with a union or an ABC.
+_SCALARS, _SEQUENCES, _MAPPINGS = (str, int, float), (list, tuple), (dict, Mapping)
 _IMAGE_HEADER = 100_000  # characters of base64 in which to look for an image's width and height
 _JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 
@@ -33,12 +35,12 @@ def get(holder: Any, name: str) -> Any:
 
 def to_json(value: Any) -> Any:
     """The JSON form of `value`: a message, or any part of one."""
-    if value is None or isinstance(value, str | int | float):
+    if value is None or isinstance(value, _SCALARS):
         return value
-    if isinstance(value, Mapping):
-        return {str(key): to_json(part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return [to_json(part) for part in value]
+    if isinstance(value, _MAPPINGS):
+        return {str(key): part if type(part) is str else to_json(part) for key, part in value.items()}
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json", exclude_unset=True, by_alias=True, warnings=False)
     return to_json(vars(value)) if hasattr(value, "__dict__") else str(value)
@@ -46,7 +48,7 @@ def to_json(value: Any) -> Any:
 
 def blocks_of(content: Any) -> Sequence[Any]:
     """The blocks in `content`. A string has none."""
-    return content if isinstance(content, list | tuple) else ()
+    return content if isinstance(content, _SEQUENCES) else ()
 
 
 def text_of(content: Any) -> str:

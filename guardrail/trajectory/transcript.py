@@ -97,9 +97,10 @@ class Transcript:
 
     def begin_with(self, history: Sequence[Message]) -> None:
         """Start from `history`, the messages of earlier turns. The task is what a person said last."""
-        latest_first = (person_texts_in(span.parsed) for span in reversed(spans(history)))
-        task = next(filter(None, latest_first), ())
-        self.amend(replace(self.last.with_messages(history), person_texts=task))
+        found = spans(history)
+        task = next(filter(None, (person_texts_in(span.parsed) for span in reversed(found))), ())
+        size = sum(parsed.size for span in found for parsed in span.parsed)
+        self.amend(replace(self.last, messages=tuple(history), size=size, person_texts=task))
 
     def take(self, messages: list[Message]) -> list[Span]:
         """Update the known steps from `messages`, the host's list, and return the new ones for `add`."""

@@ -76,4 +76,6 @@ class ReasoningAuthors:
 
     def for_model(self, messages: Sequence[Message], model: str | None) -> list[Message]:
         """`messages` without the reasoning that `model` did not write."""
+        if not (model or self.models):
+            return list(messages)
         return without_reasoning(messages, lambda message: self.is_foreign(message, model))

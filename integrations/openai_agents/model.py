@@ -59,6 +59,7 @@ class GuardedModelCall:
         request = HostRequest("responses", list(arguments["input"]), turn.context, get(model, "model"))
         request.previous = arguments.get("previous_response_id")
         request.thread = arguments.get("conversation_id")
+        request.tool_names = [name for tool in arguments["tools"] if (name := get(tool, "name"))]
         request.limits_tokens = get(arguments.get("model_settings"), "max_tokens") is not None
         if turn.agent.tool_use_behavior != "run_llm_again":
             request.restrictions.append(ENDS_BY_TOOL)

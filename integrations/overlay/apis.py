@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from guardrail.trajectory import wire
-from guardrail.trajectory.content import get, to_json
+from guardrail.trajectory.content import blocks_of, get, to_json
 from guardrail.trajectory.dialects import Message, stop_reason_of
 from guardrail.trajectory.wire import Json
 
@@ -29,6 +29,8 @@ class HostRequest:
     thread: str | None = None  # the id of a conversation on the server; "" for one that it starts
     thinking: Any = None  # Anthropic's parameter
     has_tools: bool = True
+    tool_names: list[str] = field(default_factory=list)
+    is_json: bool = False  # its messages are plain JSON that nobody will change
     limits_tokens: bool = False  # the caller set a limit on the reply's length
     awaits_usage: bool = False  # its Chat stream has one more chunk after the stop reason
     stops_by_reply: bool = False  # the caller cannot be sent an exception
@@ -58,6 +60,9 @@ def parse_request(api: Api, body: Json) -> HostRequest:
     request = HostRequest(api, messages, body, body.get("model"), ends_by_tool=True)
     request.thinking = body.get("thinking")
     request.has_tools = bool(body.get("tools") or body.get("functions"))
+    tools = body.get("tools")
+    names = (get(get(tool, "function") or get(tool, "custom") or tool, "name") for tool in blocks_of(tools))
+    request.tool_names = [name for name in names if isinstance(name, str)]
     request.limits_tokens = any(body.get(name) is not None for name in _TOKEN_LIMITS)
     request.awaits_usage = bool(get(body.get("stream_options"), "include_usage"))
     if thread := body.get("thread"):

@@ -14,9 +14,10 @@ from guardrail.trajectory.wire import Json
 
 from ..common.config import HostConfig, HostOptions, PerRun, resolve
 from ..common.conversation import MAX_IN_MEMORY, Conversation
-from .edits import CALLS, PROMPT, last_reply, shared_length
+from .edits import CALLS, PROMPT, keys_of, last_reply, shared_length
 
 LIMIT = MAX_IN_MEMORY  # past it the oldest conversation is closed, finished ones first
+_HEAD = 12  # messages, by which to guess which earlier request a new one extends
 
 
 class OverlayOptions(HostOptions, total=False):
@@ -50,6 +51,7 @@ class OverlayConversation(Conversation):
     def __init__(self, config: HostConfig, saved: Json | None = None):
         super().__init__(config, saved)
         self.state = OverlayState.model_validate((saved or {}).get("notes", {}))
+        self.last_request: tuple[list[Any], list[str]] = [], []  # its messages and their keys; not saved
 
     def save(self) -> Json:
         return {**super().save(), "notes": self.state.model_dump(by_alias=True)}
@@ -66,6 +68,19 @@ class ConversationIndex:
         self.config = HostConfig(guard, host, rest, cannot)
         self._known: dict[str, OverlayConversation] = {}  # the least recently used first
         self._lock = threading.Lock()
+
+    def keys_of(self, messages: list[Any]) -> list[str]:
+        """The keys of a request's `messages`. Those that an earlier request began with are not read again.
+
+        They are also replaced, in place, by that request's objects, which saves memory and comparisons.
+        """
+        head = keys_of(messages[:_HEAD])
+        with self._lock:
+            requests = (known.last_request for known in reversed(self._known.values()))
+            earlier, keys = next((each for each in requests if each[1][:_HEAD] == head), ([], []))
+        shared = shared_length(earlier, messages)
+        messages[:shared] = earlier[:shared]
+        return keys_of(messages, max(keys[:shared], head, key=len))
 
     def acquire(
         self, keys: list[str], server_id: str | None, context: Any, key: str | None = None
@@ -109,6 +124,7 @@ class ConversationIndex:
             other_models = any(conversation.reasoning.models.values())
             needed = stopped or other_models or conversation.drop_block or bool(conversation.state.edits)
             if conversation.finished:
+                conversation.last_request = [], []
                 conversation.close()
                 if not stopped:
                     conversation.forget_run()

@@ -28,6 +28,8 @@ class Overlay:
 
     def apply(self, messages: Sequence[Message]) -> list[Message]:
         """The host's `messages` with the edits made."""
+        if not self.edits:
+            return list(messages)
         edits = dict(self.edits)
         return [
             own if sent is None else sent for at, own in enumerate(messages) for sent in edits.get(at, [None])
@@ -45,8 +47,15 @@ class Overlay:
         self.edits = [(at, slot) for at, slot in enumerate(slots) if slot != [None]]
 
 
-def without_cache_marks(message: Message) -> Any:
-    """A JSON copy of `message` without `cache_control`, which callers move from one request to the next."""
+def without_cache_marks(message: Message, is_json: bool = False) -> Any:
+    """A JSON copy of `message` without `cache_control`, which callers move from one request to the next.
+
+    If it `is_json` already and has no mark, it is not copied.
+    """
+    if is_json and isinstance(message, dict) and "cache_control" not in message:
+        blocks = blocks_of(message.get("content"))
+        if not (blocks and any(isinstance(block, dict) and "cache_control" in block for block in blocks)):
+            return message
     copy = to_json(message)
     for holder in (copy, *blocks_of(get(copy, "content"))):
         if isinstance(holder, dict):
@@ -62,10 +71,13 @@ def read_message(message: Message) -> ParsedMessage:
         return ParsedMessage("system", repr(message))
 
 
-def keys_of(messages: Sequence[Message]) -> list[str]:
-    """A key for each of `messages` that survives masking, and the small changes made in storing a reply."""
-    keys, calls_key = [], ""
-    for original in messages:
+def keys_of(messages: Sequence[Message], known: Sequence[str] = ()) -> list[str]:
+    """A key for each of `messages` that survives masking, and the small changes made in storing a reply.
+
+    `known` are the keys of the first few, if they have been computed before.
+    """
+    keys, calls_key = list(known), next((key for key in reversed(known) if key[0] == CALLS), "")
+    for original in messages[len(known) :]:
         message = read_message(original)
         if message.results:  # some servers give every call the same id, so the calls' key is part of it
             keys.append(_key(RESULTS, calls_key, [result.id for result in message.results]))

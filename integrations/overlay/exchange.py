@@ -95,7 +95,7 @@ class Exchange:
         """Show the guard the step that the request completes. Raises `Stopped` if a rule stops the run."""
         request = self.request
         with self.config.catch_faults():
-            given = [without_cache_marks(message) for message in request.messages]
+            given = [without_cache_marks(message, request.is_json) for message in request.messages]
             if given and self._is_prefill(given[-1]):
                 given.pop()
             self._originals, self._prefill = request.messages[: len(given)], request.messages[len(given) :]
@@ -103,11 +103,12 @@ class Exchange:
                 request.restrictions.append(ON_SERVER)
             for restriction in request.restrictions:
                 self.config.report(restriction)
-            keys, server_id = keys_of(given), request.previous or request.thread
+            keys, server_id = self.index.keys_of(given), request.previous or request.thread
             conversation = self.index.acquire(keys, server_id, request.context, request.conversation_key)
             try:
                 state = conversation.state
                 state.request_id, state.reply_key, state.failed = self._id, None, False
+                conversation.last_request = given, keys
                 self._guard_request(conversation, given, keys)
                 self.conversation = conversation
             finally:
@@ -270,6 +271,7 @@ class Exchange:
         if run is None or conversation.finished:
             run = self.run = conversation.start_run(messages, request.context, model=request.model)
             self.config, conversation.state.withheld = conversation.config, []
+            self.config.guard.check_tools(request.tool_names)
         if conversation.state.denied:
             messages = with_denied_calls(
                 request.api, messages, conversation.state.reply, conversation.state.denied
