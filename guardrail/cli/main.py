@@ -17,6 +17,7 @@ from guardrail.util.text import printable
 COMMANDS = {
     "demo": "Watch a scripted agent being guarded, with no key or network.",
     "run": "Guard the built-in shell agent on your own task.",
+    "launch": "Run Claude Code, Codex or another agent under the guard.",
     "serve": "Guard any agent that calls OpenAI's or Anthropic's API through it.",
     "runs": "List what ran, what fired and what it cost.",
     "view": "The same in a browser, live.",

@@ -6,6 +6,7 @@ from urllib.parse import unquote
 from starlette.datastructures import Headers
 
 from guardrail.integrations.overlay.apis import Api, HostRequest, parse_request
+from guardrail.server.agents import AgentRequest, recognise
 from guardrail.server.errors import Refused
 from guardrail.trajectory.wire import Json
 
@@ -30,6 +31,7 @@ class RequestInfo:
     tags: dict[str, str | bool] = field(default_factory=dict)
     size: int = 0  # the bytes of its body
     owns_workspace: bool = True  # if not, its run never checks, captures or restores the files
+    agent: AgentRequest | None = None  # if a known agent sent it
 
 
 def api_of(method: str, path: str) -> Api | None:
@@ -43,12 +45,18 @@ def classify(api: Api, headers: Headers, body: Json) -> HostRequest | None:
         return None
     run_id = _header(headers, "x-guardrail-run", MAX_NAME)
     request = parse_request(api, body)
-    request.context = RequestInfo(
+    info = request.context = RequestInfo(
         conversation=run_id,
         run_id=run_id,
         task_id=_header(headers, "x-guardrail-task", MAX_NAME),
         tags=_tags(_header(headers, "x-guardrail-tags", MAX_TAGS) or ""),
     )
+    if agent := recognise(headers, body, request.messages):
+        info.agent, info.conversation = agent, run_id or f"{agent.name}/{agent.session}"
+        if agent.subagent:
+            info.tags["subagent_of"] = info.conversation
+            info.conversation += f"/{agent.subagent}"
+            info.run_id, info.owns_workspace = None, False
     request.stops_by_reply = True
     return request
 

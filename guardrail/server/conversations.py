@@ -32,7 +32,11 @@ class Configs:
     """The configs for the runs of one `guard`: with all of `settings`, and for when a part cannot be had."""
 
     def __init__(self, guard: Guard, settings: ServerSettings):
-        named = {name: attrgetter(name) for name in ("run_id", "task_id", "tags")}
+        named = {
+            "run_id": attrgetter("run_id"),
+            "task_id": lambda request: request.task_id or settings.task_id,
+            "tags": lambda request: {**settings.tags, **request.tags},
+        }
         journaled = {**named, "journal": settings.journal}
         self.name = hashlib.sha256(guard.policy.model_dump_json().encode()).hexdigest()[:16]
         self.whole = HostConfig(guard, HOST, {**journaled, "workspace": settings.workspace})

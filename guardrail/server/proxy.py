@@ -13,13 +13,13 @@ from starlette.types import Receive, Scope, Send
 from guardrail.integrations.common.config import Restriction
 from guardrail.integrations.common.models import split_name
 from guardrail.integrations.overlay.apis import Api, HostRequest
-from guardrail.integrations.overlay.exchange import Exchange
 from guardrail.server.bodies import decompressed, parse_object, read_body
 from guardrail.server.call import GuardedCall
 from guardrail.server.classify import api_of, classify
 from guardrail.server.conversations import ServerIndex
 from guardrail.server.errors import Refused
 from guardrail.server.reply import ClientReply
+from guardrail.server.sessions import AgentSessions
 from guardrail.server.settings import ServerSettings
 from guardrail.server.upstream import Upstream, request_headers, response_headers
 from guardrail.trajectory.wire import Json
@@ -30,6 +30,7 @@ RETRY_SECONDS = 60  # for which a reply is kept for the retry of a client that h
 class Proxy:
     def __init__(self, settings: ServerSettings, index: ServerIndex, upstream: Upstream):
         self._settings, self._index, self._upstream = settings, index, upstream
+        self._sessions = AgentSessions(settings, index)
         self._missed: dict[bytes, asyncio.Task[Json | None]] = {}  # by the digest of the request
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -54,14 +55,14 @@ class Proxy:
         guarded = None
         with self._index.config.catch_faults():
             guarded = classify(api, request.headers, body) if body else None
-        if not (body and guarded):
+        if not (body and guarded) or self._sessions.is_from_other_program(guarded):
             await self._pass_through(request, send, content)
             return
 
         guarded.context.size, guarded.is_json = len(content), True
         self._restrict_models(guarded)
         reply = ClientReply(send, api, body)
-        exchange = Exchange(self._index, guarded)
+        exchange = self._sessions.exchange_for(guarded, reply)
         call = GuardedCall(exchange, self._upstream, request, content, body, reply, self._settings.keep_alive)
         earlier = self._missed.pop(_digest(request, content), None) if self._missed else None
         metrics = self._index.metrics
@@ -69,6 +70,7 @@ class Proxy:
             answered = await _unless_hung_up(request, self._answer(call, earlier))
         metrics.latency.observe(call.guard_seconds)
         metrics.requests.labels(api, reply.status if answered else "hung_up").inc()
+        self._sessions.finish(call, hung_up=not answered)
         if not answered:
             self._keep_for_retry(_digest(request, content), self._missed_reply(call, earlier))
 

@@ -10,6 +10,7 @@ from starlette.types import Send
 from guardrail.integrations.overlay.apis import Api
 from guardrail.server.bodies import dumps, parse_object
 from guardrail.server.errors import Refused
+from guardrail.server.notice import Notice
 from guardrail.server.upstream import RawHeaders
 from guardrail.trajectory import wire
 from guardrail.trajectory.wire import Json
@@ -28,11 +29,15 @@ class ClientReply:
         self.started = False  # the status is sent, and cannot change any more
         self.status: int | None = None
         self.headers: RawHeaders | None = None  # the provider's latest, for a reply that starts later
+        self.notice: Notice | None = None  # text for the person, in front of the model's
         self._send, self._body = send, body
         self._written_at = time.monotonic()
 
     async def write(self, data: bytes, last: bool = False) -> None:
         """Send `data`, whole events of a stream."""
+        await self._write(self.notice.in_stream(data) if self.notice else data, last)
+
+    async def _write(self, data: bytes, last: bool = False) -> None:
         if not self.started:
             await self._start(200, self.headers or _STREAM_HEADERS)
         self._written_at = time.monotonic()
@@ -41,8 +46,10 @@ class ClientReply:
     async def send_whole(self, status: int, headers: RawHeaders, content: bytes) -> None:
         """Send a reply that is no stream. Once a stream has started, only an event can tell of an error."""
         if self.started:
-            await self.write(self._error_event(status, content), last=True)
+            await self._write(self._error_event(status, content), last=True)
             return
+        if self.notice and status == 200:
+            content = self.notice.in_body(content)
         await self._start(status, [*headers, (b"content-length", b"%d" % len(content))])
         await self._send({"type": "http.response.body", "body": content})
 
@@ -71,7 +78,7 @@ class ClientReply:
         while True:
             await asyncio.sleep(self._written_at + seconds - time.monotonic())
             if time.monotonic() >= self._written_at + seconds:
-                await self.write(_PING if self.api == "anthropic" else _COMMENT)
+                await self._write(_PING if self.api == "anthropic" else _COMMENT)
 
     async def _start(self, status: int, headers: RawHeaders) -> None:
         self.started, self.status = True, status

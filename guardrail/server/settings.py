@@ -1,14 +1,16 @@
 """What a server is started with. None of it ever comes from a request."""
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 from urllib.parse import urlsplit
 
 from guardrail.errors import InputError
 from guardrail.guard import Guard
 from guardrail.run import Run
 from guardrail.trajectory.journal import Journal
+from guardrail.trajectory.step import Usage
 
 
 @dataclass(frozen=True)
@@ -21,10 +23,14 @@ class ServerSettings:
         anthropic_url: The same for Anthropic's.
         workspace: The agent's folder.
         journal: A folder to write the runs' journals in.
+        task_id: The task, for the journal, of a request that names none.
+        tags: Tags for every run's journal.
         store: A folder or a `redis://` URL, where conversations outlive the process. None is memory only.
         close_runs: End the open runs when the server stops, even though the store could keep them.
         reload: Called before each new run. It returns another guard, or None to keep the present one.
         on_run: Called, in a worker thread, with each run that starts or is resumed from the store.
+        on_side_call: Called with the model and the usage of an agent's request that is no step of a run.
+        one_agent: Once a known agent has called, pass other clients through: they are programs that it ran.
         max_body: The largest body, in bytes, of a request that is to be guarded.
         keep_alive: Seconds of silence, while the guard holds up a stream, after which a ping is sent.
     """
@@ -34,10 +40,14 @@ class ServerSettings:
     anthropic_url: str | None = None
     workspace: str | os.PathLike[str] | None = None
     journal: str | os.PathLike[str] | None = None
+    task_id: str | None = None
+    tags: Mapping[str, Any] = field(default_factory=dict)
     store: str | os.PathLike[str] | None = None
     close_runs: bool = False
     reload: Callable[[], Guard | None] | None = None
     on_run: Callable[[Run], object] | None = None
+    on_side_call: Callable[[str | None, Usage], object] | None = None
+    one_agent: bool = False
     max_body: int = 32 * 2**20
     keep_alive: float = 1.0
 

@@ -45,7 +45,7 @@ _HOSTED_PAIRS = (
 # These are no reply, though they have no role, or any role.
 SETTINGS_ITEMS = (
     *("additional_tools", "configuration_update", "compaction_trigger", "item_reference"),
-    *("current_time_reminder", "reasoning_deadline"),
+    *("current_time_reminder", "reasoning_deadline", "agent_message"),
 )
 # Fields of a reply that may be filled though the reply is empty.
 _BOOKKEEPING = (

@@ -1,0 +1,133 @@
+"""What the launcher knows about a command, and how it reads a command's options."""
+
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from guardrail.errors import InputError
+
+OPENAI_URL, ANTHROPIC_URL = "https://api.openai.com/v1", "https://api.anthropic.com"
+# The variables from which SDKs and frameworks take a base URL. The providers' own SDKs read the first.
+_VARIABLES = {
+    "openai": ("OPENAI_BASE_URL", "OPENAI_API_BASE"),
+    "anthropic": ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE", "ANTHROPIC_API_URL"),
+}
+
+
+class BaseUrls(NamedTuple):
+    """A base URL for each provider's APIs, as its SDK takes it."""
+
+    openai: str | None = None
+    anthropic: str | None = None
+
+
+class Invocation(NamedTuple):
+    """The arguments that follow a program, and the variables to set for it."""
+
+    arguments: Sequence[str]
+    variables: Mapping[str, str]
+
+
+class Option(NamedTuple):
+    """One use of an option that takes a value. It is the words from `start` up to `end`."""
+
+    value: str
+    start: int
+    end: int
+
+
+@dataclass
+class AgentCommand:
+    """Any command, which is pointed at the server by the usual variables. Subclasses know one agent each.
+
+    Args:
+        program: The words that start the program, such as `npx @openai/codex`.
+        arguments: The words after them.
+        environment: The variables that it would have had.
+        folder: The folder that it starts in.
+    """
+
+    program: Sequence[str]
+    arguments: Sequence[str]
+    environment: Mapping[str, str]
+    folder: Path
+
+    @property
+    def name(self) -> str:
+        return Path(self.program[0]).name
+
+    @property
+    def home(self) -> Path:
+        return Path(self.environment.get("HOME") or Path.home())
+
+    def workspace(self) -> Path:
+        """The folder that the agent works in."""
+        return self.folder
+
+    def upstreams(self, given: BaseUrls) -> BaseUrls:
+        """Where its requests would have gone, unless `given` says otherwise.
+
+        Raises `InputError` if they cannot be made to go through the server.
+        """
+        return BaseUrls(
+            given.openai or self._from_variables("openai") or OPENAI_URL,
+            given.anthropic or self._from_variables("anthropic") or ANTHROPIC_URL,
+        )
+
+    def pointed_at(self, server: str, scratch: Path) -> Invocation:
+        """How to start it so that it calls the URL `server`. `scratch` is a private folder for its files."""
+        variables: dict[str, str] = {}
+        for provider, url in (("openai", f"{server}/v1"), ("anthropic", server)):
+            usual, *others = _VARIABLES[provider]
+            variables |= dict.fromkeys([usual, *filter(self.environment.get, others)], url)
+        return Invocation(self.arguments, variables)
+
+    def options(self, *names: str) -> list[Option]:
+        """Each use of the option with one of `names`, written `--name V`, `--name=V`, `-n V` or `-nV`."""
+        found, words = [], self._before_dashes()
+        for at, word in enumerate(words):
+            name, equals, value = word.partition("=")
+            if word in names and at + 1 < len(words):
+                found.append(Option(words[at + 1], at, at + 2))
+            elif equals and name in names:
+                found.append(Option(value, at, at + 1))
+            elif word[:2] in names and word[2:]:
+                found.append(Option(word[2:], at, at + 1))
+        return found
+
+    def option(self, *names: str) -> str | None:
+        """The value that counts, the last, of the option with one of `names`."""
+        return next((option.value for option in reversed(self.options(*names))), None)
+
+    def flag(self, *names: str) -> str | None:
+        """The first of `names` that is among its arguments."""
+        given = (word.partition("=")[0] for word in self._before_dashes())
+        return next((word for word in given if word in names), None)
+
+    def output_of(self, *arguments: str, with_errors: bool = False) -> str:
+        """What the program prints when given `arguments`; `with_errors`, on standard error too."""
+        done = subprocess.run(
+            [*self.program, *arguments],
+            cwd=self.workspace(),
+            env=self.environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+        )
+        return done.stdout + done.stderr if with_errors else done.stdout
+
+    def refusal(self, cause: str, advice: str) -> InputError:
+        return InputError(f"{self.name} cannot be guarded: {cause}. {advice}")
+
+    def _before_dashes(self) -> Sequence[str]:
+        return self.arguments[: self.arguments.index("--")] if "--" in self.arguments else self.arguments
+
+    def _from_variables(self, provider: str) -> str | None:
+        names = [name for name in _VARIABLES[provider] if self.environment.get(name)]
+        if len({self.environment[name].rstrip("/") for name in names}) > 1:
+            cause = f"{' and '.join(names)} differ, and it is unknown which one it reads"
+            raise self.refusal(cause, f"Name the right URL with --{provider}-url.")
+        return self.environment[names[0]] if names else None

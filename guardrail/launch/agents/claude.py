@@ -1,0 +1,141 @@
+"""Claude Code. The `env` of its settings files outranks the environment, and `--settings` outranks those."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from guardrail.errors import InputError
+from guardrail.launch.agents.base import ANTHROPIC_URL, AgentCommand, BaseUrls, Invocation
+
+BASE_URL = "ANTHROPIC_BASE_URL"
+MANAGED_FOLDERS = (Path("/etc/claude-code"), Path("/Library/Application Support/ClaudeCode"))
+_OTHER_CLOUDS = ("BEDROCK", "VERTEX", "FOUNDRY", "MANTLE", "ANTHROPIC_AWS", "ANTHROPIC_GOOGLE_CLOUD")
+_ELSEWHERE = ("--bg", "--background", "--cloud", "--environment", "--desktop", "--tmux")
+_USE_HOOKS = "`guardrail hook` can still nudge and stop it."
+
+
+class ClaudeCode(AgentCommand):
+    @property
+    def name(self) -> str:
+        return "Claude Code"
+
+    def workspace(self) -> Path:
+        if flag := self.flag("-w", "--worktree"):
+            raise self.refusal(
+                f"{flag} makes it work in a new folder", "Make the worktree, and launch in it."
+            )
+        return self.folder
+
+    def upstreams(self, given: BaseUrls) -> BaseUrls:
+        if flag := self.flag(*_ELSEWHERE):
+            raise self.refusal(f"{flag} runs the session in another process", "Leave that flag out.")
+        for path in _managed_files():
+            if BASE_URL in _variables_in(_read(path)):
+                raise self.refusal(f"{path} sets {BASE_URL}, and nothing may override it", _USE_HOOKS)
+        variables = self._variables()
+        for switch in (f"CLAUDE_CODE_USE_{cloud}" for cloud in _OTHER_CLOUDS):
+            if variables.get(switch, "").strip().lower() in ("1", "true", "yes", "on"):
+                raise self.refusal(f"with {switch} it calls that cloud's own API", _USE_HOOKS)
+        if variables.get("ANTHROPIC_UNIX_SOCKET"):
+            raise self.refusal("with ANTHROPIC_UNIX_SOCKET it calls no base URL", _USE_HOOKS)
+        if not given.anthropic:
+            self._require_trust()
+        return BaseUrls(anthropic=given.anthropic or variables.get(BASE_URL) or ANTHROPIC_URL)
+
+    def pointed_at(self, server: str, scratch: Path) -> Invocation:
+        # The hint headers say which requests are titles, suggestions and compactions.
+        variables = {BASE_URL: server, "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1"}
+        # Only the last `--settings` counts, so ours includes the user's. It is a file since it may hold keys.
+        settings = {**self._flag_settings, "env": _variables_in(self._flag_settings) | variables}
+        path = scratch / "settings.json"
+        path.write_text(json.dumps(settings), encoding="utf-8")
+        arguments = list(self.arguments)
+        for option in reversed(self.options("--settings")):
+            del arguments[option.start : option.end]
+        return Invocation(["--settings", str(path), *arguments], variables)
+
+    def _variables(self) -> dict[str, str]:
+        """The environment as it will be once Claude Code has read its settings."""
+        variables = dict(self.environment)
+        if variables.get("CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST"):  # settings then cannot choose the provider
+            return variables
+        user = [self._config_folder / "settings.json"] if "user" in self._sources else []
+        files = map(_read, [self._state_file, *user, *self._project_files])
+        for settings in (*files, self._flag_settings, *map(_read, _managed_files())):
+            variables |= _variables_in(settings)
+        return variables
+
+    def _require_trust(self) -> None:
+        """Before a person trusts a folder, Claude Code sends no key to a URL that the folder names."""
+        naming = [path for path in self._project_files if BASE_URL in _variables_in(_read(path))]
+        if not naming or self.flag("-p", "--print"):  # it asks nobody in that mode
+            return
+        projects = _read(self._state_file).get("projects") or {}
+        known = (projects.get(str(folder)) or {} for folder in (self.folder, *self.folder.parents))
+        if not any(project.get("hasTrustDialogAccepted") for project in known):
+            cause = f"{naming[-1]} sets {BASE_URL}, and you have not yet trusted this folder"
+            raise self.refusal(cause, "Run `claude` here once, or name the URL with --anthropic-url.")
+
+    @property
+    def _sources(self) -> list[str]:
+        if self.flag("--restricted"):
+            return []
+        chosen = self.option("--setting-sources")
+        return ["user", "project", "local"] if chosen is None else chosen.replace(" ", "").split(",")
+
+    @property
+    def _project_files(self) -> list[Path]:
+        """The project's settings files, each outranking those before it."""
+        folders = (self.folder, *self.folder.parents)
+        repository = next((folder for folder in folders if (folder / ".git").exists()), self.folder)
+        files = [
+            ("project", self.folder / ".claude/settings.json"),
+            ("local", self.folder / ".claude/settings.local.json"),
+            ("local", repository / ".claude/settings.local.json"),
+        ]
+        return [path for source, path in files if source in self._sources]
+
+    @property
+    def _config_folder(self) -> Path:
+        return self.folder / (self.environment.get("CLAUDE_CONFIG_DIR") or self.home / ".claude")
+
+    @property
+    def _state_file(self) -> Path:
+        return self.folder / (self.environment.get("CLAUDE_CONFIG_DIR") or self.home) / ".claude.json"
+
+    @cached_property
+    def _flag_settings(self) -> dict[str, Any]:
+        given = self.option("--settings") or "{}"
+        if given.lstrip().startswith("{"):
+            return _parse(given, "--settings")
+        path = self.folder / given
+        return _parse(path.read_text(encoding="utf-8-sig", errors="replace"), path)
+
+
+def _managed_files() -> list[Path]:
+    return [
+        path
+        for folder in MANAGED_FOLDERS
+        for path in (folder / "managed-settings.json", *sorted(folder.glob("managed-settings.d/*.json")))
+    ]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return _parse(path.read_text(encoding="utf-8-sig", errors="replace"), path) if path.is_file() else {}
+
+
+def _parse(text: str, source: str | Path) -> dict[str, Any]:
+    """Broken settings are refused: they may name a gateway, whose key must not go to another URL."""
+    try:
+        settings = json.loads(text.strip() or "{}")
+    except json.JSONDecodeError as error:
+        raise InputError(f"this is not valid JSON: {error.msg}", source, error.lineno) from None
+    if not isinstance(settings, dict) or not isinstance(settings.get("env") or {}, dict):
+        raise InputError("the settings, and `env` in them, must be JSON objects", source)
+    return settings
+
+
+def _variables_in(settings: dict[str, Any]) -> dict[str, str]:
+    given = settings.get("env") or {}
+    return {name: value if isinstance(value, str) else json.dumps(value) for name, value in given.items()}

@@ -1,0 +1,129 @@
+"""Codex. It takes its provider from `config.toml`, a profile and `-c`, and never from a project's files."""
+
+import json
+import re
+import tomllib
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from guardrail.errors import InputError
+from guardrail.launch.agents.base import OPENAI_URL, AgentCommand, BaseUrls, Invocation
+
+CHATGPT_URL = "https://chatgpt.com/backend-api/codex"
+SYSTEM_FOLDER = Path("/etc/codex")
+_CONFIG = ("-c", "--config")
+_WITH_API_KEY = re.compile("API key configured|Logged in using an API key")
+_DEFINE_PROVIDER = "Define a provider with a `base_url` under `model_providers`, and choose that one."
+
+
+class Codex(AgentCommand):
+    @property
+    def name(self) -> str:
+        return "Codex"
+
+    def workspace(self) -> Path:
+        if self.flag("--worktree"):
+            cause = "--worktree makes it work in a new folder"
+            raise self.refusal(cause, "Make the worktree, and launch in it.")
+        return self.folder / (self.option("-C", "--cd") or "")
+
+    def upstreams(self, given: BaseUrls) -> BaseUrls:
+        if self.flag("--remote") or [*self.arguments[:1]] in (["cloud"], ["app"]):
+            raise self.refusal("this runs the session in another process", "Run it in this terminal.")
+        if self.flag("--oss"):
+            raise self.refusal("--oss also calls the local server's own API", _DEFINE_PROVIDER)
+        name, config = self._provider_name, self._config
+        provider = config.get("model_providers", {}).get(name, {})
+        if name != "openai" and (not provider or "aws" in provider or "." in name or "bedrock" in name):
+            raise self.refusal(
+                f"its provider {name!r} has no base URL that can be replaced", _DEFINE_PROVIDER
+            )
+        if self._url_in(self._managed):
+            cause = f"{SYSTEM_FOLDER / 'managed_config.toml'} sets its base URL, and nothing may override it"
+            raise self.refusal(cause, "An administrator can point that URL at `guardrail serve`.")
+        uses_login = name == "openai" or provider.get("requires_openai_auth")
+        url = given.openai or self._url_in(config)
+        return BaseUrls(openai=url or (self._url_for_login() if uses_login else OPENAI_URL))
+
+    def pointed_at(self, server: str, scratch: Path) -> Invocation:
+        name = self._provider_name
+        key = "openai_base_url" if name == "openai" else f"model_providers.{name}.base_url"
+        # Ours follows the user's last `-c`: some versions drop those before a subcommand that has its own.
+        # Any `-c` also keeps Codex from handing the session to its shared background server.
+        at = max((option.end for option in self.options(*_CONFIG)), default=0)
+        ours = ["-c", f"{key}={json.dumps(f'{server}/v1')}"]
+        return Invocation([*self.arguments[:at], *ours, *self.arguments[at:]], {})
+
+    @property
+    def _provider_name(self) -> str:
+        return str(self._config.get("model_provider") or "openai")
+
+    def _url_in(self, config: dict[str, Any]) -> str | None:
+        if self._provider_name == "openai":
+            return config.get("openai_base_url")
+        provider: dict[str, str] = (config.get("model_providers") or {}).get(self._provider_name) or {}
+        return provider.get("base_url")
+
+    def _url_for_login(self) -> str:
+        """A ChatGPT log-in has a URL of its own. Codex is asked, since the log-in may be in a keyring."""
+        unattended = self.flag("exec", "e", "review")  # then nobody can log in during the session
+        has_key = unattended and self.environment.get("CODEX_API_KEY")
+        status = "" if has_key else self.output_of("login", "status", with_errors=True)
+        if _WITH_API_KEY.search(status) or (unattended and "Logged in" not in status):
+            # Only older versions read this variable, but the key of someone who sets it is for that URL.
+            return self.environment.get("OPENAI_BASE_URL") or OPENAI_URL
+        if "using ChatGPT" in status:
+            return CHATGPT_URL
+        cause = "it is not logged in with ChatGPT or an API key, so its provider's URL is unknown"
+        raise self.refusal(cause, "Run `codex login` first, or name the URL with --openai-url.")
+
+    @cached_property
+    def _managed(self) -> dict[str, Any]:
+        return _read(SYSTEM_FOLDER / "managed_config.toml")
+
+    @cached_property
+    def _config(self) -> dict[str, Any]:
+        """Its settings, with each layer over those before it."""
+        home = self.folder / (self.environment.get("CODEX_HOME") or self.home / ".codex")
+        config = _read(SYSTEM_FOLDER / "config.toml")
+        if not self.flag("--ignore-user-config"):
+            config = _merged(config, _read(home / "config.toml"))
+        if profile := self.option("-p", "--profile") or config.get("profile"):
+            in_older_form = (config.get("profiles") or {}).get(profile) or {}
+            config = _merged(config, _read(home / f"{profile}.config.toml") or in_older_form)
+        for option in self.options(*_CONFIG):
+            config = _merged(config, _override(option.value))
+        config = _merged(config, self._managed)
+        providers = config.get("model_providers", {})
+        if not (isinstance(providers, dict) and all(isinstance(each, dict) for each in providers.values())):
+            raise InputError("in Codex's settings, `model_providers` must hold a table for each provider")
+        return config
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig", errors="replace")) if path.is_file() else {}
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"this is not valid TOML: {error}", path) from None
+
+
+def _override(text: str) -> dict[str, Any]:
+    """The settings in one `-c a.b=value`. A value that is not TOML is a string."""
+    path, _, written = text.partition("=")
+    try:
+        value = tomllib.loads(f"value = {written}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = written.strip().strip("\"'")
+    first, *rest = path.strip().split(".")
+    for key in reversed(rest):
+        value = {key: value}
+    return {first: value}
+
+
+def _merged(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(lower)
+    for key, value in upper.items():
+        both_tables = isinstance(value, dict) and isinstance(lower.get(key), dict)
+        merged[key] = _merged(lower[key], value) if both_tables else value
+    return merged

@@ -1,0 +1,67 @@
+"""Runs a command as if the shell had started it: the terminal, signals and exit status are its own."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+_FROM_KEYS = (signal.SIGINT, signal.SIGQUIT)
+_FORWARDED = (*_FROM_KEYS, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def run_in_foreground(words: Sequence[str], environment: Mapping[str, str], stdout: int | None = None) -> int:
+    """Run the command `words` with `environment`. Returns its exit code, or minus the signal that ended it.
+
+    `stdout` is a file descriptor to give it in place of this process's.
+    """
+    child: subprocess.Popen[bytes] | None = None
+    early: list[int] = []
+
+    def forward(number: int, _: object = None) -> None:
+        if child is None:
+            early.append(number)
+        elif not (number in _FROM_KEYS and _has_terminal()):  # the terminal has signalled the child too
+            with suppress(ProcessLookupError):
+                os.kill(child.pid, number)
+
+    # A signal that is ignored, as under `nohup`, stays ignored for the child.
+    handled = [number for number in _FORWARDED if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, forward) for number in handled}
+    try:
+        child = subprocess.Popen(words, env=environment, stdout=stdout, close_fds=False)
+        for number in early:
+            child.send_signal(number)
+        child.returncode = _wait(child.pid)
+        return child.returncode
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def exit_as(status: int) -> NoReturn:
+    """End this process with `status`, the result of `run_in_foreground`."""
+    sys.stdout.flush()
+    if -status in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
+    sys.exit(status if status >= 0 else 128 - status)  # as a shell reports it, and with no core dump
+
+
+def _wait(pid: int) -> int:
+    while os.WIFSTOPPED(status := os.waitpid(pid, os.WUNTRACED)[1]):
+        if _has_terminal():  # the agent suspended itself on Ctrl-Z, and the shell waits for this process
+            signal.raise_signal(signal.SIGTSTP)
+            os.kill(pid, signal.SIGCONT)
+    return os.waitstatus_to_exitcode(status)
+
+
+def _has_terminal() -> bool:
+    """Whether this process is in a terminal's foreground."""
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False

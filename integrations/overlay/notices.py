@@ -1,0 +1,76 @@
+"""Notices tell the person at an agent's screen what the guard took back, as lines in front of the next reply.
+
+The agent keeps them in its transcript. They are taken out of every later request, so no model sees them.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from guardrail.trajectory.content import get
+from guardrail.trajectory.dialects import Message
+from guardrail.trajectory.recorded import Intervention
+from guardrail.util.text import count, shorten
+
+MARK = "↩ guardrail:"
+_LINES = re.compile(rf"\A(?:\s*{MARK}[^\n]*)+\n*")
+REASON_LIMIT = 200
+FILES_SHOWN = 5
+NEXT_BRANCH = "The attempt above is set aside, and its changes are undone. The next one starts."
+
+
+def describe(made: Intervention) -> str:
+    """What `made` did, and why."""
+    details, reason = made.details, made.reason.removeprefix("the work was handed in; ")
+    reason = shorten(reason, REASON_LIMIT).rstrip(".")
+    undone = count(details.get("steps_undone", 0), "step")
+    did = {
+        "nudge": "Sent the agent a note",
+        "edit_context": "Edited what the model sees",
+        "rollback": f"Took back {undone}",
+        "retry": f"Took back {undone}, and started again with {details.get('model') or 'the same model'}",
+        "fork": "Began several attempts, to keep the best",
+        "switch_model": f"Went on with {details.get('model')}",
+        "stop": "Stopped the run",
+        "deny": "Denied a call",
+        "ask": "Asked before a call",
+    }.get(made.action, made.action)
+    restored = "" if made.action == "fork" else _files(details.get("files"))
+    return f"{did} (rule {made.rule}: {reason}).{restored}"
+
+
+def outcome_of(made: Intervention) -> str | None:
+    """Which attempt stands, once the fork `made` is over, or if the retry `made` was itself taken back."""
+    details = made.details
+    if "kept_attempt" in details:
+        restored = _files(details["kept"].get("files"))
+        return f"Went back to attempt {details['kept_attempt']}, which was better.{restored}"
+    if "winner" in details:
+        kept = f"attempt {details['winner']}" if details["winner"] else "the work from before the attempts"
+        return f"Kept {kept}, and took back the rest.{_files(details.get('files'))}"
+    return None
+
+
+def _files(paths: list[str] | None) -> str:
+    if not paths:
+        return ""
+    more = f" and {len(paths) - FILES_SHOWN} more" if len(paths) > FILES_SHOWN else ""
+    return f" Files restored: {', '.join(map(shorten, paths[:FILES_SHOWN]))}{more}."
+
+
+def without_notices(messages: Sequence[Message]) -> list[Message]:
+    """`messages` as they would be had no notice been shown. Those without one are the same objects."""
+    return [kept for message in messages if (kept := _without_notice(message)) is not None]
+
+
+def _without_notice(message: Message) -> Message | None:
+    content = get(message, "content")
+    if get(message, "role") != "assistant" or not content:
+        return message
+    text = content if isinstance(content, str) else get(content[0], "text")
+    if not (isinstance(text, str) and text.lstrip().startswith(MARK)):
+        return message
+    rest: Any = _LINES.sub("", text)
+    if not isinstance(content, str):
+        rest = [{**content[0], "text": rest}, *content[1:]] if rest else content[1:]
+    return {**message, "content": rest} if rest or message.get("tool_calls") else None

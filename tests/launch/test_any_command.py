@@ -1,0 +1,105 @@
+"""`guardrail launch` leaves the terminal, signals and exit code to the command, and says what it did."""
+
+import json
+import os
+import pty
+import select
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from guardrail.testing import Provider
+
+LAUNCH = [sys.executable, "-m", "guardrail", "launch"]
+ASK = """
+import json, os, urllib.request
+body = json.dumps({"model": "gpt-5-mini", "messages": [{"role": "user", "content": "Hi."}]}).encode()
+request = urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body)
+print(json.load(urllib.request.urlopen(request))["choices"][0]["message"]["content"], input())
+raise SystemExit(7)
+"""
+COUNT_SIGNALS = """
+import os, signal, sys, time
+seen = []
+signal.signal(signal.SIGINT, lambda *_: seen.append(1))
+print("ready", sys.stdin.isatty(), flush=True)
+while not seen:
+    time.sleep(0.01)
+time.sleep(0.5)
+print("interrupts:", len(seen), flush=True)
+time.sleep(60)
+"""
+
+
+def test_a_command_keeps_its_input_output_and_exit_code(cli, tmp_path):
+    with Provider(["Hello."]) as provider:
+        environment = {**os.environ, "OPENAI_BASE_URL": provider.openai_url}
+        ran = cli("launch", "--", sys.executable, "-c", ASK, input="typed\n", cwd=tmp_path, env=environment)
+    assert (ran.returncode, ran.stdout) == (7, "Hello. typed\n")
+    assert "No tests were found, so it only nudges." in ran.stderr
+    assert "1 run, 1 step, 0 interventions." in ran.stderr
+    assert "$0.00 at list prices" in ran.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_command_that_never_calls_the_guard_is_reported(cli, tmp_path):
+    (tmp_path / "Makefile").write_text("test:\n\ttouch ran\n")
+    ran = cli("launch", "--json", "--", "echo", "--policy", cwd=tmp_path)
+    assert json.loads(ran.stdout)["runs"] == []
+    assert "The check is `make test`." in ran.stderr
+    assert "\n--policy\n" in ran.stderr
+    assert "Nothing was guarded" in ran.stderr
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--", "no-such-agent"], "no program 'no-such-agent'"),
+        (["--policy", "retyr", "--", "touch", "started"], "retry"),
+        (["--openai-url", "localhost:8000", "--", "touch", "started"], "https://host/v1"),
+        (["--workspace", "absent", "--", "touch", "started"], "not a folder"),
+    ],
+)
+def test_bad_input_is_refused_before_the_command_starts(cli, tmp_path, arguments, cause):
+    ran = cli("launch", *arguments, cwd=tmp_path)
+    assert ran.returncode == 2
+    assert cause in ran.stderr
+    assert not (tmp_path / "started").exists()
+
+
+def test_signals_sent_to_the_launcher_reach_the_command(tmp_path):
+    words = [*LAUNCH, "--", sys.executable, "-c", COUNT_SIGNALS]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
+    with subprocess.Popen(words, cwd=tmp_path, text=True, start_new_session=True, **pipes) as launcher:
+        assert launcher.stdout.readline() == "ready False\n"
+        launcher.send_signal(signal.SIGINT)
+        assert launcher.stdout.readline() == "interrupts: 1\n"
+        launcher.terminate()
+        assert "Nothing was guarded" in launcher.communicate()[1]
+    assert launcher.returncode == -signal.SIGTERM
+
+
+def test_ctrl_c_in_a_terminal_reaches_the_command_once(tmp_path):
+    def read_until(text):
+        seen = b""
+        while text not in seen:
+            assert select.select([screen], [], [], 100)[0], seen
+            seen += os.read(screen, 1000)
+        return seen
+
+    screen, terminal = pty.openpty()
+    take_terminal = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
+    words = [sys.executable, "-c", take_terminal, *LAUNCH, "--", sys.executable, "-c", COUNT_SIGNALS]
+    with subprocess.Popen(words, cwd=tmp_path, stdin=terminal) as launcher:
+        try:
+            read_until(b"ready True")
+            os.write(screen, b"\x03")
+            assert b"interrupts: 1" in read_until(b"\n")
+        finally:
+            launcher.terminate()
+        read_until(b"Nothing was guarded")
+    os.close(screen)
+    os.close(terminal)

@@ -1,0 +1,174 @@
+"""What an interactive session sends, played through the server by a client that has the agents' headers."""
+
+import json
+import urllib.error
+import urllib.request
+from contextlib import ExitStack
+
+import pytest
+
+from guardrail import Guard
+from guardrail.integrations.overlay.apis import parse_reply, tool_results
+from guardrail.integrations.overlay.streams import StreamAssembler
+from guardrail.server import Server, ServerSettings
+from guardrail.server.agents import recognise
+from guardrail.testing import Provider, Reply, call
+from guardrail.trajectory.dialects import parse_message
+
+PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "anthropic": "/v1/messages"}
+CLAUDE = {"x-claude-code-session-id": "one"}
+HEADERS = {
+    "anthropic": CLAUDE,
+    "responses": {"x-codex-turn-metadata": '{"thread_id": "one", "request_kind": "turn"}'},
+    "chat": {"x-opencode-session-id": "one"},
+}
+ROLL_BACK = {"files": "none", "rules": [{"when": {"step": 2}, "do": {"rollback": {"to": "start"}}}]}
+
+
+class Session:
+    def __init__(self, server, api="anthropic", stream=True):
+        self.url, self.api, self.stream = server.url + PATHS[api], api, stream
+        self.messages = [{"role": "user", "content": "Do the work."}]
+
+    def ask(self, messages, headers):
+        field = "input" if self.api == "responses" else "messages"
+        body = {"model": "m", field: messages, "stream": self.stream, "tools": [{"name": "bash"}]}
+        request = urllib.request.Request(self.url, json.dumps(body).encode(), headers)
+        with urllib.request.urlopen(request) as response:
+            if not self.stream:
+                return parse_reply(self.api, json.load(response)).messages
+            assembler = StreamAssembler(self.api)
+            for line in response:
+                if line.startswith(b"data: {"):
+                    assembler.add(json.loads(line[5:]))
+        return parse_reply(self.api, assembler.response()).messages
+
+    def step(self):
+        """Ask for a reply, keep it with its results, and return its text."""
+        reply = self.ask(self.messages, HEADERS[self.api])
+        parsed = [parse_message(message) for message in reply]
+        calls = [request.id for message in parsed for request in message.requests]
+        self.messages += reply + (tool_results(self.api, dict.fromkeys(calls, "ok")) if calls else [])
+        return "".join(message.text for message in parsed)
+
+
+@pytest.fixture
+def serve():
+    def start(policy, script, **settings):
+        provider, runs = stack.enter_context(Provider(script)), []
+        served = ServerSettings(
+            Guard(policy), provider.openai_url, provider.anthropic_url, on_run=runs.append, **settings
+        )
+        return stack.enter_context(Server(served)), provider, runs
+
+    with ExitStack() as stack:
+        yield start
+
+
+def bash(command):
+    return call("bash", command=command)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("api", PATHS)
+def test_the_person_is_told_once_of_a_rollback_and_the_model_never(serve, api, stream):
+    thinks = Reply("Anew.", [bash("echo c")], thinking="Hm.")
+    server, provider, _ = serve(ROLL_BACK, [bash("echo a"), bash("echo b"), thinks, "Done."])
+    session = Session(server, api, stream)
+    shown = [session.step() for _ in range(4)]
+    assert shown[2].startswith("↩ guardrail: Took back 2 steps")
+    assert [shown[2].splitlines()[-1], shown[3]] == ["Anew.", "Done."]
+    assert not provider.refused
+    last = json.dumps(provider.requests[-1].json)
+    assert "Anew." in last
+    assert "guardrail:" not in last
+
+
+def test_a_notice_waits_for_a_reply_that_arrives(serve):
+    server, provider, _ = serve(ROLL_BACK, [bash("echo a"), bash("echo b"), "Done."])
+    session = Session(server, stream=False)
+    session.step(), session.step()
+    provider.fail(529)
+    with pytest.raises(urllib.error.HTTPError):
+        session.step()
+    assert session.step().startswith("↩ guardrail: Took back 2 steps")
+
+
+def test_words_joined_to_a_step_that_was_taken_back_still_reach_the_model(serve):
+    server, provider, runs = serve(ROLL_BACK, [bash("echo a"), bash("echo b"), bash("echo c"), "Done."])
+    session = Session(server, stream=False)
+    session.step(), session.step()
+    provider.fail(529)
+    with pytest.raises(urllib.error.HTTPError):
+        session.step()
+    session.messages[-1]["content"].append({"type": "text", "text": "Use tabs."})
+    session.step(), session.step()
+    assert not provider.refused
+    assert [request.body.count(b"Use tabs.") for request in provider.requests[-2:]] == [1, 1]
+    assert len(runs) == 1
+
+
+def test_a_program_that_the_agent_starts_is_not_guarded(serve):
+    server, _, runs = serve("default", [bash("pytest"), "", "Done."], one_agent=True)
+    session = Session(server, stream=False)
+    session.step()
+    session.ask([{"role": "user", "content": "Say nothing."}], {})
+    assert session.step() == "Done."
+    assert [run.steps for run in runs] == [2]
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+@pytest.mark.parametrize(
+    ("headers", "body", "is_side"),
+    [
+        (CLAUDE, {}, False),  # as with `--tools ""`
+        (CLAUDE, {"max_tokens": 1}, True),
+        (CLAUDE, {"system": "You are Claude Code.\nYou are naming a coding session so that..."}, True),
+        (CLAUDE, {"tools": [{}], "messages": [user("[SUGGESTION MODE: What next?]")]}, True),
+        (CLAUDE, {"tools": [{}], "messages": [user("CRITICAL: Respond with TEXT ONLY. Sum up.")]}, True),
+        (CLAUDE | {"x-claude-code-request-class": "auxiliary"}, {"tools": [{}]}, True),
+        (CLAUDE | {"x-claude-code-request-class": "main"}, {"max_tokens": 1}, False),
+        (HEADERS["responses"], {}, False),
+        (HEADERS["responses"] | {"x-openai-subagent": "collab_spawn"}, {}, False),
+        (HEADERS["responses"] | {"x-openai-subagent": "guardian"}, {}, True),
+        (HEADERS["chat"], {"messages": [user("You are a title generator, are you not?")]}, False),
+    ],
+)
+def test_a_lack_of_tools_does_not_make_a_side_request(headers, body, is_side):
+    assert recognise(headers, body, body.get("messages", [user("Hi.")])).is_side == is_side
+
+
+def result(text):
+    return tool_results("anthropic", {"call": text})[0]
+
+
+STARTED = result("Command running in background with ID: b1. Output is being written to: x")
+ENDED = "<task-notification>\n<task-id>b1</task-id>\n<status>completed</status>\n</task-notification>"
+STOP = {"type": "tool_use", "id": "stop", "name": "TaskStop", "input": {"task_id": "b1"}}
+
+
+@pytest.mark.parametrize(
+    ("messages", "waits"),
+    [
+        ([STARTED], True),
+        ([result("Async agent launched successfully. (Internal.)\nagentId: a1 (internal)")], True),
+        (
+            [
+                result(
+                    "Command did not complete within its 1s timeout and was moved to the background (ID: b2)."
+                )
+            ],
+            True,
+        ),
+        ([STARTED, user(f"<system-reminder>{ENDED}</system-reminder>")], False),
+        ([STARTED, {"role": "system", "content": ENDED}], False),
+        ([STARTED, user(ENDED.replace("b1", "b2"))], True),
+        ([STARTED, {"role": "assistant", "content": [STOP]}], False),
+        ([STARTED, user("Leave that server running, and fix the bug.")], False),
+    ],
+)
+def test_claude_code_waits_for_the_tasks_of_this_turn(messages, waits):
+    assert recognise(CLAUDE, {}, [user("Go."), *messages]).awaits_tasks == waits
