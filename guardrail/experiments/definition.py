@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shlex
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -16,7 +17,7 @@ from guardrail.rules.values import Count, Duration, Names, Positive
 from guardrail.util.yaml_file import Invalid, Section, Share
 
 FORMAT = 1
-KINDS = ("shell", "write-function", "mini-swe-agent")
+KINDS = ("shell", "write-function", "mini-swe-agent", "command")
 PROVIDERS = ("openai", "anthropic")
 Calls = Literal["native", "fenced"]
 
@@ -113,6 +114,13 @@ def _kind(kind: Any) -> Any:
     return kind
 
 
+def _words(command: Any) -> Any:
+    words = shlex.split(command) if isinstance(command, str) else command
+    if isinstance(words, list) and not any("{task}" in str(word) for word in words):
+        raise ValueError("the command needs `{task}`, which stands for the task's instruction")
+    return words
+
+
 def _policy(source: Any, info: ValidationInfo) -> Any:
     """A preset's name or a path is loaded here. A mapping is left to be read as part of this file."""
     if not isinstance(source, str | os.PathLike):
@@ -153,7 +161,7 @@ class TaskSource(Section, coerce_numbers_to_str=True):
         return {"path": given} if isinstance(given, str | os.PathLike) else super().expand(given)
 
 
-class AgentOverrides(Section):
+class AgentOverrides(Section, coerce_numbers_to_str=True):
     """What an arm may change about the agent."""
 
     model: Annotated[str, AfterValidator(model_name)] | None = None
@@ -163,6 +171,8 @@ class AgentOverrides(Section):
     sampling: Options = Field(default_factory=dict)
     options: Options = Field(default_factory=dict)
     prices: Price | None = None
+    command: Annotated[tuple[str, ...], BeforeValidator(_words, str | list[str])] = ()
+    env: Mapping[str, str] = Field(default_factory=dict)  # for the command
 
 
 class AgentSettings(AgentOverrides):
@@ -170,11 +180,13 @@ class AgentSettings(AgentOverrides):
 
     @classmethod
     def expand(cls, given: Any) -> Any:
+        if isinstance(given, dict) and "command" in given:
+            return {"kind": "command", **given}
         return {"kind": given} if isinstance(given, str) or callable(given) else super().expand(given)
 
     @model_validator(mode="after")
     def _has_its_model(self) -> Self:
-        if self.kind in KINDS and not self.model:
+        if self.kind in KINDS and self.kind != "command" and not self.model:
             raise ValueError(f"the {self.kind} agent needs `model: openai:NAME` or `model: anthropic:NAME`")
         return self
 
@@ -245,7 +257,7 @@ class Experiment(Section, coerce_numbers_to_str=True):
         """The unguarded arm whose steps this one shares until a rule acts: the first with the same agent."""
         plain = [other for other, arm in self.arms.items() if not (arm.policy or arm.retries)]
         policy = self.arms[name].policy
-        if not self.paired or name in plain or (policy and policy.model):
+        if not self.paired or self.agent.command or name in plain or (policy and policy.model):
             return None
         return next((other for other in plain if self.agent_of(other) == self.agent_of(name)), None)
 
@@ -261,4 +273,20 @@ class Experiment(Section, coerce_numbers_to_str=True):
                 raise Invalid(unknown("arm with a policy", arm.retries, guarded), "arms", name, "retries")
         if self.primary and self.primary not in (others := list(self.arms)[1:]):
             raise Invalid(unknown("arm besides the control", self.primary, others), "primary")
+        return self
+
+    @model_validator(mode="after")
+    def _commands_make_sense(self) -> Self:
+        is_command = self.agent.kind == "command"
+        for agent in (self.agent, *map(self.agent_of, self.arms)):
+            if bool(agent.command) != is_command or (agent.env and not is_command):
+                raise Invalid(
+                    "`command` and `env` go with an agent that is a command, which needs one", "agent"
+                )
+            if not agent.model and any("{model}" in word for word in agent.command):
+                raise Invalid("the command has `{model}`, so the agent needs a `model`", "agent")
+            if is_command and (agent.prompt or agent.sampling or agent.options or self.reproducible):
+                raise Invalid(
+                    "a command takes no `prompt`, `sampling` or `options`, and is not `reproducible`", "agent"
+                )
         return self

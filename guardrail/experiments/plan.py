@@ -109,6 +109,8 @@ def _require_models(experiment: Experiment, arm: str, file: Path | None) -> None
     try:
         for name in (policy.model or agent.model, *policy.agent_models):
             require_price(policy, name)
+        if agent.command:  # the server gives it the policy's models
+            return
         if agent.kind in KINDS:
             for name in policy.agent_models:
                 same_provider(name, str(agent.model))
@@ -164,6 +166,8 @@ def _import_agent(kind: Any, folder: Path, file: Path | None) -> Path | None:
 
 def _why_unusable(experiment: Experiment, task: ExperimentTask) -> str | None:
     graders, kind = experiment.graders, experiment.agent.kind
+    if task.instance and kind == "command":
+        return "has no folder of its own, which an agent that is a command needs"
     if task.instance and (graders.command or graders.golden is not None):
         return "is graded by the SWE-bench harness; a `command` or `golden` grader needs a task's folder"
     if task.instance and experiment.tasks.environment.get("environment_class") in ("local", "bubblewrap"):

@@ -161,7 +161,7 @@ def test_claude_codes_subagent_background_task_and_compaction(agent, tmp_path):
         )
 
     steps = [
-        *[shell("echo dead-end; false")] * 4,
+        *[shell("echo dead-end; false")] * 3,
         shell("echo parent > parent.txt"),
         call("Agent", description="Look", prompt="Look around.", run_in_background=False),
         call("Bash", command="sleep 3; echo done > done.txt", run_in_background=True),

@@ -13,6 +13,7 @@ from guardrail.experiments.grading import graders
 from guardrail.experiments.results.trial import Trial
 from guardrail.experiments.running import retries
 from guardrail.experiments.running.attempt import AgentRun, observe
+from guardrail.experiments.running.command import CommandRun
 from guardrail.experiments.running.job import Job
 from guardrail.experiments.sites.sandbox import Sandbox
 from guardrail.experiments.store import Recording, TrialResult, TrialRow
@@ -50,7 +51,8 @@ class _JobRunner:
         attempts: list[AgentRun] = []
 
         def attempt(leader: TrialResult | None = None, retry: int = 0) -> TrialResult:
-            attempts.append(AgentRun(self.job, arm, self.sandbox, self.folder, leader, retry))
+            kind = CommandRun if self.job.experiment.agent.command else AgentRun
+            attempts.append(kind(self.job, arm, self.sandbox, self.folder, leader, retry))
             return attempts[-1].run()
 
         retrying = _retrying()

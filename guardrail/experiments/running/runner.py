@@ -207,7 +207,7 @@ def _require_models(schedule: Schedule) -> None:
     for agent in map(experiment.agent_of, experiment.arms):
         if agent.model and agent.kind in ("shell", "write-function") and not schedule.playback:
             Model(agent.model, agent.base_url).connect()
-        if schedule.playback and not agent.model:
+        if schedule.playback and (agent.command or not agent.model):
             raise InputError(
                 "only replies that came through `trial.ask` can be played back", schedule.plan.file
             )

@@ -72,10 +72,17 @@ class Sandbox:
         except GuardrailError as error:
             raise GuardrailError(f"{error}; fix that, {advice}") from None
 
-    def run(self, command: str, folder: Path, timeout: float, at: str = WORKSPACE) -> Ran:
-        """Run a command in `folder`, which it sees at the path `at`. Nothing that it starts outlives it."""
+    def run(
+        self, command: str, folder: Path, timeout: float, at: str = WORKSPACE, also: Iterable[Path] = ()
+    ) -> Ran:
+        """Run a command in `folder`, which it sees at the path `at`. Nothing that it starts outlives it.
+
+        It may write in the folders `also` too, which it sees at their own paths.
+        """
         self.stop_if_cancelled()
-        inside = ["--bind", str(folder), at, "--chdir", at, "--remount-ro", "/"] if self.isolated else []
+        binds = [word for path in also for word in ("--bind", str(path), str(path))]
+        binds += ["--bind", str(folder), at]
+        inside = [*binds, "--chdir", at, "--remount-ro", "/"] if self.isolated else []
         line = shlex.join([*self._env, *self.bwrap_arguments, *inside, "bash", "-c", command]).encode(
             errors="replace"
         )

@@ -1,0 +1,87 @@
+"""An experiment whose agent is a command."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from real_agents import QUIET, RealAgent, offline
+
+from guardrail.errors import InputError
+from guardrail.experiments.plan import load_plan
+from guardrail.testing import Provider
+from guardrail.trajectory.readers import read_runs
+
+CHECK = "grep -qx 42 answer.txt"
+RETRY = {
+    "check": CHECK,
+    "rules": [{"when": {"final": True, "check_passes": False}, "do": {"retry": {"model": "strong"}}}],
+}
+COMMANDS = {
+    "claude": "-p {task} --allowedTools Bash",
+    "codex": "exec --skip-git-repo-check -s danger-full-access -c analytics.enabled=false {task}",
+}
+
+
+def experiment(folder, **given):
+    task = folder / "tasks/answer"
+    (task / "files").mkdir(parents=True)
+    (task / "files/answer.txt").write_text("0\n")
+    (task / "instruction.md").write_text("Write the 'answer'; $(touch injected).")
+    (task / "task.yaml").write_text(f"test: {CHECK}")
+    arms = {"control": "none", "retry": {"policy": RETRY}}
+    (folder / "e.yaml").write_text(yaml.safe_dump({"tasks": "tasks", "arms": arms, **given}, sort_keys=False))
+    return folder / "e.yaml"
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+@offline
+def test_policies_are_compared_on_a_real_agent_in_the_sandbox(name, tmp_path, cli):
+    agent = RealAgent(name, tmp_path)
+
+    def script(messages):
+        if "answer.txt" in json.dumps(messages):
+            return "Done."
+        answer = 42 if provider.requests[-1].json["model"] == "strong" else 41
+        return agent.shell(f"echo {answer} > answer.txt; touch {tmp_path}/escaped")
+
+    with Provider(script) as provider:
+        url = provider.anthropic_url if name == "claude" else provider.openai_url
+        settings = {"command": f"{agent.program} {COMMANDS[name]}", "env": QUIET, "base_url": url}
+        file = experiment(tmp_path, agent=settings, mounts=[str(Path(agent.program).parents[1])])
+        ran = cli("ab", file, "--json")
+
+    assert ran.returncode == 0, ran.stderr
+    rows = [json.loads(line) for line in (tmp_path / "e.results/trials.jsonl").read_text().splitlines()]
+    trials = {row["trial"]["arm"]: row["trial"] for row in rows}
+    assert [(trial["success"], trial["steps"]) for trial in trials.values()] == [(False, 2), (True, 4)]
+    assert b"Write the 'answer'; $(touch injected)." in provider.requests[0].body
+    assert not (tmp_path / "escaped").exists()
+    journals = read_runs([tmp_path / "e.results/journals"])
+    assert {(run.task_id, run.tags["arm"], run.success) for run in journals} == {
+        ("answer", "control", False),
+        ("answer", "retry", True),
+    }
+
+
+def test_a_program_that_fails_is_an_error_with_its_output(tmp_path, cli):
+    command = [sys.executable, "-c", "raise SystemExit('no licence')", "{task}"]
+    ran = cli("ab", experiment(tmp_path, agent={"command": command}), "--no-sandbox")
+    assert ran.returncode != 0
+    assert "exited with 1: no licence" in ran.stderr + ran.stdout
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"agent": {"command": "claude -p"}}, "needs `{task}`"),
+        ({"agent": {"command": "claude '{task}"}}, "closing quotation"),
+        ({"agent": {"command": "claude --model {model} {task}"}}, "needs a `model`"),
+        ({"agent": {"command": "claude {task}"}, "reproducible": True}, "not `reproducible`"),
+        ({"agent": "command"}, "which needs one"),
+    ],
+)
+def test_a_command_that_cannot_work_is_refused(tmp_path, given, cause):
+    with pytest.raises(InputError, match=cause):
+        load_plan(experiment(tmp_path, **given))
