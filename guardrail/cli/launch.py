@@ -20,6 +20,7 @@ from guardrail.guard import Guard
 from guardrail.launch import BaseUrls, Launch, recognise, summary
 from guardrail.launch.process import exit_as, run_in_foreground
 from guardrail.verdicts.detect import detect_check
+from guardrail.viewer.page import page_routes
 from guardrail.workspace.home import private
 
 DEFAULT_POLICY, WITHOUT_TESTS = "no-regressions", "default"
@@ -56,19 +57,21 @@ def command(
     with _warnings_for_a_person(_SAID_AT_START if policy else _NOT_FOR_DEFAULTS):
         guard, about_check = _choose_guard(policy, classifier, folder)
         launch = Launch(agent, guard, upstreams)
-        settings = {"workspace": folder, "journal": journal, "store": store or private("server")}
+        routes = page_routes(journal, guard)
+        settings: dict[str, Any] = {"workspace": folder, "journal": journal, "max_body": max_body * 2**20}
         with (
             tempfile.TemporaryDirectory(prefix="guardrail-") as scratch,
-            launch.serving(Path(scratch), port, max_body=max_body * 2**20, **settings) as (
-                started,
-                environment,
-                _,
-            ),
+            launch.serving(
+                Path(scratch), port, routes, store=store or private("server"), **settings
+            ) as pointed,
         ):
             hosts = dict.fromkeys(urlsplit(url).netloc.rpartition("@")[2] for url in upstreams if url)
             _tell(f"Guarding {agent.name} in {folder} with the policy {guard.policy.name}.")
             _tell(f"Its requests go on to {' and '.join(hosts)}. {about_check}")
-            status = run_in_foreground(started, environment, sys.stderr.fileno() if json else None)
+            if journal:
+                _tell(f"See and steer it at http://127.0.0.1:{pointed.port}/view")
+            output = sys.stderr.fileno() if json else None
+            status = run_in_foreground(pointed.words, pointed.environment, output)
     if json:
         print_json({"status": status, "policy": guard.policy.name, **summary.as_json(launch)})
     if not (json and launch.runs):

@@ -1,10 +1,12 @@
 """One agent's command under the guard: a server for as long as the command runs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from starlette.routing import BaseRoute
 
 from guardrail.guard import Guard
 from guardrail.launch.agents.base import AgentCommand, BaseUrls
@@ -34,12 +36,15 @@ class Launch:
     side_calls: list[tuple[str | None, Usage]] = field(default_factory=list)  # each with its model
 
     @contextmanager
-    def serving(self, scratch: Path, port: int = 0, **settings: Any) -> Iterator[Pointed]:
+    def serving(
+        self, scratch: Path, port: int = 0, routes: Sequence[BaseRoute] = (), **settings: Any
+    ) -> Iterator[Pointed]:
         """Serve within the block, and give the command as it is to be started.
 
         Args:
             scratch: A private folder, for any file that the command must be given.
             port: The port to listen on. With 0, a free one.
+            routes: Pages to serve beside the proxy.
             settings: Further `ServerSettings`, such as `workspace`, `journal` and `store`.
         """
         command = self.command
@@ -52,7 +57,7 @@ class Launch:
             close_runs=True,
             **settings,
         )
-        with Server(served, port) as server:
+        with Server(served, port, routes=routes) as server:
             arguments, variables = command.pointed_at(server.url, scratch)
             environment = _past_proxies({**command.environment, **variables})
             yield Pointed([*command.program, *arguments], environment, server.port)

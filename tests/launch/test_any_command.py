@@ -44,6 +44,15 @@ def test_a_command_keeps_its_input_output_and_exit_code(cli, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_with_a_journal_the_page_is_served_too(cli, tmp_path):
+    fetch = (
+        "import os, urllib.request as u; print(u.urlopen(os.environ['ANTHROPIC_BASE_URL'] + '/view').read())"
+    )
+    ran = cli("launch", "--journal", "runs", "--", sys.executable, "-c", fetch, cwd=tmp_path)
+    assert "<title>" in ran.stdout
+    assert "/view" in ran.stderr
+
+
 def test_a_command_that_never_calls_the_guard_is_reported(cli, tmp_path):
     (tmp_path / "Makefile").write_text("test:\n\ttouch ran\n")
     ran = cli("launch", "--json", "--", "echo", "--policy", cwd=tmp_path)
@@ -95,7 +104,7 @@ def test_ctrl_c_in_a_terminal_reaches_the_command_once(tmp_path):
     words = [sys.executable, "-c", take_terminal, *LAUNCH, "--", sys.executable, "-c", COUNT_SIGNALS]
     with subprocess.Popen(words, cwd=tmp_path, stdin=terminal) as launcher:
         try:
-            read_until(b"ready True")
+            read_until(b"ready True\r\n")
             os.write(screen, b"\x03")
             assert b"interrupts: 1" in read_until(b"\n")
         finally:

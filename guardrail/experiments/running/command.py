@@ -39,7 +39,7 @@ class CommandRun(AgentRun):
         ):
             launch = self._launch(Path(scratch))
             journals = Path(tempfile.mkdtemp(dir=self.folder))
-            names = {"task_id": job.task.id, "tags": {"arm": self.arm, "trial": job.number}}
+            names: dict[str, Any] = {"task_id": job.task.id, "tags": {"arm": self.arm, "trial": job.number}}
             try:
                 with launch.serving(
                     Path(scratch), workspace=site.where, journal=journals, **names
@@ -49,7 +49,7 @@ class CommandRun(AgentRun):
                 for run_id in launch.runs:  # nobody will want to undo a rollback in a folder that is gone
                     prune(None, None, run_id)
             run = _main_run(launch, ran)
-            self.journal = next((file.read_bytes() for file in journals.glob(f"{run.run_id}.jsonl*")), None)
+            self.journal = next((file.read_bytes() for file in journals.glob(f"{run.run_id}.*")), None)
             # Plain retries take the attempt's files from its recording.
             whole = SharedStep([], True, None, time.time() - began, site.effects())
             result = self._result(
