@@ -109,8 +109,10 @@ def _require_models(experiment: Experiment, arm: str, file: Path | None) -> None
     try:
         for name in (policy.model or agent.model, *policy.agent_models):
             require_price(policy, name)
-        if agent.command:  # the server gives it the policy's models
+        if agent.command:  # the server gives it the policy's models, and reviews its calls
             return
+        if policy.reviews_calls:
+            raise InputError("the policy has `before` rules, and this agent cannot see a call before it runs")
         if agent.kind in KINDS:
             for name in policy.agent_models:
                 same_provider(name, str(agent.model))
