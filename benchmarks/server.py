@@ -33,25 +33,7 @@ MODEL = "gpt-5-mini"
 KEY = f"sk-{secrets.token_hex(32)}"  # LiteLLM needs one of its own
 RESULT_SIZE = 2000  # characters, so a 500 KB transcript has about 220 steps
 TOOLS = [{"type": "function", "function": {"name": "bash", "parameters": {"type": "object"}}}]
-WORDS = [
-    "def",
-    "return",
-    "self",
-    "value",
-    "import",
-    "class",
-    "if",
-    "else",
-    "for",
-    "in",
-    "None",
-    "raise",
-    "with",
-    "open",
-    "path",
-    "name",
-    "index",
-]
+WORDS = ("def", "return", "self", "value", "import", "class", "if", "else", "for", "None", "raise", "path")
 
 
 def serve_mock(port):

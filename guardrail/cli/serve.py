@@ -2,6 +2,7 @@
 
 import gc
 import os
+import resource
 import signal
 import sys
 from contextlib import suppress
@@ -21,12 +22,14 @@ from guardrail.cli.common import (
     print_json,
     say,
 )
+from guardrail.errors import InputError
 from guardrail.server import Server, ServerSettings
 from guardrail.server.access import Access
 from guardrail.server.reload import PolicyWatcher
 from guardrail.viewer.page import page_routes
 from guardrail.workspace.home import private
 
+OPEN_FILES = 10_240
 PROVIDERS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
 
 OpenAIUrl = Annotated[str | None, typer.Option("--openai-url", help="The base URL for OpenAI's APIs.")]
@@ -58,6 +61,10 @@ def command(
     """Guard any agent that calls OpenAI's or Anthropic's API through this proxy."""
     access = Access(host, token, allow_host or ())
     watcher = PolicyWatcher(policy, classifier)
+    if workspace is None and (needs := watcher.guard.policy.needs_workspace):
+        raise InputError(
+            f"{needs} needs the agent's folder: pass --workspace, or say `files: none` in the policy"
+        )
     urls = _provider_urls(openai_url, anthropic_url)
     settings = ServerSettings(
         watcher.guard,
@@ -82,10 +89,19 @@ def command(
                 say(f"  {provider.upper()}_BASE_URL={url}")
         if journal:
             say(f"See and steer its runs at {server.url}/view")
+    _allow_more_connections()
     gc.freeze()  # or each full collection would walk all that was imported, in the middle of a request
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # uvicorn raises it again once it has stopped
     with suppress(KeyboardInterrupt):
         server.run()
+
+
+def _allow_more_connections() -> None:
+    """Each stream takes two file descriptors, and a shell often allows only 256 or 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _provider_urls(openai_url: str | None, anthropic_url: str | None) -> dict[str, str | None]:

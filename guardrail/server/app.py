@@ -44,7 +44,8 @@ class Server(Listener):
         access = access or Access()
         for parts in map(urlsplit, settings.urls):
             if parts.port == port and is_loopback(parts.hostname or ""):
-                raise InputError(f"a provider's URL is this server's own address, port {port}")
+                advice = "give the provider's with --openai-url or --anthropic-url"
+                raise InputError(f"a provider's URL is this server's own address, port {port}; {advice}")
         super().__init__(build_app(settings, access, routes), access.host, port)
         self.openai_url, self.anthropic_url = f"{self.url}/v1", self.url
 

@@ -40,6 +40,7 @@ class GuardedCall:
     ):
         self.exchange, self.reply = exchange, reply
         self.guard_seconds = 0.0
+        self.is_delivered = False  # the client has the reply's last event, and may well hang up now
         self.answer: Json | None = None  # the response that the guard has accepted for the client
         self._upstream, self._request, self._content, self._body = upstream, request, content, body
         self._keep_alive = keep_alive if exchange.config.guard.policy.rules else None
@@ -94,7 +95,12 @@ class GuardedCall:
 
     def _outgoing(self) -> tuple[CIMultiDict[str], bytes]:
         """The headers and the body to send: the client's own bytes, unless the guard has a change."""
-        exchange, headers = self.exchange, request_headers(self._request)
+        with self.exchange.config.catch_faults():
+            return self._with_changes(request_headers(self._request))
+        return request_headers(self._request), self._content
+
+    def _with_changes(self, headers: CIMultiDict[str]) -> tuple[CIMultiDict[str], bytes]:
+        exchange = self.exchange
         changes = exchange.changes
         if exchange.drop_block:
             betas = {"anthropic-beta": ",".join(headers.getall("anthropic-beta", []))}
@@ -130,6 +136,7 @@ class GuardedCall:
                 await self.reply.send_response(body)
                 return True
         await self.reply.send_whole(response.status, headers, content)
+        self.is_delivered = True
         return True
 
     def _receive(self, body: Json) -> None:
@@ -151,11 +158,13 @@ class GuardedCall:
         if splitter.rest and not gate.has_ended:  # the last event lacks its empty line
             await self.reply.write(b"".join(_add(gate, bytes(splitter.rest))))
             splitter.rest.clear()
-        self.answer = gate.response
+        with self.exchange.config.catch_faults():
+            self.answer = gate.response
         rest = await self._in_guard(gate.finish)
         if rest is None:
             return False
         await self.reply.write(b"".join(rest) + splitter.rest)
+        self.is_delivered = True
         with suppress(aiohttp.ClientError):  # the client has the whole reply
             while chunk := await response.content.readany():
                 await self.reply.write(chunk)

@@ -67,7 +67,7 @@ class Proxy:
         earlier = self._missed.pop(_digest(request, content), None) if self._missed else None
         metrics = self._index.metrics
         with metrics.in_flight.track_inprogress(), metrics.duration.time():
-            answered = await _unless_hung_up(request, self._answer(call, earlier))
+            answered = await _unless_hung_up(request, self._answer(call, earlier)) or call.is_delivered
         metrics.latency.observe(call.guard_seconds)
         metrics.requests.labels(api, reply.status if answered else "hung_up").inc()
         self._sessions.finish(call, hung_up=not answered)

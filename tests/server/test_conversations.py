@@ -4,10 +4,11 @@ import json
 import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -140,6 +141,21 @@ def test_a_store_that_loses_its_data_or_dies_costs_a_replica_nothing(redis_serve
         ):
             pass
     assert [json.dumps(seen).count("Mind.") for seen in provider.model.seen] == [0, 1, 1, 1]
+
+
+def test_a_store_of_a_later_release_is_refused_and_an_idle_conversation_expires(tmp_path):
+    with Provider(endless) as provider:
+        for task in ("Old.", "New."):
+            with serving("observe", provider, store=tmp_path) as server:
+                Agent("chat", task=task).step(server)
+            with closing(sqlite3.connect(tmp_path / "conversations.sqlite")) as database, database:
+                database.execute("update conversations set saved = saved - 8 * 24 * 3600")
+                kept = str(database.execute("select * from parts").fetchall())
+        assert "New." in kept and "Old." not in kept
+        with closing(sqlite3.connect(tmp_path / "conversations.sqlite")) as database:
+            database.execute("pragma user_version = 2")
+        with pytest.raises(InputError, match="newer guardrail"), serving("observe", provider, store=tmp_path):
+            pass
 
 
 def test_a_conversation_that_left_memory_comes_back_from_the_store(tmp_path, monkeypatch):

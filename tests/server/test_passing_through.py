@@ -8,7 +8,8 @@ import sys
 
 import pytest
 import zstandard
-from host_rows import APIS, shared_http
+from host_rows import APIS, CannedProvider, shared_http
+from sdk_samples import CASES
 from server_parts import PATHS, Scripted, body_for, events_of, post, rule, serving, streamed, whole
 
 from guardrail import Guard
@@ -16,6 +17,7 @@ from guardrail.server import Server, ServerSettings
 from guardrail.testing import Provider
 
 each_api = pytest.mark.parametrize("api", APIS)
+USER = {"role": "user", "content": "Go on."}
 NUDGES = {"rules": [rule({"final": True}, {"nudge": "Again."}, times=1)]}
 
 
@@ -35,6 +37,23 @@ def test_under_observe_every_byte_and_header_passes_both_ways(api):
     assert (request.url.path, request.url.query) == (PATHS[api], "beta=true&a=%2F")
     assert [request.headers.get(name) for name in own] == ["Bearer k", "1", None, "mine"]
     assert [(run.task_id, run.outcome, run.steps) for run in server.runs] == [("t", "finished", 1)]
+
+
+@each_api
+@pytest.mark.parametrize("stream", [False, True])
+def test_every_type_that_the_sdks_declare_passes_unchanged_even_when_held_back(api, stream):
+    policy = {"rules": [rule({"final": True, "tokens": "9m"}, "nudge")], "on_error": "raise"}
+    with CannedProvider() as provider, serving(policy, provider) as server:
+        for case in (case for case in CASES if case.api == api):
+            provider.responses, messages = [case.response()], [USER, *case.reply, *(case.after or [USER])]
+            body = body_for(api, stream=stream) | {"input" if api == "responses" else "messages": messages}
+            provider.requests.clear()
+            direct = shared_http().post(provider.anthropic_url + PATHS[api], json=body)
+            sent = provider.requests.pop()
+            assert post(server, api, body).content == direct.content, case
+            assert direct.status_code == 200 and [each.body for each in provider.requests] == [sent.body], (
+                case
+            )
 
 
 @each_api

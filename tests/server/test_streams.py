@@ -135,6 +135,16 @@ def test_a_client_that_hangs_up_cancels_the_provider_and_its_retry_is_no_new_run
     assert [run.steps for run in server.runs] == [0]
 
 
+def test_a_client_that_leaves_after_the_last_event_has_had_its_reply():
+    replies = [streamed(*events_of("responses", text), threading.Event()) for text in ("One.", "Two.")]
+    with Scripted(*replies) as provider, serving("observe", provider) as server:
+        for count in (1, 2):
+            with opened(server, "responses") as got:
+                assert any("response.completed" in line for line in got.iter_lines())
+            wait_for(lambda count=count: provider.hung_up == count)
+    assert [run.outcome for run in server.runs] == ["finished"] * 2
+
+
 def test_hanging_up_cancels_a_whole_reply_and_another_route_too():
     never = (200, [], [threading.Event()])
     with Scripted(never, never) as provider, serving("observe", provider) as server:
