@@ -79,7 +79,7 @@ def _judge(
         stage = state.ledger.stage.get(rule.name, 0)
         action = rule.do[stage]
         state.ledger.escalate(rule, stage)
-        details = {"tool": call.name, "call_id": request.id, "arguments": call.arguments}
+        details: dict[str, Any] = {"tool": call.name, "call_id": request.id, "arguments": call.arguments}
         held = "the rule is a shadow" if rule.shadow else None
         made = Intervention(state.spend.steps + 1, action.name, rule.name, match.reason, details, held)
         why = None if held else _carry_out(state, match, action, made, approve)

@@ -70,9 +70,25 @@ def with_fillers(path: Sequence[Checkpoint], depths: Sequence[int], alternate: b
     return path
 
 
+def alternating(messages: Sequence[Message]) -> list[Message]:
+    """`messages` with a filler before each note that needs one for the roles to alternate."""
+    filled: list[Message] = []
+    for message in messages:
+        if filled and _is_note(message) and _needs_filler(filled[-1], alternate=True):
+            filled.append(_filler())
+        filled.append(message)
+    return filled
+
+
+def _is_note(message: Message) -> bool:
+    content = get(message, "content")
+    return get(message, "role") == "user" and isinstance(content, str) and content.startswith(NOTE_MARK)
+
+
 def _needs_filler(before: Message | None, alternate: bool) -> bool:
     role = get(before, "role")
-    return role == "system" or (alternate and role in ("user", "tool", "function"))
+    is_output = str(get(before, "type")).endswith("_output")  # the Agents SDK may send it as a Chat message
+    return role == "system" or (alternate and (is_output or role in ("user", "tool", "function")))
 
 
 def _last_message(path: Sequence[Checkpoint]) -> Message | None:
@@ -87,11 +103,8 @@ def without_last_notes(checkpoint: Checkpoint) -> Checkpoint:
     """The checkpoint without the notes, and their fillers, at its end."""
     kept = list(checkpoint.messages)
     for at in reversed(range(checkpoint.length, len(kept))):
-        role, content = get(kept[at], "role"), get(kept[at], "content")
-        if content == FILLER or (
-            role == "user" and isinstance(content, str) and content.startswith(NOTE_MARK)
-        ):
+        if get(kept[at], "content") == FILLER or _is_note(kept[at]):
             del kept[at]
-        elif role != "system":
+        elif get(kept[at], "role") != "system":
             break
     return checkpoint if len(kept) == len(checkpoint.messages) else checkpoint.with_messages(kept)

@@ -49,6 +49,7 @@ class HostConfig:
     options: HostOptions
     cannot: Sequence[str] = ()
     refused: dict[str, set[str]] = field(default_factory=dict)  # the parameters that each model did not take
+    alternating: set[str | None] = field(default_factory=set)  # models that refused a note with no filler
 
     def __post_init__(self) -> None:
         if extra := sorted(self.options.keys() - HostOptions.__annotations__.keys()):

@@ -6,6 +6,7 @@ while exchange.needs_request:
 return exchange.replacement or the last response
 """
 
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ from guardrail.run import Run
 from guardrail.trajectory.acts import describe
 from guardrail.trajectory.content import to_json
 from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of, parse_message
-from guardrail.trajectory.notes import NOTE_MARK
+from guardrail.trajectory.notes import NOTE_MARK, alternating
 from guardrail.trajectory.reasoning import thinking_for
 from guardrail.trajectory.speakers import fenced_call, is_person
 from guardrail.trajectory.split import ends_turn, spans, to_steps
@@ -138,9 +139,10 @@ class Exchange:
     def fail(self, status: int | None = None, error: Any = None) -> bool:
         """Record that the provider gave no reply, and return whether the loop goes on all the same.
 
-        It does in two cases, where without the guard there would have been no error. The model that the
-        policy chose refuses a parameter: the request is sent again without it. Or the provider refuses an
-        answer that a nudge sent back, as when the context is full: that answer is the `replacement`.
+        It does where without the guard there would have been no error:
+        - The model that the policy chose refuses a parameter. The request is sent again without it.
+        - The server refuses a note for its role. The request is sent again with a filler before each note.
+        - It refuses an answer that a nudge sent back, as when the context is full. That is the `replacement`.
 
         Args:
             status: The HTTP status, if there was a response.
@@ -149,7 +151,7 @@ class Exchange:
         with self.config.catch_faults(), self._locked() as conversation:
             if not conversation:
                 return False
-            if self.config.learn_refusal(chosen_model(self.run), error):
+            if self.config.learn_refusal(chosen_model(self.run), error) or self._add_fillers(status, error):
                 return True
             if not (self._before_nudge and status in (400, 413)):
                 conversation.state.failed = True  # so the same request again counts as a retry
@@ -354,9 +356,25 @@ class Exchange:
         edited = [*self._overlay.apply(self._originals)[known_to_server:], *self._prefill]
         sent = conversation.reasoning.for_model(edited, chosen_model(self.run))
         self._dropped_reasoning = sent != edited
+        if self._model in self.config.alternating:
+            sent = alternating(sent)
         added = len(self._originals + self._prefill) != len(self.request.messages)
         self._to_send = sent if self._overlay.edits or added or self._dropped_reasoning else None
         self.needs_request = True
+
+    @property
+    def _model(self) -> str | None:
+        return chosen_model(self.run) or self.request.model
+
+    def _add_fillers(self, status: int | None, error: Any) -> bool:
+        """A chat template's refusal has no code, and llama.cpp gives it status 500. Only its text tells."""
+        filled = alternating(self._to_send or [])
+        about_roles = status in (400, 422, 500) and re.search(r"\broles?\b", str(error), re.IGNORECASE)
+        if not about_roles or len(filled) == len(self._to_send or []):
+            return False
+        self.config.alternating.add(self._model)
+        self._to_send = filled
+        return True
 
     def _stop(self, conversation: OverlayConversation, run: Run) -> None:
         if run.reply is None and not self.request.stops_by_reply:

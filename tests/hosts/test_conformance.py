@@ -1,6 +1,7 @@
 """The same scenarios through every host: real frameworks and SDKs, HTTP, real files, a scripted model."""
 
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -332,3 +333,16 @@ def test_ask_goes_to_the_callback(play, veto):
         pytest.skip("it asks the person itself")
     play(before("ask"), bash("touch denied"), "Done.", veto=veto)
     assert (play.folder / "denied").exists() != veto
+
+
+@pytest.mark.parametrize(
+    "row",
+    [row for row in ROWS if re.match("(client|agents|server|litellm)-chat", row.name)],
+    ids=lambda row: row.name,
+)
+def test_a_server_that_wants_roles_to_alternate_refuses_one_note_and_then_gets_fillers(row, tmp_path):
+    rules = [{"when": {"step": step}, "do": {"nudge": f"Note {step}."}} for step in (1, 2)]
+    with Provider([bash("ls"), bash("pwd"), "Done."], alternate=True) as provider:
+        outcome = row(Job(provider, tmp_path, Guard({"rules": rules, "on_error": "raise"}), {}))
+    seen = json.dumps(provider.model.seen[-1])
+    assert (outcome.answer, len(provider.refused), seen.count("Note ")) == ("Done.", 1, 2)
