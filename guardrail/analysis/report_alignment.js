@@ -26,7 +26,7 @@ function drawAlignment(task, sortBy, choose) {
   if (runs.every((run) => run.id.length <= 20)) shared = "";
   const longest = Math.max(...runs.map((run) => run.id.length - shared.length));
   pane.style.setProperty("--columns", Math.max(width, 1));
-  pane.style.setProperty("--label", `min(${Math.min(92 + 7.5 * longest, 230) + (sortBy === "" ? 0 : 56)}px, 40vw)`);
+  pane.style.setProperty("--label", `min(${Math.min(108 + 7.5 * longest, 230) + (sortBy === "" ? 0 : 56)}px, 40vw)`);
   for (const run of runs) {
     run.cells = cellsOf(task, run, usual, choose);
     const id = make("span", { class: "id", title: run.id }, shared ? "…" + run.id.slice(shared.length) : run.id);

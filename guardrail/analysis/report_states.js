@@ -39,7 +39,7 @@ function drawStates(task) {
   if (!runs.length) return;
   const { layers, flows } = stateGraph(runs, start);
   const [wide, high, row] = [128, 38, 50];
-  const pitch = Math.max(wide + 56, Math.min(340, 930 / Math.max(layers.length - 1, 1)));
+  const pitch = Math.max(wide + 56, Math.min(340, (byId("states").clientWidth - wide - 42) / Math.max(layers.length - 1, 1)));
   const top = flows.some(({ from, to }) => to.layer !== from.layer + 1) ? 30 : 2;
   const height = row * Math.max(...layers.map((layer) => layer.length));
   for (const layer of layers) {

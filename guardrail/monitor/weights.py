@@ -69,9 +69,10 @@ class Score:
             pushes[ALIKE.get(name, name)].append(
                 (weight * excess, in_words(name, features[name], excess < 0))
             )
-        if worst := sorted((t for t in known if weights.words[t] > 0), key=lambda t: -weights.words[t]):
-            shown = ", ".join(map(quote, worst[:WORDS_SHOWN]))
-            push = sum(weights.words[term] for term in known) * word_scale(mark[1])
+        heaviest = sorted(known, key=weights.words.__getitem__, reverse=True)[:WORDS_SHOWN]
+        if worst := [term for term in heaviest if weights.words[term] > 0]:
+            shown = ", ".join(map(quote, worst))
+            push = sum(map(weights.words.__getitem__, known)) * word_scale(mark[1])
             pushes["words"].append((push, f"wording common in failing runs ({shown})"))
         totals = [(sum(push for push, _ in alike), max(alike)[1]) for alike in pushes.values()]
         return tuple(reason for total, reason in sorted(totals, reverse=True)[:REASONS] if total > SLIGHT)

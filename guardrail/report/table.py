@@ -26,4 +26,4 @@ class Table:
         """The same, narrow enough for a terminal."""
         kept = [i for i, name in enumerate(self.columns) if name not in names]
         rows = [[row[i] for i in kept] for row in self.rows]
-        return Table(self.title, [self.columns[i] for i in kept], rows)
+        return Table(self.title, [self.columns[i] for i in kept], rows, sum(i < self.words for i in kept))

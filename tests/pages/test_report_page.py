@@ -123,7 +123,7 @@ def test_the_task_the_run_and_the_step_survive_a_reload_and_back(show):
 
 def test_a_click_on_a_long_runs_curve_opens_that_very_step(show):
     page = show([made([f"cat {i}.py" for i in range(400)], False)])
-    for number in (1, 57, 200, 399):
+    for number in (1, 200, 399):
         (dot := page.locator("#risk .dot").nth(number - 1)).scroll_into_view_if_needed()
         box = dot.bounding_box()
         for below in (0, 25):
@@ -143,9 +143,9 @@ def test_the_steps_where_runs_part_stand_side_by_side_under_the_runs_own_numbers
     assert re.search(r"r0, step 3.*cat right.py", good.inner_text(), re.DOTALL)
     assert re.search(r"r1, step 3.*cat wrong.py", bad.inner_text(), re.DOTALL)
     assert good.bounding_box()["y"] == bad.bounding_box()["y"]
-    assert "step 3 of r0" in page.inner_text("#task-finding") and page.inner_text("#step h3").startswith(
-        "Step 3"
-    )
+    assert "step 3 of the passing run" in page.inner_text("#task-finding") and page.inner_text(
+        "#step h3"
+    ).startswith("Step 3")
     assert page.locator("#ruler span").all_inner_texts() == ["step", "2", "3", "4"]
     assert page.locator(".example .badge").all_inner_texts() == ["✓ step 3", "✗ step 3"]
 

@@ -6,6 +6,7 @@ from guardrail import register
 from guardrail.rules.actions import Action
 from guardrail.rules.conditions import Test
 from guardrail.rules.policy import Policy, Rule
+from guardrail.util.text import count
 
 UNGUARDED = "The agent alone, with no guard."
 _FLAGS = {  # when false, and when true
@@ -16,7 +17,15 @@ _FLAGS = {  # when false, and when true
     "rejected": ("the judge accepts the work", "the judge turns the work down"),
     "repeated": ("the call is new", "the same call was made before"),
 }
-_ACTIONS = {"rollback": "roll back", "edit_context": "edit the context", "switch_model": "switch model"}
+_ACTIONS = {
+    "nudge": "give the agent a note",
+    "edit_context": "shorten the agent's context",
+    "retry": "start again",
+    "switch_model": "go on",
+    "deny": "deny the call",
+    "ask": "ask a person",
+}
+_POINTS = {"start": "the start", "good": "the last good step", "best": "the best step"}
 
 
 def describe_policy(policy: Policy) -> str:
@@ -40,6 +49,13 @@ def _rule(rule: Rule) -> str:
 
 def _action(action: Action) -> str:
     name = _ACTIONS.get(action.name, action.name)
+    if action.rollback:
+        to = action.rollback.to
+        name = (
+            f"roll back {count(to, 'step')}" if isinstance(to, int) else f"roll back to {_POINTS.get(to, to)}"
+        )
+    elif action.fork:
+        name = f"try {action.fork.branches} branches and keep the best"
     return f"{name} with {', '.join(action.models)}" if action.models else name
 
 

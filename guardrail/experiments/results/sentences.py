@@ -16,6 +16,8 @@ _EXPLANATIONS = {
     "no verdict": "Nobody has said whether these passed. If they differ from the rest, the rates are off.",
     "Arms shared steps": "That only made the experiment cheaper. Each arm's figures are what it would have"
     " spent alone.",
+    "artifacts are missing": "An artifact is the copy of a trial's final files. Without it the stored verdict"
+    " still counts, but cannot be checked or graded again.",
     "have not run yet": "The answer may change. The same command runs them.",
     "out of fold": "So the classifier cannot look better for having seen the task's runs.",
     "which flatters it": "It has seen how runs of those tasks end, so it would do worse on new tasks.",
@@ -33,7 +35,7 @@ def headline(answer: AnswerFigures) -> str | None:
         return "; ".join(f"{name} solves {_success_and_cost(answer.arms[name])}" for name in names)
 
     if best.arm is None:
-        advice = f"Stay with {answer.control}" if answer.control in best.tied else "Any of them will do"
+        advice = f"Stay with {answer.control}" if answer.control in best.tied else "Choose any of them"
         tie = f"{_and(best.tied)} tie: these trials do not tell them apart."
         return f"{tie} {advice} for now. {figures(best.tied)}."
     others = [name for name, arm in answer.arms.items() if name != best.arm and arm.success]

@@ -14,11 +14,7 @@ LISTED = 20
 
 
 def arms(answer: AnswerFigures) -> Table:
-    rows = [
-        [name + (" (control)" if name == answer.control else ""), answer.descriptions[name]]
-        for name in answer.arms
-        if name in answer.descriptions
-    ]
+    rows = [[name, answer.descriptions[name]] for name in answer.arms if name in answer.descriptions]
     return Table("What each arm does", ["Arm", "Does"], rows, words=2)
 
 
