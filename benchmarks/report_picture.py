@@ -102,7 +102,7 @@ def main():
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 1120, "height": 800})
         page.goto(report.resolve().as_uri())
-        bottom = page.locator("#effects").bounding_box()["y"] - 10
+        bottom = page.locator("#diff-part").bounding_box()["y"]
         page.screenshot(path=PICTURE, full_page=True, clip={"x": 0, "y": 0, "width": 1120, "height": bottom})
         browser.close()
     print(f"Wrote {PICTURE}")
