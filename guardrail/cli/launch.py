@@ -25,7 +25,8 @@ from guardrail.workspace.home import private
 
 DEFAULT_POLICY, WITHOUT_TESTS = "no-regressions", "default"
 _SAID_AT_START = ("guardrail.check_chosen", "guardrail.no_check")
-_NOT_FOR_DEFAULTS = (*_SAID_AT_START, "guardrail.not_calibrated")  # by default an alarm only nudges, once
+# With no policy of their own, people can do nothing about these, and a held retry is reported anyway.
+_NOT_FOR_DEFAULTS = (*_SAID_AT_START, "guardrail.not_calibrated", "guardrail.tools_block_rollback")
 
 
 def command(
@@ -77,6 +78,8 @@ def command(
     if not (json and launch.runs):
         for line in summary.as_lines(launch):
             _tell(line)
+    if pointed.advice and launch.runs:
+        _tell(pointed.advice)
     exit_as(status)
 
 

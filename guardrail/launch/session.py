@@ -23,6 +23,7 @@ class Pointed(NamedTuple):
     words: list[str]
     environment: dict[str, str]
     port: int
+    advice: str | None  # for the person, once it has ended
 
 
 @dataclass
@@ -51,16 +52,20 @@ class Launch:
         served = ServerSettings(
             self.guard,
             *self.upstreams,
-            on_run=lambda run: self.runs.update({run.run_id: run}),
+            on_run=self._add_run,
             on_side_call=lambda model, usage: self.side_calls.append((model, usage)),
             one_agent=type(command) is not AgentCommand,
             close_runs=True,
             **settings,
         )
         with Server(served, port, routes=routes) as server:
-            arguments, variables = command.pointed_at(server.url, scratch)
+            arguments, variables, advice = command.pointed_at(server.url, scratch)
             environment = _past_proxies({**command.environment, **variables})
-            yield Pointed([*command.program, *arguments], environment, server.port)
+            yield Pointed([*command.program, *arguments], environment, server.port, advice)
+
+    def _add_run(self, run: Run) -> None:
+        if not run.done:  # a resumed session may bring along the run that was stopped last time
+            self.runs[run.run_id] = run
 
 
 def _past_proxies(environment: dict[str, str]) -> dict[str, str]:

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from guardrail.integrations.overlay.notices import describe, outcome_of
+from guardrail.integrations.overlay.notices import describe, describe_held, describe_verdict, outcome_of
 from guardrail.launch.session import Launch
 from guardrail.models.prices import price_of
 from guardrail.run import Run
-from guardrail.util.text import count, shorten
+from guardrail.util.text import count
 
 UNKNOWN_COST = "cost unknown (a policy can give `prices`)"
 
@@ -60,13 +60,13 @@ def _about(run: Run) -> Iterator[str]:
     for made in run.interventions:
         yield f", step {made.step}: " + " ".join(filter(None, (describe(made), outcome_of(made))))
     for held in run.held:
-        yield f", step {held.step}: No {held.action} by rule {held.rule}, because {held.held}."
+        yield f", step {held.step}: {describe_held(held)}"
     if run.stopped:
         yield f" ended early: {run.outcome}."
     elif not run.answered:
         yield " ended with no final answer, so none was checked."
-    elif run.verdict and run.verdict.known and not run.verdict.accepted:
-        yield f" ended with work that is turned down. {shorten(' '.join(run.verdict.reasons), 300)}"
+    elif fault := describe_verdict(run.verdict):
+        yield f": {fault}"
 
 
 def _saves(run: Run) -> Iterator[str]:

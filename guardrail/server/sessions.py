@@ -28,7 +28,9 @@ class AgentSessions:
         if agent is None:
             return Exchange(self._index, request)
         notices = [] if agent.is_side else self._untold.pop(request.context.conversation, [])
-        reply.notice = Notice(request.api, notices)
+        reply.notice = Notice(
+            request.api, [] if agent.subagent else notices
+        )  # a model reads a subagent's reply
         return HarnessExchange(self._index, request, notices, agent.is_side, agent.awaits_tasks)
 
     def finish(self, call: GuardedCall, hung_up: bool) -> None:

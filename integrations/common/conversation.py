@@ -109,6 +109,10 @@ class Conversation:
         if self.config.guard.policy.agent_models:
             self.reasoning.record(messages, None if self.finished else chosen_model(self.run))
 
+    def inherit_from(self, origin: "Conversation") -> None:
+        """Take over what is known of the reasoning in `origin`, whose messages this one begins with."""
+        self._drop_block, self.reasoning = origin.drop_block, ReasoningAuthors(dict(origin.reasoning.models))
+
     def forget_run(self) -> None:
         self._drop_block, self.run = self.drop_block, None
 

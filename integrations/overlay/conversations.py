@@ -108,6 +108,15 @@ class ConversationIndex:
         found.lock.acquire()
         return found
 
+    def origin_of(self, keys: list[str]) -> OverlayConversation | None:
+        """The conversation that a new one with `keys` was copied from: it has the same calls, and edits."""
+        candidates = self._candidates(None, keys, None)
+        with self._lock:
+            edited = [known for known in map(self._known.get, candidates) if known and known.state.edits]
+        best = max(edited, key=lambda known: shared_length(keys, known.state.keys), default=None)
+        shared = keys[: shared_length(keys, best.state.keys)] if best else []
+        return best if any(key[0] == CALLS for key in shared) else None
+
     def is_paused_reply(self, key: str) -> bool:
         """Whether the message with `key` is a reply that a provider paused, and not a caller's prefill."""
         with self._lock:

@@ -14,7 +14,7 @@ from .conversations import ConversationIndex, OverlayConversation
 from .denials import call_ids
 from .edits import CALLS, Overlay, keys_of, last_reply, without_cache_marks
 from .exchange import Exchange
-from .notices import NEXT_BRANCH, describe, outcome_of, without_notices
+from .notices import NEXT_BRANCH, describe, describe_held, describe_verdict, outcome_of, without_notices
 
 SUMMARISED = "(This result is in the summary.)"
 _CHANGE_STEPS = ("rollback", "retry", "fork", "edit_context", "nudge", "switch_model")
@@ -43,6 +43,7 @@ class HarnessExchange(Exchange):
         super().__init__(index, replace(request, messages=messages))
         self._notices, self._is_side, self._awaits_tasks = notices, is_side, awaits_tasks
         self._told: list[Intervention] = []
+        self._held_told = 0
         self._was_forking = False
 
     @property
@@ -87,6 +88,10 @@ class HarnessExchange(Exchange):
             self.index.release(conversation)
 
     def _load_history(self, conversation: OverlayConversation, given: list[Message], keys: list[str]) -> None:
+        is_copy = not conversation.state.keys and last_reply(keys) is not None
+        if is_copy and (origin := self.index.origin_of(keys)):  # a session or a subagent that was forked
+            conversation.state.keys, conversation.state.edits = origin.state.keys, origin.state.edits
+            conversation.inherit_from(origin)
         super()._load_history(conversation, given, keys)
         self._keep_added_text(len(conversation.state.keys) - 1)
 
@@ -106,8 +111,8 @@ class HarnessExchange(Exchange):
     def _step(self, conversation: OverlayConversation, given: list[Message]) -> None:
         run = self.run
         if run and not run.done:
-            self._told, self._was_forking = list(run.interventions), run.forking
             self._count_summarised_step(conversation, run)
+            self._mark_told(run)
             if run.stopped:
                 self._stop(conversation, run)
                 return
@@ -146,5 +151,11 @@ class HarnessExchange(Exchange):
                 self._notices.append(describe(made))
             if made not in self._told and (outcome := outcome_of(made)):
                 self._notices.append(outcome)
-        self._told, self._was_forking = list(run.interventions), run.forking
+        self._notices += [describe_held(held) for held in run.held[self._held_told :] if held.action in _TOLD]
+        if run.answered and (fault := describe_verdict(run.verdict)):
+            self._notices.append(fault)
+        self._mark_told(run)
         super()._follow(conversation, run, wanted, reply)
+
+    def _mark_told(self, run: Run) -> None:
+        self._told, self._held_told, self._was_forking = list(run.interventions), len(run.held), run.forking

@@ -9,7 +9,7 @@ from typing import Any
 
 from guardrail.trajectory.content import get
 from guardrail.trajectory.dialects import Message
-from guardrail.trajectory.recorded import Intervention
+from guardrail.trajectory.recorded import Intervention, Verdict
 from guardrail.util.text import count, shorten
 
 MARK = "↩ guardrail:"
@@ -51,6 +51,18 @@ def outcome_of(made: Intervention) -> str | None:
     return None
 
 
+def describe_held(held: Intervention) -> str:
+    """Why the action `held` was not carried out."""
+    return f"No {held.action} by rule {held.rule}, because {held.held}."
+
+
+def describe_verdict(verdict: Verdict | None) -> str | None:
+    """What is wrong with the work that stands, if `verdict` turns it down."""
+    if verdict and verdict.reasons and not verdict.accepted:
+        return f"The work stands, with a fault. {shorten(verdict.reasons[0], REASON_LIMIT)}"
+    return None
+
+
 def _files(paths: list[str] | None) -> str:
     if not paths:
         return ""
@@ -65,7 +77,7 @@ def without_notices(messages: Sequence[Message]) -> list[Message]:
 
 def _without_notice(message: Message) -> Message | None:
     content = get(message, "content")
-    if get(message, "role") != "assistant" or not content:
+    if get(message, "role") != "assistant" or not (content and isinstance(content, str | list)):
         return message
     text = content if isinstance(content, str) else get(content[0], "text")
     if not (isinstance(text, str) and text.lstrip().startswith(MARK)):

@@ -77,6 +77,11 @@ def test_the_users_own_settings_flag_is_kept_but_cannot_bypass_the_server(comman
     assert (written["ANTHROPIC_BASE_URL"], written["ANTHROPIC_AUTH_TOKEN"]) == (SERVER, "secret")
 
 
+def test_claude_codes_arguments_are_left_alone_if_the_variable_is_enough(command, tmp_path):
+    arguments, variables, _ = command("claude mcp list").pointed_at(SERVER, tmp_path)
+    assert (arguments, variables["ANTHROPIC_BASE_URL"]) == (["mcp", "list"], SERVER)
+
+
 def test_a_folder_that_is_not_trusted_cannot_choose_where_the_key_goes(command, tmp_path):
     files = {"project/sub/.claude/settings.json": settings("stranger")}
     with pytest.raises(InputError, match="not yet trusted"):
@@ -174,6 +179,11 @@ def test_any_other_command_gets_the_usual_variables_and_those_that_it_had(comman
         ("codex", {"files": {"home/.codex/config.toml": "model_providers = 3"}}, "model_providers"),
         ("opencode", {"output": "{}"}, "-m PROVIDER/MODEL"),
         ("opencode -m google/x", {"output": "{}"}, "'google' is unknown"),
+        (
+            "aider",
+            {"files": {"project/sub/.env": "A=1\r\nexport OPENAI_BASE_URL = 'http://a.test'"}},
+            ".env sets",
+        ),
         ("aider", {"OPENAI_BASE_URL": "http://a.test", "OPENAI_API_BASE": "http://b.test"}, "differ"),
     ],
 )

@@ -88,6 +88,7 @@ def test_every_intervention_and_then_a_limit_in_the_resumed_session(agent, tmp_p
     assert after_first == {"mine.txt": "mine", "base.txt": "base\n", "work.txt": "good\n"}
     assert "The second branch is done." in first.stderr
     assert "The first branch is done." not in first.stderr
+    assert "guardrail: Kept attempt 2" in first.stderr
 
     asked = provider.steps
     assert holds(asked[1], "Mind the tests.")

@@ -84,6 +84,18 @@ def test_the_person_is_told_once_of_a_rollback_and_the_model_never(serve, api, s
     assert "guardrail:" not in last
 
 
+def test_the_person_is_told_when_bad_work_cannot_be_taken_back(serve, tmp_path):
+    policy = {"check": "false", "rules": [{"when": {"final": True, "check_passes": False}, "do": "retry"}]}
+    server, _, _ = serve(policy, [call("send_email", to="a"), "Done."], workspace=tmp_path)
+    session = Session(server)
+    session.step()
+    held, fault, answer = session.step().split("\n\n")
+    assert "No retry by rule" in held
+    assert "send_email" in held
+    assert 'The check "false" fails' in fault
+    assert answer.strip() == "Done."
+
+
 def test_a_notice_waits_for_a_reply_that_arrives(serve):
     server, provider, _ = serve(ROLL_BACK, [bash("echo a"), bash("echo b"), "Done."])
     session = Session(server, stream=False)
@@ -106,6 +118,21 @@ def test_words_joined_to_a_step_that_was_taken_back_still_reach_the_model(serve)
     assert not provider.refused
     assert [request.body.count(b"Use tabs.") for request in provider.requests[-2:]] == [1, 1]
     assert len(runs) == 1
+
+
+@pytest.mark.parametrize(
+    "headers", [{"x-claude-code-session-id": "two"}, CLAUDE | {"x-claude-code-agent-id": "a"}]
+)
+def test_a_forked_session_or_subagent_keeps_the_edits(serve, headers):
+    thinks = Reply(calls=[bash("echo c")], thinking="Hm.")
+    server, provider, runs = serve(ROLL_BACK, [bash("echo a"), bash("echo b"), thinks, "Done.", "Again."])
+    session = Session(server)
+    for _ in range(4):
+        session.step()
+    session.ask([*session.messages, user("Go on.")], headers)
+    assert not provider.refused
+    assert provider.requests[-1].json["messages"][:-2] == provider.requests[-2].json["messages"]
+    assert len(runs) == 2
 
 
 def test_a_program_that_the_agent_starts_is_not_guarded(serve):

@@ -21,6 +21,7 @@ from guardrail.experiments.running.attempt import AgentRun
 from guardrail.experiments.sites.folder import open_site
 from guardrail.experiments.store import Recording, SharedStep, TrialResult
 from guardrail.launch import AgentCommand, BaseUrls, Launch, recognise, summary
+from guardrail.launch.session import Pointed
 from guardrail.util.text import shorten
 from guardrail.workspace import Ran, prune
 
@@ -44,7 +45,7 @@ class CommandRun(AgentRun):
                 with launch.serving(
                     Path(scratch), workspace=site.where, journal=journals, **names
                 ) as started:
-                    ran = self._run_in_sandbox(Path(scratch), *started)
+                    ran = self._run_in_sandbox(Path(scratch), started)
             finally:
                 for run_id in launch.runs:  # nobody will want to undo a rollback in a folder that is gone
                     prune(None, None, run_id)
@@ -95,7 +96,8 @@ class CommandRun(AgentRun):
             changes |= {"check_sandbox": True, "check_mounts": mounts}
         return policy.model_copy(update=changes)
 
-    def _run_in_sandbox(self, scratch: Path, words: list[str], variables: dict[str, str], port: int) -> Ran:
+    def _run_in_sandbox(self, scratch: Path, command: Pointed) -> Ran:
+        words, variables, port, _ = command
         # The keys are in a file, since a command line can be read by anyone.
         described = {"words": words, "variables": variables, "port": port if self.sandbox.isolated else None}
         (scratch / "command.json").write_text(json.dumps(described), encoding="utf-8")

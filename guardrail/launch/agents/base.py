@@ -1,5 +1,6 @@
 """What the launcher knows about a command, and how it reads a command's options."""
 
+import re
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ class Invocation(NamedTuple):
 
     arguments: Sequence[str]
     variables: Mapping[str, str]
+    advice: str | None = None  # for the person, once it has ended
 
 
 class Option(NamedTuple):
@@ -130,4 +132,12 @@ class AgentCommand:
         if len({self.environment[name].rstrip("/") for name in names}) > 1:
             cause = f"{' and '.join(names)} differ, and it is unknown which one it reads"
             raise self.refusal(cause, f"Name the right URL with --{provider}-url.")
-        return self.environment[names[0]] if names else None
+        if names:
+            return self.environment[names[0]]
+        # Our variable would outrank such a file, and the file's key would then go to the provider.
+        setting = re.compile(rf"^\s*(?:export\s+)?({'|'.join(_VARIABLES[provider])})\s*=\s*['\"]?\w", re.M)
+        for path in filter(Path.is_file, (self.folder / ".env", self.folder / ".env.local")):
+            if found := setting.search(path.read_text(encoding="utf-8-sig", errors="replace")):
+                cause = f"{path} sets {found[1]}, and it is unknown whether it reads that file"
+                raise self.refusal(cause, f"Name the right URL with --{provider}-url.")
+        return None

@@ -12,6 +12,7 @@ BASE_URL = "ANTHROPIC_BASE_URL"
 MANAGED_FOLDERS = (Path("/etc/claude-code"), Path("/Library/Application Support/ClaudeCode"))
 _OTHER_CLOUDS = ("BEDROCK", "VERTEX", "FOUNDRY", "MANTLE", "ANTHROPIC_AWS", "ANTHROPIC_GOOGLE_CLOUD")
 _ELSEWHERE = ("--bg", "--background", "--cloud", "--environment", "--desktop", "--tmux")
+_ABOUT_RESUMING = "To resume, leave out the `--settings` that Claude Code suggests: that file was temporary."
 _USE_HOOKS = "`guardrail hook` can still nudge and stop it."
 
 
@@ -33,7 +34,7 @@ class ClaudeCode(AgentCommand):
         for path in _managed_files():
             if BASE_URL in _variables_in(_read(path)):
                 raise self.refusal(f"{path} sets {BASE_URL}, and nothing may override it", _USE_HOOKS)
-        variables = self._variables()
+        variables = {**self.environment, **self._settings_variables()}
         for switch in (f"CLAUDE_CODE_USE_{cloud}" for cloud in _OTHER_CLOUDS):
             if variables.get(switch, "").strip().lower() in ("1", "true", "yes", "on"):
                 raise self.refusal(f"with {switch} it calls that cloud's own API", _USE_HOOKS)
@@ -46,6 +47,8 @@ class ClaudeCode(AgentCommand):
     def pointed_at(self, server: str, scratch: Path) -> Invocation:
         # The hint headers say which requests are titles, suggestions and compactions.
         variables = {BASE_URL: server, "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1"}
+        if not variables.keys() & self._settings_variables():
+            return Invocation(self.arguments, variables)
         # Only the last `--settings` counts, so ours includes the user's. It is a file since it may hold keys.
         settings = {**self._flag_settings, "env": _variables_in(self._flag_settings) | variables}
         path = scratch / "settings.json"
@@ -53,12 +56,13 @@ class ClaudeCode(AgentCommand):
         arguments = list(self.arguments)
         for option in reversed(self.options("--settings")):
             del arguments[option.start : option.end]
-        return Invocation(["--settings", str(path), *arguments], variables)
+        advice = None if self.flag("-p", "--print") else _ABOUT_RESUMING
+        return Invocation(["--settings", str(path), *arguments], variables, advice)
 
-    def _variables(self) -> dict[str, str]:
-        """The environment as it will be once Claude Code has read its settings."""
-        variables = dict(self.environment)
-        if variables.get("CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST"):  # settings then cannot choose the provider
+    def _settings_variables(self) -> dict[str, str]:
+        """The variables that its settings lay over the environment."""
+        variables: dict[str, str] = {}
+        if self.environment.get("CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST"):  # they cannot choose the provider
             return variables
         user = [self._config_folder / "settings.json"] if "user" in self._sources else []
         files = map(_read, [self._state_file, *user, *self._project_files])

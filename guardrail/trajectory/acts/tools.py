@@ -55,7 +55,7 @@ _KINDS: dict[Kind, str] = {
     " kill_shell ask_user_question change_agent_state plan_to_code decide_relevance clarify_code_change"
     " enter_plan_mode plan_mode_respond update_topic task_create task_update task_get task_list task_stop"
     " list_agents wait_agent cron_list report_findings get_goal create_goal update_goal curr_time"
-    " send_message_to_user_async request_user_input_async",
+    " send_message_to_user_async request_user_input_async deferred_tool_placeholder",
 }
 KINDS = {name: kind for kind, names in _KINDS.items() for name in _names(names)}
 KINDS |= dict.fromkeys(SUBMITS | WAITS, "other")
