@@ -47,6 +47,8 @@ def offline(test):
         )
         if ran.returncode:
             pytest.fail(ran.stdout + ran.stderr, pytrace=False)
+        if "1 skipped" in ran.stdout:
+            pytest.skip("needs the real program")
         return None
 
     return wrapper
