@@ -85,7 +85,7 @@ def record(folder, number):
         journal=folder / "journals",
         run_id=f"trial-{number:02}",
         task_id="cart-discount",
-        tags={"agent": "a scripted model"},
+        tags={"agent": "scripted-agent"},
     )
     run.label(success=shell(f"python -B -c '{HIDDEN_TEST}'", work)[0] == 0)
 
@@ -102,7 +102,7 @@ def main():
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 1120, "height": 800})
         page.goto(report.resolve().as_uri())
-        bottom = page.locator("#diff-part").bounding_box()["y"]
+        bottom = page.locator("#run").bounding_box()["y"]
         page.screenshot(path=PICTURE, full_page=True, clip={"x": 0, "y": 0, "width": 1120, "height": bottom})
         browser.close()
     print(f"Wrote {PICTURE}")

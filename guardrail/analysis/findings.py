@@ -89,8 +89,9 @@ def _failure(own: Figures) -> str:
         signs.append(f"within a task, failure goes with {level} {first.feature}: {first.meaning}")
     if shown := [task for task in own.tasks if task.points and task.points[0].significant]:
         good, bad = shown[0].points[0].passing[0], shown[0].points[0].failing[0]
+        where = f"in {len(shown):,} tasks, " if len(shown) > 1 else ""
         signs.append(
-            f"in {count(len(shown), 'task')}, one step tells passes from failures: in"
+            f"{where}one step tells passes from failures: in"
             f" {quote(shown[0].task_id)}, passing runs go on to {quote(str(good.move or 'end'))}, and failing"
             f" runs to {quote(str(bad.move or 'end'))}"
         )

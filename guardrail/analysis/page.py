@@ -117,7 +117,6 @@ def _drawing(task: TaskRuns, rows: Sequence[int], signals: Sequence[str]) -> Jso
             "values": [run.steps, run.tokens, *(_rounded(run.signals.get(name)) for name in signals)],
             "states": task.states.paths[row],
             "numbers": run.numbers or None,
-            "guided": run.intervened,
         }
         for row, run, name in zip(rows, drawn, distinct(run.run_id for run in drawn), strict=True)
     ]

@@ -41,8 +41,7 @@ async function followAddress() {
     at.task && !taskNames.includes(at.task) && make("b", {}, `This page does not draw ${at.task}, so it shows its first task. `),
     task.finding, task.of > task.runs.length && ` ${task.runs.length} of its ${task.of} runs are drawn.`);
 
-  const failing = task.runs.filter((run) => run.ok === false);
-  const usual = failing.find((run) => run.guided) ?? task.runs[task.parting[1]?.[0]] ?? failing[0] ?? task.runs[0];
+  const usual = task.runs[task.parting[1]?.[0]] ?? task.runs.find((run) => run.ok === false) ?? task.runs[0];
   const run = (shown.run = task.runs.find((run) => run.id === at.run) ?? usual);
   const [whole, ...pair] = await Promise.all([run, ...task.parting.map(([row]) => task.runs[row])].map((each) => loaded(task, each)));
   if (turn !== shown.turn) return;

@@ -134,7 +134,7 @@ function drawFleet({ runs, totals, rules, faults, all }, at) {
     make("details", { class: "notice bad" }, make("summary", {}, `Left out: ${count(faults.length, "part")} of the logs that cannot be read`), faults.map((fault) => make("p", {}, fault))));
   redraw(byId("rules"), [totals.rules, filters], () => ruleTable(totals.rules, filters));
   redraw(byId("costs"), totals.models, () => [
-    table({ Model: false, Runs: true, Steps: true, Tokens: true, Cost: true }, totals.models.map((row) =>
+    table({ "Last model": false, Runs: true, Steps: true, Tokens: true, Cost: true }, totals.models.map((row) =>
       [row.model ?? "not recorded", figure(row.runs), figure(row.steps), tokensOf(row), costOf(row) || "unknown"])),
     totals.estimated > 0 && make("p", { class: "muted small" }, `~ is estimated from the text, in ${count(totals.estimated, "run")} without the provider's usage.`),
   ]);
