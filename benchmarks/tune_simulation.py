@@ -13,7 +13,7 @@ from guardrail.cli.common import show_table
 from guardrail.tuning import tune
 
 FRESH_TASKS = 100_000
-SEED = 1  # other records than these were used to choose how much the intervals are widened
+SEED = 2  # other records than these were used to choose how much the intervals are widened
 SKILLS = {"equal": [0.3] * 8, "varied": [-0.6, -0.3, 0, 0.2, 0.4, 0.6, 0.9, 1.2]}
 PRICES = np.array([0.02, 0.03, 0.05, 0.08, 0.15, 0.3, 0.5, 0.8])
 

@@ -25,6 +25,7 @@ SIMPLER_WITHIN = 1.645  # standard errors; a simpler ladder that is behind by le
 # The folds share most of their training tasks, so their errors are correlated. Nadeau and Bengio's correction
 # (2003) about doubles the variance. Without it, the intervals of a chosen policy cover 85% of the time.
 CHOICE_WIDENING = 1.5
+CHANGE_WIDENING = 1.25  # of the test for a change; without it, a tenth of pure noise gets one
 _ROUNDING = 1e-9
 
 Family = Callable[[Ladder], bool]
@@ -117,11 +118,12 @@ class CrossValidation:
             return Recommendation(kept, is_change=True)
         if best.ladder == kept.ladder:
             return Recommendation(kept, is_change=False)
-        needed = _tasks_needed(gain(goal, best.played, kept.played), len(self.table.tasks))
+        needed = _tasks_needed(gain(goal, best.played, kept.played, CHANGE_WIDENING), len(self.table.tasks))
         return Recommendation(kept, False, best, needed)
 
     def _beats(self, choice: Choice, rival: Choice, goal: Goal) -> bool:
-        return len(self.table.tasks) >= MIN_TASKS and gain(goal, choice.played, rival.played).low > 0
+        lead = gain(goal, choice.played, rival.played, CHANGE_WIDENING)
+        return len(self.table.tasks) >= MIN_TASKS and lead.low > 0
 
     def _simplest_good(self, candidates: list[Candidate], goal: Goal, tasks: Mask) -> Candidate:
         def rank(candidate: Candidate) -> tuple[float, float]:
