@@ -24,9 +24,9 @@ from guardrail.viewer.page import page_routes
 from guardrail.workspace.home import private
 
 DEFAULT_POLICY, WITHOUT_TESTS = "no-regressions", "default"
-_SAID_AT_START = ("guardrail.check_chosen", "guardrail.no_check")
-# With no policy of their own, people can do nothing about these, and a held retry is reported anyway.
-_NOT_FOR_DEFAULTS = (*_SAID_AT_START, "guardrail.not_calibrated", "guardrail.tools_block_rollback")
+# The opening lines name the check. Every agent has a tool that can block a retry; if one does, that is said.
+_SAID_OTHERWISE = ("guardrail.check_chosen", "guardrail.no_check", "guardrail.tools_block_rollback")
+_NOT_FOR_DEFAULTS = (*_SAID_OTHERWISE, "guardrail.not_calibrated")  # by default an alarm only nudges, once
 
 
 def command(
@@ -55,7 +55,7 @@ def command(
     folder = (workspace or agent.workspace()).resolve()
     if not folder.is_dir():
         raise InputError("the workspace is not a folder", folder)
-    with _warnings_for_a_person(_SAID_AT_START if policy else _NOT_FOR_DEFAULTS):
+    with _warnings_for_a_person(_SAID_OTHERWISE if policy else _NOT_FOR_DEFAULTS):
         guard, about_check = _choose_guard(policy, classifier, folder)
         launch = Launch(agent, guard, upstreams)
         routes = page_routes(journal, guard)

@@ -15,6 +15,7 @@ from guardrail.util.text import count, shorten
 MARK = "↩ guardrail:"
 _LINES = re.compile(rf"\A(?:\s*{MARK}[^\n]*)+\n*")
 REASON_LIMIT = 200
+VERDICT_LIMIT = 800  # enough for the names of several failing tests
 FILES_SHOWN = 5
 NEXT_BRANCH = "The attempt above is set aside, and its changes are undone. The next one starts."
 
@@ -59,7 +60,7 @@ def describe_held(held: Intervention) -> str:
 def describe_verdict(verdict: Verdict | None) -> str | None:
     """What is wrong with the work that stands, if `verdict` turns it down."""
     if verdict and verdict.reasons and not verdict.accepted:
-        return f"The work stands, with a fault. {shorten(verdict.reasons[0], REASON_LIMIT)}"
+        return f"The work stands, with a fault. {shorten(verdict.reasons[0], VERDICT_LIMIT)}"
     return None
 
 

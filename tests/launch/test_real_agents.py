@@ -108,33 +108,47 @@ def test_every_intervention_and_then_a_limit_in_the_resumed_session(agent, tmp_p
         assert agent.settings_file.read_text() == settings
 
 
-@uses("claude", "codex")
-@offline
-def test_with_no_flags_an_attempt_that_breaks_a_test_is_undone(agent):
+def add_count(agent, *options, more_tests=""):
+    """Launch on a task in which the first attempt breaks a test, and the agent stands by it."""
     (agent.project / "shop.py").write_text("def total(prices):\n    return sum(prices)\n")
     (agent.project / "test_shop.py").write_text(
         "import unittest, shop\n\nclass Shop(unittest.TestCase):\n"
-        "    def test_total(self):\n        self.assertEqual(shop.total([1, 2]), 3)\n\n"
-        "    def test_failed_all_along(self):\n        self.fail()\n"
+        f"    def test_total(self):\n        self.assertEqual(shop.total([1, 2]), 3)\n\n{more_tests}"
     )
-    shell = agent.shell
     steps = [
-        shell("echo 'def count(prices): return len(prices)' > shop.py"),
+        agent.shell("echo 'def count(prices): return len(prices)' > shop.py"),
         "Added count.",
         "It is fine as it is.",
-        shell("echo 'def count(prices): return len(prices)' >> shop.py"),
+        agent.shell("echo 'def count(prices): return len(prices)' >> shop.py"),
         "Added count, and kept total.",
     ]
-    shown = ["--verbose", "--output-format", "stream-json"] if agent.name == "claude" else ["--json"]
+    events = ["--verbose", "--output-format", "stream-json"] if agent.name == "claude" else ["--json"]
     with scripted(steps) as provider:
         agent.use(provider)
-        ran = agent.launch("--", *agent.words("Add count."), *shown)
-
+        ran = agent.launch(*options, "--", *agent.words("Add count."), *events)
     assert ran.returncode == 0, ran.stderr
-    assert (agent.project / "shop.py").read_text().count("def ") == 2
-    assert holds(provider.steps[2], "test_total")
-    assert "guardrail: Took back 3 steps" in ran.stdout  # among the agent's own events
     assert "The check is `" in ran.stderr
+    assert holds(provider.steps[2], "test_total")
+    return ran
+
+
+@uses("claude")
+@offline
+def test_with_no_flags_a_regression_is_sent_back_and_reported_but_never_undone(agent):
+    ran = add_count(agent, more_tests="    def test_failed_all_along(self):\n        self.fail()\n")
+    assert (agent.project / "shop.py").read_text() == "def count(prices): return len(prices)\n"
+    for shown in (ran.stdout, ran.stderr):
+        assert "test_total" in shown.partition("The work stands, with a fault.")[2]
+    assert "test_failed_all_along" not in ran.stderr
+    assert "guardrail undo" not in ran.stderr
+
+
+@uses("claude", "codex")
+@offline
+def test_the_retry_preset_undoes_an_attempt_that_breaks_a_test(agent):
+    ran = add_count(agent, "--policy", "retry")
+    assert (agent.project / "shop.py").read_text().count("def ") == 2
+    assert "guardrail: Took back 3 steps" in ran.stdout  # among the agent's own events
     save = ran.stderr.partition("replaced: guardrail undo ")[2].split()[0]
     assert agent.guardrail("undo", save).returncode == 0
     assert (agent.project / "shop.py").read_text().count("def ") == 1
