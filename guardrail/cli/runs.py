@@ -29,7 +29,7 @@ from guardrail.trajectory.readers.notices import warn
 from guardrail.util.text import count, dollars, shorten
 from guardrail.viewer.index import RunIndex
 from guardrail.viewer.listing import SECONDS, STATES, RunFilter, totals
-from guardrail.viewer.summary import RunSummary
+from guardrail.viewer.summary import RunOverview
 
 
 def command(
@@ -81,7 +81,7 @@ def command(
 
 def read_index(
     places: Sequence[Path], skip_broken: bool, guard: Guard | None = None
-) -> tuple[RunIndex, list[RunSummary]]:
+) -> tuple[RunIndex, list[RunOverview]]:
     """The index of `places` and its runs. A broken file is an error, or with `skip_broken` a warning."""
     for place in places:
         if not place.exists():
@@ -101,7 +101,7 @@ def about(question: dict[str, Any]) -> str:
     return f"{shorten(question['tool'])} {arguments} (rule {question['rule']})"
 
 
-def _show_runs(runs: Sequence[RunSummary], matching: int) -> None:
+def _show_runs(runs: Sequence[RunOverview], matching: int) -> None:
     rows = [
         (
             run.run_id,

@@ -10,7 +10,7 @@ from guardrail.cli.runs import about, read_index
 from guardrail.errors import InputError, unknown
 from guardrail.util.text import count, shorten
 from guardrail.viewer import actions
-from guardrail.viewer.summary import RunSummary
+from guardrail.viewer.summary import RunOverview
 
 command = typer.Typer(help="Steer live runs through their journal folder.", rich_markup_mode=None)
 
@@ -63,7 +63,7 @@ def deny(journals: Journals, run_id: RunId, question: QuestionId = None, json: J
     _answer(_find(journals, run_id), question, False, json)
 
 
-def _answer(run: RunSummary, question_id: str | None, approved: bool, as_json: bool) -> None:
+def _answer(run: RunOverview, question_id: str | None, approved: bool, as_json: bool) -> None:
     questions = [question for question in run.questions if question_id in (None, question["id"])]
     if not questions:
         raise InputError(f"run {run.run_id!r} is not waiting for that answer; it may have timed out")
@@ -75,7 +75,7 @@ def _answer(run: RunSummary, question_id: str | None, approved: bool, as_json: b
     _report(as_json, said, run_id=run.run_id, approved=approved, question=questions[0])
 
 
-def _find(journals: Path, run_id: str) -> RunSummary:
+def _find(journals: Path, run_id: str) -> RunOverview:
     """Of several runs with this id, the one that has not ended. Another broken file must not prevent it."""
     _, runs = read_index([journals], skip_broken=True)
     named = [run for run in runs if run.run_id == run_id]
@@ -89,7 +89,7 @@ def _find(journals: Path, run_id: str) -> RunSummary:
     return (live or named)[0]
 
 
-def _doubt(run: RunSummary) -> str:
+def _doubt(run: RunOverview) -> str:
     return " It has been silent for a while, and may have died." if run.state == "unfinished" else ""
 
 

@@ -7,7 +7,7 @@ from guardrail.errors import InputError
 from guardrail.experiments.journals import LiveTrial, compare_live_trials
 from guardrail.experiments.results.sentences import explanation
 from guardrail.experiments.results.trial import Firing, Trial
-from guardrail.viewer.summary import RunSummary
+from guardrail.viewer.summary import RunOverview
 
 PEEKING = (
     "This answer changes as runs arrive, and at times will look sure by chance."
@@ -15,7 +15,7 @@ PEEKING = (
 )
 
 
-def holdout_answer(runs: Sequence[RunSummary]) -> dict[str, Any]:
+def holdout_answer(runs: Sequence[RunOverview]) -> dict[str, Any]:
     """The `comparisons` of guarded with held-out `runs`, and `notes`, which say why if there are none."""
     trials = [
         LiveTrial(run.holdout, run.held_out, _trial(run, number))
@@ -34,7 +34,7 @@ def holdout_answer(runs: Sequence[RunSummary]) -> dict[str, Any]:
     return {"comparisons": comparisons, "notes": [*notes, PEEKING] if comparisons else notes}
 
 
-def _trial(run: RunSummary, number: int) -> Trial:
+def _trial(run: RunOverview, number: int) -> Trial:
     return Trial(
         run.policy or "",
         run.task_id or run.run_id,

@@ -20,7 +20,7 @@ from guardrail.trajectory.readers import read_log
 from guardrail.trajectory.readers.folders import log_names_in
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.util.atomic import write_atomically
-from guardrail.viewer.summary import Fired, RunSummary, summarise
+from guardrail.viewer.summary import Fired, RunOverview, summarise
 from guardrail.workspace.home import home, private
 
 FOLDER, FORMAT = "index", 1
@@ -35,7 +35,7 @@ class IndexedLog:
     """A file, or a folder that holds one run."""
 
     stamp: Stamp
-    runs: list[RunSummary] = field(default_factory=list)
+    runs: list[RunOverview] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # why it, or some of its runs, could not be read
 
 
@@ -56,7 +56,7 @@ class RunIndex:
         self._logs: dict[str, IndexedLog] = {}
         self._lock, self._saved_at, self._unsaved = threading.Lock(), 0.0, False
 
-    def refresh(self, progress: Progress = iter) -> list[RunSummary]:
+    def refresh(self, progress: Progress = iter) -> list[RunOverview]:
         """Every run as it is now. `progress` is given the files that must be read, and passes them on."""
         with self._lock:
             self._logs = self._logs or _load(home() / FOLDER / self._name)
@@ -90,12 +90,12 @@ class RunIndex:
         found = map(Path, set(map(os.path.dirname, journals)))
         return sorted({*found, *filter(Path.is_dir, self.places)})
 
-    def version(self, summary: RunSummary) -> str:
+    def version(self, summary: RunOverview) -> str:
         """A text that changes whenever the file of the run that `summary` lists does."""
         log = self._logs.get(summary.file)
         return str(log.stamp) if log else "gone"
 
-    def open(self, summary: RunSummary) -> RecordedRun:
+    def open(self, summary: RunOverview) -> RecordedRun:
         """The whole run that `summary` lists."""
         path = _present_name(Path(summary.file))
         for run in islice(read_log(path, path in self.places, lambda _: None), summary.position, None):
@@ -170,7 +170,7 @@ def _load(saved: Path) -> dict[str, IndexedLog]:
         return {}
 
 
-def _summary(fields: dict[str, Any]) -> RunSummary:
+def _summary(fields: dict[str, Any]) -> RunOverview:
     for name in ("fired", "held"):
         fields[name] = [Fired(*fired) for fired in fields[name]]
-    return RunSummary(**fields)
+    return RunOverview(**fields)

@@ -9,7 +9,7 @@ from pathlib import Path
 from guardrail.trajectory.journal import append_to_journal
 from guardrail.trajectory.readers.labels import Labeller, read_labels
 from guardrail.util.atomic import write_atomically
-from guardrail.viewer.summary import RunSummary
+from guardrail.viewer.summary import RunOverview
 
 DEFAULT_FILE = Path("guardrail-labels.json")
 
@@ -27,12 +27,12 @@ class PageLabels:
         self._relabelled: set[str] = set()  # keys of journals whose new label outranks the given one
         self._saved, self._lock = self._read(), threading.Lock()
 
-    def applied(self, runs: Sequence[RunSummary]) -> list[RunSummary]:
+    def applied(self, runs: Sequence[RunOverview]) -> list[RunOverview]:
         """`runs`, each with the verdict that counts."""
         verdicts = zip(runs, map(self._verdict, runs), strict=True)
         return [run if success is run.success else replace(run, success=success) for run, success in verdicts]
 
-    def record(self, run: RunSummary, success: bool) -> str:
+    def record(self, run: RunOverview, success: bool) -> str:
         """Keep `success` as the verdict of `run`, and say where."""
         if run.is_journal:
             append_to_journal(Path(run.file), {"type": "label", "success": success})
@@ -44,7 +44,7 @@ class PageLabels:
             self._saved = labels
         return f"The label is saved in {self._file}. Give that file to other commands as --labels."
 
-    def _verdict(self, run: RunSummary) -> bool | None:
+    def _verdict(self, run: RunOverview) -> bool | None:
         if not run.is_journal and run.run_id in self._saved:
             return self._saved[run.run_id]
         if self._given and run.key not in self._relabelled:

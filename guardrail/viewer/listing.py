@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from guardrail.errors import InputError, unknown
-from guardrail.viewer.summary import RunSummary, State, seconds_of
+from guardrail.viewer.summary import RunOverview, State, seconds_of
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 STATES: tuple[str, ...] = get_args(State)
@@ -37,7 +37,7 @@ class RunFilter:
     state: str | None = None
     text: str | None = None
 
-    def apply(self, runs: Iterable[RunSummary]) -> list[RunSummary]:
+    def apply(self, runs: Iterable[RunOverview]) -> list[RunOverview]:
         """Those of `runs` that match: the ones that most need attention first, and then the newest."""
         if self.state and self.state not in STATES:
             raise InputError(unknown("state", self.state, STATES))
@@ -46,7 +46,7 @@ class RunFilter:
         chosen = [run for run in runs if earliest <= run.started < latest and self._matches(run)]
         return sorted(chosen, key=lambda run: (run.attention[0], -run.started, run.run_id, run.key))
 
-    def _matches(self, run: RunSummary) -> bool:
+    def _matches(self, run: RunOverview) -> bool:
         decisions = (*run.fired, *run.held) if self.held else run.fired
         if self.rule and not any(decision.rule == self.rule for decision in decisions):
             return False
@@ -58,9 +58,9 @@ class RunFilter:
         return all(_has_tag(run, tag) for tag in self.tags)
 
 
-def totals(runs: Sequence[RunSummary]) -> dict[str, Any]:
+def totals(runs: Sequence[RunOverview]) -> dict[str, Any]:
     """The sums over `runs`, and the same for each rule and each model."""
-    by_model: dict[str | None, list[RunSummary]] = defaultdict(list)
+    by_model: dict[str | None, list[RunOverview]] = defaultdict(list)
     for run in runs:
         by_model[run.model].append(run)
     states = Counter[str](run.state for run in runs)
@@ -73,7 +73,7 @@ def totals(runs: Sequence[RunSummary]) -> dict[str, Any]:
     }
 
 
-def _spent(runs: Sequence[RunSummary]) -> dict[str, Any]:
+def _spent(runs: Sequence[RunOverview]) -> dict[str, Any]:
     costs = [run.cost for run in runs if run.cost is not None]
     return {
         "runs": len(runs),
@@ -87,7 +87,7 @@ def _spent(runs: Sequence[RunSummary]) -> dict[str, Any]:
     }
 
 
-def _by_rule(runs: Iterable[RunSummary]) -> list[dict[str, Any]]:
+def _by_rule(runs: Iterable[RunOverview]) -> list[dict[str, Any]]:
     counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for run in runs:
         for name, decisions in (("fired", run.fired), ("held", run.held)):
@@ -103,7 +103,7 @@ def _by_rule(runs: Iterable[RunSummary]) -> list[dict[str, Any]]:
     ]
 
 
-def _has_tag(run: RunSummary, tag: str) -> bool:
+def _has_tag(run: RunOverview, tag: str) -> bool:
     name, _, wanted = tag.partition("=")
     if tag in run.tags:
         return True

@@ -25,7 +25,7 @@ from guardrail.viewer import actions
 from guardrail.viewer.index import RunIndex
 from guardrail.viewer.labels import PageLabels
 from guardrail.viewer.listing import STATES, RunFilter, totals
-from guardrail.viewer.summary import RunSummary
+from guardrail.viewer.summary import RunOverview
 
 Json = dict[str, Any]
 MAX_BODY, MAX_FAULTS = 100_000, 100
@@ -144,10 +144,10 @@ class RunsPage:
         places = [os.path.relpath(p) if Path.cwd() in p.parents else p for p in self._index.places]
         return render("guardrail.viewer", "view.html", places=places, states=STATES)
 
-    def _refreshed(self) -> list[RunSummary]:
+    def _refreshed(self) -> list[RunOverview]:
         return self._labels.applied(self._index.refresh())
 
-    def _steering(self, runs: Sequence[RunSummary]) -> Json:
+    def _steering(self, runs: Sequence[RunOverview]) -> Json:
         return {
             "paused": any(Steering(folder).paused for folder in self._index.journal_folders),
             "steerable": any(run.is_journal for run in runs),
@@ -174,7 +174,7 @@ def _filter(query: dict[str, str]) -> RunFilter:
     return RunFilter(get("since"), None, tags, get("rule"), bool(get("held")), get("state"), get("text"))
 
 
-def _find(runs: Sequence[RunSummary], key: str) -> RunSummary:
+def _find(runs: Sequence[RunOverview], key: str) -> RunOverview:
     for run in runs:
         if run.key == key:
             return run

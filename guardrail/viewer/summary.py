@@ -27,7 +27,7 @@ class Fired(NamedTuple):
 
 
 @dataclass
-class RunSummary:
+class RunOverview:
     """One row of the list. The fields from `policy` on are known only for a journal."""
 
     key: str  # names the run in an index, since ids can repeat
@@ -115,7 +115,7 @@ class RunSummary:
         }
 
 
-def summarise(run: RecordedRun, key: str, position: int, written: float, guard: Guard) -> RunSummary:
+def summarise(run: RecordedRun, key: str, position: int, written: float, guard: Guard) -> RunOverview:
     """The row for a run.
 
     Args:
@@ -127,7 +127,7 @@ def summarise(run: RecordedRun, key: str, position: int, written: float, guard: 
     """
     prompts = person_texts_in(spans(run.messages[:8])[0].parsed)
     prompt = shorten(Redactor().text(prompts[-1][: PROMPT_LIMIT * 10]), PROMPT_LIMIT) if prompts else ""
-    summary = RunSummary(
+    summary = RunOverview(
         key=key,
         file=run.source,
         position=position,
@@ -156,7 +156,7 @@ def seconds_of(iso_time: str) -> float | None:
         return None
 
 
-def _add_journal(summary: RunSummary, run: RecordedRun, guarded: Guarded) -> None:
+def _add_journal(summary: RunOverview, run: RecordedRun, guarded: Guarded) -> None:
     summary.steps, summary.tokens = len(guarded.steps), run.tokens or 0
     summary.cost, summary.estimated = run.cost, run.estimated
     summary.policy, summary.holdout, summary.held_out = guarded.policy, guarded.holdout, guarded.held_out
@@ -169,7 +169,7 @@ def _add_journal(summary: RunSummary, run: RecordedRun, guarded: Guarded) -> Non
         summary.accepted = guarded.verdict.accepted
 
 
-def _add_scores(summary: RunSummary, run: RecordedRun, guard: Guard) -> None:
+def _add_scores(summary: RunOverview, run: RecordedRun, guard: Guard) -> None:
     from guardrail.analysis.profile import Profiler  # slow to import, and a folder of journals needs none
 
     profile = Profiler(guard.policy, guard.classifier)(run)

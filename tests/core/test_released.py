@@ -1,5 +1,6 @@
 """Programs keep working, and stored data keeps opening."""
 
+import dataclasses
 import inspect
 import json
 import re
@@ -12,11 +13,14 @@ from scripts import commands, guard_with, shell
 from guardrail import Policy, Run, register
 from guardrail.cli.main import build
 from guardrail.monitor.features import FEATURES
+from guardrail.monitor.spend import Spend
 from guardrail.rules.conditions import symptom_names
 from guardrail.rules.policy import presets
 from guardrail.rules.texts import PLACEHOLDERS
+from guardrail.state import stored
 from guardrail.testing import ScriptedModel
 from guardrail.trajectory.readers import read_runs
+from guardrail.trajectory.step import Call
 
 FORMAT_1 = Path(__file__).parents[1] / "formats/1"
 PACKAGES = (
@@ -38,7 +42,7 @@ NAMES = {
     "guardrail.integrations.mini_swe_agent": ["GuardedAgent", "GuardedInteractiveAgent", "remote"],
     "guardrail.integrations.openai_agents": ["guarded_config"],
     "guardrail.interventions.selectors": ["Branch"],
-    "guardrail.register": ["action", "feature", "model", "selector", "symptom"],
+    "guardrail.register": ["action", "feature", "judge", "model", "selector", "symptom"],
     "guardrail.trajectory.readers": ["read_runs"],
     "guardrail.trajectory.recorded": ["RecordedRun"],
     "guardrail.trajectory.step": ["Call", "Usage"],
@@ -131,3 +135,23 @@ def test_a_run_of_format_1_resumes_in_mid_fork():
     assert (run.forking, run.steps, commands(run.messages)) == (True, 3, ["cat a.txt"])
     messages = run.step(run.messages + ScriptedModel(["42"]).step(run.messages, shell(None)))
     assert (run.outcome, messages[-1]["content"]) == ("finished", "42")
+
+
+def test_a_run_of_format_2_resumes_during_a_retry_and_keeps_the_better_attempt():
+    register.judge("strict")(lambda attempt: "Not good enough.")
+    policy = {
+        "files": "none",
+        "judge": "strict",
+        "prices": {"small": {"input": 1, "output": 1}, "large": {"input": 2, "output": 2}},
+    }
+    run = guard_with(**policy).resume(json.loads((FORMAT_1.with_name("2") / "run-state.json").read_text()))
+    assert (run.model, run.steps, run.cost, commands(run.messages)) == ("large", 3, 0.004, ["cat a.txt"])
+    run.close()
+    assert (run.messages[-1]["content"], run.model, run.verdict.accepted) == ("First answer.", "small", False)
+
+
+def test_every_field_of_a_stored_class_has_a_key():
+    elsewhere = {Spend: {"calls"}, Call: {"changes"}}  # under a key of its own; worked out again
+    for kind, keys in stored.KEYS.items():
+        fields = getattr(kind, "_fields", None) or [field.name for field in dataclasses.fields(kind)]
+        assert set(fields) - set(keys.values()) == elsewhere.get(kind, set()), kind

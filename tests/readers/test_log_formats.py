@@ -215,3 +215,10 @@ def test_what_harbor_appends_to_a_claude_code_result_is_dropped(tmp_path):
 def test_one_file_may_mix_formats_line_by_line(tmp_path):
     path = write(tmp_path / "all.jsonl", [logs.run(), logs.anthropic(), logs.atif(), logs.tau_2()])
     assert [len(run.steps()) for run in read_runs(path)] == [3, 3, 3, 3]
+
+
+def test_a_tau2_voice_run_keeps_its_reward_and_is_warned_of(tmp_path, caplog):
+    run = {"id": "s", "task_id": "1", "termination_reason": "user_stop", "messages": None, "ticks": []}
+    (file := tmp_path / "voice.json").write_text(json.dumps({**run, "reward_info": {"reward": 1}}))
+    assert [(found.success, list(found.messages)) for found in read_runs([file])] == [(True, [])]
+    assert "simulation s has no messages" in caplog.text

@@ -8,6 +8,7 @@ from pathlib import Path
 from guardrail.trajectory.content import text_of
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import Json, dig, name_from, passed, recorded
+from guardrail.trajectory.readers.notices import warn
 from guardrail.trajectory.recorded import RecordedRun
 
 _POLICY = re.compile(r"# (airline|retail) agent policy", re.IGNORECASE)
@@ -41,6 +42,9 @@ def read_results(record: Json, path: Path) -> Iterator[RecordedRun]:
     domain, policy = dig(environment, "domain_name"), dig(environment, "policy")
     for simulation in record.get("simulations", [record]):
         logged = simulation["messages"]
+        if logged is None:  # a voice run, which has audio ticks in their place
+            warn(f"simulation {simulation.get('id')} has no messages, so only its reward counts", path)
+            logged = []
         if dig(logged, 0, "role") == "assistant" and not logged[0].get("tool_calls"):
             logged = logged[1:]  # a fixed greeting, which no model wrote
         messages = [message for entry in logged for message in _messages(entry)]
