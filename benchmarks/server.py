@@ -102,7 +102,7 @@ class Conversation:
         self.messages = [{"role": "user", "content": f"Task {seed}: find the fault."}]
 
     def add_step(self, call, text="word " * 20):
-        result = " ".join(self.random.choices(WORDS, k=RESULT_SIZE))[:RESULT_SIZE]
+        result = " ".join(self.random.choices(WORDS, k=RESULT_SIZE // 4))[:RESULT_SIZE]
         self.messages.append({"role": "assistant", "content": text, "tool_calls": [call]})
         self.messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
 

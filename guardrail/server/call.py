@@ -123,7 +123,7 @@ class GuardedCall:
             raise Refused(502, "the provider's reply broke off") from error
         body = parse_object(content) or {}
         if response.status != 200 or not body or body.get("error"):
-            if await self._in_guard(exchange.fail, response.status, body.get("error")):
+            if await self._in_guard(exchange.fail, response.status, body.get("error") or body):
                 return False
         else:
             self.answer = body
