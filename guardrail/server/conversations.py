@@ -214,11 +214,13 @@ class ServerIndex(ConversationIndex):  # type: ignore[misc]
         return False
 
     def close(self) -> None:
+        """Save the open runs, after any check that is under way. If they are to be closed, do not wait."""
+        keeps_runs = self._shared is not None and not self.settings.close_runs
         for conversation in list(self._known.values()):
-            if conversation.lock.locked() and conversation.run:
+            if not keeps_runs and conversation.lock.locked() and conversation.run:
                 conversation.run.interrupt()
             conversation.lock.acquire()
-            if conversation.version and not self.settings.close_runs:
+            if keeps_runs and conversation.version:
                 conversation.set_aside()
                 conversation.lock.release()
                 continue

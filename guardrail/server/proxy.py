@@ -45,7 +45,7 @@ class Proxy:
                 await self._pass_through(request, send)
         except Refused as refusal:
             await refusal.response(scope, receive, send)
-        except ClientDisconnect:
+        except (ClientDisconnect, asyncio.CancelledError):  # the latter when the server stops in mid-reply
             pass
 
     async def _guard(self, api: Api, request: Request, send: Send) -> None:

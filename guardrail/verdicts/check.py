@@ -147,7 +147,7 @@ class Checker:
             return self.runner(command, self.files.where, self.policy.check_timeout)
         if self.files.workspace:
             return self.files.workspace.run(command, self.policy.check_timeout)
-        return run_command(self.files.where, command, self.policy.check_timeout)
+        return self.files.commands.run(self.files.where, command, self.policy.check_timeout)
 
     @contextmanager
     def _progress(self) -> Iterator[None]:

@@ -10,6 +10,7 @@ from typing import Any
 from guardrail.errors import WorkspaceError
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.workspace import Restored, Tracker, Where, Workspace, open_workspace
+from guardrail.workspace.commands import Commands
 
 
 @dataclass
@@ -21,6 +22,7 @@ class RunFiles:
     tracker: Tracker | None = None  # only where a journal wants fingerprints and there is no workspace
     suspended: Any = None  # the workspace's state, while it is suspended
     interrupted: threading.Event = field(default_factory=threading.Event)
+    commands: Commands = field(default_factory=Commands)  # runs the check where there is no `workspace`
 
     def attach(self, run_id: str, snapshots: bool, own: Sequence[Path]) -> None:
         """Lock the workspace, or else only track it. `own` is the journal, which no rollback may touch."""
@@ -99,5 +101,6 @@ class RunFiles:
     def interrupt(self) -> None:
         """Kill the checks that are running, here and in copies, and start no more."""
         self.interrupted.set()
+        self.commands.cancel()
         if workspace := self.workspace:
             workspace.cancel()

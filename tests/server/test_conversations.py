@@ -202,6 +202,22 @@ def test_a_second_agent_or_a_lost_workspace_leaves_a_run_without_files_but_withi
         assert metric(server, "runs_degraded_total") == 2
 
 
+def test_a_server_that_closes_its_runs_does_not_wait_for_a_check(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("guardrail.server.listener.SHUTDOWN_SECONDS", 0.1)
+    policy = {
+        "check": "touch begun; sleep 30; touch ended",
+        "rules": [rule({"check_passes": False}, "nudge")],
+    }
+    with (
+        Provider(["Done."]) as provider,
+        ThreadPoolExecutor() as pool,
+        serving(policy, provider, workspace=tmp_path) as server,
+    ):
+        pool.submit(post, server, "chat")
+        wait_for((tmp_path / "begun").exists)
+    assert server.runs[0].done and not (tmp_path / "ended").exists() and "Traceback" not in caplog.text
+
+
 def test_a_limit_on_cost_that_cannot_be_kept_refuses_the_request():
     with Provider([]) as provider, serving({"limits": {"cost": 1}}, provider) as server:
         assert "needs a price for 'm'" in post(server, "chat").json()["error"]["message"]
