@@ -18,7 +18,7 @@ from guardrail.run import Run
 from guardrail.server.bodies import dumps, loads
 from guardrail.server.metrics import Metrics, RunMeter
 from guardrail.server.settings import ServerSettings
-from guardrail.server.stores import VERSION, Store, open_store
+from guardrail.server.stores import VERSION, ConversationStore, open_store
 from guardrail.state import stored
 from guardrail.trajectory.wire import Json
 from guardrail.util.log import log_fault, logger
@@ -125,7 +125,7 @@ class ServerConversation(OverlayConversation):  # type: ignore[misc]
         has_begun = state.reply_key or state.failed or state.edits or self.workspace or (run and run.steps)
         return bool(self.version or has_begun)
 
-    def write_to(self, store: Store) -> bool:
+    def write_to(self, store: ConversationStore) -> bool:
         """Save what has changed. Returns False if another server has saved it meanwhile."""
         saved = {**self.save(), "policy": self._configs.name}
         saved["without_workspace"] = self.config is not self._configs.whole
@@ -144,7 +144,9 @@ class ServerConversation(OverlayConversation):  # type: ignore[misc]
         return self.write_to(store)
 
     @classmethod
-    def read_from(cls, store: Store, key: str, index: "ServerIndex") -> "ServerConversation | None":
+    def read_from(
+        cls, store: ConversationStore, key: str, index: "ServerIndex"
+    ) -> "ServerConversation | None":
         parts = store.load(key)
         if not parts:
             return None
@@ -302,7 +304,7 @@ class ServerIndex(ConversationIndex):  # type: ignore[misc]
         return [self._known.pop(known.key) for known in surplus]
 
     @contextmanager
-    def _using_store(self) -> Iterator[Store | None]:
+    def _using_store(self) -> Iterator[ConversationStore | None]:
         """The store, if there is one and it works. Meanwhile, memory alone holds the conversations."""
         try:
             yield self._shared if self.store_works else None

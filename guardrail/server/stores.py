@@ -21,7 +21,7 @@ VERSION = "version"  # the part that changes with every save
 Parts = Mapping[str, bytes]
 
 
-class Store(Protocol):
+class ConversationStore(Protocol):
     """Holds each conversation as named parts, so that a step need not write the earlier ones again."""
 
     def find(self, links: Collection[str]) -> list[str]:
@@ -41,7 +41,7 @@ class Store(Protocol):
     def close(self) -> None: ...
 
 
-def open_store(place: str | os.PathLike[str], name: str) -> Store:
+def open_store(place: str | os.PathLike[str], name: str) -> ConversationStore:
     """The store called `name` at `place`, which is a folder or a Redis URL."""
     if str(place).startswith(_REDIS_SCHEMES):
         return RedisStore(str(place), name)
