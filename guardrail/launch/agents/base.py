@@ -24,7 +24,7 @@ class BaseUrls(NamedTuple):
     anthropic: str | None = None
 
 
-class AgentCommand(NamedTuple):
+class AgentInvocation(NamedTuple):
     """The arguments that follow a program, and the variables to set for it."""
 
     arguments: Sequence[str]
@@ -78,13 +78,13 @@ class AgentCommand:
             given.anthropic or self._from_variables("anthropic") or ANTHROPIC_URL,
         )
 
-    def pointed_at(self, server: str, scratch: Path) -> AgentCommand:
+    def pointed_at(self, server: str, scratch: Path) -> AgentInvocation:
         """How to start it so that it calls the URL `server`. `scratch` is a private folder for its files."""
         variables: dict[str, str] = {}
         for provider, url in (("openai", f"{server}/v1"), ("anthropic", server)):
             usual, *others = _VARIABLES[provider]
             variables |= dict.fromkeys([usual, *filter(self.environment.get, others)], url)
-        return AgentCommand(self.arguments, variables)
+        return AgentInvocation(self.arguments, variables)
 
     def options(self, *names: str) -> list[Option]:
         """Each use of the option with one of `names`, written `--name V`, `--name=V`, `-n V` or `-nV`."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError
-from guardrail.launch.agents.base import ANTHROPIC_URL, AgentCommand, BaseUrls
+from guardrail.launch.agents.base import ANTHROPIC_URL, AgentCommand, AgentInvocation, BaseUrls
 
 BASE_URL = "ANTHROPIC_BASE_URL"
 MANAGED_FOLDERS = (Path("/etc/claude-code"), Path("/Library/Application Support/ClaudeCode"))
@@ -44,11 +44,11 @@ class ClaudeCode(AgentCommand):
             self._require_trust()
         return BaseUrls(anthropic=given.anthropic or variables.get(BASE_URL) or ANTHROPIC_URL)
 
-    def pointed_at(self, server: str, scratch: Path) -> AgentCommand:
+    def pointed_at(self, server: str, scratch: Path) -> AgentInvocation:
         # The hint headers say which requests are titles, suggestions and compactions.
         variables = {BASE_URL: server, "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1"}
         if not variables.keys() & self._settings_variables():
-            return AgentCommand(self.arguments, variables)
+            return AgentInvocation(self.arguments, variables)
         # Only the last `--settings` counts, so ours includes the user's. It is a file since it may hold keys.
         settings = {**self._flag_settings, "env": _variables_in(self._flag_settings) | variables}
         path = scratch / "settings.json"
@@ -57,7 +57,7 @@ class ClaudeCode(AgentCommand):
         for option in reversed(self.options("--settings")):
             del arguments[option.start : option.end]
         advice = None if self.flag("-p", "--print") else _ABOUT_RESUMING
-        return AgentCommand(["--settings", str(path), *arguments], variables, advice)
+        return AgentInvocation(["--settings", str(path), *arguments], variables, advice)
 
     def _settings_variables(self) -> dict[str, str]:
         """The variables that its settings lay over the environment."""

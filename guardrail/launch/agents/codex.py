@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError
-from guardrail.launch.agents.base import OPENAI_URL, AgentCommand, BaseUrls
+from guardrail.launch.agents.base import OPENAI_URL, AgentCommand, AgentInvocation, BaseUrls
 
 CHATGPT_URL = "https://chatgpt.com/backend-api/codex"
 SYSTEM_FOLDER = Path("/etc/codex")
@@ -46,14 +46,14 @@ class Codex(AgentCommand):
         url = given.openai or self._url_in(config)
         return BaseUrls(openai=url or (self._url_for_login() if uses_login else OPENAI_URL))
 
-    def pointed_at(self, server: str, scratch: Path) -> AgentCommand:
+    def pointed_at(self, server: str, scratch: Path) -> AgentInvocation:
         name = self._provider_name
         key = "openai_base_url" if name == "openai" else f"model_providers.{name}.base_url"
         # Ours follows the user's last `-c`: some versions drop those before a subcommand that has its own.
         # Any `-c` also keeps Codex from handing the session to its shared background server.
         at = max((option.end for option in self.options(*_CONFIG)), default=0)
         ours = ["-c", f"{key}={json.dumps(f'{server}/v1')}"]
-        return AgentCommand([*self.arguments[:at], *ours, *self.arguments[at:]], {})
+        return AgentInvocation([*self.arguments[:at], *ours, *self.arguments[at:]], {})
 
     @property
     def _provider_name(self) -> str:

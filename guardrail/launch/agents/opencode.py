@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError
-from guardrail.launch.agents.base import ANTHROPIC_URL, OPENAI_URL, AgentCommand, BaseUrls
+from guardrail.launch.agents.base import ANTHROPIC_URL, OPENAI_URL, AgentCommand, AgentInvocation, BaseUrls
 
 _INLINE = "OPENCODE_CONFIG_CONTENT"
 _API_OF_PACKAGE = {
@@ -44,7 +44,7 @@ class Opencode(AgentCommand):
         )
         raise self.refusal(f"the API or the base URL of its provider {name!r} is unknown", advice)
 
-    def pointed_at(self, server: str, scratch: Path) -> AgentCommand:
+    def pointed_at(self, server: str, scratch: Path) -> AgentInvocation:
         try:
             config = json.loads(self.environment.get(_INLINE) or "{}")
         except json.JSONDecodeError as error:
@@ -52,7 +52,7 @@ class Opencode(AgentCommand):
         provider = config.setdefault("provider", {}).setdefault(self._provider_name, {})
         provider.setdefault("options", {})["baseURL"] = f"{server}/v1"
         config["enabled_providers"] = [self._provider_name]  # a model of any other would not be guarded
-        return AgentCommand(self.arguments, {_INLINE: json.dumps(config)})
+        return AgentInvocation(self.arguments, {_INLINE: json.dumps(config)})
 
     @property
     def _provider_name(self) -> str:
