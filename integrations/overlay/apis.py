@@ -29,6 +29,7 @@ class HostRequest:
     thread: str | None = None  # the id of a conversation on the server; "" for one that it starts
     thinking: Any = None  # Anthropic's parameter
     has_tools: bool = True
+    choices: int = 1  # replies that it asks for; the guard reads the first
     tool_names: list[str] = field(default_factory=list)
     is_json: bool = False  # its messages are plain JSON that nobody will change
     limits_tokens: bool = False  # the caller set a limit on the reply's length
@@ -58,6 +59,7 @@ def parse_request(api: Api, body: Json) -> HostRequest:
     given = body.get("input" if api == "responses" else "messages", [])
     messages = [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
     request = HostRequest(api, messages, body, body.get("model"), ends_by_tool=True)
+    request.choices = body.get("n") or 1
     request.thinking = body.get("thinking")
     request.has_tools = bool(body.get("tools") or body.get("functions"))
     tools = body.get("tools")

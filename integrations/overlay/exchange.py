@@ -104,6 +104,8 @@ class Exchange:
                 request.restrictions.append(ON_SERVER)
             for restriction in request.restrictions:
                 self.config.report(restriction)
+            if request.choices != 1 and self.config.guard.policy.reviews_calls:
+                self.config.warn("`before` rules see only the first choice of a request with `n`")
             keys, server_id = self.index.keys_of(given), request.previous or request.thread
             conversation = self.index.acquire(keys, server_id, request.context, request.conversation_key)
             try:

@@ -393,3 +393,10 @@ def test_a_request_that_the_guard_cannot_read_goes_out_as_it_is():
 def test_a_wrong_set_up_is_refused_by_name(client, options, cause):
     with Provider([]) as provider, pytest.raises(InputError, match=cause):
         guard_with("rollback").wrap(client or sdk_client("chat", provider), **options)
+
+
+def test_before_rules_say_that_they_see_only_the_first_of_several_choices():
+    guard = Guard({"rules": [{"before": {"tool": "refund"}, "do": "deny"}]})
+    with Provider(["Done."]) as provider, pytest.warns(UserWarning, match="only the first choice"):
+        client = guard.wrap(openai.OpenAI(base_url=provider.openai_url, api_key="x"))
+        client.chat.completions.create(model="m", messages=[{"role": "user", "content": "Hi."}], n=2)
