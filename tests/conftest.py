@@ -6,7 +6,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-SHARED = Path(__file__).resolve().parents[2] / "shared"
+SHARED = (Path(__file__).resolve().parents[2] / "shared").resolve()
 
 # No test may reach a real provider, report telemetry or download anything.
 os.environ.update(

@@ -43,6 +43,7 @@ NAMES = {
     "guardrail.integrations.openai_agents": ["guarded_config"],
     "guardrail.interventions.selectors": ["Branch"],
     "guardrail.register": ["action", "feature", "judge", "model", "selector", "symptom"],
+    "guardrail.server": ["Server", "ServerSettings"],
     "guardrail.trajectory.readers": ["read_runs"],
     "guardrail.trajectory.recorded": ["RecordedRun"],
     "guardrail.trajectory.step": ["Call", "Usage"],

@@ -25,7 +25,8 @@ import os, signal, sys, time
 seen = []
 signal.signal(signal.SIGINT, lambda *_: seen.append(1))
 print("ready", sys.stdin.isatty(), flush=True)
-while not seen:
+deadline = time.monotonic() + 60
+while not seen and time.monotonic() < deadline:
     time.sleep(0.01)
 time.sleep(0.5)
 print("interrupts:", len(seen), flush=True)
@@ -80,7 +81,9 @@ def test_bad_input_is_refused_before_the_command_starts(cli, tmp_path, arguments
 
 
 def test_signals_sent_to_the_launcher_reach_the_command(tmp_path):
-    words = [*LAUNCH, "--", sys.executable, "-c", COUNT_SIGNALS]
+    # A shell starts background jobs with SIGINT ignored, and the launcher would leave it so.
+    restore = "import os, signal, sys; signal.signal(2, signal.SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])"
+    words = [sys.executable, "-c", restore, *LAUNCH, "--", sys.executable, "-c", COUNT_SIGNALS]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
     with subprocess.Popen(words, cwd=tmp_path, text=True, start_new_session=True, **pipes) as launcher:
         assert launcher.stdout.readline() == "ready False\n"
