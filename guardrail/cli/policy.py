@@ -26,6 +26,8 @@ def check(
             print_json(policy.model_dump(mode="json", by_alias=True, exclude_none=True))
             continue
         say(f"{source}: valid{'; needs a workspace' if policy.needs_workspace else ''}")
+        if policy.check and not policy.check_sandbox:
+            say("  Its check runs the agent's code with your rights; `check_sandbox: true` isolates it.")
         for rule in policy.rules:
             when, do = (
                 ", ".join(name for name, _ in rule.tests) or "always",
