@@ -3,6 +3,8 @@
 python benchmarks/call_kinds.py CORPUS
 
 call_kinds.csv names each call by its file, its run and its place among that run's calls, from 0.
+The calls are from the half of the tasks that the rules were not developed on. A model labelled them before
+the rules ran on them, and the same model wrote the rules.
 """
 
 import csv

@@ -3,7 +3,8 @@
     python benchmarks/divergence.py RUNS...
 
 Each pair of a passing and a failing run is scored against the task's other passing runs. So no run is
-its own reference, and the two have the same references. Nothing is fitted.
+its own reference, and the two have the same references. Nothing is fitted. The figure is AUROC within a
+task, with a bootstrap interval over tasks. Mid-run is half the task's median length.
 """
 
 import sys

@@ -1,6 +1,9 @@
 """What `run.step` costs, each figure beside its baseline in the same run.
 
 python benchmarks/overhead.py RUNS...
+
+Times are processor time, with the default policy and classifier, no journal and no workspace. The baseline
+of a real step is one step of a LangChain `create_agent` whose model and tool answer at once.
 """
 
 import itertools

@@ -1,6 +1,9 @@
 """What a context-editing policy would have saved on recorded runs, had the agent done the same things.
 
 python benchmarks/save_tokens.py POLICY RUNS...
+
+It adds up the input of every request, at four characters a token. With caching, a read costs 0.1 and a
+write 1.25 times an input token, and a request is cached as far as it extends the one before.
 """
 
 import sys

@@ -1,4 +1,8 @@
-"""Snapshot and restore with one file changed, beside plain shadow Git; and the disk that a run takes."""
+"""Snapshot and restore with one file changed, beside plain shadow Git; and the disk that a run takes.
+
+Files are 1 KB, twenty to a folder. Git's snapshot is `add -A` and `write-tree`, and its restore is
+`read-tree --reset -u`. The figures in docs/measurements.md were taken on tmpfs, with TMPDIR=/dev/shm.
+"""
 
 import os
 import random

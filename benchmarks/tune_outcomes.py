@@ -2,7 +2,8 @@
 
 python benchmarks/tune_outcomes.py FOLDER
 
-FOLDER holds swe-bench-models.csv, swe-bench-repeats.csv and judged.csv; docs/tune.md names their sources.
+FOLDER holds swe-bench-models.csv, swe-bench-repeats.csv and judged.csv; docs/measurements.md names
+their sources. The ladder that meets plain retries is chosen on the 313 tasks that have no repeats.
 """
 
 import sys

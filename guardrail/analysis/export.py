@@ -69,6 +69,8 @@ def export_dpo(
 ) -> Iterator[Json]:
     """Preference pairs: where runs diverge, the passing run's step is chosen and the failing run's rejected.
 
+    The pairs load with `datasets` 5.2, and render with TRL 1.20 under its Qwen 2.5 and Qwen 3 templates.
+
     Args:
         runs: A file or folder of recorded runs, or a list of paths and of runs from `read_runs`.
         labels: A SWE-bench report or a CSV that says which runs passed.

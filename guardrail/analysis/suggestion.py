@@ -1,4 +1,4 @@
-"""StepAtColumn the signals that held up into a policy to test."""
+"""Turn the signals that held up into a policy to test."""
 
 import math
 import textwrap

@@ -1,4 +1,9 @@
-"""The runs of one task by one agent: align them, test each column, and find where they diverge."""
+"""The runs of one task by one agent: align them, test each column, and find where they diverge.
+
+Each split of a column's runs gets Fisher's exact test. It is significant if it survives Bonferroni's bound
+within the task, and Benjamini-Hochberg across tasks. Five passes against five failures give p = 0.008 at
+best, so seven different even splits are enough to hide a perfect one.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence

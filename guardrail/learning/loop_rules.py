@@ -1,4 +1,8 @@
-"""The loop rules of OpenHands and of Gemini CLI, as baselines. Each gives the step where it first fires."""
+"""The loop rules of OpenHands and of Gemini CLI, as baselines. Each gives the step where it first fires.
+
+OpenHands, within 20 events: one action and result 4 times, one action failing 3 times, 3 equal replies,
+or A B A B A B. Gemini CLI: a cycle of 1 to 5 calls, 5 times over, whatever the results.
+"""
 
 import json
 from collections.abc import Sequence

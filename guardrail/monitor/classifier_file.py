@@ -1,4 +1,13 @@
-"""A classifier on disk: versioned JSON, which runs no code when it is loaded."""
+"""A classifier on disk: versioned JSON, which runs no code when it is loaded.
+
+The keys of format 1, beside `format` and `name`:
+    whole.weights: `bias`; `features` and `words`, each with its weight; and `typical`, the feature levels
+        that reasons compare with.
+    whole.peaks: The highest risk of each calibration run, from which any threshold follows.
+    folds: The same for five models, each fitted without the tasks of one fold, `crc32(task_id) // 10 % 5`.
+    calibrated_on: Names of language models. A guard that uses the risk warns once of each other model.
+    trained_on: See `Training`.
+"""
 
 import json
 from dataclasses import asdict, dataclass

@@ -28,6 +28,9 @@ def read_runs(
 ) -> Iterator[RecordedRun]:
     """Read recorded runs, one at a time.
 
+    A folder is read depth first, in the order of its names, and a file that is reached twice counts once.
+    Warnings go to standard error, through the logger `guardrail.readers` of Python's `logging`.
+
     Args:
         paths: Files and folders, in any format of docs/formats.md.
         labels: A SWE-bench report or a CSV of verdicts, which override the logs' own.

@@ -1,4 +1,11 @@
-"""Every format, and how its records are known. To add one, write its module and list it here."""
+"""Every format, and how its records are known. To add one, write its module and list it here.
+
+Each reader is tested on logs that its tool wrote. These variants are tested on written examples only:
+Claude Code's `stream-json` and subagents; OpenHands' benchmark output, `events/` folders and SDK events;
+tau-bench's `act` and `react` agents; Terminus; Harbor's trials of several steps; Gemini CLI's `.json`
+sessions; opencode's `storage/`; Cline's extension; and traces with `gen_ai.prompt` attributes or with
+messages in span events.
+"""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path

@@ -1,6 +1,8 @@
 """OpenTelemetry traces of model calls: OTLP JSON, or a span a record as the SDK's console exporter prints.
 
 Messages are read from the GenAI conventions, present and earlier, and from OpenInference's.
+The calls of one `gen_ai.conversation.id` or `session.id` make a run. Without either, the calls of a trace
+that open with the same user message do.
 """
 
 import json
