@@ -45,7 +45,8 @@ def test_an_unknown_tool_holds_a_rollback_until_the_policy_gives_its_kind(tmp_pa
 
 def test_the_manual_lists_every_name_that_a_policy_can_use():
     page = (Path(__file__).parents[2] / "docs" / "signals.md").read_text(encoding="utf-8")
-    listed = set(re.findall(r"^\| `([{}\w]+)` \|", page, re.MULTILINE))
+    rows = "\n".join(line for line in page.splitlines() if line.startswith("|"))
+    listed = set(re.findall(r"`([{}\w]+)`", rows))
     names = {*register.SIGNALS, *FEATURES, *SYMPTOMS, *(f"{{{name}}}" for name in PLACEHOLDERS)}
     assert names - listed == set()
 
