@@ -105,7 +105,7 @@ class Guard(GuardSettings):
         state.host_model = model
         if state.model != "":
             require_price(policy, state.model)
-        state.cannot, state.held_out = tuple(cannot), _hash_to_share(run_id) < policy.holdout
+        state.cannot, state.held_out = tuple(cannot), _holdout_draw(run_id) < policy.holdout
         state.computes_verdicts = not state.held_out or policy.checks_before_calls
         state.history.begin_with(list(history))
         state.checker.is_on = has_files
@@ -287,16 +287,15 @@ def _open_workspace(state: RunState, journal: Journal | None) -> None:
         except BaseException:
             files.release(keep=False)
             raise
-    elif journal or (
-        policy.verdict_names and state.computes_verdicts
-    ):  # a verdict holds until a file changes
+    elif journal or (policy.verdict_names and state.computes_verdicts):  # a file's change voids a verdict
         try:
             files.attach(state.log.run_id, snapshots=False, own=journal_paths)
         except WorkspaceError as error:  # the run can go on without fingerprints
             state.log.warn_once("tracker", "guardrail.no_fingerprints", error=str(error))
 
 
-def _hash_to_share(run_id: str) -> float:
+def _holdout_draw(run_id: str) -> float:
+    """A number from 0 to 1 that is the same for the same id, and spread evenly over ids."""
     return int.from_bytes(hashlib.sha256(run_id.encode(errors="replace")).digest()[:8]) / 2**64
 
 

@@ -36,9 +36,7 @@ class Branch:
 Feature = Callable[[Sequence[Step]], float]  # of the surviving steps
 SymptomTest = Callable[[Sequence[Step]], bool | str]  # a text says what was seen
 Selector = Callable[[Sequence[Branch]], Sequence[float]]  # a score for each branch; the highest stay
-CustomAction = Callable[
-    [Any], str | Mapping[str, Any] | None
-]  # the Run in, a built-in action as YAML gives it out
+CustomAction = Callable[[Any], str | Mapping[str, Any] | None]  # of the Run: a built-in action, as in YAML
 Model = Callable[[str], str]  # a prompt in, a reply out
 JudgeFunction = Callable[[Branch], bool | str]  # True accepts the work; False, or a reason, turns it down
 

@@ -74,7 +74,7 @@ def _plan_without_effect(state: RunState, match: Match, action: Action) -> Plan:
         return plan_action(state, match, action)
     if edit := action.edit_context:
         masks = edit.mask_outputs or bool(edit.summarise)  # no model is called
-        return context.plan(state, match, edit.model_copy(update={"summarise": None, "mask_outputs": masks}))
+        return context.plan(state, edit.model_copy(update={"summarise": None, "mask_outputs": masks}))
     details = {}
     if action.rollback:
         details["to"] = locate(state, match, "good" if action.rollback.to == "best" else action.rollback.to)

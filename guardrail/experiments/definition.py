@@ -51,13 +51,14 @@ def _inside(paths: tuple[str, ...]) -> tuple[str, ...]:
 
 
 class CommandGrader(Section):
+    short_key = "run"
     run: str | None = None  # by default, the task's own
     expect: str | None = None  # text that a passing output must hold
     timeout: Duration = 60
 
     @classmethod
     def expand(cls, given: Any) -> Any:
-        return {"run": given} if isinstance(given, str) else {} if given is True else super().expand(given)
+        return {} if given is True else super().expand(given)
 
 
 class RubricGrader(Section):

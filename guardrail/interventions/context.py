@@ -7,7 +7,7 @@ from guardrail.errors import Held
 from guardrail.interventions.cuts import can_drop, dropped, is_signed, masked
 from guardrail.models.client import UNTRUSTED, ModelFailed, digest
 from guardrail.rules.actions import EditContext
-from guardrail.rules.match import Match, show_call
+from guardrail.rules.match import show_call
 from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.trajectory.notes import with_fillers
 from guardrail.trajectory.scrub import scrub
@@ -26,7 +26,7 @@ The steps:
 Summarise in at most 300 words what it learned, which files it changed, and what failed."""
 
 
-def plan(state: RunState, match: Match, options: EditContext) -> Plan:
+def plan(state: RunState, options: EditContext) -> Plan:
     before = state.history.path
     path, details = _edited(state, options)
     changed = [depth for depth, checkpoint in enumerate(path) if checkpoint is not before[depth]]

@@ -60,7 +60,7 @@ def plan_action(state: RunState, match: Match, action: Action) -> Plan:
         _require_step_complete(state)
         if state.answered and state.policy.turns == "one":
             raise Held("the run is ending")
-        return context.plan(state, match, action.edit_context)
+        return context.plan(state, action.edit_context)
     require_reply_possible(state)
     if action.nudge:
         return nudge.plan(state, match, action.nudge)

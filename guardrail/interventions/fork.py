@@ -149,9 +149,7 @@ def _own_ending(state: RunState, reading: Reading) -> Ending | None:
 def passed_barrier(state: RunState, fork: ForkState) -> bool:
     """Whether the branch can no longer be undone: the user wrote in it, or it made an irreversible call."""
     since = state.history.path[fork.origin :]
-    user_wrote = not since or sum(len(checkpoint.person_texts) for checkpoint in since) > len(
-        fork.base.person_texts
-    )
+    user_wrote = not since or sum(len(c.person_texts) for c in since) > len(fork.base.person_texts)
     return user_wrote or bool(barrier(since[1:], state.policy))
 
 
@@ -195,7 +193,7 @@ def wins_at_once(state: RunState, fork: ForkState, attempt: Attempt) -> bool:
         return True
     if fork.options.end_early and attempt.passed and fork.base.files is not None:
         with suppress(Held):
-            return not state.checker.passes(fork.base.files)
+            return not state.checker.result(fork.base.files, None).passes
     return False
 
 

@@ -1,9 +1,7 @@
 """Whether the guard could act on a final answer that has not come yet. Only then is a stream held back."""
 
-from collections.abc import Mapping
-
 from guardrail import register
-from guardrail.rules.conditions import Test
+from guardrail.rules.conditions import could_hold
 from guardrail.state.run_state import RunState
 
 # These are seen in calls and their results, so an answer has none of them.
@@ -33,16 +31,7 @@ def could_act_on_answer(state: RunState, broken: bool) -> bool:
     for rule in policy.rules:
         actions = rule.do[ledger.stage.get(rule.name, 0) :]
         can_act = any(action.stop or (has_budget and not action.edit_context) for action in actions)
-        if can_act and not rule.shadow and ledger.is_ready(rule, step) and _could_match(rule.when, known):
+        is_due = can_act and not rule.shadow and ledger.is_ready(rule, step)
+        if is_due and could_hold(rule.when, known.get, lambda name: name not in known):
             return True
     return False
-
-
-def _could_match(when: Mapping[str, Test], known: Mapping[str, float]) -> bool:
-    for name, test in when.items():
-        if test.of:
-            if not any(_could_match(option, known) for option in test.of):
-                return False
-        elif name in known and not test.holds(known[name]):
-            return False
-    return True

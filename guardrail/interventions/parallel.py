@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 
-from guardrail.interventions import fork as rules
+from guardrail.interventions import fork as forks
 from guardrail.monitor.reading import Reading
 from guardrail.state.run_state import Attempt, Details, Ending, ForkState, RunState
 from guardrail.trajectory.step_function import AsyncStepFunction, StepFunction, Stepped, acall_step, call_step
@@ -92,10 +92,10 @@ class ParallelFork:
             for branch in self._branches:
                 if branch.branch in self._granted:
                     self._end(branch, "cut")
-            return rules.conclude(state, fork, self._winner)
+            return forks.conclude(state, fork, self._winner)
         except BaseException:
             state.switch_to(fork.first.path, fork.first.answered)
-            rules.abandon(state)
+            forks.abandon(state)
             raise
         finally:
             for branch in self._branches:
@@ -105,8 +105,8 @@ class ParallelFork:
 
     def _open(self, index: int) -> RunState | None:
         with self._state.log.catch("workspace"):
-            branch = self._state.copy_for_branch(index, rules.start_of_branch(self._state, self._fork, index))
-            branch.use_model(rules.model_of(self._state, self._fork, index))
+            branch = self._state.copy_for_branch(index, forks.start_of_branch(self._state, self._fork, index))
+            branch.use_model(forks.model_of(self._state, self._fork, index))
             with self._lock:
                 self._branches.append(branch)
                 self._granted[index] = 0
@@ -125,7 +125,7 @@ class ParallelFork:
                 self._winner or self._cancelled or (self._max_steps is not None and steps >= self._max_steps)
             )
             state.limit = state.limit or state.limit_reached(len(self._in_step))
-            if not (over or state.limit) and rules.within_budget(
+            if not (over or state.limit) and forks.within_budget(
                 state, self._fork, [n for n in granted.values() if n]
             ):
                 self._granted = granted
@@ -141,7 +141,7 @@ class ParallelFork:
             self._state.limit = self._state.limit or branch.limit  # a person's stop ends every branch
         if branch.files.can_restore and not branch.history.last.files:  # without a snapshot it cannot win
             self._end(branch, "raised")
-        elif reading and (ending := rules.ending_of(branch, self._fork, reading)):
+        elif reading and (ending := forks.ending_of(branch, self._fork, reading)):
             self._end(branch, ending)
 
     def _fail(self, branch: RunState, error: Exception) -> None:
@@ -152,8 +152,8 @@ class ParallelFork:
         attempt, wins = branch.as_attempt(ending), False
         if ending == "barrier" or not self._winner:
             with branch.log.catch("fork"):
-                attempt = rules.checked(branch, self._fork, attempt)
-                wins = rules.wins_at_once(branch, self._fork, attempt)
+                attempt = forks.checked(branch, self._fork, attempt)
+                wins = forks.wins_at_once(branch, self._fork, attempt)
         with self._lock:
             del self._granted[attempt.index]
             self._in_step.discard(attempt.index)

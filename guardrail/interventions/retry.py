@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import takewhile
 
 from guardrail.errors import Held
 from guardrail.interventions.limits import require_room
@@ -15,7 +14,7 @@ from guardrail.state.run_state import Attempt, Details, Plan, RunState
 from guardrail.state.signals import verdict_signal
 from guardrail.trajectory.notes import without_last_notes
 from guardrail.trajectory.transcript import Checkpoint
-from guardrail.util.text import printable
+from guardrail.util.text import printable, shared_length
 
 DIFF_LIMIT = 6000  # characters of the earlier attempt's diff that `show_diff` shows
 
@@ -30,7 +29,7 @@ def plan(state: RunState, match: Match, options: Retry) -> Plan:
     require_room(state, undone, state.answered, model)
 
     def apply() -> Details:
-        attempt = state.as_attempt("finished" if state.answered else "cut")
+        attempt = state.as_attempt()
         path = path_to(history.path, depth)
         path[-1] = without_last_notes(path[-1])
         diff = state.files.diff(path[-1].files, attempt.files) if options.show_diff else None
@@ -72,7 +71,7 @@ def keep_best(state: RunState) -> Details | None:
     earlier, state.retried = state.retried, []
     if not earlier:
         return None
-    best = latest = state.as_attempt("finished" if state.answered else "cut")
+    best = latest = state.as_attempt()
     same_task = [attempt for attempt in reversed(earlier) if _can_replace(state, attempt.path)]
     if same_task and not (state.answered and state.verdict and state.verdict.accepted):
         best = max([latest, *same_task], key=lambda attempt: _rank(state, attempt))
@@ -89,13 +88,9 @@ def keep_best(state: RunState) -> Details | None:
 def _can_replace(state: RunState, other: Sequence[Checkpoint]) -> bool:
     """Whether going back to this path loses no message of the user's, and crosses no barrier."""
     path = state.history.path
-    shared = len(
-        list(takewhile(lambda pair: pair[0].number == pair[1].number, zip(path, other, strict=False)))
-    )
-    same_messages = [text for c in path for text in c.person_texts] == [
-        text for c in other for text in c.person_texts
-    ]
-    return same_messages and not barrier(path[shared:], state.policy)
+    shared = shared_length((c.number for c in path), (c.number for c in other))
+    ours, theirs = ([text for c in each for text in c.person_texts] for each in (path, other))
+    return ours == theirs and not barrier(path[shared:], state.policy)
 
 
 def _rank(state: RunState, attempt: Attempt) -> tuple[float, ...]:

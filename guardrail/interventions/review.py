@@ -39,7 +39,9 @@ def review(state: RunState, messages: Sequence[Message], approve: Approve, recor
         if this_call not in state.reviewed and not state.stop:
             why: str | None = _FAILED
             with state.log.catch("review") as fault:
-                why = _judge(state, request, _key(request) in state.calls_made | allowed, approve, record)
+                why = _why_denied(
+                    state, request, _key(request) in state.calls_made | allowed, approve, record
+                )
             if fault:
                 record(
                     Intervention(state.spend.steps + 1, "deny", "", f"a `before` rule failed: {fault.error}")
@@ -67,7 +69,7 @@ def after_step(state: RunState) -> None:
         del state.reviewed[call]
 
 
-def _judge(
+def _why_denied(
     state: RunState, request: ToolRequest, repeated: bool, approve: Approve, record: Record
 ) -> str | None:
     """Why the call must not run, or None if it may."""

@@ -8,7 +8,7 @@ from guardrail.rules.actions import Rollback
 from guardrail.rules.match import Match, quote_call, quote_output
 from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.trajectory.step import Step
-from guardrail.util.text import quote
+from guardrail.util.text import first_few, quote
 from guardrail.workspace import Restored, git
 
 CALLS_SHOWN, PATHS_SHOWN = 5, 8
@@ -96,5 +96,4 @@ def restore_details(restored: Restored | None) -> Details:
 
 
 def _listed(paths: Sequence[str]) -> str:
-    more = f" and {len(paths) - PATHS_SHOWN} more" if len(paths) > PATHS_SHOWN else ""
-    return ", ".join(quote(path) for path in paths[:PATHS_SHOWN]) + more
+    return first_few(paths, PATHS_SHOWN, quote)

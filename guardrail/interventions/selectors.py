@@ -9,6 +9,7 @@ from functools import partial
 
 from guardrail import register
 from guardrail.models.client import UNTRUSTED, ModelFailed, digest
+from guardrail.monitor.second_attempt import answer_words
 from guardrail.register import Branch as Branch
 from guardrail.rules.actions import Fork
 from guardrail.state.run_state import RunState
@@ -64,7 +65,7 @@ def agreement(branches: Sequence[Branch]) -> list[float]:
         if 2 * sum(map(bool, parts)) <= sum(map(bool, outcomes)):  # the task is one of tests, prose or data
             parts = [changed_lines(branch.patch or "") for branch in branches]
     else:
-        words = [re.findall(r"-?\w+(?:\.\d+)?", (branch.answer or "").lower()) for branch in branches]
+        words = [answer_words(branch.answer) for branch in branches]
         outcomes, parts = [" ".join(each) for each in words], [frozenset(each) for each in words]
     total = sum(branch.votes for branch in branches)
     scores = []

@@ -39,8 +39,13 @@ def overlap(one: Work, other: Work) -> float:
         ours, theirs = lines_of(one.patch or ""), lines_of(other.patch or "")
         if ours or theirs:
             return len(ours & theirs) / len(ours | theirs)
-    words = [re.findall(r"-?\w+(?:\.\d+)?", (work.answer or "").lower()) for work in (one, other)]
-    return float(bool(words[0]) and words[0] == words[1])
+    words = answer_words(one.answer)
+    return float(bool(words) and words == answer_words(other.answer))
+
+
+def answer_words(answer: str | None) -> list[str]:
+    """The words and numbers by which two final answers are compared."""
+    return re.findall(r"-?\w+(?:\.\d+)?", (answer or "").lower())
 
 
 def inputs(work: Work, other: Work) -> tuple[float, float, float]:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from guardrail.trajectory.content import CHARACTERS_PER_TOKEN
 from guardrail.trajectory.step import Usage
 
-CHARACTERS_PER_TOKEN = 4
 _PRICING = threading.Lock()  # any thread may read a run's cost
 SPEND_SIGNALS = {
     "tokens": "tokens read and written so far, by the provider's count or else estimated",
@@ -49,21 +49,22 @@ class Spend:
             total = self.context_tokens(size)
             written = min(reply_size // CHARACTERS_PER_TOKEN, total)
             usage, self.estimated = Usage(total - written, written), True
-        self.tokens += usage.input + usage.output
-        self.calls.append(ModelCall(self.steps, model, usage))
+        self._add(ModelCall(self.steps, model, usage))
 
     def charge_unread(self, model: str | None, usage: Usage | None, size: int) -> None:
         """Count a step whose messages could not be read. `size` is the characters of the last known ones."""
         self.unread_steps += 1
         if not usage:
             usage, self.estimated = Usage(self.context_tokens(size), 0), True
-        self.tokens += usage.input + usage.output
-        self.calls.append(ModelCall(0, model, usage))
+        self._add(ModelCall(0, model, usage))
 
     def charge_guard(self, model: str, usage: Usage) -> None:
-        self.tokens += usage.input + usage.output
         self.guard_tokens += usage.input + usage.output
-        self.calls.append(ModelCall(0, model, usage))
+        self._add(ModelCall(0, model, usage))
+
+    def _add(self, call: ModelCall) -> None:
+        self.tokens += call.usage.input + call.usage.output
+        self.calls.append(call)
 
     def cost(self, price: Callable[[str | None, Usage], float | None]) -> float | None:
         """Dollars so far, or None if any call's price is unknown."""

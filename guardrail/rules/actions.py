@@ -52,13 +52,10 @@ AgentModel = Annotated[str, Field(min_length=1)]  # one that the host calls
 class Nudge(Section):
     """Append a message. With no text, it says what the rule saw."""
 
+    short_key = "text"
     text: Template | None = None
     advisor: ModelName | None = None
     timeout: Duration = 30
-
-    @classmethod
-    def expand(cls, given: Any) -> Any:
-        return {"text": given} if isinstance(given, str) else super().expand(given)
 
 
 class Rollback(Section):
@@ -138,21 +135,15 @@ class Retry(Section):
 class SwitchModel(Section):
     """Go on from here with another model."""
 
+    short_key = "model"
     model: AgentModel
-
-    @classmethod
-    def expand(cls, given: Any) -> Any:
-        return {"model": given} if isinstance(given, str) else super().expand(given)
 
 
 class Deny(Section):
     """Do not run the call. The agent reads `text`, or else why the rule matched, as the call's result."""
 
+    short_key = "text"
     text: Template | None = None
-
-    @classmethod
-    def expand(cls, given: Any) -> Any:
-        return {"text": given} if isinstance(given, str) else super().expand(given)
 
 
 class AskPerson(Section):

@@ -166,7 +166,7 @@ def matching(when: Mapping[str, Test], value: Lookup) -> dict[str, Test] | None:
 
     A verdict takes a test run or a model call. So it is looked up last, and only if it can still decide.
     """
-    if not _could_hold(when, value):
+    if not could_hold(when, value, is_verdict):
         return None
     matched: dict[str, Test] = {}
     for name in sorted(when, key=lambda name: _expense({name: when[name]})):
@@ -181,12 +181,13 @@ def matching(when: Mapping[str, Test], value: Lookup) -> dict[str, Test] | None:
     return matched
 
 
-def _could_hold(when: Mapping[str, Test], value: Lookup) -> bool:
+def could_hold(when: Mapping[str, Test], value: Lookup, is_open: Callable[[str], bool]) -> bool:
+    """Whether the conditions can hold, if each signal for which `is_open` is true may have any value."""
     for name, test in when.items():
         if test.of:
-            if not any(_could_hold(option, value) for option in test.of):
+            if not any(could_hold(option, value, is_open) for option in test.of):
                 return False
-        elif not (is_verdict(name) or test.holds(value(name))):
+        elif not (is_open(name) or test.holds(value(name))):
             return False
     return True
 

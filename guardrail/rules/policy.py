@@ -122,14 +122,11 @@ def _judge_short_form(schema: dict[str, Any]) -> None:
 class Judge(Section, json_schema_extra=_judge_short_form):
     """A model, or a registered judge, that gives the `rejected` signal."""
 
+    short_key = "model"
     model: str
     rubric: str | None = None
     max_tokens: Annotated[Positive, Field(ge=500)] = 8000
     timeout: Duration = 60
-
-    @classmethod
-    def expand(cls, given: Any) -> Any:
-        return {"model": given} if isinstance(given, str) else given
 
     @field_validator("model")
     @classmethod

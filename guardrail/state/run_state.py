@@ -219,8 +219,9 @@ class RunState:
             raise Held(f"the files after step {checkpoint.number} were not captured")
         return self.checker.result(checkpoint.files, self.history.path[0].files)
 
-    def as_attempt(self, ending: Ending) -> Attempt:
-        path = list(self.history.path)
+    def as_attempt(self, ending: Ending | None = None) -> Attempt:
+        """The present work. By default it is `finished` if it ends in an answer, and otherwise `cut`."""
+        path, ending = list(self.history.path), ending or ("finished" if self.answered else "cut")
         return Attempt(self.branch, path, ending, self.answered, self.stop, model=self.chosen_model)
 
     def describe(self, attempt: Attempt, origin: int = 0, votes: int = 1) -> Branch:

@@ -34,8 +34,7 @@ class Signals:
         if is_verdict(name):
             return verdict_signal(state, state.history.last, name)
         if name == "agrees":
-            attempt = state.as_attempt("finished" if state.answered else "cut")
-            return agrees(state, attempt, state.retried, state.attempt_origin)
+            return agrees(state, state.as_attempt(), state.retried, state.attempt_origin)
         if name == "cost":
             if state.cost is None:
                 why = "a model's name or price is unknown, so no rule on `cost` can match; see `prices`"

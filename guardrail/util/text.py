@@ -2,9 +2,11 @@
 
 import json
 import math
+import operator
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import takewhile
 
 from guardrail.util.redaction import Redactor
 
@@ -32,6 +34,17 @@ def quote(text: str, limit: int = QUOTE_LIMIT) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def first_few(names: Sequence[str], most: int, show: Callable[[str], str] = shorten) -> str:
+    """At most so many of the `names`, each as `show` writes it, and a count of the rest."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(show, names[:most])) + rest
+
+
+def shared_length(first: Iterable[object], second: Iterable[object]) -> int:
+    """The length of the beginning that two texts, or other sequences, have in common."""
+    return sum(takewhile(bool, map(operator.eq, first, second)))
 
 
 def distinct(names: Iterable[str]) -> Iterator[str]:

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -28,6 +28,7 @@ class Section(BaseModel):
     """A mapping in a user's file. A key that it does not know is refused, with the nearest that it does."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False)
+    short_key: ClassVar[str | None] = None  # the key that a plain text in place of the mapping is for
 
     @model_validator(mode="wrap")
     @classmethod
@@ -44,6 +45,8 @@ class Section(BaseModel):
     @classmethod
     def expand(cls, given: Any) -> Any:
         """Turn a short form into the full mapping. A key left empty means all the defaults."""
+        if cls.short_key and isinstance(given, str):
+            return {cls.short_key: given}
         return {} if given is None else given
 
 
@@ -137,19 +140,17 @@ def _join_thousands(mapping: yaml.MappingNode) -> None:
     """In `{above: 200,000}`, YAML takes `000` for a second key."""
     pairs: list[tuple[yaml.Node, yaml.Node]] = []
     for key, value in mapping.value:
-        before = pairs[-1][1] if pairs else None
-        adjacent = before and before.end_mark.index + 1 == key.start_mark.index and value.value == ""
-        if (
-            before
-            and adjacent
-            and re.fullmatch(r"\$?\d{1,3}(,\d{3})+(\.\d+)?", joined := f"{before.value},{key.value}")
-        ):
-            pairs[-1] = (
-                pairs[-1][0],
-                yaml.ScalarNode("tag:yaml.org,2002:str", joined, before.start_mark, key.end_mark),
+        if pairs and value.value == "":
+            name, before = pairs[-1]
+            joined, adjacent = (
+                f"{before.value},{key.value}",
+                before.end_mark.index + 1 == key.start_mark.index,
             )
-        else:
-            pairs.append((key, value))
+            if adjacent and re.fullmatch(r"\$?\d{1,3}(,\d{3})+(\.\d+)?", joined):
+                whole = yaml.ScalarNode("tag:yaml.org,2002:str", joined, before.start_mark, key.end_mark)
+                pairs[-1] = name, whole
+                continue
+        pairs.append((key, value))
     mapping.value = pairs
 
 
@@ -188,8 +189,7 @@ def _syntax_cause(error: yaml.MarkedYAMLError, content: bytes) -> str:
         return "a tab; YAML needs spaces"
     mark = error.context_mark if "alias" in str(error.context) else error.problem_mark
     rest = (mark.buffer or "")[mark.pointer : mark.pointer + 200] if mark else ""
-    if (value := re.match(r"[*@%`][^\r\n,\]}\0]*|!(?!!)[^\r\n,\]}\0]*", rest)) and "constructor" not in str(
-        error
-    ):
+    value = re.match(r"[*@%`][^\r\n,\]}\0]*|!(?!!)[^\r\n,\]}\0]*", rest)
+    if value and "constructor" not in str(error):
         return f'a leading {rest[0]} is special in YAML; put the value in quotes: "{value[0].strip()}"'
     return f"{error.problem} ({error.context})" if error.context else str(error.problem)

@@ -85,11 +85,6 @@ class Checker:
         """What the check says of a snapshot, beside the snapshot `start`. Both are None without snapshots."""
         return CheckResult(self, snapshot, start)
 
-    def passes(self, snapshot: str | None, tests_from: str | None = None) -> bool | None:
-        """Whether `check` passes on a snapshot, with the tests as they are in `tests_from`."""
-        result = self.result(snapshot, tests_from)
-        return result.passes_start_tests if tests_from else result.passes
-
     def run(self, snapshot: str | None, tests: str = "", again: bool = False) -> SuiteResults:
         """The results on a snapshot, or on the present files. `tests` fills `{tests}` in the command."""
         if not self.command:

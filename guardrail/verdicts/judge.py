@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from guardrail import register
 from guardrail.models.client import UNTRUSTED, ModelFailed, call_within, digest
-from guardrail.monitor.spend import CHARACTERS_PER_TOKEN
 from guardrail.rules.policy import Judge
+from guardrail.trajectory.content import CHARACTERS_PER_TOKEN
 from guardrail.trajectory.step import GAP, Step
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import printable, shorten
