@@ -1,114 +1,123 @@
 import os
+import re
 import tempfile
+import textwrap
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
-from rich.padding import Padding
-from rich.text import Text
 
-from guardrail.cli.common import Json, console, print_json, say
-from guardrail.demo.play import POLICY, play
-from guardrail.demo.repository import TASK
-from guardrail.guard import Guard
-from guardrail.monitor.reading import Reading
-from guardrail.rules.match import show_call
-from guardrail.run import Run
-from guardrail.trajectory.dialects import Message
-from guardrail.trajectory.recorded import Intervention
-from guardrail.trajectory.split import to_steps
-from guardrail.util.text import printable, quote
+from guardrail.cli.common import Json, print_json, say
+from guardrail.demo.play import POLICY, Played, guards, play
+from guardrail.demo.repository import TASKS
+from guardrail.trajectory.recorded import Intervention, Verdict
 
-NOTICE = (
-    "The model is scripted: this shows how the guard works, not that it helps. The shell commands,"
-    " the tests, the guard, its classifier and the verdicts are real."
-)
+INTRODUCTION = f"""\
+An agent does {len(TASKS)} small tasks in a Python project. Its two models are scripted,
+with made-up prices and token counts: this shows how the guard works, not that
+it helps. The files, the tests, the guard and its cost accounting are real."""
+SET_UPS = {
+    "unguarded": "cheap model, no guard",
+    "strong": "strong model, no guard",
+    "guarded": "cheap model, this policy",
+}
 
 
 def command(
-    journal: Annotated[Path | None, typer.Option(help="Keep both runs' journals in this folder.")] = None,
+    journal: Annotated[Path | None, typer.Option(help="Keep the runs' journals in this folder.")] = None,
     json: Json = False,
 ) -> None:
-    """Guard a live agent in a scratch repository, with no key and no network."""
-    tell = (lambda *_: None) if json else say
-    tell(f"{NOTICE}\n\nTask: {TASK}")
-    results = {}
+    """Watch the guard catch a broken test and hand the task to a stronger model.
+
+    The models are scripted, so it needs no key and no network. It works in a temporary folder.
+    """
+    if not json:
+        say(f"{INTRODUCTION}\n")
+        say("The policy", "bold")
+        say(textwrap.indent(POLICY.read_text("utf-8"), "  "))
+        say("The agent, under that policy", "bold")
+    results: dict[str, list[Played]] = {}
     with tempfile.TemporaryDirectory(prefix="guardrail-demo-") as scratch:
-        os.environ["GUARDRAIL_HOME"] = (
-            f"{scratch}/state"  # so that undo saves are deleted with the repository
-        )
-        for name, policy in (("unguarded", "observe"), ("guarded", str(POLICY))):
-            tell(f"\n{name.capitalize()}\nstep  risk              command", "bold")
-            printer = StepPrinter()
-            guard = Guard(policy, callback=printer.note)
-            run, passed = play(
-                guard, Path(scratch, name), (lambda *_: None) if json else printer.show, journal
-            )
-            tell(
-                f"Verdict, {name}: the tests {'PASS' if passed else 'FAIL'}.",
-                "bold green" if passed else "bold red",
-            )
-            made = [
-                {k: getattr(i, k) for k in ("step", "action", "rule", "reason")} for i in run.interventions
-            ]
-            results[name] = {"success": passed, "steps": run.steps, "interventions": made}
+        os.environ["GUARDRAIL_HOME"] = f"{scratch}/state"  # so that undo saves are deleted with the project
+        for name, guard in guards().items():
+            results[name] = []
+            for number, task in enumerate(TASKS, 1):
+                results[name].append(played := play(guard, task, Path(scratch, f"{name}-{task.id}"), journal))
+                if name == "guarded" and not json:
+                    _show_run(number, played)
     if json:
-        print_json({"model": "scripted", **results})
-    tell(f"\nThe policy is {POLICY}\nNext: guardrail policy list")
+        print_json({"model": "scripted", **{name: _totals(runs) for name, runs in results.items()}})
+        return
+    _show_comparison(results)
+    say("\nNext, guard a real agent: guardrail launch -- claude")
 
 
-class StepPrinter:
-    """Prints each step as it happens, with the risk that it had before any intervention."""
+def _totals(runs: Sequence[Played]) -> dict[str, Any]:
+    return {
+        "success": all(played.solved for played in runs),
+        "cost": round(sum(played.cost for played in runs), 6),
+        "steps": sum(played.run.steps for played in runs),
+        "tasks": {played.task.id: {"success": played.solved, "cost": played.cost} for played in runs},
+        "interventions": [
+            {"task": played.task.id, **{k: getattr(made, k) for k in ("step", "action", "rule", "reason")}}
+            for played in runs
+            for made in played.run.interventions
+        ],
+    }
 
-    def __init__(self) -> None:
-        self._reading: Reading | None = None
-        self._shown, self._forking = 0, False
 
-    def note(self, _: Run, event: Reading | Intervention) -> None:
-        if isinstance(event, Reading):
-            self._reading = event
+def _show_run(number: int, played: Played) -> None:
+    """One line if the guard did nothing, and otherwise each answer and what the guard made of it."""
+    run, title = played.run, f"  {number}. {played.task.prompt}"
+    if not run.interventions:
+        model, step = played.steps[-1]
+        say(f'{title:<42} {model}: "{step.text}"  {_finding(run.verdict)}')
+        return
+    say(title)
+    actions, edited = {made.step: made for made in run.interventions}, []
+    for at, (model, step) in enumerate(played.steps, 1):
+        edited += [path for call in step.calls for path in call.edited]
+        if step.calls:
+            continue
+        say(f'     {model:<7} edits {" and ".join(edited)}\n{"":13}"{step.text}"')
+        made, edited = actions.get(at), []
+        effect = f"\n{'':13}{_effect(made)}" if made else ""
+        say(f"     guard   {_finding(run.verdicts.get(at))}{effect}", "yellow" if made else "green")
 
-    def show(self, run: Run, new: list[Message]) -> None:
-        step, reading = to_steps(new)[-1], self._reading or run.reading
-        did = show_call(step.calls[0]).partition(" <<")[0] if step.calls else quote(step.text, 36)
-        line = Text(f"{run.steps:>4}  {reading.risk:>4.0%} ")
-        line.append(("#" * round(reading.risk * 10)).ljust(11, " "), "red" if reading.alarm else "blue")
-        line.append(f"  {did} (fails)" if any(call.failed for call in step.calls) else f"  {did}")
-        if reading.alarm:
-            line.append("  alarm", "yellow")
-        if reading.symptoms:
-            line.append(f"  {next(iter(reading.symptoms))}", "yellow")
-        console().print(line, soft_wrap=True)
-        for made in run.interventions[self._shown :]:
-            _print_indented(f"{made.action.upper()} by rule {made.rule}: {made.reason}.\n{_effect(made)}")
-        if self._forking and not step.calls:
-            _print_indented(
-                "That attempt is over. The files are restored for the next one."
-                if run.forking
-                else _result(run.interventions[-1])
-            )
-        self._shown, self._forking = len(run.interventions), run.forking
+
+def _finding(verdict: Verdict | None) -> str:
+    if not (verdict and verdict.known):
+        return "The tests could not run."
+    if verdict.accepted:
+        return "No test broke."
+    broken = re.findall(r"(?m)^- \S*\.(test_\w+):", verdict.reasons[0])
+    return f"Runs the tests: {', '.join(broken)} passed before, and fails now."
 
 
 def _effect(made: Intervention) -> str:
-    details = made.details
     if made.action == "nudge":
-        return f"Told the agent: {details['text']}"
-    if made.action == "rollback":
-        return f"Undid {details['steps_undone']} steps and restored {', '.join(details['files'])}."
-    if made.action == "edit_context":
-        return f"Masked old outputs, which freed {details['tokens_freed']:,} tokens, and restated the task."
-    return f"Up to {details['branches']} attempts from step {details['from']}, each with its own hint."
+        return "Sends the answer back, with the error."
+    files, model = " and ".join(made.details["files"]), made.details["model"]
+    return f"Undoes the edits to {files}. Retries on {model}."
 
 
-def _result(fork: Intervention) -> str:
-    checks = (
-        f"attempt {a['index']} {'passes' if a['passed'] else 'fails'}"
-        for a in fork.details["attempts"]
-        if a["index"]
-    )
-    return f"The check: {', '.join(checks)}. Attempt {fork.details['winner']}'s messages and files stay."
+def _show_comparison(results: dict[str, list[Played]]) -> None:
+    say(f"\n{'The same tasks, three ways':<28}said done   really done    cost", "bold")
+    for name, label in SET_UPS.items():
+        runs = results[name]
+        said = f"{sum(played.run.outcome == 'finished' for played in runs)} of {len(runs)}"
+        solved = f"{sum(played.solved for played in runs)} of {len(runs)}"
+        say(f"  {label:<26}{said:>9}{solved:>14}{_dollars(runs):>8}")
+    pairs = zip(results["guarded"], results["strong"], strict=True)
+    for number, (guarded, strong) in enumerate(pairs, 1):
+        if guarded.cost > strong.cost:
+            say(
+                f"\nTask {number} cost more with the policy ({_dollars([guarded])})"
+                f" than on the strong model ({_dollars([strong])}).\n"
+                "You save only if the cheap model is often right and your tests catch its errors."
+            )
 
 
-def _print_indented(text: str) -> None:
-    console().print(Padding(Text(printable(text), "cyan"), (0, 0, 0, 6), expand=False))
+def _dollars(runs: Sequence[Played]) -> str:
+    return f"${sum(played.cost for played in runs):.2f}"

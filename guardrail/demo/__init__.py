@@ -1,1 +1,1 @@
-"""A scripted agent on a broken repository, under the real guard."""
+"""Scripted models on a small project, under the real guard."""

@@ -38,14 +38,6 @@ assert not {"sklearn", "scipy.stats"} & set(sys.modules)"""
     assert "<bool" not in ran.stdout
 
 
-def test_the_demo_turns_a_failing_run_around_with_each_intervention(cli):
-    shown = cli("demo").stdout
-    assert "The model is scripted" in shown
-    assert shown.index("unguarded: the tests FAIL") < shown.index(" guarded: the tests PASS")
-    assert all(f"{action} by rule" in shown for action in ("NUDGE", "ROLLBACK", "EDIT_CONTEXT"))
-    assert "FORK by rule at-risk: the risk of failure is" in shown
-
-
 def test_the_wheel_holds_every_file_and_its_demo_needs_no_extra(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for folder in SHIPPED:
