@@ -229,3 +229,19 @@ def test_a_clear_gain_is_found_on_few_tasks(tuned):
     for seed in range(3):
         found = tuned(noisy(seed, 25, "abcd", runs=3), verdict="perfect", max_cost=0.2)
         assert found["change"] and found["success"]["value"] > 0.7
+
+
+def test_a_sheet_of_labels_gives_their_tasks_to_logs_that_name_none(tmp_path):
+    messages = [{"role": "user", "content": "Fix the bug."}, {"role": "assistant", "content": "Done."}]
+    rows = [{"run_id": f"session-{number}", **row} for number, row in enumerate(three_models(40))]
+    logs = [{"messages": messages, **{key: row[key] for key in ("run_id", "model", "cost")}} for row in rows]
+    (runs := tmp_path / "runs.jsonl").write_text("\n".join(map(json.dumps, logs)))
+
+    def with_columns(*names):
+        labels = save(tmp_path / "labels.csv", [{name: row[name] for name in names} for row in rows])
+        return tune(runs, labels=labels, verdict="perfect", max_cost=0.1 if "task_id" in names else None)
+
+    found = with_columns("run_id", "task_id", "success")
+    assert (found.tasks, found.to_json()["ladder"]) == (40, ["small", "medium"])
+    assert "No task is named" not in str(found.notes)
+    assert "No task is named in 120 runs" in str(with_columns("run_id", "success").notes)

@@ -14,8 +14,9 @@ from guardrail.models.prices import price_of
 from guardrail.rules.conditions import symptom_names
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.readers import fields, read_runs
+from guardrail.trajectory.readers.labels import MAX_BYTES
 from guardrail.trajectory.readers.outcomes import SUFFIXES, Outcome, read_outcomes
-from guardrail.trajectory.readers.sheets import letters
+from guardrail.trajectory.readers.sheets import column_of, find_sheet, letters, read_content
 from guardrail.trajectory.recorded import Guarded, RecordedRun
 from guardrail.util.text import count, quote
 
@@ -51,7 +52,7 @@ def read_known_runs(
 
     Args:
         paths: Logs, journals, folders of them, or CSVs of outcomes.
-        labels: Verdicts that replace those in the logs.
+        labels: Verdicts that replace those in the logs. A CSV may also give each run its task.
         notes: Gains a line for each kind of run that is left out.
         policy: Gives the kinds of tools, and prices for logs that record usage but no cost.
         price: Dollars for a million tokens, in place of the logs' costs.
@@ -67,6 +68,9 @@ def read_known_runs(
     runs = sorted(
         read_runs(logs, labels, skip_broken=skip_broken, tools=policy.tools), key=lambda run: run.run_id
     )
+    tasks = _tasks_by_run(Path(labels)) if labels else {}
+    for run in runs:
+        run.task_id = run.task_id or tasks.get(run.run_id)
     known += [KnownRun(_outcome_of(run, policy, price), run) for run in runs]
 
     # Even the runs that an acting policy left alone are no fair sample: they are those without trouble.
@@ -85,7 +89,24 @@ def read_known_runs(
         known = kept
     if not known:
         raise InputError(" ".join(["no run can be used.", *notes]))
+    if nameless := sum(bool(run and not run.task_id) for _, run in known):
+        notes.append(
+            f"No task is named in {count(nameless, 'run')}, so each counts as a task of its own. To match"
+            " attempts at one task, give --labels a CSV with the columns run_id, task_id and success."
+        )
     return known
+
+
+def _tasks_by_run(labels: Path) -> dict[str, str]:
+    """From a sheet that has both ids. The log of a Claude Code or Codex session names no task."""
+    sheet = labels.suffix.lower() in SUFFIXES and find_sheet(read_content(labels, MAX_BYTES), labels)
+    if not sheet:
+        return {}
+    run = column_of(sheet.header, ("run_id", "run"))
+    task = column_of(sheet.header, ("task_id", "instance_id", "task", "instance"))
+    if run is None or task is None:
+        return {}
+    return {cells[run]: cells[task] for _, cells in sheet.rows if cells[task]}
 
 
 def _was_changed(run: RecordedRun, guarded: Guarded) -> bool:
