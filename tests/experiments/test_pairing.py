@@ -1,8 +1,22 @@
+import shutil
 import sys
 import threading
 import time
 
-from experiments.trial_kit import NUDGE, ROLLBACK, SOLVE, artifact, bash, commands_in, experiment, model, rows
+import pytest
+from experiments.trial_kit import (
+    NUDGE,
+    ROLLBACK,
+    SOLVE,
+    artifact,
+    bash,
+    commands_in,
+    experiment,
+    model,
+    rows,
+    write,
+)
+from structlog.testing import capture_logs
 
 from guardrail.experiments import ab
 from guardrail.testing import Provider
@@ -164,3 +178,21 @@ def test_a_step_of_your_own_that_hangs_meets_the_time_limit_and_one_that_exits_i
     easy, hard = (rows(tmp_path / "out")[task, 1, "control"] for task in ("easy", "hard"))
     assert (easy["outcome"], easy["success"]) == ("time limit", True)
     assert (hard["success"], hard["error"]) == (None, "RuntimeError: the step function called sys.exit(3)")
+
+
+@pytest.mark.parametrize("source", ["the task", "a Makefile"])
+def test_an_automatic_check_serves_the_policy_and_its_plain_retries(tmp_path, source):
+    if source == "a Makefile" and not shutil.which("make"):
+        pytest.skip("needs make")
+    rule = {"when": {"final": True, "check_passes": True}, "do": {"nudge": "Look again. " * 200}}
+    policy = {"check": "auto", "rules": [{**rule, "times": 1}]}
+    arms = {"control": "none", "again": {"policy": policy}, "retries": {"retries": "again"}}
+    with Provider(model) as provider, capture_logs() as logs:
+        file = experiment(tmp_path, provider, names=["easy"], arms=arms)
+        if source == "a Makefile":
+            files = {"task.yaml": "test: sh grade.sh", "files/Makefile": "test:\n\tgrep -qx 42 answer.txt\n"}
+            write(tmp_path / "tasks/easy", files)
+        ab(file, tmp_path / "out")
+    fired = {arm: len(row.get("fired", ())) for (_, _, arm), row in rows(tmp_path / "out").items()}
+    assert fired == {"control": 0, "again": 1, "retries": 0}  # it has tokens to spend, but the check passes
+    assert "with your rights" not in str(logs)

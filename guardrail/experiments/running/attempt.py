@@ -124,7 +124,7 @@ class AgentRun:
     @contextmanager
     def _watch(self, site: Site, opening: list[Json]) -> Iterator[Run]:
         job, journals = self.job, self.folder / "journal"
-        policy = job.experiment.policy_of(self.arm)
+        policy = job.policy_of(self.arm, site.where)
         guard = Guard(policy, classifier=job.classifiers[policy.classifier], callback=self._notice)
         name = run_id(job.task.id, job.number, self.arm)
         try:

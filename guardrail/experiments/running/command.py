@@ -85,7 +85,7 @@ class CommandRun(AgentRun):
     def _policy(self) -> Policy:
         """The arm's policy, which also keeps the experiment's limits and runs its check in the sandbox."""
         experiment = self.job.experiment
-        policy, limits = experiment.policy_of(self.arm), experiment.limits
+        policy, limits = self.job.policy_of(self.arm, self.folder / "workspace"), experiment.limits
         lowest = {
             name: min(filter(None, (getattr(policy.limits, name), getattr(limits, name))), default=None)
             for name in ("steps", "tokens")

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from guardrail import Policy
 from guardrail.experiments.results.trial import Firing
 from guardrail.experiments.running.job import Job
 from guardrail.experiments.sites.folder import open_site
@@ -28,15 +27,17 @@ def spend(
     A part of an attempt is useless, so tokens for half of one buy a whole one half of the time.
     The attempt that is handed in is chosen without the graders.
     """
-    arms, trial = job.experiment.arms, first.row.trial
-    policy = arms[arms[trial.arm].retries or ""].policy or Policy()
-    check = policy.check or job.task.check
+    trial = first.row.trial
+    matched = job.experiment.arms[trial.arm].retries or ""
     chance = random.Random(f"{job.experiment.seed} {trial.task} {trial.number}")
 
     def passes(result: TrialResult) -> bool:
-        if not (check and result.recording):
+        if not (result.recording and (job.experiment.policy_of(matched).check or job.task.check)):
             return False
         with open_site(job.experiment, job.task, sandbox, folder / "workspace") as site:
+            policy = job.policy_of(matched, site.where)
+            if not (check := policy.check or job.task.check) or check == "auto":  # no tests were found
+                return False
             for step in result.recording.steps:
                 site.repeat(step.effects, to_tests=False)
             return site.check(check, site.where, policy.check_timeout).code == 0
