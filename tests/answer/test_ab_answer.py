@@ -159,3 +159,9 @@ def test_names_stay_text_in_the_terminal_and_the_page(tmp_path, capsys):
         assert page.locator("img").count() == 0 and len(requests) == 1
         assert page.inner_text("h1").startswith("A/B test: <img src=x")
         assert page.locator("svg.plot").count() == 7
+
+
+def test_an_arm_that_hurts_may_be_worth_its_saving_in_dollars_alone():
+    cheap = arm("cheap", "P " * 20 + "F " * 20, cost=0.1, fired=STUCK)
+    (sentence,) = answer(arm("off", "P " * 40, cost=1.0) + cheap, control="off").sentences
+    assert sentence.startswith("cheap hurts") and sentence.endswith("unless the saving is worth that.")

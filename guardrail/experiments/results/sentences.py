@@ -77,7 +77,8 @@ def sentence(c: Comparison) -> str:
         )
     if c.verdict == "helps" or not c.fired:
         return f"{c.arm} {c.verdict}: {size}."
-    unless = ", unless the saving is worth that" if tokens and tokens.high < 0 else ""
+    saves = any(spent and spent.high < 0 for spent in (tokens, c.per_solved_change))
+    unless = ", unless the saving is worth that" if saves else ""
     return f"{c.arm} hurts: {size}. Do not intervene this way{unless}."
 
 
