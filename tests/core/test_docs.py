@@ -4,14 +4,17 @@ import os
 import re
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import needs
 import pytest
 import yaml
+from experiments import trial_kit
 
-from guardrail import Policy
+from guardrail import Guard, Policy
 from guardrail.rules import actions, policy
+from guardrail.testing import Provider, call
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("classifiers/*.md"))]
@@ -30,8 +33,6 @@ def anchors(page):
     "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
 def test_the_python_examples_run(page, tmp_path):
-    if page.name == "experiments.md":
-        needs.bubblewrap()
     (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
     (folder := tmp_path / "work").mkdir()
     ran = subprocess.run(
@@ -41,21 +42,60 @@ def test_the_python_examples_run(page, tmp_path):
     assert "guardrail.fault" not in ran.stderr
 
 
-def test_the_walk_through_runs_as_written(tmp_path):
+def test_the_guide_to_the_best_policy_runs_as_written(tmp_path, tmp_path_factory):
+    """The test brings what a reader would: results, tasks, and live runs. Both models are scripted."""
     needs.bubblewrap()
-    page = ROOT / "docs/walkthrough.md"
-    for name, content in re.findall(
-        r"^```\w+\n# (\S+\.\w+)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL
-    ):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(content)
-    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    script = "\n".join(blocks(page, "sh"))
-    ran = subprocess.run(
-        ["bash", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True, check=False
-    )
-    assert ran.returncode == 0, ran.stderr
-    assert "helps" in ran.stdout
+    page = ROOT / "docs/best-policy.md"
+    *until_switched_on, compare = blocks(page, "sh")
+    rows = blocks(page, "csv")[0].splitlines()[:1]
+    for task in range(24):
+        rows += [f"{task},gpt-5-mini,{task % 2},0.03,9,{task % 2}", f"{task},gpt-5,1,0.60,9,1"]
+    files = {
+        "outcomes.csv": "\n".join(rows),
+        "confirm.yaml": blocks(page, "yaml")[0],
+        "tasks/value/instruction.md": "Set VALUE to 42.",
+        "tasks/value/task.yaml": "test: grep -q 42 app.py\ncheck: grep -q 42 app.py",
+        "tasks/value/files/app.py": "",
+        "bin/codex": "#!/bin/sh\necho Logged in using an API key",  # tests/launch runs the real one
+    }
+    trial_kit.write(tmp_path, files)
+    (tmp_path / "bin/codex").chmod(0o755)
+
+    def script(messages):  # only the large model gets it right
+        value = 42 if provider.asked.model == "gpt-5" else 7
+        return "Done." if len(messages) > 2 else call("bash", command=f"echo VALUE = {value} > app.py")
+
+    def shell(commands):
+        path = os.pathsep.join([str(tmp_path / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
+        own = {"HOME": str(tmp_path_factory.mktemp("home")), "OPENAI_BASE_URL": provider.openai_url}
+        options = {"cwd": tmp_path, "env": {**os.environ, **own, "PATH": path}, "text": True}
+        ran = subprocess.run(["bash", "-ec", commands], capture_output=True, check=False, **options)
+        assert ran.returncode == 0, ran.stderr
+        return ran.stdout
+
+    with _ProviderOfModels(script) as provider:
+        assert shell("".join(until_switched_on)).startswith("gpt-5-mini, then gpt-5 when the check fails")
+    tuned = [row for row in trial_kit.rows(tmp_path / "confirm.results").values() if row["arm"] == "tuned"]
+    assert [(row["success"], len(row["fired"])) for row in tuned] == [(True, 1)] * 2
+
+    guard, labels = Guard(tmp_path / "tuned.yaml"), ["run_id,success"]
+    for number in range(20):
+        names = {"journal": tmp_path / "journals", "run_id": f"run-{number}"}
+        with guard.watch(tmp_path / "tasks/value/files", **names) as run:
+            run.step([{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hello."}])
+        labels.append(f"{run.run_id},{number % 2}")
+    (tmp_path / "labels.csv").write_text("\n".join(labels))
+    assert "points of success against held out" in shell(compare)
+
+
+class _ProviderOfModels(Provider):
+    """Tells its script which model the request in this thread names."""
+
+    asked = threading.local()
+
+    def _answer(self, request):
+        self.asked.model = request.json["model"]
+        return super()._answer(request)
 
 
 def test_the_policies_load():
