@@ -4,14 +4,19 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import reduce
+from pathlib import Path
 from typing import NamedTuple
 
 from guardrail.errors import InputError
+from guardrail.experiments.harnesses import Turns, conversations_of, is_harness_results, join
 from guardrail.experiments.results.answer import Answer, answer
 from guardrail.experiments.results.trial import Firing, Trial
 from guardrail.report.svg import percent
 from guardrail.report.table import Table
+from guardrail.trajectory.journal import find_journals
 from guardrail.trajectory.readers import read_runs
+from guardrail.trajectory.readers.fields import total
 from guardrail.trajectory.recorded import Guarded, RecordedRun
 from guardrail.util.text import count
 
@@ -36,10 +41,13 @@ def compare_journals(
 
     Args:
         paths: Journals, or folders of them.
-        labels: A CSV or a SWE-bench report, whose verdicts replace those in the journals.
+        labels: A CSV or a SWE-bench report, whose verdicts replace those in the journals. Or the results
+            of Harbor or tau-bench, in which case all the turns of a conversation count as one run.
         price: Dollars for a million tokens, in place of the recorded cost.
         skip_broken: Pass over broken journals with a warning.
     """
+    if labels is not None and is_harness_results(Path(labels)):
+        return _compare_with_harness(paths, labels, price, skip_broken)
     found: list[LiveTrial] = []
     foreign = 0
     for run in read_runs(paths, labels, skip_broken=skip_broken):
@@ -97,6 +105,58 @@ def compare_live_trials(found: Sequence[LiveTrial], notes: Iterable[str] = ()) -
         },
         notes=notes,
         tables=[] if holdouts else [_dry_run(t for t in trials if t.arm in controls.values())],
+    )
+
+
+def _compare_with_harness(
+    paths: Where | Iterable[Where], labels: Where, price: float | None, skip_broken: bool
+) -> Answer:
+    places = [paths] if isinstance(paths, str | os.PathLike) else paths
+    files = dict.fromkeys(file.resolve() for place in places for file, _ in find_journals(Path(place)))
+    if not files:
+        raise InputError("found no journals; give the folder that `guardrail serve --journal` wrote to")
+    # One file at a time, since a reading of several warns of the run id that a conversation's turns share.
+    conversations = conversations_of(run for f in files for run in read_runs(f, skip_broken=skip_broken))
+    results = [run for run in read_runs(labels, skip_broken=skip_broken) if not run.guarded]
+    pairs = join(conversations, results)
+    if not pairs:
+        advice = "Harbor's agent must send X-Guardrail-Run, and tau-bench's journals must keep their text"
+        raise InputError(f"none of these results belongs to one of the journals; {advice}", labels)
+    found = [_whole_trial(turns, result, number, price) for number, (turns, result) in enumerate(pairs)]
+    left_out = {
+        "of the harness with no journal": (len(results) - len(pairs), "result"),
+        "with no result from the harness": (len(conversations) - len(pairs), "conversation"),
+        "during which the policy changed": (found.count(None), "conversation"),
+    }
+    notes = [f"Left out: {count(number, noun)} {why}." for why, (number, noun) in left_out.items() if number]
+    return compare_live_trials([row for row in found if row], notes)
+
+
+def _whole_trial(turns: Turns, result: RecordedRun, number: int, price: float | None) -> LiveTrial | None:
+    """The `turns` of a conversation as one trial, or None if they were not all treated alike."""
+    runs = [(run, run.guarded) for run in turns if run.guarded]
+    treatments = {(guarded.policy, guarded.holdout, guarded.held_out) for _, guarded in runs}
+    if len(treatments) > 1:
+        return None
+    _, share, held_out = treatments.pop()
+    whole = reduce(_followed_by, (_trial(run, guarded, number, price) for run, guarded in runs))
+    task = result.task_id or result.run_id
+    return LiveTrial(share, held_out, replace(whole, task=task, success=result.success))
+
+
+def _followed_by(first: Trial, second: Trial) -> Trial:
+    second_trouble_step = second.trouble_step and first.steps + second.trouble_step
+    return replace(
+        first,
+        steps=first.steps + second.steps,
+        tokens=first.tokens + second.tokens,
+        cost=total([first.cost, second.cost]),
+        seconds=total([first.seconds, second.seconds]),
+        outcome=second.outcome if first.outcome == "finished" else first.outcome,
+        fired=(*first.fired, *(replace(each, step=first.steps + each.step) for each in second.fired)),
+        trouble=first.trouble or second.trouble,
+        trouble_step=first.trouble_step or second_trouble_step,
+        estimated=first.estimated or second.estimated,
     )
 
 

@@ -95,6 +95,11 @@ def add_trial(run: RecordedRun, trial: Path) -> None:
         run.success = success
 
 
+def trial_named_by(session_id: str) -> str:
+    """Harbor makes the id of an agent's session from the name of its trial."""
+    return session_id.removesuffix("__agent")
+
+
 def _success(trial: Path) -> bool | None:
     for file in (trial / name for name in _REWARDS):
         if (reward := value_in(file)) is not None:

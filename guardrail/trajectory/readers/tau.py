@@ -1,4 +1,4 @@
-"""The results of tau-bench 1 and 2."""
+"""The results of tau-bench 1 and 2, and the system prompts by which its two speakers are known."""
 
 import json
 import re
@@ -12,6 +12,15 @@ from guardrail.trajectory.readers.notices import warn
 from guardrail.trajectory.recorded import RecordedRun
 
 _POLICY = re.compile(r"# (airline|retail) agent policy", re.IGNORECASE)
+AGENT_PROMPT = re.compile(
+    r"\A<instructions>\s+You are a customer service agent that helps the user"
+    r"|^# (?:Airline|Retail|Telecom) [Aa]gent [Pp]olicy$",
+    re.MULTILINE,
+)
+USER_PROMPT = re.compile(
+    r"# User Simulation Guidelines\s+You are playing the role of a customer"
+    r"|You are an? user interacting with an agent\."
+)
 
 
 def is_run(record: Json) -> bool:
