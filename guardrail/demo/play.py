@@ -12,10 +12,10 @@ from guardrail.demo import repository
 from guardrail.demo.repository import Task
 from guardrail.demo.script import SCRIPTS
 from guardrail.guard import Guard
-from guardrail.monitor.spend import CHARACTERS_PER_TOKEN
 from guardrail.rules.policy import Policy
 from guardrail.run import Run
 from guardrail.testing import ScriptedModel
+from guardrail.trajectory.content import CHARACTERS_PER_TOKEN
 from guardrail.trajectory.dialects import Message
 from guardrail.trajectory.split import to_steps
 from guardrail.trajectory.step import Step
