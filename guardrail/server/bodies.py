@@ -52,7 +52,7 @@ def parse_object(text: bytes) -> Json | None:
 
 
 def loads(text: bytes) -> Any:
-    """Like `json.loads`, which is several times slower, but alone takes half of a surrogate pair."""
+    """A faster `json.loads`. It falls back on that one, which alone accepts half of a surrogate pair."""
     try:
         return pydantic_core.from_json(text, cache_strings="keys")
     except ValueError:

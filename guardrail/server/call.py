@@ -14,6 +14,7 @@ from guardrail.errors import GuardrailError
 from guardrail.integrations.overlay.apis import parse_reply, with_changes
 from guardrail.integrations.overlay.exchange import Exchange
 from guardrail.integrations.overlay.gate import StreamGate
+from guardrail.models.client import is_retryable
 from guardrail.server.bodies import EventSplitter, data_of, dumps, parse_object
 from guardrail.server.errors import Refused
 from guardrail.server.reply import ClientReply
@@ -75,11 +76,8 @@ class GuardedCall:
         with self.reply.kept_alive(self._keep_alive if self.reply.started or self.reply.headers else None):
             response = await self._send()
         async with response:
-            if (
-                response.status == 200
-                and self.reply.is_stream
-                and response.content_type != "application/json"
-            ):
+            is_stream = self.reply.is_stream and response.content_type != "application/json"
+            if response.status == 200 and is_stream:
                 return await self._relay_stream(response)
             return await self._relay_whole(response)
 
@@ -87,7 +85,7 @@ class GuardedCall:
         for delay in RETRY_DELAYS:
             response = await self._upstream.send(self._request, *self._outgoing(), decompress=True)
             # Once a ping has sent the status 200, the client cannot see that it should retry.
-            if not (self.reply.started and (response.status in (408, 409, 429) or response.status >= 500)):
+            if not (self.reply.started and is_retryable(response.status)):
                 return response
             response.close()
             await asyncio.sleep(delay)

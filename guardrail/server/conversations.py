@@ -45,7 +45,7 @@ class Configs:
 
 
 class ServerConversation(OverlayConversation):  # type: ignore[misc]
-    """Its run goes on without the workspace or the journal where a library's would raise."""
+    """If its workspace or journal cannot be had, its run goes on without them, and nothing is raised."""
 
     config: HostConfig
     run: Run | None
@@ -66,10 +66,8 @@ class ServerConversation(OverlayConversation):  # type: ignore[misc]
 
     def start_run(self, history: list[Any], context: Any, **overrides: Any) -> Run:
         configs = self._configs = self._index.latest_configs()
-        self.size, first = (
-            context.size,
-            configs.whole if context.owns_workspace else configs.without_workspace,
-        )
+        self.size = context.size
+        first = configs.whole if context.owns_workspace else configs.without_workspace
         errors: list[Exception] = []
         for config in (first, configs.without_workspace, configs.without_journal):
             self.config = config
@@ -317,6 +315,5 @@ def _store_name(settings: ServerSettings) -> str:
     """Servers share conversations only if they have the same workspace, or none."""
     if settings.workspace is None:
         return "conversations"
-    return (
-        f"conversations-{hashlib.sha256(os.fsencode(os.path.realpath(settings.workspace))).hexdigest()[:16]}"
-    )
+    path = os.fsencode(os.path.realpath(settings.workspace))
+    return f"conversations-{hashlib.sha256(path).hexdigest()[:16]}"

@@ -75,11 +75,8 @@ class RunMeter:
             self._run = None
 
     def _mark(self, run: Run) -> None:
-        self._interventions, self._held, self._judged = (
-            len(run.interventions),
-            len(run.held),
-            set(run.verdicts),
-        )
+        self._interventions, self._held = len(run.interventions), len(run.held)
+        self._judged = set(run.verdicts)
         self._steps, self._tokens, self._cost = run.steps, run.tokens, run.cost or 0
 
 

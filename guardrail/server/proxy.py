@@ -76,10 +76,8 @@ class Proxy:
 
     def _restrict_models(self, request: HostRequest) -> None:
         """One policy serves both providers' APIs, but a model of the one cannot answer on the other."""
-        policy, provider = (
-            self._index.config.guard.policy,
-            "anthropic" if request.api == "anthropic" else "openai",
-        )
+        policy = self._index.config.guard.policy
+        provider = "anthropic" if request.api == "anthropic" else "openai"
         cause = f"a request to the {provider} API"
         if policy.model and split_name(policy.model)[0] not in (None, provider):
             raise Refused(400, f"the policy sets `model: {policy.model}`, which cannot answer {cause}")

@@ -17,7 +17,7 @@ from ..common.conversation import Conversation
 from .events import Event
 
 KEPT_FOR = 30 * 86400  # seconds; a session that sends no SessionEnd leaves its file behind
-SHORT_RUN = 10  # steps; it takes no time to write
+SHORT_RUN = 10  # steps; a run this short is quick to write after every event
 
 
 class HookSession(Conversation):
@@ -29,7 +29,8 @@ class HookSession(Conversation):
         self.turn: int = notes.get("turn", 0)  # 0 before the first and after the session's end
         self.seen_calls: list[str] = notes.get("seen", [])
         self.stop_reason: str | None = notes.get("stopped")
-        self.reviews_known: bool = notes.get("reviews_known", False)  # PreToolUse came, or was missed aloud
+        # Whether a PreToolUse event has come, or the user has been warned that none does.
+        self.reviews_known: bool = notes.get("reviews_known", False)
         # In the main agent's session: this turn's tokens and dollars, by subagent and under "" its own.
         self.spent: dict[str, tuple[int, float]] = notes.get("spent", {})
 
@@ -47,14 +48,14 @@ class HookSession(Conversation):
 
 
 class SessionStore:
-    """With `in_memory`, sessions stay open between events, and long ones are written only by `flush`.
+    """Once `in_memory` is set, sessions stay open between events, and only `flush` writes long ones.
 
     That is for a process that gets all the events of its sessions: reading and writing one takes time in
     proportion to its length.
     """
 
-    def __init__(self, in_memory: bool = False):
-        self.in_memory = in_memory
+    def __init__(self) -> None:
+        self.in_memory = False
         self._open: dict[Path, HookSession] = {}
         self._changed: set[Path] = set()
 

@@ -9,6 +9,7 @@ from guardrail.trajectory.content import get
 from guardrail.trajectory.dialects import parse_message
 
 from ..common.extras import needs
+from ..overlay.apis import tool_results
 
 with needs("langgraph"):
     from langchain_core.messages import ToolMessage
@@ -48,10 +49,7 @@ def with_denied(messages: list[Any], withheld: WithheldCalls) -> list[Any]:
 
 def denied_results(withheld: WithheldCalls) -> list[Any]:
     """The messages that answer the denied calls of `withheld`, in the form of its reply."""
-    reply, results = withheld["reply"], withheld["denied"].items()
-    if not isinstance(reply, dict):
-        return [ToolMessage(text, tool_call_id=call_id, status="error") for call_id, text in results]
-    if reply.get("tool_calls"):
-        return [{"role": "tool", "tool_call_id": call_id, "content": text} for call_id, text in results]
-    blocks = [{"type": "tool_result", "tool_use_id": call_id, "content": text} for call_id, text in results]
-    return [{"role": "user", "content": blocks}]
+    reply, denied = withheld["reply"], withheld["denied"]
+    if isinstance(reply, dict):
+        return tool_results("chat" if reply.get("tool_calls") else "anthropic", denied)
+    return [ToolMessage(text, tool_call_id=call_id, status="error") for call_id, text in denied.items()]

@@ -103,9 +103,7 @@ class GuardedModelCall:
 
 
 current_turn: ContextVar[GuardedTurn | None] = ContextVar("current_turn", default=None)
-_latest_calls: WeakKeyDictionary[Any, GuardedModelCall] = (
-    WeakKeyDictionary()
-)  # by the SDK's token for its run
+_latest_calls = WeakKeyDictionary[Any, GuardedModelCall]()  # by the SDK's token for its run
 
 
 def hook(model: Any) -> Model:

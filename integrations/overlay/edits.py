@@ -100,12 +100,6 @@ def last_reply(keys: Sequence[str]) -> int | None:
     return last - 1 if last and keys[last][0] == ANSWER and keys[last - 1][0] == CALLS else last
 
 
-def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """How many items at the start of `first` and `second` are equal."""
-    differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
-
-
 def _is_compaction(part: Any) -> bool:
     return bool(get(part, "type") == "compaction")
 

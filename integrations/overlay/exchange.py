@@ -17,28 +17,28 @@ from guardrail.errors import Stopped
 from guardrail.run import Run
 from guardrail.trajectory.acts import describe
 from guardrail.trajectory.content import to_json
-from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of, parse_message
+from guardrail.trajectory.dialects import Message, ending_of, parse_message
 from guardrail.trajectory.notes import NOTE_MARK, alternating
 from guardrail.trajectory.reasoning import thinking_for
-from guardrail.trajectory.speakers import fenced_call, is_person
-from guardrail.trajectory.split import ends_turn, spans, to_steps
+from guardrail.trajectory.speakers import is_person
+from guardrail.trajectory.split import spans
 from guardrail.trajectory.wire import Json
 from guardrail.util.log import logger
+from guardrail.util.text import shared_length
 
 from ..common.config import Restriction
 from ..common.conversation import KEEPS_REASONING, chosen_model, closing_text, is_stopped
 from ..common.models import split_name
+from .answers import final_step, with_stop_reason, without_stop_reason
 from .apis import HostRequest, ParsedReply, changed_fields, own_reply, parse_reply, tool_results
 from .conversations import ConversationIndex, OverlayConversation
 from .denials import call_ids, with_denied_calls, without_calls
-from .edits import Overlay, keys_of, last_reply, read_message, shared_length, without_cache_marks
+from .edits import Overlay, keys_of, last_reply, read_message, without_cache_marks
 
 ON_SERVER = Restriction("history kept on the server", ("rollback", "edit_context", "fork"))
-NOT_RUN = "(This call was not run.)"
 MAX_DENIALS = 5  # replies in a row with no allowed call; the caller's own limits cannot count them
 ALL_DENIED = f"{NOTE_MARK} stopped: every call in {MAX_DENIALS} replies in a row was denied"
 NOT_REVIEWED = f"{NOTE_MARK} The model's calls were not run, because the guard could not allow them."
-_MARKED = "guardrail_marked"  # on a message to which the guard has added its response's stop reason
 
 
 class Exchange:
@@ -281,7 +281,7 @@ class Exchange:
                 request.api, messages, conversation.state.reply, conversation.state.denied
             )
         if conversation.state.paused and messages and parse_message(messages[-1]).role == "assistant":
-            messages[-1] = _with_stop_reason(messages[-1], "pause_turn")
+            messages[-1] = with_stop_reason(messages[-1], "pause_turn")
         restricted = (name for restriction in request.restrictions for name in restriction.cannot)
         run.cannot = (*self.config.cannot, KEEPS_REASONING, *restricted)
         usage, conversation.state.usage = conversation.state.usage, None
@@ -290,26 +290,7 @@ class Exchange:
         self._follow(conversation, run, wanted)
 
     def _final_step(self, reply: ParsedReply) -> list[Message]:
-        """The messages of the run's last step if `reply` ends the run, and otherwise none."""
-        reason, ending = reply.stop_reason, ending_of(reply.stop_reason)
-        if ending == "paused" or not (reply.messages or reason):
-            return []
-        messages = list(reply.messages)
-        if len(spans(messages)) == 1:  # there is no reply among them, but the turn is over
-            if messages:  # such as a changed setting, so the response is not empty
-                reason, ending = "no_reply", "unknown"
-            messages.append({"role": "assistant", "content": ""})
-        if ending != "complete":
-            at_limit = ending == "cut_off" and self.request.limits_tokens
-            messages[-1] = _with_stop_reason(messages[-1], CALLER_LIMIT if at_limit else reason)
-        steps = to_steps(messages, self.config.guard.policy.tools)
-        if ends_turn(messages):
-            is_command = not self.request.has_tools and fenced_call(steps[-1].text, "", established=False)
-            return [] if is_command else messages
-        calls = [call for step in steps for call in step.calls if not call.hosted]
-        if self.request.ends_by_tool and calls and all(call.submits for call in calls):
-            return [*messages, *tool_results(self.request.api, dict.fromkeys(call_ids(messages), NOT_RUN))]
-        return []
+        return final_step(self.request, reply, self.config.guard.policy.tools)
 
     def _follow(
         self,
@@ -329,7 +310,7 @@ class Exchange:
             wanted, state.withheld = wanted[:-length], []  # the caller adds the answer to its own list
         elif reply:
             state.withheld.append(to_json(reply.response))
-        wanted = [_without_stop_reason(message) for message in wanted]
+        wanted = [without_stop_reason(message) for message in wanted]
         self._overlay.update(self._history, wanted)
         state.keys, state.edits, state.run_done = self._overlay.keys, self._overlay.edits, run.done
         if is_stopped(run):
@@ -350,7 +331,7 @@ class Exchange:
                 if form(messages[-len(step) :]) == form(step):
                     return reply, len(step)
         last = spans(messages)[-1]  # a conversation stored by the first release lacks the response
-        answer = [_without_stop_reason(message) for message in last.messages[: last.replies]]
+        answer = [without_stop_reason(message) for message in last.messages[: last.replies]]
         return own_reply(self.request, answer), len(last.messages)
 
     def _prepare_request(self, conversation: OverlayConversation, wanted: list[Message]) -> None:
@@ -407,11 +388,8 @@ class Exchange:
     def _locked(self) -> Iterator[OverlayConversation | None]:
         """The conversation, or None if it has had a later request: a stream may be read late."""
         conversation = self.conversation
-        if (
-            not conversation
-            or conversation.state.request_id != self._id
-            or self.index.is_outdated(conversation)
-        ):
+        is_latest = conversation and conversation.state.request_id == self._id
+        if not (conversation and is_latest) or self.index.is_outdated(conversation):
             yield None
             return
         conversation.lock.acquire()
@@ -419,14 +397,3 @@ class Exchange:
             yield conversation
         finally:
             self.index.release(conversation)
-
-
-def _with_stop_reason(message: Message, reason: str | None) -> Message:
-    """A response's stop reason is not in its messages, which are all that a run reads."""
-    return {**message, "finish_reason": reason, _MARKED: True}
-
-
-def _without_stop_reason(message: Message) -> Message:
-    if not (isinstance(message, dict) and _MARKED in message):
-        return message
-    return {key: value for key, value in message.items() if key not in ("finish_reason", _MARKED)}

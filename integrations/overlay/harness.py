@@ -18,7 +18,7 @@ from .notices import NEXT_BRANCH, describe, describe_held, describe_verdict, out
 
 SUMMARISED = "(This result is in the summary.)"
 _CHANGE_STEPS = ("rollback", "retry", "fork", "edit_context", "nudge", "switch_model")
-_TOLD = ("rollback", "retry", "fork", "switch_model")  # after these, the agent's screen would mislead
+_TOLD = ("rollback", "retry", "fork", "switch_model")  # the person is told, or the screen would mislead
 
 
 class HarnessExchange(Exchange):
@@ -26,7 +26,7 @@ class HarnessExchange(Exchange):
 
     Args:
         notices: Gains the sentences to show the person at the agent's screen.
-        is_side: The request is no step, but such as a title, a suggestion or a compaction.
+        is_side: The request is not a step of the run. It asks for a title, a suggestion or a compaction.
         awaits_tasks: The harness will call the model again when a background task ends.
     """
 
@@ -67,7 +67,7 @@ class HarnessExchange(Exchange):
             self._edit_side_request()
 
     def _edit_side_request(self) -> None:
-        """It is no step. But a summary must not describe an abandoned attempt, so it gets the edits."""
+        """A side request gets the edits too, so that a summary does not describe an abandoned attempt."""
         request = self.request
         keys = keys_of([without_cache_marks(message) for message in request.messages])
         if last_reply(keys) is None or request.on_server:  # such as a title, which need not wait for a check
@@ -78,9 +78,7 @@ class HarnessExchange(Exchange):
             self._originals = self._history = request.messages
             self._overlay = Overlay(state.keys, state.edits).realigned(keys)
             self._keep_added_text(len(state.keys) - 1)
-            if (
-                state.reply_key in keys[len(state.keys) :]
-            ):  # the agent has it, so its next request is no retry
+            if state.reply_key in keys[len(state.keys) :]:  # the reply arrived, so no retry will follow
                 state.keys = [*state.keys, state.reply_key]
             self._prepare_request(conversation, request.messages)
             self.conversation = conversation

@@ -10,7 +10,7 @@ from typing import Any
 from guardrail.trajectory.content import get
 from guardrail.trajectory.dialects import Message
 from guardrail.trajectory.recorded import Intervention, Verdict
-from guardrail.util.text import count, shorten
+from guardrail.util.text import count, first_few, shorten
 
 MARK = "↩ guardrail:"
 _LINES = re.compile(rf"\A(?:\s*{MARK}[^\n]*)+\n*")
@@ -65,10 +65,7 @@ def describe_verdict(verdict: Verdict | None) -> str | None:
 
 
 def _files(paths: list[str] | None) -> str:
-    if not paths:
-        return ""
-    more = f" and {len(paths) - FILES_SHOWN} more" if len(paths) > FILES_SHOWN else ""
-    return f" Files restored: {', '.join(map(shorten, paths[:FILES_SHOWN]))}{more}."
+    return f" Files restored: {first_few(paths, FILES_SHOWN)}." if paths else ""
 
 
 def without_notices(messages: Sequence[Message]) -> list[Message]:
