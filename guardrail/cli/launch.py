@@ -91,7 +91,8 @@ def _choose_guard(policy: str | None, classifier: str | None, folder: Path) -> t
         why = "No tests were found, so it only nudges. Name a test command as `check:` in a policy."
         return Guard(WITHOUT_TESTS, classifier=classifier), why
     try:
-        guard.watch(folder).close()  # what cannot work is refused now, and not in the middle of a session
+        # What cannot work is refused now, and not in mid-session. Only a request will name the model.
+        guard.watch(folder, model="").close()
     except WorkspaceError as error:
         if policy:
             raise

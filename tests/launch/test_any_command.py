@@ -45,6 +45,15 @@ def test_a_command_keeps_its_input_output_and_exit_code(cli, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_limit_on_cost_takes_the_model_from_the_requests(cli, tmp_path):
+    (tmp_path / "capped.yaml").write_text("limits: {cost: 5.00}\n")
+    arguments = ["--policy", "capped.yaml", "--", sys.executable, "-c", ASK]
+    with Provider(["Hello."]) as provider:
+        environment = {**os.environ, "OPENAI_BASE_URL": provider.openai_url}
+        ran = cli("launch", *arguments, input="typed\n", cwd=tmp_path, env=environment)
+    assert (ran.returncode, ran.stdout) == (7, "Hello. typed\n"), ran.stderr
+
+
 def test_with_a_journal_the_page_is_served_too(cli, tmp_path):
     fetch = (
         "import os, urllib.request as u; print(u.urlopen(os.environ['ANTHROPIC_BASE_URL'] + '/view').read())"
