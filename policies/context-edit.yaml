@@ -1,7 +1,7 @@
 # Clear away what crowds the context. Edits are rare and permanent, since each costs the prompt cache.
 #
 # Known effect: none is shown for these rules. On a 1.7B model and short tasks, dropping dead ends on the
-# alarm saved a few tokens and did not change success measurably (docs/benchmarks.md).
+# alarm saved a few tokens and did not change success measurably (docs/measurements.md).
 rules:
   - name: stuck
     when: {loop: true}

@@ -1,8 +1,7 @@
 # Nudges only. It never touches a file, never edits history, and never stops a run.
 #
 # Known effect: none is shown for these rules. On a 1.7B model and short tasks, a nudge on the alarm did no
-# harm and gained too little to tell from none (docs/benchmarks.md). Compare it with `guardrail ab`.
-# Its symptoms are ones that fire more often in failing runs than in passing ones (docs/signals.md).
+# harm and gained too little to tell from none (docs/measurements.md). Compare it with `guardrail ab`.
 rules:                        # the first rule that matches acts; one action a step
   - name: broken-reply        # an empty or cut-off reply, or a tool call stranded in the text
     when: {broken_reply: true}

@@ -2,8 +2,8 @@
 # Needs `workspace=`. `guardrail undo` brings back whatever a fork replaced.
 #
 # Known effect: on a 1.7B model and short tasks, a fork like that of `at-risk`, with a check, raised success
-# as much as plain retries did (docs/benchmarks.md). On recorded runs with no check, the best of three gained
-# too little to tell from none, for nearly three times the tokens (docs/results.md). `stuck` is not measured.
+# as much as plain retries did. On recorded runs with no check, the best of three gained too little to tell
+# from none, for nearly three times the tokens (docs/measurements.md). `stuck` is not measured.
 
 # Give a check if you have tests; without one, only agreement chooses:
 # check: python -m pytest -q

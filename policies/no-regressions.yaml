@@ -3,8 +3,8 @@
 #
 # Tests that failed at the start do not count, and a turn that changes no file runs no test.
 #
-# Known effect: the share of real patches that `regression` turns down is in docs/verdicts.md. Whether an
-# agent does better when it is told has not been measured. Compare it with `guardrail ab`.
+# Known effect: the share of real patches that `regression` turns down is in docs/measurements.md. Whether
+# an agent does better when it is told has not been measured. Compare it with `guardrail ab`.
 extends: default
 
 # The tests run code that the agent wrote, with your rights, outside the agent's own sandbox and permission

@@ -1,7 +1,7 @@
 # A nudge for each kind of trouble, and a final answer sent back when nothing has tested it.
 #
 # Known effect: none is shown for these rules. On a 1.7B model and short tasks, a nudge on the alarm did no
-# harm and gained too little to tell from none (docs/benchmarks.md). Compare it with `guardrail ab`.
+# harm and gained too little to tell from none (docs/measurements.md). Compare it with `guardrail ab`.
 rules:
   - name: broken-reply
     when: {broken_reply: true}

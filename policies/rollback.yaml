@@ -1,9 +1,9 @@
 # Take messages and files back to before a symptom, with a note of what was tried. On the alarm, start again.
 # Needs `workspace=`. `guardrail undo` brings back whatever a rollback replaced.
 #
-# Known effect: on a 1.7B model and short tasks, starting again helped with no note, and not clearly with one
-# (docs/benchmarks.md). On recorded coding runs, a restart on the alarm changed neither success nor cost
-# measurably (docs/results.md). The rules on symptoms are not measured.
+# Known effect: on a 1.7B model and short tasks, starting again helped with no note, and not clearly with
+# one. On recorded coding runs, a restart on the alarm changed neither success nor cost measurably
+# (docs/measurements.md). The rules on symptoms are not measured.
 
 # With a check, `good` is the latest checkpoint where it passed:
 # check: python -m pytest -q

@@ -2,7 +2,7 @@
 # waits until there is much to free.
 #
 # Known effect: on recorded coding runs it would cut the cost of input in long runs, and far less under
-# prompt caching (docs/benchmarks.md). Its effect on success is not measured.
+# prompt caching (docs/measurements.md). Its effect on success is not measured.
 budget: {interventions: 20}
 rules:
   - name: large-context

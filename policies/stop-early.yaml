@@ -2,8 +2,8 @@
 # calibrate on your own agent first: `guardrail calibrate RUNS --out mine.json`.
 #
 # Known effect: on recorded coding runs it traded success for tokens at about the rate of a plain step
-# limit. On agents that it was not calibrated for, it stopped nearly three times the share of passing runs
-# asked for (docs/results.md). Try it on your own logs with `guardrail ab --recorded`.
+# limit. On agents that it was not calibrated for, it stopped more than twice the share of passing runs
+# asked for (docs/measurements.md). Try it on your own logs with `guardrail ab --recorded`.
 
 # classifier: mine.json
 false_alarms: 5%              # the share of passing runs in which `alarm` may ever turn true

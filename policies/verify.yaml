@@ -1,8 +1,8 @@
 # Run the project's tests at a final answer, and send back a regression, or failing or untested work, once.
 # Needs `workspace=`. It never changes a file, and nudges as `default` does.
 #
-# Known effect: the share of real patches that `regression` turns down is in docs/verdicts.md. Whether an
-# agent does better when it is told has not been measured. Compare it with `guardrail ab`.
+# Known effect: the share of real patches that `regression` turns down is in docs/measurements.md. Whether
+# an agent does better when it is told has not been measured. Compare it with `guardrail ab`.
 extends: default
 self_calibrate: true          # with `journal=`, the alarm's threshold follows your model's own runs
 
