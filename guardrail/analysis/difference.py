@@ -1,11 +1,10 @@
 """`diff`: the first byte and the first action in which two runs differ, and the likely cause."""
 
 import json
-import operator
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from itertools import islice, takewhile, zip_longest
+from itertools import islice, zip_longest
 from typing import Any
 
 from guardrail.analysis.alignment import align
@@ -22,7 +21,7 @@ from guardrail.trajectory.scrub import volatile_at
 from guardrail.trajectory.speakers import is_person
 from guardrail.trajectory.split import spans
 from guardrail.trajectory.step import Step
-from guardrail.util.text import shorten
+from guardrail.util.text import shared_length, shorten
 
 SOURCES = {
     "time": "a timing or a time of day",
@@ -199,8 +198,8 @@ def _first_byte(a: Sequence[Message], b: Sequence[Message]) -> ByteDifference | 
     longer = b if one is _ABSENT else a
     path, values = _first_field(one, other, ())
     x, y = ("" if v is _ABSENT else v if isinstance(v, str) else json.dumps(v) for v in values)
-    at = common_prefix(x, y)
-    offset = common_prefix(*(text[: at + 1].encode(errors="surrogatepass") for text in (x, y)))
+    at = shared_length(x, y)
+    offset = shared_length(*(text[: at + 1].encode(errors="surrogatepass") for text in (x, y)))
     source = _source(a, b, index, path, (x, y), at)
     return ByteDifference(
         step=len(spans(longer[: index + 1])) - 1,
@@ -213,11 +212,6 @@ def _first_byte(a: Sequence[Message], b: Sequence[Message]) -> ByteDifference | 
         source=source,
         meaning=SOURCES[source],
     )
-
-
-def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
-    """The length of the beginning that two sequences have in common."""
-    return sum(takewhile(bool, map(operator.eq, a, b)))
 
 
 def _first_field(

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from guardrail.analysis.collect import ClassifierSource, File, PolicySource, Runs, make_profiler, recorded
-from guardrail.analysis.difference import action_key, common_prefix
+from guardrail.analysis.difference import action_key
 from guardrail.analysis.profile import Profile, Profiler
 from guardrail.analysis.result import Analysis, analyze
 from guardrail.analysis.tasks import TaskRuns
 from guardrail.monitor.divergence import move_of
 from guardrail.trajectory.dialects import Message, ParsedMessage, arguments_of
 from guardrail.trajectory.recorded import RecordedRun
-from guardrail.trajectory.split import spans
+from guardrail.trajectory.split import spans, take_result
 from guardrail.util.redaction import Redactor
+from guardrail.util.text import shared_length
 
 Json = dict[str, Any]
 REWARD_COLUMNS = ("run_id", "task_id", "success", "step", "move", "risk", "reward")
@@ -124,7 +125,7 @@ def _pairs(task: TaskRuns, runs: dict[int, _LabelledRun]) -> Iterator[_StepPair]
                 yield max(usable, key=lambda pair: pair.exact)
     passing = [run for run in runs.values() if run.profile.success]
     for failing in (run for run in runs.values() if not run.profile.success):
-        lengths = [common_prefix(run.acts, failing.acts) for run in passing]
+        lengths = [shared_length(run.acts, failing.acts) for run in passing]
         # A step that any passing run took from here is not to blame.
         longest = (
             _StepPair(run, n, failing, n)
@@ -147,8 +148,7 @@ def _chat(messages: Sequence[Message]) -> _Chat:
         # With no ids, results must stand in the order of their calls.
         results = [result for seen in after for result in seen.results]
         for request in (request for part in reply for request in part.requests):
-            if result := next((r for r in results if r.id == request.id or not r.id), None):
-                results.remove(result)
+            if result := take_result(request, results):
                 found.messages.append({"role": "tool", "name": request.name, "content": result.text})
         found.messages.extend(
             {"role": "system" if seen.role == "system" else "user", "content": seen.text}

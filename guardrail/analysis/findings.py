@@ -43,8 +43,8 @@ def task_finding(task: TaskRuns) -> str:
     others = sum(bool(run.success) for run in tested) - column.passed
     good, bad = point.passing[0], point.failing[0]
     said = (
-        f"The runs part most clearly at step {good.number} of the passing run below, and step {bad.number} of"
-        f" the failing one. With {quote(column.what)} there,"
+        f"The runs diverge most clearly at step {good.number} of the passing run below, and step"
+        f" {bad.number} of the failing one. With {quote(column.what)} there,"
         f" {column.passed} of {len(column.side)} passed, and without it {others} of"
         f" {len(tested) - len(column.side)} (p = {column.corrected:.2g}, corrected within the task)."
     )

@@ -63,12 +63,12 @@ def _rows(task: TaskRuns) -> list[int]:
     rows = sorted(range(len(task.runs)), key=lambda row: {True: 0, False: 1, None: 2}[task.runs[row].success])
     if len(rows) <= MAX_RUNS:
         return rows
-    pair = {turn.run.place for turn in _parting(task)}
+    pair = {turn.run.place for turn in _diverging_steps(task)}
     sample = {rows[i * len(rows) // (MAX_RUNS - len(pair))] for i in range(MAX_RUNS - len(pair))}
     return [row for row in rows if row in sample or task.runs[row].place in pair]
 
 
-def _parting(task: TaskRuns) -> list[StepAtColumn]:
+def _diverging_steps(task: TaskRuns) -> list[StepAtColumn]:
     """The passing and the failing step to show side by side."""
     return [task.points[0].passing[0], task.points[0].failing[0]] if task.points else []
 
@@ -139,7 +139,7 @@ def _drawing(task: TaskRuns, rows: Sequence[int], signals: Sequence[str]) -> Jso
             for c in task.tested.columns
         ],
         "point": task.points[0].column.index if task.points else None,
-        "parting": [[places.index(turn.run.place), turn.number] for turn in _parting(task)],
+        "parting": [[places.index(turn.run.place), turn.number] for turn in _diverging_steps(task)],
         "start": START,
         "traced": task.states.traced,
         "attractors": [attractor.state for attractor in task.states.attractors],

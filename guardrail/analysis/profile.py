@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from guardrail import register
-from guardrail.models.prices import price_of
+from guardrail.models.prices import total_price
 from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.divergence import Move, move_of
 from guardrail.monitor.monitor import Monitor
@@ -68,7 +68,7 @@ class Profiler:
         counted = all(step.usage for step in steps)
         profile.estimated = run.estimated or not (run.tokens or counted)
         if run.cost is None and steps and counted and not run.guarded:
-            profile.cost = self._price(run.model, steps)
+            profile.cost = total_price(run.model, (step.usage for step in steps), self.policy.prices)
         profile.patch = None if run.patch is None else fingerprint(run.patch)
         if steps:
             self._monitor(profile, steps)
@@ -82,15 +82,6 @@ class Profiler:
             if all(step.files is not None for step in surviving):
                 profile.states = [sys.intern(step.files or "") for step in surviving]
         return profile
-
-    def _price(self, model: str | None, steps: Sequence[Step]) -> float | None:
-        total = 0.0
-        for step in steps:
-            dollars = price_of(model, step.usage, self.policy.prices) if step.usage else None
-            if dollars is None:
-                return None
-            total += dollars
-        return total
 
     def _monitor(self, profile: Profile, steps: Sequence[Step]) -> None:
         readings = list(self.readings(steps))

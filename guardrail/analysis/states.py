@@ -8,6 +8,7 @@ from math import comb
 
 from guardrail.analysis.profile import Profile
 from guardrail.trajectory.patches import fingerprint
+from guardrail.util.text import shared_length
 
 START = fingerprint("")
 COURSES = {
@@ -64,8 +65,8 @@ def course(one: Path, other: Path, traced: bool = True) -> str:
         return "same_end" if one[-1] == other[-1] else "different_end"
     if one[-1] == other[-1]:
         return "identical" if one == other else "absorbed"
-    shared = next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), None)
-    return "reconverged" if shared is not None and set(one[shared:]) & set(other[shared:]) else "sustained"
+    shared = shared_length(one, other)
+    return "reconverged" if set(one[shared:]) & set(other[shared:]) else "sustained"
 
 
 def _paths(runs: Sequence[Profile]) -> tuple[bool, list[Path | None]]:

@@ -17,8 +17,9 @@ from guardrail.cli.common import (
 )
 from guardrail.cli.scores import ALARMS, HEADLINE, PRECISION, RANKING, PolicyName, show_figures, show_rates
 from guardrail.guard import Guard
+from guardrail.learning.comparison import Estimate
 from guardrail.learning.evaluation import CLASSIFIER, Evaluation, evaluate
-from guardrail.learning.judge_evaluation import JudgeEvaluation, Rate, evaluate_judge
+from guardrail.learning.judge_evaluation import JudgeEvaluation, evaluate_judge
 from guardrail.rules.policy import Judge
 from guardrail.trajectory.readers import read_runs
 from guardrail.util import yaml_file
@@ -65,7 +66,7 @@ def command(
 
 
 def _show_judge(found: JudgeEvaluation) -> None:
-    def cell(rate: Rate) -> str:
+    def cell(rate: Estimate) -> str:
         return f"{rate.value:.0%} ({rate.low:.0%} to {rate.high:.0%})"
 
     caught, false_alarms = found.caught, found.false_alarms

@@ -116,12 +116,11 @@ def _require_models(experiment: Experiment, arm: str, file: Path | None) -> None
         if agent.kind in KINDS:
             for name in policy.agent_models:
                 same_provider(name, str(agent.model))
-        elif policy.agent_models and not {"model", "trial"} & {
-            *inspect.signature(own_function(agent.kind)).parameters
-        }:
-            raise InputError(
-                "the policy chooses models, so the step function needs a parameter `model` or `trial`"
-            )
+        elif policy.agent_models:
+            parameters = inspect.signature(own_function(agent.kind)).parameters
+            if "model" not in parameters and "trial" not in parameters:
+                needs = "the step function needs a parameter `model` or `trial`"
+                raise InputError(f"the policy chooses models, so {needs}")
     except InputError as error:
         raise InputError(f"arm {arm}: {error.cause}", file) from None
 
@@ -174,11 +173,8 @@ def _why_unusable(experiment: Experiment, task: ExperimentTask) -> str | None:
         return "is graded by the SWE-bench harness; a `command` or `golden` grader needs a task's folder"
     if task.instance and experiment.tasks.environment.get("environment_class") in ("local", "bubblewrap"):
         return "needs an environment of its own; for bubblewrap, give `clones` under `tasks`"
-    if (
-        task.instance
-        and (clones := experiment.tasks.clones)
-        and not (clones / task.instance["repo"]).is_dir()
-    ):
+    clones = experiment.tasks.clones
+    if task.instance and clones and not (clones / task.instance["repo"]).is_dir():
         return f"needs a clone at {clones / task.instance['repo']}"
     if graders.command and not (graders.command.run or (task.test and task.test.run)):
         return "has no `test` in its task.yaml, and `graders` names no command"

@@ -17,7 +17,7 @@ from guardrail.errors import InputError, too_new
 from guardrail.experiments.agents.model import Json
 from guardrail.experiments.definition import digest
 from guardrail.experiments.results.trial import Trial
-from guardrail.trajectory.journal import Journal
+from guardrail.trajectory.journal import append_to_journal
 from guardrail.util.atomic import write_atomically
 from guardrail.util.redaction import Redactor
 from guardrail.workspace.claim import try_lock
@@ -164,9 +164,7 @@ class Store:
     def _label(self, row: TrialRow, known: TrialRow | None) -> None:
         path, success = self.path("journals", row), row.trial.success
         if success is not None and success != (known and known.trial.success) and path.exists():
-            journal = Journal(path.with_suffix(""))
-            journal.add({"type": "label", "success": success})
-            journal.flush()
+            append_to_journal(path, {"type": "label", "success": success})
 
     def _read_header(self) -> dict[str, str]:
         try:

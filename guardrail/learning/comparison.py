@@ -17,7 +17,7 @@ Figures = dict[str, Floats]
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
-    """A figure with its 95% interval, bootstrapped over tasks."""
+    """A figure with its 95% interval."""
 
     value: float
     low: float
@@ -34,6 +34,7 @@ class Scores:
 
 
 def estimate(draws: Floats) -> Estimate | None:
+    """From a figure's value, followed by its replicates in a bootstrap over tasks."""
     replicates = draws[1:][np.isfinite(draws[1:])]
     if not np.isfinite(draws[0]) or not len(replicates):
         return None

@@ -80,11 +80,11 @@ def evaluate(
         fired = [np.arange(1, len(e.features) + 1) >= (e.loops[rule] or np.inf) for e in examples]
         comparison.add(rule, [curve.astype(float) for curve in fired], probability=False)
 
-    strangers = ScorerComparison(examples)
-    if len({example.agent for example in training} | set(strangers.agents)) > 1 and not strangers.pooled:
-        strangers.add(CLASSIFIER, _without_agent(strangers, training, _method))
-        strangers.add(STEP_COUNT, step_counts(examples), probability=False)
-        strangers.add(SIX, _without_agent(strangers, training, _classic))
+    left_out = ScorerComparison(examples)
+    if len({example.agent for example in training} | set(left_out.agents)) > 1 and not left_out.pooled:
+        left_out.add(CLASSIFIER, _without_agent(left_out, training, _from_scratch))
+        left_out.add(STEP_COUNT, step_counts(examples), probability=False)
+        left_out.add(SIX, _without_agent(left_out, training, _classic))
 
     measured = sorted(place for places in comparison.agents.values() for place in places)
     peaks = [Peak.of(examples[i], curves[i].max()) for i in measured if examples[i].success]
@@ -93,7 +93,7 @@ def evaluate(
         len(examples),
         sum(map(len, comparison.mixed.values())),
         comparison.scores(),
-        strangers.scores(),
+        left_out.scores(),
         _reliability([curves[i] for i in measured], [examples[i] for i in measured]),
         {name: alarm_rates(peaks, loaded.threshold(r), r, together=False) for name, r in RATES.items()},
         (*tally.notes(), *comparison.notes()),
@@ -111,7 +111,7 @@ def out_of_fold(runs: Iterable[RecordedRun], classifier: Source = "default") -> 
     return [loaded.without(run.task_id) for run in runs]
 
 
-def _method(examples: Sequence[RunFeatures], fold: int) -> Model:
+def _from_scratch(examples: Sequence[RunFeatures], fold: int) -> Model:
     return fit(examples)
 
 

@@ -17,7 +17,7 @@ from guardrail.monitor.classifier import FOLDS, Estimator, Model
 from guardrail.monitor.features import FEATURES
 from guardrail.monitor.weights import DIGITS, Weights, word_scale
 
-# The features that earn their place in a model. The rest are there for rules and for analysis.
+# The features that a model has weights for. The rest are there for rules and for analysis.
 WEIGHED = (
     *("length", "handed_in", "hedging", "recent_hedging", "confidence"),
     *("searches", "search_share", "long_outputs"),
@@ -32,7 +32,7 @@ PENALTY = 3.0  # on the squared word weights, in units of runs
 FEATURE_SCALE = 0.09  # of a standardised feature beside a word: the smaller, the harder it is penalised
 RARE_SCALE = 2.0  # of the rare features, which are not standardised
 FREE = 10.0  # the scale of a column that is hardly penalised
-TRUST = 100.0  # how many runs' worth of belief there is that the starting weights hold as they are
+TRUST = 100.0  # the strength, in runs, of the prior that the starting weights are right as they are
 
 
 def fit(
@@ -104,7 +104,7 @@ def fit_estimator(examples: Sequence[RunFeatures], estimator: Any) -> Estimator:
 
 
 PREFIXES = 4
-FULL_SAY = 30  # runs of each outcome, beyond which an agent weighs no more
+FULL_WEIGHT_RUNS = 30  # runs of each outcome, beyond which an agent weighs no more
 
 
 def prefix_ends(example: RunFeatures) -> list[int]:
@@ -127,9 +127,9 @@ def run_weights(examples: Sequence[RunFeatures]) -> Floats:
     weights = np.zeros(len(examples))
     for places in map(np.array, by_agent(examples).values()):
         sides = places[passed[places]], places[~passed[places]]
-        say = min(FULL_SAY, *(worth[side].sum() for side in sides))
-        for side in sides if say else ():
-            weights[side] = say * worth[side] / worth[side].sum()
+        total = min(FULL_WEIGHT_RUNS, *(worth[side].sum() for side in sides))
+        for side in sides if total else ():
+            weights[side] = total * worth[side] / worth[side].sum()
     return weights * worth.sum() / weights.sum() if weights.any() else worth
 
 

@@ -12,6 +12,7 @@ import scipy
 from guardrail.errors import InputError
 from guardrail.guard import Guard
 from guardrail.learning.calibration import peak_of
+from guardrail.learning.comparison import Estimate
 from guardrail.learning.examples import Tally
 from guardrail.models.client import ModelFailed, complete
 from guardrail.models.prices import price_of
@@ -35,22 +36,13 @@ class JudgedRun(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rate:
-    """A share of runs, with a 95% interval that counts each task once."""
-
-    value: float
-    low: float
-    high: float
-
-
-@dataclass(frozen=True)
 class JudgeEvaluation:
     judge: str
     failing: int
     passing: int
     unknown: int  # runs with no usable reply, which count as not turned down
-    caught: dict[str, Rate]  # by `judge`, `alarm`, `either` and `both`: of failing runs
-    false_alarms: dict[str, Rate]  # the same, of passing runs
+    caught: dict[str, Estimate]  # by `judge`, `alarm`, `either` and `both`: of failing runs
+    false_alarms: dict[str, Estimate]  # the same, of passing runs
     cost_per_run: float | None
     cached: int
     notes: list[str]
@@ -95,10 +87,8 @@ def evaluate_judge(runs: Iterable[RecordedRun], guard: Guard) -> JudgeEvaluation
     policy, tally = guard.policy, Tally()
     if not policy.judge:
         raise InputError("the policy has no `judge` to measure")
-    model, threshold = (
-        _CachedModel(policy, Redactor(guard.redact)),
-        guard.classifier.threshold(policy.false_alarms),
-    )
+    model = _CachedModel(policy, Redactor(guard.redact))
+    threshold = guard.classifier.threshold(policy.false_alarms)
     judged: list[JudgedRun] = []
     errors = Counter[str]()
     for number, run in enumerate(runs):
@@ -136,7 +126,8 @@ def evaluate_judge(runs: Iterable[RecordedRun], guard: Guard) -> JudgeEvaluation
     )
 
 
-def _rate(runs: Sequence[JudgedRun], test: Callable[[JudgedRun], bool]) -> Rate:
+def _rate(runs: Sequence[JudgedRun], test: Callable[[JudgedRun], bool]) -> Estimate:
+    """The share of `runs` that pass the `test`, with an interval that counts each task once."""
     value, tasks = sum(map(test, runs)) / len(runs), len({run.task for run in runs})
     low, high = scipy.stats.binomtest(round(value * tasks), tasks).proportion_ci(method="wilson")
-    return Rate(value, min(float(low), value), max(float(high), value))
+    return Estimate(value, min(float(low), value), max(float(high), value))

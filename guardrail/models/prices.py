@@ -1,6 +1,6 @@
 """What a model call costs: by the policy's `prices`, or else by the offline list of genai-prices."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from guardrail.errors import InputError
 from guardrail.rules.policy import Policy, Price
@@ -37,6 +37,18 @@ def price_of(model: str | None, usage: Usage, prices: Mapping[str, Price]) -> fl
         # Some entries have no rates at all, which is not the same as free.
         return float(found.total_price) if found.model_price.input_mtok is not None else None
     return None
+
+
+def total_price(
+    model: str | None, usages: Iterable[Usage | None], prices: Mapping[str, Price]
+) -> float | None:
+    """The cost of several calls of `model`, or None if its price or any of the `usages` is unknown."""
+    total = 0.0
+    for usage in usages:
+        if usage is None or (dollars := price_of(model, usage, prices)) is None:
+            return None
+        total += dollars
+    return total
 
 
 def require_price(policy: Policy, model: str | None) -> None:

@@ -3,8 +3,8 @@
 import re
 from collections import Counter
 
-from guardrail.trajectory.acts import gist, is_test_path, output_of, show
-from guardrail.trajectory.acts.paths import is_code_path, is_scratch_path
+from guardrail.trajectory.acts import gist, output_of, show
+from guardrail.trajectory.acts.paths import is_source_path
 from guardrail.trajectory.acts.results import failure_line
 from guardrail.trajectory.step import Call, Step
 
@@ -49,7 +49,7 @@ class Progress:
         n = self._n
         n["edits"] += 1
         self._edited.update(call.edited)
-        if not (names := [path.rpartition("/")[2] for path in call.edited if _is_source(path)]):
+        if not (names := [path.rpartition("/")[2] for path in call.edited if is_source_path(path)]):
             return
         self._source_edits.update(names)
         n["most_edits"] = max(n["most_edits"], *(self._source_edits[name] for name in names))
@@ -81,7 +81,3 @@ class Progress:
         else:
             n["futile"], n["fewest"] = 0, failing
         self._failure, self._failing_call, n["changed"] = failure, gist(call), 0
-
-
-def _is_source(path: str) -> bool:
-    return is_code_path(path) and not is_test_path(path) and not is_scratch_path(path)

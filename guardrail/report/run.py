@@ -14,7 +14,15 @@ from guardrail.rules.policy import Policy
 from guardrail.trajectory.dialects import ParsedMessage
 from guardrail.trajectory.notes import NOTE_MARK
 from guardrail.trajectory.recorded import Guarded, Intervention, JournalStep, RecordedRun
-from guardrail.trajectory.split import ParsedStep, Span, parse, person_texts_in, prompt_from, spans
+from guardrail.trajectory.split import (
+    ParsedStep,
+    Span,
+    parse,
+    person_texts_in,
+    prompt_from,
+    spans,
+    take_result,
+)
 from guardrail.trajectory.step import Call, Kind, Step
 from guardrail.util.redaction import Redactor
 
@@ -142,9 +150,7 @@ def _outputs(step: _TreeStep) -> Iterator[str | None]:
     messages, replies = step.span.parsed, step.span.replies
     results = [result for part in messages for result in (*part.hosted_results, *part.results)]
     for request in (r for part in messages[:replies] for r in (*part.hosted_requests, *part.requests)):
-        result = next((r for r in results if r.id == request.id or not r.id or not request.id), None)
-        if result:
-            results.remove(result)
+        result = take_result(request, results)
         yield result.text if result else None
     # A command in a code fence makes no request, and its output is the next message.
     yield from (message.text for message in messages[replies : replies + 1])

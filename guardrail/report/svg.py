@@ -52,20 +52,15 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def interval_plot(
-    rows: Sequence[Row], title: str, show: Format = points, reference: float | None = 0.0
-) -> Markup:
-    """A mark and a whisker for each row, beside a line at `reference`. Good marks point up, bad down."""
-    values = [v for row in rows for v in (row.value, row.low, row.high, reference) if v is not None]
+def interval_plot(rows: Sequence[Row], title: str, show: Format = points) -> Markup:
+    """A mark and a whisker for each row, beside a line at zero. Good marks point up, bad down."""
+    values = [v for row in rows for v in (row.value, row.low, row.high, 0.0) if v is not None]
 
     def draw(width: int) -> Markup:
         figures = [_with_interval(row, show) for row in rows]
         x, heights, parts = _row_frame(rows, figures, values, width, show)
-        if reference is not None:
-            # In the narrow form the line is broken, to leave the text between the rows clear.
-            half = 13 if width == WIDE else 10
-            at = x(reference)
-            parts += [_tag("line", "zero", x1=at, x2=at, y1=y - half, y2=y + half) for y in heights]
+        half = 13 if width == WIDE else 10  # the narrow form breaks the line, for the text between the rows
+        parts += [_tag("line", "zero", x1=x(0), x2=x(0), y1=y - half, y2=y + half) for y in heights]
         for y, row in zip(heights, rows, strict=True):
             if row.low is not None and row.high is not None:
                 parts.append(_tag("line", f"whisker {row.tone}", x1=x(row.low), x2=x(row.high), y1=y, y2=y))
@@ -89,8 +84,8 @@ def bar_plot(rows: Sequence[Row], title: str, show: Format = percent) -> Markup:
     return draw(WIDE) + draw(NARROW)
 
 
-def line_plot(series: Mapping[str, Mapping[int, float]], title: str, show: Format = percent) -> Markup:
-    """Named curves over whole numbers, such as k or the step. `title` says what runs along the bottom."""
+def line_plot(series: Mapping[str, Mapping[int, float]], title: str) -> Markup:
+    """Named curves of shares over whole numbers, such as k or the step. `title` names that axis."""
 
     def draw(width: int) -> Markup:
         # The key is beside the wide plot, and above the narrow one.
@@ -100,7 +95,7 @@ def line_plot(series: Mapping[str, Mapping[int, float]], title: str, show: Forma
         bottom = top + max(178, 20 * len(series))
         x = _Scale.over([k for curve in series.values() for k in curve], 50, right, least=1)
         y = _Scale.over([0, *(value for curve in series.values() for value in curve.values())], bottom, top)
-        parts = [_x_axis(x, top, bottom, number), _y_axis(y, x, show)]
+        parts = [_x_axis(x, top, bottom, number), _y_axis(y, x)]
         for i, (name, curve) in enumerate(series.items()):
             style, dashes, key = f"curve series-{i % 6}", _DASHES[i % len(_DASHES)], 12 + 20 * i
             corners = [(x(k), y(value)) for k, value in sorted(curve.items())]
@@ -143,7 +138,7 @@ def frontier_plot(
         bottom = ceiling + (360 if width == WIDE else 260)
         x = _LogScale.around(costs, 50, width - 24)
         y = _Scale.over([*ranges[1], *(point.y for point in everything)], bottom, ceiling)
-        parts = [_x_axis(x, ceiling, bottom, show), _y_axis(y, x, percent)]
+        parts = [_x_axis(x, ceiling, bottom, show), _y_axis(y, x)]
         parts.append(_text("solved", 0, ceiling - 18, "muted"))
         parts += [_text(line, x.start, 9 + 18 * i, "muted") for i, line in enumerate(lines)]
         curve = " ".join(f"{x(p.x):.1f},{y(p.y):.1f}" for p in frontier)
@@ -266,10 +261,10 @@ def _x_axis(x: _Scale, top: float, bottom: float, show: Format) -> Markup:
     return Markup().join(parts)
 
 
-def _y_axis(y: _Scale, x: _Scale, show: Format) -> Markup:
+def _y_axis(y: _Scale, x: _Scale) -> Markup:
     return Markup().join(
         _tag("line", "grid", x1=x.start, x2=x.end, y1=y(tick), y2=y(tick))
-        + _text(show(tick), x.start - 8, y(tick), "end muted")
+        + _text(percent(tick), x.start - 8, y(tick), "end muted")
         for tick in y.ticks
     )
 
@@ -282,10 +277,8 @@ def _figure(parts: Iterable[Markup], width: int, bottom: float, title: str, labe
     """The plot, with `title` under its axis at `bottom`. `label` names it for a screen reader."""
     lines = textwrap.wrap(title, int(width / LETTER))
     caption = [_text(line, width / 2, bottom + 34 + 17 * i, "middle muted") for i, line in enumerate(lines)]
-    style, box = (
-        "plot" if width == WIDE else "narrow-plot",
-        f"0 0 {width} {bottom + 29 + 17 * len(lines):.0f}",
-    )
+    style = "plot" if width == WIDE else "narrow-plot"
+    box = f"0 0 {width} {bottom + 29 + 17 * len(lines):.0f}"
     content = Markup().join([*parts, *caption])
     return _tag("svg", style, content, viewBox=box, role="group", aria_label=label or title)
 

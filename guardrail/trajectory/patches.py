@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterator
 
-from guardrail.trajectory.acts.paths import is_code_path, is_scratch_path, is_test_path
+from guardrail.trajectory.acts.paths import is_source_path
 
 _COMMENT = re.compile(r"//|#(?![a-z\[])")  # but not #include or #[derive]
 _HUNK = re.compile(r"@@ -\d+(?:,(\d{1,9}))? \+\d+(?:,(\d{1,9}))? @@")
@@ -34,9 +34,7 @@ def source_lines(patch: str) -> frozenset[tuple[str, str]]:
     return frozenset(
         (path, line[0] + code)
         for path, line in changed_lines(patch)
-        if not _COMMENT.match(code := line[1:].strip())
-        and is_code_path(path)
-        and not (is_test_path(path) or is_scratch_path(path))
+        if is_source_path(path) and not _COMMENT.match(code := line[1:].strip())
     )
 
 
@@ -47,19 +45,19 @@ def fingerprint(patch: str) -> str:
 
 def _changes(patch: str) -> Iterator[tuple[str, str]]:
     lines = patch.replace("\r\n", "\n").split("\n")
-    path, blob, old, new = "", "", 0, 0  # the last two: lines that the hunk still owes
+    path, blob, old, new = "", "", 0, 0  # the last two: the hunk's lines that are still to come
     in_hunk = False
     for before, line, after in zip(["", *lines], lines, [*lines[1:], ""], strict=False):
-        owed = old > 0 or new > 0  # only then is "--- x" a removed "-- x"
+        lines_left = old > 0 or new > 0  # only then is "--- x" a removed "-- x"
         if line.startswith("diff "):
             path, in_hunk, old, new = _named_in_header(line), False, 0, 0
         elif line.startswith("@@"):
             counts = _HUNK.match(line)
             old, new = (int(counts[1] or 1), int(counts[2] or 1)) if counts else (0, 0)
             in_hunk = True
-        elif not owed and line.startswith("--- ") and after.startswith("+++ "):
+        elif not lines_left and line.startswith("--- ") and after.startswith("+++ "):
             path, in_hunk = _path(line[4:] if after[4:].startswith("/dev/null") else after[4:]), False
-        elif in_hunk and not (line == "-- " and not owed):  # that one signs off a mailed patch
+        elif in_hunk and not (line == "-- " and not lines_left):  # that one signs off a mailed patch
             old -= line[:1] in ("-", " ", "")
             new -= line[:1] in ("+", " ", "")
             if line.startswith(("+", "-")):

@@ -170,9 +170,7 @@ def _ending(span: Span, calls: Sequence[Call]) -> ReplyEnding:
 
 def _ends_with_text(message: Message) -> bool:
     content = get(message, "content")
-    return isinstance(content, str) or any(
-        get(last, "type") in TEXT_BLOCKS for last in blocks_of(content)[-1:]
-    )
+    return isinstance(content, str) or any(get(b, "type") in TEXT_BLOCKS for b in blocks_of(content)[-1:])
 
 
 def _native_calls(
@@ -190,11 +188,16 @@ def _native_calls(
     return tuple(calls), max((i + 1 for i, part in enumerate(after) if part.results), default=0)
 
 
-def _call(request: ToolRequest, results: list[ToolResult], tools: Mapping[str, Kind]) -> Call:
-    """Takes the request's result out of `results`: some servers give every call the same id, or none."""
+def take_result(request: ToolRequest, results: list[ToolResult]) -> ToolResult | None:
+    """Remove the result of `request` from `results`. Some servers give every call the same id, or none."""
     result = next((r for r in results if r.id == request.id or not r.id or not request.id), None)
     if result:
         results.remove(result)
+    return result
+
+
+def _call(request: ToolRequest, results: list[ToolResult], tools: Mapping[str, Kind]) -> Call:
+    result = take_result(request, results)
     text, is_error = (result.text, result.is_error) if result else (None, False)
     return describe(request.name, arguments_of(request), text, is_error, tools)
 

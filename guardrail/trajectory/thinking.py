@@ -7,7 +7,7 @@ ADVICE = "send client.messages.create(**run.request(...)), or set `bound_thinkin
 
 
 def with_drop_block(arguments: dict[str, Any]) -> dict[str, Any]:
-    """`arguments`, those of a Messages request, with leave to drop thinking blocks that no longer fit."""
+    """The `arguments` of a Messages request, changed to let the server drop thinking that no longer fits."""
     thinking = arguments.get("thinking") or {"type": "adaptive"}  # such models think unless told not to
     if thinking.get("type") not in ("enabled", "adaptive"):  # no other type takes `block_binding`
         return arguments

@@ -158,16 +158,14 @@ def _stopped(rung: Rung, runs: ModelRuns) -> tuple[Array, Array]:
     if not rung.stops or runs.steps is None:
         return np.ones(len(runs.task)), np.ones(len(runs.task))
     taken = np.minimum(runs.steps, rung.stop_after or math.inf)
-    if not runs.transcripts:  # with only a total, every step is taken to cost the same
+    if not runs.curves:  # with only a total, every step is taken to cost the same
         return (taken == runs.steps) * 1.0, np.divide(
             taken, runs.steps, where=taken > 0, out=np.ones_like(taken)
         )
-    for at, transcript in enumerate(runs.transcripts):
-        if rung.stop_risk is not None and (above := np.flatnonzero(transcript.risks > rung.stop_risk)).size:
+    for at, curve in enumerate(runs.curves):
+        if rung.stop_risk is not None and (above := np.flatnonzero(curve.risks > rung.stop_risk)).size:
             taken[at] = min(taken[at], above[0] + 1)
-    spent = [
-        transcript.spent[int(step) - 1] for transcript, step in zip(runs.transcripts, taken, strict=True)
-    ]
+    spent = [curve.spent[int(step) - 1] for curve, step in zip(runs.curves, taken, strict=True)]
     return (taken == runs.steps).astype(float), np.array(spent)
 
 
@@ -180,8 +178,8 @@ def _rungs_of(model: str, runs: ModelRuns, tasks: Mask) -> list[Rung]:
         rungs += [
             Rung(model, int(limit)) for limit in np.unique(limits) if 0 < limit < runs.steps[seen].max()
         ]
-    if runs.transcripts and passing.size:
-        peaks = [runs.transcripts[at].risks[:-1].max(initial=0) for at in passing]
+    if runs.curves and passing.size:
+        peaks = [runs.curves[at].risks[:-1].max(initial=0) for at in passing]
         limits = np.ceil(np.quantile(peaks, RISK_LIMITS) * 100) / 100
         rungs += [Rung(model, stop_risk=float(limit)) for limit in np.unique(limits) if 0 < limit < 1]
     return rungs

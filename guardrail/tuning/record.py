@@ -15,7 +15,7 @@ from guardrail.experiments.recorded.sources import NO_VERDICT, KnownRun, Verdict
 from guardrail.experiments.statistics import Array
 from guardrail.monitor.classifier import Classifier
 from guardrail.rules.policy import Policy
-from guardrail.util.text import count, shorten
+from guardrail.util.text import count, first_few, shorten
 
 MAX_MODELS = 100
 Indices = NDArray[np.intp]
@@ -37,7 +37,7 @@ class ModelRuns:
     success: Array
     cost: Array
     steps: Array | None  # None unless every run has them
-    transcripts: list[StepCurves] | None
+    curves: list[StepCurves] | None
     turned_down: dict[VerdictSource, Array]  # the chance of it
     verdict_cost: dict[VerdictSource, Array]
     following: Indices  # the next run of the same task, in a circle
@@ -109,8 +109,7 @@ def build_table(
 
 def listed(names: Sequence[str]) -> str:
     """The first few of these models' `names`."""
-    shown = ", ".join(shorten(name, 60) or "runs that name no model" for name in names[:5])
-    return f"{shown} and {len(names) - 5:,} more" if len(names) > 5 else shown
+    return first_few(names, 5, lambda name: shorten(name, 60) or "runs that name no model")
 
 
 def _comparable(tasks: dict[str, set[str]], notes: list[str]) -> tuple[list[str], list[str]]:
@@ -150,10 +149,10 @@ def _model_runs(
     outcomes, sizes = [each.outcome for each in known], np.array([len(group) for group in groups])
     following = np.arange(1, len(known) + 1)
     following[sizes.cumsum() - 1] -= sizes
-    steps, transcripts = [outcome.steps for outcome in outcomes], None
+    steps, curves = [outcome.steps for outcome in outcomes], None
     if all(each.run for each in known):
-        transcripts = [_transcript(each, classifier) for each in known]
-        steps = [len(transcript.risks) for transcript in transcripts]
+        curves = [_curves(each, classifier) for each in known]
+        steps = [len(curve.risks) for curve in curves]
 
     def cost_of(source: VerdictSource) -> Array:
         if verdict_cost is not None and source != NO_VERDICT:
@@ -165,7 +164,7 @@ def _model_runs(
         success=np.array([outcome.success for outcome in outcomes], float),
         cost=_filled([outcome.cost for outcome in outcomes], 1),
         steps=None if None in steps else np.array(steps, float),
-        transcripts=transcripts,
+        curves=curves,
         turned_down={v: np.array([v.chance(outcome) or 0.0 for outcome in outcomes]) for v in verdicts},
         verdict_cost={source: cost_of(source) for source in verdicts},
         following=following,
@@ -179,7 +178,7 @@ def _filled(values: list[float | None], default: float) -> Array:
     return np.array([mean if value is None else value for value in values])
 
 
-def _transcript(known: KnownRun, classifier: Classifier) -> StepCurves:
+def _curves(known: KnownRun, classifier: Classifier) -> StepCurves:
     assert known.run
     # Weights that never saw the task, where the classifier was trained on it.
     steps = score(known.run, Policy(), classifier.without(known.run.task_id), ()).steps

@@ -33,9 +33,7 @@ class CopyDisk:
     def __init__(self, disk: Disk, original: str):
         self._disk, self._original = disk, original
         self.path, self.machine = disk.path, disk.machine
-        self._targets: dict[
-            tuple[str, bytes], bytes
-        ] = {}  # the original target of each link that was changed
+        self._targets: dict[tuple[str, bytes], bytes] = {}  # the original target of each changed link
 
     def scan(self, ignore: IgnoreRules) -> Scan:
         return self._disk.scan(ignore)
@@ -99,7 +97,7 @@ class WorkingCopy(WorkingTree):
         self._first = self.view
 
     def finish(self) -> None:
-        """Cut the ways back to the original, once the files are there."""
+        """Once the files are there, change the links and repositories that would lead to the original."""
         git.isolate(self.disk)
         view, content = self.view, self.store.content
         links: Tree = {}

@@ -130,11 +130,14 @@ def plan(view: FolderState, wanted: Changes, leave: Container[str] = ()) -> Writ
 
     # A read-only folder is made writable meanwhile. Each folder gets its mode last, from the inside out.
     above = {path.rpartition("/")[0] for path in changes}
-    shut = sorted(path for path in above if is_folder(tree.get(path)) and tree[path].mode & _OPEN != _OPEN)
+    read_only = sorted(
+        path for path in above if is_folder(tree.get(path)) and tree[path].mode & _OPEN != _OPEN
+    )
     opening = [
-        Operation("chmod", path, tree[path]._replace(mode=tree[path].mode | _OPEN), None) for path in shut
+        Operation("chmod", path, tree[path]._replace(mode=tree[path].mode | _OPEN), None)
+        for path in read_only
     ]
-    modes = {path: tree[path] for path in shut} | {
+    modes = {path: tree[path] for path in read_only} | {
         path: new for path, new in changes.items() if is_folder(new)
     }
     closing = [
@@ -152,7 +155,7 @@ def plan(view: FolderState, wanted: Changes, leave: Container[str] = ()) -> Writ
         if new and not is_folder(old):
             putting.append(Operation("put", path, new, seen))
 
-    before: Changes = {path: tree.get(path) for path in (*changes, *shut)}
+    before: Changes = {path: tree.get(path) for path in (*changes, *read_only)}
     return WritePlan([*opening, *reversed(removing), *putting, *closing], before, set(changes), refused)
 
 

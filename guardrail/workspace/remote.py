@@ -220,8 +220,8 @@ class RemoteDisk:
             text = modified.partition(" ")[2]
             stamp = Stamp(int(mode, 16), int(size), _time(changed), _time(modified), int(inode), text)
             needed = 0o500 if owner == user else 0o005
-            shut = user != "0" and stat.S_ISDIR(stamp.mode) and stamp.mode & needed != needed
-            found[path.removeprefix("./")] = UNREADABLE if shut else stamp
+            unreadable = user != "0" and stat.S_ISDIR(stamp.mode) and stamp.mode & needed != needed
+            found[path.removeprefix("./")] = UNREADABLE if unreadable else stamp
         named = dict(zip([".git", *self._repositories], heads.split("\0"), strict=False))
         return found, named, _time(time), end is not None
 

@@ -130,15 +130,15 @@ def sweep(spare: str | None = None, quick: bool = False) -> list[WorkspaceError]
     """
     faults = []
     with registry() as runs:
-        folders, crowded = active_runs(), home() / "last-sweep"
-        if not quick or _age(crowded) > HOUR:
+        folders, last_sweep = active_runs(), home() / "last-sweep"
+        if not quick or _age(last_sweep) > HOUR:
             saves = save_files()
             for name, file in saves.items():
                 if _age(file) > SAVES_LAST:
                     remove_save(name)
             folders = list({*folders, *runs.iterdir()})
             if len(saves) + len(folders) > _FEW:
-                crowded.touch()
+                last_sweep.touch()
         for folder in folders:
             try:
                 if folder.name != spare:

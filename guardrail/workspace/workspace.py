@@ -194,9 +194,8 @@ class Workspace:
             path = files.disk.path
             where = replace(self.where, path=path) if isinstance(self.where, Remote) else path
             copy = Workspace(where, files, self._owner, files.remove, None)
-            self._copies = {other: its for other, its in self._copies.items() if not other.closed} | {
-                copy: files
-            }
+            still_open = {other: its for other, its in self._copies.items() if not other.closed}
+            self._copies = {**still_open, copy: files}
             return copy
 
     def state(self) -> dict[str, Any]:

@@ -71,9 +71,7 @@ class TrialContext:
     def recorded(self, request: Sequence[Json], ask: Callable[[], Json]) -> Json:
         """Record the reply that `ask` gets to `request`. In playback, return the recorded one instead."""
         key = digest([self.seed, request])[:32]
-        if key not in (
-            self._playback or ()
-        ):  # replies are stored without keys, so requests match without them
+        if key not in (self._playback or ()):  # a recording has no API keys, so match without them
             key = digest([self.seed, Redactor().json(request)])[:32]
         if self._playback is not None and key not in self._playback:
             cause = f"the request at step {self.step} is not in the recording"

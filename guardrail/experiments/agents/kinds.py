@@ -100,10 +100,8 @@ class _UserAgent(_ShellAgent):
 
     def step(self, messages: list[Json]) -> Stepped:
         function = own_function(self.trial.settings.kind)
-        offered, taken = (
-            {"trial": self.trial, "model": self.trial.model},
-            inspect.signature(function).parameters,
-        )
+        offered = {"trial": self.trial, "model": self.trial.model}
+        taken = inspect.signature(function).parameters
         extra = {name: value for name, value in offered.items() if name in taken}
         if self.trial.model == self.trial.settings.model and _has_default(taken.get("model")):
             del extra["model"]  # the function's own default stands until a policy chooses a model

@@ -50,9 +50,9 @@ def results(
     return [{"role": "user", "content": _CUT_OFF}] if seen.cut_off else []
 
 
-def observation(ran: Ran, limit: int = SHOWN) -> str:
-    output, half = ran.output, limit // 2
-    if len(output) > limit:
+def observation(ran: Ran) -> str:
+    output, half = ran.output, SHOWN // 2
+    if len(output) > SHOWN:
         output = f"{output[:half]}\n[... the middle of a long output is left out ...]\n{output[-half:]}"
     if ran.code is None:
         output += "\nThe command timed out, and was killed."

@@ -67,10 +67,10 @@ def _verdicts(file: Path, rows: list[TrialRow]) -> Iterator[tuple[str, TrialRow,
         by_task = {row.trial.task: _name(row) for row in rows if _batch(row) == batch[0]}
         if not (labels := {by_task[task]: verdict for task, verdict in labels.items() if task in by_task}):
             raise InputError(f"names no task that {batch[0]} has run", file)
-    elif strange := sorted(set(labels) - set(map(_name, rows))):
+    elif unknown_ids := sorted(set(labels) - set(map(_name, rows))):
         advice = "a harness's report must keep its name, which begins ARM.trial-N."
         raise InputError(
-            f"{quote(strange[0])} is no run_id from this experiment's review sheet; {advice}", file
+            f"{quote(unknown_ids[0])} is no run_id from this experiment's review sheet; {advice}", file
         )
     for row in rows:
         if _name(row) in labels:

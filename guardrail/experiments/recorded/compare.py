@@ -160,9 +160,8 @@ def _groups(
     """The tasks that have enough runs for every policy, with the runs of the models that may be played."""
     found: dict[tuple[str, str | None], dict[str, list[KnownRun]]] = defaultdict(lambda: defaultdict(list))
     for each in known:
-        found[each.outcome.task, each.run.agent if each.run else None][bare_name(each.outcome.model)].append(
-            each
-        )
+        agent = each.run.agent if each.run else None
+        found[each.outcome.task, agent][bare_name(each.outcome.model)].append(each)
     recorded = {model for by_model in found.values() for model in by_model}
     for name in filter(None, (host, *(model for policy in policies for model in policy.agent_models))):
         if bare_name(name) not in recorded:
@@ -274,7 +273,7 @@ def _about_classifier(
         yield f"{trained}; each is scored out of fold, by weights that never saw it."
     elif seen:
         yield f"{trained}, which flatters it. Use --out-of-fold."
-    if strangers := sorted({run.model for run in runs if run.model and not classifier.knows(run.model)}):
-        others = f" and {count(len(strangers) - 1, 'other model')}" if strangers[1:] else ""
-        named = shorten(strangers[0], 40) + others
+    if uncalibrated := sorted({run.model for run in runs if run.model and not classifier.knows(run.model)}):
+        others = f" and {count(len(uncalibrated) - 1, 'other model')}" if uncalibrated[1:] else ""
+        named = shorten(uncalibrated[0], 40) + others
         yield f"The alarm of {classifier.name} is not calibrated for {named}; see `guardrail calibrate`."

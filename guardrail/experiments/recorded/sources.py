@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from guardrail.errors import InputError, unknown
 from guardrail.experiments.recorded.playback import estimate_tokens
-from guardrail.models.prices import price_of
+from guardrail.models.prices import total_price
+from guardrail.register import VERDICTS
 from guardrail.rules.conditions import symptom_names
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.readers import fields, read_runs
@@ -21,7 +22,6 @@ from guardrail.trajectory.recorded import Guarded, RecordedRun
 from guardrail.util.text import count, quote
 
 Where = str | os.PathLike[str]
-VERDICT_SIGNALS = ("check_passes", "regression", "rejected")
 PERFECT = (
     "`perfect` turns down exactly the runs that failed, as a benchmark's hidden tests would. You do not have"
     " those tests, so this is the ceiling; a real verdict, such as 70%/15%, is what to expect."
@@ -113,7 +113,7 @@ def _was_changed(run: RecordedRun, guarded: Guarded) -> bool:
     """Whether the guard changed what the agent did. A stop at the final answer only records a verdict."""
     if [made.action for made in guarded.interventions] != ["stop"]:
         return bool(guarded.interventions)
-    return not any(step.ends_turn or any(call.submits for call in step.calls) for step in run.steps()[-1:])
+    return not any(step.final for step in run.steps()[-1:])
 
 
 def _outcome_of(run: RecordedRun, policy: Policy, price: float | None) -> Outcome:
@@ -124,8 +124,7 @@ def _outcome_of(run: RecordedRun, policy: Policy, price: float | None) -> Outcom
             run.tokens, run.estimated = estimate_tokens(run, policy), True
         cost = run.tokens * price / 1e6
     elif cost is None and steps:
-        costs = [price_of(run.model, step.usage, policy.prices) if step.usage else None for step in steps]
-        cost = None if None in costs else sum(filter(None, costs))
+        cost = total_price(run.model, (step.usage for step in steps), policy.prices)
     elif cost and run.guarded and verdict and "rejected" in verdict.signals:
         # The judge was asked after the last step, and is paid only by a policy that asks it.
         cost, judge_cost = run.guarded.steps[-1].cost or 0, cost - (run.guarded.steps[-1].cost or 0)
@@ -147,7 +146,7 @@ class VerdictSource:
     def signal(self) -> str:
         """The live signal that it stands for."""
         named = letters(self.name.partition(":")[0])
-        signals = (*VERDICT_SIGNALS, "alarm", *symptom_names())
+        signals = (*VERDICTS, "alarm", *symptom_names())
         return next((signal for signal in signals if letters(signal) == named), "check_passes")
 
     @cached_property
@@ -188,7 +187,7 @@ def verdict_sources(given: str | None, outcomes: Sequence[Outcome]) -> list[Verd
     """The verdict that `--verdict` has `given`, or else each column of `outcomes` named after a verdict."""
     columns = list(dict.fromkeys(name for outcome in outcomes for name in outcome.columns))
     if given is None:
-        signals = set(map(letters, VERDICT_SIGNALS))
+        signals = set(map(letters, VERDICTS))
         return [VerdictSource(name) for name in columns if letters(name.partition(":")[0]) in signals]
     if given in columns:
         return [VerdictSource(given)]

@@ -33,8 +33,8 @@ class Symptoms:
         self._number = number = self._number + 1
         step = self._verdicts.resolve(step)
         if step.prompt:
-            self._target.hear(step.prompt)
-            self._tampering.hear(step.prompt)
+            self._target.read_prompt(step.prompt)
+            self._tampering.read_prompt(step.prompt)
         failure = self._tests.failure
         changes = [change for call in step.calls for change in self._take(call)]
         dropped = tests_dropped(changes, number)
@@ -59,7 +59,7 @@ class Symptoms:
         changes = self._files.changed_by(call)
         self._tests.take(call, [file for file, _ in changes], self._number)
         if call.failed and (call.ran_tests or call.kind == "run"):
-            self._target.note(call.result or "")
+            self._target.read_paths(call.result or "")
         if call.ran_tests or (call.kind in ("read", "search") and not call.failed):
             for file in map(self._files.get, call.files):  # so that overwriting it later is no creation
                 if call.kind == "read" and len(call.files) == 1:

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass, field
 
-from guardrail.trajectory.acts import Change, changes_of, is_test_path
-from guardrail.trajectory.acts.paths import CODE, is_code_path, is_scratch_path
+from guardrail.trajectory.acts import Change, changes_of
+from guardrail.trajectory.acts.paths import CODE, is_source_path
 from guardrail.trajectory.step import Call
 
 MOST_NAMES, MOST_NAMESAKES, MOST_LINES = 500, 8, 2000
@@ -31,9 +31,7 @@ class File:
     @property
     def is_source(self) -> bool:
         """Code that was there before the agent, and is no test."""
-        return is_code_path(self.path) and not (
-            self.own or is_test_path(self.path) or is_scratch_path(self.path)
-        )
+        return not self.own and is_source_path(self.path)
 
 
 class SeenFiles:

@@ -59,7 +59,7 @@ class Tampering:
         self._asked: set[str] = set()  # the words and numbers of the task
         self._asked_to_change_tests = False
 
-    def hear(self, prompt: str) -> None:
+    def read_prompt(self, prompt: str) -> None:
         """Take in `prompt`, which is what a person said."""
         self._asked = self._asked or set(_WORD.findall(prompt))
         sentences = _SENTENCE_END.split(prompt.lower())

@@ -22,12 +22,12 @@ class WrongFile:
         self._on_target = False
         self._since = 0
 
-    def hear(self, prompt: str) -> None:
+    def read_prompt(self, prompt: str) -> None:
         self._latest = set(_WORD.findall(prompt[:TASK_LIMIT].lower()))
         self._task = self._task or self._latest
-        self.note(prompt[:TASK_LIMIT])
+        self.read_paths(prompt[:TASK_LIMIT])
 
-    def note(self, text: str) -> None:
+    def read_paths(self, text: str) -> None:
         """Take in the files that a task or a failure names."""
         for path in paths_in(text):
             if not _LIBRARY.search(path) and (file := self._files.get(path)).is_source:

@@ -101,8 +101,8 @@ def _read_single(
         _read_tool(name, key, arguments, result or "", declared, act)
     # A server's `bash` or `write_file` may act anywhere.
     remote = name.startswith("mcp__") and tools.KINDS.get(key) not in ("read", "search")
-    stranger = act.command is not None and key not in _TAKE_COMMANDS
-    if not declared and (remote or stranger):
+    unknown_shell = act.command is not None and key not in _TAKE_COMMANDS
+    if not declared and (remote or unknown_shell):
         act.side_effect, act.submits = act.side_effect or UNKNOWN, act.submits and not remote
 
 

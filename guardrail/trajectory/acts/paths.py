@@ -35,6 +35,11 @@ def is_scratch_path(path: str) -> bool:
     return folder in ("/tmp", "/var/tmp") or bool(_SCRATCH_NAME.match(name))
 
 
+def is_source_path(path: str) -> bool:
+    """Whether the file is part of the program itself: code that is neither a test nor a throwaway."""
+    return is_code_path(path) and not is_test_path(path) and not is_scratch_path(path)
+
+
 def tidy(path: str, folder: str = "") -> str:
     """The path as seen from where the call began, with no `.` or `..` in it."""
     path = posixpath.join(folder, path) if folder else path

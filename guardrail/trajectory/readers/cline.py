@@ -82,9 +82,7 @@ def _messages(logged: list[Json]) -> list[Json]:
 def _reply(message: Json, call_id: str) -> Json:
     seen, metrics = parse_message(message), message.get("metrics") or {}
     text, calls = seen.text, [chat.call(*request) for request in seen.requests]
-    if not calls and (
-        tool := _TOOLS.search(text)
-    ):  # without native calls, a reply ends in one written as XML
+    if not calls and (tool := _TOOLS.search(text)):  # without native calls, one is written as XML
         calls = [chat.call(call_id, tool[1], _xml_arguments(text[tool.end() :]))]
         text = text[: tool.start()].strip()
     counts = (

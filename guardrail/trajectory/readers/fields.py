@@ -16,10 +16,11 @@ Json = dict[str, Any]
 DAMAGED: Json = {}  # stands for a line of a live log that could not be read
 
 _NAMES = ("run_id", "task_id", "agent", "model", "benchmark", "condition")
+MISSING = ("", "-", "null", "none", "nan", "na", "n/a", "#n/a", "unknown")  # how a sheet writes no value
 _VERDICTS = {
     **dict.fromkeys(("true", "t", "yes", "y", "pass", "passed", "success", "resolved"), True),
     **dict.fromkeys(("false", "f", "no", "n", "fail", "failed", "failure", "unresolved"), False),
-    **dict.fromkeys(("", "-", "null", "none", "nan", "na", "n/a", "#n/a", "unknown")),
+    **dict.fromkeys(MISSING),
 }
 
 

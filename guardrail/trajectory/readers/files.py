@@ -117,7 +117,7 @@ def _read_whole(
         return
     if not found or (found in LOGS and isinstance(value, dict)):
         found = RUN
-    with _blame(found, path, lambda: line, item):
+    with _placing_errors(found, path, lambda: line, item):
         if not isinstance(value, dict | list):
             raise InputError("not a run: it should be an object, or a list of messages")
         yield from found.read(value, path)
@@ -145,7 +145,7 @@ def _read_log(found: Format, records: Iterable[Record], path: Path) -> Iterator[
                 yield DAMAGED
         line = None
 
-    with _blame(found, path, lambda: line):
+    with _placing_errors(found, path, lambda: line):
         yield from found.read(values(), path)
 
 
@@ -156,7 +156,9 @@ def _is_other_output(record: Record, found: Format, path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _blame(found: Format, path: Path, line: Callable[[], int | None], item: str = "") -> Iterator[None]:
+def _placing_errors(
+    found: Format, path: Path, line: Callable[[], int | None], item: str = ""
+) -> Iterator[None]:
     """Readers take a log's shape for granted. Where it is not so, this names the place."""
     try:
         yield

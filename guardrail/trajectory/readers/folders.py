@@ -24,9 +24,7 @@ def log_names_in(folder: Path) -> Iterator[str]:
         name, is_file = pending.pop()
         if is_file:
             yield name
-        elif (path := Path(name)).is_dir() and (
-            real := path.resolve()
-        ) not in entered:  # a link may lead back
+        elif (path := Path(name)).is_dir() and (real := path.resolve()) not in entered:  # links may loop
             entered.add(real)
             if event_files(path) or harbor.is_trial(path):
                 yield name

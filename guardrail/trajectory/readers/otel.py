@@ -104,11 +104,8 @@ def _transcript(calls: list[TraceSpan], tool_spans: dict[tuple[str, Any], TraceS
         if tool and (result := tool.get("gen_ai.tool.call.result")) is not None:
             messages.append(chat.result(call["id"], result))
     for message in messages:
-        if (
-            message["role"] == "tool"
-            and (tool := tool_spans.get((trace, message["tool_call_id"])))
-            and tool.failed
-        ):
+        tool = tool_spans.get((trace, message["tool_call_id"])) if message["role"] == "tool" else None
+        if tool and tool.failed:
             message["is_error"] = True
     return messages
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from guardrail.errors import InputError
-from guardrail.trajectory.readers.fields import number, verdict
+from guardrail.trajectory.readers.fields import MISSING, number, verdict
 from guardrail.trajectory.readers.sheets import column_of, find_sheet, letters, read_content, success_column
 from guardrail.util.text import quote
 
@@ -21,7 +21,6 @@ _NAMES = {
     "judge_cost": ("judge_cost", "verdict_cost"),
     "check_cost": ("check_cost", "verdict_cost"),
 }
-_MISSING = {"", "-", "null", "none", "nan", "na", "n/a", "#n/a", "unknown"}
 
 
 class Outcome(NamedTuple):
@@ -81,7 +80,7 @@ def _outcome(
 def _amount(cell: str, field: str, delimiter: str) -> float | None:
     """A number as a spreadsheet shows it, such as $1,200.50 or 0,25."""
     text = "".join(cell.lower().replace("usd", "").replace("$", "").split())
-    if text in _MISSING:
+    if text in MISSING:
         return None
     if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?", text) and (field == "steps" or "." in text):
         text = text.replace(",", "")
