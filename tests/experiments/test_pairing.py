@@ -196,3 +196,11 @@ def test_an_automatic_check_serves_the_policy_and_its_plain_retries(tmp_path, so
     fired = {arm: len(row.get("fired", ())) for (_, _, arm), row in rows(tmp_path / "out").items()}
     assert fired == {"control": 0, "again": 1, "retries": 0}  # it has tokens to spend, but the check passes
     assert "with your rights" not in str(logs)
+
+
+def test_the_answer_does_not_call_an_arm_paired_that_shared_no_steps(tmp_path):
+    arms = {"control": "none", "other": {"policy": {"model": "other", "rules": []}}}
+    answer, _, _ = run(tmp_path / "apart", names=["easy"], arms=arms)
+    assert answer.design == "independent"
+    answer, _, _ = run(tmp_path / "mixed", names=["easy"], arms={**arms, "nudge": {"policy": NUDGE}})
+    assert answer.design == "paired" and "does not hold for other, which" in answer.html()

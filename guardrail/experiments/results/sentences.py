@@ -88,6 +88,9 @@ def method(answer: AnswerFigures) -> str:
         "independent": "The arms ran apart, and are compared task by task.",
         "holdout": "Each run was either guarded or held out.",
     }[answer.design]
+    compared = (c for c in answer.comparisons if c.against == answer.control and c.difference)
+    if answer.design == "paired" and (apart := [c.arm for c in compared if c.recovered is None]):
+        design += f" That does not hold for {_and(apart)}, which shared no steps with the control."
     text = f"{design} Intervals are {1 - ALPHA:.0%}, clustered by task"
     if len(answer.comparisons) < 2:
         return f"{text}."

@@ -20,14 +20,16 @@ def summarise(plan: ExperimentPlan, store: Store, notes: list[str]) -> Answer:
     experiment, kinds = plan.experiment, {task.id: task.kind for task in plan.tasks}
     order = list(experiment.arms)
     rows = sorted(store.rows.values(), key=lambda row: (order.index(row.trial.arm), row.key))
+    apart = [name for name in order[1:] if experiment.leader_of(name) != experiment.control]
+    all_apart = bool(apart) and apart == order[1:]
     return answer(
         [replace(_priced(row, experiment), kind=kinds[row.trial.task]) for row in rows],
         control=experiment.control,
         name=plan.name,
-        paired=experiment.paired,
+        paired=experiment.paired and not all_apart,
         primary=experiment.primary,
         also_against=[name for name in order[1:] if experiment.arms[name].retries],
-        apart=[name for name in order[1:] if experiment.leader_of(name) != experiment.control],
+        apart=apart,
         descriptions={name: _description(experiment, name) for name in order},
         notes=[*notes, *_notes(plan, store, rows)],
         tables=_graders(experiment, rows),
