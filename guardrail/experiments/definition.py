@@ -116,7 +116,8 @@ def _kind(kind: Any) -> Any:
 
 
 def _words(command: Any) -> Any:
-    words = shlex.split(command) if isinstance(command, str) else command
+    # A command that was copied from a web page may have no-break spaces.
+    words = shlex.split(command.replace("\xa0", " ")) if isinstance(command, str) else command
     if isinstance(words, list) and not any("{task}" in str(word) for word in words):
         raise ValueError("the command needs `{task}`, which stands for the task's instruction")
     return words

@@ -4,11 +4,13 @@ import json
 import sys
 from pathlib import Path
 
+import needs
 import pytest
 import yaml
 from real_agents import QUIET, RealAgent, offline
 
-from guardrail.errors import InputError
+from guardrail.errors import GuardrailError, InputError
+from guardrail.experiments import ab
 from guardrail.experiments.plan import load_plan
 from guardrail.testing import Provider
 from guardrail.trajectory.readers import read_runs
@@ -85,3 +87,17 @@ def test_a_program_that_fails_is_an_error_with_its_output(tmp_path, cli):
 def test_a_command_that_cannot_work_is_refused(tmp_path, given, cause):
     with pytest.raises(InputError, match=cause):
         load_plan(experiment(tmp_path, **given))
+
+
+def test_a_command_is_split_at_no_break_spaces_too(tmp_path):
+    plan = load_plan(experiment(tmp_path, agent={"command": "claude\xa0-p\xa0{task}"}))
+    assert plan.experiment.agent.command == ("claude", "-p", "{task}")
+
+
+def test_a_program_outside_the_sandbox_is_refused_with_the_folder_to_mount(tmp_path, monkeypatch):
+    needs.bubblewrap()
+    (program := tmp_path / "tools/bin/own-agent").parent.mkdir(parents=True)
+    program.touch(0o755)
+    monkeypatch.setenv("PATH", str(program.parent), prepend=":")
+    with pytest.raises(GuardrailError, match=r"add `mounts: \[.*/tools\]`"):
+        ab(experiment(tmp_path, agent={"command": "own-agent {task}"}))

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from guardrail import Guard, Policy, Run
+from guardrail.errors import InputError
 from guardrail.experiments.agents import relay
 from guardrail.experiments.agents.model import ModelError
 from guardrail.experiments.running.attempt import AgentRun
@@ -73,7 +74,11 @@ class CommandRun(AgentRun):
         environment |= {name: os.environ[name] for name in _KEYS if name in os.environ}
         if "OPENAI_API_KEY" in environment:
             environment["CODEX_API_KEY"] = environment["OPENAI_API_KEY"]
-        command = recognise(words, environment | dict(agent.env), self.folder / "workspace")
+        environment |= agent.env
+        if not shutil.which(words[0], path=environment["PATH"]) and (found := shutil.which(words[0])):
+            advice = f"add `mounts: [{Path(found).parent.parent}]` to the experiment"
+            raise InputError(f"the sandbox cannot see {found}; {advice}")
+        command = recognise(words, environment, self.folder / "workspace")
         # The URL is never one that a task's files name, since the key goes there.
         urls = AgentCommand(words, (), os.environ, scratch).upstreams(
             BaseUrls(agent.base_url, agent.base_url)
