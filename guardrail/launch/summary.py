@@ -27,6 +27,7 @@ def as_json(launch: Launch) -> dict[str, Any]:
         "saves": [save for run in runs for save in _saves(run)],
         "runs": [
             {name: getattr(run, name) for name in ("run_id", "outcome", "steps", "tokens", "cost")}
+            | {"accepted": run.verdict.accepted if run.verdict and run.verdict.known else None}
             | {"interventions": [asdict(made) for made in run.interventions]}
             | {"held": [asdict(held) for held in run.held]}
             for run in runs
@@ -39,8 +40,8 @@ def as_lines(launch: Launch) -> Iterator[str]:
     runs, totals = launch.runs.values(), as_json(launch)
     if not runs:
         yield (
-            f"Nothing was guarded: {launch.command.name} asked no model for a step through the guard."
-            " If it did call a model, it takes its base URL from somewhere else."
+            f"Nothing was guarded: {launch.command.name} began no run through the guard."
+            " If a model did answer it, it takes its base URL from somewhere else."
         )
         return
     interventions = count(sum(len(run.interventions) for run in runs), "intervention")

@@ -54,6 +54,19 @@ def test_a_limit_on_cost_takes_the_model_from_the_requests(cli, tmp_path):
     assert (ran.returncode, ran.stdout) == (7, "Hello. typed\n"), ran.stderr
 
 
+@pytest.mark.parametrize(("check", "accepted"), [("exit 0", True), ("exit 1", False), (None, None)])
+def test_a_script_can_read_whether_the_work_was_accepted(cli, tmp_path, check, accepted):
+    rules = [{"when": {"final": True, "check_passes": False}, "times": 1, "do": "nudge"}]
+    (tmp_path / "mine.yaml").write_text(
+        json.dumps({"check": check, "rules": rules} if check else {"rules": []})
+    )
+    arguments = ["--json", "--policy", "mine.yaml", "--", sys.executable, "-c", ASK]
+    with Provider(["Done.", "Done."]) as provider:
+        environment = {**os.environ, "OPENAI_BASE_URL": provider.openai_url}
+        ran = cli("launch", *arguments, input="typed\n", cwd=tmp_path, env=environment)
+    assert [run["accepted"] for run in json.loads(ran.stdout)["runs"]] == [accepted]
+
+
 def test_with_a_journal_the_page_is_served_too(cli, tmp_path):
     fetch = (
         "import os, urllib.request as u; print(u.urlopen(os.environ['ANTHROPIC_BASE_URL'] + '/view').read())"
