@@ -330,7 +330,8 @@ class Run:
                 if found.basis != "classifier":
                     self._log.event("info", "guardrail.calibrated", model=model, promise=found.promise)
                 elif policy.uses_risk and not classifier.knows(model):
-                    self.guard.warn_once("guardrail.not_calibrated", model, model=model, why=found.advice)
+                    why = found.advice(self_calibrating=folder is not None)
+                    self.guard.warn_once("guardrail.not_calibrated", model, model=model, why=why)
             state.history.threshold = state.calibrations[model].threshold
 
     def _warn_of_unknown_tools(self, step: Step) -> None:

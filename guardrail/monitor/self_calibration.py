@@ -45,12 +45,14 @@ class Calibration:
             )
         return f"{share} false alarms holds only for the runs that the classifier was calibrated on"
 
-    @property
-    def advice(self) -> str:
-        return (
-            "the false-alarm rate may not hold for this model. With `self_calibrate: true` and a journal"
-            f" folder, it does after {runs_needed(self.false_alarms)} runs; or see `guardrail calibrate`"
+    def advice(self, self_calibrating: bool) -> str:
+        needed = runs_needed(self.false_alarms)
+        remedy = (
+            f"It will once the journals hold {needed} of its runs, and they hold {self.runs}"
+            if self_calibrating
+            else f"With `self_calibrate: true` and a journal folder, it does after {needed} runs"
         )
+        return f"the false-alarm rate may not hold for this model. {remedy}; or see `guardrail calibrate`"
 
 
 def calibration_for(

@@ -257,6 +257,7 @@ def _forecast(validation: CrossValidation, kind: str, choice: Choice, recommende
         named = cost_interval(validation.player.play(choice.ladder).cost)
         cost = Interval(cost.value, min(cost.low, named.low), max(cost.high, named.high))
     lead = gain(Goal(), recommended.played, played, max(widening, recommended.widening))
+    lead = Interval(lead.value, max(lead.low, -1), min(lead.high, 1))
     return Forecast(kind, describe(choice.ladder), success, cost, lead)
 
 
@@ -292,7 +293,9 @@ def _sentences(
     validation: CrossValidation, found: Recommendation, current: str | None, baselines: list[Forecast]
 ) -> Iterator[str]:
     table, chosen = validation.table, found.choice
-    own = f"{_percent(chosen.played.success.mean())} solved at {_spent(chosen.played.cost.mean(), table)}"
+    # A model keeps its own record here. The forecast also allows for the luck in choosing it.
+    played = validation.player.play(chosen.ladder) if is_single(chosen.ladder) else chosen.played
+    own = f"{_percent(played.success.mean())} solved at {_spent(played.cost.mean(), table)}"
     if found.is_change:
         strongest = max(table.models, key=lambda model: validation.alone(model).played.success.mean())
         rival = validation.alone(strongest if current is None else current)

@@ -272,6 +272,14 @@ def test_a_model_that_the_classifier_was_not_calibrated_on_gets_one_warning():
     assert [log["event"] for log in logs] == ["guardrail.not_calibrated"]
 
 
+def test_a_policy_that_calibrates_itself_is_told_how_far_it_has_come(tmp_path):
+    with capture_logs() as logs:
+        guard = Guard({"extends": "default", "self_calibrate": True})
+        play(guard, [*reads(2), "Done."], model="a-new-model", journal=tmp_path)
+    (why,) = (log["why"] for log in logs if log["event"] == "guardrail.not_calibrated")
+    assert "they hold 0" in why and "self_calibrate" not in why
+
+
 def test_a_held_out_run_is_untouched_and_says_what_would_have_fired():
     run, _ = play(guard_with(rule({"step": 1}, "stop"), holdout="100%"), [*reads(1), "Done."])
     assert (run.outcome, made(run), [(held.step, held.action) for held in run.held]) == (

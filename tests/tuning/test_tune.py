@@ -245,3 +245,12 @@ def test_a_sheet_of_labels_gives_their_tasks_to_logs_that_name_none(tmp_path):
     assert (found.tasks, found.to_json()["ladder"]) == (40, ["small", "medium"])
     assert "No task is named" not in str(found.notes)
     assert "No task is named in 120 runs" in str(with_columns("run_id", "success").notes)
+
+
+def test_on_a_few_tasks_a_model_keeps_its_own_record_and_no_lead_is_impossible(tmp_path):
+    rows = [f"{task},{row}" for task in range(4) for row in (f"cheap,{task < 3},0.01", "strong,True,0.12")]
+    (tmp_path / "few.csv").write_text("\n".join(["task_id,model,success,cost", *rows]))
+    found = tune(tmp_path / "few.csv").to_json()
+    (alone,) = (each for each in found["baselines"] if each["description"] == f"{found['ladder'][0]} alone")
+    assert f"alone: {alone['success']['value']:.0%} solved" in found["recommendation"]
+    assert all(-1 <= each["lead"]["low"] <= each["lead"]["high"] <= 1 for each in found["baselines"])
