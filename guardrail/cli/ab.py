@@ -118,9 +118,9 @@ def _mode(context: typer.Context) -> str:
     sources = {name: context.get_parameter_source(name) for name in context.params}
     given = {name for name, source in sources.items() if source and source.name == "COMMANDLINE"}
     mode = next((name for name in _OPTIONS if name in given), "experiment")
-    if strange := sorted(given - _OPTIONS[mode] - {mode, "paths", "as_json"}):
+    if ignored := sorted(given - _OPTIONS[mode] - {mode, "paths", "as_json"}):
         other = "an experiment's file" if mode == "experiment" else f"--{mode}"
-        raise InputError(f"--{strange[0]} does not go with {other}".replace("_", "-"))
+        raise InputError(f"--{ignored[0]} does not go with {other}".replace("_", "-"))
     return mode
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from guardrail.cli.common import ClassifierName, Json, Labels, Runs, SkipBroken, print_json, progress, say
-from guardrail.cli.scores import Out, PolicyName, check_out, how_to_use, show_rates
+from guardrail.cli.scores import Out, PolicyToScore, check_out, how_to_use, show_rates
 from guardrail.errors import InputError
 from guardrail.guard import Guard
 from guardrail.learning import calibrate
@@ -16,7 +16,7 @@ def command(
     runs: Runs,
     out: Out,
     classifier: ClassifierName = None,
-    policy: PolicyName = "observe",
+    policy: PolicyToScore = "observe",
     false_alarms: Annotated[
         str | None, typer.Option(metavar="SHARE", help="The rate to serve, as 0.1 or 10%; else the policy's.")
     ] = None,

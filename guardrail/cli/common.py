@@ -31,6 +31,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 PolicyName = Annotated[str, typer.Option("--policy", help="A preset's name or a YAML file.")]
 ClassifierName = Annotated[str | None, typer.Option("--classifier", help="A shipped name or a file.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="With 0, a free port.")]
+MaxBody = Annotated[int, typer.Option(min=1, help="The largest request to guard, in MiB.")]
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Token = Annotated[
     str | None, typer.Option(envvar="GUARDRAIL_TOKEN", help="What clients must send to be let in.")

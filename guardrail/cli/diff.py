@@ -9,7 +9,7 @@ from guardrail.analysis.difference import ByteDifference, Difference, diff
 from guardrail.analysis.states import COURSES
 from guardrail.cli.common import Json, Labels, SkipBroken, print_json, say, show_table
 from guardrail.cli.output import PolicyToRead
-from guardrail.util.text import shorten
+from guardrail.util.text import count, shorten
 
 _RUN = "A file or folder with one run, or FILE#RUN_ID."
 _VERDICTS = {True: "passed", False: "failed", None: "no verdict"}
@@ -30,7 +30,7 @@ def command(
         print_json(found.to_json())
         return
     for name, side in (("A", found.a), ("B", found.b)):
-        say(f"{name}: {shorten(side.run_id)} ({side.steps} steps, {_VERDICTS[side.success]})")
+        say(f"{name}: {shorten(side.run_id)} ({count(side.steps, 'step')}, {_VERDICTS[side.success]})")
     if found.identical:
         say("\nTheir messages match byte for byte.", "bold")
     elif found.byte:

@@ -15,7 +15,7 @@ from guardrail.cli.common import (
     say,
     show_table,
 )
-from guardrail.cli.scores import ALARMS, HEADLINE, PRECISION, RANKING, PolicyName, show_figures, show_rates
+from guardrail.cli.scores import ALARMS, HEADLINE, PRECISION, RANKING, PolicyToScore, show_figures, show_rates
 from guardrail.guard import Guard
 from guardrail.learning.comparison import Estimate
 from guardrail.learning.evaluation import CLASSIFIER, Evaluation, evaluate
@@ -28,7 +28,7 @@ from guardrail.util import yaml_file
 def command(
     runs: Runs,
     classifier: ClassifierName = None,
-    policy: PolicyName = "observe",
+    policy: PolicyToScore = "observe",
     train_on: Annotated[
         list[Path] | None,
         typer.Option(

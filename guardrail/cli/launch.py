@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import structlog
 import typer
 
-from guardrail.cli.common import ClassifierName, print_json, say
+from guardrail.cli.common import ClassifierName, MaxBody, Port, print_json, say
 from guardrail.cli.serve import AnthropicUrl, JournalFolder, OpenAIUrl, Workspace
 from guardrail.errors import InputError, WorkspaceError
 from guardrail.guard import Guard
@@ -24,9 +24,9 @@ from guardrail.viewer.page import page_routes
 from guardrail.workspace.home import private
 
 DEFAULT_POLICY, WITHOUT_TESTS = "no-regressions", "default"
-# The opening lines name the check. Every agent has a tool that can block a retry; if one does, that is said.
-_SAID_OTHERWISE = ("guardrail.check_chosen", "guardrail.no_check", "guardrail.tools_block_rollback")
-_NOT_FOR_DEFAULTS = (*_SAID_OTHERWISE, "guardrail.not_calibrated")  # by default an alarm only nudges, once
+# Warnings that are not shown: the opening lines name the check, and the summary names a retry that was held.
+_LEFT_OUT = ("guardrail.check_chosen", "guardrail.no_check", "guardrail.tools_block_rollback")
+_LEFT_OUT_BY_DEFAULT = (*_LEFT_OUT, "guardrail.not_calibrated")  # by default an alarm only nudges, once
 
 
 def command(
@@ -34,7 +34,7 @@ def command(
     policy: Annotated[
         str | None, typer.Option(help=f"A preset's name or a YAML file. Default: {DEFAULT_POLICY}.")
     ] = None,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="With 0, a free port.")] = 0,
+    port: Port = 0,
     openai_url: OpenAIUrl = None,
     anthropic_url: AnthropicUrl = None,
     workspace: Workspace = None,
@@ -44,7 +44,7 @@ def command(
         str | None,
         typer.Option(envvar="GUARDRAIL_STORE", help="Where sessions' edits are kept for a resume."),
     ] = None,
-    max_body: Annotated[int, typer.Option(min=1, help="The largest request to guard, in MiB.")] = 32,
+    max_body: MaxBody = 32,
     json: Annotated[
         bool, typer.Option("--json", help="Print only JSON. The agent's output goes to standard error.")
     ] = False,
@@ -55,7 +55,7 @@ def command(
     folder = (workspace or agent.workspace()).resolve()
     if not folder.is_dir():
         raise InputError("the workspace is not a folder", folder)
-    with _warnings_for_a_person(_SAID_OTHERWISE if policy else _NOT_FOR_DEFAULTS):
+    with _warnings_for_a_person(_LEFT_OUT if policy else _LEFT_OUT_BY_DEFAULT):
         guard, about_check = _choose_guard(policy, classifier, folder)
         launch = Launch(agent, guard, upstreams)
         routes = page_routes(journal, guard)

@@ -29,14 +29,10 @@ def check(
         if policy.check and not policy.check_sandbox:
             say("  Its check runs the agent's code with your rights; `check_sandbox: true` isolates it.")
         for rule in policy.rules:
-            when, do = (
-                ", ".join(name for name, _ in rule.tests) or "always",
-                ", then ".join(action.name for action in rule.do),
-            )
-            before, shadow = (
-                "before a call, " if rule.before is not None else "",
-                " (shadow)" if rule.shadow else "",
-            )
+            when = ", ".join(name for name, _ in rule.tests) or "always"
+            do = ", then ".join(action.name for action in rule.do)
+            before = "before a call, " if rule.before is not None else ""
+            shadow = " (shadow)" if rule.shadow else ""
             say(f"  {rule.name}: {before}{when} -> {do}{shadow}")
         if blocking := policy.blocking_tools(dict.fromkeys([*policy.irreversible, *UNRESTRICTED])):
             say(f"These tools block a rollback, retry or fork: {', '.join(blocking)}.")

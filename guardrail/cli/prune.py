@@ -10,6 +10,7 @@ from guardrail import workspace
 from guardrail.cli.common import Json, print_json, say
 from guardrail.errors import InputError
 from guardrail.trajectory.journal import find_journals
+from guardrail.util.text import count
 from guardrail.viewer.index import forget_removed_logs
 from guardrail.viewer.listing import SECONDS
 
@@ -38,8 +39,8 @@ def command(
         return print_json({"dry_run": dry_run, "removed": [{"name": n, "bytes": b} for n, b in removed]})
     for name, _ in removed:
         say(name)
-    freed = sum(count for _, count in removed) / 1e6
-    return say(f"{'Would remove' if dry_run else 'Removed'} {len(removed)} items, {freed:,.1f} MB.")
+    freed = sum(size for _, size in removed) / 1e6
+    return say(f"{'Would remove' if dry_run else 'Removed'} {count(len(removed), 'item')}, {freed:,.1f} MB.")
 
 
 def _unwanted(

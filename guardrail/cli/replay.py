@@ -22,7 +22,7 @@ from guardrail.replay import Replay, replay
 from guardrail.rules.match import show_call
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.recorded import Intervention, RecordedRun
-from guardrail.util.text import shorten
+from guardrail.util.text import count, shorten
 
 VERDICTS = {True: "passing", False: "failing", None: "unlabelled"}
 
@@ -53,14 +53,14 @@ def command(
     )
     for recorded in progress(chosen, "Scoring runs") if run is None else chosen:
         replayed = replay(guard, recorded)
-        supposed = policy is not None or not recorded.guarded
-        if not supposed:  # the default policy had no part in this run
+        simulated = policy is not None or not recorded.guarded
+        if not simulated:  # the default policy had no part in this run
             replayed.interventions = []
-        summary.add(recorded, replayed, supposed)
+        summary.add(recorded, replayed, simulated)
         if json:
-            print_json(_as_json(recorded, replayed, supposed))
+            print_json(_as_json(recorded, replayed, simulated))
         elif run is not None:
-            _show_steps(recorded, replayed, guard, supposed)
+            _show_steps(recorded, replayed, guard, simulated)
     if run is not None and not summary.all.runs:
         raise InputError(f"no run has the id {run!r}; `guardrail replay --json` lists the ids")
     if run is None and not json:
@@ -81,12 +81,12 @@ class Summary:
         self.steps, self.all = 0, AlarmCounts()
         self.models: dict[str, AlarmCounts] = defaultdict(AlarmCounts)
         self.days: dict[str, AlarmCounts] = defaultdict(AlarmCounts)
-        self.journals, self.supposed = Counter[bool | None](), Counter[bool | None]()
+        self.journals, self.simulated = Counter[bool | None](), Counter[bool | None]()
         self.acted: dict[str, Counter[bool | None]] = defaultdict(Counter)
         self.would_act: dict[str, Counter[bool | None]] = defaultdict(Counter)
         self.symptoms: dict[str, Counter[bool | None]] = defaultdict(Counter)
 
-    def add(self, recorded: RecordedRun, replayed: Replay, supposed: bool) -> None:
+    def add(self, recorded: RecordedRun, replayed: Replay, simulated: bool) -> None:
         self.steps += len(replayed.readings)
         model, day = self.models[recorded.model or ""], self.days[(recorded.started or "")[:10]]
         for tally in (self.all, model, day):
@@ -96,8 +96,8 @@ class Summary:
             self.journals[recorded.success] += 1
             for rule in set(map(_name, recorded.guarded.interventions)):
                 self.acted[rule][recorded.success] += 1
-        if supposed:
-            self.supposed[recorded.success] += 1
+        if simulated:
+            self.simulated[recorded.success] += 1
             for rule in set(map(_name, replayed.interventions)):
                 self.would_act[rule][recorded.success] += 1
         for name in {name for _, name in replayed.symptoms}:
@@ -107,7 +107,7 @@ class Summary:
         runs, policy, rate = self.all.runs, guard.policy, f"{guard.policy.false_alarms * 100:g}%"
         verdicts = [verdict for verdict in VERDICTS if runs[verdict]]
         kinds = ", ".join(f"{runs[verdict]:,} {VERDICTS[verdict]}" for verdict in verdicts)
-        say(f"Scored {runs.total():,} runs ({kinds}), {self.steps:,} steps.")
+        say(f"Scored {count(runs.total(), 'run')} ({kinds}), {count(self.steps, 'step')}.")
         say(f"Classifier {guard.classifier.name}, at {rate} false alarms.\n")
         columns = [f"of {VERDICTS[verdict]}" for verdict in verdicts]
         others = {model for model in self.models if not guard.classifier.knows(model or None)}
@@ -130,7 +130,7 @@ class Summary:
         for title, name, counts, among in (
             ("that show a symptom", "symptom", self.symptoms, runs),
             ("in which a rule really acted", "rule", self.acted, self.journals),
-            (f"in which a rule of {policy.name} would act", "rule", self.would_act, self.supposed),
+            (f"in which a rule of {policy.name} would act", "rule", self.would_act, self.simulated),
         ):
             rows = [[key, *(_share(n[v], among[v]) for v in verdicts)] for key, n in sorted(counts.items())]
             if rows:
@@ -139,14 +139,14 @@ class Summary:
                 say(f"No runs {title}.")
 
 
-def _show_steps(recorded: RecordedRun, replayed: Replay, guard: Guard, supposed: bool) -> None:
+def _show_steps(recorded: RecordedRun, replayed: Replay, guard: Guard, simulated: bool) -> None:
     guarded = recorded.guarded
     # A journal's own numbers count the abandoned steps too.
     kept = dict(enumerate((step.number for step in guarded.steps if step.survived), 1)) if guarded else {}
     fired: dict[str, Sequence[Intervention]] = {}
     if guarded:
         fired["fired"] = guarded.interventions
-    if supposed:
+    if simulated:
         fired["would fire"] = [replace(m, step=kept.get(m.step, m.step)) for m in replayed.interventions]
     rows = []
     for place, (step, reading) in enumerate(zip(replayed.steps, replayed.readings, strict=True), 1):
@@ -171,7 +171,7 @@ def _show_steps(recorded: RecordedRun, replayed: Replay, guard: Guard, supposed:
         say(f"Step {made.step}, rule {made.rule} would {made.action}: {made.reason}.")
 
 
-def _as_json(recorded: RecordedRun, replayed: Replay, supposed: bool) -> dict[str, Any]:
+def _as_json(recorded: RecordedRun, replayed: Replay, simulated: bool) -> dict[str, Any]:
     def listed(interventions: Iterable[Intervention]) -> list[dict[str, Any]]:
         keys = ("step", "action", "rule", "reason")
         return [{key: getattr(made, key) for key in keys} for made in interventions]
@@ -185,7 +185,7 @@ def _as_json(recorded: RecordedRun, replayed: Replay, supposed: bool) -> dict[st
     }
     if recorded.guarded:
         data["fired"] = listed(recorded.guarded.interventions)
-        if not supposed:
+        if not simulated:
             data["interventions"] = data["fired"]
     return data
 
@@ -194,5 +194,5 @@ def _name(made: Intervention) -> str:
     return f"{made.rule}: {made.action}"
 
 
-def _share(count: int, total: int) -> str:
-    return f"{count / total:.0%} ({count:,})" if total else "-"
+def _share(part: int, total: int) -> str:
+    return f"{part / total:.0%} ({part:,})" if total else "-"

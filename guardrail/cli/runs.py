@@ -74,7 +74,8 @@ def command(
         say(f"No run matches, out of {len(found):,}." if found else "There are no runs here.")
     for run in chosen:
         for question in run.questions:
-            say(f"{run.run_id} waits for `guardrail steer approve` or `deny`: {about(question)}", "bold")
+            call = describe_question(question)
+            say(f"{run.run_id} waits for `guardrail steer approve` or `deny`: {call}", "bold")
     for folder in paused:
         say(f"Interventions are paused in {folder}. `guardrail steer resume` allows them again.", "bold")
 
@@ -95,7 +96,7 @@ def read_index(
     return index, found
 
 
-def about(question: dict[str, Any]) -> str:
+def describe_question(question: dict[str, Any]) -> str:
     """The call that `question` is about, in one line."""
     arguments = json.dumps(question["arguments"], ensure_ascii=False)
     return f"{shorten(question['tool'])} {arguments} (rule {question['rule']})"

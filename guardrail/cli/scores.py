@@ -13,7 +13,7 @@ from guardrail.learning.comparison import Estimate, Estimates
 from guardrail.monitor.classifier import load_classifier
 
 Out = Annotated[Path, typer.Option("--out", metavar="FILE", help="Where to write the classifier.")]
-PolicyName = Annotated[
+PolicyToScore = Annotated[
     str, typer.Option("--policy", help="Take the classifier and the kinds of your tools from this policy.")
 ]
 RANKING = {"auroc_mid": "AUROC mid-run", "auroc_end": "AUROC end", "auroc_task": "Within task"}

@@ -16,6 +16,7 @@ from guardrail.cli.common import (
     ClassifierName,
     Host,
     Json,
+    MaxBody,
     PolicyName,
     Port,
     Token,
@@ -23,6 +24,7 @@ from guardrail.cli.common import (
     say,
 )
 from guardrail.errors import InputError
+from guardrail.launch.agents.base import ANTHROPIC_URL, OPENAI_URL
 from guardrail.server import Server, ServerSettings
 from guardrail.server.access import Access
 from guardrail.server.reload import PolicyWatcher
@@ -30,7 +32,7 @@ from guardrail.viewer.page import page_routes
 from guardrail.workspace.home import private
 
 OPEN_FILES = 10_240
-PROVIDERS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
+PROVIDERS = {"openai": OPENAI_URL, "anthropic": ANTHROPIC_URL}
 
 OpenAIUrl = Annotated[str | None, typer.Option("--openai-url", help="The base URL for OpenAI's APIs.")]
 AnthropicUrl = Annotated[
@@ -55,7 +57,7 @@ def command(
     host: Host = "127.0.0.1",
     token: Token = None,
     allow_host: AllowHost = None,
-    max_body: Annotated[int, typer.Option(min=1, help="The largest request to guard, in MiB.")] = 32,
+    max_body: MaxBody = 32,
     json: Json = False,
 ) -> None:
     """Guard any agent that calls OpenAI's or Anthropic's API through this proxy."""

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from guardrail.cli.common import Json, print_json, say
-from guardrail.cli.runs import about, read_index
+from guardrail.cli.runs import describe_question, read_index
 from guardrail.errors import InputError, unknown
 from guardrail.util.text import count, shorten
 from guardrail.viewer import actions
@@ -26,7 +26,12 @@ def nudge(journals: Journals, run_id: RunId, text: str, json: Json = False) -> N
     """Give the agent a note, after its next step."""
     run = _find(journals, run_id)
     actions.nudge(run, text)
-    _report(json, f"{run_id} gets the note after its next step.{_doubt(run)}", run_id=run_id, action="nudge")
+    _report(
+        json,
+        f"{run_id} gets the note after its next step.{_silence_warning(run)}",
+        run_id=run_id,
+        action="nudge",
+    )
 
 
 @command.command()
@@ -34,7 +39,7 @@ def stop(journals: Journals, run_id: RunId, json: Json = False) -> None:
     """End a run after its next step."""
     run = _find(journals, run_id)
     actions.stop(run)
-    _report(json, f"{run_id} stops after its next step.{_doubt(run)}", run_id=run_id, action="stop")
+    _report(json, f"{run_id} stops after its next step.{_silence_warning(run)}", run_id=run_id, action="stop")
 
 
 @command.command()
@@ -68,10 +73,10 @@ def _answer(run: RunOverview, question_id: str | None, approved: bool, as_json: 
     if not questions:
         raise InputError(f"run {run.run_id!r} is not waiting for that answer; it may have timed out")
     if len(questions) > 1:
-        listed = "".join(f"\n  {question['id']}: {about(question)}" for question in questions)
+        listed = "".join(f"\n  {question['id']}: {describe_question(question)}" for question in questions)
         raise InputError(f"this run asks about {count(len(questions), 'call')}; give --question:{listed}")
     actions.answer(run, questions[0]["id"], approved)
-    said = f"{'Approved' if approved else 'Denied'}: {about(questions[0])}"
+    said = f"{'Approved' if approved else 'Denied'}: {describe_question(questions[0])}"
     _report(as_json, said, run_id=run.run_id, approved=approved, question=questions[0])
 
 
@@ -89,7 +94,7 @@ def _find(journals: Path, run_id: str) -> RunOverview:
     return (live or named)[0]
 
 
-def _doubt(run: RunOverview) -> str:
+def _silence_warning(run: RunOverview) -> str:
     return " It has been silent for a while, and may have died." if run.state == "unfinished" else ""
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from guardrail.cli.common import ClassifierName, Json, Labels, Runs, SkipBroken, print_json, progress, say
-from guardrail.cli.scores import HEADLINE, Out, PolicyName, check_out, how_to_use, show_figures
+from guardrail.cli.scores import HEADLINE, Out, PolicyToScore, check_out, how_to_use, show_figures
 from guardrail.guard import Guard
 from guardrail.learning import train
 from guardrail.trajectory.readers import read_runs
@@ -14,7 +14,7 @@ def command(
     runs: Runs,
     out: Out,
     classifier: ClassifierName = None,
-    policy: PolicyName = "observe",
+    policy: PolicyToScore = "observe",
     from_scratch: Annotated[
         bool, typer.Option("--from-scratch", help="Compare with the classifier, but do not start from it.")
     ] = False,
