@@ -6,12 +6,15 @@ import json
 import re
 from importlib import import_module
 from pathlib import Path
+from typing import get_args
 
 import typer
 from scripts import commands, guard_with, shell
 
 from guardrail import Policy, Run, register
 from guardrail.cli.main import build
+from guardrail.experiments.definition import Experiment
+from guardrail.integrations.overlay.conversations import OverlayOptions
 from guardrail.monitor.features import FEATURES
 from guardrail.monitor.spend import Spend
 from guardrail.rules.conditions import symptom_names
@@ -21,6 +24,7 @@ from guardrail.state import stored
 from guardrail.testing import ScriptedModel
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.step import Call
+from guardrail.util.yaml_file import Section
 
 FORMAT_1 = Path(__file__).parents[1] / "formats/1"
 PACKAGES = (
@@ -87,12 +91,27 @@ def flags(command, words):
         yield from flags(subcommand, f"{words} {name}")
 
 
+def keys(kind, prefix, above=()):
+    """Every key that a file may have under `prefix`, where the value there is of the type `kind`."""
+    if isinstance(kind, type) and issubclass(kind, Section) and kind not in above:
+        for name, field in kind.model_fields.items():
+            yield (key := prefix + (field.alias or name))
+            yield from keys(field.annotation, f"{key}.", (*above, kind))
+    for inner in get_args(kind):
+        yield from keys(inner, prefix, above)
+
+
 def surface():
     signals = (*register.SIGNALS, *FEATURES, *symptom_names())
     return {
         *python_names(),
         *run_attributes(),
         *flags(typer.main.get_command(build()), "$ guardrail"),
+        *keys(Policy, "policy key "),
+        *keys(Experiment, "experiment key ", (Policy,)),
+        *(f"adapter option {name}" for name in OverlayOptions.__annotations__),
+        *(f"before {name}" for name in register.CALL_TESTS),
+        *(f"selector {name}" for name in register.SELECTORS),
         *(f"signal {name}" for name in signals),
         *(f"placeholder {name}" for name in PLACEHOLDERS),
         *(f"preset {name}" for name in presets()),
@@ -129,6 +148,16 @@ def test_a_journal_of_format_1_opens_whole():
     assert (run.run_id, run.success, commands(run.messages)) == ("sample", True, ["ls", "echo right > a.txt"])
     assert [step.survived for step in run.guarded.steps] == [True, False, False, True, True]
     assert [made.details.get("winner") for made in run.guarded.interventions] == [None, 2]
+
+
+def test_a_journal_of_format_1_opens_with_its_verdicts_and_its_retry():
+    (run,) = read_runs([FORMAT_1 / "journal-with-retry.jsonl"])
+    assert (run.model, run.cost, run.messages[-1]["content"]) == ("small", 0.003, "Second answer.")
+    assert [(step.model, step.verdict.accepted) for step in run.guarded.steps] == [
+        ("small", False),
+        ("large", True),
+    ]
+    assert [made.action for made in run.guarded.interventions] == ["retry"]
 
 
 def test_a_run_of_format_1_resumes_in_mid_fork():

@@ -2,8 +2,10 @@
 
 import json
 import os
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +13,7 @@ from guardrail import Guard, InputError
 from guardrail.integrations.claude_code import answer
 from guardrail.integrations.claude_code.events import Event
 from guardrail.trajectory.readers import read_runs
+from guardrail.workspace.home import home
 
 
 def payload(name, **fields):
@@ -44,6 +47,12 @@ def test_a_run_lives_across_processes_of_the_real_command(cli, tmp_path):
     )
     answers = [json.loads(cli("hook", "--policy", policy, input=event).stdout) for event in events]
     assert answers == [{}, {"decision": "block", "reason": "[guardrail] Test it."}]
+
+
+def test_a_session_of_format_1_opens_and_its_run_goes_on(hook):
+    shutil.copytree(Path(__file__).parents[1] / "formats/1/hooks", home() / "hooks")
+    guard = Guard({"rules": [{"when": {"step": 2}, "do": {"nudge": "Test it."}}]})
+    assert hook("Stop", guard, last_assistant_message="Done.")["reason"] == "[guardrail] Test it."
 
 
 def test_a_policy_that_it_cannot_follow_blocks_the_prompt_but_never_the_finish(cli):
@@ -103,7 +112,6 @@ def test_the_replys_words_come_from_the_transcript(hook, tmp_path):
 
 
 def test_a_damaged_state_file_starts_a_new_run(hook):
-    from guardrail.workspace.home import home
 
     hook("UserPromptSubmit", prompt="Go.")
     next((home() / "hooks").glob("*.json")).write_text('{"format": 1, "ru')
@@ -185,7 +193,6 @@ def test_a_mistyped_flag_is_reported_and_never_blocks(cli, flags):
 def test_the_daemon_follows_each_callers_folder_and_policy_saves_in_a_pause_and_ends_with_the_session(
     cli, tmp_path
 ):
-    from guardrail.workspace.home import home
 
     def send(name, **fields):
         return json.loads(

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -86,6 +87,15 @@ def test_a_restart_before_every_step_keeps_the_edits_the_limit_and_the_stop(api,
                 answers.append(agent.step(server))
     assert answers == [None] * 4 + ["[guardrail] step limit"] * 2
     assert (len(provider.requests), last_seen(provider).count("Mind."), provider.refused) == (4, 1, [])
+
+
+def test_a_store_of_format_1_opens_and_its_conversation_goes_on(tmp_path):
+    sample = Path(__file__).parents[1] / "formats/1/server"
+    shutil.copy(sample / "conversations.sqlite", tmp_path)
+    with Provider(["Done."]) as provider, serving(NUDGE_AND_LIMIT, provider, store=tmp_path) as server:
+        post(server, "chat", json.loads((sample / "next-request.json").read_text()))
+    [run] = server.runs
+    assert (run.steps, run.outcome, last_seen(provider).count("Mind.")) == (3, "finished", 1)
 
 
 def test_the_next_turn_after_a_restart_still_has_the_edits(tmp_path):
