@@ -47,7 +47,10 @@ def command(
     check_tasks: Annotated[bool, _flag("--check-tasks", "Prove that each task can fail and pass.")] = False,
     playback: Annotated[Path | None, typer.Option(help="Take model replies from these results.")] = None,
     regrade: Annotated[bool, _flag("--regrade", "Grade the stored artifacts again.")] = False,
-    labels: Annotated[list[Path] | None, typer.Option(help="A sheet, or a SWE-bench report.")] = None,
+    labels: Annotated[
+        list[Path] | None,
+        typer.Option(help="A sheet or a SWE-bench report; with --journals, Harbor or tau-bench results too."),
+    ] = None,
     update_goldens: Annotated[bool, _flag("--update-goldens", "Accept the control's output.")] = False,
     export_review: Annotated[Path | None, typer.Option(help="Write a CSV for a person to grade.")] = None,
     recorded: Annotated[bool, _flag("--recorded", "Compare policies on recorded trials.")] = False,
