@@ -308,10 +308,15 @@ def _sentences(
         yield f"Nothing beats one model, {describe(chosen.ladder)}: {own}. No change is recommended."
     if any(verdict.name == "perfect" for verdict in table.verdicts):
         yield PERFECT
-    for mix in (each for each in baselines if each.kind == "mix" and not is_single(chosen.ladder)):
-        ahead = "is ahead of" if mix.lead.low > 0 else "is not shown to be ahead of"
-        lead = with_interval(mix.lead, svg.points)
-        yield f"It {ahead} the best random mix of two models at the same cost: {lead} points."
+    if is_single(chosen.ladder):
+        return
+    for rival in baselines:
+        ahead = "is ahead of" if rival.lead.low > 0 else "is not shown to be ahead of"
+        lead = f"{with_interval(rival.lead, svg.points)} points"
+        if rival.kind == "mix":
+            yield f"It {ahead} the best random mix of two models within the same cost: {lead}."
+        elif rival.kind == "retries" and not is_plain_retries(chosen.ladder):
+            yield f"It {ahead} the best plain retries, at {_spent(rival.cost.value, table)}: {lead}."
 
 
 def _to_collect(table: OutcomeTable, found: Recommendation) -> Iterator[str]:

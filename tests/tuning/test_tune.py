@@ -254,3 +254,8 @@ def test_on_a_few_tasks_a_model_keeps_its_own_record_and_no_lead_is_impossible(t
     (alone,) = (each for each in found["baselines"] if each["description"] == f"{found['ladder'][0]} alone")
     assert f"alone: {alone['success']['value']:.0%} solved" in found["recommendation"]
     assert all(-1 <= each["lead"]["low"] <= each["lead"]["high"] <= 1 for each in found["baselines"])
+
+
+def test_a_ladder_of_several_models_is_set_against_plain_retries(tuned):
+    found = tuned(three_models() * 2, verdict="perfect", max_cost=0.1)
+    assert "It is ahead of the best plain retries, at $0.0" in found["recommendation"]
