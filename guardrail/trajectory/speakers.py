@@ -1,5 +1,6 @@
 """Who speaks in the user's role: a person, a harness, the guard, or the output of a fenced command."""
 
+import json
 import re
 
 from guardrail.trajectory.dialects import ParsedMessage
@@ -11,7 +12,7 @@ _NOTICE = re.compile(
     r"|Please always provide EXACTLY ONE action|Format error:|Tool call error:|Invalid tool payload"
     r"|Please continue working on the task on whatever approach|SYSTEM WARNING:|litellm\.\w+Error"
     r"|Your output was not formatted correctly|No \w+ code block was found|Could not extract function"
-    r"|The last command <command>|Stop hook feedback:"
+    r"|The last command <command>|Stop hook feedback:|Previous response had parsing errors:"
     r"|Another language model started to solve this problem|Attached media from tool result:"
     r"|Continue if you have next steps, or stop and ask|What did we do so far\?\Z)"
 )
@@ -54,6 +55,19 @@ def is_person(message: ParsedMessage) -> bool:
     """Whether `message`, which is not a fenced command's output, holds a person's words."""
     spoken = message.role == "user" or (message.role == "tool" and bool(message.text))
     return spoken and not is_notice(message.text)
+
+
+def terminus_call(reply: str) -> tuple[str, str] | None:
+    """The keys to type and the prose, if `reply` is Terminus's JSON and does more than say it is done."""
+    if '"commands"' not in reply:
+        return None
+    try:
+        sent, _ = json.JSONDecoder().raw_decode(reply, reply.index("{"))
+        keys = "".join(command["keystrokes"] for command in sent["commands"])
+        prose = f"{sent['analysis']}\n{sent['plan']}"
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
+    return None if sent.get("task_complete") and not keys else (keys, prose)
 
 
 def fenced_call(reply: str, answer: str, established: bool) -> tuple[str, str, str] | None:

@@ -14,7 +14,7 @@ from guardrail.trajectory.dialects import (
     ending_of,
     parse_message,
 )
-from guardrail.trajectory.speakers import fenced_call, is_person
+from guardrail.trajectory.speakers import fenced_call, is_person, terminus_call
 from guardrail.trajectory.step import TASK_LIMIT, Call, Kind, ReplyEnding, Step
 
 RUN_BY_PROVIDER = "run by the provider"
@@ -66,10 +66,14 @@ def parse(span: Span, prompt: str, style: str, tools: Mapping[str, Kind]) -> Par
     reply, after = span.parsed[: span.replies], span.parsed[span.replies :]
     text = "\n".join(part.text for part in reply if part.text)
     calls, answers = _native_calls(reply, after, tools)
-    spoken, may_be_fenced = after, style != "native" and after and after[0].role == "user" and "```" in text
+    spoken, in_text = after, style != "native" and after and after[0].role == "user"
     if any(part.requests for part in reply):
         style = "native"
-    elif may_be_fenced and (fenced := fenced_call(text, after[0].text, established=style == "fenced")):
+    elif in_text and (typed := terminus_call(text)):
+        keys, text = typed
+        calls += (describe("bash", {"keystrokes": keys}, after[0].text, False, tools),)
+        style, answers, spoken = "fenced", 1, after[1:]
+    elif in_text and "```" in text and (fenced := fenced_call(text, after[0].text, style == "fenced")):
         tool, command, text = fenced
         arguments = {"command" if tool == "bash" else "code": command}
         calls += (describe(tool, arguments, after[0].text, False, tools),)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of
-from guardrail.trajectory.speakers import fenced_call
+from guardrail.trajectory.speakers import fenced_call, terminus_call
 from guardrail.trajectory.split import ends_turn, spans, to_steps
 from guardrail.trajectory.step import Kind
 
@@ -32,7 +32,8 @@ def final_step(request: HostRequest, reply: ParsedReply, tools: Mapping[str, Kin
         messages[-1] = with_stop_reason(messages[-1], CALLER_LIMIT if at_limit else reason)
     steps = to_steps(messages, tools)
     if ends_turn(messages):
-        is_command = not request.has_tools and fenced_call(steps[-1].text, "", established=False)
+        text = steps[-1].text
+        is_command = not request.has_tools and (terminus_call(text) or fenced_call(text, "", False))
         return [] if is_command else messages
     calls = [call for step in steps for call in step.calls if not call.hosted]
     if request.ends_by_tool and calls and all(call.submits for call in calls):

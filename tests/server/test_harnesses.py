@@ -138,6 +138,23 @@ def test_harbor_trials_are_joined_by_name_even_with_no_log_and_no_text(tmp_path,
     assert "mine helps" in cli("ab", "--journals", tmp_path / "j", "--labels", job).stdout
 
 
+def test_the_json_replies_of_terminus_are_steps_of_one_run():
+    def terminus(messages):
+        nudged = "[guardrail]" in str(messages)
+        commands = [] if nudged else [{"keystrokes": "cat missing\n", "duration": 0.1}]
+        sent = {"analysis": "I look.", "plan": "Go on.", "commands": commands, "task_complete": nudged}
+        return f"```json\n{json.dumps(sent)}\n```"
+
+    messages = [{"role": "user", "content": "Fix it."}]
+    policy = {"rules": [rule({"loop": True}, "nudge")]}
+    with Provider(terminus) as provider, serving(policy, provider) as server:
+        while len(messages) < 20 and '"task_complete": true' not in str(messages):
+            reply = post(server, "chat", {"model": "m", "messages": messages}).json()["choices"][0]["message"]
+            messages += [reply, {"role": "user", "content": "$ cat missing\ncat: missing: No such file\n$"}]
+    (run,) = server.runs
+    assert (run.outcome, [made.action for made in run.interventions]) == ("finished", ["nudge"])
+
+
 def test_a_conversation_under_two_policies_is_left_out(tmp_path):
     with Provider(model) as provider:
         for policy, names in ((POLICY, "ab"), ({**POLICY, "name": "other"}, "b")):
