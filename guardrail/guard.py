@@ -103,9 +103,11 @@ class Guard(GuardSettings):
         state, recorder = self._new_state(run_id, workspace, references, check_runner)
         state.task_id = None if task_id is None else str(task_id)
         state.host_model = model
+        state.cannot, state.held_out = tuple(cannot), _holdout_draw(run_id) < policy.holdout
+        if state.held_out and model is not None:  # it shows what the agent does without the policy
+            state.chosen_model = None
         if state.model != "":
             require_price(policy, state.model)
-        state.cannot, state.held_out = tuple(cannot), _holdout_draw(run_id) < policy.holdout
         state.computes_verdicts = not state.held_out or policy.checks_before_calls
         state.history.begin_with(list(history))
         state.checker.is_on = has_files

@@ -189,3 +189,10 @@ def test_a_step_that_cannot_be_read_counts_and_leaves_the_journal_readable(tmp_p
         messages = run.step([*messages, *endless(messages, None).messages], usage=USAGE)
     (recorded,) = read_runs([tmp_path])
     assert (run.outcome, recorded.messages, recorded.tokens) == ("step limit", messages, 3000)
+
+
+@pytest.mark.parametrize(
+    ("holdout", "own", "used"), [("100%", "large", "large"), ("100%", None, "small"), (0, "large", "small")]
+)
+def test_a_held_out_run_keeps_the_agents_own_model(holdout, own, used):
+    assert Guard({"model": "small", "holdout": holdout}).watch(model=own).model == used

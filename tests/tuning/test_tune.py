@@ -259,3 +259,9 @@ def test_on_a_few_tasks_a_model_keeps_its_own_record_and_no_lead_is_impossible(t
 def test_a_ladder_of_several_models_is_set_against_plain_retries(tuned):
     found = tuned(three_models() * 2, verdict="perfect", max_cost=0.1)
     assert "It is ahead of the best plain retries, at $0.0" in found["recommendation"]
+
+
+def test_a_row_of_totals_is_left_out(tmp_path):
+    (tmp_path / "runs.csv").write_text("task_id,model,success,cost\na,m,1,0.5\nb,m,0,0.5\nTotal,,,1.00\n")
+    found = tune(tmp_path / "runs.csv").to_json()
+    assert (found["tasks"], found["cost"]["value"]) == (2, 0.5)

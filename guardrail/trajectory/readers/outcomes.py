@@ -62,7 +62,7 @@ def read_outcomes(file: Path) -> Iterator[Outcome]:
 def _outcome(
     row: dict[str, str], delimiter: str, columns: dict[str, str], place: tuple[Path, int]
 ) -> Outcome:
-    if not row["task"] or row.get("model") == "":
+    if not row["task"] or (row.get("model") == "" and row["success"]):  # a row of totals has neither
         raise InputError(f"a run with no {'model' if row['task'] else 'task_id'}")
     cost, steps, judge_cost, check_cost = (
         _amount(row.get(field, ""), field, delimiter)
