@@ -29,7 +29,7 @@ def could_act_on_answer(state: RunState, broken: bool) -> bool:
     known = {name: value for name, value in known.items() if not register.is_users_signal(name)}
     has_budget = ledger.interventions < policy.budget.interventions
     for rule in policy.rules:
-        actions = rule.do[ledger.stage.get(rule.name, 0) :]
+        actions = rule.do[ledger.stage_of(rule) :]
         can_act = any(action.stop or (has_budget and not action.edit_context) for action in actions)
         is_due = can_act and not rule.shadow and ledger.is_ready(rule, step)
         if is_due and could_hold(rule.when, known.get, lambda name: name not in known):

@@ -78,7 +78,7 @@ def _why_denied(
         match = _match(state, rule, call, repeated) if state.ledger.may_act(rule) else None
         if match is None:
             continue
-        stage = state.ledger.stage.get(rule.name, 0)
+        stage = state.ledger.stage_of(rule)
         action = rule.do[stage]
         state.ledger.escalate(rule, stage)
         details: dict[str, Any] = {"tool": call.name, "call_id": request.id, "arguments": call.arguments}

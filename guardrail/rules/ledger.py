@@ -29,13 +29,17 @@ class Ledger:
         if step <= self.acted_at:
             return
         for rule in policy.rules:
-            first = self.stage.get(rule.name, 0)
+            first = self.stage_of(rule)
             if not self.is_ready(rule, step) or (stops_only and not rule.do[first].stop):
                 continue
             tests = matching(rule.when, value)
             if tests is not None:
                 for stage in range(first, first + 1 if stops_only or rule.shadow else len(rule.do)):
                     yield rule, tests, stage, rule.do[stage]
+
+    def stage_of(self, rule: Rule) -> int:
+        """The place in `do` of the rule's next action. A resumed run's policy may have a shorter list."""
+        return min(self.stage.get(rule.name, 0), len(rule.do) - 1)
 
     def is_ready(self, rule: Rule, step: int) -> bool:
         """Whether the rule's `when` is to be tested at this step."""

@@ -328,3 +328,21 @@ def test_what_needs_files_is_refused_without_a_workspace_unless_the_policy_says_
     with pytest.raises(InputError, match="needs a workspace"):
         Guard(policy).watch()
     assert not Guard({**policy, "files": "none"}).watch().done
+
+
+def test_a_rule_that_has_fewer_actions_after_a_resume_goes_on_with_its_last():
+    def guard(*texts):
+        denials, nudges = ([{action: text} for text in texts] for action in ("deny", "nudge"))
+        return guard_with(
+            {"before": {"tool": "bash"}, "do": denials}, {"when": {}, "do": nudges, "cooldown": 0}
+        )
+
+    def step(run):
+        reply = ScriptedModel([call("bash", command="ls")]).reply(run.messages)
+        ((call_id, denial),) = run.review([*run.messages, *reply]).items()
+        result = {"role": "tool", "tool_call_id": call_id, "content": denial}
+        return denial, run.step([*run.messages, *reply, result])[-1]["content"]
+
+    run = guard("First.", "Second.").watch(history=[{"role": "user", "content": "Fix it."}])
+    assert all(text.endswith("First.") for text in step(run))
+    assert all(text.endswith("Only.") for text in step(guard("Only.").resume(run.state())))
