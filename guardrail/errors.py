@@ -72,12 +72,12 @@ def is_host_control_flow(error: BaseException) -> bool:
 
 
 def too_new(version: object, newest: int) -> str:
-    """The cause to give for data that a later release wrote."""
+    """The error message for data that a later release wrote."""
     return f"format {version} needs a newer guardrail; this one reads up to {newest}"
 
 
 def unknown(what: str, name: object, valid: Iterable[str]) -> str:
-    """The cause to give for a misspelt name, with the nearest valid one."""
+    """The error message for a misspelt name, with the nearest valid one."""
     names = sorted(valid)
     if near := difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0.5):
         return f"unknown {what} {name!r}; did you mean {near[0]!r}?"

@@ -67,7 +67,9 @@ class Run:
         self.reading = NO_READING
         self._state, self._recorder, self._log = state, recorder, state.log
         self._lock = threading.RLock()
-        self._undecided: Reading | None = None  # of a step whose rules a host's interrupt cut short
+        self._undecided: Reading | None = (
+            None  # the host raised while this step's rules ran, so they run again
+        )
         self._state_taken = False  # `state()` was called since the last step, so `with` only suspends
         self._drop_block_seen = state.drop_block  # the host has asked for `drop_block` since it was set
         self._unknown_tools = UnknownTools(state.policy.tools, state.history.steps)
@@ -305,7 +307,7 @@ class Run:
         self._update_reading()
 
     def _record_result(self, action: str, details: Details | None) -> None:
-        """Add the attempt that was kept to the latest fork's or retry's details. With None, none was."""
+        """Add `details` of the attempt that was kept, if one was, to the latest fork or retry."""
         if details is not None:
             interventions = self._state.interventions
             at = max(at for at, made in enumerate(interventions) if made.action == action)
@@ -575,15 +577,15 @@ class Run:
         return thinking.with_drop_block(arguments) if self.drop_block else arguments
 
     def could_act_on_answer(self, broken: bool = False) -> bool:
-        """Whether the next step might not stand if it is a final answer. If not, a host may show it at once.
+        """Whether the guard might send back or replace a final answer now. If not, a host may stream it.
 
         Args:
-            broken: Ask of an answer that is empty or cut off, and not of a sound one.
+            broken: Ask about an answer that is empty or cut off, and not about a complete one.
         """
         return could_act_on_answer(self._state, broken)
 
     def count_unread_step(self, usage: Any = None) -> None:
-        """For a host whose own fault kept a step from `step`: count it, and end the run at a limit.
+        """Count a step that an error in the host kept from `step`. The run ends if that reaches a limit.
 
         Args:
             usage: As for `step`.

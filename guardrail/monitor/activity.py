@@ -7,7 +7,7 @@ from guardrail.trajectory.scrub import scrub_ids
 from guardrail.trajectory.step import Call, Step
 
 LONG_OUTPUT = 2400  # just short of where a result is clipped
-DAMPING = 3  # calls added to a share's whole, so that an opening search is not "all of them"
+DAMPING = 3  # added to the number of calls, so that one search at the start is not a share of 100%
 SUMMARY = 120  # a program's timing stands within so many characters of its output's end
 PHASES = {"read": 0, "search": 0, "edit": 1, "test": 2}
 

@@ -22,7 +22,7 @@ class Monitor:
         self._features, self._symptoms = Features(), Symptoms()
 
     def observe(self, step: Step, final: bool | None = None) -> Reading:
-        """`final` overrides the step's own word for the symptoms. The risk comes from content alone."""
+        """For the symptoms, `final` overrides `step.final`. The risk depends on the step alone."""
         features = self._features.observe(step)
         symptoms = self._symptoms.observe(step, step.final if final is None else final)
         if not isinstance(self._model, Score):

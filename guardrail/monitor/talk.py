@@ -5,7 +5,7 @@ from itertools import pairwise, repeat
 from guardrail.trajectory.step import Step
 
 THOUGHT_ENDS = 1000  # characters read at each end of a thought: a bound on cost
-FADE = 0.75  # what a step leaves of the recent past
+FADE = 0.75  # the weight of earlier steps in the moving average of hedges
 
 
 def _phrases(listed: str) -> frozenset[str]:

@@ -335,7 +335,7 @@ class Policy(Section, coerce_numbers_to_str=True):
         return (*own.values(), *replaced)
 
     @model_validator(mode="after")
-    def _verdicts_can_be_had(self) -> Self:
+    def _verdicts_have_a_source(self) -> Self:
         for index, rule in enumerate(self.rules):
             used = {name for name, _ in rule.tests if is_verdict(name)}
             if any(action.rollback and action.rollback.to == "best" for action in rule.do):

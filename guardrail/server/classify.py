@@ -1,4 +1,4 @@
-"""The one place that says what a request is: a step of which run, or none of the guard's business."""
+"""Decides whether a request is guarded, and if so, which conversation it belongs to."""
 
 from dataclasses import dataclass, field
 from urllib.parse import unquote

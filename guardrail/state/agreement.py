@@ -17,7 +17,7 @@ def agrees(state: RunState, attempt: Attempt, others: Iterable[Attempt], origin:
 
 
 def update_confidence(state: RunState, kept: Attempt, others: Iterable[Attempt], origin: int) -> None:
-    """Let the `others` bear on the confidence in the attempt that is `kept`. All began at depth `origin`."""
+    """Set the confidence in the `kept` attempt from the `others`. All began at depth `origin`."""
     with state.log.catch("confidence"):
         if rivals := _comparable(state, kept, others):
             work = _work(state, kept, origin)
@@ -26,7 +26,7 @@ def update_confidence(state: RunState, kept: Attempt, others: Iterable[Attempt],
 
 
 def _comparable(state: RunState, attempt: Attempt, others: Iterable[Attempt]) -> list[Attempt]:
-    """Only finished work is compared. To agree with work that was turned down is no good sign."""
+    """Only finished work is compared. Agreement with work that was turned down proves nothing."""
 
     def stands(each: Attempt) -> bool:
         verdict = state.verdicts.get(each.path[-1].number)

@@ -1,7 +1,7 @@
 """Read OpenAI Chat, OpenAI Responses and Anthropic messages, as dicts or SDK objects, into one form.
 
 An item or block of a type that is not named here is opaque: the guard keeps it, never takes it for an
-empty reply, and goes back across it for no reason. A stop reason that is not named here is `unknown`.
+empty reply, and never rolls back across it. A stop reason that is not named here is `unknown`.
 """
 
 import json
@@ -95,6 +95,7 @@ class ParsedMessage:
     signed: bool = False  # holds an Anthropic thinking block
     in_program: bool = False  # a program that the provider runs made one of `requests`, and waits for it
     ending: ReplyEnding = "complete"
+    has_stop_reason: bool = False
     usage: Usage | None = None
 
     @property
@@ -203,6 +204,7 @@ def _read_reply(message: Message, kind: Any) -> ParsedMessage:
     parsed.signed = bool(get(message, "thinking_blocks"))  # where LiteLLM keeps Anthropic's
     parsed.usage = usage_of(get(message, "usage"))
     parsed.ending = "stopped" if refusal else _read_ending(message)
+    parsed.has_stop_reason = bool(_stop_reason(message)) or get(message, "status") == "completed"
     if kind == "message" and get(message, "model") is None:  # Anthropic's Message has this type too
         parsed.item = kind
     for call in get(message, "tool_calls") or ():
@@ -295,8 +297,12 @@ def _read_item(item: Message, kind: str) -> ParsedMessage:
     return parsed
 
 
+def _stop_reason(message: Message) -> Any:
+    return get(message, "finish_reason") or get(message, "stop_reason")
+
+
 def _read_ending(message: Message) -> ReplyEnding:
-    if reason := get(message, "finish_reason") or get(message, "stop_reason"):
+    if reason := _stop_reason(message):
         return ending_of(reason)
     return "cut_off" if get(message, "status") == "incomplete" else "complete"
 

@@ -108,7 +108,7 @@ class Checker:
         return results
 
     def warn_unknown(self, results: SuiteResults) -> None:
-        """Say, once, why a verdict cannot be had from these results."""
+        """Warn once that these results give no verdict, and say why."""
         if results.cannot_run:
             why = f"the check cannot run, so its verdicts are unknown: {quote(results.output)}"
         else:
@@ -194,7 +194,7 @@ class CheckResult:
         files = self.checker.files
         if not (self.checker.command and files.workspace and self.snapshot and self.start):
             return None
-        if files.verdict_key(self._grafted) == files.verdict_key(self.start) or self._is_green():
+        if files.verdict_key(self._with_start_tests) == files.verdict_key(self.start) or self._is_green():
             return ()
         now, before = self._on_start_tests, self._at_start
         if before.cannot_run or before.code is None:
@@ -202,7 +202,9 @@ class CheckResult:
             return None
         found = regressions(before, now)
         if found and now.code is not None:  # a flaky test is not the agent's fault
-            again = regressions(before, self.checker.run(self._grafted, self._near_start_tests, again=True))
+            again = regressions(
+                before, self.checker.run(self._with_start_tests, self._near_start_tests, again=True)
+            )
             if WHOLE_CHECK not in again:
                 found = (
                     again if WHOLE_CHECK in found else {name: found[name] for name in found if name in again}
@@ -235,16 +237,16 @@ class CheckResult:
 
     @cached_property
     def _on_start_tests(self) -> SuiteResults:
-        if self._grafted == self.snapshot:
+        if self._with_start_tests == self.snapshot:
             return self._as_is
-        return self.checker.run(self._grafted, self._near_start_tests)
+        return self.checker.run(self._with_start_tests, self._near_start_tests)
 
     @cached_property
     def _at_start(self) -> SuiteResults:
         return self.checker.run(self.start, self._near_start_tests)
 
     @cached_property
-    def _grafted(self) -> str | None:
+    def _with_start_tests(self) -> str | None:
         """The snapshot, with the tests as they were at the start."""
         workspace, policy = self.checker.files.workspace, self.checker.policy
         if not (workspace and self.snapshot and self.start) or self.snapshot == self.start:
@@ -257,7 +259,7 @@ class CheckResult:
 
     @cached_property
     def _near_start_tests(self) -> str:
-        return self._near(self._grafted)
+        return self._near(self._with_start_tests)
 
     def _near(self, snapshot: str | None) -> str:
         workspace = self.checker.files.workspace
@@ -276,13 +278,13 @@ class CheckResult:
     def _is_green(self) -> bool:
         """Whether one passing run shows that nothing regressed, so that the start need not be run."""
         workspace = self.checker.files.workspace
-        assert workspace and self.snapshot and self.start and self._grafted
+        assert workspace and self.snapshot and self.start and self._with_start_tests
         only_added = False  # a run with new tests beside the old ones will do, and may be needed anyway
-        if self._grafted != self.snapshot:
-            old, new = workspace.tree(self._grafted), workspace.tree(self.snapshot)
+        if self._with_start_tests != self.snapshot:
+            old, new = workspace.tree(self._with_start_tests), workspace.tree(self.snapshot)
             only_added = all(holds_tests(path) and path not in old for path in _changed_files(old, new))
         green = (only_added and self._as_is.all_passed) or self._on_start_tests.all_passed
-        return green and not _MAY_HIDE_A_TEST.search(workspace.diff(self.start, self._grafted))
+        return green and not _MAY_HIDE_A_TEST.search(workspace.diff(self.start, self._with_start_tests))
 
     def _exits_zero(self, results: SuiteResults) -> bool | None:
         if results.cannot_run:

@@ -21,7 +21,7 @@ _EXPLANATIONS = {
     "have not run yet": "The answer may change. The same command runs them.",
     "out of fold": "So the classifier cannot look better for having seen the task's runs.",
     "which flatters it": "It has seen how runs of those tasks end, so it would do worse on new tasks.",
-    "not calibrated": "The alarm may ring in more, or fewer, of the passing runs than the policy asks for.",
+    "not calibrated": "The alarm may fire in more, or fewer, of the passing runs than the policy asks for.",
     "share recorded runs": "A retry plays another recording of the task, so its trials are not independent.",
     "left nothing to chance": "Only runs that could have been either guarded or held out compare fairly.",
 }

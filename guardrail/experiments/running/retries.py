@@ -24,7 +24,7 @@ def spend(
 ) -> TrialResult:
     """After `first`, call `attempt` again while the visible check fails and `budget` has tokens left.
 
-    A part of an attempt is useless, so tokens for half of one buy a whole one half of the time.
+    Part of an attempt is useless, so with tokens left for half of one, a whole one is made half the time.
     The attempt that is handed in is chosen without the graders.
     """
     trial = first.row.trial

@@ -1,4 +1,4 @@
-"""Looking again at what is already known."""
+"""The symptom `wasted_orientation`: reading again what is already known."""
 
 from collections import deque
 

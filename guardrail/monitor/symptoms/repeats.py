@@ -1,4 +1,4 @@
-"""Going round in circles, and failing again and again."""
+"""The symptoms `loop` and `error_streak`: steps that repeat, and steps that keep failing."""
 
 from collections import deque
 

@@ -1,4 +1,4 @@
-"""Editing where neither the task nor any failure points."""
+"""The symptom `wrong_file`: edits to files that neither the task nor a failure names."""
 
 import re
 

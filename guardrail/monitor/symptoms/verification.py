@@ -1,4 +1,4 @@
-"""Work handed in without a test, or against one."""
+"""Work that is handed in untested, or while a test fails."""
 
 from guardrail.monitor.reading import Symptom
 from guardrail.monitor.symptoms.answers import claim_of_success
