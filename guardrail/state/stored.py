@@ -38,7 +38,7 @@ KEYS: dict[type, dict[str, str]] = {
         "name arguments result kind command files edited ran_tests failed waits submits side_effect hosted"
         " awaits_verdict"
     ),
-    Step: _keys("text reasoning calls prompt cut_off usage ending opaque"),
+    Step: _keys("text reasoning calls prompt cut_off usage ending opaque has_stop_reason"),
     Checkpoint: _keys(
         "number step messages length size style open final handed_in risk alarm files moment summary",
         said="person_texts",

@@ -88,6 +88,7 @@ def parse(span: Span, prompt: str, style: str, tools: Mapping[str, Kind]) -> Par
         usage=next((part.usage for part in reply if part.usage), None),
         ending=ending,
         opaque=tuple(kind for part in reply for kind in part.opaque),
+        has_stop_reason=any(part.has_stop_reason for part in reply),
     )
     person_texts = person_texts_in(spoken)
     waiting = any(call.result is None and not call.hosted for call in calls)

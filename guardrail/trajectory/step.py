@@ -74,6 +74,7 @@ class Step:
     usage: Usage | None = None
     ending: ReplyEnding = "complete"
     opaque: tuple[str, ...] = ()  # the types of the reply's parts that the guard cannot read
+    has_stop_reason: bool = field(default=False, compare=False)  # the provider stated `ending`
 
     @property
     def thought(self) -> str:

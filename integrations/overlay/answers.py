@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of
+from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of, parse_message
 from guardrail.trajectory.speakers import fenced_call, terminus_call
 from guardrail.trajectory.split import ends_turn, spans, to_steps
 from guardrail.trajectory.step import Kind
@@ -27,7 +27,8 @@ def final_step(request: HostRequest, reply: ParsedReply, tools: Mapping[str, Kin
         if messages:  # such as a changed setting, so the response is not empty
             reason, ending = "no_reply", "unknown"
         messages.append({"role": "assistant", "content": ""})
-    if ending != "complete":
+    looks_cut_off = parse_message(messages[-1]).text.count("```") % 2 == 1
+    if ending != "complete" or (reason and looks_cut_off):
         at_limit = ending == "cut_off" and request.limits_tokens
         messages[-1] = with_stop_reason(messages[-1], CALLER_LIMIT if at_limit else reason)
     steps = to_steps(messages, tools)

@@ -346,3 +346,15 @@ def test_a_server_that_wants_roles_to_alternate_refuses_one_note_and_then_gets_f
         outcome = row(Job(provider, tmp_path, Guard({"rules": rules, "on_error": "raise"}), {}))
     seen = json.dumps(provider.model.seen[-1])
     assert (outcome.answer, len(provider.refused), seen.count("Note ")) == ("Done.", 1, 2)
+
+
+# mini-swe-agent answers with a command, and Claude Code's hooks are not told the stop reason.
+@pytest.mark.parametrize(
+    "play",
+    [row for row in ROWS if not row.name.startswith(("mini", "claude-code"))],
+    ids=lambda row: row.name,
+    indirect=True,
+)
+def test_an_answer_that_the_model_ended_inside_a_code_block_is_not_called_cut_off(play):
+    outcome = play("default", bash("ls"), "Use this:\n```python\nprint(1)", "Again.")
+    assert (len(play.seen), len(outcome.run.interventions)) == (2, 0)

@@ -31,11 +31,11 @@ def broken_reply(step: Step, number: int) -> Symptom | None:
     elif not step.ends_turn or step.opaque or (step.calls and not step.text.strip()):
         fault = None
     else:
-        fault = _fault(step.text)
+        fault = _fault(step.text, step.has_stop_reason)
     return Symptom(number, {"seen": fault}) if fault else None
 
 
-def _fault(text: str) -> str | None:
+def _fault(text: str, has_stop_reason: bool) -> str | None:
     head, tail = text[:_ENDS].lstrip(), text[-_ENDS:].rstrip()
     thinking = head.startswith("<think>")
     if not (head or tail) or (thinking and tail.endswith("</think>")):
@@ -43,7 +43,10 @@ def _fault(text: str) -> str | None:
     ends_in_json = tail.rstrip("`\n ").endswith(("}", "]")) or head.startswith(("{", "["))
     if any(_MARKUP.search(end) or (ends_in_json and _JSON_CALL.search(end)) for end in {head, tail}):
         return "a tool call stood in its text, and was not run"
-    if len(text) <= 50 * _ENDS and (_open_fence(text) or (thinking and "</think>" not in text)):
+    # Small models often end a whole answer without closing its fence, so a stop reason is believed first.
+    if len(text) <= 50 * _ENDS and (
+        (thinking and "</think>" not in text) or (not has_stop_reason and _open_fence(text))
+    ):
         return "it was cut off"
     return None
 
