@@ -310,13 +310,13 @@ def _sentences(
         yield PERFECT
     if is_single(chosen.ladder):
         return
-    for rival in baselines:
-        ahead = "is ahead of" if rival.lead.low > 0 else "is not shown to be ahead of"
-        lead = f"{with_interval(rival.lead, svg.points)} points"
-        if rival.kind == "mix":
+    for baseline in baselines:
+        ahead = "is ahead of" if baseline.lead.low > 0 else "is not shown to be ahead of"
+        lead = f"{with_interval(baseline.lead, svg.points)} points"
+        if baseline.kind == "mix":
             yield f"It {ahead} the best random mix of two models within the same cost: {lead}."
-        elif rival.kind == "retries" and not is_plain_retries(chosen.ladder):
-            yield f"It {ahead} the best plain retries, at {_spent(rival.cost.value, table)}: {lead}."
+        elif baseline.kind == "retries" and not is_plain_retries(chosen.ladder):
+            yield f"It {ahead} the best plain retries, at {_spent(baseline.cost.value, table)}: {lead}."
 
 
 def _to_collect(table: OutcomeTable, found: Recommendation) -> Iterator[str]:
