@@ -4,6 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 
+class OwnWords(str):
+    """A detail that the guard wrote. A note quotes every other text, since it comes from the run."""
+
+
 @dataclass(frozen=True, slots=True)
 class Symptom:
     """A symptom that holds now."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from guardrail import register
-from guardrail.monitor.reading import Reading, Symptom
+from guardrail.monitor.reading import OwnWords, Reading, Symptom
 from guardrail.rules.actions import Action
 from guardrail.rules.conditions import Test, is_about_call, is_verdict, symptom_names
 from guardrail.rules.policy import Rule
@@ -118,7 +118,9 @@ class Match:
     def _values(self, *symptoms: Symptom) -> dict[str, str]:
         values = dict(self._common_values)
         for symptom in symptoms:
-            values.update({k: quote(v) if isinstance(v, str) else str(v) for k, v in symptom.details.items()})
+            for name, value in symptom.details.items():
+                is_quoted = isinstance(value, str) and not isinstance(value, OwnWords)
+                values[name] = quote(str(value)) if is_quoted else str(value)
         return values
 
 

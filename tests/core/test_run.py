@@ -346,3 +346,12 @@ def test_a_rule_that_has_fewer_actions_after_a_resume_goes_on_with_its_last():
     run = guard("First.", "Second.").watch(history=[{"role": "user", "content": "Fix it."}])
     assert all(text.endswith("First.") for text in step(run))
     assert all(text.endswith("Only.") for text in step(guard("Only.").resume(run.state())))
+
+
+def test_a_call_written_as_text_is_named_in_plain_words_and_is_no_loop():
+    run, _ = play(Guard("default"), ['{"name": "bash", "arguments": {"command": "ls"}}'] * 4)
+    note = (
+        "Your last reply could not be used: it wrote a tool call as plain text, so nothing was run."
+        " Please go on, with a complete tool call or a complete answer."
+    )
+    assert [(each.rule, each.details["text"]) for each in run.interventions] == [("broken-reply", note)] * 2

@@ -84,7 +84,7 @@ def test_under_the_default_policy_a_broken_reply_never_reaches_the_client(api, b
 
 
 def test_text_that_turns_out_broken_after_it_was_shown_is_not_sent_back():
-    with Provider(["See:\n```python\nx ="]) as provider, serving("default", provider) as server:
+    with Provider(["See:\n<tool_call>"]) as provider, serving("default", provider) as server:
         assert Agent("chat", stream=True).step(server).startswith("See:")
     assert [(held.rule, held.held) for held in server.runs[0].held] == [
         ("broken-reply", "this host cannot send a final answer back")

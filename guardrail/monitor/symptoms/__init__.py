@@ -38,8 +38,9 @@ class Symptoms:
         failure = self._tests.failure
         changes = [change for call in step.calls for change in self._take(call)]
         dropped = tests_dropped(changes, number)
+        loop, broken = self._loop.observe(step, number), broken_reply(step, number)
         found = {
-            "loop": self._loop.observe(step, number),
+            "loop": None if broken and not step.calls else loop,  # nothing ran, so no result was repeated
             "error_streak": self._errors.observe(step, number),
             "edit_thrash": edit_thrash(changes, number),
             "wasted_orientation": self._orientation.observe(step, number),
@@ -50,7 +51,7 @@ class Symptoms:
             "tests_dropped": dropped,
             "false_success": self._tests.false_success(step, final),
             "promised_more": promised_more(step, final, number),
-            "broken_reply": broken_reply(step, number),
+            "broken_reply": broken,
         }
         return {name: symptom for name, symptom in found.items() if symptom}
 

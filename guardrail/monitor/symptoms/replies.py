@@ -2,7 +2,7 @@
 
 import re
 
-from guardrail.monitor.reading import Symptom
+from guardrail.monitor.reading import OwnWords, Symptom
 from guardrail.trajectory.step import Step
 
 _ENDS = 2000  # a call written as text opens near the start of the text, or closes near its end
@@ -32,7 +32,7 @@ def broken_reply(step: Step, number: int) -> Symptom | None:
         fault = None
     else:
         fault = _fault(step.text, step.has_stop_reason)
-    return Symptom(number, {"seen": fault}) if fault else None
+    return Symptom(number, {"seen": OwnWords(fault)}) if fault else None
 
 
 def _fault(text: str, has_stop_reason: bool) -> str | None:
@@ -42,7 +42,7 @@ def _fault(text: str, has_stop_reason: bool) -> str | None:
         return "it was empty"
     ends_in_json = tail.rstrip("`\n ").endswith(("}", "]")) or head.startswith(("{", "["))
     if any(_MARKUP.search(end) or (ends_in_json and _JSON_CALL.search(end)) for end in {head, tail}):
-        return "a tool call stood in its text, and was not run"
+        return "it wrote a tool call as plain text, so nothing was run"
     # Small models often end a whole answer without closing its fence, so a stop reason is believed first.
     if len(text) <= 50 * _ENDS and (
         (thinking and "</think>" not in text) or (not has_stop_reason and _open_fence(text))
