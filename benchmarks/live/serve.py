@@ -109,15 +109,17 @@ def as_text(message: Json) -> Json:
 
 def as_message(text: str) -> Json:
     """A call that cannot be read stays in the text, as it does in other servers."""
+    bare = text.startswith('{"name"')  # SmolLM3 often leaves out the tags
+    tagged = f"<tool_call>{text}</tool_call>" if bare else text
     try:
-        calls = [json.loads(written) for written in TOOL_CALL.findall(text)]
+        calls = [json.loads(written) for written in TOOL_CALL.findall(tagged)]
         functions = [{"name": call["name"], "arguments": json.dumps(call["arguments"])} for call in calls]
     except (ValueError, KeyError, TypeError):
         functions = []
     if not functions:
         return {"role": "assistant", "content": text}
     calls = [{"id": f"call_{uuid.uuid4().hex}", "type": "function", "function": each} for each in functions]
-    return {"role": "assistant", "content": TOOL_CALL.sub("", text).strip() or None, "tool_calls": calls}
+    return {"role": "assistant", "content": TOOL_CALL.sub("", tagged).strip() or None, "tool_calls": calls}
 
 
 def generate(models: dict[str, Model]) -> None:
