@@ -173,6 +173,13 @@ def test_edits_are_untested_at_the_finish_or_when_they_pile_up():
     assert fires("untested_edits", sh("sed -i s/x/y/ a.py && pytest", "1 passed"), DONE) == []
 
 
+def test_a_script_that_sed_refused_edited_nothing():
+    refused = "sed: -e expression #1, char 3: extra characters after command\nexit code: 1"
+    assert fires("untested_edits", sh("sed -i 's/x/f('a b c')/' a.py b.py", refused), DONE) == []
+    partly = "sed: can't read b.py: No such file or directory\nexit code: 2"
+    assert fires("untested_edits", sh("sed -i s/x/y/ a.py b.py", partly), DONE) == [2]
+
+
 def test_notes_and_tidying_up_need_no_test():
     steps = [write("try_it.py", "x"), GREEN, sh("rm try_it.py"), edit("README.md", "x", "y"), DONE]
     assert fires("untested_edits", *steps) == []

@@ -64,7 +64,11 @@ def describe(
     ran_tests = "test" in act.kinds and not running
     polls = act.waits or (kind != "test" and not fails and in_progress(result or ""))
     edited = tuple({change.path: None for change in act.changes})
-    only_edits = act.last == "edit" and len(edited) == 1 and act.kinds.isdisjoint(("run", "test"))
+    # A command that fails may have changed some of its files, unless sed refused the script itself.
+    is_refused = (act.command or "").startswith("sed ") and "sed: -e expression #" in (result or "")
+    only_edits = (
+        act.last == "edit" and (len(edited) == 1 or is_refused) and act.kinds.isdisjoint(("run", "test"))
+    )
     return Call(
         name,
         arguments,
