@@ -4,8 +4,8 @@
 #   stronger_model: gpt-5
 #
 # Known effect: on recorded results, a ladder gains much with a reliable verdict and nothing with a weak one
-# (docs/measurements.md). These rules have not been measured live. `guardrail tune` finds a ladder from your
-# own runs.
+# (docs/measurements.md). On three small live models, no ladder beat plain retries of the largest.
+# `guardrail tune` finds a ladder from your own runs.
 extends: retry
 
 # The tests run code that the agent wrote, with your rights, outside the agent's own sandbox and permission

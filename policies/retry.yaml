@@ -1,7 +1,7 @@
 # As `verify`. If the tests still fail after that, start again once, and keep the better attempt.
 # Needs `workspace=`. `guardrail undo` brings back whatever a retry replaced.
 #
-# Known effect: on a 1.7B model and short tasks, starting again on a failed check raised success
+# Known effect: on small models and short tasks, starting again on a failed check raised success
 # (docs/measurements.md). These rules as a whole have not been measured. Compare them with `guardrail ab`.
 extends: default
 self_calibrate: true          # with `journal=`, the alarm's threshold follows your model's own runs
