@@ -151,7 +151,7 @@ def test_a_journal_of_format_1_opens_whole():
 
 
 def test_a_journal_of_format_1_opens_with_its_verdicts_and_its_retry():
-    (run,) = read_runs([FORMAT_1 / "journal-with-retry.jsonl"])
+    (run,) = read_runs([FORMAT_1.with_name("1-added") / "journal-with-retry.jsonl"])
     assert (run.model, run.cost, run.messages[-1]["content"]) == ("small", 0.003, "Second answer.")
     assert [(step.model, step.verdict.accepted) for step in run.guarded.steps] == [
         ("small", False),

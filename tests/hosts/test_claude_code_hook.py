@@ -50,7 +50,7 @@ def test_a_run_lives_across_processes_of_the_real_command(cli, tmp_path):
 
 
 def test_a_session_of_format_1_opens_and_its_run_goes_on(hook):
-    shutil.copytree(Path(__file__).parents[1] / "formats/1/hooks", home() / "hooks")
+    shutil.copytree(Path(__file__).parents[1] / "formats/1-added/hooks", home() / "hooks")
     guard = Guard({"rules": [{"when": {"step": 2}, "do": {"nudge": "Test it."}}]})
     assert hook("Stop", guard, last_assistant_message="Done.")["reason"] == "[guardrail] Test it."
 

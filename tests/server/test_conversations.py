@@ -90,7 +90,7 @@ def test_a_restart_before_every_step_keeps_the_edits_the_limit_and_the_stop(api,
 
 
 def test_a_store_of_format_1_opens_and_its_conversation_goes_on(tmp_path):
-    sample = Path(__file__).parents[1] / "formats/1/server"
+    sample = Path(__file__).parents[1] / "formats/1-added/server"
     shutil.copy(sample / "conversations.sqlite", tmp_path)
     with Provider(["Done."]) as provider, serving(NUDGE_AND_LIMIT, provider, store=tmp_path) as server:
         post(server, "chat", json.loads((sample / "next-request.json").read_text()))
