@@ -57,7 +57,26 @@ def is_person(message: ParsedMessage) -> bool:
     return spoken and not is_notice(message.text)
 
 
-def terminus_call(reply: str) -> tuple[str, str] | None:
+def call_in_text(reply: str, answer: str, established: bool) -> tuple[str, dict[str, str], str] | None:
+    """The tool, arguments and remaining prose of a call that `reply` makes in Terminus's JSON or a fence.
+
+    `answer` and `established` are as for `fenced_call`.
+    """
+    if typed := _terminus_call(reply):
+        keys, prose = typed
+        return "bash", {"keystrokes": keys}, prose
+    if "```" in reply and (fenced := fenced_call(reply, answer, established)):
+        tool, command, prose = fenced
+        return tool, {"command" if tool == "bash" else "code": command}, prose
+    return None
+
+
+def has_open_fence(text: str) -> bool:
+    """Whether `text` ends inside a code block."""
+    return text.count("```") % 2 == 1 and f"\n{text}".count("\n```") % 2 == 1
+
+
+def _terminus_call(reply: str) -> tuple[str, str] | None:
     """The keys to type and the prose, if `reply` is Terminus's JSON and does more than say it is done."""
     if '"commands"' not in reply:
         return None

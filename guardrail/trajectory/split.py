@@ -14,7 +14,7 @@ from guardrail.trajectory.dialects import (
     ending_of,
     parse_message,
 )
-from guardrail.trajectory.speakers import fenced_call, is_person, terminus_call
+from guardrail.trajectory.speakers import call_in_text, is_person
 from guardrail.trajectory.step import TASK_LIMIT, Call, Kind, ReplyEnding, Step
 
 RUN_BY_PROVIDER = "run by the provider"
@@ -69,13 +69,8 @@ def parse(span: Span, prompt: str, style: str, tools: Mapping[str, Kind]) -> Par
     spoken, in_text = after, style != "native" and after and after[0].role == "user"
     if any(part.requests for part in reply):
         style = "native"
-    elif in_text and (typed := terminus_call(text)):
-        keys, text = typed
-        calls += (describe("bash", {"keystrokes": keys}, after[0].text, False, tools),)
-        style, answers, spoken = "fenced", 1, after[1:]
-    elif in_text and "```" in text and (fenced := fenced_call(text, after[0].text, style == "fenced")):
-        tool, command, text = fenced
-        arguments = {"command" if tool == "bash" else "code": command}
+    elif in_text and (written := call_in_text(text, after[0].text, established=style == "fenced")):
+        tool, arguments, text = written
         calls += (describe(tool, arguments, after[0].text, False, tools),)
         style, answers, spoken = "fenced", 1, after[1:]
     ending = _ending(span, calls)

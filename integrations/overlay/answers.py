@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of, parse_message
-from guardrail.trajectory.speakers import fenced_call, terminus_call
+from guardrail.trajectory.speakers import call_in_text, has_open_fence
 from guardrail.trajectory.split import ends_turn, spans, to_steps
 from guardrail.trajectory.step import Kind
 
@@ -27,14 +27,13 @@ def final_step(request: HostRequest, reply: ParsedReply, tools: Mapping[str, Kin
         if messages:  # such as a changed setting, so the response is not empty
             reason, ending = "no_reply", "unknown"
         messages.append({"role": "assistant", "content": ""})
-    looks_cut_off = parse_message(messages[-1]).text.count("```") % 2 == 1
-    if ending != "complete" or (reason and looks_cut_off):
+    # Without its stop reason, a whole answer with an open fence would be taken to be cut off.
+    if ending != "complete" or (reason and has_open_fence(parse_message(messages[-1]).text)):
         at_limit = ending == "cut_off" and request.limits_tokens
         messages[-1] = with_stop_reason(messages[-1], CALLER_LIMIT if at_limit else reason)
     steps = to_steps(messages, tools)
     if ends_turn(messages):
-        text = steps[-1].text
-        is_command = not request.has_tools and (terminus_call(text) or fenced_call(text, "", False))
+        is_command = not request.has_tools and call_in_text(steps[-1].text, "", established=False)
         return [] if is_command else messages
     calls = [call for step in steps for call in step.calls if not call.hosted]
     if request.ends_by_tool and calls and all(call.submits for call in calls):

@@ -3,6 +3,7 @@
 import re
 
 from guardrail.monitor.reading import OwnWords, Symptom
+from guardrail.trajectory.speakers import has_open_fence
 from guardrail.trajectory.step import Step
 
 _ENDS = 2000  # a call written as text opens near the start of the text, or closes near its end
@@ -45,11 +46,7 @@ def _fault(text: str, has_stop_reason: bool) -> str | None:
         return "it wrote a tool call as plain text, so nothing was run"
     # Small models often end a whole answer without closing its fence, so a stop reason is believed first.
     if len(text) <= 50 * _ENDS and (
-        (thinking and "</think>" not in text) or (not has_stop_reason and _open_fence(text))
+        (thinking and "</think>" not in text) or (not has_stop_reason and has_open_fence(text))
     ):
         return "it was cut off"
     return None
-
-
-def _open_fence(text: str) -> bool:
-    return text.count("```") % 2 == 1 and f"\n{text}".count("\n```") % 2 == 1
