@@ -33,6 +33,7 @@ class CopyDisk:
     def __init__(self, disk: Disk, original: str):
         self._disk, self._original = disk, original
         self.path, self.machine = disk.path, disk.machine
+        self.remote = disk.remote if isinstance(disk, RemoteDisk) else None
         self._targets: dict[tuple[str, bytes], bytes] = {}  # the original target of each changed link
 
     def scan(self, ignore: IgnoreRules) -> Scan:

@@ -3,14 +3,30 @@
 import os
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+
+from guardrail.errors import GuardrailError
 
 SECRET_NAME = "KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL"  # a pattern for the names of environment variables
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 _ETC = ("alternatives", "ld.so.cache", "passwd", "group", "hosts", "ssl/certs", "mime.types")
 _ISOLATION = "--unshare-all --die-with-parent --new-session --cap-drop ALL --hostname sandbox"
+
+
+class CannotCheck(GuardrailError):
+    """No sandbox or no true copy can be had. The text says why, and what to do."""
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    """What a sandboxed command may reach, beyond its copy and the toolchains."""
+
+    env: Sequence[str] = ()  # the names of the user's variables that it gets
+    network: bool = False  # this machine's services, and the network
+    mounts: Sequence[Path] = ()  # more paths to read
 
 
 def bwrap_arguments(mounts: Iterable[Path], hidden: Iterable[Path] = ()) -> list[str]:

@@ -21,7 +21,9 @@ from guardrail.workspace.disk import MAX_FILE_SIZE, Scan, Stamp
 from guardrail.workspace.files import FolderState, Restored, WorkingTree
 from guardrail.workspace.home import FORMAT, failing_as, require_format
 from guardrail.workspace.left_out import LeftBehind, left_behind, record_start
+from guardrail.workspace.private import PrivateCopy
 from guardrail.workspace.remote import Remote, Where
+from guardrail.workspace.sandbox import Sandbox
 from guardrail.workspace.saves import warn_saved, write_save
 from guardrail.workspace.store import SnapshotStore
 from guardrail.workspace.sweep import (
@@ -197,6 +199,16 @@ class Workspace:
             still_open = {other: its for other, its in self._copies.items() if not other.closed}
             self._copies = {**still_open, copy: files}
             return copy
+
+    @contextmanager
+    def private_copy(self, snapshot: str, sandbox: Sandbox | None = None) -> Iterator[PrivateCopy]:
+        """A copy at a snapshot, in which to run commands. It is removed at the end of the block."""
+        with self._files.working("copy"):
+            files = make_copy(self._files, snapshot, self._owner.folder)
+        try:
+            yield PrivateCopy(files, sandbox, self._files.disk.path)
+        finally:
+            files.remove()
 
     def state(self) -> dict[str, Any]:
         """JSON for `open_workspace(resume=...)`."""
