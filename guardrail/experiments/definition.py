@@ -11,6 +11,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo, model_validator
 
+from guardrail.agent.model import model_name
+from guardrail.agent.shell import Calls
 from guardrail.errors import InputError, too_new, unknown
 from guardrail.rules.policy import Policy, Price, presets
 from guardrail.rules.values import Count, Duration, Names, Positive
@@ -18,29 +20,11 @@ from guardrail.util.yaml_file import Invalid, Section, Share
 
 FORMAT = 1
 KINDS = ("shell", "write-function", "mini-swe-agent", "command")
-PROVIDERS = ("openai", "anthropic")
-Calls = Literal["native", "fenced"]
 
 
 def digest(value: Any) -> str:
     """A hash of a JSON value that is the same on every machine."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
-
-
-def model_name(name: str) -> str:
-    """Check that `name` says which provider serves the model."""
-    provider, _, rest = name.partition(":")
-    if provider not in PROVIDERS or not rest:
-        raise InputError(f"write a model as openai:NAME or anthropic:NAME, not {name!r}")
-    return name
-
-
-def same_provider(name: str, like: str) -> str:
-    """A policy's model `name` with its provider, which must be that of the agent's own model, `like`."""
-    provider, own = like.partition(":")[0], name.partition(":")[0]
-    if own in PROVIDERS and own != provider:
-        raise InputError(f"the policy names {name}, but the agent calls only {provider}'s API")
-    return name if own == provider else f"{provider}:{name}"
 
 
 def _inside(paths: tuple[str, ...]) -> tuple[str, ...]:

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from guardrail.agent.model import same_provider
 from guardrail.errors import InputError
 from guardrail.experiments.agents.imports import sources_of
 from guardrail.experiments.agents.kinds import own_function
-from guardrail.experiments.definition import KINDS, CommandGrader, Experiment, Graders, digest, same_provider
+from guardrail.experiments.definition import KINDS, CommandGrader, Experiment, Graders, digest
 from guardrail.experiments.tasks.loading import ExperimentTask, load_tasks
 from guardrail.models.prices import require_price
 from guardrail.monitor.classifier import Classifier, load_classifier

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
+from guardrail.agent.model import Json
 from guardrail.errors import InputError, too_new
-from guardrail.experiments.agents.model import Json
 from guardrail.experiments.definition import digest
 from guardrail.experiments.results.trial import Trial
 from guardrail.trajectory.journal import append_to_journal

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from guardrail.agent.ask import UNTRUSTED, digest
+from guardrail.agent.model import ModelError
 from guardrail.errors import Held
 from guardrail.interventions.cuts import can_drop, dropped, is_signed, masked
-from guardrail.models.client import UNTRUSTED, ModelFailed, digest
 from guardrail.rules.actions import EditContext
 from guardrail.rules.match import show_call
 from guardrail.state.run_state import Details, Plan, RunState
@@ -71,7 +72,7 @@ def _edited(state: RunState, options: EditContext) -> tuple[list[Checkpoint], De
         try:
             _summarise(state, path, folded, options.summarise, options.timeout)
             details["steps_summarised"] = len(folded)
-        except ModelFailed as error:
+        except ModelError as error:
             details["error"], masks = str(error), True
     shorter = {
         depth: new

@@ -1,6 +1,7 @@
 """Append a message."""
 
-from guardrail.models.client import UNTRUSTED, ModelFailed, digest
+from guardrail.agent.ask import UNTRUSTED, digest
+from guardrail.agent.model import ModelError
 from guardrail.rules.actions import Nudge
 from guardrail.rules.match import Match
 from guardrail.state.run_state import Details, Plan, RunState
@@ -27,6 +28,6 @@ def plan(state: RunState, match: Match, options: Nudge) -> Plan:
         try:
             advice = state.ask(options.advisor, prompt, options.timeout)
             details.update(text=advice[:ADVICE_LIMIT], advised=True)
-        except ModelFailed as error:
+        except ModelError as error:
             details.update(advised=False, error=str(error))
     return Plan(details, lambda: state.add_note(details["text"]))

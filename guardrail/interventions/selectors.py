@@ -8,7 +8,8 @@ from contextvars import copy_context
 from functools import partial
 
 from guardrail import register
-from guardrail.models.client import UNTRUSTED, ModelFailed, digest
+from guardrail.agent.ask import UNTRUSTED, digest
+from guardrail.agent.model import ModelError
 from guardrail.monitor.second_attempt import answer_words
 from guardrail.register import Branch as Branch
 from guardrail.rules.actions import Fork
@@ -84,7 +85,7 @@ def judge_selector(state: RunState, options: Fork) -> register.Selector:
         prompt = _PROMPT.format(untrusted=UNTRUSTED, task=quote(state.task, 2000), attempts=attempts)
         try:
             reply = state.ask(options.judge or "", prompt, options.timeout)
-        except ModelFailed:
+        except ModelError:
             reply = ""
         named = re.findall(r"\d+", reply)[:1]
         return [float(named == [str(number)]) for number in range(1, len(branches) + 1)]

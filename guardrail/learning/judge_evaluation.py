@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import scipy
 
+from guardrail.agent.ask import complete
+from guardrail.agent.model import ModelError
 from guardrail.errors import InputError
 from guardrail.guard import Guard
 from guardrail.learning.calibration import peak_of
 from guardrail.learning.comparison import Estimate
 from guardrail.learning.examples import Tally
-from guardrail.models.client import ModelFailed, complete
 from guardrail.models.prices import price_of
 from guardrail.register import Branch
 from guardrail.rules.policy import Policy
@@ -102,7 +103,7 @@ def evaluate_judge(runs: Iterable[RecordedRun], guard: Guard) -> JudgeEvaluation
         task, rejected = "\n\n".join(step.prompt for step in steps if step.prompt), False
         try:
             rejected = judge(policy.judge, replace(attempt, risk=peak.risk), task, None, model.ask).rejected
-        except ModelFailed as error:
+        except ModelError as error:
             errors[str(error)] += 1
             if errors.total() == FAILURES_IN_A_ROW == len(judged) + 1:
                 raise InputError(

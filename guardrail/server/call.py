@@ -10,11 +10,11 @@ import aiohttp
 from multidict import CIMultiDict
 from starlette.requests import Request
 
+from guardrail.agent.model import is_retryable
 from guardrail.errors import GuardrailError
 from guardrail.integrations.overlay.apis import parse_reply, with_changes
 from guardrail.integrations.overlay.exchange import Exchange
 from guardrail.integrations.overlay.gate import StreamGate
-from guardrail.models.client import is_retryable
 from guardrail.server.bodies import EventSplitter, data_of, dumps, parse_object
 from guardrail.server.errors import Refused
 from guardrail.server.reply import ClientReply

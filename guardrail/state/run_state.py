@@ -4,8 +4,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+from guardrail.agent.ask import complete
+from guardrail.agent.model import ModelError
 from guardrail.errors import Held, OverBudget
-from guardrail.models.client import ModelFailed, complete
 from guardrail.models.prices import price_of
 from guardrail.monitor.reading import Reading
 from guardrail.monitor.self_calibration import Calibration
@@ -191,9 +192,9 @@ class RunState:
         return limits.exceeded_by(cost + 1e-9, tokens + 1, steps + 1, spend.elapsed)
 
     def ask(self, model: str, prompt: str, timeout: float) -> str:
-        """One of the guard's own model calls, redacted and counted. Raises `ModelFailed`."""
+        """One of the guard's own model calls, redacted and counted. Raises `ModelError`."""
         if limit := self.limit_reached():
-            raise ModelFailed(f"{model} was not asked, since the run is ending ({limit})")
+            raise ModelError(f"{model} was not asked, since the run is ending ({limit})")
         text, usage = complete(model, self.log.redactor.text(prompt), timeout)
         self.spend.charge_guard(model, usage)
         return text

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
+from guardrail.agent.model import ModelError
 from guardrail.errors import Held
-from guardrail.models.client import ModelFailed
 from guardrail.rules.conditions import is_verdict, matching
 from guardrail.state.agreement import agrees
 from guardrail.state.run_state import RunState
@@ -98,7 +98,7 @@ def _rejected(state: RunState, checkpoint: Checkpoint) -> Finding:
         judgement = judge(
             config, replace(attempt, passed=known.signals.get("check_passes")), task, tests, state.ask
         )
-    except ModelFailed as error:
+    except ModelError as error:
         state.log.warn_once("judge", "guardrail.judge_unknown", error=str(error))
         return None, ""
     if not judgement.rejected:

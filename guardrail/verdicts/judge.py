@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from guardrail import register
-from guardrail.models.client import UNTRUSTED, ModelFailed, call_within, digest
+from guardrail.agent.ask import UNTRUSTED, call_within, digest
+from guardrail.agent.model import ModelError
 from guardrail.rules.policy import Judge
 from guardrail.trajectory.content import CHARACTERS_PER_TOKEN
 from guardrail.trajectory.step import GAP, Step
@@ -43,7 +44,7 @@ class Judgement(NamedTuple):
 
 
 def judge(config: Judge, attempt: register.Branch, task: str, tests: str | None, ask: Ask) -> Judgement:
-    """Raises `ModelFailed` if no verdict can be had.
+    """Raises `ModelError` if no verdict can be had.
 
     Args:
         config: The policy's `judge`.
@@ -55,12 +56,12 @@ def judge(config: Judge, attempt: register.Branch, task: str, tests: str | None,
     if own := register.judge.named.get(config.model):
         result = call_within(config.timeout, config.model, lambda: own(attempt))
         if result is None:
-            raise ModelFailed(f"{config.model} returned None, not True, False or a reason")
+            raise ModelError(f"{config.model} returned None, not True, False or a reason")
         return Judgement(True, result[:REASONS_LIMIT]) if isinstance(result, str) else Judgement(not result)
     reply = _THINKING.sub("", ask(config.model, prompt_for(config, attempt, task, tests), config.timeout))
     verdicts = {verdict.lower() for verdict in _VERDICT.findall(reply)}
     if len(verdicts) != 1:  # two may mean that it repeated a line that the agent planted
-        raise ModelFailed(f"{config.model}: no single verdict in its reply: {shorten(reply)}")
+        raise ModelError(f"{config.model}: no single verdict in its reply: {shorten(reply)}")
     return Judgement(verdicts == {"reject"}, printable(_VERDICT.sub("", reply)).strip()[:REASONS_LIMIT])
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from guardrail import Stepped
-from guardrail.experiments.agents.model import Json, Model, ModelError
-from guardrail.experiments.definition import AgentSettings, Experiment, digest, same_provider
+from guardrail.agent.model import Json, Model, ModelError, same_provider
+from guardrail.experiments.definition import AgentSettings, Experiment, digest
 from guardrail.experiments.sites.folder import Site
 from guardrail.trajectory.scrub import scrub
 from guardrail.util.redaction import Redactor

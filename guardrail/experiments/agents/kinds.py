@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from guardrail import Stepped
-from guardrail.experiments.agents import shell
+from guardrail.agent import shell
+from guardrail.agent.model import Json
 from guardrail.experiments.agents.base import TrialAgent, TrialContext
 from guardrail.experiments.agents.mini import MiniSweAgent
-from guardrail.experiments.agents.model import Json
 from guardrail.experiments.tasks import packed
 from guardrail.experiments.tasks.loading import ExperimentTask
 from guardrail.trajectory.content import to_json

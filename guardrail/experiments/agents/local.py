@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from guardrail import Guard, Intervention, Policy, Reading, Run, Stepped
+from guardrail.agent import shell
+from guardrail.agent.model import Json, Model, same_provider
+from guardrail.agent.shell import Calls
 from guardrail.errors import InputError
-from guardrail.experiments.agents import shell
-from guardrail.experiments.agents.model import Json, Model
-from guardrail.experiments.definition import Calls, same_provider
 from guardrail.experiments.sites.sandbox import Sandbox
 from guardrail.trajectory.dialects import parse_message
 from guardrail.workspace import Ran

@@ -6,9 +6,8 @@ from typing import Any
 from jinja2 import StrictUndefined, Template
 
 from guardrail import Stepped
+from guardrail.agent.model import ContextFull, Json, ModelError, same_provider
 from guardrail.experiments.agents.base import TrialContext
-from guardrail.experiments.agents.model import ContextFull, Json, ModelError
-from guardrail.experiments.definition import same_provider
 from guardrail.experiments.sites.environment import mini_config
 from guardrail.trajectory.content import to_json
 

@@ -9,8 +9,8 @@ import subprocess
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
+from guardrail.agent.model import Json, Model
 from guardrail.errors import GuardrailError
-from guardrail.experiments.agents.model import Json, Model
 from guardrail.experiments.definition import CommandGrader, Graders, RubricGrader, digest
 from guardrail.experiments.sites.sandbox import Sandbox
 from guardrail.experiments.store import TrialRow

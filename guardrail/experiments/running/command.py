@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from guardrail import Guard, Policy, Run
+from guardrail.agent.model import ModelError
 from guardrail.errors import InputError
 from guardrail.experiments.agents import relay
-from guardrail.experiments.agents.model import ModelError
 from guardrail.experiments.running.attempt import AgentRun
 from guardrail.experiments.sites.folder import open_site
 from guardrail.experiments.store import Recording, SharedStep, TrialResult

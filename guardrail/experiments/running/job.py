@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from guardrail.experiments.agents.model import Json
+from guardrail.agent.model import Json
 from guardrail.experiments.definition import Experiment
 from guardrail.experiments.sites import reproducible
 from guardrail.experiments.sites.sandbox import Sandbox

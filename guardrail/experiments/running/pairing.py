@@ -8,7 +8,7 @@ from pathlib import Path
 import tenacity
 
 from guardrail import Guard, Intervention, Policy, Run
-from guardrail.experiments.agents.model import ModelError
+from guardrail.agent.model import ModelError
 from guardrail.experiments.grading import graders
 from guardrail.experiments.results.trial import Trial
 from guardrail.experiments.running import retries

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import joblib
 
+from guardrail.agent.model import Model
 from guardrail.errors import GuardrailError, InputError
-from guardrail.experiments.agents.model import Model
 from guardrail.experiments.grading import graders, review, task_checks
 from guardrail.experiments.plan import ExperimentPlan, Source, load_plan
 from guardrail.experiments.results.answer import Answer

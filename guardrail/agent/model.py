@@ -1,7 +1,8 @@
-"""A model behind the OpenAI Chat or the Anthropic Messages API, through the real SDKs."""
+"""The model client: the OpenAI Chat and Anthropic Messages APIs, through their own SDKs."""
 
 import functools
 import importlib
+import math
 import os
 import re
 import time
@@ -10,20 +11,20 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC
 from email.utils import parsedate_to_datetime
-from typing import Any
-
-import tenacity
+from typing import TYPE_CHECKING, Any
 
 from guardrail.errors import GuardrailError, InputError
-from guardrail.experiments.definition import model_name
-from guardrail.models.client import is_retryable
 from guardrail.trajectory.content import to_json
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import shorten
 
+if TYPE_CHECKING:
+    import tenacity
+
 Json = dict[str, Any]
 
-ATTEMPTS = 4
+PROVIDERS = ("openai", "anthropic")
+NO_REPLY = "(no reply)"  # stands for an empty reply, which providers refuse in a later request
 LONGEST_WAIT = 600  # seconds between two attempts
 _BASH = {"name": "bash", "description": "Run a command in a new shell, in the working folder."}
 _COMMAND = {"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]}
@@ -37,11 +38,33 @@ _TOO_LONG = re.compile(
 
 
 class ModelError(GuardrailError):
-    """A request failed, and trying again did not or cannot help."""
+    """A model or an agent program gave no usable reply, and trying again did not or cannot help."""
 
 
 class ContextFull(ModelError):
     """The transcript is too long for the model. This counts against the agent, unlike other errors."""
+
+
+def model_name(name: str) -> str:
+    """Check that `name` says which provider serves the model."""
+    provider, _, rest = name.partition(":")
+    if provider not in PROVIDERS or not rest:
+        raise InputError(f"write a model as openai:NAME or anthropic:NAME, not {name!r}")
+    return name
+
+
+def same_provider(name: str, like: str) -> str:
+    """A policy's model `name` with its provider, which must be that of the agent's own model, `like`."""
+    provider = like.partition(":")[0]
+    own = name.partition(":")[0]
+    if own in PROVIDERS and own != provider:
+        raise InputError(f"the policy names {name}, but the agent calls only {provider}'s API")
+    return name if own == provider else f"{provider}:{name}"
+
+
+def is_retryable(status: int) -> bool:
+    """Whether a request that got this HTTP status may work if it is made again."""
+    return status in (408, 409, 429) or status >= 500
 
 
 @dataclass
@@ -49,6 +72,8 @@ class Model:
     name: str
     base_url: str | None = None
     sampling: Mapping[str, Any] = field(default_factory=dict)
+    attempts: int = 4
+    timeout: float | None = None  # seconds for all the attempts of one request
     retried: int = 0
 
     @property
@@ -61,9 +86,14 @@ class Model:
         url = self.base_url or os.environ.get(f"{self.provider.upper()}_BASE_URL")
         if url and not url.startswith(("http://", "https://")):
             raise InputError(f"a base URL begins with http:// or https://, unlike {url!r}")
-        if not (url or os.environ.get(variable)):
-            raise InputError(f"set {variable}, or give the base URL of a server that needs no key")
-        return _client(self.provider, url, os.environ.get(variable) or "unused")
+        key = os.environ.get(variable) or None
+        has_token = self.provider == "anthropic" and os.environ.get("ANTHROPIC_AUTH_TOKEN")
+        if not (key or has_token):
+            if not url:
+                raise InputError(f"set {variable}, or give the base URL of a server that needs no key")
+            key = "unused"
+        client = _client(self.provider, url, key)
+        return client.with_options(timeout=self.timeout) if self.timeout else client
 
     def ask(
         self,
@@ -78,7 +108,8 @@ class Model:
         `bash` offers the model that tool. `seed` goes to providers that take one. `amend` may change the
         request's settings.
         """
-        client, sdk = self.connect(), importlib.import_module(self.provider)
+        client = self.connect()
+        sdk = importlib.import_module(self.provider)
         sent = [{key: part for key, part in m.items() if key not in _NOT_SENT} for m in messages]
         extra = dict(self.sampling)  # in the body, since the SDKs name only their own providers' settings
         thinking = {}
@@ -86,24 +117,45 @@ class Model:
             thinking["thinking"] = extra.pop("thinking")
         request = amend(model=self.name.partition(":")[2], extra_body=extra, **thinking)
         ask = _ask_openai if self.provider == "openai" else _ask_anthropic
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(sdk.APIConnectionError)
-            | tenacity.retry_if_exception(lambda error: is_retryable(getattr(error, "status_code", 0))),
-            stop=tenacity.stop_after_attempt(ATTEMPTS),
-            wait=_wait,
-            before_sleep=lambda _: setattr(self, "retried", self.retried + 1),
-            reraise=True,
-        )
+
+        def may_pass(error: BaseException) -> bool:
+            return isinstance(error, sdk.APIConnectionError) or is_retryable(getattr(error, "status_code", 0))
+
+        again = retrying(self.attempts, self.timeout, may_pass)
         try:
-            return retrying(ask, client, request, sent, bash, seed)
+            reply: Json = again(ask, client, request, sent, bash, seed)
+            return reply
         except sdk.APIError as error:
             cause = Redactor().text(f"{self.name} at {client.base_url.host}: {error}")
             full = getattr(error, "status_code", None) in (400, 413, 422) and _TOO_LONG.search(cause)
             raise (ContextFull if full else ModelError)(shorten(cause, 400)) from None
+        finally:
+            self.retried += again.statistics["attempt_number"] - 1
+
+
+def retrying(
+    attempts: int, timeout: float | None, when: Callable[[BaseException], bool]
+) -> "tenacity.Retrying":
+    """Calls a function up to `attempts` times within `timeout` seconds, while `when` holds for its error."""
+    import tenacity  # most runs call no model, and every run imports this file
+
+    def wait(state: tenacity.RetryCallState) -> float:
+        response = getattr(state.outcome and state.outcome.exception(), "response", None)
+        asked = retry_after(getattr(response, "headers", {}))
+        if asked is None:
+            return tenacity.wait_random_exponential(multiplier=0.5, min=0.25)(state)
+        return min(asked, LONGEST_WAIT)
+
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(when),
+        stop=tenacity.stop_after_attempt(attempts) | tenacity.stop_before_delay(timeout or math.inf),
+        wait=wait,
+        reraise=True,
+    )
 
 
 @functools.cache
-def _client(provider: str, url: str | None, key: str) -> Any:
+def _client(provider: str, url: str | None, key: str | None) -> Any:
     try:
         sdk = importlib.import_module(provider)
     except ImportError:
@@ -122,7 +174,7 @@ def _ask_openai(client: Any, request: Json, messages: list[Json], bash: bool, se
     # Empty text stays: DeepSeek refuses a later request that lacks the reply's `reasoning_content`.
     reply = {key: part for key, part in to_json(choice.message).items() if part not in (None, [])}
     if not reply.get("content"):
-        reply["content"] = None if "tool_calls" in reply else "(no reply)"
+        reply["content"] = None if "tool_calls" in reply else NO_REPLY
     return {
         **reply,
         "role": "assistant",
@@ -132,28 +184,24 @@ def _ask_openai(client: Any, request: Json, messages: list[Json], bash: bool, se
 
 
 def _ask_anthropic(client: Any, request: Json, messages: list[Json], bash: bool, _seed: int | None) -> Json:
-    request = {"max_tokens": 8192, "cache_control": {"type": "ephemeral"}, **request}
+    request = {"max_tokens": 8192, **request}
+    if len(messages) > 1:  # writing to the cache costs extra, and a lone question is not continued
+        request.setdefault("cache_control", {"type": "ephemeral"})
     if bash:
         request["tools"] = [{**_BASH, "input_schema": _COMMAND}]
     if messages[0]["role"] == "system":
-        request["system"], messages = messages[0]["content"], messages[1:]
+        request["system"] = messages[0]["content"]
+        messages = messages[1:]
     response = to_json(client.messages.create(messages=messages, **request))
-    if "content" not in (response if isinstance(response, dict) else ()):
+    if not (isinstance(response, dict) and "content" in response):
         raise ModelError(f"{client.base_url.host} sent no message; is the base URL right?")
     blocks = [block for block in response["content"] if block["type"] != "text" or block["text"].strip()]
     return {
         "role": "assistant",
-        "content": blocks or "(no reply)",
+        "content": blocks or NO_REPLY,
         "usage": response.get("usage"),
         "finish_reason": response.get("stop_reason"),
     }
-
-
-def _wait(state: tenacity.RetryCallState) -> float:
-    """As long as the server asks for, up to LONGEST_WAIT. If it does not say, longer each time."""
-    response = getattr(state.outcome and state.outcome.exception(), "response", None)
-    asked = None if response is None else retry_after(response.headers)
-    return tenacity.wait_random_exponential(min=0.5)(state) if asked is None else min(asked, LONGEST_WAIT)
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:

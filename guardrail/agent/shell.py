@@ -1,13 +1,14 @@
 """The built-in agent: a model and a shell."""
 
 from collections.abc import Callable, Mapping
+from typing import Literal
 
-from guardrail.experiments.agents.model import Json
-from guardrail.experiments.definition import Calls
+from guardrail.agent.model import Json
 from guardrail.trajectory.dialects import ToolRequest, arguments_of, parse_message
 from guardrail.trajectory.speakers import fenced_call
 from guardrail.workspace import Ran
 
+Calls = Literal["native", "fenced"]  # how the model asks for a command: a tool call, or a code block
 Execute = Callable[[str], Ran]
 
 SHOWN = 10_000  # characters of an output that the model reads
@@ -51,7 +52,8 @@ def results(
 
 
 def observation(ran: Ran) -> str:
-    output, half = ran.output, SHOWN // 2
+    output = ran.output
+    half = SHOWN // 2
     if len(output) > SHOWN:
         output = f"{output[:half]}\n[... the middle of a long output is left out ...]\n{output[-half:]}"
     if ran.code is None:

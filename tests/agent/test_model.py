@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from guardrail.experiments.agents.model import ContextFull, Model, retry_after
+from guardrail.agent.model import ContextFull, Model, retry_after
 
 ASKED = [{"role": "user", "content": "Go."}]
 

@@ -1,0 +1,1 @@
+"""The model client, the shell agent, and agents that are programs."""
