@@ -1,3 +1,5 @@
+"""guardrail demo"""
+
 import os
 import re
 import tempfile
@@ -9,8 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from guardrail.cli.common import Json, print_json, say
-from guardrail.demo.play import POLICY, Played, guards, play
-from guardrail.demo.repository import TASKS
+from guardrail.demo import POLICY, TaskResult, guards, run_task
+from guardrail.demo.shop import TASKS
 from guardrail.trajectory.recorded import Intervention, Verdict
 
 INTRODUCTION = f"""\
@@ -37,15 +39,16 @@ def command(
         say("The policy", "bold")
         say(textwrap.indent(POLICY.read_text("utf-8"), "  "))
         say("The agent, under that policy", "bold")
-    results: dict[str, list[Played]] = {}
+    results: dict[str, list[TaskResult]] = {}
     with tempfile.TemporaryDirectory(prefix="guardrail-demo-") as scratch:
         os.environ["GUARDRAIL_HOME"] = f"{scratch}/state"  # so that undo saves are deleted with the project
         for name, guard in guards().items():
             results[name] = []
             for number, task in enumerate(TASKS, 1):
-                results[name].append(played := play(guard, task, Path(scratch, f"{name}-{task.id}"), journal))
+                result = run_task(guard, task, Path(scratch, f"{name}-{task.id}"), journal)
+                results[name].append(result)
                 if name == "guarded" and not json:
-                    _show_run(number, played)
+                    _show_run(number, result)
     if json:
         print_json({"model": "scripted", **{name: _totals(runs) for name, runs in results.items()}})
         return
@@ -53,37 +56,41 @@ def command(
     say("\nNext, guard a real agent: guardrail launch -- claude")
 
 
-def _totals(runs: Sequence[Played]) -> dict[str, Any]:
+def _totals(runs: Sequence[TaskResult]) -> dict[str, Any]:
     return {
-        "success": all(played.solved for played in runs),
-        "cost": round(sum(played.cost for played in runs), 6),
-        "steps": sum(played.run.steps for played in runs),
-        "tasks": {played.task.id: {"success": played.solved, "cost": played.cost} for played in runs},
+        "success": all(result.solved for result in runs),
+        "cost": round(sum(result.cost for result in runs), 6),
+        "steps": sum(result.run.steps for result in runs),
+        "tasks": {result.task.id: {"success": result.solved, "cost": result.cost} for result in runs},
         "interventions": [
-            {"task": played.task.id, **{k: getattr(made, k) for k in ("step", "action", "rule", "reason")}}
-            for played in runs
-            for made in played.run.interventions
+            {"task": result.task.id, **{k: getattr(made, k) for k in ("step", "action", "rule", "reason")}}
+            for result in runs
+            for made in result.run.interventions
         ],
     }
 
 
-def _show_run(number: int, played: Played) -> None:
+def _show_run(number: int, result: TaskResult) -> None:
     """One line if the guard did nothing, and otherwise each answer and what the guard made of it."""
-    run, title = played.run, f"  {number}. {played.task.prompt}"
+    run = result.run
+    title = f"  {number}. {result.task.prompt}"
     if not run.interventions:
-        model, step = played.steps[-1]
+        model, step = result.steps[-1]
         say(f'{title:<42} {model}: "{step.text}"  {_finding(run.verdict)}')
         return
     say(title)
-    actions, edited = {made.step: made for made in run.interventions}, []
-    for at, (model, step) in enumerate(played.steps, 1):
+    actions = {made.step: made for made in run.interventions}
+    edited: list[str] = []
+    for at, (model, step) in enumerate(result.steps, 1):
         edited += [path for call in step.calls for path in call.edited]
         if step.calls:
             continue
         say(f'     {model:<7} edits {" and ".join(edited)}\n{"":13}"{step.text}"')
-        made, edited = actions.get(at), []
-        effect = f"\n{'':13}{_effect(made)}" if made else ""
-        say(f"     guard   {_finding(run.verdicts.get(at))}{effect}", "yellow" if made else "green")
+        edited = []
+        made = actions.get(at)
+        say(f"     guard   {_finding(run.verdicts.get(at))}", "yellow" if made else "green")
+        if made:
+            say(f"{'':13}{_effect(made)}", "yellow")
 
 
 def _finding(verdict: Verdict | None) -> str:
@@ -98,16 +105,16 @@ def _finding(verdict: Verdict | None) -> str:
 def _effect(made: Intervention) -> str:
     if made.action == "nudge":
         return "Sends the answer back, with the error."
-    files, model = " and ".join(made.details["files"]), made.details["model"]
-    return f"Undoes the edits to {files}. Retries on {model}."
+    files = " and ".join(made.details["files"])
+    return f"Undoes the edits to {files}. Retries on {made.details['model']}."
 
 
-def _show_comparison(results: dict[str, list[Played]]) -> None:
+def _show_comparison(results: dict[str, list[TaskResult]]) -> None:
     say(f"\n{'The same tasks, three ways':<28}said done   really done    cost", "bold")
     for name, label in SET_UPS.items():
         runs = results[name]
-        said = f"{sum(played.run.outcome == 'finished' for played in runs)} of {len(runs)}"
-        solved = f"{sum(played.solved for played in runs)} of {len(runs)}"
+        said = f"{sum(result.run.outcome == 'finished' for result in runs)} of {len(runs)}"
+        solved = f"{sum(result.solved for result in runs)} of {len(runs)}"
         say(f"  {label:<26}{said:>9}{solved:>14}{_dollars(runs):>8}")
     pairs = zip(results["guarded"], results["strong"], strict=True)
     for number, (guarded, strong) in enumerate(pairs, 1):
@@ -119,5 +126,5 @@ def _show_comparison(results: dict[str, list[Played]]) -> None:
             )
 
 
-def _dollars(runs: Sequence[Played]) -> str:
-    return f"${sum(played.cost for played in runs):.2f}"
+def _dollars(runs: Sequence[TaskResult]) -> str:
+    return f"${sum(result.cost for result in runs):.2f}"

@@ -1,59 +1,91 @@
 """The entry point. It imports only the command that was asked for, so that each starts quickly."""
 
-import importlib
+import pkgutil
 import sys
 from collections.abc import Collection, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import structlog
 import typer
+from typer.core import TyperGroup
 
 from guardrail import __version__
 from guardrail.errors import GuardrailError
 from guardrail.util.text import printable
 
-# Each command's line in `guardrail --help`. The module of the same name in this package holds `command`:
-# a function, or a Typer of subcommands.
+# Where each command is, as `module:name` in this package: a function, or a Typer of subcommands.
 COMMANDS = {
-    "demo": "Watch a scripted agent being guarded, with no key or network.",
-    "run": "Guard the built-in shell agent on your own task.",
-    "launch": "Run Claude Code, Codex or another agent under the guard.",
-    "serve": "Guard any agent that calls OpenAI's or Anthropic's API through it.",
-    "runs": "List what ran, what fired and what it cost.",
-    "view": "The same in a browser, live.",
-    "steer": "Nudge or stop a live run, answer its question, or pause all rules.",
-    "replay": "Show where each rule would fire in recorded runs.",
-    "label": "Record whether runs passed or failed.",
-    "train": "Fit a classifier to your agent's labelled runs.",
-    "calibrate": "Set a classifier's alarm thresholds from your agent's runs.",
-    "evaluate": "Measure a classifier on tasks that it has not seen.",
-    "ab": "Find out whether a policy helps your agent.",
-    "tune": "Find the best policy from your own results.",
-    "analyze": "Show where runs of a task diverge, and whether it matters.",
-    "diff": "Show the first difference between two runs.",
-    "export": "Write training data from recorded runs.",
-    "policy": "Validate a policy, print its schema, or list presets.",
-    "undo": "Bring back the files that a rollback or fork replaced.",
-    "prune": "Remove old journals, snapshots and undo saves.",
-    "hook": "Guard Claude Code, as a hook in its settings.",
+    "launch": "launch:command",
+    "undo": "undo:command",
+    "demo": "demo:command",
+    "policy": "policy:command",
+    "run": "run:command",
+    "serve": "serve:command",
+    "hook": "hook:command",
+    "runs": "runs:command",
+    "view": "view:command",
+    "steer": "steer:command",
+    "label": "label:command",
+    "prune": "prune:command",
+    "ab": "ab:command",
+    "tune": "tune:command",
+    "replay": "replay:command",
+    "analyze": "analyze:command",
+    "diff": "diff:command",
+    "export": "export:command",
+    "train": "train:command",
+    "calibrate": "calibrate:command",
+    "evaluate": "evaluate:command",
+}
+# What `guardrail --help` describes. It only names the other commands.
+HELP = {
+    "Guard an agent": {
+        "launch": "Run Claude Code, Codex or another agent, and check its work.",
+        "undo": "Bring back the files that the guard replaced.",
+        "serve": "Guard your own agents through a proxy.",
+        "demo": "Watch a scripted agent being guarded, with no key or network.",
+    },
+    "See what happened": {
+        "runs": "List what ran, what the guard did and what it cost.",
+        "view": "The same in a browser, live.",
+        "analyze": "Show where runs of a task diverge, and whether it matters.",
+    },
+    "Choose a policy": {
+        "ab": "Find out whether a policy helps your agent.",
+        "tune": "Find the best policy from your own results.",
+    },
 }
 
 
+class _GroupedHelp(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for title, commands in HELP.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(len("--version")), text) for name, text in commands.items()])
+        others = [name for name in COMMANDS if not any(name in group for group in HELP.values())]
+        with formatter.section("More, each with its own --help"):
+            formatter.write_text(", ".join(others))
+
+
 def build(names: Collection[str] = COMMANDS) -> typer.Typer:
-    """The application. Only the commands in `names` are imported; the others are just listed in the help."""
+    """The application. Only the commands in `names` are imported."""
     app = typer.Typer(
+        cls=_GroupedHelp,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,  # the boxed help prints a type, <bool>, after every flag
     )
     app.callback()(_options)
-    for name, summary in COMMANDS.items():
-        command = importlib.import_module(f"guardrail.cli.{name}").command if name in names else lambda: None
+    for name, place in COMMANDS.items():
+        if name not in names:
+            app.command(name)(lambda: None)  # so that a misspelt command gets a suggestion
+            continue
+        command = pkgutil.resolve_name(f"guardrail.cli.{place}")
         if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name, short_help=summary, no_args_is_help=True)
+            app.add_typer(command, name=name, no_args_is_help=True)
         else:
-            app.command(name, short_help=summary)(command)
+            app.command(name)(command)
     return app
 
 
@@ -68,7 +100,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Watch an LLM agent, and step in when a run heads for failure."""
+    """Watch an LLM agent, check its work, and step in when it goes wrong."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

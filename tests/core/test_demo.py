@@ -5,9 +5,8 @@ import re
 
 import pytest
 
-from guardrail import Guard, Policy
-from guardrail.demo import play, repository
-from guardrail.demo.repository import FILES, TASKS
+from guardrail import Guard, Policy, demo
+from guardrail.demo.shop import FILES, TASKS, create
 from guardrail.trajectory.readers import read_runs
 
 
@@ -54,18 +53,18 @@ def test_its_totals_are_those_of_its_journals(cli, tmp_path):
 
 @pytest.mark.parametrize("task", TASKS, ids=lambda task: task.id)
 def test_an_untouched_project_solves_no_task(task, tmp_path):
-    assert not play.is_solved(task, repository.create(tmp_path / "shop"))
+    assert not demo.is_solved(task, create(tmp_path / "shop"))
 
 
 def test_the_strong_model_starts_from_the_original_files(tmp_path):
-    played = play.play(play.guards()["guarded"], TASKS[-1], tmp_path / "shop")
-    reads = [step.calls[0].result for model, step in played.steps if model == "strong" and step.calls]
+    result = demo.run_task(demo.guards()["guarded"], TASKS[-1], tmp_path / "shop")
+    reads = [step.calls[0].result for model, step in result.steps if model == "strong" and step.calls]
     assert reads == [FILES["money.py"], "Edited.", FILES["export.py"], "Edited."]
-    assert played.solved
+    assert result.solved
 
 
 def test_the_task_stays_broken_if_the_policy_only_nudges(tmp_path):
-    policy = Policy.load(play.POLICY)
+    policy = Policy.load(demo.POLICY)
     rule = policy.rules[0].model_copy(update={"times": 1})
-    played = play.play(Guard(policy.model_copy(update={"rules": (rule,)})), TASKS[-1], tmp_path / "shop")
-    assert ({model for model, _ in played.steps}, played.solved) == ({"cheap"}, False)
+    result = demo.run_task(Guard(policy.model_copy(update={"rules": (rule,)})), TASKS[-1], tmp_path / "shop")
+    assert ({model for model, _ in result.steps}, result.solved) == ({"cheap"}, False)

@@ -1,6 +1,7 @@
 """The product as a newcomer gets it."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -8,8 +9,10 @@ import zipfile
 from importlib.metadata import version
 from pathlib import Path
 
+import pytest
+
 import guardrail
-from guardrail.cli.main import COMMANDS
+from guardrail.cli.main import COMMANDS, main
 
 ROOT = Path(__file__).parents[2]
 SHIPPED = ("guardrail", "policies", "classifiers", "integrations")
@@ -36,6 +39,16 @@ assert not {"sklearn", "scipy.stats"} & set(sys.modules)"""
     assert ran.returncode == 0, ran.stderr
     assert all(f"Usage: guardrail {name} " in ran.stdout for name in COMMANDS)
     assert "<bool" not in ran.stdout
+
+
+def test_help_describes_about_ten_commands_with_the_everyday_ones_first_and_names_the_rest(capsys):
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    shown = capsys.readouterr().out
+    described = re.findall(r"(?m)^  (\w+)  ", shown)
+    assert described[0] == "launch"
+    assert 9 <= len(described) <= 11
+    assert set(re.findall(r"\w+", shown.rpartition("--help")[2])) == set(COMMANDS) - set(described)
 
 
 def test_the_wheel_holds_every_file_and_its_demo_needs_no_extra(tmp_path):
