@@ -15,8 +15,6 @@ MOVED = {
     "guardrail.experiments.show_tables": "guardrail.experiments.results.tables",
     "guardrail.experiments.trial": "guardrail.experiments.results.trial",
     "guardrail.experiments.upkeep": "guardrail.experiments.grading.task_checks",
-    "guardrail.integrations._claude_events": "guardrail.integrations.claude_code.events",
-    "guardrail.integrations._directory": "guardrail.integrations.overlay.conversations",
     "guardrail.interventions.protected": "guardrail.verdicts.protected",
     "guardrail.live": "guardrail.state",
     "guardrail.live.binding": "guardrail.trajectory.thinking",

@@ -6,12 +6,12 @@ from typing import Annotated, Any, NotRequired, Unpack
 
 from guardrail.errors import InputError
 from guardrail.guard import Guard
+from guardrail.sessions.config import HostConfig, HostOptions
 from guardrail.trajectory.content import get
 from guardrail.trajectory.thinking import BETA, with_drop_block
 from guardrail.util.threads import in_thread
 
-from .common.config import HostConfig, HostOptions
-from .common.extras import needs
+from .extras import needs
 from .graphs.models import ModelSwitcher, name_of
 from .graphs.steps import GraphGuard, GraphRecord, GraphUpdate, ModelCallInfo
 

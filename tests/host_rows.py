@@ -14,8 +14,8 @@ import httpx2
 
 from guardrail import Guard, Stopped
 from guardrail.integrations import run_of
-from guardrail.integrations.common.conversation import is_stopped
 from guardrail.server import Server, ServerSettings
+from guardrail.sessions.session import is_stopped
 from guardrail.testing import Provider, Reply, call
 from guardrail.trajectory import wire
 
@@ -426,7 +426,8 @@ async def mini(api, mode, job):
 
 async def claude_code(job):
     """A quick stand-in for Claude Code. It sends the hook's payloads, and obeys the answers."""
-    from guardrail.integrations.claude_code import Event, answer
+    from guardrail.hook.answer import answer
+    from guardrail.hook.events import Event
 
     def hook(name, **fields):
         event = Event(hook_event_name=name, session_id=str(job.folder), cwd=str(job.folder), **fields)

@@ -9,7 +9,9 @@ import typer
 from guardrail.cli.common import ClassifierName, PolicyName, print_json, say
 from guardrail.errors import GuardrailError, InputError
 from guardrail.guard import Guard
-from guardrail.integrations.claude_code import Event, SessionStore, answer
+from guardrail.hook.answer import answer
+from guardrail.hook.events import Event
+from guardrail.hook.sessions import SessionStore
 
 SESSIONS = SessionStore()
 

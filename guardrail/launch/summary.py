@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from guardrail.integrations.overlay.notices import describe, describe_held, describe_verdict, outcome_of
 from guardrail.launch.session import Launch
 from guardrail.models.prices import price_of
 from guardrail.run import Run
+from guardrail.sessions.notices import describe, describe_held, describe_verdict, outcome_of
 from guardrail.util.text import count
 
 UNKNOWN_COST = "cost unknown (a policy can give `prices`)"

@@ -12,13 +12,13 @@ from starlette.requests import Request
 
 from guardrail.agent.model import is_retryable
 from guardrail.errors import GuardrailError
-from guardrail.integrations.overlay.apis import parse_reply, with_changes
-from guardrail.integrations.overlay.exchange import Exchange
-from guardrail.integrations.overlay.gate import StreamGate
 from guardrail.server.bodies import EventSplitter, data_of, dumps, parse_object
 from guardrail.server.errors import Refused
 from guardrail.server.reply import ClientReply
 from guardrail.server.upstream import Upstream, request_headers, response_headers
+from guardrail.sessions.apis import parse_reply, with_changes
+from guardrail.sessions.exchange import Exchange
+from guardrail.sessions.gate import StreamGate
 from guardrail.trajectory.thinking import with_drop_block
 from guardrail.trajectory.wire import Json
 

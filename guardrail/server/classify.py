@@ -5,9 +5,9 @@ from urllib.parse import unquote
 
 from starlette.datastructures import Headers
 
-from guardrail.integrations.overlay.apis import Api, HostRequest, parse_request
 from guardrail.server.agents import AgentRequest, recognise
 from guardrail.server.errors import Refused
+from guardrail.sessions.apis import Api, HostRequest, parse_request
 from guardrail.trajectory.wire import Json
 
 ROUTES: dict[str, Api] = {

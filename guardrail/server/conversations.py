@@ -11,14 +11,14 @@ from typing import Any
 
 from guardrail.errors import InputError, WorkspaceError
 from guardrail.guard import Guard
-from guardrail.integrations.common.config import HostConfig
-from guardrail.integrations.overlay.conversations import LIMIT, ConversationIndex, OverlayConversation
-from guardrail.integrations.overlay.links import links_of, links_to
 from guardrail.run import Run
 from guardrail.server.bodies import dumps, loads
 from guardrail.server.metrics import Metrics, RunMeter
 from guardrail.server.settings import ServerSettings
-from guardrail.server.stores import VERSION, ConversationStore, open_store
+from guardrail.sessions.config import HostConfig
+from guardrail.sessions.links import links_of, links_to
+from guardrail.sessions.stores import VERSION, ConversationStore, open_store
+from guardrail.sessions.table import LIMIT, ConversationIndex, OverlayConversation
 from guardrail.state import stored
 from guardrail.trajectory.wire import Json
 from guardrail.util.log import log_fault, logger
@@ -32,19 +32,19 @@ class Configs:
     """The configs for the runs of one `guard`: with all of `settings`, and for when a part cannot be had."""
 
     def __init__(self, guard: Guard, settings: ServerSettings):
-        named = {
+        named: Any = {
             "run_id": attrgetter("run_id"),
             "task_id": lambda request: request.task_id or settings.task_id,
             "tags": lambda request: {**settings.tags, **request.tags},
         }
-        journaled = {**named, "journal": settings.journal}
+        journaled: Any = {**named, "journal": settings.journal}
         self.name = hashlib.sha256(guard.policy.model_dump_json().encode()).hexdigest()[:16]
         self.whole = HostConfig(guard, HOST, {**journaled, "workspace": settings.workspace})
         self.without_workspace = HostConfig(guard, HOST, journaled, ["workspace"])
         self.without_journal = HostConfig(guard, HOST, named, ["workspace"])
 
 
-class ServerConversation(OverlayConversation):  # type: ignore[misc]
+class ServerConversation(OverlayConversation):
     """If its workspace or journal cannot be had, its run goes on without them, and nothing is raised."""
 
     config: HostConfig
@@ -171,16 +171,16 @@ class ServerConversation(OverlayConversation):  # type: ignore[misc]
         logger().error("guardrail.no_workspace", error=str(error), why=why)
 
 
-class ServerIndex(ConversationIndex):  # type: ignore[misc]
+class ServerIndex(ConversationIndex):
     """The conversations of a server with `settings`, whose runs count in `metrics`."""
 
-    _known: dict[str, ServerConversation]
+    _known: dict[str, ServerConversation]  # type: ignore[assignment]
 
     def __init__(self, settings: ServerSettings, metrics: Metrics):
         self.settings, self.metrics = settings, metrics
         self._latest = Configs(settings.guard, settings)
         self._configs = {self._latest.name: self._latest}
-        options = {"workspace": settings.workspace, "conversation": attrgetter("conversation")}
+        options: Any = {"workspace": settings.workspace, "conversation": attrgetter("conversation")}
         super().__init__(settings.guard, HOST, options)
         self._shared = open_store(settings.store, _store_name(settings)) if settings.store else None
         self._store_failed_at = -float("inf")
@@ -208,7 +208,7 @@ class ServerIndex(ConversationIndex):  # type: ignore[misc]
         self._load_linked(links_to([key], None))
         return bool(super().is_paused_reply(key))
 
-    def is_outdated(self, conversation: ServerConversation) -> bool:
+    def is_outdated(self, conversation: ServerConversation) -> bool:  # type: ignore[override]
         with self._using_store() as store:
             return store is not None and store.version(conversation.key) not in (None, conversation.version)
         return False
@@ -267,7 +267,7 @@ class ServerIndex(ConversationIndex):  # type: ignore[misc]
                 if known:
                     known.set_aside()
 
-    def _keep(self, conversation: ServerConversation, forget: bool) -> None:
+    def _keep(self, conversation: ServerConversation, forget: bool) -> None:  # type: ignore[override]
         conversation.count()
         conversation.links = links_of(conversation.state)
         with self._using_store() as store:

@@ -4,9 +4,9 @@ import uuid
 from collections.abc import Iterator
 from functools import cached_property
 
-from guardrail.integrations.overlay.apis import Api
-from guardrail.integrations.overlay.notices import MARK
 from guardrail.server.bodies import EventSplitter, data_of, dumps, parse_object
+from guardrail.sessions.apis import Api
+from guardrail.sessions.notices import MARK
 from guardrail.trajectory import wire
 from guardrail.trajectory.content import get
 from guardrail.trajectory.wire import Json

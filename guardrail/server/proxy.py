@@ -10,9 +10,6 @@ import aiohttp
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from guardrail.integrations.common.config import Restriction
-from guardrail.integrations.common.models import split_name
-from guardrail.integrations.overlay.apis import Api, HostRequest
 from guardrail.server.bodies import decompressed, parse_object, read_body
 from guardrail.server.call import GuardedCall
 from guardrail.server.classify import api_of, classify
@@ -22,6 +19,9 @@ from guardrail.server.reply import ClientReply
 from guardrail.server.sessions import AgentSessions
 from guardrail.server.settings import ServerSettings
 from guardrail.server.upstream import Upstream, request_headers, response_headers
+from guardrail.sessions.apis import Api, HostRequest
+from guardrail.sessions.config import Restriction
+from guardrail.sessions.models import split_name
 from guardrail.trajectory.wire import Json
 
 RETRY_SECONDS = 60  # for which a reply is kept for the retry of a client that hung up

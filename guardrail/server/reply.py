@@ -7,11 +7,11 @@ from contextlib import contextmanager
 
 from starlette.types import Send
 
-from guardrail.integrations.overlay.apis import Api
 from guardrail.server.bodies import dumps, parse_object
 from guardrail.server.errors import Refused
 from guardrail.server.notice import Notice
 from guardrail.server.upstream import RawHeaders
+from guardrail.sessions.apis import Api
 from guardrail.trajectory import wire
 from guardrail.trajectory.wire import Json
 

@@ -1,14 +1,14 @@
 """What the server keeps between the requests of known agents."""
 
-from guardrail.integrations.overlay.apis import HostRequest
-from guardrail.integrations.overlay.edits import keys_of, read_message
-from guardrail.integrations.overlay.exchange import Exchange
-from guardrail.integrations.overlay.harness import HarnessExchange
 from guardrail.server.call import GuardedCall
 from guardrail.server.conversations import ServerIndex
 from guardrail.server.notice import Notice
 from guardrail.server.reply import ClientReply
 from guardrail.server.settings import ServerSettings
+from guardrail.sessions.apis import HostRequest
+from guardrail.sessions.edits import keys_of, read_message
+from guardrail.sessions.exchange import Exchange
+from guardrail.sessions.harness import HarnessExchange
 from guardrail.trajectory.dialects import usage_of
 from guardrail.trajectory.readers import tau
 

@@ -14,11 +14,11 @@ from typing import Any, TypeVar, Unpack
 
 from guardrail.errors import InputError
 from guardrail.guard import Guard
+from guardrail.sessions.apis import PATHS
+from guardrail.sessions.models import require_api
+from guardrail.sessions.table import ConversationIndex, OverlayOptions
 from guardrail.util.threads import in_thread
 
-from ..common.models import require_api
-from ..overlay.apis import PATHS
-from ..overlay.conversations import ConversationIndex, OverlayOptions
 from .call import ClientCall
 
 Client = TypeVar("Client")

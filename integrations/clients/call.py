@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from types import ModuleType, NoneType
 from typing import Any
 
+from guardrail.sessions.apis import PATHS, parse_reply, parse_request, with_changes
+from guardrail.sessions.exchange import Exchange
+from guardrail.sessions.table import ConversationIndex
 from guardrail.trajectory import wire
 from guardrail.trajectory.thinking import with_drop_block
 from guardrail.trajectory.wire import Json
 from guardrail.util.threads import in_thread
 
-from ..common.results import keep_alive, link, link_id
-from ..overlay.apis import PATHS, parse_reply, parse_request, with_changes
-from ..overlay.conversations import ConversationIndex
-from ..overlay.exchange import Exchange
+from ..results import keep_alive, link, link_id
 from .streams import StreamTap
 
 

@@ -6,11 +6,11 @@ from itertools import islice
 from typing import Any
 
 from guardrail.errors import Stopped
+from guardrail.sessions.exchange import Exchange
+from guardrail.sessions.gate import StreamGate
 from guardrail.util.threads import in_thread
 
-from ..common.results import link_id
-from ..overlay.exchange import Exchange
-from ..overlay.gate import StreamGate
+from ..results import link_id
 
 
 class StreamTap:

@@ -5,12 +5,12 @@ import uuid
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from guardrail.sessions.session import OUTPUT_TOOL
 from guardrail.trajectory.content import blocks_of, get, to_json
 from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of, parse_message, stop_reason_of
 from guardrail.trajectory.wire import Json
 
-from ..common.conversation import OUTPUT_TOOL
-from ..common.extras import needs
+from ..extras import needs
 
 with needs("langgraph"):
     from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages, messages_from_dict

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from guardrail.errors import InputError
+from guardrail.sessions.models import ReasoningAuthors, split_name
 from guardrail.trajectory.content import get
 from guardrail.trajectory.reasoning import thinking_for, without_reasoning_blocks
 
-from ..common.extras import needs
-from ..common.models import ReasoningAuthors, split_name
+from ..extras import needs
 from .messages import LangChainMessages
 from .steps import GraphRecord
 

@@ -9,14 +9,14 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 from guardrail.register import ACTIONS
 from guardrail.run import Run
+from guardrail.sessions.config import HostConfig
+from guardrail.sessions.session import MAX_IN_MEMORY, Conversation, chosen_model, closing_text, deny_all
 from guardrail.trajectory.content import get
 from guardrail.trajectory.split import ends_turn, spans
 from guardrail.trajectory.wire import Json
 
-from ..common.config import HostConfig
-from ..common.conversation import MAX_IN_MEMORY, Conversation, chosen_model, closing_text, deny_all
-from ..common.extras import needs
-from ..common.results import link
+from ..extras import needs
+from ..results import link
 from .messages import LangChainMessages
 
 with needs("langgraph"):

@@ -7,11 +7,11 @@ from typing import Annotated, Any, TypedDict, Unpack
 
 from guardrail.errors import InputError, unknown
 from guardrail.guard import Guard
+from guardrail.sessions.config import HostConfig, HostOptions
 from guardrail.trajectory.content import get
 from guardrail.util.threads import in_thread
 
-from ..common.config import HostConfig, HostOptions
-from ..common.extras import needs
+from ..extras import needs
 from ..graphs.models import ModelSwitcher
 from ..graphs.steps import GraphGuard
 from .denials import WithheldCalls, call_ids, denied_results, with_denied, without_denied

@@ -5,11 +5,11 @@ The reply is replaced by a copy without them while the tools run. Then it is put
 
 from typing import Any, TypedDict
 
+from guardrail.sessions.apis import tool_results
 from guardrail.trajectory.content import get
 from guardrail.trajectory.dialects import parse_message
 
-from ..common.extras import needs
-from ..overlay.apis import tool_results
+from ..extras import needs
 
 with needs("langgraph"):
     from langchain_core.messages import ToolMessage

@@ -5,7 +5,7 @@ from typing import Any
 
 from guardrail.errors import InputError
 
-from ..common.extras import needs
+from ..extras import needs
 
 with needs("langgraph"):
     from langchain_core.runnables import RunnableLambda

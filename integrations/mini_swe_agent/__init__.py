@@ -8,12 +8,12 @@ from typing import Any
 from guardrail.errors import InputError, unknown
 from guardrail.guard import Guard
 from guardrail.run import Run
+from guardrail.sessions.config import resolve
+from guardrail.sessions.models import ReasoningAuthors
+from guardrail.sessions.session import KEEPS_REASONING, chosen_model, closing_text, is_stopped
 from guardrail.workspace import Remote, run_command
 
-from ..common.config import resolve
-from ..common.conversation import KEEPS_REASONING, chosen_model, closing_text, is_stopped
-from ..common.extras import needs
-from ..common.models import ReasoningAuthors
+from ..extras import needs
 from .messages import MiniMessages, last_reply, parts_of
 from .switching import for_model, require_reachable, switched_config
 

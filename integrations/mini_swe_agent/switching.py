@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from guardrail.errors import InputError
+from guardrail.sessions.models import ReasoningAuthors, litellm_name, split_name
 from guardrail.trajectory.content import get
 from guardrail.trajectory.reasoning import lacks_opening_thinking
 from guardrail.trajectory.wire import Json
 
-from ..common.models import ReasoningAuthors, litellm_name, split_name
 from .messages import parts_of
 
 _THINKING_ARGUMENTS = ("thinking", "reasoning_effort")

@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from guardrail.guard import Guard
+from guardrail.sessions.table import ConversationIndex, OverlayOptions
 
-from ..common.extras import needs
-from ..overlay.conversations import ConversationIndex, OverlayOptions
+from ..extras import needs
 from .model import GuardedTurn, current_turn, hook
 
 with needs("agents"):

@@ -14,17 +14,17 @@ from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from guardrail.errors import Stopped
+from guardrail.sessions.apis import HostRequest, parse_reply
+from guardrail.sessions.config import Restriction
+from guardrail.sessions.exchange import Exchange
+from guardrail.sessions.session import chosen_model
+from guardrail.sessions.table import ConversationIndex
 from guardrail.trajectory import wire
 from guardrail.trajectory.content import get
 from guardrail.util.threads import in_thread
 
-from ..common.config import Restriction
-from ..common.conversation import chosen_model
-from ..common.extras import needs
-from ..common.results import link
-from ..overlay.apis import HostRequest, parse_reply
-from ..overlay.conversations import ConversationIndex
-from ..overlay.exchange import Exchange
+from ..extras import needs
+from ..results import link
 from .switching import other_model, require_reachable
 
 with needs("agents"):

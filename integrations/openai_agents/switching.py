@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from guardrail.errors import InputError
+from guardrail.sessions.models import litellm_name, require_api, split_name
 
-from ..common.extras import needs
-from ..common.models import litellm_name, require_api, split_name
+from ..extras import needs
 
 with needs("agents"):
     from agents import OpenAIChatCompletionsModel, OpenAIResponsesModel

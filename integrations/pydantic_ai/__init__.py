@@ -6,12 +6,8 @@ from typing import Any, Unpack
 from guardrail.errors import Stopped
 from guardrail.guard import Guard
 from guardrail.run import Run
-from guardrail.trajectory.reasoning import thinking_for
-from guardrail.trajectory.thinking import with_drop_block
-from guardrail.util.threads import in_thread
-
-from ..common.config import HostConfig, HostOptions, Restriction
-from ..common.conversation import (
+from guardrail.sessions.config import HostConfig, HostOptions, Restriction
+from guardrail.sessions.session import (
     MAX_IN_MEMORY,
     Conversation,
     chosen_model,
@@ -19,8 +15,12 @@ from ..common.conversation import (
     deny_all,
     is_stopped,
 )
-from ..common.extras import needs
-from ..common.results import link
+from guardrail.trajectory.reasoning import thinking_for
+from guardrail.trajectory.thinking import with_drop_block
+from guardrail.util.threads import in_thread
+
+from ..extras import needs
+from ..results import link
 from .messages import PydanticAIMessages
 from .switching import other_model, reasoning_of, without_thinking
 

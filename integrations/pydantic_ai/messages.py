@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from guardrail.sessions.session import OUTPUT_TOOL
 from guardrail.trajectory.content import get, text_of, to_json
 from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of
 from guardrail.trajectory.wire import Json
 
-from ..common.conversation import OUTPUT_TOOL
-from ..common.extras import needs
+from ..extras import needs
 
 with needs("pydantic-ai"):
     from pydantic_ai import messages as types

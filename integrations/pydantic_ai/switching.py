@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from guardrail.errors import InputError
+from guardrail.sessions.models import split_name
 from guardrail.trajectory.wire import Json
 
-from ..common.extras import needs
-from ..common.models import split_name
+from ..extras import needs
 
 with needs("pydantic-ai"):
     from pydantic_ai.exceptions import UserError

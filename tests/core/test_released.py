@@ -14,12 +14,12 @@ from scripts import commands, guard_with, shell
 from guardrail import Policy, Run, register
 from guardrail.cli.main import build
 from guardrail.experiments.definition import Experiment
-from guardrail.integrations.overlay.conversations import OverlayOptions
 from guardrail.monitor.features import FEATURES
 from guardrail.monitor.spend import Spend
 from guardrail.rules.conditions import symptom_names
 from guardrail.rules.policy import presets
 from guardrail.rules.texts import PLACEHOLDERS
+from guardrail.sessions.table import OverlayOptions
 from guardrail.state import stored
 from guardrail.testing import ScriptedModel
 from guardrail.trajectory.readers import read_runs

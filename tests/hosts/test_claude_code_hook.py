@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from guardrail import Guard, InputError
-from guardrail.integrations.claude_code import answer
-from guardrail.integrations.claude_code.events import Event
+from guardrail.hook.answer import answer
+from guardrail.hook.events import Event
 from guardrail.trajectory.readers import read_runs
 from guardrail.workspace.home import home
 

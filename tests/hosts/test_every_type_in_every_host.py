@@ -29,9 +29,9 @@ from host_rows import (
 from sdk_samples import CASES, Case, answer
 
 from guardrail import Guard, Policy
+from guardrail.hook.answer import answer as hook_answer
+from guardrail.hook.events import Event
 from guardrail.integrations import run_of
-from guardrail.integrations.claude_code import Event
-from guardrail.integrations.claude_code import answer as hook_answer
 from guardrail.rules.policy import presets
 from guardrail.trajectory.dialects import ending_of
 

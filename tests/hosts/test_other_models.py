@@ -27,8 +27,8 @@ from langgraph.graph import MessagesState, StateGraph
 from sdk_samples import Case, answer
 
 from guardrail import Guard, InputError
-from guardrail.integrations.common.models import litellm_name
 from guardrail.integrations.langgraph import add_guardrail
+from guardrail.sessions.models import litellm_name
 from guardrail.testing import Provider, Reply, ScriptedModel, check_anthropic, check_responses
 
 USER = {"role": "user", "content": TASK}

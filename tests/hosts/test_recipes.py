@@ -10,7 +10,8 @@ from host_rows import TASK
 from real_agents import RealAgent, offline
 
 from guardrail import Guard
-from guardrail.integrations.claude_code import EVENTS, sdk_hooks
+from guardrail.hook.answer import EVENTS
+from guardrail.integrations.claude_code import sdk_hooks
 from guardrail.testing import Provider, call
 from guardrail.trajectory.readers import read_runs
 

@@ -22,8 +22,8 @@ from sdk_samples import CASES, Case, answer
 
 from guardrail import Guard, InputError, Stopped
 from guardrail.integrations import run_of
-from guardrail.integrations.overlay.apis import parse_reply
-from guardrail.integrations.overlay.streams import StreamAssembler
+from guardrail.sessions.apis import parse_reply
+from guardrail.sessions.streams import StreamAssembler
 from guardrail.testing import Provider
 from guardrail.trajectory import wire
 

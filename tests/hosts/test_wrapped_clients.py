@@ -17,7 +17,7 @@ from host_rows import APIS, TASK, Job, bash, guard_with, last_seen, sdk_client, 
 
 from guardrail import Guard, InputError, Stopped, WorkspaceError
 from guardrail.integrations import run_of
-from guardrail.integrations.overlay import conversations
+from guardrail.sessions import table as conversations
 from guardrail.testing import Provider, Reply, call
 from guardrail.trajectory import wire
 

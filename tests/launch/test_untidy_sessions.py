@@ -8,10 +8,10 @@ from contextlib import ExitStack
 import pytest
 
 from guardrail import Guard
-from guardrail.integrations.overlay.apis import parse_reply, tool_results
-from guardrail.integrations.overlay.streams import StreamAssembler
 from guardrail.server import Server, ServerSettings
 from guardrail.server.agents import recognise
+from guardrail.sessions.apis import parse_reply, tool_results
+from guardrail.sessions.streams import StreamAssembler
 from guardrail.testing import Provider, Reply, call
 from guardrail.trajectory.dialects import parse_message
 

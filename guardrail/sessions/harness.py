@@ -3,18 +3,24 @@
 from dataclasses import replace
 
 from guardrail.run import Run
+from guardrail.sessions.apis import HostRequest, ParsedReply, changed_fields, tool_results
+from guardrail.sessions.denials import call_ids
+from guardrail.sessions.edits import CALLS, Overlay, keys_of, last_reply, without_cache_marks
+from guardrail.sessions.exchange import Exchange
+from guardrail.sessions.notices import (
+    NEXT_BRANCH,
+    describe,
+    describe_held,
+    describe_verdict,
+    outcome_of,
+    without_notices,
+)
+from guardrail.sessions.table import ConversationIndex, OverlayConversation
 from guardrail.trajectory.content import blocks_of, get
 from guardrail.trajectory.dialects import Message, parse_message
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.speakers import is_person
 from guardrail.trajectory.wire import Json
-
-from .apis import HostRequest, ParsedReply, changed_fields, tool_results
-from .conversations import ConversationIndex, OverlayConversation
-from .denials import call_ids
-from .edits import CALLS, Overlay, keys_of, last_reply, without_cache_marks
-from .exchange import Exchange
-from .notices import NEXT_BRANCH, describe, describe_held, describe_verdict, outcome_of, without_notices
 
 SUMMARISED = "(This result is in the summary.)"
 _CHANGE_STEPS = ("rollback", "retry", "fork", "edit_context", "nudge", "switch_model")

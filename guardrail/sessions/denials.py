@@ -3,12 +3,11 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from guardrail.sessions.apis import Api, tool_results
 from guardrail.trajectory.content import to_json
 from guardrail.trajectory.dialects import Message, parse_message
 from guardrail.trajectory.split import spans
 from guardrail.trajectory.wire import Json
-
-from .apis import Api, tool_results
 
 
 def call_ids(messages: Sequence[Message]) -> list[str]:

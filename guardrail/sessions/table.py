@@ -10,12 +10,11 @@ from pydantic import BaseModel, Field
 
 from guardrail.errors import InputError
 from guardrail.guard import Guard
+from guardrail.sessions.config import HostConfig, HostOptions, PerRun, resolve
+from guardrail.sessions.edits import CALLS, PROMPT, keys_of, last_reply
+from guardrail.sessions.session import MAX_IN_MEMORY, Conversation
 from guardrail.trajectory.wire import Json
 from guardrail.util.text import shared_length
-
-from ..common.config import HostConfig, HostOptions, PerRun, resolve
-from ..common.conversation import MAX_IN_MEMORY, Conversation
-from .edits import CALLS, PROMPT, keys_of, last_reply
 
 LIMIT = MAX_IN_MEMORY  # past it the oldest conversation is closed, finished ones first
 _HEAD = 12  # messages, by which to guess which earlier request a new one extends

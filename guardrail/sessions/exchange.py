@@ -15,6 +15,21 @@ from typing import Any
 
 from guardrail.errors import Stopped
 from guardrail.run import Run
+from guardrail.sessions.answers import final_step, with_stop_reason, without_stop_reason
+from guardrail.sessions.apis import (
+    HostRequest,
+    ParsedReply,
+    changed_fields,
+    own_reply,
+    parse_reply,
+    tool_results,
+)
+from guardrail.sessions.config import Restriction
+from guardrail.sessions.denials import call_ids, with_denied_calls, without_calls
+from guardrail.sessions.edits import Overlay, keys_of, last_reply, read_message, without_cache_marks
+from guardrail.sessions.models import split_name
+from guardrail.sessions.session import KEEPS_REASONING, chosen_model, closing_text, is_stopped
+from guardrail.sessions.table import ConversationIndex, OverlayConversation
 from guardrail.trajectory.acts import describe
 from guardrail.trajectory.content import to_json
 from guardrail.trajectory.dialects import Message, ending_of, parse_message
@@ -25,15 +40,6 @@ from guardrail.trajectory.split import spans
 from guardrail.trajectory.wire import Json
 from guardrail.util.log import logger
 from guardrail.util.text import shared_length
-
-from ..common.config import Restriction
-from ..common.conversation import KEEPS_REASONING, chosen_model, closing_text, is_stopped
-from ..common.models import split_name
-from .answers import final_step, with_stop_reason, without_stop_reason
-from .apis import HostRequest, ParsedReply, changed_fields, own_reply, parse_reply, tool_results
-from .conversations import ConversationIndex, OverlayConversation
-from .denials import call_ids, with_denied_calls, without_calls
-from .edits import Overlay, keys_of, last_reply, read_message, without_cache_marks
 
 ON_SERVER = Restriction("history kept on the server", ("rollback", "edit_context", "fork"))
 MAX_DENIALS = 5  # replies in a row with no allowed call; the caller's own limits cannot count them

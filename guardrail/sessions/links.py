@@ -6,8 +6,8 @@ They only narrow the search. `conversations.py` decides whether a request contin
 import hashlib
 from collections.abc import Sequence
 
-from .conversations import OverlayState
-from .edits import ANSWER, CALLS, last_reply
+from guardrail.sessions.edits import ANSWER, CALLS, last_reply
+from guardrail.sessions.table import OverlayState
 
 _REACH = 40  # messages that one reply may consist of
 

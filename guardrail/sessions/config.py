@@ -9,10 +9,9 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict, TypeVar
 
 from guardrail.errors import GuardrailError, InputError, is_host_control_flow, unknown
 from guardrail.guard import Guard
+from guardrail.sessions.models import refused_parameter
 from guardrail.util.log import log_fault, logger
 from guardrail.workspace import Remote
-
-from .models import refused_parameter
 
 T = TypeVar("T")
 PerRun: TypeAlias = T | Callable[[Any], T | None] | None  # a value, or a function of the host's context

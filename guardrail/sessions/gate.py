@@ -4,11 +4,10 @@ from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from guardrail.errors import Stopped
+from guardrail.sessions.apis import parse_reply
+from guardrail.sessions.exchange import Exchange
+from guardrail.sessions.streams import StreamAssembler
 from guardrail.trajectory.wire import Json
-
-from .apis import parse_reply
-from .exchange import Exchange
-from .streams import StreamAssembler
 
 Item = TypeVar("Item")  # an event in the form that the caller gets: an SDK's object, or bytes
 _MARKUP_OPENINGS = ("<", "{", "[")  # how a tool call in the text begins, and thinking

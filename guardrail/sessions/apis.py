@@ -4,12 +4,11 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from guardrail.sessions.config import Restriction
 from guardrail.trajectory import wire
 from guardrail.trajectory.content import blocks_of, get, to_json
 from guardrail.trajectory.dialects import Message, stop_reason_of
 from guardrail.trajectory.wire import Json
-
-from ..common.config import Restriction
 
 Api = Literal["chat", "responses", "anthropic"]
 PATHS: dict[str, Api] = {"/chat/completions": "chat", "/responses": "responses", "/v1/messages": "anthropic"}

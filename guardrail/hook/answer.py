@@ -2,21 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Unpack, cast
+from typing import cast
 
 from guardrail.guard import Guard
+from guardrail.hook.events import STOP_EVENTS, TOOL_EVENTS, Event, latest_model, messages_of, proposed_call
+from guardrail.hook.sessions import HookSession, SessionStore
 from guardrail.run import Run
+from guardrail.sessions.config import HostConfig, HostOptions
+from guardrail.sessions.session import deny_all, is_stopped
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.wire import Json
-from guardrail.util.threads import in_thread
-
-from ..common.config import HostConfig, HostOptions
-from ..common.conversation import deny_all, is_stopped
-from ..common.extras import needs
-from .events import STOP_EVENTS, TOOL_EVENTS, Event, latest_model, messages_of, proposed_call
-from .sessions import HookSession, SessionStore
-
-__all__ = ["EVENTS", "Event", "SessionStore", "answer", "sdk_hooks"]
 
 CANNOT = ("rollback", "edit_context", "fork", "switch_model")
 EVENTS = ("UserPromptSubmit", "PreToolUse", *TOOL_EVENTS, *STOP_EVENTS, "SessionEnd")
@@ -55,26 +50,6 @@ def answer(guard: Guard, event: Event, options: HostOptions, store: SessionStore
         with _shared_limits(run, main, event.agent_id or ""):
             return _on_step(session, run, event)
     return _permission("deny", deny_all([""])[""]) if name == "PreToolUse" else {}
-
-
-def sdk_hooks(guard: Guard, **options: Unpack[HostOptions]) -> Any:
-    """The `hooks` for the Claude Agent SDK's `ClaudeAgentOptions`. They run in your own process.
-
-    Args:
-        guard: The guard to apply.
-        options: See `HostOptions`. Those that are functions are given the hook's `Event`.
-    """
-    with needs("claude-agent-sdk"):
-        from claude_agent_sdk import HookMatcher
-
-    HostConfig(guard, "Claude Code", {"workspace": ".", **options}, CANNOT)  # refuses what it cannot do
-
-    async def hook(payload: Any, tool_use_id: str | None, context: Any) -> Any:
-        return await in_thread(answer, guard, Event.model_validate(payload), options)
-
-    # A check, or a person who is asked, may take longer than the default minute.
-    names = ("UserPromptSubmit", "PreToolUse", "PostToolBatch", *STOP_EVENTS)
-    return {name: [HookMatcher(hooks=[hook], timeout=3600)] for name in names}
 
 
 def _config(guard: Guard, event: Event, options: HostOptions, run_id: str) -> HostConfig:

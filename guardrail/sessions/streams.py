@@ -7,11 +7,10 @@ import json
 from contextlib import suppress
 from typing import Any
 
+from guardrail.sessions.apis import Api
 from guardrail.trajectory.content import get, text_of, to_json
 from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.wire import Json
-
-from .apis import Api
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 _SENT_WHOLE = ("role", "type", "id", "name")  # some servers repeat these in every chunk

@@ -7,14 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from guardrail.hook.events import Event
 from guardrail.run import Run
+from guardrail.sessions.config import HostConfig, resolve
+from guardrail.sessions.session import Conversation
 from guardrail.trajectory.wire import Json
 from guardrail.util.atomic import write_atomically
 from guardrail.workspace.home import private
-
-from ..common.config import HostConfig, resolve
-from ..common.conversation import Conversation
-from .events import Event
 
 KEPT_FOR = 30 * 86400  # seconds; a session that sends no SessionEnd leaves its file behind
 SHORT_RUN = 10  # steps; a run this short is quick to write after every event

@@ -8,14 +8,13 @@ from typing import Any, ClassVar
 
 from guardrail.errors import InputError, SnapshotsGone, WorkspaceError, too_new
 from guardrail.run import Run
+from guardrail.sessions.config import HostConfig, resolve
+from guardrail.sessions.models import ReasoningAuthors
 from guardrail.state.stored import Dumped
 from guardrail.trajectory.notes import NOT_RUN, NOTE_MARK
 from guardrail.trajectory.wire import Json
 from guardrail.util.log import logger
 from guardrail.workspace import Remote
-
-from .config import HostConfig, resolve
-from .models import ReasoningAuthors
 
 FORMAT = 1
 MAX_IN_MEMORY = 512  # conversations, for each adapter object

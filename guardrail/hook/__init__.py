@@ -1,0 +1,1 @@
+"""`guardrail hook`: guards Claude Code through its hook events."""
