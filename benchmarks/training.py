@@ -10,9 +10,8 @@ import sys
 import tempfile
 import time
 
-from guardrail.monitor.classifier import load_classifier
+from guardrail.monitor.classifier import Score, Weights, load_classifier
 from guardrail.monitor.features import Features
-from guardrail.monitor.weights import Score, Weights
 from guardrail.trajectory.readers import read_runs
 
 SECONDS, GIGABYTES = 600, 4

@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from guardrail.errors import InputError, WorkspaceError
-from guardrail.models.prices import require_price
 from guardrail.monitor.classifier import load_classifier
-from guardrail.rules.policy import STRONGER, Policy
+from guardrail.rules.policy import STRONGER, Policy, require_price
 from guardrail.run import Callback, GuardSettings, Run
 from guardrail.state import steering, stored
 from guardrail.state.history import History

@@ -12,8 +12,7 @@ from typing import Any, Generic, TypeVar
 from guardrail.errors import InputError
 from guardrail.monitor.features import FEATURES
 from guardrail.monitor.spend import SPEND_SIGNALS
-from guardrail.monitor.symptoms import SYMPTOMS
-from guardrail.monitor.symptoms.catalog import Wording
+from guardrail.monitor.symptoms import SYMPTOMS, Wording
 from guardrail.trajectory.dialects import Message
 from guardrail.trajectory.step import Step
 

@@ -12,19 +12,18 @@ from guardrail.interventions import fork, person, retry, review
 from guardrail.interventions.dispatch import decide, plan_action
 from guardrail.interventions.lookahead import could_act_on_answer
 from guardrail.interventions.parallel import ParallelFork, running_branch
-from guardrail.models.prices import require_price
 from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.reading import Reading
 from guardrail.monitor.self_calibration import Calibration, calibration_for
 from guardrail.rules.actions import Action
 from guardrail.rules.match import Match
-from guardrail.rules.policy import Policy
+from guardrail.rules.policy import Policy, require_price
 from guardrail.state import stored
 from guardrail.state.history import NO_READING
 from guardrail.state.recorder import Recorder
 from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.state.signals import complete_verdict
-from guardrail.trajectory import thinking
+from guardrail.trajectory import reasoning
 from guardrail.trajectory.dialects import Message, usage_of
 from guardrail.trajectory.reasoning import thinking_for
 from guardrail.trajectory.recorded import Intervention, Verdict
@@ -122,7 +121,7 @@ class Run:
         state.files.interrupted.clear()
         self._state_taken = False
         if state.drop_block and not self._drop_block_seen:
-            self._log.warn_once("binding", "guardrail.thinking_unbound", fix=thinking.ADVICE)
+            self._log.warn_once("binding", "guardrail.thinking_unbound", fix=reasoning.ADVICE)
         return state.files.agent_idle()  # until the step is handed back, any write is someone else's
 
     def _process(
@@ -574,7 +573,7 @@ class Run:
         """
         if self._state.chosen_model and arguments.get("thinking"):
             arguments["thinking"] = thinking_for(arguments["thinking"], arguments.get("messages", ()))
-        return thinking.with_drop_block(arguments) if self.drop_block else arguments
+        return reasoning.with_drop_block(arguments) if self.drop_block else arguments
 
     def could_act_on_answer(self, broken: bool = False) -> bool:
         """Whether the guard might send back or replace a final answer now. If not, a host may stream it.

@@ -8,7 +8,7 @@ from guardrail.errors import InputError
 from guardrail.guard import Guard
 from guardrail.sessions.config import HostConfig, HostOptions
 from guardrail.trajectory.content import get
-from guardrail.trajectory.thinking import BETA, with_drop_block
+from guardrail.trajectory.reasoning import BETA, with_drop_block
 from guardrail.util.threads import in_thread
 
 from .extras import needs

@@ -5,7 +5,7 @@ from typing import Literal
 
 from guardrail.agent.model import Json
 from guardrail.trajectory.dialects import ToolRequest, arguments_of, parse_message
-from guardrail.trajectory.speakers import fenced_call
+from guardrail.trajectory.split import fenced_call
 from guardrail.workspace import Ran
 
 Calls = Literal["native", "fenced"]  # how the model asks for a command: a tool call, or a code block

@@ -18,8 +18,7 @@ from guardrail.trajectory.notes import NOTE_MARK
 from guardrail.trajectory.readers import checking_tools
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.scrub import volatile_at
-from guardrail.trajectory.speakers import is_person
-from guardrail.trajectory.split import spans
+from guardrail.trajectory.split import is_person, spans
 from guardrail.trajectory.step import Step
 from guardrail.util.text import shared_length, shorten
 

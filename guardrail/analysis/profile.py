@@ -6,12 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from guardrail import register
-from guardrail.models.prices import total_price
 from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.divergence import Move, move_of
 from guardrail.monitor.monitor import Monitor
 from guardrail.monitor.reading import Reading
-from guardrail.monitor.spend import Spend
+from guardrail.monitor.spend import Spend, total_price
 from guardrail.monitor.symptoms import SYMPTOMS
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.dialects import parse_message

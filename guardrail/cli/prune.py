@@ -12,7 +12,7 @@ from guardrail.errors import InputError
 from guardrail.trajectory.journal import find_journals
 from guardrail.util.text import count
 from guardrail.viewer.index import forget_removed_logs
-from guardrail.viewer.listing import SECONDS
+from guardrail.viewer.summary import SECONDS
 
 _BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 LIVE_FOR = 86400  # an unfinished journal written this recently may belong to a live run

@@ -24,12 +24,11 @@ from guardrail.cli.output import PolicyToRead
 from guardrail.errors import InputError
 from guardrail.guard import Guard
 from guardrail.state.steering import Steering
+from guardrail.trajectory.readers.fields import warn
 from guardrail.trajectory.readers.labels import Labeller
-from guardrail.trajectory.readers.notices import warn
 from guardrail.util.text import count, dollars, shorten
 from guardrail.viewer.index import RunIndex
-from guardrail.viewer.listing import SECONDS, STATES, RunFilter, totals
-from guardrail.viewer.summary import RunOverview
+from guardrail.viewer.summary import SECONDS, STATES, RunFilter, RunOverview, totals
 
 
 def command(

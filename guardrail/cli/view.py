@@ -28,7 +28,7 @@ from guardrail.guard import Guard
 from guardrail.server.access import Access, AccessMiddleware
 from guardrail.server.listener import Listener
 from guardrail.util.text import count
-from guardrail.viewer.labels import DEFAULT_FILE, PageLabels
+from guardrail.viewer.actions import DEFAULT_FILE, PageLabels
 from guardrail.viewer.page import RunsPage
 
 

@@ -14,8 +14,8 @@ from guardrail.experiments.agents.imports import sources_of
 from guardrail.experiments.agents.kinds import own_function
 from guardrail.experiments.definition import KINDS, CommandGrader, Experiment, Graders, digest
 from guardrail.experiments.tasks.loading import ExperimentTask, load_tasks
-from guardrail.models.prices import require_price
 from guardrail.monitor.classifier import Classifier, load_classifier
+from guardrail.rules.policy import require_price
 from guardrail.util import yaml_file
 
 Source = str | os.PathLike[str] | Mapping[str, Any]

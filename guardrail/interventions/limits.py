@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from guardrail.errors import OverLimit
-from guardrail.models.prices import price_of
+from guardrail.monitor.spend import price_of
 from guardrail.state.run_state import RunState
 from guardrail.trajectory.transcript import Checkpoint
 

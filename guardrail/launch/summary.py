@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from guardrail.launch.session import Launch
-from guardrail.models.prices import price_of
+from guardrail.monitor.spend import price_of
 from guardrail.run import Run
 from guardrail.sessions.notices import describe, describe_held, describe_verdict, outcome_of
 from guardrail.util.text import count

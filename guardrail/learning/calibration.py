@@ -15,8 +15,15 @@ from guardrail.learning.examples import (
     to_example,
     usable,
 )
-from guardrail.monitor.classifier import FOLDS, Classifier, Source, fold_of, load_classifier
-from guardrail.monitor.thresholds import conformal, runs_needed
+from guardrail.monitor.classifier import (
+    FOLDS,
+    Classifier,
+    Source,
+    conformal,
+    fold_of,
+    load_classifier,
+    runs_needed,
+)
 from guardrail.trajectory.recorded import RecordedRun
 
 

@@ -11,9 +11,8 @@ from guardrail.learning.examples import RunFeatures, Tally, Tools, labelled_exam
 from guardrail.learning.figures import RATES
 from guardrail.learning.fit import Fitter, fit, fit_folds
 from guardrail.learning.loop_rules import LOOP_RULES
-from guardrail.monitor.classifier import Classifier, Model, Source, load_classifier
+from guardrail.monitor.classifier import Classifier, Model, Source, Weights, load_classifier
 from guardrail.monitor.features import CLASSIC
-from guardrail.monitor.weights import Weights
 from guardrail.trajectory.recorded import RecordedRun
 
 CLASSIFIER, SIX = "classifier", "six classic features"

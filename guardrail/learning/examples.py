@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 
 from guardrail.errors import InputError
 from guardrail.learning.loop_rules import first_firings
-from guardrail.monitor.classifier import Model, fold_of
+from guardrail.monitor.classifier import Model, Score, Weights, fold_of
 from guardrail.monitor.features import FEATURES, Features
 from guardrail.monitor.monitor import checked_risk
-from guardrail.monitor.weights import Score, Weights
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.step import Kind
 from guardrail.util.text import count

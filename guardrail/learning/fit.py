@@ -13,9 +13,8 @@ from scipy import sparse
 from scipy.special import expit
 
 from guardrail.learning.examples import Floats, RunFeatures, by_agent
-from guardrail.monitor.classifier import FOLDS, Estimator, Model
+from guardrail.monitor.classifier import DIGITS, FOLDS, Estimator, Model, Weights, word_scale
 from guardrail.monitor.features import FEATURES
-from guardrail.monitor.weights import DIGITS, Weights, word_scale
 
 # The features that a model has weights for. The rest are there for rules and for analysis.
 WEIGHED = (

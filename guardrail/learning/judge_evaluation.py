@@ -16,7 +16,7 @@ from guardrail.guard import Guard
 from guardrail.learning.calibration import peak_of
 from guardrail.learning.comparison import Estimate
 from guardrail.learning.examples import Tally
-from guardrail.models.prices import price_of
+from guardrail.monitor.spend import price_of
 from guardrail.register import Branch
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.recorded import RecordedRun

@@ -9,9 +9,15 @@ from guardrail.learning.calibration import Peak, with_thresholds
 from guardrail.learning.comparison import ENOUGH, STEP_COUNT, ScorerComparison, Scores, estimate, step_counts
 from guardrail.learning.examples import RunFeatures, Tally, Tools, labelled_examples, require_outcomes
 from guardrail.learning.fit import NO_WEIGHTS, fit, fit_estimator, fit_folds
-from guardrail.monitor.classifier import Classifier, Model, Source, load_classifier, task_key
-from guardrail.monitor.classifier_file import Training
-from guardrail.monitor.weights import Weights
+from guardrail.monitor.classifier import (
+    Classifier,
+    Model,
+    Source,
+    Training,
+    Weights,
+    load_classifier,
+    task_key,
+)
 from guardrail.trajectory.recorded import RecordedRun
 
 FEWEST = 5  # passing runs, and failing runs

@@ -1,21 +1,185 @@
-"""A classifier: a model of the risk of failure, and the thresholds that turn its risk into an alarm."""
+"""A classifier: a model of the risk of failure, and the thresholds that turn its risk into an alarm.
+
+Its file is versioned JSON, which runs no code when it is loaded. Format 1 has, beside `format` and `name`:
+    whole.weights: `bias`; `features` and `words`, each with its weight; and `typical`, the feature levels
+        that reasons compare with.
+    whole.peaks: The highest risk of each calibration run, from which any threshold follows.
+    folds: The same for five models, each fitted without the tasks of one fold, `crc32(task_id) // 10 % 5`.
+    calibrated_on: Names of language models. A guard that uses the risk warns once of each other model.
+    trained_on: See `Training`.
+"""
 
 import json
+import math
 import os
 import zlib
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, lru_cache
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from guardrail.errors import InputError, unknown
-from guardrail.monitor.classifier_file import FORMAT, Stored, StoredModel, Training, read, write
-from guardrail.monitor.features import FEATURES
-from guardrail.monitor.thresholds import conformal, runs_needed
-from guardrail.monitor.weights import Weights
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+
+from guardrail.errors import InputError, too_new, unknown
+from guardrail.monitor.features import ALIKE, FEATURES, in_words
+from guardrail.util.atomic import write_atomically
 from guardrail.util.log import logger
+from guardrail.util.text import quote
+
+QUIET_TERMS = 30  # keeps the first few words of a run from weighing as much as a whole vocabulary
+DIGITS = 4
+REASONS, WORDS_SHOWN, SLIGHT = 3, 4, 0.05
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    """Log odds = bias + sum of weight * log(1 + feature) + sum of the used words' weights * word_scale."""
+
+    bias: float = 0.0
+    features: dict[str, float] = field(default_factory=dict)
+    typical: dict[str, float] = field(default_factory=dict)  # mean of log(1 + feature): where reasons start
+    words: dict[str, float] = field(default_factory=dict)
+
+    def plus(self, other: "Weights", times: float) -> "Weights":
+        """The weights whose log odds are these ones' plus so many times the other's."""
+
+        def added(ours: dict[str, float], theirs: dict[str, float]) -> dict[str, float]:
+            sums = {key: ours.get(key, 0) + times * theirs.get(key, 0) for key in ours | theirs}
+            return {key: round(total, DIGITS) for key, total in sums.items()}
+
+        bias = round(self.bias + times * other.bias, DIGITS)
+        features, words = added(self.features, other.features), added(self.words, other.words)
+        return Weights(bias, features, other.typical | self.typical, words)
+
+
+def word_scale(terms_used: int) -> float:
+    return 1 / math.sqrt(terms_used + QUIET_TERMS)
+
+
+class Score:
+    """The running score of one run."""
+
+    def __init__(self, weights: Weights):
+        self._weights = weights
+        self._known: list[str] = []
+        self._sum, self._used = 0.0, 0
+
+    def add(self, features: Mapping[str, float], new_terms: Collection[str]) -> float:
+        """The risk after one more step."""
+        weights = self._weights
+        known = sorted(weights.words.keys() & new_terms)  # a fixed order, so that every process sums alike
+        self._known += known
+        self._sum += sum([weights.words[term] for term in known])
+        self._used += len(new_terms)
+        odds = weights.bias + self._sum * word_scale(self._used)
+        odds += sum([weight * math.log1p(features[name]) for name, weight in weights.features.items()])
+        return 1 / (1 + math.exp(-max(odds, -50.0)))
+
+    def mark(self) -> tuple[int, int]:
+        """This moment, for `reasons` to look back on."""
+        return len(self._known), self._used
+
+    def reasons(self, features: Mapping[str, float], mark: tuple[int, int]) -> tuple[str, ...]:
+        weights, known = self._weights, self._known[: mark[0]]
+        pushes: defaultdict[str, list[tuple[float, str]]] = defaultdict(list)
+        for name, weight in weights.features.items():
+            excess = math.log1p(features[name]) - weights.typical.get(name, 0)
+            pushes[ALIKE.get(name, name)].append(
+                (weight * excess, in_words(name, features[name], excess < 0))
+            )
+        heaviest = sorted(known, key=weights.words.__getitem__, reverse=True)[:WORDS_SHOWN]
+        if worst := [term for term in heaviest if weights.words[term] > 0]:
+            shown = ", ".join(map(quote, worst))
+            push = sum(map(weights.words.__getitem__, known)) * word_scale(mark[1])
+            pushes["words"].append((push, f"wording common in failing runs ({shown})"))
+        totals = [(sum(push for push, _ in alike), max(alike)[1]) for alike in pushes.values()]
+        return tuple(reason for total, reason in sorted(totals, reverse=True)[:REASONS] if total > SLIGHT)
+
+
+_SLACK = 1e-9  # 0.1 * 30 must count as 3
+
+
+def runs_needed(false_alarms: float) -> int:
+    """The fewest runs that can promise this rate."""
+    return max(1, math.ceil(1 / false_alarms - _SLACK) - 1)
+
+
+def conformal(peaks: Sequence[float], false_alarms: float) -> float:
+    """From runs' highest risks, in rising order. With too few of them it is 1, which no risk exceeds."""
+    allowed = math.floor((len(peaks) + 1) * false_alarms + _SLACK)
+    if allowed > len(peaks):
+        return 0.0
+    return peaks[-allowed] if allowed else 1.0
+
+
+FORMAT = 1
+LARGEST = 50_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Training:
+    """What the weights were fitted to, those that they started from included."""
+
+    runs: int = 0
+    passed: int = 0
+    models: tuple[str, ...] = ()
+    started_from: str | None = None
+    tasks: frozenset[int] = frozenset()  # checksums of their ids
+
+
+@dataclass(frozen=True, slots=True)
+class StoredModel:
+    weights: Weights
+    peaks: tuple[Annotated[float, Field(ge=0, le=1)], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    __pydantic_config__ = ConfigDict(allow_inf_nan=False, extra="forbid")
+
+    format: int
+    name: str
+    calibrated_on: tuple[str, ...]
+    trained_on: Training
+    whole: StoredModel
+    folds: tuple[StoredModel, ...] = ()
+
+
+def _read_file(path: Path) -> Stored:
+    if path.stat().st_size > LARGEST:
+        raise InputError(f"a classifier file may hold {LARGEST // 10**6} MB at most", path)
+    try:
+        data = json.loads(path.read_bytes())
+    except json.JSONDecodeError as error:
+        raise InputError(f"not a classifier file: {error.msg}", path, error.lineno) from None
+    except (ValueError, RecursionError):
+        raise InputError("not a classifier file: it is not plain JSON", path) from None
+    version = data.get("format") if isinstance(data, dict) else None
+    if not isinstance(version, int):
+        raise InputError("not a classifier file: it states no format", path)
+    if version > FORMAT:
+        raise InputError(too_new(version, FORMAT), path)
+    try:
+        stored = TypeAdapter(Stored).validate_python(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}", path) from None
+    for part in (stored.whole, *stored.folds):
+        for name in part.weights.features.keys() - FEATURES.keys():
+            raise InputError(unknown("feature", name, FEATURES), path)
+    return stored
+
+
+def _write_file(stored: Stored, path: Path) -> None:
+    text = json.dumps(asdict(stored), default=sorted, allow_nan=False, separators=(",", ":"))
+    try:
+        write_atomically(path, f"{text}\n".encode())
+    except OSError as error:
+        raise InputError(f"cannot be written: {error.strerror}", path) from None
+
 
 SHIPPED = ("default", "tools")
 FOLDS = 5
@@ -60,7 +224,7 @@ class Classifier:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         whole, folds = _calibrated(self), tuple(map(_calibrated, self.folds))
-        write(Stored(FORMAT, self.name, self.calibrated_on, self.training, whole, folds), Path(path))
+        _write_file(Stored(FORMAT, self.name, self.calibrated_on, self.training, whole, folds), Path(path))
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +266,7 @@ def load_classifier(source: Source) -> Classifier:
 
 
 def _open(path: Path) -> Classifier:
-    stored = read(path)
+    stored = _read_file(path)
     if len(stored.folds) not in (0, FOLDS):
         raise InputError(f"a classifier has {FOLDS} folds or none, not {len(stored.folds)}", path)
 

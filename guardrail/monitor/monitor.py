@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from functools import partial
 
 from guardrail.errors import InputError
-from guardrail.monitor.classifier import Classifier, RiskFunction
+from guardrail.monitor.classifier import Classifier, RiskFunction, Score, Weights
 from guardrail.monitor.features import Features
 from guardrail.monitor.reading import Reading
 from guardrail.monitor.symptoms import Symptoms
-from guardrail.monitor.weights import Score, Weights
 from guardrail.trajectory.step import Step
 
 

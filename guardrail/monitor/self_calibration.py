@@ -11,8 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from guardrail.monitor.classifier import Classifier, bare_name
-from guardrail.monitor.thresholds import conformal, runs_needed
+from guardrail.monitor.classifier import Classifier, bare_name, conformal, runs_needed
 
 MOST_RUNS = 200  # of one model, the latest first, so that the threshold follows a change in the work
 MOST_JOURNALS = 1000  # of all models

@@ -1,10 +1,10 @@
-"""What a run has spent. Unlike features, this never rewinds."""
+"""What a run has spent, in tokens and dollars. Unlike features, this never rewinds."""
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from guardrail.trajectory.content import CHARACTERS_PER_TOKEN
 from guardrail.trajectory.step import Usage
@@ -15,6 +15,12 @@ SPEND_SIGNALS = {
     "context_tokens": "tokens in the next request",
     "elapsed": "seconds since watching began",
 }
+
+
+class Price(Protocol):
+    """A policy's own rates for one model."""
+
+    def of(self, usage: Usage) -> float: ...
 
 
 class ModelCall(NamedTuple):
@@ -92,3 +98,47 @@ class Spend:
             "context_tokens": self.context_tokens(size),
             "elapsed": self.elapsed,
         }
+
+
+def price_of(model: str | None, usage: Usage, prices: Mapping[str, Price]) -> float | None:
+    """The cost in dollars, or None if the model's price is unknown.
+
+    Args:
+        model: The model's name, perhaps after its provider's, as in `openai:gpt-5` or `openai/gpt-5`.
+        usage: The call's tokens.
+        prices: Rates that replace the list's, by model.
+    """
+    if not model:
+        return None
+    provider, _, rest = model.replace(":", "/", 1).partition("/")
+    if price := prices.get(model) or prices.get(rest):
+        return price.of(usage)
+
+    import genai_prices  # slow to import, and many runs never ask for a cost
+
+    tokens = genai_prices.Usage(
+        input_tokens=max(usage.input, usage.cached + usage.cache_write),
+        output_tokens=usage.output,
+        cache_read_tokens=usage.cached,
+        cache_write_tokens=usage.cache_write,
+    )
+    for name, provider_id in ((rest, provider), (model, None), (model, "aws"), (rest, None)):
+        try:
+            found = genai_prices.calc_price(tokens, name, provider_id=provider_id)
+        except LookupError:
+            continue
+        # Some entries have no rates at all, which is not the same as free.
+        return float(found.total_price) if found.model_price.input_mtok is not None else None
+    return None
+
+
+def total_price(
+    model: str | None, usages: Iterable[Usage | None], prices: Mapping[str, Price]
+) -> float | None:
+    """The cost of several calls of `model`, or None if its price or any of the `usages` is unknown."""
+    total = 0.0
+    for usage in usages:
+        if usage is None or (dollars := price_of(model, usage, prices)) is None:
+            return None
+        total += dollars
+    return total

@@ -9,7 +9,7 @@ from guardrail.monitor.classifier import SHIPPED, Classifier, load_classifier
 from guardrail.monitor.divergence import move_of
 from guardrail.monitor.monitor import Monitor
 from guardrail.monitor.reading import Reading
-from guardrail.monitor.symptoms.catalog import SYMPTOMS
+from guardrail.monitor.symptoms import SYMPTOMS
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.dialects import ParsedMessage
 from guardrail.trajectory.notes import NOTE_MARK

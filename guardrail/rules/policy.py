@@ -12,6 +12,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, mo
 
 from guardrail import register
 from guardrail.errors import Held, InputError, too_new, unknown
+from guardrail.monitor.spend import price_of
 from guardrail.rules.actions import Action, AgentModel, known_model
 from guardrail.rules.conditions import Test, When, all_tests, is_about_call, is_verdict
 from guardrail.rules.values import Count, Duration, Names, Number, Paths, Positive, listed, names
@@ -367,3 +368,15 @@ def presets() -> dict[str, Path]:
 
 def _shipped(package: str, suffix: str) -> dict[str, Path]:
     return {path.stem: path for path in sorted(Path(str(files(f"guardrail.{package}"))).glob(f"*{suffix}"))}
+
+
+def require_price(policy: Policy, model: str | None) -> None:
+    """Refuse a limit on cost that could not be kept, because this model has no price."""
+    if policy.limits.cost is None or price_of(model, Usage(1, 1), policy.prices) is not None:
+        return
+    if not model:
+        raise InputError(
+            "`limits: {cost: ...}` needs to know the model: pass model=, or set `model` in the policy"
+        )
+    example = f"prices: {{{model}: {{input: 1.25, output: 10}}}}"
+    raise InputError(f"`limits: {{cost: ...}}` needs a price for {model!r}; add one, as in `{example}`")

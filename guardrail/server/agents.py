@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from guardrail.server.bodies import parse_object
 from guardrail.trajectory.dialects import Message, parse_message
-from guardrail.trajectory.speakers import is_person
+from guardrail.trajectory.split import is_person
 from guardrail.trajectory.wire import Json
 
 # Without a header that tells, a side request is known by how its instructions or its last message begin.

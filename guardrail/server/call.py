@@ -19,7 +19,7 @@ from guardrail.server.upstream import Upstream, request_headers, response_header
 from guardrail.sessions.apis import parse_reply, with_changes
 from guardrail.sessions.exchange import Exchange
 from guardrail.sessions.gate import StreamGate
-from guardrail.trajectory.thinking import with_drop_block
+from guardrail.trajectory.reasoning import with_drop_block
 from guardrail.trajectory.wire import Json
 
 T = TypeVar("T")

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from guardrail.sessions.apis import HostRequest, ParsedReply, tool_results
 from guardrail.sessions.denials import call_ids
 from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of, parse_message
-from guardrail.trajectory.speakers import call_in_text, has_open_fence
-from guardrail.trajectory.split import ends_turn, spans, to_steps
+from guardrail.trajectory.split import call_in_text, ends_turn, has_open_fence, spans, to_steps
 from guardrail.trajectory.step import Kind
 
 _SUBMISSION_RESULT = "(This call was not run.)"

@@ -35,8 +35,7 @@ from guardrail.trajectory.content import to_json
 from guardrail.trajectory.dialects import Message, ending_of, parse_message
 from guardrail.trajectory.notes import NOTE_MARK, alternating
 from guardrail.trajectory.reasoning import thinking_for
-from guardrail.trajectory.speakers import is_person
-from guardrail.trajectory.split import spans
+from guardrail.trajectory.split import is_person, spans
 from guardrail.trajectory.wire import Json
 from guardrail.util.log import logger
 from guardrail.util.text import shared_length

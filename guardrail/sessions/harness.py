@@ -19,7 +19,7 @@ from guardrail.sessions.table import ConversationIndex, OverlayConversation
 from guardrail.trajectory.content import blocks_of, get
 from guardrail.trajectory.dialects import Message, parse_message
 from guardrail.trajectory.recorded import Intervention
-from guardrail.trajectory.speakers import is_person
+from guardrail.trajectory.split import is_person
 from guardrail.trajectory.wire import Json
 
 SUMMARISED = "(This result is in the summary.)"

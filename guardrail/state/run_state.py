@@ -7,10 +7,9 @@ from typing import Any, Literal, NamedTuple
 from guardrail.agent.ask import complete
 from guardrail.agent.model import ModelError
 from guardrail.errors import Held, OverBudget
-from guardrail.models.prices import price_of
 from guardrail.monitor.reading import Reading
 from guardrail.monitor.self_calibration import Calibration
-from guardrail.monitor.spend import Spend
+from guardrail.monitor.spend import Spend, price_of
 from guardrail.register import Branch
 from guardrail.rules.actions import Fork
 from guardrail.rules.ledger import Ledger

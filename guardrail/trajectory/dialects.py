@@ -144,9 +144,6 @@ def parse_message(message: Message) -> ParsedMessage:
     return parsed
 
 
-view = parse_message  # its name in the first release
-
-
 def ending_of(reason: Any) -> ReplyEnding:
     """How a reply ended, from `reason`: a provider's stop reason, or None if it gave none."""
     return _ENDINGS.get(str(reason).lower(), "unknown") if reason else "complete"

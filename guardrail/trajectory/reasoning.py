@@ -1,4 +1,8 @@
-"""Drops signed or encrypted reasoning, which only the model that wrote it may be sent."""
+"""Signed or encrypted reasoning, which providers accept back only as they wrote it.
+
+Only the model that wrote it may be sent it. Anthropic also binds a thinking block to all that came before
+it, so after an edit a request must allow the server to drop the block.
+"""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -82,3 +86,21 @@ def _without_id(item: Any) -> Any:
     if get(item, "type") not in ("message", "text", "function_call", "custom_tool_call"):
         return item
     return {key: value for key, value in to_json(item).items() if key != "id"}
+
+
+BETA = "thinking-binding-controls-2026-08-01"
+ADVICE = "send client.messages.create(**run.request(...)), or set `bound_thinking: hold` on the edit"
+
+
+def with_drop_block(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The `arguments` of a Messages request, changed to let the server drop thinking that no longer fits."""
+    thinking = arguments.get("thinking") or {"type": "adaptive"}  # such models think unless told not to
+    if thinking.get("type") not in ("enabled", "adaptive"):  # no other type takes `block_binding`
+        return arguments
+    binding = {**(thinking.get("block_binding") or {}), "prefix_mismatch_behavior": "drop_block"}
+    merged = {**arguments, "thinking": {**thinking, "block_binding": binding}}
+    if arguments.get("betas"):
+        return {**merged, "betas": list(dict.fromkeys([*arguments["betas"], BETA]))}
+    headers = dict(arguments.get("extra_headers") or {})
+    betas = dict.fromkeys(filter(None, [*headers.get("anthropic-beta", "").split(","), BETA]))
+    return {**merged, "extra_headers": {**headers, "anthropic-beta": ",".join(betas)}}

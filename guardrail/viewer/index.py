@@ -17,7 +17,7 @@ from guardrail.errors import InputError
 from guardrail.guard import Guard
 from guardrail.state.steering import Steering
 from guardrail.trajectory.readers import read_log
-from guardrail.trajectory.readers.folders import log_names_in
+from guardrail.trajectory.readers.files import log_names_in
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.util.atomic import write_atomically
 from guardrail.viewer.summary import Fired, RunOverview, summarise

@@ -22,10 +22,9 @@ from guardrail.state.steering import Steering
 from guardrail.trajectory.journal import append_to_journal
 from guardrail.util.text import printable
 from guardrail.viewer import actions
+from guardrail.viewer.actions import PageLabels
 from guardrail.viewer.index import RunIndex
-from guardrail.viewer.labels import PageLabels
-from guardrail.viewer.listing import STATES, RunFilter, totals
-from guardrail.viewer.summary import RunOverview
+from guardrail.viewer.summary import STATES, RunFilter, RunOverview, totals
 
 Json = dict[str, Any]
 MAX_BODY, MAX_FAULTS = 100_000, 100

@@ -10,7 +10,7 @@ from guardrail.sessions.apis import PATHS, parse_reply, parse_request, with_chan
 from guardrail.sessions.exchange import Exchange
 from guardrail.sessions.table import ConversationIndex
 from guardrail.trajectory import wire
-from guardrail.trajectory.thinking import with_drop_block
+from guardrail.trajectory.reasoning import with_drop_block
 from guardrail.trajectory.wire import Json
 from guardrail.util.threads import in_thread
 

@@ -15,8 +15,7 @@ from guardrail.sessions.session import (
     deny_all,
     is_stopped,
 )
-from guardrail.trajectory.reasoning import thinking_for
-from guardrail.trajectory.thinking import with_drop_block
+from guardrail.trajectory.reasoning import thinking_for, with_drop_block
 from guardrail.util.threads import in_thread
 
 from ..extras import needs

@@ -3,7 +3,7 @@
 import pytest
 
 from guardrail.trajectory.acts import describe
-from guardrail.trajectory.speakers import is_notice
+from guardrail.trajectory.split import is_notice
 
 REMINDER = "<system-reminder>\nThe date has changed.\n</system-reminder>\n"
 COMMAND = (

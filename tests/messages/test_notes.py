@@ -6,7 +6,7 @@ from scripts import TASK, bash, guard_with, made, notes, rule
 
 from guardrail import register
 from guardrail.testing import InvalidTranscript, Provider, ScriptedModel, check_anthropic, check_chat
-from guardrail.trajectory.thinking import with_drop_block
+from guardrail.trajectory.reasoning import with_drop_block
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 NOTE = {"role": "user", "content": "[guardrail] Look."}

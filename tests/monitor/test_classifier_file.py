@@ -10,9 +10,8 @@ from made_up_runs import transcript
 from structlog.testing import capture_logs
 
 from guardrail import InputError
-from guardrail.monitor.classifier import SHIPPED, Classifier, load_classifier
+from guardrail.monitor.classifier import SHIPPED, Classifier, conformal, load_classifier, runs_needed
 from guardrail.monitor.monitor import Monitor
-from guardrail.monitor.thresholds import conformal, runs_needed
 from guardrail.trajectory.split import to_steps
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "1" / "classifier.json"

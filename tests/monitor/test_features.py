@@ -1,8 +1,7 @@
 import pytest
 from made_up_runs import FAILS, PASSES, edit, transcript
 
-from guardrail.monitor.features import FEATURES, Features, in_words
-from guardrail.monitor.talk import terms
+from guardrail.monitor.features import FEATURES, Features, in_words, terms
 from guardrail.trajectory.split import to_steps
 
 READ = ("", "cat src/a.py", "x = 1")

@@ -15,8 +15,8 @@ from guardrail.experiments.journals import compare_journals
 from guardrail.server.access import Access, AccessMiddleware
 from guardrail.server.listener import Listener
 from guardrail.trajectory.readers import read_runs
+from guardrail.viewer.actions import PageLabels
 from guardrail.viewer.index import RunIndex
-from guardrail.viewer.labels import PageLabels
 from guardrail.viewer.page import RunsPage
 
 MARKUP = "</script><img src=x onerror=document.title=1>{{7*7}}\u202e"

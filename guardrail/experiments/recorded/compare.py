@@ -30,7 +30,7 @@ from guardrail.experiments.results.descriptions import UNGUARDED, describe_polic
 from guardrail.experiments.results.trial import Trial
 from guardrail.monitor.classifier import Classifier, Source, bare_name, load_classifier
 from guardrail.rules.policy import Limits, Policy
-from guardrail.trajectory.readers.outcomes import Outcome
+from guardrail.trajectory.readers.sheets import Outcome
 from guardrail.trajectory.recorded import RecordedRun, Verdict
 from guardrail.util.text import count, shorten
 

@@ -21,7 +21,7 @@ from guardrail.rules.match import Match
 from guardrail.rules.policy import Policy
 from guardrail.state.history import NO_READING, History
 from guardrail.state.run_state import Plan, RunState
-from guardrail.trajectory.readers.outcomes import Outcome
+from guardrail.trajectory.readers.sheets import Outcome
 from guardrail.trajectory.recorded import RecordedRun, Verdict
 from guardrail.trajectory.split import spans
 from guardrail.trajectory.step import Usage

@@ -10,14 +10,21 @@ from typing import NamedTuple
 
 from guardrail.errors import InputError, unknown
 from guardrail.experiments.recorded.playback import estimate_tokens
-from guardrail.models.prices import total_price
+from guardrail.monitor.spend import total_price
 from guardrail.register import VERDICTS
 from guardrail.rules.conditions import symptom_names
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.readers import fields, read_runs
 from guardrail.trajectory.readers.labels import MAX_BYTES
-from guardrail.trajectory.readers.outcomes import SUFFIXES, Outcome, read_outcomes
-from guardrail.trajectory.readers.sheets import column_of, find_sheet, letters, read_content
+from guardrail.trajectory.readers.sheets import (
+    SUFFIXES,
+    Outcome,
+    column_of,
+    find_sheet,
+    letters,
+    read_content,
+    read_outcomes,
+)
 from guardrail.trajectory.recorded import Guarded, RecordedRun
 from guardrail.util.text import count, quote
 

@@ -1,10 +1,22 @@
 """What kind of act a tool call is, which files it touches, and how it went."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
-from guardrail.trajectory.acts.act import Act
-from guardrail.trajectory.acts.calls import UNKNOWN, declared_kind, read_call, snippet_of, takes_command
+from guardrail.trajectory.acts.act import Act, names
+from guardrail.trajectory.acts.calls import (
+    KNOWN,
+    QUESTIONS,
+    UNKNOWN,
+    bare,
+    declared_kind,
+    guess,
+    read_call,
+    snippet_of,
+    takes_command,
+    tool_key,
+)
 from guardrail.trajectory.acts.paths import is_test_path
 from guardrail.trajectory.acts.results import (
     as_plain_text,
@@ -15,8 +27,6 @@ from guardrail.trajectory.acts.results import (
     sums_up_tests,
     tests_passed,
 )
-from guardrail.trajectory.acts.tools import KNOWN, QUESTIONS, bare, guess, key
-from guardrail.trajectory.acts.wording import gist, show
 from guardrail.trajectory.step import Call, Change, Kind, clip
 
 __all__ = [
@@ -96,7 +106,7 @@ def _left_running(act: Act, arguments: Mapping[str, Any], result: str) -> bool:
 
 def is_known(name: str, arguments: Mapping[str, Any], tools: Mapping[str, Kind]) -> bool:
     """Whether the kind of a call to `name` with `arguments` is more than a guess, given a user's `tools`."""
-    if key(name) in KNOWN or declared_kind(name, tools):
+    if tool_key(name) in KNOWN or declared_kind(name, tools):
         return True
     return snippet_of(name, arguments) is not None or takes_command(name, arguments)
 
@@ -109,7 +119,7 @@ def blocks_rollback(name: str, tools: Mapping[str, Kind]) -> bool:
 
 def guess_kind(name: str, arguments: Mapping[str, Any]) -> Kind:
     """The kind to suggest for the unknown tool `name`, which was called with `arguments`."""
-    if "test" in key(name).replace("latest", ""):
+    if "test" in tool_key(name).replace("latest", ""):
         return "test"
     return "run" if "command" in arguments or "cmd" in arguments else guess(name)
 
@@ -117,7 +127,7 @@ def guess_kind(name: str, arguments: Mapping[str, Any]) -> Kind:
 def asks_person(name: str, tools: Mapping[str, Kind]) -> bool:
     """Whether the tool `name` returns a person's answer. `tools` gives the kinds of a user's own tools."""
     declared = tools.get(name) or tools.get(bare(name))
-    return declared == "question" or key(name) in QUESTIONS
+    return declared == "question" or tool_key(name) in QUESTIONS
 
 
 def changes_of(call: Call) -> list[Change]:
@@ -129,3 +139,47 @@ def changes_of(call: Call) -> list[Change]:
     return read_call(
         call.name, call.arguments, call.result, {call.name: "run" if call.command else "edit"}
     ).changes
+
+
+_ENDS, _WIDTH, _DEPTH = 10_000, 50, 4
+_INCIDENTAL = names(
+    "description explanation thought thoughts reasoning scratch_pad justification security_risk summary"
+    " timeout timeout_ms yield_time_ms max_output_tokens task_progress"
+    " request_id requestId trace_id call_id idempotency_key nonce"
+)
+
+
+def show(call: Call) -> str:
+    """The command, or else the tool with its arguments."""
+    if call.command:
+        return call.command[:_ENDS]
+    return f"{call.name} {_flat(call.arguments, _DEPTH)}" if call.arguments else call.name
+
+
+def gist(call: Call) -> int:
+    """Equal for calls that differ only in comments, explanations, time limits or the order of arguments."""
+    if call.command:
+        folder = call.arguments.get("workdir") or call.arguments.get("cwd")
+        return _command_gist(_flat(call.command, 0), _flat(folder, 0))
+    asked = {key: value for key, value in call.arguments.items() if key not in _INCIDENTAL} or call.arguments
+    return hash((call.name, frozenset((key, _flat(value, _DEPTH)) for key, value in asked.items())))
+
+
+@lru_cache(maxsize=16)  # several features and symptoms ask about one call
+def _command_gist(command: str, folder: str) -> int:
+    lines = command.strip().split("\n")
+    if "# " in command:
+        lines = [line for line in lines if not line.lstrip().startswith("# ")]
+    return hash((folder, *map(str.rstrip, lines)))
+
+
+def _flat(value: Any, depth: int) -> str:
+    """Text of a bounded size, for a value of any size."""
+    if isinstance(value, str):
+        return value if len(value) <= 2 * _ENDS else f"{value[:_ENDS]}[{len(value)}]{value[-_ENDS:]}"
+    if isinstance(value, dict):
+        pairs = zip(value.items(), range(_WIDTH if depth else 0), strict=False)
+        return ", ".join(f"{key}={_flat(part, depth - 1)}" for (key, part), _ in pairs)
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(_flat(part, depth - 1) for part in value[: _WIDTH if depth else 0])}]"
+    return str(value)

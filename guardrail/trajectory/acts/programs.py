@@ -5,8 +5,7 @@ import re
 from collections.abc import Callable
 from itertools import pairwise
 
-from guardrail.trajectory.acts.act import Act, names
-from guardrail.trajectory.acts.diffs import read_patch
+from guardrail.trajectory.acts.act import Act, names, read_patch
 from guardrail.trajectory.acts.paths import is_code_path, is_test_path
 from guardrail.trajectory.acts.shell import after_options, operands
 from guardrail.trajectory.step import Kind

@@ -1,18 +1,22 @@
 """Recorded runs, in whatever format they come. docs/formats.md describes each."""
 
+import hashlib
+import json
 import os
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from guardrail.errors import InputError
 from guardrail.trajectory.readers import harbor
-from guardrail.trajectory.readers.files import Skip, runs_in
-from guardrail.trajectory.readers.folders import logs_in
+from guardrail.trajectory.readers.fields import warn
+from guardrail.trajectory.readers.files import Skip, logs_in, runs_in
 from guardrail.trajectory.readers.labels import Labeller, read_labels
-from guardrail.trajectory.readers.names import Namer
-from guardrail.trajectory.readers.notices import checking_tools, warn
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.step import Kind
+from guardrail.trajectory.unknown_tools import ADVICE, UnknownTools, entries
+from guardrail.util.text import count, quote
 
 __all__ = ["checking_tools", "read_labels", "read_log", "read_runs"]
 
@@ -147,3 +151,57 @@ class _RunReader:
             raise error
         self._skipped += 1
         warn(f"passed over: {error.cause}", error.file, error.line)
+
+
+_INSTANCE = re.compile(r"[A-Za-z0-9][\w.-]{0,60}__[\w.-]{1,80}-\d{1,7}(?=$|\.)")  # owner__repository-123
+
+
+class Namer:
+    """Names the runs of one reading."""
+
+    def __init__(self) -> None:
+        self._seen = Counter[str]()
+        self._warned = False
+
+    def name(self, run: RecordedRun) -> None:
+        source = Path(run.source)
+        if not run.guarded and (trial := harbor.trial_of(source)):
+            harbor.add_trial(run, trial)
+        if not run.guarded and not run.task_id:
+            run.task_id = _task_in(source)
+        given = run.run_id
+        run.run_id = given or _from_content(run)
+        self._seen[run.run_id] += 1
+        if (count := self._seen[run.run_id]) == 1:
+            return
+        if not given:
+            run.run_id += f"-{count}"
+        elif not self._warned:
+            warn(f"more than one run has the id {quote(given)}; each is counted", source)
+            self._warned = True
+
+
+def _from_content(run: RecordedRun) -> str:
+    """The same wherever the file is, and however it is packed or laid out."""
+    content = json.dumps([run.messages, run.trial], sort_keys=True)
+    return f"{run.task_id or 'run'}-{hashlib.sha256(content.encode()).hexdigest()[:8]}"
+
+
+def _task_in(source: Path) -> str | None:
+    """Harnesses name a run's file or folder after its SWE-bench instance."""
+    found = _INSTANCE.match(source.name) or _INSTANCE.match(source.resolve().parent.name)
+    return found[0] if found else None
+
+
+def checking_tools(runs: Iterable[RecordedRun], tools: Mapping[str, Kind]) -> Iterator[RecordedRun]:
+    """Pass `runs` on, and then warn once of those in which most calls have no kind, even given `tools`."""
+    affected, kinds = 0, dict[str, Kind]()
+    for run in runs:
+        calls = UnknownTools(run.tools_with(tools))
+        calls.add_messages(run.messages)
+        if calls.worth_a_warning(ended=True):
+            affected += 1
+            kinds |= calls.kinds
+        yield run
+    if affected:
+        warn("\n  ".join([f"in {count(affected, 'run')}, {ADVICE}\ntools:", *entries(kinds)]))

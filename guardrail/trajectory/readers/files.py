@@ -1,24 +1,97 @@
-"""The runs in one file, whose format is told from its content."""
+"""Find the logs in a folder, and tell each one's format from its content.
+
+To add a format, write its module and list it here.
+
+Each reader is tested on logs that its tool wrote. These variants are tested on written examples only:
+Claude Code's `stream-json` and subagents; OpenHands' benchmark output, `events/` folders and SDK events;
+tau-bench's `act` and `react` agents; Terminus; Harbor's trials of several steps; Gemini CLI's `.json`
+sessions; opencode's `storage/`; Cline's extension; and traces with `gen_ai.prompt` attributes or with
+messages in span events.
+"""
 
 import contextlib
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from guardrail.errors import InputError
-from guardrail.trajectory.journal import MARK
-from guardrail.trajectory.readers import inspect_ai, opencode
-from guardrail.trajectory.readers.fields import DAMAGED
-from guardrail.trajectory.readers.folders import event_files
-from guardrail.trajectory.readers.formats import LOGS, RUN, Format, format_of
+from guardrail.trajectory.journal import MARK, is_journal
+from guardrail.trajectory.readers import (
+    claude_code,
+    cline,
+    codex,
+    gemini,
+    harbor,
+    inspect_ai,
+    journals,
+    opencode,
+    openhands,
+    otel,
+    plain,
+    swe_agent,
+    tau,
+)
+from guardrail.trajectory.readers.fields import DAMAGED, Json, is_message, warn
 from guardrail.trajectory.readers.labels import is_report
-from guardrail.trajectory.readers.notices import warn
-from guardrail.trajectory.readers.openhands import is_superseded
+from guardrail.trajectory.readers.openhands import is_event, is_superseded
 from guardrail.trajectory.readers.plain import is_nearly_run
 from guardrail.trajectory.readers.records import MAX_BYTES, TOO_LARGE, Record, records_in
 from guardrail.trajectory.recorded import RecordedRun
+
+
+class Format(NamedTuple):
+    name: str
+    matches: Callable[[Json], bool]
+    read: Callable[[Any, Path], Iterator[RecordedRun]]
+    live: bool = False  # written as the run goes, a line at a time, so a line may be damaged
+    printed: bool = False  # may be a program's captured output, with other lines among its own
+
+
+RUN = Format("run", plain.is_run, plain.read_run)
+
+# Formats in which one record holds whole runs. `read` takes that record. The first match wins.
+WHOLE = (
+    Format("ATIF trajectory", harbor.is_trajectory, harbor.read),
+    Format("mini-swe-agent trajectory", swe_agent.is_mini_trajectory, swe_agent.read_mini),
+    Format("SWE-agent trajectory", swe_agent.is_trajectory, swe_agent.read),
+    Format("OpenHands output", openhands.is_output, openhands.read_output),
+    Format("OpenHands call log", openhands.is_call_log, openhands.read_call_log),
+    Format("tau-bench run", tau.is_run, tau.read_run),
+    Format("tau2-bench result", tau.is_results, tau.read_results),
+    Format("Gemini CLI session", gemini.is_document, gemini.read_document),
+    Format("opencode session", opencode.is_export, opencode.read_export),
+    Format("opencode session", opencode.is_stored_session, opencode.read_stored_session),
+    Format("Cline session", cline.is_session, cline.read_session),
+    Format("Inspect log", inspect_ai.is_log, inspect_ai.read),
+    RUN,
+)
+
+# Formats in which all the records of a file, or of a list, belong together. `read` takes them all.
+LOGS = (
+    Format("journal", is_journal, journals.read, live=True),
+    Format("Claude Code transcript", claude_code.is_line, claude_code.read, live=True, printed=True),
+    Format("Codex session", codex.is_session, codex.read_session, live=True),
+    Format("Codex output", codex.is_event, codex.read_events, live=True, printed=True),
+    Format("Gemini CLI session", gemini.is_line, gemini.read_lines, live=True),
+    Format("opencode output", opencode.is_event, opencode.read_events, live=True, printed=True),
+    Format("OpenTelemetry trace", otel.is_trace, otel.read, live=True),
+    Format("Cline task", cline.is_task, cline.read_history),
+    Format("OpenHands event", is_event, openhands.read_events),
+    Format("message", is_message, plain.read_messages),
+)
+
+
+def format_of(value: Any) -> Format | None:
+    """The format of a record, or of the first items of a list."""
+    if isinstance(value, list):
+        return next(filter(None, map(format_of, value[:20])), None)
+    if not isinstance(value, dict):
+        return None
+    return next((known for known in (*WHOLE, *LOGS) if known.matches(value)), None)
+
 
 MAX_RECORDS = 500_000
 LOOK_AHEAD = 200  # records in which a format must show itself
@@ -186,3 +259,58 @@ def _refusal(opening: list[Record], path: Path) -> InputError:
     except InputError as error:
         return error
     return InputError("holds no runs", path)
+
+
+_PASSED_OVER = ("node_modules", "__pycache__", "__MACOSX")
+_EVENT_FILE = re.compile(r"(?:event-)?(\d{1,9})(?:-[\w-]+)?\.json")
+
+
+def logs_in(folder: Path) -> Iterator[Path]:
+    """The files, and the folders that hold one run between them: Harbor's trials and OpenHands' events."""
+    return map(Path, log_names_in(folder))
+
+
+def log_names_in(folder: Path) -> Iterator[str]:
+    """`logs_in` as plain strings, which is several times faster in a folder of thousands."""
+    pending, entered = [(str(folder), folder.is_file())], set()
+    while pending:
+        name, is_file = pending.pop()
+        if is_file:
+            yield name
+        elif (path := Path(name)).is_dir() and (real := path.resolve()) not in entered:  # links may loop
+            entered.add(real)
+            if event_files(path) or harbor.is_trial(path):
+                yield name
+            elif real.name == "agent" and harbor.is_trial(real.parent):
+                yield str(real.parent)
+            else:
+                pending += [(child.path, _is_file(child)) for child in reversed(_children(path))]
+
+
+def event_files(folder: Path) -> list[Path]:
+    """OpenHands keeps a conversation as a folder of numbered files, an event in each."""
+    if folder.name != "events" or not folder.is_dir():
+        return []
+    numbers = {Path(file): _EVENT_FILE.fullmatch(file.name) for file in _children(folder)}
+    numbered = sorted((int(found[1]), file) for file, found in numbers.items() if found and file.is_file())
+    return [file for _, file in numbered] if len(numbered) == len(numbers) else []
+
+
+def _is_file(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_file()
+    except OSError:  # a link that leads to itself
+        return False
+
+
+def _children(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        names = {child.name: child for child in os.scandir(folder)}
+    except OSError as error:
+        raise InputError(error.strerror or str(error), folder) from None
+    # OpenHands writes each run again: beside `output.jsonl` call by call, beside `events` page by page.
+    again = {"llm_completions": "output.jsonl", "event_cache": "events"}
+    if folder.name == "storage":  # opencode's messages and parts are read by way of their session
+        again |= {"message": "session", "part": "session"}
+    kept = (name for name in sorted(names) if not name.startswith(".") and name not in _PASSED_OVER)
+    return [names[name] for name in kept if not (name in again and again[name] in names)]

@@ -12,8 +12,7 @@ from guardrail.errors import InputError
 from guardrail.trajectory.content import text_of
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import Json, dig, name_from, number, passed, recorded, total
-from guardrail.trajectory.readers.records import MAX_BYTES, TOO_LARGE, Record, values_in
-from guardrail.trajectory.readers.streams import unpacked
+from guardrail.trajectory.readers.records import MAX_BYTES, TOO_LARGE, Record, unpacked, values_in
 from guardrail.trajectory.recorded import RecordedRun
 
 _ZSTD = 93  # zip's number for this method, which Python reads only from 3.14 on

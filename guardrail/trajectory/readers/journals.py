@@ -8,8 +8,7 @@ from typing import Any
 
 from guardrail.errors import InputError
 from guardrail.trajectory.journal import FORMAT, MARK, read_journal
-from guardrail.trajectory.readers.fields import DAMAGED, Json, number, verdict
-from guardrail.trajectory.readers.messages import check_messages
+from guardrail.trajectory.readers.fields import DAMAGED, Json, check_messages, number, verdict
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.util.text import quote
 

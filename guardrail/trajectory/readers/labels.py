@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError
-from guardrail.trajectory.readers.fields import Json, dig, verdict
-from guardrail.trajectory.readers.notices import warn
+from guardrail.trajectory.readers.fields import Json, dig, verdict, warn
 from guardrail.trajectory.readers.records import values_in
 from guardrail.trajectory.readers.sheets import LabelRow, read_content, rows_in
 from guardrail.trajectory.recorded import RecordedRun

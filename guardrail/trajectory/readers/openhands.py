@@ -1,13 +1,13 @@
-"""OpenHands: a harness's `output.jsonl`, a list of events, and the log of a model call."""
+"""OpenHands: a harness's `output.jsonl`, the log of a model call, and the events of 0.x and of its SDK."""
 
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from guardrail.trajectory.content import text_of
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import Json, dig, first, recorded, total
-from guardrail.trajectory.readers.openhands_events import is_event, to_messages
 from guardrail.trajectory.readers.records import records_in
 from guardrail.trajectory.recorded import RecordedRun
 
@@ -87,3 +87,114 @@ def _from_events(events: list[Json]) -> Json:
         "started": first(events, "timestamp"),
         "cost": first(reversed(events), "llm_metrics", "accumulated_cost"),
     }
+
+
+# For an action logged without its model call: the tool that it stands for, and that tool's arguments.
+_TOOLS = {
+    "run": ("execute_bash", ("command",)),
+    "run_ipython": ("execute_ipython_cell", ("code",)),
+    "read": ("read", ("path",)),
+    "write": ("write", ("path", "content")),
+    "edit": ("edit", ("path", "content", "file_text", "old_str", "new_str")),
+    "browse": ("web_read", ("url",)),
+    "browse_interactive": ("browser", ("browser_actions",)),
+    "delegate": ("delegate", ("agent", "inputs")),
+    "think": ("think", ()),
+    "finish": ("finish", ("final_thought",)),
+}
+_NO_RESULT = ("null", "agent_state_changed", "recall", "condense")
+_SDK_RESULTS = ("ObservationEvent", "AgentErrorEvent", "UserRejectObservation")
+_SDK_KINDS = ("SystemPromptEvent", "MessageEvent", "ActionEvent", *_SDK_RESULTS)
+
+
+def is_event(record: Any) -> bool:
+    if not isinstance(record, dict):
+        return False
+    if isinstance(record.get("action"), str) and record["action"] in ("message", "system", *_TOOLS):
+        return ("args" in record and "message" in record) or "wait_for_response" in record
+    return record.get("kind") in _SDK_KINDS or {"observation", "content", "extras"} <= record.keys()
+
+
+def to_messages(events: list[Json]) -> list[Json]:
+    conversation = _Conversation()
+    for event in events:
+        if "kind" in event:
+            conversation.add_sdk_event(event)
+        elif "action" in event:
+            conversation.add_action(event)
+        else:
+            conversation.add_observation(event)
+    return conversation.messages
+
+
+class _Conversation:
+    def __init__(self) -> None:
+        self.messages: list[Json] = []
+        self._reply: Json = {}
+        self._response_id: Any = None
+        self._open: dict[Any, Any] = {}  # an action's event id -> its call's id, until the result comes
+
+    def add_action(self, event: Json) -> None:
+        action, given, source = event["action"], event.get("args") or event, event.get("source")
+        response = dig(event, "tool_call_metadata", "model_response")
+        if action == "system":
+            self.messages.append(chat.system(given.get("content")))
+        elif action == "message":
+            # With no source, the first words are the user's, and so is the answer to a reply.
+            asked = not self.messages or (self.messages[-1] is self._reply and not self._open)
+            if source == "user" or (source is None and asked):
+                self.messages.append(chat.user(given.get("content")))
+            elif source in ("agent", None):
+                self._begin(chat.reply(given.get("content")), None)
+        elif source not in ("agent", None):
+            return
+        elif response:
+            self._begin(chat.reply_from(response), response.get("id"))
+            self._open[event.get("id")] = event["tool_call_metadata"]["tool_call_id"]
+        elif action in _TOOLS:
+            (name, keys), call_id = _TOOLS[action], f"call_{len(self.messages)}"
+            call = chat.call(call_id, name, {key: given[key] for key in keys if given.get(key)})
+            self._begin(chat.reply(given.get("thought"), [call]), None)
+            self._open[event.get("id")] = call_id
+
+    def add_observation(self, event: Json) -> None:
+        kind, extras = event["observation"], event.get("extras") or event
+        cause = event.get("cause")
+        cause = next(iter(self._open), None) if cause is None else cause
+        if kind in _NO_RESULT or cause not in self._open:
+            return
+        text = text_of(extras.get("formatted_output_and_error") or event.get("content"))
+        if kind == "run":
+            code = extras.get("exit_code", dig(extras, "metadata", "exit_code"))
+            text += dig(extras, "metadata", "suffix") or f"\n[Command finished with exit code {code}]"
+        self.messages.append(chat.result(self._open.pop(cause), text, kind in ("error", "user_rejected")))
+
+    def add_sdk_event(self, event: Json) -> None:
+        kind, call_id, thinking = event["kind"], event.get("tool_call_id"), event.get("reasoning_content")
+        if kind == "SystemPromptEvent":
+            self.messages.append(chat.system([event.get("system_prompt") or ""]))
+        elif kind == "MessageEvent":
+            speak = {"user": chat.user, "agent": chat.reply}.get(event["source"], chat.system)
+            self.messages.append(speak(event["llm_message"]["content"]))
+        elif kind == "ActionEvent":
+            self._begin(
+                chat.reply(event.get("thought"), reasoning_content=thinking), event.get("llm_response_id")
+            )
+            sent = dig(event, "tool_call", "arguments") or event.get("action")
+            self._reply.setdefault("tool_calls", []).append(chat.call(call_id, event["tool_name"], sent))
+        elif kind == "ObservationEvent":
+            seen = event["observation"]
+            text = text_of(seen.get("content") or seen.get("output")) + (
+                dig(seen, "metadata", "suffix") or ""
+            )
+            self.messages.append(chat.result(call_id, text, seen.get("is_error")))
+        elif kind in _SDK_RESULTS:
+            self.messages.append(
+                chat.result(call_id, event.get("error") or event.get("rejection_reason"), True)
+            )
+
+    def _begin(self, reply: Json, response_id: Any) -> None:
+        """Start a step, unless this action came from the same model call as the last one."""
+        if not response_id or response_id != self._response_id:
+            self.messages.append(reply)
+            self._reply, self._response_id, self._open = reply, response_id, {}

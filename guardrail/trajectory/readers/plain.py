@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError, unknown
-from guardrail.trajectory.readers.fields import Json, recorded
-from guardrail.trajectory.readers.messages import is_message
+from guardrail.trajectory.readers.fields import Json, is_message, recorded
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.util.text import quote
 

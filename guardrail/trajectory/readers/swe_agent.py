@@ -1,12 +1,14 @@
-"""The `.traj` files of SWE-agent."""
+"""The `.traj` files of SWE-agent, and the trajectories of mini-swe-agent 1 and 2."""
 
 import json
 from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
 
+from guardrail.trajectory.content import text_of
+from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.readers import chat
-from guardrail.trajectory.readers.fields import Json, dig, recorded, total
+from guardrail.trajectory.readers.fields import Json, dig, first, recorded, total
 from guardrail.trajectory.recorded import RecordedRun
 
 # SWE-agent's own commands. Any other action goes to the shell.
@@ -50,3 +52,68 @@ def _messages(step: Json, call_id: str, native: dict[str, Json]) -> list[Json]:
         word = action.split(maxsplit=1)[0]
         call = chat.call(call_id, word if word in _COMMANDS else "bash", {"command": action})
     return [chat.reply(thought, [call]), chat.result(call_id, step.get("observation"))]
+
+
+def is_mini_trajectory(record: Json) -> bool:
+    if str(record.get("trajectory_format")).startswith("mini-swe-agent"):
+        return True
+    return "messages" in record and dig(record, "info", "model_stats") is not None
+
+
+def read_mini(record: Json, path: Path) -> Iterator[RecordedRun]:
+    logged, info = record["messages"], record.get("info") or {}
+    messages: list[Json] = []
+    for message in logged:
+        messages += _mini_messages(message, messages[-1] if messages else {})
+    # After an error, `submission` holds the error's text.
+    submitted = info.get("exit_status") == "Submitted"
+    yield recorded(
+        messages,
+        task_id=record.get("instance_id"),
+        patch=info.get("submission") if submitted else None,
+        agent="mini-swe-agent",
+        model=dig(info, "config", "model", "model_name") or first(logged, "extra", "response", "model"),
+        started=first(logged, "extra", "response", "created") or first(logged, "extra", "timestamp"),
+        cost=dig(info, "model_stats", "instance_cost"),
+    )
+
+
+def _mini_messages(message: Json, previous: Json) -> list[Json]:
+    extra, role = message.get("extra") or {}, message.get("role")
+    if message.get("object") == "response":
+        return [_from_responses(message)]
+    if role == "assistant":
+        return [_reply(message, extra)]
+    calls = previous.get("tool_calls")
+    if role == "exit":  # it answers the command that submits, and follows a result otherwise
+        if previous.get("role") != "assistant":
+            return []
+        return [chat.result(calls[0]["id"], message["content"]) if calls else chat.user(message["content"])]
+    if message.get("type") == "function_call_output":
+        return [chat.result(message["call_id"], message["output"])]
+    if extra.get("interrupt_type") == "FormatError":
+        return [chat.system(message["content"])]
+    if role == "user" and calls and "returncode" in extra:
+        return [chat.result(calls[0]["id"], message["content"])]
+    return [{key: value for key, value in message.items() if key != "extra"}]
+
+
+def _reply(message: Json, extra: Json) -> Json:
+    text, calls, actions = text_of(message.get("content")), message.get("tool_calls"), extra.get("actions")
+    if actions and not calls and "```" not in text:  # a command in markup of the user's own choosing
+        calls = [chat.call("action", "bash", {"command": actions[0]["command"]})]
+    response = extra.get("response")
+    logged = chat.reply_from(response) if isinstance(response, dict) else {}
+    reasoning = message.get("reasoning_content")
+    return logged | chat.reply(text, calls, reasoning_content=reasoning)
+
+
+def _from_responses(response: Json) -> Json:
+    items = [parse_message(item) for item in response["output"]]
+    return chat.reply(
+        [item.text for item in items],
+        [chat.call(*request) for item in items for request in item.requests],
+        reasoning_content=text_of([item.reasoning for item in items]),
+        usage=response.get("usage"),
+        finish_reason=response.get("status"),
+    )

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from guardrail.trajectory.content import text_of
 from guardrail.trajectory.readers import chat
-from guardrail.trajectory.readers.fields import Json, dig, name_from, passed, recorded
-from guardrail.trajectory.readers.notices import warn
+from guardrail.trajectory.readers.fields import Json, dig, name_from, passed, recorded, warn
 from guardrail.trajectory.recorded import RecordedRun
 
 _POLICY = re.compile(r"# (airline|retail) agent policy", re.IGNORECASE)
