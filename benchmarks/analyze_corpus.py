@@ -18,7 +18,7 @@ from guardrail.analysis import analyze
 from guardrail.analysis.effects import feature_effects
 from guardrail.analysis.significance import discovery_cutoff
 from guardrail.analysis.tasks import LEVEL, compare_columns
-from guardrail.report.svg import points
+from guardrail.report import points
 
 # github.com/orban/moirai: OpenHands with Qwen3-Coder, 12,854 runs of 1,096 tasks with mixed outcomes.
 PUBLISHED = {"hedging": -7.0, "arc": 6.6, "test_timing": 6.5, "hypotheses": -5.6, "edit_dispersion": 4.9}

@@ -15,7 +15,7 @@ from guardrail.cli.common import show_table
 from guardrail.experiments.recorded.sources import read_known_runs
 from guardrail.experiments.results.tables import with_interval
 from guardrail.monitor.classifier import load_classifier
-from guardrail.report.svg import percent, points
+from guardrail.report import percent, points
 from guardrail.tuning import tune
 from guardrail.tuning.choice import CrossValidation, Goal, gain, is_single
 from guardrail.tuning.ladders import Ladder, Played, Player, Rung

@@ -1,15 +1,19 @@
-"""Score a recorded run as if it were live, and see where each rule would fire."""
+"""Score a recorded run as a live guard would have, and see where each rule would fire."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from guardrail.errors import Held
 from guardrail.guard import Guard
 from guardrail.interventions import context
 from guardrail.interventions.dispatch import decide, plan_action
 from guardrail.interventions.points import locate
+from guardrail.models.prices import total_price
+from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.reading import Reading
 from guardrail.rules.actions import Action
 from guardrail.rules.match import Match
+from guardrail.rules.policy import Policy
 from guardrail.state.history import History
 from guardrail.state.run_state import Plan, RunState
 from guardrail.trajectory.recorded import Intervention, RecordedRun
@@ -18,12 +22,15 @@ from guardrail.trajectory.step import Step
 
 
 @dataclass
-class Replay:
-    run_id: str
+class ScoredRun:
+    """The steps of a recorded run that survived, and the monitor's reading after each."""
+
+    run: RecordedRun
+    policy: Policy
     steps: list[Step] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)  # spent so far, after each step
-    interventions: list[Intervention] = field(default_factory=list)
+    spent: list[int] = field(default_factory=list)  # tokens so far, after each step
+    interventions: list[Intervention] = field(default_factory=list)  # filled in by `replay`
 
     @property
     def risk(self) -> list[float]:
@@ -38,35 +45,98 @@ class Replay:
         """Each step at which a symptom holds, with its name."""
         return [(step, name) for step, reading in enumerate(self.readings, 1) for name in reading.symptoms]
 
+    @property
+    def tokens(self) -> int:
+        """Of the whole run: the log's own total, or else the sum over its steps."""
+        if self.run.tokens:
+            return self.run.tokens
+        if self.run.guarded:
+            return max((step.tokens for step in self.run.guarded.steps), default=0)
+        return max(self.spent, default=0)
 
-def replay(guard: Guard, recorded: RecordedRun) -> Replay:
-    """The run goes on as recorded whatever fires. Only context edits are made, which change the tokens."""
-    policy, result, guarded = guard.policy, Replay(recorded.run_id), recorded.guarded
-    if guarded and not recorded.messages:  # a journal of numbers only
-        kept = [step for step in guarded.steps if step.survived]
-        readings = [Reading(step.risk, step.alarm, {}, {}) for step in kept]
-        return Replay(recorded.run_id, [Step() for _ in kept], readings, [step.tokens for step in kept])
-    policy = policy.model_copy(update={"tools": recorded.tools_with(policy.tools)}) if guarded else policy
-    state = RunState.new(History(policy, guard.classifier))
+    @property
+    def estimated(self) -> bool:
+        """Whether `tokens` is partly guessed from the text."""
+        if self.run.estimated:
+            return True
+        return not self.run.tokens and not all(step.usage for step in self.steps)
+
+    @property
+    def cost(self) -> float | None:
+        """In dollars: the log's own figure, or else the price of each step's usage."""
+        if self.run.cost is not None or self.run.guarded or not self.steps:
+            return self.run.cost
+        return total_price(self.run.model, (step.usage for step in self.steps), self.policy.prices)
+
+
+def score(
+    run: RecordedRun,
+    policy: Policy,
+    classifier: Classifier,
+    *,
+    after_step: Callable[[RunState, Reading], None] | None = None,
+    ends_in_answer: bool = False,
+) -> ScoredRun:
+    """Read a recorded run with the code that reads a live one.
+
+    Args:
+        run: A log or a journal. A journal without text gives the risks that it recorded, and empty steps.
+        policy: Gives the kinds of tools, the rate of false alarms and the prices.
+        classifier: Gives the risk.
+        after_step: Called after each step, with the state that a live run would have had.
+        ends_in_answer: Take the last step, and no other, as the final answer.
+    """
+    scored = ScoredRun(run, policy)
+    if run.guarded and not run.messages:
+        survivors = [step for step in run.guarded.steps if step.survived]
+        scored.steps = [Step() for _ in survivors]
+        scored.readings = [Reading(step.risk, step.alarm, {}, {}) for step in survivors]
+        scored.spent = [step.tokens for step in survivors]
+        return scored
+    if run.guarded:
+        policy = policy.model_copy(update={"tools": run.tools_with(policy.tools)})
+
+    state = RunState.new(History(policy, classifier))
     history = state.history
-    journaled = [step for step in guarded.steps if step.survived] if guarded else []
-    state.verdicts = {number: step.verdict for number, step in enumerate(journaled, 1) if step.verdict}
-    opening, *rest = spans(recorded.messages)
+    opening, *replies = spans(run.messages)
     history.take(opening.messages)
-    for span in rest:
-        history.advance(span, state.spend, model=recorded.model)
-        history.mark_final(history.last.step.final)
+    for span in replies:
+        history.advance(span, state.spend, model=run.model)
+        if ends_in_answer:
+            history.mark_final(span is replies[-1])
+        else:
+            history.mark_final(history.last.step.final)
         reading = history.read()
-        result.readings.append(reading)
-        result.tokens.append(state.spend.tokens)
+        scored.readings.append(reading)
+        scored.spent.append(state.spend.tokens)
+        if after_step:
+            after_step(state, reading)
+    scored.steps = history.steps
+    return scored
+
+
+def replay(guard: Guard, run: RecordedRun) -> ScoredRun:
+    """Score `run`, and note what the guard's rules would have done.
+
+    The run goes on as recorded whatever fires. Only context edits are made, which change the tokens.
+    """
+    journaled = [step for step in run.guarded.steps if step.survived] if run.guarded else []
+    verdicts = {number: step.verdict for number, step in enumerate(journaled, 1) if step.verdict}
+    interventions: list[Intervention] = []
+
+    def apply_rules(state: RunState, reading: Reading) -> None:
         if state.stop:
-            continue
+            return
+        state.verdicts = verdicts
         signals = state.signals(reading)
         del signals["elapsed"]  # the time of a replay says nothing of the run's
         for decision in decide(state, reading, signals, _plan_without_effect):
             if not isinstance(decision.plan, Held):
-                result.interventions.append(decision.apply(state))
-    return replace(result, steps=history.steps)
+                interventions.append(decision.apply(state))
+
+    scored = score(run, guard.policy, guard.classifier, after_step=apply_rules)
+    scored.interventions = interventions
+    return scored
 
 
 def _plan_without_effect(state: RunState, match: Match, action: Action) -> Plan:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from guardrail.analysis.alignment import MAX_STEPS
 from guardrail.analysis.figures import Figures
 from guardrail.analysis.tasks import TaskRuns
-from guardrail.report.svg import percent, points
+from guardrail.report import percent, points
 from guardrail.util.text import count, quote
 
 

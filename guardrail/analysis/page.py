@@ -33,7 +33,8 @@ def page(analysis: Figures) -> str:
     texts, tasks_with_text = _texts(analysis, tasks[: len(drawings)], TEXT_BYTES - sum(map(len, drawings)))
     return render(
         "guardrail.analysis",
-        "report.html",
+        "tasks.html",
+        svg=svg,
         analysis=analysis,
         words=findings,
         tables=tables,

@@ -12,7 +12,7 @@ from guardrail.analysis.effects import Effect, comparable, effect_of
 from guardrail.analysis.profile import FIRST_STEP, Profile
 from guardrail.analysis.tasks import TaskRuns
 from guardrail.monitor.symptoms import SYMPTOMS
-from guardrail.report.svg import percent, points
+from guardrail.report import percent, points
 from guardrail.rules.policy import Policy
 
 _MAX_RULES = 5

@@ -9,8 +9,7 @@ from guardrail.analysis.modes import contrast
 from guardrail.analysis.states import COURSES
 from guardrail.analysis.tasks import TaskRuns
 from guardrail.monitor.features import CLASSIC
-from guardrail.report.svg import number, percent, points
-from guardrail.report.table import Link, Table
+from guardrail.report import Link, Table, number, percent, points
 from guardrail.util.text import count
 
 _KS = (1, 2, 3, 4, 5, 8, 10, 20, 50, 100)

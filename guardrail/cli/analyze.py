@@ -21,7 +21,7 @@ from guardrail.cli.common import (
     show_table,
 )
 from guardrail.cli.output import PolicyToRead, PoolAgents, replacing
-from guardrail.report.table import Table
+from guardrail.report import Table
 from guardrail.util.text import shorten
 
 _ROWS = 10

@@ -18,7 +18,7 @@ from guardrail.cli.common import (
 )
 from guardrail.errors import InputError
 from guardrail.guard import Guard
-from guardrail.replay import Replay, replay
+from guardrail.replay import ScoredRun, replay
 from guardrail.rules.match import show_call
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.recorded import Intervention, RecordedRun
@@ -86,7 +86,7 @@ class Summary:
         self.would_act: dict[str, Counter[bool | None]] = defaultdict(Counter)
         self.symptoms: dict[str, Counter[bool | None]] = defaultdict(Counter)
 
-    def add(self, recorded: RecordedRun, replayed: Replay, simulated: bool) -> None:
+    def add(self, recorded: RecordedRun, replayed: ScoredRun, simulated: bool) -> None:
         self.steps += len(replayed.readings)
         model, day = self.models[recorded.model or ""], self.days[(recorded.started or "")[:10]]
         for tally in (self.all, model, day):
@@ -139,7 +139,7 @@ class Summary:
                 say(f"No runs {title}.")
 
 
-def _show_steps(recorded: RecordedRun, replayed: Replay, guard: Guard, simulated: bool) -> None:
+def _show_steps(recorded: RecordedRun, replayed: ScoredRun, guard: Guard, simulated: bool) -> None:
     guarded = recorded.guarded
     # A journal's own numbers count the abandoned steps too.
     kept = dict(enumerate((step.number for step in guarded.steps if step.survived), 1)) if guarded else {}
@@ -171,13 +171,13 @@ def _show_steps(recorded: RecordedRun, replayed: Replay, guard: Guard, simulated
         say(f"Step {made.step}, rule {made.rule} would {made.action}: {made.reason}.")
 
 
-def _as_json(recorded: RecordedRun, replayed: Replay, simulated: bool) -> dict[str, Any]:
+def _as_json(recorded: RecordedRun, replayed: ScoredRun, simulated: bool) -> dict[str, Any]:
     def listed(interventions: Iterable[Intervention]) -> list[dict[str, Any]]:
         keys = ("step", "action", "rule", "reason")
         return [{key: getattr(made, key) for key in keys} for made in interventions]
 
     data: dict[str, Any] = {
-        "run_id": replayed.run_id,
+        "run_id": recorded.run_id,
         "risk": replayed.risk,
         "alarm_step": replayed.alarm_step,
         "symptoms": [{"step": step, "name": name} for step, name in replayed.symptoms],

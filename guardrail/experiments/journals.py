@@ -12,8 +12,7 @@ from guardrail.errors import InputError
 from guardrail.experiments.harnesses import Turns, conversations_of, is_harness_results, join
 from guardrail.experiments.results.answer import Answer, answer
 from guardrail.experiments.results.trial import Firing, Trial
-from guardrail.report.svg import percent
-from guardrail.report.table import Table
+from guardrail.report import Table, percent
 from guardrail.trajectory.journal import find_journals
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.readers.fields import total

@@ -6,12 +6,11 @@ from typing import Any
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from guardrail.report import svg
 from guardrail.util.text import printable
 
 
-def render(package: str, template: str, /, **context: Any) -> str:
-    """Fill a template that lies in `package` and extends `page.html`."""
+def render(package: str, template: str, /, **context: Any) -> Markup:
+    """Fill a template that lies in `package`. It may extend or include those of this package."""
     environment = Environment(
         loader=ChoiceLoader([PackageLoader(name, "") for name in (package, "guardrail.report")]),
         autoescape=True,
@@ -19,7 +18,7 @@ def render(package: str, template: str, /, **context: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return printable(environment.get_template(template).render(svg=svg, **context))
+    return Markup(printable(environment.get_template(template).render(**context)))
 
 
 def embed(value: Any) -> Markup:

@@ -7,13 +7,13 @@ import math
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from markupsafe import Markup
 
+from guardrail.report import Tone, number, percent, points
 from guardrail.util.text import shorten
 
-Tone = Literal["good", "bad", "plain"]
 Format = Callable[[float], str]
 
 WIDE, NARROW, LETTER = 860, 350, 7.2
@@ -37,19 +37,6 @@ class Point(NamedTuple):
     x: float
     y: float
     tip: str
-
-
-def percent(share: float | None) -> str:
-    return "–" if share is None else f"{share:.1%}".replace(".0%", "%")
-
-
-def points(difference: float | None) -> str:
-    """A difference of two shares, in percentage points."""
-    return "–" if difference is None else f"{round(difference * 100, 1) + 0.0:+.1f}"
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 def interval_plot(rows: Sequence[Row], title: str, show: Format = points) -> Markup:

@@ -16,9 +16,8 @@ from guardrail.experiments.results.sentences import NONE
 from guardrail.experiments.results.tables import with_interval
 from guardrail.experiments.statistics import ByTask, Interval, cost_interval, critical, rate
 from guardrail.monitor.classifier import SHIPPED, load_classifier
-from guardrail.report import svg
+from guardrail.report import Table, svg
 from guardrail.report.page import render
-from guardrail.report.table import Table
 from guardrail.tuning.choice import (
     MIN_TASKS,
     Choice,

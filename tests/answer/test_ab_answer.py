@@ -8,7 +8,7 @@ from guardrail import InputError
 from guardrail.cli.answer import present
 from guardrail.experiments.results.answer import answer
 from guardrail.experiments.results.trial import Firing, Trial
-from guardrail.report.table import Table
+from guardrail.report import Table
 
 STUCK = (Firing(3, "stuck", "nudge"),)
 

@@ -18,8 +18,8 @@ from guardrail.experiments.results.figures import (
     summarise,
 )
 from guardrail.experiments.results.trial import Trial
+from guardrail.report import Table
 from guardrail.report.page import render
-from guardrail.report.table import Table
 
 FORMAT = 1
 

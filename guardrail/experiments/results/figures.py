@@ -14,7 +14,7 @@ from guardrail.analysis.consistency import pass_at_k, pass_hat_k
 from guardrail.experiments import statistics
 from guardrail.experiments.results.trial import TaskKind, Trial
 from guardrail.experiments.statistics import ByTask, Interval, critical, growth_needed, rate
-from guardrail.report.table import Table
+from guardrail.report import Table
 
 GRADUATION_TRIALS = 5  # passes in a row, with no failure, after which a task may graduate
 LARGEST_K = 10

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from guardrail.experiments.results.figures import AnswerFigures, ArmSummary, Comparison
 from guardrail.experiments.statistics import ALPHA
-from guardrail.report.svg import percent, points
+from guardrail.report import percent, points
 from guardrail.util.text import count, dollars
 
 NONE = "–"

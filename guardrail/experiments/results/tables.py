@@ -6,8 +6,7 @@ from statistics import quantiles
 from guardrail.experiments.results.figures import GRADUATION_TRIALS, AnswerFigures, ArmSummary, Distribution
 from guardrail.experiments.results.sentences import NONE, amount, change, label
 from guardrail.experiments.statistics import Interval
-from guardrail.report.svg import percent, points
-from guardrail.report.table import Table
+from guardrail.report import Table, percent, points
 from guardrail.util.text import count
 
 LISTED = 20

@@ -11,7 +11,7 @@ from guardrail.experiments.results.answer import Answer, answer
 from guardrail.experiments.results.descriptions import UNGUARDED, describe_policy
 from guardrail.experiments.results.trial import Trial
 from guardrail.experiments.store import Store, TrialRow
-from guardrail.report.table import Table
+from guardrail.report import Table
 from guardrail.trajectory.step import Usage
 from guardrail.util.text import count
 
