@@ -8,9 +8,9 @@ from guardrail.guard import Guard
 from guardrail.interventions import context
 from guardrail.interventions.dispatch import decide, plan_action
 from guardrail.interventions.points import locate
-from guardrail.models.prices import total_price
 from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.reading import Reading
+from guardrail.monitor.spend import total_price
 from guardrail.rules.actions import Action
 from guardrail.rules.match import Match
 from guardrail.rules.policy import Policy

@@ -26,10 +26,10 @@ class Monitor:
         symptoms = self._symptoms.observe(step, step.final if final is None else final)
         if not isinstance(self._model, Score):
             risk = checked_risk(self._model, features)
-            return Reading(risk, risk > self.threshold, features, symptoms)
+            return Reading(risk, risk > self.threshold, features, symptoms, terms=self._features.new_terms)
         risk = self._model.add(features, self._features.new_terms)
         explain = partial(self._model.reasons, features, self._model.mark())
-        return Reading(risk, risk > self.threshold, features, symptoms, explain)
+        return Reading(risk, risk > self.threshold, features, symptoms, explain, self._features.new_terms)
 
 
 def checked_risk(model: RiskFunction, features: Mapping[str, float]) -> float:

@@ -1,6 +1,6 @@
 """What the monitor makes of a run after one step."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 
@@ -23,6 +23,7 @@ class Reading:
     features: Mapping[str, float]
     symptoms: Mapping[str, Symptom]  # only those that hold
     explain: Callable[[], tuple[str, ...]] = field(default=tuple, repr=False, compare=False)
+    terms: Collection[str] = field(default=(), repr=False, compare=False)  # words first used in this step
 
     @property
     def reasons(self) -> tuple[str, ...]:

@@ -3,17 +3,36 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from guardrail.trajectory.content import CHARACTERS_PER_TOKEN
+from guardrail.trajectory.content import CHARACTERS_PER_TOKEN, dig
+from guardrail.trajectory.dialects import usage_of
 from guardrail.trajectory.step import Usage
+
+if TYPE_CHECKING:
+    from genai_prices.types import PriceCalculation, Provider
 
 _PRICING = threading.Lock()  # any thread may read a run's cost
 SPEND_SIGNALS = {
     "tokens": "tokens read and written so far, by the provider's count or else estimated",
     "context_tokens": "tokens in the next request",
     "elapsed": "seconds since watching began",
+}
+# Counts that the providers' extractors in genai-prices miss, and where LangChain, LiteLLM or a response has
+# them. pydantic-ai uses the units' own names.
+_FRAMEWORK_COUNTS = {
+    "cache_write_1h_tokens": (
+        "cache_creation.ephemeral_1h_input_tokens",
+        "input_token_details.ephemeral_1h_input_tokens",
+        "prompt_tokens_details.cache_creation_token_details.ephemeral_1h_input_tokens",
+    ),
+    "input_audio_tokens": ("input_token_details.audio",),
+    "output_audio_tokens": ("output_token_details.audio",),
+    "web_searches": ("server_tool_use.web_search_requests", "tool_usage.web_search.num_requests"),
+    "storage_searches": (),
 }
 
 
@@ -101,35 +120,110 @@ class Spend:
 
 
 def price_of(model: str | None, usage: Usage, prices: Mapping[str, Price]) -> float | None:
-    """The cost in dollars, or None if the model's price is unknown.
+    """The cost of one model call in dollars, or None if the model's price is unknown.
 
     Args:
-        model: The model's name, perhaps after its provider's, as in `openai:gpt-5` or `openai/gpt-5`.
-        usage: The call's tokens.
-        prices: Rates that replace the list's, by model.
+        model: The model that was asked, perhaps after its provider, as in `openai:gpt-5` or `openai/gpt-5`.
+        usage: What the call used.
+        prices: Rates by model, which replace those in the offline list of genai-prices.
     """
-    if not model:
-        return None
-    provider, _, rest = model.replace(":", "/", 1).partition("/")
-    if price := prices.get(model) or prices.get(rest):
-        return price.of(usage)
+    total = 0.0
+    for part in _billed_parts(usage):
+        dollars = _price_of_part(model or "", part, prices)
+        if dollars is None:
+            return None
+        total += dollars
+    return total
 
+
+def _billed_parts(usage: Usage) -> list[Usage]:
+    """The call itself, and the calls that Anthropic made for it but leaves out of its counts.
+
+    Those are compactions, an advisor's replies, and the output of a model that declined before a fallback.
+    """
+    record = usage.record or {}
+    iterations = record.get("iterations") or ()
+    fallback = next((entry["model"] for entry in iterations if entry["type"] == "fallback_message"), None)
+    parts = [replace(usage, record={**record, "model": fallback}) if fallback else usage]
+    shared = {key: record.get(key) for key in ("model", "service_tier", "speed")}
+    for entry in iterations:
+        declined = fallback and entry.get("model") not in (fallback, None) and entry.get("output_tokens")
+        if entry["type"] not in ("message", "fallback_message") or declined:
+            part = usage_of({**shared, **entry, "other_model": bool(entry.get("model"))})
+            parts += [part] if part else []
+    return parts
+
+
+def _price_of_part(asked: str, usage: Usage, prices: Mapping[str, Price]) -> float | None:
+    record = usage.record or {}
+    names = [name for name in (record.get("model"), asked) if name and isinstance(name, str)]
+    provider, _, rest = asked.replace(":", "/", 1).partition("/")
+    own_names = names[:1] if record.get("other_model") else [*names, rest]
+    for name in own_names:
+        if name in prices:
+            return prices[name].of(usage)
+    for name in names:
+        if listed := _listed(name, provider if rest else None):
+            return _list_price(listed, usage)
+    return None
+
+
+@lru_cache
+def _listed(model: str, asked_provider: str | None) -> "PriceCalculation | None":
+    """The entry of genai-prices for a model, if it has rates. To have none is not to be free."""
     import genai_prices  # slow to import, and many runs never ask for a cost
 
-    tokens = genai_prices.Usage(
-        input_tokens=max(usage.input, usage.cached + usage.cache_write),
-        output_tokens=usage.output,
-        cache_read_tokens=usage.cached,
-        cache_write_tokens=usage.cache_write,
-    )
-    for name, provider_id in ((rest, provider), (model, None), (model, "aws"), (rest, None)):
-        try:
-            found = genai_prices.calc_price(tokens, name, provider_id=provider_id)
-        except LookupError:
-            continue
-        # Some entries have no rates at all, which is not the same as free.
-        return float(found.total_price) if found.model_price.input_mtok is not None else None
+    provider, _, rest = model.replace(":", "/", 1).partition("/")
+    ways = [(rest, provider), (model, asked_provider), (model, None), (model, "aws"), (rest, None)]
+    for name, provider_id in ways:
+        with suppress(LookupError):
+            found = genai_prices.calc_price(genai_prices.Usage(), name, provider_id=provider_id)
+            return found if found.model_price.input_mtok is not None else None
     return None
+
+
+def _list_price(listed: "PriceCalculation", usage: Usage) -> float:
+    import genai_prices
+
+    record = dict(usage.record or {})
+    totals = {
+        "input_tokens": max(usage.input, usage.cached + usage.cache_write),
+        "output_tokens": usage.output,
+        "cache_read_tokens": usage.cached,
+        "cache_write_tokens": usage.cache_write,
+    }
+    counts = _detailed_counts(listed.provider, record, totals)
+    tier = record.get("service_tier")
+    for name in ("priority", "flex"):  # LangChain names the tier only in its counts
+        if dig(record, "input_token_details", name) is not None:
+            tier = name
+    context = {"service_tier": tier, "speed": record.get("speed"), "processing": tier}
+    price = partial(
+        listed.model.calc_price,
+        provider=listed.provider,
+        price_context={key: value for key, value in context.items() if value},
+    )
+    try:
+        return float(price(genai_prices.Usage(**counts)).total_price)
+    except ValueError:  # the details add up to more than the totals
+        return float(price(genai_prices.Usage(**totals)).total_price)
+
+
+def _detailed_counts(provider: "Provider", record: dict[str, Any], totals: dict[str, int]) -> dict[str, Any]:
+    """All that `record` counts, in the units of genai-prices."""
+    counts: dict[str, Any] = dict(totals)
+    for extractor in provider.extractors or ():
+        if extractor.api_flavor in ("default", "chat", "responses", "anthropic"):
+            with suppress(ValueError):  # the record is of another API
+                for unit, number in vars(extractor.extract({"usage": record})[1]).items():
+                    counts[unit] = max(number, counts.get(unit, 0))
+    for unit, paths in _FRAMEWORK_COUNTS.items():
+        for path in (unit, *paths):
+            counts[unit] = counts.get(unit) or dig(record, *path.split(".")) or 0
+    # Chat Completions does not say how much of the audio was cached, so take the least that is possible.
+    overlap = counts["input_audio_tokens"] + counts["cache_read_tokens"] - counts["input_tokens"]
+    counts["cache_audio_read_tokens"] = record.get("cache_audio_read_tokens") or max(overlap, 0)
+    return counts
 
 
 def total_price(

@@ -50,7 +50,8 @@ class Recorder:
         }
         call = next((call for call in reversed(state.spend.calls) if call.step == last.number), None)
         if call:  # a state of the first release has none
-            record.update(model=call.model, usage=asdict(call.usage), estimated=state.spend.estimated)
+            usage = {name: getattr(call.usage, name) for name in ("input", "output", "cached", "cache_write")}
+            record.update(model=call.model, usage=usage, estimated=state.spend.estimated)
         with self.log.catch("journal"):
             record["cost"] = state.cost
         if latest:

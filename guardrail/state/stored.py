@@ -33,7 +33,7 @@ def _keys(same: str, **renamed: str) -> dict[str, str]:
 # By class, each stored key and the field that it fills. A key never changes: when a field is renamed, write
 # `key="new_name"`. A field that a later release adds needs a default, since older states lack its key.
 KEYS: dict[type, dict[str, str]] = {
-    Usage: _keys("input output cached cache_write"),
+    Usage: _keys("input output cached cache_write record"),
     Call: _keys(
         "name arguments result kind command files edited ran_tests failed waits submits side_effect hosted"
         " awaits_verdict"

@@ -33,6 +33,18 @@ def get(holder: Any, name: str) -> Any:
     return holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
 
 
+def dig(holder: Any, *keys: str | int) -> Any:
+    """The field of the JSON value `holder` that `keys` lead to. None if one of them is missing."""
+    for key in keys:
+        if isinstance(holder, dict):
+            holder = holder.get(key)
+        elif isinstance(holder, list) and isinstance(key, int) and -len(holder) <= key < len(holder):
+            holder = holder[key]
+        else:
+            return None
+    return holder
+
+
 def to_json(value: Any) -> Any:
     """The JSON form of `value`: a message, or any part of one."""
     if value is None or isinstance(value, _SCALARS):

@@ -159,25 +159,50 @@ def stop_reason_of(response: Any) -> str | None:
 
 
 def usage_of(usage: Any) -> Usage | None:
-    """Token counts from `usage`, a provider's or a framework's usage record. None if it counts nothing."""
+    """Read `usage`: a provider's or a framework's usage record, or a whole response. None if it is empty."""
     if usage is None or isinstance(usage, Usage):
         return usage
+    record = dict(usage) if isinstance(usage, dict) else to_json(usage)
+    if get(record, "usage") is not None:
+        return usage_in(record)
     # Anthropic counts cached tokens apart from its input tokens; the others count them within.
     parts = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
     read = get(usage, "prompt_tokens") or sum(get(usage, part) or 0 for part in parts)
     written = get(usage, "completion_tokens") or get(usage, "output_tokens") or 0
     if not (read or written):
         return None
-    records = [usage, *(details for key in _INPUT_DETAILS if (details := get(usage, key)))]
+    records = [record, *(record[key] for key in _INPUT_DETAILS if record.get(key))]
     # LangChain gives Anthropic's cache writes by lifetime in place of their total.
-    by_lifetime = sum(_count(records, [key]) for key in _CACHE_LIFETIMES)
-    return Usage(read, written, _count(records, _CACHED), _count(records, _CACHE_WRITE) or by_lifetime)
+    cache_write = _count(records, _CACHE_WRITE) or sum(_count(records, [key]) for key in _CACHE_LIFETIMES)
+    return Usage(read, written, _count(records, _CACHED), cache_write, record)
 
 
-def _count(records: Sequence[Any], keys: Sequence[str]) -> int:
+def usage_in(response: Any) -> Usage | None:
+    """The usage of a whole `response`, with what else in it bears on the price: model, tier and searches."""
+    usage = get(response, "usage")
+    if usage is None or isinstance(usage, Usage):
+        return usage
+    record = dict(usage) if isinstance(usage, dict) else to_json(usage)
+    for name in ("model", "service_tier", "tool_usage"):
+        if value := get(response, name):
+            record[name] = to_json(value)
+    for item in blocks_of(get(response, "output")):
+        kind = get(item, "type")
+        if kind == "file_search_call":
+            record["storage_searches"] = record.get("storage_searches", 0) + 1
+        elif kind == "web_search_call" and "tool_usage" not in record:
+            is_billed = get(get(item, "action"), "type") in ("search", None)  # opening a page is free
+            record["web_searches"] = record.get("web_searches", 0) + is_billed
+    return usage_of(record)
+
+
+def _count(records: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> int:
     """The first count that is not zero under any of these keys."""
-    counts = (get(record, key) for record in records for key in keys)
-    return next((count for count in counts if count and isinstance(count, int)), 0)
+    for record in records:
+        for key in keys:
+            if key in record and isinstance(count := record[key], int) and count:
+                return count
+    return 0
 
 
 def arguments_of(request: ToolRequest) -> Mapping[str, Any]:
@@ -199,7 +224,7 @@ def _read_reply(message: Message, kind: Any) -> ParsedMessage:
     parsed = ParsedMessage("assistant", text_of(content) or refusal or "")
     parsed.reasoning = reasoning if isinstance(reasoning, str) else ""
     parsed.signed = bool(get(message, "thinking_blocks"))  # where LiteLLM keeps Anthropic's
-    parsed.usage = usage_of(get(message, "usage"))
+    parsed.usage = usage_in(message)
     parsed.ending = "stopped" if refusal else _read_ending(message)
     parsed.has_stop_reason = bool(_stop_reason(message)) or get(message, "status") == "completed"
     if kind == "message" and get(message, "model") is None:  # Anthropic's Message has this type too

@@ -60,6 +60,8 @@ class Usage:
     output: int
     cached: int = 0  # input tokens read from the prompt cache
     cache_write: int = 0  # input tokens written to it
+    # The whole usage record as JSON, with the response's model and tier. The price depends on all of it.
+    record: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,5 @@
 """What a person can do to a listed run, from the page or the command line: steer it, or label it."""
 
-import json
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,8 +8,7 @@ from pathlib import Path
 from guardrail.errors import InputError
 from guardrail.state.steering import Steering
 from guardrail.trajectory.journal import append_to_journal
-from guardrail.trajectory.readers.labels import Labeller, read_labels
-from guardrail.util.atomic import write_atomically
+from guardrail.trajectory.readers.labels import Labeller, read_labels, write_labels
 from guardrail.viewer.index import RunIndex
 from guardrail.viewer.summary import RunOverview
 
@@ -81,7 +79,7 @@ class PageLabels:
             return "The label is saved in the run's journal."
         with self._lock:
             labels = {**self._read(), run.run_id: success}
-            write_atomically(self._file, json.dumps(labels, indent=1).encode())
+            write_labels(self._file, labels)
             self._saved = labels
         return f"The label is saved in {self._file}. Give that file to other commands as --labels."
 

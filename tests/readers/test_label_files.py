@@ -58,7 +58,7 @@ def test_sheets_and_reports_give_the_same_verdicts(sheet, content):
         ("run_id,label,result\na,1,0\n", 1, "more than one column"),
         ("run_id,success\né,1\n".encode("cp1252"), 2, "save it as CSV UTF-8"),
         ("run_id,score\na,1\n", None, "with columns run_id (or task_id) and success"),
-        ("run_id,success\n", None, "holds no verdicts"),
+        ("run_id,success\n", None, "holds no labels"),
         ("", None, "is empty"),
         (b"PK\x03\x04\x14\0", None, "save the sheet as CSV"),
         ('{"resolved_ids": ["a"],\n oops}', 2, "broken JSON"),
@@ -92,7 +92,7 @@ def test_a_task_and_a_trial_name_one_run(sheet, runs):
 
 def test_one_verdict_for_several_trials_is_warned_of(sheet, runs, caplog):
     assert verdicts(runs, sheet("task_id,success\nt1,0\n")) == [False, False, None, True]
-    assert '2 runs took the one verdict of "t1"' in caplog.text
+    assert '2 runs took the one label of "t1"' in caplog.text
 
 
 def test_labels_that_fit_no_run_are_warned_of(sheet, runs, caplog):

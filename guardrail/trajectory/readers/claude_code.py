@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from guardrail.trajectory.content import text_of
+from guardrail.trajectory.content import dig, text_of
 from guardrail.trajectory.readers import chat
-from guardrail.trajectory.readers.fields import Json, dig, first, recorded, total
+from guardrail.trajectory.readers.fields import Json, first, recorded, total
 from guardrail.trajectory.recorded import RecordedRun
 
 _TOKENS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")

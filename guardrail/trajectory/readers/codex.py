@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError
-from guardrail.trajectory.content import text_of
+from guardrail.trajectory.content import dig, text_of
 from guardrail.trajectory.dialects import ParsedMessage, parse_message, usage_of
 from guardrail.trajectory.readers import chat
-from guardrail.trajectory.readers.fields import DAMAGED, Json, dig, recorded, total
+from guardrail.trajectory.readers.fields import DAMAGED, Json, recorded, total
 from guardrail.trajectory.readers.records import records_in
 from guardrail.trajectory.recorded import RecordedRun
 

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from guardrail.errors import InputError, unknown
+from guardrail.trajectory.content import dig
 from guardrail.trajectory.dialects import SETTINGS_ITEMS, ParsedMessage, parse_message, usage_of
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.util.text import printable, quote
@@ -79,16 +80,6 @@ def number(value: Any, least: float = 0) -> float | None:
 def total(values: Iterable[Any]) -> float | None:
     known = [found for value in values if (found := number(value)) is not None]
     return sum(known) if known else None
-
-
-def dig(holder: Any, *keys: str | int) -> Any:
-    """A nested field; None where the way to it is missing."""
-    for key in keys:
-        if isinstance(holder, list) and isinstance(key, int):
-            holder = holder[key] if -len(holder) <= key < len(holder) else None
-        else:
-            holder = holder.get(key) if isinstance(holder, dict) else None
-    return holder
 
 
 def first(holders: Iterable[Any], *keys: str | int) -> Any:

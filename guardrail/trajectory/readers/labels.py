@@ -1,18 +1,23 @@
-"""Verdicts from outside the logs: a SWE-bench report, or a sheet."""
+"""Labels from outside the logs: a SWE-bench report, a sheet, or the file that the console saves."""
 
+import json
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from guardrail.errors import InputError
-from guardrail.trajectory.readers.fields import Json, dig, verdict, warn
+from guardrail.errors import InputError, too_new
+from guardrail.trajectory.content import dig
+from guardrail.trajectory.readers.fields import Json, verdict, warn
 from guardrail.trajectory.readers.records import values_in
 from guardrail.trajectory.readers.sheets import LabelRow, read_content, rows_in
 from guardrail.trajectory.recorded import RecordedRun
+from guardrail.util.atomic import write_atomically
 from guardrail.util.text import quote
 
+FORMAT = 1
+MARK = "guardrail_labels"
 MAX_BYTES = 32_000_000
 _PASSED = ("resolved_ids", "resolved")
 # An empty patch resolves nothing. An error of the harness says nothing of the run, so it is no verdict.
@@ -20,20 +25,12 @@ _FAILED = ("unresolved_ids", "unresolved", "empty_patch_ids", "no_generation")
 
 
 def read_labels(path: str | os.PathLike[str]) -> dict[str, bool]:
-    """Verdicts by run id, by task id, or by `task id/trial`."""
-    file, labels = Path(path), dict[str, bool]()
-    content = read_content(file, MAX_BYTES)
-    is_json = content.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"["))
-    for line, name, value in _from_json(content, file) if is_json else rows_in(content, file):
-        try:
-            success = verdict(value)
-        except InputError as error:
-            raise InputError(error.cause, file, line) from None
-        if success is not None and labels.setdefault(name, success) != success:
-            raise InputError(f"{quote(name)} is given both as a pass and as a failure", file, line)
-    if not labels:
-        raise InputError("holds no verdicts", file)
-    return labels
+    """The labels in the file at `path`, by run id, by task id, or by `task id/trial`."""
+    return Labeller(path).labels
+
+
+def write_labels(path: Path, labels: Mapping[str, bool]) -> None:
+    write_atomically(path, json.dumps({MARK: FORMAT, "labels": labels}, indent=1).encode())
 
 
 def is_report(value: Any) -> bool:
@@ -41,12 +38,29 @@ def is_report(value: Any) -> bool:
 
 
 class Labeller:
-    """Gives runs their verdicts, and says afterwards if the labels fitted badly."""
+    """Gives runs the labels in the file at `path`, and says afterwards if they fitted badly."""
 
     def __init__(self, path: str | os.PathLike[str]):
-        self._path, self._labels, self._uses = path, read_labels(path), Counter[str]()
+        self.labels: dict[str, bool] = {}
+        self._tasks: dict[str, str] = {}  # by run id
+        self._path = file = Path(path)
+        self._uses = Counter[str]()
+        content = read_content(file, MAX_BYTES)
+        is_json = content.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"["))
+        for line, name, value, task in _from_json(content, file) if is_json else rows_in(content, file):
+            try:
+                success = verdict(value)
+            except InputError as error:
+                raise InputError(error.cause, file, line) from None
+            if success is not None and self.labels.setdefault(name, success) != success:
+                raise InputError(f"{quote(name)} is given both as a pass and as a failure", file, line)
+            if task:
+                self._tasks[name] = task
+        if not self.labels:
+            raise InputError("holds no labels", file)
 
     def label(self, run: RecordedRun) -> None:
+        run.task_id = run.task_id or self._tasks.get(run.run_id)
         run.success = self.verdict(run.run_id, run.task_id, run.trial, run.success)
 
     def verdict(
@@ -54,27 +68,35 @@ class Labeller:
     ) -> bool | None:
         """The label of `run_id`, or else of that `trial` of `task_id`, or of the task, or `default`."""
         for name in (run_id, f"{task_id}/{trial}", task_id):
-            if name is not None and name in self._labels:
+            if name is not None and name in self.labels:
                 self._uses[name] += 1
-                return self._labels[name]
+                return self.labels[name]
         return default
 
     def report(self) -> None:
         if not self._uses:
-            example = quote(next(iter(self._labels)))
+            example = quote(next(iter(self.labels)))
             warn(f"no run has any of these ids, such as {example}, as its run id or task id", self._path)
             return
         name, runs = self._uses.most_common(1)[0]
         if runs > 1:
             advice = "if they are separate trials, label each by its run_id"
-            warn(f"{runs} runs took the one verdict of {quote(name)}; {advice}", self._path)
+            warn(f"{runs} runs took the one label of {quote(name)}; {advice}", self._path)
 
 
 def _from_json(content: bytes, file: Path) -> Iterator[LabelRow]:
     for record in values_in(content):
         if record.fault:
             raise InputError(record.fault, file, record.line)
-        if is_report(record.value):
+        version = dig(record.value, MARK)
+        if version is not None:
+            if version != FORMAT:
+                raise InputError(too_new(version, FORMAT), file)
+            labels = record.value.get("labels")
+            if not isinstance(labels, dict):
+                raise InputError("`labels` should give true or false for each run id", file)
+            yield from (LabelRow(None, name, value) for name, value in labels.items())
+        elif is_report(record.value):
             yield from _from_report(record.value, file)
         elif isinstance(record.value, dict) and all(map(_is_verdict, record.value.values())):
             for name, value in record.value.items():  # the harness's report on single instances

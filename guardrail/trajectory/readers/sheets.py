@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,12 +21,14 @@ class LabelRow(NamedTuple):
     line: int | None
     name: str
     verdict: Any
+    task: str = ""  # where a sheet names both the run and its task
 
 
 class _LabelColumns(NamedTuple):
     name: int
     verdict: int
     trial: int | None = None
+    task: int | None = None
 
 
 class Sheet(NamedTuple):
@@ -50,12 +52,14 @@ def read_content(file: Path, limit: int) -> bytes:
     return content
 
 
-def find_sheet(content: bytes, file: Path) -> Sheet | None:
-    """The table in the `content` of `file`, under the first row that names an id and a verdict."""
+def find_sheet(
+    content: bytes, file: Path, columns: Sequence[Iterable[str]] = (_IDS, _VERDICTS)
+) -> Sheet | None:
+    """The table in the `content` of `file`, under the first row that has a name for each of `columns`."""
     text = _text(content, file)
     for delimiter in ",;\t|":
         for line, header in islice(_rows(text, delimiter, file, strict=False), _TITLE_ROWS):
-            if column_of(header, _IDS) is not None and column_of(header, _VERDICTS) is not None:
+            if all(column_of(header, names) is not None for names in columns):
                 below = (row for row in _rows(text, delimiter, file) if row[0] > line and row[1] != header)
                 return Sheet(line, header, _padded(below, len(header), file), delimiter)
     return None
@@ -80,8 +84,12 @@ def rows_in(content: bytes, file: Path) -> Iterator[LabelRow]:
     """The labels in the `content` of `file`."""
     if sheet := find_sheet(content, file):
         name = column_of(sheet.header, _IDS) or 0
-        trial = None if letters(sheet.header[name]).startswith("run") else column_of(sheet.header, ["trial"])
-        return _labels(sheet.rows, _LabelColumns(name, success_column(sheet, file), trial), file)
+        columns = _LabelColumns(name, success_column(sheet, file))
+        if letters(sheet.header[name]).startswith("run"):
+            columns = columns._replace(task=column_of(sheet.header, _OUTCOME_COLUMNS["task"][:-1]))
+        else:
+            columns = columns._replace(trial=column_of(sheet.header, ["trial"]))
+        return _labels(sheet.rows, columns, file)
     text = _text(content, file)
     for delimiter in ",;\t":  # no header: an id and a verdict
         if _is_pair(next(_rows(text, delimiter, file, strict=False), (0, []))[1]):
@@ -130,7 +138,7 @@ def _labels(rows: Iterator[tuple[int, list[str]]], columns: _LabelColumns, file:
             raise InputError("a verdict with no id", file, line)
         if columns.trial is not None and cells[columns.trial]:
             name += f"/{cells[columns.trial].removesuffix('.0')}"
-        yield LabelRow(line, name, value)
+        yield LabelRow(line, name, value, "" if columns.task is None else cells[columns.task])
 
 
 def _is_pair(cells: list[str]) -> bool:
@@ -187,7 +195,10 @@ def read_outcomes(file: Path) -> Iterator[Outcome]:
     }
     known["success"] = success_column(sheet, file)
     others = {name: at for at, name in enumerate(sheet.header) if name and at not in known.values()}
-    for line, cells in sheet.rows:
+    rows = list(sheet.rows)
+    if not rows:
+        raise InputError("has a header but no rows", file)
+    for line, cells in rows:
         row = {field: cells[at] for field, at in known.items()}
         columns = {name: cells[at] for name, at in others.items()}
         try:

@@ -1,1 +1,0 @@
-"""The guard's own model calls, and what any model call costs."""
