@@ -5,6 +5,7 @@ import json
 import operator
 import os
 import subprocess
+import zlib
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -475,6 +476,10 @@ class Row:
     def __call__(self, job):
         return asyncio.run(self.drive(job))
 
+    @property
+    def adapter(self):
+        return self.name.split("-")[0].replace("litellm", "client")
+
     def answer(self, text):
         """What the model says to hand in `text`."""
         submit = f"echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT; echo {text}"
@@ -510,6 +515,23 @@ ROWS = [
     *_rows("mini", mini, "chat remote", "responses local", "anthropic local"),
     Row("claude-code", claude_code, ("rollback", "edit_context", "fork", "retry", "switch_model")),
 ]
+
+
+EVERY_CASE = bool(os.environ.get("EVERY_CASE"))
+
+
+def one_row_for_each_adapter(rows, behaviour):
+    """Which row stands for an adapter depends on the behaviour's name, so that all rows get some use.
+
+    With EVERY_CASE=1 in the environment, all of `rows`.
+    """
+    if EVERY_CASE:
+        return rows
+    by_adapter = {}
+    for row in rows:
+        by_adapter.setdefault(row.adapter, []).append(row)
+    turn = zlib.crc32(behaviour.encode())
+    return [group[turn % len(group)] for group in by_adapter.values()]
 
 
 class CannedProvider(Provider):

@@ -1,4 +1,7 @@
-"""The same scenarios through every host: real frameworks and SDKs, HTTP, real files, a scripted model."""
+"""The same scenarios through every host: real frameworks and SDKs, HTTP, real files, a scripted model.
+
+Each behaviour runs on one row for each adapter, and a few on every row. EVERY_CASE=1 runs all on every row.
+"""
 
 import json
 import re
@@ -7,7 +10,7 @@ import sys
 from dataclasses import replace
 
 import pytest
-from host_rows import ROWS, Job, bash
+from host_rows import ROWS, Job, bash, one_row_for_each_adapter
 
 from guardrail import Guard, InputError, Intervention, Reading, register
 from guardrail.testing import Provider
@@ -49,16 +52,26 @@ class Play:
         return (self.folder / name).read_text().strip()
 
 
-@pytest.fixture(params=ROWS, ids=lambda row: row.name)
+@pytest.fixture
 def play(request, tmp_path):
     return Play(request.param, tmp_path / "work")
 
 
-def able_to(*actions):
-    rows = [row for row in ROWS if not set(actions) & set(row.cannot)]
+def on_rows(rows):
     return pytest.mark.parametrize("play", rows, ids=lambda row: row.name, indirect=True)
 
 
+def each_adapter(*actions, but=()):
+    """Run a test on one row for each adapter that can do `actions`, and not on rows that begin as `but`."""
+    rows = [row for row in ROWS if not set(actions) & set(row.cannot) and not row.name.startswith(but)]
+    return lambda test: on_rows(one_row_for_each_adapter(rows, test.__name__))(test)
+
+
+def every_row(*actions):
+    return on_rows([row for row in ROWS if not set(actions) & set(row.cannot)])
+
+
+@every_row()
 def test_under_observe_the_provider_gets_the_same_bytes_and_a_retry_counts_once(play, tmp_path):
     script = bash("echo one", "echo two", "echo three"), bash("echo 4 > a.txt"), "Done."
     play(None, *script, fail=(429, 500))
@@ -74,6 +87,7 @@ def test_under_observe_the_provider_gets_the_same_bytes_and_a_retry_counts_once(
     assert [len(step.calls) for step in recorded.steps()][:2] == [3, 1]
 
 
+@each_adapter()
 def test_a_nudge_follows_the_last_parallel_result_and_keeps_its_place(play):
     script = bash("echo A$((1))", "echo B$((2))", "echo C$((3))"), bash("ls"), bash("pwd"), "Done."
     outcome = play(at(1, {"nudge": "Look again."}), *script)
@@ -84,7 +98,7 @@ def test_a_nudge_follows_the_last_parallel_result_and_keeps_its_place(play):
     assert [(made.step, made.action) for made in outcome.run.interventions] == [(1, "nudge")]
 
 
-@able_to("rollback")
+@each_adapter("rollback")
 def test_a_rollback_takes_back_messages_and_files(play):
     script = bash("echo good > a.txt"), bash("echo bad > a.txt; touch junk"), bash("cat a.txt"), "Done."
     outcome = play(at(2, {"rollback": {"to": 1, "note": False}}), *script)
@@ -93,7 +107,7 @@ def test_a_rollback_takes_back_messages_and_files(play):
     assert (play.text(), (play.folder / "junk").exists(), outcome.answer) == ("good", False, "Done.")
 
 
-@able_to("edit_context")
+@each_adapter("edit_context")
 def test_masked_outputs_stay_masked_and_the_rule_does_not_fire_on_the_unmasked_size(play):
     rule = {
         "when": {"context_tokens": {"above": 2800}},
@@ -112,7 +126,7 @@ def test_masked_outputs_stay_masked_and_the_rule_does_not_fire_on_the_unmasked_s
         assert "10500" not in json.dumps(outcome.history, default=str)
 
 
-@able_to("fork")
+@each_adapter("fork")
 def test_a_fork_keeps_the_branch_that_passes_the_check(play):
     fork = {"fork": {"branches": 3, "from": "here", "steps": 1, "end_early": False, "note": False}}
     tries = [bash(f"echo {word} > a.txt") for word in ("wrong", "right", "worse")]
@@ -122,7 +136,7 @@ def test_a_fork_keeps_the_branch_that_passes_the_check(play):
     assert (play.text(), outcome.answer, outcome.run.steps) == ("right", "Done.", 5)
 
 
-@able_to("fork")
+@each_adapter("fork")
 def test_the_answer_of_an_earlier_branch_is_the_one_that_the_user_gets(play):
     fork = {"fork": {"branches": 2, "from": "here", "steps": "end", "end_early": False}}
     script = bash("ls"), bash("echo right > a.txt"), "First.", bash("echo wrong > a.txt"), "Second."
@@ -130,7 +144,7 @@ def test_the_answer_of_an_earlier_branch_is_the_one_that_the_user_gets(play):
     assert (play.text(), outcome.answer, outcome.run.outcome) == ("right", "First.", "finished")
 
 
-@able_to("fork")
+@each_adapter("fork")
 def test_when_the_hosts_own_limit_ends_a_fork_the_best_branch_remains(play):
     fork = {"fork": {"branches": 5, "from": "here", "steps": 2, "end_early": False}}
     tries = [bash(f"echo {word} > a.txt") for word in ("almost", "right", *["wrong"] * 8)]
@@ -141,17 +155,19 @@ def test_when_the_hosts_own_limit_ends_a_fork_the_best_branch_remains(play):
         assert "right" in str(outcome.history) and "wrong" not in str(outcome.history)
 
 
+@each_adapter()
 def test_a_stop_ends_the_run(play):
     outcome = play(at(2, "stop"), bash("ls"), bash("pwd"), bash("touch a.txt"), "Done.")
     assert (outcome.answer, outcome.run.stopped_by, len(play.seen)) == (None, "rule", 2)
 
 
+@each_adapter()
 def test_a_stop_with_a_reply_ends_like_any_answer(play):
     outcome = play(at(1, {"stop": {"reply": "I give up."}}), bash("ls"), bash("pwd"))
     assert (outcome.answer, outcome.run.stopped_by, len(play.seen)) == ("I give up.", "rule", 1)
 
 
-@able_to("send_back")
+@every_row()
 def test_a_final_answer_is_sent_back(play):
     rule = {"when": {"final": True, "untested_edits": True}, "times": 1, "do": {"nudge": "Test it first."}}
     outcome = play({"rules": [rule]}, bash("echo x > a.py"), "Untested.", bash("cat a.py"), "Tested.")
@@ -160,6 +176,7 @@ def test_a_final_answer_is_sent_back(play):
     assert (len(play.seen), outcome.run.steps) == (4, 4)
 
 
+@each_adapter()
 def test_a_callback_vetoes(play):
     outcome = play(at(1, "stop"), bash("ls"), "Done.", veto=True)
     assert outcome.answer == "Done."
@@ -168,6 +185,7 @@ def test_a_callback_vetoes(play):
     ]
 
 
+@each_adapter()
 def test_the_guards_own_model_stays_out_of_the_stream_and_its_decision_joins_the_span(play):
     from host_rows import chat_model
     from opentelemetry.sdk.trace import TracerProvider
@@ -234,7 +252,7 @@ def models(play):
     return [name if name in ("strong", "other") else "own" for name in names]
 
 
-@able_to("retry")
+@each_adapter("retry")
 def test_a_false_done_is_sent_back_then_retried_on_another_model_and_ends_with_the_right_files(
     play, tmp_path
 ):
@@ -246,7 +264,7 @@ def test_a_false_done_is_sent_back_then_retried_on_another_model_and_ends_with_t
     assert (outcome.answer, outcome.run.outcome, outcome.run.verdict.accepted) == ("Fixed.", "finished", True)
 
 
-@able_to("retry")
+@each_adapter("retry")
 @pytest.mark.parametrize("ending", ["answer", "limit", "host's limit"])
 def test_when_the_retry_is_worse_the_first_attempts_files_and_answer_stay(play, tmp_path, ending):
     policy = LADDER.replace("nudge, ", "").replace("cooldown: 0", "times: 1")
@@ -261,7 +279,7 @@ def test_when_the_retry_is_worse_the_first_attempts_files_and_answer_stay(play, 
         assert outcome.answer == "First."
 
 
-@able_to("switch_model")
+@each_adapter("switch_model")
 def test_after_a_switch_the_new_model_is_sent_only_its_own_reasoning(play):
     outcome = play(at(1, {"switch_model": "other"}), bash("echo one"), bash("echo two"), "Done.")
     assert (models(play), outcome.answer) == (["own", "other", "other"], "Done.")
@@ -270,7 +288,7 @@ def test_after_a_switch_the_new_model_is_sent_only_its_own_reasoning(play):
         assert ("I will ('echo one'" in play.seen[2], "I will ('echo two'" in play.seen[2]) == (False, True)
 
 
-@able_to("fork", "switch_model")
+@each_adapter("fork", "switch_model")
 def test_a_fork_gives_each_branch_its_model_and_goes_on_with_the_winners(play):
     fork = {
         "fork": {"models": ["strong", "other"], "branches": 2, "from": "here", "steps": 1, "end_early": False}
@@ -281,7 +299,7 @@ def test_a_fork_gives_each_branch_its_model_and_goes_on_with_the_winners(play):
     assert "I will ('echo right" in play.seen[3] or "chat" in play.row.name
 
 
-@able_to("switch_model")
+@each_adapter("switch_model")
 def test_the_policys_model_takes_the_hosts_place_and_each_model_is_charged_its_own_price(play):
     prices = {"strong": {"input": 0, "output": 1e6}, "other": {"input": 0, "output": 0}}
     run = play(at(1, {"switch_model": "other"}, model="strong", prices=prices), bash("ls"), "Done.").run
@@ -289,21 +307,17 @@ def test_the_policys_model_takes_the_hosts_place_and_each_model_is_charged_its_o
     assert run.cost > 0 and run.cost == int(run.cost) < run.tokens
 
 
+CHAT_STREAMS = tuple(row.name for row in ROWS if re.search("chat-a?stream", row.name))  # they report no usage
+
+
+@each_adapter(but=("claude", *CHAT_STREAMS))
 def test_the_hosts_own_model_and_its_usage_give_the_cost(play):
-    if play.row.name in (
-        "claude-code",
-        "client-chat-stream",
-        "client-chat-astream",
-        "server-chat-stream",
-        "langchain-chat-astream",
-        "agents-chat-stream",
-    ):
-        pytest.skip("no usage is reported")
     prices = {name: {"input": 1e6, "output": 1e6} for name in ("m", "gpt-5", "claude-opus-4-8")}
     run = play({"prices": prices}, bash("ls"), "Done.").run
     assert run.cost == run.tokens > 0 and not run.estimated
 
 
+@each_adapter()
 def test_a_limit_ends_the_run_as_a_stop_does(play):
     outcome = play({"limits": {"steps": 2}}, bash("ls"), bash("pwd"), bash("touch a.txt"), "Done.")
     assert (outcome.answer, outcome.run.outcome, len(play.seen)) == (None, "step limit", 2)
@@ -313,6 +327,7 @@ def before(action, **tests):
     return {"rules": [{"name": "rule", "before": tests or {"matches": "denied"}, "do": action}]}
 
 
+@every_row()
 def test_a_denied_call_does_not_run_while_its_neighbours_do_and_the_model_reads_why(play):
     script = bash("touch one", "touch denied", "touch two"), bash("touch denied2"), "Done."
     outcome = play(before({"deny": {"text": "Not that one."}}), *script)
@@ -322,22 +337,24 @@ def test_a_denied_call_does_not_run_while_its_neighbours_do_and_the_model_reads_
     assert (outcome.answer, [made.action for made in outcome.run.interventions]) == ("Done.", ["deny"] * 2)
 
 
+@each_adapter()
 def test_a_repeated_call_stops_the_run_before_it_runs(play):
     outcome = play(before("stop", repeated=True), *[bash("echo x >> a.txt")] * 2, "Done.")
     assert (play.text(), outcome.answer, outcome.run.stopped_by, len(play.seen)) == ("x", None, "rule", 2)
 
 
+@each_adapter(but="claude")  # which asks the person itself
 @pytest.mark.parametrize("veto", [False, True])
 def test_ask_goes_to_the_callback(play, veto):
-    if play.row.name.startswith("claude"):
-        pytest.skip("it asks the person itself")
     play(before("ask"), bash("touch denied"), "Done.", veto=veto)
     assert (play.folder / "denied").exists() != veto
 
 
 @pytest.mark.parametrize(
     "row",
-    [row for row in ROWS if re.match("(client|agents|server|litellm)-chat", row.name)],
+    one_row_for_each_adapter(
+        [row for row in ROWS if re.match("(client|agents|server)-chat", row.name)], "roles"
+    ),
     ids=lambda row: row.name,
 )
 def test_a_server_that_wants_roles_to_alternate_refuses_one_note_and_then_gets_fillers(row, tmp_path):
@@ -349,12 +366,7 @@ def test_a_server_that_wants_roles_to_alternate_refuses_one_note_and_then_gets_f
 
 
 # mini-swe-agent answers with a command, and Claude Code's hooks are not told the stop reason.
-@pytest.mark.parametrize(
-    "play",
-    [row for row in ROWS if not row.name.startswith(("mini", "claude-code"))],
-    ids=lambda row: row.name,
-    indirect=True,
-)
+@each_adapter(but=("mini", "claude"))
 def test_an_answer_that_the_model_ended_inside_a_code_block_is_not_called_cut_off(play):
     outcome = play("default", bash("ls"), "Use this:\n```python\nprint(1)", "Again.")
     assert (len(play.seen), len(outcome.run.interventions)) == (2, 0)

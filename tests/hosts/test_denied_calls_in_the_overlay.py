@@ -1,7 +1,7 @@
 """`before` rules where the guard stands between a caller and its provider."""
 
 import pytest
-from host_rows import APIS, ROWS, Job, last_seen, sdk_client, sdk_request
+from host_rows import APIS, ROWS, Job, last_seen, one_row_for_each_adapter, sdk_client, sdk_request
 from server_parts import Agent, Scripted, body_for, events_of, post, serving, streamed
 
 from guardrail import Guard, Run
@@ -10,7 +10,9 @@ from guardrail.testing import Provider, Reply, call
 OVERLAID = [
     row for row in ROWS if row.name.startswith(("client", "server", "agents")) and "-a" not in row.name[-8:]
 ]
-each_host = pytest.mark.parametrize("row", OVERLAID, ids=lambda row: row.name)
+each_host = pytest.mark.parametrize(
+    "row", one_row_for_each_adapter(OVERLAID, "denied"), ids=lambda row: row.name
+)
 
 
 def bash(*commands):

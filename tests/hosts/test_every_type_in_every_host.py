@@ -7,7 +7,6 @@ takes each case under each preset, which needs some minutes.
 
 import asyncio
 import json
-import os
 import re
 import traceback
 from functools import partial
@@ -15,6 +14,7 @@ from functools import partial
 import pytest
 from host_rows import (
     APIS,
+    EVERY_CASE,
     ROWS,
     TASK,
     CannedProvider,
@@ -35,7 +35,6 @@ from guardrail.integrations import run_of
 from guardrail.rules.policy import presets
 from guardrail.trajectory.dialects import ending_of
 
-EVERY_CASE = bool(os.environ.get("EVERY_CASE"))
 SLOW = ("mini", "pydantic", "langgraph", "agents-responses-stream")
 EMPTIED_BY_LANGCHAIN = ("chat-field-hologram", "chat-annotations")  # the guard sees an empty reply
 USER = {"role": "user", "content": TASK}
@@ -199,7 +198,7 @@ def test_nothing_is_lost_and_observe_changes_no_byte(host, tmp_path):
     if not host.startswith(("client", "claude")):  # the others make their own input
         cases = [case for case in cases if not case.name.startswith(("input-", "user-", "result-"))]
     if not EVERY_CASE and host not in [f"client-{api}" for api in APIS]:
-        cases = cases[list(HOSTS).index(host) % 3 :: 6 if host.startswith(SLOW) else 3]
+        cases = cases[list(HOSTS).index(host) % 6 :: 18 if host.startswith(SLOW) else 9]
     with CannedProvider() as provider:
         unguarded = HOSTS[host](Job(provider, tmp_path, None, {}))
         plays = {name: HOSTS[host](job) for name, job in jobs_for(host, provider, tmp_path)}

@@ -1,4 +1,4 @@
-"""One Guard, 200 runs at once."""
+"""One Guard, many runs at once."""
 
 import asyncio
 import threading
@@ -6,12 +6,12 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from host_rows import ROWS, Job, bash, sdk_client, sdk_request, sdk_step
+from host_rows import EVERY_CASE, ROWS, Job, bash, one_row_for_each_adapter, sdk_client, sdk_request, sdk_step
 
 from guardrail import Guard, Reading
 from guardrail.testing import Provider, ScriptedModel, call
 
-RUNS = 200
+RUNS = 200 if EVERY_CASE else 42
 
 
 def script(messages):
@@ -102,7 +102,11 @@ def test_through_one_wrapped_client_each_run_reads_as_it_does_alone(alone):
     assert events == alone
 
 
-@pytest.mark.parametrize("row", [row for row in ROWS if "async" in row.name], ids=lambda row: row.name)
+@pytest.mark.parametrize(
+    "row",
+    one_row_for_each_adapter([row for row in ROWS if "async" in row.name], "loop"),
+    ids=lambda row: row.name,
+)
 def test_the_event_loop_runs_during_a_check_and_no_snapshot_is_taken_on_it(row, tmp_path, monkeypatch):
     from guardrail.workspace import Workspace
 
