@@ -173,6 +173,7 @@ def test_any_other_command_gets_the_usual_variables_and_those_that_it_had(comman
         ("codex exec", {"output": "Logged in using Amazon Bedrock API key"}, "URL is unknown"),
         ("codex --oss", {}, "--oss"),
         ("codex --remote unix://", {}, "another process"),
+        ("codex exec --cloud hi", {}, "another process"),
         ("codex -c model_provider=amazon-bedrock", {}, "'amazon-bedrock' has no base URL"),
         ("codex", {"files": {"managed/managed_config.toml": PROVIDER}}, "nothing may override"),
         ("codex", {"files": {"home/.codex/config.toml": "a ="}}, "config.toml.*not valid TOML"),

@@ -33,9 +33,12 @@ def recognise(words: Sequence[str], environment: Mapping[str, str], folder: Path
         assignments = list(takewhile(_ASSIGNMENT.match, words[1:]))
         rest = words[1 + len(assignments) :]
         if rest and not rest[0].startswith("-"):
-            words, variables = rest, variables | dict(word.split("=", 1) for word in assignments)
-    if not shutil.which(folder / words[0] if "/" in words[0] else words[0], path=variables.get("PATH")):
+            words = rest
+            variables.update(word.split("=", 1) for word in assignments)
+    program = folder / words[0] if "/" in words[0] else words[0]
+    if not shutil.which(program, path=variables.get("PATH")):
         raise InputError(f"there is no program {words[0]!r} to run")
+
     candidates = words if Path(words[0]).name in _RUNNERS else words[:1]
     for at, word in enumerate(candidates, 1):
         if agent := _AGENTS.get(Path(word).name.partition("@")[0]):

@@ -5,11 +5,12 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from guardrail.errors import InputError
 
-OPENAI_URL, ANTHROPIC_URL = "https://api.openai.com/v1", "https://api.anthropic.com"
+OPENAI_URL = "https://api.openai.com/v1"
+ANTHROPIC_URL = "https://api.anthropic.com"
 # The variables from which SDKs and frameworks take a base URL. The providers' own SDKs read the first.
 _VARIABLES = {
     "openai": ("OPENAI_BASE_URL", "OPENAI_API_BASE"),
@@ -56,6 +57,9 @@ class AgentCommand:
     environment: Mapping[str, str]
     folder: Path
 
+    judge: ClassVar[str | None] = None  # its name as a policy's `judge`, if it can be one
+    headless_form: ClassVar[str] = ""  # how to give it one task, for a message
+
     @property
     def name(self) -> str:
         return Path(self.program[0]).name
@@ -63,6 +67,11 @@ class AgentCommand:
     @property
     def home(self) -> Path:
         return Path(self.environment.get("HOME") or Path.home())
+
+    @property
+    def is_interactive(self) -> bool | None:
+        """Whether it opens a session for a person. None for a program that the guard does not know."""
+        return None
 
     def workspace(self) -> Path:
         """The folder that the agent works in."""
@@ -88,7 +97,8 @@ class AgentCommand:
 
     def options(self, *names: str) -> list[Option]:
         """Each use of the option with one of `names`, written `--name V`, `--name=V`, `-n V` or `-nV`."""
-        found, words = [], self._before_dashes()
+        found = []
+        words = self._before_dashes()
         for at, word in enumerate(words):
             name, equals, value = word.partition("=")
             if word in names and at + 1 < len(words):

@@ -17,9 +17,16 @@ _USE_HOOKS = "`guardrail hook` can still nudge and stop it."
 
 
 class ClaudeCode(AgentCommand):
+    judge = "claude"
+    headless_form = 'claude -p "TASK"'
+
     @property
     def name(self) -> str:
         return "Claude Code"
+
+    @property
+    def is_interactive(self) -> bool:
+        return not self.flag("-p", "--print")
 
     def workspace(self) -> Path:
         if flag := self.flag("-w", "--worktree"):
@@ -56,7 +63,7 @@ class ClaudeCode(AgentCommand):
         arguments = list(self.arguments)
         for option in reversed(self.options("--settings")):
             del arguments[option.start : option.end]
-        advice = None if self.flag("-p", "--print") else _ABOUT_RESUMING
+        advice = _ABOUT_RESUMING if self.is_interactive else None
         return AgentInvocation(["--settings", str(path), *arguments], variables, advice)
 
     def _settings_variables(self) -> dict[str, str]:
@@ -73,7 +80,7 @@ class ClaudeCode(AgentCommand):
     def _require_trust(self) -> None:
         """Before a person trusts a folder, Claude Code sends no key to a URL that the folder names."""
         naming = [path for path in self._project_files if BASE_URL in _variables_in(_read(path))]
-        if not naming or self.flag("-p", "--print"):  # it asks nobody in that mode
+        if not (naming and self.is_interactive):  # with `-p` it asks nobody
             return
         projects = _read(self._state_file).get("projects") or {}
         known = (projects.get(str(folder)) or {} for folder in (self.folder, *self.folder.parents))
@@ -126,7 +133,9 @@ def _managed_files() -> list[Path]:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    return _parse(path.read_text(encoding="utf-8-sig", errors="replace"), path) if path.is_file() else {}
+    if not path.is_file():
+        return {}
+    return _parse(path.read_text(encoding="utf-8-sig", errors="replace"), path)
 
 
 def _parse(text: str, source: str | Path) -> dict[str, Any]:

@@ -18,9 +18,16 @@ _DEFINE_PROVIDER = "Define a provider with a `base_url` under `model_providers`,
 
 
 class Codex(AgentCommand):
+    judge = "codex"
+    headless_form = 'codex exec "TASK"'
+
     @property
     def name(self) -> str:
         return "Codex"
+
+    @property
+    def is_interactive(self) -> bool:
+        return not self.flag("exec", "e", "review")
 
     def workspace(self) -> Path:
         if self.flag("--worktree"):
@@ -29,12 +36,12 @@ class Codex(AgentCommand):
         return self.folder / (self.option("-C", "--cd") or "")
 
     def upstreams(self, given: BaseUrls) -> BaseUrls:
-        if self.flag("--remote") or [*self.arguments[:1]] in (["cloud"], ["app"]):
+        if self.flag("--remote", "--cloud") or [*self.arguments[:1]] in (["cloud"], ["app"]):
             raise self.refusal("this runs the session in another process", "Run it in this terminal.")
         if self.flag("--oss"):
             raise self.refusal("--oss also calls the local server's own API", _DEFINE_PROVIDER)
-        name, config = self._provider_name, self._config
-        provider = config.get("model_providers", {}).get(name, {})
+        name = self._provider_name
+        provider = self._config.get("model_providers", {}).get(name, {})
         if name != "openai" and (not provider or "aws" in provider or "." in name or "bedrock" in name):
             raise self.refusal(
                 f"its provider {name!r} has no base URL that can be replaced", _DEFINE_PROVIDER
@@ -42,13 +49,16 @@ class Codex(AgentCommand):
         if self._url_in(self._managed):
             cause = f"{SYSTEM_FOLDER / 'managed_config.toml'} sets its base URL, and nothing may override it"
             raise self.refusal(cause, "An administrator can point that URL at `guardrail serve`.")
-        uses_login = name == "openai" or provider.get("requires_openai_auth")
-        url = given.openai or self._url_in(config)
-        return BaseUrls(openai=url or (self._url_for_login() if uses_login else OPENAI_URL))
+        if url := given.openai or self._url_in(self._config):
+            return BaseUrls(openai=url)
+        if name == "openai" or provider.get("requires_openai_auth"):
+            return BaseUrls(openai=self._url_for_login())
+        return BaseUrls(openai=OPENAI_URL)
 
     def pointed_at(self, server: str, scratch: Path) -> AgentInvocation:
         name = self._provider_name
         key = "openai_base_url" if name == "openai" else f"model_providers.{name}.base_url"
+        # `-c` is deprecated, but a base URL has no flag, and a profile is a file in the user's settings.
         # Ours follows the user's last `-c`: some versions drop those before a subcommand that has its own.
         # Any `-c` also keeps Codex from handing the session to its shared background server.
         at = max((option.end for option in self.options(*_CONFIG)), default=0)
@@ -67,7 +77,7 @@ class Codex(AgentCommand):
 
     def _url_for_login(self) -> str:
         """A ChatGPT log-in has a URL of its own. Codex is asked, since the log-in may be in a keyring."""
-        unattended = self.flag("exec", "e", "review")  # then nobody can log in during the session
+        unattended = not self.is_interactive  # then nobody can log in during the session
         has_key = unattended and self.environment.get("CODEX_API_KEY")
         status = "" if has_key else self.output_of("login", "status", with_errors=True)
         if _WITH_API_KEY.search(status) or (unattended and "Logged in" not in status):
@@ -102,8 +112,10 @@ class Codex(AgentCommand):
 
 
 def _read(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig", errors="replace")) if path.is_file() else {}
+        return tomllib.loads(path.read_text(encoding="utf-8-sig", errors="replace"))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"this is not valid TOML: {error}", path) from None
 

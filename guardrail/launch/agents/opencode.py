@@ -17,9 +17,15 @@ _API_OF_PACKAGE = {
 
 
 class Opencode(AgentCommand):
+    headless_form = 'opencode run "TASK"'
+
     @property
     def name(self) -> str:
         return "opencode"
+
+    @property
+    def is_interactive(self) -> bool:
+        return not self.flag("run")
 
     def workspace(self) -> Path:
         return self.folder / (self.option("--dir") or "")
