@@ -1,11 +1,12 @@
 """Which paths are left out. The rules are read once, so nothing that the agent writes can change them."""
 
 import codecs
-import fnmatch
 import os
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
+
+from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
 from guardrail.workspace.tree import parents
 
@@ -13,41 +14,53 @@ STAGING = ".guardrail-restore"  # exists only during a restore
 CACHES = frozenset({"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".hypothesis", STAGING})
 ALWAYS = CACHES | {".git"}
 DEFAULTS = ("node_modules/", ".venv/", ".tox/", ".nox/")
-RULE_FILE, VENV_MARK = ".gitignore", "pyvenv.cfg"
-
-
-class _Pattern(NamedTuple):
-    parts: list[str]  # an fnmatch pattern for each name in the path, or **
-    folders_only: bool
-    ignores: bool
-
-    def matches(self, names: list[str]) -> bool:
-        reached = {0}  # how many names the parts so far can account for; no backtracking
-        for part in self.parts:
-            if part == "**":
-                reached = set(range(min(reached), len(names) + 1))
-            else:
-                reached = {n + 1 for n in reached if n < len(names) and fnmatch.fnmatchcase(names[n], part)}
-            if not reached:
-                return False
-        return len(names) in reached
+RULE_FILE = ".gitignore"
+VENV_MARK = "pyvenv.cfg"
+_MAX_WILDCARDS = 5  # in one pattern; with more, matching a long name can take hours
 
 
 class _Patterns:
-    """The lines of one .gitignore."""
+    """The lines of one .gitignore.
+
+    Like Git, it is asked about one path at a time, from the top down. So a pattern has to match the whole
+    path, where pathspec's own search would also take a match of a folder above it.
+    """
 
     def __init__(self, lines: Iterable[str]):
-        self._patterns = [pattern for line in lines if (pattern := _parse(line))][::-1]
-        last_parts = {fnmatch.translate(pattern.parts[-1]) for pattern in self._patterns}
-        self._may_match = re.compile("|".join(last_parts) or "(?!)").match  # rejects most names in one call
+        self._patterns: list[tuple[re.Pattern[str], bool]] = []  # last line first, with whether it ignores
+        names = set()
+        for line in map(_naming_the_last_part, lines):
+            if regex := _regex(line):
+                self._patterns.insert(0, (re.compile(regex, re.DOTALL), not line.startswith("!")))
+                name = line.removeprefix("!").rstrip("/").rpartition("/")[2]
+                names.add(_regex(f"/{name}") or "")
+        self._may_match = re.compile("|".join(names) or "(?!)").match  # rejects most names in one call
 
     def ignores(self, path: str, name: str, is_folder: bool) -> bool | None:
+        """None if no pattern matches."""
         if self._may_match(name):
-            names = path.split("/")
-            for pattern in self._patterns:
-                if (is_folder or not pattern.folders_only) and pattern.matches(names):
-                    return pattern.ignores
+            for regex, ignores in self._patterns:
+                if regex.fullmatch(f"{path}/" if is_folder else path):
+                    return ignores
         return None
+
+
+def _naming_the_last_part(line: str) -> str:
+    """The same pattern without a bare `*` or `**` at its end, for which pathspec matches only a prefix."""
+    line = re.sub(r"(?<!\\) +$", "", line.removesuffix("\r"))
+    line = re.sub(r"(^!?|/)\*\*(/?)$", r"\1**/*\2", line)
+    return re.sub(r"(^!?|/)\*(/?)$", r"\1?*\2", line)
+
+
+def _regex(line: str) -> str | None:
+    """None for a comment, and for a line that is no usable pattern."""
+    if len(re.findall(r"\*+", line)) > _MAX_WILDCARDS:
+        return None
+    try:
+        regex, _ = GitIgnoreSpecPattern.pattern_to_regex(line)
+    except ValueError:
+        return None
+    return regex and re.sub(r"\(\?P<\w+>", "(?:", regex)  # named groups could not be joined
 
 
 class IgnoreRules:
@@ -67,7 +80,8 @@ class IgnoreRules:
         self.tracked = set(tracked)  # ignored files that Git tracks, and the ignored folders above them
         self.learning = files is None  # until the first scan ends
         self.files: dict[str, str] = {}
-        self._own, self._defaults = _Patterns(self.patterns), _Patterns(DEFAULTS)
+        self._policy = _Patterns(self.patterns)
+        self._defaults = _Patterns(DEFAULTS)
         self._in_folder: dict[str, _Patterns] = {}
         for folder, text in (files or {}).items():
             self.learn(folder, text)
@@ -81,17 +95,17 @@ class IgnoreRules:
         parent, _, name = path.rpartition("/")
         if name in ALWAYS or path in self.paths:
             return True
-        if self.patterns and (verdict := self._own.ignores(path, name, is_folder)) is not None:
-            return verdict
+        if self.patterns and (ignored := self._policy.ignores(path, name, is_folder)) is not None:
+            return ignored
         if path in self.tracked:
             return False
         if parent in self.tracked:
             return True
-        for folder in (*parents(path), "") if self._in_folder else ():
+        for folder in (*parents(path), ""):
             if patterns := self._in_folder.get(folder):
-                verdict = patterns.ignores(path[len(folder) :].lstrip("/"), name, is_folder)
-                if verdict is not None:
-                    return verdict
+                ignored = patterns.ignores(path[len(folder) :].lstrip("/"), name, is_folder)
+                if ignored is not None:
+                    return ignored
         return is_folder and bool(self._defaults.ignores(path, name, is_folder))
 
     def state(self) -> dict[str, Any]:
@@ -121,22 +135,3 @@ class OnlyPaths(IgnoreRules):
 
 def rule_text(data: bytes) -> str:
     return os.fsdecode(data.removeprefix(codecs.BOM_UTF8))  # as file names are decoded
-
-
-def _parse(line: str) -> _Pattern | None:
-    line = line.removesuffix("\r")
-    text = line.rstrip(" ")
-    text += " " if text.endswith("\\") and text != line else ""
-    body = text.removeprefix("!")
-    if not body.strip("/") or text.startswith("#"):
-        return None
-    parts = [re.sub(r"\\(.)|\[\^", _for_fnmatch, part) for part in body.strip("/").split("/")]
-    if "/" not in body.rstrip("/"):
-        parts.insert(0, "**")
-    if parts[-1] == "**":
-        parts.append("*")  # what is inside the folder, and not the folder itself
-    return _Pattern(parts, body.endswith("/"), body == text)
-
-
-def _for_fnmatch(found: re.Match[str]) -> str:
-    return "[!" if found[1] is None else f"[{found[1]}]" if found[1] in "*?[" else found[1]
