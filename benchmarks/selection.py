@@ -18,14 +18,16 @@ from pathlib import Path
 import numpy as np
 
 from guardrail import register
+from guardrail.attempts import Attempt, best, named_selectors
 from guardrail.cli.common import say, show_table
 from guardrail.interventions import selectors
-from guardrail.interventions.selectors import Branch, choose
 from guardrail.monitor.classifier import FOLDS, fold_of, load_classifier
 from guardrail.monitor.monitor import Monitor
+from guardrail.register import Branch
 from guardrail.trajectory.patches import changed_lines
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.recorded import RecordedRun
+from guardrail.trajectory.transcript import Checkpoint
 
 DRAWS = 200
 TUNING = ["train/coding/mini-gpt-5", "train/coding/mini-terse-gpt-5"]
@@ -78,11 +80,12 @@ def register_candidates() -> None:
     register.selector.named.update(zip(CANDIDATES, [*alike, *others], strict=True))
 
 
-def branch(index: int, run: RecordedRun, classifier: str) -> Branch:
+def branch(index: int, run: RecordedRun, classifier: str) -> Attempt:
     steps, monitor = run.steps(), Monitor(load_classifier(classifier).without(run.task_id))
     risk = [monitor.observe(step).risk for step in steps][-1]
     handed_in = (" ".join(map(str, call.arguments.values())) for call in steps[-1].calls if call.submits)
-    return Branch(index, steps, patch=run.patch, answer=next(handed_in, steps[-1].text), risk=risk)
+    path = [Checkpoint(), *(Checkpoint(step=step, risk=risk) for step in steps)]
+    return Attempt(index=index, path=path, recorded_patch=run.patch, answer=next(handed_in, steps[-1].text))
 
 
 def measure(
@@ -105,7 +108,9 @@ def measure(
             found["one run"] = float(np.mean([passed[b.index] for drawn in draws for b in drawn]))
             found["oracle"] = float(np.mean([any(passed[b.index] for b in drawn) for drawn in draws]))
             for order in orders:
-                found[order] = float(np.mean([passed[choose(d, order.split(", ")).index] for d in draws]))
+                selectors = named_selectors(order.split(", "))
+                winners = [best(draw, Attempt(), None, selectors).winner for draw in draws]
+                found[order] = float(np.mean([passed[winner.index] for winner in winners]))
         rates[str(task)].append(found)
     return rates
 

@@ -5,8 +5,6 @@ The public names are imported on first use, since Claude Code starts `guardrail 
 
 from importlib import import_module
 
-from guardrail import moved
-
 TYPE_CHECKING = False  # type checkers take this name as true, and `typing` is slow to import
 if TYPE_CHECKING:
     from guardrail import register
@@ -15,14 +13,13 @@ if TYPE_CHECKING:
     from guardrail.monitor.reading import Reading
     from guardrail.rules.policy import Policy
     from guardrail.run import Run
-    from guardrail.trajectory.recorded import Intervention, Verdict
+    from guardrail.trajectory.recorded import Intervention
     from guardrail.trajectory.step import Step
     from guardrail.trajectory.step_function import Stepped
+    from guardrail.trajectory.verdict import Verdict
     from guardrail.workspace import Remote
 
     __version__: str
-
-moved.install()
 
 _MODULES = {
     "errors": ("GuardrailError", "InputError", "Stopped", "WorkspaceError"),
@@ -30,7 +27,8 @@ _MODULES = {
     "monitor.reading": ("Reading",),
     "rules.policy": ("Policy",),
     "run": ("Run",),
-    "trajectory.recorded": ("Intervention", "Verdict"),
+    "trajectory.recorded": ("Intervention",),
+    "trajectory.verdict": ("Verdict",),
     "trajectory.step": ("Step",),
     "trajectory.step_function": ("Stepped",),
     "workspace": ("Remote",),

@@ -11,8 +11,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
 
+from guardrail import loop
+from guardrail.attempts import Cache
+from guardrail.attempts.verifiers import CheckRunner
 from guardrail.errors import InputError, WorkspaceError
 from guardrail.monitor.classifier import load_classifier
+from guardrail.rules.actions import Ability
 from guardrail.rules.policy import STRONGER, Policy, require_price
 from guardrail.run import Callback, GuardSettings, Run
 from guardrail.state import steering, stored
@@ -27,7 +31,6 @@ from guardrail.trajectory.step_function import AsyncStepFunction, StepFunction, 
 from guardrail.util.log import RunLog, logger
 from guardrail.util.redaction import Redact, Redactor
 from guardrail.util.threads import in_thread
-from guardrail.verdicts.check import CheckRunner
 from guardrail.workspace import Remote, Where
 from guardrail.workspace.run_files import RunFiles
 
@@ -76,7 +79,7 @@ class Guard(GuardSettings):
         history: Iterable[Message] = (),
         references: Iterable[RecordedRun] = (),
         check_runner: CheckRunner | None = None,
-        cannot: Collection[str] = (),
+        cannot: Collection[Ability] = (),
     ) -> Run:
         """Begin a run. Step 0 is the files as they are now, and `history`.
 
@@ -99,7 +102,7 @@ class Guard(GuardSettings):
             self.require("this host", workspace=workspace)
         policy, now = self.policy, datetime.now(UTC)
         run_id = f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(4)}" if run_id is None else str(run_id)
-        state, recorder = self._new_state(run_id, workspace, references, check_runner)
+        state, recorder = self._new_state(run_id, workspace, references)
         state.task_id = None if task_id is None else str(task_id)
         state.host_model = model
         state.cannot, state.held_out = tuple(cannot), _holdout_draw(run_id) < policy.holdout
@@ -107,10 +110,8 @@ class Guard(GuardSettings):
             state.chosen_model = None
         if state.model != "":
             require_price(policy, state.model)
-        state.computes_verdicts = not state.held_out or policy.checks_before_calls
         state.history.begin_with(list(history))
-        state.checker.is_on = has_files
-        state.checker.prepare()
+        state.set_up_verifiers(Cache(), check_runner)
         if journal is not None:
             header = {
                 "task_id": state.task_id,
@@ -151,10 +152,10 @@ class Guard(GuardSettings):
         has_files = "workspace" not in state["cannot"]
         if has_files and not state["done"]:
             self.require("this host", workspace=workspace)
-        resumed, recorder = self._new_state(state["run_id"], workspace, references, check_runner)
+        resumed, recorder = self._new_state(state["run_id"], workspace, references)
         stored.load(state, resumed, recorder)
-        resumed.checker.is_on = has_files
         if not state["done"]:
+            resumed.set_up_verifiers(Cache(state.get("results")), check_runner)
             resumed.files.reopen(state["run_id"])
         return Run(self, resumed, recorder)
 
@@ -173,7 +174,7 @@ class Guard(GuardSettings):
         messages = list(messages)
         self._require_step_function(step)
         with self.watch(**{"history": messages, **options}) as run:
-            run.drive(step, messages, max_steps)
+            loop.drive(run, step, messages, max_steps)
         return run
 
     async def arun(
@@ -195,7 +196,7 @@ class Guard(GuardSettings):
         messages = list(messages)
         self._require_step_function(step)
         run = await in_thread(self.watch, if_cancelled=Run.close, **{"history": messages, **options})
-        await run.adrive(step, messages, max_steps)
+        await loop.adrive(run, step, messages, max_steps)
         return run
 
     def wrap(self, client: Client, **options: Any) -> Client:
@@ -257,7 +258,6 @@ class Guard(GuardSettings):
         run_id: str,
         where: Where | None,
         references: Iterable[RecordedRun],
-        check_runner: CheckRunner | None,
     ) -> tuple[RunState, Recorder]:
         policy = self.policy
         if where is not None and not isinstance(where, Remote):
@@ -267,7 +267,7 @@ class Guard(GuardSettings):
         passing = [reference.steps(policy.tools) for reference in references if reference.success]
         log = RunLog(run_id, Redactor(self.redact), raise_faults=policy.on_error == "raise")
         files = RunFiles(where, policy.ignore, policy.max_file_size)
-        state = RunState.new(History(policy, self.classifier, passing), files, log, check_runner)
+        state = RunState.new(History(policy, self.classifier, passing), files, log)
         return state, Recorder(log, policy.journal_text)
 
 

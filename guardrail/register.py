@@ -15,6 +15,7 @@ from guardrail.monitor.spend import SPEND_SIGNALS
 from guardrail.monitor.symptoms import SYMPTOMS, Wording
 from guardrail.trajectory.dialects import Message
 from guardrail.trajectory.step import Step
+from guardrail.trajectory.verdict import VERDICT_SIGNALS
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,6 @@ _FIRST_SYMPTOMS = (
 )
 ACTIONS = (*_FIRST_ACTIONS, "retry", "switch_model", "deny", "ask")
 SELECTORS = ("check", "agreement", "risk", "shortest", "judge")
-VERDICTS = {  # the cheapest first
-    "check_passes": "the policy's `check` exits 0 on the present files",
-    "regression": "under `check`, a test that passed at the start fails now",
-    "rejected": "the policy's `judge` finds that the work does not do what was asked",
-}
 CALL_TESTS = {  # only under `before`
     "tool": "the tool's name, or a glob",
     "matches": "text in the call's arguments",
@@ -68,7 +64,7 @@ CALL_TESTS = {  # only under `before`
 }
 SIGNALS = {
     **_FIRST_SIGNALS,
-    **VERDICTS,
+    **{name: signal.meaning for name, signal in VERDICT_SIGNALS.items()},
     "cost": "dollars spent so far, abandoned steps and the guard's own calls included",
     "attempt": "1, plus the retries so far",
     "attempt_step": "surviving steps of this attempt",

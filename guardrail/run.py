@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from guardrail import register
+from guardrail import loop, register
 from guardrail.errors import Held, InputError
 from guardrail.interventions import fork, person, retry, review
 from guardrail.interventions.dispatch import decide, plan_action
@@ -15,7 +15,7 @@ from guardrail.interventions.parallel import ParallelFork, running_branch
 from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.reading import Reading
 from guardrail.monitor.self_calibration import Calibration, calibration_for
-from guardrail.rules.actions import Action
+from guardrail.rules.actions import Ability, Action
 from guardrail.rules.match import Match
 from guardrail.rules.policy import Policy, require_price
 from guardrail.state import stored
@@ -26,17 +26,56 @@ from guardrail.state.signals import complete_verdict
 from guardrail.trajectory import reasoning
 from guardrail.trajectory.dialects import Message, usage_of
 from guardrail.trajectory.reasoning import thinking_for
-from guardrail.trajectory.recorded import Intervention, Verdict
+from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.split import ends_in_answer
 from guardrail.trajectory.step import Step
-from guardrail.trajectory.step_function import AsyncStepFunction, StepFunction, Stepped, acall_step, call_step
+from guardrail.trajectory.step_function import StepFunction, Stepped
+from guardrail.trajectory.transcript import Checkpoint
 from guardrail.trajectory.unknown_tools import ADVICE, UnknownTools
+from guardrail.trajectory.verdict import Verdict
 from guardrail.util import yaml_file
 from guardrail.util.log import logger
 from guardrail.util.redaction import Redact
 from guardrail.util.threads import in_thread
 from guardrail.workspace import Where
 
+
+@dataclass(slots=True)
+class Continue:
+    """The host's own messages stand. It calls the model again."""
+
+    messages: list[Message]
+    interventions: Sequence[Intervention]  # those made at this step
+
+
+@dataclass(slots=True)
+class Replace:
+    """The host calls the model with these messages in place of its own."""
+
+    messages: list[Message]
+    interventions: Sequence[Intervention]
+
+
+@dataclass(slots=True)
+class Answer:
+    """The messages end in a final answer that stands. It may be an earlier attempt's."""
+
+    messages: list[Message]
+    interventions: Sequence[Intervention]
+    step: int  # the number of the step that gave it
+
+
+@dataclass(slots=True)
+class Stop:
+    """The run is over with no answer: by a rule, a limit or a person, or as an unfinished attempt won."""
+
+    messages: list[Message]
+    interventions: Sequence[Intervention]
+    outcome: str
+    reply: str | None  # the stopping rule's, which `messages` then ends with
+
+
+NextStep = Continue | Replace | Answer | Stop
 Callback = Callable[["Run", Reading | Intervention], object]  # False, for an intervention, vetoes it
 
 
@@ -88,23 +127,59 @@ class Run:
             final: Whether the step hands in the work. By default, a reply that calls no tool does.
             usage: The provider's usage record for the step. Without it, tokens are estimated.
         """
-        given, state = list(messages), self._state
-        with self._lock, self._beginning_step():
-            was_forking, interventions = self.forking, len(state.interventions)
-            try:
-                reading = self._process(state, given, final, usage)
-            except Exception:
-                self._close_at_limit()  # a limit holds whatever a callback raises
-                raise
-            if reading and was_forking and state.fork:
-                with self._log.catch("fork"):
-                    state.history.adopt(given)
-                    self._record_result("fork", fork.after_step(state, state.fork, reading))
-            changed = reading and (was_forking or state.stop or len(state.interventions) > interventions)
+        return self.advance(messages, final=final, usage=usage).messages
 
-            last = state.history.last.number
-            self._end_if_over()  # which may bring an earlier, better attempt back
-            return self.messages if changed or state.history.last.number != last else given
+    def advance(
+        self,
+        messages: Iterable[Message],
+        *,
+        final: bool | None = None,
+        usage: Any = None,
+        cannot: Collection[Ability] = (),
+    ) -> NextStep:
+        """As `step`, for adapters: it also says what the host does next.
+
+        Args:
+            messages: As for `step`.
+            final: As for `step`.
+            usage: As for `step`.
+            cannot: What the host cannot do at this step, beside what it never can.
+        """
+        state = self._state
+        with self._lock, self._beginning_step():
+            never = state.cannot
+            state.cannot = (*never, *cannot)
+            try:
+                return self._advance(state, list(messages), final, usage)
+            finally:
+                state.cannot = never
+
+    def _advance(self, state: RunState, given: list[Message], final: bool | None, usage: Any) -> NextStep:
+        was_forking = self.forking
+        made_before = len(state.interventions)
+        try:
+            reading = self._process(state, given, final, usage)
+        except Exception:
+            self._close_at_limit()  # a limit holds whatever a callback raises
+            raise
+        if reading and was_forking and state.fork:
+            with self._log.catch("fork"):
+                state.history.adopt(given)
+                self._record_result("fork", fork.after_step(state, state.fork, reading))
+        acted = reading and (was_forking or state.stop or len(state.interventions) > made_before)
+
+        last = state.history.last.number
+        self._end_if_over()  # which may bring an earlier, better attempt back
+        replaced = bool(acted) or state.history.last.number != last
+        messages = self.messages if replaced else given
+        made = state.interventions[made_before:]
+
+        # A limit does not take away a final answer that stands.
+        if state.answered and not state.stop:
+            return Answer(messages, made, step=state.history.last.number)
+        if state.outcome is not None:
+            return Stop(messages, made, state.outcome, self.reply)
+        return Replace(messages, made) if replaced else Continue(messages, made)
 
     async def astep(self, messages: Iterable[Message], **options: Any) -> list[Message]:
         """Run `step` in a thread, so that no snapshot, check or model call blocks the event loop.
@@ -159,6 +234,7 @@ class Run:
             if history.last.step is not before.step or now_final:
                 reading = self._score(state, final, latest=not new_steps)
             elif not new_steps and len(history.last.person_texts) > len(before.person_texts):
+                state.environment_may_have_changed()
                 self._snapshot(state)  # a user who writes may have changed files too
         for span in new_steps:
             latest = span is new_steps[-1]
@@ -172,6 +248,8 @@ class Run:
     def _score(self, state: RunState, final: bool | None, latest: bool) -> Reading:
         """Score and journal the last step. Of several that came at once, rules see only the `latest`."""
         state.history.mark_final(final if latest else None)
+        if not _only_touches_files(state.history.last):
+            state.environment_may_have_changed()
         self._calibrate(state)
         reading = NO_READING
         with self._log.catch("monitor"):
@@ -280,7 +358,7 @@ class Run:
             return
         self._update_reading()
         ends_run = state.answered and state.policy.turns == "one"
-        if state.answered and state.policy.verdict_names:
+        if state.answered and state.policy.counted_verdicts:
             complete_verdict(state, state.signals(self.reading))
         if not ends_run:
             state.limit = state.limit or state.limit_reached()
@@ -394,52 +472,7 @@ class Run:
             messages: The transcript to start from.
             max_steps: A limit on executed steps, abandoned ones included.
         """
-        self._state.driven, messages = True, list(messages)
-        while self._may_step(max_steps):
-            if parallel := self._parallel_fork(max_steps):
-                try:
-                    parallel.run(step)
-                finally:
-                    messages = self._finish_parallel(parallel)
-                continue
-            try:
-                new = call_step(step, messages, self.workspace, self.model)
-            except Exception as error:
-                messages = self.fail_branch(error)
-            else:
-                messages = self.step([*messages, *new.messages], final=new.final, usage=new.usage)
-        self.close("finished" if self.answered else "step limit")
-
-    async def adrive(
-        self, step: AsyncStepFunction, messages: Iterable[Message], max_steps: int | None = None
-    ) -> None:
-        """`drive` for asyncio. The run is closed however this ends.
-
-        Args:
-            step: As for `drive`. It may be async; a plain function runs in a thread.
-            messages: The transcript to start from.
-            max_steps: A limit on executed steps, abandoned ones included.
-        """
-        self._state.driven, messages, outcome = True, list(messages), "step limit"
-        try:
-            while self._may_step(max_steps):
-                if parallel := self._parallel_fork(max_steps):
-                    try:
-                        await parallel.arun(step)
-                    finally:
-                        messages = await in_thread(self._finish_parallel, parallel, interrupt=parallel.cancel)
-                    continue
-                try:
-                    new = await acall_step(step, messages, self.workspace, self.model)
-                except Exception as error:
-                    messages = await in_thread(self.fail_branch, error)
-                else:
-                    messages = await self.astep([*messages, *new.messages], final=new.final, usage=new.usage)
-        except BaseException as error:
-            outcome = self._outcome_of(type(error))
-            raise
-        finally:
-            await in_thread(self.close, "finished" if self.answered else outcome)
+        loop.drive(self, step, messages, max_steps)
 
     def fail_branch(self, error: Exception) -> list[Message]:
         """Make the running branch lose because the agent raised, and return the transcript to go on with.
@@ -458,21 +491,20 @@ class Run:
             self._end_if_over()
             return self.messages
 
-    def _may_step(self, max_steps: int | None) -> bool:
-        return not (self.done or self.answered) and (max_steps is None or self.steps < max_steps)
-
-    def _parallel_fork(self, max_steps: int | None) -> ParallelFork | None:
-        """The fork that has just begun, if its branches are to run at once."""
+    def parallel_fork(self, max_steps: int | None) -> ParallelFork | None:
+        """For a loop that can run branches at once, before each step: the fork that has just begun."""
+        state = self._state
+        state.driven = True
+        if not state.fork or state.branch:
+            return None
 
         def process(branch: RunState, new: Stepped) -> Reading | None:
             return self._process(branch, [*branch.history.messages, *new.messages], new.final, new.usage)
 
-        state = self._state
-        return (
-            ParallelFork(state, state.fork, process, max_steps) if state.fork and not state.branch else None
-        )
+        return ParallelFork(state, state.fork, process, max_steps)
 
-    def _finish_parallel(self, parallel: ParallelFork) -> list[Message]:
+    def finish_fork(self, parallel: ParallelFork) -> list[Message]:
+        """Install the winner of parallel branches, and return the transcript to go on with."""
         with self._log.catch("fork"):
             self._record_result("fork", parallel.finish())
         self._end_if_over()
@@ -537,16 +569,13 @@ class Run:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind:
-            self.close(self._outcome_of(kind))
+            if not issubclass(kind, Exception):  # Ctrl-C should not wait for a check
+                self.interrupt()
+            self.close(f"raised {kind.__name__}")
         elif self._state_taken:
             self.suspend()
         else:
             self.close()
-
-    def _outcome_of(self, raised: type[BaseException]) -> str:
-        if not issubclass(raised, Exception):  # Ctrl-C should not wait for a check
-            self._state.files.interrupt()
-        return f"raised {raised.__name__}"
 
     def _end(self, outcome: str) -> None:
         state = self._state
@@ -612,12 +641,12 @@ class Run:
         self._state.spend.started -= seconds
 
     @property
-    def cannot(self) -> Collection[str]:
+    def cannot(self) -> Collection[Any]:
         """What the host lacks: actions, `send_back`, `drop_block` or `drop_reasoning`."""
         return self._state.cannot
 
     @cannot.setter
-    def cannot(self, names: Collection[str]) -> None:
+    def cannot(self, names: Collection[Any]) -> None:
         self._state.cannot = names
 
     @property
@@ -654,8 +683,13 @@ class Run:
 
     @property
     def verdict(self) -> Verdict | None:
-        """What the check and the judge said of the work that stands, if a rule asked them."""
+        """The same as `evidence`, but None unless the work is accepted or rejected."""
         return self._state.verdict
+
+    @property
+    def evidence(self) -> Verdict | None:
+        """The `status`, `summary` and `checks` of the work that stands, if a verdict was asked for."""
+        return self._state.evidence
 
     @property
     def confidence(self) -> float | None:
@@ -742,7 +776,16 @@ class Run:
 
     @property
     def workspace(self) -> Where | None:
-        return self._state.files.where
+        """Where the agent works. In a parallel branch, that is the branch's copy."""
+        return self._current_state().files.where
 
     def __repr__(self) -> str:
         return f"<Run {self.run_id}: {self.outcome or 'live'}, step {self.steps}, risk {self.risk:.0%}>"
+
+
+def _only_touches_files(checkpoint: Checkpoint) -> bool:
+    """Whether nothing that a snapshot misses can have changed in this step, such as an installed package."""
+    return not checkpoint.person_texts and all(
+        call.kind in ("read", "search") or (call.kind == "edit" and not call.command)
+        for call in checkpoint.step.calls
+    )

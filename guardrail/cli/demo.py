@@ -13,7 +13,8 @@ import typer
 from guardrail.cli.common import Json, print_json, say
 from guardrail.demo import POLICY, TaskResult, guards, run_task
 from guardrail.demo.shop import TASKS
-from guardrail.trajectory.recorded import Intervention, Verdict
+from guardrail.trajectory.recorded import Intervention
+from guardrail.trajectory.verdict import Verdict
 
 INTRODUCTION = f"""\
 An agent does {len(TASKS)} small tasks in a Python project. Its two models are scripted,

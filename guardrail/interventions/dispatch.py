@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from guardrail.attempts import RuleStop
 from guardrail.errors import Held, OverBudget, OverLimit
 from guardrail.interventions import context, fork, nudge, retry, rollback
 from guardrail.monitor.reading import Reading
 from guardrail.rules.actions import Action
 from guardrail.rules.match import Match
-from guardrail.state.run_state import Plan, RuleStop, RunState
+from guardrail.state.run_state import Plan, RunState
 from guardrail.state.signals import Signals
 from guardrail.trajectory.recorded import Intervention
 
@@ -62,6 +63,8 @@ def plan_action(state: RunState, match: Match, action: Action) -> Plan:
             raise Held("the run is ending")
         return context.plan(state, action.edit_context)
     require_reply_possible(state)
+    if state.asks_person:
+        raise Held("the answer asks the user a question")
     if action.nudge:
         return nudge.plan(state, match, action.nudge)
     if action.switch_model:
@@ -117,7 +120,7 @@ def decide(
         action = written if rule.shadow else resolve(written)
         if action is None:
             continue
-        findings = state.verdict.findings if state.verdict else {}
+        findings = state.evidence.findings if state.evidence else {}
         match = Match(rule, tests, reading, signals.values, state.history.last.step, findings)
         try:
             if rule.shadow:  # it moves on as if it had acted, but spends nothing of the budget

@@ -6,11 +6,10 @@ at once, under the same rules.
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
+from guardrail.attempts import Attempt, Ending, Ranking, best, named_selectors
 from guardrail.errors import Held
-from guardrail.interventions import selectors
 from guardrail.interventions.limits import require_room
 from guardrail.interventions.points import CHECK_UNKNOWN, barrier, locate, path_to
 from guardrail.interventions.rollback import about_files, left_behind, restore_details, what_was_tried
@@ -18,8 +17,10 @@ from guardrail.monitor.reading import Reading
 from guardrail.rules.actions import Fork
 from guardrail.rules.match import Match
 from guardrail.state.agreement import agrees, update_confidence
-from guardrail.state.run_state import Attempt, Details, Ending, ForkState, Plan, RunState
+from guardrail.state.run_state import Details, ForkState, Plan, RunState
 from guardrail.trajectory.transcript import Checkpoint
+from guardrail.trajectory.verdict import Verdict
+from guardrail.verdicts.judge import comparison
 from guardrail.workspace import Restored
 
 LOOP_GRACE = 3  # steps that a branch gets to leave a loop that began before it
@@ -46,14 +47,15 @@ def plan(state: RunState, match: Match, options: Fork) -> Plan:
         rule=match.rule.name,
         options=options,
         origin=origin,
-        first=state.as_attempt(_own_ending(state, match.reading) or "forked"),
+        first=replace(state.as_attempt(_own_ending(state, match.reading) or "forked"), name="0"),
         lesson=what_was_tried(undone, match) if undone else f"Noticed: {match.reason}.",
         hints=[match.fill(hint) for hint in options.hints] or list(HINTS),
     )
     _require_room(state, fork, 1)
-    selects_by_check = "check" in options.select and state.policy.check and state.computes_verdicts
-    if selects_by_check and undone and fork.base.files and checked(state, fork, fork.first).passed is None:
-        raise Held(CHECK_UNKNOWN)  # good work could lose
+    if "check" in options.select and "check" in state.verifiers.by_key and undone and fork.base.files:
+        fork.first = tested(state, fork, fork.first)
+        if fork.first.passed is None:
+            raise Held(CHECK_UNKNOWN)  # good work could lose
     return Plan({"from": fork.base.number, "branches": options.branches}, lambda: _begin(state, fork))
 
 
@@ -163,7 +165,7 @@ def end_branch(state: RunState, fork: ForkState, ending: Ending, last: bool = Fa
     """Start the next branch, unless this was the `last`. Returns the fork's details if it is over."""
     ending = "barrier" if passed_barrier(state, fork) else ending
     try:
-        attempt = checked(state, fork, state.as_attempt(ending))
+        attempt = tested(state, fork, state.as_attempt(ending))
         fork.branches.append(attempt)
         if wins_at_once(state, fork, attempt):
             return conclude(state, fork, attempt)
@@ -176,14 +178,15 @@ def end_branch(state: RunState, fork: ForkState, ending: Ending, last: bool = Fa
         raise
 
 
-def checked(state: RunState, fork: ForkState, attempt: Attempt) -> Attempt:
-    """The attempt with the result of `check`, if the fork selects by it."""
-    if "check" in fork.options.select and attempt.ending not in ("raised", "barrier"):
-        with suppress(Held):
-            result = state.checker.result(attempt.files, fork.base.files)
-            passed = result.passes_start_tests
-            return replace(attempt, passed=passed, tests_passed=result.tests_passed if passed is False else 0)
-    return attempt
+def tested(state: RunState, fork: ForkState, attempt: Attempt) -> Attempt:
+    """The attempt with its result on the tests at the fork's origin, if the fork selects by `check`."""
+    if "check" not in fork.options.select or attempt.ending in ("raised", "barrier"):
+        return attempt
+    return state.verifiers.test(attempt, _origin(state, fork))
+
+
+def _origin(state: RunState, fork: ForkState) -> Attempt:
+    return replace(state.attempt_at(fork.first.path[: fork.origin + 1]), environment="")
 
 
 def wins_at_once(state: RunState, fork: ForkState, attempt: Attempt) -> bool:
@@ -192,20 +195,18 @@ def wins_at_once(state: RunState, fork: ForkState, attempt: Attempt) -> bool:
     if fork.options.stop_on_agreement and agrees(state, attempt, fork.attempts, fork.origin):
         return True
     if fork.options.end_early and attempt.passed and fork.base.files is not None:
-        with suppress(Held):
-            return not state.checker.result(fork.base.files, None).passes
+        origin = _origin(state, fork)
+        return not state.verifiers.test(origin, origin).passed
     return False
 
 
 def conclude(state: RunState, fork: ForkState, winner: Attempt | None = None) -> Details:
     """Choose the winner, unless it is given, and install its files and messages."""
-    groups: list[list[Attempt]] = []
     if winner is None and any(attempt.ending != "raised" for attempt in fork.branches):
-        if fork.length(fork.first) and fork.base.files:
-            fork.first = checked(state, fork, fork.first)
-        groups = _group_by_files(state, fork)
-        winner = _select(state, fork, groups)
-    winner = winner or fork.first
+        ranking = _rank(state, fork)
+    else:
+        ranking = Ranking([winner or fork.first])
+    winner = ranking.winner
     path = list(winner.path)
     # A branch that passed a barrier is in place already, with whatever the user has done to the files since.
     in_place = winner.ending == "barrier" and state.branch > 0
@@ -226,7 +227,8 @@ def conclude(state: RunState, fork: ForkState, winner: Attempt | None = None) ->
     details = {
         "winner": winner.index,
         "attempts": [_summary(fork, a) for a in fork.attempts if a.index or fork.length(a)],
-        "merged": [[attempt.index for attempt in group] for group in groups if len(group) > 1],
+        "merged": [[attempt.index for attempt in group] for group in ranking.merged],
+        "decided_by": ranking.decided_by,
         **restore_details(restored),
     }
     with state.log.catch("workspace"):
@@ -236,9 +238,11 @@ def conclude(state: RunState, fork: ForkState, winner: Attempt | None = None) ->
 
 def _check_as_installed(state: RunState, fork: ForkState, winner: Attempt) -> None:
     """Some of the winner's files did not arrive, so the results that it had in its branch no longer hold."""
-    state.checker.results.clear()
+    state.environment_may_have_changed()
     state.verdicts.pop(winner.path[-1].number, None)
-    winner = checked(state, fork, replace(winner, passed=None)) if winner.passed is not None else winner
+    winner = replace(winner, files=state.files, environment=state.environment, verdict=Verdict())
+    if winner.passed is not None:
+        winner = tested(state, fork, winner)
     if winner.index:
         fork.branches = [winner if branch.index == winner.index else branch for branch in fork.branches]
     else:
@@ -255,25 +259,16 @@ def _candidates(fork: ForkState) -> list[Attempt]:
     return [attempt for attempt in fork.attempts if attempt.ending != "raised" and fork.length(attempt)]
 
 
-def _group_by_files(state: RunState, fork: ForkState) -> list[list[Attempt]]:
-    """Group the attempts that changed the files in the same way. The preferred come first."""
-    groups: dict[object, list[Attempt]] = {}
-    for attempt in sorted(
-        _candidates(fork), key=lambda a: (_PREFERRED.index(a.ending), not a.index, a.index)
-    ):
-        files = state.files.verdict_key(attempt.files)
-        key = attempt.index if files == state.files.verdict_key(fork.base.files) else files
-        groups.setdefault(key, []).append(attempt)
-    return list(groups.values())
-
-
-def _select(state: RunState, fork: ForkState, groups: Sequence[Sequence[Attempt]]) -> Attempt:
-    viable = [group for group in groups if group[0].passed or group[0].ending not in ("hopeless", "stopped")]
-    branches = [state.describe(group[0], fork.origin, len(group)) for group in viable or groups]
-    index = selectors.choose(
-        branches, fork.options.select, selectors.judge_selector(state, fork.options), fork.options.timeout
-    ).index
-    return next(attempt for attempt in fork.attempts if attempt.index == index)
+def _rank(state: RunState, fork: ForkState) -> Ranking:
+    options = fork.options
+    attempts = sorted(_candidates(fork), key=lambda a: (_PREFERRED.index(a.ending), not a.index, a.index))
+    viable = [each for each in attempts if each.passed or each.ending not in ("hopeless", "stopped")]
+    judge = comparison(options.judge, options.timeout, state.ask) if options.judge else None
+    selectors = named_selectors(options.select, judge, fork.origin, options.timeout)
+    ranking = best(viable or attempts, state.start, state.verifiers, selectors)
+    for attempt in ranking.attempts:
+        state.keep_verdict(attempt)
+    return ranking
 
 
 def _summary(fork: ForkState, attempt: Attempt) -> Details:

@@ -6,9 +6,10 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 
+from guardrail.attempts import Attempt, Ending
 from guardrail.interventions import fork as forks
 from guardrail.monitor.reading import Reading
-from guardrail.state.run_state import Attempt, Details, Ending, ForkState, RunState
+from guardrail.state.run_state import Details, ForkState, RunState
 from guardrail.trajectory.step_function import AsyncStepFunction, StepFunction, Stepped, acall_step, call_step
 from guardrail.util.threads import POLL_SECONDS, in_thread
 
@@ -152,7 +153,7 @@ class ParallelFork:
         attempt, wins = branch.as_attempt(ending), False
         if ending == "barrier" or not self._winner:
             with branch.log.catch("fork"):
-                attempt = forks.checked(branch, self._fork, attempt)
+                attempt = forks.tested(branch, self._fork, attempt)
                 wins = forks.wins_at_once(branch, self._fork, attempt)
         with self._lock:
             del self._granted[attempt.index]

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from guardrail.attempts import Result, best, named_selectors
+from guardrail.attempts.verifiers import joint_signal
 from guardrail.errors import Held, PastBarrier
 from guardrail.rules.match import Match
 from guardrail.rules.policy import Policy
@@ -76,44 +78,57 @@ def _onset(path: Sequence[Checkpoint], match: Match) -> int | None:
 
 
 def _good(state: RunState, candidates: Sequence[int], onset: int | None) -> int:
-    path, before_trouble = state.history.path, (onset or 1) - 1
+    """The latest checkpoint at which the check passes, or else the last one before the trouble began."""
+    path = state.history.path
+    before_trouble = (onset or 1) - 1
     if not (state.policy.check and state.files.workspace):
         return before_trouble
+
     depth = len(path) - 1
-    now = state.check_result(path[depth])
-    if now.passes is None:
+    now = _results_at(state, depth)
+    passes = joint_signal(now, "check_passes")
+    if passes is None:
         raise Held(CHECK_UNKNOWN)
-    if not now.passes:
-        for at in () if now.timed_out else reversed(candidates):
-            earlier = state.check_result(path[at])
-            if earlier.passes:
-                return at
-            if earlier.timed_out:  # a check that hangs may hang on every state
-                break
-        return before_trouble
-    # The check passes now, so only steps that changed no file may be undone.
-    key = state.files.verdict_key
-    while onset and depth > before_trouble and key(path[depth - 1].files) == key(path[depth].files):
-        depth -= 1
-    return depth
+    if passes:  # so only steps that changed no file may be undone
+        key = state.files.verdict_key
+        while onset and depth > before_trouble and key(path[depth - 1].files) == key(path[depth].files):
+            depth -= 1
+        return depth
+
+    results = now
+    for earlier in reversed(candidates):
+        if any(result.timed_out for result in results):  # a check that hangs may hang on every state
+            break
+        results = _results_at(state, earlier)
+        if joint_signal(results, "check_passes"):
+            return earlier
+    return before_trouble
 
 
 def _best(state: RunState, candidates: Sequence[int]) -> int:
     """The checkpoint with no regression at which most tests pass; of equals, the latest."""
     path = state.history.path
-    scores: dict[int, int] = {}
-    for depth in (len(path) - 1, *reversed(candidates)):
-        result = state.check_result(path[depth])
-        passes = result.passes_start_tests
-        if result.timed_out:  # a check that hangs may hang on every state
+    here = len(path) - 1
+    start = state.start
+    attempts = []
+    for depth in (here, *reversed(candidates)):
+        results = _results_at(state, depth)
+        if any(result.timed_out for result in results):  # a check that hangs may hang on every state
             break
-        if passes is None or result.regressed is None:
-            if depth == len(path) - 1:
+        attempt = state.verifiers.test(state.attempt_at(path[: depth + 1]), start)
+        regression = joint_signal(results, "regression")
+        if attempt.passed is None or regression is None:
+            if depth == here:
                 raise Held(CHECK_UNKNOWN)
-        elif not result.regressed:
-            scores[depth] = result.tests_passed
-            if passes:  # no earlier state can do better
-                return depth
-    if not scores:
+        elif not regression:
+            attempts.append(attempt)
+            if attempt.passed:  # no earlier state can do better
+                break
+    if not attempts:
         raise Held("the check timed out, or every checkpoint has a regression")
-    return max(scores, key=lambda depth: scores[depth])
+    ranking = best(attempts, start, state.verifiers, named_selectors(["check"]))
+    return len(ranking.winner.path) - 1
+
+
+def _results_at(state: RunState, depth: int) -> Sequence[Result]:
+    return state.verifiers.results("check", state.attempt_at(state.history.path[: depth + 1]), state.start)

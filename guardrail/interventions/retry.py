@@ -1,8 +1,9 @@
 """Start again, perhaps with another model, and in the end keep the best attempt."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from dataclasses import replace
 
+from guardrail.attempts import Attempt, best, named_selectors
 from guardrail.errors import Held
 from guardrail.interventions.limits import require_room
 from guardrail.interventions.points import barrier, locate, path_to
@@ -10,10 +11,10 @@ from guardrail.interventions.rollback import about_files, restore_details, what_
 from guardrail.rules.actions import Retry, SwitchModel
 from guardrail.rules.match import Match
 from guardrail.state.agreement import update_confidence
-from guardrail.state.run_state import Attempt, Details, Plan, RunState
-from guardrail.state.signals import verdict_signal
+from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.trajectory.notes import without_last_notes
 from guardrail.trajectory.transcript import Checkpoint
+from guardrail.trajectory.verdict import VERDICT_SIGNALS
 from guardrail.util.text import printable, shared_length
 
 DIFF_LIMIT = 6000  # characters of the earlier attempt's diff that `show_diff` shows
@@ -32,7 +33,7 @@ def plan(state: RunState, match: Match, options: Retry) -> Plan:
         attempt = state.as_attempt()
         path = path_to(history.path, depth)
         path[-1] = without_last_notes(path[-1])
-        diff = state.files.diff(path[-1].files, attempt.files) if options.show_diff else None
+        diff = state.files.diff(path[-1].files, attempt.snapshot) if options.show_diff else None
         restored = state.files.restore(path[-1], f"retry by rule {match.rule.name}")
         lines = []
         if isinstance(options.note, str):
@@ -68,21 +69,40 @@ def plan_switch(state: RunState, match: Match, options: SwitchModel) -> Plan:
 
 def keep_best(state: RunState) -> Details | None:
     """As the work ends: unless it is accepted, go back to an earlier attempt that was better."""
-    earlier, state.retried = state.retried, []
+    earlier = state.retried
+    state.retried = []
     if not earlier:
         return None
-    best = latest = state.as_attempt()
-    same_task = [attempt for attempt in reversed(earlier) if _can_replace(state, attempt.path)]
-    if same_task and not (state.answered and state.verdict and state.verdict.accepted):
-        best = max([latest, *same_task], key=lambda attempt: _rank(state, attempt))
-    update_confidence(state, best, [latest, *same_task], state.attempt_origin)
-    if best is latest:
+
+    latest = state.as_attempt()
+    attempts = [latest, *(attempt for attempt in reversed(earlier) if _can_replace(state, attempt.path))]
+    kept = latest
+    if len(attempts) > 1 and not (latest.answered and (latest.verdict.accepted or state.asks_person)):
+        kept = _best_of(state, attempts)
+    update_confidence(state, kept, attempts, state.attempt_origin)
+    if kept.path is latest.path:
         return None
-    restored = state.files.restore(best.path[-1], "keeping the best attempt")
-    state.switch_to(best.path, best.answered, state.stop)
-    state.chosen_model = best.model
-    number = state.ledger.retries - len(earlier) + earlier.index(best) + 1
-    return {"kept_attempt": number, "kept": restore_details(restored)}
+
+    restored = state.files.restore(kept.path[-1], "keeping the best attempt")
+    state.switch_to(kept.path, kept.answered, state.stop)
+    state.chosen_model = kept.model
+    position = next(at for at, attempt in enumerate(earlier, 1) if attempt.path is kept.path)
+    return {"kept_attempt": state.ledger.retries - len(earlier) + position, "kept": restore_details(restored)}
+
+
+def _best_of(state: RunState, attempts: Sequence[Attempt]) -> Attempt:
+    """Where no verdict or test tells them apart, a finished attempt wins, and then the first one given."""
+    start = state.start
+    attempts = [
+        replace(each, verdict=state.verdicts.get(each.path[-1].number, each.verdict)) for each in attempts
+    ]
+    attempts.sort(key=lambda attempt: not attempt.answered)
+    if any(VERDICT_SIGNALS[name].key == "check" for name in state.policy.verdict_names):
+        attempts = [state.verifiers.test(attempt, start) for attempt in attempts]
+    ranking = best(attempts, start, state.verifiers, named_selectors(["check"]))
+    for attempt in ranking.attempts:
+        state.keep_verdict(attempt)
+    return ranking.winner
 
 
 def _can_replace(state: RunState, other: Sequence[Checkpoint]) -> bool:
@@ -91,26 +111,6 @@ def _can_replace(state: RunState, other: Sequence[Checkpoint]) -> bool:
     shared = shared_length((c.number for c in path), (c.number for c in other))
     ours, theirs = ([text for c in each for text in c.person_texts] for each in (path, other))
     return ours == theirs and not barrier(path[shared:], state.policy)
-
-
-def _rank(state: RunState, attempt: Attempt) -> tuple[float, ...]:
-    """Higher is better. A verdict that is unknown, or that the policy does not use, counts as half."""
-    last, used = attempt.path[-1], state.policy.verdict_names
-
-    def score(name: str, good: bool) -> float:
-        known = state.verdicts.get(last.number)
-        if name == "rejected":  # the judge is not asked again
-            value = known.signals.get(name) if known else None
-        else:
-            value = verdict_signal(state, last, name) if name in used else None
-        return 0.5 if value is None else value == good
-
-    tests_passed = 0
-    if state.computes_verdicts and last.files and used - {"rejected"}:
-        with suppress(Held):
-            tests_passed = state.check_result(last).tests_passed
-    checked = score("regression", good=False), score("check_passes", good=True), tests_passed
-    return *checked, attempt.answered, score("rejected", good=False)
 
 
 def _about_diff(diff: str) -> str:

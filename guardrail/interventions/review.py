@@ -5,12 +5,13 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from guardrail.attempts import RuleStop
 from guardrail.rules.actions import Action
 from guardrail.rules.conditions import is_about_call, matching
 from guardrail.rules.match import Match
 from guardrail.rules.policy import Rule
 from guardrail.state.history import NO_READING
-from guardrail.state.run_state import RuleStop, RunState
+from guardrail.state.run_state import RunState
 from guardrail.state.signals import Signals
 from guardrail.trajectory.acts import describe
 from guardrail.trajectory.acts.calls import UNKNOWN

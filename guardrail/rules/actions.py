@@ -11,6 +11,24 @@ from guardrail.rules.texts import Template, checked_template
 from guardrail.rules.values import Count, Duration, listed, names, number
 from guardrail.util.yaml_file import Invalid, Section
 
+# What a host may be unable to do: an action, or one of the things that actions need.
+Ability = Literal[
+    "nudge",
+    "rollback",
+    "edit_context",
+    "fork",
+    "retry",
+    "switch_model",
+    "stop",
+    "deny",
+    "ask",
+    "send_back",  # ask the model again after a final answer
+    "review",  # show a call before it runs
+    "drop_block",  # add what Anthropic's API needs after a context edit
+    "drop_reasoning",  # let the guard remove another model's reasoning from the history
+    "workspace",  # give the run files of its own
+]
+
 
 def _word_or_steps(*words: str) -> PlainValidator:
     def validate(value: Any) -> str | int:

@@ -10,6 +10,7 @@ from guardrail import register
 from guardrail.errors import unknown
 from guardrail.monitor.features import FEATURES
 from guardrail.rules.values import Number, duration, listed, names
+from guardrail.trajectory.verdict import VERDICT_SIGNALS
 from guardrail.util.yaml_file import Invalid, Section
 
 # These rarely equal any given number, so a bare number means "at least".
@@ -22,7 +23,7 @@ def symptom_names() -> list[str]:
 
 
 def is_verdict(name: str) -> bool:
-    return name in register.VERDICTS and not register.is_users_signal(name)
+    return name in VERDICT_SIGNALS and not register.is_users_signal(name)
 
 
 def is_about_call(name: str) -> bool:
@@ -193,5 +194,5 @@ def could_hold(when: Mapping[str, Test], value: Lookup, is_open: Callable[[str],
 
 
 def _expense(when: Mapping[str, Test]) -> int:
-    order = list(register.VERDICTS)
+    order = list(VERDICT_SIGNALS)
     return max((order.index(name) for name, _ in all_tests(when) if is_verdict(name)), default=-1)

@@ -12,6 +12,7 @@ from guardrail.rules.conditions import Test, is_about_call, is_verdict, symptom_
 from guardrail.rules.policy import Rule
 from guardrail.rules.texts import fill
 from guardrail.trajectory.step import Call, Step
+from guardrail.trajectory.verdict import VERDICT_SIGNALS
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import QUOTE_LIMIT, quote, shorten
 
@@ -20,11 +21,6 @@ _AT_RISK = (
     " what have you only assumed, and does your approach still fit the task?"
 )
 _NOTICED = "Noticed: {reason}. Consider whether your approach still fits the task."
-_ADVICE = {
-    "check_passes": "Fix what fails, or say why it is not part of the task.",
-    "regression": "Fix what broke them. If the task calls for this very change, update the tests or say why.",
-    "rejected": "Put that right, or say why the review is mistaken.",
-}
 REASON_LIMIT = 800
 
 
@@ -59,16 +55,17 @@ class Match:
         known = register.built_in_symptoms()
         texts = [fill(known[n].nudge, self._values(s)) for n, s in self.symptoms.items() if n in known]
         if found := self._findings:
-            return "\n".join([*texts, *(f"{text}\n{_ADVICE[name]}" for name, text in found.items())])
+            texts += [f"{text}\n{VERDICT_SIGNALS[name].advice}" for name, text in found.items()]
+            return "\n".join(texts)
         return " ".join(texts) or self.fill(_AT_RISK if self.on_risk else _NOTICED)
 
     @property
     def _findings(self) -> dict[str, str]:
         """What the rule's verdicts found. Beside a regression, tests that failed before are not listed."""
-        names = [name for name in self.tests if name in self.findings]
-        return {
-            name: self.findings[name] for name in names if name != "check_passes" or "regression" not in names
-        }
+        found = {name: self.findings[name] for name in self.tests if name in self.findings}
+        if "regression" in found:
+            found.pop("check_passes", None)
+        return found
 
     def fill(self, template: str) -> str:
         values = self._values(*self.reading.symptoms.values(), *self.symptoms.values())

@@ -18,6 +18,7 @@ from guardrail.rules.conditions import Test, When, all_tests, is_about_call, is_
 from guardrail.rules.values import Count, Duration, Names, Number, Paths, Positive, listed, names
 from guardrail.trajectory.acts import blocks_rollback
 from guardrail.trajectory.step import Kind, Usage
+from guardrail.trajectory.verdict import VERDICT_SIGNALS
 from guardrail.util import yaml_file
 from guardrail.util.yaml_file import Invalid, Section, Share, percent
 
@@ -149,10 +150,12 @@ class Policy(Section, coerce_numbers_to_str=True):
     classifier: str = "default"
     false_alarms: Annotated[float, Field(gt=0, lt=1), BeforeValidator(percent, float | str)] = 0.10
     self_calibrate: bool = False
-    check: str | None = None
+    check: str | Mapping[str, str] | None = None
     check_timeout: Duration = 120
     check_sandbox: bool = False
     check_mounts: Paths = ()
+    check_env: Names = ()
+    check_network: bool = False
     protect: Paths = ()
     tools: Mapping[str, Kind] = {}
     irreversible: Names = ()
@@ -174,10 +177,8 @@ class Policy(Section, coerce_numbers_to_str=True):
             return super().expand(given)
         if str(given["extends"]) not in presets():
             raise Invalid(unknown("preset", given["extends"], presets()), "extends")
-        return {
-            **cls.load(given["extends"]).model_dump(exclude_unset=True, exclude={"name", "rules"}),
-            **given,
-        }
+        inherited = cls.load(given["extends"]).model_dump(exclude_unset=True, exclude={"name", "rules"})
+        return _merged(inherited, given)
 
     @classmethod
     def load(cls, source: "str | os.PathLike[str] | Mapping[str, Any] | Policy") -> "Policy":
@@ -237,9 +238,29 @@ class Policy(Section, coerce_numbers_to_str=True):
         return list(dict.fromkeys(filter(None, named)))
 
     @property
+    def checks(self) -> Mapping[str, str]:
+        """Each check's command, or `auto`, by its name."""
+        if isinstance(self.check, str):
+            return {"tests": self.check} if self.check else {}
+        return self.check or {}
+
+    @property
     def verdict_names(self) -> set[str]:
         """The verdicts that its rules test."""
         return {name for rule in self.rules for name, _ in rule.tests if is_verdict(name)}
+
+    @property
+    def counted_verdicts(self) -> set[str]:
+        """The verdicts that can reject work: those that its rules test, and the check that a fork uses."""
+        names = self.verdict_names
+        if self.forks_by_check and not any(VERDICT_SIGNALS[name].key == "check" for name in names):
+            names |= {"regression", "check_passes"}
+        return names
+
+    @property
+    def forks_by_check(self) -> bool:
+        forks = (action.fork for _, action in self.actions() if action.fork)
+        return bool(self.check) and any("check" in fork.select for fork in forks)
 
     def is_irreversible(self, tool: str) -> bool:
         return any(fnmatchcase(tool, pattern) for pattern in self.irreversible)
@@ -253,7 +274,9 @@ class Policy(Section, coerce_numbers_to_str=True):
     @property
     def takes_snapshots(self) -> bool:
         rewinds = any(action.goes_back for _, action in self.actions())
-        compares = self.verdict_names - {"check_passes"} or "{tests}" in (self.check or "")
+        compares = self.verdict_names - {"check_passes"} or any(
+            "{tests}" in check for check in self.checks.values()
+        )
         return self.files == "always" or (self.files == "auto" and (rewinds or bool(compares)))
 
     @property
@@ -279,7 +302,8 @@ class Policy(Section, coerce_numbers_to_str=True):
     def reads_single_tests(self) -> bool:
         """Whether the check should be asked for each test's result, and not only its exit code."""
         to_best = any(action.rollback and action.rollback.to == "best" for _, action in self.actions())
-        return to_best or self.check == "auto" or "regression" in self.signal_names
+        compares = not self.signal_names.isdisjoint(("regression", "unsolved"))
+        return to_best or compares or "auto" in self.checks.values()
 
     @property
     def uses_risk(self) -> bool:
@@ -295,8 +319,15 @@ class Policy(Section, coerce_numbers_to_str=True):
 
     @field_validator("check", mode="before")
     @classmethod
-    def _command(cls, command: Any) -> Any:
-        return str(command).lower() if isinstance(command, bool) else command  # the shell's true and false
+    def _commands(cls, check: Any) -> Any:
+        if isinstance(check, Mapping):
+            for name, command in check.items():
+                if not isinstance(command, str | bool) or command == "":
+                    raise Invalid(f"the check {name!r} needs a command, or `auto`", str(name))
+            return {name: cls._commands(command) for name, command in check.items()}
+        if isinstance(check, list | tuple):
+            raise ValueError("give one command, or several by name, as in {tests: auto, types: mypy src}")
+        return str(check).lower() if isinstance(check, bool) else check  # the shell's true and false
 
     @field_validator("tools", mode="before")
     @classmethod
@@ -360,6 +391,14 @@ class Policy(Section, coerce_numbers_to_str=True):
                 cause = "parallel is refused beside `irreversible`: two branches could each make such a call"
                 raise Invalid(cause, "rules", self.rules.index(rule), "do", rule.do.index(action), "fork")
         return self
+
+
+def _merged(inherited: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    merged = {**inherited, **own}
+    for key, value in own.items():
+        if isinstance(value, Mapping) and isinstance(inherited.get(key), Mapping):
+            merged[key] = _merged(inherited[key], value)
+    return merged
 
 
 def presets() -> dict[str, Path]:

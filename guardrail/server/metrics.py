@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
 from guardrail.run import Run
-from guardrail.trajectory.recorded import Verdict
+from guardrail.trajectory.verdict import Verdict
 from guardrail.util.log import faults
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600)

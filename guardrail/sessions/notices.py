@@ -9,7 +9,8 @@ from typing import Any
 
 from guardrail.trajectory.content import get
 from guardrail.trajectory.dialects import Message
-from guardrail.trajectory.recorded import Intervention, Verdict
+from guardrail.trajectory.recorded import Intervention
+from guardrail.trajectory.verdict import Verdict
 from guardrail.util.text import count, first_few, shorten
 
 MARK = "↩ guardrail:"

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from statistics import fmean
 
+from guardrail.attempts import Attempt
 from guardrail.monitor.second_attempt import AGREEMENT, Work, overlap, risk_given
-from guardrail.state.run_state import Attempt, RunState
+from guardrail.state.run_state import RunState
 
 
 def agrees(state: RunState, attempt: Attempt, others: Iterable[Attempt], origin: int) -> bool:
@@ -30,7 +31,7 @@ def _comparable(state: RunState, attempt: Attempt, others: Iterable[Attempt]) ->
 
     def stands(each: Attempt) -> bool:
         verdict = state.verdicts.get(each.path[-1].number)
-        turned_down = each.passed is False or bool(verdict and verdict.known and not verdict.accepted)
+        turned_down = each.passed is False or bool(verdict and verdict.status == "rejected")
         return each.ending == "finished" and not turned_down
 
     if not stands(attempt):
@@ -39,5 +40,5 @@ def _comparable(state: RunState, attempt: Attempt, others: Iterable[Attempt]) ->
 
 
 def _work(state: RunState, attempt: Attempt, origin: int) -> Work:
-    patch = state.files.diff(attempt.path[origin].files, attempt.files)
+    patch = state.files.diff(attempt.path[origin].files, attempt.snapshot)
     return Work(patch, attempt.answer, attempt.path[-1].risk)

@@ -14,6 +14,7 @@ from guardrail.trajectory.dialects import Message, parse_message
 from guardrail.trajectory.journal import Journal, Record
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.step import GAP
+from guardrail.trajectory.verdict import Verdict
 from guardrail.util.log import RunLog
 from guardrail.util.redaction import Redactor
 
@@ -85,11 +86,7 @@ class Recorder:
         while state.new_verdicts:
             number = state.new_verdicts.pop(0)
             if self.journal and number and (verdict := state.verdicts.get(number)):
-                findings = self._texts({"findings": dict(verdict.findings)})
-                findings = findings if isinstance(findings.get("findings"), dict) else {}
-                self.journal.add(
-                    {"type": "verdict", "number": number, "signals": verdict.signals, **findings}
-                )
+                self.journal.add({"type": "verdict", "number": number, **self._verdict(verdict)})
 
     def result_of(self, action: str, state: RunState, details: Details) -> None:
         """Record which attempt of a fork or of the retries was kept."""
@@ -142,6 +139,15 @@ class Recorder:
 
     def _texts(self, fields: dict[str, Any]) -> dict[str, Any]:
         return self.log.redacted(fields) if self.keeps_text else {}
+
+    def _verdict(self, verdict: Verdict) -> Record:
+        """Its texts are redacted, or left out if they may not or cannot be kept."""
+        texts = self._texts({"verdict": to_json(asdict(verdict))}).get("verdict")
+        if isinstance(texts, dict):
+            return texts
+        fields = ("name", "kind", "status", "seconds", "passed", "signals", "skipped")
+        checks = [{name: getattr(check, name) for name in fields} for check in verdict.checks]
+        return {"signals": verdict.signals, "checks": checks, "changed": verdict.changed}
 
     def _details(self, details: Mapping[str, Any]) -> Details:
         numbers = {

@@ -1,39 +1,33 @@
 """Everything that changes during a run."""
 
+import secrets
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from guardrail.agent.ask import complete
 from guardrail.agent.model import ModelError
-from guardrail.errors import Held, OverBudget
+from guardrail.attempts import Attempt, Cache, Context, Ending, RuleStop, Verifiers
+from guardrail.attempts.verifiers import CheckRunner
+from guardrail.errors import OverBudget
 from guardrail.monitor.reading import Reading
 from guardrail.monitor.self_calibration import Calibration
 from guardrail.monitor.spend import Spend, price_of
-from guardrail.register import Branch
-from guardrail.rules.actions import Fork
+from guardrail.rules.actions import Ability, Fork
 from guardrail.rules.ledger import Ledger
 from guardrail.rules.policy import Policy
 from guardrail.state.history import History
 from guardrail.trajectory import notes
 from guardrail.trajectory.reasoning import without_reasoning
-from guardrail.trajectory.recorded import Intervention, Verdict
+from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.transcript import Checkpoint
+from guardrail.trajectory.verdict import Verdict
 from guardrail.util.log import RunLog
-from guardrail.verdicts.check import Checker, CheckResult, CheckRunner
+from guardrail.verdicts.request import is_question
+from guardrail.verdicts.verifiers import for_policy
 from guardrail.workspace.run_files import RunFiles
 
 Details = dict[str, Any]
-Ending = Literal[
-    "barrier",  # it did something that cannot be undone, or the user wrote in it
-    "finished",  # it gave a final answer
-    "steps",  # it took as many steps as the fork allows
-    "forked",  # it was still under way when the fork began
-    "cut",  # the budget ran out, or the run ended
-    "hopeless",  # it loops, or its answer is empty or broken
-    "stopped",  # a rule stopped it
-    "raised",  # the agent raised an exception
-]
 
 
 class Plan(NamedTuple):
@@ -41,33 +35,6 @@ class Plan(NamedTuple):
 
     details: Details
     apply: Callable[[], Details | None]
-
-
-class RuleStop(NamedTuple):
-    rule: str
-    reply: str | None = None
-
-
-@dataclass(frozen=True)
-class Attempt:
-    """A branch that has ended, or the work that a retry replaced."""
-
-    index: int  # from 1; 0 is the attempt that was under way when the fork began
-    path: Sequence[Checkpoint]
-    ending: Ending
-    answered: bool = False
-    stop: RuleStop | None = None
-    passed: bool | None = None  # whether `check` passes on its files, if that was asked
-    tests_passed: int = 0
-    model: str | None = None  # that the policy chose for it
-
-    @property
-    def files(self) -> str | None:
-        return self.path[-1].files
-
-    @property
-    def answer(self) -> str | None:
-        return self.path[-1].step.answer if self.answered else None
 
 
 @dataclass
@@ -101,11 +68,12 @@ class RunState:
     # What a rollback or a fork replaces. Each parallel branch has its own.
     history: History
     files: RunFiles
-    checker: Checker
+    verifiers: Verifiers
     answered: bool = False  # the transcript ends in a final answer that stands
     stop: RuleStop | None = None
     branch: int = 0  # which branch of the fork this is; 0 outside a branch
     chosen_model: str | None = None  # by the policy, in place of the host's
+    environment: str = ""  # as for `Attempt`
 
     # What never rewinds. Parallel branches share it.
     log: RunLog = field(default_factory=RunLog)
@@ -129,22 +97,27 @@ class RunState:
     # How the run was set up.
     task_id: str | None = None
     host_model: str | None = None  # what the host calls unless the policy chooses another
-    computes_verdicts: bool = False  # if not, as in a replay, only those already in `verdicts` are known
     held_out: bool = False
-    cannot: Collection[str] = ()  # actions, `send_back` or `drop_block`: what the host lacks
+    cannot: Collection[Ability] = ()  # what the host lacks
     driven: bool = False  # the guard owns the loop, so branches can run in parallel
 
     @classmethod
-    def new(
-        cls,
-        history: History,
-        files: RunFiles | None = None,
-        log: RunLog | None = None,
-        check_runner: CheckRunner | None = None,
-    ) -> "RunState":
-        files, log = files or RunFiles(), log or RunLog()
-        checker = Checker(history.policy, files, log, check_runner)
-        return cls(history, files, checker, chosen_model=history.policy.model, log=log)
+    def new(cls, history: History, files: RunFiles | None = None, log: RunLog | None = None) -> "RunState":
+        """A state with no verifiers. As in a replay, only the verdicts that are put in it are known."""
+        policy = history.policy
+        return cls(
+            history, files or RunFiles(), Verifiers(policy), chosen_model=policy.model, log=log or RunLog()
+        )
+
+    def set_up_verifiers(self, cache: Cache, check_runner: CheckRunner | None) -> None:
+        if self.computes_verdicts:
+            context = Context(self.policy, self.files, self.log, self.ask, cache, check_runner)
+            self.verifiers = for_policy(context, has_files="workspace" not in self.cannot)
+
+    @property
+    def computes_verdicts(self) -> bool:
+        """A run that is held out gets none, unless a `before` rule needs one."""
+        return not self.held_out or self.policy.checks_before_calls
 
     @property
     def policy(self) -> Policy:
@@ -199,45 +172,69 @@ class RunState:
         return text
 
     @property
+    def evidence(self) -> Verdict | None:
+        """What was found about the present work, if any verdict was asked for."""
+        return self.verdicts.get(self.history.last.number)
+
+    @property
     def verdict(self) -> Verdict | None:
-        verdict = self.verdicts.get(self.history.last.number)
-        return verdict if verdict and verdict.known else None
+        """The same, if it accepts or rejects the work."""
+        evidence = self.evidence
+        return evidence if evidence and evidence.known else None
 
     @property
     def confidence(self) -> float | None:
         last = self.history.last
         return self.confidences.get(last.number, 1 - last.risk) if self.answered else None
 
-    def set_verdict(self, checkpoint: Checkpoint, verdict: Verdict) -> None:
-        self.verdicts[checkpoint.number] = verdict
-        if checkpoint.number not in self.new_verdicts:
-            self.new_verdicts.append(checkpoint.number)
-
-    def check_result(self, checkpoint: Checkpoint) -> CheckResult:
-        """What `check` says of the files at a checkpoint, compared with the start of the run."""
-        if self.files.can_restore and not checkpoint.files:
-            raise Held(f"the files after step {checkpoint.number} were not captured")
-        return self.checker.result(checkpoint.files, self.history.path[0].files)
+    def attempt_at(self, path: Sequence[Checkpoint], answered: bool = False) -> Attempt:
+        """The work up to the end of `path`, with any verdict that it already has."""
+        last = path[-1]
+        return Attempt(
+            name=str(self.branch if self.fork else self.ledger.retries + 1),
+            task="\n\n".join(text for checkpoint in path for text in checkpoint.person_texts),
+            path=list(path),
+            answer=last.step.answer if answered else None,
+            model=self.chosen_model,
+            files=self.files,
+            snapshot=last.files,
+            environment=self.environment,
+            index=self.branch,
+            ending="finished" if answered else "cut",
+            answered=answered,
+            verdict=self.verdicts.get(last.number, Verdict()),
+        )
 
     def as_attempt(self, ending: Ending | None = None) -> Attempt:
         """The present work. By default it is `finished` if it ends in an answer, and otherwise `cut`."""
-        path, ending = list(self.history.path), ending or ("finished" if self.answered else "cut")
-        return Attempt(self.branch, path, ending, self.answered, self.stop, model=self.chosen_model)
+        attempt = self.attempt_at(self.history.path, self.answered)
+        return replace(attempt, ending=ending or attempt.ending, stop=self.stop)
 
-    def describe(self, attempt: Attempt, origin: int = 0, votes: int = 1) -> Branch:
-        """An attempt as selectors and judges see it."""
-        last = attempt.path[-1]
-        return Branch(
-            index=attempt.index,
-            steps=[checkpoint.step for checkpoint in attempt.path[origin + 1 :]],
-            messages=[message for checkpoint in attempt.path for message in checkpoint.messages],
-            patch=self.files.diff(attempt.path[0].files, last.files),
-            answer=attempt.answer,
-            risk=last.risk,
-            passed=attempt.passed,
-            votes=votes,
-            tests_passed=attempt.tests_passed,
+    @property
+    def start(self) -> Attempt:
+        """The work as it was before the first step."""
+        return replace(self.attempt_at(self.history.path[:1]), name="start", environment="")
+
+    @property
+    def asks_person(self) -> bool:
+        """Whether an agent with files has ended its turn to ask the user something."""
+        last = self.history.last
+        return (
+            self.answered and self.files.where is not None and last.is_answer and is_question(last.step.text)
         )
+
+    def keep_verdict(self, attempt: Attempt) -> None:
+        """Remember what the verifiers have said of an attempt, for rules, `run.verdicts` and the journal."""
+        number = attempt.path[-1].number
+        if attempt.verdict.signals and attempt.verdict != self.verdicts.get(number):
+            self.verdicts[number] = attempt.verdict
+            if number not in self.new_verdicts:
+                self.new_verdicts.append(number)
+
+    def environment_may_have_changed(self) -> None:
+        """No result of a check is reused after this, even for the same files."""
+        if self.policy.check:
+            self.environment = secrets.token_hex(4)
 
     @property
     def extra_steps_left(self) -> int:
@@ -278,9 +275,7 @@ class RunState:
         """The state of a parallel branch that starts at `path`, in a copy of the files."""
         history = History(self.policy, self.history.classifier, self.history.references, path)
         files = self.files.copy(path[-1].files)
-        return replace(
-            self, history=history, files=files, checker=replace(self.checker, files=files), branch=index
-        )
+        return replace(self, history=history, files=files, branch=index)
 
 
 def _without_reasoning(checkpoint: Checkpoint) -> Checkpoint:

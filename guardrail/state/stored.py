@@ -2,23 +2,25 @@
 
 from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from guardrail.attempts import Attempt, RuleStop
 from guardrail.errors import InputError, too_new
 from guardrail.monitor.self_calibration import Calibration
 from guardrail.monitor.spend import ModelCall, Spend
 from guardrail.rules.actions import Fork
 from guardrail.rules.ledger import Ledger
 from guardrail.state.recorder import Recorder
-from guardrail.state.run_state import Attempt, ForkState, RuleStop, RunState
+from guardrail.state.run_state import ForkState, RunState
 from guardrail.trajectory.content import to_json
 from guardrail.trajectory.journal import Journal
-from guardrail.trajectory.recorded import Intervention, Verdict
+from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.step import Call, Step, Usage
 from guardrail.trajectory.transcript import Checkpoint
+from guardrail.trajectory.verdict import Verdict
 from guardrail.util import yaml_file
-from guardrail.verdicts.results import SuiteResults
 from guardrail.workspace import Tracker
 
 FORMAT, MARK = 2, "guardrail_state"
@@ -45,7 +47,6 @@ KEYS: dict[type, dict[str, str]] = {
         sealed="summarised_by_host",
         folded="before_summary",
     ),
-    SuiteResults: _keys("code readable failed not_loaded passed passed_names skipped output cannot_run"),
     Intervention: _keys("step action rule reason details held"),
     Spend: _keys(
         "steps unread_steps tokens guard_tokens started"
@@ -53,7 +54,6 @@ KEYS: dict[type, dict[str, str]] = {
         " shared_tokens shared_cost"
     ),
     Calibration: _keys("threshold false_alarms basis runs"),
-    Verdict: _keys("signals findings"),
     Ledger: _keys(
         "interventions extra_steps retries sent_back acted_at fired stage", rests_until="cooldown_until"
     ),
@@ -77,7 +77,9 @@ def dump(state: RunState, recorder: Recorder, dumped: Dumped | None = None) -> J
 
     def dump_attempt(attempt: Attempt) -> Json:
         return {
+            "name": attempt.name,
             "index": attempt.index,
+            "environment": attempt.environment,
             "path": dump_path(attempt.path),
             "ending": attempt.ending,
             "passed": attempt.passed,
@@ -113,7 +115,7 @@ def dump(state: RunState, recorder: Recorder, dumped: Dumped | None = None) -> J
         "steering": {"held_out": state.held_out, "answered": state.answered, **_dump_stop(state.stop)},
         "decisions": [_dump(decision) for decision in (*state.interventions, *state.held)],
         "bill": _dump(state.spend),
-        "step_verdicts": {number: _dump(verdict) for number, verdict in state.verdicts.items()},
+        "step_verdicts": {number: asdict(verdict) for number, verdict in state.verdicts.items()},
         "confidences": state.confidences,
         "calibrations": {model: _dump(found) for model, found in state.calibrations.items()},
         "chosen_model": state.chosen_model,
@@ -122,8 +124,7 @@ def dump(state: RunState, recorder: Recorder, dumped: Dumped | None = None) -> J
         "limit": state.limit,
         "ledger": _dump(state.ledger),
         "drop_block": state.drop_block,
-        "verdicts": {},  # the first release's results of `check`: only whether each snapshot passed
-        "check": _dump_check(state),
+        "environment": state.environment,
         "where": str(files.where) if isinstance(files.where, Path) else None,
         "workspace": files.workspace.state() if files.workspace else files.suspended,
         "tracker": files.tracker.state() if files.tracker else None,
@@ -133,6 +134,7 @@ def dump(state: RunState, recorder: Recorder, dumped: Dumped | None = None) -> J
     }
     return {
         **to_json(stored),
+        "results": dict(state.verifiers.cache.values),
         "checkpoints": [dump_once(checkpoint) for _, checkpoint in table.values()],
         "model_calls": [dump_once(call) for call in state.spend.calls],
     }
@@ -158,17 +160,19 @@ def load(stored: Mapping[str, Any], state: RunState, recorder: Recorder) -> None
 
     def load_attempt(attempt: Json) -> Attempt:
         path = [checkpoints[number] for number in attempt["path"]]
-        return Attempt(
-            attempt["index"],
-            path,
-            attempt["ending"],
-            attempt["finished"],
-            _load_stop(attempt),
-            attempt["passed"],
-            attempt.get("tests_passed", 0),
-            attempt.get("model"),
+        return replace(
+            state.attempt_at(path, attempt["finished"]),
+            name=attempt.get("name", str(attempt["index"])),
+            index=attempt["index"],
+            environment=attempt.get("environment", ""),
+            ending=attempt["ending"],
+            stop=_load_stop(attempt),
+            passed=attempt["passed"],
+            tests_passed=attempt.get("tests_passed", 0),
+            model=attempt.get("model"),
         )
 
+    state.verdicts = {int(n): Verdict.from_stored(v) for n, v in stored.get("step_verdicts", {}).items()}
     steering = stored["steering"]
     state.switch_to([checkpoints[n] for n in stored["path"]], steering["answered"], _load_stop(steering))
     if fork := stored["fork"]:
@@ -187,16 +191,14 @@ def load(stored: Mapping[str, Any], state: RunState, recorder: Recorder) -> None
     state.task_id, state.outcome, state.cannot = stored["task_id"], stored["outcome"], stored["cannot"]
     state.host_model = stored.get("model")
     state.held_out, state.drop_block = steering["held_out"], stored["drop_block"]
-    state.computes_verdicts = not state.held_out or state.policy.checks_before_calls
     state.spend, state.ledger = _load(Spend, stored["bill"]), _load(Ledger, stored["ledger"])
-    _load_check(stored, state)
+    state.environment = stored.get("environment", "")
     if stored[MARK] == 1:  # it does not say what each step used
         state.spend.priced_cost, state.spend.estimated = None, not state.spend.counted_tokens
     else:
         state.spend.calls = [
             ModelCall(step, m, _load(Usage, usage)) for step, m, usage in stored["model_calls"]
         ]
-        state.verdicts = {int(number): _load(Verdict, v) for number, v in stored["step_verdicts"].items()}
         state.retried = [load_attempt(attempt) for attempt in stored["retried"]]
         state.chosen_model, state.limit = stored["chosen_model"], stored["limit"]
         state.calls_made, state.reviewed = set(stored["calls_made"]), stored["reviewed"]
@@ -230,22 +232,6 @@ def _load_checkpoint(stored: Json) -> Any:
     calls = tuple(_load(Call, call) for call in step["calls"])
     step = _load(Step, step, calls=calls, usage=step["usage"] and _load(Usage, step["usage"]))
     return _load(Checkpoint, stored, step=step, before_summary=folded and _load_checkpoint(folded))
-
-
-def _dump_check(state: RunState) -> Json:
-    start, results = state.history.path[0].files, {}
-    for key, found in state.checker.results.items():
-        results[key] = _dump(found)
-        if not (start and key.startswith(start)):  # the list is long, and a count will do for later states
-            results[key]["passed_names"] = None
-    return {"detected": state.checker.detected, "results": results}
-
-
-def _load_check(stored: Mapping[str, Any], state: RunState) -> None:
-    results = {key: SuiteResults(code=0 if passed else 1) for key, passed in stored["verdicts"].items()}
-    check = stored.get("check", {"detected": None, "results": {}})
-    results |= {key: _load(SuiteResults, found) for key, found in check["results"].items()}
-    state.checker.detected, state.checker.results = check["detected"], results
 
 
 def _dump_stop(stop: RuleStop | None) -> Json:

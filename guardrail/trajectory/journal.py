@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError, too_new
-from guardrail.trajectory.recorded import Guarded, Intervention, JournalStep, RecordedRun, Verdict
+from guardrail.trajectory.recorded import Guarded, Intervention, JournalStep, RecordedRun
+from guardrail.trajectory.verdict import Verdict
 from guardrail.util.atomic import atomic_path
 
 FORMAT, MARK = 1, "guardrail_journal"
@@ -160,7 +161,7 @@ def read_journal(records: Iterable[Record], source: str) -> RecordedRun:
             ended = [d for d in decisions if f"{d['action']}_end" == kind and not d["held"]]
             ended[-1]["details"].update(record["details"])
         elif kind == "verdict":
-            steps[record["number"]]["verdict"] = Verdict(record["signals"], record.get("findings", {}))
+            steps[record["number"]]["verdict"] = Verdict.from_stored(record)
         elif kind == "end":
             end = record
         elif kind == "label":

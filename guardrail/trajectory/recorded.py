@@ -7,6 +7,7 @@ from typing import Any
 from guardrail.trajectory.dialects import Message
 from guardrail.trajectory.split import to_steps
 from guardrail.trajectory.step import Kind, Step
+from guardrail.trajectory.verdict import Verdict
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,29 +20,6 @@ class Intervention:
     reason: str
     details: Mapping[str, Any] = field(default_factory=dict)
     held: str | None = None  # why it was not carried out, if it was not
-
-
-@dataclass(frozen=True, slots=True)
-class Verdict:
-    """What the check and the judge said of the work at one step."""
-
-    signals: Mapping[str, bool | None] = field(default_factory=dict)  # those that were asked; None is unknown
-    findings: Mapping[str, str] = field(default_factory=dict)  # by signal: why it turns the work down
-
-    @property
-    def known(self) -> bool:
-        return any(value is not None for value in self.signals.values())
-
-    @property
-    def accepted(self) -> bool:
-        """Whether some verdict is known, and none turns the work down."""
-        get = self.signals.get
-        return self.known and not (get("check_passes") is False or get("regression") or get("rejected"))
-
-    @property
-    def reasons(self) -> tuple[str, ...]:
-        """Why the work was turned down: the failing tests, or the judge's words."""
-        return tuple(self.findings.values())
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,15 +5,18 @@ import shlex
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 
+from guardrail.attempts import Attempt, Context, Result, Verifier
+from guardrail.attempts.verifiers import CheckRunner
 from guardrail.errors import Held, InputError
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.acts.paths import is_code_path
+from guardrail.trajectory.verdict import Status
 from guardrail.util.log import RunLog
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import quote, shorten
@@ -21,13 +24,12 @@ from guardrail.verdicts import script
 from guardrail.verdicts.detect import detect_check
 from guardrail.verdicts.narrow import tests_near
 from guardrail.verdicts.protected import check_files, holds_tests
+from guardrail.verdicts.request import is_about
 from guardrail.verdicts.results import WHOLE_CHECK, SuiteResults, regressions
 from guardrail.verdicts.runners import read_results
 from guardrail.workspace import Ran, Remote, Where, run_command
 from guardrail.workspace.run_files import RunFiles
 from guardrail.workspace.tree import Tree, difference, is_folder
-
-CheckRunner = Callable[[str, Where | None, float], Ran]  # the command, where, and a time limit
 
 NEAR_TESTS = "{tests}"
 PROGRESS_SECONDS = 15.0
@@ -41,6 +43,77 @@ _MAY_HIDE_A_TEST = re.compile(
 )
 
 
+def verifiers(context: Context) -> list[Verifier]:
+    """One for each of the policy's checks."""
+    made: list[Verifier] = []
+    for name, given in context.policy.checks.items():
+        command = given
+        if given == "auto":
+            command = context.cache.once("command", str, lambda: detect_check(context.files.where) or "")
+        checker = Checker(
+            context.policy, context.files, context.log, context.check_runner, command or None, given == "auto"
+        )
+        checker.prepare()
+        made.append(partial(_verify, context, name, checker, {}))
+    return made
+
+
+def _verify(
+    context: Context,
+    name: str,
+    checker: "Checker",
+    by_environment: dict[str, dict[str, SuiteResults]],
+    work: Attempt,
+    start: Attempt,
+) -> Result:
+    if not checker.command:
+        reason = "No tests were found. Set `check:` to your test command."
+        return Result(name, "tests", "unchecked", reason=reason, skipped=True)
+    if context.policy.counted_verdicts == {"regression"} and work.files_key == start.files_key:
+        goes_back = any(action.goes_back for _, action in context.policy.actions())
+        if not goes_back:
+            return Result(name, "tests", "unchanged", command=checker.command, signals={"regression": False})
+
+    began = time.monotonic()
+    checker = replace(checker, files=work.files, results=by_environment.setdefault(work.environment, {}))
+    found = checker.result(work.snapshot, start.snapshot)
+    passes = found.passes
+    regressed = None if found.timed_out else found.regressed
+    findings = {}
+    unsolved = None if passes is None else False
+    if passes is False:
+        findings["check_passes"] = f"The check {quote(checker.command or '')} fails:\n{found.failure}"
+        if regressed or is_about(work.task, [], findings["check_passes"]):
+            unsolved = True
+            findings["unsolved"] = findings["check_passes"]
+    if regressed:
+        findings["regression"] = f"These tests passed at the start and fail now:\n{describe(dict(regressed))}"
+    signals = {
+        "check_passes": passes,
+        "regression": None if regressed is None else bool(regressed),
+        "unsolved": unsolved,
+    }
+    status: Status = "accepted"
+    if context.rejects(signals):
+        status = "rejected"
+    elif all(signals.get(each) is None for each in context.policy.counted_verdicts):
+        status = "unchecked"
+    return Result(
+        name,
+        "tests",
+        status,
+        summary=next(reversed(findings.values()), ""),
+        command=checker.command,
+        seconds=time.monotonic() - began,
+        new_failures=tuple(dict(regressed or ())),
+        signals=signals,
+        findings=findings,
+        timed_out=found.timed_out,
+        passes_start_tests=found.passes_start_tests,
+        start_tests_passed=found.tests_passed,
+    )
+
+
 @dataclass
 class Checker:
     """Runs the check for one run. A parallel branch has a copy with other `files` and the same `results`."""
@@ -49,37 +122,23 @@ class Checker:
     files: RunFiles
     log: RunLog
     runner: CheckRunner | None = None
-    detected: str | None = None  # the command that `check: auto` chose
+    command: str | None = None
+    is_auto: bool = False
     results: dict[str, SuiteResults] = field(default_factory=dict)  # by snapshot, then any narrowing
-    is_on: bool = True  # not for a run that has no files of its own
     original: Where | None = None  # the run's own workspace, which a branch's copy has links into
 
     def __post_init__(self) -> None:
         self.original = self.original or self.files.where
 
-    @property
-    def command(self) -> str | None:
-        if not self.is_on:
-            return None
-        return self.detected if self.policy.check == "auto" else self.policy.check
-
     def prepare(self) -> None:
-        """At the start of a run: refuse a sandbox that does not work, and choose an automatic check."""
-        if not self.is_on:
-            return
-        if self.policy.check and self.policy.check_sandbox:
+        """At the start of a run: refuse a sandbox that does not work, and name an automatic check."""
+        if self.policy.check_sandbox:
             self._require_sandbox()
-        if self.policy.check != "auto":
-            return
-        self.detected = detect_check(self.files.where)
-        if not self.detected:
+        if self.is_auto and not self.command:
             why = "no tests were found, so the check is off; set `check:` to your test command"
             self.log.warn_once("check", "guardrail.no_check", why=why)
-        elif self.policy.check_sandbox:
-            self.log.warn_once("auto", "guardrail.check_chosen", command=self.detected)
-        else:
-            why = "it runs the agent's code with your rights; `check_sandbox: true` isolates it"
-            self.log.warn_once("auto", "guardrail.check_chosen", command=self.detected, why=why)
+        elif self.is_auto:
+            self.log.warn_once("auto", "guardrail.check_chosen", command=self.command)
 
     def result(self, snapshot: str | None, start: str | None) -> "CheckResult":
         """What the check says of a snapshot, beside the snapshot `start`. Both are None without snapshots."""
@@ -121,7 +180,7 @@ class Checker:
             command = script.with_results(command)
         if self.policy.check_sandbox:
             return self._sandboxed(command, self.files.where)
-        return script.without_keys(command) if self.policy.check == "auto" else command
+        return script.without_keys(command) if self.is_auto else command
 
     def _sandboxed(self, command: str, where: Where | None) -> str:
         if isinstance(where, Remote) or isinstance(self.original, Remote):

@@ -2,19 +2,21 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from guardrail import register
 from guardrail.agent.ask import UNTRUSTED, call_within, digest
 from guardrail.agent.model import ModelError
+from guardrail.attempts import Attempt, Context, Result, Selector, Verifier
+from guardrail.attempts.verifiers import Ask
 from guardrail.rules.policy import Judge
 from guardrail.trajectory.content import CHARACTERS_PER_TOKEN
+from guardrail.trajectory.patches import canonical
 from guardrail.trajectory.step import GAP, Step
 from guardrail.util.redaction import Redactor
-from guardrail.util.text import printable, shorten
-
-Ask = Callable[[str, str, float], str]  # a model's name, a prompt and a time limit in; its reply out
+from guardrail.util.text import printable, quote, shorten
 
 REASONS_LIMIT = 1500
 RUBRIC = """\
@@ -41,6 +43,60 @@ _THINKING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
 class Judgement(NamedTuple):
     rejected: bool
     reasons: str = ""
+
+
+_COMPARE = """Several attempts were made at one task. {untrusted}
+
+The task: {task}
+
+{attempts}
+
+Which attempt is most likely to solve the task? Answer with its number alone."""
+
+
+def verifiers(context: Context) -> list[Verifier]:
+    config = context.policy.judge
+    assert config
+
+    def verify(work: Attempt, start: Attempt) -> Result:
+        passed = work.verdict.signals.get("check_passes")
+        tests = "The check passes." if passed else "\n".join(work.verdict.reasons)
+        try:
+            found = judge(
+                config, replace(work.as_branch(start), passed=passed), work.task, tests, context.ask
+            )
+        except ModelError as error:
+            context.log.warn_once("judge", "guardrail.judge_unknown", error=str(error))
+            reason = f"The judge gave no verdict ({error})."
+            return Result("judge", "judge", "unchecked", reason=reason, signals={"rejected": None})
+        if not found.rejected:
+            return Result("judge", "judge", "accepted", "The judge accepts it.", signals={"rejected": False})
+        why = f"The judge found that the work does not do what was asked. {found.reasons}".strip()
+        return Result(
+            "judge", "judge", "rejected", why, signals={"rejected": True}, findings={"rejected": why}
+        )
+
+    return [verify]
+
+
+def comparison(model: str, timeout: float, ask: Ask) -> Selector:
+    """A selector that asks a model. If that fails or names no attempt, they all tie."""
+
+    def compare(attempts: Sequence[Attempt], start: Attempt) -> list[float]:
+        shown = "\n\n".join(
+            f"Attempt {number}. Its changes: {quote(canonical(attempt.patch(start) or ''), 2000)}."
+            f" Its last steps:\n{digest(attempt.steps[-4:])}"
+            for number, attempt in enumerate(attempts, 1)
+        )
+        prompt = _COMPARE.format(untrusted=UNTRUSTED, task=quote(start.task, 2000), attempts=shown)
+        try:
+            reply = ask(model, prompt, timeout)
+        except ModelError:
+            reply = ""
+        named = re.findall(r"\d+", reply)[:1]
+        return [float(named == [str(number)]) for number in range(1, len(attempts) + 1)]
+
+    return compare
 
 
 def judge(config: Judge, attempt: register.Branch, task: str, tests: str | None, ask: Ask) -> Judgement:

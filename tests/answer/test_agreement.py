@@ -1,4 +1,4 @@
-from guardrail.interventions.selectors import Branch, choose
+from guardrail.attempts import Attempt, best, named_selectors
 
 
 def patch(**files):
@@ -9,7 +9,8 @@ def patch(**files):
 
 
 def winner(*patches):
-    return choose([Branch(i, patch=patch(**files)) for i, files in enumerate(patches)], ["agreement"]).index
+    attempts = [Attempt(index=i, recorded_patch=patch(**files)) for i, files in enumerate(patches)]
+    return best(attempts, Attempt(), None, named_selectors(["agreement"])).winner.index
 
 
 def test_attempts_agree_on_a_fix_whatever_their_comments_scripts_and_tests():

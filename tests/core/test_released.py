@@ -45,7 +45,6 @@ NAMES = {
     "guardrail.integrations.claude_code": ["sdk_hooks"],
     "guardrail.integrations.mini_swe_agent": ["GuardedAgent", "GuardedInteractiveAgent", "remote"],
     "guardrail.integrations.openai_agents": ["guarded_config"],
-    "guardrail.interventions.selectors": ["Branch"],
     "guardrail.register": ["action", "feature", "judge", "model", "selector", "symptom"],
     "guardrail.server": ["Server", "ServerSettings"],
     "guardrail.trajectory.readers": ["read_runs"],

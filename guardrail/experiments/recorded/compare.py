@@ -31,7 +31,8 @@ from guardrail.experiments.results.trial import Trial
 from guardrail.monitor.classifier import Classifier, Source, bare_name, load_classifier
 from guardrail.rules.policy import Limits, Policy
 from guardrail.trajectory.readers.sheets import Outcome
-from guardrail.trajectory.recorded import RecordedRun, Verdict
+from guardrail.trajectory.recorded import RecordedRun
+from guardrail.trajectory.verdict import Verdict
 from guardrail.util.text import count, shorten
 
 CONTROL = "no guard"

@@ -22,14 +22,15 @@ from guardrail.rules.policy import Policy
 from guardrail.state.history import NO_READING, History
 from guardrail.state.run_state import Plan, RunState
 from guardrail.trajectory.readers.sheets import Outcome
-from guardrail.trajectory.recorded import RecordedRun, Verdict
+from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.split import spans
 from guardrail.trajectory.step import Usage
 from guardrail.trajectory.transcript import Checkpoint
+from guardrail.trajectory.verdict import VERDICT_SIGNALS, Verdict
 from guardrail.workspace.run_files import RunFiles
 
 # No verdict is recorded on unfinished work. When the best attempt is kept, such work is taken to fail.
-TURNED_DOWN = Verdict({"check_passes": False, "regression": True, "rejected": True})
+TURNED_DOWN = Verdict({name: signal.against for name, signal in VERDICT_SIGNALS.items()})
 _HELD_BY = {
     OverBudget: "the policy's budget",
     PastBarrier: "a user's message, or a call that cannot be undone",

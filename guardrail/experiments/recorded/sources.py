@@ -11,7 +11,6 @@ from typing import NamedTuple
 from guardrail.errors import InputError, unknown
 from guardrail.experiments.recorded.playback import estimate_tokens
 from guardrail.monitor.spend import total_price
-from guardrail.register import VERDICTS
 from guardrail.rules.conditions import symptom_names
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.readers import fields, read_runs
@@ -26,6 +25,7 @@ from guardrail.trajectory.readers.sheets import (
     read_outcomes,
 )
 from guardrail.trajectory.recorded import Guarded, RecordedRun
+from guardrail.trajectory.verdict import VERDICT_SIGNALS
 from guardrail.util.text import count, quote
 
 Where = str | os.PathLike[str]
@@ -153,7 +153,7 @@ class VerdictSource:
     def signal(self) -> str:
         """The live signal that it stands for."""
         named = letters(self.name.partition(":")[0])
-        signals = (*VERDICTS, "alarm", *symptom_names())
+        signals = (*VERDICT_SIGNALS, "alarm", *symptom_names())
         return next((signal for signal in signals if letters(signal) == named), "check_passes")
 
     @cached_property
@@ -194,7 +194,7 @@ def verdict_sources(given: str | None, outcomes: Sequence[Outcome]) -> list[Verd
     """The verdict that `--verdict` has `given`, or else each column of `outcomes` named after a verdict."""
     columns = list(dict.fromkeys(name for outcome in outcomes for name in outcome.columns))
     if given is None:
-        signals = set(map(letters, VERDICTS))
+        signals = set(map(letters, VERDICT_SIGNALS))
         return [VerdictSource(name) for name in columns if letters(name.partition(":")[0]) in signals]
     if given in columns:
         return [VerdictSource(given)]

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from guardrail.attempts import Attempt, best, named_selectors
 from guardrail.experiments.results.trial import Firing
 from guardrail.experiments.running.job import Job
 from guardrail.experiments.sites.folder import open_site
 from guardrail.experiments.sites.sandbox import Sandbox
 from guardrail.experiments.store import Recording, TrialResult
-from guardrail.interventions.selectors import Branch, choose
 from guardrail.trajectory.dialects import parse_message
 
 RunAgent = Callable[[TrialResult | None, int], TrialResult]  # of a leader and a retry's number
@@ -36,7 +36,9 @@ def spend(
             return False
         with open_site(job.experiment, job.task, sandbox, folder / "workspace") as site:
             policy = job.policy_of(matched, site.where)
-            if not (check := policy.check or job.task.check) or check == "auto":  # no tests were found
+            if (
+                not (check := " && ".join(policy.checks.values()) or job.task.check) or check == "auto"
+            ):  # no tests were found
                 return False
             for step in result.recording.steps:
                 site.repeat(step.effects, to_tests=False)
@@ -47,13 +49,14 @@ def spend(
     while not passed and len(made) < MAX_ATTEMPTS and chance.random() * trial.tokens < left:
         made.append(attempt(None, len(made)))
         passed, left = passes(made[-1]), left - made[-1].row.trial.tokens
-    latest_first = [_branch(index, result) for index, result in enumerate(made)][::-1]
-    return _together(made, made[-1] if passed else made[choose(latest_first, ["agreement"]).index])
+    latest_first = [_attempt(index, result) for index, result in enumerate(made)][::-1]
+    winner = best(latest_first, Attempt(), None, named_selectors(["agreement"])).winner
+    return _together(made, made[-1] if passed else made[winner.index])
 
 
-def _branch(index: int, result: TrialResult) -> Branch:
+def _attempt(index: int, result: TrialResult) -> Attempt:
     run = json.loads(result.artifact or b"")
-    return Branch(index, patch=run["patch"], answer=parse_message(run["messages"][-1]).text)
+    return Attempt(index=index, recorded_patch=run["patch"], answer=parse_message(run["messages"][-1]).text)
 
 
 def _together(made: list[TrialResult], chosen: TrialResult) -> TrialResult:

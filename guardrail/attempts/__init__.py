@@ -1,0 +1,22 @@
+"""Attempts at a task: verifying them, and choosing among them."""
+
+from guardrail.attempts.attempt import Attempt, Ending, RuleStop
+from guardrail.attempts.choice import Ranking, Selector, best, named_selectors
+from guardrail.attempts.verifiers import Cache, Context, Verifier, Verifiers
+from guardrail.trajectory.verdict import Result, Verdict
+
+__all__ = [
+    "Attempt",
+    "Cache",
+    "Context",
+    "Ending",
+    "Ranking",
+    "Result",
+    "RuleStop",
+    "Selector",
+    "Verdict",
+    "Verifier",
+    "Verifiers",
+    "best",
+    "named_selectors",
+]

@@ -1,0 +1,156 @@
+"""Ask verifiers about an attempt, remember their results, and join them into its verdict."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+
+from guardrail.attempts.attempt import Attempt
+from guardrail.errors import Held
+from guardrail.rules.policy import Policy
+from guardrail.trajectory.verdict import VERDICT_SIGNALS, CheckKind, Result, Verdict, goes_against
+from guardrail.util.log import RunLog
+from guardrail.workspace import Ran, Where
+from guardrail.workspace.run_files import RunFiles
+
+Verifier = Callable[[Attempt, Attempt], Result]  # of the work and the start
+CheckRunner = Callable[[str, Where | None, float], Ran]  # of the command, where, and a time limit
+Ask = Callable[[str, str, float], str]  # of a model's name, a prompt and a time limit; gives the reply
+T = TypeVar("T")
+
+_KINDS: dict[str, CheckKind] = {"check": "tests", "judge": "judge", "reviewer": "review"}
+_adapter_for = cache(TypeAdapter)
+
+
+class Cache:
+    """All that verifiers remember. `values` is JSON, and is stored with a run's state."""
+
+    def __init__(self, values: Mapping[str, Any] | None = None):
+        self.values = dict(values or {})
+        self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+
+    def once(self, key: str, kind: type[T], compute: Callable[[], T]) -> T:
+        """The value under `key`. Of threads that ask for a missing one, the first computes it."""
+        adapter: TypeAdapter[T] = _adapter_for(kind)  # type: ignore[arg-type]
+        with self._locks[key]:
+            if key not in self.values:
+                self.values[key] = adapter.dump_python(compute(), mode="json")
+            return adapter.validate_python(self.values[key])
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a verifier is made from. It needs no run."""
+
+    policy: Policy
+    files: RunFiles
+    log: RunLog
+    ask: Ask
+    cache: Cache = field(default_factory=Cache)
+    check_runner: CheckRunner | None = None
+
+    def rejects(self, signals: Mapping[str, bool | None]) -> bool:
+        """Whether any of these signals that the policy tests goes against the work."""
+        return any(goes_against(name, signals.get(name)) for name in self.policy.counted_verdicts)
+
+
+@dataclass(frozen=True)
+class Verifiers:
+    """A policy's verifiers. With none, as for a recorded run, only what an attempt already has is known."""
+
+    policy: Policy
+    by_key: Mapping[str, Sequence[Verifier]] = field(default_factory=dict)  # by the key that sets them up
+    log: RunLog = field(default_factory=RunLog)
+    cache: Cache = field(default_factory=Cache)
+
+    def verify(self, work: Attempt, start: Attempt, signal: str) -> Attempt:
+        """`work`, with `signal` in its verdict."""
+        key = VERDICT_SIGNALS[signal].key
+        if signal in work.verdict.signals or key not in self.by_key:
+            return work
+
+        results = self.results(key, work, start)
+        signals = dict(work.verdict.signals)
+        findings = dict(work.verdict.findings)
+        for name, about in VERDICT_SIGNALS.items():
+            if about.key != key or name not in (signal, *self.policy.counted_verdicts):
+                continue
+            signals[name] = joint_signal(results, name)
+            if found := [result.findings[name] for result in results if name in result.findings]:
+                findings[name] = "\n".join(found)
+
+        checks = {check.name: check for check in (*work.verdict.checks, *results)}
+        changed = work.snapshot is None or work.files_key != start.files_key
+        return replace(work, verdict=Verdict(signals, findings, tuple(checks.values()), changed, work.name))
+
+    def verify_all(self, work: Attempt, start: Attempt, signals: Collection[str] | None = None) -> Attempt:
+        """`work`, verified by `signals` or all that the policy tests, until one rejects it."""
+        wanted = self.policy.counted_verdicts if signals is None else signals
+        for name in VERDICT_SIGNALS:
+            if name in wanted and work.verdict.status != "rejected":
+                work = self.verify(work, start, name)
+        return work
+
+    def test(self, work: Attempt, start: Attempt) -> Attempt:
+        """`work`, with what the selector `check` ranks by: how it does on the tests of `start`."""
+        tests = [
+            result
+            for result in self.results("check", work, start)
+            if result.kind == "tests" and not result.skipped
+        ]
+        outcomes = {result.passes_start_tests for result in tests}
+        if not outcomes or None in outcomes:
+            return replace(work, passed=None, tests_passed=0)
+        count = sum(result.start_tests_passed for result in tests)
+        return replace(work, passed=all(outcomes), tests_passed=count)
+
+    def results(self, key: str, work: Attempt, start: Attempt) -> tuple[Result, ...]:
+        """What each verifier under the policy's `key` finds. A verifier's own fault gives `unchecked`."""
+        if not self.by_key.get(key):
+            return ()
+        with self.log.catch(key) as fault:
+            try:
+                return self._remembered(key, work, start)
+            except Held as held:
+                fault.error = str(held)
+        reason = f"The {key} could not finish: {fault.error}."
+        signals = {name: None for name, about in VERDICT_SIGNALS.items() if about.key == key}
+        return (Result(_KINDS[key], _KINDS[key], "unchecked", reason=reason, signals=signals),)
+
+    def _remembered(self, key: str, work: Attempt, start: Attempt) -> tuple[Result, ...]:
+        if work.files.can_restore and not work.snapshot:
+            raise Held("the files were not captured")
+        # Only a check depends on the files alone. Other results are kept in the attempt's verdict.
+        files = (work.files_key or work.files.fingerprint(None)) if key == "check" else None
+        if not files:
+            return self._run(key, work, start)
+        name = f"{key} {files} {work.environment} {start.snapshot}"
+        return self.cache.once(name, tuple[Result, ...], lambda: self._run(key, work, start))
+
+    def _run(self, key: str, work: Attempt, start: Attempt) -> tuple[Result, ...]:
+        """Run them side by side. The first has this thread, so that Ctrl-C reaches it."""
+        first, *others = self.by_key[key]
+        with ThreadPoolExecutor(max(len(others), 1), "guardrail-check") as pool:
+            pending = [pool.submit(copy_context().run, verifier, work, start) for verifier in others]
+            try:
+                return (first(work, start), *(each.result() for each in pending))
+            except (KeyboardInterrupt, SystemExit):
+                work.files.interrupt()
+                raise
+
+
+def joint_signal(results: Sequence[Result], name: str) -> bool | None:
+    """One signal from several verifiers: against the work if any is, and unknown if any cannot tell."""
+    against = VERDICT_SIGNALS[name].against
+    values = [result.signals[name] for result in results if name in result.signals and not result.skipped]
+    if against in values:
+        return against
+    if not values or None in values:
+        return None
+    return not against

@@ -1,0 +1,60 @@
+"""Tell from the words of a request and an answer what is not the agent's fault. English only."""
+
+import re
+from collections.abc import Sequence
+
+_CHECKS = r"(?:tests?|specs?|suite|checks?|build|ci|pipeline)"
+_ABOUT_THE_CHECKS = re.compile(
+    rf"\b(?:fix|repair|pass)\w* (?:\w+ ){{0,3}}?{_CHECKS}\b"
+    rf"|\b(?:make|get)\w* (?:\S+ ){{0,4}}?{_CHECKS} (?:\S+ ){{0,3}}?(?:pass|green|work)"
+    rf"|\b(?:failing|broken|red) (?:\w+ )?{_CHECKS}\b"
+    rf"|\b{_CHECKS} (?:\w+ ){{0,2}}?(?:fail|broke|red\b|(?:must|should) pass)"
+)
+_ASKS_FOR_A_REPAIR = re.compile(r"\b(?:fix|repair|implement|complete|correct|bug|broke|wrong|fail|pass)")
+_EXCLUDES = re.compile(r"\b(?:ignore|leave|unrelated|already|known|don't|do not|never|without|no need)\b")
+_SENTENCE_END = re.compile(r"(?<=[.!?;])\s+|\n\s*\n")
+_FILE_NAME = re.compile(r"[\w-]+\.[a-z]{1,4}\b")
+_CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
+_QUESTION = re.compile(
+    r"[?？][*_)\"']*(?:\s|$)"
+    r"|\b(?:please (?:confirm|choose|decide)|(?:tell me|let me know) (?:which|whether))\b"
+)
+# An offer of more work after the task is done needs no answer before the agent can finish.
+_OFFER = re.compile(r"\b(?:anything else|something else|also|as well|too\W*$|commit|push|pull request|pr)\b")
+_ENDING = 1500  # characters at the end of an answer that are read
+
+
+def is_question(answer: str) -> bool:
+    """Whether an answer ends by asking the user something that the agent needs to know."""
+    paragraphs = _CODE.sub("code", answer.strip())[-_ENDING:].lower().split("\n\n")
+    # Options may be listed after the question.
+    while len(paragraphs) > 1 and re.match(r"\s*(?:[-*•]|\(?\w[.)])\s", paragraphs[-1]):
+        paragraphs[-2:] = ["\n".join(paragraphs[-2:])]
+    sentences = _SENTENCE_END.split(paragraphs[-1])
+    return any(
+        _QUESTION.search(sentence) and (" or " in sentence or not _OFFER.search(sentence))
+        for sentence in sentences
+    )
+
+
+def is_about(request: str, failures: Sequence[str], output: str) -> bool:
+    """Whether `request` asks to mend these failures.
+
+    Args:
+        request: The user's words.
+        failures: The names of the failing tests, if the runner gives them.
+        output: The check's command, and what it said of the failures.
+    """
+    files = set(_FILE_NAME.findall(" ".join([*failures, output]).lower()))
+    tests = {re.split(r"::| > |\.", name.partition("[")[0].lower())[-1] for name in failures}
+    subjects = {re.sub(r"^test_?", "", test) for test in tests}
+
+    for sentence in _SENTENCE_END.split(request.lower()):
+        if _EXCLUDES.search(sentence):
+            continue
+        if _ABOUT_THE_CHECKS.search(sentence):
+            return True
+        words = {*re.findall(r"\w+", sentence), *_FILE_NAME.findall(sentence)}
+        if _ASKS_FOR_A_REPAIR.search(sentence) and not words.isdisjoint({*files, *tests, *subjects}):
+            return True
+    return False
