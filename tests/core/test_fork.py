@@ -69,7 +69,7 @@ def test_a_branch_cannot_win_by_editing_the_tests(folder):
     ]
     run, _ = play(guard_with(fork(), check="sh ./check.sh"), script, folder)
     assert [attempt["passed"] for attempt in run.interventions[0].details["attempts"]] == [
-        None,
+        False,
         False,
         False,
         True,

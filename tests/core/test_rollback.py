@@ -50,7 +50,7 @@ def test_the_reading_rewinds_and_the_bill_does_not(folder):
     assert seen[2][1] > seen[1][1]
 
 
-def test_good_is_the_latest_checkpoint_where_the_check_passed_and_each_state_is_checked_once(
+def test_good_is_the_latest_checkpoint_where_the_check_passed_and_equal_states_are_checked_once(
     folder, tmp_path
 ):
     check = f"cat a.txt >> {tmp_path}/checked; grep -q one a.txt"
@@ -60,7 +60,8 @@ def test_good_is_the_latest_checkpoint_where_the_check_passed_and_each_state_is_
         ["echo one > a.txt", "cat a.txt"],
         "one\n",
     )
-    assert (tmp_path / "checked").read_text().split() == ["three", "two", "one"]
+    checked = [state for state in (tmp_path / "checked").read_text().split() if state != "start"]
+    assert checked == ["three", "two", "one", "two", "one"]  # again after a command, which may have installed
 
 
 def test_the_check_runs_only_when_a_rule_needs_it(folder, tmp_path):

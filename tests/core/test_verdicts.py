@@ -149,7 +149,10 @@ def test_a_held_out_run_runs_no_check(project):
 def test_verdicts_are_journaled_and_replay_uses_them(project, tmp_path):
     guard = guard_with(rule({"final": True, "regression": True}, "nudge", times=1), check=CHECK)
     run, _ = play(
-        guard, [BREAK, "Done.", bash("echo right > b.txt"), "Done."], project, journal=tmp_path / "j"
+        guard,
+        [BREAK, "Done.", bash("echo right | tee a.txt > b.txt"), "Done."],
+        project,
+        journal=tmp_path / "j",
     )
     (recorded,), before = read_runs([tmp_path / "j"]), check_runs(project)
     assert [step.verdict and step.verdict.accepted for step in recorded.guarded.steps] == [
