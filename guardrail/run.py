@@ -22,7 +22,7 @@ from guardrail.state import stored
 from guardrail.state.history import NO_READING
 from guardrail.state.recorder import Recorder
 from guardrail.state.run_state import Details, Plan, RunState
-from guardrail.state.signals import complete_verdict
+from guardrail.state.signals import complete_verdict, run_checks
 from guardrail.trajectory import reasoning
 from guardrail.trajectory.dialects import Message, usage_of
 from guardrail.trajectory.reasoning import thinking_for
@@ -172,10 +172,11 @@ class Run:
         self._end_if_over()  # which may bring an earlier, better attempt back
         replaced = bool(acted) or state.history.last.number != last
         messages = self.messages if replaced else given
-        made = state.interventions[made_before:]
+        return self._next_step(messages, state.interventions[made_before:], replaced)
 
-        # A limit does not take away a final answer that stands.
-        if state.answered and not state.stop:
+    def _next_step(self, messages: list[Message], made: Sequence[Intervention], replaced: bool) -> NextStep:
+        state = self._state
+        if state.answered and not state.stop:  # a limit does not take away a final answer that stands
             return Answer(messages, made, step=state.history.last.number)
         if state.outcome is not None:
             return Stop(messages, made, state.outcome, self.reply)
@@ -512,24 +513,31 @@ class Run:
 
     # Ending, suspending and resuming
 
-    def close(self, outcome: str = "closed") -> None:
+    def close(self, outcome: str = "closed") -> NextStep:
         """End the run. In a fork or after a retry, the best attempt is installed: read `messages` then.
 
         Args:
             outcome: What `run.outcome` and the journal say, unless a rule stopped the run.
         """
-        state = self._state
         with self._lock:
-            if self.done:
-                return
-            try:
-                self._reopen_workspace()
-                if state.fork:
-                    with self._log.catch("fork"):
-                        self._record_result("fork", fork.end_branch(state, state.fork, "cut", last=True))
-                self._keep_best_attempt()
-            finally:
-                self._end(outcome)
+            if not self.done:
+                try:
+                    self._settle_work()
+                finally:
+                    self._end(outcome)
+            return self._next_step(self.messages, (), replaced=True)
+
+    def _settle_work(self) -> None:
+        """Put the best attempt in place, and check it if a limit kept it from reaching an answer."""
+        state = self._state
+        self._reopen_workspace()
+        if state.fork:
+            with self._log.catch("fork"):
+                self._record_result("fork", fork.end_branch(state, state.fork, "cut", last=True))
+        self._keep_best_attempt()
+        cut_short = state.limit not in (None, person.STOPPED) and not state.evidence
+        if cut_short or any(made.action == "fork" for made in state.interventions):
+            run_checks(state)
 
     def interrupt(self) -> None:
         """From any thread: kill the check that is running. No other starts before the next step."""

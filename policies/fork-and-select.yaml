@@ -16,7 +16,10 @@ rules:
       - nudge
       - fork: {branches: 2, from: good, steps: 10}
   - name: at-risk
-    when: {alarm: true, step: {above: 5}}
+    when:
+      alarm: true
+      step: {above: 5}
+      any: [{final: false}, {edits: {above: 0}}]    # an answer that changed no file stands
     times: 1
     do:
       - fork:

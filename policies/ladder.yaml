@@ -7,13 +7,9 @@
 # (docs/measurements.md). On three small live models, no ladder beat plain retries of the largest.
 # `guardrail tune` finds a ladder from your own runs.
 extends: retry
-
-# The tests run code that the agent wrote, with your rights, outside the agent's own sandbox and permission
-# prompts. `check_sandbox: true` isolates them.
-check: auto
 rules:
   - name: still-failing       # replaces the rule of that name in `retry`
-    when: {final: true, check_passes: false}
+    when: {final: true, unsolved: true}
     times: 1
     do:
       - retry: {model: stronger_model}

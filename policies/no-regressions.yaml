@@ -1,15 +1,12 @@
 # When an answer breaks tests that passed before, send it back once. It is the default of `guardrail launch`.
 # Needs `workspace=`. It never undoes any work, and nudges as `default` does.
 #
-# Tests that failed at the start do not count, and a turn that changes no file runs no test.
+# Tests that failed at the start do not count.
 #
 # Known effect: the share of real patches that `regression` turns down is in docs/measurements.md. Whether
 # an agent does better when it is told has not been measured. Compare it with `guardrail ab`.
 extends: default
-
-# The tests run code that the agent wrote, with your rights, outside the agent's own sandbox and permission
-# prompts. `check_sandbox: true` isolates them. Put your own test command in place of `auto` if you like.
-check: auto
+check: auto                   # or your own test command
 rules:
   - name: broke-tests         # the agent may fix its change, update the test, or say why the test is outdated
     when: {final: true, regression: true}

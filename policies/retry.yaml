@@ -1,15 +1,12 @@
 # As `verify`. If the tests still fail after that, start again once, and keep the better attempt.
+# A test that already failed counts only if the request is about it.
 # Needs `workspace=`. `guardrail undo` brings back whatever a retry replaced.
 #
 # Known effect: on small models and short tasks, starting again on a failed check raised success
 # (docs/measurements.md). These rules as a whole have not been measured. Compare them with `guardrail ab`.
 extends: default
 self_calibrate: true          # with `journal=`, the alarm's threshold follows your model's own runs
-
-# The tests run code that the agent wrote, with your rights, outside the agent's own sandbox and permission
-# prompts. `check_sandbox: true` isolates them. If some tests fail for reasons of their own, give a command
-# that leaves them out: otherwise every task is tried twice.
-check: auto
+check: auto                   # or your own test command
 budget: {interventions: 8, extra_steps: 300}
 rules:
   - name: stopped-short       # "I'll apply the fix now.", and no call
@@ -25,9 +22,9 @@ rules:
     when:
       final: true
       sent_back: 0
-      any: [{failing_at_finish: true}, {untested_edits: true}, {check_passes: false}]
+      any: [{failing_at_finish: true}, {untested_edits: true}, {unsolved: true}]
     do: nudge
   - name: still-failing
-    when: {final: true, check_passes: false}
+    when: {final: true, unsolved: true}
     times: 1
     do: retry

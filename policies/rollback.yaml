@@ -22,7 +22,10 @@ rules:
     times: 1
     do: {rollback: {to: good}}
   - name: at-risk
-    when: {alarm: true, step: {above: 5}}
+    when:
+      alarm: true
+      step: {above: 5}
+      any: [{final: false}, {edits: {above: 0}}]    # an answer that changed no file stands
     times: 1
     do:
       - rollback: {to: start, note: false}    # with a check, `to: good` spares work that passes it

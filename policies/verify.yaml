@@ -5,10 +5,7 @@
 # an agent does better when it is told has not been measured. Compare it with `guardrail ab`.
 extends: default
 self_calibrate: true          # with `journal=`, the alarm's threshold follows your model's own runs
-
-# The tests run code that the agent wrote, with your rights, outside the agent's own sandbox and permission
-# prompts. `check_sandbox: true` isolates them. Put your own test command in place of `auto` if you like.
-check: auto
+check: auto                   # or your own test command
 rules:
   - name: stopped-short       # "I'll apply the fix now.", and no call
     when: {promised_more: true}

@@ -40,17 +40,19 @@ class Signals:
 
 def complete_verdict(state: RunState, values: Mapping[str, float]) -> None:
     """Verify a final answer that stands, also by the rules that are cooling down or used up."""
-    policy = state.policy
     signals = Signals(state, values)
-    if policy.forks_by_check and any(made.action == "fork" for made in state.interventions):
-        for name in policy.counted_verdicts:
-            if VERDICT_SIGNALS[name].key == "check":
-                signals.get(name)
-    for rule in policy.rules:
+    for rule in state.policy.rules:
         if state.verdict and not state.verdict.accepted:
             return
         if rule.when and rule.tests_a_verdict:
             matching(rule.when, signals.get)
+
+
+def run_checks(state: RunState) -> None:
+    """Give the present work the verdict of the policy's `check`, though no rule has asked for it."""
+    for name in state.policy.counted_verdicts:
+        if VERDICT_SIGNALS[name].key == "check":
+            _verdict_signal(state, name)
 
 
 def _verdict_signal(state: RunState, name: str) -> bool | None:

@@ -12,6 +12,7 @@ _ABOUT_THE_CHECKS = re.compile(
 )
 _ASKS_FOR_A_REPAIR = re.compile(r"\b(?:fix|repair|implement|complete|correct|bug|broke|wrong|fail|pass)")
 _EXCLUDES = re.compile(r"\b(?:ignore|leave|unrelated|already|known|don't|do not|never|without|no need)\b")
+_ASKS_TO_EXPLAIN = re.compile(r"\W*(?:why|what|which|how|where|when|is|are|does|explain|tell me|show|list)\b")
 _SENTENCE_END = re.compile(r"(?<=[.!?;])\s+|\n\s*\n")
 _FILE_NAME = re.compile(r"[\w-]+\.[a-z]{1,4}\b")
 _CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
@@ -50,7 +51,7 @@ def is_about(request: str, failures: Sequence[str], output: str) -> bool:
     subjects = {re.sub(r"^test_?", "", test) for test in tests}
 
     for sentence in _SENTENCE_END.split(request.lower()):
-        if _EXCLUDES.search(sentence):
+        if _EXCLUDES.search(sentence) or _ASKS_TO_EXPLAIN.match(sentence):
             continue
         if _ABOUT_THE_CHECKS.search(sentence):
             return True

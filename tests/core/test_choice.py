@@ -1,0 +1,165 @@
+"""Which attempt is kept, and what is said of it. The models are scripted."""
+
+import pytest
+from scripts import TASK, bash, guard_with, made, play, rule, shell
+
+from guardrail import Guard, Policy, register
+from guardrail.run import Answer, Continue, Replace, Stop
+from guardrail.testing import ScriptedModel
+from guardrail.trajectory.verdict import Result, Verdict
+from guardrail.verdicts.request import is_about, is_question
+
+CHECK = "grep -q right a.txt"
+FORK = {"from": "start", "branches": 2, "steps": "end", "note": False}
+
+
+def write(word):
+    return bash(f"echo {word} > a.txt")
+
+
+@pytest.mark.parametrize("do", ["retry", {"fork": FORK}])
+def test_the_policys_judge_outvotes_two_attempts_that_agree(do):
+    register.judge("knows")(lambda attempt: attempt.answer == "42")
+    guard = guard_with(rule({"final": True, "rejected": True}, do, cooldown=0), judge="knows", files="none")
+    run, _ = play(guard, ["41", "41", "42"])
+    assert (run.messages[-1]["content"], run.evidence.status) == ("42", "accepted")
+
+
+@pytest.mark.parametrize(
+    ("steps", "script"),
+    [
+        ("end", [write("a"), "Done.", write("b"), "Done.", write("c"), "Done."]),
+        (1, [write("a"), "Done.", write("b"), write("c"), "Done."]),
+    ],
+)
+def test_a_fork_whose_branches_all_fail_ends_rejected(folder, steps, script):
+    guard = guard_with(rule({"final": True}, {"fork": {**FORK, "steps": steps}}, times=1), check=CHECK)
+    run, _ = play(guard, script, folder)
+    assert (run.evidence.status, run.verdict.accepted) == ("rejected", False)
+
+
+def test_work_that_a_limit_cut_short_is_checked(folder):
+    guard = guard_with(
+        rule({"final": True, "check_passes": False}, "nudge"), check=CHECK, limits={"steps": 1}
+    )
+    run, _ = play(guard, [write("wrong"), "Done."], folder)
+    assert (run.outcome, run.evidence.status) == ("step limit", "rejected")
+
+
+def test_a_step_says_what_the_host_does_next():
+    guard = guard_with(rule({"step": 2}, "nudge"), rule({"step": 4}, "stop"), turns="many")
+    model = ScriptedModel([bash("ls"), bash("pwd"), "Done.", bash("ls")])
+    messages = [TASK]
+    seen = []
+    with guard.watch() as run:
+        while not run.done:
+            next_step = run.advance(messages + model.step(messages, shell(None)))
+            seen.append((type(next_step), [each.action for each in next_step.interventions]))
+            messages = next_step.messages
+            if isinstance(next_step, Answer):
+                messages = [*messages, {"role": "user", "content": "Go on."}]
+    assert seen == [(Continue, []), (Replace, ["nudge"]), (Answer, []), (Stop, ["stop"])]
+
+
+def test_what_a_host_cannot_do_at_one_step_it_can_at_the_next():
+    model = ScriptedModel([bash("ls"), bash("pwd")])
+    with guard_with(rule({"step": {"above": 0}}, "nudge")).watch() as run:
+        messages = run.advance([TASK, *model.step([TASK], shell(None))], cannot=["nudge"]).messages
+        run.advance(messages + model.step(messages, shell(None)))
+    assert (made(run), [held.step for held in run.held]) == ([(2, "nudge")], [1])
+
+
+def test_in_a_parallel_branch_the_runs_workspace_is_the_branchs(folder):
+    pairs = []
+
+    def step(messages, workspace):
+        pairs.append((workspace, run.workspace))
+        return ScriptedModel(["Done."]).step(messages, shell(workspace))
+
+    fork = {"fork": {**FORK, "parallel": True}}
+    with guard_with(rule({"final": True}, fork, times=1)).watch(folder) as run:
+        run.drive(step, [TASK])
+    assert len({given for given, _ in pairs}) == 3
+    assert all(given == read for given, read in pairs)
+
+
+def test_extends_merges_nested_keys():
+    budget = Policy.load({"extends": "retry", "budget": {"interventions": 2}}).budget
+    assert (budget.interventions, budget.extra_steps) == (2, 300)
+
+
+def result(kind, status, **fields):
+    return Result(kind, kind, status, **fields)
+
+
+NO_TESTS = result("tests", "unchecked", skipped=True)
+
+
+@pytest.mark.parametrize(
+    ("checks", "status"),
+    [
+        ([result("tests", "accepted"), result("linter", "rejected")], "rejected"),
+        ([result("tests", "accepted"), result("judge", "unchecked")], "accepted"),
+        ([result("tests", "unchecked"), result("judge", "accepted")], "unchecked"),
+        ([NO_TESTS, result("judge", "accepted")], "accepted"),
+        ([NO_TESTS, result("linter", "accepted")], "unchecked"),
+        ([NO_TESTS, result("review", "accepted")], "unchecked"),
+        ([result("linter", "accepted")], "accepted"),
+        ([result("tests", "accepted"), result("linter", "unchecked", skipped=True)], "accepted"),
+        ([result("tests", "accepted"), result("review", "unchecked")], "unchecked"),
+    ],
+)
+def test_any_rejection_rejects_and_otherwise_the_tests_or_else_the_judge_decide(checks, status):
+    assert Verdict(checks=tuple(checks)).status == status
+    without_change = Verdict(checks=tuple(checks), changed=False)
+    assert without_change.status == ("rejected" if status == "rejected" else "unchanged")
+
+
+# What is not the agent's fault
+
+
+@pytest.mark.parametrize("preset", ["no-regressions", "verify", "retry"])
+def test_a_question_reaches_the_person_and_its_work_stays(folder, preset):
+    question = "That breaks the old name. Keep an alias, or update every caller?"
+    guard = Guard({"extends": preset, "check": "grep -q start a.txt", "on_error": "raise"})
+    run, _ = play(guard, [write("renamed"), question], folder)
+    assert (made(run), run.messages[-1]["content"]) == ([], question)
+    assert ((folder / "a.txt").read_text(), run.evidence.status) == ("renamed\n", "rejected")
+
+
+@pytest.mark.parametrize(
+    ("answer", "asks"),
+    [
+        ("I renamed it. Should I update the callers?", True),
+        ("Which do you prefer?\n\n1. An alias\n\n2. No alias", True),
+        ("**Shall I keep the alias?** Both would work.", True),
+        ("Please confirm that the table may be dropped.", True),
+        ("Should I commit this, or keep the old name?", True),
+        ("Fixed. Anything else?", False),
+        ("Fixed. Would you like me to commit it?", False),
+        ("Why did it fail? The sign was wrong.\n\nIt is fixed now.", False),
+        ("It now reads `x ? a : b`.", False),
+    ],
+)
+def test_a_question_is_told_from_an_offer_of_more_work(answer, asks):
+    assert is_question(answer) == asks
+
+
+@pytest.mark.parametrize(
+    ("request_text", "about"),
+    [
+        ("Fix the tests", True),
+        ("Make the test suite pass.", True),
+        ("CI is red since Monday", True),
+        ("test_total fails, please look", True),
+        ("Fix the total for an empty cart.", True),
+        ("Implement what is missing in cart.py", True),
+        ("Why are the tests failing?", False),
+        ("Add a discount to the total.", False),
+        ("Fix the login bug. test_total already fails.", False),
+        ("Add a test for the login page.", False),
+    ],
+)
+def test_a_request_is_about_an_old_failure_only_if_it_asks_to_mend_it(request_text, about):
+    failure = "tests/test_cart.py::test_total[empty]"
+    assert is_about(request_text, [failure], "cart.py:3: NotImplementedError") == about
