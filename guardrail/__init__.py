@@ -10,12 +10,12 @@ if TYPE_CHECKING:
     from guardrail import register
     from guardrail.errors import GuardrailError, InputError, Stopped, WorkspaceError
     from guardrail.guard import Guard
+    from guardrail.loop import Stepped
     from guardrail.monitor.reading import Reading
     from guardrail.rules.policy import Policy
     from guardrail.run import Run
     from guardrail.trajectory.recorded import Intervention
     from guardrail.trajectory.step import Step
-    from guardrail.trajectory.step_function import Stepped
     from guardrail.trajectory.verdict import Verdict
     from guardrail.workspace import Remote
 
@@ -30,7 +30,7 @@ _MODULES = {
     "trajectory.recorded": ("Intervention",),
     "trajectory.verdict": ("Verdict",),
     "trajectory.step": ("Step",),
-    "trajectory.step_function": ("Stepped",),
+    "loop": ("Stepped",),
     "workspace": ("Remote",),
 }
 __all__ = [

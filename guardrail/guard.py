@@ -15,6 +15,7 @@ from guardrail import loop
 from guardrail.attempts import Cache
 from guardrail.attempts.verifiers import CheckRunner
 from guardrail.errors import InputError, WorkspaceError
+from guardrail.loop import AsyncStepFunction, StepFunction, takes_model
 from guardrail.monitor.classifier import load_classifier
 from guardrail.rules.actions import Ability
 from guardrail.rules.policy import STRONGER, Policy, require_price
@@ -27,7 +28,6 @@ from guardrail.trajectory.content import to_json
 from guardrail.trajectory.dialects import Message
 from guardrail.trajectory.journal import Journal
 from guardrail.trajectory.recorded import RecordedRun
-from guardrail.trajectory.step_function import AsyncStepFunction, StepFunction, takes_model
 from guardrail.util.log import RunLog, logger
 from guardrail.util.redaction import Redact, Redactor
 from guardrail.util.threads import in_thread

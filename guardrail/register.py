@@ -78,7 +78,8 @@ class Registry(Generic[T]):
     """Named callables of one kind. Call it with a name to get a decorator."""
 
     def __init__(self, kind: str, built_in: Sequence[str]):
-        self.kind, self.built_in = kind, built_in
+        self.kind = kind
+        self.built_in = built_in
         self.named: dict[str, T] = {}
 
     def __call__(self, name: str) -> Callable[[T], T]:

@@ -8,9 +8,8 @@ from typing import Any, Self
 
 from guardrail import loop, register
 from guardrail.errors import Held, InputError
-from guardrail.interventions import fork, person, retry, review
-from guardrail.interventions.dispatch import decide, plan_action
-from guardrail.interventions.lookahead import could_act_on_answer
+from guardrail.interventions import before, fork, person, retry
+from guardrail.interventions.dispatch import could_act_on_answer, decide, plan_action
 from guardrail.interventions.parallel import ParallelFork, running_branch
 from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.reading import Reading
@@ -29,7 +28,6 @@ from guardrail.trajectory.reasoning import thinking_for
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.split import ends_in_answer
 from guardrail.trajectory.step import Step
-from guardrail.trajectory.step_function import StepFunction, Stepped
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.trajectory.unknown_tools import ADVICE, UnknownTools
 from guardrail.trajectory.verdict import Verdict
@@ -228,13 +226,13 @@ class Run:
         self, state: RunState, messages: list[Message], final: bool | None, usage: Any
     ) -> Reading | None:
         """Follow the host's messages, and return the reading of a new or changed step."""
-        history, before = state.history, state.history.last
+        history, previous = state.history, state.history.last
         new_steps, reading = history.take(messages), None
-        if history.steps and history.last.number == before.number:
-            now_final = final and not new_steps and not before.handed_in
-            if history.last.step is not before.step or now_final:
+        if history.steps and history.last.number == previous.number:
+            now_final = final and not new_steps and not previous.handed_in
+            if history.last.step is not previous.step or now_final:
                 reading = self._score(state, final, latest=not new_steps)
-            elif not new_steps and len(history.last.person_texts) > len(before.person_texts):
+            elif not new_steps and len(history.last.person_texts) > len(previous.person_texts):
                 state.environment_may_have_changed()
                 self._snapshot(state)  # a user who writes may have changed files too
         for span in new_steps:
@@ -273,7 +271,7 @@ class Run:
         with self._log.catch("callback") as callback_fault:
             if reading is not NO_READING:
                 self._call_back(reading)
-        review.after_step(state)
+        before.after_step(state)
         with self._log.catch("steering"):
             for made in person.obey(state, self._recorder, messages):
                 self._record(state, made)
@@ -453,7 +451,7 @@ class Run:
 
         with self._lock:
             self._reopen_workspace()
-            denied = review.review(state, list(messages), ask, record)
+            denied = before.review(state, list(messages), ask, record)
             self._recorder.flush()
             return denied
 
@@ -464,7 +462,9 @@ class Run:
 
     # Letting the guard own the loop
 
-    def drive(self, step: StepFunction, messages: Iterable[Message], max_steps: int | None = None) -> None:
+    def drive(
+        self, step: loop.StepFunction, messages: Iterable[Message], max_steps: int | None = None
+    ) -> None:
         """Run the loop to its end, as `Guard.run` does, for a `step` function that needs this run.
 
         Args:
@@ -498,11 +498,7 @@ class Run:
         state.driven = True
         if not state.fork or state.branch:
             return None
-
-        def process(branch: RunState, new: Stepped) -> Reading | None:
-            return self._process(branch, [*branch.history.messages, *new.messages], new.final, new.usage)
-
-        return ParallelFork(state, state.fork, process, max_steps)
+        return ParallelFork(state, state.fork, self._process, max_steps)
 
     def finish_fork(self, parallel: ParallelFork) -> list[Message]:
         """Install the winner of parallel branches, and return the transcript to go on with."""

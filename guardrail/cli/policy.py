@@ -9,7 +9,7 @@ from guardrail.guard import Guard
 from guardrail.monitor.features import FEATURES
 from guardrail.monitor.symptoms import SYMPTOMS
 from guardrail.rules.policy import Policy, presets
-from guardrail.rules.texts import PLACEHOLDERS
+from guardrail.rules.values import PLACEHOLDERS
 from guardrail.trajectory.acts.calls import UNRESTRICTED
 
 command = typer.Typer(help="Validate a policy, print its JSON Schema, or list presets and names.")

@@ -16,7 +16,8 @@ from guardrail.trajectory.step import TASK_LIMIT, Step
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.util.text import quote
 
-SUMMARY_LIMIT, STEPS_SUMMARISED = 4000, 200
+SUMMARY_LIMIT = 4000
+STEPS_SUMMARISED = 200
 _PROMPT = """An agent's early steps are about to leave its context. {untrusted}
 
 Its task: {task}
@@ -73,7 +74,8 @@ def _edited(state: RunState, options: EditContext) -> tuple[list[Checkpoint], De
             _summarise(state, path, folded, options.summarise, options.timeout)
             details["steps_summarised"] = len(folded)
         except ModelError as error:
-            details["error"], masks = str(error), True
+            details["error"] = str(error)
+            masks = True
     shorter = {
         depth: new
         for depth in old
@@ -107,7 +109,8 @@ def _is_dead_end(step: Step) -> bool:
 def _summarise(
     state: RunState, path: list[Checkpoint], depths: list[int], model: str, timeout: float
 ) -> None:
-    steps, task = digest([path[depth].step for depth in depths]), quote(state.task, 2000)
+    steps = digest([path[depth].step for depth in depths])
+    task = quote(state.task, 2000)
     summary = state.ask(model, _PROMPT.format(untrusted=UNTRUSTED, task=task, steps=steps), timeout)
     for depth in depths:
         path[depth] = replace(dropped(path[depth]), before_summary=path[depth])

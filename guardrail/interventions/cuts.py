@@ -36,7 +36,8 @@ _TEXT_OUTPUTS = (
 
 def can_drop(path: Sequence[Checkpoint], depth: int, policy: Policy) -> bool:
     """Whether the step at `depth` of `path` may leave the context. `policy` names the irreversible tools."""
-    checkpoint, before = path[depth], path[depth - 1]
+    checkpoint = path[depth]
+    before = path[depth - 1]
     if not checkpoint.length or checkpoint.step.ends_turn or checkpoint.open or checkpoint.person_texts:
         return False
     if before.step.ending == "paused" or checkpoint.opaque or barrier([checkpoint], policy):
@@ -52,7 +53,8 @@ def dropped(checkpoint: Checkpoint) -> Checkpoint:
 
 def masked(checkpoint: Checkpoint, tools: Mapping[str, Kind]) -> Checkpoint:
     """`checkpoint` with its long results masked, or itself if it has none. `tools` is the policy's."""
-    own, after = checkpoint.messages[: checkpoint.length], checkpoint.messages[checkpoint.length :]
+    own = checkpoint.messages[: checkpoint.length]
+    after = checkpoint.messages[checkpoint.length :]
     questions = set()
     if checkpoint.person_texts:
         requests = (request for message in own for request in parse_message(message).requests)
@@ -68,7 +70,8 @@ def is_signed(checkpoint: Checkpoint) -> bool:
 
 
 def _masked(message: Message, fenced: bool, questions: Collection[str]) -> Message:
-    role, kind = get(message, "role"), get(message, "type")
+    role = get(message, "role")
+    kind = get(message, "type")
     if role == "user" and fenced:
         return _masked_field(message, "content")
     if role in ("user", "assistant"):
@@ -93,7 +96,8 @@ def _masked(message: Message, fenced: bool, questions: Collection[str]) -> Messa
 
 
 def _masked_block(block: Any, questions: Collection[str]) -> Any:
-    kind, content = get(block, "type"), get(block, "content")
+    kind = get(block, "type")
+    content = get(block, "content")
     if kind in ("tool_result", "mcp_tool_result"):
         return block if get(block, "tool_use_id") in questions else _masked_field(block, "content")
     if kind in ("bash_code_execution_tool_result", "code_execution_tool_result"):

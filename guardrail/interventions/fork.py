@@ -219,7 +219,9 @@ def conclude(state: RunState, fork: ForkState, winner: Attempt | None = None) ->
         path = state.with_note(path, "\n".join(["Other attempts were made here, and undone.", *lines]))
     state.switch_to(path, winner.answered, winner.stop)
     update_confidence(state, winner, fork.attempts, fork.origin)
-    state.fork, state.branch, state.chosen_model = None, 0, winner.model
+    state.fork = None
+    state.branch = 0
+    state.chosen_model = winner.model
     state.ledger.extra_steps += sum(map(fork.length, fork.attempts)) - fork.length(winner)
     for rule in state.policy.rules:
         if rule.name == fork.rule:
@@ -251,7 +253,8 @@ def _check_as_installed(state: RunState, fork: ForkState, winner: Attempt) -> No
 
 def abandon(state: RunState) -> None:
     """After a fault, go on with the present messages and files, which still belong together."""
-    state.fork, state.branch = None, 0
+    state.fork = None
+    state.branch = 0
     state.files.settle()
 
 

@@ -14,10 +14,12 @@ def require_room(state: RunState, steps: Sequence[Checkpoint], finished: bool, m
     If they `finished` the work, the new attempt is expected to take as much. If not, it may well be
     shorter, so it needs room for half.
     """
-    spend, limits = state.spend, state.policy.limits
+    spend = state.spend
+    limits = state.policy.limits
     if not (limits.any and steps):
         return
-    numbers, share = {checkpoint.number for checkpoint in steps}, 1 if finished else 0.5
+    numbers = {checkpoint.number for checkpoint in steps}
+    share = 1 if finished else 0.5
     usages = [call.usage for call in spend.calls if call.step in numbers]
     priced = usages if limits.cost else []
     dollars = sum(price_of(model or state.host_model, usage, state.policy.prices) or 0 for usage in priced)

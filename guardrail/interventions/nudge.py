@@ -7,7 +7,8 @@ from guardrail.rules.match import Match
 from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.util.text import quote
 
-ADVICE_LIMIT, STEPS_SHOWN = 1500, 12
+ADVICE_LIMIT = 1500
+STEPS_SHOWN = 12
 _PROMPT = """You advise an agent that is working on a task and may be going wrong. {untrusted}
 
 The task: {task}
@@ -23,7 +24,8 @@ In at most four sentences, tell the agent what you see and what to reconsider. D
 def plan(state: RunState, match: Match, options: Nudge) -> Plan:
     details: Details = {"text": match.fill(options.text) if options.text else match.default_nudge}
     if options.advisor:
-        steps, task = digest(state.history.steps[-STEPS_SHOWN:]), quote(state.task, 2000)
+        steps = digest(state.history.steps[-STEPS_SHOWN:])
+        task = quote(state.task, 2000)
         prompt = _PROMPT.format(untrusted=UNTRUSTED, task=task, steps=steps, reason=match.reason)
         try:
             advice = state.ask(options.advisor, prompt, options.timeout)

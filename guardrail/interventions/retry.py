@@ -22,7 +22,8 @@ DIFF_LIMIT = 6000  # characters of the earlier attempt's diff that `show_diff` s
 
 def plan(state: RunState, match: Match, options: Retry) -> Plan:
     model = state.policy.resolve_model(options.model) or state.chosen_model
-    history, depth = state.history, locate(state, match, "start")
+    history = state.history
+    depth = locate(state, match, "start")
     undone = history.path[depth + 1 :]
     if not undone:
         raise Held("there is nothing to retry: no step was taken since the user's last message")

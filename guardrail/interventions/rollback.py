@@ -11,14 +11,16 @@ from guardrail.trajectory.step import Step
 from guardrail.util.text import first_few, quote
 from guardrail.workspace import Restored, git
 
-CALLS_SHOWN, PATHS_SHOWN = 5, 8
+CALLS_SHOWN = 5
+PATHS_SHOWN = 8
 _GO_ON = "Go on from here with a different approach."
 
 
 def plan(state: RunState, match: Match, options: Rollback) -> Plan:
     history = state.history
     depth = locate(state, match, options.to)
-    undone, path = history.steps[depth:], path_to(history.path, depth)
+    undone = history.steps[depth:]
+    path = path_to(history.path, depth)
     if not undone:
         if history.last.person_texts:
             raise Held("there is nothing to undo: no step was taken since the user's last message")
@@ -86,7 +88,8 @@ def left_behind(restored: Restored) -> list[str]:
 def restore_details(restored: Restored | None) -> Details:
     if restored is None:
         return {}
-    changed, not_restored = list(restored.changed), list(restored.not_restored)
+    changed = list(restored.changed)
+    not_restored = list(restored.not_restored)
     return {
         "files": changed,
         "not_restored": not_restored,

@@ -7,8 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, mod
 
 from guardrail import register
 from guardrail.errors import unknown
-from guardrail.rules.texts import Template, checked_template
-from guardrail.rules.values import Count, Duration, listed, names, number
+from guardrail.rules.values import Count, Duration, Template, checked_template, listed, names, number
 from guardrail.util.yaml_file import Invalid, Section
 
 # What a host may be unable to do: an action, or one of the things that actions need.

@@ -10,7 +10,7 @@ from guardrail.monitor.reading import OwnWords, Reading, Symptom
 from guardrail.rules.actions import Action
 from guardrail.rules.conditions import Test, is_about_call, is_verdict, symptom_names
 from guardrail.rules.policy import Rule
-from guardrail.rules.texts import fill
+from guardrail.rules.values import fill
 from guardrail.trajectory.step import Call, Step
 from guardrail.trajectory.verdict import VERDICT_SIGNALS
 from guardrail.util.redaction import Redactor
@@ -40,7 +40,8 @@ class Match:
 
     @property
     def on_risk(self) -> bool:
-        alarm, risk = self.tests.get("alarm"), self.tests.get("risk")
+        alarm = self.tests.get("alarm")
+        risk = self.tests.get("risk")
         return bool((alarm and alarm.equals) or (risk and (risk.above or risk.at_least)))
 
     @cached_property
@@ -85,7 +86,8 @@ class Match:
             found = shorten(self._findings.get(name, ""), REASON_LIMIT).rstrip(".")
             return found[:1].lower() + found[1:]
         if is_about_call(name):
-            test, call = self.tests[name], self.step.calls[-1]
+            test = self.tests[name]
+            call = self.step.calls[-1]
             return {
                 "tool": f"the tool is {quote(call.name)}",
                 "matches": f"its arguments hold {' or '.join(map(quote, test.contains or ()))}",

@@ -1,10 +1,16 @@
-"""Numbers and lists, as people write them in a policy."""
+"""Numbers, lists, and texts with {placeholders}, as people write them in a policy."""
 
 import re
+from collections.abc import Mapping
+from string import Formatter
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
+from guardrail import register
+from guardrail.errors import unknown
+from guardrail.monitor import symptoms
+from guardrail.monitor.features import FEATURES
 from guardrail.util.yaml_file import percent
 
 _NUMBER = re.compile(r"\$?(\d{1,3}(?:[, ]\d{3})+|\d*)(\.\d+)? ?([km]?)", re.IGNORECASE)
@@ -30,7 +36,9 @@ def duration(value: Any) -> Any:
 
 def listed(value: Any) -> Any:
     """One item may be written without a list around it, and no items as nothing."""
-    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def names(value: Any) -> Any:
@@ -55,3 +63,40 @@ Positive = Annotated[int, Field(ge=1), BeforeValidator(number, int | str)]
 Duration = Annotated[float, Field(gt=0), BeforeValidator(duration, float | str)]
 Names = Annotated[tuple[str, ...], BeforeValidator(names, list[str] | str)]
 Paths = Annotated[tuple[str, ...], BeforeValidator(paths, list[str] | str)]
+
+
+PLACEHOLDERS = {
+    **symptoms.PLACEHOLDERS,
+    "last_output": "the end of the latest result",
+    "rule": "the rule's name",
+    "reason": "why the rule matched",
+    "verdict": "what the rule's verdicts found: the failing tests, or the judge's reasons",
+    "reasons": "what raises the risk most",
+    "risk": "the risk, as a percentage",
+    **{name: register.SIGNALS[name] for name in ("step", "tokens", "context_tokens", "elapsed")},
+}
+
+
+def fill(template: str, values: Mapping[str, str]) -> str:
+    """Values are put in as they are and never read again, so no output is expanded as a template."""
+    parts = Formatter().parse(template)
+    return "".join(text + (values.get(name, "(none)") if name else "") for text, name, _, _ in parts)
+
+
+def checked_template(template: str) -> str:
+    if not template.strip():
+        raise ValueError("the text is empty")
+    try:
+        parts = list(Formatter().parse(template))
+    except ValueError:
+        raise ValueError("a brace has no partner; write {{ or }} for a brace") from None
+    names = [*PLACEHOLDERS, *FEATURES, *register.feature.named]
+    for _, name, style, conversion in parts:
+        if name is not None and name not in names:
+            raise ValueError(f"{unknown('placeholder', name, names)} (write {{{{ for a brace)")
+        if style or conversion:
+            raise ValueError(f"a placeholder is a plain name: write {{{name}}}")
+    return template
+
+
+Template = Annotated[str, AfterValidator(checked_template)]

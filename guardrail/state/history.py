@@ -29,7 +29,9 @@ class History(Transcript):
         path: Sequence[Checkpoint] = (Checkpoint(),),
     ):
         super().__init__(policy.tools, path)
-        self.policy, self.classifier, self.references = policy, classifier, references
+        self.policy = policy
+        self.classifier = classifier
+        self.references = references
         self._features = {
             name: f for name, f in register.feature.named.items() if name in policy.signal_names
         }

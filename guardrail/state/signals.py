@@ -13,7 +13,8 @@ class Signals:
     """The signals at the last step. `values` holds those that cost nothing, and those looked up so far."""
 
     def __init__(self, state: RunState, values: Mapping[str, float]):
-        self.state, self.values = state, dict(values)
+        self.state = state
+        self.values = dict(values)
 
     def get(self, name: str) -> float | None:
         if name not in self.values and (value := self._compute(name)) is not None:

@@ -11,7 +11,7 @@ from structlog.testing import capture_logs
 from guardrail import Guard, register
 from guardrail.monitor.features import FEATURES
 from guardrail.monitor.symptoms import SYMPTOMS
-from guardrail.rules.texts import PLACEHOLDERS
+from guardrail.rules.values import PLACEHOLDERS
 from guardrail.testing import Reply, call
 
 

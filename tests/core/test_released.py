@@ -18,7 +18,7 @@ from guardrail.monitor.features import FEATURES
 from guardrail.monitor.spend import Spend
 from guardrail.rules.conditions import symptom_names
 from guardrail.rules.policy import presets
-from guardrail.rules.texts import PLACEHOLDERS
+from guardrail.rules.values import PLACEHOLDERS
 from guardrail.sessions.table import OverlayOptions
 from guardrail.state import stored
 from guardrail.testing import ScriptedModel
