@@ -16,7 +16,7 @@ from playwright.sync_api import sync_playwright
 
 from guardrail.analysis import analyze
 from guardrail.analysis.effects import feature_effects
-from guardrail.analysis.significance import discovery_cutoff
+from guardrail.analysis.statistics import discovery_cutoff
 from guardrail.analysis.tasks import LEVEL, compare_columns
 from guardrail.report import points
 

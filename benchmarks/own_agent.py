@@ -9,8 +9,8 @@ import sys
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from guardrail.learning.comparison import measured_agents
 from guardrail.learning.examples import Tally, labelled_examples
+from guardrail.learning.figures import measured_agents
 from guardrail.learning.fit import fit
 from guardrail.monitor.classifier import load_classifier
 from guardrail.trajectory.readers import read_runs

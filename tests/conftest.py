@@ -66,3 +66,20 @@ def cli():
         return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False, **options)
 
     return run
+
+
+@pytest.fixture
+def quick_cli(capsys, monkeypatch):
+    """Run the command line as `cli` does, but in this process, which has paid for its imports."""
+    from guardrail.cli.main import main
+
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setattr("structlog.configure", lambda **_: None)  # it would outlive the test
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main(list(map(str, arguments)))
+        return subprocess.CompletedProcess(arguments, ended.value.code, *capsys.readouterr())
+
+    return run

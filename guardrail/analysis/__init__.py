@@ -2,6 +2,6 @@
 
 from guardrail.analysis.difference import Difference, diff
 from guardrail.analysis.export import export_dpo, export_rewards
-from guardrail.analysis.result import Analysis, analyze
+from guardrail.analysis.report import Analysis, analyze
 
 __all__ = ["Analysis", "Difference", "analyze", "diff", "export_dpo", "export_rewards"]

@@ -11,7 +11,10 @@ from numpy.typing import NDArray
 from guardrail.monitor.divergence import KINDS, Move
 
 MAX_STEPS = 1000  # of each run; the table of costs grows with the square of this
-OTHER_KIND, OTHER_TARGET, GAP = 10, 5, 6  # whole numbers, so that ties are exact
+# The costs are whole numbers, so that ties are exact.
+OTHER_KIND = 10
+OTHER_TARGET = 5
+GAP = 6
 
 Grid = NDArray[np.int64]
 
@@ -19,7 +22,7 @@ Grid = NDArray[np.int64]
 def align(runs: Sequence[Sequence[Move]]) -> Grid:
     """A row for each run. A cell holds the index of the step in that column, or -1 for a gap.
 
-    The result depends on the moves alone, never on verdicts or on the order of the runs. Otherwise
+    The result depends on the moves alone, never on labels or on the order of the runs. Otherwise
     the tests on its columns would be biased.
     """
     paths = [tuple(moves[:MAX_STEPS]) for moves in runs]
@@ -45,13 +48,15 @@ class _Alignment:
 
     def add(self, path: Sequence[Move]) -> list[int]:
         """The column of each step, at the least cost summed over the runs so far."""
-        order, kinds = self.order.tolist(), [KINDS.index(move.kind) for move in path]
+        order = self.order.tolist()
+        kinds = [KINDS.index(move.kind) for move in path]
         same_move = np.zeros((len(path), len(order)), np.int64)
         for row, move in zip(same_move, path, strict=True):
             if seen := self._moves[move]:
                 row[list(seen)] = list(seen.values())
         by_kind = self._kinds[:, self.order]
-        filled, same_kind = by_kind.sum(axis=0), by_kind[kinds]
+        filled = by_kind.sum(axis=0)
+        same_kind = by_kind[kinds]
         paired = (
             OTHER_KIND * (filled - same_kind)
             + OTHER_TARGET * (same_kind - same_move[:, self.order])
@@ -61,7 +66,8 @@ class _Alignment:
         fresh = count(len(order))
         order = [next(fresh) if place < 0 else order[place] for place in places]
         own = [column for column, step in zip(order, steps, strict=True) if step >= 0]
-        self.order, self._runs = np.array(order, np.int64), self._runs + 1
+        self.order = np.array(order, np.int64)
+        self._runs = self._runs + 1
         self._kinds[kinds, own] += 1
         for move, column in zip(path, own, strict=True):
             self._moves[move][column] += 1
@@ -79,12 +85,16 @@ def _cheapest(paired: Grid, skip: Grid, insert: int) -> tuple[list[int], list[in
         np.add(above, insert, out=row)
         np.minimum(row[1:], above[:-1] + pair, out=row[1:])
         np.minimum.accumulate(row, out=row)
-    columns, steps = [], []
+    columns = []
+    steps = []
     while step or column:  # gaps win ties, so they fall late and a shared opening stays together
         here = cost.item(step, column)
         skipped = column > 0 and here == cost.item(step, column - 1)
         inserted = not skipped and here == cost.item(step - 1, column) + insert
-        step, column = step - (not skipped), column - (not inserted)
+        if not skipped:
+            step -= 1
+        if not inserted:
+            column -= 1
         columns.append(-1 if inserted else column)
         steps.append(-1 if skipped else step)
     return columns[::-1], steps[::-1]

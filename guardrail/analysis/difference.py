@@ -8,19 +8,19 @@ from itertools import islice, zip_longest
 from typing import Any
 
 from guardrail.analysis.alignment import align
-from guardrail.analysis.collect import File, PolicySource, make_profiler, recorded, redacted
-from guardrail.analysis.excerpts import action, ends
-from guardrail.analysis.states import convergence
+from guardrail.analysis.runs import File, PolicySource, Profiler, action_text, redacted
+from guardrail.analysis.states import COURSES, convergence
 from guardrail.errors import InputError, unknown
+from guardrail.report import Report, Sentence, Table
 from guardrail.trajectory.content import to_json
 from guardrail.trajectory.dialects import Message, parse_message
 from guardrail.trajectory.notes import NOTE_MARK
-from guardrail.trajectory.readers import checking_tools
+from guardrail.trajectory.readers import checking_tools, read_runs
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.scrub import volatile_at
 from guardrail.trajectory.split import is_person, spans
 from guardrail.trajectory.step import Step
-from guardrail.util.text import shared_length, shorten
+from guardrail.util.text import count, shared_length, shorten
 
 SOURCES = {
     "time": "a timing or a time of day",
@@ -41,6 +41,7 @@ SOURCES = {
 _IDS = ("id", "tool_call_id", "call_id", "tool_use_id", "signature", "encrypted_content")
 _RECORDS = ("usage", "extra", "timestamp", "created", "created_at", "cost", "model")
 _NEAR = 60  # characters shown on each side
+_ROWS = 20  # of the alignment, in the terminal
 _ABSENT = object()
 
 
@@ -96,6 +97,56 @@ class Difference:
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
+    def report(self) -> Report:
+        parts: list[Sentence | Table] = []
+        for name, run in (("A", self.a), ("B", self.b)):
+            label = {True: "passed", False: "failed", None: "no label"}[run.success]
+            parts.append(Sentence(f"{name}: {shorten(run.run_id)} ({count(run.steps, 'step')}, {label})"))
+        if self.identical:
+            parts.append(Sentence("\nTheir messages match byte for byte.", "finding"))
+        elif self.byte:
+            parts += _describe_byte(self.byte)
+        else:
+            parts.append(
+                Sentence("\nTheir messages differ only in keys or tokens, which are not shown.", "finding")
+            )
+        if self.action:
+            parts.append(Sentence(f"\nFirst differing action: step {self.action.step}", "finding"))
+            for name, did in (("A", self.action.a), ("B", self.action.b)):
+                text = "(has ended)" if did is None else did.replace("\n", "\n     ")
+                parts.append(Sentence(f"  {name}: {text}"))
+            parts.append(self._alignment_from(max(self.action.step - 3, 0)))
+        elif not self.identical:
+            parts.append(Sentence("\nEvery step takes the same action in both."))
+        if self.files:
+            parts.append(Sentence(f"Their files {COURSES[self.files]}."))
+        return Report("The first difference", parts, self.to_json)
+
+    def _alignment_from(self, first: int) -> Table:
+        rows = [
+            (row.step_a or "", row.a or "", "=" if row.a == row.b else "≠", row.step_b or "", row.b or "")
+            for row in self.alignment[first : first + _ROWS]
+        ]
+        title = "Aligned by kind and target"
+        if len(rows) < len(self.alignment):
+            title += f" ({len(rows)} of {len(self.alignment)} columns; --json has all)"
+        return Table(title, ("Step", "A", "", "Step", "B"), rows)
+
+
+def _describe_byte(byte: ByteDifference) -> list[Sentence]:
+    def escaped(text: str) -> str:  # to one line of ASCII, so that the mark lines up and nothing is invisible
+        return json.dumps(text)[1:-1].replace('\\"', '"')
+
+    place = f"byte {byte.offset:,} of {shorten(byte.field)}" if byte.field else "as a whole"
+    before = escaped(byte.before)[-30:]
+    return [
+        Sentence(f"\nFirst differing byte: step {byte.step}, message {byte.message}, {place}", "finding"),
+        Sentence(f"  A: {before}{escaped(byte.a)[:44] or '(ends)'}"),
+        Sentence(f"  B: {before}{escaped(byte.b)[:44] or '(ends)'}"),
+        Sentence(f"     {' ' * len(before)}^"),
+        Sentence(f"Likely source: {byte.meaning}."),
+    ]
+
 
 def diff(
     a: File | RecordedRun,
@@ -114,18 +165,12 @@ def diff(
         policy: A policy whose `tools` are used to read the runs.
         skip_broken: Pass over broken files in a folder, with a warning.
     """
-    profiler = make_profiler(policy, None)
+    profiler = Profiler(policy)
     raw = list(checking_tools((_load_run(run, labels, skip_broken) for run in (a, b)), profiler.policy.tools))
     runs = [redacted(run) for run in raw]
     byte = _first_byte(runs[0].messages, runs[1].messages)
     identical = byte is None and to_json(raw[0].messages) == to_json(raw[1].messages)
-    profiles, steps = list(map(profiler, runs)), [run.steps(profiler.policy.tools) for run in runs]
-    index, differing = _first_differing_action(*steps), None
-    if index is not None:
-        differing = ActionDifference(
-            index + 1, *(ends(action(s[index]), 600) if index < len(s) else None for s in steps)
-        )
-    first, second = profiles
+    first, second = map(profiler.profile, runs)
 
     def row(i: int, j: int) -> AlignedSteps:
         left = (i + 1, str(first.moves[i])) if i >= 0 else (None, None)
@@ -137,8 +182,8 @@ def diff(
         b=RunSummary(second.run_id, second.success, len(second.moves)),
         identical=identical,
         byte=byte,
-        action=differing,
-        files=next((course for course, _ in convergence(profiles).pairs), None),
+        action=_first_action(*(run.steps(profiler.policy.tools) for run in runs)),
+        files=next((course for course, _ in convergence([first, second]).pairs), None),
         alignment=[row(i, j) for i, j in align([first.moves, second.moves]).T.tolist()],
     )
 
@@ -149,22 +194,33 @@ def action_key(step: Step) -> str:
     return json.dumps(calls or step.text, sort_keys=True, default=str)
 
 
-def _first_differing_action(a: Sequence[Step], b: Sequence[Step]) -> int | None:
-    return next(
-        (i for i, (x, y) in enumerate(zip_longest(map(action_key, a), map(action_key, b))) if x != y), None
-    )
+def _first_action(a: Sequence[Step], b: Sequence[Step]) -> ActionDifference | None:
+    same = shared_length(map(action_key, a), map(action_key, b))
+    if same == len(a) == len(b):
+        return None
+    texts = (_both_ends(action_text(steps[same])) if same < len(steps) else None for steps in (a, b))
+    return ActionDifference(same + 1, *texts)
+
+
+def _both_ends(text: str) -> str:
+    if len(text) <= 640:
+        return text
+    return f"{text[:400]}\n[… {len(text) - 600:,} characters left out …]\n{text[-200:]}"
 
 
 def _load_run(source: File | RecordedRun, labels: File | None, skip_broken: bool) -> RecordedRun:
     if isinstance(source, RecordedRun):
-        run, path = source, source.source or source.run_id
+        run = source
+        path = source.source or source.run_id
     else:
-        path = name = os.fspath(source)
+        name = os.fspath(source)
+        path = name
         # Either the file's name or the run's id may hold a # of its own.
         cuts = [i for i, letter in enumerate(name) if letter == "#" and os.path.exists(name[:i])]
         wanted = None
         if cuts and not os.path.exists(name):
-            path, wanted = name[: cuts[-1]], name[cuts[-1] + 1 :]
+            path = name[: cuts[-1]]
+            wanted = name[cuts[-1] + 1 :]
         run = _find_run(path, wanted, labels, skip_broken)
     if not run.messages:
         raise InputError("this run's messages were not recorded, so there is nothing to compare", path)
@@ -178,7 +234,7 @@ def _find_run(path: str, wanted: str | None, labels: File | None, skip_broken: b
         ids.append(run.run_id)
         return wanted in (None, run.run_id)
 
-    found = list(islice(filter(matches, recorded(path, labels, skip_broken=skip_broken)), 2))
+    found = list(islice(filter(matches, read_runs(path, labels, skip_broken=skip_broken)), 2))
     if len(found) == 1:
         return found[0]
     if not found:
@@ -190,13 +246,13 @@ def _find_run(path: str, wanted: str | None, labels: File | None, skip_broken: b
 
 def _first_byte(a: Sequence[Message], b: Sequence[Message]) -> ByteDifference | None:
     """Messages are given as JSON. The order of their keys is ignored."""
-    pairs = enumerate(zip_longest(a, b, fillvalue=_ABSENT))
-    index, (one, other) = next(((i, pair) for i, pair in pairs if pair[0] != pair[1]), (-1, (None, None)))
-    if index < 0:
+    index = shared_length(a, b)
+    if index == len(a) == len(b):
         return None
+    one, other = (run[index] if index < len(run) else _ABSENT for run in (a, b))
     longer = b if one is _ABSENT else a
     path, values = _first_field(one, other, ())
-    x, y = ("" if v is _ABSENT else v if isinstance(v, str) else json.dumps(v) for v in values)
+    x, y = map(_as_text, values)
     at = shared_length(x, y)
     offset = shared_length(*(text[: at + 1].encode(errors="surrogatepass") for text in (x, y)))
     source = _source(a, b, index, path, (x, y), at)
@@ -211,6 +267,12 @@ def _first_byte(a: Sequence[Message], b: Sequence[Message]) -> ByteDifference | 
         source=source,
         meaning=SOURCES[source],
     )
+
+
+def _as_text(value: Any) -> str:
+    if value is _ABSENT:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _first_field(

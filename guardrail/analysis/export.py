@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from guardrail.analysis.collect import ClassifierSource, File, PolicySource, Runs, make_profiler, recorded
 from guardrail.analysis.difference import action_key
-from guardrail.analysis.profile import Profile, Profiler
-from guardrail.analysis.result import Analysis, analyze
+from guardrail.analysis.report import Analysis, analyze
+from guardrail.analysis.runs import File, PolicySource, Profile, Profiler, Runs, recorded, redacted
 from guardrail.analysis.tasks import TaskRuns
+from guardrail.monitor.classifier import Source
 from guardrail.monitor.divergence import move_of
+from guardrail.replay import score
 from guardrail.trajectory.dialects import Message, ParsedMessage, arguments_of
-from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.split import spans, take_result
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import shared_length
@@ -56,7 +56,8 @@ class _StepPair:
     @property
     def differs(self) -> bool:
         """Whether both runs have a step here, and do something else in it."""
-        good, bad = self.good.acts[self.good_step :], self.bad.acts[self.bad_step :]
+        good = self.good.acts[self.good_step :]
+        bad = self.bad.acts[self.bad_step :]
         return bool(good and bad) and good[0] != bad[0]
 
 
@@ -87,12 +88,13 @@ def export_dpo(
 def _pair_rows(analysis: Analysis, task: TaskRuns) -> Iterator[Json]:
     runs = {}
     for profile in (run for run in task.runs if run.success is not None):
-        run = analysis.shelf[profile]
+        run = redacted(analysis.spool.unredacted(profile))
         acts = [action_key(step) for step in run.steps(analysis.profiler.policy.tools)]
         runs[profile.place] = _LabelledRun(profile, _chat(run.messages), acts)
     seen = set()
     for pair in _pairs(task, runs):
-        good, bad = pair.good, pair.bad
+        good = pair.good
+        bad = pair.bad
         example = {
             "prompt": good.chat.context(pair.good_step),
             "chosen": [good.chat.reply(pair.good_step)],
@@ -141,7 +143,8 @@ def _pairs(task: TaskRuns, runs: dict[int, _LabelledRun]) -> Iterator[_StepPair]
 def _chat(messages: Sequence[Message]) -> _Chat:
     found = _Chat([], [])
     for span in spans(messages):
-        reply, after = span.parsed[: span.replies], span.parsed[span.replies :]
+        reply = span.parsed[: span.replies]
+        after = span.parsed[span.replies :]
         if reply:
             found.replies.append(len(found.messages))
             found.messages.append(_reply(reply))
@@ -175,7 +178,7 @@ def export_rewards(
     *,
     labels: File | None = None,
     policy: PolicySource = None,
-    classifier: ClassifierSource = None,
+    classifier: Source | None = None,
 ) -> Iterator[dict[str, Any]]:
     """A row for each step. Its reward is the fall in risk since the step before, and 0 for the first.
 
@@ -185,17 +188,12 @@ def export_rewards(
         policy: A policy whose `tools`, `classifier` and `false_alarms` are used to read the runs.
         classifier: The source of `risk` and `alarm`, in place of the policy's.
     """
-    profiler = make_profiler(policy, classifier)
-    return (row for run in recorded(runs, labels) for row in _reward_rows(run, profiler))
-
-
-def _reward_rows(run: RecordedRun, profiler: Profiler) -> Iterator[dict[str, Any]]:
-    steps = run.steps(profiler.policy.tools)
-    risks = [reading.risk for reading in profiler.readings(steps)]
-    moves = Redactor().json([str(move_of(step)) for step in steps])
-    if run.guarded and not steps:  # a journal without text still has its risks
-        risks = [step.risk for step in run.guarded.steps if step.survived]
-        moves = [""] * len(risks)
-    for number, (move, before, risk) in enumerate(zip(moves, risks[:1] + risks, risks, strict=False), 1):
-        values = run.run_id, run.task_id, run.success, number, move, risk, before - risk
-        yield dict(zip(REWARD_COLUMNS, values, strict=True))
+    profiler = Profiler(policy, classifier)
+    for run in recorded(runs, labels):
+        scored = score(run, profiler.policy, profiler.classifier)
+        moves = Redactor().json([str(move_of(step)) if run.messages else "" for step in scored.steps])
+        risks = scored.risk
+        for index, (move, risk) in enumerate(zip(moves, risks, strict=True)):
+            reward = risks[max(index - 1, 0)] - risk
+            values = run.run_id, run.task_id, run.success, index + 1, move, risk, reward
+            yield dict(zip(REWARD_COLUMNS, values, strict=True))

@@ -1,4 +1,4 @@
-"""The HTML report. Its tables cover every run; drawings and step texts stop at a size limit."""
+"""The part of the report that draws each task run by run. Drawings and texts stop at a size limit."""
 
 import base64
 import gzip
@@ -8,12 +8,10 @@ from typing import Any
 
 from markupsafe import Markup
 
-from guardrail.analysis import findings, tables
 from guardrail.analysis.figures import Figures
 from guardrail.analysis.states import START
 from guardrail.analysis.tasks import StepAtColumn, TaskRuns
 from guardrail.monitor.divergence import KINDS
-from guardrail.report import svg
 from guardrail.report.page import embed, render
 from guardrail.report.run import run_json
 from guardrail.util.text import count, distinct
@@ -21,42 +19,54 @@ from guardrail.util.text import count, distinct
 DRAWING_BYTES = 7_000_000
 TEXT_BYTES = 18_000_000  # less what the drawings take
 PLAIN_BYTES = 2_000_000  # texts are compressed only past this, so that a small report can be searched
-MAX_RUNS, MAX_TASKS = 100, 1_200  # runs drawn for one task, and tasks drawn
+MAX_TASKS = 1_200
+MAX_RUNS = 100  # drawn for one task
 Json = dict[str, Any]
 
 
-def page(analysis: Figures) -> str:
+def draw_tasks(analysis: Figures) -> Markup:
     tasks = analysis.tasks
-    sample = next((run for task in tasks for run in task.runs if run.signals), tasks[0].runs[0])
-    signals = sorted(sample.signals)
+    signals = sorted(next((run.signals for task in tasks for run in task.runs if run.signals), ()))
     drawings = _drawings(tasks, signals)
-    texts, tasks_with_text = _texts(analysis, tasks[: len(drawings)], TEXT_BYTES - sum(map(len, drawings)))
+    drawn = tasks[: len(drawings)]
+    texts, tasks_with_text = _texts(analysis, drawn, TEXT_BYTES - sum(map(len, drawings)))
+    several = len(analysis.by_agent) > 1
+    whole = f"{len(tasks):,} pairs of a task and an agent" if several else count(len(tasks), "task")
     return render(
         "guardrail.analysis",
         "tasks.html",
-        svg=svg,
-        analysis=analysis,
-        words=findings,
-        tables=tables,
-        effect_rows=_effect_rows,
-        count=count,
+        tasks=drawn,
+        several=several,
         kinds=KINDS,
         signals=["steps", "tokens", *signals],
         drawings=drawings,
         texts=texts,
-        tasks_with_text=tasks_with_text,
-        max_runs=MAX_RUNS,
+        left_out=f"Findings and figures use every run. This page draws {len(drawn):,} of {whole},"
+        f" the clearest divergences first, with at most {MAX_RUNS} runs each. It holds the whole text for"
+        f" {tasks_with_text:,} of them.",
     )
 
 
-def _effect_rows(own: Figures) -> list[svg.Row]:
-    rows = []
-    for effect in sorted(own.effects[:20], key=lambda effect: effect.effect):
-        tone: svg.Tone = "good" if effect.effect > 0 else "bad"
-        rows.append(
-            svg.Row(effect.feature, effect.effect, effect.low, effect.high, tone if effect.held else "plain")
-        )
-    return rows
+def _finding(task: TaskRuns) -> str:
+    if not task.mixed:
+        return "This task lacks either a passing or a failing run, so its steps are not compared."
+    if not task.points:
+        return "Passing and failing runs took the same steps here, by kind and target."
+    point = task.points[0]
+    column = point.column
+    tested = [run for run in task.runs if run.success is not None and run.moves]
+    others_passed = sum(bool(run.success) for run in tested) - column.passed
+    text = (
+        f"The runs diverge most clearly at step {point.passing[0].number} of the passing run below, and step"
+        f" {point.failing[0].number} of the failing one. Of the runs that {column.what}, {column.passed} of"
+        f" {len(column.side)} passed. Of the others, {others_passed} of {len(tested) - len(column.side)}"
+        f" passed (p = {column.corrected:.2g}, corrected within the task)."
+    )
+    if point.significant:
+        return f"{text} That is significant."
+    if not task.can_show:
+        return f"{text} {len(tested)} runs are too few to tell this from chance."
+    return f"{text} That could be chance, among all the steps and tasks tested."
 
 
 def _rows(task: TaskRuns) -> list[int]:
@@ -64,7 +74,7 @@ def _rows(task: TaskRuns) -> list[int]:
     rows = sorted(range(len(task.runs)), key=lambda row: {True: 0, False: 1, None: 2}[task.runs[row].success])
     if len(rows) <= MAX_RUNS:
         return rows
-    pair = {turn.run.place for turn in _diverging_steps(task)}
+    pair = {step.run.place for step in _diverging_steps(task)}
     sample = {rows[i * len(rows) // (MAX_RUNS - len(pair))] for i in range(MAX_RUNS - len(pair))}
     return [row for row in rows if row in sample or task.runs[row].place in pair]
 
@@ -75,11 +85,14 @@ def _diverging_steps(task: TaskRuns) -> list[StepAtColumn]:
 
 
 def _drawings(tasks: Sequence[TaskRuns], signals: Sequence[str]) -> list[Markup]:
-    drawings, size, runs_before = [], 0, 0
+    drawings = []
+    size = 0
+    runs_before = 0
     for task in tasks[:MAX_TASKS]:
         rows = _rows(task)
         drawing = embed({**_drawing(task, rows, signals), "firstText": runs_before})
-        if (size := size + len(drawing)) > DRAWING_BYTES:
+        size += len(drawing)
+        if size > DRAWING_BYTES:
             break
         drawings.append(drawing)
         runs_before += len(rows)
@@ -88,14 +101,16 @@ def _drawings(tasks: Sequence[TaskRuns], signals: Sequence[str]) -> list[Markup]
 
 def _texts(analysis: Figures, tasks: Sequence[TaskRuns], room: int) -> tuple[list[Markup], int]:
     """Each drawn run in full, for as long as there is `room`, and how many tasks have all of theirs."""
-    lines, size = list[Markup](), 0
+    lines: list[Markup] = []
+    size = 0
     for complete, task in enumerate(tasks):
         for row in _rows(task):
-            run = analysis.shelf.unredacted(task.runs[row])
+            run = analysis.spool.unredacted(task.runs[row])
             line = embed(run_json(run, analysis.profiler.policy, analysis.profiler.classifier))
             if size + len(line) > PLAIN_BYTES:
                 line = Markup(base64.b64encode(gzip.compress(line.encode(), 6, mtime=0)).decode())
-            if (size := size + len(line)) > room:
+            size += len(line)
+            if size > room:
                 return lines, complete
             lines.append(line)
     return lines, len(tasks)
@@ -122,25 +137,24 @@ def _drawing(task: TaskRuns, rows: Sequence[int], signals: Sequence[str]) -> Jso
         for row, run, name in zip(rows, drawn, distinct(run.run_id for run in drawn), strict=True)
     ]
     return {
-        "finding": findings.task_finding(task),
+        "finding": _finding(task),
         "of": len(task.runs),
         "width": task.grid.shape[1],
         "moves": list(moves),
         "runs": runs,
         "tests": [
             [
-                c.index,
-                _rounded(c.p),
-                _rounded(c.corrected),
-                c.what,
-                c.passed,
-                len(c.side),
-                c.corrected <= task.cutoff,
+                test.index,
+                _rounded(test.p),
+                test.what,
+                test.passed,
+                len(test.side),
+                test.corrected <= task.cutoff,
             ]
-            for c in task.tested.columns
+            for test in task.tested.columns
         ],
         "point": task.points[0].column.index if task.points else None,
-        "parting": [[places.index(turn.run.place), turn.number] for turn in _diverging_steps(task)],
+        "parting": [[places.index(step.run.place), step.number] for step in _diverging_steps(task)],
         "start": START,
         "traced": task.states.traced,
         "attractors": [attractor.state for attractor in task.states.attractors],

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import combinations_with_replacement, groupby
 from math import comb
 
-from guardrail.analysis.profile import Profile
+from guardrail.analysis.runs import Profile
 from guardrail.trajectory.patches import fingerprint
 from guardrail.util.text import shared_length
 
@@ -19,7 +19,7 @@ COURSES = {
     "same_end": "ended in the same state (final patch only)",
     "different_end": "ended in different states (final patch only)",
 }
-# Whether a difference mattered. Only the verdicts decide: similar patches can behave differently.
+# Whether a difference mattered. Only the labels decide: similar patches can behave differently.
 STAKES = ("benign", "fatal", "both_failed", "unlabelled")
 
 Path = tuple[str, ...]
@@ -52,9 +52,11 @@ def final_states(runs: Sequence[Profile]) -> list[str | None]:
 def convergence(runs: Sequence[Profile]) -> Convergence:
     traced, paths = _paths(runs)
     known = [(path, run.success) for path, run in zip(paths, runs, strict=True) if path]
-    alike, pairs = Counter(known), Counter[tuple[str, str]]()
+    alike = Counter(known)
+    pairs = Counter[tuple[str, str]]()
     for one, other in combinations_with_replacement(alike, 2):
-        if count := comb(alike[one], 2) if one == other else alike[one] * alike[other]:
+        count = comb(alike[one], 2) if one == other else alike[one] * alike[other]
+        if count:
             pairs[course(one[0], other[0], traced), _stake(one[1], other[1])] += count
     return Convergence(traced, paths, pairs, _attractors(known))
 
@@ -83,7 +85,9 @@ def _entered(states: Sequence[str]) -> Path:
 def _stake(one: bool | None, other: bool | None) -> str:
     if one is None or other is None:
         return "unlabelled"
-    return "fatal" if one != other else "benign" if one else "both_failed"
+    if one != other:
+        return "fatal"
+    return "benign" if one else "both_failed"
 
 
 def _attractors(known: Sequence[tuple[Path, bool | None]]) -> list[Attractor]:
@@ -91,7 +95,7 @@ def _attractors(known: Sequence[tuple[Path, bool | None]]) -> list[Attractor]:
     found = []
     for state, runs in visits.most_common():
         if runs > max(len(known) / 2, 1):
-            verdicts = Counter(success for path, success in known if state in path)
+            labels = Counter(success for path, success in known if state in path)
             ends = {path[-1] for path, _ in known if state in path}
-            found.append(Attractor(state, runs, len(known), verdicts[True], verdicts[False], len(ends)))
+            found.append(Attractor(state, runs, len(known), labels[True], labels[False], len(ends)))
     return found

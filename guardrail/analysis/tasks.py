@@ -12,28 +12,36 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from guardrail.analysis.alignment import Grid, align
-from guardrail.analysis.collect import parallel_map
-from guardrail.analysis.profile import Profile
-from guardrail.analysis.significance import TIE, among_splits, discovery_cutoff, fisher
+from guardrail.analysis.runs import Profile, parallel_map
 from guardrail.analysis.states import Convergence, convergence
+from guardrail.analysis.statistics import TIE, among_splits, discovery_cutoff, fisher
 from guardrail.monitor.divergence import Move
-from guardrail.util.text import distinct
+from guardrail.util.text import distinct, quote
 
 LEVEL = 0.05
 _STEPS_WITHOUT_WORKERS = 150_000  # steps that one process aligns in a few seconds
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Column:
     """The split of a column's runs that best separates passes from failures."""
 
     index: int
-    what: str  # what the runs of one side did here
+    shared: Move | str | None  # by the runs of one side: a move, a kind of move, or only having a step here
     side: frozenset[int]  # their rows
     passed: int  # how many of them passed
     better: bool  # whether they passed more often than the rest
     p: float
-    corrected: float  # for all the tests in this task
+    corrected: float = 1.0  # for all the tests in this task
+
+    @property
+    def what(self) -> str:
+        """Words to follow "the runs that"."""
+        if self.shared is None:
+            return "took a step there that the others left out"
+        if isinstance(self.shared, Move):
+            return f"took the step {quote(str(self.shared))} there"
+        return f"took a step of the kind {quote(self.shared)} there"
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +60,13 @@ class StepAtColumn:
     @property
     def move(self) -> Move | None:
         return self.run.moves[self.index] if self.index < len(self.run.moves) else None
+
+    @property
+    def kind(self) -> str:
+        """The kind of its move, or `end` if the run ends here. A refusal in mid-run is no end."""
+        if self.move is None or (self.move.kind == "reply" and self.index == len(self.run.moves) - 1):
+            return "end"
+        return self.move.kind
 
     @property
     def number(self) -> int:
@@ -107,59 +122,78 @@ class TaskRuns:
 def compare_columns(runs: Sequence[Profile], grid: Grid) -> ColumnTests:
     """Each move in a column, each kind of move, and having no step there, splits the runs in two."""
     rows = [row for row, run in enumerate(runs) if run.success is not None and run.moves]
-    everyone, passing = frozenset(rows), frozenset(row for row in rows if runs[row].success)
-    n, passes = len(everyone), len(passing)
-    if not 0 < passes < n:
+    everyone = frozenset(rows)
+    passing = frozenset(row for row in rows if runs[row].success)
+    total = len(everyone)
+    passes = len(passing)
+    if not 0 < passes < total:
         return ColumnTests()
-    best, splits = [], set[frozenset[int]]()
+
+    columns = []
+    splits = set()  # columns that split the runs alike are one test, however many there are
     for index, cells in enumerate(grid.T.tolist()):
-        sides = [(what, side) for what, side in _sides(runs, rows, cells) if len(side) < n]
-        if sides:
-            # Columns that split the runs alike are one test, however many there are.
-            splits.update(side if rows[0] in side else everyone - side for _, side in sides)
-            ps = [fisher(n, passes, len(side)).item(len(side & passing)) for _, side in sides]
-            first = next(i for i, p in enumerate(ps) if p <= min(ps) * TIE)
-            best.append((index, *sides[first], ps[first]))
-    if not best:
+        best = None
+        for shared, side in _sides(runs, rows, cells):
+            if len(side) == total:
+                continue
+            splits.add(side if rows[0] in side else everyone - side)
+            p = fisher(total, passes, len(side)).item(len(side & passing))
+            if best is None or p * TIE < best[0]:
+                best = p, shared, side
+        if best:
+            p, shared, side = best
+            passed = len(side & passing)
+            columns.append(Column(index, shared, side, passed, passed * total > passes * len(side), p))
+    if not columns:
         return ColumnTests()
+
     sizes = [len(side) for side in splits]
-    least = min(fisher(n, passes, size).min() for size in set(sizes))
-    floor, *corrected = among_splits(np.array([least, *(p for *_, p in best)]), n, passes, sizes).tolist()
-    columns = [
-        Column(index, what, side, len(side & passing), len(side & passing) * n > passes * len(side), p, q)
-        for (index, what, side, p), q in zip(best, corrected, strict=True)
-    ]
+    least = min(fisher(total, passes, size).min() for size in set(sizes))
+    ps = np.array([least, *(column.p for column in columns)])
+    floor, *corrected = among_splits(ps, total, passes, sizes).tolist()
+    for column, p in zip(columns, corrected, strict=True):
+        column.corrected = p
     return ColumnTests(columns, floor)
 
 
 def _sides(
     runs: Sequence[Profile], rows: Sequence[int], cells: Sequence[int]
-) -> Iterator[tuple[str, frozenset[int]]]:
-    """The most specific descriptions come first, since the first wins a tie."""
-    groups: dict[tuple[int, str], list[int]] = {}
+) -> Iterator[tuple[Move | str | None, frozenset[int]]]:
+    """The runs that share a move, a kind, or merely a step. In a tie, the first wins."""
+    by_move: dict[Move, list[int]] = {}
     for row in rows:
         if cells[row] >= 0:
-            move = runs[row].moves[cells[row]]
-            for key in ((0, str(move)), (1, f"any {move.kind} step"), (2, "any step")):
-                groups.setdefault(key, []).append(row)
-    return ((what, frozenset(side)) for (_, what), side in sorted(groups.items()))
+            by_move.setdefault(runs[row].moves[cells[row]], []).append(row)
+    by_kind: dict[str, list[int]] = {}
+    for move, side in sorted(by_move.items()):
+        by_kind.setdefault(move.kind, []).extend(side)
+        yield move, frozenset(side)
+    if len(by_kind) < len(by_move):
+        yield from ((kind, frozenset(side)) for kind, side in by_kind.items())
+    if len(by_kind) > 1:
+        yield None, frozenset(row for side in by_kind.values() for row in side)
 
 
 def tasks_of(profiles: Iterable[Profile], pool_agents: bool) -> list[TaskRuns]:
     """Group runs by task, the clearest divergence first. A run with no task id is a task of its own."""
     groups: dict[tuple[str, str, str, int], list[Profile]] = {}
     for run in profiles:
-        name, alone = (run.run_id, run.place) if run.task_id is None else (run.task_id, -1)
-        key = name, "" if pool_agents else run.agent, run.benchmark or "", alone
+        agent = "" if pool_agents else run.agent
+        if run.task_id is None:
+            key = run.run_id, agent, run.benchmark or "", run.place
+        else:
+            key = run.task_id, agent, run.benchmark or "", -1
         groups.setdefault(key, []).append(run)
-    keys, steps = sorted(groups), sum(len(run.moves) for runs in groups.values() for run in runs)
+    keys = sorted(groups)
+    steps = sum(len(run.moves) for runs in groups.values() for run in runs)
     studied = parallel_map(_compare_runs, [groups[key] for key in keys], steps > _STEPS_WITHOUT_WORKERS)
     tasks = [TaskRuns(key[0], key[1], groups[key], *found) for key, found in zip(keys, studied, strict=True)]
     for task, name in zip(tasks, distinct(task.task_id for task in tasks), strict=True):
         task.key = name
     cutoff = discovery_cutoff([task.least_p for task in tasks if task.can_show], LEVEL)
     for task in tasks:
-        task.cutoff, task.points = cutoff, _points(task, cutoff)
+        task.cutoff = cutoff
+        task.points = _points(task, cutoff)
     # Lower precision, so that rounding errors do not decide the order of equal p values.
     return sorted(tasks, key=lambda task: (not task.mixed, np.float32(task.least_p), -len(task.runs)))
 
@@ -174,23 +208,24 @@ def _points(task: TaskRuns, cutoff: float) -> list[DivergencePoint]:
     least = min((column.p for column in task.tested.columns), default=0) * TIE
     found = []
     for column in (c for c in task.tested.columns if c.p <= least or c.corrected <= cutoff):
-        passing, failing = _turns(task, column, True), _turns(task, column, False)
+        passing = _steps_at(task, column, success=True)
+        failing = _steps_at(task, column, success=False)
         if passing and failing:
             # A run that only lacks a step here may go on to do just what the other side does.
-            failing.sort(key=lambda turn: turn.move == passing[0].move)
+            failing.sort(key=lambda step: step.move == passing[0].move)
             found.append(DivergencePoint(column, passing, failing, column.corrected <= cutoff))
     found.sort(key=lambda point: (max(point.column.p, least), point.passing[0].move == point.failing[0].move))
     splits: dict[frozenset[int], DivergencePoint] = {}
     for point in found:
-        splits.setdefault(frozenset(turn.run.place for turn in (*point.passing, *point.failing)), point)
+        splits.setdefault(frozenset(step.run.place for step in (*point.passing, *point.failing)), point)
     return [point for i, point in enumerate(splits.values()) if point.significant or not i]
 
 
-def _turns(task: TaskRuns, column: Column, success: bool) -> list[StepAtColumn]:
-    turns = [
+def _steps_at(task: TaskRuns, column: Column, success: bool) -> list[StepAtColumn]:
+    steps = [
         StepAtColumn(run, int(np.count_nonzero(task.grid[row, : column.index] >= 0)))
         for row, run in enumerate(task.runs)
         if run.success is success and run.moves and (row in column.side) == (column.better == success)
     ]
-    usual = Counter(turn.move for turn in turns)
-    return sorted(turns, key=lambda turn: (-usual[turn.move], turn.index, turn.run.run_id))
+    usual = Counter(step.move for step in steps)
+    return sorted(steps, key=lambda step: (-usual[step.move], step.index, step.run.run_id))

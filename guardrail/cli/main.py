@@ -30,12 +30,12 @@ COMMANDS = {
     "ab": "ab:command",
     "tune": "tune:command",
     "replay": "replay:command",
-    "analyze": "analyze:command",
-    "diff": "diff:command",
-    "export": "export:command",
-    "train": "train:command",
-    "calibrate": "calibrate:command",
-    "evaluate": "evaluate:command",
+    "analyze": "analysis:analyze",
+    "diff": "analysis:diff",
+    "export": "analysis:export",
+    "train": "learning:train",
+    "calibrate": "learning:calibrate",
+    "evaluate": "learning:evaluate",
 }
 # What `guardrail --help` describes. It only names the other commands.
 HELP = {

@@ -8,8 +8,6 @@ import typer
 
 from guardrail.cli.common import print_json, progress, say, show_table
 from guardrail.cli.output import Inputs, replacing
-from guardrail.errors import InputError
-from guardrail.monitor.classifier import load_classifier
 from guardrail.report import Heading, Report, Sentence, Table
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.readers import read_runs
@@ -20,7 +18,6 @@ PolicyToRead = Annotated[
     str, typer.Option("--policy", help="Read the runs with this policy's tools and classifier.")
 ]
 PoolAgents = Annotated[bool, typer.Option("--pool-agents", help="Compare runs across agents and models.")]
-ClassifierOut = Annotated[Path, typer.Option("--out", metavar="FILE", help="Where to write the classifier.")]
 Price = Annotated[
     float | None, typer.Option(min=0, help="Dollars for a million tokens, in place of the logs' costs.")
 ]
@@ -73,24 +70,8 @@ def _print(report: Report) -> None:
 
 
 def read_with_progress(
-    paths: Iterable[Path], labels: Path | None, skip_broken: bool, policy: Policy
+    paths: Iterable[Path], labels: Path | None, skip_broken: bool, policy: str | Policy
 ) -> Iterator[RecordedRun]:
-    return progress(read_runs(paths, labels, skip_broken=skip_broken, tools=policy.tools), "Reading runs")
-
-
-def require_classifier_file(out: Path) -> None:
-    """Refuse to write a classifier over anything but another classifier."""
-    if out.is_dir():
-        raise InputError("--out names a folder; give a file, such as my-agent.json", out)
-    try:
-        if out.exists() and out.stat().st_size:
-            load_classifier(out)
-    except InputError as error:
-        raise InputError(f"will not be overwritten ({error.cause})", out) from None
-
-
-def say_how_to_use(out: Path) -> None:
-    say(
-        f"Wrote {out}. To use it, put `classifier: {out}` in a policy, or pass `--classifier {out}`.",
-        stderr=True,
+    return progress(
+        read_runs(paths, labels, skip_broken=skip_broken, tools=Policy.load(policy).tools), "Reading runs"
     )

@@ -24,6 +24,7 @@ from guardrail.monitor.classifier import (
     load_classifier,
     runs_needed,
 )
+from guardrail.report import Table
 from guardrail.trajectory.recorded import RecordedRun
 
 
@@ -84,6 +85,20 @@ def alarm_rates(peaks: Sequence[Peak], threshold: float, rate: float, together: 
     return rates
 
 
+def rates_table(title: str, rates: Sequence[AlarmRate], kind: str = "Passing runs") -> Table:
+    rows = [
+        (
+            rate.agent,
+            rate.runs,
+            f"{rate.before:.1%}",
+            "too few" if rate.after is None else f"{rate.after:.1%}",
+        )
+        for rate in rates
+    ]
+    columns = ["Agent", kind, "Uncalibrated", "Calibrated"]
+    return Table(f"{title} (calibrated: by the runs of other tasks)", columns, rows)
+
+
 def outside(peaks: Sequence[Peak], fold: int | None) -> tuple[float, ...]:
     """The risks of the other folds' runs, in rising order."""
     return tuple(sorted(peak.risk for peak in peaks if fold_of(peak.task) != fold))
@@ -116,17 +131,21 @@ def calibrate(
     """
     if not 0 < false_alarms < 1:
         raise InputError(f"false_alarms must lie between 0 and 1, not {false_alarms:g}")
-    before, tally, labelled = load_classifier(classifier), Tally(), False
+    before = load_classifier(classifier)
+    tally = Tally()
+    labelled = False
     passing: list[Peak] = []
     unknown: list[Peak] = []
     for number, run in enumerate(runs):
         labelled = labelled or run.success is not None
         if run.success is not False and (peak := peak_of(run, number, before, tally, tools)):
             (passing if run.success else unknown).append(peak)
-    for _ in unknown if labelled else ():
-        tally.add("left out: no label")
-    peaks, kind = (passing, "passing runs") if labelled else (unknown, "runs")
-    asked, needed = f"{false_alarms * 100:g}%", runs_needed(false_alarms)
+    if labelled and unknown:
+        tally.counts["left out: no label"] = len(unknown)
+    peaks = passing if labelled else unknown
+    kind = "passing runs" if labelled else "runs"
+    asked = f"{false_alarms * 100:g}%"
+    needed = runs_needed(false_alarms)
     if len(peaks) < needed:
         lack = (
             f"too few runs: {asked} false alarms needs at least {needed} {kind}, and there are {len(peaks)}."

@@ -1,21 +1,33 @@
 """Measure a classifier beside the baselines, on tasks that it has not seen."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 
-from guardrail.learning.calibration import AlarmRate, Peak, alarm_rates
-from guardrail.learning.comparison import STEP_COUNT, Curves, ScorerComparison, Scores, step_counts
+from guardrail.learning.calibration import AlarmRate, Peak, alarm_rates, rates_table
 from guardrail.learning.examples import RunFeatures, Tally, Tools, labelled_examples, require_outcomes
-from guardrail.learning.figures import RATES
+from guardrail.learning.figures import (
+    ALARMS,
+    HEADLINE,
+    RANKING,
+    RATES,
+    STEP_COUNT,
+    Curves,
+    ScorerComparison,
+    Scores,
+    figures_table,
+    step_counts,
+)
 from guardrail.learning.fit import Fitter, fit, fit_folds
 from guardrail.learning.loop_rules import LOOP_RULES
 from guardrail.monitor.classifier import Classifier, Model, Source, Weights, load_classifier
 from guardrail.monitor.features import CLASSIC
+from guardrail.report import Part, Report, Sentence, Table
 from guardrail.trajectory.recorded import RecordedRun
 
-CLASSIFIER, SIX = "classifier", "six classic features"
+CLASSIFIER = "classifier"
+SIX = "six classic features"
 BINS = 10
 
 
@@ -41,6 +53,36 @@ class Evaluation:
     false_alarms: dict[str, list[AlarmRate]]  # by the rate asked, in percent
     notes: tuple[str, ...]
 
+    def report(self) -> Report:
+        agents = self.scores[CLASSIFIER].agents
+        means = {name: scores.mean for name, scores in self.scores.items()}
+        left_out = {name: scores.mean for name, scores in self.agent_left_out.items()}
+        parts: list[Part] = [
+            Sentence(
+                f"{self.classifier} on {self.runs:,} runs. Agents: {len(agents)}; tasks with both outcomes:"
+                f" {self.mixed_tasks}. In brackets: 95% intervals, bootstrapped over tasks."
+            ),
+            figures_table("Ranking, as a mean over agents", (*RANKING, "auprc", "brier"), means),
+            figures_table(
+                "Failures caught and their steps saved, by the false alarms allowed", ALARMS, means
+            ),
+            figures_table(
+                "One agent left out at a time: refitted from scratch on the others", HEADLINE, left_out
+            ),
+        ]
+        if len(agents) > 1:
+            for agent in agents:
+                own = {name: scores.agents[agent] for name, scores in self.scores.items()}
+                parts.append(figures_table(agent, HEADLINE, own))
+        bins = [
+            (f"{b.low:.1f}-{b.high:.1f}", b.runs, f"{b.risk:.0%}", f"{b.failed:.0%}")
+            for b in self.reliability
+        ]
+        parts.append(Table("Reliability", ["Last risk", "Runs", "Mean risk", "Failed"], bins))
+        parts.append(rates_table("False alarms, with 10% asked", self.false_alarms["10"]))
+        parts += [Sentence(note) for note in self.notes]
+        return Report("How well the classifier does", parts, lambda: asdict(self))
+
 
 def evaluate(
     runs: Iterable[RecordedRun],
@@ -58,11 +100,13 @@ def evaluate(
         tools: The kinds of your own tools, as in a policy's `tools`.
     """
     loaded = load_classifier(classifier)
-    examples = labelled_examples(runs, tally := Tally(), tools)
+    tally = Tally()
+    examples = labelled_examples(runs, tally, tools)
     require_outcomes(examples, 1, "evaluate", tally)
     training = examples
     if train_on is not None:
-        training = labelled_examples(train_on, unused := Tally(), tools)
+        unused = Tally()
+        training = labelled_examples(train_on, unused, tools)
         require_outcomes(training, 1, "fit the baselines", unused)
     for example in examples:
         if loaded.trained_on(example.task):
@@ -135,7 +179,8 @@ def _without_agent(comparison: ScorerComparison, training: Sequence[RunFeatures]
 def _reliability(curves: Curves, examples: Sequence[RunFeatures]) -> list[Bin]:
     risks = np.array([curve[-1] for curve in curves])
     failed = np.array([not example.success for example in examples])
-    bins, rows = np.minimum(risks * BINS, BINS - 1).astype(int), []
+    bins = np.minimum(risks * BINS, BINS - 1).astype(int)
+    rows = []
     for number in sorted(set(bins.tolist())):
         inside = bins == number
         means = (round(float(values[inside].mean()), 4) for values in (risks, failed))

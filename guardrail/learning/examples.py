@@ -3,16 +3,18 @@
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from guardrail.errors import InputError
-from guardrail.learning.loop_rules import first_firings
-from guardrail.monitor.classifier import Model, Score, Weights, fold_of
-from guardrail.monitor.features import FEATURES, Features
+from guardrail.learning.loop_rules import LOOP_RULES
+from guardrail.monitor.classifier import Classifier, Model, Score, Weights, fold_of
+from guardrail.monitor.features import FEATURES
 from guardrail.monitor.monitor import checked_risk
+from guardrail.replay import score
+from guardrail.rules.policy import Policy
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.step import Kind
 from guardrail.util.text import count
@@ -20,6 +22,7 @@ from guardrail.util.text import count
 CUT_SHORT = "read only up to the first intervention"
 Floats = NDArray[np.float64]
 Tools = Mapping[str, Kind] | None
+_NO_CLASSIFIER = Classifier("none", lambda features: 0)  # each model to be compared gives its own risks
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -76,15 +79,26 @@ def usable(run: RecordedRun, tally: Tally) -> bool:
 
 
 def to_example(run: RecordedRun, number: int, tools: Tools = None) -> RunFeatures | None:
-    if not (steps := run.unguided_steps(tools)):
+    """What the agent did on its own: the run up to its first intervention."""
+    if run.guarded and run.guarded.interventions:
+        path = run.guarded.path_to(min(run.guarded.interventions[0].step, len(run.guarded.steps)))
+        run = replace(run, messages=[message for step in path for message in step.messages])
+    if not run.messages:
         return None
-    tracker, rows, terms = Features(), [], []
-    for step in steps:
-        features = tracker.observe(step)
-        rows.append([features[name] for name in FEATURES])
-        terms.append(tuple(map(sys.intern, tracker.new_terms)))
-    task, table = task_of(run, number), np.array(rows, dtype=float)
-    return RunFeatures(task, agent_of(run), run.model, run.success, table, tuple(terms), first_firings(steps))
+    scored = score(run, Policy().model_copy(update={"tools": tools or {}}), _NO_CLASSIFIER)
+    if not scored.steps:
+        return None
+    return RunFeatures(
+        task=task_of(run, number),
+        agent=agent_of(run),
+        model=run.model,
+        success=run.success,
+        features=np.array(
+            [[reading.features[name] for name in FEATURES] for reading in scored.readings], float
+        ),
+        terms=tuple(tuple(map(sys.intern, reading.terms)) for reading in scored.readings),
+        loops={name: rule(scored.steps) for name, rule in LOOP_RULES.items()},
+    )
 
 
 def labelled_examples(runs: Iterable[RecordedRun], tally: Tally, tools: Tools = None) -> list[RunFeatures]:
@@ -108,11 +122,8 @@ def require_outcomes(examples: Sequence[RunFeatures], fewest: int, purpose: str,
     passed = sum(bool(example.success) for example in examples)
     if min(passed, len(examples) - passed) < fewest:
         have = f"{passed} passing and {len(examples) - passed} failing runs"
-        raise InputError(
-            " ".join(
-                [f"too little data to {purpose}: {have}, and it takes {fewest} of each.", *tally.notes()]
-            )
-        )
+        cause = f"too little data to {purpose}: {have}, and it takes {fewest} of each."
+        raise InputError(" ".join([cause, *tally.notes()]))
 
 
 def by_agent(examples: Sequence[RunFeatures]) -> dict[str, list[int]]:

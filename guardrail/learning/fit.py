@@ -32,6 +32,13 @@ FEATURE_SCALE = 0.09  # of a standardised feature beside a word: the smaller, th
 RARE_SCALE = 2.0  # of the rare features, which are not standardised
 FREE = 10.0  # the scale of a column that is hardly penalised
 TRUST = 100.0  # the strength, in runs, of the prior that the starting weights are right as they are
+PREFIXES = 4  # each run is a row at a quarter, a half, three quarters and all of its length
+FULL_WEIGHT_RUNS = 30  # runs of each outcome, beyond which an agent weighs no more
+FEWEST_TASKS = 8  # that use a term, for it to get a weight
+FEWEST_PROJECTS = 4
+MOST_TERMS = 3000
+
+Fitter = Callable[[Sequence[RunFeatures], int], Model]  # from the runs outside a fold, and that fold's number
 
 
 def fit(
@@ -102,10 +109,6 @@ def fit_estimator(examples: Sequence[RunFeatures], estimator: Any) -> Estimator:
     return Estimator(clone(estimator).fit(feature_rows(examples), failed, **options))
 
 
-PREFIXES = 4
-FULL_WEIGHT_RUNS = 30  # runs of each outcome, beyond which an agent weighs no more
-
-
 def prefix_ends(example: RunFeatures) -> list[int]:
     """The index of the last step of each prefix."""
     return [(len(example.features) * part - 1) // PREFIXES for part in range(1, PREFIXES + 1)]
@@ -132,11 +135,6 @@ def run_weights(examples: Sequence[RunFeatures]) -> Floats:
     return weights * worth.sum() / weights.sum() if weights.any() else worth
 
 
-FEWEST_TASKS = 8
-FEWEST_PROJECTS = 4
-MOST_TERMS = 3000
-
-
 def vocabulary(examples: Sequence[RunFeatures]) -> list[str]:
     """Terms that many tasks of several projects share. None is part of a task id, as repositories are."""
     by_task: defaultdict[str, set[str]] = defaultdict(set)
@@ -159,22 +157,22 @@ def vocabulary(examples: Sequence[RunFeatures]) -> list[str]:
 def word_rows(examples: Sequence[RunFeatures], terms: Sequence[str]) -> sparse.csr_matrix:
     """A row a prefix: the terms used so far, scaled as a live score scales them."""
     column = {term: place for place, term in enumerate(terms)}
-    columns, scales = [], []
+    columns = []
+    scales = []
     for example in examples:
         known: list[int] = []
-        used = done = 0
+        used = 0
+        done = 0
         for end in prefix_ends(example):
             new = list(chain.from_iterable(example.terms[done : end + 1]))
             known += [column[term] for term in column.keys() & new]
-            used, done = used + len(new), end + 1
+            used = used + len(new)
+            done = end + 1
             columns.append(np.sort(np.array(known, dtype=np.int32)))
             scales.append(word_scale(used))
     sizes = list(map(len, columns))
     parts = np.repeat(scales, sizes), np.concatenate(columns), np.cumsum([0, *sizes])
     return sparse.csr_matrix(parts, shape=(len(sizes), len(terms)))
-
-
-Fitter = Callable[[Sequence[RunFeatures], int], Model]  # from the runs outside a fold, and that fold's number
 
 
 def fit_folds(examples: Sequence[RunFeatures], fitter: Fitter) -> list[Model]:

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple
 
 import scipy
@@ -14,10 +14,10 @@ from guardrail.agent.model import ModelError
 from guardrail.errors import InputError
 from guardrail.guard import Guard
 from guardrail.learning.calibration import peak_of
-from guardrail.learning.comparison import Estimate
 from guardrail.learning.examples import Tally
 from guardrail.monitor.spend import price_of
 from guardrail.register import Branch
+from guardrail.report import Interval, Report, Sentence, Table, with_interval
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.step import Usage
@@ -42,11 +42,30 @@ class JudgeEvaluation:
     failing: int
     passing: int
     unknown: int  # runs with no usable reply, which count as not turned down
-    caught: dict[str, Estimate]  # by `judge`, `alarm`, `either` and `both`: of failing runs
-    false_alarms: dict[str, Estimate]  # the same, of passing runs
+    caught: dict[str, Interval]  # by `judge`, `alarm`, `either` and `both`: of failing runs
+    false_alarms: dict[str, Interval]  # the same, of passing runs
     cost_per_run: float | None
     cached: int
     notes: list[str]
+
+    def report(self) -> Report:
+        finding = (
+            f"{self.judge} rejected {self.caught['judge'].value:.0%} of {self.failing:,} failing runs,"
+            f" and {self.false_alarms['judge'].value:.0%} of {self.passing:,} passing ones."
+        )
+        rows = [
+            (
+                name,
+                *(with_interval(rates[name], "{:.0%}".format) for rates in (self.caught, self.false_alarms)),
+            )
+            for name in self.caught
+        ]
+        columns = ["By", "Failing (caught)", "Passing (false alarms)"]
+        cost = "unknown" if self.cost_per_run is None else f"${self.cost_per_run:.4f}"
+        counts = f"Cost a run: {cost}. Replies from the cache: {self.cached:,}. No verdict: {self.unknown:,}."
+        table = Table("Runs rejected by the judge and by the risk's alarm, with 95% intervals", columns, rows)
+        parts = (Sentence(finding, "finding"), table, *map(Sentence, [counts, *self.notes]))
+        return Report("How well the judge does", parts, lambda: asdict(self))
 
 
 _TURNS_DOWN: dict[str, Callable[[JudgedRun], bool]] = {
@@ -85,7 +104,8 @@ def evaluate_judge(runs: Iterable[RecordedRun], guard: Guard) -> JudgeEvaluation
         runs: Labelled runs, as `read_runs` gives them.
         guard: Its policy gives the `judge`, and the classifier and `false_alarms` of the alarm.
     """
-    policy, tally = guard.policy, Tally()
+    policy = guard.policy
+    tally = Tally()
     if not policy.judge:
         raise InputError("the policy has no `judge` to measure")
     model = _CachedModel(policy, Redactor(guard.redact))
@@ -100,7 +120,8 @@ def evaluate_judge(runs: Iterable[RecordedRun], guard: Guard) -> JudgeEvaluation
         if not (peak := peak_of(run, number, guard.classifier, tally, policy.tools)):
             continue
         attempt = Branch(0, steps, run.messages, run.patch, steps[-1].answer if steps[-1].final else None)
-        task, rejected = "\n\n".join(step.prompt for step in steps if step.prompt), False
+        task = "\n\n".join(step.prompt for step in steps if step.prompt)
+        rejected = False
         try:
             rejected = judge(policy.judge, replace(attempt, risk=peak.risk), task, None, model.ask).rejected
         except ModelError as error:
@@ -127,8 +148,9 @@ def evaluate_judge(runs: Iterable[RecordedRun], guard: Guard) -> JudgeEvaluation
     )
 
 
-def _rate(runs: Sequence[JudgedRun], test: Callable[[JudgedRun], bool]) -> Estimate:
+def _rate(runs: Sequence[JudgedRun], test: Callable[[JudgedRun], bool]) -> Interval:
     """The share of `runs` that pass the `test`, with an interval that counts each task once."""
-    value, tasks = sum(map(test, runs)) / len(runs), len({run.task for run in runs})
+    value = sum(map(test, runs)) / len(runs)
+    tasks = len({run.task for run in runs})
     low, high = scipy.stats.binomtest(round(value * tasks), tasks).proportion_ci(method="wilson")
-    return Estimate(value, min(float(low), value), max(float(high), value))
+    return Interval(value, min(float(low), value), max(float(high), value))

@@ -45,10 +45,6 @@ def gemini_cli(steps: Sequence[Step]) -> int | None:
 LOOP_RULES = {"OpenHands loop rule": openhands, "Gemini CLI loop rule": gemini_cli}
 
 
-def first_firings(steps: Sequence[Step]) -> dict[str, int | None]:
-    return {name: rule(steps) for name, rule in LOOP_RULES.items()}
-
-
 def _stuck(pairs: Sequence[_Exchange]) -> bool:
     acted = [pair for pair in pairs if pair.observation is not None]
     errs = _cycles([pair.action for pair in acted], 1, 3) and all(pair.error for pair in acted[-3:])

@@ -6,9 +6,9 @@ from typing import Any
 
 from guardrail.errors import InputError
 from guardrail.learning.calibration import Peak, with_thresholds
-from guardrail.learning.comparison import ENOUGH, STEP_COUNT, ScorerComparison, Scores, estimate, step_counts
 from guardrail.learning.examples import RunFeatures, Tally, Tools, labelled_examples, require_outcomes
-from guardrail.learning.fit import NO_WEIGHTS, fit, fit_estimator, fit_folds
+from guardrail.learning.figures import ENOUGH, STEP_COUNT, ScorerComparison, Scores, estimate, step_counts
+from guardrail.learning.fit import fit, fit_estimator, fit_folds
 from guardrail.monitor.classifier import (
     Classifier,
     Model,
@@ -28,7 +28,7 @@ TRAINED = "trained"
 class Trained:
     classifier: Classifier
     scores: dict[str, Scores]  # of the new classifier out of fold, of the one before it, and of step count
-    verdict: tuple[str, ...]  # the comparison, in sentences
+    conclusion: tuple[str, ...]  # the comparison, in sentences
     notes: tuple[str, ...]
 
 
@@ -57,7 +57,8 @@ def train(
         raise InputError(f"{start.name} has no weights to start from: pass from_scratch=True")
     if estimator is not None and not hasattr(estimator, "predict_proba"):
         raise InputError(f"{type(estimator).__name__} has no predict_proba, so it gives no risk")
-    examples = labelled_examples(runs, tally := Tally(), tools)
+    tally = Tally()
+    examples = labelled_examples(runs, tally, tools)
     require_outcomes(examples, FEWEST, "train", tally)
     if len({example.fold for example in examples}) < 2:
         raise InputError("too little data to train: folds are split by task, and these runs need more tasks")
@@ -65,8 +66,11 @@ def train(
     def fitter(some: Sequence[RunFeatures], fold: int | None) -> Model:
         if estimator is not None:
             return fit_estimator(some, estimator)
-        origin = start and (start.folds[fold] if start.folds and fold is not None else start).model
-        return fit(some, origin if isinstance(origin, Weights) else NO_WEIGHTS)
+        if not start:
+            return fit(some)
+        origin = start.folds[fold] if start.folds and fold is not None else start
+        assert isinstance(origin.model, Weights)
+        return fit(some, origin.model)
 
     folds = fit_folds(examples, fitter)
     curves = [example.risks(folds[example.fold]) for example in examples]
@@ -74,12 +78,13 @@ def train(
     parts = tuple(Classifier(name, model) for model in folds)
     fitted = Classifier(name, fitter(examples, None), training=_training(examples, start), folds=parts)
 
-    comparison, rival = ScorerComparison(examples), f"{before.name} (before)"
+    comparison = ScorerComparison(examples)
+    rival = f"{before.name} (before)"
     comparison.add(TRAINED, curves)
     comparison.add(rival, [example.risks(before.without(example.task).model) for example in examples])
     comparison.add(STEP_COUNT, step_counts(examples), probability=False)
     notes = (*tally.notes(), *comparison.notes())
-    return Trained(with_thresholds(fitted, peaks), comparison.scores(), _verdict(comparison, rival), notes)
+    return Trained(with_thresholds(fitted, peaks), comparison.scores(), _conclusion(comparison, rival), notes)
 
 
 def _training(examples: Sequence[RunFeatures], start: Classifier | None) -> Training:
@@ -93,18 +98,24 @@ def _training(examples: Sequence[RunFeatures], start: Classifier | None) -> Trai
     )
 
 
-def _verdict(comparison: ScorerComparison, rival: str) -> tuple[str, ...]:
-    failed, sentences = int(comparison.failed.sum()), []
-    if min(failed, passed := len(comparison.failed) - failed) < ENOUGH:
+def _conclusion(comparison: ScorerComparison, rival: str) -> tuple[str, ...]:
+    failed = int(comparison.failed.sum())
+    passed = len(comparison.failed) - failed
+    if min(failed, passed) < ENOUGH:
         return (
             f"Too little data to tell whether training helped: {passed} passing and {failed} failing runs,"
             f" and it takes {ENOUGH} of each. `guardrail calibrate` needs fewer.",
         )
     if (own := estimate(comparison.means[TRAINED]["auroc_end"])) and own.low <= 0.5:
         return ("No gain: on these runs the trained classifier does no better than chance.",)
+    sentences = []
     for other in (rival, STEP_COUNT):
         if gain := estimate(comparison.means[TRAINED]["auroc_end"] - comparison.means[other]["auroc_end"]):
-            word = "Better than" if gain.low > 0 else "Worse than" if gain.high < 0 else "No gain shown over"
+            word = "No gain shown over"
+            if gain.low > 0:
+                word = "Better than"
+            elif gain.high < 0:
+                word = "Worse than"
             interval = f"95% interval {gain.low:+.2f} to {gain.high:+.2f}"
             sentences.append(f"{word} {other}: AUROC at the end {gain.value:+.2f} ({interval}).")
     return tuple(sentences)

@@ -16,7 +16,9 @@ from guardrail.util.text import shorten
 
 Format = Callable[[float], str]
 
-WIDE, NARROW, LETTER = 860, 350, 7.2
+WIDE = 860
+NARROW = 350
+LETTER = 7.2
 _DASHES = ("", "7 4", "2 4", "10 4 2 4")
 
 
@@ -84,7 +86,9 @@ def line_plot(series: Mapping[str, Mapping[int, float]], title: str) -> Markup:
         y = _Scale.over([0, *(value for curve in series.values() for value in curve.values())], bottom, top)
         parts = [_x_axis(x, top, bottom, number), _y_axis(y, x)]
         for i, (name, curve) in enumerate(series.items()):
-            style, dashes, key = f"curve series-{i % 6}", _DASHES[i % len(_DASHES)], 12 + 20 * i
+            style = f"curve series-{i % 6}"
+            dashes = _DASHES[i % len(_DASHES)]
+            key = 12 + 20 * i
             corners = [(x(k), y(value)) for k, value in sorted(curve.items())]
             path = " ".join(f"{across:.1f},{down:.1f}" for across, down in corners)
             parts.append(_tag("polyline", style, points=path, stroke_dasharray=dashes))
@@ -140,7 +144,8 @@ def frontier_plot(
         parts += [
             mark("rect", "mark series-2", p, x=x(p.x) - 4, y=y(p.y) - 4, width=8, height=8) for p in baselines
         ]
-        left, top = x(chosen.x), y(chosen.y)
+        left = x(chosen.x)
+        top = y(chosen.y)
         parts.append(_tag("line", "whisker bad", x1=x(ranges[0][0]), x2=x(ranges[0][1]), y1=top, y2=top))
         parts.append(_tag("line", "whisker bad", x1=left, x2=left, y1=y(ranges[1][0]), y2=y(ranges[1][1])))
         parts.append(mark("path", "mark bad", chosen, d=f"M{left:.1f} {top - 9:.1f}l9 15h-18z"))
@@ -176,11 +181,13 @@ class _Scale:
     @classmethod
     def over(cls, values: Sequence[float], start: float, end: float, least: float = 0) -> "_Scale":
         """About five round ticks, at least `least` apart, that take in all the values."""
-        low, high = min(values, default=0), max(values, default=1)
+        low = min(values, default=0)
+        high = max(values, default=1)
         rough = max((high - low or abs(high) or 1) / 6, least)
         unit = 10.0 ** math.floor(math.log10(rough))
         step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
-        first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
+        first = math.floor(low / step + 1e-9)
+        last = math.ceil(high / step - 1e-9)
         return cls([i * step for i in range(first, max(last, first + 1) + 1)], start, end)
 
     def __call__(self, value: float) -> float:
@@ -192,12 +199,14 @@ class _LogScale(_Scale):
     @classmethod
     def around(cls, values: Sequence[float], start: float, end: float) -> "_LogScale":
         """Round ticks that take in all the `values`, which are above zero."""
-        low, high = min(values) * 0.99, max(values) * 1.01
+        low = min(values) * 0.99
+        high = max(values) * 1.01
         powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
         ticks = [
             factor * 10.0**power for power in powers for factor in ((1, 2, 5) if len(powers) < 6 else (1,))
         ]
-        first, last = max(tick for tick in ticks if tick <= low), min(tick for tick in ticks if tick >= high)
+        first = max(tick for tick in ticks if tick <= low)
+        last = min(tick for tick in ticks if tick >= high)
         return cls([tick for tick in ticks if first <= tick <= last], start, end)
 
     def __call__(self, value: float) -> float:
@@ -211,9 +220,11 @@ def _row_frame(
     """The scale, each row's height, and the axis and texts. In a narrow plot, text is above its row."""
     if width == WIDE:
         margin = 24 + LETTER * min(max(len(row.label) for row in rows), 40)
-        x, heights = _Scale.over(values, margin, width - 190), [26 * (i + 0.6) for i in range(len(rows))]
+        x = _Scale.over(values, margin, width - 190)
+        heights = [26 * (i + 0.6) for i in range(len(rows))]
     else:
-        x, heights = _Scale.over(values, 20, width - 20), [32.0 + 48 * i for i in range(len(rows))]
+        x = _Scale.over(values, 20, width - 20)
+        heights = [32.0 + 48 * i for i in range(len(rows))]
     parts = [_x_axis(x, 0, heights[-1] + 16, show)]
     for y, row, figure in zip(heights, rows, figures, strict=True):
         if width == WIDE:
@@ -238,7 +249,8 @@ def _mark(x: float, y: float, tone: Tone) -> Markup:
 
 
 def _x_axis(x: _Scale, top: float, bottom: float, show: Format) -> Markup:
-    parts, free = [], -math.inf
+    parts = []
+    free = -math.inf
     for tick in x.ticks:
         parts.append(_tag("line", "grid", x1=x(tick), x2=x(tick), y1=top, y2=bottom))
         half = LETTER * len(show(tick)) / 2 + 2

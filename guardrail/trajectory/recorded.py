@@ -93,13 +93,6 @@ class RecordedRun:
     def steps(self, tools: Mapping[str, Kind] | None = None) -> list[Step]:
         return to_steps(self.messages, self.tools_with(tools))
 
-    def unguided_steps(self, tools: Mapping[str, Kind] | None = None) -> list[Step]:
-        """The steps up to the first intervention: what the agent did on its own."""
-        if not (self.guarded and self.guarded.interventions):
-            return self.steps(tools)
-        path = self.guarded.path_to(min(self.guarded.interventions[0].step, len(self.guarded.steps)))
-        return to_steps([message for step in path for message in step.messages], self.tools_with(tools))
-
     def tools_with(self, tools: Mapping[str, Kind] | None) -> Mapping[str, Kind]:
         """The kinds that its journal records, overridden by these."""
         return {**(self.guarded.tools if self.guarded else {}), **(tools or {})}

@@ -174,9 +174,9 @@ def _add_journal(summary: RunOverview, run: RecordedRun, guarded: Guarded) -> No
 
 
 def _add_scores(summary: RunOverview, run: RecordedRun, guard: Guard) -> None:
-    from guardrail.analysis.profile import Profiler  # slow to import, and a folder of journals needs none
+    from guardrail.analysis.runs import Profiler  # slow to import, and a folder of journals needs none
 
-    profile = Profiler(guard.policy, guard.classifier)(run)
+    profile = Profiler(guard.policy, guard.classifier).profile(run)
     summary.steps, summary.tokens = profile.steps, profile.tokens
     summary.cost, summary.estimated = profile.cost, profile.estimated
     if profile.risks:

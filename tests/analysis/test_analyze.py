@@ -5,7 +5,8 @@ import pytest
 from made_runs import made, parting, saved
 
 from guardrail import Guard, InputError
-from guardrail.analysis import analyze, collect, tasks
+from guardrail.analysis import analyze, runs, tasks
+from guardrail.testing import ScriptedModel
 from guardrail.trajectory.recorded import RecordedRun
 
 
@@ -13,18 +14,18 @@ def verdicts(task_id, *results, **fields):
     return [made(["ls"], result, f"{task_id}-{i}", task_id, **fields) for i, result in enumerate(results)]
 
 
-def test_the_published_tau_bench_figures_are_matched(shared, cli):
+def test_the_published_tau_bench_figures_are_matched(shared, quick_cli):
     found = json.loads(
-        cli("analyze", shared / "corpus/train/tools/tau-airline-gpt-4o.jsonl.zst", "--json").stdout
+        quick_cli("analyze", shared / "corpus/train/tools/tau-airline-gpt-4o.jsonl.zst", "--json").stdout
     )
     assert found["pass_hat_k"] == pytest.approx({"1": 0.420, "2": 0.273, "3": 0.220, "4": 0.200}, abs=5e-4)
 
 
 def test_pass_at_k_counts_each_task_up_to_its_labelled_runs():
     found = analyze(verdicts("a", True, False, False, None) + verdicts("b", True, True))
-    assert found.pass_at_k == pytest.approx({1: 2 / 3, 2: 5 / 6, 3: 1})
-    assert found.pass_hat_k == pytest.approx({1: 2 / 3, 2: 1 / 2, 3: 0})
-    assert found.tasks_at_k == {1: 2, 2: 2, 3: 1}
+    assert found.curves.pass_at_k == pytest.approx({1: 2 / 3, 2: 5 / 6, 3: 1})
+    assert found.curves.pass_hat_k == pytest.approx({1: 2 / 3, 2: 1 / 2, 3: 0})
+    assert found.curves.tasks_at_k == {1: 2, 2: 2, 3: 1}
     assert (found.correctness.failed, found.correctness.unlabelled) == (2, 1)
 
 
@@ -50,12 +51,12 @@ def test_cost_comes_from_usage_and_an_unknown_price_is_not_zero():
 
 
 @pytest.mark.parametrize("usage", [None, {"input_tokens": 1000, "output_tokens": 100}])
-def test_a_journals_guessed_tokens_and_cost_are_called_estimates(tmp_path, cli, usage):
+def test_a_journals_guessed_tokens_and_cost_are_called_estimates(tmp_path, quick_cli, usage):
     with Guard("observe").watch(journal=tmp_path, model="gpt-5-mini") as run:
         run.step([{"role": role, "content": "Hello there."} for role in ("user", "assistant")], usage=usage)
     run.label(success=True)
     assert analyze(tmp_path).correctness.cost_per_pass == run.cost > 0
-    shown = cli("analyze", tmp_path).stdout
+    shown = quick_cli("analyze", tmp_path).stdout
     assert [f"{row} (estimated)" in shown for row in ("tokens", "cost in dollars")] == [not usage] * 2
 
 
@@ -98,7 +99,7 @@ def test_one_lucky_task_among_many_is_no_finding():
     assert not any(point.significant for task in found.tasks for point in task.points)
 
 
-def test_divergence_points_cluster_into_named_modes():
+def test_divergence_points_are_grouped_into_named_modes():
     kinds = [("cat a.py", "cat b.py")] * 3 + [("grep -r parse .", "find . -name x")] * 2
     kinds += [("sed -i s/a/b/ a.py", "cat notes.md")]
     modes = analyze([run for i, kind in enumerate(kinds) for run in parting(f"t{i}", 4, *kind)]).modes
@@ -132,7 +133,7 @@ def test_thin_data_still_gives_every_output(runs):
 def test_workers_give_the_same_result_and_pass_on_a_bad_line(tmp_path, monkeypatch):
     path = saved(tmp_path / "runs.jsonl", parting("a") + parting("b"))
     alone = analyze(path).to_json()
-    monkeypatch.setattr(collect, "_BATCH", 1)
+    monkeypatch.setattr(runs, "_BATCH", 1)
     monkeypatch.setattr(tasks, "_STEPS_WITHOUT_WORKERS", 0)
     assert analyze(path).to_json() == alone
     path.write_text(path.read_text() + "{broken\n" + path.read_text())
@@ -145,3 +146,38 @@ def test_a_task_can_be_chosen_and_a_misspelt_one_is_named():
     assert [task.task_id for task in analyze(runs, tasks=["beta"]).tasks] == ["beta"]
     with pytest.raises(InputError, match="did you mean 'beta'"):
         analyze(runs, tasks=["betta"])
+
+
+def test_a_pass_that_another_model_made_after_a_retry_is_not_the_first_models(tmp_path):
+    retry = {"when": {"final": True, "attempt": 1}, "do": {"retry": {"model": "large"}}}
+    for rules, success in (([retry], True), ([], False)):
+        run = Guard({"files": "none", "rules": rules}).run(
+            lambda messages, _, model: ScriptedModel([f"Done by {model}."]).step(messages, None),
+            [{"role": "user", "content": "Go."}],
+            journal=tmp_path,
+            task_id="task",
+            model="small",
+        )
+        run.label(success)
+    found = analyze(tmp_path)
+    passes = {agent["agent"]: agent["correctness"]["passed"] for agent in found.to_json()["agents"]}
+    assert passes == {"small": 0, "small, then large": 1}
+    assert found.findings[0].endswith("That leaves out 1 run that another model had to finish.")
+
+
+def test_a_refusal_in_mid_run_is_not_called_an_answer():
+    refusal = [{"role": "assistant", "content": "I cannot do that."}, {"role": "user", "content": "Try."}]
+    found = [made(["ls", "cat a.py", "pytest"], bool(n % 2), str(n)) for n in range(10)]
+    for run in found[::2]:
+        run.messages[3:5] = refusal
+    assert [mode.name for mode in analyze(found).modes] == ["reply in mid-run"]
+
+
+def test_the_json_has_its_documented_keys(tmp_path, quick_cli):
+    path = saved(tmp_path / "runs.jsonl", parting())
+    found = json.loads(quick_cli("analyze", path, "--json").stdout)
+    reliability = {"correctness", "consistency", "pass_at_k", "pass_hat_k"}
+    assert found.keys() >= reliability | {"agents", "tasks", "modes", "effects", "pairs", "suggestions"}
+    assert found["agents"][0].keys() >= reliability
+    found = json.loads(quick_cli("diff", f"{path}#task-0", f"{path}#task-1", "--json").stdout)
+    assert (found["identical"], found["byte"]["source"]) == (False, "model")

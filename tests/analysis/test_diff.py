@@ -71,9 +71,9 @@ def test_a_key_is_never_shown_and_never_taken_for_equal():
     assert "aaaa" not in json.dumps(found.to_json())
 
 
-def test_the_first_other_action_is_shown_beside_the_first_byte(tmp_path, cli):
+def test_the_first_other_action_is_shown_beside_the_first_byte(tmp_path, quick_cli):
     path = saved(tmp_path / "runs#1.jsonl", parting())
-    shown = cli("diff", f"{path}#task-0", f"{path}#task-1")
+    shown = quick_cli("diff", f"{path}#task-0", f"{path}#task-1")
     assert shown.returncode == 0
     assert "First differing action: step 3\n  A: cat right.py\n  B: cat wrong.py" in shown.stdout
     assert "step 3, message 6, byte 17 of tool_calls[0].function.arguments" in shown.stdout

@@ -77,9 +77,9 @@ def test_rewards_are_the_falls_in_the_risk_that_replay_gives():
     assert len(set(risk)) > 1
 
 
-def test_a_spreadsheet_gets_text_for_text_and_numbers_for_numbers(tmp_path, cli):
+def test_a_spreadsheet_gets_text_for_text_and_numbers_for_numbers(tmp_path, quick_cli):
     path = saved(tmp_path / "runs.jsonl", [replace(parting()[0], run_id='=SUM(1,"2")', task_id="@a\x1b[2J")])
-    assert json.loads(cli("export", "rewards", path, "--out", tmp_path / "r.csv", "--json").stdout) == {
+    assert json.loads(quick_cli("export", "rewards", path, "--out", tmp_path / "r.csv", "--json").stdout) == {
         "steps": 5
     }
     rows = list(csv.DictReader((tmp_path / "r.csv").read_text().splitlines()))
@@ -87,13 +87,13 @@ def test_a_spreadsheet_gets_text_for_text_and_numbers_for_numbers(tmp_path, cli)
     assert [float(row["reward"]) for row in rows] == [row["reward"] for row in export_rewards(path)]
 
 
-def test_a_failed_export_leaves_the_old_file_and_an_input_is_never_replaced(tmp_path, cli):
+def test_a_failed_export_leaves_the_old_file_and_an_input_is_never_replaced(tmp_path, quick_cli):
     path, out = saved(tmp_path / "runs.jsonl", parting()), tmp_path / "out.jsonl"
     before = path.read_text()
-    assert cli("export", "dpo", tmp_path, "--out", path).returncode == 2
+    assert quick_cli("export", "dpo", tmp_path, "--out", path).returncode == 2
     assert path.read_text() == before
     path.write_text(before + "{broken\n" + before)
     out.write_text("old")
-    failed = cli("export", "rewards", path, "--out", out)
+    failed = quick_cli("export", "rewards", path, "--out", out)
     assert (failed.returncode, out.read_text(), len(list(tmp_path.iterdir()))) == (2, "old", 2)
     assert failed.stderr.startswith(f"{path}:11:")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from guardrail.analysis.significance import among_splits, discovery_cutoff, fisher, holm, sign_test
+from guardrail.analysis.statistics import among_splits, discovery_cutoff, fisher, holm, sign_test
 
 
 @pytest.mark.parametrize(("runs", "passes", "size"), [(10, 5, 5), (10, 3, 6), (7, 6, 1), (40, 22, 13)])

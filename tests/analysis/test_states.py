@@ -49,4 +49,4 @@ def test_a_final_patch_gives_a_final_state_and_only_verdicts_say_what_it_means()
     ends = [(patch("x", 1), True), (patch("x", 9), False), (patch("y", 1), None), (None, True)]
     found = analyze([made(["ls"], success, str(i), patch=diff) for i, (diff, success) in enumerate(ends)])
     assert found.tasks[0].states.pairs == {("same_end", "fatal"): 1, ("different_end", "unlabelled"): 2}
-    assert any("the same change got different verdicts" in sentence for sentence in found.findings)
+    assert any("the same change got different labels" in sentence for sentence in found.findings)

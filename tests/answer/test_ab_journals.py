@@ -60,14 +60,14 @@ def test_journals_that_cannot_answer_say_what_they_lack(tmp_path, options, cause
         compare_journals(tmp_path)
 
 
-def test_the_command_reads_a_folder_of_journals(tmp_path, cli):
+def test_the_command_reads_a_folder_of_journals(tmp_path, quick_cli):
     traffic(tmp_path, 40, holdout=0.5)
-    assert "mine helps" in cli("ab", "--journals", tmp_path).stdout
+    assert "mine helps" in quick_cli("ab", "--journals", tmp_path).stdout
 
 
-def test_the_page_never_takes_the_place_of_an_input(tmp_path, cli):
+def test_the_page_never_takes_the_place_of_an_input(tmp_path, quick_cli):
     traffic(tmp_path, 6, holdout=0.5)
     journal = next(tmp_path.glob("*.gz"))
     before = journal.read_bytes()
-    ran = cli("ab", "--journals", tmp_path, "--html", journal)
+    ran = quick_cli("ab", "--journals", tmp_path, "--html", journal)
     assert (ran.returncode, journal.read_bytes()) == (2, before) and "already uses that file" in ran.stderr

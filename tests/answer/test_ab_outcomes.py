@@ -116,7 +116,7 @@ def test_estimates_are_called_estimates_wherever_they_appear():
     assert found.to_json()["arms"]["a"]["estimated"] == 60 and "estimated from the text" in found.notes[-1]
 
 
-def test_the_page_is_written_before_anything_is_printed(runs, tmp_path, cli):
+def test_the_page_is_written_before_anything_is_printed(runs, tmp_path, quick_cli):
     for policy in (LADDER, LARGE):
         (tmp_path / f"{policy['name']}.yaml").write_text(json.dumps(policy))
     words = ["ab", "--recorded", runs, "--verdict", "perfect", "--compare", "ladder", "large"]
@@ -127,4 +127,4 @@ def test_the_page_is_written_before_anything_is_printed(runs, tmp_path, cli):
     subprocess.run(command, stdout=closed, check=False)
     os.close(closed)
     assert "ladder against large" in (tmp_path / "answer.html").read_text()
-    assert cli(*words).stdout.startswith("Choose ladder")
+    assert quick_cli(*words).stdout.startswith("Choose ladder")

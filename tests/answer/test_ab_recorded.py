@@ -168,16 +168,16 @@ def test_a_task_that_the_classifier_saw_is_warned_of_or_scored_without_it(record
     assert (flattered.comparisons[0].fired, fair.comparisons[0].fired) == (seen > unseen, unseen > seen)
 
 
-def test_the_command_answers_gates_and_refuses(record, cli, tmp_path):
+def test_the_command_answers_gates_and_refuses(record, quick_cli, tmp_path):
     runs = record([(True, messages(2)), (True, messages(6))], "abcdef")
     for name, step in ("late", 9), ("early", 3):
         (tmp_path / f"{name}.yaml").write_text(json.dumps(policy({"step": step}, "stop")))
-    done = cli("ab", "--recorded", runs, "--policy", tmp_path / "late.yaml", "--json")
+    done = quick_cli("ab", "--recorded", runs, "--policy", tmp_path / "late.yaml", "--json")
     assert json.loads(done.stdout)["arms"]["it"]["passes"] == 12
     (tmp_path / "base.json").write_text(done.stdout)
-    gated = cli(
+    gated = quick_cli(
         "ab", "--recorded", runs, "--policy", tmp_path / "early.yaml", "--gate", tmp_path / "base.json"
     )
     assert gated.returncode == 1 and "it hurts" in gated.stdout and "Gate failed" in gated.stdout
-    refused = cli("ab", "--recorded", runs, "--policy", "nudge")
+    refused = quick_cli("ab", "--recorded", runs, "--policy", "nudge")
     assert (refused.returncode, refused.stdout) == (2, "") and "`nudge`" in refused.stderr

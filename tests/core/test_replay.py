@@ -34,29 +34,29 @@ def sample(shared, each):
     )
 
 
-def test_json_has_a_line_for_each_run(runs, cli):
-    stuck, quick = map(json.loads, cli("replay", runs, "--json").stdout.splitlines())
+def test_json_has_a_line_for_each_run(runs, quick_cli):
+    stuck, quick = map(json.loads, quick_cli("replay", runs, "--json").stdout.splitlines())
     assert list(stuck) == ["run_id", "risk", "alarm_step", "symptoms", "interventions"]
     assert (len(stuck["risk"]), stuck["symptoms"][0]["name"], quick["interventions"]) == (5, "loop", [])
     assert [(made["rule"], made["action"]) for made in stuck["interventions"]] == [("stuck", "nudge")]
 
 
-def test_the_summary_shows_alarms_by_model_and_by_day_and_no_label_is_no_failure(runs, cli):
-    shown = cli("replay", runs).stdout
+def test_the_summary_shows_alarms_by_model_and_by_day_and_no_label_is_no_failure(runs, quick_cli):
+    shown = quick_cli("replay", runs).stdout
     assert "Scored 2 runs (1 failing, 1 unlabelled), 6 steps." in shown
     assert all(part in shown for part in ("own *", "2026-01-02", "stuck: nudge"))
 
 
-def test_one_run_is_shown_step_by_step_and_its_text_stays_text(runs, cli):
-    shown = cli("replay", runs, "--run", "stuck").stdout
+def test_one_run_is_shown_step_by_step_and_its_text_stays_text(runs, quick_cli):
+    shown = quick_cli("replay", runs, "--run", "stuck").stdout
     assert "cat \\x1b[2J[red]missing" in shown
     assert "\x1b" not in shown
-    assert cli("replay", runs, "--run", "other").returncode == 2
+    assert quick_cli("replay", runs, "--run", "other").returncode == 2
 
 
-def test_a_broken_line_is_named_by_number(runs, cli):
+def test_a_broken_line_is_named_by_number(runs, quick_cli):
     runs.write_text(runs.read_text() + "{oops\n" + runs.read_text())
-    ran = cli("replay", runs)
+    ran = quick_cli("replay", runs)
     assert (ran.returncode, ran.stderr.startswith(f"{runs}:3: ")) == (2, True)
 
 

@@ -3,21 +3,17 @@ import json
 import pytest
 from made_up_runs import made_up, write_runs
 
-from guardrail.cli.main import main
 from guardrail.monitor.classifier import load_classifier
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
+def run(tmp_path, monkeypatch, quick_cli):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "160")
-    monkeypatch.setattr("structlog.configure", lambda **_: None)  # it would outlive the test
     write_runs(tmp_path / "runs.jsonl", made_up(80))
 
     def command(line):
-        with pytest.raises(SystemExit) as ended:
-            main(line.split())
-        return ended.value.code, *capsys.readouterr()
+        done = quick_cli(*line.split())
+        return done.returncode, done.stdout, done.stderr
 
     return command
 

@@ -20,7 +20,7 @@ def trained():
 
 
 def test_a_hundred_runs_teach_what_the_shipped_model_lacks(trained):
-    assert [sentence.split(":")[0] for sentence in trained.verdict] == [
+    assert [sentence.split(":")[0] for sentence in trained.conclusion] == [
         "Better than default (before)",
         "Better than step count",
     ]
@@ -36,16 +36,18 @@ def test_training_keeps_what_the_shipped_model_knew(trained):
 
 
 def test_runs_with_no_signal_show_no_gain():
-    assert train(made_up(100, tell=None)).verdict[0].startswith("No gain: ")
+    assert train(made_up(100, tell=None)).conclusion[0].startswith("No gain: ")
 
 
 def test_training_again_on_the_same_runs_shows_no_gain():
     first = train(RUNS, from_scratch=True).classifier
-    assert train(RUNS, first, from_scratch=True).verdict[0].startswith("No gain shown over trained (before)")
+    assert (
+        train(RUNS, first, from_scratch=True).conclusion[0].startswith("No gain shown over trained (before)")
+    )
 
 
 def test_few_runs_are_called_too_few_and_fewer_are_refused():
-    assert train(RUNS[:24]).verdict[0].startswith("Too little data")
+    assert train(RUNS[:24]).conclusion[0].startswith("Too little data")
     with pytest.raises(InputError, match="too little data to train"):
         train(RUNS[:6])
     with pytest.raises(InputError, match="more tasks"):

@@ -79,9 +79,9 @@ def test_text_from_a_run_stays_text_in_the_page(show):
     assert KEY[:12] not in page.content()
 
 
-def test_text_from_a_run_stays_text_in_the_terminal(cli, tmp_path):
+def test_text_from_a_run_stays_text_in_the_terminal(quick_cli, tmp_path):
     path = saved(tmp_path / "runs.jsonl", marked_up())
-    for shown in (cli("analyze", path), cli("diff", f"{path}#0{MARKUP}", f"{path}#1{MARKUP}")):
+    for shown in (quick_cli("analyze", path), quick_cli("diff", f"{path}#0{MARKUP}", f"{path}#1{MARKUP}")):
         assert "[bold red]{{7*7}}\\x1b[2J" in shown.stdout
         assert "\x1b" not in shown.stdout
         assert KEY[:12] not in shown.stdout
@@ -147,20 +147,20 @@ def test_the_steps_where_runs_part_stand_side_by_side_under_the_runs_own_numbers
         "#step h3"
     ).startswith("Step 3")
     assert page.locator("#ruler span").all_inner_texts() == ["step", "2", "3", "4"]
-    assert page.locator(".example .badge").all_inner_texts() == ["✓ step 3", "✗ step 3"]
+    assert "step 3: cat wrong.py" in page.get_by_label("Examples").inner_text()
 
 
-def test_agents_are_never_pooled_in_the_page_or_the_terminal(show, cli, tmp_path):
+def test_agents_are_never_pooled_in_the_page_or_the_terminal(show, quick_cli, tmp_path):
     hedging = [replace(run, model="hedger") for run in hedgers()]
     once = [made(["ls"], i < 27, f"once-{i}", f"task-{i}", model="steady") for i in range(30)]
     page = show(hedging + once)
-    first, second = page.locator(".findings li").all_inner_texts()
+    first, second = page.locator(".sentence-finding").all_inner_texts()
     assert first.startswith("hedger passed 90 of 180 runs (50%) on 30 tasks;")
     assert "failure goes with higher hedging" in first
     assert second.startswith("steady passed 27 of 30 runs (90%) on 30 tasks; no task was run twice")
     assert "210 runs of 30 tasks by 2 agents" in page.inner_text("header")
-    printed = cli("analyze", saved(tmp_path / "runs.jsonl", hedging + once)).stdout
-    assert printed.startswith(f"{first}\n\n{second}")
+    printed = quick_cli("analyze", saved(tmp_path / "runs.jsonl", hedging + once)).stdout
+    assert printed.startswith(f"{first}\n{second}")
     for text in (page.inner_text("main"), printed):
         assert "117" not in text and "60 tasks" not in text
         assert "over the 30 tasks with at least 6 runs" in text
@@ -178,3 +178,55 @@ def test_the_report_can_be_read_and_tapped_on_a_phone(show, tmp_path, scheme):
     page.get_by_label("forked, step 4").tap()
     expect(page.locator("#step")).to_contain_text("echo right")
     assert_readable(page)
+
+
+def test_focus_follows_a_link_and_back_returns_to_it(show):
+    page = show(parting("first") + parting("second"))
+    link = page.get_by_label("Clearest divergence").get_by_role("link", name="second")
+    link.scroll_into_view_if_needed()
+    before = page.evaluate("scrollY")
+    link.click()
+    expect(page.locator("#task")).to_be_focused()
+    page.go_back()
+    expect(link).to_be_focused()
+    assert page.evaluate("scrollY") == before > 0
+
+
+def test_an_unknown_task_or_run_in_the_address_is_named(show):
+    page = show(parting())
+    expect(page.locator("#not-found")).to_be_empty()
+    for address, words in (("task=task&run=gone", "no run gone"), ("task=other", "not draw the task other")):
+        page.goto(f"{page.url.partition('#')[0]}#{address}")
+        expect(page.locator("#not-found")).to_contain_text(words)
+        expect(page.locator("#not-found")).to_be_in_viewport()
+
+
+def test_long_names_of_runs_are_shown_whole_on_a_phone(show):
+    runs = [
+        replace(run, run_id=f"{n % 2}-night-batch-of-the-second-of-may-{n}")
+        for n, run in enumerate(parting())
+    ]
+    page = show(runs, **PHONE)
+    names = page.locator("#alignment .id")
+    expect(names).to_have_count(10)
+    assert names.evaluate_all("all => all.every(node => node.scrollWidth <= node.clientWidth)")
+
+
+def test_the_figures_on_the_page_are_those_of_the_runs(show):
+    steps = {"a": [1, 3, 5, 7], "b": [2, 4]}
+    runs = [
+        made(["ls"] * n, n < 5, f"{task}{n}", task, cost=n / 10) for task, own in steps.items() for n in own
+    ]
+    page = show(runs)
+
+    def rows(title):
+        found = page.get_by_label(title).locator("tbody tr").all_inner_texts()
+        return [row.split("\t") for row in found]
+
+    # Task a passes 2 of 4 and task b 2 of 2. Of a's 6 pairs, 2 agree. All runs cost $2.20.
+    assert rows("Correctness") == [["(not named)", "2", "4 of 6", "75%", "66.7%", "$0.55"]]
+    assert rows("Passes in k runs") == [["1", "0.750", "0.750"], ["2", "0.917", "0.583"]]
+    assert [row[:4] for row in rows("Spread")[::2]] == [
+        ["steps", "2.5", "4.5", "7"],
+        ["cost in dollars", "0.15", "0.35", "0.6"],
+    ]

@@ -206,7 +206,7 @@ def test_any_thin_record_can_be_shown(tmp_path, success, cost, steps):
     assert json.dumps(found.to_json(), allow_nan=False) and "No change is recommended" in found.html()
 
 
-def test_names_stay_text_and_the_files_are_written_before_anything_is_printed(tmp_path, cli):
+def test_names_stay_text_and_the_files_are_written_before_anything_is_printed(tmp_path, quick_cli):
     name = "<img src=x>\x1b[2J\u2028rules: 'x\n#"
     rows = [{**row, "model": row["model"].replace("small", name)} for row in three_models(40)]
     words = ["tune", save(tmp_path / "runs.csv", rows), "--verdict", "perfect", "--max-cost", "0.1"]
@@ -220,9 +220,9 @@ def test_names_stay_text_and_the_files_are_written_before_anything_is_printed(tm
         page = browser.new_page()
         page.goto((tmp_path / "best.html").as_uri())
         assert page.locator("img").count() == 0 and "recommended" in page.text_content("svg.plot")
-    printed = cli(*words).stdout
+    printed = quick_cli(*words).stdout
     assert printed.startswith("<img src=x>") and "\x1b" not in printed
-    assert cli(*words[:2], "--out", words[1]).returncode == 2
+    assert quick_cli(*words[:2], "--out", words[1]).returncode == 2
 
 
 def test_a_clear_gain_is_found_on_few_tasks(tuned):

@@ -1,4 +1,4 @@
-"""Exact tests for few runs, and corrections for multiple tests.
+"""Exact tests for few runs, corrections for multiple tests, and pass@k.
 
 SciPy loads `scipy.stats`, which is slow to import, on first use. `diff` and `--help` never need it.
 """
@@ -6,6 +6,8 @@ SciPy loads `scipy.stats`, which is slow to import, on first use. `diff` and `--
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from math import comb
+from typing import NamedTuple
 
 import numpy as np
 import scipy
@@ -53,9 +55,11 @@ def sign_test(ups: int, chances_up: Sequence[float]) -> tuple[float, float]:
 
 def holm(ps: Sequence[float]) -> list[float]:
     """The p values after Holm's correction, which bounds the chance of any false finding."""
-    corrected, floor = [1.0] * len(ps), 0.0
+    corrected = [1.0] * len(ps)
+    floor = 0.0
     for rank, index in enumerate(sorted(range(len(ps)), key=ps.__getitem__)):
-        corrected[index] = floor = min(max(floor, ps[index] * (len(ps) - rank)), 1.0)
+        floor = min(max(floor, ps[index] * (len(ps) - rank)), 1.0)
+        corrected[index] = floor
     return corrected
 
 
@@ -63,3 +67,33 @@ def discovery_cutoff(ps: Sequence[float], level: float) -> float:
     """The largest p that is a finding, by Benjamini and Hochberg; 0 if none is."""
     findings = int(np.sum(scipy.stats.false_discovery_control(ps) <= level)) if ps else 0
     return level * findings / len(ps) if findings else 0.0
+
+
+def pass_hat_k(runs: int, passes: int, k: int) -> float:
+    """The chance that all k runs of a task pass, given `passes` of `runs`."""
+    return comb(passes, k) / comb(runs, k)
+
+
+class PassCurves(NamedTuple):
+    """Each is by k."""
+
+    pass_at_k: dict[int, float]  # the chance that any of k runs passes
+    pass_hat_k: dict[int, float]  # the chance that all do
+    tasks_at_k: dict[int, int]  # the tasks that those are averaged over
+
+
+def pass_curves(counts: Iterable[tuple[int, int]], most: int = 100) -> PassCurves:
+    """From each task's runs and passes. A task counts for every k up to its runs, and up to `most`."""
+    tasks = Counter(counts)
+    curves = PassCurves({}, {}, {})
+    for k in range(1, most + 1):
+        enough = [(runs, passes, times) for (runs, passes), times in tasks.items() if runs >= k]
+        if not enough:
+            break
+        total = sum(times for _, _, times in enough)
+        any_passes = sum((1 - pass_hat_k(runs, runs - passes, k)) * times for runs, passes, times in enough)
+        all_pass = sum(pass_hat_k(runs, passes, k) * times for runs, passes, times in enough)
+        curves.pass_at_k[k] = any_passes / total
+        curves.pass_hat_k[k] = all_pass / total
+        curves.tasks_at_k[k] = total
+    return curves
