@@ -1,0 +1,154 @@
+"""Where a check runs, as the policy says: in a private copy, the folder itself, or the user's runner."""
+
+import os
+import re
+import secrets
+import shlex
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from guardrail.attempts import Attempt, Context
+from guardrail.attempts.verifiers import CheckRunner
+from guardrail.verdicts.projects import Member
+from guardrail.workspace import CannotCheck, PrivateCopy, Ran, Remote, Sandbox, Where, run_command
+from guardrail.workspace.commands import Commands
+from guardrail.workspace.remote import call
+
+_SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE)
+
+
+@dataclass
+class Folder:
+    """A folder in which commands run with no sandbox of the guard's. It is used like a `PrivateCopy`."""
+
+    where: Where
+    scratch: Path  # absolute, or relative to the folder
+    execute: CheckRunner
+    cancel: Callable[[], None] = lambda: None
+    hidden_variables: list[str] = field(default_factory=list)
+
+    def run(self, command: str, timeout: float) -> Ran:
+        unset = "".join(f"unset {name}\n" for name in self.hidden_variables)
+        # Python takes bytecode as current after an edit of the same size in the same second.
+        return self.execute(f"{unset}export PYTHONDONTWRITEBYTECODE=1\n{command}", self.where, timeout)
+
+    def read(self, path: Path) -> bytes | None:
+        if isinstance(self.where, Remote):
+            code, data = call(self.where, f"cat {shlex.quote(str(self.where.path / path))}")
+            return None if code else data
+        file = self.where / path
+        return file.read_bytes() if file.is_file() and not file.is_symlink() else None
+
+    def write(self, path: Path, data: bytes) -> None:
+        if not isinstance(self.where, Remote):
+            (self.where / path).write_bytes(data)
+            return
+        file = shlex.quote(str(self.where.path / path))
+        call(self.where, f": > {file}")
+        size = self.where.max_command // 8  # a byte takes four characters, and the command is encoded
+        for start in range(0, len(data), size):
+            escapes = "".join(f"\\{byte:03o}" for byte in data[start : start + size])
+            call(self.where, f"printf '{escapes}' >> {file}")
+
+
+Place = PrivateCopy | Folder
+
+
+@contextmanager
+def open_place(
+    context: Context, attempt: Attempt, members: Sequence[Member] = (), agent_works: bool = False
+) -> Iterator[Place]:
+    """A place that has the files of `attempt`. Raises `CannotCheck` if there is none.
+
+    Args:
+        context: Gives the policy, and any `check_runner`.
+        attempt: Its snapshot is what the commands see; with none, they see the files as they are.
+        members: Those whose tools will run.
+        agent_works: The agent goes on meanwhile, so what it installs must not reach the place.
+    """
+    policy = context.policy
+    with ExitStack() as stack:
+        if context.check_runner:
+            yield _for_runner(stack, context.check_runner, attempt)
+        elif policy.check_sandbox and attempt.snapshot:
+            mounts = [Path(path).expanduser().absolute() for path in policy.check_mounts]
+            mounts += [path for member in members for path in member.mounts]
+            sandbox = Sandbox(policy.check_env, policy.check_network, list(dict.fromkeys(mounts)))
+            yield stack.enter_context(_copy(attempt, sandbox, agent_works))
+        elif policy.check_sandbox and not isinstance(attempt.files.where, Remote):
+            raise CannotCheck(
+                "A private copy needs a workspace and its snapshots, and this run has none. "
+                "Give it a workspace, or set `check_sandbox: false`."
+            )
+        elif agent_works or not _is_present(attempt):
+            yield stack.enter_context(_copy(attempt, None, agent_works))
+        else:
+            yield _in_place(stack, _where(attempt))
+
+
+def runs_alone(context: Context) -> bool:
+    """Whether two runs of a check would share ports or services, and so must take turns."""
+    policy = context.policy
+    is_own = context.check_runner or isinstance(context.files.where, Remote)
+    return bool(is_own or policy.check_network or not policy.check_sandbox)
+
+
+def secret_variables(context: Context) -> list[str]:
+    """The variables that an automatic check does not get, even with no sandbox."""
+    names = (name for name in os.environ if _SECRET_NAME.search(name) and name.isidentifier())
+    return [name for name in names if name not in context.policy.check_env]
+
+
+def _copy(attempt: Attempt, sandbox: Sandbox | None, frozen: bool) -> AbstractContextManager[PrivateCopy]:
+    assert attempt.files.workspace and attempt.snapshot
+    return attempt.files.workspace.private_copy(attempt.snapshot, sandbox)
+
+
+def _where(attempt: Attempt) -> Where:
+    where = attempt.files.where or "."
+    return where if isinstance(where, Remote) else Path(where).expanduser().absolute()
+
+
+def _is_present(attempt: Attempt) -> bool:
+    workspace = attempt.files.workspace
+    return not (workspace and attempt.snapshot) or workspace.snapshot() == attempt.snapshot
+
+
+def _in_place(stack: ExitStack, where: Where) -> Folder:
+    commands = Commands()
+    if isinstance(where, Remote):
+        scratch = _scratch_inside(stack, where)
+    else:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="guardrail-")))
+    return Folder(where, scratch, lambda line, at, limit: commands.run(at, line, limit), commands.cancel)
+
+
+def _for_runner(stack: ExitStack, runner: CheckRunner, attempt: Attempt) -> Folder:
+    """A copy for the user's runner. For one that reaches only the original, that, if it has these files."""
+    where = _where(attempt)
+    workspace = attempt.files.workspace
+    if workspace and attempt.snapshot:
+        if isinstance(where, Remote):
+            copy: Where = replace(where, path=str(stack.enter_context(attempt.copy()).path))
+        else:
+            copy = stack.enter_context(closing(workspace.copy(attempt.snapshot))).where
+        # The runner may show a command nothing but the workspace, so reports are written there.
+        scratch = _scratch_inside(stack, copy)
+        path = shlex.quote(copy.path if isinstance(copy, Remote) else str(copy))
+        is_there = f"test -d {scratch}"
+        enter = f"{is_there} || cd {path}"  # for a runner that pays no heed to its second argument
+        if runner(f"{enter}; {is_there}", copy, 60).code == 0:
+            return Folder(copy, scratch, lambda command, *rest: runner(f"{enter}\n{command}", *rest))
+        if not _is_present(attempt):
+            raise CannotCheck("`check_runner` must run its command in the workspace that it is given.")
+    return Folder(where, _scratch_inside(stack, where), runner)
+
+
+def _scratch_inside(stack: ExitStack, where: Where) -> Path:
+    name = f".guardrail-{secrets.token_hex(4)}"
+    run_command(where, f"mkdir {name}", 60)
+    stack.callback(run_command, where, f"rm -rf {name}", 60)
+    return Path(name)
