@@ -1,0 +1,297 @@
+"""Type checkers and linters as verifiers. Only a finding that is new since the start counts."""
+
+import posixpath
+import re
+import shlex
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from difflib import SequenceMatcher
+from fnmatch import fnmatch
+from functools import cache, partial
+
+from guardrail.attempts import Attempt, Context, Result
+from guardrail.errors import Held
+from guardrail.trajectory.verdict import Status
+from guardrail.util.redaction import Redactor
+from guardrail.util.text import count, first_few, quote, shorten
+from guardrail.util.threads import in_background
+from guardrail.verdicts.environments import lookup
+from guardrail.verdicts.linter_tools import CLIPPY, Finding, Tool, declared_commands, tool_of, with_report
+from guardrail.verdicts.places import Place, open_place
+from guardrail.verdicts.projects import Files, Member, from_root
+from guardrail.workspace import CannotCheck
+from guardrail.workspace.tree import difference
+
+FINDINGS_IN_A_NOTE = 12
+_CARGO_LINTS = re.compile(r"(?ms)^\[(?:workspace\.)?lints\b.*?(?=^\[|\Z)")
+
+
+@dataclass(frozen=True)
+class Linted:
+    """What one run of a tool found."""
+
+    findings: tuple[Finding, ...] = ()  # their paths are from the project's root
+    problem: str | None = None  # why it did not read all the files
+
+
+@dataclass(frozen=True)
+class Linter:
+    """A verifier that runs `command` in `member`."""
+
+    context: Context
+    name: str
+    command: str
+    tool: Tool
+    member: Member
+    optional: bool  # `auto` chose it, so it is skipped if it cannot run
+    _places: list[Place] = field(default_factory=list)
+    _closed: threading.Event = field(default_factory=threading.Event)
+
+    def __call__(self, work: Attempt, start: Attempt) -> Result:
+        began = time.monotonic()
+        workspace = work.files.workspace
+        assert workspace and work.snapshot and start.snapshot
+        old_files = Files.of_snapshot(workspace, start.snapshot)
+        files = Files.of_snapshot(workspace, work.snapshot)
+        changed = difference(workspace.tree(start.snapshot), workspace.tree(work.snapshot))
+        settings = self._start_settings(list(changed), old_files, files)
+
+        if not (settings or any(path.endswith(self.tool.suffixes) for path in changed)):
+            before = now = self.at_start(start)
+        else:
+            now = self._run(work, settings)
+            before = self.at_start(start)
+        new, old, fixed = compare(before.findings, now.findings, old_files, files)
+        if settings and any(each.code in self.tool.setup_codes for each in new):
+            still_found = self._run(work, {}).findings
+            new = [each for each in new if each.code not in self.tool.setup_codes or each in still_found]
+
+        # If the tool stopped early at the start, what it finds now may have been there all along.
+        problem = before.problem if new or now.problem else None
+        if not new:
+            problem = now.problem
+        result = self._unchecked(problem) if problem else self._result(new, old, fixed, bool(changed))
+        return replace(result, seconds=time.monotonic() - began)
+
+    def at_start(self, start: Attempt) -> Linted:
+        key = f"linter {self.name} {self.command} {start.snapshot}"
+        return self.context.cache.once(key, Linted, partial(self._run, start, {}, agent_works=True))
+
+    def begin(self, start: Attempt) -> None:
+        """Read the start while the agent works."""
+        in_background(partial(self.at_start, start), Exception)
+
+    def close(self) -> None:
+        self._closed.set()
+        for place in self._places:
+            place.cancel()
+
+    def _start_settings(
+        self, changed: Sequence[str], old_files: Files, files: Files
+    ) -> dict[str, str | None]:
+        """The changed files of settings, each with its text at the start, so that silencing hides nothing."""
+        settings: dict[str, str | None] = {}
+        patterns = [f"*/{name}" for name in (*self.tool.settings, *self.tool.shared_settings)]
+        for path in changed:
+            if self.tool is CLIPPY and posixpath.basename(path) == "Cargo.toml" and path in files.paths:
+                # The rest of this file is needed for the build.
+                old_lints = "\n".join(_CARGO_LINTS.findall(old_files.text(path)))
+                settings[path] = f"{_CARGO_LINTS.sub('', files.text(path))}\n{old_lints}"
+            elif any(fnmatch(f"/{path}", pattern) for pattern in patterns):
+                if path in old_files.paths:
+                    settings[path] = old_files.text(path)
+                elif not self._is_in_new_package(path, old_files):
+                    settings[path] = None
+        return settings
+
+    def _is_in_new_package(self, path: str, old_files: Files) -> bool:
+        """Settings in a new folder can hide nothing that was checked before, and its code may need them."""
+        folder = posixpath.dirname(path)
+        return (
+            bool(folder)
+            and "/." not in f"/{folder}"
+            and not any(other.startswith(f"{folder}/") for other in old_files.paths)
+        )
+
+    def _run(self, attempt: Attempt, settings: dict[str, str | None], agent_works: bool = False) -> Linted:
+        timeout = self.context.policy.check_timeout
+        try:
+            attempt = _with_files(attempt, settings)
+            with open_place(self.context, attempt, [self.member], agent_works) as place:
+                self._places.append(place)
+                if self._closed.is_set():
+                    raise Held("the request is over")
+                # A command's output is cut short, and a report may be long.
+                report = place.scratch / "linter-report"
+                command = self.member.shell(f'NO_COLOR=1 {with_report(self.command, self.tool)} >"$report"')
+                ran = place.run(f'report={from_root(str(report))}\necho "$PWD"\n{command}', timeout)
+                folder, _, errors = ran.output.partition("\n")
+                output = f"{(place.read(report) or b'').decode(errors='replace')}\n{errors}"
+        except CannotCheck as error:
+            return Linted(problem=str(error))
+        if self._closed.is_set():  # nothing is remembered of a run that was cut short
+            raise Held("the request is over")
+        if ran.code is None:
+            return Linted(problem=f"It took more than {timeout:g} seconds. Raise `check_timeout`.")
+
+        problem = f"It exits with {ran.code}: {quote(errors.strip() or output.strip())}."
+        try:
+            found, complete = self.tool.read(output, ran.code)
+        except (ValueError, LookupError, TypeError, AttributeError):  # it printed no report
+            return Linted(problem=problem)
+        root = f"{folder}/"
+        findings = []
+        for each in found:
+            path = posixpath.normpath(posixpath.join(root, self.member.folder, each.path)).removeprefix(root)
+            message = Redactor().text(each.message.replace(root, ""))
+            findings.append(each._replace(path=path, message=message))
+        if findings and not complete:
+            problem = f"It stops at {_describe(findings[0])}."
+        return Linted(tuple(findings), None if complete and (findings or ran.code == 0) else problem)
+
+    def _unchecked(self, problem: str) -> Result:
+        if self.optional:
+            reason = f"{self.name} was skipped. {problem}"
+        else:
+            reason = f"{self.name} could not check the work. {problem} Fix that, or change `check`."
+        return Result(
+            self.name,
+            "linter",
+            "unchecked",
+            command=self.command,
+            reason=reason,
+            signals=dict.fromkeys(("regression", "check_passes", "unsolved")),
+            skipped=self.optional,
+        )
+
+    def _result(self, new: list[Finding], old: list[Finding], fixed: list[Finding], changed: bool) -> Result:
+        signals = {"regression": bool(new), "check_passes": not new, "unsolved": bool(new)}
+        status: Status = "accepted" if changed else "unchanged"
+        if self.context.rejects(signals):
+            status = "rejected"
+
+        summary = f"{self.name} finds nothing new."
+        findings = {}
+        if new:
+            lines = [_describe(each) for each in new]
+            summary = f"{self.name} has {count(len(new), 'new finding')}: {first_few(lines, 3)}."
+            if len(lines) > FINDINGS_IN_A_NOTE:
+                lines[FINDINGS_IN_A_NOTE:] = [f"and {len(lines) - FINDINGS_IN_A_NOTE:,} more"]
+            note = f"{quote(self.command)} finds these, and did not at the start:\n- " + "\n- ".join(lines)
+            findings = dict.fromkeys(signals, note)
+        if old:
+            summary += f" It had {len(old):,} before, which {'is' if len(old) == 1 else 'are'} still there."
+        return Result(
+            self.name,
+            "linter",
+            status,
+            summary=summary,
+            command=self.command,
+            new_failures=tuple(map(_describe, new)),
+            old_failures=tuple(map(_describe, old)),
+            fixed=tuple(map(_describe, fixed)),
+            signals=signals,
+            findings=findings,
+        )
+
+
+def verifiers(context: Context, files: Files, members: Sequence[Member]) -> list[Linter]:
+    """The policy's checks that are linters and, for `auto`, those that the project declares.
+
+    Args:
+        context: Its policy names the checks. Each is taken over from the tests' verifier by its name.
+        files: The project at the start.
+        members: Those of the project.
+    """
+    if not context.policy.takes_snapshots:  # then no finding can be told from an old one
+        return []
+    roots = {member.kind: member for member in members if not member.folder}
+    linters = []
+    for name, given in context.policy.checks.items():
+        command = given
+        if script := re.fullmatch(r"(?:npm run|(?:pnpm|yarn|bun)(?: run)?) (\S+)", given):
+            command = str(lookup(files.data("package.json"), "scripts", script[1]))
+        if tool := tool_of(command):
+            member = roots.get(tool.kind, Member(tool.kind, ""))
+            linters.append(Linter(context, name, command, tool, member, optional=False))
+
+    if "auto" in context.policy.checks.values():
+        named = [linter.tool for linter in linters]
+        for member, tool, command in declared_commands(files, members):
+            if tool not in named:
+                name = f"{tool.name} in {member.folder}" if member.folder else tool.name
+                linters.append(Linter(context, name, command, tool, member, optional=True))
+    return linters
+
+
+def _with_files(attempt: Attempt, texts: dict[str, str | None]) -> Attempt:
+    """`attempt` with these files replaced, or with None removed."""
+    if not texts:
+        return attempt
+    with attempt.copy() as copy:
+        for path, text in texts.items():
+            copy.run(f"rm -f -- {shlex.quote(path)}", 60)  # it may have become a link
+            if text is not None:
+                copy.write(path, text.encode())
+        return replace(attempt, snapshot=copy.snapshot())
+
+
+def compare(
+    before: Sequence[Finding], now: Sequence[Finding], old_files: Files, files: Files
+) -> tuple[list[Finding], list[Finding], list[Finding]]:
+    """The findings that are new, those that were there before, and those that are gone.
+
+    Each old finding excuses one present finding, however its line was moved or edited.
+    """
+
+    @cache
+    def lines(state: Files, path: str) -> list[str]:
+        return [line.strip() for line in state.text(path).split("\n")]
+
+    @cache
+    def edits(path: str) -> Sequence[tuple[str, int, int, int, int]]:
+        return SequenceMatcher(None, lines(old_files, path), lines(files, path)).get_opcodes()
+
+    def text(state: Files, found: Finding) -> str:
+        return "".join(lines(state, found.path)[found.line - 1 : found.line])
+
+    def wording(found: Finding) -> str:
+        return re.sub(r"\d+", "0", found.message)  # it may name a line or a length
+
+    def same_line(state: Files, found: Finding) -> Hashable:
+        return found.path, wording(found), text(state, found)
+
+    def moved_line(state: Files, found: Finding) -> Hashable:
+        return text(state, found) or wording(found)
+
+    def edited_line(state: Files, found: Finding) -> Hashable:
+        ends = (edit[2] if state is old_files else edit[4] for edit in edits(found.path))
+        return found.path, wording(found), sum(end < found.line for end in ends)
+
+    # What snapshots leave out, such as a build folder, is not part of the work.
+    gone = [each for each in before if not each.line or each.path in old_files.paths]
+    new = [each for each in now if not each.line or each.path in files.paths]
+    old = []
+    identities: tuple[Callable[[Files, Finding], Hashable], ...] = (same_line, moved_line, edited_line)
+    for identity in identities:
+        unmatched = defaultdict(list)
+        for each in gone:
+            unmatched[each.code, identity(old_files, each)].append(each)
+        still_new = []
+        for each in new:
+            if same := unmatched[each.code, identity(files, each)]:
+                same.pop(0)
+                old.append(each)
+            else:
+                still_new.append(each)
+        new = still_new
+        gone = [each for group in unmatched.values() for each in group]
+    return new, sorted(old), sorted(gone)
+
+
+def _describe(found: Finding) -> str:
+    place = f"{found.path}:{found.line}" if found.line else found.path
+    return f"{place}: {shorten(found.message).rstrip('.')} [{found.code}]"
