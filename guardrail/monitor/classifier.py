@@ -13,7 +13,6 @@ import json
 import math
 import os
 import zlib
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, lru_cache
@@ -24,14 +23,14 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from guardrail.errors import InputError, too_new, unknown
-from guardrail.monitor.features import ALIKE, FEATURES, in_words
+from guardrail.monitor.features import FEATURES, facts
 from guardrail.util.atomic import write_atomically
 from guardrail.util.log import logger
-from guardrail.util.text import quote
 
 QUIET_TERMS = 30  # keeps the first few words of a run from weighing as much as a whole vocabulary
 DIGITS = 4
-REASONS, WORDS_SHOWN, SLIGHT = 3, 4, 0.05
+MOST_REASONS = 3
+SLIGHT_RISE = 0.02  # in log odds; a fact that raises the risk less is no reason
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +41,16 @@ class Weights:
     features: dict[str, float] = field(default_factory=dict)
     typical: dict[str, float] = field(default_factory=dict)  # mean of log(1 + feature): where reasons start
     words: dict[str, float] = field(default_factory=dict)
+
+    def reasons(self, features: Mapping[str, float], counts: Mapping[str, Any]) -> tuple[str, ...]:
+        """The few facts about a run that raise its risk most above a typical run's."""
+        raised = {
+            name: weight * (math.log1p(features[name]) - self.typical.get(name, 0))
+            for name, weight in self.features.items()
+        }
+        ranked = [(sum(raised.get(name, 0) for name in names), fact) for names, fact in facts(counts).items()]
+        ranked.sort(reverse=True)
+        return tuple(fact for rise, fact in ranked[:MOST_REASONS] if rise > SLIGHT_RISE)
 
     def plus(self, other: "Weights", times: float) -> "Weights":
         """The weights whose log odds are these ones' plus so many times the other's."""
@@ -64,39 +73,18 @@ class Score:
 
     def __init__(self, weights: Weights):
         self._weights = weights
-        self._known: list[str] = []
-        self._sum, self._used = 0.0, 0
+        self._word_sum = 0.0
+        self._terms_used = 0
 
     def add(self, features: Mapping[str, float], new_terms: Collection[str]) -> float:
         """The risk after one more step."""
         weights = self._weights
         known = sorted(weights.words.keys() & new_terms)  # a fixed order, so that every process sums alike
-        self._known += known
-        self._sum += sum([weights.words[term] for term in known])
-        self._used += len(new_terms)
-        odds = weights.bias + self._sum * word_scale(self._used)
+        self._word_sum += sum([weights.words[term] for term in known])
+        self._terms_used += len(new_terms)
+        odds = weights.bias + self._word_sum * word_scale(self._terms_used)
         odds += sum([weight * math.log1p(features[name]) for name, weight in weights.features.items()])
         return 1 / (1 + math.exp(-max(odds, -50.0)))
-
-    def mark(self) -> tuple[int, int]:
-        """This moment, for `reasons` to look back on."""
-        return len(self._known), self._used
-
-    def reasons(self, features: Mapping[str, float], mark: tuple[int, int]) -> tuple[str, ...]:
-        weights, known = self._weights, self._known[: mark[0]]
-        pushes: defaultdict[str, list[tuple[float, str]]] = defaultdict(list)
-        for name, weight in weights.features.items():
-            excess = math.log1p(features[name]) - weights.typical.get(name, 0)
-            pushes[ALIKE.get(name, name)].append(
-                (weight * excess, in_words(name, features[name], excess < 0))
-            )
-        heaviest = sorted(known, key=weights.words.__getitem__, reverse=True)[:WORDS_SHOWN]
-        if worst := [term for term in heaviest if weights.words[term] > 0]:
-            shown = ", ".join(map(quote, worst))
-            push = sum(map(weights.words.__getitem__, known)) * word_scale(mark[1])
-            pushes["words"].append((push, f"wording common in failing runs ({shown})"))
-        totals = [(sum(push for push, _ in alike), max(alike)[1]) for alike in pushes.values()]
-        return tuple(reason for total, reason in sorted(totals, reverse=True)[:REASONS] if total > SLIGHT)
 
 
 _SLACK = 1e-9  # 0.1 * 30 must count as 3

@@ -2,110 +2,49 @@
 
 import re
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from itertools import pairwise, repeat
+from typing import Any
 
 from guardrail.trajectory.acts import gist, output_of, show
 from guardrail.trajectory.acts.paths import is_code_path, is_source_path
 from guardrail.trajectory.acts.results import failure_line, logged_verdict
 from guardrail.trajectory.scrub import scrub_ids
 from guardrail.trajectory.step import Call, Step
+from guardrail.util.text import count, quote
 
-# For each feature: its meaning, and how it reads as a reason for a risk.
-_CATALOG = {
-    "length": ("steps on the surviving transcript", "{:.0f} steps so far"),
-    "handed_in": ("1 if the step's own content hands in the work", ""),
-    "hedging": ('hedges ("maybe", "might", "another approach") per step', "{:.1f} hedges a step"),
-    "recent_hedging": ("the same, over about the last four steps", "{:.1f} hedges a step lately"),
-    "hypotheses": ('guesses at the cause ("I think", "the issue is") per step', "{:.1f} guesses a step"),
-    "confidence": ('assurances ("confirmed", "as expected") per step', "{:.1f} assurances a step"),
-    "searches": ("calls that searched", "{:.0f} searches"),
-    "search_share": ("share of calls that searched, damped at first", "{:.0%} of calls are searches"),
-    "long_outputs": ("results of 2,400 characters or more", "{:.0f} long outputs to take in"),
-    "reread_rate": ("share of reads that showed nothing new", "{:.0%} of reads showed nothing new"),
-    "errors": ("calls that failed", "{:.0f} failed calls"),
-    "error_rate": ("share of calls that failed", "{:.0%} of calls failed"),
-    "errors_in_a_row": ("failed calls in a row, beyond the second", "call after call fails"),
-    "repeated_calls": ("calls made before with the same result", "{:.0f} repeated calls"),
-    "repeat_rate": ("share of calls made before with the same result", "{:.0%} of calls were repeats"),
-    "repeats_in_a_row": ("such calls in a row, beyond the second", "it repeats calls, with the same results"),
-    "arc": ("how well calls keep the order explore, modify, verify; 0 to 1", "{:.0%} of calls are in order"),
-    "steps_before_edit": ("steps spent before the first edit", "{:.0f} steps without an edit at the start"),
-    "edits": ("calls that edited files", "{:.0f} edits"),
-    "edit_dispersion": ("files edited per edit", "{:.1f} files an edit"),
-    "rewrites": (
-        "edits to the most edited source file, beyond the third",
-        "one file is edited over and over",
-    ),
-    "branches_written": ("`if`, `else` and loops in edits to source", "{:.0f} branches in its edits"),
-    "guards_written": (
-        "`try`, `except`, `hasattr` and their like in edits to source",
-        "{:.0f} defensive checks in its edits",
-    ),
-    "test_runs": ("calls that ran tests", "{:.0f} test runs"),
-    "test_timing": (
-        "mean position of test runs, from 0 (the start) to 1 (now)",
-        "tests ran {:.0%} of the way in",
-    ),
-    "tested": ("1 if tests have run since the latest edit to source", ""),
-    "check_failed": ("1 if the latest test or program that ran failed", ""),
-    "futile_edits": (
-        "times in a row that the same failure outlived an edit, beyond the first",
-        "the same failure comes back after edit upon edit",
-    ),
+FEATURES = {
+    "length": "steps on the surviving transcript",
+    "handed_in": "1 if the step's own content hands in the work",
+    "hedging": 'hedges ("maybe", "might", "another approach") per step',
+    "recent_hedging": "the same, over about the last four steps",
+    "hypotheses": 'guesses at the cause ("I think", "the issue is") per step',
+    "confidence": 'assurances ("confirmed", "as expected") per step',
+    "searches": "calls that searched",
+    "search_share": "share of calls that searched, damped at first",
+    "long_outputs": "results of 2,400 characters or more",
+    "reread_rate": "share of reads that showed nothing new",
+    "errors": "calls that failed",
+    "error_rate": "share of calls that failed",
+    "errors_in_a_row": "failed calls in a row, beyond the second",
+    "repeated_calls": "calls made before with the same result",
+    "repeat_rate": "share of calls made before with the same result",
+    "repeats_in_a_row": "such calls in a row, beyond the second",
+    "arc": "how well calls keep the order explore, modify, verify; 0 to 1",
+    "steps_before_edit": "steps spent before the first edit",
+    "edits": "calls that edited files",
+    "edit_dispersion": "files edited per edit",
+    "rewrites": "edits to the most edited source file, beyond the third",
+    "branches_written": "`if`, `else` and loops in edits to source",
+    "guards_written": "`try`, `except`, `hasattr` and their like in edits to source",
+    "test_runs": "calls that ran tests",
+    "test_timing": "mean position of test runs, from 0 (the start) to 1 (now)",
+    "tested": "1 if tests have run since the latest edit to source",
+    "check_failed": "1 if the latest test or program that ran failed",
+    "futile_edits": "times in a row that the same failure outlived an edit, beyond the first",
 }
-_FLAGS = {  # in words at 0, and at 1
-    "handed_in": ("the work is not handed in yet", "the work is handed in"),
-    "tested": ("no test has tried its latest change", "its latest change was tested"),
-    "check_failed": ("the latest check passed", "the latest check failed"),
-}
-FEATURES: dict[str, str] = {name: meaning for name, (meaning, _) in _CATALOG.items()}
 CLASSIC = ("hedging", "hypotheses", "test_timing", "arc", "edit_dispersion", "reread_rate")
-ALIKE = {  # features that make one reason between them
-    "recent_hedging": "hedging",
-    "search_share": "searches",
-    "errors_in_a_row": "errors",
-    "repeats_in_a_row": "repeated_calls",
-    "guards_written": "branches_written",
-}
-
-
-def in_words(name: str, value: float, low: bool) -> str:
-    """The feature as a reason: because it is unusually high, or else `low`."""
-    if name in _FLAGS:
-        return _FLAGS[name][bool(value)]
-    meaning, reason = _CATALOG[name]
-    if not low:
-        return reason.format(value)
-    return f"only {reason.format(value)}" if reason.startswith("{") else f"few {meaning}"
-
-
-class Features:
-    """The features of one run."""
-
-    def __init__(self) -> None:
-        self._length, self._verdicts = 0, LateVerdicts()
-        self._talk, self._activity, self._progress = Talk(), Activity(), Progress()
-
-    @property
-    def new_terms(self) -> set[str]:
-        """The words and pairs that the latest step was the first to use."""
-        return self._talk.new_terms
-
-    def observe(self, step: Step) -> dict[str, float]:
-        self._length = length = self._length + 1
-        step = self._verdicts.resolve(step)
-        return {
-            "length": length,
-            "handed_in": float(step.final),
-            **self._talk.observe(step, length),
-            **self._activity.observe(step),
-            **self._progress.observe(step, length),
-        }
-
-
-THOUGHT_ENDS = 1000  # characters read at each end of a thought: a bound on cost
-FADE = 0.75  # the weight of earlier steps in the moving average of hedges
 
 
 def _phrases(listed: str) -> frozenset[str]:
@@ -124,6 +63,246 @@ ASSURANCES = _phrases(
     "confirms, confirmed, verified, reproduced, pass, passes, passed, as expected, works, correctly, "
     "successfully, exactly, clear, perfect, simple, straightforward, root cause, the bug"
 )
+BRANCHES = ("if", "elif", "else", "for", "while")
+GUARDS = ("try", "except", "catch", "hasattr", "getattr", "isinstance", "instanceof", "typeof")
+PHASES = {"read": 0, "search": 0, "edit": 1, "test": 2}
+
+THOUGHT_ENDS = 1000  # characters read at each end of a thought, which bounds the cost
+EDIT_READ = 4000  # characters read of an edit
+FADE = 0.75  # the weight of earlier steps in the moving average of hedges
+LONG_OUTPUT = 2400  # just short of where a result is clipped
+DAMPING = 3  # added to the number of calls, so that one search at the start is not a share of 100%
+TIMING_AT_END = 120  # a program prints its timing within so many characters of its output's end
+
+_KEYWORD = re.compile(rf"\W({'|'.join(BRANCHES + GUARDS)})\b")
+_NUMBER = re.compile(r"0x[\da-f]+|\d+")
+_FAILING = re.compile(r"(\d{1,6}) fail|[Ff]ailures[=:] ?(\d{1,6})")
+
+
+@dataclass
+class Counts:
+    """What a run has done so far. Calls that only wait for a job are counted apart, as `polls`."""
+
+    steps: int = 0
+    hedges: int = 0
+    hedging_steps: int = 0
+    recent_hedges: float = 0.0
+    hypotheses: int = 0
+    assurances: int = 0
+    calls: int = 0
+    polls: int = 0
+    searches: int = 0
+    long_outputs: int = 0
+    reads: int = 0
+    rereads: int = 0
+    errors: int = 0
+    errors_in_a_row: int = 0
+    repeats: int = 0
+    repeats_in_a_row: int = 0
+    phase_pairs: int = 0  # pairs of calls from two different PHASES
+    pairs_in_order: int = 0
+    steps_before_edit: int = 0
+    edits: int = 0
+    most_edited: str = ""  # the source file with the most edits
+    most_edits: int = 0
+    branches: int = 0
+    guards: int = 0
+    test_runs: int = 0
+    test_step_sum: int = 0
+    tested: int = 0
+    check_failed: int = 0
+    futile_edits: int = 0
+
+
+class Features:
+    """The features of one run."""
+
+    def __init__(self) -> None:
+        self.counts = Counts()
+        self.new_terms: set[str] = set()  # the words and pairs that the latest step was the first to use
+        self._terms: set[str] = set()
+        self._verdicts = LateVerdicts()
+        self._seen_calls: set[int] = set()
+        self._first_runs: dict[int, Call | None] = {}  # of each command; None once it is in `_seen_calls`
+        self._calls_by_phase = [0, 0, 0]
+        self._edited: set[str] = set()
+        self._source_edits: Counter[str] = Counter()
+        self._failure = ""  # the line that tells of the present failure, without its numbers
+        self._failing_call = 0
+        self._fewest_failing = 0
+        self._edited_since_failure = False
+
+    def observe(self, step: Step) -> dict[str, float]:
+        """The features after one more step."""
+        counts = self.counts
+        counts.steps += 1
+        step = self._verdicts.resolve(step)
+        self._count_words(step)
+        for call in step.calls:
+            if call.edited or (call.kind == "edit" and not call.failed):
+                self._count_edit(call)
+            if call.waits:  # polling a job repeats itself, and is no trouble
+                counts.polls += 1
+                continue
+            self._count_call(call)
+            if (call.ran_tests or call.kind == "run") and call.result is not None:
+                self._count_check(call)
+        if not counts.edits:
+            counts.steps_before_edit += 1
+        calls = counts.calls or 1
+        return {
+            "length": counts.steps,
+            "handed_in": float(step.final),
+            "hedging": counts.hedges / counts.steps,
+            "recent_hedging": counts.recent_hedges,
+            "hypotheses": counts.hypotheses / counts.steps,
+            "confidence": counts.assurances / counts.steps,
+            "searches": counts.searches,
+            "search_share": counts.searches / (counts.calls + DAMPING),
+            "long_outputs": counts.long_outputs,
+            "reread_rate": counts.rereads / (counts.reads or 1),
+            "errors": counts.errors,
+            "error_rate": counts.errors / calls,
+            "errors_in_a_row": max(0, counts.errors_in_a_row - 2),
+            "repeated_calls": counts.repeats,
+            "repeat_rate": counts.repeats / calls,
+            "repeats_in_a_row": max(0, counts.repeats_in_a_row - 2),
+            "arc": counts.pairs_in_order / (counts.phase_pairs or 1),
+            "steps_before_edit": counts.steps_before_edit,
+            "edits": counts.edits,
+            "edit_dispersion": len(self._edited) / (counts.edits or 1),
+            "rewrites": max(0, counts.most_edits - 3),
+            "branches_written": counts.branches,
+            "guards_written": counts.guards,
+            "test_runs": counts.test_runs,
+            "test_timing": counts.test_step_sum / (counts.test_runs or 1) / counts.steps,
+            "tested": counts.tested,
+            "check_failed": counts.check_failed,
+            "futile_edits": max(0, counts.futile_edits - 1),
+        }
+
+    def _count_words(self, step: Step) -> None:
+        counts = self.counts
+        said = terms(step.thought)
+        self.new_terms = said - self._terms
+        self._terms |= self.new_terms
+        hedges = len(said & HEDGES)
+        counts.hedges += hedges
+        counts.hedging_steps += hedges > 0
+        counts.recent_hedges = FADE * counts.recent_hedges + (1 - FADE) * hedges
+        counts.hypotheses += len(said & HYPOTHESES)
+        counts.assurances += len(said & ASSURANCES)
+
+    def _count_call(self, call: Call) -> None:
+        counts = self.counts
+        repeated = self._is_repeat(call)
+        counts.calls += 1
+        counts.searches += call.kind == "search"
+        counts.long_outputs += len(call.result or "") >= LONG_OUTPUT
+        counts.reads += call.kind == "read"
+        counts.rereads += call.kind == "read" and repeated
+        counts.errors += call.failed
+        counts.errors_in_a_row = counts.errors_in_a_row + 1 if call.failed else 0
+        counts.repeats += repeated
+        counts.repeats_in_a_row = counts.repeats_in_a_row + 1 if repeated else 0
+        phase = PHASES.get(call.kind)
+        if phase is not None:
+            counts.pairs_in_order += sum(self._calls_by_phase[:phase])
+            counts.phase_pairs += sum(self._calls_by_phase) - self._calls_by_phase[phase]
+            self._calls_by_phase[phase] += 1
+
+    def _is_repeat(self, call: Call) -> bool:
+        if call.kind in ("test", "run"):  # scrubbing is slow, so it waits until the command comes again
+            asked = gist(call)
+            if asked not in self._first_runs:
+                self._first_runs[asked] = call
+                return False
+            if first := self._first_runs[asked]:
+                self._seen_calls.add(_call_and_result(first))
+                self._first_runs[asked] = None
+        key = _call_and_result(call)
+        repeated = key in self._seen_calls
+        self._seen_calls.add(key)
+        return repeated
+
+    def _count_edit(self, call: Call) -> None:
+        counts = self.counts
+        counts.edits += 1
+        self._edited.update(call.edited)
+        names = [path.rpartition("/")[2] for path in call.edited if is_source_path(path)]
+        if not names:
+            return
+        for name in names:
+            self._source_edits[name] += 1
+            if self._source_edits[name] > counts.most_edits:
+                counts.most_edited = name
+                counts.most_edits = self._source_edits[name]
+        counts.tested = 0
+        self._edited_since_failure = True
+        keywords = _KEYWORD.findall(show(call)[:EDIT_READ])
+        guards = sum(map(keywords.count, GUARDS))
+        counts.guards += guards
+        counts.branches += len(keywords) - guards
+
+    def _count_check(self, call: Call) -> None:
+        """Count a test run, or a run of any other program."""
+        counts = self.counts
+        counts.check_failed = int(call.failed)
+        if call.ran_tests:
+            counts.test_runs += 1
+            counts.test_step_sum += counts.steps
+            counts.tested = int(bool(self._source_edits))
+        if not call.failed:
+            if self._failure and (call.ran_tests or gist(call) == self._failing_call):
+                self._failure = ""
+                counts.futile_edits = 0
+            return
+        # A failure is the same whatever its numbers, unless fewer tests fail than ever before.
+        line = failure_line(output_of(call.result or ""))[:200]
+        failure = _NUMBER.sub("", line)
+        stated = _FAILING.search(line)
+        failing = int(stated[1] or stated[2]) if stated else 0
+        if failure == self._failure and failing >= self._fewest_failing:
+            counts.futile_edits += self._edited_since_failure
+        else:
+            counts.futile_edits = 0
+            self._fewest_failing = failing
+        self._failure = failure
+        self._failing_call = gist(call)
+        self._edited_since_failure = False
+
+
+def facts(counted: Mapping[str, Any]) -> dict[tuple[str, ...], str]:
+    """What happened in a run, in words, by the features that each fact raises or lowers.
+
+    `counted` holds the fields of `Counts`. A feature that would tell a person nothing has no fact.
+    """
+    counts = Counts(**counted)
+    steps = count(counts.steps, "step")
+    calls = count(counts.calls, "call") + (", apart from waits," if counts.polls else "")
+    found: dict[tuple[str, ...], str] = {}
+    if counts.steps > 1:
+        found["length",] = f"{steps} so far"
+    if counts.hedging_steps:
+        found["hedging", "recent_hedging"] = f"{counts.hedging_steps} of {steps} used words of doubt"
+    if counts.searches:
+        found["searches", "search_share"] = f"{counts.searches} of {calls} searched"
+    if counts.long_outputs:
+        found["long_outputs",] = f"{counts.long_outputs} of {calls} gave {LONG_OUTPUT:,} characters or more"
+    if counts.errors:
+        found["errors", "error_rate", "errors_in_a_row"] = f"{counts.errors} of {calls} failed"
+    if counts.repeats:
+        fact = f"{counts.repeats} of {calls} repeated an earlier one, with the same result"
+        found["repeated_calls", "repeat_rate", "repeats_in_a_row", "reread_rate"] = fact
+    if counts.most_edits > 3:
+        found["rewrites",] = f"{quote(counts.most_edited)} was edited {counts.most_edits} times"
+    if counts.most_edits and not counts.tested:
+        found["tested",] = "no test has run since the last edit"
+    if counts.check_failed:
+        found["check_failed",] = "the last test or program that ran failed"
+    if counts.futile_edits > 1:
+        found["futile_edits",] = f"the same failure came back after an edit {counts.futile_edits} times"
+    return found
 
 
 def terms(thought: str) -> set[str]:
@@ -139,181 +318,21 @@ def terms(thought: str) -> set[str]:
     return found
 
 
-class Talk:
-    def __init__(self) -> None:
-        self.new_terms: set[str] = set()
-        self._used: set[str] = set()
-        self._hedges = self._hypotheses = self._assurances = 0
-        self._recent = 0.0
-
-    def observe(self, step: Step, length: int) -> dict[str, float]:
-        said = terms(step.thought)
-        self.new_terms = said - self._used
-        self._used |= self.new_terms
-        hedges = len(said & HEDGES)
-        self._hedges += hedges
-        self._recent = FADE * self._recent + (1 - FADE) * hedges
-        self._hypotheses += len(said & HYPOTHESES)
-        self._assurances += len(said & ASSURANCES)
-        return {
-            "hedging": self._hedges / length,
-            "recent_hedging": self._recent,
-            "hypotheses": self._hypotheses / length,
-            "confidence": self._assurances / length,
-        }
-
-
-LONG_OUTPUT = 2400  # just short of where a result is clipped
-DAMPING = 3  # added to the number of calls, so that one search at the start is not a share of 100%
-SUMMARY = 120  # a program's timing stands within so many characters of its output's end
-PHASES = {"read": 0, "search": 0, "edit": 1, "test": 2}
-
-
-class Activity:
-    def __init__(self) -> None:
-        self._n: Counter[str] = Counter()
-        self._seen: set[int] = set()
-        self._first: dict[int, Call | None] = {}  # of each command; None once it is in `_seen`
-        self._phases = [0, 0, 0]
-
-    def observe(self, step: Step) -> dict[str, float]:
-        n = self._n
-        for call in step.calls:
-            if not call.waits:  # polling a job repeats itself, and is no trouble
-                self._count(call)
-        calls = n["calls"] or 1
-        return {
-            "searches": n["searches"],
-            "search_share": n["searches"] / (n["calls"] + DAMPING),
-            "long_outputs": n["long"],
-            "reread_rate": n["rereads"] / (n["reads"] or 1),
-            "errors": n["errors"],
-            "error_rate": n["errors"] / calls,
-            "errors_in_a_row": max(0, n["error_run"] - 2),
-            "repeated_calls": n["repeats"],
-            "repeat_rate": n["repeats"] / calls,
-            "repeats_in_a_row": max(0, n["repeat_run"] - 2),
-            "arc": n["in_order"] / (n["pairs"] or 1),
-        }
-
-    def _count(self, call: Call) -> None:
-        n, repeated = self._n, self._is_repeat(call)
-        n["calls"] += 1
-        n["searches"] += call.kind == "search"
-        n["long"] += len(call.result or "") >= LONG_OUTPUT
-        n["reads"] += call.kind == "read"
-        n["rereads"] += call.kind == "read" and repeated
-        n["errors"] += call.failed
-        n["error_run"] = n["error_run"] + 1 if call.failed else 0
-        n["repeats"] += repeated
-        n["repeat_run"] = n["repeat_run"] + 1 if repeated else 0
-        if (phase := PHASES.get(call.kind)) is not None:
-            n["in_order"] += sum(self._phases[:phase])
-            n["pairs"] += sum(self._phases) - self._phases[phase]
-            self._phases[phase] += 1
-
-    def _is_repeat(self, call: Call) -> bool:
-        if call.kind in ("test", "run"):  # scrubbing is slow, so it waits until the command comes again
-            asked = gist(call)
-            if asked not in self._first:
-                self._first[asked] = call
-                return False
-            if first := self._first[asked]:
-                self._seen.add(_key(first))
-                self._first[asked] = None
-        key = _key(call)
-        repeated = key in self._seen
-        self._seen.add(key)
-        return repeated
-
-
-def _key(call: Call) -> int:
+def _call_and_result(call: Call) -> int:
     """Equal for calls that ask the same and get the same."""
     output = output_of(call.result or "")
     if call.kind == "read" and call.files and output:
         return hash((call.files, output))
     if call.kind in ("test", "run"):
-        output = output[:-SUMMARY] + scrub_ids(output[-SUMMARY:])
+        output = output[:-TIMING_AT_END] + scrub_ids(output[-TIMING_AT_END:])
     return hash((gist(call), output))
 
 
-EDIT_READ = 4000  # characters of an edit: a bound on cost
-BRANCHES = ("if", "elif", "else", "for", "while")
-GUARDS = ("try", "except", "catch", "hasattr", "getattr", "isinstance", "instanceof", "typeof")
-_KEYWORD = re.compile(rf"\W({'|'.join(BRANCHES + GUARDS)})\b")
-_ANY_NUMBER = re.compile(r"0x[\da-f]+|\d+")
-_FAILING = re.compile(r"(\d{1,6}) fail|[Ff]ailures[=:] ?(\d{1,6})")
-
-
-class Progress:
-    def __init__(self) -> None:
-        self._n: Counter[str] = Counter()
-        self._edited: set[str] = set()
-        self._source_edits: Counter[str] = Counter()
-        self._failure, self._failing_call = "", 0
-
-    def observe(self, step: Step, length: int) -> dict[str, float]:
-        n = self._n
-        for call in step.calls:
-            if call.edited or (call.kind == "edit" and not call.failed):
-                self._edit(call)
-            if (call.ran_tests or call.kind == "run") and call.result is not None and not call.waits:
-                self._check(call, length)
-        n["before"] += not n["edits"]
-        return {
-            "steps_before_edit": n["before"],
-            "edits": n["edits"],
-            "edit_dispersion": len(self._edited) / (n["edits"] or 1),
-            "rewrites": max(0, n["most_edits"] - 3),
-            "branches_written": n["branches"],
-            "guards_written": n["guards"],
-            "test_runs": n["tests"],
-            "test_timing": n["test_steps"] / (n["tests"] or 1) / length,
-            "tested": n["tested"],
-            "check_failed": n["check_failed"],
-            "futile_edits": max(0, n["futile"] - 1),
-        }
-
-    def _edit(self, call: Call) -> None:
-        n = self._n
-        n["edits"] += 1
-        self._edited.update(call.edited)
-        if not (names := [path.rpartition("/")[2] for path in call.edited if is_source_path(path)]):
-            return
-        self._source_edits.update(names)
-        n["most_edits"] = max(n["most_edits"], *(self._source_edits[name] for name in names))
-        n["tested"], n["changed"] = 0, 1
-        keywords = _KEYWORD.findall(show(call)[:EDIT_READ])
-        guards = sum(map(keywords.count, GUARDS))
-        n["guards"] += guards
-        n["branches"] += len(keywords) - guards
-
-    def _check(self, call: Call, length: int) -> None:
-        n = self._n
-        n["check_failed"] = int(call.failed)
-        if call.ran_tests:
-            n["tests"] += 1
-            n["test_steps"] += length
-            n["tested"] = int(bool(self._source_edits))
-        if call.failed:
-            self._fail(call)
-        elif self._failure and (call.ran_tests or gist(call) == self._failing_call):
-            self._failure, n["futile"] = "", 0
-
-    def _fail(self, call: Call) -> None:
-        """A failure is the same whatever its numbers, unless fewer tests fail than ever before."""
-        n, line = self._n, failure_line(output_of(call.result or ""))[:200]
-        failure, count = _ANY_NUMBER.sub("", line), _FAILING.search(line)
-        failing = int(count[1] or count[2]) if count else 0
-        if failure == self._failure and failing >= n["fewest"]:
-            n["futile"] += n["changed"]
-        else:
-            n["futile"], n["fewest"] = 0, failing
-        self._failure, self._failing_call, n["changed"] = failure, gist(call), 0
-
-
 class LateVerdicts:
-    """A runner's summary in a file counts only while tests are awaited. Otherwise it may be an old log."""
+    """Follows tests that run in the background, or into a file, and whose result a later call reads.
+
+    A runner's summary in a file counts only while tests are awaited. Otherwise it may be an old log.
+    """
 
     def __init__(self) -> None:
         self._awaited = False

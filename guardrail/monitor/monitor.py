@@ -16,20 +16,22 @@ class Monitor:
 
     def __init__(self, classifier: Classifier, false_alarms: float = 0.1):
         self.threshold = classifier.threshold(false_alarms)
-        model = classifier.model
-        self._model = Score(model) if isinstance(model, Weights) else model
-        self._features, self._symptoms = Features(), Symptoms()
+        self._model = classifier.model
+        self._score = Score(self._model if isinstance(self._model, Weights) else Weights())
+        self._features = Features()
+        self._symptoms = Symptoms()
 
     def observe(self, step: Step, final: bool | None = None) -> Reading:
         """For the symptoms, `final` overrides `step.final`. The risk depends on the step alone."""
         features = self._features.observe(step)
+        terms = self._features.new_terms
         symptoms = self._symptoms.observe(step, step.final if final is None else final)
-        if not isinstance(self._model, Score):
+        if not isinstance(self._model, Weights):
             risk = checked_risk(self._model, features)
-            return Reading(risk, risk > self.threshold, features, symptoms, terms=self._features.new_terms)
-        risk = self._model.add(features, self._features.new_terms)
-        explain = partial(self._model.reasons, features, self._model.mark())
-        return Reading(risk, risk > self.threshold, features, symptoms, explain, self._features.new_terms)
+            return Reading(risk, risk > self.threshold, features, symptoms, terms=terms)
+        risk = self._score.add(features, terms)
+        explain = partial(self._model.reasons, features, vars(self._features.counts).copy())
+        return Reading(risk, risk > self.threshold, features, symptoms, explain, terms)
 
 
 def checked_risk(model: RiskFunction, features: Mapping[str, float]) -> float:

@@ -1,8 +1,10 @@
 """Notice runs whose calls are mostly of unknown kind, since their symptoms and risk mean little."""
 
+import glob
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 
 from guardrail.trajectory.acts import guess_kind, is_known
 from guardrail.trajectory.content import get
@@ -13,18 +15,28 @@ FEWEST_CALLS = 3  # before which a live run is not judged, unless it ends
 MOST_SHOWN = 30
 ADVICE = (
     "most calls are to tools of unknown kind, so edits and tests may go unseen and the risk is unreliable."
-    " Add these tools to the policy, and correct the guessed kinds (read, search, edit, test, run, setup or"
-    " other). A tool with a kind no longer blocks a rollback, so list any that cannot be undone under"
-    " `irreversible`."
+    " Add these lines to the policy, and correct the guessed kinds (read, search, edit, test, run, setup or"
+    " other). Take a tool out of `irreversible` only if it changes nothing, or only files of the workspace."
 )
 
 
 class UnknownTools:
-    """Counts the calls of one run, from its `steps` so far. `tools` gives the kinds of a user's own tools."""
+    """Counts the calls of one run.
 
-    def __init__(self, tools: Mapping[str, Kind], steps: Iterable[Step] = ()):
+    Args:
+        tools: The kinds of a user's own tools.
+        steps: The run's steps so far.
+        irreversible: Patterns of tools that cannot be undone. Those count as declared too.
+    """
+
+    def __init__(
+        self, tools: Mapping[str, Kind], steps: Iterable[Step] = (), irreversible: Sequence[str] = ()
+    ):
         self.kinds: dict[str, Kind] = {}  # a guess for each unknown tool
-        self._tools, self._calls, self._unknown = tools, 0, 0
+        self._tools = tools
+        self._irreversible = irreversible
+        self._calls = 0
+        self._unknown = 0
         for step in steps:
             self.add(step)
 
@@ -45,18 +57,27 @@ class UnknownTools:
         return self._unknown * 2 > self._calls and (ended or self._calls >= FEWEST_CALLS)
 
     def as_yaml(self) -> str:
-        return f"tools: {{{', '.join(entries(self.kinds))}}}"
+        return suggestion(self.kinds, self._irreversible)
 
     def _add(self, name: str, arguments: Mapping[str, object]) -> None:
         self._calls += 1
-        if not is_known(name, arguments, self._tools):
+        if is_known(name, arguments, self._tools):
+            return
+        if not any(fnmatchcase(name, pattern) for pattern in self._irreversible):
             self._unknown += 1
             self.kinds.setdefault(name, guess_kind(name, arguments))
 
 
-def entries(kinds: Mapping[str, Kind]) -> list[str]:
-    """The first tools in `kinds`, each as an entry of a policy's `tools`."""
-    return [f"{_yaml_key(name)}: {kind}" for name, kind in list(kinds.items())[:MOST_SHOWN]]
+def suggestion(kinds: Mapping[str, Kind], irreversible: Sequence[str] = ()) -> str:
+    """Lines of a policy that declare the tools in `kinds`, and keep those that are already `irreversible`.
+
+    A tool with a kind no longer blocks a rollback, and its name does not prove it harmless: `check_out` may
+    pay. So each is also listed as irreversible.
+    """
+    names = list(kinds)[:MOST_SHOWN]
+    tools = ", ".join(f"{_yaml_key(name)}: {kinds[name]}" for name in names)
+    barriers = ", ".join(map(_yaml_key, dict.fromkeys([*irreversible, *map(glob.escape, names)])))
+    return f"tools: {{{tools}}}\nirreversible: [{barriers}]"
 
 
 def _yaml_key(name: str) -> str:

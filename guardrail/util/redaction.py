@@ -37,6 +37,23 @@ _KEY = re.compile(
     )""",
     re.VERBOSE,
 )
+_KEY_HINTS = (
+    *(
+        "sk-",
+        "k_live",
+        "k_test",
+        "ghp_",
+        "gho_",
+        "ghu_",
+        "ghs_",
+        "ghr_",
+        "github_pat",
+        "glpat",
+        "xox",
+        "xai-",
+    ),
+    *("pypi-", "pplx-", "lsv2_", "hf_", "gsk_", "npm_", "r8_", "aiza", "ya29", "eyj", "bearer"),
+)
 _PRIVATE_KEY = re.compile(  # one that was cut off has no last line
     r"-----BEGIN [A-Z0-9 ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----"
     r"(?:(?!-----)[\w\s+/=:,.|>→-]|\\{1,4}[nrt/])*+(?:-----END [A-Z0-9 ]{0,50}-----)?"
@@ -45,9 +62,25 @@ _END_OF_PRIVATE_KEY = re.compile(r"(?:[A-Za-z0-9+/=]{4,100}(?:\s|\\{1,4}[nr]){1,
 _PRIVATE_KEY_FOOTER = re.compile(r"(?=-----END [A-Z0-9 ]{0,30}PRIVATE KEY)")
 _URL_PASSWORD = re.compile(r"(://[^\s/:@\"']{0,200}:)[^\s/\"']{1,200}(?=@[\w\[])")
 _BASIC_AUTH = re.compile(r"((?i:authorization)\W{1,6}(?i:basic) )[A-Za-z0-9+/=]{8,}")
-_SECRET_VARIABLE = re.compile(  # as `env` or `cat .env` prints one; the digit tells it from code
-    r"((?:KEY|TOKEN|SECRET|PASSWORD)=\\?[\"']?)(?=[A-Za-z_+/-]{0,200}\d)[\w+/=-]{12,}+(?![.(\[])"
+# A value is also hidden for the name that it is given, as in a settings file, a header or an option.
+_NAME_END = (
+    r"(?:pass(?:word|wd|phrase)|[_-]p(?:ass|wd)|secret|token|credentials?|secret[_-]?key[_-]?base"
+    r"|(?:api|access|secret|private|auth|signing|encryption|master|account|license|app)[_-]?key)"
 )
+_NAMES_A_SECRET = re.compile(rf"{_NAME_END}$", re.IGNORECASE)
+_NAME_HINTS = ("pass", "pwd", "secret", "token", "key", "credential")
+_NAMED_VALUE = re.compile(
+    rf"""(?P<name>(?i:{_NAME_END})|KEY)
+    (?P<sign>(?:\\*["'])?\]?[ \t]{{0,20}}(?:=>|:=|[:=](?![:=]))[ \t]{{0,20}}|>)
+    (?:(?P<quote>\\*["'])(?![\s,:+)\]}}])(?P<quoted>[^\n]{{1,2000}}?)(?<!\\)(?P=quote)
+      |(?P<bare>[^\s"'\\<]{{1,2000}}+))""",
+    re.VERBOSE,
+)
+_OPTION = re.compile(rf"(--[a-z-]{{0,30}}{_NAME_END} (?:\\*[\"'])?)(?![-$<{{\[])[^\s\"'\\]{{6,}}")
+# What stands for a secret without being one: a variable, a template, a type, or code that fetches it.
+_PLACEHOLDER = re.compile(r"\$\{?[A-Za-z_{(]|[{<\[]|%[s(]|\*+$|\.\.\.|(?i:none|null|true|false)\b")
+_CODE = re.compile(r"[A-Za-z_][\w.]*+(?:[(\[](?:$|.*[)\],;:]$)|[,)]+:?$)|[A-Za-z_]+(?:\.[A-Za-z_]+)+;?$|\(")
+_IDENTIFIER = re.compile(r"(?:[a-z]*(?:_[a-z]+)+|[a-z]*(?:[A-Z][a-z]+)+|str|string|bytes|await|new);?")
 _COLOUR = re.compile(r"(?:\x1b|\\{1,4}(?:u001[bB]|x1[bB]|033|e))\[[0-9;]{0,40}[mK]")
 
 
@@ -66,6 +99,8 @@ class Redactor:
 
     def _cleaned(self, value: Any, secrets: Sequence[str], spared: frozenset[str], key: object = None) -> Any:
         if isinstance(value, str):
+            if isinstance(key, str) and _NAMES_A_SECRET.search(key) and _is_secret(key, value):
+                return HIDDEN
             value = self._redact(value) if self._redact and key not in spared else value
             uncoloured = _COLOUR.sub("", value)  # `grep --color` puts codes inside a key
             cleaned = _without_secrets(uncoloured, secrets)
@@ -79,7 +114,7 @@ class Redactor:
 
 
 def _without_secrets(text: str, secrets: Sequence[str]) -> str:
-    if len(text) < _SHORTEST_SECRET:
+    if len(text) < 9:  # too short even for `_pwd=` and a value
         return text
     if "PRIVATE KEY" in text:
         *before_footers, rest = _PRIVATE_KEY_FOOTER.split(_PRIVATE_KEY.sub(HIDDEN, text))
@@ -87,10 +122,50 @@ def _without_secrets(text: str, secrets: Sequence[str]) -> str:
         text = "".join(ends) + rest
     for secret in secrets:
         text = text.replace(secret, HIDDEN)
-    text = _KEY.sub(HIDDEN, text)
-    for labelled in (_URL_PASSWORD, _BASIC_AUTH, _SECRET_VARIABLE):
-        text = labelled.sub(rf"\1{HIDDEN}", text)
-    return _LONG_WORD.sub(lambda word: _vendor_formats().sub(HIDDEN, word[0]), text)
+    # The patterns are slow, so each is tried only on a text that has a part of it.
+    lower = text.lower()
+    if any(hint in lower for hint in _KEY_HINTS):
+        text = _KEY.sub(HIDDEN, text)
+    if "://" in text:
+        text = _URL_PASSWORD.sub(rf"\1{HIDDEN}", text)
+    if "basic " in lower:
+        text = _BASIC_AUTH.sub(rf"\1{HIDDEN}", text)
+    if any(hint in lower for hint in _NAME_HINTS):
+        text = _NAMED_VALUE.sub(_without_named_value, text)
+        text = _OPTION.sub(rf"\1{HIDDEN}", text)
+    return _LONG_WORD.sub(lambda word: _without_vendor_key(word[0]), text)
+
+
+def _without_named_value(found: re.Match[str]) -> str:
+    name, sign, mark, quoted, bare = found.groups()
+    whole_name = re.split(r"[^\w-]", found.string[max(found.start() - 60, 0) : found.end("name")])[-1]
+    if sign == ">" and not found.string.startswith("</", found.end()):
+        return found[0]
+    value = quoted or bare
+    if bare and _CODE.match(bare):
+        return found[0]
+    # In `password = new_password` the value is a variable. In `PASSWORD=new_password` it is not.
+    may_be_variable = bare and not (whole_name.isupper() and sign == "=")
+    if may_be_variable and (_IDENTIFIER.fullmatch(bare) or bare == whole_name):
+        return found[0]
+    if bare and name in ("token", "Token") and not any(map(str.isdigit, bare)) and sign != "=":
+        return found[0]
+    if name == "KEY":  # many are keys of a dictionary, but those seldom have a digit
+        is_secret = len(value) >= _SHORTEST_SECRET and any(map(str.isdigit, value))
+    else:
+        is_secret = _is_secret(whole_name, value)
+    return f"{name}{sign}{mark or ''}{HIDDEN}{mark or ''}" if is_secret else found[0]
+
+
+def _is_secret(name: str, value: str) -> bool:
+    """Whether `value`, under a `name` that suggests so, is a secret. Parsers have short tokens too."""
+    shortest = 8 if name.lower().endswith("token") and not name.isupper() else 4
+    return len(value) >= shortest and not _PLACEHOLDER.match(value)
+
+
+@lru_cache(maxsize=4096)  # most long words are paths, which come again and again
+def _without_vendor_key(word: str) -> str:
+    return _vendor_formats().sub(HIDDEN, word)
 
 
 @lru_cache(maxsize=256)

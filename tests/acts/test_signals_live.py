@@ -74,7 +74,22 @@ def test_a_guard_says_once_that_it_cannot_read_the_tools_and_what_to_add():
             play(guard, script)
         (warning,) = logs
         play(guard_with(**yaml.safe_load(warning["add"])), script)
-    assert (warning["add"], len(logs)) == ("tools: {find_part: search}", 1)
+    assert (warning["add"], len(logs)) == ("tools: {find_part: search}\nirreversible: [find_part]", 1)
+
+
+def test_the_advice_on_an_unknown_tool_does_not_let_a_retry_call_it_again():
+    script = [Reply("", [call("check_out", cart=1)]), "Done."] * 2
+    with capture_logs() as logs:
+        play(guard_with(irreversible=["pay*"]), script)
+    advice = yaml.safe_load(logs[0]["add"])
+    run, _ = play(guard_with(rule({"final": True}, "retry", times=1), files="none", **advice), script)
+    assert (made(run), advice["irreversible"]) == ([], ["pay*", "check_out"])
+
+
+def test_a_tool_that_the_policy_calls_irreversible_is_not_warned_of():
+    with capture_logs() as logs:
+        play(guard_with(irreversible=["refund*"]), [Reply("", [call("refund_order")]), "Done."])
+    assert logs == []
 
 
 def test_set_up_and_policy_check_name_the_tools_that_block_a_rollback(cli):

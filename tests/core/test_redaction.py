@@ -29,6 +29,14 @@ LEAKS = {
     "the tail of a private key": f"{BODY[:40]}\n-----END EC PRIVATE KEY-----",
     "password in a URL": f"redis://:{SIGN}@p@cache.example:6379",
     "a line of .env": f"MAIL_SECRET={SIGN}abc",
+    "a password in YAML": f"db:\n  password: {SIGN}\n",
+    "a key with spaces round its sign": f"AWS_SECRET_ACCESS_KEY = w/{SIGN}",
+    "a key in JSON": json.dumps({"user": "me", "apiKey": f"{SIGN} {SIGN}"}),
+    "a password in code": f"connect(host, password='{SIGN}')",
+    "a header": f"X-Api-Key: {SIGN}",
+    "an option": f"login --password {SIGN}",
+    "an XML element": f"<password>{SIGN}</password>",
+    "a token in a URL": f"/feed?page=2&access_token={SIGN}",
     "a vendor's format": f"SG.{SIGN}{'a' * 13}.{'b' * 43}",
     **{f"the variable {name}": value for name, value in VARIABLES.items()},
     "a variable inside JSON": json.dumps({"password": VARIABLES["QUOTED_PASSWORD"]}),
@@ -58,8 +66,22 @@ def test_a_key_in_a_command_or_its_output_stays_out_of_the_journal(case, tmp_pat
         "\x1b[31mFAILED\x1b[0m tests/test_task-scheduler-with-a-long-name.py",
         "http://localhost:8000/users/me@example",
         "API_KEY=os.environ.get('X2') and SORT_KEY=some_long_function_2(x)",
+        "password = request.form['password']; token = next_token; login(password=password)",
+        "def login(user: str, password: str, api_key: Optional[str] = None, max_tokens=100000):",
+        'if token == "operator": secret = self.secret; input("Password: ") + "x"',
+        "PWD=/home/me/project DB_PASSWORD=${DB_PASSWORD} primary_key=True",
         "commit 8f14e45fceea167a5a36dedd4bea2543a1b2c3d4",
     ],
 )
 def test_ordinary_text_is_left_as_it_is(text):
     assert Redactor().text(text) == text
+
+
+def test_a_value_of_plain_words_is_hidden_by_its_name_and_json_stays_valid():
+    arguments = {"command": 'DB_PASSWORD=open_sesame run --config \'{"secret": "a \\"b\\" c"}\'', "n": 1}
+    cleaned = Redactor().json({"arguments": json.dumps(arguments), "input": {"api_key": "abcdef"}})
+    assert cleaned["input"] == {"api_key": "[redacted]"}
+    assert json.loads(cleaned["arguments"]) == {
+        "command": 'DB_PASSWORD=[redacted] run --config \'{"secret": "[redacted]"}\'',
+        "n": 1,
+    }

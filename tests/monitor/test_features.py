@@ -1,7 +1,7 @@
 import pytest
 from made_up_runs import FAILS, PASSES, edit, transcript
 
-from guardrail.monitor.features import FEATURES, Features, in_words, terms
+from guardrail.monitor.features import FEATURES, Features, terms
 from guardrail.trajectory.split import to_steps
 
 READ = ("", "cat src/a.py", "x = 1")
@@ -55,10 +55,3 @@ def test_terms_hold_no_path_number_or_code():
 def test_only_the_ends_of_a_huge_thought_are_read():
     assert terms("first " + "so " * 10**6 + "middle " + "so " * 10**6 + "last") >= {"first", "last"}
     assert "middle" not in terms("so " * 1000 + "middle " + "so " * 1000)
-
-
-@pytest.mark.parametrize("name", FEATURES)
-def test_every_feature_reads_as_a_reason(name):
-    high, low = in_words(name, 1, low=False), in_words(name, 0, low=True)
-    assert high != low
-    assert all(" " in reason and "{" not in reason for reason in (high, low))

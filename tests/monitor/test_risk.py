@@ -37,7 +37,14 @@ def test_a_floundering_run_alarms_and_says_why():
     seen = readings(FLOUNDERING)
     assert not any(reading.alarm for reading in seen[:4])
     assert seen[-1].alarm
-    assert seen[-1].reasons[0] == "the same failure comes back after edit upon edit"
+    assert seen[-1].reasons[0] == "the same failure came back after an edit 5 times"
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_reasons_are_counts_of_what_happened_and_never_of_what_did_not(name):
+    searches = [("", f"grep -r word{n} .", "a.py:1") for n in range(2)]
+    assert readings(searches, name)[-1].reasons == ("2 of 2 calls searched",)
+    assert readings(OPENING[:1], name)[-1].reasons == ()
 
 
 def test_a_run_that_keeps_repeating_a_call_is_a_loop_and_its_risk_rises():

@@ -82,7 +82,7 @@ def test_commands_skip_broken_files_and_name_unknown_tools_once(broken, cli, com
     write(broken / "d.jsonl", [{"messages": messages}] * 2)
     done = cli(*command, broken, "--skip-broken", "--json", cwd=broken.parent)
     assert (done.returncode, done.stderr.count("passed over")) == (0, 3)
-    assert done.stderr.count("tools:\n  find_part: search\n") == 1
+    assert done.stderr.count("tools: {find_part: search}\nirreversible: [find_part]\n") == 1
 
 
 def test_tools_that_have_a_kind_are_not_warned_of(tmp_path, caplog):

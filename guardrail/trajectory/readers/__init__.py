@@ -15,7 +15,7 @@ from guardrail.trajectory.readers.files import Skip, logs_in, runs_in
 from guardrail.trajectory.readers.labels import Labeller, read_labels
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.step import Kind
-from guardrail.trajectory.unknown_tools import ADVICE, UnknownTools, entries
+from guardrail.trajectory.unknown_tools import ADVICE, UnknownTools, suggestion
 from guardrail.util.text import count, quote
 
 __all__ = ["checking_tools", "read_labels", "read_log", "read_runs"]
@@ -204,4 +204,4 @@ def checking_tools(runs: Iterable[RecordedRun], tools: Mapping[str, Kind]) -> It
             kinds |= calls.kinds
         yield run
     if affected:
-        warn("\n  ".join([f"in {count(affected, 'run')}, {ADVICE}\ntools:", *entries(kinds)]))
+        warn(f"in {count(affected, 'run')}, {ADVICE}\n{suggestion(kinds)}")
