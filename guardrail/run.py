@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 from guardrail import loop, register
@@ -108,7 +109,7 @@ class Run:
         )
         self._state_taken = False  # `state()` was called since the last step, so `with` only suspends
         self._drop_block_seen = state.drop_block  # the host has asked for `drop_block` since it was set
-        self._unknown_tools = UnknownTools(state.policy.tools, state.history.steps)
+        self._unknown_tools = UnknownTools(state.policy.tools, state.history.steps, state.policy.irreversible)
         if state.model != "":  # otherwise the host names it later
             self._calibrate(state)
         self._update_reading()
@@ -253,6 +254,8 @@ class Run:
         reading = NO_READING
         with self._log.catch("monitor"):
             reading = self.reading = state.history.read()
+            if calibration := state.calibrations.get(state.model or ""):
+                state.calibrations[state.model or ""] = calibration.with_risk(reading.risk)
         if latest:
             self._snapshot(state)
         self._recorder.step(state, reading, latest)
@@ -400,16 +403,14 @@ class Run:
         policy, classifier, model = state.policy, self.guard.classifier, state.model or ""
         with self._log.catch("calibration"):
             if model not in state.calibrations:
-                journal = self._recorder.journal
-                folder = journal.path.parent if journal and policy.self_calibrate else None
-                found = state.calibrations[model] = calibration_for(
-                    model, folder, classifier, policy.false_alarms
+                where = state.files.where
+                project = Path(where) if isinstance(where, str | Path) else Path.cwd()
+                found = calibration_for(
+                    model, project if policy.self_calibrate else None, classifier, policy.false_alarms
                 )
-                if found.basis != "classifier":
-                    self._log.event("info", "guardrail.calibrated", model=model, promise=found.promise)
-                elif policy.uses_risk and not classifier.knows(model):
-                    why = found.advice(self_calibrating=folder is not None)
-                    self.guard.warn_once("guardrail.not_calibrated", model, model=model, why=why)
+                state.calibrations[model] = found
+                if found.basis == "classifier" and policy.uses_risk and not classifier.knows(model):
+                    self.guard.warn_once("guardrail.not_calibrated", model, model=model, why=found.advice)
             state.history.threshold = state.calibrations[model].threshold
 
     def _warn_of_unknown_tools(self, step: Step) -> None:
@@ -440,7 +441,7 @@ class Run:
             return (
                 approve(question)
                 if approve
-                else person.ask(self._call_back, self._recorder, question, timeout)
+                else person.ask(state, self._call_back, self._recorder, question, timeout)
             )
 
         def record(made: Intervention) -> None:
@@ -549,6 +550,8 @@ class Run:
             raise InputError(f"success is True or False, not {success!r}")
         with self._lock:
             self._recorder.label(bool(success))
+            if self.calibration:
+                self.calibration.remember(success=bool(success))
 
     def state(self, dumped: stored.Dumped | None = None) -> dict[str, Any]:
         """JSON from which `Guard.resume` goes on, in this process or another.
@@ -588,6 +591,8 @@ class Run:
         try:
             self._recorder.verdicts(state)
             self._recorder.end(state)
+            for calibration in state.calibrations.values():
+                calibration.remember(peak=calibration.peak, stopped=bool(state.stop))
         finally:
             with self._log.catch("workspace"):
                 state.files.release(keep=False)

@@ -5,7 +5,6 @@
 # Known effect: on small models and short tasks, starting again on a failed check raised success
 # (docs/measurements.md). These rules as a whole have not been measured. Compare them with `guardrail ab`.
 extends: default
-self_calibrate: true          # with `journal=`, the alarm's threshold follows your model's own runs
 check: auto                   # or your own test command
 budget: {interventions: 8, extra_steps: 300}
 rules:

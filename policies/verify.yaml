@@ -4,7 +4,6 @@
 # Known effect: the share of real patches that `regression` turns down is in docs/measurements.md. Whether
 # an agent does better when it is told has not been measured. Compare it with `guardrail ab`.
 extends: default
-self_calibrate: true          # with `journal=`, the alarm's threshold follows your model's own runs
 check: auto                   # or your own test command
 rules:
   - name: stopped-short       # "I'll apply the fix now.", and no call

@@ -8,6 +8,7 @@ from guardrail.cli.common import Json, print_json, say, show_table
 from guardrail.guard import Guard
 from guardrail.monitor.features import FEATURES
 from guardrail.monitor.symptoms import SYMPTOMS
+from guardrail.rules.conditions import in_words
 from guardrail.rules.policy import Policy, presets
 from guardrail.rules.values import PLACEHOLDERS
 from guardrail.trajectory.acts.calls import UNRESTRICTED
@@ -29,7 +30,7 @@ def check(
         if policy.check and not policy.check_sandbox:
             say("  Its check runs the agent's code with your rights; `check_sandbox: true` isolates it.")
         for rule in policy.rules:
-            when = ", ".join(name for name, _ in rule.tests) or "always"
+            when = in_words(rule.when if rule.before is None else rule.before) or "always"
             do = ", then ".join(action.name for action in rule.do)
             before = "before a call, " if rule.before is not None else ""
             shadow = " (shadow)" if rule.shadow else ""

@@ -237,6 +237,7 @@ class Experiment(Section, coerce_numbers_to_str=True):
         prices = {agent.model: agent.prices} if agent.model and agent.prices else {}
         # A guard that failed in silence, or held a run out, would look like one that had no effect.
         changes = {"on_error": "raise", "holdout": 0, "prices": {**policy.prices, **prices}}
+        changes["self_calibrate"] = False  # or a trial would depend on those before it
         return policy.model_copy(update=changes)
 
     def leader_of(self, name: str) -> str | None:

@@ -143,8 +143,17 @@ def _calls_that_ran(span: Span) -> Iterator[ToolRequest]:
 
 def _key(request: ToolRequest) -> str:
     """Equal for calls of one tool with equal arguments, however their JSON was written."""
-    text = json.dumps([request.name, arguments_of(request)], sort_keys=True, default=str)
+    text = json.dumps([request.name, _by_value(arguments_of(request))], sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+def _by_value(value: Any) -> Any:
+    """`value` with 40.0 written as 40, and without fields that are null, which mean the same as none."""
+    if isinstance(value, dict):
+        return {key: _by_value(part) for key, part in value.items() if part is not None}
+    if isinstance(value, list):
+        return [_by_value(part) for part in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _texts(value: Any) -> Iterator[str]:

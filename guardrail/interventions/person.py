@@ -5,6 +5,7 @@ from concurrent.futures import wait
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from guardrail.errors import Held
 from guardrail.interventions.dispatch import require_reply_possible
@@ -42,7 +43,11 @@ def obey(state: RunState, recorder: Recorder, messages: Sequence[Message]) -> It
 
 
 def ask(
-    callback: Callable[[Intervention], object], recorder: Recorder, question: Intervention, timeout: float
+    state: RunState,
+    callback: Callable[[Intervention], object],
+    recorder: Recorder,
+    question: Intervention,
+    timeout: float,
 ) -> bool | None:
     """Whether a call is approved; None if nobody answered in time.
 
@@ -58,4 +63,5 @@ def ask(
     recorder.log.event("warning", "guardrail.waiting_for_approval", reason=question.reason, seconds=timeout)
     recorder.flush()
     about = recorder.log.redacted({"rule": question.rule, "reason": question.reason, **question.details})
-    return Steering(recorder.journal.path.parent).ask(recorder.journal.path, about, timeout)
+    steering = Steering(recorder.journal.path.parent)
+    return steering.ask(recorder.journal.path, about, timeout, private=isinstance(state.files.where, Path))

@@ -1,20 +1,29 @@
-"""Set the alarm's threshold for a model from that model's own past runs, as their journals record them."""
+"""Set the alarm's threshold for a model from its own past runs in the same project.
 
-import gzip
+The record of those runs is a file in the state folder for each project, model and classifier. Each line is
+JSON with `format` and a random `entry` that names the run. It gives either the run's highest risk as `peak`,
+with `stopped`, or a label as `success`. Processes only append to it, so they need no lock.
+"""
+
+import hashlib
 import json
-import zlib
-from collections.abc import Iterable, Iterator
+import re
+import secrets
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from guardrail.monitor.classifier import Classifier, bare_name, conformal, runs_needed
+from guardrail.monitor.classifier import SHIPPED, Classifier, bare_name, conformal, runs_needed
+from guardrail.util.atomic import write_atomically
+from guardrail.util.home import state_folder
 
-MOST_RUNS = 200  # of one model, the latest first, so that the threshold follows a change in the work
-MOST_JOURNALS = 1000  # of all models
+FORMAT = 1
+FOLDER = "calibration"
+MOST_RUNS = 200  # only the latest count, so that the threshold follows a change in the work
+MOST_LINES = 3 * MOST_RUNS  # a record is cut back when it has more
 
 
 class PastRun(NamedTuple):
@@ -31,6 +40,10 @@ class Calibration:
     false_alarms: float
     basis: Literal["passing runs", "all runs", "classifier"]
     runs: int = 0  # the model's own runs behind it; with the basis `classifier`, those found so far
+    # What this run will add to the record, and where.
+    record: str | None = field(default=None, compare=False, repr=False)
+    entry: str = field(default="", compare=False, repr=False)
+    peak: float | None = field(default=None, compare=False, repr=False)
 
     @property
     def promise(self) -> str:
@@ -44,34 +57,59 @@ class Calibration:
             )
         return f"{share} false alarms holds only for the runs that the classifier was calibrated on"
 
-    def advice(self, self_calibrating: bool) -> str:
-        needed = runs_needed(self.false_alarms)
-        remedy = (
-            f"It will once the journals hold {needed} of its runs, and they hold {self.runs}"
-            if self_calibrating
-            else f"With `self_calibrate: true` and a journal folder, it does after {needed} runs"
+    @property
+    def advice(self) -> str:
+        remedy = "With `self_calibrate: true`, it does"
+        if self.record:
+            remedy = f"It sets itself, and has seen {self.runs} runs. It holds"
+        return (
+            f"the false-alarm rate may not hold for this model. {remedy} after"
+            f" {runs_needed(self.false_alarms)} runs; or see `guardrail calibrate`"
         )
-        return f"the false-alarm rate may not hold for this model. {remedy}; or see `guardrail calibrate`"
+
+    def with_risk(self, risk: float) -> "Calibration":
+        """After a step with this risk. Steps that are later undone count too, since they could alarm."""
+        return replace(self, peak=risk) if self.peak is None or risk > self.peak else self
+
+    def remember(self, **fields: Any) -> None:
+        """Add `fields` to this run's entry in the record."""
+        if self.record and self.peak is not None:
+            add_to_record(self.record, self.entry, **fields)
 
 
 def calibration_for(
-    model: str, folder: Path | None, classifier: Classifier, false_alarms: float
+    model: str, project: Path | None, classifier: Classifier, false_alarms: float
 ) -> Calibration:
     """The threshold for a run that is about to start.
 
     Args:
         model: The agent's model, or "" if it has no name.
-        folder: The journals of past runs. With None, the classifier's own threshold is used.
+        project: The folder that the agent works in. With None, past runs are neither read nor recorded.
         classifier: The classifier in use. Runs that other weights scored do not count.
         false_alarms: The share of runs that may alarm.
     """
-    past = _past_runs(folder, bare_name(model), classifier.identity) if folder else ()
-    return calibration_from(past, false_alarms, classifier.threshold(false_alarms))
+    fallback = classifier.threshold(false_alarms)
+    if project is None or not false_alarms:
+        return Calibration(fallback, false_alarms, "classifier")
+    project = project.resolve()
+    root = next((folder for folder in (project, *project.parents) if (folder / ".git").exists()), project)
+    code = getattr(classifier.model, "__code__", None)  # functions of one name, such as lambdas, may differ
+    scorer = (classifier.identity.rpartition("@")[2], code and (code.co_filename, code.co_firstlineno))
+    record = hashlib.sha256(ascii((str(root), bare_name(model), scorer)).encode()).hexdigest()[:24]
+    past = _past_runs(record)
+    # A threshold that the user calibrated on this model stands until the record has as many runs.
+    is_users = classifier.name not in SHIPPED and classifier.knows(model)
+    if is_users and len(past) < min(len(classifier.peaks), MOST_RUNS):
+        found = Calibration(fallback, false_alarms, "classifier", len(past))
+    else:
+        found = calibration_from(past, false_alarms, fallback)
+    return replace(found, record=record, entry=secrets.token_hex(6))
 
 
 def calibration_from(past: Iterable[PastRun], false_alarms: float, fallback: float) -> Calibration:
     """The threshold for `false_alarms` from the `past` runs, the latest first. With too few, `fallback`."""
-    runs, needed = list(islice(past, MOST_RUNS)), runs_needed(false_alarms)
+    runs = list(islice(past, MOST_RUNS))
+    needed = runs_needed(false_alarms)
     if sum(1 for run in runs if run.success) >= needed:
         # A stopped run might have passed. Leaving those out would lower the threshold again and again.
         passing = sorted(run.peak for run in runs if run.success or run.stopped)
@@ -82,39 +120,34 @@ def calibration_from(past: Iterable[PastRun], false_alarms: float, fallback: flo
     return Calibration(fallback, false_alarms, "classifier", len(runs))
 
 
-def _past_runs(folder: Path, model: str, classifier: str) -> Iterator[PastRun]:
-    journals = []
-    for file in folder.glob("[!.]*.jsonl.gz"):
-        with suppress(OSError):  # it may be pruned at this moment
-            status = file.stat()
-            journals.append((status.st_mtime_ns, status.st_size, file))
-    for _, size, file in sorted(journals, reverse=True)[:MOST_JOURNALS]:
-        if run := _read_journal(file, size, classifier).get(model):
-            yield run
+def add_to_record(record: str, entry: str, **fields: Any) -> None:
+    """Append a line. Without a state folder that can be written, the classifier's threshold stays in use."""
+    if not re.fullmatch(r"[0-9a-f]{24}", record):  # it may come from a journal, and must not be a path
+        return
+    with suppress(OSError):
+        _file(record).parent.mkdir(0o700, parents=True, exist_ok=True)
+        with _file(record).open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"format": FORMAT, "entry": entry, **fields}) + "\n")
 
 
-@lru_cache(maxsize=2 * MOST_JOURNALS)
-def _read_journal(file: Path, size: int, classifier: str) -> dict[str, PastRun]:
-    """By model. A label makes the file longer, so `size` tells the cache when to read it again."""
-    peaks: dict[str, float] = {}
-    model, end, success = "", None, None
+def _past_runs(record: str) -> list[PastRun]:
+    """The latest first. Lines that a crash tore, or that a newer release wrote, are passed over."""
     try:
-        with gzip.open(file) as lines:
-            start = json.loads(next(lines))
-            if start["classifier"].rpartition("@")[2] != classifier.rpartition("@")[2]:
-                return {}
-            for record in map(json.loads, lines):
-                if record["type"] == "step" and record.get("scored", True):
-                    model = bare_name(record.get("model") or start["model"] or "")
-                    peaks[model] = max(peaks.get(model, 0.0), float(record["risk"]))
-                elif record["type"] == "end":
-                    end = record
-                elif record["type"] == "label":
-                    success = record["success"]
-    except (OSError, EOFError, zlib.error, ValueError, KeyError, TypeError, AttributeError, StopIteration):
-        return {}  # not a journal, or a damaged one: the commands that read runs report those
-    if end is None:
-        return {}
-    stopped = bool(end.get("stopped_by"))
-    # The label is of the model that finished the work.
-    return {name: PastRun(peak, success if name == model else None, stopped) for name, peak in peaks.items()}
+        lines = _file(record).read_bytes().splitlines(keepends=True)
+    except OSError:
+        return []
+    entries: dict[str, dict[str, Any]] = {}
+    for line in lines:
+        with suppress(ValueError, LookupError, TypeError):
+            fields = json.loads(line)
+            if fields["format"] == FORMAT:
+                entries.setdefault(fields["entry"], {}).update(fields)
+    latest = [fields for fields in entries.values() if isinstance(fields.get("peak"), float)][-MOST_RUNS:]
+    if len(lines) > MOST_LINES:
+        with suppress(OSError):
+            write_atomically(_file(record), "".join(f"{json.dumps(run)}\n" for run in latest).encode())
+    return [PastRun(run["peak"], run.get("success"), run.get("stopped", False)) for run in reversed(latest)]
+
+
+def _file(record: str) -> Path:
+    return Path(state_folder(), FOLDER, f"{record}.jsonl")

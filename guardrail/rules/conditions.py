@@ -62,11 +62,17 @@ def _expanded(when: Any) -> Any:
     return tests
 
 
-def _checked(when: Mapping[str, "Test"]) -> Mapping[str, "Test"]:
+def _flags(when: Mapping[str, "Test"]) -> list[str]:
+    """The signals that are true or false."""
     flags = ["final", "alarm", *symptom_names(), *filter(is_verdict, when)]
     flags += filter(is_about_call, ("irreversible", "repeated"))
     if not register.is_users_signal("agrees"):
         flags.append("agrees")
+    return flags
+
+
+def _checked(when: Mapping[str, "Test"]) -> Mapping[str, "Test"]:
+    flags = _flags(when)
     for name, test in when.items():
         if test.of and name != "any":
             raise Invalid("a list of conditions goes under `any`", name)
@@ -160,6 +166,23 @@ def all_tests(when: Mapping[str, Test]) -> Iterator[tuple[str, Test]]:
             yield from (found for option in test.of for found in all_tests(option))
         else:
             yield name, test
+
+
+def in_words(when: Mapping[str, Test]) -> str:
+    """The conditions as a person would say them, such as `alarm and not final and step above 5`."""
+    parts = []
+    for name, test in when.items():
+        if test.of:
+            either = " or ".join(in_words(option) or "always" for option in test.of)
+            parts.append(f"({either})" if len(when) > 1 else either)
+        elif texts := test.named or test.contains:
+            parts.append(f"{name} {'is ' if test.named else ''}{' or '.join(map(repr, texts))}")
+        elif name in _flags(when):
+            parts.append(name if test.equals else f"not {name}")
+        else:
+            bounds = {"is": test.equals, "at least": test.at_least, "above": test.above, "below": test.below}
+            parts += [f"{name} {word} {bound:,.15g}" for word, bound in bounds.items() if bound is not None]
+    return " and ".join(parts)
 
 
 def matching(when: Mapping[str, Test], value: Lookup) -> dict[str, Test] | None:

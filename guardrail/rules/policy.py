@@ -149,7 +149,7 @@ class Policy(Section, coerce_numbers_to_str=True):
     prices: Annotated[Mapping[str, Price], BeforeValidator(Section.expand)] = {}
     classifier: str = "default"
     false_alarms: Annotated[float, Field(gt=0, lt=1), BeforeValidator(percent, float | str)] = 0.10
-    self_calibrate: bool = False
+    self_calibrate: bool = True
     check: str | Mapping[str, str] | None = None
     check_timeout: Duration = 120
     check_sandbox: bool = False

@@ -1,6 +1,7 @@
-"""Lets a person steer live runs from another process, through files in the journal folder."""
+"""Lets a person steer live runs from another process, through JSON files in the journal folder."""
 
 import json
+import os
 import secrets
 import time
 from collections.abc import Iterator
@@ -9,10 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from guardrail.errors import InputError, too_new
 from guardrail.util.atomic import write_atomically
+from guardrail.util.home import state_folder
+from guardrail.util.process import is_gone, this_process
 
+FORMAT = 1
+MARK = "guardrail_steering"
 FOLDER = ".steering"
 POLL_SECONDS = 0.1
+RECEIPT_SECONDS = 5  # how long a person waits for a run to take an answer
 
 
 @dataclass(frozen=True)
@@ -25,64 +32,127 @@ class Steering:
     journals: Path
 
     @property
+    def paused_in(self) -> Path | None:
+        """The folder whose pause holds these runs: this one, or one above it."""
+        for folder in (self.journals, *self.journals.parents):
+            with suppress(OSError):
+                owner = (folder / FOLDER / "paused").stat().st_uid
+                # Anyone may write in a folder such as /tmp, so a stranger's pause there does not count.
+                if owner in (os.getuid(), self.journals.stat().st_uid) or folder == self.journals:
+                    return folder
+        return None
+
+    @property
     def paused(self) -> bool:
-        return (self.journals / FOLDER / "paused").exists()
+        return self.paused_in is not None
 
     def pause(self, paused: bool) -> None:
-        """Hold every rule's action, or allow them again. Limits and `before` rules are not paused."""
+        """Hold every rule's action here and below, or allow them again. Limits and `before` rules go on."""
         if paused:
-            self._write(self.journals / FOLDER / "paused", {})
+            _write(self.journals / FOLDER / "paused", {})
         else:
             (self.journals / FOLDER / "paused").unlink(missing_ok=True)
 
     def send(self, journal: Path, action: Literal["nudge", "stop"], text: str = "") -> None:
         """Leave a command for a run, which acts on it after its next step."""
         name = f"command-{time.time_ns()}-{secrets.token_hex(2)}.json"
-        self._write(self._inbox(journal) / name, {"action": action, "text": text})
+        _write(self._inbox(journal) / name, {"action": action, "text": text})
 
     def take(self, journal: Path) -> Iterator[tuple[str, str]]:
         """Remove and yield the commands for a run, oldest first, each as its action and its text."""
         for file in sorted(self._inbox(journal).glob("command-*.json")):
-            content = file.read_bytes()
-            file.unlink()
-            command = json.loads(content)
+            try:
+                command = _read(file)
+            finally:
+                file.unlink()
             yield command["action"], command["text"]
 
-    def ask(self, journal: Path, question: dict[str, Any], timeout: float) -> bool | None:
-        """Post a question for a person, and wait for `answer`. None if the time runs out."""
-        question_id, deadline = secrets.token_hex(8), time.time() + timeout
-        asked, answered = (
-            self._inbox(journal) / f"{kind}-{question_id}.json" for kind in ("question", "answer")
-        )
-        self._write(asked, {**question, "id": question_id, "deadline": deadline})
+    def unreceived(self, journal: Path) -> list[str]:
+        """The action of each command that the run has not taken yet."""
+        return [command["action"] for command in self._contents(journal, "command")]
+
+    def ask(self, journal: Path, question: dict[str, Any], timeout: float, private: bool) -> bool | None:
+        """Post a question for a person, and wait for `answer`. A stop is a refusal.
+
+        Args:
+            journal: The run's journal.
+            question: What the person is shown.
+            timeout: The seconds after which this returns None.
+            private: The agent may be able to write in the journal folder, so the answer is taken only from
+                the state folder.
+        """
+        deadline = time.time() + timeout
+        posted = {
+            **question,
+            "id": secrets.token_hex(8),
+            "deadline": deadline,
+            "private": private,
+            "process": this_process(),
+        }
+        file = self._inbox(journal) / f"question-{posted['id']}.json"
+        answer = self._answer_file(journal, posted)
+        _write(file, posted)
         try:
             while time.time() < deadline:
+                if "stop" in self.unreceived(journal):
+                    return False
                 with suppress(FileNotFoundError):
-                    return json.loads(answered.read_bytes())["approved"] is True
+                    approved = _read(answer)["approved"] is True
+                    answer.unlink()  # the receipt; it fails if the answer has been withdrawn
+                    return approved
                 time.sleep(POLL_SECONDS)
             return None
         finally:
-            asked.unlink(missing_ok=True)
-            answered.unlink(missing_ok=True)
+            file.unlink(missing_ok=True)
 
     def questions(self, journal: Path) -> list[dict[str, Any]]:
         """What a run is waiting to be told: each with `id`, `rule`, `reason`, `tool` and `arguments`."""
-        found = []
-        for file in self._inbox(journal).glob("question-*.json"):
-            with suppress(FileNotFoundError):
-                found.append(json.loads(file.read_bytes()))
-        return [question for question in found if question["deadline"] > time.time()]
+        waiting = [
+            question
+            for question in self._contents(journal, "question")
+            if question["deadline"] > time.time() and not is_gone(question.get("process"))
+        ]
+        return [] if waiting and "stop" in self.unreceived(journal) else waiting
 
     def answer(self, journal: Path, question_id: str, approved: bool) -> bool:
-        """Returns whether the run was still waiting."""
-        waiting = any(question["id"] == question_id for question in self.questions(journal))
-        if waiting:
-            self._write(self._inbox(journal) / f"answer-{question_id}.json", {"approved": approved})
-        return waiting
+        """Returns whether the run received the answer. If it did not, the answer is withdrawn."""
+        question = next((each for each in self.questions(journal) if each["id"] == question_id), None)
+        if question is None:
+            return False
+        file = self._answer_file(journal, question)
+        _write(file, {"approved": approved})
+        deadline = time.time() + RECEIPT_SECONDS
+        while file.exists() and time.time() < deadline:
+            time.sleep(POLL_SECONDS / 4)
+        try:
+            file.unlink()
+        except FileNotFoundError:
+            return True
+        return False
 
     def _inbox(self, journal: Path) -> Path:
         return self.journals / FOLDER / journal.name.removesuffix(".gz").removesuffix(".jsonl")
 
-    def _write(self, file: Path, content: dict[str, Any]) -> None:
-        (self.journals / FOLDER).mkdir(0o700, exist_ok=True)
-        write_atomically(file, json.dumps(content).encode())
+    def _answer_file(self, journal: Path, question: dict[str, Any]) -> Path:
+        folder = Path(state_folder(), "answers") if question.get("private") else self._inbox(journal)
+        return folder / Path(f"answer-{question['id']}.json").name
+
+    def _contents(self, journal: Path, kind: str) -> Iterator[dict[str, Any]]:
+        for file in sorted(self._inbox(journal).glob(f"{kind}-*.json")):
+            with suppress(FileNotFoundError):  # the run has just taken it
+                yield _read(file)
+
+
+def _write(file: Path, content: dict[str, Any]) -> None:
+    if file.parent.parent.name == FOLDER:
+        file.parent.parent.mkdir(0o700, exist_ok=True)
+    file.parent.mkdir(0o700, parents=True, exist_ok=True)
+    write_atomically(file, json.dumps({MARK: FORMAT, **content}).encode())
+
+
+def _read(file: Path) -> dict[str, Any]:
+    content: dict[str, Any] = json.loads(file.read_bytes())
+    version = content.pop(MARK, FORMAT)
+    if version != FORMAT:
+        raise InputError(too_new(version, FORMAT), file)
+    return content

@@ -53,7 +53,7 @@ KEYS: dict[type, dict[str, str]] = {
         " counted_tokens counted_size estimated priced_calls priced_cost"
         " shared_tokens shared_cost"
     ),
-    Calibration: _keys("threshold false_alarms basis runs"),
+    Calibration: _keys("threshold false_alarms basis runs record entry peak"),
     Ledger: _keys(
         "interventions extra_steps retries sent_back acted_at fired stage", rests_until="cooldown_until"
     ),

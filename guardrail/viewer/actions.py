@@ -24,10 +24,7 @@ def nudge(run: RunOverview, text: str) -> None:
 
 def stop(run: RunOverview) -> None:
     """End `run` after its next step. A call that it is asking about is denied, so that the step can end."""
-    steering = _steering(run)
-    steering.send(Path(run.file), "stop")
-    for question in run.questions:
-        steering.answer(Path(run.file), question["id"], False)
+    _steering(run).send(Path(run.file), "stop")
 
 
 def answer(run: RunOverview, question_id: str, approved: bool) -> None:

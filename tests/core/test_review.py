@@ -216,3 +216,14 @@ def test_a_person_answers_a_question_through_the_journal_folder(tmp_path, approv
     )
     run, _, ran = reviewed(guard, [REFUND, "Done."], journal=tmp_path)
     assert (ran, run.interventions[0].details["approved"]) == (["refund"] if approved else [], bool(approved))
+
+
+def test_a_repeated_call_is_known_by_its_values_however_they_are_written():
+    guard = guard_with({"before": {"tool": "refund", "repeated": True}, "do": "deny"})
+    amounts = [{"cents": [40]}, {"cents": [40.0], "note": None}, {"cents": [40.5]}]
+    calls = [
+        {"id": str(n), "type": "function", "function": {"name": "refund", "arguments": json.dumps(amount)}}
+        for n, amount in enumerate(amounts)
+    ]
+    with guard.watch() as run:
+        assert list(run.review([TASK, {"role": "assistant", "tool_calls": calls}])) == ["1"]
