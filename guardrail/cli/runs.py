@@ -20,7 +20,7 @@ from guardrail.cli.common import (
     say,
     show_table,
 )
-from guardrail.cli.output import PolicyToRead
+from guardrail.cli.reports import PolicyToRead
 from guardrail.errors import InputError
 from guardrail.guard import Guard
 from guardrail.state.steering import Steering

@@ -22,7 +22,7 @@ from guardrail.cli.common import (
     print_json,
     say,
 )
-from guardrail.cli.output import PolicyToRead
+from guardrail.cli.reports import PolicyToRead
 from guardrail.cli.runs import read_index
 from guardrail.guard import Guard
 from guardrail.server.access import Access, AccessMiddleware
