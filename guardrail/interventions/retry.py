@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from guardrail.attempts import Attempt, best, named_selectors
+from guardrail.attempts import Attempt, Ranking, best, named_selectors
 from guardrail.errors import Held
 from guardrail.interventions.limits import require_room
 from guardrail.interventions.points import barrier, locate, path_to
@@ -77,21 +77,25 @@ def keep_best(state: RunState) -> Details | None:
 
     latest = state.as_attempt()
     attempts = [latest, *(attempt for attempt in reversed(earlier) if _can_replace(state, attempt.path))]
-    kept = latest
+    ranking = Ranking([latest])
     if len(attempts) > 1 and not (latest.answered and (latest.verdict.accepted or state.asks_person)):
-        kept = _best_of(state, attempts)
+        ranking = _rank(state, attempts)
+    kept = ranking.winner
     update_confidence(state, kept, attempts, state.attempt_origin)
+    details: Details = {"decided_by": ranking.decided_by}
     if kept.path is latest.path:
-        return None
+        return details
 
     restored = state.files.restore(kept.path[-1], "keeping the best attempt")
     state.switch_to(kept.path, kept.answered, state.stop)
     state.chosen_model = kept.model
     position = next(at for at, attempt in enumerate(earlier, 1) if attempt.path is kept.path)
-    return {"kept_attempt": state.ledger.retries - len(earlier) + position, "kept": restore_details(restored)}
+    details["kept_attempt"] = state.ledger.retries - len(earlier) + position
+    details["kept"] = restore_details(restored)
+    return details
 
 
-def _best_of(state: RunState, attempts: Sequence[Attempt]) -> Attempt:
+def _rank(state: RunState, attempts: Sequence[Attempt]) -> Ranking:
     """Where no verdict or test tells them apart, a finished attempt wins, and then the first one given."""
     start = state.start
     attempts = [
@@ -103,7 +107,7 @@ def _best_of(state: RunState, attempts: Sequence[Attempt]) -> Attempt:
     ranking = best(attempts, start, state.verifiers, named_selectors(["check"]))
     for attempt in ranking.attempts:
         state.keep_verdict(attempt)
-    return ranking.winner
+    return ranking
 
 
 def _can_replace(state: RunState, other: Sequence[Checkpoint]) -> bool:
