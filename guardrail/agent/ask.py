@@ -61,8 +61,11 @@ def _complete(name: str, prompt: str, timeout: float) -> Completion:
         reply = Model(name, attempts=ATTEMPTS, timeout=timeout).ask([{"role": "user", "content": prompt}])
         text = _require_text(parse_message(reply).text)
         usage = usage_of(reply["usage"])
-    estimate = Usage(len(prompt) // CHARACTERS_PER_TOKEN, len(text) // CHARACTERS_PER_TOKEN)
-    return Completion(text, usage or estimate)
+    return Completion(text, usage or estimate(prompt, text))
+
+
+def estimate(prompt: str, reply: str) -> Usage:
+    return Usage(len(prompt) // CHARACTERS_PER_TOKEN, len(reply) // CHARACTERS_PER_TOKEN)
 
 
 def _require_text(reply: object) -> str:

@@ -1,6 +1,6 @@
 """An agent between two steps: its messages, its files and its model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -78,6 +78,18 @@ class Attempt:
         if self.recorded_patch is not None:
             return self.recorded_patch
         return self.files.diff(start.snapshot, self.snapshot)
+
+    def reader(self) -> Callable[[str], str]:
+        """A function that gives the text of its file at a path, or "" if no such file was captured."""
+        workspace = self.files.workspace
+        tree = workspace.tree(self.snapshot) if workspace and self.snapshot else {}
+
+        def text_at(path: str) -> str:
+            if not (workspace and path in tree and tree[path].kind == "file"):
+                return ""
+            return workspace.content(tree[path]).decode(errors="replace")
+
+        return text_at
 
     def copy(self, sandbox: Sandbox | None = None) -> AbstractContextManager[PrivateCopy]:
         """A private copy of its files, in which commands run."""

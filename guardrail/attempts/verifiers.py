@@ -7,25 +7,30 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from pydantic import TypeAdapter
 
 from guardrail.attempts.attempt import Attempt
 from guardrail.errors import Held
-from guardrail.rules.policy import Policy
+from guardrail.rules.policy import Agent, Policy
 from guardrail.trajectory.verdict import VERDICT_SIGNALS, CheckKind, Result, Verdict, goes_against
 from guardrail.util.log import RunLog
-from guardrail.workspace import Ran, Where
+from guardrail.workspace import PrivateCopy, Ran, Where
 from guardrail.workspace.run_files import RunFiles
 
 Verifier = Callable[[Attempt, Attempt], Result]  # of the work and the start
 CheckRunner = Callable[[str, Where | None, float], Ran]  # of the command, where, and a time limit
-Ask = Callable[[str, str, float], str]  # of a model's name, a prompt and a time limit; gives the reply
 T = TypeVar("T")
 
 _KINDS: dict[str, CheckKind] = {"check": "tests", "judge": "judge", "reviewer": "review"}
 _adapter_for = cache(TypeAdapter)
+
+
+class Ask(Protocol):
+    """Gives an agent's reply to a prompt, as `agent.caller.Caller` does."""
+
+    def __call__(self, agent: Agent, prompt: str, copy: PrivateCopy | None = None) -> str: ...
 
 
 class Cache:

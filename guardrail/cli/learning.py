@@ -120,7 +120,9 @@ def evaluate(
     guard = Guard(policy, classifier=classifier)
     read = read_with_progress(runs, labels, skip_broken, guard.policy)
     if judge:
-        settings = guard.policy.judge.model_dump() if guard.policy.judge else {}
+        settings = (
+            guard.policy.judge.model_dump(exclude={"command", "executable"}) if guard.policy.judge else {}
+        )
         config = yaml_file.validate({**settings, "model": judge}, Judge)
         guard = Guard(guard.policy.model_copy(update={"judge": config}), classifier=guard.classifier)
         show(learning.evaluate_judge(read, guard).report(), as_json)

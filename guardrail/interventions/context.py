@@ -9,6 +9,7 @@ from guardrail.errors import Held
 from guardrail.interventions.cuts import can_drop, dropped, is_signed, masked
 from guardrail.rules.actions import EditContext
 from guardrail.rules.match import show_call
+from guardrail.rules.policy import Agent
 from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.trajectory.notes import with_fillers
 from guardrail.trajectory.scrub import scrub
@@ -111,7 +112,8 @@ def _summarise(
 ) -> None:
     steps = digest([path[depth].step for depth in depths])
     task = quote(state.task, 2000)
-    summary = state.ask(model, _PROMPT.format(untrusted=UNTRUSTED, task=task, steps=steps), timeout)
+    prompt = _PROMPT.format(untrusted=UNTRUSTED, task=task, steps=steps)
+    summary = state.ask(Agent(model=model, timeout=timeout), prompt)
     for depth in depths:
         path[depth] = replace(dropped(path[depth]), before_summary=path[depth])
     text = f"A model's summary of {len(depths)} earlier steps: {summary[:SUMMARY_LIMIT]}"

@@ -20,7 +20,7 @@ from guardrail.state.agreement import agrees, update_confidence
 from guardrail.state.run_state import Details, ForkState, Plan, RunState
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.trajectory.verdict import Verdict
-from guardrail.verdicts.judge import comparison
+from guardrail.verdicts.judge import Comparison
 from guardrail.workspace import Restored
 
 LOOP_GRACE = 3  # steps that a branch gets to leave a loop that began before it
@@ -266,7 +266,8 @@ def _rank(state: RunState, fork: ForkState) -> Ranking:
     options = fork.options
     attempts = sorted(_candidates(fork), key=lambda a: (_PREFERRED.index(a.ending), not a.index, a.index))
     viable = [each for each in attempts if each.passed or each.ending not in ("hopeless", "stopped")]
-    judge = comparison(options.judge, options.timeout, state.ask) if options.judge else None
+    config = state.policy.judge_of(options)
+    judge = Comparison(config, state.ask, state.log) if config else None
     selectors = named_selectors(options.select, judge, fork.origin, options.timeout)
     ranking = best(viable or attempts, state.start, state.verifiers, selectors)
     for attempt in ranking.attempts:

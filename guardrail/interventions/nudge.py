@@ -4,6 +4,7 @@ from guardrail.agent.ask import UNTRUSTED, digest
 from guardrail.agent.model import ModelError
 from guardrail.rules.actions import Nudge
 from guardrail.rules.match import Match
+from guardrail.rules.policy import Agent
 from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.util.text import quote
 
@@ -28,7 +29,7 @@ def plan(state: RunState, match: Match, options: Nudge) -> Plan:
         task = quote(state.task, 2000)
         prompt = _PROMPT.format(untrusted=UNTRUSTED, task=task, steps=steps, reason=match.reason)
         try:
-            advice = state.ask(options.advisor, prompt, options.timeout)
+            advice = state.ask(Agent(model=options.advisor, timeout=options.timeout), prompt)
             details.update(text=advice[:ADVICE_LIMIT], advised=True)
         except ModelError as error:
             details.update(advised=False, error=str(error))

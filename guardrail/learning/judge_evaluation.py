@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 import scipy
 
-from guardrail.agent.ask import complete
+from guardrail.agent.caller import Caller
 from guardrail.agent.model import ModelError
-from guardrail.errors import InputError
+from guardrail.errors import InputError, too_new
 from guardrail.guard import Guard
 from guardrail.learning.calibration import peak_of
 from guardrail.learning.examples import Tally
 from guardrail.monitor.spend import price_of
 from guardrail.register import Branch
 from guardrail.report import Interval, Report, Sentence, Table, with_interval
-from guardrail.rules.policy import Policy
+from guardrail.rules.policy import Judge, Policy
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.step import Usage
 from guardrail.util.atomic import write_atomically
@@ -26,6 +26,7 @@ from guardrail.util.redaction import Redactor
 from guardrail.verdicts.judge import judge
 from guardrail.workspace.home import private
 
+CACHE_FORMAT = 2
 FAILURES_IN_A_ROW = 5  # at the start, so many mean that the model cannot be reached
 
 
@@ -77,23 +78,36 @@ _TURNS_DOWN: dict[str, Callable[[JudgedRun], bool]] = {
 
 
 @dataclass
-class _CachedModel:
+class _CachedJudge:
+    config: Judge
     policy: Policy
     redactor: Redactor
     costs: list[float | None] = field(default_factory=list)
     hits: int = 0
 
-    def ask(self, model: str, prompt: str, timeout: float) -> str:
-        prompt = self.redactor.text(prompt)
-        file = private("judge") / f"{hashlib.sha256(json.dumps([model, prompt]).encode()).hexdigest()}.json"
+    def ask(self, prompt: str) -> str:
+        key = json.dumps([self.config.name, self.redactor.text(prompt)])
+        file = private("judge") / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
         if file.exists():
             self.hits += 1
         else:
-            text, usage = complete(model, prompt, timeout)
-            tokens = [usage.input, usage.output, usage.cached, usage.cache_write]
-            write_atomically(file, json.dumps({"format": 1, "text": text, "usage": tokens}).encode())
+            calls = []
+
+            def charge(model: str, usage: Usage) -> None:
+                calls.append([model, usage.input, usage.output, usage.cached, usage.cache_write])
+
+            text = Caller(self.redactor, charge)(self.config, prompt)
+            write_atomically(
+                file, json.dumps({"format": CACHE_FORMAT, "text": text, "calls": calls}).encode()
+            )
+
         reply = json.loads(file.read_bytes())
-        self.costs.append(price_of(model, Usage(*reply["usage"]), self.policy.prices))
+        if reply["format"] > CACHE_FORMAT:
+            raise InputError(too_new(reply["format"], CACHE_FORMAT), file)
+        if reply["format"] == 1:
+            reply["calls"] = [[self.config.name, *reply["usage"]]]
+        costs = [price_of(model, Usage(*tokens), self.policy.prices) for model, *tokens in reply["calls"]]
+        self.costs.append(sum(filter(None, costs)) if costs and None not in costs else None)
         return str(reply["text"])
 
 
@@ -108,7 +122,7 @@ def evaluate_judge(runs: Iterable[RecordedRun], guard: Guard) -> JudgeEvaluation
     tally = Tally()
     if not policy.judge:
         raise InputError("the policy has no `judge` to measure")
-    model = _CachedModel(policy, Redactor(guard.redact))
+    model = _CachedJudge(policy.judge, policy, Redactor(guard.redact))
     threshold = guard.classifier.threshold(policy.false_alarms)
     judged: list[JudgedRun] = []
     errors = Counter[str]()
@@ -136,7 +150,7 @@ def evaluate_judge(runs: Iterable[RecordedRun], guard: Guard) -> JudgeEvaluation
         raise InputError(" ".join(["measuring a judge needs both passing and failing runs.", *tally.notes()]))
     costs = [cost for cost in model.costs if cost is not None]
     return JudgeEvaluation(
-        judge=policy.judge.model,
+        judge=policy.judge.name,
         failing=len(failing),
         passing=len(passing),
         unknown=errors.total(),

@@ -28,6 +28,8 @@ Ability = Literal[
     "workspace",  # give the run files of its own
 ]
 
+PROGRAMS = ("claude", "codex")  # that the guard can start as a judge or a reviewer
+
 
 def _word_or_steps(*words: str) -> PlainValidator:
     def validate(value: Any) -> str | int:
@@ -46,6 +48,15 @@ def known_model(name: str, *, also: Iterable[str] = ()) -> str:
         return name
     known = [*also, *register.model.named, "openai:NAME", "anthropic:NAME"]
     raise ValueError(f"{unknown('model', name, known)} (name your own with guardrail.register.model)")
+
+
+def known_agent(name: str, judges: bool = True) -> str:
+    """As `known_model`, but also an agent program, or with `judges` a registered judge."""
+    others = [*PROGRAMS, *(register.judge.named if judges else ())]
+    program, _, model = name.partition(":")
+    if name in others or (program in PROGRAMS and model):
+        return name
+    return known_model(name, also=others)
 
 
 def _flag_or_template(note: bool | str) -> bool | str:
@@ -129,13 +140,11 @@ class Fork(Section):
     end_early: bool = True
     stop_on_agreement: bool = False
     parallel: bool = False
-    judge: ModelName | None = None
+    judge: Annotated[str, AfterValidator(known_agent)] | None = None
     timeout: Duration = 60
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if "judge" in self.select and not self.judge:
-            raise Invalid("the judge selector needs `judge: MODEL` beside it", "select")
         if self.hints and not self.note:
             raise Invalid("with `note: false` the agent is told nothing, so hints would go unused", "hints")
         return self

@@ -2,18 +2,20 @@
 
 import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import yaml
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from guardrail import register
 from guardrail.errors import Held, InputError, too_new, unknown
 from guardrail.monitor.spend import price_of
-from guardrail.rules.actions import Action, AgentModel, known_model
+from guardrail.rules.actions import PROGRAMS, Action, AgentModel, Fork, known_agent
 from guardrail.rules.conditions import Test, When, all_tests, is_about_call, is_verdict
 from guardrail.rules.values import Count, Duration, Names, Number, Paths, Positive, listed, names
 from guardrail.trajectory.acts import blocks_rollback
@@ -116,24 +118,84 @@ class Price(Section):
         return (fresh * self.input + cached + written + usage.output * self.output) / 1e6
 
 
-def _judge_short_form(schema: dict[str, Any]) -> None:
-    full = {key: schema.pop(key) for key in ("properties", "type", "additionalProperties", "required")}
+def _with_short_form(schema: dict[str, Any]) -> None:
+    full = {key: schema.pop(key) for key in ("properties", "type", "additionalProperties")}
     schema["anyOf"] = [{"type": "string"}, full]
 
 
-class Judge(Section, json_schema_extra=_judge_short_form):
-    """A model, or a registered judge, that gives the `rejected` signal."""
+class Agent(Section, json_schema_extra=_with_short_form):
+    """A model or an agent program that the guard calls itself."""
 
     short_key = "model"
-    model: str
-    rubric: str | None = None
-    max_tokens: Annotated[Positive, Field(ge=500)] = 8000
-    timeout: Duration = 60
+    model: str | None = None  # or `claude`, `codex`, or one of these with `:MODEL`
+    command: str | None = None
+    executable: str | None = None  # what starts `claude` or `codex`, if not that name
+    timeout: Duration = 180
+
+    @classmethod
+    def expand(cls, given: Any) -> Any:
+        if isinstance(given, str) and given.startswith("{"):  # the full form, from a command line
+            try:
+                return yaml.safe_load(given)
+            except yaml.YAMLError:
+                raise ValueError("""write a command as {command: "my-agent {task}"}""") from None
+        return super().expand(given)
 
     @field_validator("model")
     @classmethod
-    def _known(cls, name: str) -> str:
-        return name if name in register.judge.named else known_model(name, also=register.judge.named)
+    def _known(cls, name: str | None) -> str | None:
+        return None if name is None else known_agent(name, judges=cls is Judge)
+
+    @model_validator(mode="after")
+    def _one_of_them(self) -> Self:
+        if self.command is not None and not self.command.strip():
+            raise Invalid("the command is empty", "command")
+        if self.model and self.command:
+            raise Invalid("give `model` or `command`, not both", "command")
+        if self.executable and not (self.model and self.program):
+            raise Invalid("`executable` is for `model: claude` or `model: codex`", "executable")
+        return self
+
+    @property
+    def name(self) -> str:
+        if self.command:
+            return f"`{self.command}`"
+        # Only a reviewer may go unnamed.
+        return self.model or next((name for name in PROGRAMS if shutil.which(name)), PROGRAMS[0])
+
+    @property
+    def program(self) -> str | None:
+        """`claude` or `codex`, if it is one of them. A name that the user registered comes first."""
+        first = self.name.partition(":")[0]
+        registered = self.name in register.model.named or self.name in register.judge.named
+        return first if first in PROGRAMS and not registered else None
+
+    @property
+    def program_model(self) -> str:
+        return self.name.partition(":")[2]
+
+    @property
+    def is_program(self) -> bool:
+        return bool(self.command or self.program)
+
+
+class Judge(Agent):
+    """Gives the `rejected` signal, and compares attempts."""
+
+    rubric: str | None = None
+    max_tokens: Annotated[Positive, Field(ge=500)] = 100_000
+
+    @model_validator(mode="after")
+    def _is_named(self) -> Self:
+        if not (self.model or self.command):
+            raise Invalid("a judge needs `model` or `command`")
+        return self
+
+
+class Reviewer(Agent):
+    """Gives the `review_passes` signal. With no name, it is Claude Code if installed, or else Codex."""
+
+    timeout: Duration = 1200
 
 
 class Policy(Section, coerce_numbers_to_str=True):
@@ -145,6 +207,7 @@ class Policy(Section, coerce_numbers_to_str=True):
     model: AgentModel | None = None
     stronger_model: AgentModel | None = None
     judge: Judge | None = None
+    reviewer: Reviewer | None = None
     limits: Limits = Field(default_factory=Limits)
     prices: Annotated[Mapping[str, Price], BeforeValidator(Section.expand)] = {}
     classifier: str = "default"
@@ -228,14 +291,24 @@ class Policy(Section, coerce_numbers_to_str=True):
         return list(dict.fromkeys(filter(None, resolved)))
 
     @property
-    def guard_models(self) -> list[str]:
-        """Every model that the guard may call itself."""
-        named = [self.judge.model if self.judge and self.judge.model not in register.judge.named else None]
+    def guard_agents(self) -> list[Agent]:
+        """Every model and program that the guard may call itself."""
+        agents = [self.judge, self.reviewer]
         for _, action in self.actions():
-            named.append(action.nudge.advisor if action.nudge else None)
-            named.append(action.edit_context.summarise if action.edit_context else None)
-            named.append(action.fork.judge if action.fork else None)
-        return list(dict.fromkeys(filter(None, named)))
+            if action.nudge and action.nudge.advisor:
+                agents.append(Agent(model=action.nudge.advisor))
+            if action.edit_context and action.edit_context.summarise:
+                agents.append(Agent(model=action.edit_context.summarise))
+            if action.fork:
+                agents.append(self.judge_of(action.fork))
+        return [agent for agent in agents if agent and agent.name not in register.judge.named]
+
+    @property
+    def guard_models(self) -> list[str]:
+        return list(dict.fromkeys(agent.name for agent in self.guard_agents if not agent.is_program))
+
+    def judge_of(self, fork: Fork) -> Judge | None:
+        return Judge(model=fork.judge, timeout=fork.timeout) if fork.judge else self.judge
 
     @property
     def checks(self) -> Mapping[str, str]:
@@ -382,6 +455,22 @@ class Policy(Section, coerce_numbers_to_str=True):
                     cause = "compares files with the start, so it is refused under `files: none`"
                 if cause:
                     raise Invalid(f"`{name}` {cause}", "rules", index, "when", name)
+        return self
+
+    @model_validator(mode="after")
+    def _forks_have_a_judge(self) -> Self:
+        for rule, action in self.actions():
+            if action.fork and "judge" in action.fork.select and not self.judge_of(action.fork):
+                place = ("rules", self.rules.index(rule), "do", rule.do.index(action), "fork", "select")
+                raise Invalid("the judge selector needs `judge: MODEL` beside it, or in the policy", *place)
+        return self
+
+    @model_validator(mode="after")
+    def _cost_can_be_counted(self) -> Self:
+        for key, agent in (("judge", self.judge), ("reviewer", self.reviewer)):
+            if agent and agent.command and self.limits.cost:
+                cause = "a command's cost cannot be counted, so a limit on cost cannot be kept"
+                raise Invalid(f"{cause}; use claude, codex or a model, or limit its `timeout`", key)
         return self
 
     @model_validator(mode="after")

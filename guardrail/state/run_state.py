@@ -1,12 +1,12 @@
 """Everything that changes during a run."""
 
+import math
 import secrets
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from guardrail.agent.ask import complete
-from guardrail.agent.model import ModelError
+from guardrail.agent.caller import Caller
 from guardrail.attempts import Attempt, Cache, Context, Ending, RuleStop, Verifiers
 from guardrail.attempts.verifiers import CheckRunner
 from guardrail.errors import OverBudget
@@ -163,13 +163,21 @@ class RunState:
         # There is room only if the least that a step can add still fits.
         return limits.exceeded_by(cost + 1e-9, tokens + 1, steps + 1, spend.elapsed)
 
-    def ask(self, model: str, prompt: str, timeout: float) -> str:
-        """One of the guard's own model calls, redacted and counted. Raises `ModelError`."""
-        if limit := self.limit_reached():
-            raise ModelError(f"{model} was not asked, since the run is ending ({limit})")
-        text, usage = complete(model, self.log.redactor.text(prompt), timeout)
-        self.spend.charge_guard(model, usage)
-        return text
+    @property
+    def dollars_left(self) -> float:
+        limit = self.policy.limits.cost
+        return limit - (self.cost or 0) - self.spend.shared_cost if limit else math.inf
+
+    @property
+    def ask(self) -> Caller:
+        """Makes the guard's own model calls, which count as this run's."""
+        return Caller(
+            self.log.redactor,
+            self.spend.charge_guard,
+            self.limit_reached,
+            lambda: self.dollars_left,
+            self.files.interrupted,
+        )
 
     @property
     def evidence(self) -> Verdict | None:

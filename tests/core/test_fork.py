@@ -178,9 +178,7 @@ def test_a_branch_that_raises_loses_and_if_all_do_the_run_goes_on_from_before(fo
 )
 def test_each_selector_can_decide(folder, select, kept):
     register.selector("latest")(lambda branches: [branch.index for branch in branches])
-    register.model("referee")(
-        lambda prompt: "Attempt 2" if '+b"' in prompt.partition("Attempt 2")[2] else "1"
-    )
+    register.model("referee")(lambda prompt: "Attempt 2" if "+b" in prompt.partition("Attempt 2")[2] else "1")
     options = {"from": "here", "branches": 2, "steps": "end", "select": select, "judge": "referee"}
     guard = guard_with(fork(**options), classifier=lambda features: features["length"] / 100)
     play(guard, [bash("ls"), write("a"), bash("pwd"), "A.", write("b"), "B."], folder)

@@ -51,7 +51,7 @@ def _priced(row: TrialRow, experiment: Experiment) -> Trial:
     """The agent's `prices` may change after a run, so they are applied now, if only that model was called."""
     trial, policy = row.trial, experiment.policy_of(row.trial.arm)
     prices, cost = experiment.agent_of(trial.arm).prices, trial.cost
-    if prices and not policy.agent_models and (cost is None or not policy.guard_models):
+    if prices and not policy.agent_models and (cost is None or not policy.guard_agents):
         cost = prices.of(Usage(trial.tokens - row.output_tokens, row.output_tokens, *row.cache_tokens))
     return replace(trial, cost=cost, success=success(row, experiment.graders))
 
