@@ -15,7 +15,7 @@ import numpy as np
 
 from guardrail.cli.common import say, show_table
 from guardrail.experiments.recorded import compare_recorded
-from guardrail.experiments.results import sentences, tables
+from guardrail.report import number, points, with_interval
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.split import spans
 
@@ -58,12 +58,19 @@ def retries(limit: int) -> list[dict[str, Any]]:
 def report(title: str, paths: Sequence[Path], policies: Sequence[dict[str, Any]]) -> None:
     found = compare_recorded(paths, policies, out_of_fold=True)
     rows = [
-        [*row[:3], c.recovered, c.disrupted, sentences.amount(found.arms[c.arm].tokens_per_solved)]
-        for row, c in zip(tables.differences(found).rows, found.comparisons, strict=True)
+        [
+            c.arm,
+            with_interval(c.difference, points),
+            with_interval(c.token_change, "{:+.0%}".format),
+            c.recovered,
+            c.disrupted,
+            number(found.arms[c.arm].tokens_per_solved),
+        ]
+        for c in found.comparisons
     ]
     control = found.arms[found.control]
     title += f": {control.passes:,} of {control.trials:,} runs pass, {len(control.tasks)} tasks"
-    title += f", {sentences.amount(control.tokens_per_solved)} tokens per solved"
+    title += f", {number(control.tokens_per_solved)} tokens per solved"
     show_table(title, ["Policy", "Success, points", "Tokens", "Recovered", "Disrupted", "Per solved"], rows)
     for note in found.notes:
         say(note, "dim")

@@ -12,15 +12,14 @@ from pathlib import Path
 import numpy as np
 
 from guardrail.cli.common import show_table
-from guardrail.experiments.recorded.sources import read_known_runs
-from guardrail.experiments.results.tables import with_interval
+from guardrail.experiments.outcomes import read_known_runs
 from guardrail.monitor.classifier import load_classifier
-from guardrail.report import percent, points
+from guardrail.report import percent, points, with_interval
 from guardrail.tuning import tune
 from guardrail.tuning.choice import CrossValidation, Goal, gain, is_single
-from guardrail.tuning.ladders import Ladder, Played, Player, Rung
-from guardrail.tuning.record import build_table
+from guardrail.tuning.ladders import Ladder, Player, Rung, TaskResults
 from guardrail.tuning.report import describe
+from guardrail.tuning.table import build_table
 from guardrail.util.text import dollars
 
 BUDGET = 0.10
@@ -41,13 +40,21 @@ def models(folder):
         found = tune(folder / "swe-bench-models.csv", verdict=verdict, max_cost=BUDGET)
         own, mix = found.recommended, found.baselines[0]
         best = next(each for each in found.baselines if each.kind == "alone")
-        figures = with_interval(own.success, percent), with_interval(own.cost, dollars)
+        figures = (
+            with_interval(own.success, percent),
+            percent(found.held_out_success),
+            with_interval(own.cost, dollars),
+        )
         leads = (with_interval(each.lead, points) for each in (mix, best))
         rows.append([verdict, own.description, *figures, *leads])
     title = (
         f"At most {dollars(BUDGET)}. {best.description}: {percent(best.success.value)}, {best.cost.value:.3f}"
     )
-    show_table(title, ["Verdict", "Policy", "Solved", "Cost", "Over the mix", "Over the best model"], rows)
+    show_table(
+        title,
+        ["Verdict", "Policy", "Solved", "Held out", "Cost", "Over the mix", "Over the best model"],
+        rows,
+    )
 
 
 def repeats(folder):
@@ -66,12 +73,12 @@ def repeats(folder):
     # Between two numbers of tries, a random mix of them has exactly the ladder's cost.
     equal = np.interp(played.cost.mean(), [each.cost.mean() for each in tries], range(most))
     fewer, more = np.array(tries[int(equal)]), np.array(tries[int(np.ceil(equal))])
-    retries = Played(*(fewer + (more - fewer) * (equal % 1)))
+    retries = TaskResults(*(fewer + (more - fewer) * (equal % 1)))
     rows = [
         [name, percent(each.success.mean()), f"${each.cost.mean():.3f}", lead(played, each)]
         for name, each in ((describe(ladder), played), (f"gpt-5-mini, up to {equal + 1:.1f} tries", retries))
     ]
-    title = f"Chosen on {len(training.tasks)} tasks, played on {len(player.table.tasks)} others"
+    title = f"Chosen on {training.tasks} tasks, played on {player.table.tasks} others"
     show_table(title, ["Policy", "Solved", "Cost", "The ladder's lead"], rows)
 
 
@@ -81,13 +88,13 @@ def judged(folder):
         validation = CrossValidation(table_of(runs, judge))
         best, single = validation.choose(Goal()), validation.choose(Goal(), is_single)
         # Blind retries, in a random order of slots, solve as much as the mean slot, however many are made.
-        slots = [validation.alone(slot).played for slot in validation.table.models]
-        blind = Played(*np.mean(slots, axis=0))
+        slots = [validation.alone(slot).held_out for slot in validation.table.models]
+        blind = TaskResults(*np.mean(slots, axis=0))
         change = validation.recommend(Goal(), None).is_change
-        figures = percent(best.played.success.mean()), f"{best.played.cost.mean():.2f}"
-        leads = (lead(best.played, rival, best.widening) for rival in (blind, single.played))
+        figures = percent(best.held_out.success.mean()), f"{best.held_out.cost.mean():.2f}"
+        leads = (lead(best.held_out, rival, best.widening) for rival in (blind, single.held_out))
         rows.append([judge, ", ".join(r.model for r in best.ladder.rungs), *figures, *leads, change])
-    title = f"Blind: {percent(blind.success.mean())}. Best slot: {percent(single.played.success.mean())}"
+    title = f"Blind: {percent(blind.success.mean())}. Best slot: {percent(single.held_out.success.mean())}"
     columns = ["Judge", "Ladder", "Solved", "Attempts", "Over blind retries", "Over the best slot", "Change"]
     show_table(title, columns, rows)
 

@@ -19,6 +19,7 @@ from guardrail.state.run_state import Plan, RunState
 from guardrail.trajectory.recorded import Intervention, RecordedRun
 from guardrail.trajectory.split import spans
 from guardrail.trajectory.step import Step
+from guardrail.trajectory.transcript import Checkpoint
 
 
 @dataclass
@@ -28,6 +29,7 @@ class ScoredRun:
     run: RecordedRun
     policy: Policy
     steps: list[Step] = field(default_factory=list)
+    path: list[Checkpoint] = field(default_factory=list)  # the start, and then each step with its messages
     readings: list[Reading] = field(default_factory=list)
     spent: list[int] = field(default_factory=list)  # tokens so far, after each step
     interventions: list[Intervention] = field(default_factory=list)  # filled in by `replay`
@@ -112,6 +114,7 @@ def score(
         if after_step:
             after_step(state, reading)
     scored.steps = history.steps
+    scored.path = history.path
     return scored
 
 

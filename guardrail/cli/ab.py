@@ -1,22 +1,24 @@
-"""guardrail ab"""
+"""`guardrail ab`."""
 
 import signal
 import sys
 from contextlib import redirect_stdout
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from guardrail.cli.answer import Gate, Html, OutOfFold, Price, VerdictName, present
 from guardrail.cli.common import ClassifierName, Json, SkipBroken, print_json, progress, say
+from guardrail.cli.output import require_output
+from guardrail.cli.reports import Html, Price, VerdictName, show
 from guardrail.cli.run import NoSandbox
 from guardrail.errors import InputError
+from guardrail.experiments.gate import read_baseline, regressions
 from guardrail.experiments.grading.task_checks import check_task
 from guardrail.experiments.journals import compare_journals
 from guardrail.experiments.plan import ExperimentPlan, load_plan
 from guardrail.experiments.recorded import compare_recorded
-from guardrail.experiments.results.gate import read_baseline
 from guardrail.experiments.running.job import sandbox_for
 from guardrail.experiments.running.runner import ab
 from guardrail.experiments.statistics import detectable_effect
@@ -56,7 +58,9 @@ def command(
     recorded: Annotated[bool, _flag("--recorded", "Compare policies on recorded trials.")] = False,
     policy: Annotated[list[str] | None, typer.Option(help="With --recorded; give one or more.")] = None,
     classifier: ClassifierName = None,
-    out_of_fold: OutOfFold = False,
+    out_of_fold: Annotated[
+        bool, _flag("--out-of-fold", "With --recorded: score each task by weights that never saw it.")
+    ] = False,
     verdict: VerdictName = None,
     model: Annotated[str | None, typer.Option(help="With --recorded: the control's model.")] = None,
     skip_broken: SkipBroken = False,
@@ -65,7 +69,9 @@ def command(
     compare: Annotated[
         tuple[str, str] | None, typer.Option(metavar="ARM ARM", help="Also compare these two.")
     ] = None,
-    gate: Gate = None,
+    gate: Annotated[
+        Path | None, typer.Option(metavar="BASELINE", help="Exit 1 on a regression against a saved --json.")
+    ] = None,
     html: Html = None,
     as_json: Json = False,
 ) -> None:
@@ -73,17 +79,25 @@ def command(
     mode = _mode(context)
     if len(paths) > 1 and not (recorded or journals):
         raise InputError("give one experiment's file; for runs on disk, add --recorded or --journals")
-    if len(labels := labels or []) > 1 and (recorded or journals):
+    labels = labels or []
+    if len(labels) > 1 and (recorded or journals):
         raise InputError(f"--{mode} takes one --labels file")
     if dry_run or check_tasks:
-        plan = load_plan(paths[0])
-        return _size(plan, as_json) if dry_run else _check(plan, not no_sandbox, as_json)
-    baseline, verdicts = read_baseline(gate) if gate else None, labels[0] if labels else None
+        if dry_run:
+            _size(load_plan(paths[0]), as_json)
+        else:
+            _check(load_plan(paths[0]), not no_sandbox, as_json)
+        return
+    if html:
+        html.parent.mkdir(parents=True, exist_ok=True)
+    require_output(html, [*paths, *labels, *(policy or ()), classifier, gate])
+    baseline = read_baseline(gate) if gate else None
+    label_file = labels[0] if labels else None
     if recorded:
         answer = compare_recorded(
             paths,
             policy or [],
-            labels=verdicts,
+            labels=label_file,
             classifier=classifier,
             out_of_fold=out_of_fold,
             price=price,
@@ -93,7 +107,7 @@ def command(
             skip_broken=skip_broken,
         )
     elif journals:
-        answer = compare_journals(paths, labels=verdicts, price=price, skip_broken=skip_broken)
+        answer = compare_journals(paths, labels=label_file, price=price, skip_broken=skip_broken)
     else:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with redirect_stdout(sys.stderr):  # an agent may print
@@ -112,8 +126,12 @@ def command(
             )
     if compare:
         answer = answer.comparing(*compare)
-    inputs = [*paths, *labels, *(policy or ()), classifier, gate]
-    return present(answer, as_json=as_json, html=html, gate=baseline, inputs=inputs)
+    worse = regressions(answer, baseline) if baseline else None
+    show(answer.report(worse), as_json, html)
+    if worse:
+        if as_json:
+            say("\n".join(f"Gate failed. {regression}" for regression in worse), "bold red", stderr=True)
+        raise typer.Exit(1)
 
 
 def _mode(context: typer.Context) -> str:
@@ -129,16 +147,18 @@ def _mode(context: typer.Context) -> str:
 
 def _size(plan: ExperimentPlan, as_json: bool) -> None:
     experiment = plan.experiment
-    tasks, arms = len(plan.tasks), len(experiment.arms)
+    tasks = len(plan.tasks)
+    arms = len(experiment.arms)
     compared = [experiment.primary] if experiment.primary else list(experiment.arms)[1:]
     paired = all(experiment.leader_of(arm) == experiment.control for arm in compared)
-    trials, effect = tasks * experiment.trials * arms, None
+    trials = tasks * experiment.trials * arms
+    effect = None
     if compared:
         design: dict[str, Any] = {"comparisons": len(compared), "paired": paired, "firing": experiment.firing}
         effect = detectable_effect(tasks, experiment.trials, **design)
     if as_json:
         sizes = {"trials": trials, "tasks": tasks, "arms": arms, "trials_per_task": experiment.trials}
-        print_json({**sizes, "detectable": effect and effect.to_json()})
+        print_json({**sizes, "detectable": effect and asdict(effect)})
         return
     say(f"{trials:,} trials: {tasks:,} tasks x {arms} arms x {experiment.trials:,} each.")
     say(str(effect) if effect else "With one arm there is nothing to compare.")

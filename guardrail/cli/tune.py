@@ -1,4 +1,4 @@
-"""guardrail tune"""
+"""`guardrail tune`."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -7,19 +7,17 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from guardrail.cli.answer import VerdictName
 from guardrail.cli.common import (
     ClassifierName,
     Json,
     Labels,
     SkipBroken,
     console,
-    print_json,
     progress,
     say,
-    show_table,
 )
-from guardrail.cli.output import replacing
+from guardrail.cli.output import replacing, require_output
+from guardrail.cli.reports import Html, Price, VerdictName, show
 from guardrail.tuning import tune
 
 T = TypeVar("T")
@@ -38,15 +36,16 @@ def command(
     current: Annotated[str | None, typer.Option(help="The model that you use now.")] = None,
     model: Annotated[list[str] | None, typer.Option(help="Consider only this model. Repeatable.")] = None,
     labels: Labels = None,
-    price: Annotated[float | None, typer.Option(help="Dollars for a million tokens, for logs.")] = None,
+    price: Price = None,
     classifier: ClassifierName = None,
     skip_broken: SkipBroken = False,
-    html: Annotated[Path | None, typer.Option(help="Also draw success against cost, as one page.")] = None,
+    html: Html = None,
     as_json: Json = False,
 ) -> None:
     """Find the best policy from your own results: which models, in what order, and where to stop."""
     inputs = [*paths, labels, classifier]
-    with replacing(out, inputs) as policy, replacing(html, [*inputs, out]) as page:
+    require_output(html, [*inputs, out])
+    with replacing(out, inputs) as policy:
         tuning = tune(
             paths,
             max_cost=max_cost,
@@ -63,23 +62,9 @@ def command(
         )
         if out and policy:
             policy.write(tuning.policy(out.stem))
-        if page:
-            page.write(tuning.html())
-    if as_json:
-        print_json(tuning.to_json())
-    else:
-        say(tuning.sentences[0], "bold")
-        for sentence in (*tuning.sentences[1:], ""):
-            say(sentence)
-        for table in tuning.tables(narrow=True):
-            show_table(table.title, table.columns, table.rows)
-        say(tuning.method, "dim")
-        for advice in tuning.collect:
-            say(f"Next: {advice}")
-    for note in tuning.notes:
-        say(f"Note: {note}", "yellow", stderr=as_json)
-    for path in filter(None, (out, html)):
-        say(f"Wrote {path}", stderr=True)
+    show(tuning.report(), as_json, html)
+    if out:
+        say(f"Wrote {out}", stderr=True)
 
 
 def _progress(folds: Sequence[T]) -> Iterator[T]:

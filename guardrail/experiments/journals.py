@@ -1,7 +1,10 @@
-"""Compare the runs that a policy guarded with those that its `holdout` left alone."""
+"""Compare the runs that a policy guarded with those that its `holdout` left alone.
+
+The labels may be the results of Harbor or tau-bench, which are then joined to the journals.
+"""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -9,17 +12,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from guardrail.errors import InputError
-from guardrail.experiments.harnesses import Turns, conversations_of, is_harness_results, join
-from guardrail.experiments.results.answer import Answer, answer
-from guardrail.experiments.results.trial import Firing, Trial
+from guardrail.experiments.answer import Answer, answer
+from guardrail.experiments.figures import Firing, Trial
 from guardrail.report import Table, percent
+from guardrail.trajectory.dialects import ParsedMessage, parse_message
 from guardrail.trajectory.journal import find_journals
-from guardrail.trajectory.readers import read_runs
-from guardrail.trajectory.readers.fields import total
+from guardrail.trajectory.readers import harbor, read_runs, tau
+from guardrail.trajectory.readers.records import records_in
 from guardrail.trajectory.recorded import Guarded, RecordedRun
+from guardrail.trajectory.split import spans
 from guardrail.util.text import count
 
 Where = str | os.PathLike[str]
+Turns = list[RecordedRun]  # the runs of one conversation, which share a run id
+Said = set[tuple[str, str]]  # a role and its text, or "call" and a call's id
 HELD_OUT = "held out"
 
 
@@ -40,12 +46,12 @@ def compare_journals(
 
     Args:
         paths: Journals, or folders of them.
-        labels: A CSV or a SWE-bench report, whose verdicts replace those in the journals. Or the results
+        labels: A CSV or a SWE-bench report, whose labels replace those in the journals. Or the results
             of Harbor or tau-bench, in which case all the turns of a conversation count as one run.
         price: Dollars for a million tokens, in place of the recorded cost.
         skip_broken: Pass over broken journals with a warning.
     """
-    if labels is not None and is_harness_results(Path(labels)):
+    if labels is not None and _is_harness_results(Path(labels)):
         return _compare_with_harness(paths, labels, price, skip_broken)
     found: list[LiveTrial] = []
     foreign = 0
@@ -74,12 +80,13 @@ def compare_live_trials(found: Sequence[LiveTrial], notes: Iterable[str] = ()) -
             f"Left out: {count(len(found) - len(kept), 'run')} whose `holdout` left nothing to chance."
         )
     if all(trial.success is None for _, _, trial in kept):
-        raise InputError("no run has a verdict; give them with `guardrail label`, `run.label` or --labels")
+        raise InputError("no run has a label; give labels with `guardrail label`, `run.label` or --labels")
 
     policies = list(dict.fromkeys(trial.arm for _, _, trial in kept))
     controls = {name: HELD_OUT if len(policies) == 1 else f"{name}, {HELD_OUT}" for name in policies}
     trials = [replace(trial, arm=controls[trial.arm]) if held_out else trial for _, held_out, trial in kept]
-    arms, holdouts = {trial.arm for trial in trials}, {}
+    arms = {trial.arm for trial in trials}
+    holdouts = {}
     for name, control in controls.items():
         if {name, control} <= arms:
             holdouts[name] = control
@@ -92,7 +99,7 @@ def compare_live_trials(found: Sequence[LiveTrial], notes: Iterable[str] = ()) -
                 f"{name}: `holdout` changed between runs, so a drift in traffic could pass for an effect."
             )
     if any(trial.success is None and trial.outcome.startswith("stopped") for trial in trials):
-        notes.append("Some stopped runs have no verdict. Label them: leaving them out flatters the policy.")
+        notes.append("Some stopped runs have no label. Label them: leaving them out flatters the policy.")
     return answer(
         trials,
         control=next((control for control in controls.values() if control in arms), trials[0].arm),
@@ -100,7 +107,10 @@ def compare_live_trials(found: Sequence[LiveTrial], notes: Iterable[str] = ()) -
         holdouts=holdouts,
         descriptions={
             **{name: f"Live runs that the policy {name} guarded." for name in policies},
-            **dict.fromkeys(controls.values(), "Live runs, picked by chance, in which no rule was let act."),
+            **{
+                own: f"Live runs, picked by chance, in which no rule of {name} acted."
+                for name, own in controls.items()
+            },
         },
         notes=notes,
         tables=[] if holdouts else [_dry_run(t for t in trials if t.arm in controls.values())],
@@ -115,9 +125,9 @@ def _compare_with_harness(
     if not files:
         raise InputError("found no journals; give the folder that `guardrail serve --journal` wrote to")
     # One file at a time, since a reading of several warns of the run id that a conversation's turns share.
-    conversations = conversations_of(run for f in files for run in read_runs(f, skip_broken=skip_broken))
+    conversations = _conversations_of(run for f in files for run in read_runs(f, skip_broken=skip_broken))
     results = [run for run in read_runs(labels, skip_broken=skip_broken) if not run.guarded]
-    pairs = join(conversations, results)
+    pairs = _join(conversations, results)
     if not pairs:
         advice = "Harbor's agent must send X-Guardrail-Run, and tau-bench's journals must keep their text"
         raise InputError(f"none of these results belongs to one of the journals; {advice}", labels)
@@ -138,25 +148,9 @@ def _whole_trial(turns: Turns, result: RecordedRun, number: int, price: float | 
     if len(treatments) > 1:
         return None
     _, share, held_out = treatments.pop()
-    whole = reduce(_followed_by, (_trial(run, guarded, number, price) for run, guarded in runs))
+    whole = reduce(Trial.followed_by, (_trial(run, guarded, number, price) for run, guarded in runs))
     task = result.task_id or result.run_id
     return LiveTrial(share, held_out, replace(whole, task=task, success=result.success))
-
-
-def _followed_by(first: Trial, second: Trial) -> Trial:
-    second_trouble_step = second.trouble_step and first.steps + second.trouble_step
-    return replace(
-        first,
-        steps=first.steps + second.steps,
-        tokens=first.tokens + second.tokens,
-        cost=total([first.cost, second.cost]),
-        seconds=total([first.seconds, second.seconds]),
-        outcome=second.outcome if first.outcome == "finished" else first.outcome,
-        fired=(*first.fired, *(replace(each, step=first.steps + each.step) for each in second.fired)),
-        trouble=first.trouble or second.trouble,
-        trouble_step=first.trouble_step or second_trouble_step,
-        estimated=first.estimated or second.estimated,
-    )
 
 
 def _trial(run: RecordedRun, guarded: Guarded, number: int, price: float | None) -> Trial:
@@ -183,10 +177,85 @@ def _trial(run: RecordedRun, guarded: Guarded, number: int, price: float | None)
 
 
 def _dry_run(trials: Iterable[Trial]) -> Table:
-    runs, passes = Counter[str](), Counter[str]()
+    runs = Counter[str]()
+    passes = Counter[str]()
     for trial in trials:
         for rule in {firing.rule for firing in trial.fired if trial.success is not None}:
             runs[rule] += 1
             passes[rule] += bool(trial.success)
     rows = [[rule, number, percent(passes[rule] / number)] for rule, number in sorted(runs.items())]
     return Table("Where rules would have fired", ["Rule", "Runs", "Passed all the same"], rows)
+
+
+def _is_harness_results(path: Path) -> bool:
+    """Whether `path` is a folder, such as a Harbor job, or a file of tau-bench's results."""
+    if not path.is_file():  # a pipe can be read only once
+        return path.is_dir()
+    value = next((record.value for record in records_in(path)), None)
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and (tau.is_run(first) or tau.is_results(first))
+
+
+def _conversations_of(journals: Iterable[RecordedRun]) -> list[Turns]:
+    by_id: dict[str, Turns] = defaultdict(list)
+    for run in sorted(journals, key=lambda run: run.started or ""):
+        by_id[run.run_id].append(run)
+    return list(by_id.values())
+
+
+def _join(conversations: Sequence[Turns], results: Sequence[RecordedRun]) -> list[tuple[Turns, RecordedRun]]:
+    """Pair conversations with `results`, one to one: by name, or for tau-bench by what was said."""
+    named = {result.run_id: at for at, result in enumerate(results)}
+    candidates = [
+        (mine, named[name])
+        for mine, turns in enumerate(conversations)
+        if (name := harbor.trial_named_by(turns[0].run_id)) in named
+    ]
+    pairs: dict[int, int] = {}
+    taken: set[int] = set()
+    for mine, theirs in [*candidates, *_alike(conversations, results)]:
+        if mine not in pairs and theirs not in taken:
+            pairs[mine] = theirs
+            taken.add(theirs)
+    return [(conversations[mine], results[theirs]) for mine, theirs in sorted(pairs.items())]
+
+
+def _alike(conversations: Sequence[Turns], results: Sequence[RecordedRun]) -> list[tuple[int, int]]:
+    """The indexes of each conversation and simulation that share most of what was said, most alike first.
+
+    They are never equal: the server does not see the last message, and tau-bench does not see the guard's.
+    Call ids alone would not do, since some simulations make no call and some providers repeat their ids.
+    """
+    simulations = {
+        at: _said(map(parse_message, result.messages))
+        for at, result in enumerate(results)
+        if (result.benchmark or "").startswith("tau")
+    }
+    holders: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for theirs, said in simulations.items():
+        for item in said:
+            holders[item].append(theirs)
+    scored = []
+    for mine, turns in enumerate(conversations if simulations else ()):
+        said = _said(message for turn in turns for message in _own_messages(turn))
+        for theirs, shared in Counter(at for item in said for at in holders.get(item, ())).items():
+            if 2 * shared > len(simulations[theirs]):
+                scored.append((-shared / len(said | simulations[theirs]), mine, theirs))
+    return [(mine, theirs) for _, mine, theirs in sorted(scored)]
+
+
+def _own_messages(journal: RecordedRun) -> Iterable[ParsedMessage]:
+    """Each step's reply and what prompted it, without the earlier turns that the first step repeats."""
+    for step in journal.guarded.steps if journal.guarded else ():
+        *earlier, last = spans(step.messages)
+        yield from earlier[-1].parsed[earlier[-1].replies :] if earlier else ()
+        yield from last.parsed
+
+
+def _said(messages: Iterable[ParsedMessage]) -> Said:
+    said: Said = set()
+    for message in messages:
+        if message.role in ("user", "assistant") and (text := message.text.strip()):
+            said.add((message.role, text))
+        said.update(("call", request.id) for request in message.requests if request.id)
+    return said

@@ -8,28 +8,21 @@ interval for a rate, and Tango's for a paired difference.
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Any
 
 import numpy as np
 import scipy
 from numpy.typing import NDArray
 
 from guardrail.errors import InputError
+from guardrail.report import Interval
 
 ALPHA = 0.05
 Z_POWER = NormalDist().inv_cdf(0.8)
 DISAGREEMENT = 0.35  # how often two separate attempts at one task are taken to end differently
 SHARED_EFFECT = 0.1  # the correlation taken between the differences in two trials of one task
 Array = NDArray[np.float64]
-
-
-@dataclass(frozen=True, slots=True)
-class Interval:
-    value: float
-    low: float
-    high: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,12 +68,13 @@ def paired_difference(arm: ByTask, control: ByTask, z: float, can_gain: bool = T
 
 def unpaired_difference(arm: ByTask, control: ByTask, z: float) -> Interval:
     """Newcombe's interval. Both sides list the same tasks, with size 0 where a side has no trial."""
-    first, second = rate(arm, z), rate(control, z)
+    first = rate(arm, z)
+    second = rate(control, z)
     scale = math.sqrt((arm.residuals @ arm.residuals) * (control.residuals @ control.residuals))
     shared = np.sum((arm.sizes > 0) & (control.sizes > 0))
     # A few shared tasks correlate strongly by chance, so their correlation is discounted.
     correlation = arm.residuals @ control.residuals / scale * shared / (shared + 4) if scale else 0.0
-    # Half of Yates's correction: without it, ten held-out runs give a false verdict too often.
+    # Half of Yates's correction: without it, ten held-out runs give a false finding too often.
     coarse = 0.25 / float(min(arm.sizes.sum(), control.sizes.sum()))
 
     def margin(a: float, b: float) -> float:
@@ -107,7 +101,8 @@ def relative_change(arm: ByTask, control: ByTask, comparisons: int = 1) -> Inter
 def mean_interval(values: Array, widening: float = 1) -> Interval:
     """The t interval of the mean of `values`, one for each of two or more tasks, times `widening`."""
     error = widening * values.std(ddof=1) / math.sqrt(len(values))
-    mean, margin = float(values.mean()), float(scipy.special.stdtrit(len(values) - 1, 1 - ALPHA / 2) * error)
+    mean = float(values.mean())
+    margin = float(scipy.special.stdtrit(len(values) - 1, 1 - ALPHA / 2) * error)
     return Interval(mean, mean - margin, mean + margin)
 
 
@@ -122,14 +117,19 @@ def boundary(holds: Callable[[float], bool], inside: float, outside: float) -> f
     """The last value, going from `inside` to `outside`, of which something holds."""
     for _ in range(30):
         middle = (inside + outside) / 2
-        inside, outside = (middle, outside) if holds(middle) else (inside, middle)
+        if holds(middle):
+            inside = middle
+        else:
+            outside = middle
     return inside
 
 
 def _score_interval(sample: ByTask, least: float, most: float, z: float) -> Interval:
     """The means that a score test accepts, if a task's own mean lies between `least` and `most`."""
-    totals, sizes = sample.totals[sample.sizes > 0], sample.sizes[sample.sizes > 0]
-    mean, typical = sample.mean, float(sizes.mean())
+    totals = sample.totals[sample.sizes > 0]
+    sizes = sample.sizes[sample.sizes > 0]
+    mean = sample.mean
+    typical = float(sizes.mean())
 
     def accepted(candidate: float) -> bool:
         # The likeliest population with this mean weighs each task by 1 / (1 + t * excess), for the t that
@@ -158,9 +158,6 @@ class DetectableEffect:
             return f"{size}. A rule that fires in {self.firing:.0%} of runs cannot do that much: add tasks."
         return f"{size}, if a rule fires in {self.firing:.0%} of runs." if self.firing else f"{size}."
 
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
 
 def detectable_effect(
     tasks: int, trials: int, *, comparisons: int = 1, paired: bool = True, firing: float = 0.2
@@ -170,7 +167,8 @@ def detectable_effect(
         raise InputError(
             f"the share of runs in which a rule fires must be above 0 and at most 1, not {firing}"
         )
-    parting, z = firing if paired else 1.0, critical(comparisons)
+    parting = firing if paired else 1.0
+    z = critical(comparisons)
 
     def found(effect: float) -> bool:
         pair = max(parting * DISAGREEMENT, effect) - effect**2

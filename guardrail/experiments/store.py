@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 from guardrail.agent.model import Json
 from guardrail.errors import InputError, too_new
 from guardrail.experiments.definition import digest
-from guardrail.experiments.results.trial import Trial
+from guardrail.experiments.figures import Trial
 from guardrail.trajectory.journal import append_to_journal
 from guardrail.util.atomic import write_atomically
 from guardrail.util.redaction import Redactor

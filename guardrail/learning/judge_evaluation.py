@@ -17,7 +17,7 @@ from guardrail.learning.calibration import peak_of
 from guardrail.learning.examples import Tally
 from guardrail.monitor.spend import price_of
 from guardrail.register import Branch
-from guardrail.report import Interval, Report, Sentence, Table, with_interval
+from guardrail.report import Interval, Part, Report, Sentence, Table, with_interval
 from guardrail.rules.policy import Judge, Policy
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.step import Usage
@@ -65,7 +65,7 @@ class JudgeEvaluation:
         cost = "unknown" if self.cost_per_run is None else f"${self.cost_per_run:.4f}"
         counts = f"Cost a run: {cost}. Replies from the cache: {self.cached:,}. No verdict: {self.unknown:,}."
         table = Table("Runs rejected by the judge and by the risk's alarm, with 95% intervals", columns, rows)
-        parts = (Sentence(finding, "finding"), table, *map(Sentence, [counts, *self.notes]))
+        parts: list[Part] = [Sentence(finding, "finding"), table, *map(Sentence, [counts, *self.notes])]
         return Report("How well the judge does", parts, lambda: asdict(self))
 
 

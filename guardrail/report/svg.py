@@ -1,24 +1,27 @@
 """Plots as inline SVG. Labels are escaped, and no meaning rests on colour alone.
 
 Each plot is drawn twice, and the page shows the one that suits its width, so that text is never shrunk.
+Names are wrapped and never cut, so that they stay distinct.
 """
 
 import math
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 from markupsafe import Markup
 
-from guardrail.report import Tone, number, percent, points
-from guardrail.util.text import shorten
+from guardrail.report import Interval, Tone, number, percent, points
 
 Format = Callable[[float], str]
 
+# In pixels.
 WIDE = 860
 NARROW = 350
 LETTER = 7.2
+LINE = 16
 _DASHES = ("", "7 4", "2 4", "10 4 2 4")
 
 
@@ -77,18 +80,21 @@ def line_plot(series: Mapping[str, Mapping[int, float]], title: str) -> Markup:
     """Named curves of shares over whole numbers, such as k or the step. `title` names that axis."""
 
     def draw(width: int) -> Markup:
-        # The key is beside the wide plot, and above the narrow one.
-        top, right, key_left = (
-            (12, width - 230, width - 214) if width == WIDE else (20 * len(series) + 20, width - 12, 0)
-        )
-        bottom = top + max(178, 20 * len(series))
+        key_left = (
+            width - 214 if width == WIDE else 0
+        )  # the key is beside the wide plot, and above the narrow one
+        names = [_wrapped(name, width - key_left - 36) for name in series]
+        keys = list(accumulate((LINE * len(lines) + 4 for lines in names), initial=12))
+        top = 12 if width == WIDE else keys[-1] + 8
+        right = key_left - 16 if width == WIDE else width - 12
+        bottom = max(top + 178, keys[-1])
         x = _Scale.over([k for curve in series.values() for k in curve], 50, right, least=1)
         y = _Scale.over([0, *(value for curve in series.values() for value in curve.values())], bottom, top)
         parts = [_x_axis(x, top, bottom, number), _y_axis(y, x)]
-        for i, (name, curve) in enumerate(series.items()):
+        for i, curve in enumerate(series.values()):
             style = f"curve series-{i % 6}"
             dashes = _DASHES[i % len(_DASHES)]
-            key = 12 + 20 * i
+            key = keys[i]
             corners = [(x(k), y(value)) for k, value in sorted(curve.items())]
             path = " ".join(f"{across:.1f},{down:.1f}" for across, down in corners)
             parts.append(_tag("polyline", style, points=path, stroke_dasharray=dashes))
@@ -97,7 +103,7 @@ def line_plot(series: Mapping[str, Mapping[int, float]], title: str) -> Markup:
             parts.append(
                 _tag("line", style, x1=key_left, x2=key_left + 30, y1=key, y2=key, stroke_dasharray=dashes)
             )
-            parts.append(_text(shorten(name, 25), key_left + 36, key))
+            parts.append(_lines(names[i], key_left + 36, key))
         return _figure(parts, width, bottom, title, f"{', '.join(series)} by {title}")
 
     return draw(WIDE) + draw(NARROW)
@@ -106,16 +112,18 @@ def line_plot(series: Mapping[str, Mapping[int, float]], title: str) -> Markup:
 def frontier_plot(
     *,
     chosen: Point,
-    ranges: tuple[tuple[float, float], tuple[float, float]],
+    cost: Interval,
+    success: Interval,
     frontier: Sequence[Point],
     models: Sequence[Point],
     baselines: Sequence[Point],
+    budget: float | None,
     title: str,
     show: Format,
 ) -> Markup:
-    """Success against cost, on a logarithmic scale. `ranges` are the intervals of `chosen` on both axes."""
+    """Success against cost, on a logarithmic scale. `cost` and `success` are those of `chosen`."""
     everything = [chosen, *baselines, *models, *frontier]
-    costs = [cost for cost in (*ranges[0], *(point.x for point in everything)) if cost > 0] or [1]
+    costs = [x for x in (cost.low, cost.high, *(point.x for point in everything)) if x > 0] or [1]
     keys = [
         "▲ recommended, with its intervals",
         "━ the best at each budget",
@@ -128,16 +136,22 @@ def frontier_plot(
         ceiling = 18 * len(lines) + 36
         bottom = ceiling + (360 if width == WIDE else 260)
         x = _LogScale.around(costs, 50, width - 24)
-        y = _Scale.over([*ranges[1], *(point.y for point in everything)], bottom, ceiling)
+        y = _Scale.over([success.low, success.high, *(point.y for point in everything)], bottom, ceiling)
         parts = [_x_axis(x, ceiling, bottom, show), _y_axis(y, x)]
         parts.append(_text("solved", 0, ceiling - 18, "muted"))
         parts += [_text(line, x.start, 9 + 18 * i, "muted") for i, line in enumerate(lines)]
+        if budget and x.ticks[0] <= budget <= x.ticks[-1]:
+            parts.append(
+                _tag(
+                    "line", "zero", x1=x(budget), x2=x(budget), y1=ceiling, y2=bottom, stroke_dasharray="4 4"
+                )
+            )
+            parts.append(_text("budget", x(budget), ceiling - 10, "middle muted"))
         curve = " ".join(f"{x(p.x):.1f},{y(p.y):.1f}" for p in frontier)
         parts.append(_tag("polyline", "curve good", points=curve))
 
         def mark(name: str, style: str, point: Point, **place: float | str) -> Markup:
-            tip = _tag("title", "", f"{point.tip}: {percent(point.y)} at {show(point.x)}")
-            return _tag(name, style, tip, **place)
+            return _tag(name, style, _tag("title", "", point.tip), **place)
 
         parts += [mark("circle", "mark good", p, cx=x(p.x), cy=y(p.y), r=3) for p in frontier]
         parts += [mark("circle", "mark plain", p, cx=x(p.x), cy=y(p.y), r=4) for p in models]
@@ -146,11 +160,11 @@ def frontier_plot(
         ]
         left = x(chosen.x)
         top = y(chosen.y)
-        parts.append(_tag("line", "whisker bad", x1=x(ranges[0][0]), x2=x(ranges[0][1]), y1=top, y2=top))
-        parts.append(_tag("line", "whisker bad", x1=left, x2=left, y1=y(ranges[1][0]), y2=y(ranges[1][1])))
+        parts.append(_tag("line", "whisker bad", x1=x(cost.low), x2=x(cost.high), y1=top, y2=top))
+        parts.append(_tag("line", "whisker bad", x1=left, x2=left, y1=y(success.low), y2=y(success.high)))
         parts.append(mark("path", "mark bad", chosen, d=f"M{left:.1f} {top - 9:.1f}l9 15h-18z"))
-        labelled = [(chosen.label, left, y(ranges[1][1]))]
-        labelled += [(shorten(p.label, 28), x(p.x), y(p.y)) for p in (*baselines, *models)]
+        labelled = [(chosen.label, left, y(success.high))]
+        labelled += [(p.label, x(p.x), y(p.y)) for p in (*baselines, *models)]
         parts += _labels_that_fit(labelled, width)
         return _figure(parts, width, bottom, title, f"success against {title}")
 
@@ -218,21 +232,34 @@ def _row_frame(
     rows: Sequence[Row], figures: Sequence[str], values: Sequence[float], width: int, show: Format
 ) -> tuple[_Scale, list[float], list[Markup]]:
     """The scale, each row's height, and the axis and texts. In a narrow plot, text is above its row."""
+    heights: list[float] = []
+    texts = []
+    top = 0.0
     if width == WIDE:
         margin = 24 + LETTER * min(max(len(row.label) for row in rows), 40)
         x = _Scale.over(values, margin, width - 190)
-        heights = [26 * (i + 0.6) for i in range(len(rows))]
     else:
         x = _Scale.over(values, 20, width - 20)
-        heights = [32.0 + 48 * i for i in range(len(rows))]
-    parts = [_x_axis(x, 0, heights[-1] + 16, show)]
-    for y, row, figure in zip(heights, rows, figures, strict=True):
+    for row, figure in zip(rows, figures, strict=True):
         if width == WIDE:
-            parts += [_text(shorten(row.label, 40), x.start - 14, y, "end"), _text(figure, x.end + 14, y)]
+            label = _wrapped(row.label, 40 * LETTER + 1)
+            heights.append(top + 8 + LINE * len(label) / 2)
+            texts += [_lines(label, x.start - 14, top + LINE, "end"), _text(figure, x.end + 14, heights[-1])]
+            top += 10 + LINE * len(label)
         else:
-            label = shorten(row.label, max(int(width / LETTER) - len(figure), 8))
-            parts += [_text(label, 0, y - 20), _text(figure, width, y - 20, "end muted")]
-    return x, heights, parts
+            label = _wrapped(row.label, width - LETTER * (len(figure) + 1))
+            heights.append(top + LINE * (len(label) + 1))
+            texts += [_lines(label, 0, top + 12), _text(figure, width, top + 12, "end muted")]
+            top = heights[-1] + LINE
+    return x, heights, [_x_axis(x, 0, heights[-1] + 16, show), *texts]
+
+
+def _wrapped(text: str, room: float) -> list[str]:
+    return textwrap.wrap(text, max(int(room / LETTER), 8)) or [""]
+
+
+def _lines(lines: Sequence[str], x: float, y: float, style: str = "") -> Markup:
+    return Markup().join(_text(line, x, y + LINE * index, style) for index, line in enumerate(lines))
 
 
 def _with_interval(row: Row, show: Format) -> str:

@@ -13,12 +13,12 @@ import numpy as np
 from guardrail.experiments.statistics import (
     Z_POWER,
     Array,
-    Interval,
     critical,
     mean_interval,
 )
-from guardrail.tuning.ladders import Candidate, Ladder, Mask, Played, Player, Rung
-from guardrail.tuning.record import OutcomeTable
+from guardrail.report import Interval
+from guardrail.tuning.ladders import Candidate, Ladder, Mask, Player, Rung, TaskResults
+from guardrail.tuning.table import OutcomeTable
 
 MIN_TASKS = 20  # with fewer, no change is recommended
 SIMPLER_WITHIN = 1.645  # standard errors; a simpler ladder that is behind by less is chosen
@@ -50,7 +50,7 @@ class Choice(NamedTuple):
     """The ladder chosen on all tasks, and the results of choosing in that way on each fold left out."""
 
     ladder: Ladder
-    played: Played
+    held_out: TaskResults
     costs: Sequence[float]  # what the choice for each fold cost on the tasks that made it, then on all
     widening: float = CHOICE_WIDENING  # of its intervals
 
@@ -64,7 +64,9 @@ class Recommendation(NamedTuple):
 
 class CrossValidation:
     def __init__(self, table: OutcomeTable, progress: Progress = iter):
-        self.table, self.player, tasks = table, Player(table), len(table.tasks)
+        self.table = table
+        self.player = Player(table)
+        tasks = table.tasks
         folds = min(tasks, 10 if tasks < 2000 else 5)
         fold = np.random.default_rng(0).permutation(tasks) % folds
         self.training: list[Mask] = [fold != left_out for left_out in range(folds)] + [np.ones(tasks, bool)]
@@ -87,20 +89,25 @@ class CrossValidation:
             Ladder((Rung(model),)), played, [played.cost[tasks].mean() for tasks in self.training], 1
         )
 
-    def mix(self, costs: Sequence[float]) -> tuple[dict[str, float], Played]:
-        """The best random mix of two models for a choice's `costs`: each one's share, and the results."""
+    def mix(self, costs: Sequence[float]) -> tuple[dict[str, float], TaskResults, TaskResults]:
+        """The best random mix of two models for a choice's `costs`.
+
+        Returns each model's share, the results of that mix, and those of choosing it on each fold left out.
+        """
         names = list(self.table.models)
-        success, cost = np.array([self.alone(name).played for name in names]).transpose(1, 0, 2)
+        success, cost = np.array([self.alone(name).held_out for name in names]).transpose(1, 0, 2)
         shares = [
             _best_mix(success[:, tasks].mean(axis=1), cost[:, tasks].mean(axis=1), budget)
             for tasks, budget in zip(self.training, costs, strict=True)
         ]
-        played = self._left_out([Played(share @ success, share @ cost) for share in shares[:-1]])
-        return {name: float(share) for name, share in zip(names, shares[-1], strict=True) if share}, played
+        *by_fold, own = (TaskResults(share @ success, share @ cost) for share in shares)
+        named = {name: float(share) for name, share in zip(names, shares[-1], strict=True) if share}
+        return named, own, self._left_out(by_fold)
 
     def recommend(self, goal: Goal, current: str | None) -> Recommendation:
         """The best ladder that is shown to beat both the best single model and the `current` one."""
-        best, single = self.choose(goal), self.choose(goal, is_single)
+        best = self.choose(goal)
+        single = self.choose(goal, is_single)
         assert best and single
         # With few tasks a wide search is erratic, and a narrow one may still show a clear gain.
         narrow = (self.choose(goal, family) for family in (is_plain_retries, is_step_limit))
@@ -118,12 +125,29 @@ class CrossValidation:
             return Recommendation(kept, is_change=True)
         if best.ladder == kept.ladder:
             return Recommendation(kept, is_change=False)
-        needed = _tasks_needed(gain(goal, best.played, kept.played, CHANGE_WIDENING), len(self.table.tasks))
+        needed = _tasks_needed(gain(goal, best.held_out, kept.held_out, CHANGE_WIDENING), self.table.tasks)
         return Recommendation(kept, False, best, needed)
 
+    def frontier(self, budgets: int) -> list[Choice]:
+        """The choices for that many budgets, cheapest first. None is beaten by another on both figures."""
+        dearest = self.choose(Goal())
+        assert dearest
+        most = max(dearest.costs[-1], 1e-9)
+        least = min(self.alone(model).costs[-1] for model in self.table.models)
+        limits = np.geomspace(max(least, most / 1000), most, budgets)[:-1]
+        found = [*(self.choose(Goal(max_cost=limit)) for limit in limits), dearest]
+        distinct = {choice.ladder: choice for choice in found if choice}.values()
+        kept = [choice for choice in distinct if not any(self.dominates(other, choice) for other in distinct)]
+        return sorted(kept, key=lambda choice: choice.costs[-1])
+
+    def dominates(self, choice: Choice, rival: Choice) -> bool:
+        """Whether, on all the tasks, `choice` solves more than `rival` at no more cost."""
+        own, other = (self.player.play(each.ladder).success.mean() for each in (choice, rival))
+        return bool(own > other + _ROUNDING and choice.costs[-1] <= rival.costs[-1])
+
     def _beats(self, choice: Choice, rival: Choice, goal: Goal) -> bool:
-        lead = gain(goal, choice.played, rival.played, CHANGE_WIDENING)
-        return len(self.table.tasks) >= MIN_TASKS and lead.low > 0
+        lead = gain(goal, choice.held_out, rival.held_out, CHANGE_WIDENING)
+        return self.table.tasks >= MIN_TASKS and lead.low > 0
 
     def _simplest_good(self, candidates: list[Candidate], goal: Goal, tasks: Mask) -> Candidate:
         def rank(candidate: Candidate) -> tuple[float, float]:
@@ -140,10 +164,10 @@ class CrossValidation:
                 return candidate
         return allowed[-1]
 
-    def _left_out(self, plays: Sequence[Played]) -> Played:
+    def _left_out(self, plays: Sequence[TaskResults]) -> TaskResults:
         """For each task, its result in the play that was chosen without it."""
         folds = [~tasks for tasks in self.training[:-1]]
-        return Played(*(np.select(folds, list(part)) for part in zip(*plays, strict=True)))
+        return TaskResults(*(np.select(folds, list(part)) for part in zip(*plays, strict=True)))
 
 
 def is_single(ladder: Ladder) -> bool:
@@ -158,7 +182,7 @@ def is_step_limit(ladder: Ladder) -> bool:
     return len(ladder.rungs) == 1 and ladder.rungs[0].stop_after is not None
 
 
-def gain(goal: Goal, played: Played, rival: Played, widening: float = 1) -> Interval:
+def gain(goal: Goal, played: TaskResults, rival: TaskResults, widening: float = 1) -> Interval:
     """How much better `played` is than `rival` for `goal`: in success, or in earnings a task."""
     return mean_interval(goal.score(*played) - goal.score(*rival), widening)
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from guardrail.experiments.recorded.sources import NO_VERDICT, VerdictSource
+from guardrail.experiments.outcomes import NO_VERDICT, VerdictSource
 from guardrail.experiments.statistics import Array
-from guardrail.tuning.record import Indices, ModelRuns, OutcomeTable
+from guardrail.tuning.table import Indices, ModelRuns, OutcomeTable
 
 MAX_TRIES = 5  # of one model
 STEP_LIMITS = (0.8, 0.95, 1.0)  # each lets this share of a model's passing runs finish
@@ -34,7 +34,7 @@ class Rung(NamedTuple):
 
 @dataclass(frozen=True)
 class Ladder:
-    """Each rung runs if the one before was given up or turned down. The last one's work stands."""
+    """Each rung runs if the one before was given up or rejected. The last one's work stands."""
 
     rungs: tuple[Rung, ...]
     verdict: VerdictSource = NO_VERDICT
@@ -44,7 +44,7 @@ class Ladder:
         return len(self.rungs) + sum(rung.stops for rung in self.rungs)
 
 
-class Played(NamedTuple):
+class TaskResults(NamedTuple):
     """The expected success and cost of each task."""
 
     success: Array
@@ -60,13 +60,12 @@ class Candidate(NamedTuple):
 
 
 class _RungOutcomes(NamedTuple):
-    """For each run: what a rung gives as the last one, and what it gives before another."""
+    """Each array has a value for each run."""
 
-    success: Array
+    success: Array  # as the last rung
     cost: Array
     kept: Array  # it succeeded, and was accepted
     moves_on: Array
-    cost_with_verdict: Array
 
 
 class Player:
@@ -74,21 +73,23 @@ class Player:
         self.table = table
         self._outcomes = lru_cache(512)(self._work_out)
 
-    def play(self, ladder: Ladder) -> Played:
+    def play(self, ladder: Ladder) -> TaskResults:
         """`ladder` on every task. A second attempt by one model plays the task's next run."""
-        success, cost = np.zeros(len(self.table.tasks)), np.zeros(len(self.table.tasks))
+        success = np.zeros(self.table.tasks)
+        cost = np.zeros(self.table.tasks)
         # For each model and run: the chance that its attempts so far all moved on, and this run is next.
         waiting: dict[str, Array] = {}
         for position, rung in enumerate(ladder.rungs, 1):
-            runs, outcomes = self.table.models[rung.model], self._outcomes(rung, ladder.verdict)
+            runs = self.table.models[rung.model]
+            outcomes = self._outcomes(rung, ladder.verdict)
             own = waiting.pop(rung.model, np.ones(len(runs.task)))
             others = math.prod(self.table.models[model].by_task(part) for model, part in waiting.items())
             last = position == len(ladder.rungs)
             success += others * runs.by_task(own * (outcomes.success if last else outcomes.kept))
-            cost += others * runs.by_task(own * (outcomes.cost if last else outcomes.cost_with_verdict))
+            cost += others * runs.by_task(own * outcomes.cost)
             waiting[rung.model] = np.empty_like(own)
             waiting[rung.model][runs.following] = own * outcomes.moves_on
-        return Played(success, cost)
+        return TaskResults(success, cost)
 
     def search(self, tasks: Mask) -> list[Candidate]:
         """Ladders that may be worth choosing, by their means over `tasks`. No other task is looked at.
@@ -116,19 +117,20 @@ class Player:
         ]
         # A last row of zeros stands for no rung, so that ladders of two are scored with those of three.
         padded = np.pad(np.array(means, np.float32), ((0, 1), (0, 0), (0, 0)))
-        success, cost, kept, moves_on, cost_with_verdict = padded.transpose(1, 0, 2)
+        success, cost, kept, moves_on = padded.transpose(1, 0, 2)
         moves_on[-1] = 1
         model = np.append(np.unique([rung.model for rung in rungs], return_inverse=True)[1], -1)
         complexity = np.array([1 + rung.stops for rung in rungs] + [0])
         second, last = np.nonzero(model[:, None] != model[None, :-1])
 
-        places, scores = [], []
+        places = []
+        scores = []
         for first in range(len(rungs)):
             goes_on = np.flatnonzero(moves_on[first])
             reach = moves_on[:, goes_on] * moves_on[first, goes_on]
             totals = [
                 before[first].sum() + (before @ moves_on[first])[:, None] + reach @ at_last[:, goes_on].T
-                for before, at_last in ((kept, success), (cost_with_verdict, cost))
+                for before, at_last in ((kept, success), (cost, cost))
             ]
             block = np.column_stack([np.full(len(last), first), second, last])
             block = block[(model[second] != model[first]) & (model[last] != model[first])]
@@ -143,14 +145,11 @@ class Player:
     def _work_out(self, rung: Rung, verdict: VerdictSource) -> _RungOutcomes:
         runs = self.table.models[rung.model]
         finished, spent = _stopped(rung, runs)
-        accepted = finished * (1 - runs.turned_down[verdict]) if verdict != NO_VERDICT else finished
+        accepted = finished * (1 - runs.rejection[verdict]) if verdict != NO_VERDICT else finished
         cost = runs.cost * spent if self.table.in_dollars else runs.cost
-        judging = finished * runs.verdict_cost.get(verdict, 0)
-        # To keep the best attempt, a live run checks the last one too. It does not ask the judge about it.
-        as_last = cost if verdict.signal == "rejected" else cost + judging
-        return _RungOutcomes(
-            finished * runs.success, as_last, accepted * runs.success, 1 - accepted, cost + judging
-        )
+        # To keep the best attempt, a live run asks for a verdict on the last one too.
+        cost = cost + finished * runs.verdict_cost.get(verdict, 0)
+        return _RungOutcomes(finished * runs.success, cost, accepted * runs.success, 1 - accepted)
 
 
 def _stopped(rung: Rung, runs: ModelRuns) -> tuple[Array, Array]:
@@ -171,7 +170,8 @@ def _stopped(rung: Rung, runs: ModelRuns) -> tuple[Array, Array]:
 
 def _rungs_of(model: str, runs: ModelRuns, tasks: Mask) -> list[Rung]:
     """The model with no stop, and with each stop that cuts a few of its passing runs on `tasks`."""
-    rungs, seen = [Rung(model)], tasks[runs.task]
+    rungs = [Rung(model)]
+    seen = tasks[runs.task]
     passing = np.flatnonzero(seen & (runs.success > 0))
     if runs.steps is not None and passing.size:
         limits = np.quantile(runs.steps[passing], STEP_LIMITS, method="higher")
@@ -201,7 +201,8 @@ def _with_repeats(
 
 def _unbeaten(scores: NDArray[np.float32], groups: Indices) -> Indices:
     """The rows of (success, cost) that solve more than every cheaper row of their group."""
-    order, best = np.argsort(scores[:, 1], kind="stable"), [np.arange(0)]
+    order = np.argsort(scores[:, 1], kind="stable")
+    best = [np.arange(0)]
     for group in np.unique(groups):
         rows = order[groups[order] == group]
         so_far = np.maximum.accumulate(scores[rows, 0])

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from guardrail.experiments.recorded.sources import NO_VERDICT
+from guardrail.experiments.outcomes import NO_VERDICT, rejecting_value
 from guardrail.tuning.ladders import Ladder
 
 EXTRA_STEPS = 100_000
@@ -14,21 +14,27 @@ EXTRA_STEPS = 100_000
 
 def policy_text(ladder: Ladder, name: str, classifier: str, comments: Sequence[str]) -> str:
     """The YAML of the policy `name`, under `comments`. `classifier` is written if a rung stops by risk."""
-    rungs, signal = ladder.rungs, ladder.verdict.signal
+    rungs = ladder.rungs
+    key = None if ladder.verdict == NO_VERDICT else ladder.verdict.key
     lines = [*(line for comment in comments for line in (*_comment(comment), "#")), *_yaml(name=name)]
     if rungs[0].model:
         lines += _comment("The first attempt's model. Write each model as your provider names it.")
         lines += _yaml(model=rungs[0].model)
     if any(rung.stop_risk is not None for rung in rungs):
         lines += _yaml(classifier=classifier)
-    if ladder.verdict != NO_VERDICT and signal == "rejected":
+    if key == "judge":
         judge = ladder.verdict.name.partition(":")[2].strip()
         lines += _comment(
             f"The figures hold for the judge whose verdicts were recorded as {ladder.verdict.name}."
             " Name its model here, and give it the same instructions."
         )
         lines += _yaml(judge=_with_provider(judge or rungs[-1].model or "gpt-5-mini"))
-    elif ladder.verdict != NO_VERDICT and signal in ("check_passes", "regression"):
+    elif key == "reviewer":
+        lines += _comment(
+            f"The figures hold for the reviewer whose verdicts were recorded as {ladder.verdict.name}."
+        )
+        lines += _yaml(reviewer="codex", check="auto")
+    elif key == "check":
         lines += _comment(
             f"`auto` finds the project's own tests; a command may stand here. {_assumed(ladder)}"
         )
@@ -50,11 +56,13 @@ def _rules(ladder: Ladder) -> Iterator[dict[str, Any]]:
         if not is_last and ladder.verdict != NO_VERDICT:
             tests["turned-down"] = {
                 "final": True,
-                ladder.verdict.signal: ladder.verdict.signal != "check_passes",
+                ladder.verdict.signal: rejecting_value(ladder.verdict.signal),
             }
+        action: str | dict[str, Any] = "stop"
+        if not is_last:
+            model = ladder.rungs[attempt].model
+            action = {"retry": {"model": model}} if model else "retry"
         for why, when in tests.items():
-            model = None if is_last else ladder.rungs[attempt].model
-            action = "stop" if is_last else {"retry": {"model": model}} if model else "retry"
             yield {"name": f"attempt-{attempt}-{why}", "when": {"attempt": attempt, **when}, "do": action}
 
 

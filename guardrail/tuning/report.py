@@ -1,4 +1,4 @@
-"""`tune`, and its result in words, tables, JSON and HTML."""
+"""`tune`, and its report."""
 
 import math
 import os
@@ -11,14 +11,26 @@ from typing import Any
 import numpy as np
 
 from guardrail.errors import InputError, unknown
-from guardrail.experiments.recorded.sources import NO_VERDICT, PERFECT, Where, read_known_runs
-from guardrail.experiments.results.sentences import NONE
-from guardrail.experiments.results.tables import with_interval
-from guardrail.experiments.statistics import ByTask, Interval, cost_interval, critical, rate
+from guardrail.experiments.outcomes import NO_VERDICT, PERFECT, Where, read_known_runs
+from guardrail.experiments.statistics import ByTask, cost_interval, critical, rate
 from guardrail.monitor.classifier import SHIPPED, load_classifier
-from guardrail.report import Table, svg
-from guardrail.report.page import render
+from guardrail.report import (
+    UNKNOWN,
+    Details,
+    Interval,
+    Part,
+    Plot,
+    Report,
+    Sentence,
+    Table,
+    listed,
+    number,
+    points,
+    svg,
+    with_interval,
+)
 from guardrail.tuning.choice import (
+    CHOICE_WIDENING,
     MIN_TASKS,
     Choice,
     CrossValidation,
@@ -30,24 +42,26 @@ from guardrail.tuning.choice import (
     is_single,
     is_step_limit,
 )
-from guardrail.tuning.ladders import Ladder, Rung
+from guardrail.tuning.ladders import Ladder, Rung, TaskResults
 from guardrail.tuning.policy_file import policy_text
-from guardrail.tuning.record import OutcomeTable, build_table
+from guardrail.tuning.table import OutcomeTable, build_table
 from guardrail.util.text import count, dollars, shorten
 
 FORMAT = 1
 BUDGETS = 10  # points on the frontier
 ENOUGH_TASKS = 100
-_TURNS_DOWN = {
+_REJECTS = {
     "check_passes": "the check fails",
+    "unsolved": "the check fails",
     "regression": "a test that passed at the start fails",
-    "rejected": "the judge turns it down",
+    "rejected": "the judge rejects it",
+    "review_passes": "the reviewer proves a fault",
 }
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """What a policy solves and costs on tasks that had no part in choosing it."""
+    """What a policy solves and costs on the recorded tasks. Its intervals allow for the luck of a choice."""
 
     kind: str  # recommended, alone, mix, retries, step limit or frontier
     description: str
@@ -62,8 +76,10 @@ class Tuning:
 
     ladder: Ladder
     is_change: bool
+    premises: str  # the goal and the verdict that were assumed
     sentences: list[str]  # the recommendation comes first
     recommended: Forecast
+    held_out_success: float  # of choosing in the same way, on tasks that had no part in the choice
     baselines: list[Forecast]
     frontier: list[Forecast]
     collect: list[str]  # what to record next
@@ -75,29 +91,30 @@ class Tuning:
 
     @property
     def method(self) -> str:
-        cost = with_interval(self.recommended.cost, dollars if self.in_dollars else svg.number)
         return (
-            f"On new tasks, expect {with_interval(self.recommended.success, _percent)} solved, for {cost}"
-            f" {'a task' if self.in_dollars else 'attempts a task'}. Each of the {self.tasks:,} tasks was"
-            " played by the policy that was chosen without it. Intervals are 95%, by task."
+            f"Each figure is what that policy would have done on these {self.tasks:,} tasks. The best of many"
+            " policies looks better than it is, so the choice was also made without a part of the tasks, and"
+            " played on that part. The 95% intervals cover that result too, and a change needs it to show a"
+            " gain."
         )
 
     def policy(self, name: str = "tuned") -> str:
         """The recommendation as the YAML of a policy called `name`."""
-        comments = [f"Written by guardrail tune. {self.sentences[0]}", *self.sentences[1:], self.method]
+        comments = [f"Written by guardrail tune. {self.premises}", *self.sentences]
         return policy_text(self.ladder, name, self.classifier, comments)
 
     def to_json(self) -> dict[str, Any]:
         rungs = self.ladder.rungs
         return {
             "format": FORMAT,
-            "recommendation": " ".join(self.sentences),
+            "recommendation": " ".join([self.premises, *self.sentences]),
             "change": self.is_change,
             "ladder": [rung.model or None for rung in rungs],
             "stop_after": [rung.stop_after for rung in rungs],
             "stop_risk": [rung.stop_risk for rung in rungs],
             "verdict": self.ladder.verdict.name,
             "success": asdict(self.recommended.success),
+            "held_out_success": self.held_out_success,
             "cost": asdict(self.recommended.cost),
             "cost_unit": "dollars" if self.in_dollars else "attempts",
             **asdict(self.goal),
@@ -108,44 +125,54 @@ class Tuning:
             "notes": self.notes,
         }
 
-    def tables(self, narrow: bool = False) -> list[Table]:
-        """The baselines, and the best policies at other budgets. `narrow` leaves out most intervals."""
-        spent, show = ("Cost a task", dollars) if self.in_dollars else ("Attempts", svg.number)
+    def html(self) -> str:
+        """One page that needs no network."""
+        return self.report().html()
 
+    def report(self) -> Report:
         def row(forecast: Forecast) -> list[str]:
-            figures = (forecast.success, _percent), (forecast.cost, show)
-            cells = [form(each.value) if narrow else with_interval(each, form) for each, form in figures]
-            lead = with_interval(forecast.lead, svg.points) if forecast.lead.value else NONE
-            return [forecast.description, *cells, lead]
+            lead = with_interval(forecast.lead, points) if forecast.lead.value else UNKNOWN
+            cost = with_interval(forecast.cost, self._amount)
+            return [forecast.description, with_interval(forecast.success, _percent), cost, lead]
 
-        columns = ["Policy", "Solved", spent, "Lead, points"]
-        compared = [["The recommendation", *row(self.recommended)[1:]], *map(row, self.baselines)]
-        return [
+        columns = ["Policy", "Solved", "Cost a task" if self.in_dollars else "Attempts", "Lead, points"]
+        recommended = replace(self.recommended, description=f"Recommended: {self.recommended.description}")
+        compared = [row(forecast) for forecast in (recommended, *self.baselines)]
+        parts: list[Part] = [
+            Sentence(self.premises),
+            *(Sentence(sentence, "finding") for sentence in self.sentences),
+            Plot(self._plot),
             Table("The recommendation, and its lead over each baseline", columns, compared),
-            Table("The best at other budgets", columns[:3], [row(each)[:3] for each in self.frontier]),
+            Table("The best at each budget", columns[:3], [row(forecast)[:3] for forecast in self.frontier]),
+            Sentence(self.method, "method"),
+            *(Sentence(f"Next: {advice}") for advice in self.collect),
+            *(Sentence(note, "note") for note in self.notes),
+            Details("The policy", [self.policy()]),
         ]
+        return Report("The best policy for your results", parts, self.to_json)
 
-    def plot(self) -> str:
-        """Success against cost, as SVG."""
+    def _amount(self, cost: float) -> str:
+        return dollars(cost) if self.in_dollars else number(cost)
 
+    def _plot(self) -> str:
         def point(forecast: Forecast) -> svg.Point:
             label = forecast.description.removesuffix(" alone") if forecast.kind == "alone" else forecast.kind
-            return svg.Point(label, forecast.cost.value, forecast.success.value, forecast.description)
+            figures = f"{_percent(forecast.success.value)} at {self._amount(forecast.cost.value)}"
+            return svg.Point(
+                label, forecast.cost.value, forecast.success.value, f"{forecast.description}: {figures}"
+            )
 
-        chosen = self.recommended
         return svg.frontier_plot(
-            chosen=point(chosen),
-            ranges=((chosen.cost.low, chosen.cost.high), (chosen.success.low, chosen.success.high)),
+            chosen=point(self.recommended),
+            cost=self.recommended.cost,
+            success=self.recommended.success,
             frontier=[point(forecast) for forecast in self.frontier],
             models=[point(forecast) for forecast in self.baselines if forecast.kind == "alone"],
             baselines=[point(forecast) for forecast in self.baselines if forecast.kind != "alone"],
+            budget=self.goal.max_cost,
             title="cost a task" if self.in_dollars else "attempts a task",
-            show=dollars if self.in_dollars else svg.number,
+            show=self._amount,
         )
-
-    def html(self) -> str:
-        """One page that needs no network."""
-        return render("guardrail.tuning", "tune.html", tuning=self)
 
 
 def tune(
@@ -169,7 +196,7 @@ def tune(
         paths: Logs, journals, folders of them, or CSVs of outcomes.
         max_cost: The most that a task may cost on average, in dollars.
         value: What a solved task is worth, in dollars. Without it, the goal is to solve most.
-        verdict: What turns an attempt down: a column, `perfect`, `none`, or two shares such as `70%/15%`.
+        verdict: What rejects an attempt: a column, `perfect`, `none`, or two shares such as `70%/15%`.
             By default, each recorded verdict is tried.
         verdict_cost: What one verdict costs, in dollars.
         current: The model in use now. By default, the one behind most of the runs, if one clearly is.
@@ -192,35 +219,52 @@ def tune(
     )
     if current and current not in table.models:
         raise InputError(" ".join([unknown("model", current, table.models), *notes]))
-    if len(table.tasks) < 2:
+    if table.tasks < 2:
         raise InputError(f"one task is too few; run each model on the same {ENOUGH_TASKS} tasks or more")
     if not table.in_dollars and value is not None and value <= 1:
         raise InputError(" ".join([f"--value {value:g} does not pay for one attempt.", *notes]))
 
-    goal, current = Goal(max_cost, value), current or table.most_used
+    goal = Goal(max_cost, value)
+    current = current or table.most_used
     validation = CrossValidation(table, progress)
     found = validation.recommend(goal, current)
-    chosen = found.choice
-    if not goal.allows(chosen.costs[-1]):
-        cheapest = f"{describe(chosen.ladder)}, at {_spent(chosen.costs[-1], table)}"
-        raise InputError(
-            " ".join([f"no policy is within --max-cost {max_cost:g}; the cheapest is {cheapest}.", *notes])
-        )
-    recommended = _forecast(validation, "recommended", chosen, chosen)
-    baselines = list(_baselines(validation, goal, chosen))
-    if not goal.allows(recommended.cost.value):
-        notes.append("On tasks that did not choose it, the policy costs more than --max-cost.")
+    if not goal.allows(found.choice.costs[-1]):
+        cheapest = f"{describe(found.choice.ladder)}, at {_spent(found.choice.costs[-1], table)}"
+        cause = f"no policy is within --max-cost {max_cost:g}; the cheapest is {cheapest}."
+        raise InputError(" ".join([cause, *notes]))
+
+    families = {"retries": is_plain_retries, "step limit": is_step_limit}
+    simple = {kind: best for kind, family in families.items() if (best := validation.choose(goal, family))}
+    frontier = validation.frontier(BUDGETS)
+    if not is_single(found.choice.ladder):  # recommend nothing that another row beats on both figures
+        better = [each for each in (*frontier, *simple.values()) if validation.dominates(each, found.choice)]
+        scores = [goal.score(*validation.player.play(each.ladder)).mean() for each in better]
+        if better:
+            found = found._replace(choice=better[int(np.argmax(scores))])
+
+    forecasts = _Forecasts(validation, found.choice)
+    recommended = forecasts.of("recommended", found.choice)
+    alone = [forecasts.of("alone", validation.alone(model)) for model in table.models]
+    baselines = [forecasts.mix()] if len(alone) > 1 else []
+    baselines += [forecasts.of(kind, choice, f"{kind.capitalize()}: ") for kind, choice in simple.items()]
+    baselines += sorted(alone, key=lambda forecast: -forecast.success.value)
+    on_frontier = [forecasts.of("frontier", choice) for choice in frontier]
     return Tuning(
-        ladder=chosen.ladder,
+        ladder=found.choice.ladder,
         is_change=found.is_change,
-        sentences=list(_sentences(validation, found, current, baselines)),
+        premises=_premises(table, goal),
+        sentences=[
+            *_conclusion(table, found, current, recommended, baselines),
+            *_why_not_another(goal, recommended, [*baselines, *on_frontier], table),
+        ],
         recommended=recommended,
+        held_out_success=float(found.choice.held_out.success.mean()),
         baselines=baselines,
-        frontier=_frontier(validation, chosen),
+        frontier=on_frontier,
         collect=list(_to_collect(table, found)),
         notes=[note for note in dict.fromkeys(notes) if note != PERFECT],
         goal=goal,
-        tasks=len(table.tasks),
+        tasks=table.tasks,
         in_dollars=table.in_dollars,
         classifier=os.fspath(classifier if classifier in SHIPPED else Path(classifier).resolve()),
     )
@@ -237,8 +281,9 @@ def describe(ladder: Ladder) -> str:
     if ladder.verdict == NO_VERDICT:
         return text
     signal = ladder.verdict.signal
-    named = f" ({shorten(ladder.verdict.name, 60)})" if ladder.verdict.name != signal else ""
-    return f"{text} when {_TURNS_DOWN.get(signal, f'`{signal}` holds')}{named}"
+    is_column = not ladder.verdict.shares and ladder.verdict.name != signal
+    named = f" ({shorten(ladder.verdict.name, 60)})" if is_column else ""
+    return f"{text} when {_REJECTS.get(signal, f'`{signal}` holds')}{named}"
 
 
 def _rung(rung: Rung) -> str:
@@ -248,78 +293,112 @@ def _rung(rung: Rung) -> str:
     return name if rung.stop_after is None else f"{name} for at most {count(rung.stop_after, 'step')}"
 
 
-def _forecast(validation: CrossValidation, kind: str, choice: Choice, recommended: Choice) -> Forecast:
-    played, widening = choice.played, choice.widening
-    success = rate(ByTask(played.success, np.ones(len(played.success))), critical() * widening)
-    cost = cost_interval(played.cost, widening)
-    if kind != "mix":  # the folds may have chosen cheaper or dearer ladders than the one that is named
-        named = cost_interval(validation.player.play(choice.ladder).cost)
-        cost = Interval(cost.value, min(cost.low, named.low), max(cost.high, named.high))
-    lead = gain(Goal(), recommended.played, played, max(widening, recommended.widening))
-    lead = Interval(lead.value, max(lead.low, -1), min(lead.high, 1))
-    return Forecast(kind, describe(choice.ladder), success, cost, lead)
+class _Forecasts:
+    """A ladder has the same figures wherever it is shown. A lead is the difference of two such figures."""
 
+    def __init__(self, validation: CrossValidation, recommended: Choice):
+        self._validation = validation
+        self._recommended = recommended
+        self._own = validation.player.play(recommended.ladder)
+        self._known: dict[Ladder, Forecast] = {}
 
-def _baselines(validation: CrossValidation, goal: Goal, chosen: Choice) -> Iterator[Forecast]:
-    if len(validation.table.models) > 1:
-        shares, played = validation.mix(chosen.costs)
+    def of(self, kind: str, choice: Choice, prefix: str = "") -> Forecast:
+        if choice.ladder not in self._known:
+            own = self._validation.player.play(choice.ladder)
+            self._known[choice.ladder] = self._forecast(own, choice.held_out, choice.widening)
+        return replace(self._known[choice.ladder], kind=kind, description=prefix + describe(choice.ladder))
+
+    def mix(self) -> Forecast:
+        shares, own, held_out = self._validation.mix(self._recommended.costs)
         parts = " and ".join(f"{share:.0%} {_rung(Rung(model))}" for model, share in shares.items())
-        mix = _forecast(validation, "mix", Choice(chosen.ladder, played, chosen.costs), chosen)
-        yield replace(mix, description=f"Random mix: {parts}")
-    for kind, family in (("retries", is_plain_retries), ("step limit", is_step_limit)):
-        if best := validation.choose(goal, family):
-            forecast = _forecast(validation, kind, best, chosen)
-            yield replace(forecast, description=f"{kind.capitalize()}: {forecast.description}")
-    singles = [
-        _forecast(validation, "alone", validation.alone(name), chosen) for name in validation.table.models
-    ]
-    yield from sorted(singles, key=lambda forecast: -forecast.success.value)
+        forecast = self._forecast(own, held_out, CHOICE_WIDENING)
+        return replace(forecast, kind="mix", description=f"Random mix: {parts}")
+
+    def _forecast(self, own: TaskResults, held_out: TaskResults, widening: float) -> Forecast:
+        ones = np.ones(len(own.success))
+        success = _covering(
+            rate(ByTask(own.success, ones), critical()),
+            rate(ByTask(held_out.success, ones), critical() * widening),
+        )
+        cost = cost_interval(own.cost, widening)  # the folds may have chosen other ladders, at other prices
+        lead = _covering(
+            gain(Goal(), self._own, own),
+            gain(Goal(), self._recommended.held_out, held_out, max(widening, self._recommended.widening)),
+        )
+        return Forecast("", "", success, cost, Interval(lead.value, max(lead.low, -1), min(lead.high, 1)))
 
 
-def _frontier(validation: CrossValidation, chosen: Choice) -> list[Forecast]:
-    dearest = validation.choose(Goal())
-    assert dearest
-    most = max(dearest.costs[-1], 1e-9)
-    cheapest = min(validation.alone(model).costs[-1] for model in validation.table.models)
-    budgets = np.geomspace(max(cheapest, most / 1000), most, BUDGETS)
-    found = [*(validation.choose(Goal(max_cost=budget)) for budget in budgets[:-1]), dearest]
-    best = {choice.ladder: choice for choice in found if choice}
-    forecasts = [_forecast(validation, "frontier", choice, chosen) for choice in best.values()]
-    return sorted(forecasts, key=lambda forecast: forecast.cost.value)
+def _covering(own: Interval, held_out: Interval) -> Interval:
+    return Interval(own.value, min(own.low, held_out.low), max(own.high, held_out.high))
 
 
-def _sentences(
-    validation: CrossValidation, found: Recommendation, current: str | None, baselines: list[Forecast]
-) -> Iterator[str]:
-    table, chosen = validation.table, found.choice
-    # A model keeps its own record here. The forecast also allows for the luck in choosing it.
-    played = validation.player.play(chosen.ladder) if is_single(chosen.ladder) else chosen.played
-    own = f"{_percent(played.success.mean())} solved at {_spent(played.cost.mean(), table)}"
-    if found.is_change:
-        strongest = max(table.models, key=lambda model: validation.alone(model).played.success.mean())
-        rival = validation.alone(strongest if current is None else current)
-        success, cost = rival.played.success.mean(), rival.played.cost.mean()
-        against = f"{_percent(success)} at {_spent(cost, table).removesuffix(' a task')}"
-        yield f"{describe(chosen.ladder)}: {own}, against {against} for {describe(rival.ladder)}."
-    elif current is not None:
-        yield f"Nothing beats what you do now, {describe(chosen.ladder)}: {own}. No change is recommended."
+def _premises(table: OutcomeTable, goal: Goal) -> str:
+    aim = "solve the most tasks"
+    if goal.value is not None:
+        worth = dollars(goal.value) if table.in_dollars else f"{goal.value:g} attempts"
+        aim = f"earn the most, if a solved task is worth {worth}"
+    budget = (
+        "no budget" if goal.max_cost is None else f"a budget of {_spent(goal.max_cost, table)} on average"
+    )
+    verdicts = [verdict for verdict in table.verdicts if verdict != NO_VERDICT]
+    if not verdicts:
+        assumed = "No verdict is assumed, so no finished attempt is rejected."
+    elif verdicts[0].name == "perfect":
+        assumed = f"Assumed verdict: {PERFECT}"
+    elif shares := verdicts[0].shares:
+        wrong, right = (f"{share * 100:g}%" for share in shares)
+        assumed = f"Assumed verdict: a check that rejects {wrong} of wrong work and {right} of right work."
     else:
-        yield f"Nothing beats one model, {describe(chosen.ladder)}: {own}. No change is recommended."
-    if any(verdict.name == "perfect" for verdict in table.verdicts):
-        yield PERFECT
-    if is_single(chosen.ladder):
+        assumed = f"Verdicts as recorded in {listed([shorten(verdict.name, 60) for verdict in verdicts])}."
+    return f"Goal: {aim}, with {budget}. {assumed}"
+
+
+def _conclusion(
+    table: OutcomeTable, found: Recommendation, current: str | None, own: Forecast, baselines: list[Forecast]
+) -> Iterator[str]:
+    ladder = found.choice.ladder
+    result = f"{own.description}: {_figures(own, table)}"
+    if found.is_change:
+        rival = next(each for each in baselines if each.kind == "alone")  # the one that solves most
+        if current is not None:
+            rival = next(each for each in baselines if each.description == describe(Ladder((Rung(current),))))
+        against = (
+            f"{_percent(rival.success.value)} at {_spent(rival.cost.value, table).removesuffix(' a task')}"
+        )
+        yield f"{result}, against {against} for {rival.description}."
+    elif current is not None:
+        yield f"Nothing is shown to beat what you do now, {result}. No change is recommended."
+    else:
+        yield f"Nothing is shown to beat one model, {result}. No change is recommended."
+    if is_single(ladder):
         return
     for baseline in baselines:
         ahead = "is ahead of" if baseline.lead.low > 0 else "is not shown to be ahead of"
-        lead = f"{with_interval(baseline.lead, svg.points)} points"
+        lead = f"{with_interval(baseline.lead, points)} points"
         if baseline.kind == "mix":
             yield f"It {ahead} the best random mix of two models within the same cost: {lead}."
-        elif baseline.kind == "retries" and not is_plain_retries(chosen.ladder):
+        elif baseline.kind == "retries" and not is_plain_retries(ladder):
             yield f"It {ahead} the best plain retries, at {_spent(baseline.cost.value, table)}: {lead}."
 
 
+def _why_not_another(goal: Goal, own: Forecast, others: list[Forecast], table: OutcomeTable) -> Iterator[str]:
+    def merit(forecast: Forecast) -> float:
+        return round(float(goal.score(forecast.success.value, forecast.cost.value)), 9)
+
+    best = max((each for each in (own, *others) if each is own or goal.allows(each.cost.value)), key=merit)
+    if best is not own:
+        yield (
+            f"{best.description} did better on these tasks, with {_figures(best, table)}. That could be luck:"
+            " it was not clearly better on tasks that had no part in choosing it."
+        )
+
+
+def _figures(forecast: Forecast, table: OutcomeTable) -> str:
+    return f"{_percent(forecast.success.value)} solved at {_spent(forecast.cost.value, table)}"
+
+
 def _to_collect(table: OutcomeTable, found: Recommendation) -> Iterator[str]:
-    tasks = len(table.tasks)
+    tasks = table.tasks
     if found.unproven and found.tasks_needed and found.tasks_needed > tasks:
         yield (
             f"{describe(found.unproven.ladder)} may be better, but {tasks:,} tasks are too few to tell."
@@ -336,7 +415,7 @@ def _to_collect(table: OutcomeTable, found: Recommendation) -> Iterator[str]:
         yield f"To try plain retries, run {model} three times on each of the {tasks:,} tasks."
     if table.verdicts == [NO_VERDICT]:
         yield (
-            "With no verdict, no finished attempt is turned down. Record your check's or judge's word on each"
+            "With no verdict, no finished attempt is rejected. Record your check's or judge's word on each"
             " run, or try one with --verdict 70%/15%."
         )
 

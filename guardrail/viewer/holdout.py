@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from guardrail.errors import InputError
+from guardrail.experiments.figures import Firing, Trial
 from guardrail.experiments.journals import LiveTrial, compare_live_trials
-from guardrail.experiments.results.sentences import explanation
-from guardrail.experiments.results.trial import Firing, Trial
 from guardrail.viewer.summary import RunOverview
 
 PEEKING = (
@@ -30,7 +29,7 @@ def holdout_answer(runs: Sequence[RunOverview]) -> dict[str, Any]:
         {"verdict": comparison.verdict, "sentence": sentence}
         for comparison, sentence in zip(answer.comparisons, answer.sentences, strict=True)
     ]
-    notes = [f"{note} {explanation(note)}".strip() for note in answer.notes]
+    notes = answer.notes
     return {"comparisons": comparisons, "notes": [*notes, PEEKING] if comparisons else notes}
 
 

@@ -5,9 +5,9 @@ import pytest
 from browser import chromium
 
 from guardrail import InputError
-from guardrail.cli.answer import present
-from guardrail.experiments.results.answer import answer
-from guardrail.experiments.results.trial import Firing, Trial
+from guardrail.cli.reports import show
+from guardrail.experiments.answer import answer
+from guardrail.experiments.figures import Firing, Trial
 from guardrail.report import Table
 
 STUCK = (Firing(3, "stuck", "nudge"),)
@@ -20,13 +20,6 @@ def arm(name, verdicts, first=0, **fields):
         for task, word in enumerate(verdicts.split(), first)
         for number, letter in enumerate(word)
     ]
-
-
-def test_a_trial_survives_json():
-    trial = Trial(
-        "a", "t", 2, None, 5, 100, 0.5, 1.5, "step limit", STUCK, "loop", 3, "regression", "boom", 1
-    )
-    assert Trial.from_json(json.loads(json.dumps(trial.to_json()))) == trial
 
 
 def test_an_arm_has_its_rates_and_its_bill():
@@ -45,7 +38,7 @@ def test_the_sentences_say_helps_hurts_or_cannot_tell():
     assert [c.verdict for c in found.comparisons] == ["helps", "hurts", "cannot tell yet"]
     assert found.sentences[0].startswith("good helps: +50.0 points")
     assert found.sentences[1].endswith("Do not intervene this way.")
-    assert f"about {found.comparisons[2].needed.trials:,} trials" in found.sentences[2]
+    assert f"about {found.comparisons[2].needed.tasks:,} tasks." in found.sentences[2]
 
 
 def test_the_trials_needed_would_settle_it():
@@ -100,7 +93,7 @@ def test_an_infrastructure_error_is_no_failure_and_takes_its_pair_with_it():
         1,
         0,
     )
-    assert "on: 1 trial left out for infrastructure errors." in found.notes
+    assert "on: 1 trial left out for errors. An error is no failure." in found.notes
 
 
 def test_failures_are_counted_by_step_trouble_and_ending():
@@ -135,11 +128,11 @@ def test_any_thin_result_can_be_shown_in_every_form(verdicts, holdouts, tmp_path
     found = answer(
         arm("off", verdicts, tokens=0) + arm("on", verdicts, fired=STUCK), control="off", holdouts=holdouts
     )
-    present(found, as_json=True, html=tmp_path / "new" / "answer.html", gate=None)
+    show(found.report(), True, tmp_path / "answer.html")
     assert json.loads(capsys.readouterr().out)["comparisons"][0]["verdict"] == "cannot tell yet"
-    present(found, as_json=False, html=None, gate=None)
+    show(found.report())
     assert "on: cannot tell yet" in capsys.readouterr().out
-    assert "on: cannot tell yet" in (tmp_path / "new" / "answer.html").read_text()
+    assert "on: cannot tell yet" in (tmp_path / "answer.html").read_text()
 
 
 def test_names_stay_text_in_the_terminal_and_the_page(tmp_path, capsys):
@@ -149,7 +142,7 @@ def test_names_stay_text_in_the_terminal_and_the_page(tmp_path, capsys):
     )
     trials = [replace(trial, outcome=name, trouble=name, trouble_step=2) for trial in trials]
     found = answer(trials, control="off", name=name, notes=[name], tables=[Table(name, [name], [[name]])])
-    present(found, as_json=False, html=tmp_path / "answer.html", gate=None)
+    show(found.report(), html=tmp_path / "answer.html")
     printed = capsys.readouterr().out
     assert "\x1b" not in printed and "[red]" in printed
     with chromium() as browser:

@@ -3,13 +3,12 @@ import random
 from pathlib import Path
 
 import pytest
-import typer
 
 from guardrail import InputError
-from guardrail.cli.answer import present
-from guardrail.experiments.results.answer import answer
-from guardrail.experiments.results.gate import Baseline, read_baseline, regressions
-from guardrail.experiments.results.trial import Trial
+from guardrail.cli.reports import show
+from guardrail.experiments.answer import answer
+from guardrail.experiments.figures import Trial
+from guardrail.experiments.gate import Baseline, read_baseline, regressions
 
 
 def suite(verdicts, regression=(), arm="agent", prefix="t", **options):
@@ -60,7 +59,7 @@ def test_an_unchanged_agent_seldom_fails_the_gate():
 
 
 def test_tasks_without_a_verdict_or_left_out_do_not_pass_in_silence():
-    assert gate(suite("P P"), suite("P ?")) == ["agent: no verdict this time, so no proof, for t1."]
+    assert gate(suite("P P"), suite("P ?")) == ["agent: no grade this time, so no proof, for t1."]
     assert gate(suite("P P", [1]), suite("P")) == [
         "agent: regression tasks of the baseline were not run: t1."
     ]
@@ -79,17 +78,11 @@ def test_the_baseline_of_another_experiment_is_refused(other, cause):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_saved_json_is_a_baseline_and_a_regression_exits_1(encoding, tmp_path, capsys):
-    present(suite("P P", [0]), as_json=True, html=None, gate=None)
+def test_saved_json_is_a_baseline_and_a_regression_is_reported(encoding, tmp_path, capsys):
+    show(suite("P P", [0]).report(), as_json=True)
     (tmp_path / "base.json").write_text(capsys.readouterr().out, encoding)
-    with pytest.raises(typer.Exit) as exit:
-        present(
-            suite("F P", [0]),
-            as_json=True,
-            html=tmp_path / "a.html",
-            gate=read_baseline(tmp_path / "base.json"),
-        )
-    assert exit.value.exit_code == 1
+    now = suite("F P", [0])
+    show(now.report(regressions(now, read_baseline(tmp_path / "base.json"))), True, tmp_path / "a.html")
     assert json.loads(capsys.readouterr().out)["gate"]["passed"] is False
     assert "regression task t0" in (tmp_path / "a.html").read_text()
 

@@ -52,7 +52,7 @@ def test_each_policy_has_its_own_control(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({}, "set `holdout: 0.1`"), ({"holdout": 0.5, "label": False}, "no run has a verdict")],
+    [({}, "set `holdout: 0.1`"), ({"holdout": 0.5, "label": False}, "no run has a label")],
 )
 def test_journals_that_cannot_answer_say_what_they_lack(tmp_path, options, cause):
     traffic(tmp_path, 2, **options)

@@ -9,9 +9,9 @@ import pytest
 from tuning.outcome_kit import save, three_models
 
 from guardrail import Guard, InputError, register
+from guardrail.experiments.answer import answer
+from guardrail.experiments.figures import Trial
 from guardrail.experiments.recorded import CONTROL, compare_recorded
-from guardrail.experiments.results.answer import answer
-from guardrail.experiments.results.trial import Trial
 from guardrail.tuning import tune
 
 FAILS = {"final": True, "check_passes": False}

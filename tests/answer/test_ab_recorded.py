@@ -147,7 +147,7 @@ def test_too_few_repeats_are_refused_and_unlabelled_runs_owned_up_to(record):
     runs = record([(True, messages(2)), (None, messages(2))])
     with pytest.raises(InputError, match=r"takes 2 runs of a task .* no task has more than 1"):
         compare_recorded(runs, [policy({"step": 1}, RESTART)])
-    assert "Left out: 1 run without a verdict." in compare_recorded(runs, [policy({"step": 1}, "stop")]).notes
+    assert "Left out: 1 run without a label." in compare_recorded(runs, [policy({"step": 1}, "stop")]).notes
 
 
 def test_a_task_that_the_classifier_saw_is_warned_of_or_scored_without_it(record):

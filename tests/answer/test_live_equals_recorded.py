@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from guardrail import Guard
-from guardrail.experiments.recorded.playback import Playback, score
+from guardrail.experiments.playback import Playback, from_run
 from guardrail.testing import ScriptedModel, call
 from guardrail.trajectory.recorded import RecordedRun
 
@@ -71,7 +71,7 @@ def test_a_recorded_trial_equals_the_live_run(attempts, rules, budget):
     run, kept = live(guard, transcripts)
     # Only the attempt that the live run kept counts as a success, so the trial must keep that very one.
     runs = [RecordedRun(each, success=each is kept) for each in transcripts]
-    scored = [score(each, policy, guard.classifier, policy.signal_names) for each in runs]
+    scored = [from_run(each, policy, guard.classifier, policy.signal_names) for each in runs]
     trial = Playback(policy, guard.classifier, scored).play("arm", "task", 0, Counter())
     assert (trial.steps, trial.tokens, trial.success) == (run.steps, run.tokens, kept is not None)
     assert [(f.step, f.action) for f in trial.fired if f.action != "stop"] == [

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from guardrail import Policy
-from guardrail.experiments.results.answer import answer
+from guardrail.experiments.answer import answer
 from guardrail.experiments.store import Store
 from guardrail.tuning import tune
 

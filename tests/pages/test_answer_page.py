@@ -6,9 +6,9 @@ import pytest
 from browser import DESKTOP, PHONE, assert_readable
 from made_runs import made, saved
 
+from guardrail.experiments.answer import answer
+from guardrail.experiments.figures import Firing, Trial
 from guardrail.experiments.recorded import compare_recorded
-from guardrail.experiments.results.answer import answer
-from guardrail.experiments.results.trial import Firing, Trial
 
 
 def trials(arm, passes, **fields):
@@ -31,7 +31,7 @@ def test_the_page_opens_with_the_arm_to_choose_and_can_be_read(open_page, tmp_pa
     page = open_page(path.as_uri(), **screen)
     assert page.inner_text("main > :first-child").startswith("Choose forking")
     assert "Forks on a loop." in page.get_by_label("What each arm does").inner_text()
-    assert "neither passes nor failures" in page.inner_text("#notes")
+    assert "An error is no failure" in page.inner_text(".sentence-note")
     assert page.locator("svg:visible").count() == 7
     assert_readable(page)
 
@@ -44,10 +44,34 @@ def test_arms_with_different_alarms_show_the_same_first_trouble(tmp_path):
     assert [arm.failures.by_trouble_step for arm in found.arms.values()] == [{4: 4}] * 3
     assert found.descriptions["p0"] == (
         "When step is above 50 and a cycle of 1 to 5 steps has given the same results three times:"
-        " stop (rule late)."
+        " stop (rule late). With false_alarms: 0.01."
     )
 
 
-def test_old_results_that_count_alarms_as_trouble_draw_no_chart_of_it():
-    page = answer(trials("a", 3, trouble="loop") + trials("b", 3, trouble="alarm"), control="a").html()
-    assert "had shown a symptom" not in page and "had ended by each step" in page
+def test_the_figures_on_the_page_are_those_of_the_trials_in_the_unit_of_their_cost(open_page, tmp_path):
+    plain = trials("plain", 3, cost=2.0)
+    dear = trials("dear", 6, cost=3.0, fired=(Firing(4, "stuck", "retry"),))
+    found = answer(plain + dear, control="plain", cost_unit="processor seconds")
+    (path := tmp_path / "answer.html").write_text(found.html(), encoding="utf-8")
+    page = open_page(path.as_uri())
+
+    def rows(title):
+        found = page.get_by_label(title, exact=True).locator("tbody tr").all_inner_texts()
+        return [[cell.partition(" (")[0] for cell in row.split("\t")] for row in found]
+
+    assert [row[:3] for row in rows("Success")] == [["plain", "27/90", "30%"], ["dear", "54/90", "60%"]]
+    assert rows("Against plain") == [["dear", "+30.0", "+50%", "+0%", "90 runs"]]
+    assert rows("Per solved task") == [["plain", "3.33k", "6.67"], ["dear", "1.67k", "5"]]
+    assert rows("Runs in which each rule fired") == [["dear", "stuck", "90", "60%", "30%", "27", "0"]]
+    text = page.inner_text("main")
+    assert "5 processor seconds per solved task" in text and "at 50% more cost" in text
+    assert "$" not in text and "dollars" not in text and "change in tokens" not in text
+
+
+def test_long_names_of_arms_stay_distinct_in_every_plot_on_a_phone(open_page, tmp_path):
+    names = [f"nudge-with-the-longer-note-version-{end}" for end in ("alpha", "beta")]
+    found = answer(trials("plain", 3) + trials(names[0], 4) + trials(names[1], 5), control="plain")
+    (path := tmp_path / "answer.html").write_text(found.html(), encoding="utf-8")
+    page = open_page(path.as_uri(), **PHONE)
+    for plot in page.locator("svg:visible").all_text_contents():
+        assert names[0] in plot and names[1] in plot

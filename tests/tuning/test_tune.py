@@ -1,6 +1,8 @@
 import itertools
 import json
 import os
+import random
+import re
 import subprocess
 import sys
 
@@ -11,12 +13,12 @@ from browser import chromium
 from tuning.outcome_kit import noisy, save, three_models
 
 from guardrail import InputError
-from guardrail.experiments.recorded.sources import read_known_runs
+from guardrail.experiments.outcomes import read_known_runs
 from guardrail.monitor.classifier import load_classifier
 from guardrail.testing import ScriptedModel, call
 from guardrail.tuning import tune
 from guardrail.tuning.ladders import Ladder, Player, Rung
-from guardrail.tuning.record import build_table
+from guardrail.tuning.table import build_table
 
 
 @pytest.fixture
@@ -37,9 +39,12 @@ def test_a_ladder_is_found_and_set_beside_the_baselines(tuned):
         True,
     )
     assert (found["success"]["value"], found["cost"]["value"]) == pytest.approx((0.75, 0.06))
-    assert found["recommendation"].startswith(
-        "small, then medium when the check fails (perfect): 75% solved at $0.06 a task,"
-        " against 75% at $1.00 for large"
+    premises, _, recommendation = found["recommendation"].partition("small, then")
+    assert premises.startswith(
+        "Goal: solve the most tasks, with a budget of $0.10 a task on average. Assumed"
+    )
+    assert recommendation.startswith(
+        " medium when the check fails: 75% solved at $0.06 a task, against 75% at $1.00 for large"
     )
     assert "hidden tests" in found["recommendation"]
     mix, *alone = found["baselines"]
@@ -74,7 +79,7 @@ def test_a_step_limit_is_chosen_only_where_it_earns_something(tuned):
     ]
     found = tuned(rows, value=1)
     assert (found["stop_after"], found["cost"]["value"]) == ([20], pytest.approx(0.2))
-    assert tuned(rows, max_cost=1)["recommendation"].startswith("Nothing beats what you do now, a alone")
+    assert "Nothing is shown to beat what you do now, a alone" in tuned(rows, max_cost=1)["recommendation"]
 
 
 def test_retries_play_other_runs_of_the_task_however_the_file_is_sorted(tuned):
@@ -94,7 +99,8 @@ def test_pure_noise_gets_no_change(tuned):
     found = [tuned(noisy(seed, rejected=0.4), max_cost=0.3) for seed in range(20)]
     assert sum(each["change"] for each in found) <= 2
     # The best of many ladders solves over 60% of the tasks that chose it.
-    assert np.mean([each["frontier"][-1]["success"]["value"] for each in found]) < 0.55
+    assert sum(each["frontier"][-1]["success"]["low"] <= 0.5 for each in found) >= 19
+    assert np.mean([each["held_out_success"] for each in found]) < 0.55
 
 
 def test_with_too_little_data_it_says_what_to_collect(tuned):
@@ -125,7 +131,7 @@ def test_the_search_misses_no_ladder(tmp_path):
 def test_a_stop_gives_up_only_a_run_that_would_go_on(tmp_path):
     rows = [{"task_id": steps, "model": "a", "success": 1, "steps": steps, "cost": 1} for steps in (4, 5, 8)]
     played = player_of(save(tmp_path / "runs.csv", rows), None).play(Ladder((Rung("a", 4),)))
-    assert (list(played.success), list(played.cost)) == ([1, 0, 0], [1, 0.8, 0.5])
+    assert sorted(zip(*played, strict=True)) == [(0, 0.5), (0, 0.8), (1, 1)]
 
 
 def test_models_meet_only_on_tasks_that_all_of_them_ran(tuned):
@@ -221,14 +227,13 @@ def test_names_stay_text_and_the_files_are_written_before_anything_is_printed(tm
         page.goto((tmp_path / "best.html").as_uri())
         assert page.locator("img").count() == 0 and "recommended" in page.text_content("svg.plot")
     printed = quick_cli(*words).stdout
-    assert printed.startswith("<img src=x>") and "\x1b" not in printed
+    assert printed.splitlines()[1].startswith("<img src=x>") and "\x1b" not in printed
     assert quick_cli(*words[:2], "--out", words[1]).returncode == 2
 
 
 def test_a_clear_gain_is_found_on_few_tasks(tuned):
-    for seed in range(3):
-        found = tuned(noisy(seed, 25, "abcd", runs=3), verdict="perfect", max_cost=0.2)
-        assert found["change"] and found["success"]["value"] > 0.7
+    found = [tuned(noisy(seed, 25, "abcd", runs=3), verdict="perfect", max_cost=0.2) for seed in range(8)]
+    assert sum(each["change"] and each["held_out_success"] > 0.7 for each in found) >= 6
 
 
 def test_a_sheet_of_labels_gives_their_tasks_to_logs_that_name_none(tmp_path):
@@ -265,3 +270,66 @@ def test_a_row_of_totals_is_left_out(tmp_path):
     (tmp_path / "runs.csv").write_text("task_id,model,success,cost\na,m,1,0.5\nb,m,0,0.5\nTotal,,,1.00\n")
     found = tune(tmp_path / "runs.csv").to_json()
     assert (found["tasks"], found["cost"]["value"]) == (2, 0.5)
+
+
+def uneven(seed, tasks=150):
+    """Six models of rising skill and price, on tasks of varied difficulty."""
+    draw = random.Random(seed)
+    return [
+        {
+            "task_id": f"t{task}",
+            "model": f"m{model}",
+            "success": int(difficulty + draw.gauss(0, 0.2) < 0.45 + 0.04 * model),
+            "cost": round(0.02 * 1.6**model * draw.uniform(0.5, 1.5), 4),
+        }
+        for task, difficulty in enumerate([draw.random() for _ in range(tasks)])
+        for model in range(6)
+    ]
+
+
+@pytest.mark.parametrize("verdict", [None, "70%/15%"])
+@pytest.mark.parametrize("seed", range(4))
+def test_every_named_policy_shows_its_own_figures_and_none_beats_the_recommended_in_silence(
+    tuned, seed, verdict
+):
+    rows = uneven(seed)
+    found = tuned(rows, max_cost=0.1, verdict=verdict)
+    runs = {(row["task_id"], row["model"]): row for row in rows}
+
+    def by_hand(models):
+        success = cost = 0
+        for task in {task for task, _ in runs}:
+            reached = 1
+            for place, model in enumerate(models, 1):
+                run = runs[task, model]
+                rejected = (0.15 if run["success"] else 0.7) * (place < len(models))
+                success += reached * (1 - rejected) * run["success"] / 150
+                cost += reached * run["cost"] / 150
+                reached *= rejected
+        return pytest.approx((success, cost))
+
+    own = found["success"]["value"], found["cost"]["value"]
+    assert own == by_hand(found["ladder"]) and own[1] <= 0.1
+    for row in found["baselines"] + found["frontier"]:
+        figures = row["success"]["value"], row["cost"]["value"]
+        assert row["lead"]["value"] == pytest.approx(own[0] - figures[0])
+        if row["kind"] != "mix":
+            assert figures == by_hand(re.findall(r"m\d", row["description"]))
+        if figures[0] > own[0] + 1e-9 and figures[1] <= 0.1:
+            assert "did better on these tasks" in found["recommendation"]
+            assert figures[1] > own[1] or len(found["ladder"]) == 1
+
+
+def test_neither_the_names_of_tasks_nor_the_order_of_rows_changes_a_result(tuned):
+    rows = noisy(5, 40, "ab", runs=3)
+    renamed = [{**row, "task_id": row["task_id"][::-1] + "x"} for row in reversed(rows)]
+    assert tuned(rows, verdict="70%/15%", max_cost=0.3) == tuned(renamed, verdict="70%/15%", max_cost=0.3)
+
+
+def test_the_json_has_its_documented_keys(tmp_path, quick_cli):
+    found = json.loads(quick_cli("tune", save(tmp_path / "runs.csv", three_models(24)), "--json").stdout)
+    choice = {"recommendation", "change", "ladder", "stop_after", "stop_risk", "verdict", "max_cost", "value"}
+    figures = {"success", "held_out_success", "cost", "cost_unit", "baselines", "frontier", "tasks"}
+    assert found.keys() == choice | figures | {"format", "collect", "notes"}
+    assert found["baselines"][0].keys() == {"kind", "description", "success", "cost", "lead"}
+    assert found["success"].keys() == {"value", "low", "high"}

@@ -6,14 +6,14 @@ import pytest
 from tuning.outcome_kit import noisy, save, three_models
 
 from guardrail import Guard, Policy
+from guardrail.experiments.outcomes import read_known_runs
 from guardrail.experiments.recorded import compare_recorded
-from guardrail.experiments.recorded.sources import read_known_runs
 from guardrail.monitor.classifier import load_classifier
 from guardrail.testing import Provider, ScriptedModel, call
 from guardrail.tuning import tune
 from guardrail.tuning.ladders import Ladder, Player, Rung
 from guardrail.tuning.policy_file import policy_text
-from guardrail.tuning.record import build_table
+from guardrail.tuning.table import build_table
 
 TASK = [{"role": "user", "content": "Set VALUE to 42."}]
 
@@ -47,12 +47,12 @@ def run_live(policy, folder, scripts):
 def test_the_written_ladder_runs_as_it_is(tmp_path, monkeypatch, verdict):
     rows = [{**row, verdict: 1 - row["success"]} for row in three_models(40)]
     found = tune(save(tmp_path / "runs.csv", rows), verdict=verdict, max_cost=0.1)
-    with Provider(["The value is wrong.\nVerdict: reject"]) as judge:
+    with Provider(["The value is wrong.\nVerdict: reject", "Verdict: accept"]) as judge:
         monkeypatch.setenv("OPENAI_BASE_URL", judge.openai_url)
         scripts = {"small": (1, 7), "medium": (1, 42)}
         run, called, source = run_live(written(tmp_path, found.policy()), tmp_path, scripts)
     assert (called, source) == (["small"] * 2 + ["medium"] * 2, "VALUE = 42  # by medium\n")
-    assert run.outcome == "finished" and len(judge.requests) == verdict.startswith("rejected")
+    assert run.outcome == "finished" and len(judge.requests) == 2 * verdict.startswith("rejected")
 
 
 def test_each_attempt_has_its_own_step_limit(tmp_path):

@@ -12,7 +12,7 @@ from guardrail import Guard, Intervention, Reading, Run
 from guardrail.agent.model import ContextFull, Json
 from guardrail.experiments.agents.base import TrialAgent, TrialContext
 from guardrail.experiments.agents.kinds import make_agent
-from guardrail.experiments.results.trial import Firing, Trial
+from guardrail.experiments.figures import Firing, Trial
 from guardrail.experiments.running.job import Job
 from guardrail.experiments.sites.folder import Site, open_site
 from guardrail.experiments.sites.reproducible import normalise

@@ -9,8 +9,8 @@ import tenacity
 
 from guardrail import Guard, Intervention, Policy, Run
 from guardrail.agent.model import ModelError
+from guardrail.experiments.figures import Trial
 from guardrail.experiments.grading import graders
-from guardrail.experiments.results.trial import Trial
 from guardrail.experiments.running import retries
 from guardrail.experiments.running.attempt import AgentRun, observe
 from guardrail.experiments.running.command import CommandRun

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from guardrail.attempts import Attempt, best, named_selectors
-from guardrail.experiments.results.trial import Firing
+from guardrail.experiments.figures import Firing
 from guardrail.experiments.running.job import Job
 from guardrail.experiments.sites.folder import open_site
 from guardrail.experiments.sites.sandbox import Sandbox

@@ -13,9 +13,9 @@ import joblib
 
 from guardrail.agent.model import Model
 from guardrail.errors import GuardrailError, InputError
+from guardrail.experiments.answer import Answer
 from guardrail.experiments.grading import graders, review, task_checks
 from guardrail.experiments.plan import ExperimentPlan, Source, load_plan
-from guardrail.experiments.results.answer import Answer
 from guardrail.experiments.running.job import Job, sandbox_for
 from guardrail.experiments.running.pairing import run_job
 from guardrail.experiments.running.summary import summarise

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+from guardrail.experiments.answer import Answer, answer
 from guardrail.experiments.definition import Experiment
+from guardrail.experiments.descriptions import UNGUARDED, describe_policy
+from guardrail.experiments.figures import Trial
 from guardrail.experiments.grading.graders import success
 from guardrail.experiments.plan import ExperimentPlan
-from guardrail.experiments.results.answer import Answer, answer
-from guardrail.experiments.results.descriptions import UNGUARDED, describe_policy
-from guardrail.experiments.results.trial import Trial
 from guardrail.experiments.store import Store, TrialRow
 from guardrail.report import Table
 from guardrail.trajectory.step import Usage

@@ -9,7 +9,7 @@ from typing import Any
 
 from guardrail.errors import InputError, unknown
 from guardrail.experiments.definition import CommandGrader, TaskSource
-from guardrail.experiments.results.trial import TaskKind
+from guardrail.experiments.figures import TaskKind
 from guardrail.experiments.tasks import humaneval, packed
 from guardrail.experiments.tasks.packed import PackedFiles
 from guardrail.trajectory.readers.records import records_in

@@ -1,12 +1,13 @@
-"""What an arm's policy does, in words."""
+"""What an arm does, in words."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from guardrail import register
 from guardrail.rules.actions import Action
 from guardrail.rules.conditions import Test
 from guardrail.rules.policy import Policy, Rule
-from guardrail.util.text import count
+from guardrail.util.text import count, quote, shorten
 
 UNGUARDED = "The agent alone, with no guard."
 _FLAGS = {  # when false, and when true
@@ -14,7 +15,9 @@ _FLAGS = {  # when false, and when true
     "final": ("the work is not yet handed in", "the work is handed in"),
     "check_passes": ("the check fails", "the check passes"),
     "regression": ("no test has broken", "a test that passed at the start fails"),
-    "rejected": ("the judge accepts the work", "the judge turns the work down"),
+    "unsolved": ("the check shows the request solved", "the check shows the request unsolved"),
+    "rejected": ("the judge accepts the work", "the judge rejects the work"),
+    "review_passes": ("a finding of the reviewer fails", "no finding of the reviewer fails"),
     "repeated": ("the call is new", "the same call was made before"),
 }
 _ACTIONS = {
@@ -38,22 +41,55 @@ def describe_policy(policy: Policy) -> str:
     return " ".join(sentences) or "Only watches the agent."
 
 
+def told_apart(descriptions: Mapping[str, str], settings: Mapping[str, Any]) -> dict[str, str]:
+    """Where arms have the same description, add each one's `settings` that differ among them."""
+    flat = {name: dict(flattened(settings[name])) for name in descriptions}
+    found = dict(descriptions)
+    for name, text in descriptions.items():
+        alike = [flat[other] for other in descriptions if descriptions[other] == text]
+        keys = dict.fromkeys(key for own in alike for key in own)
+        differing = [key for key in keys if any(own.get(key) != flat[name].get(key) for own in alike)]
+        if differing:
+            found[name] += f" With {show_settings({key: flat[name].get(key) for key in differing})}."
+    return found
+
+
+def flattened(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value inside nested mappings and lists, under a key such as `rules.1.times`."""
+    if isinstance(value, Mapping):
+        for key, inner in value.items():
+            yield from flattened(inner, f"{path}.{key}")
+    elif isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
+        yield from flattened(dict(enumerate(value, 1)), path)
+    else:
+        yield path.lstrip("."), value
+
+
+def show_settings(settings: Mapping[str, Any]) -> str:
+    return ", ".join(
+        f"{key}: {'not set' if value is None else shorten(str(value), 300)}"
+        for key, value in settings.items()
+    )
+
+
 def _rule(rule: Rule) -> str:
     tests = _conditions(rule.before or rule.when)
     if rule.before is not None:
         when = f"Before a call where {tests}" if tests else "Before any call"
     else:
         when = f"When {tests}" if tests else "After any step"
-    return f"{when}: {', then '.join(map(_action, rule.do))} (rule {rule.name})."
+    times = f", at most {count(rule.times, 'time')}" if rule.times else ""
+    return f"{when}: {', then '.join(map(_action, rule.do))}{times} (rule {rule.name})."
 
 
 def _action(action: Action) -> str:
     name = _ACTIONS.get(action.name, action.name)
     if action.rollback:
         to = action.rollback.to
-        name = (
-            f"roll back {count(to, 'step')}" if isinstance(to, int) else f"roll back to {_POINTS.get(to, to)}"
-        )
+        name = f"roll back {count(to, 'step')}" if isinstance(to, int) else f"roll back to {_POINTS[to]}"
+        name += " with a note" if action.rollback.note else " with no note"
+    elif action.nudge and action.nudge.text:
+        name = f"tell the agent {quote(action.nudge.text, 100)}"
     elif action.fork:
         name = f"try {action.fork.branches} branches and keep the best"
     return f"{name} with {', '.join(action.models)}" if action.models else name

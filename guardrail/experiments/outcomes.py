@@ -1,4 +1,4 @@
-"""Recorded runs from logs, journals and CSVs of outcomes, and the verdicts that turn them down."""
+"""Recorded runs from logs, journals and CSVs of outcomes, and the verdicts that reject them."""
 
 import os
 import re
@@ -9,19 +9,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from guardrail.errors import InputError, unknown
-from guardrail.experiments.recorded.playback import estimate_tokens
+from guardrail.monitor.classifier import load_classifier
 from guardrail.monitor.spend import total_price
+from guardrail.replay import score
 from guardrail.rules.conditions import symptom_names
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.readers import fields, read_runs
-from guardrail.trajectory.readers.labels import MAX_BYTES
 from guardrail.trajectory.readers.sheets import (
     SUFFIXES,
     Outcome,
-    column_of,
-    find_sheet,
     letters,
-    read_content,
     read_outcomes,
 )
 from guardrail.trajectory.recorded import Guarded, RecordedRun
@@ -30,7 +27,7 @@ from guardrail.util.text import count, quote
 
 Where = str | os.PathLike[str]
 PERFECT = (
-    "`perfect` turns down exactly the runs that failed, as a benchmark's hidden tests would. You do not have"
+    "`perfect` rejects exactly the runs that failed, as a benchmark's hidden tests would. You do not have"
     " those tests, so this is the ceiling; a real verdict, such as 70%/15%, is what to expect."
 )
 _flag = cache(fields.verdict)  # a large table repeats a few words
@@ -59,7 +56,7 @@ def read_known_runs(
 
     Args:
         paths: Logs, journals, folders of them, or CSVs of outcomes.
-        labels: Verdicts that replace those in the logs. A CSV may also give each run its task.
+        labels: Labels that replace those in the logs. A CSV may also give each run its task.
         notes: Gains a line for each kind of run that is left out.
         policy: Gives the kinds of tools, and prices for logs that record usage but no cost.
         price: Dollars for a million tokens, in place of the logs' costs.
@@ -75,15 +72,12 @@ def read_known_runs(
     runs = sorted(
         read_runs(logs, labels, skip_broken=skip_broken, tools=policy.tools), key=lambda run: run.run_id
     )
-    tasks = _tasks_by_run(Path(labels)) if labels else {}
-    for run in runs:
-        run.task_id = run.task_id or tasks.get(run.run_id)
     known += [KnownRun(_outcome_of(run, policy, price), run) for run in runs]
 
     # Even the runs that an acting policy left alone are no fair sample: they are those without trouble.
     acting = {run.guarded.policy for run in runs if run.guarded and _was_changed(run, run.guarded)}
     unusable: dict[str, Callable[[Outcome, RecordedRun | None], object]] = {
-        "without a verdict": lambda outcome, _: outcome.success is None,
+        "without a label": lambda outcome, _: outcome.success is None,
         "under a policy that intervened": lambda _, run: (
             run and run.guarded and run.guarded.policy in acting and not run.guarded.held_out
         ),
@@ -104,18 +98,6 @@ def read_known_runs(
     return known
 
 
-def _tasks_by_run(labels: Path) -> dict[str, str]:
-    """From a sheet that has both ids. The log of a Claude Code or Codex session names no task."""
-    sheet = labels.suffix.lower() in SUFFIXES and find_sheet(read_content(labels, MAX_BYTES), labels)
-    if not sheet:
-        return {}
-    run = column_of(sheet.header, ("run_id", "run"))
-    task = column_of(sheet.header, ("task_id", "instance_id", "task", "instance"))
-    if run is None or task is None:
-        return {}
-    return {cells[run]: cells[task] for _, cells in sheet.rows if cells[task]}
-
-
 def _was_changed(run: RecordedRun, guarded: Guarded) -> bool:
     """Whether the guard changed what the agent did. A stop at the final answer only records a verdict."""
     if [made.action for made in guarded.interventions] != ["stop"]:
@@ -124,45 +106,63 @@ def _was_changed(run: RecordedRun, guarded: Guarded) -> bool:
 
 
 def _outcome_of(run: RecordedRun, policy: Policy, price: float | None) -> Outcome:
-    steps, cost, judge_cost = run.steps(policy.tools), run.cost, None
-    verdict = run.guarded and run.guarded.verdict
+    steps = run.steps(policy.tools)
+    verdict = run.guarded.verdict if run.guarded else None
+    signals = verdict.signals if verdict else {}
+    cost = run.cost
+    judge_cost = None
     if price is not None and steps:
         if not run.tokens:
-            run.tokens, run.estimated = estimate_tokens(run, policy), True
+            run.tokens = score(run, policy, load_classifier(policy.classifier)).tokens
+            run.estimated = True
         cost = run.tokens * price / 1e6
     elif cost is None and steps:
         cost = total_price(run.model, (step.usage for step in steps), policy.prices)
-    elif cost and run.guarded and verdict and "rejected" in verdict.signals:
-        # The judge was asked after the last step, and is paid only by a policy that asks it.
-        cost, judge_cost = run.guarded.steps[-1].cost or 0, cost - (run.guarded.steps[-1].cost or 0)
-    columns = {name: str(value) for name, value in verdict.signals.items()} if verdict else {}
+    elif cost and run.guarded and any(VerdictSource(name).asks_a_model for name in signals):
+        # A judge or a reviewer was asked after the last step, and is paid only by a policy that asks it.
+        judge_cost = cost - (run.guarded.steps[-1].cost or 0)
+        cost -= judge_cost
+    columns = {name: str(value) for name, value in signals.items()}
     if run.condition:
         columns["condition"] = run.condition
-    task, model = run.task_id or run.run_id, run.model or ""
-    return Outcome(task, model, run.success, cost, len(steps), judge_cost, columns=columns)
+    task = run.task_id or run.run_id
+    return Outcome(task, run.model or "", run.success, cost, len(steps), judge_cost, columns=columns)
 
 
 @dataclass(frozen=True)
 class VerdictSource:
-    """What turns an attempt down: a recorded column, or the shares of wrong and of right work."""
+    """What rejects an attempt: a recorded column, or the shares of wrong and of right work."""
 
     name: str
     shares: tuple[float, float] | None = None  # None: `name` is a column
 
     @cached_property
+    def _named_signal(self) -> str | None:
+        name = letters(self.name.partition(":")[0])
+        signals = (*VERDICT_SIGNALS, "alarm", *symptom_names())
+        return next((signal for signal in signals if letters(signal) == name), None)
+
+    @property
     def signal(self) -> str:
         """The live signal that it stands for."""
-        named = letters(self.name.partition(":")[0])
-        signals = (*VERDICT_SIGNALS, "alarm", *symptom_names())
-        return next((signal for signal in signals if letters(signal) == named), "check_passes")
+        return self._named_signal or "check_passes"
+
+    @property
+    def key(self) -> str | None:
+        """The key of a policy that sets up that signal: `check`, `judge` or `reviewer`."""
+        return VERDICT_SIGNALS[self.signal].key if self.signal in VERDICT_SIGNALS else None
+
+    @property
+    def asks_a_model(self) -> bool:
+        return self.key in ("judge", "reviewer")
 
     @cached_property
     def says_pass(self) -> bool:
-        """Whether true in its column accepts the work, unlike in every other column."""
-        return letters(self.name.partition(":")[0]) == "checkpasses"
+        """Whether true in its column accepts the work, as for `check_passes`."""
+        return not rejecting_value(self._named_signal or "")
 
     def chance(self, outcome: Outcome) -> float | None:
-        """The chance that it turns `outcome` down. None if no verdict was recorded."""
+        """The chance that it rejects `outcome`. None if no verdict was recorded."""
         if self.shares:
             return self.shares[1] if outcome.success else self.shares[0]
         try:
@@ -175,16 +175,21 @@ class VerdictSource:
         """What this verdict cost on `outcome`, if that was recorded."""
         if self == NO_VERDICT:
             return 0.0
-        return outcome.judge_cost if self.signal == "rejected" else outcome.check_cost
+        return outcome.judge_cost if self.asks_a_model else outcome.check_cost
 
     def notes(self, outcomes: Sequence[Outcome]) -> Iterator[str]:
         """What a reader should know about this verdict on these `outcomes`."""
         if self.name == "perfect":
             yield PERFECT
         if missing := sum(self.chance(outcome) is None for outcome in outcomes):
-            yield f"{self.name} is unknown for {count(missing, 'run')}, so those are not turned down."
+            yield f"{self.name} is unknown for {count(missing, 'run')}, so those are not rejected."
         if self.says_pass and any(outcome.place for outcome in outcomes):
-            yield f"In the column {self.name}, false turns an attempt down."
+            yield f"In the column {self.name}, false rejects an attempt."
+
+
+def rejecting_value(signal: str) -> bool:
+    """The value of `signal` that goes against the work."""
+    return VERDICT_SIGNALS[signal].against if signal in VERDICT_SIGNALS else True
 
 
 NO_VERDICT = VerdictSource("none", (0.0, 0.0))

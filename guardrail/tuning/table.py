@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from guardrail.errors import InputError, unknown
-from guardrail.experiments.recorded.playback import score
-from guardrail.experiments.recorded.sources import NO_VERDICT, KnownRun, VerdictSource, verdict_sources
+from guardrail.experiments.outcomes import NO_VERDICT, KnownRun, VerdictSource, verdict_sources
 from guardrail.experiments.statistics import Array
 from guardrail.monitor.classifier import Classifier
+from guardrail.replay import score
 from guardrail.rules.policy import Policy
 from guardrail.util.text import count, first_few, shorten
 
@@ -38,7 +38,7 @@ class ModelRuns:
     cost: Array
     steps: Array | None  # None unless every run has them
     curves: list[StepCurves] | None
-    turned_down: dict[VerdictSource, Array]  # the chance of it
+    rejection: dict[VerdictSource, Array]  # the chance of it
     verdict_cost: dict[VerdictSource, Array]
     following: Indices  # the next run of the same task, in a circle
     repeats: int  # the runs that nearly every task has
@@ -52,7 +52,7 @@ class ModelRuns:
 
 @dataclass(frozen=True)
 class OutcomeTable:
-    tasks: list[str]
+    tasks: int
     models: dict[str, ModelRuns]
     verdicts: list[VerdictSource]
     in_dollars: bool  # if no cost was recorded, each attempt costs 1
@@ -83,11 +83,10 @@ def build_table(
             " For dollars, add a column `cost` to a CSV, or give --price for logs."
         )
     elif unpriced := [name for name in names if name not in priced]:
-        notes.append(f"Left out for having no recorded cost: {listed(unpriced)}.")
+        notes.append(f"Left out for having no recorded cost: {_listed(unpriced)}.")
     names, tasks = _comparable({name: set(by_model[name]) for name in sorted(priced or names)}, notes)
 
-    runs = {name: [_shuffled(by_model[name][task], name, task) for task in tasks] for name in names}
-    outcomes = [each.outcome for groups in runs.values() for group in groups for each in group]
+    outcomes = [each.outcome for name in names for task in tasks for each in by_model[name][task]]
     verdicts = verdict_sources(verdict, outcomes) + ([] if verdict else [NO_VERDICT])
     if priced and (missing := sum(outcome.cost is None for outcome in outcomes)):
         notes.append(f"{count(missing, 'run')} had no recorded cost, and took the mean of the same model.")
@@ -101,13 +100,17 @@ def build_table(
         notes.append(
             f"The cost of {count(guessed, 'run')} is estimated from the text, and may be far too low."
         )
-    arrays = {name: _model_runs(runs[name], verdicts, verdict_cost, classifier) for name in names}
+    arranged = _arranged([[by_model[name][task] for name in names] for task in tasks], verdicts)
+    arrays = {
+        name: _model_runs([task[index] for task in arranged], verdicts, verdict_cost, classifier)
+        for index, name in enumerate(names)
+    }
     (first, most), *others = Counter(each.outcome.model for each in known).most_common()
     clear = first in names and not any(number * 2 > most for _, number in others)
-    return OutcomeTable(tasks, arrays, verdicts, bool(priced), first if clear else None)
+    return OutcomeTable(len(tasks), arrays, verdicts, bool(priced), first if clear else None)
 
 
-def listed(names: Sequence[str]) -> str:
+def _listed(names: Sequence[str]) -> str:
     """The first few of these models' `names`."""
     return first_few(names, 5, lambda name: shorten(name, 60) or "runs that name no model")
 
@@ -115,14 +118,16 @@ def listed(names: Sequence[str]) -> str:
 def _comparable(tasks: dict[str, set[str]], notes: list[str]) -> tuple[list[str], list[str]]:
     """Models and the tasks that all of them ran. Those that would cost too many tasks are left out."""
     widest, *others = sorted(tasks, key=lambda name: -len(tasks[name]))
-    kept, common = [widest], tasks[widest]
+    kept = [widest]
+    common = tasks[widest]
     for name in others:
         shared = common & tasks[name]
         if len(shared) >= max(len(common) / 2, len(tasks[widest]) / 4, 2):
-            kept, common = [*kept, name], shared
+            kept = [*kept, name]
+            common = shared
     if left := [name for name in tasks if name not in kept]:
         notes.append(
-            f"Left out for having run too few of the same tasks as {listed([widest])}: {listed(left)}."
+            f"Left out for having run too few of the same tasks as {_listed([widest])}: {_listed(left)}."
             " Run them on those tasks, or name the models to compare with --model."
         )
     if lost := len(set().union(*(tasks[name] for name in kept)) - common):
@@ -132,11 +137,21 @@ def _comparable(tasks: dict[str, set[str]], notes: list[str]) -> tuple[list[str]
     return sorted(kept), sorted(common)
 
 
-def _shuffled(runs: list[KnownRun], model: str, task: str) -> list[KnownRun]:
-    """A file may be sorted by success, and a retry plays the next run."""
-    if len(runs) > 1:
-        random.Random(repr((model, task))).shuffle(runs)
-    return runs
+def _arranged(tasks: list[list[list[KnownRun]]], verdicts: list[VerdictSource]) -> list[list[list[KnownRun]]]:
+    """The runs of each task and model, in an order that depends on their results and not on names or rows."""
+
+    def result(run: KnownRun) -> str:
+        outcome = run.outcome
+        judged = [(verdict.chance(outcome), verdict.cost(outcome)) for verdict in verdicts]
+        return repr((outcome.success, outcome.cost, outcome.steps, judged))
+
+    tasks = [[sorted(runs, key=result) for runs in task] for task in tasks]
+    tasks.sort(key=lambda task: [list(map(result, runs)) for runs in task])
+    shuffle = random.Random(0).shuffle  # a retry plays the next run, so they must not stay sorted by success
+    for task in tasks:
+        for runs in task:
+            shuffle(runs)
+    return tasks
 
 
 def _model_runs(
@@ -146,10 +161,12 @@ def _model_runs(
     classifier: Classifier,
 ) -> ModelRuns:
     known = [each for group in groups for each in group]
-    outcomes, sizes = [each.outcome for each in known], np.array([len(group) for group in groups])
+    outcomes = [each.outcome for each in known]
+    sizes = np.array([len(group) for group in groups])
     following = np.arange(1, len(known) + 1)
     following[sizes.cumsum() - 1] -= sizes
-    steps, curves = [outcome.steps for outcome in outcomes], None
+    steps = [outcome.steps for outcome in outcomes]
+    curves = None
     if all(each.run for each in known):
         curves = [_curves(each, classifier) for each in known]
         steps = [len(curve.risks) for curve in curves]
@@ -165,7 +182,7 @@ def _model_runs(
         cost=_filled([outcome.cost for outcome in outcomes], 1),
         steps=None if None in steps else np.array(steps, float),
         curves=curves,
-        turned_down={v: np.array([v.chance(outcome) or 0.0 for outcome in outcomes]) for v in verdicts},
+        rejection={v: np.array([v.chance(outcome) or 0.0 for outcome in outcomes]) for v in verdicts},
         verdict_cost={source: cost_of(source) for source in verdicts},
         following=following,
         repeats=int(np.quantile(sizes, 0.1, method="lower")),
@@ -181,6 +198,5 @@ def _filled(values: list[float | None], default: float) -> Array:
 def _curves(known: KnownRun, classifier: Classifier) -> StepCurves:
     assert known.run
     # Weights that never saw the task, where the classifier was trained on it.
-    steps = score(known.run, Policy(), classifier.without(known.run.task_id), ()).steps
-    tokens = np.cumsum([step.tokens for step in steps])
-    return StepCurves(np.array([step.reading.risk for step in steps]), tokens / max(tokens[-1], 1))
+    scored = score(known.run, Policy(), classifier.without(known.run.task_id))
+    return StepCurves(np.array(scored.risk), np.array(scored.spent) / max(scored.spent[-1], 1))

@@ -14,8 +14,8 @@ import scipy
 from pydantic import BaseModel, ValidationError
 
 from guardrail.errors import InputError, too_new
-from guardrail.experiments.results.answer import FORMAT, Answer
-from guardrail.experiments.results.figures import TaskResult
+from guardrail.experiments.answer import FORMAT, Answer
+from guardrail.experiments.figures import TaskResult
 from guardrail.experiments.statistics import ALPHA
 
 MAX_BYTES = 256 * 2**20
@@ -40,7 +40,8 @@ class _StoredAnswer(BaseModel):
 
 def read_baseline(path: str | os.PathLike[str]) -> Baseline:
     """Read the file at `path`, which holds what `guardrail ab --json` printed."""
-    path, advice = Path(path), "a baseline is the saved output of `guardrail ab --json`"
+    path = Path(path)
+    advice = "a baseline is the saved output of `guardrail ab --json`"
     if not path.is_file():
         raise InputError(f"no such file; {advice}", path)
     if path.stat().st_size > MAX_BYTES:
@@ -74,7 +75,8 @@ def regressions(answer: Answer, baseline: Baseline) -> list[str]:
     for name, now in arms.items():
         before = baseline.arms[name]
         if answer.design == "holdout":  # live traffic brings new tasks
-            before, now = {"": _total(list(before.values()))}, {"": _total(list(now.values()))}
+            before = {"": _total(list(before.values()))}
+            now = {"": _total(list(now.values()))}
         if not before.keys() & now.keys():
             raise InputError(f"it has no task in common with this run of {name}", baseline.file)
         found += [f"{name}: {regression}" for regression in _regressions(before, now, ALPHA / len(arms))]
@@ -84,7 +86,7 @@ def regressions(answer: Answer, baseline: Baseline) -> list[str]:
 def _regressions(before: TaskResults, now: TaskResults, alpha: float) -> Iterator[str]:
     changes = {task: (before[task], result) for task, result in now.items() if task in before}
     if lost := [task for task, (old, new) in changes.items() if old.trials and not new.trials]:
-        yield f"no verdict this time, so no proof, for {', '.join(lost)}."
+        yield f"no grade this time, so no proof, for {', '.join(lost)}."
     if gone := [task for task, old in before.items() if old.kind == "regression" and task not in now]:
         yield f"regression tasks of the baseline were not run: {', '.join(gone)}."
     changes = {task: change for task, change in changes.items() if change[0].trials and change[1].trials}

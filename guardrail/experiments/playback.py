@@ -10,12 +10,13 @@ from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 
 from guardrail.errors import Held, OverBudget, PastBarrier
-from guardrail.experiments.results.trial import Firing, Trial
+from guardrail.experiments.figures import Firing, Trial
 from guardrail.interventions import fork, retry
 from guardrail.interventions.dispatch import decide, plan_action
-from guardrail.monitor.classifier import Classifier, bare_name, load_classifier
+from guardrail.monitor.classifier import Classifier, bare_name
 from guardrail.monitor.reading import Reading
-from guardrail.monitor.spend import ModelCall, Spend
+from guardrail.monitor.spend import ModelCall
+from guardrail.replay import score
 from guardrail.rules.actions import Action
 from guardrail.rules.match import Match
 from guardrail.rules.policy import Policy
@@ -23,14 +24,13 @@ from guardrail.state.history import NO_READING, History
 from guardrail.state.run_state import Plan, RunState
 from guardrail.trajectory.readers.sheets import Outcome
 from guardrail.trajectory.recorded import RecordedRun
-from guardrail.trajectory.split import spans
 from guardrail.trajectory.step import Usage
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.trajectory.verdict import VERDICT_SIGNALS, Verdict
 from guardrail.workspace.run_files import RunFiles
 
 # No verdict is recorded on unfinished work. When the best attempt is kept, such work is taken to fail.
-TURNED_DOWN = Verdict({name: signal.against for name, signal in VERDICT_SIGNALS.items()})
+_REJECTED = Verdict({name: signal.against for name, signal in VERDICT_SIGNALS.items()})
 _HELD_BY = {
     OverBudget: "the policy's budget",
     PastBarrier: "a user's message, or a call that cannot be undone",
@@ -60,44 +60,31 @@ class RecordedAttempt:
     verdict_cost: float = 0.0
 
 
-def score(
+def from_run(
     run: RecordedRun, policy: Policy, classifier: Classifier, names: Collection[str]
 ) -> RecordedAttempt:
-    """Read `run` as a guard with `policy` and `classifier` would, and keep the signals in `names`.
+    """Score `run`, and keep the signals in `names`. However it ends, its last step is the final answer."""
+    signals = []
 
-    However the recording ends, its last step counts as the final answer.
-    """
-    state = RunState.new(History(policy, classifier))
-    history, spend = state.history, state.spend
-    opening, *rest = spans(run.messages)
-    history.take(opening.messages)
-    steps, trouble = [], None
-    for span in rest:
-        before, final = spend.tokens, span is rest[-1]
-        history.advance(span, spend)
-        history.mark_final(final)
-        reading = history.read()
-        signals = {name: value for name, value in state.signals(reading).items() if name in names}
-        # Only the last checkpoint has files: the run's patch.
-        checkpoint = replace(history.last, open=False, files=run.patch or None) if final else history.last
-        steps.append(RecordedStep(checkpoint, reading, signals, spend.tokens - before, None))
-        if not trouble and (seen := next(iter(reading.symptoms), None)):
-            trouble = seen, spend.steps
-    if spend.tokens:  # the provider's totals are shared out as the estimate grew
-        scale = (run.tokens or spend.tokens) / spend.tokens
-        price = None if run.cost is None else run.cost / spend.tokens
-        steps = [replace(s, tokens=s.tokens * scale, cost=price and s.tokens * price) for s in steps]
-    return RecordedAttempt(bool(run.success), history.path[0], steps, trouble)
+    def keep_signals(state: RunState, reading: Reading) -> None:
+        signals.append({name: value for name, value in state.signals(reading).items() if name in names})
 
-
-def estimate_tokens(run: RecordedRun, policy: Policy) -> int:
-    """The tokens that a live guard with `policy` would have guessed from the text of `run`."""
-    history, spend = History(policy, load_classifier(policy.classifier)), Spend()
-    opening, *rest = spans(run.messages)
-    history.take(opening.messages)
-    for span in rest:
-        history.advance(span, spend)
-    return spend.tokens
+    scored = score(run, policy, classifier, after_step=keep_signals, ends_in_answer=True)
+    start, *checkpoints = scored.path
+    checkpoints[-1] = replace(checkpoints[-1], open=False, files=run.patch or None)  # only the patch is known
+    steps = []
+    for index, checkpoint in enumerate(checkpoints):
+        # The provider's totals are shared out as the estimate grew.
+        tokens = scored.spent[index] - (scored.spent[index - 1] if index else 0)
+        total = max(scored.spent[-1], 1)
+        cost = None if run.cost is None else run.cost * tokens / total
+        steps.append(
+            RecordedStep(
+                checkpoint, scored.readings[index], signals[index], tokens * (scored.tokens / total), cost
+            )
+        )
+    trouble = next(((name, step) for step, name in scored.symptoms), None)
+    return RecordedAttempt(bool(run.success), start, steps, trouble)
 
 
 def from_outcome(outcome: Outcome) -> RecordedAttempt:
@@ -131,7 +118,8 @@ class Playback:
 
     def __init__(self, policy: Policy, classifier: Classifier, attempts: list[RecordedAttempt]):
         self.state = RunState.new(History(policy, classifier, path=[attempts[0].start]), RecordedFiles())
-        self.host, self.unused = attempts[0].model, list(attempts)
+        self.host = attempts[0].model
+        self.unused = list(attempts)
         self.source: dict[int, RecordedAttempt] = {}  # by the number of an executed step
         self.tokens = 0.0
         self.fired: list[Firing] = []
@@ -150,12 +138,13 @@ class Playback:
         outcome = "finished" if state.answered else ending
         for attempt in (*state.retried, state.as_attempt("cut")):
             if not attempt.answered:
-                state.verdicts[attempt.path[-1].number] = TURNED_DOWN
+                state.verdicts[attempt.path[-1].number] = _REJECTED
         retry.keep_best(state)
 
         held.update(self.held)
         trouble = self.source[1].trouble
-        name, step = trouble if trouble and trouble[1] <= state.spend.steps else (None, None)
+        if trouble and trouble[1] > state.spend.steps:
+            trouble = None
         return Trial(
             arm,
             task,
@@ -166,15 +155,18 @@ class Playback:
             cost=state.spend.priced_cost,
             outcome=outcome,
             fired=tuple(self.fired),
-            trouble=name,
-            trouble_step=step,
+            trouble=trouble[0] if trouble else None,
+            trouble_step=trouble[1] if trouble else None,
             estimated=any(attempt.estimated for attempt in self.source.values()),
         )
 
     def _step(self) -> None:
-        state, path, under_way = self.state, self.state.history.path, self.state.fork
+        state = self.state
+        path = self.state.history.path
+        under_way = self.state.fork
         attempt = self.source.get(path[-1].number) or self._next_attempt()
-        step, final = attempt.steps[len(path) - 1], len(path) == len(attempt.steps)
+        step = attempt.steps[len(path) - 1]
+        final = len(path) == len(attempt.steps)
         self._pay(step, attempt.verdict_cost if final else 0)
         number = state.spend.steps
         self.source[number] = attempt
@@ -202,7 +194,8 @@ class Playback:
         """Add the recorded tokens and cost, so that the live run's limits see them."""
         spend = self.state.spend
         self.tokens += step.tokens
-        spend.steps, spend.tokens = spend.steps + 1, round(self.tokens)
+        spend.steps = spend.steps + 1
+        spend.tokens = round(self.tokens)
         spend.calls.append(
             ModelCall(spend.steps, None, step.checkpoint.step.usage or Usage(round(step.tokens), 0))
         )

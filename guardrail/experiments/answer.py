@@ -7,19 +7,17 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from guardrail.errors import InputError, unknown
-from guardrail.experiments.results import plots, sentences
-from guardrail.experiments.results import tables as report_tables
-from guardrail.experiments.results.figures import (
+from guardrail.experiments import report as wording
+from guardrail.experiments.figures import (
     AnswerFigures,
     Comparison,
     Design,
+    Trial,
     best_arm,
     compare,
     summarise,
 )
-from guardrail.experiments.results.trial import Trial
-from guardrail.report import Table
-from guardrail.report.page import render
+from guardrail.report import Report, Table
 
 FORMAT = 1
 
@@ -33,7 +31,7 @@ class Answer(AnswerFigures):
     @property
     def headline(self) -> str | None:
         """The arm to choose, or those that tie."""
-        return sentences.headline(self)
+        return wording.headline(self)
 
     def comparing(self, arm: str, against: str) -> "Answer":
         """This answer, also comparing `arm` with `against`. The interval is widened for every pair."""
@@ -49,7 +47,7 @@ class Answer(AnswerFigures):
 
     @property
     def sentences(self) -> list[str]:
-        return [sentences.sentence(comparison) for comparison in self.comparisons]
+        return [wording.conclusion(comparison) for comparison in self.comparisons]
 
     def to_json(self) -> dict[str, Any]:
         data = {"format": FORMAT, "headline": self.headline, **asdict(self)}
@@ -58,17 +56,15 @@ class Answer(AnswerFigures):
             comparison["sentence"] = sentence
         return data
 
-    def html(self, gate: Sequence[str] | None = None) -> str:
-        """One page that needs no network. `gate` holds the regressions, if a gate was checked."""
-        return render(
-            "guardrail.experiments.results",
-            "answer.html",
-            answer=self,
-            words=sentences,
-            tables=report_tables,
-            plots=plots,
-            gate=gate,
-        )
+    def report(self, gate: Sequence[str] | None = None) -> Report:
+        """`gate` holds the regressions, if a gate was checked."""
+        checked = None if gate is None else {"passed": not gate, "regressions": gate}
+        title = f"A/B test: {self.name}" if self.name else "A/B test"
+        return Report(title, list(wording.parts(self, gate)), lambda: {**self.to_json(), "gate": checked})
+
+    def html(self) -> str:
+        """One page that needs no network."""
+        return self.report().html()
 
 
 def answer(
@@ -86,6 +82,7 @@ def answer(
     descriptions: Mapping[str, str] | None = None,
     notes: Iterable[str] = (),
     tables: Iterable[Table] = (),
+    cost_unit: str = "dollars",
 ) -> Answer:
     """Compare every arm with the control.
 
@@ -103,6 +100,7 @@ def answer(
         descriptions: What each arm does, in words.
         notes: Warnings to show.
         tables: More tables to show, last.
+        cost_unit: What the trials' costs count.
     """
     arms: dict[str, list[Trial]] = defaultdict(list)
     for trial in trials:
@@ -110,7 +108,9 @@ def answer(
     for arm in filter(None, (control, primary, *also_against)):
         if arm not in arms:
             raise InputError(unknown("arm", arm, arms) if arms else "there are no trials to compare")
-    design: Design = "holdout" if holdouts is not None else "paired" if paired else "independent"
+    design: Design = "paired" if paired else "independent"
+    if holdouts is not None:
+        design = "holdout"
     others = [arm for arm in arms if arm != control]
     pairs = [(arm, control) for arm in others] if holdouts is None else list(holdouts.items())
     pairs += [(arm, rival) for rival in also_against for arm in others if arm not in also_against]
@@ -129,17 +129,17 @@ def answer(
     summaries = {arm: summarise(arm, arms[arm], arm in reusing_runs) for arm in (control, *others)}
     # Different policies on live traffic did not get their runs by chance, so they cannot be ranked.
     best = best_arm(summaries, between) if holdouts is None or (holdouts and len(arms) == 2) else None
-    all_notes = [*notes, *sentences.gaps(summaries.values())]
     return Answer(
-        name,
-        design,
-        control,
-        primary,
-        summaries,
-        comparisons,
-        all_notes,
-        list(tables),
-        best,
-        between,
+        name=name,
+        design=design,
+        control=control,
+        primary=primary,
+        arms=summaries,
+        comparisons=comparisons,
+        notes=[*notes, *wording.gaps(summaries.values())],
+        tables=list(tables),
+        best=best,
         descriptions={arm: text for arm, text in (descriptions or {}).items() if arm in arms},
+        cost_unit=cost_unit,
+        _between=between,
     )

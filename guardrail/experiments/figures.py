@@ -1,23 +1,69 @@
-"""The figures of an answer: each arm by itself, and one arm against another."""
+"""Trials, and the figures of an answer: each arm by itself, and one arm against another."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from statistics import fmean
 from typing import Literal
 
 import numpy as np
 
-from guardrail.analysis.consistency import pass_at_k, pass_hat_k
+from guardrail.analysis.statistics import pass_curves
 from guardrail.experiments import statistics
-from guardrail.experiments.results.trial import TaskKind, Trial
-from guardrail.experiments.statistics import ByTask, Interval, critical, growth_needed, rate
-from guardrail.report import Table
+from guardrail.experiments.statistics import ByTask, critical, growth_needed, rate
+from guardrail.report import Interval, Table
 
 GRADUATION_TRIALS = 5  # passes in a row, with no failure, after which a task may graduate
 LARGEST_K = 10
+TaskKind = Literal["capability", "regression"]
+
+
+@dataclass(frozen=True, slots=True)
+class Firing:
+    """An intervention that was carried out."""
+
+    step: int
+    rule: str
+    action: str
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """One run of one task in one arm. It counts what the arm would spend alone, so shared steps too."""
+
+    arm: str
+    task: str
+    number: int  # trials of a task with the same number are a pair
+    success: bool | None  # None: an infrastructure error, or no grade yet. Never a failure.
+    steps: int = 0  # executed, abandoned ones too
+    tokens: int = 0  # those of the guard's judge and reviewer too
+    cost: float | None = None
+    seconds: float | None = None
+    outcome: str = "finished"  # a few words that many trials share: "step limit", "stopped by stuck"
+    fired: tuple[Firing, ...] = ()
+    trouble: str | None = None  # the first symptom seen
+    trouble_step: int | None = None
+    kind: TaskKind = "capability"
+    error: str | None = None  # the infrastructure error that outlasted its retries
+    retried: int = 0  # infrastructure errors that a retry got past
+    estimated: bool = False  # some of its tokens, and so its cost, were guessed from the text
+
+    def followed_by(self, later: "Trial") -> "Trial":
+        """This trial and a later turn or attempt, as one."""
+        shifted = (replace(firing, step=self.steps + firing.step) for firing in later.fired)
+        return replace(
+            self,
+            steps=self.steps + later.steps,
+            tokens=self.tokens + later.tokens,
+            cost=None if self.cost is None or later.cost is None else self.cost + later.cost,
+            seconds=None if self.seconds is None or later.seconds is None else self.seconds + later.seconds,
+            outcome=later.outcome if self.outcome == "finished" else self.outcome,
+            fired=(*self.fired, *shifted),
+            trouble=self.trouble or later.trouble,
+            trouble_step=self.trouble_step or (later.trouble_step and self.steps + later.trouble_step),
+            estimated=self.estimated or later.estimated,
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +85,7 @@ class Distribution:
 @dataclass(frozen=True, slots=True)
 class TaskResult:
     passes: int
-    trials: int  # with a verdict
+    trials: int  # with a grade
     kind: TaskKind
 
 
@@ -56,7 +102,7 @@ class FailureCounts:
 @dataclass(frozen=True, slots=True)
 class ArmSummary:
     name: str
-    trials: int  # with a verdict; every figure below is over these
+    trials: int  # with a grade; every figure below is over these
     passes: int
     errors: int
     ungraded: int
@@ -81,14 +127,16 @@ def summarise(name: str, trials: Sequence[Trial], reuses_runs: bool = False) -> 
     """The figures of the arm `name`. If it `reuses_runs`, its trials overlap, so pass@k stops at 1."""
     graded = [trial for trial in trials if trial.success is not None]
     failed = [trial for trial in graded if not trial.success]
-    passes, errors = len(graded) - len(failed), sum(t.success is None and t.error is not None for t in trials)
+    passes = len(graded) - len(failed)
+    errors = sum(t.success is None and t.error is not None for t in trials)
     tasks = _task_results(trials)
     tried = [task for task in tasks.values() if task.trials]
     counts = ByTask(np.array([t.passes for t in tried], float), np.array([t.trials for t in tried], float))
     tokens = Distribution.of(t.tokens for t in graded) if any(t.tokens for t in graded) else None
     cost = Distribution.of(t.cost for t in graded)
     # Up to the median task's trials, so that a few tasks with many do not speak for the rest.
-    ks = range(1, min(int(np.median(counts.sizes)), 1 if reuses_runs else LARGEST_K) + 1) if tried else ()
+    most = min(int(np.median(counts.sizes)), 1 if reuses_runs else LARGEST_K) if tried else 0
+    curves = pass_curves([(task.trials, task.passes) for task in tried], most)
     return ArmSummary(
         name=name,
         trials=len(graded),
@@ -97,8 +145,8 @@ def summarise(name: str, trials: Sequence[Trial], reuses_runs: bool = False) -> 
         ungraded=len(trials) - len(graded) - errors,
         retried=sum(trial.retried for trial in trials),
         success=rate(counts, critical()) if tried else None,
-        pass_at_k={k: fmean(pass_at_k(t.trials, t.passes, k) for t in tried if t.trials >= k) for k in ks},
-        pass_hat_k={k: fmean(pass_hat_k(t.trials, t.passes, k) for t in tried if t.trials >= k) for k in ks},
+        pass_at_k=curves.pass_at_k,
+        pass_hat_k=curves.pass_hat_k,
         steps=Distribution.of(trial.steps for trial in graded),
         tokens=tokens,
         cost=cost,
@@ -168,6 +216,7 @@ class Comparison:
     verdict: Conclusion = "cannot tell yet"
     difference: Interval | None = None
     token_change: Interval | None = None
+    cost_change: Interval | None = None  # None unless every trial's cost is known
     tasks: int = 0
     trials: int = 0
     fired: int = 0
@@ -197,12 +246,8 @@ class AnswerFigures:
     notes: list[str]
     tables: list[Table]  # the caller's own, shown last
     best: BestArm | None  # None where the arms cannot be compared
-    descriptions: dict[str, str] = field(default_factory=dict, kw_only=True)  # what each arm does
-
-    @property
-    def troubles_compare(self) -> bool:
-        """Not if old results count alarms as trouble, since each arm may have a classifier of its own."""
-        return not any("alarm" in arm.failures.by_trouble for arm in self.arms.values())
+    descriptions: dict[str, str]  # what each arm does
+    cost_unit: str
 
 
 def compare(
@@ -224,20 +269,26 @@ def compare(
     interval_at = partial(statistics.paired_difference, *passes, can_gain=can_gain)
     if design == "holdout":
         interval_at = partial(statistics.unpaired_difference, *passes)
-    z, tasks = statistics.critical(among), len(passes[0].sizes)
+    z = statistics.critical(among)
+    tasks = len(passes[0].sizes)
     difference = interval_at(z)
     recovered, disrupted = _recovered_and_disrupted(arm, control) if design == "paired" else (None, None)
+    priced = all(trial.cost is not None for trial in (*arm, *control))
+    tokens = _by_task(arm, control, lambda trial: trial.tokens)
+    spent = _by_task(arm, control, lambda trial: trial.cost or 0) if priced else tokens
+    own, other = (ByTask(side.totals, solved.totals) for side, solved in zip(spent, passes, strict=True))
     rules = sorted({firing.rule for trial in arm for firing in trial.fired})
     found = replace(
         nothing,
         difference=difference,
-        token_change=statistics.relative_change(*_by_task(arm, control, lambda trial: trial.tokens), among),
+        token_change=statistics.relative_change(*tokens, among),
+        cost_change=statistics.relative_change(*spent, among) if priced else None,
         tasks=tasks,
         trials=len(arm),
         fired=sum(bool(trial.fired) for trial in arm),
         recovered=recovered,
         disrupted=disrupted,
-        per_solved_change=_per_solved_change(arm, control, passes, among),
+        per_solved_change=statistics.relative_change(own, other, among),
         estimated=any(trial.estimated for trial in (*arm, *control)),
         rules=tuple(_rule_effect(rule, arm, control, design) for rule in rules),
     )
@@ -264,15 +315,6 @@ def best_arm(arms: Mapping[str, ArmSummary], between: Callable[[str, str], Compa
     return BestArm(None, tied, dearer) if len(tied) > 1 else BestArm(cheapest, [], dearer)
 
 
-def _per_solved_change(
-    arm: Sequence[Trial], control: Sequence[Trial], passes: tuple[ByTask, ByTask], among: int
-) -> Interval | None:
-    priced = all(trial.cost is not None for trial in (*arm, *control))
-    spent = _by_task(arm, control, lambda trial: (trial.cost or 0) if priced else trial.tokens)
-    own, other = (ByTask(side.totals, solved.totals) for side, solved in zip(spent, passes, strict=True))
-    return statistics.relative_change(own, other, among)
-
-
 def _by_task(
     arm: Sequence[Trial], control: Sequence[Trial], figure: Callable[[Trial], float]
 ) -> tuple[ByTask, ByTask]:
@@ -284,8 +326,8 @@ def _by_task(
 
 
 def _recovered_and_disrupted(arm: Sequence[Trial], control: Sequence[Trial]) -> tuple[int, int]:
-    verdicts = [(own.success, partner.success) for own, partner in zip(arm, control, strict=True)]
-    return verdicts.count((True, False)), verdicts.count((False, True))
+    grades = [(own.success, partner.success) for own, partner in zip(arm, control, strict=True)]
+    return grades.count((True, False)), grades.count((False, True))
 
 
 def _rule_effect(rule: str, arm: Sequence[Trial], control: Sequence[Trial], design: Design) -> RuleEffect:

@@ -1,4 +1,7 @@
-"""Compare policies on repeated trials that are already on disk, with no model."""
+"""Compare policies on runs that are already on disk, with no model.
+
+What would have made the agent act differently, such as a nudge, is refused: no recording shows its effect.
+"""
 
 import os
 import random
@@ -10,25 +13,27 @@ from typing import Any
 
 from guardrail import register
 from guardrail.errors import Held, InputError, unknown
-from guardrail.experiments.recorded.playback import (
-    Playback,
-    RecordedAttempt,
-    from_outcome,
-    runs_needed,
-    score,
-)
-from guardrail.experiments.recorded.sources import (
+from guardrail.experiments.answer import Answer, answer
+from guardrail.experiments.descriptions import UNGUARDED, describe_policy, told_apart
+from guardrail.experiments.figures import Trial
+from guardrail.experiments.outcomes import (
     KnownRun,
     VerdictSource,
     Where,
     read_known_runs,
+    rejecting_value,
     verdict_sources,
 )
-from guardrail.experiments.recorded.support import caveats, refuse_guesses, refuse_unknowns
-from guardrail.experiments.results.answer import Answer, answer
-from guardrail.experiments.results.descriptions import UNGUARDED, describe_policy
-from guardrail.experiments.results.trial import Trial
+from guardrail.experiments.playback import (
+    Playback,
+    RecordedAttempt,
+    from_outcome,
+    from_run,
+    runs_needed,
+)
 from guardrail.monitor.classifier import Classifier, Source, bare_name, load_classifier
+from guardrail.rules.actions import Action
+from guardrail.rules.conditions import all_tests
 from guardrail.rules.policy import Limits, Policy
 from guardrail.trajectory.readers.sheets import Outcome
 from guardrail.trajectory.recorded import RecordedRun
@@ -36,6 +41,12 @@ from guardrail.trajectory.verdict import Verdict
 from guardrail.util.text import count, shorten
 
 CONTROL = "no guard"
+_UNRECORDED = ("elapsed", "divergence")
+_IN_OUTCOMES = {"step", "final", "cost", "attempt", "attempt_step", "sent_back"}
+_ADVICE = (
+    "Recordings can answer only for a stop, a retry, or a rollback or fork from the start, each with no note;"
+    " for the rest, run an experiment"
+)
 
 
 @dataclass(frozen=True)
@@ -66,18 +77,19 @@ def compare_recorded(
     Args:
         paths: Logs, journals, folders of them, or CSVs of outcomes.
         policies: Presets' names, files, mappings or policies. Each is an arm.
-        labels: A CSV or a SWE-bench report, whose verdicts replace those in the logs.
+        labels: A CSV or a SWE-bench report, whose labels replace those in the logs.
         classifier: Replaces the policies' own.
         out_of_fold: Score a task that the classifier was trained on with weights that never saw it.
         price: Dollars for a million tokens, in place of the logs' costs.
         seed: Decides the order in which a task's runs are played, and simulated verdicts.
         progress: Wraps the tasks as they are played.
-        verdict: What turns an attempt down: a column, `perfect`, `none`, or two shares such as `70%/15%`.
+        verdict: What rejects an attempt: a column, `perfect`, `none`, or two shares such as `70%/15%`.
             By default, each verdict that a rule tests is the recorded one of that name.
         model: The control's model. By default the first that a policy starts with, or else every model.
         skip_broken: Pass over broken logs with a warning.
     """
-    guarded, notes = _arms(policies), list[str]()
+    guarded = _arms(policies)
+    notes: list[str] = []
     first = next(iter(guarded.values()))
     # The control's calls are read as the first policy reads them, so that their symptoms compare.
     arms = {CONTROL: first.model_copy(update={"rules": (), "limits": Limits(), "model": None}), **guarded}
@@ -88,7 +100,7 @@ def compare_recorded(
     used = [each for group in groups for runs in group.runs.values() for each in runs]
     sources = {name: _verdicts_for(policy, verdict, used) for name, policy in arms.items()}
     for name, policy in guarded.items():
-        refuse_unknowns(policy, used, sources[name])
+        _refuse_unknowns(policy, used, sources[name])
         if policy.uses_risk:
             notes += _about_classifier(
                 classifiers[name], [each.run for each in used if each.run], out_of_fold
@@ -97,7 +109,9 @@ def compare_recorded(
             notes += source.notes([each.outcome for each in used])
 
     names = {"loop"}.union(*(policy.signal_names for policy in arms.values()))
-    held, numbers, trials = {name: Counter[str]() for name in arms}, Counter[str](), list[Trial]()
+    held = {name: Counter[str]() for name in arms}
+    numbers = Counter[str]()  # of the trials so far, by task
+    trials: list[Trial] = []
     for group in progress(groups):
         scored: dict[str, dict[str, list[RecordedAttempt]]] = {}
         for name, policy in arms.items():
@@ -116,7 +130,7 @@ def compare_recorded(
         numbers[group.task] += len(group.runs[group.host])
 
     for name, policy in arms.items():
-        notes += caveats(policy)
+        notes += _caveats(policy)
         notes += [f"{name}: held back in {count(n, 'trial')} by {why}." for why, n in held[name].items()]
     reusing = {t.arm for t in trials if any(firing.action != "stop" for firing in t.fired)}
     reusing |= {name for name, p in guarded.items() if bare_name(p.model or "") not in ("", groups[0].host)}
@@ -125,11 +139,13 @@ def compare_recorded(
             "Trials that start again share recorded runs, so their arms have no pass@k beyond k = 1."
         )
     stopping = [name for name, policy in arms.items() if all(action.stop for _, action in policy.actions())]
+    described = {name: describe_policy(policy) for name, policy in guarded.items()}
+    settings = {name: policy.model_dump(exclude={"name"}) for name, policy in guarded.items()}
     return answer(
         trials,
         control=CONTROL,
         name="recorded runs",
-        descriptions={CONTROL: UNGUARDED, **{name: describe_policy(each) for name, each in guarded.items()}},
+        descriptions={CONTROL: UNGUARDED, **told_apart(described, settings)},
         reusing_runs=reusing,
         only_stopping=set(stopping) - reusing,
         notes=dict.fromkeys(notes),
@@ -141,8 +157,9 @@ def _arms(sources: Sequence[Where | Mapping[str, Any] | Policy]) -> dict[str, Po
         raise InputError("name at least one policy to compare, with --policy")
     arms: dict[str, Policy] = {}
     for source in sources:
-        policy, file = Policy.load(source), source if isinstance(source, str | os.PathLike) else None
-        refuse_guesses(policy, file)
+        policy = Policy.load(source)
+        file = source if isinstance(source, str | os.PathLike) else None
+        _refuse_guesses(policy, file)
         if policy.name in (CONTROL, *arms):
             raise InputError(f"two arms are named {policy.name!r}; give this policy another `name`", file)
         arms[policy.name] = policy
@@ -169,7 +186,8 @@ def _groups(
             raise InputError(f"among the recorded runs: {unknown('model', name, recorded)}")
     needs = {model: _needs(policies, model) for model in ([bare_name(host)] if host else sorted(recorded))}
 
-    groups, short = list[RunGroup](), list[RunGroup]()
+    groups: list[RunGroup] = []
+    short: list[RunGroup] = []
     for (task, agent), by_model in found.items():
         for runs in by_model.values():
             model = runs[0].outcome.model or None
@@ -177,7 +195,10 @@ def _groups(
         for opening in [model for model in by_model if model in needs]:
             group = RunGroup(task, opening, {model: by_model.get(model, []) for model in needs[opening]})
             enough = all(len(group.runs[model]) >= number for model, number in needs[opening].items())
-            (groups if enough else short).append(group)
+            if enough:
+                groups.append(group)
+            else:
+                short.append(group)
     if short:
         model, number = next((m, n) for m, n in needs[short[0].host].items() if len(short[0].runs[m]) < n)
         cause = f"starting again takes {count(number, 'run')} of a task by one agent and {model or 'model'}"
@@ -215,11 +236,18 @@ def _verdicts_for(policy: Policy, given: str | None, runs: Sequence[KnownRun]) -
     sources = verdict_sources(given, [each.outcome for each in runs])
     if given is not None:
         return dict.fromkeys(policy.verdict_names | (policy.signal_names & {sources[0].signal}), sources[0])
+    wanted = set(policy.verdict_names)
+    # Where `unsolved` was not recorded, a failing check stands for it.
+    borrows = "unsolved" in wanted and all(source.signal != "unsolved" for source in sources)
+    if borrows:
+        wanted.add("check_passes")
     found: dict[str, VerdictSource] = {}
-    for source in (source for source in sources if source.signal in policy.verdict_names):
+    for source in (source for source in sources if source.signal in wanted):
         if found.setdefault(source.signal, source) != source:
             names = ", ".join(other.name for other in sources if other.signal == source.signal)
             raise InputError(f"several columns give `{source.signal}`; choose one with --verdict: {names}")
+    if borrows and "check_passes" in found:
+        found["unsolved"] = found["check_passes"]
     return found
 
 
@@ -227,7 +255,7 @@ def _attempt(
     known: KnownRun, policy: Policy, classifier: Classifier, names: Collection[str]
 ) -> RecordedAttempt:
     if known.run:
-        attempt = score(replace(known.run, cost=known.outcome.cost), policy, classifier, names)
+        attempt = from_run(replace(known.run, cost=known.outcome.cost), policy, classifier, names)
     else:
         attempt = from_outcome(known.outcome)
     return replace(attempt, model=bare_name(known.outcome.model), estimated=known.estimated)
@@ -245,7 +273,7 @@ def _with_verdicts(
         luck = random.Random(f"{seed} {group.task} {attempt.model} {at}").random()
         chances = {signal: source.chance(outcome) for signal, source in sources.items()}
         signals = {
-            signal: luck >= chance if signal == "check_passes" else luck < chance
+            signal: (luck < chance) == rejecting_value(signal)
             for signal, chance in chances.items()
             if chance is not None
         }
@@ -278,3 +306,69 @@ def _about_classifier(
         others = f" and {count(len(uncalibrated) - 1, 'other model')}" if uncalibrated[1:] else ""
         named = shorten(uncalibrated[0], 40) + others
         yield f"The alarm of {classifier.name} is not calibrated for {named}; see `guardrail calibrate`."
+
+
+def _refuse_guesses(policy: Policy, file: str | os.PathLike[str] | None) -> None:
+    """Raise if `policy`, read from `file`, does something whose effect no recording shows."""
+    if policy.reviews_calls:
+        raise InputError("will not guess the effect of a `before` rule: every recorded call was run", file)
+    if policy.limits.minutes:
+        raise InputError("recordings do not say how long each step took, so `minutes` cannot be played", file)
+    for rule, action in policy.actions():
+        if what := _unknowable(policy, action):
+            raise InputError(f"rule {rule.name!r}: will not guess the effect of {what}. {_ADVICE}", file)
+        if signal := next((name for name in _UNRECORDED if name in dict(all_tests(rule.when))), None):
+            raise InputError(
+                f"rule {rule.name!r}: recordings do not say what `{signal}` was at each step", file
+            )
+
+
+def _refuse_unknowns(policy: Policy, runs: Sequence[KnownRun], supplied: Collection[str]) -> None:
+    """Raise if `policy` needs what some of `runs` lack. The signals `supplied` come from a verdict."""
+    tested = {name for rule in policy.rules for name, _ in all_tests(rule.when)}
+    limits = policy.limits
+    rows = [each.outcome for each in runs if not each.run]
+    lacking = None
+    if verdicts := sorted(policy.verdict_names - set(supplied)):
+        lacking = f"`{verdicts[0]}`, which is not recorded; say what rejects an attempt with --verdict"
+    elif (limits.cost or "cost" in tested) and any(each.outcome.cost is None for each in runs):
+        lacking = "the cost, which some runs do not record"
+    elif (limits.steps or {"step", "attempt_step"} & tested) and any(row.steps is None for row in rows):
+        lacking = "the steps, which some rows do not give"
+    elif rows and (others := sorted(tested - _IN_OUTCOMES - set(supplied))):
+        lacking = f"`{others[0]}`, which takes transcripts and not a CSV of outcomes"
+    elif rows and (limits.tokens or any(action.fork for _, action in policy.actions())):
+        lacking = "transcripts, for a fork or a limit on tokens, and not a CSV of outcomes"
+    if lacking:
+        raise InputError(f"policy {policy.name!r} needs {lacking}")
+
+
+def _unknowable(policy: Policy, action: Action) -> str | None:
+    if retry := action.retry:
+        return "a retry with a note or a diff" if retry.note or retry.show_diff else None
+    if rollback := action.rollback:
+        if rollback.to != "start":
+            return f"a rollback with `to: {rollback.to}`"
+        return "a rollback that leaves a note" if rollback.note else None
+    if fork := action.fork:
+        if fork.origin != "start":
+            return f"a fork with `from: {fork.origin}`"
+        if fork.note:
+            return "a fork that leaves a note"
+        if "judge" in fork.select or ("check" in fork.select and policy.check):
+            return f"a fork that selects by `{'judge' if 'judge' in fork.select else 'check'}`"
+    return None if action.stop or fork else f"`{action.name}`"
+
+
+def _caveats(policy: Policy) -> Iterator[str]:
+    """Where a live run of `policy` could come out otherwise."""
+    if policy.limits.any:
+        yield "A run that reaches a limit counts as failed, though its files may have been right already."
+    for rule, action in policy.actions():
+        if action.stop:
+            yield "A stopped run counts as failed, though its files may have been right already."
+        at_end = "final" in rule.when and rule.when["final"].equals
+        if rule.tests_a_verdict and not at_end:
+            yield "Verdicts are played only at a final answer, so a rule does not see one earlier."
+        if action.fork and "agreement" in action.fork.select and not (at_end and action.fork.steps == "end"):
+            yield "Only final patches are recorded, so `agreement` takes an unfinished attempt to have none."

@@ -1,0 +1,371 @@
+"""An answer in sentences, tables and plots."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from statistics import quantiles
+
+from guardrail.experiments.figures import (
+    GRADUATION_TRIALS,
+    AnswerFigures,
+    ArmSummary,
+    Comparison,
+    Distribution,
+)
+from guardrail.experiments.statistics import ALPHA
+from guardrail.report import (
+    UNKNOWN,
+    Details,
+    Heading,
+    Part,
+    Plot,
+    Sentence,
+    Table,
+    Tone,
+    listed,
+    number,
+    percent,
+    points,
+    svg,
+    with_interval,
+)
+from guardrail.util.text import count, dollars, first_few
+
+_TONES: dict[str, Tone] = {"helps": "good", "hurts": "bad", "cannot tell yet": "plain"}
+_DESIGNS = {
+    "paired": "Each trial and its control are one run until a rule first fires.",
+    "independent": "The arms ran apart, and are compared task by task.",
+    "holdout": "Each run was either guarded or held out.",
+}
+_TERMS = [
+    ("Arm, control", "An arm is one way to run the agent. The control is the one that the others meet."),
+    ("Trial", "One run of one task in one arm"),
+    ("Points", "A difference in the share of trials that pass. From 40% to 45% is +5 points."),
+    (
+        "Interval",
+        'The range in brackets, where the true value probably lies. "Helps" means that it is above 0.',
+    ),
+    (
+        "Clustered by task",
+        "Trials of one task tend to agree, so they count for less than those of new tasks.",
+    ),
+    ("Widened", "With several comparisons, one may look good by luck. Wider intervals allow for that."),
+    ("Recovered, disrupted", "Passed where its control failed, and the reverse. Luck adds to both alike."),
+]
+
+
+def parts(answer: AnswerFigures, gate: Sequence[str] | None) -> Iterator[Part]:
+    if advice := headline(answer):
+        yield Sentence(advice, "finding")
+    for each in answer.comparisons:
+        yield Sentence(conclusion(each), "finding", each.verdict, _TONES[each.verdict])
+    if not answer.comparisons:
+        yield Sentence(f"There is nothing to compare {answer.control} with.", "finding")
+    for regression in gate or ():
+        yield Sentence(f"Gate failed. {regression}", "finding", "gate", "bad")
+    if gate == []:
+        yield Sentence("Gate passed: no regression against the baseline.", "finding", "gate", "good")
+    yield from (Sentence(note, "note") for note in answer.notes)
+    described = [(name, answer.descriptions[name]) for name in answer.arms if name in answer.descriptions]
+    yield Table("What each arm does", ["Arm", "Does"], described, words=2)
+    yield Sentence(_method(answer), "method")
+    yield Details("What the words mean", [Table("Terms", ["Term", "Means"], _TERMS, words=2)])
+    sections = {
+        "Success": _success(answer),
+        "Cost": _cost(answer),
+        "Failures": _failures(answer),
+        "Consistency": _consistency(answer),
+        "How it was run": iter(answer.tables),
+    }
+    for title, section in sections.items():
+        if shown := [part for part in section if not isinstance(part, Table) or part.rows]:
+            yield Heading(title, level=3)
+            yield from shown
+
+
+def headline(answer: AnswerFigures) -> str | None:
+    if not (best := answer.best):
+        return None
+    rates = {name: arm.success.value for name, arm in answer.arms.items() if arm.success}
+
+    def figures(names: Iterable[str]) -> str:
+        return "; ".join(f"{name} solves {percent(rates[name])}{_per_solved(answer, name)}" for name in names)
+
+    if best.arm is None:
+        advice = f"Stay with {answer.control}" if answer.control in best.tied else "Choose any of them"
+        tie = f"{listed(best.tied)} tie: these trials do not tell them apart."
+        return f"{tie} {advice} for now. {figures(best.tied)}."
+    if best.dearer:
+        why = f"ties with {listed(best.dearer)} in success, and costs less"
+        return f"Choose {best.arm}, which {why}: {figures([best.arm, best.dearer[0]])}."
+    rival = max((name for name in rates if name != best.arm), key=rates.__getitem__)
+    return f"Choose {best.arm}, which solves most: {figures([best.arm, rival])}."
+
+
+def _per_solved(answer: AnswerFigures, name: str) -> str:
+    arm = answer.arms[name]
+    about = "an estimated " if arm.estimated else ""
+    if arm.cost_per_solved is None:
+        return (
+            f" at {about}{_amount(arm.tokens_per_solved)} tokens per solved task"
+            if arm.tokens_per_solved
+            else ""
+        )
+    if answer.cost_unit == "dollars":
+        return f" at {about}{dollars(arm.cost_per_solved)} per solved task"
+    return f" at {about}{_amount(arm.cost_per_solved)} {answer.cost_unit} per solved task"
+
+
+def conclusion(compared: Comparison) -> str:
+    arm = compared.arm
+    if not (difference := compared.difference):
+        return f"{arm}: cannot tell yet. None of its trials can be compared with one of {compared.against}."
+    size = f"{points(difference.value)} points of success against {compared.against}"
+    size += f" ({points(difference.low)} to {points(difference.high)})"
+    spent = compared.cost_change or compared.token_change
+    if spent and abs(spent.value) >= 0.005:
+        if compared.cost_change:
+            size += f", at {abs(spent.value):.0%} {'more' if spent.value > 0 else 'less'} cost"
+        else:
+            size += f", with {abs(spent.value):.0%} {'more' if spent.value > 0 else 'fewer'} tokens"
+        size += " (estimated)" if compared.estimated else ""
+    if needed := compared.needed:
+        idle = " No rule fired." if compared.recovered == compared.disrupted == compared.fired == 0 else ""
+        repeats = f", with {needed.trials:,} trials in each arm" if needed.trials != needed.tasks else ""
+        return (
+            f"{arm}: cannot tell yet. {size}.{idle} To find a difference of {needed.effect * 100:.1f} points"
+            f" would take about {count(needed.tasks, 'task')}{repeats}."
+        )
+    if compared.verdict == "helps" or not compared.fired:
+        return f"{arm} {compared.verdict}: {size}."
+    saves = any(change and change.high < 0 for change in (spent, compared.per_solved_change))
+    unless = ", unless the saving is worth that" if saves else ""
+    return f"{arm} hurts: {size}. Do not intervene this way{unless}."
+
+
+def _method(answer: AnswerFigures) -> str:
+    text = _DESIGNS[answer.design]
+    compared = (each for each in answer.comparisons if each.against == answer.control and each.difference)
+    if answer.design == "paired" and (apart := [each.arm for each in compared if each.recovered is None]):
+        text += f" That does not hold for {listed(apart)}, which shared no steps with the control."
+    text += f" Intervals are {1 - ALPHA:.0%}, clustered by task"
+    if len(answer.comparisons) > 1:
+        text += f"; those of differences are widened for {len(answer.comparisons)} comparisons"
+        text += f", but for the primary one, {answer.primary}" if answer.primary else ""
+    return f"{text}."
+
+
+def gaps(arms: Collection[ArmSummary]) -> Iterator[str]:
+    """Notes on the trials that the figures leave out."""
+    for arm in arms:
+        if arm.errors:
+            yield f"{arm.name}: {count(arm.errors, 'trial')} left out for errors. An error is no failure."
+        if arm.ungraded:
+            yield f"{arm.name}: {count(arm.ungraded, 'trial')} left out for having no grade or label."
+        if arm.retried:
+            yield f"{arm.name}: {count(arm.retried, 'infrastructure error')} retried."
+        if arm.cost and arm.unpriced:
+            yield f"{arm.name}: the cost leaves out {count(arm.unpriced, 'trial')} for which it is unknown."
+    if guessed := [arm.name for arm in arms if arm.estimated]:
+        yield (
+            f"Tokens marked ~ are estimated from the text, in {listed(guessed)}, and so is any cost made from"
+            " them. The real figures can be many times higher: record each step's `usage`."
+        )
+
+
+def _success(answer: AnswerFigures) -> Iterator[Part]:
+    marks = [
+        svg.Row(_label(answer, each), d.value, d.low, d.high, _TONES[each.verdict])
+        for each in answer.comparisons
+        if (d := each.difference)
+    ]
+    if marks:
+        yield Plot(lambda: svg.interval_plot(marks, "difference in success, in points: right is better"))
+
+    arms = answer.arms.values()
+    k = min((max(arm.pass_at_k) for arm in arms if len(arm.pass_at_k) > 1), default=0)
+    rates = [
+        (
+            arm.name,
+            f"{arm.passes:,}/{arm.trials:,}",
+            with_interval(arm.success, percent),
+            percent(arm.pass_at_k.get(k)),
+            percent(arm.pass_hat_k.get(k)),
+        )
+        for arm in arms
+    ]
+    yield Table("Success", ["Arm", "Passed", "Rate", f"pass@{k}", f"pass^{k}"], rates).without_unknown()
+
+    differences = [
+        (
+            _label(answer, each),
+            with_interval(each.difference, points),
+            _marked(with_interval(each.cost_change, _change), each.estimated),
+            _marked(with_interval(each.token_change, _change), each.estimated),
+            count(each.fired, "run"),
+        )
+        for each in answer.comparisons
+    ]
+    columns = ["Arm", "Success, points", "Cost", "Tokens", "Fired in"]
+    yield Table(f"Against {answer.control}", columns, differences).without_unknown()
+
+    rules = []
+    for each in answer.comparisons:
+        for rule in each.rules if each.against == answer.control or answer.design == "holdout" else ():
+            unguarded = (rule.control_passed or 0) / rule.control_runs if rule.control_runs else None
+            held_out = rule.control_runs if answer.design == "holdout" else None
+            counts = map(number, (held_out, rule.recovered, rule.disrupted))
+            rules.append(
+                (
+                    each.arm,
+                    rule.rule,
+                    rule.fired,
+                    percent(rule.passed / rule.fired),
+                    percent(unguarded),
+                    *counts,
+                )
+            )
+    columns = ["Arm", "Rule", "Runs", "Passed", "Passed unguarded", "Held out", "Recovered", "Disrupted"]
+    yield Table("Runs in which each rule fired", columns, rules, words=2).without_unknown()
+
+
+def _cost(answer: AnswerFigures) -> Iterator[Part]:
+    arms = answer.arms.values()
+    priced = all(arm.cost and not arm.unpriced for arm in arms if arm.trials)
+    unit = answer.cost_unit if priced else "tokens"
+    if any(arm.estimated for arm in arms):
+        unit += " (estimated)"
+
+    changes = [
+        svg.Row(_label(answer, each), change.value, change.low, change.high)
+        for each in answer.comparisons
+        if (change := each.cost_change if priced else each.token_change)
+    ]
+    if changes:
+        yield Plot(lambda: svg.interval_plot(changes, f"change in {unit} a trial: left is cheaper", _change))
+
+    def spread(values: Distribution | None, estimated: int = 0) -> str:
+        return _marked(f"{_amount(values.mean)} ± {_amount(values.sd)}", estimated) if values else UNKNOWN
+
+    cost = f"Cost in {answer.cost_unit}"
+    spent = [
+        (
+            arm.name,
+            spread(arm.steps),
+            spread(arm.tokens, arm.estimated),
+            spread(arm.cost, arm.estimated),
+            spread(arm.seconds),
+        )
+        for arm in arms
+    ]
+    columns = ["Arm", "Steps", "Tokens", cost, "Seconds elapsed"]
+    yield Table("Spent on a trial: mean ± standard deviation", columns, spent).without_unknown()
+    solved = [
+        (
+            arm.name,
+            *(
+                _marked(_amount(value), arm.estimated)
+                for value in (arm.tokens_per_solved, arm.cost_per_solved)
+            ),
+        )
+        for arm in arms
+    ]
+    bars = [
+        svg.Row(a.name, value)
+        for a in arms
+        if (value := a.cost_per_solved if priced else a.tokens_per_solved)
+    ]
+    if bars:
+        yield Table("Per solved task", ["Arm", "Tokens", cost], solved).without_unknown()
+        yield Plot(lambda: svg.bar_plot(bars, f"{unit} per solved task, failed runs included", _amount))
+
+
+def _failures(answer: AnswerFigures) -> Iterator[Part]:
+    def commonest(counts: Mapping[str, int]) -> str:
+        return ", ".join(f"{name}: {runs:,}" for name, runs in list(counts.items())[:2]) or UNKNOWN
+
+    def middle(counts: Mapping[int, int]) -> str:
+        steps = [step for step, runs in counts.items() for _ in range(runs)]
+        if len(counts) < 2:
+            return str(steps[0]) if steps else UNKNOWN
+        low, median, high = quantiles(steps, method="inclusive")
+        return f"{median:.0f} ({low:.0f} to {high:.0f})"
+
+    rows = [
+        (
+            name,
+            commonest(own.by_outcome),
+            commonest(own.by_trouble),
+            middle(own.by_trouble_step),
+            middle(own.by_last_step),
+        )
+        for name, arm in answer.arms.items()
+        if (own := arm.failures).by_outcome
+    ]
+    columns = ["Arm", "Ended", "First symptom", "At step", "Last step"]
+    yield Table("Failed runs: the median step, and the middle half", columns, rows, words=3).without_unknown()
+    yield from _by_step(
+        answer, lambda arm: arm.failures.by_trouble_step, "had shown a symptom, such as a loop,"
+    )
+    yield from _by_step(answer, lambda arm: arm.failures.by_last_step, "had ended")
+
+
+def _by_step(
+    answer: AnswerFigures, counts: Callable[[ArmSummary], Mapping[int, int]], what: str
+) -> Iterator[Plot]:
+    curves: dict[str, dict[int, float]] = {name: {} for name in answer.arms}  # an arm keeps its colour
+    for arm in answer.arms.values():
+        before = 0.0
+        for step, total in zip(counts(arm), accumulate(counts(arm).values()), strict=True):
+            curve = curves[arm.name]
+            curve.setdefault(0, 0.0)
+            curve.setdefault(max(step - 1, 0), before)  # or the curve would climb where nothing happened
+            before = total / (arm.trials - arm.passes)
+            curve[step] = before
+    if any(curves.values()):
+        yield Plot(lambda: svg.line_plot(curves, f"share of failed runs that {what} by each step"))
+
+
+def _consistency(answer: AnswerFigures) -> Iterator[Part]:
+    arms = answer.arms.values()
+    if any(len(arm.pass_at_k) > 1 for arm in arms):
+        yield Plot(
+            lambda: svg.line_plot({a.name: a.pass_at_k for a in arms}, "pass@k: any of k trials passes")
+        )
+        yield Plot(
+            lambda: svg.line_plot({a.name: a.pass_hat_k for a in arms}, "pass^k: all of k trials pass")
+        )
+
+    def passed(arm: ArmSummary, kind: str) -> str:
+        tasks = [task for task in arm.tasks.values() if task.kind == kind]
+        return f"{sum(task.passes for task in tasks):,}/{sum(task.trials for task in tasks):,}"
+
+    kinds = [
+        (arm.name, passed(arm, "capability"), passed(arm, "regression"))
+        for arm in arms
+        if any(task.kind == "regression" for task in arm.tasks.values())
+    ]
+    yield Table("Trials passed, by kind of task", ["Arm", "Capability", "Regression"], kinds)
+    title = f"Ready to graduate to regression tasks: never failed in {GRADUATION_TRIALS} or more trials"
+    graduates = [(arm.name, first_few(sorted(arm.graduates), 20)) for arm in arms if arm.graduates]
+    yield Table(title, ["Arm", "Tasks"], graduates, words=2)
+
+
+def _label(answer: AnswerFigures, compared: Comparison) -> str:
+    return (
+        compared.arm if compared.against == answer.control else f"{compared.arm} against {compared.against}"
+    )
+
+
+def _marked(cell: str, estimated: int) -> str:
+    return f"~{cell}" if estimated and cell != UNKNOWN else cell
+
+
+def _change(share: float) -> str:
+    return f"{round(share * 100, 1 if abs(share) < 0.1 else None) + 0.0:+,g}%"
+
+
+def _amount(value: float | None) -> str:
+    for unit, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if value and value >= unit * 0.9995:
+            return f"{value / unit:.3g}{suffix}"
+    return number(value)
