@@ -17,6 +17,7 @@ from guardrail.attempts.verifiers import CheckRunner
 from guardrail.errors import InputError, WorkspaceError
 from guardrail.loop import AsyncStepFunction, StepFunction, takes_model
 from guardrail.monitor.classifier import load_classifier
+from guardrail.monitor.shared import SharedSpend
 from guardrail.rules.actions import Ability
 from guardrail.rules.policy import STRONGER, Policy, require_price
 from guardrail.run import Callback, GuardSettings, Run
@@ -80,6 +81,8 @@ class Guard(GuardSettings):
         references: Iterable[RecordedRun] = (),
         check_runner: CheckRunner | None = None,
         cannot: Collection[Ability] = (),
+        shared: SharedSpend | None = None,
+        parent: Run | None = None,
     ) -> Run:
         """Begin a run. Step 0 is the files as they are now, and `history`.
 
@@ -96,6 +99,8 @@ class Guard(GuardSettings):
             check_runner: Runs `check` your own way: `(command, workspace, timeout) -> Ran`.
             cannot: For adapters: the actions, `send_back`, `review` or `drop_block` that the host lacks.
                 With `workspace`, the run has none: the check is unknown, and what needs files is held.
+            shared: What other runs on the same request draw on too. The limits apply to their total.
+            parent: For a subagent, the run that started it. They share the limits and the holdout.
         """
         has_files = "workspace" not in cannot
         if has_files:
@@ -105,11 +110,15 @@ class Guard(GuardSettings):
         state, recorder = self._new_state(run_id, workspace, references)
         state.task_id = None if task_id is None else str(task_id)
         state.host_model = model
-        state.cannot, state.held_out = tuple(cannot), _holdout_draw(run_id) < policy.holdout
+        state.cannot = tuple(cannot)
+        state.draw_on(shared or (parent.shared if parent else state.shared))
+        if state.shared.held_out is None:
+            state.shared.held_out = _holdout_draw(run_id) < policy.holdout
+        state.held_out = state.shared.held_out
         if state.held_out and model is not None:  # it shows what the agent does without the policy
             state.chosen_model = None
         if state.model != "":
-            require_price(policy, state.model)
+            require_price(policy, state.model, state.limits_cost)
         state.history.begin_with(list(history))
         state.set_up_verifiers(Cache(), check_runner)
         if journal is not None:
@@ -129,7 +138,7 @@ class Guard(GuardSettings):
         if not policy.stronger_model and any(STRONGER in action.models for _, action in policy.actions()):
             why = f"no stronger model is named; write a policy with `extends: ladder` and `{STRONGER}: NAME`"
             state.log.warn_once(STRONGER, "guardrail.no_stronger_model", why=why)
-        return Run(self, state, recorder)
+        return Run(self, state, recorder, parent)
 
     def resume(
         self,
@@ -138,6 +147,8 @@ class Guard(GuardSettings):
         workspace: Where | None = None,
         references: Iterable[RecordedRun] = (),
         check_runner: CheckRunner | None = None,
+        shared: SharedSpend | None = None,
+        parent: Run | None = None,
     ) -> Run:
         """Go on with a run, in this process or another. Pass again what JSON cannot hold.
 
@@ -146,6 +157,8 @@ class Guard(GuardSettings):
             workspace: The run's `Remote`. A local folder is remembered.
             references: As given to `watch`.
             check_runner: As given to `watch`.
+            shared: As given to `watch`.
+            parent: As given to `watch`.
         """
         stored.validate(state)
         workspace = state["where"] if workspace is None else workspace
@@ -154,10 +167,12 @@ class Guard(GuardSettings):
             self.require("this host", workspace=workspace)
         resumed, recorder = self._new_state(state["run_id"], workspace, references)
         stored.load(state, resumed, recorder)
+        resumed.draw_on(shared or (parent.shared if parent else SharedSpend()))
+        resumed.shared.held_out = resumed.held_out
         if not state["done"]:
             resumed.set_up_verifiers(Cache(state.get("results")), check_runner)
             resumed.files.reopen(state["run_id"])
-        return Run(self, resumed, recorder)
+        return Run(self, resumed, recorder, parent)
 
     def run(
         self, step: StepFunction, messages: Iterable[Message], *, max_steps: int | None = None, **options: Any

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from guardrail import loop, register
+from guardrail.agent.parameters import fit, with_changes, without_thinking_edits
 from guardrail.errors import Held, InputError
 from guardrail.interventions import before, fork, person, retry
 from guardrail.interventions.dispatch import could_act_on_answer, decide, plan_action
@@ -15,6 +16,7 @@ from guardrail.interventions.parallel import ParallelFork, running_branch
 from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.reading import Reading
 from guardrail.monitor.self_calibration import Calibration, calibration_for
+from guardrail.monitor.shared import SharedSpend, Spent
 from guardrail.rules.actions import Ability, Action
 from guardrail.rules.match import Match
 from guardrail.rules.policy import Policy, require_price
@@ -40,36 +42,32 @@ from guardrail.workspace import Where
 
 
 @dataclass(slots=True)
-class Continue:
-    """The host's own messages stand. It calls the model again."""
-
+class _StepResult:
     messages: list[Message]
     interventions: Sequence[Intervention]  # those made at this step
+    newest_step: int  # the number of the latest step that the run has read, whether or not it stands
+    drop_block: bool  # requests to Anthropic now need what `Run.request` adds
 
 
-@dataclass(slots=True)
-class Replace:
+class Continue(_StepResult):
+    """The host's own messages stand. It calls the model again."""
+
+
+class Replace(_StepResult):
     """The host calls the model with these messages in place of its own."""
 
-    messages: list[Message]
-    interventions: Sequence[Intervention]
-
 
 @dataclass(slots=True)
-class Answer:
+class Answer(_StepResult):
     """The messages end in a final answer that stands. It may be an earlier attempt's."""
 
-    messages: list[Message]
-    interventions: Sequence[Intervention]
     step: int  # the number of the step that gave it
 
 
 @dataclass(slots=True)
-class Stop:
+class Stop(_StepResult):
     """The run is over with no answer: by a rule, a limit or a person, or as an unfinished attempt won."""
 
-    messages: list[Message]
-    interventions: Sequence[Intervention]
     outcome: str
     reply: str | None  # the stopping rule's, which `messages` then ends with
 
@@ -99,7 +97,12 @@ class GuardSettings:
 class Run:
     """One run of an agent under a guard. `Guard.watch` makes it."""
 
-    def __init__(self, guard: GuardSettings, state: RunState, recorder: Recorder):
+    def __init__(
+        self, guard: GuardSettings, state: RunState, recorder: Recorder, parent: "Run | None" = None
+    ):
+        self.parent = parent
+        if parent:
+            state.parent = parent._state  # noqa: SLF001 (the same class)
         self.guard, self.run_id, self.task_id = guard, state.log.run_id, state.task_id
         self.reading = NO_READING
         self._state, self._recorder, self._log = state, recorder, state.log
@@ -108,8 +111,9 @@ class Run:
             None  # the host raised while this step's rules ran, so they run again
         )
         self._state_taken = False  # `state()` was called since the last step, so `with` only suspends
-        self._drop_block_seen = state.drop_block  # the host has asked for `drop_block` since it was set
         self._unknown_tools = UnknownTools(state.policy.tools, state.history.steps, state.policy.irreversible)
+        self._drop_block_seen = state.drop_block  # `request` has been called since it was set
+        self._dumped: stored.Dumped = {}
         if state.model != "":  # otherwise the host names it later
             self._calibrate(state)
         self._update_reading()
@@ -126,6 +130,8 @@ class Run:
             final: Whether the step hands in the work. By default, a reply that calls no tool does.
             usage: The provider's usage record for the step. Without it, tokens are estimated.
         """
+        if self._state.drop_block and not self._drop_block_seen:
+            self._log.warn_once("binding", "guardrail.thinking_unbound", fix=reasoning.ADVICE)
         return self.advance(messages, final=final, usage=usage).messages
 
     def advance(
@@ -171,15 +177,16 @@ class Run:
         self._end_if_over()  # which may bring an earlier, better attempt back
         replaced = bool(acted) or state.history.last.number != last
         messages = self.messages if replaced else given
-        return self._next_step(messages, state.interventions[made_before:], replaced)
+        return self._next_step(messages, state.interventions[made_before:], replaced and messages != given)
 
     def _next_step(self, messages: list[Message], made: Sequence[Intervention], replaced: bool) -> NextStep:
         state = self._state
+        common = (messages, made, state.spend.steps, state.drop_block)
         if state.answered and not state.stop:  # a limit does not take away a final answer that stands
-            return Answer(messages, made, step=state.history.last.number)
+            return Answer(*common, step=state.history.last.number)
         if state.outcome is not None:
-            return Stop(messages, made, state.outcome, self.reply)
-        return Replace(messages, made) if replaced else Continue(messages, made)
+            return Stop(*common, state.outcome, self.reply)
+        return Replace(*common) if replaced else Continue(*common)
 
     async def astep(self, messages: Iterable[Message], **options: Any) -> list[Message]:
         """Run `step` in a thread, so that no snapshot, check or model call blocks the event loop.
@@ -195,8 +202,6 @@ class Run:
         self._reopen_workspace()
         state.files.interrupted.clear()
         self._state_taken = False
-        if state.drop_block and not self._drop_block_seen:
-            self._log.warn_once("binding", "guardrail.thinking_unbound", fix=reasoning.ADVICE)
         return state.files.agent_idle()  # until the step is handed back, any write is someone else's
 
     def _process(
@@ -493,6 +498,33 @@ class Run:
             self._end_if_over()
             return self.messages
 
+    def request_refused(self, error: Exception) -> NextStep | None:
+        """For adapters: the provider refused a request. Returns how to go on, or None to raise the error.
+
+        Where the guard chose the model or began another attempt, that is taken back.
+
+        Args:
+            error: The refusal.
+        """
+        state = self._state
+        with self._lock:
+            if self.done:
+                return None
+            self._reopen_workspace()
+            model = state.model
+            if state.fork and state.chosen_model and not fork.passed_barrier(state, state.fork):
+                self.fail_branch(error)
+            elif restored := retry.take_back(state):
+                self._record_result("retry", restored)
+                self._end_if_over()
+            elif state.chosen_model not in (None, state.host_model):
+                state.use_model(None)
+            else:
+                return None
+            why = f"the provider refused the request to {model}, so the run goes on without that change"
+            self._log.event("warning", "guardrail.request_refused", why=why, error=str(error))
+            return self._next_step(self.messages, (), replaced=True)
+
     def parallel_fork(self, max_steps: int | None) -> ParallelFork | None:
         """For a loop that can run branches at once, before each step: the fork that has just begun."""
         state = self._state
@@ -553,17 +585,15 @@ class Run:
             if self.calibration:
                 self.calibration.remember(success=bool(success))
 
-    def state(self, dumped: stored.Dumped | None = None) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
         """JSON from which `Guard.resume` goes on, in this process or another.
 
-        Args:
-            dumped: For a host that saves after every step: the same dict each time, empty at first. Steps
-                that have not changed are then the same objects as in the last result.
+        Steps that have not changed are the same objects as in the last result, so do not edit it in place.
         """
         with self._lock:
             self._state_taken = True
             self._recorder.flush()
-            return stored.dump(self._state, self._recorder, dumped)
+            return stored.dump(self._state, self._recorder, self._dumped)
 
     def suspend(self) -> None:
         """Unlock the workspace, and keep its snapshots for `Guard.resume` or the next `step`."""
@@ -604,14 +634,19 @@ class Run:
     # What a host reads and sets
 
     def request(self, **arguments: Any) -> dict[str, Any]:
-        """Add what Anthropic's API needs after a context edit or a change of model.
+        """Change a request as the provider needs after a context edit or a change of model.
 
         Args:
-            arguments: The arguments for `client.messages.create`.
+            arguments: The arguments for the SDK's `create`.
         """
-        if self._state.chosen_model and arguments.get("thinking"):
+        state = self._state
+        self._drop_block_seen = state.drop_block
+        if state.chosen_model:
+            arguments = with_changes(arguments, fit(state.chosen_model, arguments))
+        if state.chosen_model and arguments.get("thinking"):
             arguments["thinking"] = thinking_for(arguments["thinking"], arguments.get("messages", ()))
-        return reasoning.with_drop_block(arguments) if self.drop_block else arguments
+            arguments = with_changes(arguments, without_thinking_edits(arguments))
+        return reasoning.with_drop_block(arguments) if state.drop_block else arguments
 
     def could_act_on_answer(self, broken: bool = False) -> bool:
         """Whether the guard might send back or replace a final answer now. If not, a host may stream it.
@@ -639,7 +674,7 @@ class Run:
             tokens: Their total. It replaces the last one given.
             cost: Their total in dollars, likewise.
         """
-        self._state.spend.shared_tokens, self._state.spend.shared_cost = tokens, cost
+        self.shared.report({"others": Spent(0, tokens, cost)})
 
     def add_elapsed(self, seconds: float) -> None:
         """Count time that this run did not see, such as that of steps played from a recording.
@@ -735,6 +770,11 @@ class Run:
     def cost(self) -> float | None:
         """Dollars so far, abandoned steps and the guard's own calls included. None if a price is unknown."""
         return self._state.cost
+
+    @property
+    def shared(self) -> SharedSpend:
+        """What all the runs on this request have spent. Its `limits` apply to that total."""
+        return self._state.shared
 
     @property
     def estimated(self) -> bool:

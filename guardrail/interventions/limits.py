@@ -16,18 +16,21 @@ def require_room(state: RunState, steps: Sequence[Checkpoint], finished: bool, m
     """
     spend = state.spend
     limits = state.policy.limits
-    if not (limits.any and steps):
+    if not ((limits.any or state.limits_cost) and steps):
         return
     numbers = {checkpoint.number for checkpoint in steps}
     share = 1 if finished else 0.5
     usages = [call.usage for call in spend.calls if call.step in numbers]
-    priced = usages if limits.cost else []
+    priced = usages if state.limits_cost else []
     dollars = sum(price_of(model or state.host_model, usage, state.policy.prices) or 0 for usage in priced)
+    total = state.shared.total
     passed = limits.exceeded_by(
-        cost=(state.cost or 0) + share * dollars if limits.cost else 0,
-        tokens=spend.tokens + share * sum(usage.input + usage.output for usage in usages),
-        steps=spend.steps + share * len(steps),
+        cost=total.cost + share * dollars,
+        tokens=total.tokens + share * sum(usage.input + usage.output for usage in usages),
+        steps=total.steps + share * len(steps),
         seconds=spend.elapsed * (1 + share * len(steps) / spend.steps),
     )
+    if share * dollars > state.shared.dollars_left:
+        passed = "cost limit"
     if passed:
         raise OverLimit(f"another attempt could not finish within the {passed}")

@@ -86,6 +86,21 @@ def keep_best(state: RunState) -> Details | None:
     if kept.path is latest.path:
         return details
 
+    return _install(state, kept, earlier)
+
+
+def take_back(state: RunState) -> Details | None:
+    """If a retry has not taken a step yet, go back to the attempt that it replaced."""
+    earlier = state.retried
+    if not earlier or state.fork or len(state.history.steps) > state.attempt_origin:
+        return None
+    if not _can_replace(state, earlier[-1].path):
+        return None
+    state.retried = earlier[:-1]
+    return {**_install(state, earlier[-1], earlier), "refused": True}
+
+
+def _install(state: RunState, kept: Attempt, earlier: Sequence[Attempt]) -> Details:
     restored = state.files.restore(kept.path[-1], "keeping the best attempt")
     state.switch_to(kept.path, kept.answered, state.stop)
     state.chosen_model = kept.model

@@ -61,9 +61,6 @@ class Spend:
     calls: list[ModelCall] = field(default_factory=list)
     priced_calls: int = 0  # calls are priced only when someone asks, since the price list is slow to load
     priced_cost: float | None = 0.0
-    # What other runs on the same task spent, such as subagents. It counts only towards the limits.
-    shared_tokens: int = 0
-    shared_cost: float = 0.0
 
     def charge(self, usage: Usage | None, size: int, reply_size: int = 0, model: str | None = None) -> None:
         """Count one step. `size` is the characters of its request and its reply together."""

@@ -498,9 +498,9 @@ def _shipped(package: str, suffix: str) -> dict[str, Path]:
     return {path.stem: path for path in sorted(Path(str(files(f"guardrail.{package}"))).glob(f"*{suffix}"))}
 
 
-def require_price(policy: Policy, model: str | None) -> None:
-    """Refuse a limit on cost that could not be kept, because this model has no price."""
-    if policy.limits.cost is None or price_of(model, Usage(1, 1), policy.prices) is not None:
+def require_price(policy: Policy, model: str | None, limited: bool = False) -> None:
+    """Refuse a limit on cost, the policy's or with `limited` another, if this model has no price."""
+    if not (limited or policy.limits.cost) or price_of(model, Usage(1, 1), policy.prices) is not None:
         return
     if not model:
         raise InputError(

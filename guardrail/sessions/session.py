@@ -116,7 +116,7 @@ class Conversation:
         self._drop_block, self.run = self.drop_block, None
 
     def save(self) -> Json:
-        run = self._saved_run or (self.run and self.run.state(self.dumped))
+        run = self._saved_run or (self.run and self.run.state())
         saved = {"format": FORMAT, "key": self.key, "run": run, "drop_block": self.drop_block}
         return {**saved, "reasoning": dict(self.reasoning.models)}
 

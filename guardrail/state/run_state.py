@@ -12,6 +12,7 @@ from guardrail.attempts.verifiers import CheckRunner
 from guardrail.errors import OverBudget
 from guardrail.monitor.reading import Reading
 from guardrail.monitor.self_calibration import Calibration
+from guardrail.monitor.shared import SharedSpend, Spent
 from guardrail.monitor.spend import Spend, price_of
 from guardrail.rules.actions import Ability, Fork
 from guardrail.rules.ledger import Ledger
@@ -78,6 +79,7 @@ class RunState:
     # What never rewinds. Parallel branches share it.
     log: RunLog = field(default_factory=RunLog)
     spend: Spend = field(default_factory=Spend)
+    shared: SharedSpend = field(default_factory=SharedSpend)  # with the other runs on the same request
     ledger: Ledger = field(default_factory=Ledger)
     interventions: list[Intervention] = field(default_factory=list)
     held: list[Intervention] = field(default_factory=list)
@@ -98,6 +100,7 @@ class RunState:
     task_id: str | None = None
     host_model: str | None = None  # what the host calls unless the policy chooses another
     held_out: bool = False
+    parent: "RunState | None" = None  # for a subagent: the run that started it, if this process has it
     cannot: Collection[Ability] = ()  # what the host lacks
     driven: bool = False  # the guard owns the loop, so branches can run in parallel
 
@@ -105,9 +108,11 @@ class RunState:
     def new(cls, history: History, files: RunFiles | None = None, log: RunLog | None = None) -> "RunState":
         """A state with no verifiers. As in a replay, only the verdicts that are put in it are known."""
         policy = history.policy
-        return cls(
+        state = cls(
             history, files or RunFiles(), Verifiers(policy), chosen_model=policy.model, log=log or RunLog()
         )
+        state.draw_on(state.shared)
+        return state
 
     def set_up_verifiers(self, cache: Cache, check_runner: CheckRunner | None) -> None:
         if self.computes_verdicts:
@@ -148,20 +153,40 @@ class RunState:
             return None
         return self.spend.cost(lambda model, usage: price_of(model, usage, self.policy.prices))
 
+    def draw_on(self, shared: SharedSpend) -> None:
+        """Count this run's spending in `shared`, and apply the limits to its total."""
+        self.shared = shared
+        if self.policy.limits.any or shared.limits_cost:
+            shared.join(f"{self.log.run_id}@{self.spend.started}", self._spent)
+
+    def _spent(self) -> Spent:
+        spend = self.spend
+        cost = self.cost if self.limits_cost and spend.calls else 0
+        return Spent(spend.steps + spend.unread_steps, spend.tokens, cost or 0)
+
+    @property
+    def limits_cost(self) -> bool:
+        return bool(self.policy.limits.cost) or self.shared.limits_cost
+
+    @property
+    def dollars_left(self) -> float:
+        """For the whole request. Infinite if its cost has no limit."""
+        left = self.shared.dollars_left
+        if self.policy.limits.cost:
+            left = min(left, self.policy.limits.cost - self.shared.total.cost)
+        return left
+
     def limit_reached(self, steps_in_flight: int = 0) -> str | None:
         """The limit that leaves no room for another step, if there is one."""
-        limits, spend = self.policy.limits, self.spend
-        if self.limit or not limits.any:
+        limits = self.policy.limits
+        if self.limit or not (limits.any or self.limits_cost):
             return self.limit
-        cost = self.cost if limits.cost and spend.calls else 0
-        if cost is None:
+        if self.limits_cost and self.spend.calls and self.cost is None:
             why = "a model's name or price is unknown, so the limit on cost cannot be kept; see `prices`"
             self.log.warn_once("cost", "guardrail.cost_unknown", model=self.model, why=why)
             return "cost limit"
-        cost, tokens = cost + spend.shared_cost, spend.tokens + spend.shared_tokens
-        steps = spend.steps + spend.unread_steps + steps_in_flight
-        # There is room only if the least that a step can add still fits.
-        return limits.exceeded_by(cost + 1e-9, tokens + 1, steps + 1, spend.elapsed)
+        reached = self.shared.limit_reached(limits.exceeded_by, Spent(steps=steps_in_flight))
+        return reached or limits.exceeded_by(0, 0, 0, self.spend.elapsed)
 
     @property
     def dollars_left(self) -> float:

@@ -51,7 +51,6 @@ KEYS: dict[type, dict[str, str]] = {
     Spend: _keys(
         "steps unread_steps tokens guard_tokens started"
         " counted_tokens counted_size estimated priced_calls priced_cost"
-        " shared_tokens shared_cost"
     ),
     Calibration: _keys("threshold false_alarms basis runs record entry peak"),
     Ledger: _keys(

@@ -63,7 +63,7 @@ moves = st.lists(
 
 def check(dialect, messages, run, thinking):
     if dialect == "anthropic":
-        return check_anthropic(messages, thinking=thinking, drop_block=run.drop_block)
+        return check_anthropic(messages, thinking=thinking, drop_block="thinking" in run.request())
     return (check_chat if dialect == "chat" else check_responses)(messages)
 
 
