@@ -83,6 +83,7 @@ class Guard(GuardSettings):
         cannot: Collection[Ability] = (),
         shared: SharedSpend | None = None,
         parent: Run | None = None,
+        cache: Cache | None = None,
     ) -> Run:
         """Begin a run. Step 0 is the files as they are now, and `history`.
 
@@ -101,6 +102,7 @@ class Guard(GuardSettings):
                 With `workspace`, the run has none: the check is unknown, and what needs files is held.
             shared: What other runs on the same request draw on too. The limits apply to their total.
             parent: For a subagent, the run that started it. They share the limits and the holdout.
+            cache: Results of checks that other runs in this workspace may have found already.
         """
         has_files = "workspace" not in cannot
         if has_files:
@@ -120,7 +122,7 @@ class Guard(GuardSettings):
         if state.model != "":
             require_price(policy, state.model, state.limits_cost)
         state.history.begin_with(list(history))
-        state.set_up_verifiers(Cache(), check_runner)
+        state.set_up_verifiers(cache or Cache(), check_runner)
         if journal is not None:
             header = {
                 "task_id": state.task_id,
@@ -149,6 +151,7 @@ class Guard(GuardSettings):
         check_runner: CheckRunner | None = None,
         shared: SharedSpend | None = None,
         parent: Run | None = None,
+        cache: Cache | None = None,
     ) -> Run:
         """Go on with a run, in this process or another. Pass again what JSON cannot hold.
 
@@ -159,6 +162,7 @@ class Guard(GuardSettings):
             check_runner: As given to `watch`.
             shared: As given to `watch`.
             parent: As given to `watch`.
+            cache: As given to `watch`.
         """
         stored.validate(state)
         workspace = state["where"] if workspace is None else workspace
@@ -170,7 +174,7 @@ class Guard(GuardSettings):
         resumed.draw_on(shared or (parent.shared if parent else SharedSpend()))
         resumed.shared.held_out = resumed.held_out
         if not state["done"]:
-            resumed.set_up_verifiers(Cache(state.get("results")), check_runner)
+            resumed.set_up_verifiers(cache or Cache(state.get("results")), check_runner)
             resumed.files.reopen(state["run_id"])
         return Run(self, resumed, recorder, parent)
 

@@ -86,7 +86,7 @@ def keep_best(state: RunState) -> Details | None:
     if kept.path is latest.path:
         return details
 
-    return _install(state, kept, earlier)
+    return details | _install(state, kept, earlier)
 
 
 def take_back(state: RunState) -> Details | None:
@@ -105,9 +105,7 @@ def _install(state: RunState, kept: Attempt, earlier: Sequence[Attempt]) -> Deta
     state.switch_to(kept.path, kept.answered, state.stop)
     state.chosen_model = kept.model
     position = next(at for at, attempt in enumerate(earlier, 1) if attempt.path is kept.path)
-    details["kept_attempt"] = state.ledger.retries - len(earlier) + position
-    details["kept"] = restore_details(restored)
-    return details
+    return {"kept_attempt": state.ledger.retries - len(earlier) + position, "kept": restore_details(restored)}
 
 
 def _rank(state: RunState, attempts: Sequence[Attempt]) -> Ranking:

@@ -1,12 +1,10 @@
 """Everything that changes during a run."""
 
-import math
 import secrets
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from guardrail.agent.caller import Caller
 from guardrail.attempts import Attempt, Cache, Context, Ending, RuleStop, Verifiers
 from guardrail.attempts.verifiers import CheckRunner
 from guardrail.errors import OverBudget
@@ -187,22 +185,6 @@ class RunState:
             return "cost limit"
         reached = self.shared.limit_reached(limits.exceeded_by, Spent(steps=steps_in_flight))
         return reached or limits.exceeded_by(0, 0, 0, self.spend.elapsed)
-
-    @property
-    def dollars_left(self) -> float:
-        limit = self.policy.limits.cost
-        return limit - (self.cost or 0) - self.spend.shared_cost if limit else math.inf
-
-    @property
-    def ask(self) -> Caller:
-        """Makes the guard's own model calls, which count as this run's."""
-        return Caller(
-            self.log.redactor,
-            self.spend.charge_guard,
-            self.limit_reached,
-            lambda: self.dollars_left,
-            self.files.interrupted,
-        )
 
     @property
     def evidence(self) -> Verdict | None:
