@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from guardrail.agent.caller import Caller
 from guardrail.attempts import Attempt, Cache, Context, Ending, RuleStop, Verifiers
 from guardrail.attempts.verifiers import CheckRunner
 from guardrail.errors import OverBudget
@@ -185,6 +186,17 @@ class RunState:
             return "cost limit"
         reached = self.shared.limit_reached(limits.exceeded_by, Spent(steps=steps_in_flight))
         return reached or limits.exceeded_by(0, 0, 0, self.spend.elapsed)
+
+    @property
+    def ask(self) -> Caller:
+        """Makes the guard's own model calls, which count as this run's."""
+        return Caller(
+            self.log.redactor,
+            self.spend.charge_guard,
+            self.limit_reached,
+            lambda: self.dollars_left,
+            self.files.interrupted,
+        )
 
     @property
     def evidence(self) -> Verdict | None:
