@@ -1,5 +1,7 @@
 """`guardrail undo`"""
 
+import os
+import re
 import shlex
 import subprocess
 from datetime import datetime
@@ -10,18 +12,22 @@ import typer
 
 from guardrail.cli.common import Json, print_json, say
 from guardrail.errors import InputError
-from guardrail.util.text import shorten
-from guardrail.workspace import Remote, Where
-from guardrail.workspace.saves import Save
+from guardrail.util.text import first_few, shorten
+from guardrail.workspace import Remote, Restored
+from guardrail.workspace.saves import Save, save_files
 from guardrail.workspace.tree import leaves
-from guardrail.workspace.undo import find_save, list_saves, undo
+from guardrail.workspace.undo import find_save, list_saves, paths_under, undo
 
 _SHOWN = 30
+_LIKE_A_SAVE = re.compile(r"\d{6,}-[\d-]{4,}[\da-f]*")
 
 
 def command(
-    name: Annotated[
-        str | None, typer.Argument(metavar="[SAVE]", help="Default: this folder's newest.")
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[SAVE] [PATH]...", help="Default: all of this folder's newest save.", show_default=False
+        ),
     ] = None,
     listing: Annotated[bool, typer.Option("--list", help="Show the saves, or the paths in SAVE.")] = False,
     to: Annotated[str | None, typer.Option("--to", metavar="FOLDER", help="Write here instead.")] = None,
@@ -30,15 +36,17 @@ def command(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Bring back the files that a rollback or fork replaced."""
+    """Bring back the files and commits that a rollback or fork replaced."""
     saves, faults = list_saves()
-    if name is None and faults and not listing:
-        raise InputError(f"{faults[0]}\nIt may be the newest, so name a save from `guardrail undo --list`.")
+    paths = list(names or ())
     save = None
-    if name:
-        save = find_save(name)
-    elif not listing:
-        save = _newest(saves)
+    if paths and (paths[0] in save_files() or _LIKE_A_SAVE.fullmatch(paths[0])):
+        save = find_save(paths.pop(0))
+    elif faults and not listing:
+        raise InputError(f"{faults[0]}\nIt may be the newest, so name a save from `guardrail undo --list`.")
+    elif paths or not listing:
+        save = _newest(saves, paths)
+
     if save is None:
         for fault in faults:
             say(str(fault), stderr=True)
@@ -48,15 +56,39 @@ def command(
         _show(saves if listing else saves[:5], json)
     elif listing:
         _show([save], json)
-        for path in [] if json else leaves(save.paths):
-            say(path if save.paths[path] else f"{path} (absent)")
+        if not json:
+            for path in leaves(save.paths):
+                say(path if save.paths[path] else f"{path} (absent)")
     else:
-        _bring_back(save, _runner(through, to or save.owner.path) if through else to, json)
+        if missing := [path for path in paths if not _holds(save, path)]:
+            raise InputError(
+                f"{save.name} does not hold {missing[0]}; see `guardrail undo {save.name} --list`"
+            )
+        where = _runner(through, to or save.owner.path) if through else to
+        _report(save, undo(save, where, only=[_in_workspace(save, path) for path in paths]), json)
 
 
-def _newest(saves: list[Save]) -> Save | None:
+def _newest(saves: list[Save], paths: list[str]) -> Save | None:
+    """This folder's newest save that holds the `paths`. With none, the next to undo."""
     here = [save for save in saves if not save.owner.machine and Path.cwd().is_relative_to(save.owner.path)]
-    return next((save for save in here if not save.aside and not save.undone), None)
+    here = [save for save in here if not save.aside]
+    if not paths:
+        return next((save for save in here if not save.undone), None)
+    for save in here:
+        if all(_holds(save, path) for path in paths):
+            return save
+    raise InputError(f"no save of this folder holds {' and '.join(paths)}; see `guardrail undo --list`")
+
+
+def _in_workspace(save: Save, path: str) -> str:
+    """A path starts at the current folder if that is in the workspace, and otherwise at its top."""
+    root = save.owner.path
+    folder = Path.cwd() if Path.cwd().is_relative_to(root) else Path(root)
+    return os.path.relpath(folder / path, root)
+
+
+def _holds(save: Save, path: str) -> bool:
+    return bool(paths_under(save, [_in_workspace(save, path)]))
 
 
 def _runner(prefix: str, path: str) -> Remote:
@@ -69,25 +101,23 @@ def _runner(prefix: str, path: str) -> Remote:
     return Remote(execute, path)
 
 
-def _bring_back(save: Save, where: Where | None, json: bool) -> None:
-    done = undo(save, where)
+def _report(save: Save, done: Restored, json: bool) -> None:
     if json:
-        print_json(
-            {"save": save.name, "changed": done.changed, "not_restored": done.not_restored, "redo": done.save}
-        )
-    else:
-        say(
-            f"Brought back {save.name} ({shorten(save.why)})"
-            + (":" if done.changed else "; nothing differed.")
-        )
-        for path in done.changed[:_SHOWN]:
-            say(f"  {path}" if save.paths.get(path) else f"  {path} (removed)")
-        if len(done.changed) > _SHOWN:
-            say(f"  and {len(done.changed) - _SHOWN} more")
-        for path in done.not_restored:
-            say(f"Left as it is: {path}")
-        if done.save:
-            say(f"To take this back: guardrail undo {done.save}")
+        changes = {"changed": done.changed, "git": list(done.git), "not_restored": done.not_restored}
+        print_json({"save": save.name, **changes, "redo": done.save})
+        return
+    ending = ":" if done.changed or done.git else "; nothing differed."
+    say(f"Brought back {save.name} ({shorten(save.why)}){ending}")
+    for path in done.changed[:_SHOWN]:
+        say(f"  {path}" if save.paths.get(path) else f"  {path} (removed)")
+    if len(done.changed) > _SHOWN:
+        say(f"  and {len(done.changed) - _SHOWN} more")
+    for line in done.git:
+        say(f"  Git: {line}")
+    for path in done.not_restored:
+        say(f"Left as it is: {path}")
+    if done.save:
+        say(f"To take this back: guardrail undo {done.save}")
 
 
 def _show(saves: list[Save], json: bool) -> None:
@@ -95,11 +125,13 @@ def _show(saves: list[Save], json: bool) -> None:
         print_json([_described(save) for save in saves])
         return
     for save in saves:  # not a table, which would fold the names that people must paste
-        owner, paths = save.owner, leaves(save.paths)
+        owner = save.owner
         say(f"{save.name}  {shorten(save.why)}" + (" (undone)" if save.undone else ""), style="bold")
         say(f"  run {owner.run_id} in {owner.path}" + (" (remote)" if owner.machine else ""))
-        more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
-        say(f"  {shorten(', '.join(paths[:3]))}{more}")
+        held = leaves(save.paths)
+        if save.git:
+            held.insert(0, "Git's commits and index")
+        say(f"  {first_few(held, 3)}")
     if not saves:
         say("There are no saves.")
 
@@ -114,4 +146,5 @@ def _described(save: Save) -> dict[str, Any]:
         "why": save.why,
         "undone": save.undone,
         "paths": leaves(save.paths),
+        "git": bool(save.git),
     }

@@ -67,7 +67,11 @@ def _begin(state: RunState, fork: ForkState) -> Details:
     else:
         if fork.options.parallel:
             state.log.warn_once("parallel", "guardrail.branches_in_turn", why="parallel needs guard.run")
-        details = _start_next_branch(state, fork)
+        try:
+            details = _start_next_branch(state, fork)
+        except Held:
+            abandon(state)
+            raise
     state.fork = fork
     return details
 
@@ -106,11 +110,11 @@ def start_of_branch(
     state: RunState, fork: ForkState, index: int, restored: Restored | None = None
 ) -> list[Checkpoint]:
     path = path_to(fork.first.path, fork.origin)
+    lines = left_behind(restored)
     if fork.options.note:
         files = about_files(restored) if restored else []
-        hint = fork.hints[(index - 1) % len(fork.hints)]
-        path = state.with_note(path, "\n".join([fork.lesson, *files, hint]))
-    return path
+        lines = [fork.lesson, *files, fork.hints[(index - 1) % len(fork.hints)]]
+    return state.with_note(path, "\n".join(lines)) if lines else path
 
 
 def after_step(state: RunState, fork: ForkState, reading: Reading) -> Details | None:
@@ -171,7 +175,10 @@ def end_branch(state: RunState, fork: ForkState, ending: Ending, last: bool = Fa
             return conclude(state, fork, attempt)
         if last or state.branch == fork.options.branches or not _has_room(state, fork, state.branch + 1):
             return conclude(state, fork)
-        _start_next_branch(state, fork)
+        try:
+            _start_next_branch(state, fork)
+        except Held as held:
+            return {**conclude(state, fork), "ended_early": str(held)}
         return None
     except BaseException:
         abandon(state)
@@ -207,15 +214,22 @@ def conclude(state: RunState, fork: ForkState, winner: Attempt | None = None) ->
     else:
         ranking = Ranking([winner or fork.first])
     winner = ranking.winner
-    path = list(winner.path)
+    restored = None
+    not_installed = {}
     # A branch that passed a barrier is in place already, with whatever the user has done to the files since.
-    in_place = winner.ending == "barrier" and state.branch > 0
-    restored = None if in_place else state.files.restore(path[-1], f"end of fork by rule {fork.rule}")
+    if not (winner.ending == "barrier" and state.branch > 0):
+        try:
+            restored = state.files.restore(winner.path[-1], f"end of fork by rule {fork.rule}")
+        except Held as held:  # the attempt whose files are in the workspace stands
+            state.log.event("warning", "guardrail.best_not_kept", why=str(held))
+            not_installed = {"best_not_kept": str(held)}
+            winner = fork.branches[-1] if state.branch else fork.first
+    path = list(winner.path)
     if restored and restored.not_restored:
         with state.log.catch("check"):
             _check_as_installed(state, fork, winner)
     continues = not (winner.answered or winner.stop or path[-1].open)
-    if restored and continues and fork.options.note and (lines := left_behind(restored)):
+    if continues and (lines := left_behind(restored)):
         path = state.with_note(path, "\n".join(["Other attempts were made here, and undone.", *lines]))
     state.switch_to(path, winner.answered, winner.stop)
     update_confidence(state, winner, fork.attempts, fork.origin)
@@ -232,6 +246,7 @@ def conclude(state: RunState, fork: ForkState, winner: Attempt | None = None) ->
         "merged": [[attempt.index for attempt in group] for group in ranking.merged],
         "decided_by": ranking.decided_by,
         **restore_details(restored),
+        **not_installed,
     }
     with state.log.catch("workspace"):
         details["save"] = state.files.settle()

@@ -51,6 +51,7 @@ def locate(state: RunState, match: Match, point: str | int) -> int:
     depth = max((depth for depth in candidates if depth <= wanted), default=candidates[0])
     if cause := barrier(path[depth + 1 :], state.policy):
         raise PastBarrier(cause)
+    state.files.require_restorable(path[depth])
     return depth
 
 

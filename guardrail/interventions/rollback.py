@@ -9,7 +9,7 @@ from guardrail.rules.match import Match, quote_call, quote_output
 from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.trajectory.step import Step
 from guardrail.util.text import first_few, quote
-from guardrail.workspace import Restored, git
+from guardrail.workspace import Restored
 
 CALLS_SHOWN = 5
 PATHS_SHOWN = 8
@@ -35,8 +35,8 @@ def plan(state: RunState, match: Match, options: Rollback) -> Plan:
         closing = match.fill(options.text) if options.text else _GO_ON
         lesson = what_was_tried(undone, match)
         restored = state.files.restore(path[-1], f"rollback by rule {match.rule.name}")
-        text = "\n".join([lesson, *about_files(restored), closing])
-        state.switch_to(state.with_note(path, text) if options.note else path)
+        lines = [lesson, *about_files(restored), closing] if options.note else left_behind(restored)
+        state.switch_to(state.with_note(path, "\n".join(lines)) if lines else path)
         state.ledger.extra_steps += len(undone)
         return restore_details(restored)
 
@@ -67,34 +67,22 @@ def about_files(restored: Restored | None) -> list[str]:
     return put_back + left_behind(restored)
 
 
-def left_behind(restored: Restored) -> list[str]:
-    in_git = [path for path in restored.not_restored if ".git" in path.split("/")[:-1]]
-    files = [path for path in restored.not_restored if path not in in_git]
-    lines = [f"These changed too, and could not be restored: {_listed(files)}."] if files else []
-    for path in in_git[:PATHS_SHOWN]:
-        repository, _, name = path.rpartition(".git/")
-        place = f" in {quote(repository)}" if repository else ""
-        if name in git.OPERATIONS:
-            lines.append(f"A Git {git.OPERATIONS[name]} is still in progress{place}.")
-        else:
-            lines.append(
-                f"Git's index{place} was not restored: staged changes stay staged. See `git status`."
-            )
-    if restored.head_moved:
-        lines.append("Git's HEAD moved meanwhile, and was left where it is.")
-    return lines
+def left_behind(restored: Restored | None) -> list[str]:
+    """The agent is told this even where the policy wants no note, or it would rely on what is not so."""
+    if not (restored and restored.not_restored):
+        return []
+    return [f"These changed too, and could not be restored: {_listed(restored.not_restored)}."]
 
 
 def restore_details(restored: Restored | None) -> Details:
     if restored is None:
         return {}
-    changed = list(restored.changed)
-    not_restored = list(restored.not_restored)
+    more = {"git": restored.git, "others_edits": restored.kept, "unsure": restored.unsure}
     return {
-        "files": changed,
-        "not_restored": not_restored,
-        "head_moved": restored.head_moved,
+        "files": restored.changed,
+        "not_restored": restored.not_restored,
         "save": restored.save,
+        **{key: list(value) for key, value in more.items() if value},
     }
 
 

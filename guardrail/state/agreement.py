@@ -40,5 +40,5 @@ def _comparable(state: RunState, attempt: Attempt, others: Iterable[Attempt]) ->
 
 
 def _work(state: RunState, attempt: Attempt, origin: int) -> Work:
-    patch = state.files.diff(attempt.path[origin].files, attempt.snapshot)
+    patch = attempt.patch(state.attempt_at(attempt.path[: origin + 1]))
     return Work(patch, attempt.answer, attempt.path[-1].risk)

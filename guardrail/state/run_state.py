@@ -301,7 +301,7 @@ class RunState:
     def copy_for_branch(self, index: int, path: Sequence[Checkpoint]) -> "RunState":
         """The state of a parallel branch that starts at `path`, in a copy of the files."""
         history = History(self.policy, self.history.classifier, self.history.references, path)
-        files = self.files.copy(path[-1].files)
+        files = self.files.copy(path[-1])
         return replace(self, history=history, files=files, branch=index)
 
 

@@ -42,7 +42,8 @@ KEYS: dict[type, dict[str, str]] = {
     ),
     Step: _keys("text reasoning calls prompt cut_off usage ending opaque has_stop_reason"),
     Checkpoint: _keys(
-        "number step messages length size style open final handed_in risk alarm files moment summary",
+        "number step messages length size style open final handed_in risk alarm files summary",
+        moment="taken_at",
         said="person_texts",
         sealed="summarised_by_host",
         folded="before_summary",

@@ -30,7 +30,7 @@ class Checkpoint:
     risk: float = 0.0
     alarm: bool = False
     files: str | None = None  # a snapshot's id
-    moment: int | None = None  # when the snapshot was taken
+    taken_at: int | None = None  # the snapshot's time, which stands for the state of Git too
     summarised_by_host: bool = False  # its summary covers later steps, so no rollback may return here
     before_summary: "Checkpoint | None" = None  # the step as it was before the guard's summary replaced it
     summary: bool = False  # it holds that summary

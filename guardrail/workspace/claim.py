@@ -15,6 +15,7 @@ from guardrail.util.atomic import atomic_path
 from guardrail.workspace.home import FORMAT, home, private, require_format
 
 RESUMABLE = "resumable"  # a file in the folder of a run whose state was taken
+_SHARES = "shares"  # and in that of one which does not lock its workspace
 
 
 class Owner(NamedTuple):
@@ -106,11 +107,18 @@ def read_owner(folder: Path) -> Owner | None:
     return Owner(*about["owner"])
 
 
-def claim(run_id: str, path: str, machine: str, name: str | None = None) -> tuple[Owner, FolderLock]:
-    """Lock the workspace for a new run, or for the earlier one whose folder is `name`."""
+def claim(
+    run_id: str, path: str, machine: str, name: str | None = None, exclusive: bool = True
+) -> tuple[Owner, FolderLock]:
+    """Lock the workspace for a new run, or for the earlier one whose folder is `name`.
+
+    Without `exclusive`, only the run's own folder is locked, and other runs can have the workspace too.
+    """
     owner = Owner(run_id, path, machine, name or secrets.token_hex(8))
     with registry() as runs:
-        for folder in active_runs():
+        for folder in active_runs() if exclusive else ():
+            if (folder / _SHARES).exists():
+                continue
             if idle := try_lock(folder):
                 idle.release()
             elif (other := read_owner(folder)) and (other.overlaps(owner) or other.name == name):
@@ -120,6 +128,8 @@ def claim(run_id: str, path: str, machine: str, name: str | None = None) -> tupl
         elif owner.folder.parent != runs or not read_owner(owner.folder):
             raise SnapshotsGone(f"the snapshots of run {run_id} are gone: it was closed, crashed or expired")
         lock = FolderLock(owner.folder)
+        if not exclusive:
+            (owner.folder / _SHARES).touch()
         mark_active(owner.folder, True)
         write_json(owner.folder / "run.json", {"format": FORMAT, "owner": owner})
         return owner, lock

@@ -12,12 +12,10 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 
 from guardrail.errors import WorkspaceError
-from guardrail.workspace import git
 from guardrail.workspace.claim import remove_tree
 from guardrail.workspace.disk import MAX_SAVED_FILE_SIZE, Disk, Operation, Scan, Stamp, settled
 from guardrail.workspace.files import FolderState, WorkingTree, plan, read_state
 from guardrail.workspace.ignore import CACHES, IgnoreRules, OnlyPaths
-from guardrail.workspace.left_out import changed_left_out
 from guardrail.workspace.local import LocalDisk, create, open_folder, walk
 from guardrail.workspace.remote import Remote, RemoteDisk, call
 from guardrail.workspace.tree import Changes, Contents, Tree, digest, has_content, is_folder
@@ -25,6 +23,48 @@ from guardrail.workspace.tree import Changes, Contents, Tree, digest, has_conten
 # A left-out path within both limits is copied. A larger one is shared through a link.
 MAX_COPIED_PATHS = 1000
 MAX_COPIED_BYTES = 100_000_000
+
+
+# Run in a copy. The `.git` file above it ends Git's search for a repository. A `.git` inside it is removed if
+# it leads out of the copy, and otherwise loses its pointers to other working trees.
+_ISOLATE = r"""echo 'gitdir: /guardrail/this-copy-has-no-repository' > ../.git || exit 0
+top=$(pwd -P)
+find . -name .git -prune | while IFS= read -r dot; do
+  case $dot in ./.git | ./*/.git) ;; *) continue ;; esac
+  target=.git
+  [ -f "$dot" ] && target=$(sed -n 's/^gitdir: //p' "$dot")
+  folder=$(cd "${dot%/*}" && cd "$target" && pwd -P)
+  case $folder in "$top"/*) ;; *) rm -f "$dot"; continue ;; esac
+  if [ -e "$folder/commondir" ] || [ -L "$folder/refs" ]; then rm -rf "$dot"; continue; fi
+  rm -rf "$folder/worktrees"
+  for file in "$folder/config" "$folder/config.worktree"; do
+    [ -f "$file" ] && grep -iv '^[[:space:]]*worktree *=' "$file" > "$file.new" && mv "$file.new" "$file"
+  done
+done
+echo isolated"""
+
+
+def isolate(copy: Disk) -> None:
+    """Keep Git commands that run in a copy from reaching any repository outside it."""
+    if not copy.shell(_ISOLATE).endswith(b"isolated\n"):
+        raise WorkspaceError(f"could not separate the copy {copy.path} from other repositories")
+
+
+def copy_repository(dot_git: Path, copy: Path) -> None:
+    """Give a copy a repository of its own, which borrows the original's objects and cannot change it."""
+    if not dot_git.is_dir():
+        shutil.copyfile(dot_git, copy)
+        return
+
+    def shared(folder: str, names: list[str]) -> list[str]:
+        if "HEAD" not in names or "objects" not in names:
+            return [name for name in names if name.endswith((".lock", ".ipc"))]
+        info = copy / Path(folder).relative_to(dot_git) / "objects" / "info"
+        info.mkdir(parents=True)
+        (info / "alternates").write_bytes(os.fsencode(Path(folder, "objects")) + b"\n")
+        return ["objects", "lfs", "worktrees", *(name for name in names if name.endswith((".lock", ".ipc")))]
+
+    shutil.copytree(dot_git, copy, ignore=shared, ignore_dangling_symlinks=True, dirs_exist_ok=True)
 
 
 class CopyDisk:
@@ -45,8 +85,8 @@ class CopyDisk:
     def in_use(self, files: dict[str, Stamp], by_others: bool) -> set[str]:
         return self._disk.in_use(files, by_others)
 
-    def shell(self, script: str) -> bytes:
-        return self._disk.shell(script)
+    def shell(self, script: str, data: bytes = b"") -> bytes:
+        return self._disk.shell(script, data)
 
     def link_target(self, path: str, target: str) -> str:
         """A link into the original leads into the copy. A relative link to the outside still gets there."""
@@ -99,7 +139,7 @@ class WorkingCopy(WorkingTree):
 
     def finish(self) -> None:
         """Once the files are there, change the links and repositories that would lead to the original."""
-        git.isolate(self.disk)
+        isolate(self.disk)
         view, content = self.view, self.store.content
         links: Tree = {}
         for path, entry in view.tree.items():
@@ -113,8 +153,7 @@ class WorkingCopy(WorkingTree):
     def left_out_changes(self) -> set[str]:
         """The paths that were changed in this copy, and that its snapshots do not hold."""
         first, now = self._first, self.capture()
-        paths = changed_left_out(self, set(first.scan.ignored), first.scan.time)
-        paths |= {path for path, head in now.scan.heads.items() if first.scan.heads.get(path, head) != head}
+        paths = self.changed_left_out(set(first.scan.ignored), first.scan.time)
         skipped = {path: entry for path, entry in now.tree.items() if entry.kind == "skipped"}
         return paths | {path for path, entry in skipped.items() if first.tree.get(path) != entry}
 
@@ -184,7 +223,7 @@ def _copy_left_out(source: Path, target: Path, copy: CopyDisk) -> None:
     found = list(islice(walk(str(source)), MAX_COPIED_PATHS + 1))
     if source.name == ".git":
         with suppress(FileNotFoundError):
-            git.copy_repository(source, target)
+            copy_repository(source, target)
     elif len(found) > MAX_COPIED_PATHS or sum(each.st_size for each in found) > MAX_COPIED_BYTES:
         target.symlink_to(source)
     else:

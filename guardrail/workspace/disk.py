@@ -32,7 +32,7 @@ UNREADABLE = Stamp(0, 0, 0, 0, 0)
 class Scan(NamedTuple):
     stamps: dict[str, Stamp]
     ignored: dict[str, Stamp]  # the topmost paths that the rules leave out
-    heads: dict[str, str]  # where HEAD is, for each repository
+    repositories: dict[str, str]  # by the path of `.git`: a text that changes whenever its state may have
     time: int  # when the scan began, by the disk's own clock
 
 
@@ -66,8 +66,8 @@ class Disk(Protocol):
         With `by_others`, a file that only this process has open counts only if it is write-only, as a log is.
         """
 
-    def shell(self, script: str) -> bytes:
-        """The output of one of the guard's own scripts, run in the folder."""
+    def shell(self, script: str, data: bytes = b"") -> bytes:
+        """The output of one of the guard's own scripts, run in the folder with `data` as its input."""
 
 
 def settled(changed: int, now: int) -> bool:

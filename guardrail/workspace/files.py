@@ -3,16 +3,16 @@
 import re
 import stat
 import threading
-from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from guardrail.errors import WorkspaceError
 from guardrail.workspace import disk as disks
-from guardrail.workspace import tree as trees
 from guardrail.workspace.disk import MAX_BYTES, Disk, Operation, Scan, Stamp
+from guardrail.workspace.git import GitChange, Repository
 from guardrail.workspace.home import failing_as
-from guardrail.workspace.ignore import IgnoreRules
+from guardrail.workspace.ignore import ALWAYS, CACHES, IgnoreRules
 from guardrail.workspace.store import SnapshotStore
 from guardrail.workspace.tree import (
     EMPTY,
@@ -160,10 +160,14 @@ def plan(view: FolderState, wanted: Changes, leave: Container[str] = ()) -> Writ
 
 
 class Restored(NamedTuple):
+    """What a restore did."""
+
     changed: list[str]
-    not_restored: list[str]
-    head_moved: bool = False
+    not_restored: list[str]  # what changed too, and stays as it is: paths, and Git's refs in words
     save: str | None = None  # the name that `guardrail undo` knows it by
+    git: Sequence[str] = ()  # what was done in Git, in words
+    kept: Sequence[str] = ()  # the files whose edits by someone else were kept
+    unsure: Sequence[str] = ()  # those of the changed files that someone else may have written
 
 
 Saver = Callable[[Changes], str | None]  # writes a save of these paths, and returns its name
@@ -181,8 +185,13 @@ class WorkingTree:
         view: FolderState,
         is_copy: bool = False,
     ):
-        self.disk, self.ignore, self.limit, self.store, self.view = disk, ignore, limit, store, view
-        self.is_copy, self.closed = is_copy, False
+        self.disk = disk
+        self.ignore = ignore
+        self.limit = limit
+        self.store = store
+        self.view = view
+        self.is_copy = is_copy
+        self.closed = False
         self._lock = threading.RLock()
 
     @contextmanager
@@ -202,12 +211,8 @@ class WorkingTree:
                 view, changes = read_state(self.disk, self.ignore, self.limit, last, keep, room)
                 if changes or not last.scan.time:
                     self.store.add_tree(view.id, last.id, changes, view.scan.time)
-                same = (
-                    view.scan.ignored.keys() == last.scan.ignored.keys()
-                    and view.scan.heads == last.scan.heads
-                )
-                if not same and not self.is_copy:
-                    self.store.add_surroundings(view.scan)
+                if view.scan.ignored.keys() != last.scan.ignored.keys() and not self.is_copy:
+                    self.store.add_left_out(view.scan)
             self.view = view
             return view
 
@@ -215,6 +220,13 @@ class WorkingTree:
         """Take a snapshot, and return what turns it into snapshot `id`. What that replaces is read afresh."""
         target = self.store.tree(id)
         return difference(self.capture(reread=difference(self.view.tree, target)).tree, target)
+
+    def changed_left_out(self, earlier: set[str], time: int) -> set[str]:
+        """The left-out paths that came, went or changed since `time`, when they were `earlier`."""
+        now = set(self.view.scan.ignored)
+        came_or_went = {path for path in earlier ^ now if path.rpartition("/")[2] not in CACHES}
+        stayed = sorted(path for path in earlier & now if path.rpartition("/")[2] not in ALWAYS)
+        return (came_or_went | self.disk.touched_since(stayed, time)) - self.ignore.own
 
     def in_use(self, paths: Collection[str], by_others: bool) -> set[str]:
         """The paths that a program has open for writing. Replacing one would lose its later writes."""
@@ -224,14 +236,37 @@ class WorkingTree:
         used = self.disk.in_use(files, by_others) if files else set()
         return {path for path, owner in owners.items() if path in used or owner in used}
 
-    def put(self, wanted: Changes, contents: Contents, save: Saver, leave: Container[str] = ()) -> Restored:
-        """Change the files that were just captured, after `save` has kept what is about to be replaced."""
+    def put(
+        self,
+        wanted: Changes,
+        contents: Contents,
+        save: Saver,
+        leave: Container[str] = (),
+        git: Mapping[str, GitChange] = {},
+    ) -> Restored:
+        """Change the files that were just captured, and then Git. If this raises, nothing has changed.
+
+        Args:
+            wanted: The changes to the files.
+            contents: Gives their bytes.
+            save: Is called first, to keep what is about to be replaced.
+            leave: Paths that must stay as they are.
+            git: The change to each repository.
+        """
         steps = plan(self.view, wanted, leave)
-        name = save(steps.before) if steps.changed else None
+        name = save(steps.before) if steps.changed or git else None
+        written = []
         try:
             skipped = self.disk.write(steps.operations, contents)
+            for repository, change in git.items():
+                Repository(self.disk.shell, repository).write(change.before, change.after)
+                written.append(repository)
         except BaseException as error:
             try:
+                for repository in written:
+                    Repository(self.disk.shell, repository).write(
+                        git[repository].after, git[repository].before
+                    )
                 self._take_back(steps.before, wanted)
             except (OSError, WorkspaceError):
                 advice = f"; `guardrail undo {name}` brings the files back" if name else ""
@@ -240,7 +275,8 @@ class WorkingTree:
                 ) from error
             raise
         stuck = (steps.refused | skipped) - {parent for path in self.ignore.own for parent in parents(path)}
-        return Restored(leaves(steps.changed - skipped), leaves(stuck), save=name)
+        in_git = [line for repository, change in git.items() for line in change.describe(repository)]
+        return Restored(leaves(steps.changed - skipped), leaves(stuck), name, in_git)
 
     def _take_back(self, before: Changes, wanted: Changes) -> None:
         """Reverse our own writes, and nobody else's."""
@@ -251,11 +287,3 @@ class WorkingTree:
             if path not in now or is_folder(now[path]) or now[path] == wanted.get(path)
         }
         self.disk.write(plan(self.view, ours).operations, self.store.content)
-
-    def graft(self, id: str, base: str, protected: Callable[[str], bool]) -> str:
-        with self.working("combine snapshots of"), self.store.writing():
-            tree = self.store.tree(id)
-            changes = difference(tree, trees.grafted(tree, self.store.tree(base), protected))
-            result = trees.id_after(id, tree, changes)
-            self.store.add_tree(result, id, changes, self.store.first_seen(id))
-            return result

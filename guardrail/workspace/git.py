@@ -1,16 +1,23 @@
-"""What a workspace needs to know from Git. The workspace's own repositories are only read."""
+"""Reads and writes the state of a Git repository: HEAD, the branches and the index.
 
+All of it is done by shell scripts, so that it works in a container and in a copy too.
+"""
+
+import io
 import os
 import shlex
-import shutil
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+import tarfile
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-from guardrail.errors import WorkspaceError
-from guardrail.workspace.disk import Disk, Scan
-from guardrail.workspace.tree import digest
+from guardrail.errors import Held, WorkspaceError
+from guardrail.util.text import quote
 
-INDEX = "index"
+Shell = Callable[[str, bytes], bytes]  # runs a script in the workspace, with this input, and gives its output
+
+BRANCH = "refs/heads/"
+REMOTE = "refs/remotes/"
 # The files in `.git` that mark an unfinished operation.
 OPERATIONS = {
     "MERGE_HEAD": "merge",
@@ -18,117 +25,347 @@ OPERATIONS = {
     "REVERT_HEAD": "revert",
     "rebase-merge": "rebase",
     "rebase-apply": "rebase",
+    "sequencer": "cherry-pick or revert",
     "BISECT_LOG": "bisect",
 }
+_UNMERGED = "unmerged"
+_INTENT_TO_ADD = "intent to add"
+_EMPTY_BLOBS = (
+    "e69de29bb2d1d6434b8b29ae775ad8c2e48c5391",
+    "473a0f4c3be8a93681a267e3b1e9a7dcda1185436fe141f7",
+)
 
 # The agent can edit a repository's settings, so those that would start a program are turned off.
 _SETUP = """unset GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE
 export GIT_OPTIONAL_LOCKS=0 GIT_NO_LAZY_FETCH=1 GIT_ALLOW_PROTOCOL=none
-git="git -c core.fsmonitor=false"
+git="git -c core.fsmonitor=false -c core.hooksPath=/dev/null -c core.splitIndex=false"
+set -f
+without_filters() {
+  count=${GIT_CONFIG_COUNT:-0}
+  for key in $(for scope in local worktree; do
+    $git config --$scope --includes --name-only --get-regexp '^filter[.]' || :; done 2>/dev/null); do
+    export "GIT_CONFIG_KEY_$count=$key" "GIT_CONFIG_VALUE_$count="
+    count=$((count + 1))
+  done
+  export GIT_CONFIG_COUNT=$count
+}
 """
 
-_PENDING = f"""folder=$($git rev-parse --git-dir) || exit 0
-for name in {" ".join(OPERATIONS)}; do [ -e "$folder/$name" ] && printf '%s ' $name; done; echo
-$git diff-index --cached HEAD -- . || $git ls-files --stage"""
+_READ = f"""folder=$($git rev-parse --git-dir)
+$git rev-parse --show-prefix
+head=$($git symbolic-ref -q HEAD || $git rev-parse HEAD)
+echo "$head"
+for name in {" ".join(OPERATIONS)}; do if [ -e "$folder/$name" ]; then echo $name; break; fi; done
+refs="refs/heads refs/tags refs/stash refs/remotes"
+if [ "$nested" ] && [ -e "$folder/commondir" ]; then refs=$head; fi
+printf '\\0'
+$git for-each-ref --format='%(refname) %(objectname)' $refs
+printf '\\0'
+"""
+_STAGED = """$git diff-index --cached -z --no-renames --ignore-submodules=none {options} \\
+  $($git rev-parse -q --verify HEAD || $git hash-object -t tree /dev/null) --"""
 
-# Run in a copy. The `.git` file above it ends Git's search for a repository. A `.git` inside it is removed if
-# it leads out of the copy, and otherwise loses its pointers to other working trees.
-_ISOLATE = r"""echo 'gitdir: /guardrail/this-copy-has-no-repository' > ../.git || exit 0
-top=$(pwd -P)
-find . -name .git -prune | while IFS= read -r dot; do
-  case $dot in ./.git | ./*/.git) ;; *) continue ;; esac
-  target=.git
-  [ -f "$dot" ] && target=$(sed -n 's/^gitdir: //p' "$dot")
-  folder=$(cd "${dot%/*}" && cd "$target" && pwd -P)
-  case $folder in "$top"/*) ;; *) rm -f "$dot"; continue ;; esac
-  if [ -e "$folder/commondir" ] || [ -L "$folder/refs" ]; then rm -rf "$dot"; continue; fi
-  rm -rf "$folder/worktrees"
-  for file in "$folder/config" "$folder/config.worktree"; do
-    [ -f "$file" ] && grep -iv '^[[:space:]]*worktree *=' "$file" > "$file.new" && mv "$file.new" "$file"
-  done
-done
-echo isolated"""
+# The new index is made aside, and takes its place last. Each ref moves only if it is still as it was seen.
+_WRITE = """without_filters
+cd "./$($git rev-parse --show-cdup)"
+index=$($git rev-parse --absolute-git-dir)/index
+trap '' PIPE
+for try in 1 2 3 4 5 6 7 8 9 10; do [ -e "$index.lock" ] || break; sleep 0.1; done
+(set -C; : > "$index.lock")
+trap 'rm -f "$index.lock" "$index.new"' EXIT
+export GIT_INDEX_FILE="$index.new"
+if [ -e "$index" ]; then cp -p "$index" "$index.new"; fi
+$git read-tree {tree}
+$git update-index -z --index-info
+{intents}
+printf %s {updates} | $git update-ref -m guardrail --stdin
+{head}
+mv -f "$index.new" "$index" """
 
-
-def tracked_files(disk: Disk, scan: Scan) -> set[str]:
-    """The files that Git tracks in the workspace. Without the `git` program there are none."""
-    files = set()
-    for dot_git, output in _in_each_repository(disk, scan, "$git ls-files -z --recurse-submodules"):
-        prefix = dot_git.removesuffix(".git")
-        files |= {prefix + name for name in os.fsdecode(output).split("\0") if name}
-    return files
-
-
-def pending(disk: Disk, scan: Scan) -> dict[str, str]:
-    """Staged changes and unfinished operations, each under its path in `.git`, with a hash of the changes."""
-    found: dict[str, str] = {}
-    for dot_git, output in _in_each_repository(disk, scan, _PENDING):
-        operations, _, staged = output.partition(b"\n")
-        found |= {f"{dot_git}/{name}": "unfinished" for name in operations.decode().split()}
-        if staged:
-            found[f"{dot_git}/{INDEX}"] = digest(staged)
-    return found
+_TEMPORARY_INDEX = """without_filters
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+index=$($git rev-parse --git-path index)
+if [ -e "$index" ]; then cp -p "$index" "$scratch/index"; fi
+export GIT_INDEX_FILE="$scratch/index"
+"""
 
 
-def isolate(copy: Disk) -> None:
-    """Keep Git commands that run in a copy from reaching any repository outside it."""
-    if not copy.shell(_ISOLATE).endswith(b"isolated\n"):
-        raise WorkspaceError(f"could not separate the copy {copy.path} from other repositories")
+class GitState(NamedTuple):
+    """What a snapshot holds of one repository."""
+
+    head: str  # the full name of a branch, or a commit's id if HEAD is detached
+    refs: Mapping[str, str]  # the id of each branch, tag and remote branch, and of the stash
+    staged: Mapping[str, str]  # how the index differs from HEAD: by path, its mode and id there
+    operation: str = ""  # the one that is unfinished, such as "rebase"
+    prefix: str = ""  # the workspace's path in the repository, with a slash at its end
+
+    @property
+    def commit(self) -> str:
+        """Empty before a branch's first commit."""
+        if self.head.startswith("refs/"):
+            return self.refs.get(self.head, "")
+        return self.head
+
+    @property
+    def position(self) -> str:
+        return f"{self.head} {self.commit}"
 
 
-def _in_each_repository(disk: Disk, scan: Scan, script: str) -> Iterator[tuple[str, bytes]]:
-    for dot_git, head in scan.heads.items():
-        if head:
-            folder = shlex.quote("./" + dot_git.removesuffix(".git"))
-            yield dot_git, disk.shell(f"{_SETUP}cd {folder} || exit 0\n{script}")
+GitStates = dict[str, GitState]  # by the path of `.git`. That of the enclosing repository is ".git" too.
 
 
-def heads(root: str, ignored: Iterable[str]) -> dict[str, str]:
-    """Where HEAD is in the repository that the workspace is part of, and in each one inside it."""
-    found = {path: Path(root, path) for path in ignored if path.endswith("/.git")}
-    for folder in (Path(root), *Path(root).parents):
-        if os.path.exists(folder / ".git"):
-            found[".git"] = folder / ".git"
-            break
-    return {path: _head(_folder(dot_git)) for path, dot_git in found.items()}
+def states_from_json(value: Mapping[str, Any]) -> GitStates:
+    return {name: GitState(*state) for name, state in value.items()}
 
 
-def copy_repository(dot_git: Path, copy: Path) -> None:
-    """Give a copy a repository of its own, which borrows the original's objects and cannot change it."""
-    if not dot_git.is_dir():
-        shutil.copyfile(dot_git, copy)
-        return
-
-    def shared(folder: str, names: list[str]) -> list[str]:
-        if "HEAD" not in names or "objects" not in names:
-            return [name for name in names if name.endswith((".lock", ".ipc"))]
-        info = copy / Path(folder).relative_to(dot_git) / "objects" / "info"
-        info.mkdir(parents=True)
-        (info / "alternates").write_bytes(os.fsencode(Path(folder, "objects")) + b"\n")
-        return ["objects", "lfs", "worktrees", *(name for name in names if name.endswith((".lock", ".ipc")))]
-
-    shutil.copytree(dot_git, copy, ignore=shared, ignore_dangling_symlinks=True, dirs_exist_ok=True)
+def changed_keys(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    return sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))
 
 
-def _folder(dot_git: Path) -> Path:
-    """A submodule or a linked worktree has a file that says where its repository is."""
-    return dot_git.parent / text.removeprefix("gitdir: ") if (text := _text(dot_git)) else dot_git
+def with_keys_from(kept: Mapping[str, str], other: Mapping[str, str], keys: Iterable[str]) -> dict[str, str]:
+    """`kept`, with each of the `keys` as it is in `other`, or absent if it is absent there."""
+    merged = {**kept, **{key: other.get(key, "") for key in keys}}
+    return {key: value for key, value in merged.items() if value}
 
 
-def _head(folder: Path) -> str:
-    head = _text(folder / "HEAD")
-    if not head.startswith("ref: "):
-        return head
-    ref, common = head.removeprefix("ref: "), folder / _text(folder / "commondir")
-    commit = _text(common / ref) or _text(common / "reftable" / "tables.list")
-    if not commit:
-        before, found, _ = (_text(common / "packed-refs") + "\n").partition(f" {ref}\n")
-        commit = before.rpartition("\n")[2] if found else ""
-    return f"{ref} {commit}"
+def short_name(ref: str) -> str:
+    return ref.split("/", 2)[-1]
 
 
-def _text(path: Path) -> str:
-    try:
-        return os.fsdecode(path.read_bytes()).strip() if path.is_file() else ""
-    except OSError:
-        return ""
+class Repository(NamedTuple):
+    """The repository that the workspace is part of, or one inside it."""
+
+    shell: Shell
+    name: str = ".git"
+
+    @property
+    def folder(self) -> str:
+        """Its place in the workspace: empty, or a path with a slash at its end."""
+        return self.name.removesuffix(".git")
+
+    @property
+    def place(self) -> str:
+        """For the end of a sentence."""
+        return f" in {self.folder}" if self.folder else ""
+
+    def run(self, script: str, data: bytes = b"") -> bytes:
+        """The output of a script, which stops at the first command that fails."""
+        # Without GIT_DIR, Git would pass over a broken repository and use the one above it.
+        nested = "export nested=1 GIT_DIR=$PWD/.git GIT_WORK_TREE=$PWD" if self.folder else "nested="
+        program = (
+            f"{_SETUP}main() (\nset -e\ncd {shlex.quote(f'./{self.folder}')}\n{nested}\n{script}\n)\n"
+            """{ errors=$(main 2>&1 >&3); } 3>&1; printf '\\0%s %s' $? "$errors" """
+        )
+        output, _, ending = self.shell(program, data).rpartition(b"\0")
+        code, _, errors = os.fsdecode(ending).partition(" ")
+        if code != "0":
+            raise WorkspaceError(f"Git failed in {self.folder or 'the workspace'}: {quote(errors)}")
+        return output
+
+    def lines(self, script: str, lines: Iterable[str] = ()) -> list[str]:
+        return os.fsdecode(self.run(script, _joined(lines, "\n"))).splitlines()
+
+    def paths(self, script: str) -> list[str]:
+        return os.fsdecode(self.run(script)).split("\0")[:-1]
+
+    def read(self) -> GitState | None:
+        """None if Git is not installed, or finds no repository that it can read."""
+        try:
+            about, refs, *fields = self.paths(_READ + _STAGED.format(options=""))
+        except WorkspaceError:
+            return None
+        prefix, head, operation, *_ = about.split("\n")
+        staged = {}
+        for change, path in zip(fields[::2], fields[1::2], strict=True):
+            _, mode, _, id, status = change.split()
+            staged[path] = _UNMERGED if status == "U" else f"{mode} {id}"
+        if empty := [path for path, entry in staged.items() if entry[7:].startswith(_EMPTY_BLOBS)]:
+            added = self.paths(_STAGED.format(options="--name-only --ita-invisible-in-index"))
+            staged |= dict.fromkeys(set(empty).difference(added), _INTENT_TO_ADD)
+        ids = dict(line.split(" ") for line in refs.split("\n") if line)
+        return GitState(head, ids, staged, OPERATIONS.get(operation, ""), prefix)
+
+    def tracked_files(self) -> list[str]:
+        with suppress(WorkspaceError):
+            return [self.folder + path for path in self.paths("$git ls-files -z --recurse-submodules")]
+        return []
+
+    def branches_in_other_worktrees(self, now: GitState) -> list[str]:
+        listed = self.lines("$git worktree list --porcelain")
+        branches = [line.removeprefix("branch ") for line in listed if line.startswith("branch ")]
+        if now.head in branches:
+            branches.remove(now.head)
+        return branches
+
+    def require_safe(self, now: GitState, target: GitState) -> None:
+        """Raise `Held` unless `write` can go from `now` to `target`."""
+        if now.operation:
+            raise Held(f"a Git {now.operation} is in progress{self.place}")
+        if target.operation or _UNMERGED in target.staged.values():
+            raise Held(f"a Git {target.operation or 'merge'} was unfinished{self.place} at that point")
+        if target.position != now.position and target.head in self.branches_in_other_worktrees(now):
+            raise Held(f"the branch {short_name(target.head)} is checked out in another worktree")
+
+    def require_objects(self, target: GitState, now: GitState) -> None:
+        found = self.lines("$git cat-file --batch-check", _needed(target, now))
+        if any(line.endswith(" missing") for line in found):
+            raise Held(f"Git no longer has the commits or staged files of that point{self.place}")
+
+    def require_only_agents_commits(self, now: GitState, target: GitState) -> None:
+        """Raise `Held` if going to `target` would put aside commits that may be someone else's."""
+        if now.commit == target.commit:
+            return
+        if now.prefix and now.commit and target.commit:
+            outside = shlex.quote(f":(top,literal,exclude){now.prefix}")
+            if self.paths(f"$git diff-tree -r -z --name-only {now.commit} {target.commit} -- :/ {outside}"):
+                raise Held("the commits since that point changed files outside the workspace")
+        abandoned = _range([now.commit], [target.commit, *target.refs.values()])
+        listed = self.lines("$git rev-list --format=%ce --ignore-missing --stdin --not --remotes", abandoned)
+        if len(set(listed[1::2])) > 1:
+            raise Held(f"the commits since that point{self.place} are by more than one person")
+
+    def write(self, now: GitState, target: GitState) -> None:
+        """Set HEAD, the refs and the index. Nothing is written to the working files."""
+        updates = ""
+        for ref in changed_keys(now.refs, target.refs):
+            if ref not in target.refs:
+                updates += f"delete {ref} {now.refs[ref]}\n"
+            elif ref not in now.refs:
+                updates += f"create {ref} {target.refs[ref]}\n"
+            else:
+                updates += f"update {ref} {target.refs[ref]} {now.refs[ref]}\n"
+        if (target.position, target.staged) == (now.position, now.staged):
+            self.run("$git update-ref -m guardrail --stdin", os.fsencode(updates))
+            return
+        if target.head == now.head:
+            head = ""
+        elif target.head.startswith("refs/"):
+            head = f"$git symbolic-ref -m guardrail HEAD {shlex.quote(target.head)}"
+        else:
+            head = f"$git update-ref -m guardrail --no-deref HEAD {shlex.quote(target.head)}"
+        intents = [path for path, entry in target.staged.items() if entry == _INTENT_TO_ADD]
+        entries = [f"{entry}\t{path}" for path, entry in target.staged.items() if entry != _INTENT_TO_ADD]
+        script = _WRITE.format(
+            tree=f"-i --reset {shlex.quote(target.commit)}" if target.commit else "--empty",
+            intents=f"$git --literal-pathspecs add -Nf -- {shlex.join(intents)} || :" if intents else "",
+            updates=shlex.quote(updates),
+            head=head,
+        )
+        self.run(script, _joined(entries, "\0"))
+
+    def pack(self, state: GitState, known: GitState) -> bytes:
+        """The commits and staged files that `state` needs and `known` lacks, as a pack file."""
+        branches = [id for ref, id in known.refs.items() if ref.startswith(BRANCH)]
+        wanted = _range(_needed(state, known), [known.commit, *branches])
+        return self.run("$git pack-objects -q --revs --stdout", _joined(wanted, "\n"))
+
+    def unpack(self, pack: bytes) -> None:
+        if pack:
+            self.run("$git unpack-objects -q", pack)
+
+    def newest_old_commit(self, start: GitState, work: GitState, seconds: int) -> str:
+        """The commit that `work` builds on: its newest that was there at the `start`, at that time."""
+        if not work.commit:
+            return ""
+        since = _range([work.commit], [start.commit, *start.refs.values()])
+        listing = "$git rev-list --first-parent --timestamp --parents --ignore-missing --stdin"
+        unpublished = set(self.lines(f"{listing} --not --remotes", since))
+        commit = work.commit
+        for line in self.lines(listing, since):
+            time, _, *parents = line.split()
+            if line not in unpublished and int(time) < seconds:  # it was fetched
+                break
+            commit = parents[0] if parents else ""
+        return commit
+
+    def is_ancestor(self, commit: str, of: str) -> bool:
+        return not self.lines(f"$git rev-list -n 1 {commit} ^{of}")
+
+    def commit_named(self, ref: str) -> str | None:
+        with suppress(WorkspaceError):
+            name = shlex.quote(f"{ref}^{{commit}}")
+            return self.lines(f"$git rev-parse -q --verify --end-of-options {name}")[0]
+        return None
+
+    def paths_between(self, commit: str, other: str = "") -> list[str]:
+        """The workspace's files that differ between two commits, or between one and the working files."""
+        options = "-z --name-only --relative --no-renames --no-ext-diff --no-textconv --ignore-submodules"
+        script = f"{_TEMPORARY_INDEX}$git diff {options} {commit} {other} --"
+        if not other:
+            script += "\n$git ls-files -z --others --exclude-standard"
+        return [self.folder + path for path in self.paths(script) if not path.endswith("/")]
+
+    def checked_out(self, commit: str, paths: Iterable[str]) -> dict[str, tuple[int, bytes]]:
+        """The mode (0 for a link) and bytes of the paths that `commit` has, as a checkout writes them."""
+        present = set(self.paths(f"$git ls-tree -r -z --name-only {commit}"))
+        wanted = present.intersection(path.removeprefix(self.folder) for path in paths)
+        if not wanted:
+            return {}
+        script = f"""{_TEMPORARY_INDEX}rm -f "$scratch/index"
+            $git read-tree {commit}
+            $git checkout-index -z --stdin --prefix="$scratch/files/"
+            tar -cf - -C "$scratch/files/$($git rev-parse --show-prefix)" ."""
+        files = {}
+        with tarfile.open(fileobj=io.BytesIO(self.run(script, _joined(wanted, "\0")))) as archive:
+            for member in archive:
+                path = self.folder + member.name.removeprefix("./")
+                if member.issym():
+                    files[path] = (0, os.fsencode(member.linkname))
+                elif file := archive.extractfile(member):
+                    files[path] = (member.mode, file.read())
+        return files
+
+
+class GitChange(NamedTuple):
+    """A change to one repository, as a save holds it."""
+
+    before: GitState
+    after: GitState
+    pack: bytes = b""  # what only `before` needs, in case Git has removed it by the time of an undo
+
+    def packed(self, repository: Repository) -> "GitChange":
+        return self._replace(pack=repository.pack(self.before, self.after))
+
+    def describe(self, repository: str) -> list[str]:
+        """What the change does, for a person."""
+        before = self.before
+        after = self.after
+        lines = []
+        for ref in changed_keys(before.refs, after.refs):
+            if ref not in after.refs:
+                lines.append(f"the branch {short_name(ref)} is put aside")
+            elif ref in before.refs:
+                lines.append(
+                    f"{short_name(ref)} is at {after.refs[ref][:7]}, and was at {before.refs[ref][:7]}"
+                )
+            else:
+                lines.append(f"the branch {short_name(ref)} is at {after.refs[ref][:7]}")
+        if after.head != before.head:
+            place = (
+                f"on {short_name(after.head)}" if after.head.startswith("refs/") else f"at {after.head[:7]}"
+            )
+            lines.append(f"HEAD is {place}")
+        if after.staged != before.staged:
+            lines.append("the staged changes are restored")
+        folder = repository.removesuffix(".git")
+        return [f"{line} in {folder}" if folder else line for line in lines]
+
+
+def _needed(state: GitState, known: GitState) -> list[str]:
+    """The objects that `state` names, except for the branches and staged files that are as in `known`."""
+    branches = [ref for ref in changed_keys(known.refs, state.refs) if ref.startswith(BRANCH)]
+    ids = [state.commit, *(state.refs.get(ref, "") for ref in branches)]
+    for path in changed_keys(known.staged, state.staged):
+        mode, _, id = state.staged.get(path, "").partition(" ")
+        if mode.startswith(("10", "12")):  # a file or a link, and not a deletion or a submodule
+            ids.append(id)
+    return [id for id in ids if id]
+
+
+def _range(included: Iterable[str], excluded: Iterable[str]) -> list[str]:
+    return [*(id for id in included if id), *{f"^{id}" for id in excluded if id}]
+
+
+def _joined(items: Iterable[str], end: str) -> bytes:
+    return os.fsencode("".join(item + end for item in items))

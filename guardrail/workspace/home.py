@@ -10,7 +10,7 @@ import zstandard
 from guardrail.errors import WorkspaceError, too_new
 from guardrail.util.home import state_folder
 
-FORMAT = 1
+FORMAT = 2  # 2 added the state of Git, and who changed what
 
 
 def home() -> Path:

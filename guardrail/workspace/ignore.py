@@ -108,6 +108,10 @@ class IgnoreRules:
                     return ignored
         return is_folder and bool(self._defaults.ignores(path, name, is_folder))
 
+    def covers(self, path: str, is_folder: bool) -> bool:
+        """Whether a path, or a folder above it, is left out."""
+        return self(path, is_folder) or any(self(parent, True) for parent in parents(path))
+
     def state(self) -> dict[str, Any]:
         """The arguments that make these rules again, except `tracked`, which the first release lacks."""
         return {

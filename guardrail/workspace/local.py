@@ -15,8 +15,9 @@ from itertools import islice
 from pathlib import Path
 
 from guardrail.errors import WorkspaceError
-from guardrail.workspace import disk, git
+from guardrail.workspace import disk
 from guardrail.workspace.disk import UNREADABLE, Operation, Scan, Stamp
+from guardrail.workspace.git import OPERATIONS
 from guardrail.workspace.ignore import ALWAYS, RULE_FILE, STAGING, VENV_MARK, IgnoreRules, rule_text
 from guardrail.workspace.tree import Contents, TreeEntry
 
@@ -41,7 +42,7 @@ class LocalDisk:
         if sys.platform == "linux" and any(path.rpartition("/")[2] not in ALWAYS for path in scan.ignored):
             while 0 <= now - time.clock_gettime_ns(_COARSE_CLOCK) < disk.SECOND // 50:
                 time.sleep(0.001)  # so that `touched_since` can tell before from after
-        return scan._replace(heads=git.heads(self.path, scan.ignored))
+        return scan._replace(repositories=_repositories(self.path, scan))
 
     def read(self, files: dict[str, Stamp], limit: int) -> Iterator[tuple[str, bytes]]:
         for path, stamp in files.items():
@@ -71,19 +72,55 @@ class LocalDisk:
         names, found = {f"{self.path}/{path}": path for path in files}, set()
         for link in glob.iglob("/proc/[0-9]*/fd/*"):
             with suppress(OSError):
-                if path := names.get(os.readlink(link)):
+                path = names.get(os.readlink(link))
+                # A process in a private copy may have its own file open under the same name.
+                if path and os.path.samefile(link, f"{self.path}/{path}"):
                     mode = os.lstat(link).st_mode  # it shows how the file was opened
                     exempt = by_others and link.startswith(f"/proc/{os.getpid()}/") and mode & stat.S_IRUSR
                     if mode & stat.S_IWUSR and not exempt:
                         found.add(path)
         return found
 
-    def shell(self, script: str) -> bytes:
+    def shell(self, script: str, data: bytes = b"") -> bytes:
         command = ["/bin/sh", "-c", f"cd {shlex.quote(self.path)} || exit\n{script}"]
         try:
-            return subprocess.run(command, input=b"", capture_output=True, timeout=_SCRIPT_TIMEOUT).stdout
+            # In a session of its own, it outlives a kill of the guard, and so leaves no lock in a repository.
+            return subprocess.run(
+                command, input=data, capture_output=True, timeout=_SCRIPT_TIMEOUT, start_new_session=True
+            ).stdout
         except subprocess.TimeoutExpired:
-            raise WorkspaceError(f"git did not answer in {self.path} within {_SCRIPT_TIMEOUT} s") from None
+            raise WorkspaceError(f"Git did not answer in {self.path} within {_SCRIPT_TIMEOUT} s") from None
+
+
+def _repositories(root: str, scan: Scan) -> dict[str, str]:
+    """The repository that the workspace is part of, and each one inside it."""
+    found = {path: Path(root, path) for path in scan.ignored if path.endswith("/.git")}
+    for folder in (Path(root), *Path(root).parents):
+        if os.path.exists(folder / ".git"):
+            found[".git"] = folder / ".git"
+            break
+    return {name: _repository_version(dot_git, scan.time) for name, dot_git in found.items()}
+
+
+def _repository_version(folder: Path, now: int) -> str:
+    """The times of what holds a repository's state. They tell, with no call to Git, that it is the same."""
+    with suppress(OSError):  # a submodule or a linked worktree has a file that says where its repository is
+        folder = folder.parent / os.fsdecode(folder.read_bytes()).removeprefix("gitdir: ").strip()
+    common = folder
+    with suppress(OSError):
+        common = folder / os.fsdecode((folder / "commondir").read_bytes()).strip()
+    paths = [f"{folder}/{name}" for name in ("HEAD", "index", "reftable", *OPERATIONS)]
+    paths += [f"{common}/packed-refs", f"{common}/reftable"]
+    paths += [
+        place for place, _, _ in os.walk(common / "refs")
+    ]  # Git replaces a ref, which changes its folder
+    times = []
+    for path in paths:
+        try:
+            times.append(os.lstat(path).st_ctime_ns)
+        except OSError:
+            times.append(0)
+    return str(times if disk.settled(max(times), now) else now)
 
 
 def walk(path: str) -> Iterator[os.stat_result]:

@@ -18,7 +18,7 @@ class PrivateCopy:
     """A snapshot's files, with what snapshots leave out. Writes last until the copy is closed."""
 
     def __init__(self, files: WorkingCopy, sandbox: Sandbox | None, original: str):
-        self._files = files
+        self.files = files
         self._sandbox = sandbox
         self._original = original
         self._commands = Commands()
@@ -55,7 +55,7 @@ class PrivateCopy:
 
     def snapshot(self) -> str:
         """Capture the copy's files. The id is valid in the workspace."""
-        return self._files.capture().id
+        return self.files.capture().id
 
     def cancel(self) -> None:
         """From any thread: end the commands that are running."""

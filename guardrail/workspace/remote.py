@@ -19,7 +19,7 @@ from guardrail.util.text import quote
 from guardrail.workspace import disk
 from guardrail.workspace.disk import UNREADABLE, Operation, Scan, Stamp
 from guardrail.workspace.ignore import ALWAYS, RULE_FILE, STAGING, VENV_MARK, IgnoreRules, rule_text
-from guardrail.workspace.tree import Contents, has_content, parents
+from guardrail.workspace.tree import Contents, digest, has_content, parents
 
 T = TypeVar("T")
 _SHORTEST_COMMAND = 4000
@@ -104,8 +104,9 @@ printf '%s\\0' "$(pwd -P)" "$(cd "${{HOME:-/root}}" && pwd -P)" "$(uname -n) $(s
 
 # No path holds two slashes in a row, so they separate the records whatever the names are.
 _SCAN = """stat -c '%Z %z' /proc/self/stat || date +%s; id -u
-for folder in . {repositories}; do git -C "$folder" rev-parse HEAD --symbolic-full-name HEAD ||
-cat "$folder/.git/HEAD" "$folder/.git/$(cut -c6- "$folder/.git/HEAD")"; printf '\\0'; done; echo
+for folder in . {repositories}; do (cd "$folder" && git=$(git rev-parse --git-dir) && cat "$git/HEAD" &&
+git for-each-ref --format='%(objectname) %(refname)' refs/heads refs/tags refs/stash &&
+stat -c '%i %z' "$git" "$git/index"); printf '\\0'; done; echo
 {{ find . \\( \\( {pruned} \\) -prune -o -name '*' \\) -exec stat -c "$format" {{}} +
 echo "//end $?"; }} | head -n {lines}"""
 _FORMAT = "format='//%f|%s|%Z %z|%Y %y|%i|%u|%n'\n"
@@ -114,6 +115,7 @@ _NEWEST = """for path in {paths}; do
 find "$path" \\( -name __pycache__ -prune -o -name '*' \\) -exec stat -c '%Z %z|%n' {{}} + |
 sort -r | head -n 1000; printf '\\0'; done"""
 
+_UNPACK = "(base64 -d | gzip -d)"
 _OPEN_FOR_WRITING = "stat -c %d .; find /proc/[0-9]*/fd -type l -perm -200 -exec stat -L -c %d:%i {} +"
 
 
@@ -136,7 +138,7 @@ class RemoteDisk:
             self._pruned, self._pruned_by = [], ignore
         while True:
             asked = self._pruned, self._repositories
-            found, heads, time, whole = self._find()
+            found, repositories, time, whole = self._find()
             if ignore.learning:
                 self._learn(ignore, found)
             stamps: dict[str, Stamp] = {}
@@ -152,7 +154,7 @@ class RemoteDisk:
             if len(stamps) + len(ignored) > disk.MAX_PATHS or (not whole and self._pruned == asked[0]):
                 raise disk.too_many_paths(self.path)
             if whole and self._repositories == asked[1]:
-                return Scan(stamps, ignored, heads, time)
+                return Scan(stamps, ignored, repositories, time)
 
     def read(self, files: dict[str, Stamp], limit: int) -> Iterator[tuple[str, bytes]]:
         def weight(path: str) -> str:  # large files take up a command sooner, which bounds its output
@@ -196,7 +198,15 @@ class RemoteDisk:
         opened = set(lines)
         return {path for path, stamp in files.items() if f"{device}:{stamp.inode}" in opened}
 
-    def shell(self, script: str) -> bytes:
+    def shell(self, script: str, data: bytes = b"") -> bytes:
+        encoded = base64.b64encode(data).decode()
+        if len(encoded) + len(script) > room(self.remote):
+            file = shlex.quote(os.fsdecode(call(self.remote, "mktemp")[1]).strip())
+            _upload(self.remote, gzip.compress(os.fsencode(script)), file)
+            _upload(self.remote, gzip.compress(data), f"{file}.input")
+            script = f'{_UNPACK} < {file}.input | sh -c "$( {_UNPACK} < {file})"; rm -f {file} {file}.input'
+        elif data:
+            script = f"echo {encoded} | base64 -d | {{\n{script}\n}}"
         code, output = call(
             self.remote, f"cd {shlex.quote(self.path)} || exit 97\nexport TZ=UTC0 LC_ALL=C\n{script}"
         )
@@ -213,7 +223,7 @@ class RemoteDisk:
         end = records.pop() if records and records[-1].startswith("end ") else None
         if not records or end not in (None, "end 0", "end 1"):  # 1 is for a path that was unreadable, or went
             raise WorkspaceError(f"could not list {self.path}: `find` or `stat` failed")
-        time, user, heads = preamble.split("\n", 2)
+        time, user, versions = preamble.split("\n", 2)
         found = {}
         for record in records[1:]:  # the first is the workspace itself
             mode, size, changed, modified, inode, owner, path = record.split("|", 6)
@@ -222,7 +232,8 @@ class RemoteDisk:
             needed = 0o500 if owner == user else 0o005
             unreadable = user != "0" and stat.S_ISDIR(stamp.mode) and stamp.mode & needed != needed
             found[path.removeprefix("./")] = UNREADABLE if unreadable else stamp
-        named = dict(zip([".git", *self._repositories], heads.split("\0"), strict=False))
+        pairs = zip([".git", *self._repositories], versions.split("\0"), strict=False)
+        named = {name: digest(os.fsencode(version)) for name, version in pairs if version}
         return found, named, _time(time), end is not None
 
     def _learn(self, ignore: IgnoreRules, found: dict[str, Stamp]) -> None:
@@ -259,23 +270,30 @@ forget() { if folder "$1"; then rm -f "$1/$2"*.pyc; rmdir "$1"; fi 2>/dev/null; 
 """
 
 
-def _write(remote: Remote, operations: list[Operation], contents: Contents) -> set[str]:
-    def run(script: str) -> str:
-        code, output = call(remote, f"exec 2>&1; cd {shlex.quote(remote.path)} && {{\n{script}\n}}")
-        if code:
-            raise OSError(f"in {remote.path}: {quote(os.fsdecode(output))}")
-        return os.fsdecode(output)
+def _run(remote: Remote, script: str) -> str:
+    code, output = call(remote, f"exec 2>&1; cd {shlex.quote(remote.path)} && {{\n{script}\n}}")
+    if code:
+        raise OSError(f"in {remote.path}: {quote(os.fsdecode(output))}")
+    return os.fsdecode(output)
 
+
+def _upload(remote: Remote, data: bytes, file: str, first: str = ":") -> None:
+    """Append `data` to a file as base64, in pieces that fit in a command, after running `first`."""
+    encoded = base64.b64encode(data).decode()
+    size = room(remote)
+    for at in range(0, len(encoded), size):
+        _run(remote, f"{':' if at else first} && echo {encoded[at : at + size]} >> {file}")
+
+
+def _write(remote: Remote, operations: list[Operation], contents: Contents) -> set[str]:
     if not operations:
-        run(f"rm -rf {STAGING}")
+        _run(remote, f"rm -rf {STAGING}")
         return set()
-    upload, size = base64.b64encode(_bundle(operations, contents)).decode(), room(remote)
+    bundle = _bundle(operations, contents)
     try:
-        for at in range(0, len(upload), size):
-            start = "" if at else f"rm -rf {STAGING} && mkdir -m 700 {STAGING} && "
-            run(f"{start}echo {upload[at : at + size]} >> {STAGING}/upload")
-        unpack = f"(cd {STAGING} && base64 -d upload | gzip -d | tar -xmf - && rm upload)"
-        output = run(f"{unpack} && sh {STAGING}/script && rm -rf {STAGING}")
+        _upload(remote, bundle, f"{STAGING}/upload", first=f"rm -rf {STAGING} && mkdir -m 700 {STAGING}")
+        unpack = f"(cd {STAGING} && {_UNPACK} < upload | tar -xmf - && rm upload)"
+        output = _run(remote, f"{unpack} && sh {STAGING}/script && rm -rf {STAGING}")
     except (OSError, WorkspaceError):
         call(remote, f"cd {shlex.quote(remote.path)} && rm -rf {STAGING}")
         raise

@@ -1,16 +1,19 @@
 """A run's files, as far as its policy needs them: snapshots, or only fingerprints for the journal."""
 
 import threading
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from guardrail.errors import WorkspaceError
 from guardrail.trajectory.transcript import Checkpoint
-from guardrail.workspace import Restored, Tracker, Where, Workspace, open_workspace
+from guardrail.workspace import Restored, Tracker, Where, Workspace, open_workspace, writes
 from guardrail.workspace.commands import Commands
+
+_TIME_TO_EDIT = 0.05  # seconds; after a step that took longer, the files are scanned once more
 
 
 @dataclass
@@ -23,9 +26,14 @@ class RunFiles:
     suspended: Any = None  # the workspace's state, while it is suspended
     interrupted: threading.Event = field(default_factory=threading.Event)
     commands: Commands = field(default_factory=Commands)  # runs the check where there is no `workspace`
+    borrowed: bool = False  # the workspace is the caller's to close
+    calls_began: bool = False  # since the last step
+    _captured_at: float = 0.0
 
     def attach(self, run_id: str, snapshots: bool, own: Sequence[Path]) -> None:
         """Lock the workspace, or else only track it. `own` is the journal, which no rollback may touch."""
+        if self.borrowed:
+            return
         assert self.where is not None
         limits: dict[str, Any] = {"ignore": self.ignore, "max_file_size": self.max_file_size}
         if snapshots:
@@ -43,26 +51,62 @@ class RunFiles:
     def can_restore(self) -> bool:
         return self.workspace is not None
 
-    def captured(self, checkpoint: Checkpoint) -> Checkpoint:
-        """The checkpoint with the files as they are now."""
+    def captured(self, path: Sequence[Checkpoint] | Checkpoint) -> Checkpoint:
+        """The last checkpoint of `path`, with the files as they are now. Call it inside `agent_idle`."""
+        if isinstance(path, Checkpoint):
+            return replace(self.captured([replace(path, style="")]), style=path.style)
         if not self.workspace:
-            return checkpoint
-        return replace(checkpoint, files=self.workspace.snapshot(), moment=self.workspace.moment)
+            return path[-1]
+        snapshot = self.workspace.snapshot(writes.since_last_snapshot(path))
+        self.workspace.agent_writes = writes.between_calls(path)
+        self.calls_began = False
+        self._captured_at = time.monotonic()
+        return replace(path[-1], files=snapshot, taken_at=self.workspace.taken_at)
 
-    def agent_idle(self) -> AbstractContextManager[None]:
-        """Marks the time in which the guard handles a step, when any write is someone else's."""
-        return self.workspace.agent_idle() if self.workspace else nullcontext()
+    def before_calls(self, path: Sequence[Checkpoint]) -> None:
+        """The model has replied to `path` with calls, and none has begun. So far the agent has been idle."""
+        if self.workspace and not (path[-1].open or self.calls_began):
+            self.calls_began = True  # if the host repeats its request, some may have run
+            self.workspace.snapshot(writes.between_calls(path, makes_calls=True))
+
+    @contextmanager
+    def agent_idle(self) -> Iterator[None]:
+        """Around the guard's handling of a step. After its snapshot, any write is someone else's."""
+        workspace = self.workspace
+        if not workspace:
+            yield
+            return
+        try:
+            with workspace.agent_idle():
+                yield
+        finally:
+            idle = workspace.agent_writes
+            workspace.agent_writes = writes.ANYTHING
+            if idle != writes.ANYTHING and time.monotonic() - self._captured_at > _TIME_TO_EDIT:
+                with suppress(WorkspaceError):  # the run may have ended
+                    workspace.snapshot(idle)
+
+    def baseline(self, start: Checkpoint, work: Checkpoint) -> str | None:
+        """The snapshot to compare `work` with: that of `start`, with all that is not the agent's own edit."""
+        if self.workspace and start.files and start.taken_at and work.files and work.taken_at:
+            return self.workspace.baseline(start.files, start.taken_at, work.files, work.taken_at)
+        return start.files
 
     def verdict_key(self, snapshot: str | None) -> str | None:
         """Equal for snapshots that differ only in what was written during checks."""
         return self.workspace.verdict_key(snapshot) if self.workspace and snapshot else snapshot
+
+    def require_restorable(self, checkpoint: Checkpoint) -> None:
+        """Raise `Held` if going to the checkpoint would harm someone else's work, or the repository."""
+        if self.workspace and checkpoint.files:
+            self.workspace.require_restorable(checkpoint.files, checkpoint.taken_at)
 
     def restore(self, checkpoint: Checkpoint, why: str) -> Restored | None:
         if not self.workspace:
             return None
         if checkpoint.files is None:
             raise WorkspaceError(f"the files after step {checkpoint.number} were not captured")
-        return self.workspace.restore(checkpoint.files, why, checkpoint.moment)
+        return self.workspace.restore(checkpoint.files, why, checkpoint.taken_at)
 
     def anchor(self, why: str) -> None:
         """Until `settle`, `guardrail undo` takes back all restores as one, even after a crash."""
@@ -80,17 +124,21 @@ class RunFiles:
     def diff(self, old: str | None, new: str | None) -> str | None:
         return self.workspace.diff(old, new) if self.workspace and old and new else None
 
-    def copy(self, snapshot: str | None) -> "RunFiles":
+    def copy(self, checkpoint: Checkpoint) -> "RunFiles":
         """Files of its own for a parallel branch."""
-        if not (self.workspace and snapshot):
+        if not (self.workspace and checkpoint.files):
             return self
-        copy = self.workspace.copy(snapshot)
-        return replace(self, where=copy.where, workspace=copy)
+        copy = self.workspace.copy(checkpoint.files, checkpoint.taken_at)
+        return replace(self, where=copy.where, workspace=copy, borrowed=False)
 
     def release(self, keep: bool) -> None:
         """Unlock the workspace. With `keep`, its snapshots stay for a resume."""
-        workspace, self.workspace, self.suspended = self.workspace, None, self.suspended if keep else None
+        if self.borrowed:
+            return
+        workspace = self.workspace
+        self.workspace = None
         if not keep:
+            self.suspended = None
             self.tracker = None
         if workspace and keep:
             self.suspended = workspace.state()

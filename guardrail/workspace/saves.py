@@ -6,7 +6,7 @@ import secrets
 import time
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from guardrail.errors import WorkspaceError
 from guardrail.util.atomic import atomic_path
 from guardrail.util.log import logger
 from guardrail.workspace.claim import Owner
+from guardrail.workspace.git import GitChange, GitState
 from guardrail.workspace.home import FORMAT, home, private, require_format
 from guardrail.workspace.tree import (
     Changes,
@@ -37,6 +38,7 @@ class Save:
     aside: bool  # brought back only when asked for by name
     paths: Changes
     folders: Tree  # those above the paths, in case they are gone by then
+    git: Mapping[str, tuple[GitState, GitState, str]]  # as it was, as it was left, and the digest of a pack
 
     @property
     def name(self) -> str:
@@ -48,6 +50,11 @@ class Save:
 
     def mark_undone(self) -> None:
         self.file.with_suffix(".undone").touch()
+
+    def agent_positions(self) -> list[str]:
+        """Where the run itself has put HEAD since. An undo may move it from these, and from no other."""
+        file = self.file.with_suffix(".heads")
+        return os.fsdecode(file.read_bytes()).splitlines() if file.exists() else []
 
     @contextmanager
     def contents(self) -> Iterator[Contents]:
@@ -61,16 +68,36 @@ class Save:
             yield read
 
 
-def write_save(owner: Owner, why: str, paths: Changes, tree: Tree, contents: Contents, aside: bool) -> str:
+def write_save(
+    owner: Owner,
+    why: str,
+    paths: Changes,
+    tree: Tree,
+    contents: Contents,
+    aside: bool,
+    git: Mapping[str, GitChange] = {},
+) -> str:
     """Save `paths`, which are part of `tree`, flush the save to disk, and return its name."""
-    folder, name = private("saves"), f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-    folders = {parent: tree[parent] for path in paths if paths[path] for parent in parents(path)}
-    about = {"format": FORMAT, "owner": owner, "why": why, "time": time.time(), "aside": aside}
+    folder = private("saves")
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    about = {
+        "format": FORMAT,
+        "owner": owner,
+        "why": why,
+        "time": time.time(),
+        "aside": aside,
+        "paths": paths,
+        "folders": {parent: tree[parent] for path in paths if paths[path] for parent in parents(path)},
+        "git": {key: [change.before, change.after, digest(change.pack)] for key, change in git.items()},
+    }
     with atomic_path(folder / f"{name}.zip", owner.folder / "save.part") as draft, open(draft, "wb") as file:
         with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-            archive.writestr("save.json", json.dumps(about | {"paths": paths, "folders": folders}))
-            for each in {entry.digest for entry in paths.values() if entry and has_content(entry)}:
+            archive.writestr("save.json", json.dumps(about))
+            written = {entry.digest for entry in paths.values() if entry and has_content(entry)}
+            for each in written:
                 archive.writestr(each, contents(each))
+            for pack in {change.pack for change in git.values() if digest(change.pack) not in written}:
+                archive.writestr(digest(pack), pack)
         file.flush()
         os.fsync(file.fileno())
     fd = os.open(folder, os.O_RDONLY)
@@ -79,6 +106,11 @@ def write_save(owner: Owner, why: str, paths: Changes, tree: Tree, contents: Con
     finally:
         os.close(fd)
     return name
+
+
+def add_agent_position(save: str, repository: str, state: GitState) -> None:
+    with open(private("saves") / f"{save}.heads", "ab") as file:
+        file.write(os.fsencode(f"{repository} {state.position}\n"))
 
 
 def warn_saved(why: str, paths: list[str], save: str) -> None:
@@ -96,14 +128,19 @@ def read_save(file: Path) -> Save:
         require_format(about["format"], file)
         paths = changes_from_json(about["paths"])
         folders = {path: TreeEntry(*entry) for path, entry in about["folders"].items()}
-        for path in (*paths, *folders):
+        git = {
+            name: (GitState(*before), GitState(*after), pack)
+            for name, (before, after, pack) in about.get("git", {}).items()
+        }
+        for path in (*paths, *folders, *(name.removesuffix("/.git") for name in git if name != ".git")):
             if not {"", ".", "..", ".git"}.isdisjoint(path.split("/")):
                 raise ValueError(f"it names {path!r}")
-        return Save(file, Owner(*about["owner"]), about["why"], about["time"], about["aside"], paths, folders)
+        owner = Owner(*about["owner"])
+        return Save(file, owner, about["why"], about["time"], about["aside"], paths, folders, git)
 
 
 def remove_save(name: str) -> None:
-    for suffix in (".undone", ".zip"):
+    for suffix in (".undone", ".heads", ".zip"):
         (home() / "saves" / f"{name}{suffix}").unlink(missing_ok=True)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +14,17 @@ import zstandard
 from guardrail.errors import WorkspaceError
 from guardrail.workspace.disk import Scan
 from guardrail.workspace.ignore import IgnoreRules
-from guardrail.workspace.tree import EMPTY, Changes, Tree, apply, changes_from_json, digest, parents
+from guardrail.workspace.tree import (
+    EMPTY,
+    Changes,
+    Tree,
+    apply,
+    changes_from_json,
+    difference,
+    digest,
+    id_after,
+    parents,
+)
 
 # A killed process leaves the file whole. Only saves are flushed to survive a power cut.
 _SCHEMA = """
@@ -22,6 +33,7 @@ PRAGMA journal_mode = TRUNCATE;
 CREATE TABLE IF NOT EXISTS contents (digest TEXT PRIMARY KEY, data BLOB);
 CREATE TABLE IF NOT EXISTS trees (id TEXT PRIMARY KEY, parent TEXT, time INTEGER, changes BLOB);
 CREATE TABLE IF NOT EXISTS surroundings (time INTEGER PRIMARY KEY, value BLOB);
+CREATE TABLE IF NOT EXISTS records (kind TEXT, time INTEGER, value BLOB, PRIMARY KEY (kind, time));
 CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value BLOB);
 """
 
@@ -35,6 +47,7 @@ class SnapshotStore:
         self._lock = threading.RLock()
         self._packer = zstandard.ZstdCompressor(level=1)
         self._trees: dict[str, tuple[str, Changes]] = {}
+        self._last_time: int = self._rows("SELECT coalesce(max(time), 0) FROM records")[0][0]
         self._left_out = set((self.get_note("ignore") or {}).get("paths", ()))
 
     @contextmanager
@@ -57,6 +70,15 @@ class SnapshotStore:
         if not self._rows("SELECT 1 FROM trees WHERE id = ?", id):
             self._rows("INSERT INTO trees VALUES (?, ?, ?, ?)", id, parent, time, self._pack(changes))
 
+    def add_derived(self, base: str, tree: Tree) -> str:
+        """Store a tree that was made from the snapshot `base`, and return its id."""
+        with self.writing():
+            old = self.tree(base)
+            changes = difference(old, tree)
+            id = id_after(base, old, changes)
+            self.add_tree(id, base, changes, self.first_seen(base))
+            return id
+
     def tree(self, id: str) -> Tree:
         tree: Tree = {}
         for changes in reversed(self._history(id).values()):
@@ -75,15 +97,41 @@ class SnapshotStore:
         ids = self._rows("SELECT id FROM trees WHERE time <= ?", time)
         return {entry.digest for (id,) in ids for entry in self._step(id)[1].values() if entry}
 
-    def add_surroundings(self, scan: Scan) -> None:
-        value = self._pack([sorted(scan.ignored), scan.heads])
-        self._rows("REPLACE INTO surroundings VALUES (?, ?)", scan.time, value)
+    def add_left_out(self, scan: Scan) -> None:
+        self._rows(
+            "REPLACE INTO surroundings VALUES (?, ?)", scan.time, self._pack([sorted(scan.ignored), {}])
+        )
 
-    def surroundings(self, time: int) -> tuple[set[str], dict[str, str]]:
-        """What was left out at that time, and where HEAD was."""
+    def left_out_at(self, time: int) -> set[str]:
+        return set(self._surroundings(time)[0])
+
+    def unique_time(self, time: int) -> int:
+        """`time`, or if need be a little more, so that each snapshot's time is later than the last one's."""
+        with self._lock:
+            self._last_time = max(time, self._last_time + 1)
+            return self._last_time
+
+    def add_record(self, kind: str, time: int, value: Any) -> None:
+        with self.writing():
+            self._rows("REPLACE INTO records VALUES (?, ?, ?)", kind, time, self._pack(value))
+
+    def records(self, kind: str, after: int, until: int | None = None) -> list[Any]:
+        """Oldest first."""
+        query = "SELECT value FROM records WHERE kind = ? AND time > ? AND time <= ? ORDER BY time"
+        return [_unpack(value) for (value,) in self._rows(query, kind, after, until or sys.maxsize)]
+
+    def last_record(self, kind: str, time: int) -> Any:
+        query = "SELECT value FROM records WHERE kind = ? AND time <= ? ORDER BY time DESC LIMIT 1"
+        rows = self._rows(query, kind, time)
+        return _unpack(rows[0][0]) if rows else None
+
+    def heads_at(self, time: int) -> dict[str, str]:
+        """Where HEAD was in each repository, which is all that format 1 knew of Git."""
+        return dict(self._surroundings(time)[1])
+
+    def _surroundings(self, time: int) -> Any:
         rows = self._rows("SELECT value FROM surroundings WHERE time <= ? ORDER BY time DESC LIMIT 1", time)
-        ignored, heads = _unpack(rows[0][0]) if rows else ((), {})
-        return set(ignored), heads
+        return _unpack(rows[0][0]) if rows else [[], {}]
 
     def set_note(self, name: str, value: Any) -> None:
         with self.writing():

@@ -6,6 +6,7 @@ import operator
 import os
 import re
 import sqlite3
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
@@ -13,7 +14,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from guardrail.errors import WorkspaceError
+from guardrail.errors import Held, WorkspaceError
+from guardrail.workspace.change_log import ChangeLog
 from guardrail.workspace.claim import (
     RESUMABLE,
     Owner,
@@ -25,7 +27,9 @@ from guardrail.workspace.claim import (
     try_lock,
     write_json,
 )
+from guardrail.workspace.disk import Disk
 from guardrail.workspace.files import FolderState, read_state
+from guardrail.workspace.git import GitChange, GitState, Repository
 from guardrail.workspace.home import failing_as, home
 from guardrail.workspace.local import LocalDisk, walk
 from guardrail.workspace.saves import read_save, remove_save, save_files, warn_saved, write_save
@@ -45,6 +49,7 @@ class Anchor(NamedTuple):
     id: str
     why: str
     save: str | None = None  # made while the run was not live
+    taken_at: int = 0
 
 
 def read_anchor(owner: Owner) -> Anchor | None:
@@ -87,6 +92,26 @@ def resume_anchor(owner: Owner) -> None:
         remove_save(anchor.save)
 
 
+def before_fork(store: SnapshotStore, anchor: Anchor, disk: Disk | None) -> tuple[Tree, dict[str, GitChange]]:
+    """The files and Git's state that an undo of the fork should give. What others did stays."""
+    log = ChangeLog(store)
+    tree = log.with_others_edits(store.tree(anchor.id), anchor.taken_at).tree
+    last = log.git_at(sys.maxsize)
+    try:
+        first = log.git_with_others_changes(anchor.taken_at)
+    except Held:  # an undo then finds that HEAD has moved, and puts the commits on a new branch
+        first = log.git_at(anchor.taken_at)
+        last = {name: GitState("", {}, {}) for name in last}
+    git = {}
+    for name in first.keys() & last.keys():
+        if first[name] != last[name]:
+            git[name] = GitChange(first[name], last[name])
+            if disk:
+                with suppress(WorkspaceError):
+                    git[name] = git[name].packed(Repository(disk.shell, name))
+    return tree, git
+
+
 def save_anchor(owner: Owner) -> None:
     """Write the save for a run that died or was suspended during a fork. It leaves later work alone."""
     anchor = read_anchor(owner)
@@ -94,12 +119,15 @@ def save_anchor(owner: Owner) -> None:
         return
     try:
         with closing(SnapshotStore(owner.folder)) as store:
-            tree = store.tree(anchor.id)
+            disk = None
+            if not owner.machine and os.path.isdir(owner.path):
+                disk = LocalDisk(owner.path)
+            tree, git = before_fork(store, anchor, disk)
             by_fork, later = _changes_since(owner, store, tree)
             if later:  # a person may have changed these, or the step that was under way
                 why = f"{anchor.why}: earlier versions of files changed after the run ended"
                 write_save(owner, why, later, tree, store.content, aside=True)
-            name = write_save(owner, anchor.why, by_fork, tree, store.content, aside=False)
+            name = write_save(owner, anchor.why, by_fork, tree, store.content, aside=False, git=git)
         write_anchor(owner, anchor._replace(save=name))
     except sqlite3.DatabaseError as error:
         if isinstance(error, sqlite3.OperationalError):  # worth trying again, unlike a damaged file

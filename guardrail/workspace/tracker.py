@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from guardrail.workspace import git
 from guardrail.workspace.disk import MAX_FILE_SIZE, Disk
 from guardrail.workspace.files import FolderState, read_state
+from guardrail.workspace.git import Repository
 from guardrail.workspace.home import failing_as, home
 from guardrail.workspace.ignore import IgnoreRules
 from guardrail.workspace.local import LocalDisk
@@ -27,7 +27,8 @@ def ignore_rules(disk: Disk, patterns: Iterable[str], own: Iterable[str | os.Pat
     inside = [folder for folder in folders if not disk.machine and Path(disk.path) in folder.parents]
     lines = [_normalized(line, disk.path) for line in ([patterns] if isinstance(patterns, str) else patterns)]
     rules = IgnoreRules(lines, own=[os.path.relpath(folder, disk.path) for folder in inside])
-    files = git.tracked_files(disk, disk.scan(rules))  # this scan finds the .gitignore files
+    repositories = disk.scan(rules).repositories  # this scan finds the .gitignore files
+    files = {path for name in repositories for path in Repository(disk.shell, name).tracked_files()}
     rules.learning = False
 
     above = {parent for path in files for parent in parents(path)}

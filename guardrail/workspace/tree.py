@@ -17,6 +17,7 @@ Tree = dict[str, TreeEntry]  # by relative path, with forward slashes
 Changes = dict[str, TreeEntry | None]  # None: nothing is there
 Contents = Callable[[str], bytes]  # from a digest to a file's bytes, or a link's target
 
+FOLDER = TreeEntry("folder", 0o755)  # for a folder that is needed, and whose mode is not known
 EMPTY = "0" * 40
 _MODULUS = 16 ** len(EMPTY)
 
@@ -76,9 +77,9 @@ def leaves(paths: Iterable[str]) -> list[str]:
     return sorted(named - {parent for path in named for parent in parents(path)})
 
 
-def grafted(tree: Tree, base: Tree, protected: Callable[[str], bool]) -> Tree:
-    """`tree` with its protected paths as they are in `base`."""
-    changes = {path: entry for path, entry in difference(tree, base).items() if protected(path)}
+def with_paths_from(tree: Tree, base: Tree, chosen: Callable[[str], bool]) -> Tree:
+    """`tree` with the chosen paths as they are in `base`."""
+    changes = {path: entry for path, entry in difference(tree, base).items() if chosen(path)}
     for path in [path for path, entry in changes.items() if entry]:
         changes |= {parent: base[parent] for parent in parents(path) if not is_folder(tree.get(parent))}
     result = apply(dict(tree), changes)

@@ -1,8 +1,12 @@
 """The difference between two trees, as a patch that `git apply` takes."""
 
+import base64
 import difflib
+import hashlib
 import io
 import os
+import string
+import zlib
 from bisect import bisect_left
 from collections.abc import Iterator
 from operator import itemgetter
@@ -13,16 +17,19 @@ _MAX_LINES = 20_000  # a longer file is shown as binary, to keep journals small
 _ROUNDS = 4  # of searching between the lines matched so far
 
 
-def unified(old: Tree, new: Tree, contents: Contents) -> str:
+def unified(old: Tree, new: Tree, contents: Contents, binary: bool = False) -> str:
+    """With `binary`, the patch holds what is not text too, and does not only name it."""
     lines: list[str] = []
     for path in sorted(difference(old, new)):
         a, b = (entry if entry and has_content(entry) else None for entry in (old.get(path), new.get(path)))
         for pair in [(a, None), (None, b)] if a and b and a.kind != b.kind else [(a, b)]:
-            lines += _file(path, *pair, contents)
+            lines += _file(path, *pair, contents, binary)
     return "".join(lines)
 
 
-def _file(path: str, a: TreeEntry | None, b: TreeEntry | None, contents: Contents) -> Iterator[str]:
+def _file(
+    path: str, a: TreeEntry | None, b: TreeEntry | None, contents: Contents, binary: bool
+) -> Iterator[str]:
     digests = [entry.digest if entry else "0" * 40 for entry in (a, b)]
     if digests[0] == digests[1] and _mode(a) == _mode(b):
         return
@@ -37,12 +44,34 @@ def _file(path: str, a: TreeEntry | None, b: TreeEntry | None, contents: Content
         return
     left, right = names[0] if a else "/dev/null", names[1] if b else "/dev/null"
     old, new = _lines(before), _lines(after)
+    if binary and (old is None or new is None):
+        yield f"index {_blob_id(a, before)}..{_blob_id(b, after)}\nGIT binary patch\n"
+        yield from _literal(after)
+        yield from _literal(before)
+        return
     if old is None or new is None:
         yield f"index {digests[0][:7]}..{digests[1][:7]}\nBinary files {left} and {right} differ\n"
         return
     yield f"--- {left}\n+++ {right}\n"
     for line in _hunks(old, new):
         yield line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
+
+
+def _blob_id(entry: TreeEntry | None, data: bytes) -> str:
+    if not entry:
+        return "0" * 40
+    return hashlib.sha1(b"blob %d\0%s" % (len(data), data), usedforsecurity=False).hexdigest()
+
+
+def _literal(data: bytes) -> Iterator[str]:
+    """A whole file in Git's binary form: lines of base85, each after a letter that gives its length."""
+    yield f"literal {len(data)}\n"
+    packed = zlib.compress(data)
+    for at in range(0, len(packed), 52):
+        piece = packed[at : at + 52]
+        length = (string.ascii_uppercase + string.ascii_lowercase)[len(piece) - 1]
+        yield f"{length}{base64.b85encode(piece, pad=True).decode()}\n"
+    yield "\n"
 
 
 def _hunks(old: list[str], new: list[str]) -> Iterator[str]:

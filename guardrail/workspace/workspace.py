@@ -4,30 +4,34 @@ import os
 import shlex
 import shutil
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-from guardrail.errors import WorkspaceError
+from guardrail.errors import InputError, WorkspaceError
 from guardrail.util.log import logger
+from guardrail.workspace import derived
+from guardrail.workspace.change_log import ChangeLog, Timeline
 from guardrail.workspace.checks import CheckStage
 from guardrail.workspace.claim import RESUMABLE, FolderLock, Owner, claim
 from guardrail.workspace.commands import Commands, Ran
 from guardrail.workspace.copies import WorkingCopy, make_copy
 from guardrail.workspace.disk import MAX_FILE_SIZE, Scan, Stamp
 from guardrail.workspace.files import FolderState, Restored, WorkingTree
+from guardrail.workspace.git import GitChange, Repository
 from guardrail.workspace.home import FORMAT, failing_as, require_format
-from guardrail.workspace.left_out import LeftBehind, left_behind, record_start
 from guardrail.workspace.private import PrivateCopy
 from guardrail.workspace.remote import Remote, Where
+from guardrail.workspace.restore import hash_left_out_files, note_own_branches, plan_git, plan_restore
 from guardrail.workspace.sandbox import Sandbox
 from guardrail.workspace.saves import warn_saved, write_save
 from guardrail.workspace.store import SnapshotStore
 from guardrail.workspace.sweep import (
     Anchor,
+    before_fork,
     begin_anchor,
     mark_alive,
     note_fork_changes,
@@ -37,83 +41,292 @@ from guardrail.workspace.sweep import (
     write_anchor,
 )
 from guardrail.workspace.tracker import ignore_rules, open_disk
-from guardrail.workspace.tree import Changes, Tree, TreeEntry, difference, fingerprint, is_folder, leaves
+from guardrail.workspace.tree import (
+    Changes,
+    Tree,
+    TreeEntry,
+    difference,
+    fingerprint,
+    is_folder,
+    leaves,
+    with_paths_from,
+)
 from guardrail.workspace.unified import unified
+from guardrail.workspace.writes import ANYTHING, NOTHING, Writes
 
 
 class Workspace:
-    """Made by `open_workspace`, or by `copy`. A copy has no lock, and makes no saves."""
+    """Made by `open_workspace`, or by `copy`. A copy has no lock, and makes no saves.
+
+    A snapshot's id stands for its files. The time at which it was taken stands for the rest: the state of
+    Git, what was left out, and which edits by others it has.
+    """
 
     def __init__(
         self,
         where: Where,
-        files: WorkingTree,
+        timeline: Timeline,
         owner: Owner,
         remove: Callable[[], None],
         lock: FolderLock | None,
     ):
-        self.where, self._files, self._store = where, files, files.store
-        self._owner, self._lock, self._remove = owner, lock, remove
-        self._start: str = self._store.get_note("start")
+        self.where = where
+        self.agent_writes = ANYTHING  # what the agent can have written since the last snapshot that said so
+        self._timeline = timeline
+        self._files = timeline.files
+        self._store = timeline.files.store
+        self._log = ChangeLog(self._store)
+        self._owner = owner
+        self._lock = lock
+        self._remove = remove
+        self.start: str = self._store.get_note("start")  # the first snapshot
         self._anchor = read_anchor(owner) if lock else None
-        self._commands, self._checks = Commands(), CheckStage(files)
+        self._commands = Commands()
+        self._checks = CheckStage(self._files)
         self._agent_idle = False
         self._copies: dict[Workspace, WorkingCopy] = {}
-        self._taken: set[tuple[str, int]] = set()  # the id and moment of each snapshot
+        self.taken: dict[int, str] = {}  # the id of each snapshot, by its time
+        self._baselines: dict[tuple[int, int], str] = {}
         self._dropped = weakref.finalize(self, _remove_unless_needed, owner, remove) if lock else None
         if lock:
             self._checks.recover(self._save)
 
     @property
-    def moment(self) -> int:
+    def taken_at(self) -> int:
         """When the last snapshot was taken. Equal trees share an id; this tells their snapshots apart."""
-        return self._files.view.scan.time
+        return self._timeline.taken_at
 
     @property
     def closed(self) -> bool:
         return self._files.closed
 
-    def snapshot(self) -> str:
-        """Capture the files, and return the snapshot's id."""
+    @property
+    def _unseen_writes(self) -> Writes:
+        """While branches run in copies, no agent works here."""
+        return self.agent_writes if all(copy.closed for copy in self._copies) else NOTHING
+
+    # Snapshots
+
+    def snapshot(self, writes: Writes | None = None) -> str:
+        """Capture the files and the state of Git, and return the snapshot's id.
+
+        Args:
+            writes: What the agent can have written since that was last said. Restores keep all other changes.
+        """
         self._mark_alive()
-        view = self._files.capture()
-        self._checks.expected = view.tree if self._agent_idle else None
-        self._taken.add((view.id, view.scan.time))
-        if self._anchor:
-            with self._files.working("take a snapshot of"):
+        with self._files.working("take a snapshot of"):
+            view = self._files.capture()
+            self._timeline.record(writes)
+            self._checks.expected = view.tree if self._agent_idle else None
+            self.taken[self.taken_at] = view.id
+            if self._anchor:
                 note_fork_changes(self._store, difference(view.tree, self._store.tree(self._anchor.id)))
         return view.id
 
-    def took(self, id: str, moment: int | None) -> bool:
-        """Whether the snapshot `id` was taken here, at `moment` if that is given."""
-        return any(taken == id and moment in (None, time) for taken, time in self._taken)
+    def snapshot_of_ref(self, ref: str) -> str:
+        """A snapshot of the files as a clean checkout of a Git commit, branch or tag would leave them."""
+        with self._files.working("read a commit of"):
+            now = self._files.capture().id
+            return self._store.add_derived(now, derived.tree_of_ref(self._files, ref))
+
+    def snapshot_of(self, name: str, base: str) -> str:
+        """A snapshot of a Git ref, of another folder, or of a patch file applied to `base`."""
+        path = Path(name).expanduser()
+        with self._files.working(f"read {name} for"):
+            is_ref = Repository(self._files.disk.shell).commit_named(name)
+            if is_ref and path.exists():
+                raise InputError(f"{name!r} is both a path and a Git ref; write ./{name} or {name}^0")
+            if is_ref:
+                return self.snapshot_of_ref(name)
+            repository = self._timeline.git.get(".git")
+            prefix = repository.prefix if repository else ""
+            if not name or not path.exists():
+                raise InputError(f"{name!r} is no Git ref, folder or patch file")
+            if path.is_dir():
+                tree = derived.tree_of_folder(self._files, path, prefix)
+            else:
+                tree = derived.tree_of_patch(self._files, self._store.tree(base), path, prefix)
+            return self._store.add_derived(base, tree)
+
+    def with_paths_from(self, id: str, base: str, chosen: Callable[[str], bool]) -> str:
+        """A snapshot like `id`, with the chosen paths as they are in `base`."""
+        with self._files.working("combine snapshots of"):
+            tree = with_paths_from(self._store.tree(id), self._store.tree(base), chosen)
+            return self._store.add_derived(id, tree)
+
+    graft = with_paths_from
+
+    def baseline(self, start: str, start_time: int, work: str, work_time: int) -> str:
+        """The snapshot from which `work` differs only by the agent's own edits.
+
+        That is `start`, with what others have changed since, and on any older commit that was checked out.
+        """
+        with self._files.working("compare snapshots of"):
+            if (start_time, work_time) not in self._baselines:
+                found = derived.baseline(self._files, start, start_time, work, work_time)
+                self._baselines[start_time, work_time] = found
+            return self._baselines[start_time, work_time]
 
     def fingerprint(self, id: str | None = None) -> str:
         """A short hash of the change from the start to snapshot `id`, by default to the files now."""
-        return fingerprint(self._start, id or self.snapshot())
+        return fingerprint(self.start, id or self.snapshot())
 
-    def restore(self, id: str, why: str, moment: int | None = None) -> Restored:
-        """Bring back a snapshot, after saving what it replaces. If this raises, nothing has changed.
+    def tree(self, id: str) -> Tree:
+        with self._files.working("read a snapshot of"):
+            return self._store.tree(id)
+
+    def content(self, entry: TreeEntry) -> bytes:
+        with self._files.working("read a snapshot of"):
+            return self._store.content(entry.digest)
+
+    def diff(self, a: str, b: str) -> str:
+        """The changes from snapshot `a` to snapshot `b`, to be read. Binary files are only named."""
+        with self._files.working("compare snapshots of"):
+            return unified(self._store.tree(a), self._store.tree(b), self._store.content)
+
+    def patch(self, a: str, b: str) -> str:
+        """The same changes in full, for `git apply`."""
+        with self._files.working("compare snapshots of"):
+            return unified(self._store.tree(a), self._store.tree(b), self._store.content, binary=True)
+
+    # Going back
+
+    def require_restorable(self, id: str, taken_at: int | None = None) -> None:
+        """Raise `Held` if `restore` would. It changes nothing."""
+        with self._files.working("plan a restore of"):
+            time, copy = self._find(id, taken_at)
+            self.snapshot(self._unseen_writes)
+            plan_restore(self._files, self._timeline.git, id, time, from_copy=copy is not None)
+
+    def restore(self, id: str, why: str, taken_at: int | None = None) -> Restored:
+        """Bring back a snapshot's files and Git's state, after saving what they replace.
+
+        What others have changed since then stays. If that is not possible, this raises `Held`. If it raises
+        anything, nothing has changed.
 
         Args:
             id: The snapshot, which may be one of a copy.
             why: The reason, as `guardrail undo --list` shows it.
-            moment: When the snapshot was taken; by default, when its files were first seen.
+            taken_at: When the snapshot was taken; by default, when its files were first seen.
         """
+        with self._files.working("restore"):
+            time, copy = self._find(id, taken_at)
+            return self._restore(id, time, why, copy, self._unseen_writes)
+
+    def install(self, copy: PrivateCopy, why: str) -> Restored:
+        """Bring in the files and commits of an open copy, as `restore` does. No agent has worked here."""
+        with self._files.working("bring a copy's work into"):
+            id = copy.snapshot()
+            made_at = self._store.first_seen(copy.files.base)
+            git = {
+                name: Repository(copy.files.disk.shell, name).read() or state
+                for name, state in self._log.git_at(made_at).items()
+            }
+            time = self._store.unique_time(made_at)
+            self._log.add_copy(time, made_at, git)
+            return self._restore(id, time, why, copy.files, NOTHING)
+
+    def _find(self, id: str, taken_at: int | None) -> tuple[int, WorkingCopy | None]:
+        """When a snapshot was taken, and the open copy in which that was, if it was not here."""
+        if taken_at or id not in self.taken.values():
+            for copy, files in self._copies.items():
+                times = [
+                    time for time, taken in copy.taken.items() if taken == id and taken_at in (None, time)
+                ]
+                if times and not copy.closed:
+                    return times[-1], files
+        return taken_at or self._store.first_seen(id), None
+
+    def _restore(self, id: str, time: int, why: str, copy: WorkingCopy | None, writes: Writes) -> Restored:
         self._mark_alive()
         self._checks.expected = None
-        with self._files.working("restore"):
-            time, stranded = moment or self._store.first_seen(id), set()
-            if copy := self._copy_that_took(id, moment):
-                time, stranded = self._store.first_seen(copy.base), self._save_left_out(copy)
-            changes = self._files.changes_to(id)
-            left = left_behind(self._files, changes, time) if self._lock else LeftBehind(set(), False, set())
-            leave = left.only_copies | self._files.in_use(changes, by_others=True)
-            done = self._files.put(changes, self._store.content, partial(self._save, why), leave)
-            if copy and done.save:
-                self._warn_of_replaced_writes(done.changed, done.save)
-            not_restored = leaves({*done.not_restored, *left.paths, *stranded})
-            return done._replace(not_restored=not_restored, head_moved=left.head_moved)
+        files = self._files
+        timeline = self._timeline
+        # What is about to be replaced is read afresh, whatever its stamps say.
+        files.capture(reread=difference(files.view.tree, self._store.tree(id)))
+        timeline.record(writes)
+        plan = plan_restore(files, timeline.git, id, time, from_copy=copy is not None)
+        stranded: set[str] = set()
+        if copy:
+            stranded = self._save_left_out(copy)
+            for name, change in plan.git.items():
+                pack = Repository(copy.disk.shell, name).pack(change.after, change.before)
+                Repository(files.disk.shell, name).unpack(pack)
+        git = {name: change.packed(Repository(files.disk.shell, name)) for name, change in plan.git.items()}
+        note_own_branches(files, git, timeline.git)
+
+        with timeline.restoring(plan.changes, git):
+            done = files.put(
+                plan.changes,
+                self._store.content,
+                lambda paths: self._save(why, paths, git=git),
+                plan.leave,
+                git,
+            )
+        if git and done.save:
+            timeline.keep_positions_for(done.save)
+        return done._replace(
+            not_restored=leaves({*done.not_restored, *plan.not_restored, *stranded}),
+            kept=leaves(plan.kept),
+            unsure=sorted(self._log.unsure_since(time).intersection(done.changed)),
+        )
+
+    def _save_left_out(self, copy: WorkingCopy) -> set[str]:
+        """Save the changes in a copy that its snapshots do not hold, and return their paths."""
+        paths = copy.left_out_changes()
+        if not paths:
+            return paths
+        why = "left-out files of the winning branch"
+        try:
+            files, tree = copy.capture_left_out(paths)
+        except WorkspaceError as error:  # too many to save, which must not cost the winner its other files
+            logger().warning("guardrail.files_not_saved", why=why, paths=sorted(paths)[:20], error=str(error))
+            return paths
+        if files:
+            name = write_save(self._owner, why, files, tree, self._store.content, aside=True)
+            warn_saved(why, leaves(files), name)
+        return paths
+
+    def _save(
+        self, why: str, paths: Changes, aside: bool = False, git: Mapping[str, GitChange] = {}
+    ) -> str | None:
+        if not self._lock:
+            return None
+        if self._anchor:
+            note_fork_changes(self._store, paths)
+        aside = aside or bool(self._anchor)
+        return write_save(self._owner, why, paths, self._files.view.tree, self._store.content, aside, git)
+
+    def anchor(self, why: str) -> str:
+        """Begin a series of restores that `guardrail undo` takes back as one, even after a crash."""
+        id = self.snapshot(self._unseen_writes)
+        if self._lock and not self._anchor:
+            with self._files.working("mark the files of"):
+                self._anchor = begin_anchor(self._owner, self._store, Anchor(id, why, None, self.taken_at))
+        return id
+
+    def settle(self) -> str | None:
+        """End the series of restores, and return the name of its save."""
+        if not self._anchor:
+            return None
+        with self._files.working("save the files of"):
+            self.snapshot(self._unseen_writes)
+            tree, git = before_fork(self._store, self._anchor, self._files.disk)
+            paths = difference(self._files.view.tree, tree)
+            name = None
+            if paths or git:
+                name = write_save(self._owner, self._anchor.why, paths, tree, self._store.content, False, git)
+            if name and git:
+                self._timeline.keep_positions_for(name)
+            write_anchor(self._owner, None)
+            self._anchor = None
+            return name
+
+    def _mark_alive(self) -> None:
+        if self._anchor:
+            mark_alive(self._owner)
+
+    # Checks and copies
 
     def visiting(self, id: str) -> AbstractContextManager[None]:
         """Show snapshot `id` inside the block, for a check. What is written meanwhile stays."""
@@ -134,45 +347,6 @@ class Workspace:
         with self._files.working("compare snapshots of"):
             return self._checks.verdict_key(id)
 
-    def anchor(self, why: str) -> str:
-        """Begin a series of restores that `guardrail undo` takes back as one, even after a crash."""
-        id = self.snapshot()
-        if self._lock and not self._anchor:
-            with self._files.working("mark the files of"):
-                self._anchor = begin_anchor(self._owner, self._store, Anchor(id, why))
-        return id
-
-    def settle(self) -> str | None:
-        """End the series of restores, and return the name of its save."""
-        if not self._anchor:
-            return None
-        self._mark_alive()
-        with self._files.working("save the files of"):
-            tree, name = self._store.tree(self._anchor.id), None
-            if paths := difference(self._files.capture().tree, tree):
-                why = self._anchor.why
-                name = write_save(self._owner, why, paths, tree, self._store.content, aside=False)
-            write_anchor(self._owner, None)
-            self._anchor = None
-            return name
-
-    def graft(self, id: str, base: str, protected: Callable[[str], bool]) -> str:
-        """A snapshot like `id`, with the protected paths as they are in `base`."""
-        return self._files.graft(id, base, protected)
-
-    def tree(self, id: str) -> Tree:
-        with self._files.working("read a snapshot of"):
-            return self._store.tree(id)
-
-    def content(self, entry: TreeEntry) -> bytes:
-        with self._files.working("read a snapshot of"):
-            return self._store.content(entry.digest)
-
-    def diff(self, a: str, b: str) -> str:
-        """The patch from snapshot `a` to snapshot `b`."""
-        with self._files.working("compare snapshots of"):
-            return unified(self._store.tree(a), self._store.tree(b), self._store.content)
-
     def run(self, command: str, timeout: float) -> Ran:
         """Run a shell command in the workspace, for at most `timeout` seconds."""
         tree = self._files.view.tree
@@ -188,14 +362,22 @@ class Workspace:
         for copy in list(self._copies):
             copy.cancel()
 
-    def copy(self, id: str) -> "Workspace":
-        """An isolated copy at a snapshot. Its own snapshots can be restored here."""
+    def copy(self, id: str, taken_at: int | None = None) -> "Workspace":
+        """An isolated copy, as `restore` would leave the folder. Its own snapshots can be restored here."""
         with self._files.working("copy"):
-            self.snapshot()  # to learn what is left out just now
-            files = make_copy(self._files, id, self._owner.folder)
+            self.snapshot(self._unseen_writes)
+            time = taken_at or self._store.first_seen(id)
+            combined = self._log.with_others_edits(self._store.tree(id), time)
+            git = self._log.git_with_others_changes(time)
+            files = make_copy(self._files, self._store.add_derived(id, combined.tree), self._owner.folder)
+            timeline = Timeline(files, made_at=self.taken_at, git=git)
+            changes, _ = plan_git(files, timeline.git, git)
+            note_own_branches(files, changes, git)
+            for name, change in changes.items():
+                Repository(files.disk.shell, name).write(change.before, change.after)
             path = files.disk.path
             where = replace(self.where, path=path) if isinstance(self.where, Remote) else path
-            copy = Workspace(where, files, self._owner, files.remove, None)
+            copy = Workspace(where, timeline, self._owner, files.remove, None)
             still_open = {other: its for other, its in self._copies.items() if not other.closed}
             self._copies = {**still_open, copy: files}
             return copy
@@ -209,6 +391,8 @@ class Workspace:
             yield PrivateCopy(files, sandbox, self._files.disk.path)
         finally:
             files.remove()
+
+    # Ending and resuming
 
     def state(self) -> dict[str, Any]:
         """JSON for `open_workspace(resume=...)`."""
@@ -225,6 +409,7 @@ class Workspace:
                 unsure = view.reread | view.mapped
                 stamps = {path: stamp for path, stamp in view.scan.stamps.items() if path not in unsure}
                 self._store.set_note("view", [view.id, stamps])
+                self._timeline.suspend()
                 self.state()
                 self._end(keep=True)
 
@@ -249,42 +434,6 @@ class Workspace:
             elif self._lock:
                 self._lock.release()
 
-    def _mark_alive(self) -> None:
-        if self._anchor:
-            mark_alive(self._owner)
-
-    def _save(self, why: str, paths: Changes, aside: bool = False) -> str | None:
-        if not self._lock:
-            return None
-        if self._anchor:
-            note_fork_changes(self._store, paths)
-        aside = aside or bool(self._anchor)
-        return write_save(self._owner, why, paths, self._files.view.tree, self._store.content, aside)
-
-    def _copy_that_took(self, id: str, moment: int | None) -> WorkingCopy | None:
-        copies = (files for copy, files in self._copies.items() if not copy.closed and copy.took(id, moment))
-        return None if self.took(id, moment) else next(copies, None)
-
-    def _warn_of_replaced_writes(self, changed: list[str], save: str) -> None:
-        """While branches run in copies, a person, or a command with an absolute path, may write here."""
-        before = self._store.tree(self._anchor.id) if self._anchor else self._files.view.tree
-        written = difference(before, self._files.view.tree)
-        if replaced := [path for path in changed if written.get(path)]:
-            warn_saved("written during a parallel fork, and replaced by the winner's files", replaced, save)
-
-    def _save_left_out(self, copy: WorkingCopy) -> set[str]:
-        """Save the changes in a copy that its snapshots do not hold, and return their paths."""
-        paths, why = copy.left_out_changes(), "left-out files of the winning branch"
-        try:
-            files, tree = copy.capture_left_out(paths) if paths else ({}, {})
-        except WorkspaceError as error:  # too many to save, which must not cost the winner its other files
-            logger().warning("guardrail.files_not_saved", why=why, paths=sorted(paths)[:20], error=str(error))
-            return paths
-        if files:
-            name = write_save(self._owner, why, files, tree, self._store.content, aside=True)
-            warn_saved(why, leaves(files), name)
-        return paths
-
 
 def _remove_unless_needed(owner: Owner, remove: Callable[[], None]) -> None:
     """Clean up after a workspace that was never closed, unless a resume or an undo needs its snapshots."""
@@ -303,6 +452,7 @@ def open_workspace(
     max_file_size: int | None = None,
     resume: dict[str, Any] | None = None,
     own: Iterable[str | os.PathLike[str]] = (),
+    lock: bool = True,
 ) -> Workspace:
     """Lock a folder and take its first snapshot.
 
@@ -313,6 +463,7 @@ def open_workspace(
         max_file_size: The size of the largest file to capture, in bytes.
         resume: The `state()` of an earlier workspace, to go on with its snapshots and rules.
         own: Paths that the guard itself writes, such as journals. They are left out and not reported.
+        lock: Whether to keep other runs out of the folder.
     """
     disk = open_disk(where)
     if resume:
@@ -322,7 +473,7 @@ def open_workspace(
         if name and (earlier := _live.get(name)):
             earlier.suspend()
         sweep(spare=name, quick=True)
-        owner, lock = claim(run_id, disk.path, disk.machine, name)
+        owner, held = claim(run_id, disk.path, disk.machine, name, exclusive=lock)
         try:
             store = SnapshotStore(owner.folder)
             if resume:
@@ -334,12 +485,15 @@ def open_workspace(
                 store.set_note("start", files.capture(room=shutil.disk_usage(owner.folder).free).id)
                 store.set_note("limit", files.limit)
                 store.set_rules(rules)
-                record_start(files)
+                hash_left_out_files(files)
             given = where if isinstance(where, Remote) else disk.path
-            workspace = _live[owner.name] = Workspace(given, files, owner, lock.remove, lock)
+            workspace = _live[owner.name] = Workspace(given, Timeline(files), owner, held.remove, held)
             return workspace
         except BaseException:
-            lock.release() if resume else lock.remove()
+            if resume:
+                held.release()
+            else:
+                held.remove()
             raise
 
 

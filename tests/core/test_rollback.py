@@ -155,7 +155,7 @@ def test_the_agent_hears_of_what_could_not_be_restored(folder):
     ]
     run, _ = play(guard_with(back("start", at=1), max_file_size=1000), script, folder)
     assert 'could not be restored: "big.bin"' in notes(run.messages)[0]
-    assert "HEAD moved" in notes(run.messages)[0]
+    assert "HEAD" not in notes(run.messages)[0]  # the commit is put aside
 
 
 def test_undo_brings_back_what_a_rollback_replaced(folder, cli):

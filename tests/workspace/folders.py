@@ -112,6 +112,21 @@ def git(root, *arguments):
     ).stdout.decode()
 
 
+def sh(root, script):
+    """Run a script in which Git has a user and ignores this machine's settings."""
+    identity = {f"GIT_{role}_{key}": "test" for role in ("AUTHOR", "COMMITTER") for key in ("NAME", "EMAIL")}
+    environment = os.environ | identity | {"GIT_CONFIG_GLOBAL": os.devnull}
+    done = subprocess.run(["sh", "-ec", script], cwd=root, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def texts(root):
+    """The text of each file outside `.git`."""
+    files = {path: content for path, (_, content) in whole(root).items() if isinstance(content, bytes)}
+    return {path: content.decode() for path, content in files.items() if ".git" not in path.split("/")}
+
+
 def repository(root, files):
     put(root, files)
     git(root, "init", "-q", "--template=", "-b", "main")

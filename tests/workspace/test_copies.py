@@ -82,15 +82,15 @@ def test_a_check_in_a_copy_imports_the_copys_code(root, opened, monkeypatch):
     assert copy.run(f"{sys.executable} -Sc 'import package'", 20).output == "copy\n"
 
 
-def test_a_graft_puts_back_only_the_protected_paths(root, opened):
+def test_only_the_chosen_paths_are_taken_from_another_snapshot(root, opened):
     put(root, {"code.py": "old", "tests/test_a.py": "old", "tests/test_b.py": "old"})
     workspace = opened(root)
     base = workspace.snapshot()
     put(root, {"code.py": "new", "tests/test_a.py": "pass", "tests/conftest.py": "skip"})
     (root / "tests/test_b.py").unlink()
-    graft = workspace.graft(workspace.snapshot(), base, lambda path: path.startswith("tests/"))
+    combined = workspace.with_paths_from(workspace.snapshot(), base, lambda path: path.startswith("tests/"))
     workspace.restore(base, "the start")
-    assert workspace.restore(graft, "the graft").changed == ["code.py"]
+    assert workspace.restore(combined, "the combined").changed == ["code.py"]
 
 
 def test_git_applies_a_diff(root, opened):

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from scripts import TASK, bash, commands, guard_with, notes, play, rule, shell
+from scripts import TASK, bash, commands, guard_with, notes, rule, shell
 from workspace.folders import git, kept, put, repository, saved, scramble, whole
 
 from guardrail.testing import ScriptedModel
@@ -83,7 +83,7 @@ def test_what_cannot_arrive_from_a_copy_is_named_and_saved(where, root, opened):
     loser.run("printf loser > .env", 20)
     winner.run("printf new | tee .env build/out > new.db; yes | head -c 200 > large", 20)
     loser.snapshot()
-    restored = workspace.restore(winner.snapshot(), "test", winner.moment)
+    restored = workspace.restore(winner.snapshot(), "test", winner.taken_at)
     assert restored.not_restored == [".env", "build", "large", "new.db"]
     [file] = kept()["saves"]
     assert saved(file.stem) == {".env": b"new", "build/out": b"new", "new.db": b"new", "large": b"y\n" * 100}
@@ -122,26 +122,6 @@ def test_git_in_a_copy_reaches_nothing_outside_it(layout, beside, tmp_path, open
 
 
 @pytest.mark.parametrize(
-    ("command", "named"),
-    [
-        ("git status; touch a; git status", []),
-        ("echo 2 > a; git add a", [".git/index"]),
-        ("git reset", [".git/index"]),
-        ("git rev-parse other > .git/MERGE_HEAD", [".git/MERGE_HEAD"]),
-    ],
-)
-def test_what_stays_in_git_after_a_rollback_is_named(command, named, where, root, opened):
-    repository(root, {"a": "1", "b": "1"})
-    git(root, "branch", "other")
-    put(root, {"b": "staged by the person"})
-    git(root, "add", "b")
-    workspace = opened(where)
-    start = workspace.snapshot()
-    subprocess.run(command, shell=True, cwd=root, capture_output=True)
-    assert workspace.restore(start, "test").not_restored == named
-
-
-@pytest.mark.parametrize(
     ("command", "stays"),
     [
         ("mv .env .env.bak", [".env.bak"]),
@@ -157,7 +137,7 @@ def test_a_rollback_keeps_the_only_copy_of_a_left_out_file(command, stays, where
     put(root, {".gitignore": ".env\ndata/", ".env": "key", "data/one": "rows", "app": "code"})
     workspace = opened(where)
     time.sleep(0.02)
-    start, moment = workspace.snapshot(), workspace.moment
+    start, moment = workspace.snapshot(), workspace.taken_at
     time.sleep(0.02)
     subprocess.run(f"{command}; echo junk > junk", shell=True, cwd=root, check=True)
     restored = workspace.restore(start, "test", moment)
@@ -227,16 +207,6 @@ def test_prune_removes_the_hooks_sessions_by_age_id_and_size_but_not_one_at_work
         prune(*options)
         assert {file.stem for file in private("hooks").iterdir()} == {locks[id].stem for id in left.split()}
     busy.release()
-
-
-def test_the_note_names_staged_changes_and_an_open_merge(root):
-    repository(root, {"a": "1"})
-    script = [bash("echo 2 > a; git add a; git rev-parse HEAD > .git/MERGE_HEAD"), "Done."]
-    run, _ = play(guard_with(rule({"step": 1}, {"rollback": {"to": "start"}})), script, root)
-    assert notes(run.messages)[0].splitlines()[-3:-1] == [
-        "A Git merge is still in progress.",
-        "Git's index was not restored: staged changes stay staged. See `git status`.",
-    ]
 
 
 def test_a_winner_whose_fix_cannot_arrive_is_judged_as_installed(beside, root):

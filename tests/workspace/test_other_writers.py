@@ -12,14 +12,10 @@ from contextlib import closing
 import pytest
 from scripts import bash, guard_with, play, rule
 from structlog.testing import capture_logs
-from workspace.folders import in_child, kept, put, saved, stamps, whole
+from workspace.folders import in_child, kept, put, saved, stamps, texts
 
 from guardrail.workspace import Ran, open_workspace
 from guardrail.workspace.undo import list_saves, undo
-
-
-def texts(root):
-    return {path: content.decode() for path, (_, content) in whole(root).items() if content is not False}
 
 
 def newest_save():
@@ -235,12 +231,3 @@ def test_a_check_that_writes_a_report_runs_once_while_the_agent_changes_nothing(
     guard = guard_with(rule({"step": {"above": 0}}, {"rollback": {"to": "good"}}, cooldown=0), check="test")
     play(guard, [bash("echo new > app"), bash("ls"), bash("pwd"), "Done."], root, check_runner=check)
     assert texts(root) == {"app": "new\n", "report.xml": "1"}
-
-
-def test_a_write_that_a_parallel_winner_replaces_is_saved_and_reported(root, opened, capsys):
-    workspace = opened(root)
-    copy = workspace.copy(workspace.anchor("fork"))
-    put(root, {"notes": "by a person"})
-    save = workspace.restore(copy.snapshot(), "test", copy.moment).save
-    assert saved(save) == {"notes": b"by a person"}
-    assert f"guardrail undo {save}" in "".join(capsys.readouterr())

@@ -8,7 +8,7 @@ import pytest
 from workspace.folders import git, kept, put, repository, stamps, whole
 
 from guardrail.errors import WorkspaceError
-from guardrail.workspace import disk, files, local
+from guardrail.workspace import Restored, disk, files, local
 
 
 def test_an_executable_comes_back_with_its_bytes_and_mode(where, root, opened):
@@ -35,7 +35,7 @@ def test_a_snapshot_writes_nothing_and_a_restore_only_what_differs(where, root, 
 
 def test_a_restore_that_changes_nothing_makes_no_save(root, opened):
     workspace = opened(root)
-    assert workspace.restore(workspace.snapshot(), "test") == ([], [], False, None)
+    assert workspace.restore(workspace.snapshot(), "test") == Restored([], [], None, [], [], [])
     assert kept()["saves"] == []
 
 
@@ -60,41 +60,9 @@ def test_a_submodule_gets_its_files_back_and_keeps_its_pointer(where, root, tmp_
     workspace, before, pointer = opened(where), whole(root), git(root, "submodule", "status")
     start = workspace.snapshot()
     put(root, {"vendor/lib/lib.py": "new"})
-    assert workspace.restore(start, "test")[:3] == (["vendor/lib/lib.py"], [], False)
+    assert workspace.restore(start, "test")[:2] == (["vendor/lib/lib.py"], [])
     assert whole(root) == before
     assert git(root, "submodule", "status") == pointer
-
-
-@pytest.mark.parametrize("folder", [".", "vendor/lib"])
-def test_a_commit_by_the_agent_is_reported_and_left_alone(folder, where, root, opened):
-    repository(root / folder, {"a": "1"})
-    workspace = opened(where)
-    start = workspace.snapshot()
-    put(root / folder, {"a": "2"})
-    git(root / folder, "commit", "-qam", "agent")
-    committed = stamps(root / folder / ".git")
-    assert workspace.restore(start, "test").head_moved
-    assert stamps(root / folder / ".git") == committed
-
-
-def test_packing_refs_does_not_count_as_moving_head(root, opened):
-    repository(root, {"part/a": "1"})
-    workspace = opened(root / "part")
-    start = workspace.snapshot()
-    git(root, "pack-refs", "--all")
-    assert not workspace.restore(start, "test").head_moved
-    git(root, "checkout", "-qb", "other")
-    assert workspace.restore(start, "test").head_moved
-
-
-def test_the_moment_tells_apart_two_snapshots_of_one_tree(root, opened):
-    repository(root, {"a": "1"})
-    workspace = opened(root)
-    start, early = workspace.snapshot(), workspace.moment
-    git(root, "commit", "-qm", "empty", "--allow-empty")
-    assert workspace.snapshot() == start
-    late = workspace.moment
-    assert [workspace.restore(start, "test", moment).head_moved for moment in (early, late)] == [True, False]
 
 
 def test_a_workspace_that_the_agent_deleted_comes_back(root, opened):

@@ -61,6 +61,21 @@ def test_an_undo_leaves_later_work_alone_and_can_itself_be_taken_back(root, undo
     assert whole(root) == later
 
 
+def test_single_paths_come_back_alone_and_leave_the_save_to_be_undone(root, undo, monkeypatch):
+    name = roll_back(root, root, {"notes.md": "mine", "app.py": "bug", "docs/a": "1", "docs/b": "2"}).save
+    roll_back(root, root, {"other": "newer"})
+    assert undo("notes.md")[0] == 0
+    assert list(whole(root)) == ["notes.md"]
+    undo(name, "docs/a")
+    monkeypatch.chdir(root / "docs")
+    undo("b")
+    assert sorted(whole(root)) == ["docs", "docs/a", "docs/b", "notes.md"]
+    assert not any(row["undone"] for row in json.loads(undo("--list", "--json")[1]))
+    for arguments in (["missing"], [name, "../other"]):
+        code, output = undo(*arguments)
+        assert (code, arguments[-1] in output) == (2, True)
+
+
 def test_each_undo_goes_one_save_further_back(root, undo):
     for content in "12":
         roll_back(root, root, {"a": content})
@@ -143,7 +158,7 @@ def test_a_fork_that_died_with_its_container_leaves_a_save(root, tmp_path, undo)
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"format": 2}, "format 2 needs a newer"), ({"paths": {"../a": None}}, "damaged"), ({}, "damaged")],
+    [({"format": 3}, "format 3 needs a newer"), ({"paths": {"../a": None}}, "damaged"), ({}, "damaged")],
 )
 def test_a_bad_save_is_named_and_changes_nothing(change, cause, root, undo):
     name = roll_back(root, root, {"a": "1"}).save
@@ -164,8 +179,8 @@ def test_a_save_and_a_snapshot_store_of_format_1_open(root, undo, opened):
     shutil.copytree(FORMAT_1, os.environ["GUARDRAIL_HOME"], copy_function=shutil.copy, dirs_exist_ok=True)
     undo("sample", "--to", root)
     assert (root / "notes/todo.txt").read_text() == "second\n"
-    with pytest.raises(WorkspaceError, match="format 2 needs a newer"):
-        opened(root, resume={"format": 2, "name": "sample"})
+    with pytest.raises(WorkspaceError, match="format 3 needs a newer"):
+        opened(root, resume={"format": 3, "name": "sample"})
     workspace = opened(root, resume={"format": 1, "name": "sample"})
     workspace.restore((FORMAT_1 / "first-snapshot.txt").read_text().strip(), "test")
     assert (root / "notes/todo.txt").read_text() == "first\n"

@@ -42,12 +42,12 @@ def test_any_snapshot_comes_back_exactly_and_any_restore_can_be_undone(where, se
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_a_graft_is_always_a_tree_that_can_be_restored(seed, root, opened):
+def test_paths_from_two_snapshots_always_make_a_tree_that_can_be_restored(seed, root, opened):
     rng = random.Random(seed)
     scramble(root, rng, 40)
     workspace = opened(root)
     base = workspace.snapshot()
     scramble(root, rng, 30)
-    graft = workspace.graft(workspace.snapshot(), base, lambda path: rng.random() < 0.5)
-    assert workspace.restore(graft, "test").not_restored == []
-    assert workspace.snapshot() == graft
+    combined = workspace.with_paths_from(workspace.snapshot(), base, lambda path: rng.random() < 0.5)
+    assert workspace.restore(combined, "test").not_restored == []
+    assert workspace.snapshot() == combined

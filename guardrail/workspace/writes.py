@@ -1,0 +1,123 @@
+"""What an agent's calls can have written. Any other change to the workspace is someone else's."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from guardrail.trajectory.acts.act import MOST_FILES, Act, names
+from guardrail.trajectory.acts.calls import KNOWN, UNKNOWN, tool_key
+from guardrail.trajectory.acts.shell import SimpleCommand, commands
+from guardrail.trajectory.step import Call
+from guardrail.trajectory.transcript import Checkpoint
+from guardrail.workspace.tree import parents
+
+# Programs that write no file, whatever their arguments.
+_READERS = names(
+    "cat cd cmp cut diff du echo egrep false fgrep grep head ls nl printf pwd sleep stat tail test tr true wc"
+    " which ["
+)
+# Programs that write no file if the whole command has this form.
+_READING = re.compile(
+    r"sed -n [\d,$p;]+(?: [^-\s]\S*)*"
+    r"|(?:find|rg)(?!.* (?:-delete|-exec|-ok|-fls|-fprint|--pre))(?: .*)?"
+    r"|git (?:--no-pager )?(?:status|diff|log|show|grep|blame|ls-files|rev-parse)"
+    r"(?!.* (?:--output|-O))(?: .*)?"
+)
+SUBAGENT_TOOLS = frozenset(("task", "agent", "spawnagent", "invokeagent", "newtask"))
+_USES_GIT = re.compile(r"\b(?:git|gh|glab|jj)\b")
+
+
+class Writes(NamedTuple):
+    """What the agent can have written in some span of time."""
+
+    named: frozenset[str] = frozenset()  # the files that its calls say they write, as the calls spell them
+    any_file: bool = False
+    git: bool = False  # HEAD, a branch or the index
+    commands: str | None = ""  # the text of its shell commands, or None if that is unknown
+
+    def paths_in(self, root: str, paths: Iterable[str]) -> set[str]:
+        """Those of the `paths` in the workspace `root` that are named, or are folders above a named file."""
+        exact = set()
+        endings = []  # of names that do not start at the root, since the agent may be in any folder
+        for name in map(os.path.expanduser, self.named):
+            for spelling in (name, os.path.realpath(os.path.join(root, name))):
+                if spelling.startswith(f"{root}/"):
+                    exact.add(spelling.removeprefix(f"{root}/").lower())
+            if not name.startswith(f"{root}/"):
+                endings.append("/" + name.rpartition("../")[2].lstrip("/").lower())
+        found = set()
+        for path in paths:
+            own = f"/{path.lower()}"
+            if own[1:] in exact or any(own.endswith(end) or end.endswith(own) for end in endings):
+                found |= {path, *parents(path)}
+        return found
+
+
+NOTHING = Writes()
+ANYTHING = Writes(any_file=True, git=True, commands=None)
+
+
+def since_last_snapshot(path: Sequence[Checkpoint]) -> Writes:
+    """What the agent can have written in the last step, and in those before it that have no full snapshot."""
+    first = len(path) - 1
+    while first > 0 and (path[first - 1].files is None or path[first - 1].open):
+        first -= 1
+    if any(checkpoint.step.opaque for checkpoint in path[first:]):
+        return ANYTHING
+    calls = [call for checkpoint in path[first:] for call in checkpoint.step.calls]
+    parts = [between_calls(path), *map(_of_call, calls)]
+    texts = [part.commands for part in parts]
+    return Writes(
+        named=frozenset(name for part in parts for name in part.named),
+        any_file=any(part.any_file for part in parts),
+        git=any(part.git for part in parts),
+        commands=None if None in texts else "\n".join(filter(None, texts)),
+    )
+
+
+def between_calls(path: Sequence[Checkpoint], makes_calls: bool = False) -> Writes:
+    """What the agent can write after the steps in `path`, while none of its calls is running."""
+    if not (makes_calls or path[-1].style):
+        return ANYTHING  # it has made no call, so its program may apply the text of its replies
+    writes = NOTHING
+    for checkpoint in reversed(path):
+        if checkpoint.person_texts and checkpoint is not path[-1]:
+            break
+        for call in checkpoint.step.calls:
+            if tool_key(call.name) in SUBAGENT_TOOLS and call.kind != "search":
+                return ANYTHING
+            if call.awaits_verdict and not call.ran_tests:  # it left a job running
+                writes = Writes(any_file=True)
+    return writes
+
+
+def _of_call(call: Call) -> Writes:
+    named = frozenset(call.edited)
+    if call.hosted:
+        return NOTHING
+    if call.side_effect == UNKNOWN:
+        return ANYTHING._replace(named=named)
+    if call.command is not None:
+        if call.name != "exec" and _only_reads(call.command):  # `exec` may hold a patch beside its commands
+            return NOTHING
+        git = call.kind in ("run", "setup") or bool(_USES_GIT.search(call.command))
+        return Writes(named, any_file=True, git=git, commands=call.command)
+    built_in = tool_key(call.name) in KNOWN and call.name != "exec"
+    if call.kind in ("read", "search") or (built_in and call.kind == "other" and not call.waits):
+        return NOTHING
+    if built_in and call.kind == "edit" and 0 < len(call.files) < MOST_FILES:
+        return Writes(frozenset(call.files))
+    return ANYTHING._replace(named=named)
+
+
+def _only_reads(text: str) -> bool:
+    # A redirection writes, and a substitution runs another command.
+    if re.search(r"[>`]|[$<]\(", re.sub(r"\d?>&\d|[\d&]?> ?/dev/null", "", text)) or not text.strip():
+        return False
+    act = Act()
+    return all(map(_is_reader, commands(text, act))) and not act.side_effect
+
+
+def _is_reader(command: SimpleCommand) -> bool:
+    return command.words[0] in _READERS or bool(_READING.fullmatch(" ".join(command.words)))
