@@ -228,7 +228,7 @@ def with_start_instructions(work: Attempt, start: Attempt) -> Attempt:
     workspace = work.files.workspace
     if not (workspace and work.snapshot and start.snapshot):
         return work
-    return replace(work, snapshot=workspace.graft(work.snapshot, start.snapshot, is_agent_setting))
+    return replace(work, snapshot=workspace.with_paths_from(work.snapshot, start.snapshot, is_agent_setting))
 
 
 @contextmanager
