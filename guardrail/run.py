@@ -30,7 +30,7 @@ from guardrail.trajectory.dialects import Message, usage_of
 from guardrail.trajectory.reasoning import thinking_for
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.split import ends_in_answer
-from guardrail.trajectory.step import Step
+from guardrail.trajectory.step import Step, Usage
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.trajectory.unknown_tools import ADVICE, UnknownTools
 from guardrail.trajectory.verdict import Verdict
@@ -814,6 +814,17 @@ class Run:
     @property
     def tokens(self) -> int:
         return self._state.spend.tokens
+
+    @property
+    def usage(self) -> Usage:
+        """The sum over all model calls, the guard's own too."""
+        calls = [call.usage for call in self._state.spend.calls]
+        return Usage(
+            input=sum(call.input for call in calls),
+            output=sum(call.output for call in calls),
+            cached=sum(call.cached for call in calls),
+            cache_write=sum(call.cache_write for call in calls),
+        )
 
     @property
     def guard_tokens(self) -> int:

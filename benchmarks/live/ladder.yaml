@@ -31,6 +31,7 @@ arms:
       <<: *shared
       model: openai:SmolLM2-360M-Instruct
       rules: [{<<: *retry, do: {retry: {model: openai:SmolLM3-3B}}}]
+cost_unit: processor seconds
 trials: 1
 reproducible: true            # a model's nth attempt at a task has one seed, so all arms get the same reply
 limits: {seconds: 7200}

@@ -9,6 +9,7 @@ arms:
   small: {model: openai:SmolLM2-360M-Instruct, policy: record-check.yaml}
   medium: {model: openai:SmolLM2-1.7B-Instruct, policy: record-check.yaml}
   large: {model: openai:SmolLM3-3B, policy: record-check.yaml}
+cost_unit: processor seconds
 trials: 5
 reproducible: true
 limits: {seconds: 7200}

@@ -15,12 +15,12 @@ from guardrail.cli.reports import Html, Price, VerdictName, show
 from guardrail.cli.run import NoSandbox
 from guardrail.errors import InputError
 from guardrail.experiments.gate import read_baseline, regressions
-from guardrail.experiments.grading.task_checks import check_task
+from guardrail.experiments.grading import check_task
 from guardrail.experiments.journals import compare_journals
 from guardrail.experiments.plan import ExperimentPlan, load_plan
 from guardrail.experiments.recorded import compare_recorded
-from guardrail.experiments.running.job import sandbox_for
-from guardrail.experiments.running.runner import ab
+from guardrail.experiments.runner import ab
+from guardrail.experiments.sites import sandbox_for
 from guardrail.experiments.statistics import detectable_effect
 
 _ANSWER = {"compare", "html", "gate", "labels"}
@@ -165,7 +165,8 @@ def _size(plan: ExperimentPlan, as_json: bool) -> None:
 
 
 def _check(plan: ExperimentPlan, isolated: bool, as_json: bool) -> None:
-    (sandbox := sandbox_for(plan.experiment, isolated)).require()
+    sandbox = sandbox_for(plan.experiment, isolated)
+    sandbox.require()
     faults = {t.id: fault for t in progress(plan.tasks, "Tasks") if (fault := check_task(plan, t, sandbox))}
     if as_json:
         print_json({"tasks": len(plan.tasks), "faults": faults})

@@ -14,8 +14,8 @@ from guardrail import Intervention, Reading, Run
 from guardrail.agent.model import Model
 from guardrail.cli.common import ClassifierName, Json, PolicyName, print_json, say
 from guardrail.errors import InputError
-from guardrail.experiments.agents.local import LocalAgent
-from guardrail.experiments.sites.sandbox import Sandbox
+from guardrail.experiments.local import LocalAgent
+from guardrail.experiments.sandbox import Sandbox
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.dialects import parse_message
 from guardrail.util.text import shorten

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from guardrail.experiments.running.runner import ab
+    from guardrail.experiments.runner import ab
 
 __all__ = ["ab"]
 
@@ -12,6 +12,6 @@ def __getattr__(name: str) -> Any:
     """Imported on demand: the statistics take a second to load, and `guardrail run` needs none."""
     if name != "ab":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from guardrail.experiments.running.runner import ab
+    from guardrail.experiments.runner import ab
 
     return ab

@@ -1,6 +1,9 @@
 """The schema of an experiment's file."""
 
+import asyncio
 import hashlib
+import importlib
+import inspect
 import json
 import os
 import re
@@ -20,11 +23,36 @@ from guardrail.util.yaml_file import Invalid, Section, Share
 
 FORMAT = 1
 KINDS = ("shell", "write-function", "mini-swe-agent", "command")
+Function = str | Callable[..., Any]  # the user's own: itself, or `module:function`
 
 
 def digest(value: Any) -> str:
     """A hash of a JSON value that is the same on every machine."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def users_function(function: Function) -> Callable[..., Any]:
+    if callable(function):
+        return function
+    module, _, name = function.partition(":")
+    found: Callable[..., Any] = getattr(importlib.import_module(module), name)
+    return found
+
+
+def call_users(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Call a user's function, which may be async, from a thread that has no event loop."""
+    try:
+        result = function(*arguments, **options)
+        return asyncio.run(result) if inspect.iscoroutine(result) else result
+    except SystemExit as exit:
+        cause = RuntimeError(f"the function called sys.exit({exit.code!r})")
+        raise cause.with_traceback(exit.__traceback__) from None
+
+
+def _function(function: Any) -> Any:
+    if not (callable(function) or re.fullmatch(r"[\w.]+:\w+", str(function))):
+        raise ValueError(f"name a function as module:function, not {function!r}")
+    return function
 
 
 def _inside(paths: tuple[str, ...]) -> tuple[str, ...]:
@@ -65,11 +93,14 @@ class Graders(Section):
     command: CommandGrader | None = None
     golden: Annotated[Names, AfterValidator(_inside)] | None = None  # empty: all that the task has
     rubric: RubricGrader | None = None
+    function: Annotated[Function, PlainValidator(_function)] | None = None
     person: bool = False
 
     @classmethod
     def expand(cls, given: Any) -> Any:
         """A grader that is only named is used with its defaults."""
+        if callable(given):
+            return {"function": given}
         given = [given] if isinstance(given, str) else super().expand(given)
         if isinstance(given, list):
             parts = [part if isinstance(part, dict) else {str(part): None} for part in given]
@@ -82,15 +113,22 @@ class Graders(Section):
         return {name: bare.get(name) if value in (None, True) else value for name, value in given.items()}
 
 
-def _folder(info: ValidationInfo) -> Path:
-    return Path((info.context or {}).get("folder", "."))
+def _located(path: Any, info: ValidationInfo) -> Path:
+    return Path((info.context or {}).get("folder", "."), os.path.expanduser(str(path).replace("\\", "/")))
 
 
 def _existing(path: Any, info: ValidationInfo) -> Path:
-    found = _folder(info) / os.path.expanduser(str(path).replace("\\", "/"))
+    found = _located(path, info)
     if not found.exists():
         raise ValueError(f"nothing at {found}")
     return found.resolve()
+
+
+def _needed_to_run(path: Any, info: ValidationInfo) -> Path:
+    """A path that may be missing once there are results, since reporting them does not need it."""
+    if (info.context or {}).get("has_results"):
+        return _located(path, info).resolve()
+    return _existing(path, info)
 
 
 def _kind(kind: Any) -> Any:
@@ -128,22 +166,27 @@ def _named(arms: Any) -> Any:
     return arms
 
 
-Existing = Annotated[Path, PlainValidator(_existing)]
+NeededToRun = Annotated[Path, PlainValidator(_needed_to_run)]
 Options = Annotated[Mapping[str, Any], BeforeValidator(Section.expand)]
 
 
 class TaskSource(Section, coerce_numbers_to_str=True):
-    path: Existing
+    path: NeededToRun | None = None
+    rows: tuple[Any, ...] = ()  # the tasks themselves, in place of a path
     only: Names = ()
     skip: Names = ()
     offset: Count = 0
     limit: Positive | None = None
     regression: Names = ()
     environment: Options = Field(default_factory=dict)  # SWE-bench: the container's settings
-    clones: Existing | None = None  # SWE-bench: local repositories, run in bubblewrap instead
+    clones: NeededToRun | None = None  # SWE-bench: local repositories, run in bubblewrap instead
 
     @classmethod
     def expand(cls, given: Any) -> Any:
+        if isinstance(given, list | tuple):
+            return {"rows": given}
+        if isinstance(given, dict) and not given.keys() & {"path", "rows"}:
+            raise ValueError("give the `path` of the tasks")
         return {"path": given} if isinstance(given, str | os.PathLike) else super().expand(given)
 
 
@@ -162,7 +205,10 @@ class AgentOverrides(Section, coerce_numbers_to_str=True):
 
 
 class AgentSettings(AgentOverrides):
-    kind: Annotated[str | Callable[..., Any], PlainValidator(_kind)] = "shell"
+    kind: Annotated[Function, PlainValidator(_kind)] = "shell"
+    run: Annotated[Function, PlainValidator(_function)] | None = (
+        None  # runs the whole agent, in place of `kind`
+    )
 
     @classmethod
     def expand(cls, given: Any) -> Any:
@@ -172,14 +218,14 @@ class AgentSettings(AgentOverrides):
 
     @model_validator(mode="after")
     def _has_its_model(self) -> Self:
-        if self.kind in KINDS and self.kind != "command" and not self.model:
+        if self.kind in KINDS and self.kind != "command" and not (self.model or self.run):
             raise ValueError(f"the {self.kind} agent needs `model: openai:NAME` or `model: anthropic:NAME`")
         return self
 
 
 class Arm(AgentOverrides):
     policy: Annotated[Policy | None, BeforeValidator(_policy)] = None
-    retries: str | None = None  # the arm whose tokens this one spends on plain retries
+    retries: str | None = None  # the arm whose spending this one matches on plain retries
 
     @classmethod
     def expand(cls, given: Any) -> Any:
@@ -198,6 +244,7 @@ class TrialLimits(Section):
 class Experiment(Section, coerce_numbers_to_str=True):
     format: Literal[1] = 1
     name: str = ""
+    cost_unit: str = "dollars"  # what `prices` count
     tasks: TaskSource
     agent: AgentSettings
     arms: Annotated[Mapping[str, Arm], BeforeValidator(_named), Field(min_length=1)]
@@ -209,7 +256,7 @@ class Experiment(Section, coerce_numbers_to_str=True):
     paired: bool = True
     reproducible: bool = False
     firing: Annotated[Share, Field(gt=0)] = 0.2
-    mounts: tuple[Existing, ...] = ()
+    mounts: tuple[NeededToRun, ...] = ()
 
     @classmethod
     def expand(cls, given: Any) -> Any:
@@ -229,22 +276,48 @@ class Experiment(Section, coerce_numbers_to_str=True):
         changed = {
             key: getattr(arm, key) for key in arm.model_fields_set if key in AgentOverrides.model_fields
         }
-        return base.model_copy(update={**changed, "sampling": {**base.sampling, **arm.sampling}})
+        if arm.sampling:
+            changed["sampling"] = {**base.sampling, **arm.sampling}
+        else:
+            changed.pop("sampling", None)
+        return base.model_copy(update=changed)
 
     def policy_of(self, name: str) -> Policy:
         """The policy as that arm runs it, with the agent's prices."""
-        policy, agent = self.arms[name].policy or Policy(name="no guard"), self.agent_of(name)
+        policy = self.arms[name].policy or self._observer()
+        agent = self.agent_of(name)
         prices = {agent.model: agent.prices} if agent.model and agent.prices else {}
         # A guard that failed in silence, or held a run out, would look like one that had no effect.
         changes = {"on_error": "raise", "holdout": 0, "prices": {**policy.prices, **prices}}
         changes["self_calibrate"] = False  # or a trial would depend on those before it
         return policy.model_copy(update=changes)
 
+    def _observer(self) -> Policy:
+        """The policy of an unguarded arm. It has no rules, and knows the others' tools and prices."""
+        policies = [arm.policy for arm in self.arms.values() if arm.policy]
+        tools = {name: kind for policy in reversed(policies) for name, kind in policy.tools.items()}
+        irreversible = tuple(pattern for policy in policies for pattern in policy.irreversible)
+        prices = {name: price for policy in reversed(policies) for name, price in policy.prices.items()}
+        return Policy(name="no guard", tools=tools, irreversible=irreversible, prices=prices)
+
+    @property
+    def functions(self) -> dict[str, Function]:
+        """The user's own functions, by the key that names each."""
+        kind = None if self.agent.kind in KINDS else self.agent.kind
+        named = {"agent": kind, "run": self.agent.run, "function": self.graders.function}
+        return {key: function for key, function in named.items() if function}
+
     def leader_of(self, name: str) -> str | None:
         """The unguarded arm whose steps this one shares until a rule acts: the first with the same agent."""
         plain = [other for other, arm in self.arms.items() if not (arm.policy or arm.retries)]
         policy = self.arms[name].policy
-        if not self.paired or self.agent.command or name in plain or (policy and policy.model):
+        if (
+            not self.paired
+            or self.agent.command
+            or self.agent.run
+            or name in plain
+            or (policy and policy.model)
+        ):
             return None
         return next((other for other in plain if self.agent_of(other) == self.agent_of(name)), None)
 
@@ -263,9 +336,14 @@ class Experiment(Section, coerce_numbers_to_str=True):
         return self
 
     @model_validator(mode="after")
-    def _commands_make_sense(self) -> Self:
+    def _agents_make_sense(self) -> Self:
         is_command = self.agent.kind == "command"
         for agent in (self.agent, *map(self.agent_of, self.arms)):
+            unused = sorted(agent.model_fields_set - {"run", "prices"})
+            if agent.run and unused:
+                raise Invalid(
+                    f"the function under `run` sets up its own agent, so `{unused[0]}` has no effect", "agent"
+                )
             if bool(agent.command) != is_command or (agent.env and not is_command):
                 raise Invalid(
                     "`command` and `env` go with an agent that is a command, which needs one", "agent"

@@ -4,15 +4,16 @@ import gzip
 import json
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
+from guardrail import __version__
 from guardrail.agent.model import Json
 from guardrail.errors import InputError, too_new
 from guardrail.experiments.definition import digest
@@ -23,6 +24,7 @@ from guardrail.util.redaction import Redactor
 from guardrail.workspace.claim import try_lock
 
 FORMAT = 1
+NOT_STORED: Any = ...  # in place of what a whole agent returned, where that is not at hand
 _SUFFIXES = {"artifacts": "json", "recordings": "json.gz", "journals": "jsonl.gz"}
 
 
@@ -31,7 +33,7 @@ class SharedStep(NamedTuple):
 
     messages: list[Json]
     final: bool | None
-    usage: tuple[int, ...] | None  # the fields of a Usage
+    usage: tuple[Any, ...] | None  # the fields of a Usage
     seconds: float
     effects: Any
 
@@ -58,14 +60,14 @@ class Recording:
 
 @dataclass(frozen=True, slots=True)
 class TrialRow:
-    """A line of trials.jsonl: a trial, its verdicts, and the hash of the artifact that they are about."""
+    """A line of trials.jsonl: a trial, its grades, and the hash of the artifact that they are about."""
 
     trial: Trial
     owner: str | None = None  # the arm under which its files lie: the control's, if nothing fired
     sha256: str | None = None  # of its artifact
     shared: int = 0  # of its steps, those taken over from another arm
     output_tokens: int = 0
-    graded: str | None = None  # a digest of the graders and the hidden files that gave the verdicts
+    graded: str | None = None  # a digest of the graders and the hidden files that gave the grades
     verdicts: dict[str, bool] = field(default_factory=dict)
     votes: tuple[bool, ...] = ()  # the rubric's samples
     detail: str = ""  # why it failed
@@ -85,6 +87,7 @@ class TrialResult:
     artifact: bytes | None = None  # the run, in the format of recorded runs, with the files that it changed
     recording: Recording | None = None
     journal: bytes | None = None
+    returned: Any = NOT_STORED  # by a whole agent; it lives only until it has been graded
 
 
 _ROW = TypeAdapter(TrialRow)
@@ -100,18 +103,24 @@ class Store:
     """Lines are only ever added. A later line for a trial replaces the earlier ones."""
 
     def __init__(self, folder: Path):
-        self.folder, self.rows = folder, dict[tuple[str, int, str], TrialRow]()
-        self._header, self._lines = folder / "experiment.json", folder / "trials.jsonl"
+        self.folder = folder
+        self.rows: dict[tuple[str, int, str], TrialRow] = {}
+        self._header = folder / "experiment.json"
+        self._lines = folder / "trials.jsonl"
         self._writing = threading.Lock()
-        self.fingerprint: dict[str, str] | None = self._read_header() if self._header.exists() else None
+        self.fingerprint: dict[str, str] = {}
+        self.release: str | None = None  # of guardrail, which last ran trials here
+        if self._header.exists():
+            self._read_header()
         self._complete_bytes = 0  # bytes of trials.jsonl before a line that a crash cut off
         if self.fingerprint and self._lines.exists():
             self._read_rows()
+            self._upgrade()
 
-    def require(self, fingerprint: dict[str, str]) -> None:
-        """Refuse a `fingerprint` that differs from that of the stored trials."""
-        known = self.fingerprint if self.fingerprint and self.rows else {}
-        if changed := [part for part in known if known[part] != fingerprint.get(part)]:
+    def require(self, fingerprint: dict[str, str], but: Collection[str] = ()) -> None:
+        """Refuse a `fingerprint` that differs from that of the stored trials, `but` for those parts."""
+        known = self.fingerprint if self.rows else {}
+        if changed := [part for part in known if part not in but and known[part] != fingerprint.get(part)]:
             cause = f"the experiment's definition has changed since these results ({', '.join(changed)})"
             raise InputError(f"{cause}; change it back, or give a new folder with --out", self.folder)
         if not self.fingerprint and self.folder.exists() and any(self.folder.glob("[!.]*")):
@@ -119,14 +128,14 @@ class Store:
 
     def begin(self, fingerprint: dict[str, str]) -> None:
         self.require(fingerprint)
-        write_atomically(
-            self._header, json.dumps({"format": FORMAT, "definition": fingerprint}, indent=1).encode()
-        )
+        header = {"format": FORMAT, "release": __version__, "definition": fingerprint}
+        write_atomically(self._header, json.dumps(header, indent=1).encode())
         with self._lines.open("ab") as lines:
             lines.truncate(self._complete_bytes)
 
     def add(self, result: TrialResult) -> None:
-        row, recording = result.row, result.recording
+        row = result.row
+        recording = result.recording
         with self._writing:
             if result.artifact or result.journal:
                 files = {
@@ -147,11 +156,14 @@ class Store:
             self.rows[row.key] = row
 
     def path(self, kind: str, row: TrialRow, arm: str | None = None) -> Path:
-        task, number, arm = row.trial.task, row.trial.number, arm or row.trial.arm
+        task = row.trial.task
+        number = row.trial.number
+        arm = arm or row.trial.arm
         return self.folder / kind / arm / f"{run_id(task, number, arm)}.{_SUFFIXES[kind]}"
 
     def artifact(self, row: TrialRow) -> bytes:
-        content = (path := self.path("artifacts", row, row.owner)).read_bytes()
+        path = self.path("artifacts", row, row.owner)
+        content = path.read_bytes()
         if sha256(content).hexdigest() != row.sha256:
             raise InputError("does not match its hash in trials.jsonl: it was changed after the trial", path)
         return content
@@ -162,15 +174,24 @@ class Store:
         return Recording.from_json(json.loads(gzip.decompress(path.read_bytes())))
 
     def _label(self, row: TrialRow, known: TrialRow | None) -> None:
-        path, success = self.path("journals", row), row.trial.success
+        path = self.path("journals", row)
+        success = row.trial.success
         if success is not None and success != (known and known.trial.success) and path.exists():
             append_to_journal(path, {"type": "label", "success": success})
 
-    def _read_header(self) -> dict[str, str]:
+    def _upgrade(self) -> None:
+        """The first release counted an alarm as trouble, so its rows do not say which symptom came first."""
+        if any(row.trial.trouble == "alarm" for row in self.rows.values()):
+            for key, row in self.rows.items():
+                self.rows[key] = replace(row, trial=replace(row.trial, trouble=None, trouble_step=None))
+
+    def _read_header(self) -> None:
         try:
             header = json.loads(self._header.read_bytes())
             if (version := header["format"]) <= FORMAT:
-                return dict(header["definition"])
+                self.fingerprint = dict(header["definition"])
+                self.release = header.get("release")
+                return
         except (ValueError, LookupError, TypeError):
             raise InputError("not the header of an experiment's results", self._header) from None
         raise InputError(too_new(version, FORMAT), self._header)

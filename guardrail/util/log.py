@@ -3,7 +3,8 @@
 import sys
 import traceback
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, Self
@@ -12,14 +13,41 @@ from guardrail.errors import is_host_control_flow
 from guardrail.util.redaction import Redactor
 
 faults: Counter[str] = Counter()  # in this process, by the part of the guard that had them
+_warned: list[set[str]] = []  # for each `each_warning_once` that is open
 
 
 def logger() -> Any:
     import structlog  # slow to import, and most steps log nothing
 
     if structlog.is_configured():
-        return structlog.get_logger("guardrail")
-    return structlog.wrap_logger(structlog.PrintLogger(sys.stderr))  # standard output is the agent's
+        log = structlog.get_logger("guardrail")
+    else:
+        log = structlog.wrap_logger(structlog.PrintLogger(sys.stderr))  # standard output is the agent's
+    return next((_WarnsOnce(log, warned) for warned in _warned[-1:]), log)
+
+
+@contextmanager
+def each_warning_once(warned: set[str]) -> Iterator[None]:
+    """Meanwhile, in all threads, leave out a warning whose event is in `warned`, and add the others to it."""
+    _warned.append(warned)
+    try:
+        yield
+    finally:
+        _warned.remove(warned)
+
+
+@dataclass
+class _WarnsOnce:
+    log: Any
+    warned: set[str]
+
+    def warning(self, event: str, **fields: Any) -> None:
+        if event not in self.warned:
+            self.warned.add(event)
+            self.log.warning(event, **fields)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.log, name)
 
 
 def log_fault(part: str, error: Exception) -> None:

@@ -1,6 +1,8 @@
 """The figures published for the live models are those of their committed results."""
 
+import json
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -82,3 +84,16 @@ def test_no_task_served_both_to_tune_and_to_measure():
     measured = {trial.task for trial in trials("experiment") + trials("ladder")}
     tuned = {trial.task for trial in trials("development") + trials("tuning") + trials("outcomes")}
     assert (len(measured), len(tuned), measured & tuned) == (122, 42, set())
+
+
+@pytest.mark.parametrize("name", ["development", "experiment", "ladder", "outcomes", "shell", "tuning"])
+def test_every_stored_experiment_gives_its_page_without_its_tasks(name, tmp_path, quick_cli, monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    done = quick_cli("ab", LIVE / f"{name}.yaml", "--json", "--html", tmp_path / "page.html")
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert sum(arm["passes"] for arm in found["arms"].values()) == sum(t.success for t in trials(name))
+    assert len(set(found["descriptions"].values())) == len(found["arms"])
+    page = (tmp_path / "page.html").read_text()
+    assert "$" not in page and "dollar" not in page
+    assert ("processor seconds per solved task" in page) == (name in ("ladder", "outcomes"))

@@ -46,7 +46,7 @@ ARMS = "arms: {control: none, nudge: nudge}\n"
 )
 def test_a_wrong_experiment_is_refused_with_its_line_and_cause(tmp_path, text, message):
     file = experiment(tmp_path, None)
-    write(tmp_path, {file: text, "bad.jsonl": '\n{"task_id": "a"}\n'})
+    write(tmp_path, {file: text, "bad.jsonl": '\n{"task_id": "a", "entry_point": "f"}\n'})
     with pytest.raises(InputError, match=message):
         load_plan(file)
 

@@ -135,7 +135,7 @@ def test_plain_retries_spend_the_matched_arms_extra_tokens_and_hear_nothing_from
     assert retries["tokens"] < found["hard", "fork"]["tokens"]
     assert commands_in(artifact(tmp_path / "out", "retries", "hard")["messages"]) == [SOLVE]
     assert len(answer.comparisons) == 3
-    assert "no tokens to retry with" not in str(answer.notes)
+    assert "nothing left to retry with" not in str(answer.notes)
 
 
 def test_a_note_says_when_plain_retries_are_only_the_control_again(tmp_path):
@@ -143,7 +143,7 @@ def test_a_note_says_when_plain_retries_are_only_the_control_again(tmp_path):
     arms = {"control": "none", "stop": {"policy": policy}, "again": {"retries": "stop"}}
     answer, found, _ = run(tmp_path, names=["hard"], arms=arms)
     assert found["hard", "again"]["tokens"] == found["hard", "control"]["tokens"]
-    assert "again had no tokens to retry with in 1 of the 1 trials where stop acted" in str(answer.notes)
+    assert "again had nothing left to retry with in 1 of the 1 trials where stop acted" in str(answer.notes)
 
 
 def test_plain_retries_that_never_pass_cost_the_same_on_average(tmp_path):
@@ -177,7 +177,8 @@ def test_a_step_of_your_own_that_hangs_meets_the_time_limit_and_one_that_exits_i
     released.set()
     easy, hard = (rows(tmp_path / "out")[task, 1, "control"] for task in ("easy", "hard"))
     assert (easy["outcome"], easy["success"]) == ("time limit", True)
-    assert (hard["success"], hard["error"]) == (None, "RuntimeError: the step function called sys.exit(3)")
+    assert hard["success"] is None
+    assert hard["error"].startswith(f"RuntimeError: the function called sys.exit(3) (at {__file__}:")
 
 
 @pytest.mark.parametrize("source", ["the task", "a Makefile"])

@@ -148,6 +148,17 @@ def test_a_transcript_that_outgrows_the_model_is_the_agents_failure(tmp_path):
     }
 
 
+def test_results_of_an_earlier_release_are_reported_though_a_policy_has_changed(tmp_path):
+    shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
+    file = tmp_path / "e.yaml"
+    file.write_text(file.read_text().replace("Think again.", "Think anew."))
+    lines = tmp_path / "e.results/trials.jsonl"
+    lines.write_text(lines.read_text().replace('"steps":', '"trouble": "alarm", "trouble_step": 1, "steps":'))
+    answer = ab(file)
+    assert answer.arms["nudge"].passes == 2 and "the arms have changed since" in answer.notes[0]
+    assert answer.arms["control"].failures.by_trouble == {}, "an alarm is no symptom"
+
+
 def test_results_never_go_into_a_folder_of_other_files(tmp_path):
     with pytest.raises(InputError, match="holds other files"):
         ab(experiment(tmp_path, None), tmp_path / "tasks")

@@ -8,9 +8,9 @@ from experiments.trial_kit import artifact, bash, command, experiment, model, ro
 
 from guardrail import InputError
 from guardrail.experiments import ab
-from guardrail.experiments.grading.task_checks import check_task
+from guardrail.experiments.grading import check_task
 from guardrail.experiments.plan import load_plan
-from guardrail.experiments.sites.sandbox import Sandbox
+from guardrail.experiments.sandbox import Sandbox
 from guardrail.testing import Provider
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"

@@ -1,56 +1,77 @@
 """Build an experiment's answer from its stored trials."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
 from guardrail.experiments.answer import Answer, answer
 from guardrail.experiments.definition import Experiment
-from guardrail.experiments.descriptions import UNGUARDED, describe_policy
+from guardrail.experiments.descriptions import (
+    UNGUARDED,
+    describe_policy,
+    flattened,
+    show_settings,
+    told_apart,
+)
 from guardrail.experiments.figures import Trial
-from guardrail.experiments.grading.graders import success
+from guardrail.experiments.grading import success
 from guardrail.experiments.plan import ExperimentPlan
 from guardrail.experiments.store import Store, TrialRow
 from guardrail.report import Table
+from guardrail.rules.policy import Policy
 from guardrail.trajectory.step import Usage
 from guardrail.util.text import count
 
 
 def summarise(plan: ExperimentPlan, store: Store, notes: list[str]) -> Answer:
-    experiment, kinds = plan.experiment, {task.id: task.kind for task in plan.tasks}
+    experiment = plan.experiment
+    kinds = {task.id: task.kind for task in plan.tasks}
+    policies = {name: experiment.policy_of(name) for name in experiment.arms}
+    settings = {name: policy.model_dump(exclude={"name", "prices"}) for name, policy in policies.items()}
     order = list(experiment.arms)
     rows = sorted(store.rows.values(), key=lambda row: (order.index(row.trial.arm), row.key))
     apart = [name for name in order[1:] if experiment.leader_of(name) != experiment.control]
     all_apart = bool(apart) and apart == order[1:]
     return answer(
-        [replace(_priced(row, experiment), kind=kinds[row.trial.task]) for row in rows],
+        [
+            replace(
+                _priced(row, experiment, policies[row.trial.arm]),
+                kind=kinds.get(row.trial.task, row.trial.kind),
+            )
+            for row in rows
+        ],
         control=experiment.control,
         name=plan.name,
         paired=experiment.paired and not all_apart,
         primary=experiment.primary,
         also_against=[name for name in order[1:] if experiment.arms[name].retries],
         apart=apart,
-        descriptions={name: _description(experiment, name) for name in order},
+        descriptions=told_apart({name: _description(experiment, name) for name in order}, settings),
         notes=[*notes, *_notes(plan, store, rows)],
         tables=_graders(experiment, rows),
+        cost_unit=experiment.cost_unit,
     )
 
 
 def _description(experiment: Experiment, name: str) -> str:
     arm = experiment.arms[name]
     if arm.retries:
-        return f"No guard. The agent starts again, with as many tokens as {arm.retries} spent."
-    own, control = experiment.agent_of(name), experiment.agent_of(experiment.control)
-    changed = [key for key, value in own if value != getattr(control, key)]
-    named = (f"model ({own.model})" if key == "model" else key for key in changed)
-    differs = f" Its agent differs from the control's in: {', '.join(named)}." if changed else ""
+        return f"No guard. The agent starts again, until it has spent as much as {arm.retries}."
+    agents = [dict(flattened(experiment.agent_of(each).model_dump())) for each in experiment.arms]
+    own = agents[list(experiment.arms).index(name)]
+    varying = [
+        key for agent in agents for key in agent if any(other.get(key) != agent[key] for other in agents)
+    ]
+    shown = {key: own.get(key) for key in varying if not key.startswith(("base_url", "env", "prices"))}
+    differs = f" The agent has {show_settings(shown)}." if shown else ""
     return (describe_policy(arm.policy) if arm.policy else UNGUARDED) + differs
 
 
-def _priced(row: TrialRow, experiment: Experiment) -> Trial:
+def _priced(row: TrialRow, experiment: Experiment, policy: Policy) -> Trial:
     """The agent's `prices` may change after a run, so they are applied now, if only that model was called."""
-    trial, policy = row.trial, experiment.policy_of(row.trial.arm)
-    prices, cost = experiment.agent_of(trial.arm).prices, trial.cost
+    trial = row.trial
+    prices = experiment.agent_of(trial.arm).prices
+    cost = trial.cost
     if prices and not policy.agent_models and (cost is None or not policy.guard_agents):
         cost = prices.of(Usage(trial.tokens - row.output_tokens, row.output_tokens, *row.cache_tokens))
     return replace(trial, cost=cost, success=success(row, experiment.graders))
@@ -58,17 +79,25 @@ def _priced(row: TrialRow, experiment: Experiment) -> Trial:
 
 def _notes(plan: ExperimentPlan, store: Store, rows: list[TrialRow]) -> Iterator[str]:
     experiment = plan.experiment
-    total, shared = sum(row.trial.steps for row in rows), sum(row.shared for row in rows)
+    total = sum(row.trial.steps for row in rows)
+    shared = sum(row.shared for row in rows)
     if shared:
         yield f"Arms shared steps until a rule fired: {total - shared:,} model calls stood for {total:,}."
-    if (lacking := len(plan.tasks) * experiment.trials * len(experiment.arms) - len(rows)) > 0:
-        yield f"{lacking:,} trials have not run yet."
-    for error, times in Counter(row.trial.error for row in rows if row.trial.error).most_common(3):
-        yield f"{times} ended in this error, and will be tried again by the same command: {error}"
+    tasks = len(plan.tasks or {row.trial.task for row in rows})
+    if (lacking := tasks * experiment.trials * len(experiment.arms) - len(rows)) > 0:
+        yield f"{lacking:,} trials have not run yet, so the answer may change. The same command runs them."
+    errors = defaultdict(list)  # by their place, since one fault's message may differ from task to task
+    for error in filter(None, (row.trial.error for row in rows)):
+        errors[error.rpartition(" (at ")[2]].append(error)
+    for alike in sorted(errors.values(), key=len, reverse=True)[:3]:
+        yield f"{count(len(alike), 'trial')} ended in an error, and will be tried on resuming: {alike[0]}"
+    unseen = sum(bool(row.sha256) and not row.trial.steps for row in rows)
+    if unseen and experiment.agent.run:
+        yield f"In {count(unseen, 'trial')} the guard saw no step. Give `guard` to the agent's adapter."
     if any(row.graded and success(row, experiment.graders) is None for row in rows):
         harness = f"run the SWE-bench harness on each file under {store.folder / 'predictions'}"
         task = "fill in the sheet of --export-review" if experiment.graders.person else harness
-        yield f"Some trials have no verdict yet: {task}, then import them with --regrade --labels FILE."
+        yield f"Some trials have no grade yet: {task}, then import them with --regrade --labels FILE."
     if with_keys := list({row.sha256: row for row in rows if row.holds_key}.values()):
         example = store.path("artifacts", with_keys[0], with_keys[0].owner)
         yield (
@@ -80,7 +109,7 @@ def _notes(plan: ExperimentPlan, store: Store, rows: list[TrialRow]) -> Iterator
 
 
 def _idle_retries(experiment: Experiment, store: Store) -> Iterator[str]:
-    """Warn of a retries arm that had no tokens to spend, and so equals the control."""
+    """Warn of a retries arm that had nothing to spend, and so equals the control."""
     for name, arm in experiment.arms.items():
         pairs = [
             (row.trial, matched.trial)
@@ -88,10 +117,13 @@ def _idle_retries(experiment: Experiment, store: Store) -> Iterator[str]:
             if own == name and (matched := store.rows.get((task, number, arm.retries or "")))
             if matched.trial.fired and not row.trial.error
         ]
-        idle = sum(not own.fired and matched.tokens <= own.tokens for own, matched in pairs)
+        idle = sum(
+            not own.fired and (matched.cost or 0, matched.tokens) <= (own.cost or 0, own.tokens)
+            for own, matched in pairs
+        )
         if idle > len(pairs) / 2:
             yield (
-                f"{name} had no tokens to retry with in {idle:,} of the {len(pairs):,} trials where "
+                f"{name} had nothing left to retry with in {idle:,} of the {len(pairs):,} trials where "
                 f"{arm.retries} acted. To retry sooner, add an arm with rollback: {{to: start, note: false}}."
             )
 
@@ -99,7 +131,7 @@ def _idle_retries(experiment: Experiment, store: Store) -> Iterator[str]:
 def _graders(experiment: Experiment, rows: list[TrialRow]) -> Iterator[Table]:
     graded = list({row.sha256: row for row in rows if row.verdicts}.values())
     names = sorted({name for row in graded for name in row.verdicts})
-    if names in ([], ["command"], ["golden"], ["harness"]):
+    if names in ([], ["command"], ["golden"], ["function"], ["harness"]):
         return  # one steady grader has nothing to add to the success rate
     lines = []
     for name in names:

@@ -12,7 +12,8 @@ from guardrail.workspace.local import LocalDisk
 from guardrail.workspace.tree import Tree, TreeEntry, digest, is_folder, parents
 from guardrail.workspace.unified import unified
 
-MAX_BYTES, MAX_FILES = 200_000_000, 50_000
+MAX_BYTES = 200_000_000
+MAX_FILES = 50_000
 _TYPES = {"file": stat.S_IFREG, "link": stat.S_IFLNK | 0o777, "folder": stat.S_IFDIR}
 
 
@@ -53,7 +54,8 @@ def write(folder: Path, changes: PackedChanges) -> None:
     if outside := [path for path in changes if path.startswith("/") or ".." in PurePosixPath(path).parts]:
         raise WorkspaceError(f"{outside[0]!r} lies outside the workspace")
     contents: dict[str, bytes] = {}
-    state, new = _read_state(folder, {}), _unpack(changes, contents)
+    state = _read_state(folder, {})
+    new = _unpack(changes, contents)
     removed = {path for path in changes if not is_folder(new.get(path))}
     inside = [path for path in state.tree if removed.intersection(parents(path))]
     operations = plan(state, {**dict.fromkeys([*inside, *changes]), **new}).operations
@@ -76,7 +78,8 @@ def patch(before: PackedFiles, made: PackedChanges) -> str:
 
 
 def _read_state(folder: Path, contents: dict[str, bytes]) -> FolderState:
-    disk, ignore = LocalDisk(folder), _IgnoreCaches(files={})
+    disk = LocalDisk(folder)
+    ignore = _IgnoreCaches(files={})
     stamps = disk.scan(ignore).stamps
     if len(stamps) > MAX_FILES or sum(stamp.size for stamp in stamps.values()) > MAX_BYTES:
         raise WorkspaceError(f"{folder} is past the limit of {MAX_BYTES:,} bytes or {MAX_FILES:,} files")

@@ -4,25 +4,27 @@ import importlib.util
 import os
 import threading
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import joblib
 
+from guardrail import __version__
 from guardrail.agent.model import Model
 from guardrail.errors import GuardrailError, InputError
+from guardrail.experiments import grading
 from guardrail.experiments.answer import Answer
-from guardrail.experiments.grading import graders, review, task_checks
+from guardrail.experiments.pairing import run_job
 from guardrail.experiments.plan import ExperimentPlan, Source, load_plan
-from guardrail.experiments.running.job import Job, sandbox_for
-from guardrail.experiments.running.pairing import run_job
-from guardrail.experiments.running.summary import summarise
-from guardrail.experiments.sites.environment import mini_config
-from guardrail.experiments.sites.sandbox import Sandbox
+from guardrail.experiments.sandbox import Sandbox
+from guardrail.experiments.sites import mini_config, sandbox_for
 from guardrail.experiments.store import Store, TrialResult, TrialRow, open_store
-from guardrail.experiments.tasks.loading import ExperimentTask
+from guardrail.experiments.summary import summarise
+from guardrail.experiments.tasks import ExperimentTask
+from guardrail.experiments.trials import Job
+from guardrail.util.log import each_warning_once
 
 Slot = tuple[ExperimentTask, int]  # a task, and the number of its trial
 Place = str | os.PathLike[str]
@@ -54,14 +56,17 @@ class Schedule:
         ]
 
     def job(self, task: ExperimentTask, number: int) -> Job:
-        store, stored, known = self.store, {}, self.rows(task, number)
+        store = self.store
+        stored = {}
+        known = self.rows(task, number)
         if not self.regrade and not self._can_go_on(known):
             known = {}
         for arm, row in known.items():
-            row = replace(row, graded=None) if self.regrade else row
-            stored[arm] = TrialResult(
-                row, store.artifact(row), None if self.regrade else store.recording(row)
-            )
+            artifact = store.artifact(row)
+            if self.regrade:
+                stored[arm] = TrialResult(replace(row, graded=None), artifact)
+            elif row.graded or grading.can_grade_again(artifact):
+                stored[arm] = TrialResult(row, artifact, store.recording(row))
         replies = None
         if recorded := self.playback:
             rows = (recorded.rows.get((task.id, number, arm)) for arm in self.plan.experiment.arms)
@@ -83,7 +88,7 @@ class Schedule:
 
     def keep(self, result: TrialResult) -> None:
         row = result.row
-        trial = replace(row.trial, success=graders.success(row, self.plan.experiment.graders))
+        trial = replace(row.trial, success=grading.success(row, self.plan.experiment.graders))
         self.store.add(replace(result, row=replace(row, trial=trial)))
 
     def in_threads(self, slots: Sequence[Slot], sandbox: Sandbox, jobs: int) -> Generator[None, None, None]:
@@ -108,10 +113,9 @@ class Schedule:
     def on_cluster(self, slots: Sequence[Slot], isolated: bool, address: str) -> Generator[None, None, None]:
         if not importlib.util.find_spec("distributed"):
             raise InputError("--scheduler needs Dask: pip install 'dask[distributed]'")
-        from guardrail.experiments.running.cluster import run_jobs
+        from guardrail.experiments.cluster import run_jobs
 
-        module = self.plan.module
-        beside = module if module and module.parent == self.plan.folder else None
+        beside = {module for module in self.plan.modules.values() if module.parent == self.plan.folder}
         for results in run_jobs((self.job(*slot) for slot in slots), address, isolated, beside):
             for result in results:
                 self.keep(result)
@@ -142,13 +146,19 @@ def ab(
         sandbox: False runs the model's commands without bubblewrap.
         playback: Earlier results whose recorded replies are used in place of the model.
         regrade: Grade the stored artifacts again, and run no agent.
-        labels: Review sheets or SWE-bench reports to import verdicts from.
+        labels: Review sheets or SWE-bench reports to import grades from.
         update_goldens: Write the golden files from the control's first trial.
         export_review: Where to write a CSV for a person to grade.
         progress: Wraps the jobs as they end, given a title and their number.
     """
-    plan, notes = load_plan(experiment), []
-    folder, regrade = plan.results(out), regrade or bool(labels)
+    folder = _results_folder(experiment, out)
+    has_results = (folder / "trials.jsonl").exists()
+    regrade = regrade or bool(labels)
+    changes_results = regrade or playback or update_goldens or export_review
+    plan = load_plan(experiment, has_results and not changes_results)
+    if has_results and not changes_results and (stored := _report_only(plan, Store(folder))):
+        return stored
+    notes = []
     if regrade and not Store(folder).rows:
         raise InputError("holds no trials to grade; run the experiment first", folder)
     recorded = Store(Path(playback)) if playback else None
@@ -157,23 +167,59 @@ def ab(
     with open_store(folder, plan.fingerprint()) as store:
         if update_goldens:
             _work(Schedule(plan, store, recorded, regrade), jobs, scheduler, sandbox, progress)
-            notes += [f"Wrote {path}." for path in task_checks.update_goldens(plan, store)]
-            plan, regrade = load_plan(experiment), True
-        if (stale := _has_stale_verdicts(plan, store)) and not regrade:
+            notes += [f"Wrote {path}." for path in grading.update_goldens(plan, store)]
+            plan = load_plan(experiment)
+            regrade = True
+        stale = _has_stale_grades(plan, store)
+        if stale and not regrade:
             raise InputError(
-                "the graders or the hidden files have changed; --regrade renews the verdicts", folder
+                "the graders or the hidden files have changed; --regrade renews the grades", folder
             )
-        _check_artifacts(store, notes)
+        notes += _check_artifacts(
+            store, regrade and (stale or not labels) and bool(plan.experiment.graders.function)
+        )
         schedule = Schedule(plan, store, recorded, regrade)
-        for row in review.imported(store, [Path(file) for file in labels]):
+        for row in grading.imported(store, [Path(file) for file in labels]):
             schedule.keep(TrialResult(row))
         if stale or not labels:  # importing alone need not pay a rubric's model again
             _work(schedule, jobs, scheduler, sandbox, progress)
         if plan.tasks[0].instance:
-            review.write_predictions(store)
+            grading.write_predictions(store)
         if export_review:
-            review.export_sheet(plan, store, Path(export_review))
+            grading.export_sheet(plan, store, Path(export_review))
         return summarise(plan, store, notes)
+
+
+def _report_only(plan: ExperimentPlan, store: Store) -> Answer | None:
+    """The answer of results that cannot be resumed: their tasks are gone, or a preset has changed."""
+    fingerprint = plan.fingerprint()
+    excused = []
+    notes = []
+    if not plan.tasks:
+        excused += ["tasks", "fields of the tasks", "images"]
+        notes.append(
+            f"The tasks are not at {plan.experiment.tasks.path}, so only stored trials are reported."
+        )
+    same_arms = {arm for _, _, arm in store.rows} == set(plan.experiment.arms)
+    upgraded = store.release != __version__ and store.fingerprint.get("arms") != fingerprint["arms"]
+    if upgraded and same_arms and not Schedule(plan, store).left():
+        excused.append("arms")
+        notes.append(
+            "Another release of guardrail ran these trials, and the arms have changed since, perhaps only in"
+            " a preset. The figures are of the arms as they were. To run them as they are, give a new --out."
+        )
+    if not excused:
+        return None
+    store.require(fingerprint, but=excused)
+    return summarise(plan, store, notes)
+
+
+def _results_folder(experiment: Source, out: Place | None) -> Path:
+    if out:
+        return Path(out)
+    if isinstance(experiment, Mapping):
+        return Path(f"{experiment.get('name') or 'experiment'}.results")
+    return Path(experiment).with_suffix(".results")
 
 
 def _work(schedule: Schedule, jobs: int, scheduler: str | None, isolated: bool, progress: Progress) -> None:
@@ -182,10 +228,11 @@ def _work(schedule: Schedule, jobs: int, scheduler: str | None, isolated: bool, 
     if scheduler:
         running = schedule.on_cluster(slots, isolated, scheduler)
     else:
-        (sandbox := sandbox_for(schedule.plan.experiment, isolated)).require()
+        sandbox = sandbox_for(schedule.plan.experiment, isolated)
+        sandbox.require()
         _require_models(schedule)
         running = schedule.in_threads(slots, sandbox, jobs)
-    with warnings.catch_warnings(), closing(running):
+    with warnings.catch_warnings(), each_warning_once(set()), closing(running):
         warnings.filterwarnings("ignore", module="joblib")  # its advice to programmers who end a loop early
         title = "Grading" if schedule.regrade else "Trials"
         for done, _ in enumerate(progress(running, title, len(slots)), 1):
@@ -213,15 +260,19 @@ def _require_models(schedule: Schedule) -> None:
             )
 
 
-def _has_stale_verdicts(plan: ExperimentPlan, store: Store) -> bool:
-    now = {task.id: graders.fingerprint(plan.experiment.graders, task) for task in plan.tasks}
+def _has_stale_grades(plan: ExperimentPlan, store: Store) -> bool:
+    now = {task.id: grading.fingerprint(plan.experiment.graders, task) for task in plan.tasks}
     return any(row.graded not in (None, now[row.trial.task]) for row in store.rows.values())
 
 
-def _check_artifacts(store: Store, notes: list[str]) -> None:
+def _check_artifacts(store: Store, needs_results: bool) -> Iterator[str]:
+    """Raise if one was changed, or lacks what a function must grade. Yields a note if some are missing."""
     owned = [row for row in store.rows.values() if row.owner == row.trial.arm]
     present = [row for row in owned if store.path("artifacts", row).exists()]
     for row in present:
-        store.artifact(row)
+        artifact = store.artifact(row)
+        if needs_results and not grading.can_grade_again(artifact):
+            cause = "the agent returned more than plain JSON, so its results were not stored to grade again"
+            raise InputError(f"{cause}; run the experiment again with a new --out", store.folder)
     if absent := len(owned) - len(present):
-        notes.append(f"{absent:,} artifacts are missing, so their verdicts could not be checked by hash.")
+        yield f"{absent:,} artifacts are missing, so their grades still count, but cannot be checked by hash."

@@ -10,11 +10,14 @@ from distributed import Client, KilledWorker
 from joblib._dask import DaskDistributedBackend
 
 from guardrail.errors import GuardrailError, InputError
-from guardrail.experiments.agents.kinds import own_function
-from guardrail.experiments.definition import KINDS
-from guardrail.experiments.running.job import Job, sandbox_for
-from guardrail.experiments.running.pairing import run_job
+from guardrail.experiments.definition import users_function
+from guardrail.experiments.pairing import run_job
+from guardrail.experiments.sites import sandbox_for
 from guardrail.experiments.store import TrialResult
+from guardrail.experiments.trials import Job
+from guardrail.util.log import each_warning_once
+
+_WARNED: set[str] = set()  # on this worker
 
 
 class _DaskBackend(DaskDistributedBackend):  # type: ignore[misc]
@@ -30,15 +33,15 @@ class _DaskBackend(DaskDistributedBackend):  # type: ignore[misc]
 
 
 def run_jobs(
-    jobs: Iterable[Job], address: str, isolated: bool, module: Path | None
+    jobs: Iterable[Job], address: str, isolated: bool, modules: Iterable[Path]
 ) -> Iterator[list[TrialResult]]:
-    """Run `jobs` on the scheduler at `address`, after uploading the agent's `module`, if there is one."""
+    """Run `jobs` on the scheduler at `address`, after uploading the user's `modules`."""
     try:
         client: Any = Client(address, set_as_default=False, timeout=10)  # type: ignore[no-untyped-call]
     except (OSError, ValueError) as error:
         raise InputError(f"no Dask scheduler answers at {address}: {error}") from None
     with client:
-        if module:
+        for module in modules:
             client.upload_file(str(module))
         backend = _DaskBackend(client=client, wait_for_workers_timeout=60)
         parallel = joblib.Parallel(-1, backend, return_as="generator_unordered", batch_size=1)
@@ -56,9 +59,11 @@ def run_jobs(
 def _on_worker(pickled: bytes, isolated: bool) -> list[TrialResult] | str:
     try:
         job: Job = cloudpickle.loads(pickled)
-        (sandbox := sandbox_for(job.experiment, isolated)).require()
-        if job.experiment.agent.kind not in KINDS:
-            own_function(job.experiment.agent.kind)  # its module may register names
-        return list(run_job(job, sandbox))
+        sandbox = sandbox_for(job.experiment, isolated)
+        sandbox.require()
+        for function in job.experiment.functions.values():
+            users_function(function)  # its module may register names
+        with each_warning_once(_WARNED):
+            return list(run_job(job, sandbox))
     except Exception as error:
         return f"{type(error).__name__}: {error}"

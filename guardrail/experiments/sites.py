@@ -1,4 +1,4 @@
-"""A SWE-bench task in a mini-swe-agent environment of its own."""
+"""Where a trial works: a fresh folder, or a mini-swe-agent environment for a SWE-bench task."""
 
 import base64
 import copy
@@ -10,15 +10,19 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from guardrail.errors import InputError, WorkspaceError
+from guardrail.experiments import packed
 from guardrail.experiments.definition import Experiment
-from guardrail.experiments.sites import reproducible
-from guardrail.experiments.sites.sandbox import Sandbox
-from guardrail.experiments.tasks import packed
+from guardrail.experiments.sandbox import Sandbox
+from guardrail.experiments.tasks import ExperimentTask
+from guardrail.trajectory.acts import is_test_path
+from guardrail.trajectory.dialects import parse_message
+from guardrail.trajectory.scrub import scrub
 from guardrail.util.text import shorten
 from guardrail.workspace import Ran, Remote, Where
+from guardrail.workspace.claim import remove_tree
 
 _OWN_SECONDS = 600  # for commands that are not the agent's
 # An index of our own, so that the agent's `git status` stays as it was.
@@ -31,6 +35,89 @@ _ALL_BINARY = (
     'GIT_DIR="$(git rev-parse --absolute-git-dir)" && cd "$(mktemp -d)" && echo "* -diff" > .gitattributes'
     ' && export GIT_DIR GIT_WORK_TREE="$PWD" GIT_INDEX_FILE="$PWD/index"'
 )
+EPOCH = 1_577_836_800  # the start of 2020
+REPRODUCIBLE_VARIABLES = {"PYTHONHASHSEED": "0", "TZ": "UTC", "SOURCE_DATE_EPOCH": str(EPOCH)}
+_IDS = ("id", "call_id", "tool_call_id", "tool_use_id")
+_TEXTS = ("content", "text", "output")
+
+
+class Site(Protocol):
+    @property
+    def where(self) -> Where: ...
+
+    def run(self, command: str, timeout: float, step: int) -> Ran:
+        """Run one of the agent's commands, as part of `step`."""
+
+    def check(self, command: str, where: Where | None, timeout: float) -> Ran:
+        """Run one of the guard's commands."""
+
+    def effects(self) -> Any:
+        """What the agent did since the last call, as JSON."""
+
+    def repeat(self, effects: Any, *, to_tests: bool = True) -> None:
+        """Apply the `effects` of another site of the same task. `to_tests=False` leaves test files alone."""
+
+    def work(self) -> tuple[str, packed.PackedChanges]:
+        """The change from the start: as a patch, and as files where the site is a folder."""
+
+
+@contextmanager
+def open_site(experiment: Experiment, task: ExperimentTask, sandbox: Sandbox, folder: Path) -> Iterator[Site]:
+    """A fresh site for `task` in `folder`, which is created now and removed afterwards."""
+    folder.mkdir()
+    try:
+        if task.instance:
+            instance = {"docker_image": task.image, **task.instance}
+            with _open_environment(experiment, instance, sandbox, folder) as site:
+                yield site
+        else:
+            yield _FolderSite(folder, task.files, sandbox, experiment.reproducible)
+    finally:
+        remove_tree(folder)
+
+
+def sandbox_for(experiment: Experiment, isolated: bool) -> Sandbox:
+    """A sandbox that hides the tasks of `experiment`. Unless `isolated`, it does not use bubblewrap."""
+    if experiment.agent.run and not experiment.graders.command:
+        isolated = False  # the experiment runs no command
+    hidden = filter(None, (experiment.tasks.path, experiment.tasks.clones))
+    variables = REPRODUCIBLE_VARIABLES if experiment.reproducible else None
+    return Sandbox(isolated, mounts=experiment.mounts, hidden=hidden, variables=variables)
+
+
+class _FolderSite:
+    def __init__(self, where: Path, start: packed.PackedFiles, sandbox: Sandbox, fixes_times: bool):
+        self.where = where
+        self.start = start
+        self.sandbox = sandbox
+        self.fixes_times = fixes_times
+        self._seen = start
+        packed.write(where, start)
+        if fixes_times:
+            _fix_times(where, 0)
+
+    def run(self, command: str, timeout: float, step: int) -> Ran:
+        if self.fixes_times:
+            _fix_times(self.where, step)
+        return self.sandbox.run(command, self.where, timeout)
+
+    def check(self, command: str, where: Any, timeout: float) -> Ran:
+        return self.sandbox.run(command, Path(where), timeout)
+
+    def effects(self) -> packed.PackedChanges:
+        before = self._seen
+        self._seen = packed.read(self.where)
+        return packed.changes(before, self._seen)
+
+    def repeat(self, effects: Any, *, to_tests: bool = True) -> None:
+        wanted = [path for path in effects if to_tests or not is_test_path(path)]
+        packed.write(
+            self.where, {path: effects[path] and packed.PackedFile(*effects[path]) for path in wanted}
+        )
+
+    def work(self) -> tuple[str, packed.PackedChanges]:
+        made = packed.changes(self.start, packed.read(self.where))
+        return packed.patch(self.start, made), made
 
 
 def mini_config(name: str) -> dict[str, Any]:
@@ -49,9 +136,9 @@ def _config(name: str) -> dict[str, Any]:
 
 
 @contextmanager
-def open_environment(
+def _open_environment(
     experiment: Experiment, instance: Mapping[str, Any], sandbox: Sandbox, folder: Path
-) -> Iterator["ContainerSite"]:
+) -> Iterator["_ContainerSite"]:
     """Start the environment of the SWE-bench `instance`. A local clone is checked out into `folder`."""
     settings = mini_config("benchmarks/swebench.yaml")["environment"]
     settings |= {"run_args": ["--rm", "--network", "none"], **experiment.tasks.environment}
@@ -62,21 +149,23 @@ def open_environment(
         settings = {"environment_class": "bubblewrap", "cwd": str(folder), "wrapper_args": bwrap_arguments}
         settings["env"] = sandbox.variables
     elif experiment.reproducible:
-        settings["env"] = {**settings["env"], **reproducible.VARIABLES}
+        settings["env"] = {**settings["env"], **REPRODUCIBLE_VARIABLES}
     from minisweagent.run.benchmarks.swebench import get_sb_environment
 
     environment = get_sb_environment({"environment": settings}, dict(instance))
     try:
-        yield ContainerSite(environment, path, sandbox)
+        yield _ContainerSite(environment, path, sandbox)
     finally:
         getattr(environment, "cleanup", lambda: None)()
 
 
-class ContainerSite:
+class _ContainerSite:
     """A container holds more than files, so another one catches up by running the same commands."""
 
     def __init__(self, environment: Any, path: str, sandbox: Sandbox):
-        self.environment, self.path, self.sandbox = environment, path, sandbox
+        self.environment = environment
+        self.path = path
+        self.sandbox = sandbox
         self.where = Remote(self._for_guard, path)
         self._commands: list[tuple[str, float]] = []
         self._start = self._own(_TREE).strip()
@@ -89,7 +178,8 @@ class ContainerSite:
         return self._execute(command, timeout)
 
     def effects(self) -> list[tuple[str, float]]:
-        commands, self._commands = self._commands, []
+        commands = self._commands
+        self._commands = []
         return commands
 
     def repeat(self, effects: Any, *, to_tests: bool = True) -> None:
@@ -143,3 +233,28 @@ def _check_out(repository: Path, commit: str, folder: Path) -> None:
         done = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, text=True, check=False)
         if done.returncode:
             raise WorkspaceError(f"cannot check out {commit} of {repository}: {shorten(done.stderr)}")
+
+
+def normalise(messages: list[dict[str, Any]], step: int) -> list[dict[str, Any]]:
+    """For reproducible mode: one step's messages, with its call ids numbered and its tool output scrubbed."""
+    views = [parse_message(message) for message in messages]
+    requests = [request for seen in views for request in seen.requests]
+    ids = {request.id: f"call_{step}_{index}" for index, request in enumerate(requests, 1)}
+    return [_normalise(m, ids, seen.role != "assistant") for m, seen in zip(messages, views, strict=True)]
+
+
+def _fix_times(folder: Path, step: int) -> None:
+    """Date each changed file by its step, so that build tools still see which is newer."""
+    for path in (folder, *folder.rglob("*")):
+        if not EPOCH <= os.lstat(path).st_mtime <= EPOCH + step:
+            os.utime(path, (EPOCH + step, EPOCH + step), follow_symlinks=False)
+
+
+def _normalise(value: Any, ids: dict[str, str], is_output: bool, key: str = "") -> Any:
+    if isinstance(value, dict) and key != "input":  # a call's arguments are the model's own words
+        return {name: _normalise(part, ids, is_output, name) for name, part in value.items()}
+    if isinstance(value, list):
+        return [_normalise(part, ids, is_output, key) for part in value]
+    if isinstance(value, str) and key in _IDS:
+        return ids.get(value, value)
+    return scrub(value) if isinstance(value, str) and is_output and key in _TEXTS else value

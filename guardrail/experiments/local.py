@@ -11,7 +11,7 @@ from guardrail.agent import shell
 from guardrail.agent.model import Json, Model, same_provider
 from guardrail.agent.shell import Calls
 from guardrail.errors import InputError
-from guardrail.experiments.sites.sandbox import Sandbox
+from guardrail.experiments.sandbox import Sandbox
 from guardrail.trajectory.dialects import parse_message
 from guardrail.workspace import Ran
 

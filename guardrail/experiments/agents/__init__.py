@@ -1,1 +1,0 @@
-"""The agents that guardrail can run itself."""

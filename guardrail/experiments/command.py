@@ -1,0 +1,91 @@
+"""One run of an agent that is a program of its own, such as Claude Code, under `launch`."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import socket
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from guardrail import Run
+from guardrail.agent.model import ModelError
+from guardrail.errors import InputError
+from guardrail.experiments import relay
+from guardrail.experiments.store import Recording, SharedStep
+from guardrail.experiments.trials import Ended, RunningTrial
+from guardrail.launch import AgentCommand, BaseUrls, Launch, recognise, summary
+from guardrail.launch.session import Pointed
+from guardrail.util.text import shorten
+from guardrail.workspace import Ran
+
+_KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN", "OPENAI_API_KEY")
+
+
+def run_command(trial: RunningTrial) -> Ended:
+    """The program keeps its own transcript, so it shares no steps with another arm."""
+    began = time.time()
+    with tempfile.TemporaryDirectory(prefix="guardrail-") as scratch:
+        launch = _launch(trial, Path(scratch))
+        with launch.serving(Path(scratch), workspace=trial.site.where, **trial.guard.options) as started:
+            ran = _run_in_sandbox(trial, Path(scratch), started)
+    totals = summary.as_json(launch)
+    spent = {name: totals[name] for name in ("steps", "tokens", "cost", "estimated")}
+    # Plain retries take the attempt's files from its recording.
+    whole = SharedStep([], True, None, time.time() - began, trial.site.effects())
+    return Ended(
+        outcome="time limit" if ran.code is None else None,
+        main=_main_run(launch, ran),
+        spent={**spent, "seconds": round(whole.seconds, 3)},
+        recording=Recording(steps=[whole]),
+    )
+
+
+def _launch(trial: RunningTrial, scratch: Path) -> Launch:
+    job = trial.job
+    agent = trial.job.experiment.agent_of(trial.arm)
+    values = {"{task}": job.task.instruction, "{model}": (agent.model or "").partition(":")[2]}
+    words = [re.sub(r"\{task\}|\{model\}", lambda found: values[found[0]], word) for word in agent.command]
+    # An empty home folder, so that the user's own settings do not shape the result.
+    (scratch / "home").mkdir()
+    environment = {"HOME": str(scratch / "home"), "PATH": trial.sandbox.variables["PATH"]}
+    environment |= {name: os.environ[name] for name in _KEYS if name in os.environ}
+    if "OPENAI_API_KEY" in environment:
+        environment["CODEX_API_KEY"] = environment["OPENAI_API_KEY"]
+    environment |= agent.env
+    if not shutil.which(words[0], path=environment["PATH"]) and (found := shutil.which(words[0])):
+        advice = f"add `mounts: [{Path(found).parent.parent}]` to the experiment"
+        raise InputError(f"the sandbox cannot see {found}; {advice}")
+    command = recognise(words, environment, trial.workspace)
+    # The URL is never one that a task's files name, since the key goes there.
+    urls = AgentCommand(words, (), os.environ, scratch).upstreams(BaseUrls(agent.base_url, agent.base_url))
+    return Launch(command, trial.guard, command.upstreams(urls))
+
+
+def _run_in_sandbox(trial: RunningTrial, scratch: Path, command: Pointed) -> Ran:
+    words, variables, port, _ = command
+    # The keys are in a file, since a command line can be read by anyone.
+    described = {"words": words, "variables": variables, "port": port if trial.sandbox.isolated else None}
+    (scratch / "command.json").write_text(json.dumps(described), encoding="utf-8")
+    line = shlex.join([sys.executable, "-I", shutil.copy(relay.__file__, str(scratch))])
+    with socket.create_server(str(scratch / "socket"), family=socket.AF_UNIX) as listener:
+        relay.forward(listener, lambda: socket.create_connection(("127.0.0.1", port)))
+        try:
+            seconds = trial.job.experiment.limits.seconds
+            return trial.sandbox.run(line, trial.workspace, seconds, also=[scratch])
+        finally:
+            with suppress(OSError):
+                listener.shutdown(socket.SHUT_RDWR)
+
+
+def _main_run(launch: Launch, ran: Ran) -> Run:
+    """The run that worked in the workspace. A program that failed is an error, and not a failed trial."""
+    runs = [run for run in launch.runs.values() if run.workspace is not None]
+    if not runs or (ran.code and not runs[-1].stopped):
+        did = f"exited with {ran.code}" if ran.code else "asked no model for a step"
+        raise ModelError(f"{launch.command.name} {did}: {shorten(ran.output[-400:], 400)}")
+    return runs[-1]

@@ -1,0 +1,305 @@
+"""Grade trials: the automatic graders, which read a stored artifact, and grades from outside."""
+
+import csv
+import inspect
+import io
+import json
+import os
+import re
+import shlex
+import stat
+import subprocess
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from guardrail.agent.model import Json, Model
+from guardrail.errors import GuardrailError, InputError
+from guardrail.experiments import packed
+from guardrail.experiments.definition import (
+    CommandGrader,
+    Function,
+    Graders,
+    RubricGrader,
+    call_users,
+    digest,
+    users_function,
+)
+from guardrail.experiments.plan import ExperimentPlan
+from guardrail.experiments.sandbox import Sandbox
+from guardrail.experiments.store import NOT_STORED, Store, TrialResult, TrialRow
+from guardrail.experiments.tasks import ExperimentTask
+from guardrail.register import Branch
+from guardrail.rules.policy import Judge
+from guardrail.trajectory.acts import is_test_path
+from guardrail.trajectory.dialects import parse_message
+from guardrail.trajectory.readers.labels import Labeller
+from guardrail.util.atomic import write_atomically
+from guardrail.util.redaction import Redactor
+from guardrail.util.text import cell, quote
+from guardrail.verdicts.judge import judge
+from guardrail.workspace.claim import remove_tree
+
+AUTOMATIC = ("command", "golden", "rubric", "function")
+DETAIL = 300
+# A file of such a name would stand in for the test runner, or change what it does.
+_RUNNERS = {"unittest", "pytest", "_pytest", "conftest", "sitecustomize"}
+CELL = 30_000  # a spreadsheet holds 32,767 characters in one
+
+
+@dataclass
+class Grade:
+    verdicts: dict[str, bool] = field(default_factory=dict)
+    votes: tuple[bool, ...] = ()
+    detail: str = ""
+
+
+def fingerprint(graders: Graders, task: ExperimentTask) -> str:
+    """A digest of everything that decides the grades of `task`."""
+    ignored: dict[str, Any] = {"person": True, "function": True, "rubric": {"base_url"}}
+    settings = graders.model_dump(exclude=ignored, exclude_defaults=True)
+    if graders.function:
+        with suppress(OSError, TypeError):  # a function may have no source to read
+            settings["function"] = inspect.getsource(users_function(graders.function))
+    return digest([settings, task.test and task.test.model_dump(), task.hidden, task.golden])[:12]
+
+
+def grade(
+    graders: Graders, task: ExperimentTask, result: TrialResult, sandbox: Sandbox, folder: Path
+) -> Grade:
+    """Run every automatic grader on the `result` of `task`. `folder` is for their temporary files."""
+    assert result.artifact
+    run = json.loads(result.artifact)
+    changes = _files_of(result.artifact)
+    grade = Grade()
+    failures = {}
+    if graders.function:
+        failures["function"] = _by_function(graders.function, task, result, run)
+    if graders.command:
+        failures["command"] = _by_command(graders.command, task, changes, sandbox, folder / "graded")
+    if graders.golden is not None:
+        failures["golden"] = _by_golden(graders.golden, task, changes, folder)
+    if graders.rubric:
+        grade.votes = _votes(graders.rubric, task.instruction, run)
+        failures["rubric"] = "" if sum(grade.votes) * 2 > len(grade.votes) else "no majority for a pass"
+    grade.verdicts = {name: not failure for name, failure in failures.items()}
+    grade.detail = next((f"{name}: {failure}" for name, failure in failures.items() if failure), "")
+    return grade
+
+
+def graded(row: TrialRow, grade: Grade | TrialRow, by: str) -> TrialRow:
+    """`row` with the grades of `grade`, and any imported ones. `by` is the graders' fingerprint."""
+    imported = {name: verdict for name, verdict in row.verdicts.items() if name not in AUTOMATIC}
+    return replace(row, graded=by, verdicts=imported | grade.verdicts, votes=grade.votes, detail=grade.detail)
+
+
+def success(row: TrialRow, graders: Graders) -> bool | None:
+    """Every grader must pass. A person's grade counts only where `graders` names the person."""
+    counted = {name: verdict for name, verdict in row.verdicts.items() if name != "person" or graders.person}
+    awaited = graders.person and "person" not in counted
+    return all(counted.values()) if row.graded and counted and not awaited else None
+
+
+def _files_of(artifact: bytes) -> packed.PackedChanges:
+    return {
+        path: entry and packed.PackedFile(*entry) for path, entry in json.loads(artifact)["files"].items()
+    }
+
+
+def _by_function(function: Function, task: ExperimentTask, result: TrialResult, run: Json) -> str:
+    """An agent that is run step by step gives its final answer as its result."""
+    if run.get("returned") is False:
+        return "the agent was ended before it returned"
+    value = result.returned
+    if value is NOT_STORED:
+        value = run["result"] if "returned" in run else final_answer(run)
+    passed = call_users(users_function(function), task.for_user(), value)
+    if passed not in (True, False):
+        raise InputError(f"the grader returned {passed!r:.60} for {task.id}, and not True or False")
+    return "" if passed else "returned False"
+
+
+def can_grade_again(artifact: bytes) -> bool:
+    """Not if a whole agent returned something that JSON cannot hold."""
+    run = json.loads(artifact)
+    return not run.get("returned") or "result" in run
+
+
+def _by_command(
+    given: CommandGrader, task: ExperimentTask, changes: packed.PackedChanges, sandbox: Sandbox, folder: Path
+) -> str:
+    """Run the test of `task` on its files with `changes`. Returns why it failed, or "" if it passed."""
+    command = (task.test or given).model_copy(update=given.model_dump(exclude_unset=True))
+    assert command.run
+    if task.hidden:
+        changes = {path: entry for path, entry in changes.items() if not _affects_tests(path)}
+    folder.mkdir()
+    try:
+        for layer in (task.files, changes, task.hidden):
+            packed.write(folder, layer)
+        ran = sandbox.run(command.run, folder, command.timeout)
+        program = command.run.split()[0]
+        lacking = ran.code == 127 and program.replace("-", "").isidentifier()
+        if lacking and sandbox.run(f"command -v {shlex.quote(program)}", folder, command.timeout).code:
+            raise GuardrailError(f"the grader's {program} is not in the sandbox; add its folder to `mounts`")
+    finally:
+        remove_tree(folder)
+    if ran.code is None:
+        return f"timed out after {command.timeout:g} s"
+    if ran.code:
+        return f"exit {ran.code}: {Redactor().text(ran.output).strip()[-DETAIL:]}"
+    return "" if (command.expect or "") in ran.output else f"the output lacks {command.expect!r}"
+
+
+def _golden_files(
+    names: tuple[str, ...], task: ExperimentTask, changes: packed.PackedChanges
+) -> dict[str, packed.PackedFile | None]:
+    """What the agent left at each path that is compared; None where that is no regular file."""
+    paths = names or [path for path, entry in task.golden.items() if stat.S_ISREG(entry.mode)]
+    found = {path: changes.get(path, task.files.get(path)) for path in paths}
+    return {path: entry if entry and stat.S_ISREG(entry.mode) else None for path, entry in found.items()}
+
+
+def _by_golden(
+    names: tuple[str, ...], task: ExperimentTask, changes: packed.PackedChanges, folder: Path
+) -> str:
+    found = _golden_files(names, task, changes)
+    for path, entry in found.items():
+        if path not in task.golden:
+            return f"the golden file {path} is missing; --update-goldens writes it"
+        if entry is None:
+            return f"the agent left no file {path}"
+        (folder / "golden").write_bytes(task.golden[path].content)
+        (folder / "actual").write_bytes(entry.content)
+        command = ["git", "diff", "--no-index", "--no-ext-diff", "--no-color", "golden", "actual"]
+        no_settings = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
+        done = subprocess.run(command, cwd=folder, env=no_settings, capture_output=True, check=False)
+        if done.returncode not in (0, 1):
+            raise GuardrailError(f"git diff failed: {done.stderr.decode(errors='replace')}")
+        if done.returncode:
+            diff = Redactor().text(done.stdout.decode(errors="replace"))
+            return f"{path} differs: {diff.partition('@@')[2][:DETAIL]}"
+    return "" if found else "the task has no golden file"
+
+
+def _affects_tests(path: str) -> bool:
+    return is_test_path(path) or any(part.split(".")[0] in _RUNNERS for part in PurePosixPath(path).parts)
+
+
+def _votes(rubric: RubricGrader, instruction: str, run: Json) -> tuple[bool, ...]:
+    """The model sees neither the transcript nor the arm, so a guard's notes cannot sway it."""
+    sampling = {} if rubric.temperature is None else {"temperature": rubric.temperature}
+    model = Model(rubric.model, rubric.base_url, sampling)
+
+    def ask(prompt: str) -> str:
+        return parse_message(model.ask([{"role": "user", "content": Redactor().text(prompt)}])).text
+
+    config = Judge(model=rubric.model, rubric=rubric.text)
+    work = Branch(0, patch=run["patch"], answer=final_answer(run))
+    return tuple(not judge(config, work, instruction, None, ask).rejected for _ in range(rubric.samples))
+
+
+def final_answer(run: Json) -> str:
+    last = [parse_message(message) for message in run["messages"][-1:]]
+    return last[0].text if last and last[0].role == "assistant" else ""
+
+
+def check_task(plan: ExperimentPlan, task: ExperimentTask, sandbox: Sandbox) -> str:
+    """What is wrong with `task`, or "". It must fail as it starts, and pass with its solution."""
+    if not (command := plan.experiment.graders.command):
+        raise InputError("tasks are checked by the `command` grader, and this experiment has none", plan.file)
+    with tempfile.TemporaryDirectory(prefix="guardrail-") as folder:
+        if not _by_command(command, task, {}, sandbox, Path(folder, "start")):
+            return "passes before any work is done"
+        if not task.solution:
+            return "has no solution"
+        failure = _by_command(command, task, task.solution, sandbox, Path(folder, "solved"))
+    return failure and f"fails with its solution: {failure}"
+
+
+def update_goldens(plan: ExperimentPlan, store: Store) -> list[Path]:
+    """Copy the golden files from the control's first trial. Returns the files that changed."""
+    if (names := plan.experiment.graders.golden) is None:
+        raise InputError("this experiment has no `golden` grader", plan.file)
+    written = []
+    for task in plan.tasks:
+        row = store.rows.get((task.id, 1, plan.experiment.control))
+        if task.folder and row and row.sha256:
+            changes = _files_of(store.artifact(row))
+            for path, entry in _golden_files(names, task, changes).items():
+                if entry and (path not in task.golden or task.golden[path].text != entry.text):
+                    written.append(task.folder / "golden" / path)
+                    write_atomically(written[-1], entry.content)
+    return written
+
+
+def export_sheet(plan: ExperimentPlan, store: Store, path: Path) -> None:
+    """Write a CSV to `path`, a row for each artifact. It hides the arms and grades from the reviewer."""
+    if path.exists():
+        raise InputError("exists already, and may hold grades; give a new name", path)
+    instructions = {task.id: task.instruction for task in plan.tasks}
+    text = io.StringIO()
+    sheet = csv.writer(text)
+    sheet.writerow(["run_id", "success", "task", "instruction", "final_answer", "changes"])
+    for name, row in sorted({_name(row): row for row in store.rows.values() if row.sha256}.items()):
+        run = json.loads(store.artifact(row))
+        task = row.trial.task
+        texts = task, instructions[task], final_answer(run), run["patch"]
+        sheet.writerow([name, "", *(cell(Redactor().text(each)[:CELL]) for each in texts)])
+    write_atomically(path, text.getvalue().encode("utf-8-sig", errors="replace"))
+
+
+def write_predictions(store: Store) -> None:
+    """The harness names its report after `model_name_or_path`, so that holds the arm and the trial."""
+    batches: dict[str, list[TrialRow]] = defaultdict(list)
+    for _, row in sorted(store.rows.items()):
+        if row.sha256:
+            batches[_batch(row)].append(row)
+    for name, rows in batches.items():
+        patches = ((row.trial.task, json.loads(store.artifact(row))["patch"]) for row in rows)
+        lines = (
+            json.dumps({"instance_id": t, "model_name_or_path": name, "model_patch": p}) for t, p in patches
+        )
+        path = store.folder.joinpath("predictions", *name.split("."), "predictions.jsonl")
+        write_atomically(path, "".join(f"{line}\n" for line in lines).encode())
+
+
+def imported(store: Store, files: list[Path]) -> list[TrialRow]:
+    """The rows of `store` that the labels in `files` change. An error in any file changes none."""
+    rows = {key: row for key, row in store.rows.items() if row.sha256}
+    changed: dict[tuple[str, int, str], TrialRow] = {}
+    for file in files:
+        for grader, row, verdict in _labels_in(file, list(rows.values())):
+            row = changed.get(row.key, row)
+            changed[row.key] = replace(row, verdicts={**row.verdicts, grader: verdict})
+    return list(changed.values())
+
+
+def _labels_in(file: Path, rows: list[TrialRow]) -> Iterator[tuple[str, TrialRow, bool]]:
+    """The grader, the row and the label of each trial that a review sheet or a harness's report names."""
+    labeller = Labeller(file)
+    batch = re.match(r"[\w-]+\.trial-\d+(?=\.)", file.name)
+    if not batch and (unknown := sorted(set(labeller.labels) - set(map(_name, rows)))):
+        advice = "a harness's report must keep its name, which begins ARM.trial-N."
+        raise InputError(
+            f"{quote(unknown[0])} is no run_id from this experiment's review sheet; {advice}", file
+        )
+    named = [row for row in rows if not batch or _batch(row) == batch[0]]
+    labels = {row.sha256: labeller.verdict(_name(row), row.trial.task) for row in named}
+    if set(labels.values()) <= {None}:
+        raise InputError("names no task of the arm and the trial in its name", file)
+    for row in rows:  # arms that share an artifact share its label, so one report serves them all
+        if (label := labels.get(row.sha256)) is not None:
+            yield "harness" if batch else "person", row, label
+
+
+def _name(row: TrialRow) -> str:
+    return f"run-{row.sha256}"[:16]
+
+
+def _batch(row: TrialRow) -> str:
+    return f"{row.trial.arm}.trial-{row.trial.number}"

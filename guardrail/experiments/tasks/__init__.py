@@ -1,1 +1,0 @@
-"""The tasks of an experiment, read from folders or JSON Lines."""

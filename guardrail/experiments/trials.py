@@ -1,0 +1,321 @@
+"""Run one trial: set up its files and its guard, let the agent work, and record what came of it."""
+
+import json
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import astuple, dataclass, field, replace
+from functools import reduce
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from guardrail import Guard, Intervention, Reading, Run
+from guardrail.agent.model import ContextFull, Json
+from guardrail.experiments.agents import TrialAgent, TrialContext, make_agent
+from guardrail.experiments.definition import Experiment, call_users, users_function
+from guardrail.experiments.figures import Firing, Trial
+from guardrail.experiments.sandbox import Sandbox, StepTimedOut
+from guardrail.experiments.sites import Site, normalise, open_site
+from guardrail.experiments.store import NOT_STORED, Recording, SharedStep, TrialResult, TrialRow, run_id
+from guardrail.experiments.tasks import ExperimentTask
+from guardrail.monitor.classifier import Classifier
+from guardrail.rules.policy import Policy
+from guardrail.trajectory.content import get, to_json
+from guardrail.trajectory.dialects import parse_message, usage_of
+from guardrail.trajectory.journal import find_journals
+from guardrail.trajectory.step import Usage
+from guardrail.util.redaction import Redactor
+from guardrail.workspace import prune
+
+GRACE = 2  # seconds for a step to report the command that the time limit ended
+# What LangGraph, the OpenAI Agents SDK and pydantic-ai raise at their own limits. The agent failed, and
+# counting that as an error would leave the worst runs out of the answer.
+_HOST_LIMITS = ("GraphRecursionError", "MaxTurnsExceeded", "UsageLimitExceeded")
+
+
+@dataclass(frozen=True)
+class Job:
+    """One trial of one task in every arm: the unit of work that a worker is sent."""
+
+    experiment: Experiment
+    classifiers: Mapping[str, Classifier]
+    task: ExperimentTask
+    number: int
+    stored: Mapping[str, TrialResult]  # by arm: those that have run already
+    playback: Mapping[str, Mapping[str, Json]] | None = None  # by arm: recorded replies
+    runs_agents: bool = True  # False only grades
+
+    def policy_of(self, arm: str, sandbox: Sandbox) -> Policy:
+        """That arm's policy for this task."""
+        experiment = self.experiment
+        policy = experiment.policy_of(arm)
+        changes: dict[str, Any] = {}
+        if self.task.check and "auto" in policy.checks.values():
+            checks = policy.checks.items()
+            changes["check"] = {name: self.task.check if check == "auto" else check for name, check in checks}
+        if experiment.agent.command or experiment.agent.run:  # only the guard can end these at a limit
+            lowest = {}
+            for name in ("steps", "tokens"):
+                limits = getattr(policy.limits, name), getattr(experiment.limits, name)
+                lowest[name] = min(filter(None, limits), default=None)
+            changes["limits"] = policy.limits.model_copy(update=lowest)
+            changes["check_mounts"] = (*policy.check_mounts, *map(str, experiment.mounts))
+        if experiment.agent.command:
+            changes["check_sandbox"] = sandbox.isolated
+        return policy.model_copy(update=changes)
+
+
+class TrialGuard(Guard):
+    """Names and journals the runs that are started with it, and keeps them for the trial's figures."""
+
+    def __init__(self, policy: Policy, classifier: Classifier, name: str, **options: Any):
+        super().__init__(policy, classifier=classifier, callback=self._notice)
+        self.options = options  # for `watch`, where the agent gives none of its own
+        self.runs: list[Run] = []
+        self.trouble: tuple[str, int] | None = None  # the first symptom, and its step
+        self._name = name
+
+    def watch(self, workspace: Any = None, **options: Any) -> Run:
+        name = f"{self._name}-{len(self.runs) + 1}" if self.runs else self._name
+        given = {key: value for key, value in options.items() if value is not None}
+        run = super().watch(workspace, **{"run_id": name, **self.options, **given})
+        self.runs.append(run)
+        return run
+
+    def resume(self, state: Mapping[str, Any], **options: Any) -> Run:
+        run = super().resume(state, **options)
+        earlier = [index for index, known in enumerate(self.runs) if known.run_id == run.run_id]
+        if earlier:
+            self.runs[earlier[-1]] = run
+        return run
+
+    def close(self) -> None:
+        for run in self.runs:
+            run.close()
+            if self.policy.takes_snapshots:  # nobody will want to undo a rollback in a folder that is gone
+                prune(None, None, run.run_id)
+
+    def _notice(self, run: Run, event: Reading | Intervention) -> None:
+        if isinstance(event, Reading) and event.symptoms and not self.trouble:
+            self.trouble = next(iter(event.symptoms)), run.steps
+
+
+@dataclass
+class Ended:
+    """What the trial's guard does not know of the agent's work."""
+
+    outcome: str | None = None  # a limit that was not the guard's
+    main: Run | None = None  # the run whose messages and journal are kept; by default the last
+    spent: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # figures of the `Trial`, in place of the runs' sums
+    recording: Recording | None = None
+    shared: int = 0  # steps taken over from the leader
+    returned: Any = NOT_STORED
+
+
+@dataclass
+class RunningTrial:
+    job: Job
+    arm: str
+    sandbox: Sandbox
+    folder: Path  # the same for every arm, since a shared transcript may name it
+    leader: TrialResult | None = None  # an unguarded run, whose steps are reused until a rule acts
+    retry: int = 0  # counts the attempts of an arm of plain retries
+    journal: bytes | None = None  # kept when the agent raises, too
+    retried: int = 0  # requests that had to be made again
+    site: Site = field(init=False)
+    guard: TrialGuard = field(init=False)
+
+    @property
+    def workspace(self) -> Path:
+        return self.folder / "workspace"
+
+    def run(self, agent: Callable[["RunningTrial"], Ended]) -> TrialResult:
+        job = self.job
+        journals = self.folder / "journals"
+        policy = job.policy_of(self.arm, self.sandbox)
+        name = run_id(job.task.id, job.number, self.arm)
+        names = {"journal": journals, "task_id": job.task.id, "tags": {"arm": self.arm, "trial": job.number}}
+        self.guard = TrialGuard(policy, job.classifiers[policy.classifier], name, **names)
+        with open_site(job.experiment, job.task, self.sandbox, self.workspace) as self.site:
+            ended = Ended()
+            try:
+                ended = agent(self)
+            finally:
+                self.guard.close()
+                main = ended.main or next(reversed(self.guard.runs), None)
+                for file, header in list(find_journals(journals)) if journals.exists() else ():
+                    if main and header["run_id"] == main.run_id:
+                        self.journal = file.read_bytes()
+                    file.unlink()
+            return self._result(name, main, ended)
+
+    def _result(self, name: str, main: Run | None, ended: Ended) -> TrialResult:
+        job = self.job
+        patch, files = self.site.work()
+        names = {"run_id": name, "task_id": job.task.id, "trial": job.number, "condition": self.arm}
+        record = Redactor().json({**names, "messages": to_json(main.messages) if main else []})
+        if job.experiment.agent.run:
+            record |= _returned_as_json(ended.returned)
+        artifact = json.dumps({**record, "patch": patch, "files": files}, indent=1).encode()
+
+        nothing = Trial(self.arm, job.task.id, job.number, None, kind=job.task.kind, retried=self.retried)
+        trial = reduce(Trial.followed_by, [_figures(nothing, run) for run in self.guard.runs] or [nothing])
+        outcome = ended.outcome or (_figures(nothing, main).outcome if main else "finished")
+        trial = replace(trial, outcome=outcome, **ended.spent)
+        if self.guard.trouble:
+            trial = replace(trial, trouble=self.guard.trouble[0], trouble_step=self.guard.trouble[1])
+        usages = [run.usage for run in self.guard.runs]
+        texts = [patch, *(file.text for file in files.values() if file)]
+        row = TrialRow(
+            trial,
+            owner=self.arm,
+            sha256=sha256(artifact).hexdigest(),
+            shared=ended.shared,
+            output_tokens=sum(usage.output for usage in usages),
+            cache_tokens=(sum(usage.cached for usage in usages), sum(usage.cache_write for usage in usages)),
+            holds_key=Redactor().json(texts) != texts,
+        )
+        return TrialResult(row, artifact, ended.recording, self.journal, ended.returned)
+
+
+def _figures(trial: Trial, run: Run) -> Trial:
+    return replace(
+        trial,
+        steps=run.steps,
+        tokens=run.tokens,
+        cost=run.cost,
+        seconds=round(run.elapsed, 3),
+        outcome=f"stopped by {run.stopped_by}" if run.stopped_by else run.outcome or "finished",
+        fired=tuple(Firing(made.step, made.rule, made.action) for made in run.interventions),
+        estimated=run.estimated,
+    )
+
+
+def _returned_as_json(value: Any) -> Json:
+    """The value is stored only if it would come back the same, so that a later grade is true too."""
+    if value is NOT_STORED:
+        return {"returned": False}
+    with suppress(TypeError, ValueError, RecursionError):
+        stored = Redactor().json(json.loads(json.dumps(value)))
+        if repr(stored) == repr(value):
+            return {"returned": True, "result": stored}
+    return {"returned": True}
+
+
+def run_whole(trial: RunningTrial) -> Ended:
+    """The user's function runs the whole agent, under an adapter with the trial's guard."""
+    job = trial.job
+    assert job.experiment.agent.run
+    function = users_function(job.experiment.agent.run)
+    task = job.task.for_user()
+    if not job.task.fields:
+        task["workspace"] = trial.workspace
+    began = time.time()
+    ended = Ended()
+    try:
+        deadline = began + job.experiment.limits.seconds
+        ended.returned = trial.sandbox.unless_cancelled(
+            lambda: call_users(function, task, trial.guard), deadline
+        )
+    except StepTimedOut:
+        ended.outcome = "time limit"
+    except Exception as error:
+        stopped = any(run.stopped for run in trial.guard.runs[-1:])  # some hosts can only stop by raising
+        if not stopped:
+            if type(error).__name__ not in _HOST_LIMITS:
+                raise
+            ended.outcome = "the framework's limit"
+    ended.spent = {"seconds": round(time.time() - began, 3)}
+    return ended
+
+
+def run_steps(trial: RunningTrial) -> Ended:
+    """The experiment runs the agent's loop, so that arms can share steps."""
+    job = trial.job
+    experiment = job.experiment
+    settings = experiment.agent_of(trial.arm)
+    stream = (trial.retry, None if experiment.paired else trial.arm)
+    playback = None if job.playback is None else job.playback.get(trial.arm, {})
+    context = TrialContext(job.task.id, job.number, settings, experiment, trial.site, stream, playback)
+    agent = make_agent(job.task, trial.site.where, context)
+    leader = trial.leader
+    recording = leader.recording if leader and leader.recording else Recording(agent.opening())
+    messages = recording.opening
+    steps: list[SharedStep] = []
+    ended = Ended()
+
+    run = trial.guard.watch(
+        trial.site.where, model=settings.model, history=messages, check_runner=trial.site.check
+    )
+    context.request = run.request
+    try:
+        while not (run.done or run.answered):
+            trial.sandbox.stop_if_cancelled()
+            context.step += 1
+            context.model = run.model
+            if leader and recording.steps and not (run.interventions or run.forking):
+                if len(steps) == len(recording.steps):
+                    ended.outcome = leader.row.trial.outcome
+                    break
+                steps.append(recording.steps[len(steps)])
+                began = time.time()
+                trial.site.repeat(steps[-1].effects)
+                run.add_elapsed(steps[-1].seconds - (time.time() - began))  # as if it had waited
+                ended.shared += 1
+            elif limit := _limit_reached(experiment, run, steps):
+                ended.outcome = limit
+                break
+            else:
+                context.deadline = time.time() - run.elapsed + experiment.limits.seconds
+                steps.append(_take_step(trial, agent, context, messages))
+            messages = observe(run, messages, steps[-1])
+    except ContextFull:
+        ended.outcome = "context full"
+    except StepTimedOut:
+        ended.outcome = "time limit"
+    finally:
+        trial.retried = context.retried
+    run.close(ended.outcome or "finished")
+
+    is_guarded = experiment.arms[trial.arm].policy
+    ended.recording = Recording(recording.opening, [] if is_guarded else steps, context.replies)
+    ended.spent = {"steps": len(steps), "tokens": _tokens(run, steps)}
+    return ended
+
+
+def _take_step(
+    trial: RunningTrial, agent: TrialAgent, context: TrialContext, messages: list[Json]
+) -> SharedStep:
+    began = time.time()
+    experiment = trial.job.experiment
+    new, final, given = trial.sandbox.unless_cancelled(lambda: agent.step(messages), context.deadline + GRACE)
+    new = normalise(list(new), context.step) if experiment.reproducible else list(new)
+    usage = usage_of(given or next(filter(None, (get(message, "usage") for message in new)), None))
+    effects = None if experiment.arms[trial.arm].policy else trial.site.effects()
+    return SharedStep(new, final, astuple(usage) if usage else None, time.time() - began, effects)
+
+
+def _limit_reached(experiment: Experiment, run: Run, steps: list[SharedStep]) -> str | None:
+    limits = experiment.limits
+    if len(steps) >= limits.steps:
+        return "step limit"
+    if limits.tokens and _tokens(run, steps) >= limits.tokens:
+        return "token limit"
+    return "time limit" if run.elapsed >= limits.seconds else None
+
+
+def _tokens(run: Run, steps: list[SharedStep]) -> int:
+    """The run's own count, plus calls whose replies the agent discarded before the guard saw them."""
+    lost = (
+        step.usage for step in steps if step.usage and parse_message(step.messages[0]).role != "assistant"
+    )
+    return run.tokens + sum(usage[0] + usage[1] for usage in lost)
+
+
+def observe(run: Run, messages: list[Json], step: SharedStep) -> list[Json]:
+    """Give `run` one more `step` after `messages`, and return the transcript to go on with."""
+    usage = Usage(*step.usage) if step.usage else None
+    return run.step([*messages, *step.messages], final=step.final, usage=usage)
