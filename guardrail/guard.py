@@ -137,6 +137,7 @@ class Guard(GuardSettings):
             }
             recorder.journal = Journal.create(journal, run_id, header)
         _open_workspace(state, recorder.journal)
+        state.verifiers.begin(state.start)
         if not policy.stronger_model and any(STRONGER in action.models for _, action in policy.actions()):
             why = f"no stronger model is named; write a policy with `extends: ladder` and `{STRONGER}: NAME`"
             state.log.warn_once(STRONGER, "guardrail.no_stronger_model", why=why)

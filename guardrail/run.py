@@ -599,6 +599,7 @@ class Run:
         """Unlock the workspace, and keep its snapshots for `Guard.resume` or the next `step`."""
         with self._lock, self._log.catch("workspace"):
             if not self.done:
+                self._state.verifiers.close()
                 self._state.files.release(keep=True)
 
     def __enter__(self) -> Self:
@@ -625,6 +626,7 @@ class Run:
                 calibration.remember(peak=calibration.peak, stopped=bool(state.stop))
         finally:
             with self._log.catch("workspace"):
+                state.verifiers.close()
                 state.files.release(keep=False)
 
     def _reopen_workspace(self) -> None:

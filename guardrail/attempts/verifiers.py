@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from pydantic import TypeAdapter
 
@@ -20,6 +20,7 @@ from guardrail.workspace import PrivateCopy, Ran, Where
 from guardrail.workspace.run_files import RunFiles
 
 Verifier = Callable[[Attempt, Attempt], Result]  # of the work and the start
+SetUp = Callable[[Attempt], Sequence[Verifier]]  # of the start, whose files say which linters there are
 CheckRunner = Callable[[str, Where | None, float], Ran]  # of the command, where, and a time limit
 T = TypeVar("T")
 
@@ -33,12 +34,26 @@ class Ask(Protocol):
     def __call__(self, agent: Agent, prompt: str, copy: PrivateCopy | None = None) -> str: ...
 
 
+@runtime_checkable
+class Background(Protocol):
+    """A verifier that examines the start while the agent works."""
+
+    def begin(self, start: Attempt) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Cache:
     """All that verifiers remember. `values` is JSON, and is stored with a run's state."""
 
     def __init__(self, values: Mapping[str, Any] | None = None):
         self.values = dict(values or {})
+        self.pending: dict[str, Any] = {}  # what is computing a value, for runs that share the cache
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+
+    def get(self, key: str, kind: type[T]) -> T | None:
+        adapter: TypeAdapter[T] = _adapter_for(kind)  # type: ignore[arg-type]
+        return adapter.validate_python(self.values[key]) if key in self.values else None
 
     def once(self, key: str, kind: type[T], compute: Callable[[], T]) -> T:
         """The value under `key`. Of threads that ask for a missing one, the first computes it."""
@@ -59,6 +74,7 @@ class Context:
     ask: Ask
     cache: Cache = field(default_factory=Cache)
     check_runner: CheckRunner | None = None
+    progress: dict[str, str] = field(default_factory=dict)  # by check: how far the one being waited for is
 
     def rejects(self, signals: Mapping[str, bool | None]) -> bool:
         """Whether any of these signals that the policy tests goes against the work."""
@@ -70,9 +86,31 @@ class Verifiers:
     """A policy's verifiers. With none, as for a recorded run, only what an attempt already has is known."""
 
     policy: Policy
-    by_key: Mapping[str, Sequence[Verifier]] = field(default_factory=dict)  # by the key that sets them up
+    by_key: Mapping[str, SetUp] = field(default_factory=dict)  # by the policy's key that asks for them
     log: RunLog = field(default_factory=RunLog)
     cache: Cache = field(default_factory=Cache)
+    running: Mapping[str, str] = field(default_factory=dict)  # as `Context.progress`
+    _made: dict[str, Sequence[Verifier]] = field(default_factory=dict)
+
+    @property
+    def progress(self) -> str | None:
+        """How far the checks are that a verdict is waiting for. It may be read from any thread."""
+        return "; ".join(list(self.running.values())) or None
+
+    def begin(self, start: Attempt) -> None:
+        """At the start of a request: let the checks test `start` in the background."""
+        is_wanted = any(VERDICT_SIGNALS[name].key == "check" for name in self.policy.counted_verdicts)
+        if is_wanted and "check" in self.by_key:
+            with self.log.catch("check"):
+                for verifier in self._under("check", start):
+                    if isinstance(verifier, Background):
+                        verifier.begin(start)
+
+    def close(self) -> None:
+        """End what runs in the background. Call it before the workspace is released."""
+        for verifier in self._made.get("check", ()):
+            if isinstance(verifier, Background):
+                verifier.close()
 
     def verify(self, work: Attempt, start: Attempt, signal: str) -> Attempt:
         """`work`, with `signal` in its verdict."""
@@ -117,7 +155,7 @@ class Verifiers:
 
     def results(self, key: str, work: Attempt, start: Attempt) -> tuple[Result, ...]:
         """What each verifier under the policy's `key` finds. A verifier's own fault gives `unchecked`."""
-        if not self.by_key.get(key):
+        if key not in self.by_key:
             return ()
         with self.log.catch(key) as fault:
             try:
@@ -138,9 +176,14 @@ class Verifiers:
         name = f"{key} {files} {work.environment} {start.snapshot}"
         return self.cache.once(name, tuple[Result, ...], lambda: self._run(key, work, start))
 
+    def _under(self, key: str, start: Attempt) -> Sequence[Verifier]:
+        if key not in self._made:
+            self._made.setdefault(key, self.by_key[key](start))
+        return self._made[key]
+
     def _run(self, key: str, work: Attempt, start: Attempt) -> tuple[Result, ...]:
         """Run them side by side. The first has this thread, so that Ctrl-C reaches it."""
-        first, *others = self.by_key[key]
+        first, *others = self._under(key, start)
         with ThreadPoolExecutor(max(len(others), 1), "guardrail-check") as pool:
             pending = [pool.submit(copy_context().run, verifier, work, start) for verifier in others]
             try:

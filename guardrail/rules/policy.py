@@ -347,9 +347,7 @@ class Policy(Section, coerce_numbers_to_str=True):
     @property
     def takes_snapshots(self) -> bool:
         rewinds = any(action.goes_back for _, action in self.actions())
-        compares = self.verdict_names - {"check_passes"} or any(
-            "{tests}" in check for check in self.checks.values()
-        )
+        compares = self.check or self.verdict_names
         return self.files == "always" or (self.files == "auto" and (rewinds or bool(compares)))
 
     @property
@@ -370,13 +368,6 @@ class Policy(Section, coerce_numbers_to_str=True):
         texts = (action.model_dump_json() for rule in self.rules for action in rule.do)
         shown = {name for text in texts for name in re.findall(r"\{(\w+)\}", text)}
         return shown | {name for rule in self.rules for name, _ in rule.tests}
-
-    @property
-    def reads_single_tests(self) -> bool:
-        """Whether the check should be asked for each test's result, and not only its exit code."""
-        to_best = any(action.rollback and action.rollback.to == "best" for _, action in self.actions())
-        compares = not self.signal_names.isdisjoint(("regression", "unsolved"))
-        return to_best or compares or "auto" in self.checks.values()
 
     @property
     def uses_risk(self) -> bool:

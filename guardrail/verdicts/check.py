@@ -1,370 +1,479 @@
-"""Run the policy's `check` on a state of the files, once for each state, and compare it with the start."""
+"""The tests' verifier. It decides which runs of a check a verdict needs, and makes no more than those."""
 
-import re
-import shlex
-import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from guardrail.attempts import Attempt, Context, Result, Verifier
-from guardrail.attempts.verifiers import CheckRunner
-from guardrail.errors import Held, InputError
-from guardrail.rules.policy import Policy
+from guardrail.errors import Held
 from guardrail.trajectory.acts.paths import is_code_path
-from guardrail.trajectory.verdict import Status
-from guardrail.util.log import RunLog
-from guardrail.util.redaction import Redactor
-from guardrail.util.text import quote, shorten
-from guardrail.verdicts import script
-from guardrail.verdicts.detect import detect_check
-from guardrail.verdicts.narrow import tests_near
-from guardrail.verdicts.protected import check_files, holds_tests
-from guardrail.verdicts.request import is_about
-from guardrail.verdicts.results import WHOLE_CHECK, SuiteResults, regressions
-from guardrail.verdicts.runners import read_results
-from guardrail.workspace import Ran, Remote, Where, run_command
-from guardrail.workspace.run_files import RunFiles
-from guardrail.workspace.tree import Tree, difference, is_folder
+from guardrail.util.text import count
+from guardrail.verdicts import changes, linters
+from guardrail.verdicts.detect import AUTO
+from guardrail.verdicts.evidence import Evidence
+from guardrail.verdicts.narrow import Reach, is_prose, may_read
+from guardrail.verdicts.places import runs_alone
+from guardrail.verdicts.protected import CheckFiles, is_setting
+from guardrail.verdicts.results import WHOLE_CHECK, SuiteResults, Test, regressions
+from guardrail.verdicts.running import Project, Running
+from guardrail.verdicts.suite import NEAR_TESTS
+from guardrail.workspace import CannotCheck, Remote
+from guardrail.workspace.tree import difference, is_folder
 
-NEAR_TESTS = "{tests}"
-PROGRESS_SECONDS = 15.0
-TESTS_IN_A_NOTE = 8
-_NOT_INSTALLED = re.compile(r"^\S+: No module named pytest$|^bwrap: ", re.MULTILINE)
-# Lines of a diff that can remove or skip a test from outside the test files, and leave the check green.
-_MAY_HIDE_A_TEST = re.compile(
-    r"^-.*(?:#\[[\w:]*test|>>> )|^\+.*(?:#\[ignore|#\[cfg|(?:pytest|unittest)\.(?:\w*skip|xfail)|SkipTest"
-    r"|(?<![.\w])skip\(|[eE]xit\(|--deselect|--ignore)",
-    re.MULTILINE,
-)
+SLOW_SECONDS = 10.0  # in a suite that takes longer, the tests near the change go first
+PROGRESS_SECONDS = 5.0
+LONGEST_START = 900.0  # seconds, unless the policy sets `check_timeout`
+_WAIT_FOR_A_COPY = 2.0  # seconds; a larger environment is copied while the model writes its first reply
+_NO_TESTS = "No tests were found. Set `check:` to your test command."
+
+# The latest results of this process, for a request that starts where the last one ended.
+_recent: dict[str, SuiteResults] = {}
+_RECENT_KEPT = 8
 
 
-def verifiers(context: Context) -> list[Verifier]:
-    """One for each of the policy's checks."""
-    made: list[Verifier] = []
-    for name, given in context.policy.checks.items():
-        command = given
-        if given == "auto":
-            command = context.cache.once("command", str, lambda: detect_check(context.files.where) or "")
-        checker = Checker(
-            context.policy, context.files, context.log, context.check_runner, command or None, given == "auto"
-        )
-        checker.prepare()
-        made.append(partial(_verify, context, name, checker, {}))
-    return made
+def verifiers(context: Context, start: Attempt) -> list[Verifier]:
+    """One for each of the policy's checks, and for each linter that `auto` finds at the start."""
+    project = Project.of(context, start, "true")
+    found = linters.verifiers(context, project.files, project.members)
+    taken = {linter.name for linter in found}
+    checks = context.policy.checks.items()
+    tests = [Tests(context, name, check) for name, check in checks if check == AUTO or name not in taken]
+    return [*tests, *found]
 
 
-def _verify(
-    context: Context,
-    name: str,
-    checker: "Checker",
-    by_environment: dict[str, dict[str, SuiteResults]],
-    work: Attempt,
-    start: Attempt,
-) -> Result:
-    if not checker.command:
-        reason = "No tests were found. Set `check:` to your test command."
-        return Result(name, "tests", "unchecked", reason=reason, skipped=True)
-    if context.policy.counted_verdicts == {"regression"} and work.files_key == start.files_key:
-        goes_back = any(action.goes_back for _, action in context.policy.actions())
-        if not goes_back:
-            return Result(name, "tests", "unchanged", command=checker.command, signals={"regression": False})
+class Tests:
+    """Verifies work by one check, which is a command or `auto`."""
 
-    began = time.monotonic()
-    checker = replace(checker, files=work.files, results=by_environment.setdefault(work.environment, {}))
-    found = checker.result(work.snapshot, start.snapshot)
-    passes = found.passes
-    regressed = None if found.timed_out else found.regressed
-    findings = {}
-    unsolved = None if passes is None else False
-    if passes is False:
-        findings["check_passes"] = f"The check {quote(checker.command or '')} fails:\n{found.failure}"
-        if regressed or is_about(work.task, [], findings["check_passes"]):
-            unsolved = True
-            findings["unsolved"] = findings["check_passes"]
-    if regressed:
-        findings["regression"] = f"These tests passed at the start and fail now:\n{describe(dict(regressed))}"
-    signals = {
-        "check_passes": passes,
-        "regression": None if regressed is None else bool(regressed),
-        "unsolved": unsolved,
-    }
-    status: Status = "accepted"
-    if context.rejects(signals):
-        status = "rejected"
-    elif all(signals.get(each) is None for each in context.policy.counted_verdicts):
-        status = "unchecked"
-    return Result(
-        name,
-        "tests",
-        status,
-        summary=next(reversed(findings.values()), ""),
-        command=checker.command,
-        seconds=time.monotonic() - began,
-        new_failures=tuple(dict(regressed or ())),
-        signals=signals,
-        findings=findings,
-        timed_out=found.timed_out,
-        passes_start_tests=found.passes_start_tests,
-        start_tests_passed=found.tests_passed,
-    )
+    def __init__(self, context: Context, name: str = "tests", command: str = AUTO):
+        self.name = name
+        self._context = context
+        self._check = command
+        self._started: set[str] = set()  # the keys of its own among the cache's pending runs
+        self._turns: dict[int, threading.Lock] = defaultdict(threading.Lock)  # by workspace
+        self._lock = threading.RLock()
+        self._packages: str | None = None  # as they were when the request began
 
+    def begin(self, start: Attempt) -> None:
+        """Test the start in the background, before the agent can change what it depends on."""
+        project = self._project(start)
+        if not project.steps:
+            self._context.log.warn_once("check", "guardrail.no_check", why=_NO_TESTS)
+            return
+        # In a container, or through the user's runner, it could get in the agent's way.
+        if not start.snapshot or not self._root or self._context.check_runner:
+            return
+        self._packages = changes.installed(self._root, project.members)
+        if running := self._start_run(project, agent_works=True):
+            running.has_place.wait(_WAIT_FOR_A_COPY)
 
-@dataclass
-class Checker:
-    """Runs the check for one run. A parallel branch has a copy with other `files` and the same `results`."""
+    def close(self) -> None:
+        with self._lock:
+            starts = [self._context.cache.pending.pop(key, None) for key in self._started]
+            self._started.clear()
+        for running in filter(None, starts):
+            running.cancel()
 
-    policy: Policy
-    files: RunFiles
-    log: RunLog
-    runner: CheckRunner | None = None
-    command: str | None = None
-    is_auto: bool = False
-    results: dict[str, SuiteResults] = field(default_factory=dict)  # by snapshot, then any narrowing
-    original: Where | None = None  # the run's own workspace, which a branch's copy has links into
+    def command(self, attempt: Attempt) -> str:
+        """What the check runs on an attempt's files. Empty if `auto` finds no tests."""
+        return self._project(attempt).command
 
-    def __post_init__(self) -> None:
-        self.original = self.original or self.files.where
+    def run(self, attempt: Attempt, files: Collection[str] = ()) -> SuiteResults:
+        """Run the check once more. Given test `files`, a runner that can be told so runs only those."""
+        return self._run(self._project(attempt), files, self._limit(None))
 
-    def prepare(self) -> None:
-        """At the start of a run: refuse a sandbox that does not work, and name an automatic check."""
-        if self.policy.check_sandbox:
-            self._require_sandbox()
-        if self.is_auto and not self.command:
-            why = "no tests were found, so the check is off; set `check:` to your test command"
-            self.log.warn_once("check", "guardrail.no_check", why=why)
-        elif self.is_auto:
-            self.log.warn_once("auto", "guardrail.check_chosen", command=self.command)
+    def broken(self, work: Attempt, start: Attempt) -> dict[str, str] | None:
+        """What passed on `start` and does not on `work`, with each error. None if that cannot be told."""
+        evidence = self._gather(self._project(work), self._project(start))
+        return None if evidence.reason and not evidence.broken else evidence.broken
 
-    def result(self, snapshot: str | None, start: str | None) -> "CheckResult":
-        """What the check says of a snapshot, beside the snapshot `start`. Both are None without snapshots."""
-        return CheckResult(self, snapshot, start)
-
-    def run(self, snapshot: str | None, tests: str = "", again: bool = False) -> SuiteResults:
-        """The results on a snapshot, or on the present files. `tests` fills `{tests}` in the command."""
-        if not self.command:
-            return SuiteResults(cannot_run=True)
-        workspace = self.files.workspace
-        state = self.files.verdict_key(snapshot) or self.files.fingerprint(None)
-        key = f"{state} {tests}".strip() + (" (again)" if again else "")
-        if state and key in self.results:
-            return self.results[key]
-        command = self.command.replace(NEAR_TESTS, tests)
-        self._raise_if_interrupted()
-        with workspace.visiting(snapshot) if workspace and snapshot else nullcontext(), self._progress():
-            ran = self._execute(self._script(command))
-            output, reports = script.split_reports(ran.output, self.files.where)
-        self._raise_if_interrupted()
-        results = read_results(ran.code, Redactor().text(output), reports)  # before a key is cut short
-        if not results.readable and ran.code:
-            results.cannot_run = ran.code in (126, 127) or bool(_NOT_INSTALLED.search(results.output))
-        if state:
-            self.results[key] = results
-        return results
-
-    def warn_unknown(self, results: SuiteResults) -> None:
-        """Warn once that these results give no verdict, and say why."""
-        if results.cannot_run:
-            why = f"the check cannot run, so its verdicts are unknown: {quote(results.output)}"
-        else:
-            why = "the check timed out at the start, so regressions are unknown; raise `check_timeout`"
-        if self.command:
-            self.log.warn_once("check", "guardrail.check_unknown", command=self.command, why=why)
-
-    def _script(self, command: str) -> str:
-        if self.policy.reads_single_tests:
-            command = script.with_results(command)
-        if self.policy.check_sandbox:
-            return self._sandboxed(command, self.files.where)
-        return script.without_keys(command) if self.is_auto else command
-
-    def _sandboxed(self, command: str, where: Where | None) -> str:
-        if isinstance(where, Remote) or isinstance(self.original, Remote):
-            raise InputError("`check_sandbox` is for a local workspace; a check in a Remote one runs there")
-        mounts = [
-            Path(path).expanduser().absolute() for path in (*self.policy.check_mounts, self.original or ".")
-        ]
-        return script.sandboxed(command, Path(where or ".").absolute(), mounts)
-
-    def _require_sandbox(self) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            ran = run_command(folder, self._sandboxed("true", folder), 60)
-        if ran.code != 0:
-            raise InputError(f"`check_sandbox` needs a working bubblewrap (bwrap): {quote(ran.output)}")
-
-    def _execute(self, command: str) -> Ran:
-        if self.runner:
-            return self.runner(command, self.files.where, self.policy.check_timeout)
-        if self.files.workspace:
-            return self.files.workspace.run(command, self.policy.check_timeout)
-        return self.files.commands.run(self.files.where, command, self.policy.check_timeout)
-
-    @contextmanager
-    def _progress(self) -> Iterator[None]:
-        done, began = threading.Event(), time.monotonic()
-
-        def report() -> None:
-            while not done.wait(PROGRESS_SECONDS):
-                seconds, limit = round(time.monotonic() - began), self.policy.check_timeout
-                self.log.event("warning", "guardrail.check_running", seconds=seconds, timeout=limit)
-
-        threading.Thread(target=report, daemon=True).start()
+    def __call__(self, work: Attempt, start: Attempt) -> Result:
+        began = time.monotonic()
+        new = self._project(work)
+        old = self._project(start)
+        if not (new.steps or old.steps):
+            return Result(self.name, "tests", "unchecked", reason=_NO_TESTS, skipped=True)
+        if self._needs_no_run(new, old):
+            return Result(self.name, "tests", "unchanged", command=new.command, signals={"regression": False})
         try:
-            yield
+            result = self._gather(new, old).result(self.name)
+        except CannotCheck as error:
+            signals = dict.fromkeys(("check_passes", "regression", "unsolved"))
+            result = Result(self.name, "tests", "unchecked", "", new.command, str(error), signals=signals)
         finally:
-            done.set()
+            self._context.progress.pop(self.name, None)
+        if result.status == "unchecked":
+            fields = {"command": result.command, "why": result.reason}
+            self._context.log.warn_once("check", "guardrail.check_unknown", **fields)
+        return replace(result, seconds=time.monotonic() - began)
 
-    def _raise_if_interrupted(self) -> None:
-        if self.files.interrupted.is_set():
+    def _needs_no_run(self, new: Project, old: Project) -> bool:
+        """An answer that changed nothing, such as one to a question, does not wait for the tests."""
+        policy = self._context.policy
+        ranks = any(action.goes_back for _, action in policy.actions())
+        if ranks or policy.counted_verdicts != {"regression"} or _changed(old, new):
+            return False
+        return not self._packages_changed(new) and not self._known_start(old)
+
+    def _gather(self, new: Project, old: Project) -> Evidence:
+        changed = _changed(old, new)
+        if not old.attempt.snapshot:
+            now = self._run(new, (), self._limit(None))
+            return Evidence(self._context, old, new, changed, None, now, now)
+        if before := self._stands_for_the_work(new, old, changed):
+            return Evidence(self._context, old, new, changed, before, before, before)
+
+        with ExitStack() as stack:
+            old_files, new_files = self._narrowed(new, old, changed)
+            work = None
+            if runs_alone(self._context):
+                self._wait_for_start(old, old_files)
+            else:
+                self._start_run(old, old_files)
+                work = self._spawn(new, new_files, self._limit(self._known_start(old, old_files)))
+                stack.callback(work.cancel)
+            if not old_files and (early := self._near_tests_first(new, old, changed, work)):
+                return early
+            if not work:
+                work = self._spawn(new, new_files, self._limit(self._known_start(old, old_files)))
+                stack.callback(work.cancel)
+
+            environment = self._environment(new)
+            before = self._wait_for_start(old, old_files)
+            limit = self._limit(before)
+            work.limit = limit
+            as_is = replace(self._wait(work, before), environment=environment)
+        if not new_files:
+            self._remember(new, as_is)
+        evidence = Evidence(
+            self._context, old, new, changed, before, as_is, as_is, is_narrowed=bool(new_files)
+        )
+        return self._with_old_tests(evidence, old_files, limit) if before else evidence
+
+    def _stands_for_the_work(self, new: Project, old: Project, changed: list[str]) -> SuiteResults | None:
+        """The start's results, if nothing that the check reads has changed."""
+        commands = " ".join(step.command for step in old.steps)
+        if changed and (not all(map(is_prose, changed)) or may_read(changed, new.files, commands)):
+            return None
+        if any(map(self._check_files(old, None).is_test_code, changed)) or self._packages_changed(new):
+            return None
+        is_first_run = not (self._known_start(old) or self._key(old) in self._context.cache.pending)
+        before = self._wait_for_start(old)
+        if not before or (
+            changed and not all(each.is_read or each.role != "tests" for each in before.commands)
+        ):
+            return None
+        if is_first_run or not new.attempt.environment:
+            return before
+        # A command of the agent's may have cured a failure from outside the project.
+        is_same = before.environment and before.environment == self._environment(new)
+        return before if is_same and (changed or before.is_green) else None
+
+    def _narrowed(self, new: Project, old: Project, changed: list[str]) -> tuple[list[str], list[str]]:
+        """The test files for `{tests}` at the start and now, or none for the whole suite."""
+        if NEAR_TESTS not in self._check or self._packages_changed(new):
+            return [], []
+        near = Reach(new.files).to_run(
+            [path for path in changed if path in old.files.paths or is_code_path(path)]
+        )
+        files = {*near, *Reach(old.files).all(changed)}
+        at_start = sorted(files.intersection(old.files.paths))
+        if not (near and at_start):
+            return [], []
+        if runs_alone(self._context):
+            self.close()  # the start's run of the whole suite would hold up the rest
+        return at_start, sorted(files.intersection(new.files.paths))
+
+    def _near_tests_first(
+        self, new: Project, old: Project, changed: list[str], work: Running | None
+    ) -> Evidence | None:
+        """In a slow suite, a regression near the change. `work` is the whole suite, if it runs meanwhile."""
+        before = self._known_start(old)
+        if not (before and before.seconds > SLOW_SECONDS):
+            if not work:
+                return None
+            self._wait_until(work, before, lambda: work.seconds > SLOW_SECONDS)
+        check = self._check_files(old, before)
+        if (work and work.future.done()) or (before and not before.test_files):
+            return None
+        if any(path in old.files.paths and check.is_part(path, new.files) for path in changed):
+            return None
+        near = Reach(old.files, check.holds_tests).direct(changed)
+        total = sum(map(check.holds_tests, old.files.paths))
+        if not near or len(near) >= (
+            total if work else total / 10
+        ):  # with no run beside it, it adds to the wait
+            return None
+
+        def run(project: Project) -> SuiteResults | None:
+            running = self._spawn(project, sorted(near), self._limit(before))
+            try:
+                self._wait_until(running, before, lambda: bool(work and work.future.done()))
+                return running.future.result() if running.future.done() else None
+            finally:
+                running.cancel()
+
+        # The start is run in the same way, since a test may need others to have run before it.
+        now = run(new)
+        alone = run(old) if now and not now.is_green else None
+        found = regressions(alone, now) if alone and now else {}
+        again = run(new) if found else None
+        if not (alone and now and again):
+            return None
+        broken = {name: error for name, error in regressions(alone, again).items() if name in found}
+        evidence = Evidence(self._context, old, new, changed, alone, now, now, broken, is_narrowed=True)
+        return evidence if evidence.broken else None
+
+    def _with_old_tests(self, evidence: Evidence, files: list[str], limit: float) -> Evidence:
+        """Find what broke under the tests as they were at the start, and confirm it."""
+        old, new, before, as_is = evidence.old, evidence.new, evidence.before, evidence.as_is
+        assert before
+        check = self._check_files(old, before)
+        tests = [path for path in evidence.changed if check.is_test_code(path)]
+        settings = [
+            path for path in evidence.changed if path not in tests and check.changes_settings(path, new.files)
+        ]
+        edited = [path for path in tests if path in old.files.paths or is_setting(path)]
+        is_unclear = as_is.timed_out or (bool(as_is.unnamed or not as_is.is_read) and not as_is.is_green)
+        if not old.steps or (before.is_read and not before.tests and not before.unnamed):
+            return evidence  # there were no tests
+
+        # New tests beside the old ones call for no run of their own, as long as the runner names each.
+        strict = self._put_back(new, old, [*tests, *settings])
+        now = (
+            self._run(strict, files, limit, before) if edited or settings or (tests and is_unclear) else as_is
+        )
+        found = regressions(before, now)
+        if now.timed_out and not found and not before.timed_out and limit > 2 * before.seconds + 1:
+            error = f"it timed out after {limit:g} s, and took {before.seconds:.0f} s at the start"
+            return replace(
+                evidence, on_old_tests=now, found={WHOLE_CHECK: error} if before.has_evidence else {}
+            )
+
+        # A file that was put back may be code after all, so a test that fails as the work stands counts too.
+        untouched = {
+            name: error
+            for name, error in regressions(before, as_is).items()
+            if name in as_is.failed and before.tests.get(name, Test("passed")).file not in ("", *tests)
+        }
+        broken = {}
+        if found:
+            # The work may need its new settings. They excuse only a test that is seen to pass under them.
+            second = self._put_back(new, old, tests) if settings else strict
+            broken = self._confirmed(
+                found, before, second if now is not as_is else new, files, limit, bool(settings)
+            )
+            if settings and not broken:
+                now = as_is if not edited else self._run(second, files, limit, before)
+        if untouched := {name: error for name, error in untouched.items() if name not in found}:
+            broken |= self._confirmed(untouched, before, new, files, limit)
+        flaky = [] if settings else [name for name in found if name not in broken and name in now.failed]
+        return replace(evidence, on_old_tests=now, found=broken, flaky=flaky)
+
+    def _confirmed(
+        self,
+        found: dict[str, str],
+        before: SuiteResults,
+        project: Project,
+        files: list[str],
+        limit: float,
+        has_other_settings: bool = False,
+    ) -> dict[str, str]:
+        """The regressions `found` that a second run has too. A flaky test is not the agent's fault."""
+        holders = {before.tests[name].file if name in before.tests else "" for name in found}
+        if before.seconds > SLOW_SECONDS and "" not in holders and not has_other_settings:
+            failing = self._run(project, sorted(holders), limit, before).errors
+            if still := {name: error for name, error in found.items() if name in failing}:
+                return still
+        again = self._run(project, files, limit, before)
+        if has_other_settings:
+            passing = set(again.passed_names)
+            if again.unnamed and again.is_green and not regressions(before, again):
+                return {}
+            return {name: error for name, error in found.items() if name not in passing}
+        second = regressions(before, again)
+        if again.timed_out or (second and second.keys().isdisjoint(before.tests)):
+            return {name: error for name, error in found.items() if name not in again.passed_names}
+        if found.keys().isdisjoint(before.tests) and not before.unnamed:
+            return second
+        return {name: error for name, error in found.items() if name in second}
+
+    def _check_files(self, old: Project, before: SuiteResults | None) -> CheckFiles:
+        commands = " ".join(step.command for step in old.steps)
+        is_whole = before and NEAR_TESTS not in self._check and not before.timed_out
+        collected = before.test_files if before and is_whole else ()
+        return CheckFiles(commands, self._context.policy.protect, old.files, collected)
+
+    def _put_back(self, new: Project, old: Project, paths: Collection[str]) -> Project:
+        workspace = new.attempt.files.workspace
+        if not paths:
+            return new
+        assert workspace and new.attempt.snapshot and old.attempt.snapshot
+        snapshot = workspace.with_paths_from(
+            new.attempt.snapshot, old.attempt.snapshot, set(paths).__contains__
+        )
+        return self._project(replace(new.attempt, snapshot=snapshot))
+
+    # The start's run
+
+    def _key(self, old: Project, files: Collection[str] = ()) -> str:
+        return " ".join(["start", self.name, str(old.attempt.snapshot), *files])
+
+    def _known_start(self, old: Project, files: Collection[str] = ()) -> SuiteResults | None:
+        return self._context.cache.get(self._key(old, files), SuiteResults)
+
+    def _start_run(
+        self, old: Project, files: Collection[str] = (), agent_works: bool = False
+    ) -> Running | None:
+        """The run that gives the start's results, or None if they are known."""
+        key = self._key(old, files)
+        with self._lock:
+            pending: dict[str, Running] = self._context.cache.pending
+            if key in self._context.cache.values:
+                return None
+            if key in pending:
+                return pending[key]
+            environment = self._environment(old)
+            is_late = not agent_works and (self._packages is None or self._packages_changed(old))
+            if not files and (known := _recent.get(self._recent_key(old, environment))):
+                self._keep_start(key, old, replace(known, is_late=is_late), agent_works)
+                return None
+
+            def keep(results: SuiteResults) -> SuiteResults:
+                results.environment = environment
+                results.packages_changed = self._packages_changed(old)
+                results.is_late = is_late or results.packages_changed
+                self._keep_start(key, old, results, agent_works)
+                if not (files or results.is_late):
+                    self._remember(old, results)
+                return results
+
+            pending[key] = self._spawn(old, files, self._limit(None), agent_works, keep)
+            self._started.add(key)
+            return pending[key]
+
+    def _keep_start(self, key: str, old: Project, results: SuiteResults, announce: bool) -> None:
+        self._context.cache.once(key, SuiteResults, lambda: results)
+        if announce:
+            evidence = Evidence(self._context, old, old, [], results, results, results)
+            works = not evidence.reason
+            summary = evidence.reason or evidence.counts()
+            fields = {"check": self.name, "command": old.command, "summary": summary, "works": works}
+            if works:
+                self._context.log.event("info", "guardrail.check_ready", **fields)
+            else:
+                self._context.log.warn_once("check", "guardrail.check_ready", **fields)
+
+    def _wait_for_start(self, old: Project, files: Collection[str] = ()) -> SuiteResults | None:
+        """None if the start cannot be tested, where the present files may still be."""
+        running = self._start_run(old, files)
+        try:
+            return self._wait(running, None) if running else self._known_start(old, files)
+        except CannotCheck:
+            return None
+        except BaseException:
+            self.close()
+            raise
+
+    def _remember(self, project: Project, results: SuiteResults) -> None:
+        if results.environment and results.has_evidence and not results.timed_out:
+            _recent[self._recent_key(project, results.environment)] = results
+            for key in list(_recent)[:-_RECENT_KEPT]:
+                _recent.pop(key, None)
+
+    def _recent_key(self, project: Project, environment: str) -> str:
+        policy = self._context.policy
+        sandbox = (policy.check_sandbox, policy.check_network, policy.check_env, policy.check_mounts)
+        return repr((self._root, project.attempt.snapshot, project.steps, sandbox, environment))
+
+    # What snapshots leave out
+
+    @property
+    def _root(self) -> Path | None:
+        where = self._context.files.where
+        return None if isinstance(where, Remote) else Path(where or ".").expanduser().absolute()
+
+    def _environment(self, project: Project) -> str:
+        if not self._root or self._context.check_runner:
+            return ""
+        return changes.left_out(self._root, project.members, project.files.paths)
+
+    def _packages_changed(self, project: Project) -> bool:
+        if not (self._root and self._packages):
+            return False
+        return changes.installed(self._root, project.members) != self._packages
+
+    # Running
+
+    def _project(self, attempt: Attempt) -> Project:
+        return Project.of(self._context, attempt, self._check)
+
+    def _limit(self, before: SuiteResults | None) -> float:
+        """The time for a run: what the policy sets, or else what the start's own time calls for."""
+        policy = self._context.policy
+        if "check_timeout" in policy.model_fields_set:
+            return policy.check_timeout
+        if not before or before.timed_out:
+            return LONGEST_START
+        return max(policy.check_timeout, 3 * before.seconds)
+
+    def _spawn(
+        self,
+        project: Project,
+        files: Collection[str],
+        limit: float,
+        agent_works: bool = False,
+        then: Callable[[SuiteResults], SuiteResults] = lambda results: results,
+    ) -> Running:
+        if project.attempt.files.interrupted.is_set():
+            raise Held("the run was interrupted")
+        turn = self._turns[id(project.attempt.files)] if runs_alone(self._context) else nullcontext()
+        return Running(self._context, project, turn, limit, files, agent_works, then)
+
+    def _run(
+        self, project: Project, files: Collection[str], limit: float, before: SuiteResults | None = None
+    ) -> SuiteResults:
+        running = self._spawn(project, files, limit)
+        try:
+            return self._wait(running, before)
+        finally:
+            running.cancel()
+
+    def _wait(self, running: Running, before: SuiteResults | None) -> SuiteResults:
+        self._wait_until(running, before, lambda: False)
+        return running.future.result()
+
+    def _wait_until(self, running: Running, before: SuiteResults | None, enough: Callable[[], bool]) -> None:
+        """Wait for a run to end or for `enough`, and say meanwhile how far it is."""
+        told = time.monotonic()
+        while not (running.poll() or enough()):
+            if self._context.files.interrupted.is_set():
+                break
+            seconds = round(running.seconds)
+            expected = round(before.seconds) if before and not before.timed_out else None
+            tests = (
+                count(len(before.tests) + before.unnamed, "test")
+                if before and before.is_read
+                else "the tests"
+            )
+            summary = f"Running {tests}: {seconds} s" + (f" of about {expected} s" if expected else "")
+            self._context.progress[self.name] = summary
+            if time.monotonic() - told >= PROGRESS_SECONDS:
+                told = time.monotonic()
+                fields = {"check": self.name, "seconds": seconds, "expected": expected, "summary": summary}
+                self._context.log.event("warning", "guardrail.check_running", **fields)
+        if self._context.files.interrupted.is_set():
             raise Held("the run was interrupted")
 
 
-@dataclass
-class CheckResult:
-    """The verdicts on one state of the files. Each runs the check only when first read. None is unknown."""
-
-    checker: Checker
-    snapshot: str | None
-    start: str | None
-
-    @cached_property
-    def passes(self) -> bool | None:
-        """Whether the check exits 0 on the files as they are."""
-        return self._exits_zero(self._as_is)
-
-    @cached_property
-    def passes_start_tests(self) -> bool | None:
-        """The same, with the tests and their settings as they were at the start."""
-        return self._exits_zero(self._on_start_tests)
-
-    @property
-    def timed_out(self) -> bool:
-        """Whether a check that has been run for this result timed out. This runs nothing."""
-        runs = (vars(self).get(name) for name in ("_as_is", "_on_start_tests", "_at_start"))
-        return any(run and run.code is None and not run.cannot_run for run in runs)
-
-    @cached_property
-    def regressed(self) -> tuple[tuple[str, str], ...] | None:
-        """The tests that passed at the start and fail now, each with a brief error."""
-        files = self.checker.files
-        if not (self.checker.command and files.workspace and self.snapshot and self.start):
-            return None
-        if files.verdict_key(self._with_start_tests) == files.verdict_key(self.start) or self._is_green():
-            return ()
-        now, before = self._on_start_tests, self._at_start
-        if before.cannot_run or before.code is None:
-            self.checker.warn_unknown(before)
-            return None
-        found = regressions(before, now)
-        if found and now.code is not None:  # a flaky test is not the agent's fault
-            again = regressions(
-                before, self.checker.run(self._with_start_tests, self._near_start_tests, again=True)
-            )
-            if WHOLE_CHECK not in again:
-                found = (
-                    again if WHOLE_CHECK in found else {name: found[name] for name in found if name in again}
-                )
-        return tuple(found.items())
-
-    @cached_property
-    def tests_passed(self) -> int:
-        """How many of the start's tests pass. It ranks states, so it may be only a difference.
-
-        A narrowed check gives the gain on the start. A runner that names only failures gives minus their
-        number. A check with no results of single tests gives 1 if it passes.
-        """
-        if self._near_start_tests and self.start:
-            return _passed(self._on_start_tests) - _passed(self._at_start)
-        return _passed(self._on_start_tests)
-
-    @cached_property
-    def failure(self) -> str:
-        """Why the check fails on the files as they are, in a few lines. Empty unless it does."""
-        if self.passes is not False:
-            return ""
-        if self._as_is.code is None:
-            return f"It timed out after {self.checker.policy.check_timeout:g} seconds."
-        return describe(self._as_is.errors) or self._as_is.output or f"It exits with {self._as_is.code}."
-
-    @cached_property
-    def _as_is(self) -> SuiteResults:
-        return self.checker.run(self.snapshot, self._near(self.snapshot))
-
-    @cached_property
-    def _on_start_tests(self) -> SuiteResults:
-        if self._with_start_tests == self.snapshot:
-            return self._as_is
-        return self.checker.run(self._with_start_tests, self._near_start_tests)
-
-    @cached_property
-    def _at_start(self) -> SuiteResults:
-        return self.checker.run(self.start, self._near_start_tests)
-
-    @cached_property
-    def _with_start_tests(self) -> str | None:
-        """The snapshot, with the tests as they were at the start."""
-        workspace, policy = self.checker.files.workspace, self.checker.policy
-        if not (workspace and self.snapshot and self.start) or self.snapshot == self.start:
-            return self.snapshot
-        old = workspace.tree(self.start)
-        protected = check_files(self.checker.command or "", policy.protect, old)
-        if not any(map(protected, difference(old, workspace.tree(self.snapshot)))):
-            return self.snapshot
-        return workspace.graft(self.snapshot, self.start, protected)
-
-    @cached_property
-    def _near_start_tests(self) -> str:
-        return self._near(self._with_start_tests)
-
-    def _near(self, snapshot: str | None) -> str:
-        workspace = self.checker.files.workspace
-        if not (workspace and snapshot and NEAR_TESTS in (self.checker.command or "")):
-            return ""
-        tree = {path: entry for path, entry in workspace.tree(snapshot).items() if entry.kind == "file"}
-        old = workspace.tree(self.start or snapshot)
-        # A new file that is not code, such as a report that the check wrote, needs no test of its own.
-        changed = [
-            path
-            for path in _changed_files(old, workspace.tree(snapshot))
-            if path in old or is_code_path(path)
-        ]
-        return shlex.join(tests_near(changed, tree, lambda path: workspace.content(tree[path])))
-
-    def _is_green(self) -> bool:
-        """Whether one passing run shows that nothing regressed, so that the start need not be run."""
-        workspace = self.checker.files.workspace
-        assert workspace and self.snapshot and self.start and self._with_start_tests
-        only_added = False  # a run with new tests beside the old ones will do, and may be needed anyway
-        if self._with_start_tests != self.snapshot:
-            old, new = workspace.tree(self._with_start_tests), workspace.tree(self.snapshot)
-            only_added = all(holds_tests(path) and path not in old for path in _changed_files(old, new))
-        green = (only_added and self._as_is.all_passed) or self._on_start_tests.all_passed
-        return green and not _MAY_HIDE_A_TEST.search(workspace.diff(self.start, self._with_start_tests))
-
-    def _exits_zero(self, results: SuiteResults) -> bool | None:
-        if results.cannot_run:
-            self.checker.warn_unknown(results)
-            return None
-        return results.code == 0
-
-
-def describe(errors: Mapping[str, str]) -> str:
-    """The first few failing tests as a list, one a line, from their `errors` by name."""
-    lines = [f"- {shorten(name)}: {error}".rstrip(": ") for name, error in errors.items()]
-    if len(lines) > TESTS_IN_A_NOTE:
-        lines[TESTS_IN_A_NOTE:] = [f"- and {len(lines) - TESTS_IN_A_NOTE:,} more"]
-    return "\n".join(lines)
-
-
-def _changed_files(old: Tree, new: Tree) -> list[str]:
-    return [path for path, entry in difference(old, new).items() if not is_folder(entry or old[path])]
-
-
-def _passed(results: SuiteResults) -> int:
-    if not results.readable:
-        return int(results.code == 0)
-    return -len(results.errors) if results.passed is None else results.passed
+def _changed(old: Project, new: Project) -> list[str]:
+    """The paths that differ, other than folders."""
+    workspace = new.attempt.files.workspace
+    if not (workspace and old.attempt.snapshot and new.attempt.snapshot):
+        return []
+    before = workspace.tree(old.attempt.snapshot)
+    found = difference(before, workspace.tree(new.attempt.snapshot))
+    return sorted(path for path, entry in found.items() if not is_folder(entry or before[path]))

@@ -1,67 +1,407 @@
-"""`check: auto`: find the command that runs a project's own tests."""
+"""Turn a check into steps: for `auto`, the commands with which each member's developers run its tests."""
 
+import posixpath
 import re
 import shlex
-import sys
-from pathlib import PurePosixPath
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
+from guardrail.verdicts.environments import has_package, lookup, path_has_package
+from guardrail.verdicts.projects import Files, Member, find_members, from_root, strings
+from guardrail.verdicts.protected import holds_tests
+from guardrail.verdicts.results import WHOLE_CHECK, Role
 from guardrail.workspace import Remote, Where, run_command
 
-_PYTHON_PROJECT = {"pyproject.toml", "setup.py", "setup.cfg", "pytest.ini", "tox.ini", "conftest.py"}
-_FIND_PYTHON_TESTS = r"""find . -maxdepth 5 \
-\( -name '.?*' -o -name node_modules -o -name site-packages \) -prune \
--o \( -name 'test_*.py' -o -name '*_test.py' -o -name tests.py \) -print 2>/dev/null | head -n 200"""
-_HAS_PYTEST = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('pytest'))"
+AUTO = "auto"
+_ROOT = Member("python", "")  # with no environment, it adds nothing to a command
+_VARIABLES = r"(?:[A-Za-z_]\w*=\S* +)*"
+_PYTHON_TESTS = re.compile(
+    rf"({_VARIABLES})(?:(?:uv|poetry|pdm|hatch|pipenv) run +)?(?:coverage run (?:-\S+ +)*?|python[\d.]* +)?"
+    r"(?:(?:-m +)?(pytest|py\.test|unittest)|([\w./]*(?:runtests|run_tests)\.py|[\w./]*manage\.py +test))"
+    r"((?: +[^$;&|<>{}`]*)?)"
+)
+_COVERAGE_OPTION = re.compile(r" +--(?:no-)?cov[\w-]*(?:=\S*|(?<!-cov) +[^-\s]\S*)?")
+_RUNS_SCRIPT = re.compile(
+    r"(?:CI=\w+ +)?(npm|pnpm|yarn|bun) +(?:(?:-s|--silent) +)?(run(?:-script)? +)?(?:-s +)?([\w:.-]+)"
+)
+_RUNS_MEMBERS = re.compile(
+    r"\b(?:turbo|lerna|nx|wsrun|moon)\b|\bpnpm\b.* (?:-r|--recursive|--filter|-F)\b|--workspaces?\b| -ws?\b"
+    r"|\byarn workspaces?\b|\bbun\b.* --filter\b"
+)
+_LINTER = re.compile(
+    r"\b(?:\w*lint\w*|xo|(?:semi|ts-)?standard|prettier|biome|oxfmt|dprint|tsd|tstyche|tsgo|attw|knip|flow"
+    r"|vue-tsc|svelte-check|size-limit|cspell|jshint|jscs)\b(?![./-])|\btsc\b.*--noEmit"
+)
+_LINTER_SCRIPT = re.compile(r"lint|format|prettier|type-?check|types$|typescript|style")
+_NEEDS_A_REGISTRY = re.compile(
+    r"\b(?:audit|aud|snyk|codecov|coveralls|(?:npm|pnpm|yarn|bun) (?:install|i|ci))(?: |$)"
+)
+_BUILDS = re.compile(r"\b(?:build|tsc|tsup|tsdown|rollup|unbuild|babel|esbuild|webpack|tshy|rimraf|clean)\b")
+_NODE_RUNNER = re.compile(r"\b(?:jest|vitest|_?mocha|ava|tape?|bun test)\b| --test\b")
+_TEST_SCRIPTS = ("test", "test:unit", "test:ci", "tests")
+
+
+@dataclass(frozen=True)
+class Step:
+    """One command of a check. Each runs whatever became of the others, and is compared with itself."""
+
+    command: str
+    label: str  # what a developer would type, which may stand for several steps
+    setup: str = ""  # shell lines that enter its folder and environment
+    folder: str = ""
+    role: Role = "tests"
+    name: str = WHOLE_CHECK
+    unless_covered: bool = False  # left out if an earlier step ran the tests in its folder
+
+
+def plan(check: str, files: Files, members: Sequence[Member], where: Where | None) -> list[Step]:
+    """The steps of `check`, which is a command or `auto`. None, if `auto` finds no tests."""
+    steps = list(_automatic(files, members, where) if check == AUTO else _given(check, files, members))
+    if len(steps) == 1:
+        return steps
+    return [replace(step, name=f"`{_in_folder(step.folder, step.command)}`") for step in steps]
+
+
+def describe_steps(steps: Sequence[Step]) -> str:
+    labels = list(dict.fromkeys(step.label for step in steps))
+    if len(labels) == 1:
+        return labels[0]
+    return "; ".join(f"({label})" if label.startswith("cd ") else label for label in labels)
 
 
 def detect_check(where: Where | None) -> str | None:
-    """The test command of the project in the folder `where`, if it has one. No test is run."""
-    names = set(_shell(where, "ls -A").splitlines())
-    if names & _PYTHON_PROJECT and (command := _python_command(where, names)):
-        return command
-    if "Cargo.toml" in names:
-        return "cargo test --no-fail-fast"
-    if "go.mod" in names:
-        return "go test -v ./..."
-    if re.search(r'"test"\s*:\s*"(?!echo )', _shell(where, "cat package.json")):
-        return "CI=true npm test"  # without CI, some runners wait for files to change
-    if "pom.xml" in names:
-        return f"{'./mvnw' if 'mvnw' in names else 'mvn'} -B test"
-    if "gradlew" in names:
-        return "./gradlew cleanTest test --continue"
-    if command := _python_command(where, names):
-        return command
-    if re.search(r"(?m)^test\s*:(?!=)", _shell(where, "cat Makefile")):
-        return "make test"
-    return None
+    """What `auto` would run in the folder `where`, for a message. None if it finds no tests."""
+    files = Files.of_folder(where)
+    return describe_steps(plan(AUTO, files, find_members(files, where), where)) or None
 
 
-def _python_command(where: Where | None, names: set[str]) -> str | None:
-    tests = sorted(_shell(where, _FIND_PYTHON_TESTS).splitlines(), key=len)
-    pythons = _shell(where, "ls -d .venv/bin/python venv/bin/python 2>/dev/null; :").split()
-    if not pythons:  # the project has no environment of its own
-        pythons = [name for name in ("python", "python3") if _shell(where, f"command -v {name}")]
-        if not isinstance(where, Remote):
-            pythons.append(shlex.quote(sys.executable))
-    if not (tests and pythons):
+def split_at_and(command: str) -> list[str]:
+    """The parts of a command between each `&&` that is not in quotes."""
+    masked = re.sub(r""""[^"]*"|'[^']*'""", lambda found: "_" * len(found[0]), command)
+    cuts = [found.start() for found in re.finditer("&&", masked)]
+    return [command[start + 2 : end].strip() for start, end in zip([-2, *cuts], [*cuts, None], strict=True)]
+
+
+def _in_folder(folder: str, command: str) -> str:
+    return f"cd {shlex.quote(folder)} && {command}" if folder else command
+
+
+def _step(member: Member, command: str, label: str = "", **options: Any) -> Step:
+    return Step(
+        command, _in_folder(member.folder, label or command), member.shell(""), member.folder, **options
+    )
+
+
+def _given(command: str, files: Files, members: Sequence[Member]) -> Iterator[Step]:
+    """The user's command. It keeps their PATH, with the project's own programs after it."""
+    at_root = {member.kind: member for member in members if not member.folder}
+    if "node" in at_root and (script := _script_run_by(command.strip(), at_root["node"])):
+        steps = _script_steps(at_root["node"], script, files)
+        if any(step.role == "tests" for step in steps):
+            yield from (replace(step, label=command) for step in steps)
+            return
+    programs = [from_root("node_modules/.bin")] if "node" in at_root else []
+    setup = [_ROOT.shell("")]
+    if "python" in at_root and (environment := at_root["python"].environment):
+        programs.append(f"{from_root(environment)}/bin")
+        if re.search(r"\b(?:poetry|pdm|pipenv) run\b", command):  # their settings are in the hidden home
+            setup.append(f"export VIRTUAL_ENV={from_root(environment)}")
+    setup.append(":".join(['export PATH="$PATH"', *programs]))
+    if "go" in at_root:
+        setup.append('export GOFLAGS="$(go env GOFLAGS 2>/dev/null) -v"')
+    yield Step(command, command, "\n".join([*setup, ""]))
+
+
+def _automatic(files: Files, members: Sequence[Member], where: Where | None) -> Iterator[Step]:
+    steps: list[Step] = []
+    for member in members:
+        if member.kind == "python":
+            steps += _python(member, files, members, where)
+        elif member.kind == "rust" and not member.is_listed:
+            steps.append(_step(member, "cargo test --workspace --no-fail-fast"))
+        elif member.kind == "go" and any(path.endswith("_test.go") for path in _own(member, files, members)):
+            steps.append(_step(member, "go test ./..."))
+    steps += _node([member for member in members if member.kind == "node"], files)
+
+    if "pom.xml" in files.paths:
+        steps.append(_step(_ROOT, f"{'./mvnw' if 'mvnw' in files.paths else 'mvn'} -B -fae test"))
+    elif "gradlew" in files.paths:
+        steps.append(_step(_ROOT, "./gradlew cleanTest test --continue"))
+    elif not steps and re.search(r"(?m)^test\s*:(?!=)", files.text("Makefile")):
+        steps += _given("make test", files, members)
+    return iter(steps)
+
+
+def _inner(member: Member, members: Sequence[Member]) -> list[Member]:
+    return [
+        each for each in members if each.kind == member.kind and member.holds(each.folder) and each != member
+    ]
+
+
+def _own(member: Member, files: Files, members: Sequence[Member]) -> list[str]:
+    """The member's files, without those of members inside it."""
+    inner = tuple(f"{each.folder}/" for each in _inner(member, members))
+    return [path for path in files.paths if member.holds(path) and not path.startswith(inner)]
+
+
+def _python(member: Member, files: Files, members: Sequence[Member], where: Where | None) -> Iterator[Step]:
+    code = [path for path in _own(member, files, members) if path.endswith(".py")]
+    tests = sorted(filter(holds_tests, code), key=len)
+    settings = _pytest_settings(member, files)
+    if not tests and not (code and re.search("python_files|doctest", str(settings))):
+        return
+
+    wants_pytest = settings is not None or any(path.endswith("conftest.py") for path in code)
+    inner = _inner(member, members)
+    variables = ""
+    python = member.python
+    if declared := next(filter(None, map(_PYTHON_TESTS.fullmatch, _declared(member, files))), None):
+        variables = declared[1]
+        program = declared[3] or f"-m {declared[2].replace('py.test', 'pytest')}"
+        arguments = program + _COVERAGE_OPTION.sub("", declared[4])
+    elif member.path("manage.py") in files.paths and not wants_pytest:
+        arguments = "manage.py test --noinput"
+    elif member.path("tests/runtests.py") in files.paths:
+        variables = "PYTHONPATH=. "
+        arguments = "tests/runtests.py"
+    elif (
+        wants_pytest
+        or _has_pytest(member, where)
+        or not any("TestCase" in files.text(path) for path in tests)
+    ):
+        arguments = "-m pytest -q"
+        if settings is None:  # nothing says that its developers run the members' tests from here
+            folders = (posixpath.relpath(each.folder, member.folder or ".") for each in inner)
+            arguments += "".join(f" --ignore={shlex.quote(folder)}" for folder in folders)
+    else:
+        arguments = "-m unittest"
+        folder = posixpath.dirname(tests[0])
+        if folder != member.folder and f"{folder}/__init__.py" not in files.paths:
+            arguments += f" discover -s {shlex.quote(posixpath.relpath(folder, member.folder or '.'))}"
+
+    shown = python
+    if member.environment:
+        shown = posixpath.join(member.environment, "bin/python")
+        shown = shlex.quote(
+            shown if posixpath.isabs(shown) else posixpath.relpath(shown, member.folder or ".")
+        )
+    command = f"{variables}{python} {arguments}"
+    if isinstance(where, Remote):
+        command = f'{variables}"$(command -v python || echo python3)" {arguments}'
+    elif arguments.startswith("-m pytest") and not member.environment and not _has_pytest(member, where):
+        command = f"{variables}{arguments.removeprefix('-m ')}"  # it may be installed as a program
+    step = _step(member, command, f"{variables}{shown} {arguments}", unless_covered=bool(member.folder))
+    yield replace(step, setup=_source_path(files, members, member) + step.setup)
+
+
+def _source_path(files: Files, members: Sequence[Member], member: Member) -> str:
+    """Tests must import the project's code, also where an environment has an installed copy, as tox's do."""
+    sharing = [each for each in members if each.kind == "python" and each.environment == member.environment]
+    folders = []
+    for each in [member, *sharing]:
+        source = each.path("src")
+        package = re.compile(rf"{re.escape(source)}/[^/]+/__init__\.py")
+        if f"{source}/__init__.py" not in files.paths and any(map(package.fullmatch, files.paths)):
+            folders.append(from_root(source))
+    return (
+        f"export PYTHONPATH={':'.join(dict.fromkeys(folders))}${{PYTHONPATH:+:$PYTHONPATH}}\n"
+        if folders
+        else ""
+    )
+
+
+def _pytest_settings(member: Member, files: Files) -> Any:
+    for name in ("pytest.ini", ".pytest.ini", "pytest.toml"):
+        if member.path(name) in files.paths:
+            return files.text(member.path(name))
+    found = [
+        lookup(member.manifest, "tool", "pytest"),
+        files.data(member.path("tox.ini")).get("pytest"),
+        files.data(member.path("setup.cfg")).get("tool:pytest"),
+    ]
+    return next((each for each in found if each is not None), None)
+
+
+def _has_pytest(member: Member, where: Where | None) -> bool:
+    if isinstance(where, Remote):
+        script = member.shell('"$(command -v python || echo python3)" -m pytest --version')
+        return run_command(where, script, 60).code == 0
+    if member.environment:
+        return has_package(Path(where or ".").expanduser() / member.environment, "pytest")
+    return path_has_package(where, "pytest")
+
+
+def _declared(member: Member, files: Files) -> Iterator[str]:
+    """The commands that a Python project's task runners call `test`."""
+    tool = member.manifest.get("tool")
+    if ".tox/" in (member.environment or ""):
+        tox = files.data(member.path("tox.ini")).get("testenv", {})
+        lines = tox.get("setenv", tox.get("set_env", "")).splitlines()
+        pairs = filter(None, (re.fullmatch(r"(\w+) *= *([^\s{}$]+)", line) for line in lines))
+        variables = "".join(f"{pair[1]}={shlex.quote(pair[2])} " for pair in pairs)
+        for line in (
+            tox.get("commands", "").replace("\\\n", " ").splitlines() if "changedir" not in tox else ()
+        ):
+            line = re.sub(r" *--basetemp\S*", "", line.replace("{envpython}", "python"))
+            yield variables + re.sub(r"\{posargs:?([^{}]*)\}", r"\1", line).strip()
+
+    hatch = (lookup(tool, "hatch", "envs", name, "scripts", "test") for name in ("test", "default"))
+    for task in (lookup(tool, "pdm", "scripts", "test"), lookup(tool, "poe", "tasks", "test"), *hatch):
+        settings = lookup(task, "env") or {}
+        variables = "".join(f"{name}={shlex.quote(str(settings[name]))} " for name in settings)
+        for line in strings(lookup(task, "cmd") or lookup(task, "shell") or task):
+            yield variables + re.sub(r"\{args:?([^{}]*)\}", r"\1", line).strip()
+
+    if recipe := re.search(r"(?m)^test *:(?!=).*\n((?:\t.*\n?)+)", files.text(member.path("Makefile"))):
+        lines = recipe[1].replace("\\\n", " ").strip().splitlines()
+        if len(lines) == 1:  # with more, the first may be only a part of the suite
+            yield lines[0].lstrip("@")
+
+
+def _node(members: Sequence[Member], files: Files) -> Iterator[Step]:
+    """A workspace's own command stops at the first member that fails, so each is run by itself."""
+    steps: list[Step] = []
+    for member in members:
+        scripts = _scripts(member)
+        found: list[Step] = []
+        if script := next((name for name in _TEST_SCRIPTS if not _is_placeholder(scripts.get(name))), None):
+            found = _script_steps(member, script, files)
+        elif command := _runner_without_script(member, files, members):
+            found = [_step(member, command)]
+        if any(_scripts(each).keys() & _TEST_SCRIPTS for each in _inner(member, members)):
+            found = [step for step in found if not _RUNS_MEMBERS.search(step.command)]
+        if any(step.role == "tests" for step in found):
+            steps += _builds(member, found, members, files)
+            steps += [replace(step, unless_covered=bool(member.folder)) for step in found]
+    unique = {(step.folder, step.command): step for step in steps}
+    return iter(unique.values())
+
+
+def _scripts(member: Member) -> dict[str, str]:
+    scripts = member.manifest.get("scripts")
+    pairs = scripts.items() if isinstance(scripts, dict) else ()
+    return {name: text for name, text in pairs if isinstance(text, str)}
+
+
+def _is_placeholder(script: str | None) -> bool:
+    return not script or bool(re.fullmatch(r"(?:\s*(?:echo\b[^&;]*|exit \d|true|:)\s*(?:&&|;|$))+", script))
+
+
+def _runner_without_script(member: Member, files: Files, members: Sequence[Member]) -> str | None:
+    tests = [
+        path for path in _own(member, files, members) if holds_tests(path) and path.endswith(("js", "ts"))
+    ]
+    if not tests:
         return None
-    uses_pytest = _shell(where, "ls conftest.py || grep -ls pytest *.toml *.ini *.cfg | grep .")
-    if "manage.py" in names and not uses_pytest:
-        return f"{pythons[0]} manage.py test --noinput"
-    if _shell(where, "ls tests/runtests.py"):
-        return f"PYTHONPATH=. {pythons[0]} tests/runtests.py"
-    for python in pythons:
-        if _shell(where, f"{python} -c {shlex.quote(_HAS_PYTEST)} && echo found"):
-            return f"{python} -m pytest -q"
-    if not _shell(where, f"grep -ls TestCase {shlex.join(tests[:20])}"):
-        return None  # unittest would find no test, and pass
-    folder = PurePosixPath(tests[0]).parent
-    if folder.name and not _shell(where, f"ls {shlex.quote(str(folder / '__init__.py'))}"):
-        return f"{pythons[0]} -m unittest discover -s {shlex.quote(str(folder))}"
-    return f"{pythons[0]} -m unittest"
+    for module, command in (("bun:test", "bun test"), ("node:test", "node --test")):
+        if module in files.text(tests[0]):
+            return command
+    installed = (
+        name for name in ("vitest", "jest", "mocha") if lookup(member.manifest, "devDependencies", name)
+    )
+    return next(installed, None)
 
 
-def _shell(where: Where | None, command: str) -> str:
-    """The command's output, or nothing if it fails."""
-    ran = run_command(where, command, timeout=30)
-    return ran.output if ran.code == 0 else ""
+def _script_run_by(command: str, member: Member) -> str | None:
+    """The script of the member's that `command` runs, with no arguments."""
+    found = _RUNS_SCRIPT.fullmatch(command)
+    if not found or (found[1] == "bun" and not found[2]):  # `bun test` is bun's own runner
+        return None
+    return found[3] if found[3] in _scripts(member) else None
+
+
+def _script_steps(member: Member, script: str, files: Files) -> list[Step]:
+    """A script of package.json, taken apart at each `&&`, so that a linter that fails stops no test."""
+    is_short = script == "test" and member.manager != "bun"
+    label = f"{member.manager} {'' if is_short else 'run '}{shlex.quote(script)}"
+    variables = {
+        "CI": "true",
+        "TURBO_FORCE": "true",
+        "NX_SKIP_NX_CACHE": "true",
+        "npm_lifecycle_event": script,
+    }
+    variables |= {f"npm_package_{key}": str(member.manifest.get(key, "")) for key in ("name", "version")}
+    setup = f"export {' '.join(f'{name}={shlex.quote(value)}' for name, value in variables.items())}\n"
+    # Yarn's Plug'n'Play has no node_modules, and only Yarn knows where a program is.
+    needs_yarn = ".yarnrc.yml" in files.paths and files.data(".yarnrc.yml").get("nodeLinker") in (None, "pnp")
+
+    steps = []
+    for command, name in _commands(member, script, ()):
+        role: Role = "tests"
+        if not _NODE_RUNNER.search(command):
+            if _NEEDS_A_REGISTRY.search(command) or _is_placeholder(command):
+                continue
+            if _LINTER.search(command) or _LINTER_SCRIPT.search(name):
+                role = "linter"
+            elif _BUILDS.search(command) or name.startswith(("pre", "build")):
+                role = "build"
+        if needs_yarn:
+            command = f"yarn exec {shlex.quote(command)}"
+        elif found := re.fullmatch(r"(?:npx|bunx|(?:pnpm|yarn)(?: exec| run)?) +(\w.*)", command):
+            command = found[1] if _NODE_RUNNER.match(found[1]) or _LINTER.match(found[1]) else command
+        step = _step(member, command, label, role=role)
+        steps.append(replace(step, setup=step.setup + setup))
+    return steps
+
+
+def _commands(member: Member, script: str, callers: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+    """Each command that running a script comes to, with the name of the script that has it."""
+    scripts = _scripts(member)
+    for name in (f"pre{script}", script, f"post{script}"):
+        if name not in scripts:
+            continue
+        text = re.sub(r" *\| *(?:tap-\w+|faucet|tnyan)\s*$", "", scripts[name])  # these only reformat TAP
+        if "$npm_" in text or "${npm_" in text:
+            yield f"{member.manager} run {shlex.quote(name)}", name
+            continue
+        shares_state = re.search(
+            r"(?:^|&&)\s*(?:cd|export|set|source|\.) |;|\|\||[(`]|(?<![&>])&(?![&>])", text
+        )
+        for part in [text] if shares_state else split_at_and(text):
+            inner = _script_run_by(part, member)
+            if inner and inner not in (script, *callers):
+                yield from _commands(member, inner, (script, *callers))
+            else:
+                yield part, name
+
+
+def _builds(member: Member, steps: Sequence[Step], members: Sequence[Member], files: Files) -> list[Step]:
+    """Steps to build the packages whose built files the member's tests import. Those are not in Git."""
+    needed: list[Member] = []
+
+    def add_dependencies(user: Member, seen: tuple[Member, ...]) -> None:
+        for other in members:
+            name = str(other.manifest.get("name"))
+            tables = ("dependencies", "devDependencies", "peerDependencies")
+            if (
+                other not in seen
+                and other not in needed
+                and any(lookup(user.manifest, each, name) for each in tables)
+            ):
+                add_dependencies(other, (*seen, other))
+                needed.append(other)
+
+    add_dependencies(member, (member,))
+    if (output := _built_folder(member, files)) and all(step.role != "build" for step in steps):
+        own_name = re.escape(str(member.manifest.get("name")))
+        imports = re.compile(rf"""["'](?:(?:\.\.?/)+{re.escape(output)}\b|(?:\.\./?)+["']|{own_name}["'/])""")
+        tests = (path for path in files.paths if member.holds(path) and holds_tests(path))
+        if any(output in step.command for step in steps) or any(
+            imports.search(files.text(path)) for path in tests
+        ):
+            needed.append(member)
+    builds = (
+        step for each in needed if _built_folder(each, files) for step in _script_steps(each, "build", files)
+    )
+    return [replace(step, role="build") for step in builds if step.role != "linter"]
+
+
+def _built_folder(member: Member, files: Files) -> str | None:
+    """The folder that a package is imported from, if its `build` script makes that."""
+    entries = str([member.manifest.get(key) for key in ("main", "module", "exports", "bin")])
+    for folder in re.findall(r"'(?:\./)?([\w-]+)/", entries) if "build" in _scripts(member) else ():
+        if not any(path.startswith(member.path(f"{folder}/")) for path in files.paths):
+            return str(folder)
+    return None

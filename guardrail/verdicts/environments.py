@@ -8,13 +8,18 @@ import base64
 import hashlib
 import os
 import re
+import shlex
+import shutil
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import yaml
+
+from guardrail.workspace import Remote, Where, run_command
 
 _NOT_SEARCHED = {".git", "node_modules", "target", "__pycache__", "site-packages"}
 _SEARCH_DEPTH = 3
@@ -33,7 +38,37 @@ def is_environment(path: Path) -> bool:
 
 
 def has_package(environment: Path, name: str) -> bool:
-    return any(environment.glob(f"lib/*/site-packages/{name}"))
+    """Also if it has the package from the Python that it was made with."""
+    settings = dict(re.findall(r"(?m)^(\S+) = (.*)", _text(environment / "pyvenv.cfg")))
+    prefixes = [environment]
+    if settings.get("include-system-site-packages") == "true":
+        prefixes.append(Path(settings.get("home", "")).parent)
+    return any(any(prefix.glob(f"lib/*/*-packages/{name}")) for prefix in prefixes)
+
+
+def path_has_package(where: Where | None, name: str) -> bool:
+    """Whether the Python on PATH has a package."""
+    return any((folder / name).is_dir() for folder in path_packages(where))
+
+
+def path_packages(where: Where | None) -> list[Path]:
+    """The folders that the Python on PATH imports from."""
+    python = shutil.which("python") or shutil.which("python3")
+    if not python:
+        return []
+    folder = Path(where or ".").expanduser().absolute() if not isinstance(where, Remote) else Path()
+    if is_environment(prefix := Path(python).parent.parent) and prefix.is_relative_to(folder):
+        return list(prefix.glob("lib/*/site-packages"))
+    added = [Path(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    return [*added, *_import_path(python, folder, Path.home())]
+
+
+@lru_cache(maxsize=16)
+def _import_path(python: str, folder: Path, home: Path) -> list[Path]:
+    """The folder matters to pyenv, and the home to `pip install --user`."""
+    code = "import sys; print(*sys.path[1:], sep='\\n')"
+    ran = run_command(folder, shlex.join([python, "-E", "-c", code]), 30)
+    return [Path(line) for line in ran.output.splitlines() if line.endswith("-packages")]
 
 
 def _candidates(folder: Path, root: Path, pyproject: Mapping[str, Any]) -> Iterator[Path]:

@@ -1,48 +1,122 @@
-"""`{tests}` in a check: the tests near a change."""
+"""What a change can reach: the tests near it, and whether any check reads it at all."""
 
+import posixpath
 import re
 from collections.abc import Callable, Collection
 from pathlib import PurePosixPath
 
 from guardrail.trajectory.acts.paths import is_code_path
-from guardrail.verdicts.protected import holds_tests
+from guardrail.verdicts.environments import lookup
+from guardrail.verdicts.projects import Files
+from guardrail.verdicts.protected import holds_tests, is_setting
 
-_PACKAGE_FILES = ("__init__", "index", "mod", "lib")  # imported by their folder's name
-_PROSE = (".md", ".rst")
+_PACKAGE_FILES = ("__init__", "index", "mod", "lib", "main")  # imported by their folder's name
+_GENERIC = {"src", "test", "tests", "index", "py", "js"}  # in a test's path these say nothing of its subject
+_PROSE = re.compile(
+    r"\.(?:md|rst|adoc)$|(?:^|/)(?:README|LICEN[CS]E|CHANGE[SL]|AUTHORS|NOTICE)\w*(?:\.txt)?$"
+)
+_IMPORT = re.compile(
+    r"""^[ \t]*(?:from[ \t]+\S+[ \t]+)?import[ \t]+(?:\([^)]*\)|.*)|^[ \t]*(?:pub )?(?:use|mod) .*"""
+    r"""|\b(?:from|require|import|import_module|importorskip)\b[ (]*["'][^"'\n]+["']""",
+    re.MULTILINE,
+)
+_READS_ANY_FILE = re.compile(
+    r"\b(?:os\.walk|listdir|scandir|iterdir|r?glob|readdir|ls-files|read_dir|WalkDir)"
+)
 
 
-def tests_near(changed: Collection[str], paths: Collection[str], read: Callable[[str], bytes]) -> list[str]:
-    """The test files, or Go packages, to run. With none, the whole suite is run.
+def is_prose(path: str) -> bool:
+    return bool(_PROSE.search(path))
+
+
+class Reach:
+    """Which tests import which files, as far as their text shows.
 
     Args:
-        changed: The paths that differ from the start.
-        paths: All the files in the project.
-        read: Returns the content of one of `paths`.
+        files: The project.
+        is_test: Whether a file holds tests.
     """
-    tests, near = [path for path in paths if holds_tests(path)], set()
-    everything = ["./..."] if "go.mod" in paths else []
-    for path in changed:
-        file = PurePosixPath(path)
-        if file.suffix in _PROSE:
-            continue
-        if file.suffix == ".go":
-            found = {f"./{file.parent}"}
-        elif holds_tests(path):
-            found = {path}.intersection(paths)
-        elif is_code_path(path):
-            found = {test for test in tests if _refers_to(file, test, read)}
-        else:
-            found = set()
-        if not found:  # nothing says which tests this change affects
-            return everything
-        near |= found
-    return sorted(f"./{path}" if path.startswith("-") else path for path in near) or everything
+
+    def __init__(self, files: Files, is_test: Callable[[str], bool] = holds_tests):
+        self._files = files
+        self._code = [path for path in files.paths if is_code_path(path)]
+        self._tests = set(filter(is_test, self._code))
+        self._imports: dict[str, set[str]] = {}
+
+    def direct(self, changed: Collection[str]) -> set[str]:
+        """The test files that were changed, are named after a changed file, or import one."""
+        names = {name for path in changed for name in _names(path)}
+        packages = {posixpath.dirname(path) for path in changed if path.endswith(".go")}
+        data = [posixpath.basename(path) for path in changed if not is_code_path(path) and not is_prose(path)]
+        return {
+            test
+            for test in self._tests
+            if test in changed
+            or (test.endswith(".go") and posixpath.dirname(test) in packages)
+            or any(re.search(rf"(?<![a-z\d]){re.escape(name)}(?![a-z\d])", test) for name in names - _GENERIC)
+            or not names.isdisjoint(self._imported(test))
+            or any(name in self._files.text(test) for name in data)
+        }
+
+    def all(self, changed: Collection[str]) -> set[str]:
+        """The same, with those that reach a changed file through other modules."""
+        reached = set(changed)
+        added = reached
+        while added:
+            names = {name for path in added for name in _names(path)}
+            others = (path for path in self._code if path not in reached and path not in self._tests)
+            added = {path for path in others if not names.isdisjoint(self._imported(path))}
+            reached |= added
+        if any(posixpath.basename(path) == "conftest.py" for path in reached):
+            return set(self._tests)  # its fixtures hand the code to tests that do not import it
+        return self.direct(reached)
+
+    def to_run(self, changed: Collection[str]) -> list[str]:
+        """The test files for `{tests}`. None, if a change has no known test, so that all must run."""
+        changed = [path for path in changed if not is_prose(path)]
+        if not all(is_code_path(path) and self.all([path]) for path in changed):
+            return []
+        return sorted(self.all(changed))
+
+    def _imported(self, path: str) -> set[str]:
+        if path not in self._imports:
+            lines = " ".join(_IMPORT.findall(self._files.text(path)))
+            self._imports[path] = set(re.findall(r"[\w-]+", lines))
+            if re.search(r"""["']\.\.?/?(?:\.\./?)*["']""", lines):  # as in require("..")
+                self._imports[path].add("index")
+        return self._imports[path]
 
 
-def _refers_to(file: PurePosixPath, test: str, read: Callable[[str], bytes]) -> bool:
-    """Whether a test is named after a file, or imports it."""
-    name = re.escape(file.parent.name if file.stem in _PACKAGE_FILES else file.stem)
-    if re.search(rf"(?<![a-z\d]){name}(?![a-z\d])", test):
+def _names(path: str) -> set[str]:
+    """The words by which other files import this one."""
+    file = PurePosixPath(path)
+    if not is_code_path(path):
+        return set()
+    if file.suffix == ".go":
+        return {file.parent.name} - {""}
+    if file.stem in _PACKAGE_FILES:
+        return {file.parent.name, file.stem} - {"", "__init__"}
+    return {file.stem.partition(".")[0]}
+
+
+def may_read(prose: Collection[str], files: Files, check: str) -> bool:
+    """Whether a check may read one of these files of prose. In doubt, it may."""
+    marks = [re.escape(PurePosixPath(path).name) for path in prose]
+    for file in map(PurePosixPath, prose):
+        marks += [rf"""["'*}}]{re.escape(file.suffix)}\b"""] if file.suffix else []
+        marks += [rf"""["'/]{re.escape(word)}["'/]""" for word in (file.stem, *file.parent.parts)]
+    names_it = re.compile("|".join([*marks, "doctest-glob|sybil|markdown|mdx|remark|prettier|cspell"]))
+    if names_it.search(check):
         return True
-    imports = rf"\b(?:import|from|require)\b.{{0,200}}\b{name}\b"
-    return bool(re.search(imports, read(test).decode(errors="replace")))
+    for path in files.paths:
+        if posixpath.basename(path) == "pyproject.toml":
+            text = str(lookup(files.data(path), "tool", "pytest"))  # the rest names a README to publish
+        elif posixpath.basename(path) in ("package.json", "Cargo.toml", "setup.py", "setup.cfg"):
+            continue
+        elif is_code_path(path) or is_setting(path):
+            text = files.text(path)
+        else:
+            continue
+        if names_it.search(text) or (holds_tests(path) and _READS_ANY_FILE.search(text)):
+            return True
+    return False

@@ -39,7 +39,8 @@ _LIST_FILES = r"""find . -maxdepth 6 \( -name '.?*' -o -name node_modules -o -na
 # Tools that would fetch or install something before they run a command, or wait for a person.
 _NO_INSTALLS = (
     "UV_NO_SYNC=1 UV_PYTHON_DOWNLOADS=never PDM_CHECK_UPDATE=false COREPACK_ENABLE_NETWORK=0 "
-    "npm_config_yes=false npm_config_update_notifier=false npm_config_verify_deps_before_run=false"
+    "npm_config_yes=false npm_config_update_notifier=false npm_config_verify_deps_before_run=false "
+    "npm_config_manage_package_manager_versions=false"
 )
 
 
@@ -144,6 +145,8 @@ def find_members(files: Files, where: Where | None) -> list[Member]:
         folders = {posixpath.dirname(path) for path in files.paths if posixpath.basename(path) in names}
         if kind == "python" and any(path.endswith(".py") for path in files.paths):
             folders.add("")  # scripts and their tests need no manifest
+        if kind == "python" and not any(name in files.paths for name in names):
+            folders |= {path.rpartition("/")[0] for path in files.paths if path.endswith("/requirements.txt")}
         patterns = [pattern for folder in folders | {""} for pattern in _workspace(files, kind, folder)]
         for folder in sorted(folders):
             is_listed = _is_listed(folder, patterns)

@@ -1,73 +1,144 @@
 """Tell the files that make up a check, such as its tests, from the files that it checks."""
 
 import os
+import posixpath
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from fnmatch import fnmatch
+from functools import cached_property
 from pathlib import PurePosixPath
+from typing import Any
 
-from guardrail.trajectory.acts import is_test_path
+from guardrail.verdicts.environments import lookup
+from guardrail.verdicts.projects import Files
+from guardrail.workspace.tree import parents
 
-# These decide which tests run, or can stand in for the runner.
-_SETTINGS = (
-    *("conftest.py", "pytest.ini", ".pytest.ini", "pytest.toml", "tox.ini", "noxfile.py", "sitecustomize.py"),
-    *("pytest.py", "unittest.py", "jest.config.*", "vitest.config.*", ".mocharc*"),
+# These are code that a runner loads before the tests, or that can stand in for the runner.
+_PLUGINS = (
+    *("conftest.py", "sitecustomize.py", "usercustomize.py", "pytest.py", "unittest.py", "runtests.py"),
+    *("noxfile.py", "jest.setup.*", "jest-setup.*", "vitest.setup.*", "setupTests.*", "*.snap"),
 )
-_SETTINGS_OF = {
-    "pytest": ("pyproject.toml", "setup.cfg"),
-    "make": ("Makefile", "makefile", "GNUmakefile"),
-    "just": ("justfile", "Justfile"),
-    **dict.fromkeys(("npm", "pnpm", "yarn", "bun"), ("package.json",)),
+# These choose which tests run, and may also say how the code itself loads.
+_SETTINGS = (
+    *("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "tox.ini", "hatch.toml"),
+    *("jest.config.*", "vitest.config.*", "vitest.workspace.*", "vite.config.*", ".mocharc*", "mocha.opts"),
+    *("ava.config.*", ".taprc", "bunfig.toml", "nextest.toml", "pnpm-workspace.yaml", "go.work"),
+    *("Makefile", "makefile", "GNUmakefile", "justfile", "Justfile"),
+)
+# Of a manifest, only these tables are settings of the tests.
+_TABLES = {
+    "pyproject.toml": (
+        *("tool.pytest", "tool.tox", "tool.hatch.envs", "tool.pdm.scripts.test", "tool.poe.tasks.test"),
+        "tool.uv.workspace",
+    ),
+    "setup.cfg": ("tool:pytest",),
+    "package.json": ("jest", "mocha", "ava", "tap", "workspaces"),
+    "Cargo.toml": ("test", "autotests", "lib.test", "lib.doctest", "lib.harness", "workspace.members"),
 }
 _CHECK_NAME = re.compile("check|test|verif|grade|valid|judge|spec|oracle|assert", re.IGNORECASE)
 _TEST_FILE = re.compile(
-    r"(?:^|/)(?:test_[^/]*|tests|[^/]*_test)\.py$|[._](?:test|spec)\.(?:[cm]?[jt]sx?|go|rb)$"
-    r"|(?:^|/)__tests__/.*\.[cm]?[jt]sx?$"
+    r"(?:^|/)(?:test_[^/]*|tests|[^/]*_test)\.py$|_test\.(?:go|exs)$|_(?:test|spec)\.rb$|(?:^|/)tests/[^/]+\.rs$"
+    r"|(?:[._-]test|\.spec|(?:^|/)test(?:-[^/]*)?|(?:^|/)(?:__tests__|tests?)/.*)\.[cm]?[jt]sx?$"
+    r"|(?:^|/)src/test/.*\.(?:java|kt|scala|groovy)$"
 )
+_TEST_FOLDERS = {"test", "tests", "testing", "spec", "specs", "__tests__"}
+_DATA_FOLDERS = {"testdata", "__snapshots__", "__fixtures__", "__mocks__"}
 
 
 def holds_tests(path: str) -> bool:
-    """Whether a runner would collect tests from this file. A fixture or a helper holds none."""
+    """Whether runners collect tests from a file of this name, unless they are told otherwise."""
     return bool(_TEST_FILE.search(path))
 
 
-def check_files(check: str, protect: Sequence[str], paths: Collection[str]) -> Callable[[str], bool]:
-    """A test for whether a path is part of the command `check`, in a project that has these `paths`."""
-    # A subpackage such as django/test or numpy/testing holds no tests: it is code that the tests check.
-    packages = [path.removesuffix("__init__.py") for path in paths if path.endswith("/__init__.py")]
-    libraries = tuple(
-        package
-        for package in packages
-        if package.endswith(("/test/", "/testing/", "/spec/"))
-        and f"{PurePosixPath(package).parent}/" in packages
-        and not is_test_path(f"{PurePosixPath(package).parent}/__init__.py")
-        and not any(path.startswith(package) and holds_tests(path) for path in paths)
-    )
-
-    def is_protected(path: str) -> bool:
-        if path.startswith(libraries) and not holds_tests(path):
-            return _is_listed(path, protect)
-        return is_part_of_check(path, check, protect)
-
-    return is_protected
+def is_setting(path: str) -> bool:
+    """Whether a file of this name can change which tests run, or how."""
+    name = posixpath.basename(path)
+    return name in _TABLES or any(fnmatch(name, pattern) for pattern in (*_SETTINGS, *_PLUGINS))
 
 
-def is_part_of_check(path: str, check: str, protect: Sequence[str]) -> bool:
-    file = PurePosixPath(path)
-    words = [os.path.normpath(word) for word in re.findall(r"[^\s;&|()'\"]+", check)]
-    settings = [
-        *_SETTINGS,
-        *(name for word in words for name in _SETTINGS_OF.get(os.path.basename(word), ())),
-    ]
-    # `python app.py` runs the code under repair, and `python verify.py` does not: only the name can tell.
-    named = path in words or path.removesuffix(".py").replace("/", ".") in words
-    return (
-        is_test_path(path)
-        or any(fnmatch(file.name, pattern) for pattern in settings)
-        or (named and bool(file.suffix == ".sh" or _CHECK_NAME.search(file.stem)))
-        or _is_listed(path, protect)
-    )
+def is_support(path: str, paths: Collection[str]) -> bool:
+    """Whether a file is a test, a helper or a fixture, in a project that has these `paths`."""
+    return CheckFiles("", (), Files(paths, lambda _: b""), ()).is_test_code(path)
 
 
-def _is_listed(path: str, protect: Sequence[str]) -> bool:
-    return any(fnmatch(path, pattern) or PurePosixPath(path).is_relative_to(pattern) for pattern in protect)
+class CheckFiles:
+    """The files that make up a check, as it was at the start.
+
+    Args:
+        check: Its commands.
+        protect: The paths and globs that the policy adds.
+        start: The files at the start.
+        collected: Those in which runners found tests, if they said.
+    """
+
+    def __init__(self, check: str, protect: Sequence[str], start: Files, collected: Collection[str]):
+        self._words = {os.path.normpath(word) for word in re.findall(r"[^\s;&|()'\"]+", check)}
+        self._protect = protect
+        self._start = start
+        self._collected = collected
+        self._reported = {_language(path) for path in collected}
+
+    def holds_tests(self, path: str) -> bool:
+        if _language(path) in self._reported and path in self._start.paths:
+            return path in self._collected
+        return holds_tests(path)
+
+    def is_test_code(self, path: str) -> bool:
+        """Whether a file is a test, or something that only tests use."""
+        file = PurePosixPath(path)
+        # `python app.py` runs the code under repair, and `python verify.py` does not: only the name can tell.
+        is_named = path in self._words or path.removesuffix(".py").replace("/", ".") in self._words
+        return (
+            self.holds_tests(path)
+            or self._lies_among_tests(file)
+            or any(fnmatch(file.name, pattern) for pattern in _PLUGINS)
+            or (is_named and bool(file.suffix == ".sh" or _CHECK_NAME.search(file.stem)))
+            or any(fnmatch(path, pattern) or file.is_relative_to(pattern) for pattern in self._protect)
+        )
+
+    def is_part(self, path: str, now: Files) -> bool:
+        """Whether a changed file is put back, to run the tests as they were."""
+        return self.is_test_code(path) or self.changes_settings(path, now)
+
+    def changes_settings(self, path: str, now: Files) -> bool:
+        """Whether a changed file has other settings for the runner than it had at the start."""
+        name = posixpath.basename(path)
+        if name in _TABLES:
+            return _test_tables(self._start, path) != _test_tables(now, path)
+        return any(fnmatch(name, pattern) for pattern in _SETTINGS)
+
+    def _lies_among_tests(self, file: PurePosixPath) -> bool:
+        if not _DATA_FOLDERS.isdisjoint(file.parts):
+            return True
+        if file.suffix == ".go" or self._test_folders.isdisjoint(parents(str(file))):
+            return False
+        # A package may be called `spec` or `testing`, and keep each file's tests beside it.
+        twins = (f"{file.stem}.test", f"{file.stem}.spec", f"test_{file.stem}", f"{file.stem}_test")
+        return not any(str(file.with_name(twin + file.suffix)) in self._start.paths for twin in twins)
+
+    @cached_property
+    def _test_folders(self) -> set[str]:
+        """Folders with a test folder's name that do hold tests. django/test and numpy/testing are code."""
+        tests = [path for path in self._start.paths if self.holds_tests(path) or path in self._words]
+        nearest = (
+            next((folder for folder in parents(path) if posixpath.basename(folder) in _TEST_FOLDERS), "")
+            for path in tests
+        )
+        at_root = {"test", "tests"} - {"test" if "test/__init__.py" in self._start.paths else ""}
+        return {*filter(None, nearest), *at_root}
+
+
+def _language(path: str) -> str:
+    return re.sub(r"^\.[cm]?[jt]sx?$", ".js", posixpath.splitext(path)[1])
+
+
+def _test_tables(files: Files, path: str) -> list[Any]:
+    data = files.data(path)
+    tables = [lookup(data, *key.split(".")) for key in _TABLES[posixpath.basename(path)]]
+    scripts = data.get("scripts")
+    if isinstance(scripts, dict):
+        wanted = {name for name in scripts if "test" in name}
+        for _ in range(3):  # and the scripts that those run
+            wanted |= {name for name in scripts if any(name in str(scripts[each]).split() for each in wanted)}
+        tables.append({name: scripts[name] for name in wanted} or None)
+    return [table for table in enumerate(tables) if table[1] is not None]

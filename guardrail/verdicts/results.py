@@ -2,113 +2,234 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 WHOLE_CHECK = "the check"  # stands for a test's name where no single test can be named
 NO_LONGER_RUNS = "passed at the start, and is now skipped or missing"
 _SEPARATOR = re.compile(r"::| > |\.")  # between a file, class or package and the tests in it
 
+Outcome = Literal["passed", "failed", "skipped", "not_loaded"]  # the last is for a file, class or package
+Role = Literal["tests", "build", "linter"]
+
+
+class Test(NamedTuple):
+    outcome: Outcome
+    file: str = ""  # the test file in the project, if the runner says; empty for a test inside source code
+    detail: str = ""  # the error, or the reason for a skip
+    faults: int = 0  # how many of its subtests failed, if the runner says
+
+
+@dataclass
+class Ended:
+    """How one of a check's commands ended."""
+
+    name: str
+    code: int | None  # None after a time-out
+    folder: str = ""
+    role: Role = "tests"
+    output: str = ""  # the last lines
+    is_read: bool = False  # a runner's results were found. If not, only the exit code counts.
+    is_exact: bool = False  # the command is that runner, with no script around it that could stop early
+    has_failures: bool = False  # of single tests
+    stopped: bool = False  # a runner, or the shell at `&&`, left out the rest
+    cannot_run: bool = False  # its program was not found
+    below_coverage: bool = False
+
+    @property
+    def fails_otherwise(self) -> bool:
+        """Whether it fails for a reason other than a failing test or a coverage floor."""
+        return self.code not in (0, None) and not self.has_failures and not self.below_coverage
+
 
 @dataclass
 class SuiteResults:
-    code: int | None = None  # the exit code; None after a time-out
-    readable: bool = False  # whether a test runner's results were found. If not, only `code` counts.
-    failed: dict[str, str] = field(default_factory=dict)  # a brief error for each failing test
-    not_loaded: dict[str, str] = field(default_factory=dict)  # the same for files, classes and packages
-    passed: int | None = None  # None if the runner does not count them
-    passed_names: Sequence[str] | None = None  # None unless the runner names them all
-    skipped: int = 0
-    output: str = ""  # the last lines
-    cannot_run: bool = False  # the command itself was not found
+    tests: dict[str, Test] = field(default_factory=dict)
+    unnamed: int = 0  # passing tests that the runner only counted
+    commands: list[Ended] = field(default_factory=list)
+    unused: dict[str, str] = field(default_factory=dict)  # for a file, the installed one that took its place
+    hidden_variables: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+    environment: str = ""  # a hash of what snapshots leave out, if it could be taken
+    is_late: bool = False  # of the start: the agent may have changed the environment before it ended
+    packages_changed: bool = False  # and is known to have
+
+    def add(self, name: str, test: Test) -> None:
+        """Tests of one name are numbered, so that a passing one hides no failing one."""
+        unique = name
+        number = 1
+        while unique in self.tests:
+            number += 1
+            unique = f"{name} ({number})"
+        self.tests[unique] = test
+
+    def extend(self, other: "SuiteResults", prefix: str = "") -> None:
+        for name, test in other.tests.items():
+            self.add(prefix + name, test)
+        self.unnamed += other.unnamed
+        self.commands += other.commands
+        self.unused |= other.unused
+
+    def details(self, *outcomes: Outcome) -> dict[str, str]:
+        return {name: test.detail for name, test in self.tests.items() if test.outcome in outcomes}
 
     @property
     def errors(self) -> dict[str, str]:
-        return self.not_loaded | self.failed
+        return self.details("not_loaded", "failed")
 
     @property
-    def all_passed(self) -> bool:
-        return self.code == 0 and not self.errors  # a wrapper may lose the runner's exit code
+    def failed(self) -> dict[str, str]:
+        return self.details("failed")
 
     @property
-    def any_passed(self) -> bool:
-        if self.readable and self.passed is not None:
-            return self.passed > 0 or self.code == 0
-        return self.readable or self.code == 0
+    def not_loaded(self) -> dict[str, str]:
+        return self.details("not_loaded")
 
+    @property
+    def skipped(self) -> dict[str, str]:
+        return self.details("skipped")
 
-def combined(parts: Iterable[SuiteResults]) -> SuiteResults:
-    """The results of several runners, or of several reports, as one."""
-    parts = list(parts)
-    whole = SuiteResults(readable=bool(parts), skipped=sum(part.skipped for part in parts))
-    for part in parts:
-        whole.failed |= part.failed
-        whole.not_loaded |= part.not_loaded
-    if parts and all(part.passed is not None for part in parts):
-        whole.passed = sum(part.passed or 0 for part in parts)
-    if parts and all(part.passed_names is not None for part in parts):
-        whole.passed_names = [name for part in parts for name in part.passed_names or ()]
-    return whole
+    @property
+    def passed_names(self) -> list[str]:
+        return list(self.details("passed"))
+
+    @property
+    def passed(self) -> int:
+        return len(self.passed_names) + self.unnamed
+
+    @property
+    def test_files(self) -> set[str]:
+        return {test.file for test in self.tests.values() if test.file}
+
+    @property
+    def is_read(self) -> bool:
+        return any(command.is_read for command in self.commands)
+
+    @property
+    def timed_out(self) -> bool:
+        return any(command.code is None for command in self.commands)
+
+    @property
+    def problem(self) -> str | None:
+        """Why the check could not run at all."""
+        missing = [command for command in self.commands if command.cannot_run and command.role == "tests"]
+        return missing[0].output if missing and not self.is_read else None
+
+    @property
+    def has_evidence(self) -> bool:
+        """Whether anything passed that could fail: a test, or a command whose runner is unknown."""
+        unread = (command for command in self.commands if command.role == "tests" and not command.is_read)
+        return self.passed > 0 or any(command.code == 0 for command in unread)
+
+    @property
+    def is_green(self) -> bool:
+        """A wrapper may lose the runner's exit code, so the tests count too."""
+        commands = (command for command in self.commands if command.role != "linter")
+        stops = any(command.fails_otherwise or command.stopped for command in commands)
+        return not (self.errors or self.timed_out or stops)
 
 
 def regressions(start: SuiteResults, now: SuiteResults) -> dict[str, str]:
-    """The tests that passed in `start` and do not in `now`, each with a brief error."""
-    if not start.any_passed:
-        return {}
-    if now.code is None:
-        return {WHOLE_CHECK: "it timed out"}
-    if start.readable and not now.readable:
-        return {WHOLE_CHECK: f"the tests no longer run to their end: {now.output}"}
-    if start.passed_names is None:
-        found = _newly_failing(start, now)
+    """What passed in `start` and does not in `now`, each with its error. After a time-out, only failures."""
+    found = {name: now.tests[name].detail for name in start.passed_names if _is(now, name, "failed")}
+    for name, test in start.tests.items():
+        if test.outcome == "failed" and _is(now, name, "failed") and 0 < test.faults < now.tests[name].faults:
+            found[name] = f"{now.tests[name].faults} of its subtests fail, and {test.faults} did at the start"
+    if start.unnamed:
+        found |= _newly_failing(start, now)
+    if now.timed_out:
+        return found
+
+    before = {command.name: command for command in start.commands}
+    commands = {
+        command.name: f"it exits with {command.code}: {command.output}"
+        for command in now.commands
+        if command.fails_otherwise and command.name in before and not before[command.name].fails_otherwise
+    }
+    lost = [command.output for command in now.commands if command.stopped or not command.is_read]
+    crash = f"the tests no longer run to their end: {lost[0]}" if lost else NO_LONGER_RUNS
+    if now.unnamed or start.unnamed:
+        if not found and now.passed < start.passed:
+            counts = f"{start.passed} tests passed at the start, and only {now.passed} pass now"
+            found[WHOLE_CHECK] = counts if now.is_read else crash
     else:
-        found = _failing_among(start.passed_names, now)
-    found = found or _missing(start, now)
-    if not found and start.code == 0 and now.code != 0 and not now.errors:
-        return {WHOLE_CHECK: f"it exits with {now.code}: {now.output}"}
-    return found
+        not_loaded = now.not_loaded
+        for name in _missing(start, now):
+            causes = [not_loaded[group] for group in groups(name) if group in not_loaded]
+            causes += [
+                error for each, error in not_loaded.items() if _same_file(now.tests[each], start.tests[name])
+            ]
+            if name in now.tests:
+                found[name] = f"{NO_LONGER_RUNS}: {now.tests[name].detail}".rstrip(": ")
+            else:
+                found[name] = causes[0] if causes else crash
+    gone = before.keys() - {command.name for command in now.commands}
+    commands |= {name: NO_LONGER_RUNS for name in gone if before[name].code == 0 and not before[name].is_read}
+    return found or commands
 
 
-def _failing_among(names: Sequence[str], now: SuiteResults) -> dict[str, str]:
-    found = {name: now.failed[name] for name in names if name in now.failed}
-    if now.not_loaded:
-        groups = {group for name in set(names) - set(now.passed_names or ()) for group in _groups(name)}
-        found |= {group: error for group, error in now.not_loaded.items() if group in groups}
-    return found
+def new_failures(start: SuiteResults, now: SuiteResults) -> dict[str, str]:
+    """What fails in `now`, and did not fail in `start`, alone or with its whole file."""
+    before = start.errors
+    return {
+        name: error for name, error in now.errors.items() if before.keys().isdisjoint([name, *groups(name)])
+    }
+
+
+def fixed(start: SuiteResults, now: SuiteResults) -> list[str]:
+    """What failed in `start`, and passes in `now`."""
+    errors = now.errors
+    gone = [name for name in start.errors if name not in errors]
+    if now.unnamed:
+        may_not_run = len(now.skipped) > len(start.skipped) or now.not_loaded.keys() - start.not_loaded.keys()
+        return [] if may_not_run or any(command.stopped for command in now.commands) else gone
+    passing = {group for name in now.passed_names for group in (name, *groups(name))}
+    failing = {group for name in errors for group in groups(name)}
+    return [name for name in gone if name in passing and name not in failing]
+
+
+def groups(name: str) -> list[str]:
+    """The names of the files, classes and packages that may hold a test."""
+    return [name[: found.start()] for found in _SEPARATOR.finditer(name)]
+
+
+def _is(results: SuiteResults, name: str, outcome: Outcome) -> bool:
+    return name in results.tests and results.tests[name].outcome == outcome
+
+
+def _same_file(one: Test, other: Test) -> bool:
+    return bool(one.file) and one.file == other.file
 
 
 def _newly_failing(start: SuiteResults, now: SuiteResults) -> dict[str, str]:
     """Passing tests are not named, so a test is taken to have passed unless it failed or did not run."""
-    before, after = start.errors, now.errors
-    if start.passed is not None and now.passed is not None and start.not_loaded.keys() <= after.keys():
-        # The start may have skipped tests, or stopped at its first failure. If every earlier pass and
-        # every fix is in today's count, the new failures are of tests that did not run then.
-        may_run_more = start.code != 0 or start.skipped > now.skipped
-        if may_run_more and now.passed >= start.passed + len(start.failed.keys() - after.keys()):
-            return {}
-    return {
-        name: error
-        for name, error in after.items()
-        if name not in before and start.not_loaded.keys().isdisjoint(_groups(name))
-    }
+    # The start may have skipped tests, or stopped at its first failure. If every earlier pass and every
+    # fix is in today's count, the new failures are of tests that did not run then.
+    may_run_more = any(command.stopped for command in start.commands) or len(start.skipped) > len(now.skipped)
+    fixes = len(start.failed.keys() - now.errors.keys())
+    if may_run_more and start.not_loaded.keys() <= now.errors.keys() and now.passed >= start.passed + fixes:
+        return {}
+    return new_failures(start, now)
 
 
-def _missing(start: SuiteResults, now: SuiteResults) -> dict[str, str]:
+def _missing(start: SuiteResults, now: SuiteResults) -> Iterable[str]:
     """Tests that pass no more, though they are not reported as failing."""
-    if start.passed_names is not None and now.passed_names is not None:
-        # Parameters are left out, since some differ in every run, such as a port or a random value.
-        before, after = (
-            Counter(name.partition("[")[0] for name in names)
-            for names in (start.passed_names, now.passed_names)
-        )
-        gone = before - after
-        not_loaded = {name: error for name, error in now.not_loaded.items() if name not in start.not_loaded}
-        return not_loaded if gone and not_loaded else dict.fromkeys(gone, NO_LONGER_RUNS)
-    if start.passed is not None and now.passed is not None and now.passed < start.passed:
-        return {WHOLE_CHECK: f"{start.passed} tests passed at the start, and only {now.passed} pass now"}
-    return {}
+    # Some names differ in every run, since they hold a port, a time or a random value.
+    renamed = Counter(_family(name, now.tests[name]) for name in now.passed_names if name not in start.tests)
+    for name in start.passed_names:
+        if _is(now, name, "passed") or _is(now, name, "failed"):
+            continue
+        family = _family(name, start.tests[name])
+        if name not in now.tests and renamed[family]:
+            renamed[family] -= 1
+        else:
+            yield name
 
 
-def _groups(name: str) -> set[str]:
-    """The names of the files, classes and packages that may hold a test."""
-    return {name[: found.start()] for found in _SEPARATOR.finditer(name)}
+def _family(name: str, test: Test) -> str:
+    if test.file and " > " in name:  # a title can be any expression
+        return test.file
+    if "[" in name:
+        return name.partition("[")[0]
+    return re.sub(r"[\da-f]*\d[\da-f]*", "0", name) if " > " in name else name

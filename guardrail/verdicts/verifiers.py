@@ -1,14 +1,17 @@
 """The verifiers that a policy sets up. A new kind of verifier is a file beside this one, and a line here."""
 
-from guardrail.attempts import Context, Verifier, Verifiers
+from functools import partial
+
+from guardrail.attempts import Context, Verifiers
+from guardrail.attempts.verifiers import SetUp
 from guardrail.verdicts import check, judge
 
 
 def for_policy(context: Context, has_files: bool = True) -> Verifiers:
     """The verifiers of `context.policy`. A run that has no files of its own gets no check."""
-    by_key: dict[str, list[Verifier]] = {}
+    by_key: dict[str, SetUp] = {}
     if context.policy.check and has_files:
-        by_key["check"] = check.verifiers(context)
+        by_key["check"] = partial(check.verifiers, context)
     if context.policy.judge:
-        by_key["judge"] = judge.verifiers(context)
-    return Verifiers(context.policy, by_key, context.log, context.cache)
+        by_key["judge"] = lambda _: judge.verifiers(context)
+    return Verifiers(context.policy, by_key, context.log, context.cache, context.progress)

@@ -5,7 +5,6 @@ from scripts import DIALECTS, TASK, bash, commands, guard_with, made, notes, pla
 
 from guardrail import register
 from guardrail.testing import ScriptedModel, call
-from guardrail.verdicts.protected import is_part_of_check
 
 CHECK = "grep -q right a.txt"
 
@@ -74,22 +73,6 @@ def test_a_branch_cannot_win_by_editing_the_tests(folder):
         False,
         True,
     ]
-
-
-@pytest.mark.parametrize(
-    ("check", "protected", "judged"),
-    [
-        ("python -m pytest -q", "pyproject.toml", "package.json"),
-        (".venv/bin/pytest", "src/conftest.py", "src/app.py"),
-        ("npm test", "package.json", "index.js"),
-        ("make all && ./app", "Makefile", "app"),
-        ("python app.py && python tools/run_checks.py", "tools/run_checks.py", "app.py"),
-        ("python -m tools.verify", "tools/verify.py", "verify_email.py"),
-        ("diff out.txt golden/out.txt", "golden/out.txt", "out.txt"),
-    ],
-)
-def test_what_makes_up_a_check_is_told_from_what_it_judges(check, protected, judged):
-    assert [is_part_of_check(path, check, ["golden"]) for path in (protected, judged)] == [True, False]
 
 
 def test_branches_that_reach_the_same_files_are_merged_and_outvote_the_rest(folder):

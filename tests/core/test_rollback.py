@@ -73,8 +73,9 @@ def test_the_check_runs_only_when_a_rule_needs_it(folder, tmp_path):
     assert not (tmp_path / "checked").exists()
 
 
-def test_a_check_that_hangs_has_failed(folder):
-    play(guard_with(back("good", at=1), check="sleep 60", check_timeout=0.1), [WRITES[0], "Done."], folder)
+def test_a_check_that_the_work_makes_hang_has_failed(folder):
+    guard = guard_with(back("good", at=1), check="grep start a.txt || sleep 60", check_timeout=3)
+    play(guard, [WRITES[0], "Done."], folder)
     assert (folder / "a.txt").read_text() == "start\n"
 
 

@@ -1,44 +1,60 @@
 import os
+import secrets
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from guardrail import Policy
+from guardrail.attempts import Attempt, Context
 from guardrail.util.log import RunLog
-from guardrail.verdicts.check import Checker
+from guardrail.verdicts import running
+from guardrail.verdicts.check import Tests
 from guardrail.workspace.run_files import RunFiles
 
 
+def write(folder, files):
+    for name, text in files.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if text is None:
+            path.unlink()
+        else:
+            path.write_text(text)
+
+
 class Project:
-    """A folder under a real workspace and checker. `runs` counts the runs of its check."""
+    """A folder under a real workspace, and the tests' verifier for one request in it."""
 
-    def __init__(self, folder, files, check, where=None, **policy):
-        self.folder, self.runs = folder, 0
-        self.write(files)
-        rules = [{"when": {"regression": True}, "do": "nudge"}]
+    def __init__(self, folder, check, runs, where=None, runner=None, when="regression", **policy):
+        self.folder = folder
+        self.runs = runs  # the test files that each run of the check was given
+        rules = [{"when": {when: when != "check_passes"}, "do": "nudge"}]
         self.files = RunFiles(where or folder)
-        self.checker = Checker(Policy.load({"check": check, "rules": rules, **policy}), self.files, RunLog())
-        self.checker.prepare()
         self.files.attach("test", snapshots=True, own=())
-        self.start = self.files.workspace.snapshot()
-        run = self.files.workspace.run
+        policy = Policy.load({"check": check, "rules": rules, **policy})
+        self.context = Context(policy, self.files, RunLog(), None, check_runner=runner)
+        self.tests = Tests(self.context, "tests", check)
+        self.start = Attempt(files=self.files, snapshot=self.files.workspace.snapshot())
 
-        def counted(command, timeout):
-            self.runs += 1
-            return run(command, timeout)
+    def begin(self):
+        """Test the start, as happens while an agent works."""
+        self.tests.begin(self.start)
+        self.tests._wait_for_start(self.tests._project(self.start))
+        return self
 
-        self.files.workspace.run = counted
+    def edited(self, files, task=""):
+        write(self.folder, files)
+        snapshot = self.files.workspace.snapshot()
+        return replace(self.start, snapshot=snapshot, environment=secrets.token_hex(4), task=task)
 
-    def write(self, files):
-        for name, text in files.items():
-            path = self.folder / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.unlink() if text is None else path.write_text(text)
+    def after(self, files, task=""):
+        return self.tests(self.edited(files, task), self.start)
 
-    def after(self, files):
-        self.write(files)
-        return self.checker.result(self.files.workspace.snapshot(), self.start)
+    def close(self):
+        self.tests.close()
+        self.files.release(keep=False)
 
 
 @pytest.fixture
@@ -47,12 +63,24 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     for name, value in {"GOPROXY": "off", "GOTOOLCHAIN": "local", "CARGO_NET_OFFLINE": "true"}.items():
         monkeypatch.setenv(name, value)
+    runs = []
+    run_steps = running.run_steps
+
+    def counted(place, steps, files, seconds_left):
+        runs.append(list(files))
+        return run_steps(place, steps, files, seconds_left)
+
+    monkeypatch.setattr(running, "run_steps", counted)
     opened = []
 
     def make(files, check, **options):
-        opened.append(Project(tmp_path / "work", files, check, **options))
+        """A new request in the same folder ends the last."""
+        if opened:
+            opened.pop().close()
+        write(tmp_path / "work", files)
+        opened.append(Project(tmp_path / "work", check, runs, **options))
         return opened[-1]
 
     yield make
     for each in opened:
-        each.files.release(keep=False)
+        each.close()

@@ -1,0 +1,457 @@
+"""What the runs of a check show of the work, and whether they could have shown a break."""
+
+import posixpath
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from guardrail.attempts import Context, Result
+from guardrail.trajectory.verdict import Status
+from guardrail.util.text import count, first_few, printable, quote, shorten
+from guardrail.verdicts.environments import lookup
+from guardrail.verdicts.hidden import Hidden, joined_lines
+from guardrail.verdicts.narrow import Reach
+from guardrail.verdicts.protected import holds_tests
+from guardrail.verdicts.request import is_about
+from guardrail.verdicts.results import WHOLE_CHECK, Ended, SuiteResults, fixed, groups, new_failures
+from guardrail.verdicts.running import Project
+from guardrail.workspace import Remote
+
+TESTS_IN_A_NOTE = 8
+ERROR_LENGTH = 240
+_NAMES_IN_A_SENTENCE = 3
+_COMPILED = (".c", ".h", ".cc", ".cpp", ".hpp", ".pyx", ".pxd", ".f90")
+_PINS = re.compile(
+    r"(?:^|/)(?:[^/]*[.-]lock(?:b|\.json|\.yaml)?|(?:requirements|constraints).*\.txt|environment\.ya?ml)$"
+)
+_DEPENDENCIES = {
+    "package.json": ("dependencies", "devDependencies"),
+    "pyproject.toml": ("project.dependencies", "dependency-groups", "tool.poetry.dependencies"),
+}
+
+
+@dataclass
+class Evidence:
+    context: Context
+    old: Project
+    new: Project
+    changed: list[str]
+    before: SuiteResults | None  # None if the start could not be tested
+    as_is: SuiteResults  # of the work as it stands
+    on_old_tests: SuiteResults  # of the work, with the tests and their settings as they were at the start
+    found: dict[str, str] = field(default_factory=dict)  # the regressions, confirmed
+    flaky: list[str] = field(default_factory=list)
+    is_narrowed: bool = False
+
+    @cached_property
+    def broken(self) -> dict[str, str]:
+        return {name: error for name, error in self.found.items() if name not in self.hidden}
+
+    @cached_property
+    def hidden(self) -> dict[str, str]:
+        """The tests that lack what the sandbox hides, each with the line of policy that would show it."""
+        if not self._sandbox:
+            return {}
+        passed_before = set(self.before.passed_names) if self.before else set()
+        lines = {}
+        for name, test in (self.on_old_tests.tests | self.as_is.tests).items():
+            if test.outcome != "passed":
+                file = self._file_of(name)
+                fixtures = [f"{folder}conftest.py" for folder in ("", f"{posixpath.dirname(file)}/")]
+                paths = (
+                    (file, *fixtures, *self.changed[:50])
+                    if test.outcome != "skipped" or test.detail
+                    else (file,)
+                )
+                is_old = name not in passed_before and name not in self.found
+                sources = map(self.new.files.text, paths)
+                lines[name] = self._sandbox.line_for(test.detail, test.outcome == "skipped", sources, is_old)
+        return {name: line for name, line in lines.items() if line}
+
+    @cached_property
+    def old_failures(self) -> list[str]:
+        if not self.before:
+            return []
+        now = self.on_old_tests
+        new = new_failures(self.before, now)
+        names = [name for name in now.errors if name not in new and name not in self.found]
+        failed = {command.name for command in self.before.commands if command.fails_otherwise}
+        names += [each.name for each in now.commands if each.fails_otherwise and each.name in failed]
+        return [name for name in names if name not in self.hidden]
+
+    @cached_property
+    def added_failures(self) -> dict[str, str]:
+        """The failing tests that the work added, rewrote or switched on. They are no regression."""
+        found = new_failures(self.before, self.as_is) if self.before else {}
+        others = {
+            *self.found,
+            *self.flaky,
+            *self.hidden,
+            *(group for name in self.found for group in groups(name)),
+        }
+        return {name: error for name, error in found.items() if name not in others}
+
+    @cached_property
+    def fixed(self) -> list[str]:
+        if not self.before:
+            return []
+        passing = {each.name for each in self.on_old_tests.commands if each.code == 0 and not each.is_read}
+        commands = [
+            each.name for each in self.before.commands if each.fails_otherwise and each.name in passing
+        ]
+        return [*fixed(self.before, self.on_old_tests), *commands]
+
+    @cached_property
+    def reason(self) -> str | None:
+        """Why these runs could not have found a break, and what to do. None if they could."""
+        return next(self._doubts(), None)
+
+    def result(self, name: str) -> Result:
+        passes = self._passes(self.as_is)
+        regression = bool(self.broken) if self.broken or not self.reason else None
+        findings = {}
+        unsolved = None if passes is None else False
+        if passes is False:
+            findings["check_passes"] = f"The check {quote(self.new.command)} fails:\n{self._failure()}"
+            is_new = bool(self.broken or self.added_failures) or not self.before
+            if is_new or is_about(self.new.attempt.task, list(self.as_is.errors), findings["check_passes"]):
+                unsolved = True
+                findings["unsolved"] = findings["check_passes"]
+        if self.broken:
+            findings["regression"] = f"These tests passed at the start and fail now:\n{describe(self.broken)}"
+        signals = {"check_passes": passes, "regression": regression, "unsolved": unsolved}
+
+        counted = self.context.policy.counted_verdicts & signals.keys()
+        reason = self.reason
+        if counted == {"check_passes"} and passes and self.as_is.has_evidence and not self._lacking_near():
+            reason = None  # nothing is compared with the start
+        status: Status = "unchecked" if reason else "accepted"
+        failures = list(self.broken)
+        if self.context.rejects(signals) or (self.broken and not counted):
+            status = "rejected"
+            failures += self.added_failures
+            reason = None
+        elif not self.changed and self.before:
+            status = "unchanged"
+            reason = None
+        return Result(
+            name,
+            "tests",
+            status,
+            summary=" ".join([*self._sentences(), reason or ""]).strip(),
+            command=self.new.command or self.old.command,
+            reason=reason,
+            passed=self.as_is.passed if self.as_is.is_read else None,
+            new_failures=tuple(failures),
+            old_failures=tuple(self.old_failures),
+            fixed=tuple(self.fixed),
+            signals=signals,
+            findings=findings,
+            timed_out=self.as_is.timed_out or self.on_old_tests.timed_out,
+            passes_start_tests=self._passes_start_tests(),
+            start_tests_passed=self._start_tests_passed(),
+            details={
+                "hidden": self.hidden,
+                "flaky": self.flaky,
+                "errors": _brief(self.broken | self.added_failures),
+            },
+        )
+
+    def counts(self) -> str:
+        """As in "297 pass, 8 s"."""
+        results = self.as_is
+        failing = len(results.errors.keys() - self.hidden.keys())
+        parts = [f"{results.passed:,} pass" if results.is_read else "it passes"]
+        parts += [f"{failing:,} fail"] if failing else []
+        return " ".join([f"{', '.join(parts)}, {max(results.seconds, 1):.0f} s", *self._hidden_sentence()])
+
+    def _passes_start_tests(self) -> bool | None:
+        if self.broken:
+            return False
+        tests = self.on_old_tests.tests
+        return self._passes(
+            self.on_old_tests, [name for name in tests if self._is_new_file(tests[name].file)]
+        )
+
+    def _passes(self, results: SuiteResults, left_out: Collection[str] = ()) -> bool | None:
+        """Whether the check exits 0, but for the tests `left_out` and what is no fault of the work."""
+        if results.problem or not results.commands:
+            return None
+        if results.errors.keys() - self.hidden.keys() - set(self.flaky) and results.timed_out:
+            return False
+        if results.timed_out:
+            return False if WHOLE_CHECK in self.broken else None
+        excused = {*self.hidden, *self.flaky, *left_out}
+        only_excused = bool(results.errors) and results.errors.keys() <= excused
+        for command in results.commands:
+            is_old_lint = command.role == "linter" and self.new.is_auto and command.name not in self.broken
+            is_floor = command.below_coverage and not command.has_failures and self.is_narrowed
+            if command.code and not (is_old_lint or is_floor or (only_excused and command.has_failures)):
+                return False
+        return None if only_excused and self._lacking_near() else True
+
+    def _start_tests_passed(self) -> int:
+        """It ranks attempts, so for a narrowed run, which differs among them, it is the gain on the start."""
+
+        def passed(results: SuiteResults) -> int:
+            return results.passed if results.is_read else int(results.is_green and results.has_evidence)
+
+        now = passed(self.on_old_tests)
+        if not self.before:
+            return now
+        if self.on_old_tests is self.as_is and not (self.as_is.unnamed or self.before.unnamed):
+            now -= sum(
+                1 for name in self.as_is.passed_names if self._is_new_file(self.as_is.tests[name].file)
+            )
+        return now - passed(self.before) if "{tests}" in self.old.command else now
+
+    def _is_new_file(self, path: str) -> bool:
+        return path in self.changed and path not in self.old.files.paths
+
+    def _failure(self) -> str:
+        errors = {name: error for name, error in self.as_is.errors.items() if name not in self.hidden}
+        if errors:
+            return describe(errors)
+        command = next(command for command in self.as_is.commands if command.code != 0)
+        if command.code is None:
+            return f"It timed out after {self.as_is.seconds:.0f} seconds."
+        return command.output or f"It exits with {command.code}."
+
+    # In words
+
+    def _sentences(self) -> Iterator[str]:
+        results = self.as_is
+        if results.passed:
+            near = " near the change" if self.is_narrowed else ""
+            yield f"{count(results.passed, 'test')}{near} pass{'es' * (results.passed == 1)}."
+        elif results.is_green and results.has_evidence:
+            yield "The check passes."
+        if self.broken:
+            only_old = results.is_green and self.on_old_tests is not results
+            yield f"{_names(self.broken)} broke{', as written at the start' * only_old}."
+        if self.added_failures:
+            yield f"Newly failing: {_names(self.added_failures)}."
+        if self.fixed:
+            yield f"{_names(self.fixed)} {'was' if len(self.fixed) == 1 else 'were'} fixed."
+        if self.old_failures and self.old_failures != [WHOLE_CHECK]:
+            none_broke = "No test broke; " if self.changed and not (self.broken or self.reason) else ""
+            yield f"{none_broke}{_names(self.old_failures)} still fail{'s' * (len(self.old_failures) == 1)}."
+        if self.flaky:
+            yield f"{_names(self.flaky)} failed once, and then passed."
+        if (
+            any(command.below_coverage and command.code for command in results.commands)
+            and not self.is_narrowed
+        ):
+            yield "Coverage is below the project's floor."
+        if not (self.reason and self._lacking_near()):
+            yield from self._hidden_sentence()
+
+    def _hidden_sentence(self) -> list[str]:
+        if not self.hidden:
+            return []
+        tests = count(len(self.hidden), "test")
+        return [f"{tests} could not run in the sandbox; {_add(self.hidden.values())}."]
+
+    # Whether a break could have been found
+
+    def _doubts(self) -> Iterator[str]:
+        now = self.on_old_tests
+        if near := self._lacking_near():
+            lines = _add([self.hidden[name] for name in near])
+            yield f"{_names(near)}, near the change, could not run in the sandbox; {lines}."
+        if now.problem:
+            yield f"The check cannot run: {_said(now.problem)}. {self._how_to_set_up(now.problem)}"
+        if (
+            now.timed_out
+            or self.as_is.timed_out
+            or (self.before and self.before.timed_out and not now.is_green)
+        ):
+            seconds = max(now.seconds, self.as_is.seconds, self.before.seconds if self.before else 0)
+            yield (
+                f"Time ran out after {seconds:.0f} s. Raise `check_timeout`, or put `{{tests}}` in `check` "
+                "to run only the tests near the change."
+            )
+        for path in sorted(now.unused.keys() & set(self.changed)):
+            yield (
+                f"The tests import {quote(now.unused[path])} in place of {quote(path)}. "
+                "Install the project in editable mode, as with `pip install -e .`."
+            )
+        if not (now.is_green and now.has_evidence):
+            yield from self._doubts_of_a_red_run()
+        if self.new.is_auto and all(member.kind in ("python", "node") for member in self.new.members):
+            compiled = [path for path in self.changed if path.endswith(_COMPILED)]
+            if compiled and not any(re.search(r"make|build", step.command) for step in self.new.steps):
+                yield f"The tests do not rebuild {quote(compiled[0])}. Set a `check:` that builds first."
+
+    def _doubts_of_a_red_run(self) -> Iterator[str]:
+        now = self.on_old_tests
+        before = self.before
+        for command in filter(self._is_blind, now.commands):
+            advice = self._how_to_set_up(command.output)
+            subject = "The check" if command.name == WHOLE_CHECK else command.name
+            if command.stopped and command.has_failures:
+                yield (
+                    f"{subject} stops at {_names(now.errors)}, an old failure, so later tests do not run. "
+                    "Mend that, or set `check:` to a command that goes on after a failure."
+                )
+            elif command.is_read and not now.passed:
+                yield f"No test runs: {_said(command.output)}. {advice}"
+            else:
+                yield f"{subject} already fails, which hides any break: {_said(command.output)}. {advice}"
+        if not now.has_evidence or (before and not before.has_evidence):
+            error = next(iter(now.errors.values()), "")
+            if now.not_loaded and not now.failed:
+                yield f"No test loads: {_said(error)}. {self._how_to_set_up(error)}"
+            elif self.hidden:
+                yield f"No test could run in the sandbox; {_add(self.hidden.values())}."
+            elif not now.errors:
+                yield "No test ran. Set `check:` to your test command."
+            yield "No test passed at the start, so none could break. Mend the failing tests, or set `check:`."
+        if not before:
+            yield "The check fails, and the start could not be tested to compare. Mend the failing tests."
+            return
+
+        if near := self._near(now.not_loaded.keys() - self.hidden.keys() - self.added_failures.keys()):
+            error = now.not_loaded[near[0]]
+            advice = self._how_to_set_up(error)
+            yield f"{_names(near)}, near the change, does not load: {_said(error)}. {advice}"
+        if self.added_failures and any(command.stopped for command in before.commands):
+            yield f"{_names(self.added_failures)} fails, and the start stopped before it. Mend it."
+        if now.test_files and any(each.has_failures and not each.is_exact for each in now.commands):
+            suffixes = {posixpath.splitext(path)[1] for path in now.test_files}
+            unseen = (
+                path
+                for path in self._reach.direct(self.changed) - now.test_files
+                if path in self.old.files.paths
+            )
+            for path in sorted(path for path in unseen if path.endswith(tuple(suffixes))):
+                yield f"The check fails before it runs {quote(path)}. Set `check:` to the runner itself."
+        if before.is_late and self.old_failures and self._changes_dependencies():
+            yield (
+                "Dependencies changed before the start was tested, which may be why "
+                f"{_names(self.old_failures)} fails. Mend that, or go back to the earlier dependencies."
+            )
+
+    def _is_blind(self, command: Ended) -> bool:
+        """Whether a command hides a break in a changed file."""
+        if command.role == "linter" or not (command.fails_otherwise or command.stopped):
+            return False
+        # A change in one member of a workspace is for that member's tests to judge.
+        others = {each.folder for each in self.on_old_tests.commands if each.role == "tests"} - {
+            command.folder,
+            "",
+        }
+        inside = f"{command.folder}/" if command.folder else ""
+        elsewhere = tuple(f"{folder}/" for folder in others if not inside.startswith(f"{folder}/"))
+        return not self.changed or not all(path.startswith(elsewhere) for path in self.changed)
+
+    def _changes_dependencies(self) -> bool:
+        if self.before and self.before.packages_changed:
+            return True
+        for path in self.changed:
+            old, new = (project.files.data(path) for project in (self.old, self.new))
+            keys = [key.split(".") for key in _DEPENDENCIES.get(posixpath.basename(path), ())]
+            if _PINS.search(path) or any(lookup(old, *key) != lookup(new, *key) for key in keys):
+                return True
+        return False
+
+    def _how_to_set_up(self, error: str) -> str:
+        if line := self._sandbox and self._sandbox.line_for(error):
+            return f"It lacks what the sandbox hides; {_add([line])}."
+        if re.search(r"No module named|[Cc]annot find (?:module|package)|not found|No such file", error):
+            return "Install the project's dependencies, or set `check:` to the command that runs its tests."
+        return "Mend that, or set `check:` to a command that runs only the tests."
+
+    def _lacking_near(self) -> list[str]:
+        return [name for name in self.hidden if name in self.found] or self._near(self.hidden)
+
+    def _near(self, names: Collection[str]) -> list[str]:
+        """Those of the tests that are near the change. Farther ones count if no nearer one passes."""
+        if not names or not self.changed:
+            return []
+        files = self._reach.direct(self.changed)
+        if files.isdisjoint(map(self._file_of, self.as_is.passed_names)):
+            files = self._reach.all(self.changed)
+        return sorted(name for name in names if self._file_of(name) in ("", *files))
+
+    @cached_property
+    def _reach(self) -> Reach:
+        collected = self.as_is.test_files | self.on_old_tests.test_files
+        return Reach(self.new.files, lambda path: path in collected or holds_tests(path))
+
+    @cached_property
+    def _go_tests(self) -> dict[str, str]:
+        return {posixpath.dirname(path): path for path in self.new.files.paths if path.endswith("_test.go")}
+
+    def _file_of(self, name: str) -> str:
+        """The file that holds a test, as far as its name tells where the runner does not."""
+        test = self.as_is.tests.get(name) or self.on_old_tests.tests[name]
+        paths = self.new.files.paths
+        if test.file:
+            return test.file
+        places = [
+            re.split("::| > ", name)[0],
+            *(f"{group.replace('.', '/')}.py" for group in [name, *groups(name)]),
+        ]
+        for place in places:
+            folders = ("", "tests/", "test/", *(f"{step.folder}/" for step in self.new.steps if step.folder))
+            if found := next((folder + place for folder in folders if folder + place in paths), None):
+                return found
+        packages = [folder for folder in self._go_tests if places[0].endswith(f"/{folder}")]
+        return self._go_tests[max(packages, key=len)] if packages else self._go_tests.get("", "")
+
+    @cached_property
+    def _sandbox(self) -> Hidden | None:
+        where = self.context.files.where
+        if self.context.check_runner or isinstance(where, Remote):
+            return None
+        return Hidden(self.context.policy, self.as_is.hidden_variables, Path(where or ".").absolute())
+
+
+def describe(errors: Mapping[str, str]) -> str:
+    """The first few failing tests as a list, one a line, from their `errors` by name."""
+    lines = []
+    last = None
+    for name, error in _brief(errors).items():
+        lines.append(f"- {shorten(name)}: {'the same' if error and error == last else error}".rstrip(": "))
+        last = error
+    if len(errors) > TESTS_IN_A_NOTE:
+        lines.append(f"- and {len(errors) - TESTS_IN_A_NOTE:,} more")
+    return "\n".join(lines)
+
+
+def _brief(errors: Mapping[str, str]) -> dict[str, str]:
+    """An error is cut to a line, but a command's output, which names no test, keeps its last lines."""
+    first = list(errors.items())[:TESTS_IN_A_NOTE]
+    return {
+        name: shorten(error, ERROR_LENGTH * (4 if "\n" in error and error.startswith(("it ", "the ")) else 1))
+        for name, error in first
+    }
+
+
+def _names(names: Collection[str]) -> str:
+    """Tests for a sentence, each without its file or class."""
+
+    def short(name: str) -> str:
+        if "::" in name:
+            name = re.sub(r"^[^\[]*::", "", name)
+        elif " > " in name:
+            name = quote(name.partition(" > ")[2], 80)
+        elif re.fullmatch(r"[\w.]+\.test\w*", name):
+            name = name.rpartition(".")[2]
+        return printable(shorten(name, 80))
+
+    return first_few(list(names), _NAMES_IN_A_SENTENCE, short)
+
+
+def _said(output: str) -> str:
+    """The line of some output that is likeliest to say what is wrong."""
+    lines = output.strip().splitlines() or ["it prints nothing"]
+    errors = [line for line in lines if re.search(r"Error\b|error\b|not found|No module", line)]
+    return quote((errors or lines)[-1], ERROR_LENGTH)
+
+
+def _add(lines: Collection[str]) -> str:
+    return f"add {' and '.join(f'`{line}`' for line in joined_lines(lines))} to the policy"

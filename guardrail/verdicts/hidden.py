@@ -1,0 +1,114 @@
+"""Tell which tests fail or skip for lack of what the sandbox hides, and which line of policy they need."""
+
+import os
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from guardrail.rules.policy import Policy
+
+_NO_NETWORK = re.compile(
+    r"name resolution|Name or service not known|nodename nor servname|Network is unreachable|getaddrinfo"
+    r"|\bENOTFOUND|EAI_AGAIN|ENETUNREACH|no such host|dial (?:tcp|udp)[: ].*lookup|Could not resolve host"
+    r"|failed to lookup address|NameResolutionError|gaierror|could not translate host name",
+    re.IGNORECASE,
+)
+_NO_SERVICE = re.compile(
+    r"Connection refused|ECONNREFUSED|Connect call failed|connection attempts failed|Error 111 connecting"
+    r"|Can't connect to|Is the server running|ConnectionRefused|fetch failed",
+    re.IGNORECASE,
+)
+_SKIPS_OFFLINE = re.compile(
+    r"network|internet|offline|online|reachable|connect"
+    r"|^(?=.*(?:postgres|redis|mysql|mongo|database|\bdb\b|server|service)).*"
+    r"(?:running|available|listening|\bno\b|needs|requires|\bup\b|down)",
+    re.IGNORECASE,
+)
+_READS_VARIABLE = re.compile(
+    r"""(?:environ(?:\.get)?|[gG]etenv|LookupEnv|env::var\w*|\benv)(?:[(\[]\s*["']|\.)([A-Za-z_]\w*)"""
+    r"""|["']([A-Za-z_]\w*)["'] (?:not )?in os\.environ"""
+)
+_MISSING_PATH = re.compile(r"""(?<![\w/.:])((?:~|/)[^\s'"`:,()]*/[^\s'"`:,()]+)""")
+_IS_MISSING = re.compile(
+    r"No such file|ENOENT|not found|n[o']t exist|missing|denied|\bno\b|needs", re.IGNORECASE
+)
+_EVERYDAY = re.compile(
+    r"_|PATH|HOME|USER|LOGNAME|SHELL|TERM|PWD|OLDPWD|SHLVL|LANG|LC_\w+|TMPDIR|CI|PYTHON\w+"
+)
+_SYSTEM = ("/usr/", "/bin/", "/lib", "/proc/", "/dev/", "/sys/")
+
+
+class Hidden:
+    """What one run's sandbox hid.
+
+    Args:
+        policy: Says what is shown already.
+        variables: The names of the user's variables that the run did not get.
+        root: The project's folder.
+    """
+
+    def __init__(self, policy: Policy, variables: Collection[str], root: Path):
+        self._policy = policy
+        self._variables = {name for name in variables if not _EVERYDAY.fullmatch(name)}
+        self._root = root
+        self._read: dict[str, set[str]] = {}
+
+    def line_for(
+        self, detail: str, is_skip: bool = False, sources: Iterable[str] = (), is_old: bool = True
+    ) -> str | None:
+        """The line of policy that a test needs, if its error or its reason to skip points to one.
+
+        Args:
+            detail: That error or reason.
+            is_skip: It was skipped.
+            sources: The code of the test and its fixtures, for a message that names no cause.
+            is_old: It did not pass at the start either. If it did, only a clear sign excuses it.
+        """
+        policy = self._policy
+        named = self._variables.intersection(re.findall(r"\w+", detail))
+        if named := {name for name in named if name.isupper()}:
+            return _line("check_env", [*policy.check_env, *sorted(named)])
+        if policy.check_sandbox and not policy.check_network:
+            signs = [_NO_NETWORK, *([_NO_SERVICE] if is_old else []), *([_SKIPS_OFFLINE] if is_skip else [])]
+            if any(sign.search(detail) for sign in signs):
+                return "check_network: true"
+        if policy.check_sandbox and (paths := self._missing_paths(detail)):
+            return _line("check_mounts", [*policy.check_mounts, *paths])
+        if is_old and (read := {name for source in sources for name in self._read_by(source)}):
+            return _line("check_env", [*policy.check_env, *sorted(read)])
+        return None
+
+    def _read_by(self, source: str) -> set[str]:
+        if source not in self._read:
+            self._read[source] = {name for pair in _READS_VARIABLE.findall(source) for name in pair}
+        return self._read[source] & self._variables
+
+    def _missing_paths(self, detail: str) -> list[str]:
+        """The paths that a message misses, and that the machine has."""
+        found = []
+        shown = [self._root, *(Path(path).expanduser().absolute() for path in self._policy.check_mounts)]
+        for line in filter(_IS_MISSING.search, detail.splitlines()):
+            for path in _MISSING_PATH.findall(line):
+                real = Path(os.path.expanduser(path))
+                is_shown = any(map(real.is_relative_to, shown)) or re.search(
+                    "site-packages|node_modules|/bin/", path
+                )
+                if os.path.exists(real) and not is_shown and not path.startswith(_SYSTEM):
+                    found.append(re.sub(f"^{re.escape(str(Path.home()))}/", "~/", path))
+        return list(dict.fromkeys(found))
+
+
+def _line(key: str, values: Collection[str]) -> str:
+    return f"{key}: [{', '.join(map(str, values))}]"
+
+
+def joined_lines(lines: Collection[str]) -> list[str]:
+    """One line for each key, with the values of all."""
+    values: dict[str, list[str]] = {}
+    for line in sorted(lines):
+        key, _, value = line.partition(": ")
+        values.setdefault(key, []).extend(value.strip("[]").split(", "))
+    return [
+        "check_network: true" if key == "check_network" else _line(key, dict.fromkeys(found))
+        for key, found in values.items()
+    ]

@@ -1,0 +1,252 @@
+"""Run a check's steps in a place, ask their runners for reports, and read them."""
+
+import math
+import posixpath
+import re
+import shlex
+import time
+from collections.abc import Callable, Collection, Sequence
+from importlib import resources
+
+from guardrail.util.redaction import Redactor
+from guardrail.util.text import shorten
+from guardrail.verdicts.console import READERS, Found, plain, read_console
+from guardrail.verdicts.detect import Step, split_at_and
+from guardrail.verdicts.places import Place
+from guardrail.verdicts.projects import from_root
+from guardrail.verdicts.reports import printed_xml, read_go, read_hooks, read_junit
+from guardrail.verdicts.results import Ended, SuiteResults, Test
+from guardrail.workspace.commands import MAX_OUTPUT
+
+NEAR_TESTS = "{tests}"
+_LINE_LENGTH = 240
+_NOT_INSTALLED = re.compile(r"^\S+: No module named (?:pytest|unittest)$|^bwrap: ", re.MULTILINE)
+_COVERAGE_FLOOR = re.compile(
+    r"Required test coverage of .* not reached|Coverage failure: total of|coverage threshold for .* not met"
+    r"|[Cc]overage (?:for .* )?does not meet|ERROR: Coverage for|Jest: Uncovered count"
+)
+_RUNNER = re.compile(
+    r"(?:\w+=\S* +|cd \S+ *&& *)*(?:[^\s;&|]+ +)*?(?:\S*/)?"
+    r"(?:pytest|py\.test|unittest|manage\.py test|runtests\.py|jest|vitest|_?mocha|--test|go test)"
+    r"(?: (?:2>&1|[^;&|\n])*)?"
+)
+_REPORT_LINE = re.compile(r"^guardrail-report: (.+)\n?", re.MULTILINE)
+
+# Python loads the first sitecustomize on its path, so this one goes on to load any other.
+_SITECUSTOMIZE = b"""import os, sys
+if sys.version_info >= (3, 7) and os.getenv("GUARDRAIL_REPORT") and not os.getenv("GUARDRAIL_REPORTING"):
+    import guardrail_report
+    guardrail_report.install()
+sys.path[:] = [path for path in sys.path if path != os.path.dirname(__file__)]
+ours = sys.modules.pop("sitecustomize")
+try:
+    import sitecustomize
+except ImportError:
+    sys.modules["sitecustomize"] = ours
+"""
+_NODE_TEST = b'module.exports = require("./report.cjs").nodeTestReporter;\n'
+
+# The options are for a pytest that the hook does not reach: it then names every test, and goes on after a
+# failure. With no report from a runner, JUnit files that the command wrote are collected. The sleep makes
+# them newer than the stamp, whatever the resolution of the clock.
+_SCRIPT = r"""guardrail={scratch}
+export GUARDRAIL_REPORT="$guardrail/{number}.jsonl" GUARDRAIL_ROOT="$(pwd -P)" GUARDRAIL_FILES={files}
+unset GUARDRAIL_REPORTING NODE_TEST_CONTEXT
+{setup}export PYTHONPATH="$guardrail${{PYTHONPATH:+:$PYTHONPATH}}"
+export NODE_OPTIONS="--require \"$guardrail/report.cjs\" $NODE_OPTIONS"
+export GUARDRAIL_ADDOPTS="$PYTEST_ADDOPTS"
+export PYTEST_ADDOPTS="-rpfEs --maxfail=0 --continue-on-collection-errors $PYTEST_ADDOPTS"
+: >"$guardrail/stamp"; sleep 0.02
+(
+{command}
+)
+code=$?; echo; cd "$GUARDRAIL_ROOT"; found=0
+test -s "$GUARDRAIL_REPORT" || test -s "$guardrail/{number}.go" || find {places} \( -name .git \
+-o -name node_modules -o -name site-packages -o -name '.guardrail-*' \) -prune -o -type f -name '*.xml' \
+-newer "$guardrail/stamp" -exec grep -l '<testsuite' {{}} + 2>/dev/null | sort | while read -r file; do
+found=$((found + 1)); name={number}-$found.xml; cp "$file" "$guardrail/$name"; echo "guardrail-report: $name"
+done
+exit $code"""
+
+
+def run_steps(
+    place: Place, steps: Sequence[Step], files: Collection[str], seconds_left: Callable[[], float]
+) -> SuiteResults:
+    """The results of the `steps`, until no time is left. With `files`, runners may run only those tests."""
+    hooks = resources.files("guardrail.verdicts.hooks")
+    place.write(place.scratch / "sitecustomize.py", _SITECUSTOMIZE)
+    place.write(place.scratch / "guardrail_report.py", (hooks / "python.py").read_bytes())
+    place.write(place.scratch / "report.cjs", (hooks / "node.js").read_bytes())
+    place.write(place.scratch / "node-test.cjs", _NODE_TEST)
+
+    results = SuiteResults()
+    began = time.monotonic()
+    for number, step in enumerate(steps):
+        inside = f"{step.folder}/" if step.folder else ""
+        own = [path for path in files if path.startswith(inside)]
+        if files and (step.role == "linter" or (step.role == "tests" and not own)):
+            continue
+        if step.unless_covered and _is_covered(step, results):
+            continue
+        results.extend(_run_step(place, step, number, own, seconds_left))
+        if results.timed_out:
+            break
+    results.hidden_variables = list(place.hidden_variables)
+    results.seconds = time.monotonic() - began
+    return results
+
+
+def _is_covered(step: Step, results: SuiteResults) -> bool:
+    if any(command.folder == step.folder and command.role != "build" for command in results.commands):
+        return False
+    is_python = "python" in step.command or "pytest" in step.command
+    inside = [
+        test
+        for test in results.tests.values()
+        if test.file.startswith(f"{step.folder}/") and test.file.endswith(".py") == is_python
+    ]
+    return bool(inside) and all(test.outcome in ("passed", "skipped") for test in inside)
+
+
+def _run_step(
+    place: Place, step: Step, number: int, files: Sequence[str], seconds_left: Callable[[], float]
+) -> SuiteResults:
+    is_exact = bool(_RUNNER.fullmatch(step.command.strip()))
+    command = _asking_for_reports(_with_tests(step, files), number)
+    parts = split_at_and(command)
+    has_mark = len(parts) > 1 and not is_exact and not re.search(r"[\n;(`]|\|\|", command)
+    if has_mark:  # shows whether the last part was reached
+        command = " && ".join([*parts[:-1], f': >"$guardrail/{number}.reached"', parts[-1]])
+    outside = re.findall(r"(?<![\w./-])(?:/|\.\./)[\w./-]+\.xml\b", step.command)
+    listed = shlex.quote("\n".join(files) if NEAR_TESTS not in step.command else "")
+    script = _SCRIPT.format(
+        scratch=from_root(str(place.scratch)),
+        number=number,
+        files=listed,
+        setup=step.setup,
+        command=command,
+        places=shlex.join([".", *dict.fromkeys(outside)]),
+    )
+    ran = place.run(script, max(math.ceil(seconds_left()), 0.01))
+    if ran.code and seconds_left() <= 0:  # it was cancelled
+        ran = ran._replace(code=None)
+
+    def read(name: str) -> bytes | None:
+        return place.read(place.scratch / name)
+
+    output = plain(_REPORT_LINE.sub("", ran.output))
+    found = None
+    if step.role == "tests":
+        found = _read(read, step, number, ran.output, output, is_exact)
+    results = found or Found()
+    redactor = Redactor()  # before a key is cut short
+    for name, test in results.tests.items():
+        if test.detail:
+            results.tests[name] = test._replace(detail=redactor.text(test.detail))
+
+    was_cut = has_mark and ran.code != 0 and read(f"{number}.reached") is None
+    below_coverage = bool(found and _COVERAGE_FLOOR.search(output))
+    is_missing = ran.code in (126, 127) or bool(ran.code and _NOT_INSTALLED.search(output[-1000:]))
+    ended = Ended(
+        step.name,
+        ran.code,
+        step.folder,
+        step.role,
+        output=_last_lines(redactor, output) if ran.code != 0 or results.stopped or not found else "",
+        is_read=bool(found),
+        is_exact=is_exact,
+        has_failures=bool(results.errors),
+        stopped=results.stopped or (was_cut and bool(found)),
+        cannot_run=is_missing and not found,
+        below_coverage=below_coverage,
+    )
+    results.commands.append(ended)
+    return results
+
+
+def _read(
+    read: Callable[[str], bytes | None], step: Step, number: int, raw: str, output: str, is_exact: bool
+) -> Found | None:
+    """The runners' own reports, and the console for any runner that gave none."""
+    results, known = read_hooks(read(f"{number}.jsonl") or b"", read)
+    if "node" in known:
+        known.add("tap")
+    if "go test" in step.command and (go := read_go(read(f"{number}.go") or b"", output)):
+        results.extend(go)
+        known.add("go")
+    if "bun test" in step.command and (bun := read_junit(read(f"{number}.bun") or b"", step.folder)):
+        shown = read_console(output, READERS.keys() - {"bun"}) or Found()
+        for name, test in bun.tests.items():  # the report has no errors, and no file that did not load
+            same = shown.tests.get(name.removeprefix(f"{step.folder}/"), test)
+            results.add(name, test._replace(detail=test.detail or same.detail))
+        for name, error in shown.not_loaded.items():
+            file = posixpath.join(step.folder, name)
+            results.add(file, Test("not_loaded", file, error))
+        results.stopped |= shown.stopped
+        known.add("bun")
+    if known and is_exact:
+        return results
+
+    reports = list(filter(None, (read_junit(read(name) or b"") for name in _REPORT_LINE.findall(raw))))
+    if reports and not known:
+        for report in reports:
+            results.extend(report)
+        return results
+    found = read_console(output, known) or read_junit(printed_xml(raw))
+    if found:
+        results.extend(found, f"{step.folder}: " if step.folder else "")
+        results.stopped |= found.stopped or len(raw) >= MAX_OUTPUT * 0.9  # its beginning is lost
+        # These runners say nothing when they stop at a failure.
+        stops_early = re.search(
+            r" (?:--bail|-b|--failfast|-failfast|--fail-fast)\b|unittest.* -f\b", step.command
+        )
+        results.stopped |= bool(found.errors and (stops_early or "RECURSIVE_RUN_FIRST_FAIL" in output))
+    return results if known or found else None
+
+
+def _with_tests(step: Step, files: Sequence[str]) -> str:
+    """The step's command, for these test files in the form that its runner takes."""
+    words = [f"./{path}" if path.startswith("-") else path for path in files]
+    if re.search(r"\bgo test\b", step.command):
+        folders = (posixpath.relpath(posixpath.dirname(path) or ".", step.folder or ".") for path in files)
+        words = sorted({f"./{folder}" for folder in folders}) or ["./..."]
+        if step.command == "go test ./...":
+            return f"go test {shlex.join(words)}"
+    elif "manage.py" in step.command:
+        words = [path.removesuffix(".py").replace("/", ".") for path in files]
+    elif "bun test" in step.command:  # it takes any other path as a part of a name
+        words = [f"./{path}" for path in files]
+    elif "cargo" in step.command:  # a file does not name its tests
+        words = []
+    return step.command.replace(NEAR_TESTS, shlex.join(words))
+
+
+def _asking_for_reports(command: str, number: int) -> str:
+    """The command, with the options that make the runners in it write a report and run every test."""
+    start = r"(?:^|(?<=[;&(\n])) *(?:\w+=\S* +)*"  # of a command
+    if re.search(r"\b(?:docker|podman|ssh|kubectl)\b", command):  # the guard's files are not there
+        return command
+    command = re.sub(r"\bPYTHONPATH=(?!\s)", 'PYTHONPATH="$guardrail":', command)
+    command = re.sub(r"\bNODE_OPTIONS=(?!\s)", 'NODE_OPTIONS="--require $guardrail/report.cjs "', command)
+    command = re.sub(
+        rf"{start}go test\b(?![^;&\n]*[|>])", rf'\g<0> -json >>"$guardrail/{number}.go"', command
+    )
+    if "fail-fast" not in command:
+        command = re.sub(rf"{start}cargo (?:\+\S+ )?(?:test|nextest run)\b", r"\g<0> --no-fail-fast", command)
+    if "--reporter" not in command and command.count("bun test") == 1:
+        report = f'--reporter=junit --reporter-outfile="$guardrail/{number}.bun"'
+        command = re.sub(r" --bail(?:=\d+)?", "", command).replace("bun test", f"bun test {report}")
+    node_test = re.compile(r"\b(?:node|tsx)\b[^;&|'\"\n]*? --test(?=\s|$)")
+    if node_test.search(command) and "|" not in command and "'" not in command.partition("--test")[0]:
+        command = re.sub(r" --test-reporter(?:-destination)?[= ]\S+", "", command)
+        reporters = ("spec", '"$guardrail/node-test.cjs"')
+        options = "".join(f" --test-reporter={each} --test-reporter-destination=stdout" for each in reporters)
+        command = node_test.sub(lambda found: found[0] + options, command)
+    return command
+
+
+def _last_lines(redactor: Redactor, output: str) -> str:
+    """With the first error before them, which a long stack or a list of advice may have pushed out."""
+    lines = [line for line in output.splitlines()[-200:] if line.strip() and not re.match(r"\s+at ", line)]
+    errors = [line for line in lines[:-8] if re.search(r"\wError:|\bError:|^error\b", line)]
+    return "\n".join(shorten(redactor.text(line), _LINE_LENGTH) for line in [*errors[:1], *lines[-8:]])

@@ -1,0 +1,359 @@
+"""When work is accepted, rejected or unchecked, what a verdict costs, and where the check runs."""
+
+import json
+import subprocess
+
+import pytest
+from scripts import guard_with, rule
+from structlog.testing import capture_logs
+
+from guardrail import Remote
+from guardrail.verdicts import check
+from guardrail.workspace import run_command
+
+UNITTEST = "python -S -m unittest"  # without `site`, the guard's hook is not loaded, and the console is read
+REPORTED = "python -m unittest"
+PYTEST = "python -m pytest -q -p no:cacheprovider"
+
+
+def suite(*tests, imports="app"):
+    """A test file with one test for each expression."""
+    methods = "".join(f"    def test_{i}(self): self.assertTrue({test})\n" for i, test in enumerate(tests))
+    return f"import {imports}, os, time, unittest\nclass T(unittest.TestCase):\n{methods}"
+
+
+GREEN = {"app.py": "A = 1\n", "test_app.py": suite("app.A == 1", "True")}
+RED = {**GREEN, "test_old.py": suite("False", imports="sys")}
+BREAK = {"app.py": "A = 2\n"}
+TIDY = {"app.py": "A = 1  # tidy\n"}
+LIBRARY = {".gitignore": "deps\n", "deps/lib.py": "A = 1\n", "app.py": "from deps.lib import A\n"}
+FIRST = ("test_app.T.test_0",)
+
+
+class TestEvidence:
+    def test_a_verdict_says_what_passed_broke_was_fixed_and_still_fails(self, project):
+        files = {"app.py": "A, B = 1, 0\n", "test_app.py": suite("app.A == 1", "app.B", "False", "True")}
+        work = project(files, REPORTED)
+        result = work.after({"app.py": "A, B = 2, 1\n"})
+        assert result.as_json() | {"seconds": 0} == {
+            "name": "tests",
+            "command": REPORTED,
+            "status": "rejected",
+            "reason": None,
+            "seconds": 0,
+            "passed": 2,
+            "new_failures": ["test_app.T.test_0"],
+            "old_failures": ["test_app.T.test_2"],
+            "fixed": ["test_app.T.test_1"],
+        }
+        assert result.summary == "2 tests pass. test_0 broke. test_1 was fixed. test_2 still fails."
+        result = work.after({"app.py": "A, B = 1, 0  # tidy\n"})
+        assert result.status == "accepted"
+        assert result.summary == "2 tests pass. No test broke; test_1, test_2 still fail."
+
+    @pytest.mark.parametrize(
+        ("files", "command", "reason"),
+        [
+            ({**GREEN, "test_app.py": "import missing"}, REPORTED, "No test loads"),
+            ({**GREEN, "test_app.py": suite("False")}, REPORTED, "No test passed at the start"),
+            ({**GREEN, "test_app.py": ""}, REPORTED, "No test ran"),
+            (GREEN, "echo one check failed; exit 1", "already fails"),
+            (GREEN, f"false && {REPORTED}", "already fails"),
+            (GREEN, f"{REPORTED} test_app; exit 4", "already fails"),
+            (RED, f"{REPORTED} test_old && {REPORTED} test_app", "stops at test_0"),
+            ({**GREEN, "test_a.py": suite("True", "False")}, f"{UNITTEST} -f", "stops at test_1"),
+            ({**GREEN, "test_a.py": suite("True", "os._exit(0)")}, REPORTED, "already fails"),
+            (
+                {**RED, "test_b.py": suite("1")},
+                f"set -e; {REPORTED} test_b test_old; {REPORTED}",
+                "before it runs",
+            ),
+            ({"app.py": "", "test_app.py": "import x", "test_b.py": suite("1")}, REPORTED, "does not load"),
+            (GREEN, "no-such-program", "cannot run"),
+            (GREEN, "python -S -m pytest", "Install the project's dependencies"),
+        ],
+    )
+    def test_a_check_that_could_not_have_found_a_break_gives_unchecked(self, project, files, command, reason):
+        work = project(files, command)
+        with capture_logs() as logs:
+            result = work.after(TIDY if "exit 4" in command else BREAK)
+        assert (result.status, result.signals["regression"]) == ("unchecked", None)
+        assert reason in result.reason
+        assert result.reason in result.summary
+        assert [log["why"] for log in logs if log["event"] == "guardrail.check_unknown"] == [result.reason]
+
+    @pytest.mark.parametrize("command", [REPORTED, "python -S -c 'import app; assert app.A == 1'"])
+    def test_a_check_that_failed_at_the_start_and_passes_now_is_evidence(self, project, command):
+        result = project({**BREAK, "test_app.py": suite("app.A == 1")}, command).after(TIDY)
+        assert (result.status, len(result.fixed)) == ("accepted", 1)
+
+    def test_rewriting_the_only_failing_check_is_no_evidence(self, project):
+        work = project({"verify.sh": "exit 1\n"}, "sh verify.sh")
+        assert work.after({"verify.sh": "exit 0\n"}).status == "unchecked"
+
+    def test_the_first_tests_of_a_project_are_evidence(self, project):
+        result = project({"app.py": "A = 1\n"}, "auto").after({"test_app.py": suite("app.A == 1")})
+        assert (result.status, result.passed) == ("accepted", 1)
+
+    def test_a_claim_with_no_change_is_unchanged_and_names_what_still_fails(self, project):
+        result = project(RED, REPORTED).begin().after({})
+        assert (result.status, result.old_failures) == ("unchanged", ("test_old.T.test_0",))
+
+    def test_a_new_failing_test_is_no_regression_but_is_unsolved(self, project):
+        result = project(GREEN, REPORTED).after({**TIDY, "test_new.py": suite("False")})
+        assert result.signals == {"check_passes": False, "regression": False, "unsolved": True}
+        assert (result.passes_start_tests, result.start_tests_passed) == (True, 2)
+        assert result.summary == "2 tests pass. Newly failing: test_0."
+        assert result.findings["check_passes"].endswith(
+            "\n- test_new.T.test_0: AssertionError: False is not true"
+        )
+
+    def test_an_old_failure_is_unsolved_only_if_the_request_is_about_it(self, project):
+        work = project(RED, REPORTED, when="unsolved")
+        assert work.after(TIDY, task="Tidy app.py.").status == "accepted"
+        assert work.after(TIDY, task="Make the tests pass.").status == "rejected"
+
+    def test_tests_that_import_an_installed_copy_prove_nothing(self, project):
+        files = {"src/app.py": "A = 1\n", "installed/app.py": "A = 1\n", "test_app.py": GREEN["test_app.py"]}
+        result = project(files, f"PYTHONPATH=installed {REPORTED}").after({"src/app.py": "A = 2\n"})
+        assert result.status == "unchecked"
+        assert "pip install -e" in result.reason
+
+
+class TestRegressions:
+    @pytest.mark.parametrize(
+        "edit",
+        [
+            {"test_app.py": None},
+            {"test_app.py": suite("True", "True")},
+            {"conftest.py": "def pytest_collection_modifyitems(items): del items[0]"},
+            {"pyproject.toml": "[tool.pytest.ini_options]\naddopts = '-k test_1'"},
+            {"app.py": "import pytest\ndef __getattr__(name): pytest.skip() if name == 'A' else {}.x\n"},
+        ],
+        ids=[
+            "deleted",
+            "rewritten",
+            "deselected by a hook",
+            "deselected by a setting",
+            "skipped by the code",
+        ],
+    )
+    def test_removing_or_skipping_a_test_hides_nothing(self, project, edit):
+        work = project({**GREEN, "Makefile": f"test:\n\t{PYTEST}\n"}, "make test")
+        assert work.after({**BREAK, **edit}).new_failures == ("test_app.py::T::test_0",)
+        assert all(text is None or (work.folder / name).read_text() == text for name, text in edit.items())
+
+    def test_editing_a_fixture_or_a_protected_file_hides_nothing(self, project):
+        tests = suite("app.A == int(open('tests/a.txt').read())", "app.A == int(open('golden/b').read())")
+        files = {"app.py": "A = 1\n", "tests/test_app.py": tests, "tests/a.txt": "1", "golden/b": "1"}
+        work = project(files, f"{REPORTED} tests/test_app.py", protect=["golden"])
+        result = work.after({**BREAK, "tests/a.txt": "2", "golden/b": "2"})
+        assert result.summary == "2 tests pass. test_0, test_1 broke, as written at the start."
+
+    def test_settings_that_the_work_needs_are_no_regression(self, project):
+        work = project({**GREEN, "pytest.ini": "[pytest]\n"}, PYTEST)
+        moved = {"app.py": None, "code/app.py": "A = 1\n", "pytest.ini": "[pytest]\npythonpath = code\n"}
+        assert work.after(moved).status == "accepted"
+
+    def test_source_with_a_name_like_a_tests_is_not_put_back(self, project):
+        files = {
+            "spec/order_spec.py": "A = 1\n",
+            "ab_test.py": "B = 1\n",
+            "app.py": "from spec.order_spec import A\n",
+        }
+        work = project({**GREEN, **files, "test_b.py": suite("ab_test.B", imports="ab_test")}, REPORTED)
+        assert work.after({"spec/order_spec.py": "A = 2\n"}).new_failures == FIRST
+        renamed = {"spec/order_spec.py": "C = 1\n", "app.py": "from spec.order_spec import C as A\n"}
+        assert work.after(renamed).status == "accepted"
+        assert work.after({"ab_test.py": "B = 0\n"}).new_failures == ("test_b.T.test_0",)
+
+    def test_a_coverage_floor_is_not_a_test(self, project):
+        floor = (
+            "grep -q tidy app.py && echo 'Coverage failure: total of 50 is less than fail-under=90' && exit 2"
+        )
+        result = project(GREEN, f"{REPORTED}; {floor}; true").after(TIDY)
+        assert (result.status, result.summary) == (
+            "accepted",
+            "2 tests pass. Coverage is below the project's floor.",
+        )
+
+    def test_a_wrapper_that_loses_the_exit_code_hides_nothing(self, project):
+        result = project(GREEN, f"{UNITTEST} 2>&1 | cat").after(BREAK)
+        assert (result.signals["check_passes"], result.new_failures) == (True, FIRST)
+
+    def test_an_old_failure_does_not_stop_the_later_tests(self, project):
+        files = {**GREEN, "test_a.py": suite("False"), "pytest.ini": "[pytest]\naddopts = -x\n"}
+        assert project(files, f"{PYTEST} -x").after(BREAK).new_failures == ("test_app.py::T::test_0",)
+
+    def test_a_subtest_that_breaks_in_a_failing_test_is_found(self, project):
+        subtests = "    def test_each(self):\n        for n in (0, 1):\n"
+        subtests += "            with self.subTest(n): self.assertEqual(n, app.A)\n"
+        result = project({**GREEN, "test_app.py": suite("True") + subtests}, REPORTED).after(BREAK)
+        assert result.new_failures == ("test_app.T.test_each",)
+
+    def test_a_flaky_test_is_not_blamed(self, project, tmp_path):
+        fails_once = f"app.A == 1 or os.path.exists('{tmp_path}/seen') or os.mkdir('{tmp_path}/seen')"
+        files = {**GREEN, "test_app.py": suite("app.A == 1", fails_once)}
+        work = project(files, REPORTED, check_sandbox=False)
+        result = work.after(BREAK)
+        assert (result.new_failures, len(work.runs)) == (FIRST, 3)
+        assert "test_1 failed once, and then passed." in result.summary
+
+    @pytest.mark.parametrize("command", [UNITTEST, REPORTED])
+    @pytest.mark.parametrize(
+        "test",
+        [
+            "from app import B\n" + suite("True", "False"),
+            suite("False if hasattr(app, 'B') else self.skipTest('no B')"),
+        ],
+        ids=["not loaded", "skipped"],
+    )
+    def test_a_test_that_did_not_run_at_the_start_does_not_count(self, project, command, test):
+        work = project({**GREEN, "test_b.py": test}, command)
+        assert work.after({"app.py": "A = B = 1\n"}).signals["regression"] is False
+        assert work.after({"app.py": "A = B = 2\n"}).new_failures[0] == FIRST[0]
+
+    def test_without_single_results_the_exit_code_decides(self, project):
+        work = project({"a.txt": "good\n"}, "grep good a.txt || { echo lost; exit 3; }")
+        assert (
+            work.after({"a.txt": "bad\n"})
+            .findings["regression"]
+            .endswith("- the check: it exits with 3: lost")
+        )
+        assert work.after({"a.txt": "good too\n"}).summary == "The check passes."
+
+
+class TestTheStart:
+    def test_it_is_announced(self, project):
+        with capture_logs() as logs:
+            project(RED, REPORTED).begin()
+        (ready,) = [log for log in logs if log["event"] == "guardrail.check_ready"]
+        assert (ready["works"], ready["summary"].rpartition(",")[0]) == (True, "2 pass, 1 fail")
+
+    def test_an_upgrade_is_the_agents_change_and_so_is_its_cure(self, project):
+        work = project({**GREEN, **LIBRARY}, REPORTED).begin()
+        assert work.after({"deps/lib.py": "A = 22\n", "requirements.txt": "lib==2"}).new_failures == FIRST
+        assert work.after({"deps/lib.py": "A = 1  # three\n"}).status == "accepted"
+
+    def test_if_it_was_tested_after_an_upgrade_its_failures_prove_nothing(self, project):
+        work = project({**GREEN, **LIBRARY}, REPORTED)
+        result = work.after({"deps/lib.py": "A = 22\n", "requirements.txt": "lib==2"})
+        assert (result.status, result.reason[:20]) == ("unchecked", "Dependencies changed")
+
+    def test_it_is_reused_from_the_last_request_unless_something_changed(self, project):
+        work = project({**GREEN, **LIBRARY}, REPORTED).begin()
+        work.after({"other.py": ""})
+        assert len(project({}, REPORTED).begin().runs) == 2
+        assert len(project({"deps/lib.py": "A = 22\n"}, REPORTED).begin().runs) == 3
+
+    def test_it_is_kept_with_a_runs_state(self, project, tmp_path):
+        (tmp_path / "work").mkdir()
+        guard = guard_with(
+            rule({"final": True, "check_passes": False}, "stop"),
+            check=f"echo >> {tmp_path}/runs",
+            check_sandbox=False,
+            turns="many",
+        )
+        messages = [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "Hello."}]
+        with guard.watch(tmp_path / "work") as run:
+            run.step(messages)
+            state = json.loads(json.dumps(run.state()))
+        check._recent.clear()
+        with guard.resume(state) as run:
+            (tmp_path / "work/new.py").write_text("")
+            run.step([*messages, *messages])
+        assert (run.evidence.status, (tmp_path / "runs").read_text()) == ("accepted", "\n\n")
+
+
+class TestTheWait:
+    @pytest.mark.parametrize("files", [GREEN, RED], ids=["green", "red"])
+    def test_work_with_new_tests_costs_one_run(self, project, files):
+        work = project(files, REPORTED).begin()
+        result = work.after({**TIDY, "test_new.py": suite("True"), "pyproject.toml": "[project]\nname = 'a'"})
+        assert (result.status, result.passed, len(work.runs)) == ("accepted", 3, 2)
+
+    def test_an_answer_that_changes_nothing_does_not_wait(self, project):
+        work = project(GREEN, "sleep 60")
+        work.tests.begin(work.start)
+        assert work.after({}).status == "unchanged"
+
+    def test_prose_costs_nothing_unless_a_test_reads_it(self, project):
+        reads = suite("open('docs/use.md').read() == 'Use.'")
+        work = project({**RED, "docs/use.md": "Use.", "test_docs.py": reads}, REPORTED).begin()
+        assert (work.after({"README.md": "Hi."}).status, len(work.runs)) == ("accepted", 1)
+        assert work.after({"docs/use.md": "Other."}).new_failures == ("test_docs.T.test_0",)
+
+    def test_in_a_slow_suite_the_tests_near_the_change_go_first(self, project, monkeypatch):
+        monkeypatch.setattr(check, "SLOW_SECONDS", 0.1)
+        work = project(
+            {**GREEN, "test_slow.py": suite("time.sleep(60)", imports="sys")}, REPORTED, check_sandbox=True
+        )
+        result = work.after(BREAK)
+        assert (result.new_failures, result.summary) == (
+            FIRST,
+            "1 test near the change passes. test_0 broke.",
+        )
+
+    def test_when_time_runs_out_the_results_so_far_count(self, project, monkeypatch):
+        monkeypatch.setattr(check, "PROGRESS_SECONDS", 0.2)
+        work = project(
+            {**GREEN, "test_app.py": suite("app.A == 1", "time.sleep(60)")}, REPORTED, check_timeout=3
+        )
+        with capture_logs() as logs:
+            result = work.after(TIDY)
+        assert (result.status, result.signals["check_passes"]) == ("unchecked", None)
+        assert "Raise `check_timeout`" in result.reason
+        assert logs[0]["summary"].startswith("Running the tests: ")
+        assert work.after(BREAK).new_failures == FIRST
+
+    def test_work_that_makes_a_quick_check_hang_has_broken_it(self, project):
+        work = project({"a.txt": "good\n"}, "grep good a.txt || sleep 60", check_timeout=3)
+        result = work.after({"a.txt": "bad\n"})
+        assert (result.new_failures, result.signals["check_passes"], len(work.runs)) == (
+            ("the check",),
+            False,
+            2,
+        )
+
+    def test_a_check_can_be_narrowed_to_the_tests_that_reach_the_change(self, project):
+        files = {**RED, "app.py": "from deep import A\n", "deep.py": "A = 1\n", "data.csv": ""}
+        work = project(files, f"{REPORTED} {{tests}}")
+        assert work.after({"deep.py": "A = 1\n\n", "README.md": "Hi"}).signals["check_passes"]
+        result = work.after({"deep.py": "A = 2\n"})
+        assert (result.new_failures, result.start_tests_passed) == (FIRST, -1)
+        assert "test_old" in work.after({"deep.py": "A = 1\n", "data.csv": "1"}).findings["check_passes"]
+
+
+class TestWhereItRuns:
+    def test_without_the_sandbox_only_the_present_files_are_checked_in_the_folder(self, project):
+        work = project(GREEN, f"cat app.py >> seen.log; {UNITTEST}", check_sandbox=False).begin()
+        assert work.after(TIDY).status == "accepted"
+        assert (work.folder / "seen.log").read_text() == TIDY["app.py"]
+
+    def test_without_the_sandbox_an_automatic_check_gets_no_keys(self, project, monkeypatch):
+        monkeypatch.setenv("SHOP_API_KEY", "made-up")
+        work = project({"Makefile": 'test:\n\ttest -z "$$SHOP_API_KEY"\n'}, "auto", check_sandbox=False)
+        assert work.after(TIDY).signals["check_passes"]
+
+    @pytest.mark.parametrize("heeds_the_folder", [True, False])
+    def test_a_users_runner_is_given_a_copy(self, project, tmp_path, heeds_the_folder):
+        def runner(command, where, timeout):
+            return run_command(where if heeds_the_folder else tmp_path / "work", command, timeout)
+
+        work = project(RED, f"touch ran; {REPORTED}", runner=runner)
+        assert work.after(BREAK).new_failures == FIRST
+        assert sorted(path.name for path in work.folder.iterdir()) == sorted(RED)
+
+    def test_reports_are_read_in_a_remote_workspace_and_old_ones_are_not(self, project, tmp_path):
+        def execute(command):
+            ran = subprocess.run(["sh", "-c", command], capture_output=True, text=True, check=False)
+            return ran.returncode, ran.stdout
+
+        old = '<testsuite><testcase name="old"><failure/></testcase></testsuite>'
+        files = {
+            "new.txt": '<testsuite><testcase name="t"/></testsuite>',
+            "old.xml": old,
+            ".gitignore": "*.xml",
+        }
+        work = project(files, "cp new.txt 'a b.xml'; false", where=Remote(execute, str(tmp_path / "work")))
+        assert work.after({"new.txt": old.replace("old", "t")}).new_failures == ("t",)

@@ -1,0 +1,248 @@
+"""What `check: auto` runs, in which environment, and which files belong to a check."""
+
+import base64
+import hashlib
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from structlog.testing import capture_logs
+
+from guardrail.verdicts.detect import AUTO, detect_check, plan
+from guardrail.verdicts.projects import Files, find_members
+from guardrail.verdicts.protected import CheckFiles
+
+TEST = {"tests/test_a.py": "def test_a(): pass\n"}
+NODE_TEST = "require('node:test').it('works', () => { if (!require('{}').A) throw Error('no A') })\n"
+needs_node = pytest.mark.skipif(not shutil.which("node"), reason="node is not installed")
+
+
+def package(**fields):
+    return json.dumps(fields)
+
+
+def in_memory(files):
+    return Files(files, lambda path: files[path].encode())
+
+
+def steps_of(files, folder):
+    project = in_memory(files)
+    steps = plan(AUTO, project, find_members(project, folder), folder)
+    return [(step.folder, step.command, step.role) for step in steps]
+
+
+def environment(path, *packages):
+    (path / "bin").mkdir(parents=True)
+    (path / "bin/python").symlink_to(sys.executable)
+    (path / "pyvenv.cfg").write_text("")
+    for name in ("pip", *packages):
+        (path / "lib/python3/site-packages" / name).mkdir(parents=True)
+    return path
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for name in ("XDG_CACHE_HOME", "XDG_DATA_HOME", "XDG_CONFIG_HOME", "VIRTUAL_ENV", "MAMBA_ROOT_PREFIX"):
+        monkeypatch.delenv(name, raising=False)
+    (tmp_path / "shop").mkdir()
+    return tmp_path / "shop"
+
+
+@pytest.mark.parametrize(
+    ("files", "commands"),
+    [
+        ({"pytest.ini": "", **TEST}, ["-m pytest -q"]),
+        ({"tests/test_a.py": "TestCase"}, ["-m unittest discover -s tests"]),
+        ({"manage.py": "", "shop/tests.py": ""}, ["manage.py test --noinput"]),
+        ({"manage.py": "", "shop/tests.py": "", "pytest.ini": "[pytest]"}, ["-m pytest -q"]),
+        (
+            {"Makefile": "test:\n\tpytest --cov=a --doctest-modules src\n", **TEST},
+            ["pytest --doctest-modules src"],
+        ),
+        (
+            {"pyproject.toml": "[tool.pdm.scripts]\ntest = 'pytest -m fast {args}'", **TEST},
+            ["pytest -m fast"],
+        ),
+        ({"pyproject.toml": "description = 'pytest'", "manage.py": "", **TEST}, ["manage.py test --noinput"]),
+        ({"pyproject.toml": "not toml [", "package.json": "[1", **TEST}, ["-m pytest -q"]),
+        ({"go.mod": "", "a_test.go": "", "v2/go.mod": "", "v2/a_test.go": ""}, ["go test ./..."] * 2),
+        (
+            {"Cargo.toml": "[workspace]\nmembers = ['a/*']", "a/b/Cargo.toml": ""},
+            ["--workspace --no-fail-fast"],
+        ),
+        ({"Makefile": "test: all\n"}, ["make test"]),
+        ({"package.json": package(scripts={"test": "jest"}), **TEST}, ["pytest -q", "jest"]),
+        ({"package.json": package(), "a.test.ts": "import 'bun:test'"}, ["bun test"]),
+        ({"package.json": package(config={"test": "jest"}), "node_modules/a/package.json": "{}"}, []),
+        ({"package.json": package(scripts={"test": 'echo "Error: no test specified" && exit 1'})}, []),
+        ({"package.json": package(scripts={"test": "eslint ."})}, []),
+        ({"examples/a/package.json": package(scripts={"test": "jest"}), "go.mod": ""}, []),
+    ],
+)
+def test_auto_finds_the_projects_tests(folder, files, commands):
+    environment(folder / ".venv")
+    found = [command for _, command, _ in steps_of(files, folder)]
+    assert len(found) == len(commands)
+    assert all(map(str.endswith, found, commands)), found
+
+
+def test_a_script_is_taken_apart_so_that_a_linter_stops_no_test(folder):
+    scripts = {
+        "pretest": "npm run lint",
+        "lint": "my-style-tool .",
+        "test": "tsc && pnpm run unit && node -e '1 && 2'",
+        "unit": "npx tape 'test/*.js' | tap-spec",
+        "posttest": "npm audit",
+    }
+    assert [step[1:] for step in steps_of({"package.json": package(scripts=scripts)}, folder)] == [
+        ("my-style-tool .", "linter"),
+        ("tsc", "build"),
+        ("tape 'test/*.js'", "tests"),
+        ("node -e '1 && 2'", "tests"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("marker", "command"),
+    [
+        ("pnpm-lock.yaml", "pnpm test"),
+        ("yarn.lock", "yarn test"),
+        ("bun.lock", "bun run test"),
+        ("a", "npm test"),
+    ],
+)
+def test_the_command_is_shown_as_its_developers_type_it(folder, marker, command):
+    (folder / "package.json").write_text(package(scripts={"test": "jest"}))
+    (folder / marker).write_text("")
+    assert detect_check(folder) == command
+
+
+def key_of(path):
+    return base64.urlsafe_b64encode(hashlib.sha256(str(path).encode()).digest()).decode()[:8]
+
+
+@pytest.mark.parametrize(
+    ("place", "files"),
+    [
+        ("shop/.venv", {}),
+        ("shop/tools/any name", {}),
+        ("shop/.tox/py312", {}),
+        ("shop-venv", {}),
+        ("home/.virtualenvs/shop", {}),
+        ("home/.cache/pypoetry/virtualenvs/shop-{key}-py3.12", {}),
+        ("store/shop-{key}-py3.12", {"poetry.toml": "virtualenvs.path = '../store'"}),
+        ("home/.local/share/hatch/env/virtual/shop/{key}/hatch-test.py3.12", {}),
+        ("home/.local/share/virtualenvs/shop-{pipenv}", {}),
+        ("far/away", {".pdm-python": "../far/away/bin/python"}),
+        ("home/.conda/envs/science", {"environment.yml": "name: science"}),
+    ],
+)
+def test_the_projects_own_environment_is_found(folder, place, files):
+    environment(folder / "docs-env")
+    environment(folder.parent / "home/.cache/pypoetry/virtualenvs/shop-AAAAAAAA-py3.12", "pytest")
+    own = environment(
+        folder.parent / place.format(key=key_of(folder), pipenv=key_of(folder / "Pipfile")), "pytest"
+    )
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    (member,) = find_members(in_memory(TEST), folder)
+    assert folder / member.environment == own
+
+
+def test_the_guards_own_python_is_never_picked(folder, monkeypatch):
+    monkeypatch.setenv("PATH", "/usr/bin:/bin")
+    (folder / "test_a.py").write_text("def test_a(): pass\n")
+    assert sys.prefix not in detect_check(folder)
+
+
+def test_an_environment_outside_the_project_runs_the_projects_own_files(project, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "work-venv"], check=True)
+    (packages,) = tmp_path.glob("work-venv/lib/*/site-packages")
+    (packages / "needed.py").write_text("")
+    (packages / "shop.py").write_text("A = 1\n")  # an old copy, as tox installs
+    test = "import needed, shop, unittest\nclass T(unittest.TestCase):\n    def test(self): assert shop.A\n"
+    work = project({"src/shop/__init__.py": "A = 1\n", "tests/test_shop.py": test}, "auto")
+    result = work.after({"src/shop/__init__.py": "A = 0\n"})
+    assert result.command == f"{tmp_path}/work-venv/bin/python -m unittest discover -s tests"
+    assert result.new_failures == ("test_shop.T.test",)
+
+
+@needs_node
+def test_every_member_of_a_workspace_is_built_and_tested(project):
+    node_test = {"test": "node --test"}
+    files = {
+        ".gitignore": "dist\n",
+        "package.json": package(scripts={"test": "pnpm -r test"}),
+        "pnpm-workspace.yaml": "packages: ['p/*']\n",
+        "p/a/package.json": package(scripts={"test": "exit 1 && karma"}),
+        "p/a/index.js": "",
+        "p/lib/package.json": package(name="lib", main="dist/a.js", scripts={"build": "cp a.js dist"}),
+        "p/lib/a.js": "exports.A = 1\n",
+        "p/lib/dist/a.js": "exports.A = 1\n",
+        "p/shop/package.json": package(scripts=node_test, dependencies={"lib": "workspace:*"}),
+        "p/shop/a.test.js": NODE_TEST.replace("{}", "../lib"),
+        "p/shop/index.js": "",
+    }
+    work = project(files, "auto")
+    assert work.after({"p/shop/index.js": "\n"}).status == "accepted"
+    assert work.after({"p/a/index.js": "\n"}).status == "unchecked"
+    assert work.after({"p/lib/a.js": "exports.A = 0\n"}).new_failures == ("p/shop/a.test.js > works",)
+
+
+@needs_node
+def test_package_json_may_change_but_hides_no_test(project):
+    scripts = {"test": "false --lint && node --test"}
+    files = {"package.json": package(scripts=scripts), "app.js": "exports.A = 1\n"}
+    work = project({**files, "app.test.js": NODE_TEST.replace("{}", "./app")}, "auto")
+    needed = package(scripts=scripts, imports={"#a": "./a.js"})
+    result = work.after(
+        {"package.json": needed, "a.js": "exports.A = 1\n", "app.js": "exports.A = require('#a').A"}
+    )
+    assert (result.status, result.signals["check_passes"]) == ("accepted", True)
+    hiding = {"package.json": package(scripts={"test": "node -e 0"}), "app.js": "exports.A = 0\n"}
+    assert work.after(hiding).new_failures == ("app.test.js > works",)
+
+
+def test_auto_without_tests_says_how_to_give_a_command(project):
+    with capture_logs() as logs:
+        work = project({"app.py": ""}, "auto")
+        work.tests.begin(work.start)
+    assert ["Set `check:`" in log["why"] for log in logs] == [True]
+    assert work.after({"app.py": "A = 1\n"}).skipped
+
+
+def test_test_files_are_those_that_the_runner_collects_and_what_lies_among_them():
+    code = [
+        "django/test/utils.py",
+        "app/test_utils.py",
+        "spec/parser.js",
+        "internal/spec/a.go",
+        "app/a_spec.py",
+    ]
+    tests = [
+        "app/test/check_a.py",
+        "app/test/utils.py",
+        "spec/parser.test.js",
+        "internal/spec/a_test.go",
+        "tests/a.json",
+    ]
+    check = CheckFiles("pytest", (), in_memory(dict.fromkeys([*code, *tests], "")), ["app/test/check_a.py"])
+    assert list(filter(check.is_test_code, [*code, *tests])) == tests
+
+
+@pytest.mark.parametrize(
+    ("command", "protected", "judged"),
+    [
+        (".venv/bin/pytest", "src/conftest.py", "src/app.py"),
+        ("make all && ./app", "Makefile", "app"),
+        ("python app.py && python tools/run_checks.py", "tools/run_checks.py", "app.py"),
+        ("python -m tools.verify", "tools/verify.py", "verify_email.py"),
+        ("diff out.txt golden/out.txt", "golden/out.txt", "out.txt"),
+    ],
+)
+def test_what_makes_up_a_check_is_told_from_what_it_judges(command, protected, judged):
+    check = CheckFiles(command, ["golden"], in_memory({}), ())
+    assert [check.is_part(path, in_memory({})) for path in (protected, judged)] == [True, False]
