@@ -1,8 +1,12 @@
 """Scripted guarded runs that write journals, for the tests of `runs`, `steer` and `view`."""
 
 import json
+import subprocess
+import sys
 import threading
 import time
+from contextlib import contextmanager
+from pathlib import Path
 
 from scripts import TASK, bash, guard_with, play, rule, shell
 
@@ -56,10 +60,10 @@ def forked(journal, work):
 class Asking(threading.Thread):
     """A run that waits for approval of a refund. `denied` is what `review` then returns."""
 
-    def __init__(self, journal, order=7):
+    def __init__(self, journal, order=7, workspace=None):
         super().__init__(daemon=True)
         guard = guard_with({"name": "money", "before": {"tool": "refund"}, "do": {"ask": {"timeout": 120}}})
-        self.guarded, self.order = guard.watch(journal=journal, run_id="asking"), order
+        self.guarded, self.order = guard.watch(workspace, journal=journal, run_id="asking"), order
         self.start()
         while not any(Steering(journal).questions(file) for file in journal.glob("asking.*")):
             assert self.is_alive()
@@ -74,3 +78,38 @@ def listed(cli, *arguments):
     ran = cli("runs", *arguments, "--json")
     assert ran.returncode == 0, ran.stderr
     return json.loads(ran.stdout)
+
+
+def retried(journal, work):
+    """The small model weakens a test and fails the check. The large one then passes it."""
+    (work / "tests").mkdir(parents=True)
+    (work / "a.txt").write_text("start\n")
+    (work / "tests/test_a.py").write_text("assert 1 + 1 == 2\n")
+    script = [
+        bash("echo wrong > a.txt; echo pass > tests/test_a.py"),
+        "Done.",
+        bash("echo right > a.txt"),
+        "Done.",
+    ]
+    again = rule({"final": True, "check_passes": False}, {"retry": {"model": "large"}})
+    prices = {**PRICES, "large": {"input": 10, "output": 100}}
+    guard = guard_with(again, check="grep -q right a.txt", prices=prices)
+    model = ScriptedModel(script)
+    messages = [TASK]
+    with guard.watch(work, journal=journal, run_id="retried", model="mine") as run:
+        while not run.done:
+            messages = run.step(messages + model.step(messages, shell(work)), usage=USAGE)
+            yield run
+
+
+@contextmanager
+def in_own_process(journal, statement):
+    """A process that runs `statement` with the names of this module, and then waits to be killed."""
+    code = f"from fleet import *; journal = Path({str(journal)!r}); {statement}; print(flush=True); input()"
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code], cwd=Path(__file__).parent, **streams) as process:
+        try:
+            assert process.stdout.readline()
+            yield process
+        finally:
+            process.kill()

@@ -1,19 +1,21 @@
-"""`guardrail runs`, and the reading of an index that `view` and `steer` share with it."""
+"""The commands that list, label and prune recorded runs."""
 
 import json
+import re
+import shlex
 import time
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from guardrail import workspace
 from guardrail.cli.common import (
     ClassifierName,
     Json,
     Labels,
-    Runs,
     SkipBroken,
     print_json,
     progress,
@@ -21,20 +23,41 @@ from guardrail.cli.common import (
     show_table,
 )
 from guardrail.cli.reports import PolicyToRead
-from guardrail.errors import InputError
+from guardrail.errors import InputError, unknown
 from guardrail.guard import Guard
-from guardrail.state.steering import Steering
+from guardrail.trajectory.journal import Record, find_journals
 from guardrail.trajectory.readers.fields import warn
 from guardrail.trajectory.readers.labels import Labeller
-from guardrail.util.text import count, dollars, shorten
-from guardrail.viewer.index import RunIndex
-from guardrail.viewer.summary import SECONDS, STATES, RunFilter, RunOverview, totals
+from guardrail.util.home import project_of
+from guardrail.util.text import count, dollars, quote, shorten
+from guardrail.viewer.actions import label_journal
+from guardrail.viewer.index import RunIndex, forget_removed_logs
+from guardrail.viewer.project import session_folders
+from guardrail.viewer.summary import (
+    PROBLEMS,
+    SECONDS,
+    STATES,
+    RunFilter,
+    RunOverview,
+    findings,
+    remedy,
+    totals,
+)
+
+MOST_NAMED = 3  # runs that are named under a finding
+ProjectRuns = Annotated[
+    list[Path] | None,
+    typer.Argument(
+        metavar="[RUNS]...",
+        help="Files or folders of runs. By default, this project's journals and agent sessions.",
+    ),
+]
 
 
-def command(
-    runs: Runs,
+def list_runs(
+    runs: ProjectRuns = None,
     since: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Started since then: 2h, 7d or 2026-01-31.")
+        str | None, typer.Option(metavar="TIME", help="Started since then: 2h, 7d, yesterday or 2026-01-31.")
     ] = None,
     until: Annotated[str | None, typer.Option(metavar="TIME", help="Started before then.")] = None,
     tag: Annotated[
@@ -45,51 +68,71 @@ def command(
         bool, typer.Option("--held", help="With --rule: also where it was held back, as a shadow rule is.")
     ] = False,
     state: Annotated[str | None, typer.Option(help=f"One of {', '.join(STATES)}.")] = None,
+    problem: Annotated[str | None, typer.Option(help=f"One of {', '.join(PROBLEMS)}.")] = None,
+    model: Annotated[str | None, typer.Option(help="In which this model took a step.")] = None,
     limit: Annotated[int, typer.Option(min=1, help="Rows to show. Totals and --json cover all.")] = 100,
     labels: Labels = None,
-    policy: PolicyToRead = None,
+    policy: PolicyToRead = "observe",
     classifier: ClassifierName = None,
     skip_broken: SkipBroken = False,
     as_json: Json = False,
 ) -> None:
-    """List runs with what fired and what they cost. Those that need attention come first."""
-    wanted = RunFilter(since, until, tag or (), rule, held, state)
+    """Say which runs need a look and where the money went, and list them with what fired."""
+    wanted = RunFilter(since, until, tag or (), rule, held, state, problem=problem, model=model)
     wanted.apply([])  # a mistyped filter should not wait for the runs to be read
     labeller = Labeller(labels) if labels else None
-    index, found = read_index(runs, skip_broken, Guard(policy or "observe", classifier=classifier))
+    index, found = read_index(runs, skip_broken, Guard(policy, classifier=classifier))
     if labeller:
         for run in found:
             run.success = labeller.verdict(run.run_id, run.task_id, run.trial, run.success)
         labeller.report()
     chosen = wanted.apply(found)
-    paused = [str(folder) for folder in index.journal_folders if Steering(folder).paused]
+    sums = totals(chosen)
+    paused = list(map(str, index.paused_in))
     if as_json:
-        print_json({"runs": [run.to_json() for run in chosen], "totals": totals(chosen), "paused": paused})
+        listed = [run.to_json() for run in chosen]
+        advice = {"findings": findings(chosen), "remedy": remedy(chosen)}
+        print_json({"runs": listed, "totals": sums, "paused": paused, **advice})
         return
-    if chosen:
-        _show_runs(chosen[:limit], len(chosen))
-        _show_totals(totals(chosen))
-    else:
-        say(f"No run matches, out of {len(found):,}." if found else "There are no runs here.")
+
     for run in chosen:
         for question in run.questions:
             call = describe_question(question)
             say(f"{run.run_id} waits for `guardrail steer approve` or `deny`: {call}", "bold")
     for folder in paused:
         say(f"Interventions are paused in {folder}. `guardrail steer resume` allows them again.", "bold")
+    if chosen:
+        words = ["guardrail", "runs", *map(str, runs or ()), *["--held"] * held]
+        options = {"since": since, "until": until, "rule": rule, "state": state, "policy": policy}
+        for name, value in (*options.items(), *(("tag", each) for each in tag or ())):
+            words += [f"--{name}", value] if value and (name, value) != ("policy", "observe") else []
+        _show_findings(chosen, sums, words + ["--skip-broken"] * skip_broken, wanted)
+        _show_runs(chosen[:limit], len(chosen))
+        _show_totals(sums)
+    elif found:
+        say(f"No run matches, out of {len(found):,}.")
+    elif index.project:
+        searched = ", ".join(map(str, session_folders()))
+        say(f"There are no runs of {index.project}: no journal, and no session in {searched}.")
+        say("Name a folder of logs, or make a journal: `guardrail launch --journal runs -- claude`.")
+    else:
+        say("There are no runs here.")
 
 
 def read_index(
-    places: Sequence[Path], skip_broken: bool, guard: Guard | None = None
+    places: Sequence[Path] | None, skip_broken: bool, guard: Guard | None = None
 ) -> tuple[RunIndex, list[RunOverview]]:
-    """The index of `places` and its runs. A broken file is an error, or with `skip_broken` a warning."""
-    for place in places:
+    """The index of `places`, or with none of this project, and its runs.
+
+    A broken file in a place that the user named is an error, unless `skip_broken` makes it a warning.
+    """
+    for place in places or ():
         if not place.exists():
             raise InputError("no such file or folder", place)
-    index = RunIndex(places, guard)
+    index = RunIndex(places or (), guard, project=None if places else Path(project_of(".")))
     found = index.refresh(lambda files: progress(files, "Reading runs"))
     for fault in index.faults:
-        if not skip_broken:
+        if places and not skip_broken:
             raise InputError(f"{fault} (--skip-broken passes over it)")
         warn(f"passed over: {fault}")
     return index, found
@@ -101,23 +144,67 @@ def describe_question(question: dict[str, Any]) -> str:
     return f"{shorten(question['tool'])} {arguments} (rule {question['rule']})"
 
 
+def _show_findings(
+    runs: Sequence[RunOverview], sums: dict[str, Any], command: list[str], wanted: RunFilter
+) -> None:
+    """What a person would act on. Each count comes with `command`, narrowed to list the runs behind it."""
+    of_model = ["--model", wanted.model] if wanted.model else []
+    of_problem = ["--problem", wanted.problem] if wanted.problem else []
+    for finding in findings(runs):
+        say(finding["sentence"], "bold")
+        affected = [run for run in runs if finding["problem"] in run.problems]
+        for run in affected[:MOST_NAMED]:
+            say(f"  {_name(run)}")
+        say(f"  See them: {shlex.join([*command, *of_model, '--problem', finding['problem']])}", "dim")
+    if sums["cost"] and len(runs) > 1:
+        say(f"They cost {_cost(sums['cost'], sums['estimated'])} in all. The most went to:", "bold")
+        for run in sorted(runs, key=lambda run: -(run.cost or 0))[:MOST_NAMED]:
+            if run.cost:
+                say(f"  {_cost(run.cost, run.estimated)} {_name(run)}")
+        for row in sums["models"][:MOST_NAMED]:
+            if row["cost"] and row["model"] and len(sums["models"]) > 1:
+                spent = f"{_cost(row['cost'], row['estimated'])} for {row['model']}"
+                listing = shlex.join([*command, *of_problem, "--model", row["model"]])
+                say(f"  {spent}, in {count(row['runs'], 'run')}: {listing}")
+    if advice := remedy(runs):
+        say(advice["sentence"], "bold")
+    say()
+
+
+def _name(run: RunOverview) -> str:
+    return f"{quote(run.prompt, 70)} ({_short_id(run)})" if run.prompt else run.run_id
+
+
+def _short_id(run: RunOverview) -> str:
+    """A session's UUID tells a person nothing. A journal's id is kept whole, for `steer` and `label`."""
+    if run.is_journal:
+        return run.run_id
+    return re.sub(r"^([0-9a-f]{8})(?:-[0-9a-f]{4}){3}-[0-9a-f]{8}([0-9a-f]{4})", r"\1…\2", run.run_id)
+
+
 def _show_runs(runs: Sequence[RunOverview], matching: int) -> None:
     rows = [
-        (
-            run.run_id,
-            _age(run.started),
-            run.state + (" (held out)" if run.held_out else ""),
-            run.model or "-",
-            run.steps,
-            "-" if run.risk is None else f"{run.risk:.0%}{'!' if run.alarm else ''}",
-            _counted(f"{fired.rule}: {fired.action}" for fired in run.fired) or "-",
-            run.verdict or "-",
-            _cost(run.cost, run.estimated),
-        )
+        {
+            "request": shorten(run.prompt, 50) or run.task_id or _short_id(run),
+            "run": _short_id(run),
+            "age": _age(run.started),
+            "state": run.is_journal and run.state + " (held out)" * run.held_out,
+            "model": run.model,
+            "steps": str(run.steps),
+            "risk": None if run.risk is None else f"{run.risk:.0%}{'!' * run.alarm}",
+            "problems": ", ".join(run.problems),
+            "fired": _counted(f"{fired.rule}: {fired.action}" for fired in run.fired),
+            "verdict": run.verdict,
+            "cost": None if run.cost is None else _cost(run.cost, run.estimated),
+        }
         for run in runs
     ]
+    columns = [name for name in rows[0] if any(row[name] for row in rows)]
     title = "Runs" if matching == len(runs) else f"The first {len(runs):,} of {matching:,} runs (see --limit)"
-    show_table(title, ("run", "age", "state", "model", "steps", "risk", "fired", "verdict", "cost"), rows)
+    show_table(title, columns, ([row[name] or "-" for name in columns] for row in rows))
+    verdicts = [(run.run_id, run.evidence["description"]) for run in runs if run.evidence]
+    if verdicts:
+        show_table("Verdicts", ("run", "evidence"), verdicts)
 
 
 def _show_totals(sums: dict[str, Any]) -> None:
@@ -147,5 +234,117 @@ def _counted(names: Iterable[str]) -> str:
     return ", ".join(name if times == 1 else f"{name} ×{times}" for name, times in Counter(names).items())
 
 
-def _cost(cost: float | None, estimated: int) -> str:
-    return "-" if cost is None else f"{'~' if estimated else ''}{dollars(cost)}"
+def _cost(cost: float, estimated: int) -> str:
+    return f"{'~' if estimated else ''}{dollars(cost)}"
+
+
+LABELS = {"pass": True, "fail": False}
+
+
+def label(
+    journals: Annotated[Path, typer.Argument(help="A folder of journals, or one journal.")],
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="RUN_ID... pass|fail", help="The runs, then their label.")
+    ] = None,
+    labels: Labels = None,
+    json: Json = False,
+) -> None:
+    """Record whether runs really passed. A later label replaces an earlier one."""
+    journals.stat()
+    if bool(words) == bool(labels):
+        raise InputError("give run ids and then pass or fail, or else --labels")
+    headers = dict(find_journals(journals))
+    # Every run is found before any is labelled, so that a mistyped id changes nothing.
+    given = _from_file(headers, labels) if labels else _from_words(headers, words or [], journals)
+    for file, success in given.items():
+        label_journal(file, success)
+        if json:
+            print_json({"run_id": headers[file]["run_id"], "success": success, "file": str(file)})
+        else:
+            say(f"{headers[file]['run_id']}: {'pass' if success else 'fail'}")
+
+
+def _from_words(headers: Mapping[Path, Record], words: Sequence[str], journals: Path) -> dict[Path, bool]:
+    *run_ids, word = words
+    if not run_ids or word.lower() not in LABELS:
+        raise InputError(f"give run ids and then pass or fail, not {shorten(' '.join(words))!r}")
+    files: dict[str, list[Path]] = defaultdict(list)
+    for file, header in headers.items():
+        files[header["run_id"]].append(file)
+    for run_id in run_ids:
+        if run_id not in files:
+            raise InputError(unknown("run", run_id, list(files)[-2000:])[:400], journals)
+        if len(same := files[run_id]) > 1:
+            cause = f"{len(same)} runs have the id {run_id!r}; name one's file, such as {same[-1]}"
+            raise InputError(cause, journals)
+    return {files[run_id][0]: LABELS[word.lower()] for run_id in run_ids}
+
+
+def _from_file(headers: Mapping[Path, Record], labels: Path) -> dict[Path, bool]:
+    labeller = Labeller(labels)
+    given = {}
+    for file, header in headers.items():
+        if (success := labeller.verdict(header["run_id"], header.get("task_id"))) is not None:
+            given[file] = success
+    if not given:
+        raise InputError("none of its ids is the run id or the task id of one of these journals", labels)
+    labeller.report()
+    return given
+
+
+_BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
+LIVE_FOR = 86400  # an unfinished journal written this recently may belong to a live run
+
+
+def prune(
+    journals: Annotated[list[Path] | None, typer.Argument(help="Folders of journals to prune too.")] = None,
+    older_than: Annotated[str | None, typer.Option(metavar="AGE", help="Such as 30d or 12h.")] = None,
+    max_size: Annotated[str | None, typer.Option(metavar="SIZE", help="Such as 2GB; the oldest go.")] = None,
+    run: Annotated[str | None, typer.Option(metavar="ID", help="Remove what this run left.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
+    json: Json = False,
+) -> None:
+    """Remove old journals, snapshots, saves and hook sessions. With no option, only what has expired."""
+    age = _amount(older_than, SECONDS, "--older-than")
+    size = _amount(max_size, _BYTES, "--max-size")
+    files = list(_unwanted(journals or (), age, size, run))
+    removed = [(str(file), file.stat().st_size) for file in files]
+    removed += workspace.prune(age, size, run, dry_run=dry_run)
+    for file in () if dry_run else files:
+        file.unlink()
+    if not dry_run:
+        forget_removed_logs()
+    if json:
+        return print_json({"dry_run": dry_run, "removed": [{"name": n, "bytes": b} for n, b in removed]})
+    for name, _ in removed:
+        say(name)
+    freed = sum(size for _, size in removed) / 1e6
+    return say(f"{'Would remove' if dry_run else 'Removed'} {count(len(removed), 'item')}, {freed:,.1f} MB.")
+
+
+def _unwanted(
+    folders: Sequence[Path], age: int | None, size: int | None, run_id: str | None
+) -> Iterator[Path]:
+    for folder in folders:
+        folder.stat()
+    found = {file.resolve(): header for folder in folders for file, header in find_journals(folder)}
+    kept = 0
+    now = time.time()
+    for file in sorted(found, key=lambda file: -file.stat().st_mtime):
+        idle = now - file.stat().st_mtime
+        kept = kept + file.stat().st_size
+        past_limit = (age is not None and idle > age) or (size is not None and kept > size)
+        if run_id is not None:
+            if found[file]["run_id"] == run_id and (past_limit or (age is None and size is None)):
+                yield file
+        elif past_limit and (file.suffix == ".gz" or idle > LIVE_FOR):
+            yield file
+
+
+def _amount(text: str | None, units: dict[str, int], option: str) -> int | None:
+    if text is None:
+        return None
+    parts = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]*)", text.strip().lower())
+    if not parts or (parts[2] not in units and float(parts[1])):
+        raise InputError(f"{option} takes a number and one of {', '.join(units)}, not {text!r}")
+    return int(float(parts[1]) * units.get(parts[2], 0))

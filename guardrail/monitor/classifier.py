@@ -27,7 +27,7 @@ from guardrail.monitor.features import FEATURES, facts
 from guardrail.util.atomic import write_atomically
 from guardrail.util.log import logger
 
-QUIET_TERMS = 30  # keeps the first few words of a run from weighing as much as a whole vocabulary
+EXTRA_TERMS = 30  # added to the count, so that the first few words do not weigh as much as a whole vocabulary
 DIGITS = 4
 MOST_REASONS = 3
 SLIGHT_RISE = 0.02  # in log odds; a fact that raises the risk less is no reason
@@ -60,12 +60,13 @@ class Weights:
             return {key: round(total, DIGITS) for key, total in sums.items()}
 
         bias = round(self.bias + times * other.bias, DIGITS)
-        features, words = added(self.features, other.features), added(self.words, other.words)
+        features = added(self.features, other.features)
+        words = added(self.words, other.words)
         return Weights(bias, features, other.typical | self.typical, words)
 
 
 def word_scale(terms_used: int) -> float:
-    return 1 / math.sqrt(terms_used + QUIET_TERMS)
+    return 1 / math.sqrt(terms_used + EXTRA_TERMS)
 
 
 class Score:
@@ -189,7 +190,7 @@ class Classifier:
         if not self.peaks:
             return 1 - false_alarms
         if false_alarms and len(self.peaks) < runs_needed(false_alarms):
-            _warn_silent(self.name, len(self.peaks), false_alarms)
+            _warn_alarm_off(self.name, len(self.peaks), false_alarms)
         return conformal(self.peaks, false_alarms)
 
     def knows(self, model: str | None) -> bool:
@@ -211,7 +212,8 @@ class Classifier:
         return f"{self.name}@{zlib.crc32(json.dumps(asdict(self.model), sort_keys=True).encode()):08x}"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        whole, folds = _calibrated(self), tuple(map(_calibrated, self.folds))
+        whole = _calibrated(self)
+        folds = tuple(map(_calibrated, self.folds))
         _write_file(Stored(FORMAT, self.name, self.calibrated_on, self.training, whole, folds), Path(path))
 
 
@@ -289,7 +291,7 @@ def bare_name(model: str) -> str:
 
 
 @lru_cache
-def _warn_silent(name: str, runs: int, false_alarms: float) -> None:
+def _warn_alarm_off(name: str, runs: int, false_alarms: float) -> None:
     needed = runs_needed(false_alarms)
     logger().warning(
         f"the alarm is off: false_alarms {false_alarms:g} needs {needed} calibration runs, not {runs}",

@@ -66,9 +66,14 @@ class Divergence:
 
 def _next_row(row: list[float], reference: Sequence[Move], move: Move) -> list[float]:
     kind, target = move
-    following = [best := row[0] + 1]
-    for (its_kind, its_target), diagonal, above in zip(reference, row, row[1:], strict=False):
-        paired = diagonal + (1 if its_kind != kind else OTHER_TARGET if its_target != target else 0)
-        skipped = (above if above < best else best) + 1
-        following.append(best := paired if paired < skipped else skipped)
+    best = row[0] + 1
+    following = [best]
+    for (its_kind, its_target), paired, above in zip(reference, row, row[1:], strict=False):
+        if its_kind != kind:
+            paired += 1
+        elif its_target != target:
+            paired += OTHER_TARGET
+        skipped = (above if above < best else best) + 1  # quicker than `min`
+        best = paired if paired < skipped else skipped
+        following.append(best)
     return following

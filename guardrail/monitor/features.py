@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise, repeat
 from typing import Any
 
-from guardrail.trajectory.acts import gist, output_of, show
+from guardrail.trajectory.acts import call_key, output_of, show
 from guardrail.trajectory.acts.paths import is_code_path, is_source_path
 from guardrail.trajectory.acts.results import failure_line, logged_verdict
 from guardrail.trajectory.scrub import scrub_ids
@@ -213,7 +213,7 @@ class Features:
 
     def _is_repeat(self, call: Call) -> bool:
         if call.kind in ("test", "run"):  # scrubbing is slow, so it waits until the command comes again
-            asked = gist(call)
+            asked = call_key(call)
             if asked not in self._first_runs:
                 self._first_runs[asked] = call
                 return False
@@ -253,7 +253,7 @@ class Features:
             counts.test_step_sum += counts.steps
             counts.tested = int(bool(self._source_edits))
         if not call.failed:
-            if self._failure and (call.ran_tests or gist(call) == self._failing_call):
+            if self._failure and (call.ran_tests or call_key(call) == self._failing_call):
                 self._failure = ""
                 counts.futile_edits = 0
             return
@@ -268,7 +268,7 @@ class Features:
             counts.futile_edits = 0
             self._fewest_failing = failing
         self._failure = failure
-        self._failing_call = gist(call)
+        self._failing_call = call_key(call)
         self._edited_since_failure = False
 
 
@@ -325,7 +325,7 @@ def _call_and_result(call: Call) -> int:
         return hash((call.files, output))
     if call.kind in ("test", "run"):
         output = output[:-TIMING_AT_END] + scrub_ids(output[-TIMING_AT_END:])
-    return hash((gist(call), output))
+    return hash((call_key(call), output))
 
 
 class LateVerdicts:

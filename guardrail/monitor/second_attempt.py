@@ -36,7 +36,8 @@ def overlap(one: Work, other: Work) -> float:
     have the same words. Doing nothing is no agreement.
     """
     for lines_of in (source_lines, changed_lines):
-        ours, theirs = lines_of(one.patch or ""), lines_of(other.patch or "")
+        ours = lines_of(one.patch or "")
+        theirs = lines_of(other.patch or "")
         if ours or theirs:
             return len(ours & theirs) / len(ours | theirs)
     words = answer_words(one.answer)

@@ -18,7 +18,7 @@ from typing import Any, Literal, NamedTuple
 
 from guardrail.monitor.classifier import SHIPPED, Classifier, bare_name, conformal, runs_needed
 from guardrail.util.atomic import write_atomically
-from guardrail.util.home import state_folder
+from guardrail.util.home import project_of, state_folder
 
 FORMAT = 1
 FOLDER = "calibration"
@@ -91,11 +91,9 @@ def calibration_for(
     fallback = classifier.threshold(false_alarms)
     if project is None or not false_alarms:
         return Calibration(fallback, false_alarms, "classifier")
-    project = project.resolve()
-    root = next((folder for folder in (project, *project.parents) if (folder / ".git").exists()), project)
     code = getattr(classifier.model, "__code__", None)  # functions of one name, such as lambdas, may differ
     scorer = (classifier.identity.rpartition("@")[2], code and (code.co_filename, code.co_firstlineno))
-    record = hashlib.sha256(ascii((str(root), bare_name(model), scorer)).encode()).hexdigest()[:24]
+    record = hashlib.sha256(ascii((project_of(project), bare_name(model), scorer)).encode()).hexdigest()[:24]
     past = _past_runs(record)
     # A threshold that the user calibrated on this model stands until the record has as many runs.
     is_users = classifier.name not in SHIPPED and classifier.knows(model)

@@ -61,23 +61,27 @@ class Spend:
     calls: list[ModelCall] = field(default_factory=list)
     priced_calls: int = 0  # calls are priced only when someone asks, since the price list is slow to load
     priced_cost: float | None = 0.0
+    step_costs: dict[int, float | None] = field(default_factory=dict)  # of those priced in this process
 
     def charge(self, usage: Usage | None, size: int, reply_size: int = 0, model: str | None = None) -> None:
         """Count one step. `size` is the characters of its request and its reply together."""
         self.steps += 1
         if usage:
-            self.counted_tokens, self.counted_size = usage.input + usage.output, size
+            self.counted_tokens = usage.input + usage.output
+            self.counted_size = size
         else:
             total = self.context_tokens(size)
             written = min(reply_size // CHARACTERS_PER_TOKEN, total)
-            usage, self.estimated = Usage(total - written, written), True
+            usage = Usage(total - written, written)
+            self.estimated = True
         self._add(ModelCall(self.steps, model, usage))
 
     def charge_unread(self, model: str | None, usage: Usage | None, size: int) -> None:
         """Count a step whose messages could not be read. `size` is the characters of the last known ones."""
         self.unread_steps += 1
         if not usage:
-            usage, self.estimated = Usage(self.context_tokens(size), 0), True
+            usage = Usage(self.context_tokens(size), 0)
+            self.estimated = True
         self._add(ModelCall(0, model, usage))
 
     def charge_guard(self, model: str, usage: Usage) -> None:
@@ -92,8 +96,8 @@ class Spend:
         """Dollars so far, or None if any call's price is unknown."""
         with _PRICING:
             while self.priced_cost is not None and self.priced_calls < len(self.calls):
-                _, model, usage = self.calls[self.priced_calls]
-                dollars = price(model, usage)
+                step, model, usage = self.calls[self.priced_calls]
+                dollars = self.step_costs[step] = price(model, usage)
                 self.priced_cost = None if dollars is None else round(self.priced_cost + dollars, 12)
                 self.priced_calls += 1
             return self.priced_cost

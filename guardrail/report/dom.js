@@ -26,17 +26,34 @@ const visible = (text) => text.replace(/\r\n/g, "\n").replace(
   (character) => "\\u" + character.charCodeAt(0).toString(16).padStart(4, "0"),
 );
 
-// Draw `node` again only if `data` has changed. Focus returns to the element with the same `data-key`.
+// Draw `node` again only if `data` has changed. An element with a `data-key` keeps its focus, its scroll
+// and whether it is open. If the focused one is gone, `node` takes the focus.
 const drawnFrom = new WeakMap();
 function redraw(node, data, draw) {
   const text = JSON.stringify(data);
   if (drawnFrom.get(node) === text) return;
   drawnFrom.set(node, text);
-  const focused = node.contains(document.activeElement) && document.activeElement.dataset.key;
+  const keyed = () => [...node.querySelectorAll("[data-key]")];
+  const before = keyed().map((each) => ({ key: each.dataset.key, open: each.open, top: each.localName === "pre" && each.scrollTop, focused: each === document.activeElement }));
+  const hadFocus = node.contains(document.activeElement) && node !== document.activeElement;
   const { scrollLeft, scrollTop } = node;
   fill(node, draw());
   node.scrollTo(scrollLeft, scrollTop);
-  if (focused) node.querySelector(`[data-key="${CSS.escape(focused)}"]`)?.focus({ preventScroll: true });
+  const after = new Map();
+  for (const each of keyed()) after.set(each.dataset.key, [...(after.get(each.dataset.key) ?? []), each]);
+  for (const { key, open, top, focused } of before) {
+    const same = after.get(key)?.shift();
+    if (!same) continue;
+    if (open !== undefined) same.open = open;
+    if (top) same.scrollTop = top;
+    if (focused) same.focus({ preventScroll: true });
+  }
+  if (hadFocus && !node.contains(document.activeElement)) focusOn(node, true);
+}
+
+function focusOn(node, preventScroll = false) {
+  if (!node.hasAttribute("tabindex")) node.tabIndex = -1;
+  node.focus({ preventScroll });
 }
 
 const tone = (ok) => (ok == null ? "plain" : ok ? "good" : "bad");

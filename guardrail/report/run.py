@@ -13,6 +13,7 @@ from guardrail.monitor.symptoms import SYMPTOMS
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.dialects import ParsedMessage
 from guardrail.trajectory.notes import NOTE_MARK
+from guardrail.trajectory.patches import edits_to_old_tests
 from guardrail.trajectory.recorded import Guarded, Intervention, JournalStep, RecordedRun
 from guardrail.trajectory.split import (
     ParsedStep,
@@ -24,6 +25,7 @@ from guardrail.trajectory.split import (
     take_result,
 )
 from guardrail.trajectory.step import Call, Kind, Step
+from guardrail.trajectory.verdict import Verdict
 from guardrail.util.redaction import Redactor
 
 Json = dict[str, Any]
@@ -47,7 +49,8 @@ def run_json(run: RecordedRun, policy: Policy, classifier: Classifier) -> Json:
         policy: Gives the kinds of tools, and the rate of false alarms.
         classifier: Scores a log. It also explains the risks of a journal that it scored.
     """
-    guarded, tools = run.guarded, run.tools_with(policy.tools)
+    guarded = run.guarded
+    tools = run.tools_with(policy.tools)
     tree = _journal_tree(guarded, tools) if guarded else _log_tree(run, tools)
     scorer = _scorer_of(guarded, classifier) if guarded else classifier
     readings = _readings(tree, scorer, policy.false_alarms) if scorer and run.messages else {}
@@ -65,7 +68,9 @@ def run_json(run: RecordedRun, policy: Policy, classifier: Classifier) -> Json:
         "steps": steps,
         "after": _said(_after_last_step(run, tools)),
         "acts": [_decision(decision) for decision in decisions],
-        "patch": run.patch,
+        "request": run.request,
+        "attempts": _attempts(run, guarded) if guarded else [_work(run.patch, None) | {"kept": True}],
+        "guarded": bool(guarded),
         "threshold": None if guarded else classifier.threshold(policy.false_alarms),
         "unexplained": guarded.classifier if guarded and not scorer else None,
         "meanings": {name: SYMPTOMS[name].meaning for name in sorted(symptoms & SYMPTOMS.keys())},
@@ -75,11 +80,16 @@ def run_json(run: RecordedRun, policy: Policy, classifier: Classifier) -> Json:
 
 def _log_tree(run: RecordedRun, tools: Mapping[str, Kind]) -> list[_TreeStep]:
     opening, *rest = spans(run.messages)
-    before, person_texts, style, tree = opening.parsed, person_texts_in(opening.parsed), "", []
+    before = opening.parsed
+    person_texts = person_texts_in(opening.parsed)
+    style = ""
+    tree = []
     for parent, span in enumerate(rest):
         parsed = parse(span, prompt_from(person_texts), style, tools)
         tree.append(_TreeStep(parent, before, span, parsed))
-        before, person_texts, style = span.parsed[parsed.length :], parsed.person_texts, parsed.style
+        before = span.parsed[parsed.length :]
+        person_texts = parsed.person_texts
+        style = parsed.style
     return tree
 
 
@@ -90,7 +100,8 @@ def _journal_tree(guarded: Guarded, tools: Mapping[str, Kind]) -> list[_TreeStep
         before = [message for part in earlier for message in part.parsed]
         parent = tree[step.parent - 1].parsed if step.parent else None
         prompt = prompt_from((*(parent.person_texts if parent else ()), *person_texts_in(before)))
-        parsed = parse(span, prompt, parent.style if parent else "", tools) if span.replies else None
+        style = parent.style if parent else ""
+        parsed = parse(span, prompt, style, tools) if span.replies else None
         tree.append(_TreeStep(step.parent, before, span, parsed))
     return tree
 
@@ -113,7 +124,8 @@ def _readings(tree: Sequence[_TreeStep], classifier: Classifier, false_alarms: f
     for last in range(len(tree), 0, -1):
         if last in readings:
             continue
-        path, monitor = [last], Monitor(classifier, false_alarms)
+        path = [last]
+        monitor = Monitor(classifier, false_alarms)
         while parent := tree[path[-1] - 1].parent:
             path.append(parent)
         for number in reversed(path):
@@ -128,10 +140,55 @@ def _scores(source: Reading | JournalStep) -> Json:
 
 def _from_journal(step: JournalStep) -> Json:
     shown = {**_scores(step), "abandoned": not step.survived, "model": step.model}
-    if verdict := step.verdict:
-        accepted = verdict.accepted if verdict.known else None
-        shown["verdict"] = {"accepted": accepted, "signals": verdict.signals, "reasons": verdict.reasons}
+    if step.verdict:
+        shown["verdict"] = _verdict(step.verdict)
     return shown
+
+
+def _attempts(run: RecordedRun, guarded: Guarded) -> list[Json]:
+    """Each line of steps that was kept or abandoned, with its own diff and verdict."""
+    kept = max((step.number for step in guarded.steps if step.survived), default=0)
+    parents = {step.parent for step in guarded.steps}
+    heads = [step.number for step in guarded.steps if step.number not in parents or step.number == kept]
+    attempts = []
+    earlier: set[int] = set()
+    for head in heads if kept else [*heads, 0]:
+        path = guarded.path_to(head)
+        own = [step for step in path if step.number not in earlier]
+        earlier.update(step.number for step in path)
+        patch = run.patch if head == kept and run.patch is not None else guarded.patch_at(head)
+        if not path and not any(step.diffs is not None for step in guarded.steps):
+            patch = run.patch
+        attempts.append(
+            {
+                **_work(patch, path[-1].verdict if path else None),
+                "steps": [step.number for step in own],
+                "models": list(dict.fromkeys(step.model for step in own if step.model)),
+                "kept": head == kept,
+            }
+        )
+    return attempts
+
+
+def _work(patch: str | None, verdict: Verdict | None) -> Json:
+    return {
+        "patch": patch,
+        "old_tests": edits_to_old_tests(patch or ""),
+        "verdict": verdict and _verdict(verdict),
+    }
+
+
+def _verdict(verdict: Verdict) -> Json:
+    checks = [
+        {**check.as_json(), "summary": check.summary, "findings": check.details.get("findings", [])}
+        for check in verdict.checks
+    ]
+    return {
+        "status": verdict.status,
+        "checks": checks,
+        "signals": verdict.signals,
+        "reasons": verdict.reasons,
+    }
 
 
 def _texts(step: _TreeStep) -> Json:
@@ -147,7 +204,8 @@ def _texts(step: _TreeStep) -> Json:
 
 def _outputs(step: _TreeStep) -> Iterator[str | None]:
     """The whole result of each call, in the order of the calls."""
-    messages, replies = step.span.parsed, step.span.replies
+    messages = step.span.parsed
+    replies = step.span.replies
     results = [result for part in messages for result in (*part.hosted_results, *part.results)]
     for request in (r for part in messages[:replies] for r in (*part.hosted_requests, *part.requests)):
         result = take_result(request, results)

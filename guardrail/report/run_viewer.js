@@ -1,10 +1,18 @@
-// One run, as `report/run.py` gives it: its risk curve, interventions, attempts, steps, verdicts and diff.
+// One run, as `report/run.py` gives it: its request, evidence, diffs, risk curve, interventions and steps.
 const SPEAKERS = { system: "System prompt", user: "From the user", guard: "Note from the guard", assistant: "Reply", tool: "With the results" };
 const SIGNALS = {
   check_passes: ["the check fails", "the check passes"],
   regression: ["no test broke", "a test broke"],
-  rejected: ["the judge accepts it", "the judge turns it down"],
+  rejected: ["the judge accepts it", "the judge rejects it"],
 };
+const DECIDERS = {
+  regression: "another attempt broke a test", check_passes: "another attempt fails the check", unsolved: "another attempt fails the check",
+  rejected: "the judge rejected another attempt", review_passes: "the reviewer found a fault in another attempt",
+  agreement: "more attempts made the same change", shortest: "it took the fewest steps",
+  check: "it passes more of the tests", judge: "the judge preferred it", risk: "its risk is the lowest",
+};
+const STATUS_IS_GOOD = { accepted: true, rejected: false };
+const DIFF_LINES = 3000;
 const ENDINGS = {
   barrier: "it could not be undone", finished: "gave an answer", steps: "used all its steps", forked: "under way at the fork",
   cut: "cut short", hopeless: "looped or broke", stopped: "stopped by a rule", raised: "raised an error",
@@ -28,12 +36,13 @@ class RunViewer {
     if (changed) this.drawRun();
     const entry = byId("tree").querySelector(`[data-step="${number}"]`);
     markCurrent(byId("tree"), entry);
-    const step = run.steps[number - 1], last = number >= run.steps.length;
+    const step = run.steps[number - 1];
     const after = step && step === run.steps.findLast((each) => !each.abandoned) ? run.after : [];
-    byId("step-earlier").disabled = number <= 1;
-    byId("step-later").disabled = last;
-    byId("step-earlier").onclick = () => this.onChoose(number - 1, true);
-    byId("step-later").onclick = () => this.onChoose(number + 1, true);
+    // A disabled button would lose the focus.
+    for (const [id, to] of [["step-earlier", number - 1], ["step-later", number + 1]]) {
+      byId(id).setAttribute("aria-disabled", String(!run.steps[to - 1]));
+      byId(id).onclick = () => run.steps[to - 1] && this.onChoose(to, true);
+    }
     redraw(byId("step"), [run.name, number, step, after, step || run.after], () =>
       step ? [stepHeading(step, number), stepSignals(run, step), stepText(run, step), spoken(after)] : [make("p", {}, run.leftOut ?? "This run has no steps."), spoken(run.after)]);
     if (!moved) return;
@@ -47,18 +56,48 @@ class RunViewer {
     const outline = run.steps.map(({ parent, move, risk, abandoned, verdict }) => [parent, move, risk, abandoned, verdict]);
     redraw(byId("tree"), [run.name, outline, run.acts], () => this.attemptTree());
     redraw(byId("acts"), [run.name, run.acts, run.steps.length], () => run.acts.map((act, i) => this.actItem(act, i)));
-    const judged = run.steps.map((step, i) => [i + 1, step.verdict, step.abandoned]).filter(([, verdict]) => verdict);
-    redraw(byId("verdicts"), judged, () => judged.map(([number, verdict, abandoned]) =>
-      make("li", {}, this.stepLink(number, `Step ${number}${abandoned ? " (abandoned)" : ""}`, `verdict-${number}`), " ", verdictText(verdict))));
-    redraw(byId("diff"), run.patch ?? null, () => diffLines(run.patch));
+    redraw(byId("work"), [run.name, run.request, run.attempts, run.acts, run.live], () => run.attempts && this.work());
     byId("acts-part").hidden = !run.acts.length;
-    byId("verdicts-part").hidden = !judged.length;
-    byId("diff-part").hidden = run.patch == null;
     fill(byId("risk-note"), [
       run.steps.some((step) => step.alarm) && "Ringed steps are above the alarm. ",
       run.steps.some((step) => step.abandoned) && "Dashed steps were abandoned. ",
       run.unexplained && `Reasons for the risk need the classifier that scored this run, ${run.unexplained}: give it as --classifier.`,
     ]);
+  }
+
+  // What a person needs in order to decide whether to merge.
+  work() {
+    const { run } = this, { attempts } = run;
+    const kept = attempts.find((attempt) => attempt.kept);
+    const several = attempts.length > 1;
+    const name = (attempt) => `Attempt ${attempts.indexOf(attempt) + 1}`;
+    const standing = run.live ? "under way" : "kept";
+    const card = (attempt) => {
+      const first = attempt.steps[0], last = attempt.steps.at(-1);
+      return make("section", { class: "attempt" },
+        make("h4", {}, `${name(attempt)} (${attempt.kept ? standing : "abandoned"})`),
+        make("p", { class: "small" },
+          first && [this.stepLink(first, `${count(attempt.steps.length, "step")}, from step ${first}`, `attempt-${first}`), ". "],
+          attempt.models.length > 0 && `By ${attempt.models.join(" and ")}. `,
+          attempt.kept ? whyKept(run.acts, attempt.verdict?.status === "accepted") : last && `${capital(this.whyAbandoned(last) ?? "another attempt was kept")}.`),
+        evidence(run, attempt), make("h5", {}, `Changes of ${name(attempt).toLowerCase()}`), changes(run, attempt));
+    };
+    const whose = several ? ` of ${name(kept).toLowerCase()} (${standing})` : run.live ? " so far" : "";
+    return [
+      make("h3", {}, "Request"),
+      run.request ? make("blockquote", { id: "request", tabindex: 0 }, run.request) : make("p", {}, "The request was not recorded."),
+      make("h3", {}, `Evidence${whose}`), make("div", { id: "verdicts" }, evidence(run, kept)),
+      make("h3", {}, `Changes${whose}`), make("div", { id: "diff" }, changes(run, kept)),
+      several && [make("h3", {}, "Attempts, side by side"), make("div", { id: "attempts" }, attempts.map(card))],
+    ];
+  }
+
+  // `last` is the last step of an abandoned attempt.
+  whyAbandoned(last) {
+    const { acts } = this.run;
+    const branch = acts.flatMap((act) => act.details.attempts ?? []).find(({ head }) => head === last);
+    const undoneBy = acts.find((act) => act.step === last && !act.held && "to" in act.details);
+    return branch ? branchText(branch) : undoneBy && `undone by ${undoneBy.action}`;
   }
 
   // Drawn at its real size, so that its text can be read at any width. A long run scrolls.
@@ -120,12 +159,16 @@ class RunViewer {
 
   stepLink(number, text, key) {
     if (!this.run.steps[number - 1]) return make("b", {}, text);
-    return make("button", { class: "link", "data-key": key, onclick: () => this.onChoose(number, false) }, text);
+    const follow = () => {
+      this.onChoose(number, false);
+      byId("step").focus();
+    };
+    return make("button", { class: "link", "data-key": key, onclick: follow }, text);
   }
 
   // The steps that stand, in order. Each abandoned attempt hangs under the step that it began from.
   attemptTree() {
-    const { steps, acts } = this.run;
+    const { steps } = this.run;
     const children = [[], ...steps.map(() => [])];
     steps.forEach((step, i) => children[step.parent].push(i + 1));
     const follow = (first, abandoned) => {
@@ -141,10 +184,8 @@ class RunViewer {
     };
     const attempt = (first) => {
       const [list, last] = follow(first, true);
-      const branch = acts.flatMap((act) => act.details.attempts ?? []).find(({ head }) => head === last);
-      const undoneBy = acts.find((act) => act.step === last && !act.held && "to" in act.details);
-      const why = branch ? branchText(branch) : undoneBy && `undone by ${undoneBy.action}`;
-      return make("li", {}, make("details", { open: "" }, make("summary", {}, "Abandoned", why && `: ${why}`), list));
+      const why = this.whyAbandoned(last);
+      return make("li", {}, make("details", { open: "", "data-key": `abandoned-${first}` }, make("summary", {}, "Abandoned", why && `: ${why}`), list));
     };
     return follow(0, false)[0];
   }
@@ -155,7 +196,7 @@ class RunViewer {
     return make("li", {}, make(
       "button", { class: "entry", tabindex: -1, "data-step": number, "data-key": number, onclick: () => this.onChoose(number, false) },
       make("span", { class: "number" }, number), make("span", { class: "move" }, move ?? "step"),
-      verdict?.accepted != null && badge(verdict.accepted ? "✓" : "✗", verdict.accepted),
+      verdict?.status in STATUS_IS_GOOD && badge(STATUS_IS_GOOD[verdict.status] ? "✓" : "✗", STATUS_IS_GOOD[verdict.status]),
       [...actions].map((action) => badge(action, false)), make("span", { class: alarm ? "alarming" : "muted" }, `${risk}%`),
     ));
   }
@@ -167,7 +208,7 @@ class RunViewer {
       "to" in details && `Back to ${details.to ? `step ${details.to}` : "the start"}.`,
       details.model && `Goes on with ${details.model}.`,
       "approved" in details && (details.approved ? "Approved." : "Not approved."),
-      "kept_attempt" in details && `Attempt ${details.kept_attempt} was kept.`,
+      "kept_attempt" in details && "In the end an earlier attempt was kept.",
       (details.attempts ?? []).filter(({ index }) => index === details.winner).map((branch) => `Kept ${branchText(branch)}.`),
     ].flat().filter(Boolean);
     const quoted = details.tool ? `${details.tool} ${JSON.stringify(details.arguments)}` : details.text;
@@ -196,7 +237,7 @@ function stepSignals(run, step) {
   const symptoms = (step.symptoms ?? []).map((name) => make("p", {}, badge(name, false), " ", run.meanings[name]));
   return make("div", { class: "signals" },
     step.reasons && make("p", {}, make("b", {}, "What raises the risk: "), step.reasons.join("; "), "."),
-    symptoms, step.verdict && make("p", {}, verdictText({ ...step.verdict, reasons: [] })));
+    symptoms, step.verdict && verdictText(step.verdict));
 }
 
 function stepText(run, step) {
@@ -211,14 +252,55 @@ function spoken(messages = []) {
     make("details", { open: who !== "system" && "" }, make("summary", {}, SPEAKERS[who]), make("blockquote", { tabindex: 0 }, text)));
 }
 
-function verdictText({ accepted, signals, reasons }) {
-  const said = Object.entries(signals).map(([name, value]) => (value === null ? `${name} is unknown` : SIGNALS[name]?.[Number(value)] ?? name));
-  const word = accepted === null ? "unknown" : accepted ? "✓ accepted" : "✗ turned down";
-  return [badge(word, accepted), ` ${said.join("; ")}`, reasons.map((reason) => make("blockquote", { tabindex: 0 }, reason))];
+const capital = (text) => text[0].toUpperCase() + text.slice(1);
+
+function statusBadge(status) {
+  const good = STATUS_IS_GOOD[status];
+  return badge(good === undefined ? status : `${good ? "✓" : "✗"} ${status}`, good);
 }
 
-function diffLines(patch) {
-  if (!patch) return "No file was changed.";
-  const style = (line) => (/^(diff |--- |\+\+\+ |@@)/.test(line) ? "header" : { "+": "added", "-": "removed" }[line[0]]);
-  return patch.trimEnd().split(/\r?\n/).map((line) => make("span", { class: style(line) }, line + "\n"));
+function whyKept(acts, accepted) {
+  const choice = acts.findLast(({ details }) => "winner" in details || "decided_by" in details)?.details;
+  if (!choice) return "It came last, and was not compared with the others.";
+  if (choice.decided_by) return [`It won because ${DECIDERS[choice.decided_by] ?? `of ${choice.decided_by}`}. `, choice.reasons];
+  const winner = choice.attempts?.find(({ index }) => index === choice.winner);
+  if (winner?.passed) return "It won because it passes the check.";
+  return accepted ? "It won because its checks accepted it." : "It was kept, though no check told the attempts apart.";
+}
+
+function evidence(run, { verdict }) {
+  if (verdict) return verdictText(verdict);
+  if (!run.guarded) return make("p", {}, "No evidence: this run had no guard, so nothing checked its work.");
+  return make("p", {}, `No evidence: no check ${run.live ? "has run" : "ran"} on the files as this attempt ${run.live ? "has" : "left"} them.`);
+}
+
+function verdictText({ status, checks, signals, reasons }) {
+  if (!checks.length) {  // only the signals were recorded
+    const said = Object.entries(signals).filter(([name, value]) => value !== null && SIGNALS[name]).map(([name, value]) => SIGNALS[name][Number(value)]);
+    return [make("p", {}, statusBadge(status), " ", status === "unchanged" ? "No file changed." : said.join("; ")), reasons.map((reason) => make("blockquote", { tabindex: 0 }, reason))];
+  }
+  const tests = (title, names) => names.length > 0 && make("p", {}, make("b", {}, `${title}: `), names.join(", "));
+  const item = (check) => make("li", {},
+    make("b", {}, check.name), ` (${check.status}, ${check.seconds} s) `, check.command && make("code", {}, check.command),
+    make("p", {}, check.summary || (check.passed !== null && `${figure(check.passed)} passed.`), check.reason && !check.summary.includes(check.reason) && ` ${check.reason}`),
+    check.findings.length === 0 && tests("Broke", check.new_failures), tests("Still failing", check.old_failures), tests("Fixed", check.fixed),
+    check.findings.map((finding) => make("details", { "data-key": `finding-${finding.test}` },
+      make("summary", {}, `The reviewer's test ${finding.test}: ${finding.state}`),
+      [finding.quote, finding.dispute].filter(Boolean).map((text) => make("blockquote", {}, text)),
+      [finding.error, finding.source].filter(Boolean).map((text) => make("pre", {}, text)))));
+  return [make("p", {}, statusBadge(status), status === "unchanged" && " No file changed."), make("ul", { class: "checks" }, checks.map(item))];
+}
+
+function changes(run, { patch, old_tests }) {
+  if (patch === null) {
+    return make("p", {}, `No diff was recorded. ${run.guarded ? "That takes a policy that keeps snapshots of a workspace, and a journal with text." : "The log does not hold one."}`);
+  }
+  if (!patch) return make("p", {}, `No file ${run.live ? "has" : "was"} changed.`);
+  const lines = patch.trimEnd().split(/\r?\n/);
+  const style = (line) => (/^(diff |index |--- |\+\+\+ |@@)/.test(line) ? "header" : { "+": "added", "-": "removed" }[line[0]]);
+  return [
+    Object.entries(old_tests).map(([path, what]) => make("p", { class: "notice bad" }, make("b", {}, "An old test was edited: "), `${path} (${what}).`)),
+    make("pre", { class: "diff", tabindex: 0, "data-key": "diff" }, lines.slice(0, DIFF_LINES).map((line) => make("span", { class: style(line) }, line + "\n"))),
+    lines.length > DIFF_LINES && make("p", { class: "muted" }, `These are the first ${figure(DIFF_LINES)} of ${figure(lines.length)} lines.`),
+  ];
 }

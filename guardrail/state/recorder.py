@@ -1,9 +1,11 @@
 """Writes a run's journal, and logs and traces its decisions."""
 
+import hashlib
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from guardrail.monitor.reading import Reading
@@ -16,6 +18,7 @@ from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.step import GAP
 from guardrail.trajectory.verdict import Verdict
 from guardrail.util.log import RunLog
+from guardrail.util.process import this_process
 from guardrail.util.redaction import Redactor
 
 OUTPUT_LIMIT = 100_000  # characters of one tool output that a journal keeps
@@ -28,6 +31,8 @@ class Recorder:
     log: RunLog
     keeps_text: bool
     journal: Journal | None = None
+    # By step, as it was recorded. A checkpoint's snapshot is taken again when the user writes.
+    _snapshots: dict[int, str] = field(default_factory=dict)
 
     def step(self, state: RunState, reading: Reading, latest: bool) -> None:
         """Record the last step. The files are known only for the `latest` of several that came at once."""
@@ -39,6 +44,7 @@ class Recorder:
             "type": "step",
             "number": last.number,
             "parent": parent.number,
+            "process": this_process(),
             "files": None,
             "risk": reading.risk,
             "alarm": reading.alarm,
@@ -55,9 +61,12 @@ class Recorder:
             record.update(model=call.model, usage=usage, estimated=state.spend.estimated)
         with self.log.catch("journal"):
             record["cost"] = state.cost
+            if last.number in state.spend.step_costs:
+                record["own_cost"] = state.spend.step_costs[last.number]
         if latest:
             with self.log.catch("workspace"):
                 record["files"] = state.files.fingerprint(last.files)
+                record.update(self._diffs(state))
         with self.log.catch("journal"):
             record["messages"] = self._messages(
                 [*parent.messages[parent.length :], *last.messages[: last.length]]
@@ -130,6 +139,21 @@ class Recorder:
                     why = "the journal was removed or cut short, and has been written again"
                     self.log.warn_once("journal lost", "guardrail.journal_restored", part="journal", why=why)
                 self.journal.flush()
+
+    def _diffs(self, state: RunState) -> Record:
+        """For each file that the last step changed, its diff from the start. Readers join those of a path."""
+        first, *between, last = state.history.path
+        if not (self.keeps_text and first.files and last.files):
+            return {}
+        parent = next((checkpoint for checkpoint in reversed(between) if checkpoint.files), first)
+        before = self._snapshots.get(parent.number) or parent.files or first.files
+        self._snapshots[last.number] = last.files
+        if before == last.files:
+            return {"diffs": {}}
+        diffs = state.files.file_diffs(first.files, before, last.files)
+        # The keys are digests, since redaction reads no key and a file's name may be private too.
+        keyed = {hashlib.sha256(os.fsencode(path)).hexdigest()[:12]: diff for path, diff in diffs.items()}
+        return {"diffs": self.log.redactor.json(_clipped(keyed))}
 
     def _messages(self, messages: Sequence[Message]) -> list[Any]:
         if not self.keeps_text:

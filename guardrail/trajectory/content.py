@@ -14,7 +14,9 @@ TEXT_BLOCKS = frozenset(("text", "input_text", "output_text", "summary_text", "r
 IMAGE_BLOCKS = frozenset(("image", "image_url", "input_image", "computer_screenshot"))
 FILE_BLOCKS = frozenset(("document", "search_result", "file", "input_file", "input_audio"))
 # Every message is walked, and `isinstance` is several times quicker with these than with a union or an ABC.
-_SCALARS, _SEQUENCES, _MAPPINGS = (str, int, float), (list, tuple), (dict, Mapping)
+_SCALARS = (str, int, float)
+_SEQUENCES = (list, tuple)
+_MAPPINGS = (dict, Mapping)
 _IMAGE_HEADER = 100_000  # characters of base64 in which to look for an image's width and height
 _JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 
@@ -76,7 +78,11 @@ def read_content(content: Any) -> Content:
     """All that is in `content`: a string, one block, a list of blocks, or any other JSON value."""
     if content is None or isinstance(content, str):
         return Content(content or "")
-    texts, commands, attachments, opaque, size = [], [], [], [], 0
+    texts = []
+    commands = []
+    attachments = []
+    opaque = []
+    size = 0
     for block in content if isinstance(content, list | tuple) else [content]:
         kind = get(block, "type")
         if is_command_output(block):

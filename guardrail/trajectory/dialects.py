@@ -115,7 +115,8 @@ class ParsedMessage:
 
 def parse_message(message: Message) -> ParsedMessage:
     """Read `message`, which is a message or a Responses item in any of the three dialects."""
-    role, kind = get(message, "role"), get(message, "type")
+    role = get(message, "role")
+    kind = get(message, "type")
     if role is None and not isinstance(kind, str):
         raise TypeError(f"not a message: a {type(message).__name__} with neither a role nor a type")
     if role is None or kind in SETTINGS_ITEMS:
@@ -133,7 +134,8 @@ def parse_message(message: Message) -> ParsedMessage:
     others = []
     for block in blocks_of(content):
         if role == "user" and get(block, "type") == "tool_result":
-            call_id, failed = get(block, "tool_use_id"), bool(get(block, "is_error"))
+            call_id = get(block, "tool_use_id")
+            failed = bool(get(block, "is_error"))
             parsed.results.append(_read_result(parsed, call_id, get(block, "content"), failed))
             parsed.role = "tool"
         else:
@@ -219,7 +221,8 @@ def arguments_of(request: ToolRequest) -> Mapping[str, Any]:
 
 
 def _read_reply(message: Message, kind: Any) -> ParsedMessage:
-    content, refusal = get(message, "content"), get(message, "refusal")
+    content = get(message, "content")
+    refusal = get(message, "refusal")
     reasoning = get(message, "reasoning_content") or get(message, "reasoning")
     parsed = ParsedMessage("assistant", text_of(content) or refusal or "")
     parsed.reasoning = reasoning if isinstance(reasoning, str) else ""
@@ -284,7 +287,8 @@ def _read_block(parsed: ParsedMessage, block: Any) -> None:
 
 def _read_item(item: Message, kind: str) -> ParsedMessage:
     parsed = ParsedMessage("assistant", item=kind, ending=_read_ending(item))
-    call_id, failed = get(item, "call_id") or get(item, "id") or "", get(item, "status") == "failed"
+    call_id = get(item, "call_id") or get(item, "id") or ""
+    failed = get(item, "status") == "failed"
     if kind not in _KNOWN_ITEMS:
         parsed.opaque = (kind,)
     if kind == "reasoning":

@@ -1,23 +1,25 @@
 """A run's journal: one JSON Lines file, compressed once the run ends."""
 
 import gzip
+import hashlib
 import json
 import os
 import re
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from guardrail.errors import InputError, too_new
-from guardrail.trajectory.recorded import Guarded, Intervention, JournalStep, RecordedRun
-from guardrail.trajectory.verdict import Verdict
-from guardrail.util.atomic import atomic_path
+from guardrail.errors import InputError
+from guardrail.util.atomic import atomic_path, write_atomically
+from guardrail.util.home import project_of, state_folder
+from guardrail.util.process import this_process
 
-FORMAT, MARK = 1, "guardrail_journal"
+FORMAT = 1
+MARK = "guardrail_journal"
 Record = dict[str, Any]
 
 
@@ -42,7 +44,9 @@ class Journal:
         except OSError as error:
             raise InputError(f"cannot be a folder of journals ({error.strerror})", folder) from None
         journal = cls(folder / f"{_stem(run_id)}.{secrets.token_hex(4)}.jsonl")
+        header = {"process": this_process(), "project": project_of("."), **header}
         journal.add({MARK: FORMAT, "type": "start", "run_id": run_id, **header})
+        _list_folder(folder, header["project"])
         return journal
 
     @classmethod
@@ -67,10 +71,12 @@ class Journal:
     def flush(self) -> None:
         if not self._waiting:
             return
-        finished, lines = self.compressed.exists(), b"".join(self._waiting)
+        finished = self.compressed.exists()
+        lines = b"".join(self._waiting)
         packed = gzip.compress(lines, 1)
         with open(self.compressed if finished else self.path, "ab", buffering=0, opener=_private) as file:
-            size, content = file.tell(), packed if finished else lines
+            size = file.tell()
+            content = packed if finished else lines
             if file.write(content) != len(content):
                 file.truncate(size)
                 raise OSError(f"no room for {self.path.name}")
@@ -139,79 +145,28 @@ def is_journal(first_record: Mapping[str, Any]) -> bool:
     return MARK in first_record
 
 
-def read_journal(records: Iterable[Record], source: str) -> RecordedRun:
-    lines = iter(records)
-    start = next(lines)
-    if not isinstance(start[MARK], int) or start[MARK] > FORMAT:
-        raise InputError(too_new(start[MARK], FORMAT), source, 1)
-    steps: dict[int, Record] = {}
-    decisions: list[Record] = []
-    head, end, success = 0, {}, None
-    for line, record in enumerate(lines, 2):
-        kind = record.get("type")
-        if kind == "step":
-            # A run resumed from an earlier state takes its numbers again.
-            head = record["number"]
-            if not 0 <= record["parent"] < head <= len(steps) + 1:
-                raise InputError(f"step {head} follows a step that the journal lacks", source, line)
-            steps[head] = record
-        elif kind == "decision":
-            decisions.append(record)
-        elif kind in ("fork_end", "retry_end"):
-            ended = [d for d in decisions if f"{d['action']}_end" == kind and not d["held"]]
-            ended[-1]["details"].update(record["details"])
-        elif kind == "verdict":
-            steps[record["number"]]["verdict"] = Verdict.from_stored(record)
-        elif kind == "end":
-            end = record
-        elif kind == "label":
-            success = record["success"]
-        elif kind == "mark":
-            for decision in decisions:
-                same = all(decision[key] == record[key] for key in ("step", "rule", "action"))
-                if same and decision["details"].get("call_id") == record.get("call_id"):
-                    decision["details"]["marked_wrong"] = record["wrong"]
-        head = record.get("head", head)
-    surviving = set()
-    while head:
-        surviving.add(head)
-        head = steps[head]["parent"]
-    made = [
-        Intervention(*(d[k] for k in ("step", "action", "rule", "reason", "details", "held")))
-        for d in decisions
-    ]
-    guarded = Guarded(
-        policy=start["policy"],
-        classifier=start["classifier"],
-        tools=start["tools"],
-        held_out=start["held_out"],
-        holdout=start["holdout"],
-        steps=[_step(record, number in surviving) for number, record in steps.items()],
-        interventions=[decision for decision in made if not decision.held],
-        held=[decision for decision in made if decision.held],
-        outcome=end.get("outcome"),
-        stopped=bool(end.get("stopped_by")),
-    )
-    messages = [message for step in guarded.steps if step.survived for message in step.messages]
-    return RecordedRun(
-        messages + end.get("messages", []),
-        success=success,
-        tokens=end.get("tokens", guarded.steps[-1].tokens if steps else 0),
-        cost=end.get("cost", guarded.steps[-1].cost if steps else None),
-        estimated=any(record.get("estimated", "usage" not in record) for record in steps.values()),
-        patch=end.get("patch"),
-        source=source,
-        guarded=guarded,
-        agent=start["tags"].get("agent"),
-        **{key: start[key] for key in ("run_id", "task_id", "model", "started", "tags")},
-    )
+def journal_folders_of(project: Path) -> list[Path]:
+    """The folders outside `project` in which its runs have written journals."""
+    try:
+        lines = _folder_list(str(project)).read_bytes().splitlines()
+    except OSError:
+        return []
+    return [folder for line in lines if (folder := Path(os.fsdecode(line))).is_dir()]
 
 
-def _step(record: Record, survived: bool) -> JournalStep:
-    known = {key: record[key] for key in ("number", "parent", "risk", "alarm", "tokens", "elapsed", "files")}
-    known |= {key: record.get(key) for key in ("model", "cost", "verdict")}
-    known["symptoms"] = tuple(record.get("symptoms", ()))
-    return JournalStep(messages=record.get("messages", []), survived=survived, **known)
+def _list_folder(folder: Path, project: str) -> None:
+    """Note a folder for `journal_folders_of`. An experiment's temporary workspace is no project."""
+    if project != project_of(".") or folder.is_relative_to(project):
+        return
+    known = journal_folders_of(Path(project))
+    if folder not in known:
+        with suppress(OSError):
+            _folder_list(project).parent.mkdir(0o700, parents=True, exist_ok=True)
+            write_atomically(_folder_list(project), b"\n".join(map(os.fsencode, [*known[-100:], folder])))
+
+
+def _folder_list(project: str) -> Path:
+    return Path(state_folder(), "index", f"{hashlib.sha256(os.fsencode(project)).hexdigest()[:16]}.folders")
 
 
 def _stem(run_id: str) -> str:

@@ -4,7 +4,8 @@ import hashlib
 import re
 from collections.abc import Iterator
 
-from guardrail.trajectory.acts.paths import is_source_path
+from guardrail.trajectory.acts.paths import is_source_path, is_test_path
+from guardrail.util.text import count
 
 _COMMENT = re.compile(r"//|#(?![a-z\[])")  # but not #include or #[derive]
 _HUNK = re.compile(r"@@ -\d+(?:,(\d{1,9}))? \+\d+(?:,(\d{1,9}))? @@")
@@ -38,6 +39,21 @@ def source_lines(patch: str) -> frozenset[tuple[str, str]]:
     )
 
 
+def edits_to_old_tests(patch: str) -> dict[str, str]:
+    """What `patch` does to each test file that was there before it, in words."""
+    signs: dict[str, list[str]] = {}
+    for path, line in _changes(patch):
+        if is_test_path(path):
+            signs.setdefault(path, []).append(line if line.startswith("!") else line[0])
+    edits = {}
+    for path, found in signs.items():
+        if found[0].startswith("! deleted"):
+            edits[path] = "deleted"
+        elif not found[0].startswith("! new file"):
+            edits[path] = f"{count(found.count('-'), 'line')} removed or changed, {found.count('+')} added"
+    return edits
+
+
 def fingerprint(patch: str) -> str:
     """Equal for patches that make the same change."""
     return hashlib.sha256(canonical(patch).encode(errors="backslashreplace")).hexdigest()[:16]
@@ -45,18 +61,26 @@ def fingerprint(patch: str) -> str:
 
 def _changes(patch: str) -> Iterator[tuple[str, str]]:
     lines = patch.replace("\r\n", "\n").split("\n")
-    path, blob, old, new = "", "", 0, 0  # the last two: the hunk's lines that are still to come
+    # the last two: the hunk's lines that are still to come
+    path = ""
+    blob = ""
+    old = 0
+    new = 0
     in_hunk = False
     for before, line, after in zip(["", *lines], lines, [*lines[1:], ""], strict=False):
         lines_left = old > 0 or new > 0  # only then is "--- x" a removed "-- x"
         if line.startswith("diff "):
-            path, in_hunk, old, new = _named_in_header(line), False, 0, 0
+            path = _named_in_header(line)
+            in_hunk = False
+            old = 0
+            new = 0
         elif line.startswith("@@"):
             counts = _HUNK.match(line)
             old, new = (int(counts[1] or 1), int(counts[2] or 1)) if counts else (0, 0)
             in_hunk = True
         elif not lines_left and line.startswith("--- ") and after.startswith("+++ "):
-            path, in_hunk = _path(line[4:] if after[4:].startswith("/dev/null") else after[4:]), False
+            path = _path(line[4:] if after[4:].startswith("/dev/null") else after[4:])
+            in_hunk = False
         elif in_hunk and not (line == "-- " and not lines_left):  # that one signs off a mailed patch
             old -= line[:1] in ("-", " ", "")
             new -= line[:1] in ("+", " ", "")

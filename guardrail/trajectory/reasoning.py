@@ -29,7 +29,8 @@ def without_reasoning(
     messages: Sequence[Message], drops: Callable[[Message], object] = fingerprint
 ) -> list[Message]:
     """`messages` without the reasoning of those for which `drops` is true; by default, without any."""
-    kept, after_dropped_item = [], False
+    kept = []
+    after_dropped_item = False
     for message in messages:
         if not drops(message):
             after_dropped_item = after_dropped_item and parse_message(message).role == "assistant"

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from guardrail.trajectory.dialects import Message
-from guardrail.trajectory.split import to_steps
+from guardrail.trajectory.split import person_texts_in, spans, to_steps
 from guardrail.trajectory.step import Kind, Step
 from guardrail.trajectory.verdict import Verdict
+
+_OPENING = 50  # messages in which a log states its request
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +41,10 @@ class JournalStep:
     cost: float | None = None  # dollars so far
     verdict: Verdict | None = None
     symptoms: Sequence[str] = ()
+    own_tokens: int = 0  # of this step's model call alone
+    own_cost: float | None = None
+    # For each file that this step changed, its diff from the start. None where no snapshot was taken.
+    diffs: Mapping[str, str] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,11 +61,20 @@ class Guarded:
     outcome: str | None
     stopped: bool
     holdout: float = 0.0  # the policy's share
+    process: str | None = None  # the one that wrote the last step
 
     @property
     def verdict(self) -> Verdict | None:
         """Of the work that stands."""
         return next((step.verdict for step in reversed(self.steps) if step.survived), None)
+
+    def patch_at(self, number: int) -> str | None:
+        """The diff from the start to the files after this step, if the journal has it."""
+        path = self.path_to(number)
+        if path and path[-1].diffs is None:
+            return None
+        diffs = {file: diff for step in path for file, diff in (step.diffs or {}).items()}
+        return "".join(sorted(diffs.values()))
 
     def path_to(self, number: int) -> list[JournalStep]:
         """The steps from the start to this one."""
@@ -89,6 +104,15 @@ class RecordedRun:
     source: str = ""  # the file that it came from
     guarded: Guarded | None = None
     estimated: bool = False  # `tokens` and `cost` rest partly on guesses from the text
+
+    @property
+    def request(self) -> str:
+        """What the person asked for. A journal's first step may also hold the turns before that."""
+        if self.guarded and self.guarded.steps:
+            found = spans(self.guarded.steps[0].messages)[-2::-1]
+        else:
+            found = spans(self.messages[:_OPENING])
+        return next((texts[-1] for span in found if (texts := person_texts_in(span.parsed))), "")
 
     def steps(self, tools: Mapping[str, Kind] | None = None) -> list[Step]:
         return to_steps(self.messages, self.tools_with(tools))

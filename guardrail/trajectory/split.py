@@ -48,7 +48,8 @@ def spans(messages: Sequence[Message]) -> list[Span]:
     """Cut `messages` into the opening, which may be empty, and then one span for each reply."""
     found = [Span()]
     for message in messages:
-        parsed, span = parse_message(message), found[-1]
+        parsed = parse_message(message)
+        span = found[-1]
         if _continues(span, parsed):
             span.replies += 1
         elif parsed.role == "assistant":
@@ -67,16 +68,20 @@ def parse(span: Span, prompt: str, style: str, tools: Mapping[str, Kind]) -> Par
         style: How the run has called tools so far: "", "fenced" or "native".
         tools: The kinds of the user's own tools.
     """
-    reply, after = span.parsed[: span.replies], span.parsed[span.replies :]
+    reply = span.parsed[: span.replies]
+    after = span.parsed[span.replies :]
     text = "\n".join(part.text for part in reply if part.text)
     calls, answers = _native_calls(reply, after, tools)
-    spoken, in_text = after, style != "native" and after and after[0].role == "user"
+    spoken = after
+    in_text = style != "native" and after and after[0].role == "user"
     if any(part.requests for part in reply):
         style = "native"
     elif in_text and (written := call_in_text(text, after[0].text, established=style == "fenced")):
         tool, arguments, text = written
         calls += (describe(tool, arguments, after[0].text, False, tools),)
-        style, answers, spoken = "fenced", 1, after[1:]
+        style = "fenced"
+        answers = 1
+        spoken = after[1:]
     ending = _ending(span, calls)
     step = Step(
         text=text,
@@ -121,10 +126,12 @@ def steps_with_spans(
 ) -> Iterator[tuple[Step, Span]]:
     """Each step of `messages` with its span. `tools` gives the kinds of your own tools."""
     opening, *rest = spans(messages)
-    person_texts, style = person_texts_in(opening.parsed), ""
+    person_texts = person_texts_in(opening.parsed)
+    style = ""
     for span in rest:
         parsed = parse(span, prompt_from(person_texts), style, tools or {})
-        person_texts, style = parsed.person_texts, parsed.style
+        person_texts = parsed.person_texts
+        style = parsed.style
         yield parsed.step, span
 
 

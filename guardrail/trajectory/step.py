@@ -14,7 +14,9 @@ ReplyEnding = Literal[
     "unknown",  # for a reason that the guard does not know
 ]
 
-RESULT_HEAD, RESULT_TAIL, TASK_LIMIT = 1500, 1000, 4000
+RESULT_HEAD = 1500
+RESULT_TAIL = 1000
+TASK_LIMIT = 4000
 GAP = "\n[...]\n"
 
 

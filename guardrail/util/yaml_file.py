@@ -11,7 +11,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from guardrail.errors import InputError, unknown
 
-MAX_BYTES, MAX_DEPTH, MAX_VALUES = 1_000_000, 40, 50_000
+MAX_BYTES = 1_000_000
+MAX_DEPTH = 40
+MAX_VALUES = 50_000
 Model = TypeVar("Model", bound=BaseModel)
 Location = Sequence[str | int]
 
@@ -97,9 +99,11 @@ def validate(
         return model.model_validate(data, context=context)
     except ValidationError as errors:
         error = errors.errors()[0]
-    raised, location = error.get("ctx", {}).get("error"), error["loc"]
+    raised = error.get("ctx", {}).get("error")
+    location = error["loc"]
     if raised:
-        cause, location = str(raised), (*location, *getattr(raised, "location", ()))
+        cause = str(raised)
+        location = (*location, *getattr(raised, "location", ()))
     elif error["type"] == "literal_error":
         cause = unknown("value", error["input"], error["ctx"]["expected"].split("'")[1::2])
     elif error["type"] == "missing":
@@ -119,7 +123,8 @@ def _line(node: yaml.Node, location: Location) -> int:
         if isinstance(node, yaml.MappingNode):
             for key, value in node.value:
                 if key.value == part:
-                    node, line = value, key.start_mark.line
+                    node = value
+                    line = key.start_mark.line
         elif isinstance(node, yaml.SequenceNode) and isinstance(part, int) and part < len(node.value):
             node = node.value[part]
             line = node.start_mark.line
@@ -136,35 +141,21 @@ def _check_depth_and_tags(content: bytes) -> None:
             raise _refusal("unsupported tag", event.start_mark)
 
 
-def _join_thousands(mapping: yaml.MappingNode) -> None:
-    """In `{above: 200,000}`, YAML takes `000` for a second key."""
-    pairs: list[tuple[yaml.Node, yaml.Node]] = []
-    for key, value in mapping.value:
-        if pairs and value.value == "":
-            name, before = pairs[-1]
-            joined, adjacent = (
-                f"{before.value},{key.value}",
-                before.end_mark.index + 1 == key.start_mark.index,
-            )
-            if adjacent and re.fullmatch(r"\$?\d{1,3}(,\d{3})+(\.\d+)?", joined):
-                whole = yaml.ScalarNode("tag:yaml.org,2002:str", joined, before.start_mark, key.end_mark)
-                pairs[-1] = name, whole
-                continue
-        pairs.append((key, value))
-    mapping.value = pairs
-
-
 def _check_keys_and_size(root: yaml.Node) -> None:
-    pending, count = [root], 1
+    pending = [root]
+    count = 1
     while pending:
         node = pending.pop()
         children = node.value if isinstance(node, yaml.SequenceNode) else []
         if isinstance(node, yaml.MappingNode):
-            _join_thousands(node)
             lines: dict[str, int] = {}
             for key, value in node.value:
                 if not isinstance(key, yaml.ScalarNode):
                     raise _refusal("a key must be plain text; quote a text that has braces", key.start_mark)
+                if value.value == "" and re.fullmatch(r"\d{3}(\.\d+)?", key.value):  # as in {above: 200,000}
+                    raise _refusal(
+                        "a comma ends a value inside braces; write 200000, not 200,000", key.start_mark
+                    )
                 if key.value in lines:
                     cause = f"key {key.value!r} is repeated; it is also on line {lines[key.value]}"
                     raise _refusal(cause, key.start_mark)

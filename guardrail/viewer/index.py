@@ -20,11 +20,14 @@ from guardrail.trajectory.readers import read_log
 from guardrail.trajectory.readers.files import log_names_in
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.util.atomic import write_atomically
-from guardrail.viewer.summary import Fired, RunOverview, summarise
+from guardrail.viewer.project import logs_of_project
+from guardrail.viewer.summary import Fired, ModelShare, RunOverview, summarise
 from guardrail.workspace.home import home, private
 
-FOLDER, FORMAT = "index", 1
-SAVE_SECONDS = 60  # the least time between two saves
+FOLDER = "index"
+FORMAT = 2
+SAVE_SECONDS = 15  # the least time between two saves
+SEARCH_SECONDS = 5  # the least time between two searches for a project's logs
 
 Stamp = tuple[float, int]  # when a log was last written, and its size
 Progress = Callable[[Sequence[str]], Iterable[str]]
@@ -45,38 +48,58 @@ class RunIndex:
     Args:
         places: Files and folders of recorded runs. One that does not exist yet holds none.
         guard: Its classifier, tools and prices are used for logs that are not journals.
+        project: A folder whose runs are looked for, wherever they are kept.
     """
 
-    def __init__(self, places: Iterable[str | os.PathLike[str]], guard: Guard | None = None):
+    def __init__(
+        self,
+        places: Iterable[str | os.PathLike[str]],
+        guard: Guard | None = None,
+        project: Path | None = None,
+    ):
         self.places = [Path(place).expanduser().resolve() for place in places]
+        self.project = project
         self.guard = guard or Guard("observe")
-        policy, classifier = self.guard.policy, self.guard.classifier
+        policy = self.guard.policy
+        classifier = self.guard.classifier
         scoring = classifier.identity, classifier.threshold(policy.false_alarms), policy.tools, policy.prices
-        self._name = f"{_digest(repr((FORMAT, __version__, self.places, scoring)))}.json"
+        self._name = f"{_digest(repr((FORMAT, __version__, self.places, project, scoring)))}.json"
         self._logs: dict[str, IndexedLog] = {}
-        self._lock, self._saved_at, self._unsaved = threading.Lock(), 0.0, False
+        self._lock = threading.Lock()
+        self._saved_at = 0.0
+        self._unsaved = False
+        self._project_logs: list[str] = []
+        self._searched_at = 0.0
 
     def refresh(self, progress: Progress = iter) -> list[RunOverview]:
         """Every run as it is now. `progress` is given the files that must be read, and passes them on."""
         with self._lock:
-            self._logs = self._logs or _load(home() / FOLDER / self._name)
+            known = self._logs or _load(home() / FOLDER / self._name)
             stamps = self._stamps()
-            logs = {file: log for file, log in self._logs.items() if log.stamp == stamps.get(file)}
+            logs = {file: log for file, log in known.items() if log.stamp == stamps.get(file)}
             changed = [file for file in stamps if file not in logs]
-            for file in progress(changed):
-                logs[file] = self._read(Path(file), stamps[file])
-            self._unsaved = self._unsaved or bool(changed) or len(logs) < len(self._logs)
-            self._logs = logs
-            if self._unsaved and time.time() - self._saved_at > SAVE_SECONDS:
-                with suppress(OSError):  # without a saved index, the next start is only slower
-                    _save(private(FOLDER) / self._name, logs)
-                self._saved_at, self._unsaved = time.time(), False
+            self._unsaved = self._unsaved or bool(changed) or len(logs) < len(known)
+            try:
+                for file in progress(changed):
+                    logs[file] = self._read(Path(file), stamps[file])
+            finally:  # so that Ctrl-C does not lose what has been read
+                self._logs = logs
+                self._save_if_due()
             # A journal that is being compressed has two files for a moment, and one key.
-            runs = list({run.key: run for log in logs.values() for run in log.runs}.values())
+            runs = list({run.key: run for log in self._logs.values() for run in log.runs}.values())
         for run in runs:
             if run.is_open:
-                run.questions = Steering(Path(run.file).parent).questions(Path(run.file))
+                steering = Steering(Path(run.file).parent)
+                run.questions = steering.questions(Path(run.file))
+                run.unreceived = steering.unreceived(Path(run.file))
         return runs
+
+    def _save_if_due(self) -> None:
+        if self._unsaved and time.time() - self._saved_at > SAVE_SECONDS:
+            with suppress(OSError):  # without a saved index, the next start is only slower
+                _save(private(FOLDER) / self._name, self._logs)
+            self._saved_at = time.time()
+            self._unsaved = False
 
     @property
     def faults(self) -> list[str]:
@@ -89,6 +112,11 @@ class RunIndex:
         journals = (file for file, log in self._logs.items() if log.runs and log.runs[0].is_journal)
         found = map(Path, set(map(os.path.dirname, journals)))
         return sorted({*found, *filter(Path.is_dir, self.places)})
+
+    @property
+    def paused_in(self) -> list[Path]:
+        """The folders whose pause holds some of these runs."""
+        return sorted({paused for each in self.journal_folders if (paused := Steering(each).paused_in)})
 
     def version(self, summary: RunOverview) -> str:
         """A text that changes whenever the file of the run that `summary` lists does."""
@@ -103,11 +131,16 @@ class RunIndex:
         raise InputError("this run is no longer in its file", path)
 
     def _stamps(self) -> dict[str, Stamp]:
-        stamps = {}
+        if self.project and time.time() - self._searched_at > SEARCH_SECONDS:
+            self._project_logs = logs_of_project(self.project)
+            self._searched_at = time.time()
+        files = [str(_present_name(Path(file))) for file in self._project_logs]
         for place in self.places:
-            for file in log_names_in(place) if place.is_dir() else [str(_present_name(place))]:
-                with suppress(FileNotFoundError):
-                    stamps[file] = _stamp(file)
+            files += log_names_in(place) if place.is_dir() else [str(_present_name(place))]
+        stamps = {}
+        for file in files:
+            with suppress(FileNotFoundError):
+                stamps[file] = _stamp(file)
         return stamps
 
     def _read(self, path: Path, stamp: Stamp) -> IndexedLog:
@@ -151,7 +184,7 @@ def _digest(text: str) -> str:
 
 def _save(saved: Path, logs: dict[str, IndexedLog]) -> None:
     rows = {
-        file: [log.stamp, [{**vars(run), "questions": []} for run in log.runs]]
+        file: [log.stamp, [{**vars(run), "questions": [], "unreceived": []} for run in log.runs]]
         for file, log in logs.items()
         if not log.faults  # the cause, such as a missing permission, may pass without a change to the file
     }
@@ -173,4 +206,5 @@ def _load(saved: Path) -> dict[str, IndexedLog]:
 def _summary(fields: dict[str, Any]) -> RunOverview:
     for name in ("fired", "held"):
         fields[name] = [Fired(*fired) for fired in fields[name]]
+    fields["models"] = [ModelShare(*share) for share in fields["models"]]
     return RunOverview(**fields)

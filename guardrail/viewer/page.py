@@ -18,16 +18,16 @@ from guardrail.guard import Guard
 from guardrail.report.page import render
 from guardrail.report.run import run_json
 from guardrail.server.errors import Refused
-from guardrail.state.steering import Steering
 from guardrail.trajectory.journal import append_to_journal
 from guardrail.util.text import printable
 from guardrail.viewer import actions
 from guardrail.viewer.actions import PageLabels
 from guardrail.viewer.index import RunIndex
-from guardrail.viewer.summary import STATES, RunFilter, RunOverview, totals
+from guardrail.viewer.summary import STATES, RunFilter, RunOverview, findings, remedy, totals
 
 Json = dict[str, Any]
-MAX_BODY, MAX_FAULTS = 100_000, 100
+MAX_BODY = 100_000
+MAX_FAULTS = 100
 HEADERS = {
     "cache-control": "no-store",
     "x-content-type-options": "nosniff",
@@ -43,11 +43,12 @@ class RunsPage:
 
     Args:
         index: The runs to show.
-        labels: Where verdicts come from and go to, besides the journals.
+        labels: Where labels come from and go to, besides the journals.
     """
 
     def __init__(self, index: RunIndex, labels: PageLabels | None = None):
-        self._index, self._labels = index, labels or PageLabels()
+        self._index = index
+        self._labels = labels or PageLabels()
 
     @property
     def routes(self) -> list[BaseRoute]:
@@ -79,7 +80,11 @@ class RunsPage:
             **self._steering(runs),
             "runs": [run.to_json() for run in chosen[:rows]],
             "totals": totals(chosen),
+            "findings": [{**found, "run_ids": None} for found in findings(chosen)],
+            "remedy": remedy(chosen),
             "all": len(runs),
+            # The holdout's answer is asked for again when this changes.
+            "labelled": str(hash(frozenset((run.key, run.success, run.outcome) for run in runs))),
             "rules": sorted({decision.rule for run in runs for decision in (*run.fired, *run.held)}),
             "faults": self._index.faults[:MAX_FAULTS],
         }
@@ -88,7 +93,8 @@ class RunsPage:
     def run(self, key: str, version: str = "") -> Json:
         """The steps are left out if the page has this `version` of them already."""
         runs = self._refreshed()
-        summary, guard = _find(runs, key), self._index.guard
+        summary = _find(runs, key)
+        guard = self._index.guard
         news = {**self._steering(runs), "summary": summary.to_json(), "version": self._index.version(summary)}
         if news["version"] != version:
             news["run"] = run_json(self._index.open(summary), guard.policy, guard.classifier)
@@ -99,7 +105,7 @@ class RunsPage:
         from guardrail.viewer.holdout import holdout_answer  # SciPy would delay the first page by seconds
 
         # A choice by rule or by state depends on what the guard did, and would bias the comparison.
-        fair = {name: value for name, value in filters.items() if name in ("since", "tag")}
+        fair = {name: value for name, value in filters.items() if name in ("since", "until", "tag")}
         return holdout_answer(_filter(fair).apply(self._refreshed()))
 
     @_command
@@ -119,39 +125,35 @@ class RunsPage:
 
     @_command
     def nudge(self, key: str, text: str) -> Json:
-        actions.nudge(_find(self._index.refresh(), key), text)
-        return {"message": "The agent gets the note after its next step."}
+        return {"message": actions.nudge(_find(self._index.refresh(), key), text)}
 
     @_command
     def stop(self, key: str) -> Json:
-        actions.stop(_find(self._index.refresh(), key))
-        return {"message": "The run stops after its next step."}
+        return {"message": actions.stop(_find(self._index.refresh(), key))}
 
     @_command
     def answer(self, key: str, question: str, approved: bool) -> Json:
-        actions.answer(_find(self._index.refresh(), key), question, approved)
-        return {"message": "Approved." if approved else "Denied."}
+        return {"message": f"{actions.answer(_find(self._index.refresh(), key), question, approved)}."}
 
     @_command
     def pause(self, paused: bool) -> Json:
         self._index.refresh()
-        actions.pause(self._index, paused)
-        return {"message": "Interventions are paused." if paused else "Rules act again."}
+        return {"message": actions.pause(self._index, paused)}
 
     @cached_property
     def _html(self) -> str:
         places = [os.path.relpath(p) if Path.cwd() in p.parents else p for p in self._index.places]
-        return render("guardrail.viewer", "view.html", places=places, states=STATES)
+        return render("guardrail.viewer", "view.html", places=places or [self._index.project], states=STATES)
 
     def _refreshed(self) -> list[RunOverview]:
         return self._labels.applied(self._index.refresh())
 
     def _steering(self, runs: Sequence[RunOverview]) -> Json:
         return {
-            "paused": any(Steering(folder).paused for folder in self._index.journal_folders),
+            "paused": bool(self._index.paused_in),
             "steerable": any(run.is_journal for run in runs),
             "waiting": [
-                {"key": run.key, "run_id": run.run_id, "question": question}
+                {"key": run.key, "run_id": run.run_id, "prompt": run.prompt, "question": question}
                 for run in runs
                 for question in sorted(run.questions, key=lambda question: question["deadline"])
             ],
@@ -169,15 +171,17 @@ def page_routes(journal: Path | None, guard: Guard) -> list[BaseRoute]:
 
 def _filter(query: dict[str, str]) -> RunFilter:
     tags = [query["tag"]] if query.get("tag") else []
-    get = query.get
-    return RunFilter(get("since"), None, tags, get("rule"), bool(get("held")), get("state"), get("text"))
+    texts = {
+        name: query.get(name) for name in ("since", "until", "rule", "state", "text", "problem", "model")
+    }
+    return RunFilter(tags=tags, held=bool(query.get("held")), **texts)
 
 
 def _find(runs: Sequence[RunOverview], key: str) -> RunOverview:
     for run in runs:
         if run.key == key:
             return run
-    raise Refused(404, "there is no such run; its file may have been moved or pruned")
+    raise Refused(404, "There is no such run. Its file may have been moved or pruned.")
 
 
 def _route(name: str, handler: Callable[..., Json], method: str) -> Route:

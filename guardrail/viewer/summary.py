@@ -6,19 +6,36 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime, timedelta
 from typing import Any, Literal, NamedTuple, get_args
 
 from guardrail.errors import InputError, unknown
 from guardrail.guard import Guard
+from guardrail.monitor.spend import total_price
+from guardrail.monitor.symptoms.replies import says_done
+from guardrail.replay import ScoredRun, score
+from guardrail.trajectory.content import dig
 from guardrail.trajectory.recorded import Guarded, Intervention, RecordedRun
-from guardrail.trajectory.split import person_texts_in, spans
+from guardrail.trajectory.step import Step
+from guardrail.util.process import is_gone
 from guardrail.util.redaction import Redactor
-from guardrail.util.text import shorten
+from guardrail.util.text import count, shorten
 
 State = Literal["waiting", "running", "unfinished", "crashed", "stopped", "finished"]
-LIVE_SECONDS = 600  # an unfinished journal that was written within this time counts as running
+STATES: tuple[str, ...] = get_args(State)
+SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+LIVE_SECONDS = 600  # a run that has been silent for longer is not called running
 PROMPT_LIMIT = 120
+OWN_CALLS = "the guard's own calls"  # stands in for a model: the judge, the reviewer and summaries
+# What a person would act on, each as the end of a sentence about some runs.
+PROBLEMS = {
+    "failing": 'said "done" while the last test run had failed',
+    "untested": 'said "done" without running a test after the last edit',
+    "looped": "repeated the same calls with the same results",
+    "weakened": "weakened a test that was there before",
+}
+_IN_SHORT = {"failing": "tests failed", "untested": "edits untested", "weakened": "test weakened"}
+_PROGRAMS = {"claude-code": "claude", "codex": "codex", "opencode": "opencode"}
 
 
 class Fired(NamedTuple):
@@ -28,6 +45,15 @@ class Fired(NamedTuple):
     rule: str
     action: str
     marked_wrong: bool
+
+
+class ModelShare(NamedTuple):
+    """The part of a run that one model made."""
+
+    model: str | None
+    steps: int
+    tokens: int
+    cost: float | None
 
 
 @dataclass
@@ -40,7 +66,8 @@ class RunOverview:
     run_id: str
     task_id: str | None
     trial: int | None
-    prompt: str  # the beginning of the task
+    prompt: str  # the beginning of the request
+    agent: str | None
     model: str | None
     tags: dict[str, Any]
     started: float  # seconds since the epoch; where a log does not say, when its file was written
@@ -52,15 +79,20 @@ class RunOverview:
     tokens: int = 0
     cost: float | None = None
     estimated: bool = False  # tokens and cost were partly guessed from the text
+    models: Sequence[ModelShare] = ()
+    problems: Sequence[str] = ()  # names in PROBLEMS
     policy: str | None = None
     holdout: float = 0.0
     held_out: bool = False
     outcome: str | None = None
     stopped: bool = False
-    accepted: bool | None = None  # by the check and the judge
+    evidence: dict[str, Any] | None = None  # the verdict on the work that stands, as `check --json` has it
     fired: Sequence[Fired] = ()
     held: Sequence[Fired] = ()
-    questions: list[dict[str, Any]] = field(default_factory=list)  # what it is waiting to be told now
+    process: str | None = None  # the one that took its last step
+    # These two change while the journal does not.
+    questions: list[dict[str, Any]] = field(default_factory=list)  # what it is waiting to be told
+    unreceived: list[str] = field(default_factory=list)  # a person's commands that it has not taken yet
 
     @property
     def is_journal(self) -> bool:
@@ -72,34 +104,49 @@ class RunOverview:
         return self.is_journal and self.outcome is None
 
     @property
+    def process_gone(self) -> bool:
+        return self.is_open and not self.questions and is_gone(self.process)
+
+    @property
     def state(self) -> State:
         if self.questions:
             return "waiting"
         if self.is_open:
-            return "running" if time.time() - self.written < LIVE_SECONDS else "unfinished"
+            silent = time.time() - self.written > LIVE_SECONDS
+            return "unfinished" if silent or self.process_gone else "running"
         if self.stopped:
             return "stopped"
         return "crashed" if (self.outcome or "").startswith("raised") else "finished"
 
     @property
+    def status(self) -> str | None:
+        return self.evidence["status"] if self.evidence else None
+
+    @property
     def verdict(self) -> str | None:
-        """The label if there is one, and otherwise what the check and the judge said."""
-        if self.success is not None:
-            return "pass" if self.success else "fail"
-        return {True: "accepted", False: "turned down", None: None}[self.accepted]
+        """The label if there is one, and otherwise the status of the work."""
+        if self.success is None:
+            return self.status
+        return "pass" if self.success else "fail"
 
     @property
     def attention(self) -> tuple[int, str]:
         """How soon a person should look, from 0, and why."""
-        state, unlabelled = self.state, self.success is None
+        state = self.state
+        unlabelled = self.success is None
         cases = (
             (state == "waiting", "needs approval"),
             (state == "running" and self.alarm, "high risk"),
             (state == "running" and bool(self.fired), "a rule acted"),
             (state == "running", ""),
             (unlabelled and state in ("crashed", "stopped"), self.outcome or ""),
+            (unlabelled and self.process_gone, "its process has ended"),
             (unlabelled and state == "unfinished", "no recent step"),
-            (unlabelled and self.accepted is False, "work turned down"),
+            (unlabelled and self.status in ("rejected", "unchecked"), f"work {self.status}"),
+            (
+                unlabelled and bool(self.problems),
+                ", ".join(_IN_SHORT.get(name, name) for name in self.problems),
+            ),
             (unlabelled and self.alarm, "high risk"),
             (self.success is False, ""),
             (unlabelled, ""),
@@ -111,9 +158,12 @@ class RunOverview:
             **vars(self),
             "started": _iso(self.started),
             "written": _iso(self.written),
+            "models": [share._asdict() for share in self.models],
             "fired": [fired._asdict() for fired in self.fired],
             "held": [held._asdict() for held in self.held],
             "state": self.state,
+            "status": self.status,
+            "accepted": {"accepted": True, "rejected": False}.get(self.status or ""),
             "verdict": self.verdict,
             "attention": self.attention[1],
         }
@@ -129,71 +179,133 @@ def summarise(run: RecordedRun, key: str, position: int, written: float, guard: 
         written: When that file was last written.
         guard: Scores and prices a log that is not a journal.
     """
-    prompts = person_texts_in(spans(run.messages[:8])[0].parsed)
-    prompt = shorten(Redactor().text(prompts[-1][: PROMPT_LIMIT * 10]), PROMPT_LIMIT) if prompts else ""
-    summary = RunOverview(
+    row = RunOverview(
         key=key,
         file=run.source,
         position=position,
         run_id=run.run_id,
         task_id=run.task_id,
         trial=run.trial,
-        prompt=prompt,
+        prompt=shorten(Redactor().text(run.request[: PROMPT_LIMIT * 10]), PROMPT_LIMIT),
+        agent=run.agent,
         model=run.model,
         tags=dict(run.tags),
-        started=seconds_of(run.started or "") or written,
+        started=_seconds_of(run.started or "") or written,
         written=written,
         success=run.success,
     )
     if run.guarded:
-        _add_journal(summary, run, run.guarded)
+        _add_journal(row, run, run.guarded)
     else:
-        _add_scores(summary, run, guard)
-    return summary
+        _add_scores(row, score(run, guard.policy, guard.classifier))
+    return row
 
 
-def seconds_of(iso_time: str) -> float | None:
-    """Seconds since the epoch, or None if `iso_time` is no time. One without a zone is local."""
-    try:
-        return datetime.fromisoformat(iso_time).astimezone(UTC).timestamp()
-    except (ValueError, OverflowError):
-        return None
+def _add_journal(row: RunOverview, run: RecordedRun, guarded: Guarded) -> None:
+    row.steps = len(guarded.steps)
+    row.tokens = run.tokens or 0
+    row.cost = run.cost
+    row.estimated = run.estimated
+    row.policy = guarded.policy
+    row.holdout = guarded.holdout
+    row.held_out = guarded.held_out
+    row.outcome = guarded.outcome
+    row.stopped = guarded.stopped or (guarded.outcome or "").endswith((" limit", "by a person"))
+    row.fired = _fired(guarded.interventions)
+    row.held = _fired(guarded.held)
+    row.process = guarded.process
+    if guarded.verdict:
+        row.evidence = {**guarded.verdict.as_json(), "description": guarded.verdict.describe()}
+
+    shares = [
+        ModelShare(step.model or run.model, 1, step.own_tokens, None if run.cost is None else step.own_cost)
+        for step in guarded.steps
+    ]
+    other_tokens = row.tokens - sum(share.tokens for share in shares)
+    other_cost = run.cost and round(run.cost - sum(share.cost or 0 for share in shares), 9)
+    if other_tokens > 0 or (other_cost or 0) > 0:
+        shares.append(ModelShare(OWN_CALLS, 0, other_tokens, other_cost))
+    row.models = _by_model(shares)
+
+    standing = [step for step in guarded.steps if step.survived]
+    if standing:
+        last = standing[-1]
+        row.risk = round(last.risk, 3)
+        row.alarm = last.alarm
+        row.model = last.model or run.model
+        # An answer that was sent back is not the run's, and an accepted one has been tested by the guard.
+        done = guarded.outcome == "finished" and row.status not in ("accepted", "unchanged")
+        done = done and all(map(says_done, run.steps()[-1:]))
+        row.problems = _problems([(step.symptoms, done and step is last) for step in standing])
 
 
-def _add_journal(summary: RunOverview, run: RecordedRun, guarded: Guarded) -> None:
-    summary.steps, summary.tokens = len(guarded.steps), run.tokens or 0
-    summary.cost, summary.estimated = run.cost, run.estimated
-    summary.policy, summary.holdout, summary.held_out = guarded.policy, guarded.holdout, guarded.held_out
-    summary.outcome = guarded.outcome
-    summary.stopped = guarded.stopped or (guarded.outcome or "").endswith((" limit", "by a person"))
-    summary.fired, summary.held = _fired(guarded.interventions), _fired(guarded.held)
-    if last := next((step for step in reversed(guarded.steps) if step.survived), None):
-        summary.risk, summary.alarm, summary.model = round(last.risk, 3), last.alarm, last.model or run.model
-    if guarded.verdict and guarded.verdict.known:
-        summary.accepted = guarded.verdict.accepted
+def _add_scores(row: RunOverview, scored: ScoredRun) -> None:
+    run = scored.run
+    row.steps = len(scored.steps)
+    row.tokens = scored.tokens
+    row.estimated = scored.estimated
+    if scored.readings:
+        row.risk = round(scored.readings[-1].risk, 3)
+        row.alarm = scored.readings[-1].alarm
+    is_subagent = run.agent == "claude-code" and "/" in run.run_id  # it answers to its parent
+    row.problems = _problems(
+        [
+            (list(reading.symptoms), not is_subagent and step.final and says_done(step))
+            for step, reading in zip(scored.steps, scored.readings, strict=True)
+        ]
+    )
+
+    by_model: dict[str | None, list[Step]] = defaultdict(list)
+    for step in scored.steps:
+        by_model[(step.usage and dig(step.usage.record, "model")) or run.model].append(step)
+    shares = []
+    for model, steps in by_model.items():
+        usages = [step.usage for step in steps if step.usage]  # a fork's copied steps have none
+        tokens = sum(usage.input + usage.output for usage in usages)
+        cost = total_price(model, usages, scored.policy.prices) if usages else None
+        shares.append(ModelShare(model, len(steps), tokens, cost))
+    costs = [share.cost for share in shares if share.tokens]
+    listed = None if None in costs or not costs else sum(cost or 0 for cost in costs)
+    row.cost = listed if run.cost is None else run.cost
+    if len(shares) > 1 and listed:
+        # Where the log gives its own total, the price list only says how that is shared.
+        scale = (row.cost or 0) / listed
+        row.models = [share._replace(cost=(share.cost or 0) * scale) for share in shares]
+    elif len(shares) > 1 and row.cost is None:
+        row.models = [share._replace(cost=None) for share in shares]
+    else:
+        row.models = [ModelShare(run.model, row.steps, row.tokens, row.cost)]
 
 
-def _add_scores(summary: RunOverview, run: RecordedRun, guard: Guard) -> None:
-    from guardrail.analysis.runs import Profiler  # slow to import, and a folder of journals needs none
+def _problems(steps: Sequence[tuple[Sequence[str], bool]]) -> list[str]:
+    """From the symptoms of each step, and whether the agent said there that it was done."""
+    anywhere = {name for symptoms, _ in steps for name in symptoms}
+    at_done = {name for symptoms, done in steps if done for name in symptoms}
+    found = {
+        "failing": "failing_at_finish" in at_done,
+        "untested": "untested_edits" in at_done and "failing_at_finish" not in at_done,
+        "looped": "loop" in anywhere,
+        "weakened": "test_tampering" in anywhere,
+    }
+    return [name for name, holds in found.items() if holds]
 
-    profile = Profiler(guard.policy, guard.classifier).profile(run)
-    summary.steps, summary.tokens = profile.steps, profile.tokens
-    summary.cost, summary.estimated = profile.cost, profile.estimated
-    if profile.risks:
-        summary.risk = round(profile.risks[-1], 3)
-        summary.alarm = profile.risks[-1] > guard.classifier.threshold(guard.policy.false_alarms)
+
+def _by_model(shares: Iterable[ModelShare]) -> list[ModelShare]:
+    """The sum for each model. Its cost is that of the shares that have one."""
+    groups: dict[str | None, list[ModelShare]] = defaultdict(list)
+    for share in shares:
+        groups[share.model].append(share)
+    sums = []
+    for model, group in groups.items():
+        costs = [share.cost for share in group if share.cost is not None]
+        steps = sum(share.steps for share in group)
+        tokens = sum(share.tokens for share in group)
+        sums.append(ModelShare(model, steps, tokens, sum(costs) if costs else None))
+    return sums
 
 
 def _fired(decisions: Sequence[Intervention]) -> list[Fired]:
     return [Fired(d.step, d.rule, d.action, bool(d.details.get("marked_wrong"))) for d in decisions]
-
-
-def _iso(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
-
-
-SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-STATES: tuple[str, ...] = get_args(State)
 
 
 @dataclass(frozen=True)
@@ -201,13 +313,15 @@ class RunFilter:
     """A run must meet every part that is given.
 
     Args:
-        since: The earliest start: an age such as `2h`, or a date or time in ISO form.
+        since: The earliest start: an age such as `2h`, `today`, `yesterday`, or a date or time in ISO form.
         until: The time before which it started, in the same forms.
         tags: Each is `NAME` or `NAME=VALUE`.
         rule: The name of a rule that acted in it.
         held: Whether `rule` also counts where its action was held back.
         state: One of `STATES`.
-        text: Part of its id, task or model.
+        text: Part of its id, task, request or models.
+        problem: One of `PROBLEMS`.
+        model: A model that took some of its steps.
     """
 
     since: str | None = None
@@ -217,13 +331,17 @@ class RunFilter:
     held: bool = False
     state: str | None = None
     text: str | None = None
+    problem: str | None = None
+    model: str | None = None
 
     def apply(self, runs: Iterable[RunOverview]) -> list[RunOverview]:
         """Those of `runs` that match: the ones that most need attention first, and then the newest."""
         if self.state and self.state not in STATES:
             raise InputError(unknown("state", self.state, STATES))
-        earliest = _moment(self.since) if self.since else float("-inf")
-        latest = _moment(self.until) if self.until else float("inf")
+        if self.problem and self.problem not in PROBLEMS:
+            raise InputError(unknown("problem", self.problem, PROBLEMS))
+        earliest = _time_in(self.since) if self.since else float("-inf")
+        latest = _time_in(self.until) if self.until else float("inf")
         chosen = [run for run in runs if earliest <= run.started < latest and self._matches(run)]
         return sorted(chosen, key=lambda run: (run.attention[0], -run.started, run.run_id, run.key))
 
@@ -231,39 +349,77 @@ class RunFilter:
         decisions = (*run.fired, *run.held) if self.held else run.fired
         if self.rule and not any(decision.rule == self.rule for decision in decisions):
             return False
-        names = (run.run_id, run.task_id or "", run.model or "", run.prompt)
+        models = [share.model or "" for share in run.models]
+        names = (run.run_id, run.task_id or "", run.prompt, *models)
         if self.text and not any(self.text.casefold() in name.casefold() for name in names):
             return False
+        if self.model and self.model not in models:
+            return False
         if self.state and run.state != self.state:
+            return False
+        if self.problem and self.problem not in run.problems:
             return False
         return all(_has_tag(run, tag) for tag in self.tags)
 
 
 def totals(runs: Sequence[RunOverview]) -> dict[str, Any]:
     """The sums over `runs`, and the same for each rule and each model."""
-    by_model: dict[str | None, list[RunOverview]] = defaultdict(list)
-    for run in runs:
-        by_model[run.model].append(run)
     states = Counter[str](run.state for run in runs)
+    costs = [run.cost for run in runs if run.cost is not None]
+    models = []
+    for share in _by_model(share for run in runs for share in run.models):
+        its_runs = [run for run in runs if any(each.model == share.model for each in run.models)]
+        models.append({**share._asdict(), **_counts(its_runs)})
     return {
-        **_spent(runs),
+        **_counts(runs),
+        "steps": sum(run.steps for run in runs),
+        "tokens": sum(run.tokens for run in runs),
+        "cost": sum(costs) if costs else None,
         "states": {state: states[state] for state in STATES if states[state]},
         "interventions": sum(len(run.fired) for run in runs),
         "rules": _by_rule(runs),
-        "models": [{"model": model, **_spent(by_model[model])} for model in sorted(by_model, key=str)],
+        "models": sorted(models, key=lambda row: (-(row["cost"] or 0), str(row["model"]))),
     }
 
 
-def _spent(runs: Sequence[RunOverview]) -> dict[str, Any]:
-    costs = [run.cost for run in runs if run.cost is not None]
+def findings(runs: Sequence[RunOverview]) -> list[dict[str, Any]]:
+    """Each of the PROBLEMS that some of `runs` have, with a sentence, the runs' ids and their cost."""
+    found = []
+    for name, wording in PROBLEMS.items():
+        affected = [run for run in runs if name in run.problems]
+        if affected:
+            found.append(
+                {
+                    "problem": name,
+                    "sentence": f"{len(affected):,} of {count(len(runs), 'run')} {wording}.",
+                    "run_ids": [run.run_id for run in affected],
+                    "cost": sum(run.cost or 0 for run in affected),
+                }
+            )
+    return found
+
+
+def remedy(runs: Sequence[RunOverview]) -> dict[str, str] | None:
+    """The one command that would have met the most problems of those `runs` that had no guard."""
+    troubled = [run for run in runs if run.problems and not run.is_journal]
+    programs = Counter(_PROGRAMS.get(run.agent or "", "YOUR_AGENT") for run in troubled)
+    if not programs:
+        return None
+    program, covered = programs.most_common(1)[0]
+    command = f"guardrail launch -- {program}"
+    return {
+        "command": command,
+        "sentence": f"`{command}` would have guarded {covered:,} of these runs. It runs your tests when the"
+        ' agent says "done", sends back work that broke one, and nudges a loop.',
+    }
+
+
+def _counts(runs: Sequence[RunOverview]) -> dict[str, int]:
     return {
         "runs": len(runs),
         "passed": sum(run.success is True for run in runs),
         "failed": sum(run.success is False for run in runs),
-        "steps": sum(run.steps for run in runs),
-        "tokens": sum(run.tokens for run in runs),
-        "cost": sum(costs) if costs else None,
-        "unpriced": len(runs) - len(costs),
+        "unpriced": sum(run.cost is None for run in runs),
         "estimated": sum(run.estimated for run in runs),
     }
 
@@ -279,8 +435,8 @@ def _by_rule(runs: Iterable[RunOverview]) -> list[dict[str, Any]]:
             counts[pair]["runs"] += 1
     names = ("fired", "runs", "held", "marked_wrong")
     return [
-        {"rule": rule, "action": action, **{name: count[name] for name in names}}
-        for (rule, action), count in sorted(counts.items(), key=lambda item: (-item[1]["fired"], item[0]))
+        {"rule": rule, "action": action, **{name: counted[name] for name in names}}
+        for (rule, action), counted in sorted(counts.items(), key=lambda item: (-item[1]["fired"], item[0]))
     ]
 
 
@@ -291,11 +447,25 @@ def _has_tag(run: RunOverview, tag: str) -> bool:
     return name in run.tags and wanted in (str(run.tags[name]), json.dumps(run.tags[name]))
 
 
-def _moment(text: str) -> float:
-    if age := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text.strip().lower()):
+def _time_in(text: str) -> float:
+    word = text.strip().lower()
+    if age := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", word):
         return time.time() - float(age[1]) * SECONDS[age[2]]
-    if (seconds := seconds_of(text.strip())) is None:
-        raise InputError(
-            f"a time is an age such as 30m, 12h or 7d, or a date such as 2026-01-31, not {text!r}"
-        )
+    days = {"today": date.today(), "yesterday": date.today() - timedelta(days=1)}
+    seconds = _seconds_of(str(days.get(word, text.strip())))
+    if seconds is None:
+        forms = "an age such as 30m, 12h or 7d, a date such as 2026-01-31, today or yesterday"
+        raise InputError(f"a time is {forms}, not {text!r}")
     return seconds
+
+
+def _seconds_of(iso_time: str) -> float | None:
+    """Seconds since the epoch, or None if `iso_time` is no time. One without a zone is local."""
+    try:
+        return datetime.fromisoformat(iso_time).astimezone(UTC).timestamp()
+    except (ValueError, OverflowError):
+        return None
+
+
+def _iso(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")

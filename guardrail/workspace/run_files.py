@@ -12,6 +12,8 @@ from guardrail.errors import WorkspaceError
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.workspace import Restored, Tracker, Where, Workspace, open_workspace, writes
 from guardrail.workspace.commands import Commands
+from guardrail.workspace.tree import difference, has_content
+from guardrail.workspace.unified import unified
 
 _TIME_TO_EDIT = 0.05  # seconds; after a step that took longer, the files are scanned once more
 
@@ -123,6 +125,20 @@ class RunFiles:
 
     def diff(self, old: str | None, new: str | None) -> str | None:
         return self.workspace.diff(old, new) if self.workspace and old and new else None
+
+    def file_diffs(self, start: str, before: str, after: str) -> dict[str, str]:
+        """For each file that differs between the snapshots `before` and `after`, its diff from `start`."""
+        workspace = self.workspace
+        if not workspace:
+            return {}
+        first, old, new = map(workspace.tree, (start, before, after))
+        diffs = {}
+        for path in difference(old, new):
+            sides = [{path: tree[path]} if path in tree else {} for tree in (first, new)]
+            entries = filter(has_content, (entry for side in sides for entry in side.values()))
+            contents = {entry.digest: workspace.content(entry) for entry in entries}
+            diffs[path] = unified(sides[0], sides[1], contents.__getitem__)
+        return diffs
 
     def copy(self, checkpoint: Checkpoint) -> "RunFiles":
         """Files of its own for a parallel branch."""

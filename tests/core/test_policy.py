@@ -167,8 +167,7 @@ def test_lists_and_numbers_work_as_meant(tmp_path, line, key, meant):
         ("tokens: 2000", 1999, 2000),
         ("tokens: 200k", 199_999, 250_000),
         ("context_tokens: 2M", 1_999_999, 2_000_001),
-        ("tokens: 2,000,000", 1_999_999, 2_000_001),
-        ("tokens: {above: 200,000}", 200_000, 200_001),
+        ("tokens: '2,000,000'", 1_999_999, 2_000_001),
         ("risk: 30%", 0.29, 0.5),
         ("elapsed: 1", 0.5, 3),
     ],
@@ -197,3 +196,9 @@ def test_yaml_that_cannot_work_gets_a_message_that_shows_the_fix(tmp_path, conte
     with pytest.raises(InputError) as refusal:
         load(tmp_path, content)
     assert fix in str(refusal.value)
+
+
+def test_a_comma_in_a_number_inside_braces_is_named_as_the_cause(tmp_path):
+    (tmp_path / "policy.yaml").write_text("name: mine\nlimits: {tokens: 200,000}\n")
+    with pytest.raises(InputError, match=r"policy.yaml:2: a comma .* write 200000"):
+        Policy.load(tmp_path / "policy.yaml")

@@ -180,7 +180,10 @@ def test_a_run_of_format_2_resumes_during_a_retry_and_keeps_the_better_attempt()
 
 
 def test_every_field_of_a_stored_class_has_a_key():
-    elsewhere = {Spend: {"calls"}, Call: {"changes"}}  # under a key of its own; worked out again
+    elsewhere = {
+        Spend: {"calls", "step_costs"},
+        Call: {"changes"},
+    }  # under a key of its own; worked out again
     for kind, keys in stored.KEYS.items():
         fields = getattr(kind, "_fields", None) or [field.name for field in dataclasses.fields(kind)]
         assert set(fields) - set(keys.values()) == elsewhere.get(kind, set()), kind

@@ -2,11 +2,14 @@
 
 import json
 import re
+import threading
 from contextlib import ExitStack
+from datetime import datetime, timedelta
+from pathlib import Path
 
 import pytest
 from browser import PHONE, assert_readable, expect, smallest_side
-from fleet import STUCK, Asking, OpenRun, finished, forked
+from fleet import STUCK, Asking, OpenRun, finished, forked, retried
 from made_runs import made, saved
 from scripts import bash, notes, rule
 from starlette.routing import Router
@@ -15,7 +18,7 @@ from guardrail.experiments.journals import compare_journals
 from guardrail.server.access import Access, AccessMiddleware
 from guardrail.server.listener import Listener
 from guardrail.trajectory.readers import read_runs
-from guardrail.viewer.actions import PageLabels
+from guardrail.viewer.actions import PageLabels, label_journal
 from guardrail.viewer.index import RunIndex
 from guardrail.viewer.page import RunsPage
 
@@ -56,7 +59,7 @@ def test_a_run_opens_to_its_attempts_verdict_and_diff_and_survives_back_and_relo
     expect(page.locator("#tree summary")).to_have_text([re.compile("first attempt"), re.compile("branch 1")])
     assert page.locator("#tree details .number").all_inner_texts() == ["2", "3"]
     assert re.match(r"Step 2: fork .*Kept branch 2", page.inner_text("#acts"))
-    assert "the check passes" in page.inner_text("#verdicts")
+    assert "accepted" in page.inner_text("#verdicts") and "grep -q right" in page.inner_text("#verdicts")
     assert page.locator("#diff .added").all_inner_texts() == ["+right\n"]
     page.locator('#tree [data-step="3"]').click()
     page.reload()
@@ -71,7 +74,7 @@ def test_a_run_opens_to_its_attempts_verdict_and_diff_and_survives_back_and_relo
 
 
 def test_the_keyboard_opens_a_run_walks_its_steps_labels_it_and_marks_a_nudge(view, journals):
-    finished(journals, "nudged", STUCK)
+    finished(journals, "nudged", STUCK, script=[*[bash("grep x a.txt")] * 3, "Done."])
     page = view()
     expect(page.locator("#runs a")).to_have_count(1)
     page.focus("[name=tag]")
@@ -80,8 +83,8 @@ def test_the_keyboard_opens_a_run_walks_its_steps_labels_it_and_marks_a_nudge(vi
     assert "Note from the guard" in page.inner_text("#step")
     press(page, "Tab", "Tab", "Enter")
     expect(page.locator("#run-head")).to_contain_text("✗ fail")
-    press(page, "Tab", "ArrowLeft")
-    expect(page.locator("#step")).to_contain_text("What raises the risk")
+    press(page, "Tab", "Tab", "ArrowLeft")
+    expect(page.locator("#step")).to_contain_text("What raises the risk: 3 of 3 calls searched")
     assert "a cycle of 1 to 5 steps" in page.inner_text("#step") and page.url.endswith("step=3")
     press(page, "Tab", "Tab", "Enter")
     expect(page.locator(":focus")).to_have_text("Unmark")
@@ -137,6 +140,20 @@ def test_the_summary_gives_the_holdouts_answer_as_ab_does(view, journals):
     assert page.inner_text("#holdout .badge") == "helps" and "$0.08" in page.inner_text("#costs")
     page.get_by_role("button", name="Show more").click()
     expect(page.locator("#runs a")).to_have_count(40)
+    expect(page.locator("#runs")).to_be_focused()
+    last = page.locator("#runs a").last
+    last.scroll_into_view_if_needed()
+    place = page.evaluate("scrollY")
+    last.click()
+    expect(page.locator("#step h3")).to_be_visible()
+    page.go_back()
+    expect(last).to_be_focused()
+    assert page.evaluate("scrollY") == place > 0
+    # Two labels change places, so the totals stay the same.
+    runs = list(read_runs(journals))
+    for run in [next(run for run in runs if run.success is success) for success in (True, False)]:
+        label_journal(Path(run.source), not run.success)
+    expect(page.locator("#holdout")).to_contain_text(compare_journals(journals).sentences[0])
 
 
 def test_text_stays_text_and_another_tools_log_is_labelled_without_being_changed(view, journals, tmp_path):
@@ -149,14 +166,14 @@ def test_text_stays_text_and_another_tools_log_is_labelled_without_being_changed
     expect(page.locator("#faults")).to_contain_text("<img src=x>.jsonl")
     for name in ("onerror", "other"):
         page.goto(view.server.url)
-        page.get_by_role("link", name=name).click()
+        page.locator("#runs").get_by_role("link", name=name).click()
         page.locator("#tree .entry").first.click()
         expect(page.locator("#step")).to_contain_text(MARKUP.replace("\u202e", "\\u202e"))
         assert (page.locator("img").count(), page.title()) == (0, "Runs · guardrail")
     assert key[:12] not in page.content()
     page.get_by_role("button", name="Pass").click()
     expect(page.locator("#run-head")).to_contain_text("✓ pass")
-    assert json.loads((tmp_path / "labels.json").read_text()) == {"other": True}
+    assert json.loads((tmp_path / "labels.json").read_text())["labels"] == {"other": True}
     assert (journals / "other.jsonl").read_bytes() == log
 
 
@@ -174,3 +191,96 @@ def test_the_page_can_be_read_and_tapped_on_a_phone(view, journals, tmp_path, sc
     expect(page.locator("#step h3")).to_contain_text("Step 2 (abandoned)")
     assert_readable(page)
     assert smallest_side(page, "button:not(.link)") >= 40
+
+
+def test_a_run_opens_with_its_request_evidence_and_diff_and_each_attempt_has_its_own(
+    view, journals, tmp_path
+):
+    steps = retried(journals, tmp_path / "work")
+    next(steps)
+    page = view()
+    page.get_by_role("link", name="retried").click()
+    expect(page.locator("#diff .added")).to_have_text(["+wrong", "+pass"])
+    assert page.inner_text("#request") == "Fix the bug in a.txt."
+    assert "No evidence" in page.inner_text("#verdicts")
+    assert page.locator("#diff").bounding_box()["y"] < page.locator("#risk").bounding_box()["y"]
+    list(steps)
+    expect(page.locator("#run-head")).to_contain_text("finished")
+    expect(page.locator("#diff .added")).to_have_text(["+right"])
+    first, second = page.locator(".attempt").all()
+    expect(first.locator(".added")).to_have_text(["+wrong", "+pass"])
+    expect(second.locator(".added")).to_have_text(["+right"])
+    assert re.search(
+        r"(?s)abandoned.*By mine.*rejected.*old test was edited: tests/test_a.py", first.inner_text()
+    )
+    assert re.search(r"(?s)kept.*By large. It won because.*accepted", second.inner_text())
+    assert first.bounding_box()["y"] == second.bounding_box()["y"]
+    first.get_by_role("button").click()
+    expect(page.locator("#step")).to_be_focused()
+    expect(page.locator("#step")).to_be_in_viewport()
+    page.get_by_label("Earlier step").click(force=True)
+    expect(page.get_by_label("Earlier step")).to_be_focused()
+    page.click("#back")
+    expect(page.locator("#costs tbody tr")).to_have_text(
+        [re.compile(r"large.*\$0.04$"), re.compile(r"mine.*\$0.004$")]
+    )
+    page.goto(f"{view.server.url}#run=unknown")
+    expect(page.locator("#offline")).to_contain_text("no such run")
+
+
+def test_any_range_of_days_can_be_chosen_and_an_old_date_has_its_year(view, journals):
+    for name, started in (
+        ("now", datetime.now()),
+        ("day-before", datetime.now() - timedelta(days=1)),
+        ("old", datetime(2020, 5, 5, 23)),
+    ):
+        run = {"run_id": name, "started": started.isoformat(), "messages": made(["ls"]).messages}
+        (journals / f"{name}.jsonl").write_text(json.dumps(run))
+    page = view()
+    page.get_by_label("Started").select_option("yesterday")
+    expect(page.locator("#runs a")).to_have_text(["day-before"])
+    for field in ("from", "to"):
+        page.fill(f"[name={field}]", "2020-05-05")
+    expect(page.locator("#runs a")).to_have_text(["old"])
+    assert "2020" in page.inner_text("#runs [data-name=Started]")
+
+
+def test_a_click_survives_a_redraw_between_its_press_and_its_release(view, journals):
+    live = OpenRun(journals, "live").step()
+    page = view()
+    page.get_by_role("link", name="live").hover()
+    page.mouse.down()
+    live.step()
+    page.wait_for_timeout(1200)
+    page.mouse.up()
+    expect(page.locator("#step h3")).to_contain_text("Step 2")
+
+
+def test_approve_takes_no_tap_as_it_appears_and_its_call_can_be_read_whole_on_a_phone(view, journals):
+    page = view(**PHONE)
+    expect(page.locator("#runs")).to_contain_text("No runs yet")
+    asking = Asking(journals, order="a long line of text, " * 8 + "\nmore" * 18 + " the end")
+    approve = page.get_by_role("button", name="Approve")
+    # The tap lands in the frame in which the button appears.
+    under_finger = """() => {
+      const button = document.querySelector(".question .primary");
+      if (!button) return false;
+      const box = button.getBoundingClientRect();
+      return [button.disabled, document.elementFromPoint(box.x + 5, box.y + 5) === button];
+    }"""
+    assert page.wait_for_function(under_finger).json_value() == [True, False]
+    assert page.locator(".question pre").evaluate("pre => pre.scrollHeight <= pre.clientHeight")
+    assert_readable(page)
+    approve.tap()
+    asking.join(60)
+    assert asking.denied == {}
+
+
+def test_a_server_that_hangs_is_noticed(view, journals, monkeypatch):
+    page = view()
+    expect(page.locator("#runs")).to_contain_text("No runs yet")
+    released = threading.Event()
+    monkeypatch.setattr(RunIndex, "refresh", lambda _: released.wait(60) and [])
+    expect(page.locator("#offline")).to_contain_text("does not answer")
+    released.set()
+    expect(page.locator("#offline")).to_be_hidden()

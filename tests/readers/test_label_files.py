@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 from readers import logs
@@ -50,7 +51,7 @@ def test_sheets_and_reports_give_the_same_verdicts(sheet, content):
 @pytest.mark.parametrize(
     ("content", "line", "cause"),
     [
-        ("run_id,success\na,true\n\nb,partly\n", 4, '"partly" is not a verdict'),
+        ("run_id,success\na,true\n\nb,partly\n", 4, '"partly" is not a label'),
         ("run_id,success\na,true\na,false\n", 3, "both as a pass and as a failure"),
         ("run_id,success\n,true\n", 2, "no id"),
         ("run_id,success\na,0,5\n", 2, "more than the header's 2 cells"),
@@ -103,3 +104,12 @@ def test_labels_that_fit_no_run_are_warned_of(sheet, runs, caplog):
 def test_a_report_of_passes_alone_makes_no_failures(sheet, runs, caplog):
     assert verdicts(runs, sheet('{"resolved": ["t2"]}')) == [None, None, True, True]
     assert "has no unresolved_ids" in caplog.text
+
+
+def test_the_consoles_labels_open_with_or_without_a_version_and_a_newer_one_is_refused(tmp_path):
+    assert read_labels(Path(__file__).parents[1] / "formats/1-added/labels.json") == {"a": True, "b": False}
+    (tmp_path / "labels.json").write_text('{"a": true}')
+    assert read_labels(tmp_path / "labels.json") == {"a": True}
+    (tmp_path / "labels.json").write_text('{"guardrail_labels": 2}')
+    with pytest.raises(InputError, match="needs a newer guardrail"):
+        read_labels(tmp_path / "labels.json")

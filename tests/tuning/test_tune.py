@@ -180,7 +180,7 @@ def test_a_sheet_as_people_save_it_gives_the_same_answer(tmp_path, tuned):
         ("task_id,model,success,cost\nt,a,1,-2", {}, "2: cost should be a number"),
         ('task_id,model,success,cost\nt,a,1,"1,200"', {}, "thousands or decimals"),
         ("task_id,model,success,steps\nt,a,1,2.5", {}, "whole number"),
-        ("task_id,model,success\nt,a,maybe", {}, "2: .* is not a verdict"),
+        ("task_id,model,success\nt,a,maybe", {}, "2: .* is not a label"),
         ("task_id,model,success\nt,,1", {}, "no model"),
         ("task_id,model,success,cost,Cost\nt,a,1,1,2", {}, "two columns"),
         ("task_id,model,success\nt,a,1", {}, "one task is too few"),

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
-from fleet import STUCK, OpenRun, finished, forked, listed
+from fleet import STUCK, OpenRun, finished, forked, listed, retried
 from made_runs import made, saved
 from scripts import rule
 
@@ -46,7 +46,7 @@ def test_each_run_has_its_state_and_those_that_need_attention_come_first(journal
     assert set(runs[1:3]) == {("crashed", "crashed"), ("limited", "stopped")}
     assert runs[3:] == [
         ("silent", "unfinished"),
-        *((n, "finished") for n in ("unpriced", "shadowed", "nudged")),
+        *((n, "finished") for n in ("shadowed", "unpriced", "nudged")),
     ]
 
 
@@ -61,7 +61,7 @@ def test_the_totals_count_only_what_fired_and_an_unknown_price_is_not_zero(journ
     assert totals["cost"] == pytest.approx(7 * 0.002 + runs["shadowed"]["cost"])
     assert (totals["steps"], totals["unpriced"], totals["estimated"]) == (15, 1, 1)
     shown = cli("runs", journals).stdout
-    assert "~$" in next(line for line in shown.splitlines() if "shadowed" in line)
+    assert "~$" in next(line for line in shown.partition("\nRuns\n")[2].splitlines() if "shadowed" in line)
     assert "leaves out 1 run whose price is unknown" in shown
 
 
@@ -69,6 +69,34 @@ def test_a_forks_abandoned_steps_count_and_its_verdict_is_shown(tmp_path, cli):
     forked(tmp_path / "j", tmp_path / "work")
     (run,) = listed(cli, tmp_path / "j")["runs"]
     assert (run["steps"], run["verdict"], run["success"]) == (5, "accepted", None)
+
+
+def test_a_verdict_is_shown_with_its_evidence_and_cost_by_model_adds_up_the_steps(tmp_path, cli):
+    list(retried(tmp_path / "j", tmp_path / "work"))
+    found = listed(cli, tmp_path / "j")
+    (check,) = found["runs"][0]["evidence"]["checks"]
+    assert (found["runs"][0]["status"], check["command"]) == ("accepted", "grep -q right a.txt")
+    assert found["runs"][0]["evidence"]["description"] in cli("runs", tmp_path / "j").stdout
+    assert [(row["model"], row["steps"], row["cost"]) for row in found["totals"]["models"]] == [
+        ("large", 2, pytest.approx(2 * 0.02)),
+        ("mine", 2, pytest.approx(2 * 0.002)),
+    ]
+
+
+def test_an_earlier_releases_journal_is_charged_by_model_too(cli):
+    found = listed(cli, Path(__file__).parents[1] / "formats/1-added/journal-with-retry.jsonl")
+    assert {row["model"]: row["cost"] for row in found["totals"]["models"]} == {
+        "small": 0.001,
+        "large": 0.002,
+    }
+
+
+def test_labelling_a_journal_calibrates_the_alarm(tmp_path, cli):
+    for name in "ab":
+        finished(tmp_path, name, false_alarms=0.5)
+    assert finished(tmp_path, "c", false_alarms=0.5).calibration.basis == "all runs"
+    cli("label", tmp_path, "a", "pass")
+    assert finished(tmp_path, "d", false_alarms=0.5).calibration.basis == "passing runs"
 
 
 def test_filters(journals, cli):
@@ -84,6 +112,7 @@ def test_filters(journals, cli):
         json.dumps({**json.loads(start), "started": "2020-05-05T12:00:00+00:00"}) + "\n" + "".join(rest)
     )
     assert len(ids(cli, journals, "--since", "1h")) == 4
+    assert ids(cli, journals, "--until", "yesterday") == ["live"]
     assert ids(cli, journals, "--since", "2020-05-01", "--until", "7d") == ["live"]
     for option, cause in (("--since", "such as 30m"), ("--state", "did you mean 'running'")):
         ran = cli("runs", journals, option, "runing")
@@ -160,7 +189,9 @@ def test_names_stay_whole_and_stay_text_at_any_width(tmp_path, cli, monkeypatch,
     monkeypatch.setenv("COLUMNS", str(width))
     shown = cli("runs", tmp_path).stdout
     assert name in shown and model in shown and "\\x1b[2J[red]" in shown and "\x1b" not in shown
-    assert all(len(line) <= width for line in shown.partition("2 runs")[0].splitlines())
+    assert all(
+        len(line) <= width for line in shown.partition("\nRuns\n")[2].partition("2 runs")[0].splitlines()
+    )
 
 
 def verdicts(journals):

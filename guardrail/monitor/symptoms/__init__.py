@@ -23,12 +23,12 @@ class Wording(NamedTuple):
 
 PLACEHOLDERS = {
     "last_call": "the latest call, or the one that a symptom is about",
-    "repeats": "how many times a loop has come round",
+    "repeats": "how many times a loop has repeated",
     "streak": "how many steps in a row have failed",
     "rereads": "how many recent reads showed nothing new",
     "file": "the file that a symptom is about",
     "named_file": "a file that the task or a traceback names",
-    "seen": "what was seen: a test's verdict, a change to a test, or the fault or claim in a reply",
+    "seen": "what was seen: a test's result, a change to a test, or the fault or claim in a reply",
 }
 
 SYMPTOMS = {
@@ -115,10 +115,14 @@ class Symptoms:
 
     def __init__(self) -> None:
         self._number = 0
-        self._files, self._verdicts = SeenFiles(), LateVerdicts()
-        self._loop, self._errors, self._tests = Loop(), ErrorStreak(), Verification()
+        self._files = SeenFiles()
+        self._verdicts = LateVerdicts()
+        self._loop = Loop()
+        self._errors = ErrorStreak()
+        self._tests = Verification()
         self._tampering = Tampering()
-        self._orientation, self._target = WastedOrientation(self._files), WrongFile(self._files)
+        self._orientation = WastedOrientation(self._files)
+        self._target = WrongFile(self._files)
 
     def observe(self, step: Step, final: bool) -> dict[str, Symptom]:
         """Those that hold after this step."""
@@ -130,7 +134,8 @@ class Symptoms:
         failure = self._tests.failure
         changes = [change for call in step.calls for change in self._take(call)]
         dropped = tests_dropped(changes, number)
-        loop, broken = self._loop.observe(step, number), broken_reply(step, number)
+        loop = self._loop.observe(step, number)
+        broken = broken_reply(step, number)
         found = {
             "loop": None if broken and not step.calls else loop,  # nothing ran, so no result was repeated
             "error_streak": self._errors.observe(step, number),

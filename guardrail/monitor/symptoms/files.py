@@ -13,7 +13,9 @@ from guardrail.trajectory.acts import Change, changes_of
 from guardrail.trajectory.acts.paths import CODE, is_scratch_path, is_source_path
 from guardrail.trajectory.step import TASK_LIMIT, Call
 
-MOST_NAMES, MOST_NAMESAKES, MOST_LINES = 500, 8, 2000
+MOST_NAMES = 500
+MOST_OF_ONE_NAME = 8
+MOST_LINES = 2000
 
 _EXTENSION = re.compile(rf"\.(?:{CODE})\b(?![.(]\w)")
 _PATH_BACKWARDS = re.compile(r"[\w./-]{1,200}")
@@ -53,13 +55,14 @@ class SeenFiles:
         return None
 
     def get(self, path: str) -> File:
-        file, name = self.find(path), path.rpartition("/")[2]
-        namesakes = self._by_name.pop(name, [])
+        file = self.find(path)
+        name = path.rpartition("/")[2]
+        same_name = self._by_name.pop(name, [])
         if not file:
-            namesakes = [*namesakes[1 - MOST_NAMESAKES :], file := File(path)]
+            same_name = [*same_name[1 - MOST_OF_ONE_NAME :], file := File(path)]
         elif len(path) > len(file.path):
-            file.path = path  # or a bare name would stand for all its namesakes
-        self._by_name[name] = namesakes
+            file.path = path  # or a bare name would stand for every file of that name
+        self._by_name[name] = same_name
         if len(self._by_name) > MOST_NAMES:
             del self._by_name[next(iter(self._by_name))]
         return file
@@ -72,7 +75,8 @@ class SeenFiles:
             )
             file = self.get(change.path)
             file.own = file.own or new
-            file.changed, file.deleted = True, change.how == "delete"
+            file.changed = True
+            file.deleted = change.how == "delete"
             file.lines.clear()
             changed.append((file, change))
         return changed
@@ -110,7 +114,8 @@ def edit_thrash(changes: list[tuple[File, Change]], number: int) -> Symptom | No
 
 def _after(file: File, change: Change, number: int) -> int:
     _, how, old, new = change
-    text, file.text = file.text, None
+    text = file.text
+    file.text = None
     if how == "write" or (how == "replace" and old and text and old in text):
         text = new if how == "write" else (text or "").replace(old, new, 1)
         file.text = text if len(text) <= LONGEST_TEXT else None
@@ -153,7 +158,8 @@ class WrongFile:
         """Take in the files that a task or a failure names."""
         for path in paths_in(text):
             if not _LIBRARY.search(path) and (file := self._files.get(path)).is_source:
-                self._named, self._on_target = path, self._on_target or file.changed
+                self._named = path
+                self._on_target = self._on_target or file.changed
                 if len(self._names) < MOST_NAMED:
                     self._names.add(path.rpartition("/")[2])
 

@@ -4,11 +4,13 @@ from collections import deque
 
 from guardrail.monitor.reading import Symptom
 from guardrail.monitor.symptoms.files import MOST_LINES, SeenFiles
-from guardrail.trajectory.acts import gist, output_of, show
+from guardrail.trajectory.acts import call_key, output_of, show
 from guardrail.trajectory.scrub import scrub_ids
 from guardrail.trajectory.step import Call, Step, clip
 
-LONGEST_CYCLE, ROUNDS, ROUNDS_WHEN_WAITING = 5, 3, 30
+LONGEST_CYCLE = 5
+ROUNDS = 3
+ROUNDS_WHEN_WAITING = 30
 STREAK = 4
 
 
@@ -16,7 +18,7 @@ class _Turn:
     """What a step did and what it got."""
 
     def __init__(self, step: Step, prompt: str):
-        self.did = hash((prompt, *(map(gist, step.calls) if step.calls else clip(step.text).split())))
+        self.did = hash((prompt, *(map(call_key, step.calls) if step.calls else clip(step.text).split())))
         self.got = [call.result for call in step.calls]
         self.waits = any(call.waits for call in step.calls)
 
@@ -72,7 +74,9 @@ class ErrorStreak:
         return Symptom(self._since, {"streak": self._streak, "last_call": show(calls[-1])})
 
 
-WINDOW, REREADS = 10, 3  # so many steps with only stale reads among the latest so many
+# so many steps with only stale reads among the latest so many
+WINDOW = 10
+REREADS = 3
 MOST_LOOKS = 500
 
 
@@ -102,13 +106,14 @@ class WastedOrientation:
 
     def _is_stale(self, call: Call) -> bool:
         output = output_of(call.result or "")
-        look = hash((gist(call), output))
+        look = hash((call_key(call), output))
         stale = look in self._looks
         self._looks[look] = None
         if len(self._looks) > MOST_LOOKS:
             del self._looks[next(iter(self._looks))]
         if call.kind == "read" and len(call.files) == 1:
-            seen, lines = self._files.get(call.files[0]).lines, set(map(hash, output.splitlines()))
+            seen = self._files.get(call.files[0]).lines
+            lines = set(map(hash, output.splitlines()))
             stale = stale or (bool(lines) and lines <= seen)
             if len(seen) < MOST_LINES:
                 seen |= lines

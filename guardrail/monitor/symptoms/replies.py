@@ -37,7 +37,8 @@ def broken_reply(step: Step, number: int) -> Symptom | None:
 
 
 def _fault(text: str, has_stop_reason: bool) -> str | None:
-    head, tail = text[:_ENDS].lstrip(), text[-_ENDS:].rstrip()
+    head = text[:_ENDS].lstrip()
+    tail = text[-_ENDS:].rstrip()
     thinking = head.startswith("<think>")
     if not (head or tail) or (thinking and tail.endswith("</think>")):
         return "it was empty"
@@ -116,6 +117,12 @@ def claim_of_success(step: Step) -> str | None:
         if _CLAIM.search(_plain(sentence)) and not _DOUBT.search(_plain(sentence)):
             return sentence
     return None
+
+
+def says_done(step: Step) -> bool:
+    """Whether a final reply hands in the work, without admitting a failure or ending in a question."""
+    text = _plain(f"{step.text}\n{step.answer}"[-_READ:]).strip()
+    return bool(text) and not (_ADMITS.search(text) or text.endswith("?"))
 
 
 def _sentences(text: str) -> list[str]:

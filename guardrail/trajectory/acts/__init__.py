@@ -33,9 +33,9 @@ __all__ = [
     "Change",
     "asks_person",
     "blocks_rollback",
+    "call_key",
     "changes_of",
     "describe",
-    "gist",
     "guess_kind",
     "is_known",
     "is_test_path",
@@ -141,8 +141,10 @@ def changes_of(call: Call) -> list[Change]:
     ).changes
 
 
-_ENDS, _WIDTH, _DEPTH = 10_000, 50, 4
-_INCIDENTAL = names(
+_ENDS = 10_000
+_WIDTH = 50
+_DEPTH = 4
+_IGNORED_ARGUMENTS = names(
     "description explanation thought thoughts reasoning scratch_pad justification security_risk summary"
     " timeout timeout_ms yield_time_ms max_output_tokens task_progress"
     " request_id requestId trace_id call_id idempotency_key nonce"
@@ -156,17 +158,19 @@ def show(call: Call) -> str:
     return f"{call.name} {_flat(call.arguments, _DEPTH)}" if call.arguments else call.name
 
 
-def gist(call: Call) -> int:
+def call_key(call: Call) -> int:
     """Equal for calls that differ only in comments, explanations, time limits or the order of arguments."""
     if call.command:
         folder = call.arguments.get("workdir") or call.arguments.get("cwd")
-        return _command_gist(_flat(call.command, 0), _flat(folder, 0))
-    asked = {key: value for key, value in call.arguments.items() if key not in _INCIDENTAL} or call.arguments
+        return _command_key(_flat(call.command, 0), _flat(folder, 0))
+    asked = {
+        key: value for key, value in call.arguments.items() if key not in _IGNORED_ARGUMENTS
+    } or call.arguments
     return hash((call.name, frozenset((key, _flat(value, _DEPTH)) for key, value in asked.items())))
 
 
 @lru_cache(maxsize=16)  # several features and symptoms ask about one call
-def _command_gist(command: str, folder: str) -> int:
+def _command_key(command: str, folder: str) -> int:
     lines = command.strip().split("\n")
     if "# " in command:
         lines = [line for line in lines if not line.lstrip().startswith("# ")]

@@ -69,8 +69,8 @@ class Act:
         self.executed.add(known)
         return next((c.new for c in reversed(self.changes) if c.path == known and c.how == "write"), None)
 
-    def afford(self, effort: int) -> bool:
-        """Whether there is effort left. What goes unread might do anything, so it is a side effect."""
+    def can_read(self, effort: int) -> bool:
+        """Whether this much more may be read. What is not read might do anything, so it is a barrier."""
         self.effort -= effort
         if self.effort < 0:
             self.side_effect = self.side_effect or "a command too long to read"
@@ -87,15 +87,19 @@ _HOW: dict[str, How] = {"Add": "write", "Update": "replace", "Delete": "delete"}
 
 def read_patch(text: str, act: Act, reverse: bool = False) -> None:
     act.did("edit")
-    whole, text = len(text) <= TEXT_LIMIT, text[:TEXT_LIMIT]
-    if not act.afford(len(text) // 100):
+    whole = len(text) <= TEXT_LIMIT
+    text = text[:TEXT_LIMIT]
+    if not act.can_read(len(text) // 100):
         return
     headers = list(islice(_HEADER.finditer(text), MOST_FILES + 1))
     for header, following in zip(headers, [*headers[1:], None], strict=False):
         verb, path, before, after = (part and part.strip() for part in header.groups())
-        if not verb:
-            verb = "Add" if before == "/dev/null" else "Delete" if after == "/dev/null" else "Update"
-            path = before.removeprefix("a/") if verb == "Delete" else after.removeprefix("b/")
+        if after == "/dev/null":
+            verb = "Delete"
+            path = before.removeprefix("a/")
+        elif not verb:
+            verb = "Add" if before == "/dev/null" else "Update"
+            path = after.removeprefix("b/")
         lines = text[header.end() : following.start() if following else None].split("\n")
         old, new = ("\n".join(line[1:] for line in lines if line.startswith(sign)) for sign in "-+")
         if reverse:

@@ -6,6 +6,7 @@ Tools that agents commonly have are known by name. Case, underscores and hyphens
 import re
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -148,11 +149,27 @@ _SEARCH_AND_REPLACE = re.compile(r"^(?:[-<]{3,9} SEARCH>?|={3,9}|[+>]{3,9} REPLA
 
 def read_call(name: str, arguments: Arguments, result: str | None, kinds: Mapping[str, Kind]) -> Act:
     """What a call does. `kinds` gives the kinds of a user's own tools."""
+    command = arguments.get("command")
+    if (
+        isinstance(command, str)
+        and len(command) < 500
+        and "args" not in arguments
+        and tool_key(name) in SHELLS
+    ):
+        act = _read_shell_call(name, command, declared_kind(name, kinds))
+        return replace(act, kinds=set(act.kinds))  # callers add to the kinds
     act = Act()
     if (source := snippet_of(name, arguments)) is None:
         _read_single(name, arguments, result, declared_kind(name, kinds), act)
     else:
         _read_snippet(source, kinds, act)
+    return act
+
+
+@lru_cache(maxsize=256)  # agents repeat short commands, within a run and across runs
+def _read_shell_call(name: str, command: str, declared: Kind | None) -> Act:
+    act = Act()
+    _read_single(name, {"command": command}, None, declared, act)
     return act
 
 
@@ -174,11 +191,12 @@ def takes_command(name: str, arguments: Arguments) -> bool:
 
 def _read_snippet(source: str, kinds: Mapping[str, Kind], act: Act) -> None:
     act.did("other")
-    if not act.afford(1 + len(source) // 100 if len(source) <= TEXT_LIMIT else len(source)):
+    if not act.can_read(1 + len(source) // 100 if len(source) <= TEXT_LIMIT else len(source)):
         return
-    snippet, commands = Snippet(source), list[str]()
+    snippet = Snippet(source)
+    commands = list[str]()
     for name, arguments in snippet.calls():
-        if not act.afford(20):
+        if not act.can_read(20):
             break
         if name == "write_stdin":
             arguments.setdefault("chars", "")
@@ -187,7 +205,8 @@ def _read_snippet(source: str, kinds: Mapping[str, Kind], act: Act) -> None:
         elif tool_key(name) in SHELLS and _command(arguments, _COMMAND) is None:
             arguments = {"commands": snippet.listed_strings() or ["unknown"]}
             act.side_effect = act.side_effect or "a command that a script computes"
-        act.command, act.folder = None, ""
+        act.command = None
+        act.folder = ""
         _read_single(name, arguments, None, declared_kind(name, kinds), act)
         if act.command is not None:
             commands.append(act.command)
@@ -216,16 +235,20 @@ def _read_single(
     remote = name.startswith("mcp__") and KINDS.get(key) not in ("read", "search")
     unknown_shell = act.command is not None and key not in _TAKE_COMMANDS
     if not declared and (remote or unknown_shell):
-        act.side_effect, act.submits = act.side_effect or UNKNOWN, act.submits and not remote
+        act.side_effect = act.side_effect or UNKNOWN
+        act.submits = act.submits and not remote
 
 
 def _read_tool(
     name: str, key: str, arguments: Arguments, result: str, declared: Kind | None, act: Act
 ) -> None:
-    verb, path = _text(arguments, ("command",)) or "", _text(arguments, _PATH)
+    verb = _text(arguments, ("command",)) or ""
+    path = _text(arguments, _PATH)
     if not path and (answered := _ANSWERED_PATH.match(result.lstrip())):
         path = answered[1] or answered[2]
-    known = KINDS.get(key) if key not in EDITORS else "read" if verb == "view" else "edit"
+    known = KINDS.get(key)
+    if key in EDITORS:
+        known = "read" if verb == "view" else "edit"
     known = known or kind_of_helper(name, _text(arguments, ("subagent_type",)), result)
     if key == "editor" and not path:
         known = None
@@ -234,8 +257,9 @@ def _read_tool(
     ):
         known = None
     kind = declared or known or guess(name)
-    if key in SHELLS or key in SCRIPTS:  # with no command: a restart, a poll or a slip
-        kind, act.waits = "other", key == "writestdin"
+    if key in SHELLS or key in SCRIPTS:  # with no command: a restart, a poll or a mistake
+        kind = "other"
+        act.waits = key == "writestdin"
         known = kind if all(not isinstance(value, str | list) for value in arguments.values()) else None
     if not (declared or known):
         act.side_effect = UNKNOWN
@@ -251,7 +275,8 @@ def _read_tool(
 
 
 def _read_edit(key: str, verb: str, path: str, arguments: Arguments, act: Act) -> None:
-    patch, content = _text(arguments, ("patch", "patchText", "diff", "input")), _text(arguments, _CONTENT)
+    patch = _text(arguments, ("patch", "patchText", "diff", "input"))
+    content = _text(arguments, _CONTENT)
     edits = arguments.get("edits")
     if patch and path and len(blocks := _SEARCH_AND_REPLACE.split(patch[:TEXT_LIMIT])) > 3:
         for old, new in zip(blocks[1::3], blocks[2::3], strict=False):

@@ -22,30 +22,32 @@ _NESTING = 100  # the effort that a nested command costs, which bounds the depth
 
 
 def read_command(text: str, act: Act) -> None:
-    flowing = None  # the text that the previous command printed, where it is known
+    printed = None  # the text that the previous command printed, where it is known
     for command in commands(text, act):
         for inner in command.inner:
             _nested(inner, act)
         words = unwrap(command.words, act.variables)
-        stdin = command.stdin if command.stdin is not None else flowing if command.piped else None
+        stdin = command.stdin
+        if stdin is None and command.piped:
+            stdin = printed
         if command.source:
             stdin = act.execute(command.source) if words[:1] != ["cat"] else None
-        flowing = _printed(words, stdin)
+        printed = _printed(words, stdin)
         act.starts_job = act.starts_job or command.background
-        if words and flowing is None:
+        if words and printed is None:
             _read_words(words, stdin, command.piped, act)
         elif words:
-            shown = "" if command.outputs else flowing or ""
+            shown = "" if command.outputs else printed or ""
             act.submits = act.submits or shown.lstrip().startswith(_SUBMITS)
             act.last = None
         if command.background and "test" in act.kinds:
             act.tests_in_background = True
         if command.outputs or words[:1] == ["tee"]:
-            _write(command, words, flowing, act)
+            _write(command, words, printed, act)
 
 
 def _nested(text: str, act: Act) -> None:
-    if act.afford(_NESTING):
+    if act.can_read(_NESTING):
         folder = act.folder
         read_command(text, act)
         act.folder = folder
@@ -74,7 +76,8 @@ def _write(command: SimpleCommand, words: list[str], text: str | None, act: Act)
 
 
 def _read_words(words: list[str], stdin: str | None, piped: bool, act: Act) -> None:
-    program, arguments = program_of(words[0]), words[1:]
+    program = program_of(words[0])
+    arguments = words[1:]
     act.side_effect = act.side_effect or side_effect(program, arguments, stdin)
     if program == "cd" and arguments and is_file_name(f"{arguments[0]}x"):
         act.folder = tidy(arguments[0], act.folder)[-LONGEST_PATH:]
@@ -94,7 +97,7 @@ def _read_words(words: list[str], stdin: str | None, piped: bool, act: Act) -> N
         _run_text("python" if program.endswith(".py") else "sh", script, act)
     else:
         read_program(program, arguments, piped, act)
-        if program == "find" and "-exec" in arguments and act.afford(_NESTING):
+        if program == "find" and "-exec" in arguments and act.can_read(_NESTING):
             _read_words(arguments[arguments.index("-exec") + 1 :] or ["true"], None, False, act)
 
 
@@ -106,7 +109,8 @@ def _ran_tests(words: list[str], act: Act) -> None:
 
 def _interpret(program: str, arguments: list[str], stdin: str | None, act: Act) -> None:
     at = after_options(arguments, int(program == "coverage"), "-W -X -o -O -r -eo -euo --require --import")
-    options, rest = arguments[:at], arguments[at:]
+    options = arguments[:at]
+    rest = arguments[at:]
     last = options[-1] if options and not options[-1].startswith("--") else ""
     if rest and last.endswith(("c", "e") if program not in _SHELLS else "c"):
         _run_text(program, rest[0], act)
@@ -116,7 +120,7 @@ def _interpret(program: str, arguments: list[str], stdin: str | None, act: Act) 
         else:
             _run_text(program, stdin, act)
     elif last == "-m" and program not in _SHELLS:
-        if act.afford(_NESTING):
+        if act.can_read(_NESTING):
             _read_words(rest, stdin, False, act)
     else:
         act.side_effect = act.side_effect or side_effect(program_of(rest[0]), rest[1:], stdin)

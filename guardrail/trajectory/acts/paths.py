@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from functools import lru_cache
 
 LONGEST_PATH = 300
 CODE = (
@@ -18,6 +19,7 @@ _SCRATCH_NAME = re.compile(r"(?:repro(?:duce|duction)?|debug|scratch|tmp|temp|ve
 _NAME = re.compile(r"(?![./]*$|[-+])[^\x00-\x1f*?$`{}<>|;=\"]+")
 
 
+@lru_cache(maxsize=256)
 def is_test_path(path: str) -> bool:
     """Whether the file is a test, or lies among tests."""
     *folders, name = path[-LONGEST_PATH:].replace("\\", "/").split("/")

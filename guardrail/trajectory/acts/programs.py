@@ -143,7 +143,7 @@ _SUBSTITUTE = re.compile(
     r"[\d,$]{0,20}s([/|#@,:!~])((?:\\.|(?!\1).)++)\1((?:\\.|(?!\1).)*+)\1[gI]{0,2}", re.S
 )
 _DELETE = re.compile(r"/((?:\\.|[^/])++)/(?:,\S{1,40})?d")
-_LITTER = re.compile(
+_BUILD_OUTPUT = re.compile(
     r"__pycache__|node_modules|_cache\b|\.(?:pyc|egg-info|log|class|o)$|(?:^|/)_?(?:build|dist|target)/?$"
 )
 _GIT_READS = names("diff log show status blame branch rev-parse describe reflog cat-file shortlog remote tag")
@@ -154,7 +154,9 @@ _GIT_EDITS = frozenset(("revert", "cherry-pick", "merge", "rebase", "am"))
 def _sed(arguments: list[str], stdin: str | None, act: Act) -> None:
     scripts = [b for a, b in pairwise(arguments) if a in ("-e", "-pe", "-f")]
     paths = [word for word in operands(arguments, "-e -pe -f") if word]
-    script = "\n".join(scripts) if scripts else paths.pop(0) if paths else ""
+    script = "\n".join(scripts)
+    if paths and not scripts:
+        script = paths.pop(0)
     if not any(map(_IN_PLACE.match, arguments)):
         act.last = None
         if paths:
@@ -184,7 +186,7 @@ def _perl(arguments: list[str], stdin: str | None, act: Act) -> None:
 def _remove(arguments: list[str], stdin: str | None, act: Act) -> None:
     act.did("setup")
     for path in operands(arguments):
-        if not _LITTER.search(path[-80:]) and ("." in path.rpartition("/")[2] or is_test_path(path)):
+        if not _BUILD_OUTPUT.search(path[-80:]) and ("." in path.rpartition("/")[2] or is_test_path(path)):
             act.change(path, "delete")
 
 

@@ -7,7 +7,8 @@ from guardrail.trajectory.acts.act import Act
 from guardrail.trajectory.step import clip
 
 _EDGE = 300
-_STILL_GOING, _PIPE_CLOSED = -1, 141
+_STILL_GOING = -1
+_PIPE_CLOSED = 141
 
 # An exit code counts only where a host puts it, at either end: a file may mention one.
 _CODE_AHEAD = re.compile(
@@ -39,7 +40,9 @@ _FIELD = re.compile(
 _CODE_KEYS = frozenset(("exitcode", "returncode", "exitstatus", "exit", "rc", "retcode"))
 _OUTPUT_KEYS = frozenset(("output", "stdout", "stderr", "aggregatedoutput", "out", "err"))
 _ESCAPED = re.compile(r"\\(u[\da-fA-F]{4}|x[\da-fA-F]{2}|.)", re.DOTALL)
-_LONGEST_OBJECT, _MOST_FIELDS, _LONGEST_DETAILS = 1_000_000, 200, 200
+_LONGEST_OBJECT = 1_000_000
+_MOST_FIELDS = 200
+_LONGEST_DETAILS = 200
 # How tools begin a refusal.
 _REFUSED = re.compile(
     r"\W{0,3}(?:(?:error|fatal|exception)(?:[:\n!]| (?:executing|response|calling|invoking|editing|reading))"
@@ -135,19 +138,22 @@ def in_progress(result: str) -> bool:
 
 
 def failed(act: Act, result: str, is_error: bool) -> bool:
-    """A pipe hides an exit code, and many hosts give none, so the output has a say too."""
-    code, output, shell = _exit_code(result), output_of(result), act.command is not None
+    """A pipe hides an exit code, and many hosts give none, so the output is read too."""
+    code = _exit_code(result)
+    output = output_of(result)
+    shell = act.command is not None
     if act.kind == "read" and result.startswith("{"):  # the content of a JSON file
         code = None
-    complains = shell and ": " in output[:_EDGE] and bool(_SHELL_ERROR.search(output, 0, _EDGE))
-    if shell and code == 1 and act.last == "search" and not complains:  # grep found nothing
-        is_error, code = False, 0
+    shell_error = shell and ": " in output[:_EDGE] and bool(_SHELL_ERROR.search(output, 0, _EDGE))
+    if shell and code == 1 and act.last == "search" and not shell_error:  # grep found nothing
+        is_error = False
+        code = 0
     if is_error or result.startswith("Script failed\n") or code not in (None, 0, _STILL_GOING, _PIPE_CLOSED):
         return True
     trusted = code == 0 and act.last in ("run", "test")
     if "test" in act.kinds and (passed := tests_passed(output[-_EDGE:] if trusted else output)) is not None:
         return not passed
-    if complains or (not (code == 0 and act.kind == "read") and _REFUSED.match(output, 0, _EDGE)):
+    if shell_error or (not (code == 0 and act.kind == "read") and _REFUSED.match(output, 0, _EDGE)):
         return True
     if trusted:
         return "Traceback (most recent" in output and act.last == "run"

@@ -98,7 +98,7 @@ _WANTED = _SHELL | _READS | _SEARCHES | _WRITES | _REPLACES | _ALTERS | _SENDS |
 
 
 def read_script(code: str, act: Act, shell: Callable[[str, Act], None]) -> None:
-    if not act.afford(1 + len(code) // 50 if len(code) <= TEXT_LIMIT else len(code)):
+    if not act.can_read(1 + len(code) // 50 if len(code) <= TEXT_LIMIT else len(code)):
         act.did("run")
         return
     source = Source(code)
@@ -110,7 +110,7 @@ def read_script(code: str, act: Act, shell: Callable[[str, Act], None]) -> None:
     opened: list[str] = []
     swaps: list[list[str]] = []
     for call in source.calls(_WANTED):
-        if not act.afford(5 + sum(map(len, [call.subject, *call.values])) // 100):
+        if not act.can_read(5 + sum(map(len, [call.subject, *call.values])) // 100):
             break
         if call.name == "open":
             path, *modes = [call.subject, *call.values] if call.subject else call.values
@@ -140,7 +140,8 @@ def read_script(code: str, act: Act, shell: Callable[[str, Act], None]) -> None:
 
 def _read_call(call: Invocation, act: Act) -> bool:
     """Whether the call is one that says what the script is for."""
-    name, owner = call.name, call.owner
+    name = call.name
+    owner = call.owner
     first, second, third, *_ = [*call.values, "", ""]
     if name in _READS:
         act.did("read", first)

@@ -37,11 +37,15 @@ class SimpleCommand:
 
 def commands(text: str, act: Act) -> Iterator[SimpleCommand]:
     """Lazily, so that a variable which one command sets is known to the next."""
-    command, redirect, position = SimpleCommand(), "", 0
+    command = SimpleCommand()
+    redirect = ""
+    position = 0
     body_from = 0  # where the next here-document of this line begins
     while position < len(text) and (token := _TOKEN.match(text, position, position + TEXT_LIMIT)):
-        size, position, group = token.end() - position, token.end(), token.lastgroup
-        if not act.afford(1 + size // 100 if size < TEXT_LIMIT else size):
+        size = token.end() - position
+        position = token.end()
+        group = token.lastgroup
+        if not act.can_read(1 + size // 100 if size < TEXT_LIMIT else size):
             break
         found = token[group] if group else ""
         if group == "operator":
@@ -50,7 +54,8 @@ def commands(text: str, act: Act) -> Iterator[SimpleCommand]:
                 yield command
                 command = SimpleCommand(piped=found in ("|", "|&"))
             if found == "\n" and body_from:
-                position, body_from = max(position, body_from), 0
+                position = max(position, body_from)
+                body_from = 0
             redirect = ""
         elif group == "redirect":
             redirect = found
@@ -80,7 +85,7 @@ def _redirect(command: SimpleCommand, sign: str, target: str) -> None:
 def _here_document(text: str, start: int, mark: str, act: Act) -> tuple[str, int]:
     """Its body, and where the commands go on."""
     at = start
-    while mark and (at := text.find(mark, at)) >= 0 and act.afford(1):
+    while mark and (at := text.find(mark, at)) >= 0 and act.can_read(1):
         line = max(text.rfind("\n", max(at - 80, 0), at) + 1, at - 80)
         at += len(mark)
         if text[line : at + 80].partition("\n")[0].strip() == mark:
@@ -93,7 +98,7 @@ def _expand(word: str, command: SimpleCommand, act: Act) -> list[str]:
         return values if whole[1] else " ".join(values).split()
     parts = []
     for piece in _PIECE.finditer(word):
-        if not act.afford(1 + (0 if piece[1] else sum(map(piece[0].count, "\\`$")) // 5)):
+        if not act.can_read(1 + (0 if piece[1] else sum(map(piece[0].count, "\\`$")) // 5)):
             break
         single, double, escaped, bare = piece.groups()
         part = double[1:].removesuffix('"') if double else bare
@@ -179,7 +184,8 @@ def after_options(words: list[str], at: int, valued: str) -> int:
 
 def operands(words: list[str], valued: str = "") -> list[str]:
     """The words that are no option, nor the value of one in `valued`."""
-    found, at = [], -1
+    found = []
+    at = -1
     while (at := after_options(words, at + 1, valued)) < len(words):
         found.append(words[at])
     return found

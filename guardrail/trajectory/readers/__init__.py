@@ -37,7 +37,7 @@ def read_runs(
 
     Args:
         paths: Files and folders, in any format of docs/formats.md.
-        labels: A SWE-bench report or a CSV of verdicts, which override the logs' own.
+        labels: A SWE-bench report or a CSV of labels, which override the logs' own.
         skip_broken: Pass over a broken file or run with a warning, in place of an error.
         tools: The kinds of your own tools, if the runs are to be scored. With it, even if it is empty,
             you get one warning about the runs in which most calls are of unknown kind.
@@ -72,14 +72,16 @@ class _RunReader:
     """Reads each file once, names its runs, and decides what a broken one does."""
 
     def __init__(self, skip_broken: bool, on_broken: Skip | None = None):
-        self._skip_broken, self._skipped = skip_broken, 0
+        self._skip_broken = skip_broken
+        self._skipped = 0
         self._broken = on_broken or self._warn_or_raise
         self._namer = Namer()
         self._held_runs: dict[Path, bool] = {}  # for each file and trial that has been read
         self._agents: dict[object, tuple[str | None, str | None]] = {}  # the logs' names, by Harbor's
 
     def runs_at(self, place: Path) -> Iterator[RecordedRun]:
-        named, skipped_before = not place.is_dir(), self._skipped
+        named = not place.is_dir()
+        skipped_before = self._skipped
         paths: list[Path] = []
         for path in [place] if named else logs_in(place):
             paths.append(path)
@@ -111,13 +113,15 @@ class _RunReader:
             return
         self._held_runs[real] = False
         for run in runs_in(path, named, self._broken if self._skip_broken else None):
-            self._held_runs[real], run.source = True, str(path)
+            self._held_runs[real] = True
+            run.source = str(path)
             yield run
 
     def _trial(self, trial: Path) -> Iterator[RecordedRun]:
         if (real := trial.resolve()) in self._held_runs:
             return
-        steps, runs = harbor.steps_of(trial), list[RecordedRun]()
+        steps = harbor.steps_of(trial)
+        runs = list[RecordedRun]()
         for step in steps:
             for log in harbor.logs_of(step):
                 runs += self._file(log)
@@ -135,7 +139,8 @@ class _RunReader:
         """A trial that timed out often leaves only its reward. Leaving it out would raise the pass rate."""
         if (real := trial.resolve()) in self._held_runs:
             return
-        run, names = RecordedRun([], source=str(trial)), harbor.agent_of(trial)
+        run = RecordedRun([], source=str(trial))
+        names = harbor.agent_of(trial)
         run.agent, run.model = self._agents.get((real.parent, names), names)
         self._held_runs[real] = False
         harbor.add_trial(run, real)
@@ -195,7 +200,8 @@ def _task_in(source: Path) -> str | None:
 
 def checking_tools(runs: Iterable[RecordedRun], tools: Mapping[str, Kind]) -> Iterator[RecordedRun]:
     """Pass `runs` on, and then warn once of those in which most calls have no kind, even given `tools`."""
-    affected, kinds = 0, dict[str, Kind]()
+    affected = 0
+    kinds = dict[str, Kind]()
     for run in runs:
         calls = UnknownTools(run.tools_with(tools))
         calls.add_messages(run.messages)

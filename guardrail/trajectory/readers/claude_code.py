@@ -70,7 +70,8 @@ def _messages(lines: list[Json]) -> list[Json]:
     """Each block of a reply has its own line, and a result may be written before the reply's next call."""
     messages: list[Json] = []
     reply: Json = {}
-    reply_id, seen = None, set()
+    reply_id = None
+    seen = set()
     for line in lines:
         if line.get("uuid") and line["uuid"] in seen:  # a resumed session writes lines again
             continue
@@ -80,10 +81,11 @@ def _messages(lines: list[Json]) -> list[Json]:
         blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
         if line["type"] == "assistant":
             if not reply_id or message.get("id") != reply_id:
-                reply, reply_id = {"role": "assistant", "content": []}, message.get("id")
+                reply = {"role": "assistant", "content": []}
+                reply_id = message.get("id")
                 messages.append(reply)
             reply["content"] += blocks
-            reply |= {key: message[key] for key in ("usage", "stop_reason") if message.get(key)}
+            reply |= {key: message[key] for key in ("usage", "stop_reason", "model") if message.get(key)}
         elif any(block["type"] == "tool_result" for block in blocks):
             if messages and messages[-1]["role"] == "user" and isinstance(messages[-1]["content"], list):
                 messages[-1]["content"] += blocks

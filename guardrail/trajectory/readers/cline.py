@@ -80,8 +80,10 @@ def _messages(logged: list[Json]) -> list[Json]:
 
 
 def _reply(message: Json, call_id: str) -> Json:
-    seen, metrics = parse_message(message), message.get("metrics") or {}
-    text, calls = seen.text, [chat.call(*request) for request in seen.requests]
+    seen = parse_message(message)
+    metrics = message.get("metrics") or {}
+    text = seen.text
+    calls = [chat.call(*request) for request in seen.requests]
     if not calls and (tool := _TOOLS.search(text)):  # without native calls, one is written as XML
         calls = [chat.call(call_id, tool[1], _xml_arguments(text[tool.end() :]))]
         text = text[: tool.start()].strip()
@@ -92,9 +94,11 @@ def _reply(message: Json, call_id: str) -> Json:
 
 
 def _xml_arguments(text: str) -> dict[str, str]:
-    arguments, at = {}, 0
+    arguments = {}
+    at = 0
     while (tag := _TAG.search(text, at)) and (end := text.find(f"</{tag[1]}>", tag.end())) >= 0:
-        arguments[tag[1]], at = text[tag.end() : end].strip("\n"), end
+        arguments[tag[1]] = text[tag.end() : end].strip("\n")
+        at = end
     return arguments
 
 

@@ -10,7 +10,7 @@ from guardrail.errors import InputError
 from guardrail.trajectory.content import dig, text_of
 from guardrail.trajectory.dialects import ParsedMessage, parse_message, usage_of
 from guardrail.trajectory.readers import chat
-from guardrail.trajectory.readers.fields import DAMAGED, Json, recorded, total
+from guardrail.trajectory.readers.fields import DAMAGED, Json, first, recorded, total
 from guardrail.trajectory.readers.records import records_in
 from guardrail.trajectory.recorded import RecordedRun
 
@@ -34,13 +34,16 @@ def read_session(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
     messages: list[Json] = []
     latest: Json = {}  # the latest reply
     actions: list[Action] = []  # what the running script has done
-    model, tokens, copied = None, 0, _copied_tokens(lines, meta, path)
+    models: list[str | None] = []  # of each turn
+    tokens = 0
+    copied = _copied_tokens(lines, meta, path)
     for line in lines:
-        kind, payload = line.get("type"), line.get("payload")
+        kind = line.get("type")
+        payload = line.get("payload")
         if line is DAMAGED and latest.get("tool_calls") and messages[-1] is latest:
             messages.append(chat.system(""))  # it may have been the result, which ends a reply
         elif kind == "turn_context":
-            model = model or dig(payload, "model")
+            models.append(dig(payload, "model"))
         elif kind == "response_item":
             item = parse_message(payload)
             if not (actions and _replace_script(messages, latest, item, actions)):
@@ -52,8 +55,10 @@ def read_session(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
         elif count := _total_tokens(line):
             if count != tokens and count > copied:  # each count is written twice
                 latest.setdefault("usage", dig(payload, "info", "last_token_usage"))
+                if len(set(models)) > 1:
+                    latest.setdefault("model", models[-1])
             tokens = count
-    known = {"run_id": meta.get("id"), "started": meta.get("timestamp"), "model": model}
+    known = {"run_id": meta.get("id"), "started": meta.get("timestamp"), "model": first(models)}
     yield recorded(messages, agent="codex", tokens=max(tokens - copied, 0), **known)
 
 
@@ -79,7 +84,8 @@ def _copied_tokens(lines: list[Json], meta: Json, path: Path) -> int:
 
 def _totals(lines: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
     """Each new running total, with the user's latest message."""
-    said, latest = None, None
+    said = None
+    latest = None
     for line in lines:
         if dig(line, "payload", "role") == "user":
             said = dig(line, "payload", "content")
@@ -105,7 +111,8 @@ def _session_lines(session: str, near: Path) -> Iterator[Any]:
 
 def _replace_script(messages: list[Json], reply: Json, item: ParsedMessage, actions: list[Action]) -> bool:
     """If `item` is a script's output, put the calls that the script made in place of the script."""
-    calls, answered = reply.get("tool_calls", []), [result.id for result in item.results]
+    calls = reply.get("tool_calls", [])
+    answered = [result.id for result in item.results]
     for at, script in enumerate(calls):
         if script["id"] in answered and script["function"]["name"] in _SCRIPT_TOOLS:
             made = []
@@ -147,9 +154,11 @@ def read_events(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
     """Replies are not marked, so each action is a step, with the words that came before it."""
     messages: list[Json] = []
     words: list[Json] = []
-    thread, tokens = None, []
+    thread = None
+    tokens = []
     for record in records:
-        kind, item = record.get("type"), record.get("item") or {}
+        kind = record.get("type")
+        item = record.get("item") or {}
         if kind == "thread.started":
             thread = thread or record.get("thread_id")
         elif kind == "item.completed" and item["type"] in ("agent_message", "reasoning"):

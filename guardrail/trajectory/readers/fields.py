@@ -19,7 +19,7 @@ DAMAGED: Json = {}  # stands for a line of a live log that could not be read
 
 _NAMES = ("run_id", "task_id", "agent", "model", "benchmark", "condition")
 MISSING = ("", "-", "null", "none", "nan", "na", "n/a", "#n/a", "unknown")  # how a sheet writes no value
-_VERDICTS = {
+_LABELS = {
     **dict.fromkeys(("true", "t", "yes", "y", "pass", "passed", "success", "resolved"), True),
     **dict.fromkeys(("false", "f", "no", "n", "fail", "failed", "failure", "unresolved"), False),
     **dict.fromkeys(MISSING),
@@ -29,11 +29,12 @@ _VERDICTS = {
 def recorded(messages: Any, /, **given: Any) -> RecordedRun:
     """A run from a log's raw values. A count, cost or time that makes no sense is left unknown."""
     check_messages(messages)
-    run = RecordedRun(messages, success=verdict(given.get("success")), started=_time(given.get("started")))
+    run = RecordedRun(messages, success=label_from(given.get("success")), started=_time(given.get("started")))
     for key in _NAMES:
         if name := name_from(given.get(key), key):
             setattr(run, key, name)
-    run.patch, run.tags = given.get("patch"), given.get("tags") or {}
+    run.patch = given.get("patch")
+    run.tags = given.get("tags") or {}
     if not isinstance(run.patch, str | None):
         raise InputError("patch should be the text of a diff")
     if not isinstance(run.tags, dict):
@@ -45,20 +46,20 @@ def recorded(messages: Any, /, **given: Any) -> RecordedRun:
     return run
 
 
-def verdict(value: Any) -> bool | None:
+def label_from(value: Any) -> bool | None:
     """Pass, fail or no label. The text "false" is a failure, and a value in doubt is refused."""
     word = str(value).strip().lower()
-    if word in _VERDICTS:
-        return _VERDICTS[word]
+    if word in _LABELS:
+        return _LABELS[word]
     if (score := number(word.replace(",", "."))) in (0, 1):
         return score == 1
-    raise InputError(f"{quote(str(value), 40)} is not a verdict; write true or false, or leave it empty")
+    raise InputError(f"{quote(str(value), 40)} is not a label; write true or false, or leave it empty")
 
 
 def passed(reward: Any) -> bool | None:
     """Only a benchmark's full reward is a pass."""
     score = number(reward, least=-math.inf)
-    return verdict(reward) if score is None else score >= 1 - 1e-6
+    return label_from(reward) if score is None else score >= 1 - 1e-6
 
 
 def name_from(value: Any, key: str) -> str:

@@ -166,7 +166,8 @@ def _lost_start(opening: list[Record], found: Format | None, path: Path) -> Reco
 
 
 def _opening(records: Iterator[Record]) -> tuple[list[Record], Format | None]:
-    opening, size = [], 0
+    opening = []
+    size = 0
     for record in islice(records, LOOK_AHEAD):
         opening.append(record)
         if (found := format_of(record.value)) or (size := size + record.size) > MAX_BYTES:
@@ -201,9 +202,11 @@ def _read_log(found: Format, records: Iterable[Record], path: Path) -> Iterator[
 
     def values() -> Iterator[Any]:
         nonlocal line
-        size, damaged_line = 0, None
+        size = 0
+        damaged_line = None
         for count, record in enumerate(records, 1):
-            line, size = record.line, size + record.size
+            line = record.line
+            size = size + record.size
             if size > MAX_BYTES or count > MAX_RECORDS:
                 raise InputError(f"{TOO_LARGE}, or {MAX_RECORDS:,} records, for one run")
             if isinstance(record.value, dict):
@@ -253,7 +256,7 @@ def _refusal(opening: list[Record], path: Path) -> InputError:
     if start.fault:
         return InputError(start.fault, path, start.line)
     if is_report(start.value):
-        return InputError("holds verdicts, not runs; give it as --labels", path)
+        return InputError("holds labels, not runs; give it as --labels", path)
     try:
         list(_read_whole(start.value, path, start.line))
     except InputError as error:
@@ -272,7 +275,8 @@ def logs_in(folder: Path) -> Iterator[Path]:
 
 def log_names_in(folder: Path) -> Iterator[str]:
     """`logs_in` as plain strings, which is several times faster in a folder of thousands."""
-    pending, entered = [(str(folder), folder.is_file())], set()
+    pending = [(str(folder), folder.is_file())]
+    entered = set()
     while pending:
         name, is_file = pending.pop()
         if is_file:

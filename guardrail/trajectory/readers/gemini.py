@@ -54,7 +54,8 @@ def read_lines(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
 
 
 def _reply(entry: Json) -> Iterator[Json]:
-    calls, tokens = entry.get("toolCalls") or [], entry.get("tokens") or {}
+    calls = entry.get("toolCalls") or []
+    tokens = entry.get("tokens") or {}
     thoughts = [part.get(key) for part in entry.get("thoughts") or () for key in ("subject", "description")]
     written = total([tokens.get("output"), tokens.get("thoughts")])
     yield chat.reply(

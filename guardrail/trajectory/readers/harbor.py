@@ -84,12 +84,13 @@ def joined(steps: list[RecordedRun]) -> RecordedRun:
 def agent_of(trial: Path) -> tuple[str | None, str | None]:
     """The agent and the model as Harbor names them, which may differ from the names in the agent's log."""
     info = dig(_result(trial), "agent_info")
-    agent, model = dig(info, "name"), dig(info, "model_info", "name")
+    agent = dig(info, "name")
+    model = dig(info, "model_info", "name")
     return name_from(agent, "name") or None, name_from(model, "name") or None
 
 
 def add_trial(run: RecordedRun, trial: Path) -> None:
-    """Give a run its trial's name, task and verdict. `trial` may also be the folder of one step."""
+    """Give a run its trial's name, task and label. `trial` may also be the folder of one step."""
     is_step = trial.parent.name == "steps" and is_trial(trial.parent.parent)
     whole = trial.parent.parent if is_step else trial
     name = name_from(dig(_result(whole), "task_name"), "task_name")
@@ -108,14 +109,16 @@ def trial_named_by(session_id: str) -> str:
 def _success(trial: Path) -> bool | None:
     for file in (trial / name for name in _REWARDS):
         if (reward := value_in(file)) is not None:
-            return _verdict(reward, file)
+            return _label(reward, file)
     if (rewards := dig(_result(trial), "verifier_result", "rewards")) is not None:
-        return _verdict(rewards, trial / "result.json")
-    verdicts = {_success(step) for step in steps_of(trial) if step != trial}
-    return False if False in verdicts else True if verdicts == {True} else None
+        return _label(rewards, trial / "result.json")
+    labels = {_success(step) for step in steps_of(trial) if step != trial}
+    if False in labels:
+        return False
+    return True if labels == {True} else None
 
 
-def _verdict(reward: Any, file: Path) -> bool | None:
+def _label(reward: Any, file: Path) -> bool | None:
     if isinstance(reward, dict):
         if "reward" not in reward and len(reward) > 1:
             return None  # partial scores, and no word of which one decides
@@ -142,7 +145,8 @@ def is_trajectory(record: Json) -> bool:
 
 def read(record: Json, path: Path) -> Iterator[RecordedRun]:
     steps = [step for step in record["steps"] if not dig(step, "extra", "is_sidechain")]
-    agent, totals = dig(record, "agent", "name"), record.get("final_metrics") or {}
+    agent = dig(record, "agent", "name")
+    totals = record.get("final_metrics") or {}
     if record.get("continued_trajectory_ref"):
         warn("the run goes on in a continuation file, whose steps are not joined to it", path)
     yield recorded(
@@ -194,12 +198,15 @@ def _messages(step: Json, agent: str | None) -> Iterator[Json]:
 
 def _split_screen(screen: str, typed: list[str]) -> list[str]:
     """Terminus shows one screen for a batch of commands. Each one's output follows its echo."""
-    starts, at = {}, 0
+    starts = {}
+    at = 0
     for number, keys in enumerate(typed):
         first_line = keys.strip().partition("\n")[0][:40]
         if first_line and (echo := re.compile(f"[#$%] {re.escape(first_line)}").search(screen, at)):
-            starts[number], at = echo.start() + 2, echo.end()
-    outputs, ends = [""] * len(typed), [*starts.values(), len(screen)]
+            starts[number] = echo.start() + 2
+            at = echo.end()
+    outputs = [""] * len(typed)
+    ends = [*starts.values(), len(screen)]
     for (number, start), end in zip(starts.items(), ends[1:], strict=True):
         outputs[number] = screen[start:end].partition("\n")[2]
     # What stands before the first echo is the output of a command whose echo has scrolled away.

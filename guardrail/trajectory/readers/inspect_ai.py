@@ -26,7 +26,8 @@ def is_log(record: Json) -> bool:
 def read(record: Json, path: Path) -> Iterator[RecordedRun]:
     spec = record["eval"]
     for sample in record["samples"] or ():
-        name, used = name_from(sample["id"], "id"), (sample.get("model_usage") or {}).values()
+        name = name_from(sample["id"], "id")
+        used = (sample.get("model_usage") or {}).values()
         outputs = [event["output"] for event in sample.get("events") or () if event["event"] == "model"]
         by_reply = {dig(output, "choices", 0, "message", "id"): output for output in outputs}
         by_reply.pop(None, None)
@@ -36,7 +37,7 @@ def read(record: Json, path: Path) -> Iterator[RecordedRun]:
             run_id=sample.get("uuid"),
             task_id=f"{spec['task']}-{name}" if name.isdigit() else name,  # every task counts from 1
             trial=sample.get("epoch"),
-            success=_verdict(sample.get("scores") or {}),
+            success=_label(sample.get("scores") or {}),
             agent="inspect",
             model=spec.get("model"),
             benchmark=spec["task"],
@@ -63,7 +64,8 @@ def _member(archive: zipfile.ZipFile, name: str) -> Any:
     info = archive.getinfo(name)
     if info.compress_type == _ZSTD:  # ask for the bytes as they are stored, and unpack them here
         info = copy.copy(info)
-        info.compress_type, info.file_size = zipfile.ZIP_STORED, info.compress_size
+        info.compress_type = zipfile.ZIP_STORED
+        info.file_size = info.compress_size
         del info.CRC
     with archive.open(info) as stored:
         content = unpacked(io.BufferedReader(stored)).read(MAX_BYTES + 1)  # type: ignore[arg-type]
@@ -76,7 +78,8 @@ def _member(archive: zipfile.ZipFile, name: str) -> Any:
 
 
 def _message(message: Json, output: Json, attachments: Json) -> Json:
-    role, content = message["role"], message.get("content")
+    role = message["role"]
+    content = message.get("content")
     text = text_of(content)
     if text.startswith("attachment://"):
         text = attachments.get(text.removeprefix("attachment://"), text)
@@ -91,7 +94,8 @@ def _message(message: Json, output: Json, attachments: Json) -> Json:
         return chat.user(text) if role == "user" else chat.system(text)
     thoughts = [part for part in content if part["type"] == "reasoning"] if isinstance(content, list) else []
     usage = output.get("usage") or {}
-    cached, cache_write = usage.get("input_tokens_cache_read"), usage.get("input_tokens_cache_write")
+    cached = usage.get("input_tokens_cache_read")
+    cache_write = usage.get("input_tokens_cache_write")
     read = total([usage.get("input_tokens"), cached, cache_write])
     return chat.reply(
         text,
@@ -107,8 +111,8 @@ def _message(message: Json, output: Json, attachments: Json) -> Json:
     )
 
 
-def _verdict(scores: Json) -> bool | None:
-    """By the first scorer, as Inspect's own headline figure is. Any other kind of value is no verdict."""
+def _label(scores: Json) -> bool | None:
+    """By the first scorer, as Inspect's own headline figure is. Any other kind of value is no label."""
     value = dig(next(iter(scores.values()), None), "value")
     if isinstance(value, str) and value in _GRADES:
         return _GRADES[value]

@@ -9,7 +9,7 @@ from typing import Any
 
 from guardrail.errors import InputError, too_new
 from guardrail.trajectory.content import dig
-from guardrail.trajectory.readers.fields import Json, verdict, warn
+from guardrail.trajectory.readers.fields import Json, label_from, warn
 from guardrail.trajectory.readers.records import values_in
 from guardrail.trajectory.readers.sheets import LabelRow, read_content, rows_in
 from guardrail.trajectory.recorded import RecordedRun
@@ -20,7 +20,7 @@ FORMAT = 1
 MARK = "guardrail_labels"
 MAX_BYTES = 32_000_000
 _PASSED = ("resolved_ids", "resolved")
-# An empty patch resolves nothing. An error of the harness says nothing of the run, so it is no verdict.
+# An empty patch resolves nothing. An error of the harness says nothing of the run, so it is no label.
 _FAILED = ("unresolved_ids", "unresolved", "empty_patch_ids", "no_generation")
 
 
@@ -49,7 +49,7 @@ class Labeller:
         is_json = content.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"["))
         for line, name, value, task in _from_json(content, file) if is_json else rows_in(content, file):
             try:
-                success = verdict(value)
+                success = label_from(value)
             except InputError as error:
                 raise InputError(error.cause, file, line) from None
             if success is not None and self.labels.setdefault(name, success) != success:
@@ -98,14 +98,14 @@ def _from_json(content: bytes, file: Path) -> Iterator[LabelRow]:
             yield from (LabelRow(None, name, value) for name, value in labels.items())
         elif is_report(record.value):
             yield from _from_report(record.value, file)
-        elif isinstance(record.value, dict) and all(map(_is_verdict, record.value.values())):
+        elif isinstance(record.value, dict) and all(map(_is_label, record.value.values())):
             for name, value in record.value.items():  # the harness's report on single instances
                 yield LabelRow(None, name, value["resolved"] if isinstance(value, dict) else value)
         else:
             raise InputError("not a SWE-bench report: it has no list of resolved_ids", file, record.line)
 
 
-def _is_verdict(value: Any) -> bool:
+def _is_label(value: Any) -> bool:
     return isinstance(value, bool) or isinstance(dig(value, "resolved"), bool)
 
 

@@ -32,7 +32,8 @@ def read_export(record: Json, path: Path) -> Iterator[RecordedRun]:
     messages: list[Json] = []
     costs = []
     for message in record["messages"]:
-        info, parts = message["info"], message["parts"]
+        info = message["info"]
+        parts = message["parts"]
         if info["role"] == "user":
             typed = _text([part for part in parts if not part.get("synthetic")], "text")
             messages.append(chat.user(typed) if typed else chat.system(_text(parts, "text")))
@@ -42,7 +43,9 @@ def read_export(record: Json, path: Path) -> Iterator[RecordedRun]:
             # A fork opens with copies of its parent's messages, which the parent paid for.
             copied = created and (dig(info, "time", "created") or created) < created
             for step in _steps(parts):
-                finish = {} if copied else step[-1] if step[-1]["type"] == "step-finish" else info
+                finish = step[-1] if step[-1]["type"] == "step-finish" else info
+                if copied:
+                    finish = {}
                 messages += _reply(step, finish)
                 costs.append(finish.get("cost"))
     yield recorded(
@@ -115,7 +118,8 @@ def _steps(parts: list[Json]) -> list[list[Json]]:
 def _reply(parts: list[Json], finish: Json) -> Iterator[Json]:
     calls = [part for part in parts if part["type"] == "tool"]
     tokens = finish.get("tokens") or {}
-    cached, cache_write = dig(tokens, "cache", "read"), dig(tokens, "cache", "write")
+    cached = dig(tokens, "cache", "read")
+    cache_write = dig(tokens, "cache", "write")
     read = total([tokens.get("input"), cached, cache_write])
     yield chat.reply(
         _text(parts, "text"),
@@ -129,7 +133,8 @@ def _reply(parts: list[Json], finish: Json) -> Iterator[Json]:
         if state["status"] == "error":
             yield chat.result(call["callID"], state.get("error"), failed=True)
         elif state["status"] == "completed":
-            code, output = number(dig(state, "metadata", "exit")), state.get("output")
+            code = number(dig(state, "metadata", "exit"))
+            output = state.get("output")
             yield chat.result(call["callID"], chat.command_output(int(code), output) if code else output)
 
 

@@ -29,7 +29,8 @@ def read_output(record: Json, path: Path) -> Iterator[RecordedRun]:
     # Early versions wrote pairs of an action and its observation.
     events = [e for entry in record["history"] or () for e in (entry if isinstance(entry, list) else [entry])]
     known = _from_events(events)
-    task, resolved = record.get("instance_id"), dig(record, "report", "resolved")
+    task = record.get("instance_id")
+    resolved = dig(record, "report", "resolved")
     if isinstance(issue := record.get("issue"), dict):
         task = f"{issue['owner']}__{issue['repo']}-{issue['number']}"
     used = dig(record, "metrics", "accumulated_token_usage")
@@ -135,7 +136,9 @@ class _Conversation:
         self._open: dict[Any, Any] = {}  # an action's event id -> its call's id, until the result comes
 
     def add_action(self, event: Json) -> None:
-        action, given, source = event["action"], event.get("args") or event, event.get("source")
+        action = event["action"]
+        given = event.get("args") or event
+        source = event.get("source")
         response = dig(event, "tool_call_metadata", "model_response")
         if action == "system":
             self.messages.append(chat.system(given.get("content")))
@@ -152,13 +155,15 @@ class _Conversation:
             self._begin(chat.reply_from(response), response.get("id"))
             self._open[event.get("id")] = event["tool_call_metadata"]["tool_call_id"]
         elif action in _TOOLS:
-            (name, keys), call_id = _TOOLS[action], f"call_{len(self.messages)}"
+            (name, keys) = _TOOLS[action]
+            call_id = f"call_{len(self.messages)}"
             call = chat.call(call_id, name, {key: given[key] for key in keys if given.get(key)})
             self._begin(chat.reply(given.get("thought"), [call]), None)
             self._open[event.get("id")] = call_id
 
     def add_observation(self, event: Json) -> None:
-        kind, extras = event["observation"], event.get("extras") or event
+        kind = event["observation"]
+        extras = event.get("extras") or event
         cause = event.get("cause")
         cause = next(iter(self._open), None) if cause is None else cause
         if kind in _NO_RESULT or cause not in self._open:
@@ -170,7 +175,9 @@ class _Conversation:
         self.messages.append(chat.result(self._open.pop(cause), text, kind in ("error", "user_rejected")))
 
     def add_sdk_event(self, event: Json) -> None:
-        kind, call_id, thinking = event["kind"], event.get("tool_call_id"), event.get("reasoning_content")
+        kind = event["kind"]
+        call_id = event.get("tool_call_id")
+        thinking = event.get("reasoning_content")
         if kind == "SystemPromptEvent":
             self.messages.append(chat.system([event.get("system_prompt") or ""]))
         elif kind == "MessageEvent":
@@ -197,4 +204,6 @@ class _Conversation:
         """Start a step, unless this action came from the same model call as the last one."""
         if not response_id or response_id != self._response_id:
             self.messages.append(reply)
-            self._reply, self._response_id, self._open = reply, response_id, {}
+            self._reply = reply
+            self._response_id = response_id
+            self._open = {}

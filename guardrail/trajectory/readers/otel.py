@@ -121,7 +121,8 @@ def _span(span: Json, shared: Json) -> TraceSpan:
     attributes = shared | _attributes(span.get("attributes"))
     sent = []
     for event in span.get("events") or ():
-        name, fields = event["name"], _attributes(event.get("attributes"))
+        name = event["name"]
+        fields = _attributes(event.get("attributes"))
         if name == "gen_ai.choice":
             message = _parsed(fields.get("message"))
             attributes.setdefault(

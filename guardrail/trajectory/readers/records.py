@@ -15,7 +15,9 @@ import zstandard
 from guardrail.errors import InputError
 from guardrail.util.text import quote
 
-MAX_BYTES, MAX_DEPTH, MAX_BLANK_LINES = 256_000_000, 100, 100_000
+MAX_BYTES = 256_000_000
+MAX_DEPTH = 100
+MAX_BLANK_LINES = 100_000
 TOO_LARGE = f"larger than the limit of {MAX_BYTES // 1_000_000} MB"
 _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH}"
 _SPACE = re.compile(r"[ \t\r\n\ufeff]*")
@@ -99,7 +101,8 @@ def _spans_lines(first: bytes, second: bytes) -> bool:
 
 
 def values_in(content: bytes, line: int = 1) -> Iterator[Record]:
-    text, at = "", 0
+    text = ""
+    at = 0
     try:
         text = content.decode()
         while (start := _skip_space(text, at)) < len(text):
@@ -111,7 +114,8 @@ def values_in(content: bytes, line: int = 1) -> Iterator[Record]:
             line += text.count("\n", start, at)
         return
     except UnicodeDecodeError as error:
-        line, fault = line + content.count(b"\n", 0, error.start), "not UTF-8 text; save it as UTF-8"
+        line = line + content.count(b"\n", 0, error.start)
+        fault = "not UTF-8 text; save it as UTF-8"
     except json.JSONDecodeError as error:
         line += text.count("\n", start, min(error.pos, len(text.rstrip())))
         fault = f"broken JSON: {_cause(error)}"
@@ -151,7 +155,8 @@ def _too_deep(value: Any) -> bool:
     return True
 
 
-FREE_BYTES, MAX_EXPANSION = 64_000_000, 500
+FREE_BYTES = 64_000_000
+MAX_EXPANSION = 500
 _PIECE = 1024  # so little at a time that no piece can unpack to more than about 32 MB
 _DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
     b"\x1f\x8b": lambda: zlib.decompressobj(wbits=31),
@@ -169,7 +174,9 @@ def unpacked(file: io.BufferedReader) -> io.BufferedReader:
 
 def _unpack(file: io.BufferedReader, decompressor: Callable[[], Any]) -> Iterator[bytes]:
     """Written out because zstandard's own reader takes a cut-off file for a whole one."""
-    member, packed, size = decompressor(), 0, 0
+    member = decompressor()
+    packed = 0
+    size = 0
     while piece := file.read(_PIECE):
         packed += len(piece)
         while piece:
@@ -190,7 +197,8 @@ def _unpack(file: io.BufferedReader, decompressor: Callable[[], Any]) -> Iterato
 
 class _Blocks(io.RawIOBase):
     def __init__(self, blocks: Iterator[bytes]):
-        self._blocks, self._rest = blocks, memoryview(b"")
+        self._blocks = blocks
+        self._rest = memoryview(b"")
 
     def readable(self) -> bool:
         return True
@@ -198,5 +206,6 @@ class _Blocks(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         rest = self._rest or memoryview(next(self._blocks, b""))
         size = min(len(buffer), len(rest))
-        buffer[:size], self._rest = rest[:size], rest[size:]
+        buffer[:size] = rest[:size]
+        self._rest = rest[size:]
         return size

@@ -9,24 +9,24 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from guardrail.errors import InputError
-from guardrail.trajectory.readers.fields import MISSING, number, verdict
+from guardrail.trajectory.readers.fields import MISSING, label_from, number
 from guardrail.util.text import quote
 
 _IDS = ("run_id", "run", "task_id", "instance_id", "task", "instance", "id")  # the most exact first
-_VERDICTS = ("success", "resolved", "passed", "pass", "label", "verdict", "reward", "result", "outcome")
+_LABELS = ("success", "resolved", "passed", "pass", "label", "verdict", "reward", "result", "outcome")
 _TITLE_ROWS = 20
 
 
 class LabelRow(NamedTuple):
     line: int | None
     name: str
-    verdict: Any
+    label: Any
     task: str = ""  # where a sheet names both the run and its task
 
 
 class _LabelColumns(NamedTuple):
     name: int
-    verdict: int
+    label: int
     trial: int | None = None
     task: int | None = None
 
@@ -53,7 +53,7 @@ def read_content(file: Path, limit: int) -> bytes:
 
 
 def find_sheet(
-    content: bytes, file: Path, columns: Sequence[Iterable[str]] = (_IDS, _VERDICTS)
+    content: bytes, file: Path, columns: Sequence[Iterable[str]] = (_IDS, _LABELS)
 ) -> Sheet | None:
     """The table in the `content` of `file`, under the first row that has a name for each of `columns`."""
     text = _text(content, file)
@@ -74,9 +74,9 @@ def column_of(header: list[str], names: Iterable[str]) -> int | None:
 def success_column(sheet: Sheet, file: Path) -> int:
     """The column of `sheet` that says whether each run passed."""
     words = [letters(cell) for cell in sheet.header]
-    found = [name for name in _VERDICTS if name in words]
+    found = [name for name in _LABELS if name in words]
     if (len(found) > 1 and found[0] != "success") or words.count(found[0]) > 1:
-        raise InputError("more than one column may hold the verdict; name just one success", file, sheet.line)
+        raise InputError("more than one column may hold the label; name just one success", file, sheet.line)
     return words.index(found[0])
 
 
@@ -91,7 +91,7 @@ def rows_in(content: bytes, file: Path) -> Iterator[LabelRow]:
             columns = columns._replace(trial=column_of(sheet.header, ["trial"]))
         return _labels(sheet.rows, columns, file)
     text = _text(content, file)
-    for delimiter in ",;\t":  # no header: an id and a verdict
+    for delimiter in ",;\t":  # no header: an id and a label
         if _is_pair(next(_rows(text, delimiter, file, strict=False), (0, []))[1]):
             return _labels(_padded(_rows(text, delimiter, file), 2, file), _LabelColumns(0, 1), file)
     raise InputError(
@@ -133,9 +133,10 @@ def _padded(rows: Iterator[tuple[int, list[str]]], width: int, file: Path) -> It
 
 def _labels(rows: Iterator[tuple[int, list[str]]], columns: _LabelColumns, file: Path) -> Iterator[LabelRow]:
     for line, cells in rows:
-        name, value = cells[columns.name], cells[columns.verdict]
+        name = cells[columns.name]
+        value = cells[columns.label]
         if value and not name:
-            raise InputError("a verdict with no id", file, line)
+            raise InputError("a label with no id", file, line)
         if columns.trial is not None and cells[columns.trial]:
             name += f"/{cells[columns.trial].removesuffix('.0')}"
         yield LabelRow(line, name, value, "" if columns.task is None else cells[columns.task])
@@ -143,7 +144,7 @@ def _labels(rows: Iterator[tuple[int, list[str]]], columns: _LabelColumns, file:
 
 def _is_pair(cells: list[str]) -> bool:
     try:
-        return len(cells) == 2 and verdict(cells[1]) is not None
+        return len(cells) == 2 and label_from(cells[1]) is not None
     except InputError:
         return False
 
@@ -219,7 +220,7 @@ def _outcome(
     if steps is not None and (steps % 1 or steps > MAX_STEPS):
         raise InputError(f"steps should be a whole number up to {MAX_STEPS:,}, not {quote(row['steps'], 40)}")
     whole = None if steps is None else int(steps)
-    success = verdict(row["success"])
+    success = label_from(row["success"])
     return Outcome(
         row["task"], row.get("model", ""), success, cost, whole, judge_cost, check_cost, columns, place
     )

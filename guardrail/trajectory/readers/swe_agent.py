@@ -27,7 +27,8 @@ def read(record: Json, path: Path) -> Iterator[RecordedRun]:
     native = {entry.get("action"): entry["tool_calls"][0] for entry in history if entry.get("tool_calls")}
     for number, step in enumerate(record["trajectory"], 1):
         messages += _messages(step, f"call_{number}", native)
-    config, stats = record.get("replay_config"), dig(record, "info", "model_stats") or {}
+    config = record.get("replay_config")
+    stats = dig(record, "info", "model_stats") or {}
     config = json.loads(config) if isinstance(config, str) else config
     yield recorded(
         messages,
@@ -41,7 +42,8 @@ def read(record: Json, path: Path) -> Iterator[RecordedRun]:
 
 
 def _messages(step: Json, call_id: str, native: dict[str, Json]) -> list[Json]:
-    thought, action = step.get("thought") or "", (step["action"] or "").strip()
+    thought = step.get("thought") or ""
+    action = (step["action"] or "").strip()
     if thought.startswith("Exit due to"):  # the harness wrote this step, at a limit or an error
         return []
     if not action:
@@ -61,7 +63,8 @@ def is_mini_trajectory(record: Json) -> bool:
 
 
 def read_mini(record: Json, path: Path) -> Iterator[RecordedRun]:
-    logged, info = record["messages"], record.get("info") or {}
+    logged = record["messages"]
+    info = record.get("info") or {}
     messages: list[Json] = []
     for message in logged:
         messages += _mini_messages(message, messages[-1] if messages else {})
@@ -79,7 +82,8 @@ def read_mini(record: Json, path: Path) -> Iterator[RecordedRun]:
 
 
 def _mini_messages(message: Json, previous: Json) -> list[Json]:
-    extra, role = message.get("extra") or {}, message.get("role")
+    extra = message.get("extra") or {}
+    role = message.get("role")
     if message.get("object") == "response":
         return [_from_responses(message)]
     if role == "assistant":
@@ -99,7 +103,9 @@ def _mini_messages(message: Json, previous: Json) -> list[Json]:
 
 
 def _reply(message: Json, extra: Json) -> Json:
-    text, calls, actions = text_of(message.get("content")), message.get("tool_calls"), extra.get("actions")
+    text = text_of(message.get("content"))
+    calls = message.get("tool_calls")
+    actions = extra.get("actions")
     if actions and not calls and "```" not in text:  # a command in markup of the user's own choosing
         calls = [chat.call("action", "bash", {"command": actions[0]["command"]})]
     response = extra.get("response")

@@ -46,8 +46,10 @@ def read_run(record: Json, path: Path) -> Iterator[RecordedRun]:
 
 def read_results(record: Json, path: Path) -> Iterator[RecordedRun]:
     """Version 2: all simulations in one file, or one by itself."""
-    environment, agent = dig(record, "info", "environment_info"), dig(record, "info", "agent_info")
-    domain, policy = dig(environment, "domain_name"), dig(environment, "policy")
+    environment = dig(record, "info", "environment_info")
+    agent = dig(record, "info", "agent_info")
+    domain = dig(environment, "domain_name")
+    policy = dig(environment, "policy")
     for simulation in record.get("simulations", [record]):
         logged = simulation["messages"]
         if logged is None:  # a voice run, which has audio ticks in their place
@@ -78,7 +80,8 @@ def _task(domain: str | None, run: Json) -> str:
 
 def _messages(entry: Json) -> Iterator[Json]:
     """The simulated user calls tools too, out of the agent's sight."""
-    role, content = entry["role"], entry.get("content")
+    role = entry["role"]
+    content = entry.get("content")
     if role == "assistant":
         yield chat.reply(
             content,
@@ -102,7 +105,8 @@ def _with_calls(logged: list[Json]) -> list[Json]:
         content = message.get("content")
         if message.get("role") == "user" and str(content).startswith("API output: ") and messages:
             thought, _, action = text_of(messages[-1].get("content")).rpartition("Action:")
-            sent, call_id = json.loads(action), f"call_{len(messages)}"
+            sent = json.loads(action)
+            call_id = f"call_{len(messages)}"
             messages[-1] = chat.reply(thought.strip(), [chat.call(call_id, sent["name"], sent["arguments"])])
             message = chat.result(call_id, str(content).removeprefix("API output: "))
         messages.append(message)
