@@ -166,7 +166,9 @@ def _list_folder(folder: Path, project: str) -> None:
 
 
 def _folder_list(project: str) -> Path:
-    return Path(state_folder(), "index", f"{hashlib.sha256(os.fsencode(project)).hexdigest()[:16]}.folders")
+    return Path(
+        state_folder(), "projects", f"{hashlib.sha256(os.fsencode(project)).hexdigest()[:16]}.folders"
+    )
 
 
 def _stem(run_id: str) -> str:
