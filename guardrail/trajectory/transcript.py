@@ -170,7 +170,9 @@ class Transcript:
             return False
         replaced = compress(count(), map(is_not, messages, self.messages))
         changed = [at for at in replaced if messages[at] != self.messages[at]]
-        edits, depth, start = {}, len(self.path), len(self.messages)
+        edits = {}
+        depth = len(self.path)
+        start = len(self.messages)
         while changed:
             depth -= 1
             start, end = start - len(self.path[depth].messages), start
@@ -188,7 +190,8 @@ class Transcript:
     def _edited(self, depth: int, messages: Sequence[Message]) -> Checkpoint | None:
         """The checkpoint at `depth` with rewritten messages. None if they are not the same step's."""
         checkpoint = self.path[depth]
-        old, new = spans(checkpoint.messages), spans(messages)
+        old = spans(checkpoint.messages)
+        new = spans(messages)
         if [*map(_outline, old)] != [*map(_outline, new)]:
             return None
         if not checkpoint.length:  # new words in the opening may be the host's summary of later steps
@@ -238,7 +241,8 @@ def _recognise(known: KnownSpans, found: Sequence[Span]) -> list[int]:
     same = list(takewhile(bool, (by_identity.get(id(span.messages[0]), 0) for span in found)))
     if same and same == sorted(set(same)) and same[-1] == known[-1][0]:
         return same
-    ours, given = [(depth, _key(span)) for depth, span in known], [_key(span) for span in found]
+    ours = [(depth, _key(span)) for depth, span in known]
+    given = [_key(span) for span in found]
     for length in range(min(len(given), len(ours)), 0, -1):
         if given[length - 1] == ours[-1][1] and (depths := _depths_of(given[:length], reversed(ours))):
             return depths
