@@ -50,6 +50,8 @@ def _launch(trial: RunningTrial, scratch: Path) -> Launch:
     agent = trial.job.experiment.agent_of(trial.arm)
     values = {"{task}": job.task.instruction, "{model}": (agent.model or "").partition(":")[2]}
     words = [re.sub(r"\{task\}|\{model\}", lambda found: values[found[0]], word) for word in agent.command]
+    if trial.sandbox.isolated and not trial.sandbox.has_namespaces:
+        raise InputError("an agent program's sandbox needs Linux's user namespaces; or pass --no-sandbox")
     # An empty home folder, so that the user's own settings do not shape the result.
     (scratch / "home").mkdir()
     environment = {"HOME": str(scratch / "home"), "PATH": trial.sandbox.variables["PATH"]}
@@ -76,7 +78,7 @@ def _run_in_sandbox(trial: RunningTrial, scratch: Path, command: Pointed) -> Ran
         relay.forward(listener, lambda: socket.create_connection(("127.0.0.1", port)))
         try:
             seconds = trial.job.experiment.limits.seconds
-            return trial.sandbox.run(line, trial.workspace, seconds, also=[scratch])
+            return trial.sandbox.run(line, trial.workspace, seconds, also={str(scratch): scratch})
         finally:
             with suppress(OSError):
                 listener.shutdown(socket.SHUT_RDWR)

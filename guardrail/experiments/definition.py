@@ -179,7 +179,7 @@ class TaskSource(Section, coerce_numbers_to_str=True):
     limit: Positive | None = None
     regression: Names = ()
     environment: Options = Field(default_factory=dict)  # SWE-bench: the container's settings
-    clones: NeededToRun | None = None  # SWE-bench: local repositories, run in bubblewrap instead
+    clones: NeededToRun | None = None  # SWE-bench: local repositories, run in the sandbox instead
 
     @classmethod
     def expand(cls, given: Any) -> Any:

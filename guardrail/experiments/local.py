@@ -1,6 +1,5 @@
 """The built-in agent on one task in the user's own folder."""
 
-import os
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -14,8 +13,7 @@ from guardrail.errors import InputError
 from guardrail.experiments.sandbox import Sandbox
 from guardrail.trajectory.dialects import parse_message
 from guardrail.workspace import Ran
-
-ORIGINAL = Path("/.original")  # where parallel branches can read the folder that they were copied from
+from guardrail.workspace.private import borrowed_objects
 
 
 class RunObserver(Protocol):
@@ -43,8 +41,6 @@ class LocalAgent:
             same_provider(name, self.model.name)
         self.model.connect()
         self.sandbox.require()
-        if any(action.fork and action.fork.parallel for _, action in policy.actions()):
-            self.sandbox.show(self.folder, str(ORIGINAL))
         guard = Guard(policy, classifier=classifier, callback=self.observer.on_event)
         if self.calls == "fenced":
             guard.require("the agent with --fenced", ["review"], self.folder)
@@ -79,20 +75,10 @@ class LocalAgent:
         return Stepped([reply, *results], final=not results)
 
     def _execute(self, command: str, workspace: Any, timeout: float) -> Ran:
-        """A branch's copy is mounted at the original's path, so absolute paths lead to the copy."""
-        if (copy := Path(workspace)) != self.folder and copy not in self._copies:
+        """A copy is shown at the original's path too, so that absolute paths lead to the copy."""
+        copy = Path(workspace)
+        if copy != self.folder and copy not in self._copies:
             self._copies.add(copy)
-            _repoint(copy, self.folder)
-        return self.sandbox.run(command, copy, timeout, at=str(self.folder))
-
-
-def _repoint(copy: Path, original: Path) -> None:
-    """Point a copy's links into the original at ORIGINAL, since the copy is mounted over the original."""
-    for path in list(copy.rglob("*")):
-        place = path.relative_to(copy)
-        if path.is_symlink():
-            if path.readlink() == original / place:
-                path.unlink()
-                path.symlink_to(ORIGINAL / place)
-        elif ".git" in place.parts and place.match("objects/info/alternates"):
-            path.write_bytes(os.fsencode(ORIGINAL / place.parents[1]) + b"\n")
+            for link in borrowed_objects(copy):
+                self.sandbox.show(link.resolve(), str(link))
+        return self.sandbox.run(command, copy, timeout, at=str(self.folder), also={str(copy): copy})

@@ -227,7 +227,7 @@ def _why_unusable(experiment: Experiment, task: ExperimentTask) -> str | None:
     if task.instance and (graders.command or graders.golden is not None):
         return "is graded by the SWE-bench harness; a `command` or `golden` grader needs a task's folder"
     if task.instance and experiment.tasks.environment.get("environment_class") in ("local", "bubblewrap"):
-        return "needs an environment of its own; for bubblewrap, give `clones` under `tasks`"
+        return "needs an environment of its own; to run it here, give `clones` under `tasks`"
     clones = experiment.tasks.clones
     if task.instance and clones and not (clones / task.instance["repo"]).is_dir():
         return f"needs a clone at {clones / task.instance['repo']}"

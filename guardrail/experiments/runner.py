@@ -143,7 +143,7 @@ def ab(
         out: The folder of results. By default, the file's name with `.results`.
         jobs: How many trials run at once.
         scheduler: The address of a Dask cluster to run them on.
-        sandbox: False runs the model's commands without bubblewrap.
+        sandbox: False runs the model's commands without the sandbox.
         playback: Earlier results whose recorded replies are used in place of the model.
         regrade: Grade the stored artifacts again, and run no agent.
         labels: Review sheets or SWE-bench reports to import grades from.

@@ -1,10 +1,7 @@
-"""Run commands that a model wrote: in bubblewrap, unless the user opted out."""
+"""Runs the commands of an experiment's agents and graders: in the sandbox, unless the user opted out."""
 
 import math
 import os
-import re
-import shlex
-import shutil
 import sys
 import tempfile
 import threading
@@ -16,14 +13,15 @@ from typing import TypeVar
 
 from guardrail.errors import GuardrailError
 from guardrail.util.threads import in_background
-from guardrail.workspace.commands import Commands, Ran
-from guardrail.workspace.sandbox import SECRET_NAME, SYSTEM_PATH, bwrap_arguments
+from guardrail.workspace import sandbox
+from guardrail.workspace.commands import Commands, Ran, shell_words
+from guardrail.workspace.home import home
+from guardrail.workspace.supervisor import Plan
 
 T = TypeVar("T")
 
 WORKSPACE = "/workspace"
 _QUIET = {"PAGER": "cat", "GIT_PAGER": "cat", "NO_COLOR": "1", "PYTHONDONTWRITEBYTECODE": "1"}
-_SECRET = re.compile(SECRET_NAME, re.IGNORECASE)
 
 
 class Cancelled(BaseException):
@@ -47,56 +45,62 @@ class Sandbox:
     ):
         self.isolated = isolated
         mounts = list(mounts)
+        self._readable = [*mounts, Path(sys.prefix), Path(sys.base_prefix), Path(sys.executable)]
+        self._hidden = [*hidden, Path.home(), home()]
+        self._elsewhere: dict[str, str] = {}
         programs = [*(path / "bin" for path in mounts), Path(sys.executable).parent]
-        system = SYSTEM_PATH if isolated else os.environ.get("PATH", SYSTEM_PATH)
+        if isolated:
+            own = {"HOME": "/tmp", "LANG": "C.UTF-8"}
+            system = sandbox.SYSTEM_PATH
+        else:
+            own = {name: value for name, value in os.environ.items() if not sandbox.is_secret(name)}
+            system = os.environ.get("PATH", sandbox.SYSTEM_PATH)
         search = os.pathsep.join([*map(str, programs), system])
-        own = {"HOME": "/tmp", "LANG": "C.UTF-8"} if isolated else {}
         self.variables = {**own, **_QUIET, **(variables or {}), "PATH": search}
-        unset = ["-i"] if isolated else [f"-u{name}" for name in os.environ if _SECRET.search(name)]
-        self._env = ["env", *unset, *(f"{name}={value}" for name, value in self.variables.items())]
-        self.bwrap_arguments = bwrap_arguments(mounts, hidden) if isolated else []
         self._commands = Commands()
         self._cancelled = threading.Event()
 
     def require(self) -> None:
         """Refuse now, before any model is paid, if commands cannot be isolated."""
-        if not self.isolated:
-            return
-        advice = "or pass --no-sandbox to let the model's commands run with all your rights"
-        if not shutil.which("bwrap"):
-            raise GuardrailError(f"bubblewrap (bwrap) is not installed; install it, {advice}")
-        try:
-            with tempfile.TemporaryDirectory() as folder:
-                if (ran := self.run("true", Path(folder), 60)).code != 0:
-                    raise GuardrailError(f"bubblewrap cannot run a shell ({ran.output.strip()})")
-        except GuardrailError as error:
-            raise GuardrailError(f"{error}; fix that, {advice}") from None
+        if self.isolated and (why := sandbox.problem()):
+            raise GuardrailError(f"{why}; pass --no-sandbox to run the model's commands with all your rights")
+
+    @property
+    def has_namespaces(self) -> bool:
+        """Whether commands have a loopback of their own, and can see a folder at another path."""
+        return self.isolated and sandbox.method() == "namespaces"
 
     def run(
-        self, command: str, folder: Path, timeout: float, at: str = WORKSPACE, also: Iterable[Path] = ()
+        self, command: str, folder: Path, timeout: float, at: str = WORKSPACE, also: Mapping[str, Path] = {}
     ) -> Ran:
-        """Run a command in `folder`, which it sees at the path `at`. Nothing that it starts outlives it.
+        """Run a command in `folder`. Nothing that it starts outlives it.
 
-        It may write in the folders `also` too, which it sees at their own paths.
+        It may write in the folders `also` too. With namespaces, it sees each at the path that it is listed
+        under, and `folder` at the path `at`.
         """
         self.stop_if_cancelled()
-        binds = [word for path in also for word in ("--bind", str(path), str(path))]
-        binds += ["--bind", str(folder), at]
-        inside = [*binds, "--chdir", at, "--remount-ro", "/"] if self.isolated else []
-        line = shlex.join([*self._env, *self.bwrap_arguments, *inside, "bash", "-c", command]).encode(
-            errors="replace"
-        )
+        line = command.encode(errors="replace")
         if b"\0" in line or len(line) > 125_000:
             return Ran(126, "Not run: the command is too long, or holds a NUL.")
-        ran = self._commands.run(folder, f"exec {line.decode()}", timeout)
+        plan = Plan(shell_words(line.decode()), dict(self.variables), os.path.realpath(folder))
+        with tempfile.TemporaryDirectory(prefix="guardrail-", ignore_cleanup_errors=True) as temporary:
+            if self.isolated:
+                folders = {"/tmp": Path(temporary), **also, at: folder}
+                writable = {path: os.path.realpath(each) for path, each in folders.items()}
+                sandbox.isolate(plan, writable, self._readable, self._hidden)
+                for path, source in self._elsewhere.copy().items():
+                    plan.mounts[path if self.has_namespaces else source] = source, False
+                if self.has_namespaces:
+                    plan.folder = at
+                else:
+                    plan.env |= {"HOME": writable["/tmp"], "TMPDIR": writable["/tmp"]}
+            ran = self._commands.run_plan(plan, timeout)
         self.stop_if_cancelled()
-        if self.isolated and ran.code == 1 and ran.output.startswith("bwrap: "):
-            raise GuardrailError(f"the sandbox did not start ({ran.output.strip()[:300]})")
         return ran
 
     def show(self, folder: Path, at: str) -> None:
-        """Mount one more folder, read-only."""
-        self.bwrap_arguments += ["--ro-bind", str(folder), at]
+        """Show one more folder, read-only."""
+        self._elsewhere[at] = str(folder)
 
     def cancel(self) -> None:
         """From any thread: end the commands that are running, and refuse more."""

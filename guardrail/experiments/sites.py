@@ -6,9 +6,11 @@ import functools
 import os
 import shlex
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -145,10 +147,11 @@ def _open_environment(
     path = settings["cwd"]
     if experiment.tasks.clones:
         _check_out(experiment.tasks.clones / instance["repo"], instance["base_commit"], folder)
-        bwrap_arguments = [*sandbox.bwrap_arguments[1:], "--clearenv", "--bind", str(folder), path]
-        settings = {"environment_class": "bubblewrap", "cwd": str(folder), "wrapper_args": bwrap_arguments}
-        settings["env"] = sandbox.variables
-    elif experiment.reproducible:
+        with tempfile.TemporaryDirectory(prefix="guardrail-", ignore_cleanup_errors=True) as temporary:
+            path = path if sandbox.has_namespaces else str(folder)
+            yield _ContainerSite(_Checkout(sandbox, folder, path, Path(temporary)), path, sandbox)
+        return
+    if experiment.reproducible:
         settings["env"] = {**settings["env"], **REPRODUCIBLE_VARIABLES}
     from minisweagent.run.benchmarks.swebench import get_sb_environment
 
@@ -157,6 +160,21 @@ def _open_environment(
         yield _ContainerSite(environment, path, sandbox)
     finally:
         getattr(environment, "cleanup", lambda: None)()
+
+
+@dataclass
+class _Checkout:
+    """A local checkout in the sandbox, used like one of mini-swe-agent's environments."""
+
+    sandbox: Sandbox
+    folder: Path
+    path: str
+    temporary: Path  # it lasts between commands, since checks run in copies there
+
+    def execute(self, action: Mapping[str, str], timeout: float) -> dict[str, Any]:
+        ran = self.sandbox.run(action["command"], self.folder, timeout, self.path, {"/tmp": self.temporary})
+        problem = "it timed out" if ran.code is None else ""
+        return {"output": ran.output, "returncode": ran.code, "exception_info": problem}
 
 
 class _ContainerSite:

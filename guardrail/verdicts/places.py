@@ -1,7 +1,6 @@
 """Where a check runs, as the policy says: in a private copy, the folder itself, or the user's runner."""
 
 import os
-import re
 import secrets
 import shlex
 import tempfile
@@ -16,8 +15,7 @@ from guardrail.verdicts.projects import Member
 from guardrail.workspace import CannotCheck, PrivateCopy, Ran, Remote, Sandbox, Where, run_command
 from guardrail.workspace.commands import Commands
 from guardrail.workspace.remote import call
-
-_SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE)
+from guardrail.workspace.sandbox import is_secret, method
 
 
 @dataclass
@@ -93,18 +91,18 @@ def runs_alone(context: Context) -> bool:
     """Whether two runs of a check would share ports or services, and so must take turns."""
     policy = context.policy
     is_own = context.check_runner or isinstance(context.files.where, Remote)
-    return bool(is_own or policy.check_network or not policy.check_sandbox)
+    return bool(is_own or policy.check_network or not policy.check_sandbox or method() != "namespaces")
 
 
 def secret_variables(context: Context) -> list[str]:
     """The variables that an automatic check does not get, even with no sandbox."""
-    names = (name for name in os.environ if _SECRET_NAME.search(name) and name.isidentifier())
+    names = (name for name in os.environ if is_secret(name) and name.isidentifier())
     return [name for name in names if name not in context.policy.check_env]
 
 
 def _copy(attempt: Attempt, sandbox: Sandbox | None, frozen: bool) -> AbstractContextManager[PrivateCopy]:
     assert attempt.files.workspace and attempt.snapshot
-    return attempt.files.workspace.private_copy(attempt.snapshot, sandbox)
+    return attempt.files.workspace.private_copy(attempt.snapshot, sandbox, frozen)
 
 
 def _where(attempt: Attempt) -> Where:

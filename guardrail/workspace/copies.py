@@ -1,263 +1,443 @@
-"""Isolated copies of a workspace, for branches that run at once."""
+"""Makes the private copies of a workspace.
+
+A copy has a snapshot's files, and what snapshots leave out as the workspace has it now. With Linux's
+namespaces, commands see it at the workspace's own path, and its large parts are overlays. Otherwise all of
+it is copied, and what leads to the original is repointed.
+"""
 
 import os
-import shlex
 import shutil
-import stat
+import socket
+import subprocess
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+import threading
+from collections.abc import Iterable
+from concurrent.futures import Future, wait
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path, PurePosixPath
+from shlex import quote
 
 from guardrail.errors import WorkspaceError
+from guardrail.util.threads import in_background
+from guardrail.workspace import layout, repoint, toolchains
+from guardrail.workspace import sandbox as sandboxes
 from guardrail.workspace.claim import remove_tree
-from guardrail.workspace.disk import MAX_SAVED_FILE_SIZE, Disk, Operation, Scan, Stamp, settled
-from guardrail.workspace.files import FolderState, WorkingTree, plan, read_state
-from guardrail.workspace.ignore import CACHES, IgnoreRules, OnlyPaths
-from guardrail.workspace.local import LocalDisk, create, open_folder, walk
-from guardrail.workspace.remote import Remote, RemoteDisk, call
-from guardrail.workspace.tree import Changes, Contents, Tree, digest, has_content, is_folder
+from guardrail.workspace.commands import CannotCheck, Process
+from guardrail.workspace.copy_files import Place, WorkingCopy
+from guardrail.workspace.disk import Disk, refuse_home
+from guardrail.workspace.files import FolderState, WorkingTree, plan
+from guardrail.workspace.home import failing_as, home
+from guardrail.workspace.ignore import CACHES, STAGING
+from guardrail.workspace.layout import Layout
+from guardrail.workspace.local import walk
+from guardrail.workspace.private import PrivateCopy
+from guardrail.workspace.remote import Remote, RemoteDisk
+from guardrail.workspace.sandbox import Sandbox
+from guardrail.workspace.supervisor import Plan
+from guardrail.workspace.tree import Tree, difference, is_folder, parents
 
-# A left-out path within both limits is copied. A larger one is shared through a link.
-MAX_COPIED_PATHS = 1000
-MAX_COPIED_BYTES = 100_000_000
-
-
-# Run in a copy. The `.git` file above it ends Git's search for a repository. A `.git` inside it is removed if
-# it leads out of the copy, and otherwise loses its pointers to other working trees.
-_ISOLATE = r"""echo 'gitdir: /guardrail/this-copy-has-no-repository' > ../.git || exit 0
-top=$(pwd -P)
-find . -name .git -prune | while IFS= read -r dot; do
-  case $dot in ./.git | ./*/.git) ;; *) continue ;; esac
-  target=.git
-  [ -f "$dot" ] && target=$(sed -n 's/^gitdir: //p' "$dot")
-  folder=$(cd "${dot%/*}" && cd "$target" && pwd -P)
-  case $folder in "$top"/*) ;; *) rm -f "$dot"; continue ;; esac
-  if [ -e "$folder/commondir" ] || [ -L "$folder/refs" ]; then rm -rf "$dot"; continue; fi
-  rm -rf "$folder/worktrees"
-  for file in "$folder/config" "$folder/config.worktree"; do
-    [ -f "$file" ] && grep -iv '^[[:space:]]*worktree *=' "$file" > "$file.new" && mv "$file.new" "$file"
-  done
-done
-echo isolated"""
+# So many entries and bytes are copied even where overlays exist. A folder that is an overlay cannot be
+# renamed, nor removed, and builds do both with their output.
+COPIED = 1000, 50_000_000
+COPIED_IF_FROZEN = 100_000, 2_000_000_000
+_SMALL_FILE = 1_000_000
+_NOT_COPIED = (STAGING, ".pytest_cache", "__pycache__", ".git")  # pytest's cache can deselect tests
 
 
-def isolate(copy: Disk) -> None:
-    """Keep Git commands that run in a copy from reaching any repository outside it."""
-    if not copy.shell(_ISOLATE).endswith(b"isolated\n"):
-        raise WorkspaceError(f"could not separate the copy {copy.path} from other repositories")
+@dataclass
+class _Common:
+    """What all copies of a workspace share, also the copies of copies."""
+
+    disk: Disk  # the person's folder
+    base: Layout | None = None  # the lower layer of their overlays
+    project_tools: set[Path] | None = None  # found only once, so that the agent cannot add to them
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
 
-def copy_repository(dot_git: Path, copy: Path) -> None:
-    """Give a copy a repository of its own, which borrows the original's objects and cannot change it."""
-    if not dot_git.is_dir():
-        shutil.copyfile(dot_git, copy)
-        return
+class Copier:
+    """Makes copies of one folder: the workspace, or a copy of it. Several threads may use it at once."""
 
-    def shared(folder: str, names: list[str]) -> list[str]:
-        if "HEAD" not in names or "objects" not in names:
-            return [name for name in names if name.endswith((".lock", ".ipc"))]
-        info = copy / Path(folder).relative_to(dot_git) / "objects" / "info"
-        info.mkdir(parents=True)
-        (info / "alternates").write_bytes(os.fsencode(Path(folder, "objects")) + b"\n")
-        return ["objects", "lfs", "worktrees", *(name for name in names if name.endswith((".lock", ".ipc")))]
+    def __init__(self, files: WorkingTree, folder: Path, parent: "tuple[Copier, PrivateCopy] | None" = None):
+        """Local copies are made in `folder`. For the `files` of a copy, `parent` has its maker and it."""
+        self._files = files
+        self._folder = folder
+        self.common: _Common = parent[0].common if parent else _Common(files.disk)
+        self._parent = parent[1] if parent else None
+        self._copies: list[PrivateCopy] = []
+        self._spares: list[Future[Layout]] = []
 
-    shutil.copytree(dot_git, copy, ignore=shared, ignore_dangling_symlinks=True, dirs_exist_ok=True)
+    def copy(
+        self, id: str, sandbox: Sandbox | None = None, frozen: bool = False, direct: bool = False
+    ) -> PrivateCopy:
+        """A copy at the snapshot `id`, which the caller closes.
 
+        Args:
+            id: The snapshot.
+            sandbox: What confines its commands.
+            frozen: Copy left-out folders up to a far larger size, so that later changes to them do not show.
+            direct: Make an ordinary folder, in which this process can work. A snapshot was just taken.
+        """
+        disk = self.common.disk
+        remote = disk.remote if isinstance(disk, RemoteDisk) else None
+        if self._files.closed:
+            raise WorkspaceError(f"the workspace {disk.path} is closed")
+        if sandbox and not remote:
+            sandboxes.require(disk.path)
+        copy = None
+        try:
+            with failing_as(f"copy {disk.path}"):
+                copy = self._begin(sandbox, remote, moved=direct or bool(remote) or not _has_namespaces())
+                if remote:
+                    self._fill_remote(copy, id)
+                else:
+                    self._fill(
+                        copy, id, self._files.view if direct else layout.look(self._files), frozen, direct
+                    )
+                return copy
+        except BaseException as error:
+            if copy:
+                copy.close()
+            if type(error) is WorkspaceError:
+                raise CannotCheck(
+                    f"no private copy could be made in {self._folder.parent} ({error})"
+                ) from error
+            raise
 
-class CopyDisk:
-    """The folder of a copy. Its links point where they should for the copy, and read as in the original."""
+    def prepare(self, count: int) -> None:
+        """In the background, write the files for so many `direct` copies."""
+        if not self._files.disk.machine:
+            now = self._files.view
+            for _ in range(count - len(self._spares)):
+                self._spares.append(in_background(partial(self._lay_out, now), Exception))
 
-    def __init__(self, disk: Disk, original: str):
-        self._disk, self._original = disk, original
-        self.path, self.machine = disk.path, disk.machine
-        self.remote = disk.remote if isinstance(disk, RemoteDisk) else None
-        self._targets: dict[tuple[str, bytes], bytes] = {}  # the original target of each changed link
+    def cancel(self) -> None:
+        for copy in self._copies.copy():
+            copy.cancel()
 
-    def scan(self, ignore: IgnoreRules) -> Scan:
-        return self._disk.scan(ignore)
+    def close(self) -> None:
+        for copy in self._copies.copy():
+            copy.close()
+        wait(self._spares)
+        layouts = [spare.result() for spare in self._spares if not spare.exception()]
+        if self.common.base and not self._parent:
+            layouts.append(self.common.base)
+        for each in layouts:
+            remove_tree(each.folder)
 
-    def touched_since(self, paths: Iterable[str], time: int) -> set[str]:
-        return self._disk.touched_since(paths, time)
+    @cached_property
+    def _place(self) -> Place:
+        if self._parent:
+            return self._parent.place
+        disk = self._files.disk
+        top = os.fsdecode(disk.shell(repoint.FIND_TOP)).removesuffix("\n")
+        try:
+            refuse_home(
+                top, "" if disk.machine else str(toolchains.home())
+            )  # as where dotfiles are kept in Git
+            inner = PurePosixPath(disk.path).relative_to(top)
+        except (WorkspaceError, ValueError):
+            top = disk.path
+            inner = PurePosixPath()
+        return Place(top, "/".join(inner.parts), top, top, top)
 
-    def in_use(self, files: dict[str, Stamp], by_others: bool) -> set[str]:
-        return self._disk.in_use(files, by_others)
-
-    def shell(self, script: str, data: bytes = b"") -> bytes:
-        return self._disk.shell(script, data)
-
-    def link_target(self, path: str, target: str) -> str:
-        """A link into the original leads into the copy. A relative link to the outside still gets there."""
-        place = os.path.join(self._original, os.path.dirname(path), target)
-        spellings = [os.path.normpath(place)]
-        if os.path.isabs(target) and not self.machine:
-            spellings.append(os.path.realpath(target))
-        for spelling in map(PurePosixPath, spellings):
-            if spelling.is_relative_to(self._original):
-                inside = self.path / spelling.relative_to(self._original)
-                return str(inside) if os.path.isabs(target) else target
-        return place
-
-    def read(self, files: dict[str, Stamp], limit: int) -> Iterator[tuple[str, bytes]]:
-        root = os.fsencode(self.path)
-        for path, data in self._disk.read(files, limit):
-            if stat.S_ISLNK(files[path].mode):
-                if (path, data) in self._targets:
-                    data = self._targets[path, data]
-                elif (data + b"/").startswith(root + b"/"):
-                    data = os.fsencode(self._original) + data.removeprefix(root)
-            yield path, data
-
-    def write(self, operations: list[Operation], contents: Contents) -> set[str]:
-        targets: dict[str, bytes] = {}
-
-        def for_copy(operation: Operation) -> Operation:
-            if operation.verb != "put" or operation.entry.kind != "link":
-                return operation
-            original = contents(operation.entry.digest)
-            target = os.fsencode(self.link_target(operation.path, os.fsdecode(original)))
-            self._targets[operation.path, target], targets[digest(target)] = original, target
-            return operation._replace(entry=operation.entry._replace(digest=digest(target)))
-
-        return self._disk.write(
-            list(map(for_copy, operations)), lambda name: targets.get(name) or contents(name)
+    def _begin(self, sandbox: Sandbox | None, remote: Remote | None, moved: bool) -> PrivateCopy:
+        """A copy with no files yet."""
+        source = self._place
+        if remote:
+            script = 'made=$(mktemp -d) && cd "$made" && mkdir scratch objects python && pwd -P'
+            folder = os.fsdecode(self._files.disk.shell(script)).strip()
+            if not folder:
+                raise WorkspaceError("the command runner has no temporary folder to write in")
+        else:
+            folder = tempfile.mkdtemp(prefix="copy-", dir=self._folder)
+        origin = PurePosixPath(source.origin)
+        stored = str(PurePosixPath(folder, "files", origin.parent.name, origin.name))
+        top = stored if moved else source.top
+        earlier = [path for path in dict.fromkeys([source.top, *source.earlier]) if path != top]
+        place = replace(
+            source, top=top, stored=stored, reach=stored, folder=folder, earlier=earlier, open_files=[]
         )
+        copy = PrivateCopy(place, sandbox, remote)
+        self._copies = [*(other for other in self._copies if not other.closed), copy]
+        return copy
+
+    def _fill(self, copy: PrivateCopy, id: str, now: FolderState, frozen: bool, direct: bool) -> None:
+        files = self._files
+        source = self._place
+        place = copy.place
+        tree = files.store.tree(id)
+        copy.made_at = now.scan.time
+        for name in ("scratch", "home", "objects", "python"):
+            Path(place.folder, name).mkdir()
+        if _has_namespaces():
+            Path(place.folder, "tmp").mkdir()
+        else:  # a short path, because that of a Unix socket is limited to about 100 bytes
+            Path(place.folder, "tmp").symlink_to(tempfile.mkdtemp(prefix="guardrail-"))
+        Path(place.stored, place.inner).parent.mkdir(parents=True)
+
+        left_out = _left_out(tree, now) - files.ignore.own
+        extra = self._beside_the_snapshot(left_out)
+        if self.common.project_tools is None:
+            self.common.project_tools = toolchains.for_project(Path(self.common.disk.path), left_out)
+        copy.project_tools = self.common.project_tools
+
+        shown = None
+        large = _large(source.reach, extra, COPIED_IF_FROZEN if frozen else COPIED)
+        if not direct and _has_namespaces() and _holds_overlays(place.folder):
+            base = self._base(now) if len(tree) > COPIED[0] else None
+            if self._mount(copy, base, large):
+                shown = base
+                extra -= large
+                copy.shared = {
+                    Path(source.reach, path) for path in large if os.path.basename(path) not in CACHES
+                }
+        if large & extra:
+            _require_room([f"{source.reach}/{path}" for path in large], place.folder)
+
+        root = Path(place.reach, place.inner)
+        if direct and (shown := self._spare()):
+            shown.folder.rename(root)
+        layout.rewrite(root, shown or layout.lay_out(files, now, root), tree, now, files.store.content)
+        layout.copy_paths(source.reach, extra, Path(place.reach))
+        run = partial(_run_script, place.folder)
+        self._give_own_git(copy, left_out, run)
+        if place.moved:
+            _link_neighbours(copy)
+        self._repoint(copy, sorted(extra), now, run)
+        if any(os.path.exists(above / ".git") for above in Path(place.folder).parents):
+            Path(place.folder, ".git").write_text("gitdir: /guardrail/this-copy-has-no-repository\n")
+
+        marker = Path(place.folder, "ready")
+        marker.touch()
+        ready = marker.stat().st_ctime_ns
+        present = {path for path in left_out if os.path.lexists(root / path)}
+
+        def open_files(disk: Disk) -> WorkingCopy:
+            """Files that have not changed since we wrote them need not be read."""
+            opened = WorkingCopy(files, disk, place, id, present)
+            scan = disk.scan(opened.ignore)
+            changed = {path for path, stamp in scan.stamps.items() if stamp.changed >= ready}
+            changed |= (scan.stamps.keys() - tree.keys()) | (tree.keys() - scan.stamps.keys())
+            if moved_folders := {path for path in changed if is_folder(tree.get(path))}:
+                changed |= {path for path in scan.stamps if not moved_folders.isdisjoint(parents(path))}
+            opened.begin(FolderState(id, tree, scan, frozenset(changed)), ready)
+            return opened
+
+        copy.open_files = open_files
+        _repoint_links(copy, tree, files)
+
+    def _beside_the_snapshot(self, left_out: set[str]) -> set[str]:
+        """What else a copy has, as paths from the top."""
+        source = self._place
+        prefix = f"{source.inner}/" if source.inner else ""
+        own = [f"{source.reach}/{prefix}{path}" for path in self._files.ignore.own] + [str(home())]
+        wanted = [f"{source.reach}/{prefix}{path}" for path in left_out]
+        if source.inner:
+            wanted += sandboxes.around(source.reach, [f"{source.reach}/{source.inner}"], links=True)
+        paths = {part for path in wanted for part in sandboxes.around(path, own, links=True)}
+        # A copy's own repositories are small, since they borrow their objects, and are copied as they are.
+        skipped = _NOT_COPIED[:-1] if self._parent else _NOT_COPIED
+        return {path[len(source.reach) + 1 :] for path in paths if os.path.basename(path) not in skipped}
+
+    def _lay_out(self, now: FolderState) -> Layout:
+        folder = Path(tempfile.mkdtemp(prefix="copy-", dir=self._folder))
+        try:
+            folder.chmod(0o755)
+            return layout.lay_out(self._files, now, folder)
+        except BaseException:
+            remove_tree(folder)
+            raise
+
+    def _base(self, now: FolderState) -> Layout:
+        with self.common.lock:
+            if not self.common.base:
+                self.common.base = self._lay_out(now)
+            return self.common.base
+
+    def _spare(self) -> Layout | None:
+        with suppress(IndexError, OSError, WorkspaceError):
+            return self._spares.pop().result()
+        return None
+
+    def _mount(self, copy: PrivateCopy, base: Layout | None, large: set[str]) -> bool:
+        """Mount the overlays in a namespace of the copy's own. Returns whether the kernel would."""
+        source = self._place
+        place = copy.place
+        setup = Plan([], {}, place.folder)
+        setup.method = "namespaces"
+        setup.namespaces = source.open_files[:2]
+
+        def add(lower: str, target: str = "", upper: str = "") -> str:
+            layer = Path(place.folder, "layers", str(len(setup.overlays)))
+            for name in ("upper", "work"):
+                (layer / name).mkdir(parents=True)
+            target = target or str(layer / "view")
+            setup.overlays.append((lower, upper or str(layer / "upper"), str(layer / "work"), target))
+            return target
+
+        if base:
+            root = Path(place.stored, place.inner)
+            root.mkdir()
+            add(str(base.folder), str(root), upper=str(root))
+        for path in sorted(large):
+            if os.path.isdir(f"{source.reach}/{path}"):
+                add(f"{source.stored}/{path}", f"{place.stored}/{path}")
+            else:  # only a folder can be an overlay
+                view = add(os.path.dirname(f"{source.stored}/{path}"))
+                setup.mounts[f"{place.stored}/{path}"] = f"{view}/{os.path.basename(path)}", True
+        caches = toolchains.written_caches() if copy.sandbox else {}
+        caches = {variable: add(folder) for variable, folder in caches.items()}
+        if not setup.overlays:
+            return True
+
+        process = Process(setup, stdout=subprocess.DEVNULL)
+        try:
+            _, place.open_files, _, _ = socket.recv_fds(process.lifeline, 10_000, 3)
+        finally:
+            process.close()
+        if place.open_files:
+            for file in place.open_files:
+                os.set_inheritable(file, False)
+            mounted = f"{os.path.realpath('/proc/self')}/fd/{place.open_files[2]}"
+            place.reach = mounted + place.stored.removeprefix(place.folder)
+            copy.caches = caches
+        return bool(place.open_files)
+
+    def _give_own_git(self, copy: PrivateCopy, left_out: Iterable[str], run: repoint.Shell) -> None:
+        if self._parent:
+            return
+        place = copy.place
+        inside = [os.path.dirname(path) for path in left_out if path.endswith("/.git")]
+        trees = [".", *(os.path.join(place.inner, path) for path in sorted(inside))]
+        place.borrowed = f"{place.folder}/objects"
+        script = repoint.own_git(
+            place.origin, place.reach, trees, place.borrowed, credentials=not copy.sandbox
+        )
+        *place.objects, last = os.fsdecode(run(script)).splitlines() or [""]
+        if last != "done":
+            raise WorkspaceError("its Git repository could not be written")
+
+    def _repoint(self, copy: PrivateCopy, paths: list[str], now: FolderState, run: repoint.Shell) -> None:
+        place = copy.place
+        old = self._place.top
+        if place.top != old:
+            scripts = list(repoint.scripts(old, place.top, paths))
+            if any(
+                os.path.basename(path) in ("__pycache__", "target") for path in (*paths, *now.scan.ignored)
+            ):
+                scripts.append(repoint.DROP_BUILT_PATHS)
+            if any(run(f"cd {quote(place.reach)} || echo failed\n{script}") for script in scripts):
+                raise WorkspaceError("what leads to the original could not be repointed")
+        if place.moved:
+            hook = repoint.python_hook(place.earlier, place.top)
+            file = quote(f"{place.folder}/python/sitecustomize.py")
+            if not run(f"printf %s {quote(hook)} > {file} && echo"):
+                raise WorkspaceError("Python could not be pointed at the copy")
+
+    def _fill_remote(self, copy: PrivateCopy, id: str) -> None:
+        files = self._files
+        source = self._place
+        place = copy.place
+        run = files.disk.shell
+        before = layout.look(files)
+        script = repoint.copy_folder(source.top, place.top, with_git=bool(self._parent))
+        if not (run(script) or run(script)):  # the first time, the agent may have deleted what was being read
+            raise WorkspaceError(f"`cp` failed in {place.folder}, which must last between commands")
+        after = layout.look(files)
+        tree = files.store.tree(id)
+        left_out = _left_out(tree, after)
+        self._give_own_git(copy, left_out, run)
+        paths = [
+            os.path.join(place.inner, path) for path in left_out if os.path.basename(path) not in _NOT_COPIED
+        ]
+        self._repoint(copy, sorted(paths), after, run)
+
+        copy.open_files = lambda disk: WorkingCopy(files, disk, place, id, left_out)
+        opened = copy.files
+        scan = opened.disk.scan(opened.ignore)
+        # Only the files that may have changed meanwhile, or that no snapshot has, are fetched.
+        known = files.view
+        same = {path for path, stamp in after.scan.stamps.items() if before.scan.stamps.get(path) == stamp}
+        same -= difference(known.tree, after.tree).keys() | before.reread
+        stamps = {path: stamp for path, stamp in scan.stamps.items() if path in same}
+        opened.begin(FolderState(known.id, known.tree, scan._replace(stamps=stamps)), scan.time)
+        if opened.put(opened.changes_to(id), opened.store.content, lambda _: None).changed:
+            opened.capture()
+        _repoint_links(copy, tree, files)
 
 
-class WorkingCopy(WorkingTree):
-    """A copy of a working tree at the snapshot `base`. `remove` deletes it."""
+def _has_namespaces() -> bool:
+    return sandboxes.method() == "namespaces"
 
-    def __init__(
-        self, original: WorkingTree, disk: Disk, ignore: IgnoreRules, base: str, remove: Callable[[], None]
-    ):
-        self.links = CopyDisk(disk, original.disk.path)
-        super().__init__(self.links, ignore, original.limit, original.store, FolderState(), is_copy=True)
-        self.base, self.remove = base, remove
-        self._first = self.view
 
-    def finish(self) -> None:
-        """Once the files are there, change the links and repositories that would lead to the original."""
-        isolate(self.disk)
-        view, content = self.view, self.store.content
-        links: Tree = {}
-        for path, entry in view.tree.items():
-            target = os.fsdecode(content(entry.digest)) if entry.kind == "link" else ""
-            if target and self.links.link_target(path, target) != target:
-                links[path] = entry
+def _holds_overlays(folder: str) -> bool:
+    """An overlay marks replaced folders with extended attributes. Without those it would fail later."""
+    try:
+        os.setxattr(folder, "user.guardrail", b"")
+    except OSError:
+        return False
+    return True
+
+
+def _left_out(tree: Tree, now: FolderState) -> set[str]:
+    """What a snapshot lacks, of all that is in the folders that it has."""
+    paths = {path for path, entry in tree.items() if entry.kind == "skipped"}
+    paths |= now.scan.ignored.keys() - tree.keys()
+    return {path for path in paths if "/" not in path or is_folder(tree.get(os.path.dirname(path)))}
+
+
+def _large(top: str, paths: set[str], limits: tuple[int, int]) -> set[str]:
+    """The paths that are too large to copy. Environments come first, since they matter most to a check."""
+    entries, size = limits
+    large = set()
+    for path in sorted(paths, key=lambda path: ("env" not in path and "node_modules" not in path, path)):
+        found = list(islice(walk(f"{top}/{path}"), max(entries, 1) + 1))
+        its_size = sum(each.st_size for each in found)
+        if len(found) <= entries and its_size <= size:
+            entries -= len(found)
+            size -= its_size
+        elif len(found) > 1:
+            large.add(path)
+        elif its_size > _SMALL_FILE and found[0].st_dev == os.stat(Path(top, path).parent).st_dev:
+            large.add(path)  # but not a file that is itself a mount, which no overlay would show
+    return large
+
+
+def _require_room(paths: list[str], folder: str) -> None:
+    """A copy that filled the disk would make the agent's own writes fail."""
+    sizes = subprocess.run(["du", "-sk", *paths], capture_output=True).stdout.splitlines()
+    needed = sum(1024 * int(line.split()[0]) for line in sizes if line[:1].isdigit())
+    if needed > 0.9 * shutil.disk_usage(folder).free:
+        raise WorkspaceError(f"it needs {needed / 1e6:,.0f} MB; free some space, or set GUARDRAIL_HOME")
+
+
+def _run_script(folder: str, script: str) -> bytes:
+    return subprocess.run(["/bin/sh", "-c", script], cwd=folder, input=b"", capture_output=True).stdout
+
+
+def _link_neighbours(copy: PrivateCopy) -> None:
+    """Keep `../library` and `../node_modules` working, for two levels above the top."""
+    place = copy.place
+    readable = [*copy.project_tools, *map(Path, copy.sandbox.mounts)] if copy.sandbox else []
+    for original, mirror in zip(Path(place.origin).parents[:2], Path(place.stored).parents, strict=False):
+        with suppress(OSError):
+            for name in set(os.listdir(original)[: COPIED[0]]) - {".git", *os.listdir(mirror)}:
+                neighbour = original / name
+                # A settings file that is there, and cannot be read, would stop a test runner.
+                if not copy.sandboxed or any(path.resolve().is_relative_to(neighbour) for path in readable):
+                    (mirror / name).symlink_to(neighbour)
+
+
+def _repoint_links(copy: PrivateCopy, tree: Tree, files: WorkingTree) -> None:
+    """Write again those of the snapshot's own links that need another target."""
+    content = files.store.content
+    links = {path: entry for path, entry in tree.items() if entry.kind == "link" and copy.place.moved}
+    targets = {path: os.fsdecode(content(entry.digest)) for path, entry in links.items()}
+    links = {path: links[path] for path, to in targets.items() if copy.place.link_target(path, to) != to}
+    if links:
+        view = copy.files.view
         outdated = {path: entry._replace(digest="") for path, entry in links.items()}
-        self.disk.write(plan(view._replace(tree=view.tree | outdated), dict(links)).operations, content)
-        self._first = view._replace(scan=self.disk.scan(self.ignore))
-
-    def left_out_changes(self) -> set[str]:
-        """The paths that were changed in this copy, and that its snapshots do not hold."""
-        first, now = self._first, self.capture()
-        paths = self.changed_left_out(set(first.scan.ignored), first.scan.time)
-        skipped = {path: entry for path, entry in now.tree.items() if entry.kind == "skipped"}
-        return paths | {path for path, entry in skipped.items() if first.tree.get(path) != entry}
-
-    def capture_left_out(self, paths: set[str]) -> tuple[Changes, Tree]:
-        """Store the files written here at or under `paths`. Returns them, and a tree that has them."""
-        stamps = self.disk.scan(OnlyPaths(paths, recursive=True)).stamps
-        written = [path for path, stamp in stamps.items() if stamp.changed > self._first.scan.time]
-        with self.store.writing():
-            keep = self.store.add_content
-            tree = read_state(self.disk, OnlyPaths(written), MAX_SAVED_FILE_SIZE, FolderState(), keep)[0].tree
-        return {path: entry for path, entry in tree.items() if has_content(entry)}, tree
-
-
-def make_copy(original: WorkingTree, id: str, folder: Path) -> WorkingCopy:
-    """A copy of `original` at snapshot `id`. A local one is made in `folder`."""
-    disk = original.disk
-    holder = (
-        _remote_folder(disk.remote) if isinstance(disk, RemoteDisk) else tempfile.mkdtemp("", "copy-", folder)
-    )
-    root = f"{holder}/{PurePosixPath(disk.path).name}"
-
-    def remove() -> None:
-        if isinstance(disk, RemoteDisk):
-            call(disk.remote, f"chmod -R u+rwx {shlex.quote(holder)}; rm -rf {shlex.quote(holder)}")
-        else:
-            remove_tree(Path(holder))
-
-    try:
-        if isinstance(disk, RemoteDisk):
-            copy = _remote_copy(original, disk.remote, id, root, remove)
-        else:
-            copy = _local_copy(original, id, Path(root), remove)
-        copy.finish()
-    except BaseException:
-        remove()
-        raise
-    return copy
-
-
-def _local_copy(original: WorkingTree, id: str, root: Path, remove: Callable[[], None]) -> WorkingCopy:
-    root.mkdir()
-    tree, fd = original.store.tree(id), open_folder(str(root))
-    try:
-        for path, entry in sorted(tree.items()):
-            if entry.kind != "skipped":
-                create(fd, path, entry, original.store.content)
-    finally:
-        os.close(fd)
-    rules = original.ignore
-    left_out = {path for path, entry in tree.items() if entry.kind == "skipped"}
-    left_out |= original.view.scan.ignored.keys() - rules.own - tree.keys()
-    ignore = IgnoreRules(rules.patterns, rules.files, rules.paths | left_out, tracked=rules.tracked)
-    copy = WorkingCopy(original, LocalDisk(root), ignore, id, remove)
-    for path in left_out:
-        folder, _, name = path.rpartition("/")
-        if name not in CACHES and (not folder or is_folder(tree.get(folder))):
-            _copy_left_out(Path(original.disk.path, path), root / path, copy.links)
-    for path in sorted((path for path in tree if is_folder(tree[path])), reverse=True):
-        (root / path).chmod(tree[path].mode)
-    scan = copy.disk.scan(ignore)  # we wrote these files, so there is no need to read them
-    fresh = frozenset(path for path, stamp in scan.stamps.items() if not settled(stamp.changed, scan.time))
-    copy.view = FolderState(id, tree, scan, fresh)
-    return copy
-
-
-def _copy_left_out(source: Path, target: Path, copy: CopyDisk) -> None:
-    found = list(islice(walk(str(source)), MAX_COPIED_PATHS + 1))
-    if source.name == ".git":
-        with suppress(FileNotFoundError):
-            copy_repository(source, target)
-    elif len(found) > MAX_COPIED_PATHS or sum(each.st_size for each in found) > MAX_COPIED_BYTES:
-        target.symlink_to(source)
-    else:
-        _copy_path(source, target, copy)
-
-
-def _copy_path(source: Path, target: Path, copy: CopyDisk) -> None:
-    with suppress(FileNotFoundError, PermissionError):
-        if source.is_symlink():
-            target.symlink_to(copy.link_target(os.path.relpath(target, copy.path), os.readlink(source)))
-        elif source.is_file():
-            shutil.copy2(source, target)
-        elif source.is_dir():
-            names = set(os.listdir(source)) - CACHES
-            target.mkdir()
-            for name in names:
-                _copy_path(source / name, target / name, copy)
-            shutil.copystat(source, target)
-
-
-def _remote_folder(remote: Remote) -> str:
-    code, output = call(remote, "mktemp -d")
-    if code or not output.strip():
-        raise WorkspaceError("a copy needs a temporary folder that the command runner can write to")
-    return os.fsdecode(output).strip()
-
-
-def _remote_copy(
-    original: WorkingTree, remote: Remote, id: str, root: str, remove: Callable[[], None]
-) -> WorkingCopy:
-    if call(remote, f"cp -a {shlex.quote(remote.path)} {shlex.quote(root)}")[0]:
-        raise WorkspaceError(f"could not copy {remote.path} to {root}, which must last between commands")
-    copy = WorkingCopy(original, RemoteDisk(replace(remote, path=root)), original.ignore, id, remove)
-    copy.view = FolderState(original.view.id, original.view.tree)
-    if copy.put(copy.changes_to(id), copy.store.content, lambda _: None).changed:
-        copy.capture()
-    return copy
+        copy.files.disk.write(plan(view._replace(tree=view.tree | outdated), dict(links)).operations, content)

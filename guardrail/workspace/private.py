@@ -1,74 +1,368 @@
-"""A private copy of a workspace: where checks, reviewers and parallel attempts run."""
+"""A private copy of a workspace: where checks, reviewers, branches and parallel attempts run."""
 
 import os
-import shlex
-import shutil
+import re
+import stat
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from shlex import join, quote
+from typing import IO, Any
 
-from guardrail.workspace.commands import Commands, Ran
-from guardrail.workspace.copies import WorkingCopy
-from guardrail.workspace.remote import call
-from guardrail.workspace.sandbox import CannotCheck, Sandbox, bwrap_arguments
+from guardrail.errors import WorkspaceError
+from guardrail.workspace import repoint, toolchains
+from guardrail.workspace import sandbox as sandboxes
+from guardrail.workspace.claim import remove_tree
+from guardrail.workspace.commands import CannotCheck, Commands, Process, Ran, shell_words
+from guardrail.workspace.copy_files import Place, WorkingCopy
+from guardrail.workspace.disk import Disk
+from guardrail.workspace.home import failing_as, home
+from guardrail.workspace.local import LocalDisk, is_about_the_path, open_folder, walk
+from guardrail.workspace.remote import Remote, RemoteDisk, Where, call
+from guardrail.workspace.sandbox import Sandbox
+from guardrail.workspace.supervisor import Plan
+
+_SCRIPT_TIMEOUT = 120
+_IGNORES_PYTHONPATH = re.compile(r"python[\d.]*['\"]? +(-\w+ +)*-[A-Za-z]*[IE]\b|\benv +-i\b")
 
 
+@dataclass
 class PrivateCopy:
-    """A snapshot's files, with what snapshots leave out. Writes last until the copy is closed."""
+    """A snapshot's files, with what snapshots leave out. Writes last until the copy is closed.
 
-    def __init__(self, files: WorkingCopy, sandbox: Sandbox | None, original: str):
-        self.files = files
-        self._sandbox = sandbox
-        self._original = original
-        self._commands = Commands()
-        self._remote = files.links.remote
-        self.path = Path(files.disk.path)  # the project's root, as a command in the copy sees it
-        self.scratch = self.path.parent / ".scratch"  # outside the project; commands can write there
-        self.hidden_variables: list[str] = []  # the names of the user's variables that commands do not get
-        files.disk.shell(f"mkdir {shlex.quote(str(self.scratch))}")
+    A `Copier` makes it. Several threads may use it at once.
+    """
 
-    def run(self, command: str, timeout: float, env: Mapping[str, str] = {}) -> Ran:
-        """Run a shell command in the project's root, with the variables `env` added."""
-        words = self._words(["bash", "-c", command], env)
-        return self._commands.run(self._remote or self.path, shlex.join(words), timeout)
+    place: Place
+    sandbox: Sandbox | None
+    remote: Remote | None
+    open_files: Callable[[Disk], WorkingCopy] = field(init=False)
+    project_tools: Iterable[Path] = ()  # those that the project's own environments lead to
+    caches: dict[str, str] = field(default_factory=dict)  # overlays of tools' caches, by their variables
+    shared: set[Path] = field(default_factory=set)  # what it shows of the machine's files as they change
+    made_at: int = 0
+    closed: bool = False
+    _commands: Commands = field(default_factory=Commands)
+    _processes: list[Process] = field(default_factory=list)
 
-    def start(
-        self, words: Sequence[str], env: Mapping[str, str] = {}, **options: Any
-    ) -> "subprocess.Popen[Any]":
-        """Start a program in the project's root. `options` are those of `Popen`, such as `stdin`."""
-        return subprocess.Popen(self._words(words, env), cwd=self.path, start_new_session=True, **options)
+    @property
+    def path(self) -> Path:
+        """The project's root, as a command in the copy sees it. To this process it may be the original."""
+        return Path(self.place.top, self.place.inner)
+
+    @property
+    def scratch(self) -> Path:
+        """A folder outside the project that commands can write in."""
+        return Path(self.place.folder, "scratch")
+
+    @property
+    def where(self) -> Where:
+        """Where this process finds the files. With an overlay, no program can be started there."""
+        path = str(Path(self.place.reach, self.place.inner))
+        return replace(self.remote, path=path) if self.remote else path
+
+    @property
+    def sandboxed(self) -> bool:
+        return bool(self.sandbox and not self.remote and sandboxes.method())
+
+    @property
+    def hidden_variables(self) -> list[str]:
+        """The names of the user's variables that commands do not get."""
+        return [] if self.remote else sorted(os.environ.keys() - self._environment({}).keys())
+
+    @cached_property
+    def files(self) -> WorkingCopy:
+        if isinstance(self.where, Remote):
+            return self.open_files(RemoteDisk(self.where))
+        return self.open_files(_Disk(self))
+
+    def run(self, command: str, timeout: float, env: Mapping[str, str | None] = {}) -> Ran:
+        """Run a shell command in the project's root, with the variables `env` added, or removed if None."""
+        self._require_open()
+        if self.place.moved:
+            command = re.sub(r"\bPYTHONPATH=", lambda found: f"{found[0]}{quote(self._hook)}:", command)
+        if isinstance(self.where, Remote):
+            return self._commands.run(self.where, self._for_remote(command, env), timeout)
+        plan = self._plan(shell_words(command), env)
+        if self.place.moved and not plan.isolated and _IGNORES_PYTHONPATH.search(command):
+            self._require_no_install_outside(command, plan.env)
+        return self._commands.run_plan(plan, timeout)
+
+    def start(self, words: Sequence[str], env: Mapping[str, str | None] = {}, **options: Any) -> Process:
+        """Start a program in the project's root. `options` are those of `Popen`, such as `stdout`.
+
+        Its `kill` ends all that it started. So do the end of the copy and the death of this process.
+        """
+        if self.remote:
+            raise CannotCheck(f"{words[0]} runs on this machine, and so cannot work in a Remote workspace")
+        with failing_as(f"start {words[0]}"):
+            process = Process(self._plan(list(words), env), **options)
+        self._processes.append(process)
+        return process
+
+    def shell(self, script: str, data: bytes = b"") -> bytes:
+        """The output of a script of the guard's own. It is confined, since it reads what commands wrote."""
+        if self.remote:
+            return self.files.disk.shell(script, data)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        process = self.start(["/bin/sh", "-c", script], {}, **pipes)
+        try:
+            return bytes(process.communicate(data, _SCRIPT_TIMEOUT)[0])
+        except subprocess.TimeoutExpired:
+            raise WorkspaceError(f"a script did not end in a copy within {_SCRIPT_TIMEOUT} s") from None
+        finally:
+            if failure := process.close():
+                raise CannotCheck(f"the sandbox did not start ({failure})")
 
     def read(self, path: str | os.PathLike[str]) -> bytes | None:
         """The file at a path in the project or in `scratch`, or None if there is none."""
-        if self._remote:
-            code, data = call(self._remote, f"cat {shlex.quote(str(self.path / path))}")
-            return None if code else data
-        file = self.path / path
-        return file.read_bytes() if file.is_file() else None
+        with failing_as(f"read {path} in a copy"):
+            try:
+                with self._open(path, os.O_RDONLY) as file:
+                    return file.read() if file else None
+            except _NotDirect:
+                name = quote(str(self.path / path))
+                output = self.shell(f"[ -f {name} ] && cat {name} && printf .")
+                return output[:-1] if output else None
 
     def write(self, path: str | os.PathLike[str], data: bytes) -> None:
         """Write a file in the project or in `scratch`, and the folders above it."""
-        file = self.path / path
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(data)
+        with failing_as(f"write {path} in a copy"):
+            with suppress(_NotDirect), self._open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as file:
+                if file:
+                    file.write(data)
+                    return
+            name = self.path / path
+            if not self.shell(
+                f"mkdir -p {quote(str(name.parent))} && cat > {quote(str(name))} && echo", data
+            ):
+                raise OSError("it is a folder, or is not in the copy")
 
     def snapshot(self) -> str:
         """Capture the copy's files. The id is valid in the workspace."""
         return self.files.capture().id
 
-    def cancel(self) -> None:
-        """From any thread: end the commands that are running."""
-        self._commands.cancel()
+    def hides(self, path: str | os.PathLike[str]) -> bool:
+        """Whether a path is on this machine, and the sandbox keeps commands from reading it."""
+        if not (self.sandboxed and os.path.exists(path)):
+            return False
+        name = quote(os.fspath(path))
+        return not self.shell(f"ls -A {name}/ || head -c 1 {name}")
 
-    def _words(self, words: Sequence[str], env: Mapping[str, str]) -> list[str]:
-        variables = [f"{name}={value}" for name, value in env.items()]
-        if not self._sandbox or self._remote:
-            return ["env", *variables, *words]
-        if not shutil.which("bwrap"):
-            raise CannotCheck("no sandbox can be had; `check_sandbox: false` runs checks with your rights")
-        kept = [f"{name}={os.environ[name]}" for name in ("PATH", *self._sandbox.env) if name in os.environ]
-        line = bwrap_arguments([Path(self._original), *self._sandbox.mounts])
-        line += ["--bind", str(self.path.parent), str(self.path.parent), "--chdir", str(self.path)]
-        line += ["--share-net"] if self._sandbox.network else []
-        return ["env", "-i", "HOME=/tmp", "LANG=C.UTF-8", *kept, *variables, *line, *words]
+    def environment_changed(self) -> bool:
+        """Whether a large left-out folder, or an environment outside, has changed since the copy was made.
+
+        Commands see such changes, since these are not copied.
+        """
+        for path in self.shared.copy():
+            if not os.path.lexists(path) or any(each.st_ctime_ns > self.made_at for each in walk(str(path))):
+                return True
+        return False
+
+    def cancel(self) -> None:
+        """From any thread: end the commands and programs that are running."""
+        self._commands.cancel()
+        for process in self._processes.copy():
+            process.kill()
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        self.cancel()
+        for process in self._processes:
+            process.close()
+        if files := vars(self).get("files"):
+            files.closed = True
+        for file in self.place.open_files:
+            os.close(file)
+        if self.remote:
+            call(self.remote, "chmod -R u+rwx {0}; rm -rf {0}".format(quote(self.place.folder)))
+        else:
+            remove_copy(Path(self.place.folder))
+
+    def _require_open(self) -> None:
+        if self.closed:
+            raise WorkspaceError(f"the copy of {self.place.origin} is closed")
+
+    @property
+    def _hook(self) -> str:
+        return f"{self.place.folder}/python"
+
+    def _repointed(self, text: str) -> str:
+        for old in self.place.earlier:
+            text = repoint.in_text(text, old, self.place.top, keep=str(home()))
+        return text
+
+    def _for_remote(self, command: str, env: Mapping[str, str | None]) -> str:
+        lines = [f"unset {name}" for name, value in env.items() if value is None]
+        lines += [join(["export", f"{name}={value}"]) for name, value in env.items() if value is not None]
+        setup = repoint.shell_variables(self.place.earlier, self.place.top, self._hook)
+        return "\n".join([*map(self._repointed, lines), setup, self._repointed(command)])
+
+    def _environment(self, added: Mapping[str, str | None]) -> dict[str, str]:
+        env = dict(os.environ)
+        if self.sandbox:
+            for name in os.environ.keys() - set(self.sandbox.env):
+                if sandboxes.is_secret(name) or (self.sandboxed and not toolchains.is_needed(name)):
+                    del env[name]
+        if self.sandbox and self.sandboxed:
+            env = self._sandbox_variables(self.sandbox) | env
+            env["PATH"] = os.pathsep.join([*self._programs(self.sandbox), env["PATH"]])
+        elif sandboxes.method() == "landlock":  # which may not let it make files in /tmp itself
+            env["TMPDIR"] = os.path.realpath(f"{self.place.folder}/tmp")
+        # A Git hook is started with these, and they lead to the original's repository.
+        for name in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "OLDPWD"):
+            env.pop(name, None)
+        if self.place.inner and self.place.open_files:  # its repository is above its overlay
+            env["GIT_DISCOVERY_ACROSS_FILESYSTEM"] = "1"
+        merged = {**env, "PWD": str(self.path), **added}
+        env = {name: self._repointed(value) for name, value in merged.items() if value is not None}
+        if self.place.moved:
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [self._hook, env.get("PYTHONPATH")]))
+        return env
+
+    def _sandbox_variables(self, sandbox: Sandbox) -> dict[str, str]:
+        user = str(toolchains.home())
+        own_home = user
+        temporary = "/tmp"
+        if sandboxes.method() != "namespaces":
+            temporary = os.path.realpath(f"{self.place.folder}/tmp")
+        if sandboxes.method() != "namespaces" or user in ("/", "/tmp"):
+            own_home = f"{self.place.folder}/home"
+        env = {"HOME": own_home, "TMPDIR": temporary, "LANG": "C.UTF-8", "PATH": sandboxes.SYSTEM_PATH}
+        for name in ("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"):
+            if os.environ.get(name, "").startswith(f"{user}/"):
+                env[name] = own_home + os.environ[name].removeprefix(user)
+        if not sandbox.network:  # or these would try to bring the environment up to date first
+            env |= {"UV_NO_SYNC": "1", "UV_OFFLINE": "1", "CARGO_NET_OFFLINE": "true"}
+        return env | toolchains.locations() | self.caches
+
+    @staticmethod
+    def _programs(sandbox: Sandbox) -> list[str]:
+        return [str(path / "bin") for path in map(Path, sandbox.mounts) if os.path.isdir(path / "bin")]
+
+    def _plan(self, words: list[str], added: Mapping[str, str | None]) -> Plan:
+        self._require_open()
+        place = self.place
+        plan = Plan(list(map(self._repointed, words)), self._environment(added), str(self.path))
+        plan.namespaces = place.open_files[:2]
+        command = " ".join(plan.words)
+        outside = toolchains.python_environments(command, plan.env)
+        self.shared |= {path for path in outside if not path.is_relative_to(place.top)}
+        writable = {place.top: place.stored, str(self.scratch): str(self.scratch)}
+        if self.sandbox and self.sandboxed:
+            self._isolate(plan, self.sandbox, writable, toolchains.for_command(command, plan.env))
+        else:
+            temporary = os.path.realpath(f"{place.folder}/tmp")
+            repositories = [str(objects.parent) for objects in self._outside(place.objects)]
+            sandboxes.protect(plan, writable | {temporary: temporary}, [*place.earlier, *repositories])
+        if plan.method == "namespaces" and place.borrowed:
+            # The copy may cover the objects that its repositories borrow, so the links become mounts.
+            plan.mounts[place.borrowed] = "", True
+            for link in Path(place.borrowed).iterdir():
+                plan.mounts[str(link)] = os.readlink(link), False
+        return plan
+
+    def _isolate(self, plan: Plan, sandbox: Sandbox, writable: dict[str, str], found: set[Path]) -> None:
+        place = self.place
+        tops = [place.top, *place.earlier]
+        readable = []
+        hidden = [toolchains.home(), home(), *map(Path, place.earlier)]
+        for path in {*found, *self.project_tools}:
+            if any(Path(os.path.realpath(path)).is_relative_to(top) for top in tops):
+                if not place.moved:  # an install may know the project by another name
+                    plan.links |= sandboxes.links_on_the_way(path)
+            else:
+                readable.append(path)
+                hidden += toolchains.credential_files(path)
+        readable += self._outside([*sandbox.mounts, self._hook, *place.objects])
+        writable[plan.env["HOME"]] = f"{place.folder}/home"
+        writable["/tmp"] = os.path.realpath(f"{place.folder}/tmp")
+        writable |= {folder: folder for folder in self.caches.values()}
+        if sandboxes.method() != "namespaces":  # the tools must find their folders from the other home
+            user = toolchains.home()
+            for path in readable:
+                if path.is_relative_to(user) and not path.is_relative_to(home()):
+                    plan.links[f"{place.folder}/home/{path.relative_to(user)}"] = str(path)
+        sandboxes.isolate(plan, writable, readable, hidden, sandbox.network)
+        plan.links = {link: to for link, to in plan.links.items() if not Path(link).is_relative_to(place.top)}
+
+    def _outside(self, paths: Iterable[str | Path]) -> list[Path]:
+        """Those of the paths that the copy does not cover."""
+        whole = [Path(path).expanduser().absolute() for path in paths]
+        return [path for path in whole if not path.resolve().is_relative_to(self.place.top)]
+
+    def _require_no_install_outside(self, command: str, env: Mapping[str, str]) -> None:
+        for environment in toolchains.python_environments(command, env):
+            for project in toolchains.editable_folders(environment):
+                if project.resolve().is_relative_to(self.place.origin):
+                    raise CannotCheck(
+                        f"the check would import the original files, through {environment}, since it makes "
+                        "Python ignore PYTHONPATH; run it without -I, -E or `env -i`"
+                    )
+
+    @contextmanager
+    def _open(self, path: str | os.PathLike[str], flags: int) -> Iterator[IO[bytes] | None]:
+        """Open an ordinary file without following links, which a command could have aimed at anything."""
+        self._require_open()
+        whole = self.path / path
+        roots = {self.place.top: self.place.reach, str(self.scratch): str(self.scratch)}
+        root = next(filter(whole.is_relative_to, reversed(roots)), None)
+        if self.remote or not root or ".." in whole.parts or whole == Path(root):
+            raise _NotDirect
+        *folders, name = whole.relative_to(root).parts
+        opened = [open_folder(roots[root])]
+        try:
+            try:
+                for folder in folders:
+                    if flags & os.O_CREAT:
+                        with suppress(FileExistsError):
+                            os.mkdir(folder, dir_fd=opened[-1])
+                    opened.append(open_folder(folder, opened[-1]))
+                opened.append(os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666, dir_fd=opened[-1]))
+            except FileNotFoundError:
+                pass  # so the last that was opened is a folder
+            except OSError as error:
+                if is_about_the_path(error):
+                    raise _NotDirect from error
+                raise
+            if not stat.S_ISREG(os.fstat(opened[-1]).st_mode):
+                yield None
+                return
+            with open(opened[-1], "wb" if flags & os.O_WRONLY else "rb", closefd=False) as stream:
+                yield stream
+        finally:
+            for file in opened:
+                os.close(file)
+
+
+class _NotDirect(Exception):
+    """Only a command in the copy can safely reach the path."""
+
+
+class _Disk(LocalDisk):
+    def __init__(self, copy: PrivateCopy):
+        self.path = str(copy.where)  # not resolved, since it may lead through /proc into another namespace
+        self._copy = copy
+
+    def shell(self, script: str, data: bytes = b"") -> bytes:
+        if self._copy.sandbox or self._copy.place.open_files or not self._copy.place.moved:
+            return self._copy.shell(script, data)
+        return super().shell(script, data)
+
+
+def remove_copy(folder: Path) -> None:
+    """Remove a copy's folder, and its temporary folder if that is elsewhere."""
+    if (folder / "tmp").is_symlink():
+        remove_tree((folder / "tmp").readlink())
+    remove_tree(folder)
+
+
+def borrowed_objects(root: Path) -> list[Path]:
+    """The links through which the copy at `root` reaches the original's Git objects."""
+    folders = [folder for folder in root.parents if folder.parent.parent == home() / "runs"]
+    return [link for folder in folders for link in folder.glob("objects/*")]

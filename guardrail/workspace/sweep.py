@@ -23,7 +23,6 @@ from guardrail.workspace.claim import (
     mark_active,
     read_owner,
     registry,
-    remove_tree,
     try_lock,
     write_json,
 )
@@ -32,6 +31,7 @@ from guardrail.workspace.files import FolderState, read_state
 from guardrail.workspace.git import GitChange, GitState, Repository
 from guardrail.workspace.home import failing_as, home
 from guardrail.workspace.local import LocalDisk, walk
+from guardrail.workspace.private import remove_copy
 from guardrail.workspace.saves import read_save, remove_save, save_files, warn_saved, write_save
 from guardrail.workspace.store import SnapshotStore
 from guardrail.workspace.tree import Changes, Tree, difference
@@ -272,7 +272,7 @@ def _clean_up_run(folder: Path, keep: bool = False) -> None:
                 save_anchor(owner)
                 _warn_of_interrupted_check(owner)
             for copy in folder.glob("copy-*"):
-                remove_tree(copy)
+                remove_copy(copy)
             if not keep:
                 lock.remove()
             mark_active(folder, False)

@@ -1,12 +1,10 @@
 """The workspace of a run: its snapshots, restores, checks and copies."""
 
 import os
-import shlex
 import shutil
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import replace
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -18,10 +16,11 @@ from guardrail.workspace.change_log import ChangeLog, Timeline
 from guardrail.workspace.checks import CheckStage
 from guardrail.workspace.claim import RESUMABLE, FolderLock, Owner, claim
 from guardrail.workspace.commands import Commands, Ran
-from guardrail.workspace.copies import WorkingCopy, make_copy
+from guardrail.workspace.copies import Copier
+from guardrail.workspace.copy_files import WorkingCopy
 from guardrail.workspace.disk import MAX_FILE_SIZE, Scan, Stamp
 from guardrail.workspace.files import FolderState, Restored, WorkingTree
-from guardrail.workspace.git import GitChange, Repository
+from guardrail.workspace.git import GitChange, GitStates, Repository
 from guardrail.workspace.home import FORMAT, failing_as, require_format
 from guardrail.workspace.private import PrivateCopy
 from guardrail.workspace.remote import Remote, Where
@@ -47,7 +46,6 @@ from guardrail.workspace.tree import (
     TreeEntry,
     difference,
     fingerprint,
-    is_folder,
     leaves,
     with_paths_from,
 )
@@ -69,6 +67,7 @@ class Workspace:
         owner: Owner,
         remove: Callable[[], None],
         lock: FolderLock | None,
+        parent: tuple[Copier, PrivateCopy] | None = None,
     ):
         self.where = where
         self.agent_writes = ANYTHING  # what the agent can have written since the last snapshot that said so
@@ -82,6 +81,8 @@ class Workspace:
         self.start: str = self._store.get_note("start")  # the first snapshot
         self._anchor = read_anchor(owner) if lock else None
         self._commands = Commands()
+        self._copier = Copier(self._files, owner.folder, parent)
+        self._inside = parent[1] if parent else None  # the copy that this is the workspace of
         self._checks = CheckStage(self._files)
         self._agent_idle = False
         self._copies: dict[Workspace, WorkingCopy] = {}
@@ -349,48 +350,70 @@ class Workspace:
 
     def run(self, command: str, timeout: float) -> Ran:
         """Run a shell command in the workspace, for at most `timeout` seconds."""
-        tree = self._files.view.tree
-        if self._files.is_copy and is_folder(tree.get("src")) and "src/__init__.py" not in tree:
-            # An editable install would import the original's code.
-            source = shlex.quote(f"{self._files.disk.path}/src")
-            command = f"export PYTHONPATH={source}${{PYTHONPATH:+:$PYTHONPATH}}; {command}"
+        if self._inside:
+            return self._inside.run(command, timeout)
         return self._commands.run(self.where, command, timeout)
 
     def cancel(self) -> None:
-        """Kill the commands that `run` has going, here and in the copies."""
+        """Kill the commands that are running, here and in the copies."""
         self._commands.cancel()
+        self._copier.cancel()
+        if self._inside:
+            self._inside.cancel()
         for copy in list(self._copies):
             copy.cancel()
 
+    def private_copy(
+        self, snapshot: str, sandbox: Sandbox | None = None, frozen: bool = False
+    ) -> AbstractContextManager[PrivateCopy]:
+        """A copy at a snapshot, in which to run commands. It is removed at the end of the block.
+
+        Args:
+            snapshot: The files to show.
+            sandbox: With none, commands have the user's rights, except to write in this folder.
+            frozen: Take the time to copy large left-out folders, because the agent may change them meanwhile.
+        """
+        return closing(self._copier.copy(snapshot, sandbox, frozen))
+
+    def prepare_copies(self, count: int) -> None:
+        """Begin, in the background, on the files for so many calls of `copy`."""
+        self._copier.prepare(count)
+
     def copy(self, id: str, taken_at: int | None = None) -> "Workspace":
-        """An isolated copy, as `restore` would leave the folder. Its own snapshots can be restored here."""
+        """A copy in an ordinary folder, as `restore` would leave the files. Closing it removes it."""
         with self._files.working("copy"):
             self.snapshot(self._unseen_writes)
+            made_at = self.taken_at
             time = taken_at or self._store.first_seen(id)
             combined = self._log.with_others_edits(self._store.tree(id), time)
             git = self._log.git_with_others_changes(time)
-            files = make_copy(self._files, self._store.add_derived(id, combined.tree), self._owner.folder)
-            timeline = Timeline(files, made_at=self.taken_at, git=git)
+            id = self._store.add_derived(id, combined.tree)
+        copy = self._copier.copy(id, direct=True)
+        try:
+            return self._open_copy(copy, made_at, git, copy.close)
+        except BaseException:
+            copy.close()
+            raise
+
+    def of_copy(self, copy: PrivateCopy) -> "Workspace":
+        """A workspace for an agent that works in an open copy. Its snapshots can be restored here."""
+        return self._open_copy(copy, self.taken_at, self._timeline.git, remove=lambda: None)
+
+    def _open_copy(
+        self, copy: PrivateCopy, made_at: int, git: GitStates, remove: Callable[[], None]
+    ) -> "Workspace":
+        files = copy.files
+        with files.working("open"):
+            timeline = Timeline(files, made_at, git)
             changes, _ = plan_git(files, timeline.git, git)
             note_own_branches(files, changes, git)
             for name, change in changes.items():
                 Repository(files.disk.shell, name).write(change.before, change.after)
-            path = files.disk.path
-            where = replace(self.where, path=path) if isinstance(self.where, Remote) else path
-            copy = Workspace(where, timeline, self._owner, files.remove, None)
-            still_open = {other: its for other, its in self._copies.items() if not other.closed}
-            self._copies = {**still_open, copy: files}
-            return copy
-
-    @contextmanager
-    def private_copy(self, snapshot: str, sandbox: Sandbox | None = None) -> Iterator[PrivateCopy]:
-        """A copy at a snapshot, in which to run commands. It is removed at the end of the block."""
+            opened = Workspace(copy.where, timeline, self._owner, remove, None, (self._copier, copy))
         with self._files.working("copy"):
-            files = make_copy(self._files, snapshot, self._owner.folder)
-        try:
-            yield PrivateCopy(files, sandbox, self._files.disk.path)
-        finally:
-            files.remove()
+            still_open = {other: its for other, its in self._copies.items() if not other.closed}
+            self._copies = {**still_open, opened: files}
+        return opened
 
     # Ending and resuming
 
@@ -424,6 +447,7 @@ class Workspace:
     def _end(self, keep: bool) -> None:
         for copy in self._copies:
             copy.close()
+        self._copier.close()
         with self._files.working("close"):
             self._files.closed = True
             if self._dropped:

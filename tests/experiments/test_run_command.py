@@ -1,8 +1,8 @@
 import json
 import os
-import shutil
 import subprocess
 
+import needs
 import pytest
 import yaml
 from experiments.trial_kit import bash, command, interrupt, sleeping, start, until, wait_for_sleep, write
@@ -101,13 +101,10 @@ def test_a_busy_server_is_asked_again_and_a_refusal_is_not(folder):
     assert len(provider.requests) == 4
 
 
-def test_without_bubblewrap_it_refuses_until_the_user_opts_out(folder, tmp_path, monkeypatch):
-    (programs := tmp_path / "bin").mkdir()
-    for name in ("sh", "bash", "env"):
-        (programs / name).symlink_to(shutil.which(name))
-    monkeypatch.setenv("PATH", str(programs))
+def test_without_a_sandbox_it_refuses_until_the_user_opts_out(folder, monkeypatch):
+    needs.confine_by("", monkeypatch)
     with Provider([bash("echo key=$OPENAI_API_KEY > seen"), "Done."]) as provider:
-        with pytest.raises(GuardrailError, match=r"bubblewrap.*--no-sandbox"):
+        with pytest.raises(GuardrailError, match=r"no sandbox.*--no-sandbox"):
             run(provider, folder, "-y")
         assert not provider.requests
         run(provider, folder, "-y", "--no-sandbox")

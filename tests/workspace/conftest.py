@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 
+import needs
 import pytest
 from workspace.folders import container, through_shell
 
@@ -51,3 +52,19 @@ def opened():
     yield open_one
     for workspace in workspaces:
         workspace.close()
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An empty home folder, with no tool's folder moved out of it."""
+    (tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for name in ("CARGO_HOME", "RUSTUP_HOME", "GOPATH", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def method(request, monkeypatch):
+    needs.confine_by(request.param, monkeypatch)
+    return request.param

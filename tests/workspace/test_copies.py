@@ -49,28 +49,29 @@ def test_git_in_a_copy_works_and_cannot_change_the_original(root, tmp_path, open
     assert whole(root) == before
 
 
-def test_a_copy_of_a_linked_worktree_has_no_way_back_to_the_repository(root, tmp_path, opened):
-    repository(root, {"a": "1"})
-    git(root, "worktree", "add", "-q", tmp_path / "linked")
-    workspace = opened(tmp_path / "linked")
-    assert os.listdir(workspace.copy(workspace.snapshot()).where) == ["a"]
-
-
-def test_small_left_out_paths_are_copied_and_large_ones_linked(root, opened, monkeypatch):
-    monkeypatch.setattr(copies, "MAX_COPIED_PATHS", 5)
-    put(root, {".gitignore": "build/\n.env", ".env": "key", "build/out": "1", "__pycache__/x.pyc": ""})
+def test_a_branch_has_left_out_paths_of_its_own(root, opened, monkeypatch):
+    monkeypatch.setattr(copies, "COPIED", (5, 1000))
+    put(root, {".gitignore": "build/\n.env", ".env": "key", "build/out": "1"})
     put(root, {f".venv/{number}": "" for number in range(10)})
     workspace = opened(root)
     start = workspace.snapshot()
+    before = stamps(root)
     copy = workspace.copy(start)
-    assert copy.run("cat .env build/out; echo 2 > build/out", 5).output == "key1"
-    assert (root / "build/out").read_text() == "1"
-    assert os.readlink(f"{copy.where}/.venv") == str(root / ".venv")
-    assert "__pycache__" not in whole(copy.where)
+    command = "cat .env build/out; echo 2 > build/out; rm .venv/1"
+    assert subprocess.check_output(command, shell=True, cwd=copy.where) == b"key1"
     assert copy.snapshot() == start
     workspace.close()
     assert not Path(copy.where).exists()
-    assert len(os.listdir(root / ".venv")) == 10
+    assert stamps(root) == before
+
+
+def test_copies_that_were_prepared_earlier_show_the_snapshot_that_is_asked_for(root, opened):
+    put(root, {"a": "old", "gone/b": "old"})
+    workspace = opened(root)
+    workspace.prepare_copies(2)
+    workspace.copy(workspace.snapshot()).close()
+    subprocess.run("echo new | tee a c; rm -r gone", shell=True, cwd=root, capture_output=True)
+    assert whole(workspace.copy(workspace.snapshot()).where) == whole(root)
 
 
 def test_a_check_in_a_copy_imports_the_copys_code(root, opened, monkeypatch):

@@ -1,0 +1,173 @@
+"""Makes what leads to the original lead to the copy: Git, editable installs, scripts and links.
+
+These are shell scripts, because they serve a `Remote` too.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from shlex import join, quote
+
+Shell = Callable[[str], bytes]  # runs a script, and gives its output
+
+# Prints the top of the repository that the current folder is a part of, unless that ignores the folder.
+FIND_TOP = """unset GIT_DIR GIT_WORK_TREE
+[ -e .git ] || git -c core.fsmonitor=false check-ignore -q . || git rev-parse --show-toplevel"""
+
+# Gives each working tree a whole `.git` folder of its own, also a linked worktree or a submodule. Objects
+# are borrowed through a link in $borrowed. Prints each folder of objects, and those that it borrows from.
+_OWN_GIT = r"""count=0
+for tree in "$@" $(sed -n 's/^[[:space:]]*path *= *//p' "$old/.gitmodules"); do
+  case /$tree/ in //* | */../*) continue ;; esac
+  own=$old/$tree/.git; copy=$new/$tree/.git
+  part=$tree
+  while [ "$part" != . ] && [ ! -L "$new/$part" ]; do part=$(dirname "./$part"); part=${part#./}; done
+  [ "$part" = . ] && [ -d "$new/$tree" ] || continue
+  [ -f "$copy/objects/info/guardrail" ] && continue
+  [ -f "$own" ] && own=$(cd "$old/$tree" && cd "$(sed -n 's/^gitdir: //p' .git)" && pwd -P)
+  rm -rf "$copy"
+  [ -f "$own/HEAD" ] || continue
+  common=$(cd "$own" && { [ ! -f commondir ] || cd "$(cat commondir)"; } && pwd -P)
+  mkdir -p "$copy/objects/info" && : > "$copy/objects/info/guardrail" || exit
+  set --
+  for part in "$own"/*; do
+    case ${part##*/} in objects | worktrees | modules | lfs | commondir | gitdir | locked | *.lock | *.ipc) ;;
+    *) set -- "$@" "$part" ;; esac
+  done
+  [ -f "$own/commondir" ] &&
+    (cd "$common" && cp -RLp refs packed-refs config hooks info logs shallow "$copy/")
+  cp -RLp "$@" "$copy/"
+  [ -s "$copy/HEAD" ] || exit
+  for file in "$copy/config" "$copy/config.worktree"; do
+    [ -f "$file" ] && sed -E "/^[[:space:]]*(worktree|bare) *=/d; $filter" "$file" > "$file.new" &&
+      mv "$file.new" "$file"
+  done
+  count=$((count + 1))
+  ln -s "$common/objects" "$borrowed/$count" || exit
+  echo "$borrowed/$count" > "$copy/objects/info/alternates" || exit
+  echo "$common/objects"
+  grep ^/ "$common/objects/info/alternates"
+done
+echo done"""
+_WITHOUT_CREDENTIALS = "/^[[:space:]]*extra[Hh]eader/d; s|(https?://)[^/@]*@|\\1|"
+
+# Only files that tools write the project's path in. In any other, `/app` may well mean something else.
+_NAMES = "*.pth *.egg-link *editable*.py direct_url.json pyvenv.cfg .modules.yaml .git"
+_NAMES += " CMakeCache.txt *.cmake *.make *.ninja Makefile Makefile2 config.status *.d"
+_REPOINT = r"""find "$@" -type f -size -2000 \( -path '*/bin/*' -o -path '*/.bin/*' {names} \) \
+  -exec grep -lIF -e "$old" {{}} + | while IFS= read -r file; do
+  sed -E -i.moved -e "$edit" -e "$edit" "$file" && rm -f "$file.moved" || echo failed
+done
+absolute='-lname /*'; find . -prune -lname x || absolute=
+set -f; find "$@" -type l $absolute | while IFS= read -r link; do
+  target=$(readlink "$link")
+  case $target in "$old" | "$old"/*)
+    rm "$link" && ln -s "$new${{target#"$old"}}" "$link" || echo failed ;;
+  esac
+done"""
+
+# pytest's bytecode names the test's file, and Cargo builds the project's path into tests.
+DROP_BUILT_PATHS = r"""find . -name .git -prune -o -name node_modules -prune -o -type f \
+  \( -name '*-pytest-*.pyc' -exec rm {} + -o -name '*.rs' -exec touch {} + \)"""
+
+# Loaded by every Python that a command starts. It also serves an environment outside the project, which the
+# guard cannot edit, and any kind of editable install. It must run on old versions of Python.
+_PYTHON_HOOK = """import os
+import sys
+
+OLD, NEW = {old!a}, {new!a}
+
+
+def moved(path):
+    real = os.path.realpath(path) if os.path.isabs(path) else path
+    for old in OLD:
+        if (real + "/").startswith(old + "/") and not (real + "/").startswith(NEW + "/"):
+            return NEW + real[len(old):]
+    return path
+
+
+class FromTheCopy(object):
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        for finder in sys.meta_path[sys.meta_path.index(FromTheCopy) + 1:]:
+            spec = "editable" in repr(finder).lower() and finder.find_spec(name, path, target)
+            if spec and spec.has_location and moved(spec.origin) != spec.origin:
+                from importlib.machinery import PathFinder
+                from importlib.util import spec_from_file_location
+                found = PathFinder.find_spec(name, path)
+                return found if found and found.loader else spec_from_file_location(name, moved(spec.origin))
+
+    @staticmethod
+    def find_module(name, path=None):
+        return None
+
+
+sys.path[:] = [moved(path) for path in sys.path if path != os.path.dirname(__file__)]
+for module in list(sys.modules.values()):
+    for name, paths in getattr(module, "NAMESPACES", {{}}).items() if "editable" in repr(module) else ():
+        paths[:] = map(moved, paths)
+sys.meta_path.insert(0, FromTheCopy)
+this = sys.modules.pop("sitecustomize")
+try:
+    import sitecustomize
+except ImportError:
+    sys.modules["sitecustomize"] = this
+"""
+
+
+def own_git(old: str, new: str, trees: Iterable[str], borrowed: str, credentials: bool) -> str:
+    """A script that gives the working `trees` under `new` the repositories that they have under `old`."""
+    values = {
+        "old": old,
+        "new": new,
+        "borrowed": borrowed,
+        "filter": "" if credentials else _WITHOUT_CREDENTIALS,
+    }
+    return f"{_variables(values)}set -- {join(trees)}\n{_OWN_GIT}"
+
+
+def scripts(old: str, new: str, paths: list[str]) -> Iterator[str]:
+    """Scripts that repoint the left-out `paths`. Each is short enough for a `Remote`, and prints nothing."""
+    edit = _edit(old, new)
+    body = _REPOINT.format(names=" ".join(f"-o -name {quote(name)}" for name in _NAMES.split()))
+    for first in range(0, len(paths), 20):
+        some = join(f"./{path}" for path in paths[first : first + 20])
+        yield f"{_variables({'old': old, 'new': new, 'edit': edit})}export LC_ALL=C; set -- {some}\n{body}"
+
+
+def copy_folder(old: str, new: str, with_git: bool) -> str:
+    """A script that copies a folder, and prints a line if that worked."""
+    return f"""{_variables({"old": old, "new": new})}rm -rf "$new"; mkdir -p "$new" && cd "$old" || exit
+echo 'gitdir: /guardrail/this-copy-has-no-repository' > "$new/../.git"
+for part in * .[!.]* ..?*; do
+  [ "$part" = .git ] && {"false" if with_git else "true"} && continue
+  if [ -e "$part" ] || [ -L "$part" ]; then cp -a "./$part" "$new/" || exit; fi
+done; echo"""
+
+
+def shell_variables(old: Iterable[str], new: str, hook: str) -> str:
+    """Shell lines that point the variables of a `Remote` at the copy."""
+    edits = join(word for path in old for word in ("-e", _edit(path, new)))
+    return f"""PATH=$(printf %s "$PATH" | sed -E {edits})
+export PYTHONPATH={quote(hook)}${{PYTHONPATH:+:$PYTHONPATH}}"""
+
+
+def python_hook(old: Iterable[str], new: str) -> str:
+    """A `sitecustomize.py` under which Python imports from `new` what it would from one of `old`."""
+    return _PYTHON_HOOK.format(old=list(old), new=new)
+
+
+def in_text(text: str, old: str, new: str, keep: str) -> str:
+    """A command or a variable's value with the path `old` replaced, except as a part of the path `keep`."""
+    pattern = rf"({re.escape(new)}|{re.escape(keep)}/)|(?<![\w.-]){re.escape(old)}(?![\w.-])"
+    return re.sub(pattern, lambda found: found[1] or new, text)
+
+
+def _edit(old: str, new: str) -> str:
+    """The `sed -E` command that does the same."""
+    pattern = re.sub(r"[][\\.^$*+?(){}|#]", r"\\\g<0>", old)
+    replacement = re.sub(r"[\\&#]", r"\\\g<0>", new)
+    return rf"s#(^|[^[:alnum:]._-]|-[IL]){pattern}($|[^[:alnum:]._-])#\1{replacement}\2#g"
+
+
+def _variables(values: dict[str, str]) -> str:
+    return "".join(f"{name}={quote(value)}\n" for name, value in values.items())
