@@ -41,7 +41,7 @@ def main() -> None:
     for files in (100, 1_000, 10_000):
         one, three = (in_scratch(fork_seconds, files, branches) for branches in (1, 3))
         times = f"one branch in place {one:.2f} s, three in copies {three:.2f} s"
-        print(f"{files:,} files, {STEPS} steps: {times}, ratio {three / one:.2f} (target: at most 1.3)")
+        print(f"{files:,} files, {STEPS} steps: {times}, ratio {three / one:.2f} (target: at most 1.2)")
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path, PurePosixPath
 from shlex import quote
+from typing import NamedTuple
 
 from guardrail.errors import WorkspaceError
 from guardrail.util.threads import in_background
@@ -33,7 +34,7 @@ from guardrail.workspace.home import failing_as, home
 from guardrail.workspace.ignore import CACHES, STAGING
 from guardrail.workspace.layout import Layout
 from guardrail.workspace.local import walk
-from guardrail.workspace.private import PrivateCopy
+from guardrail.workspace.private import PrivateCopy, changed_since
 from guardrail.workspace.remote import Remote, RemoteDisk
 from guardrail.workspace.sandbox import Sandbox
 from guardrail.workspace.supervisor import Plan
@@ -42,9 +43,18 @@ from guardrail.workspace.tree import Tree, difference, is_folder, parents
 # So many entries and bytes are copied even where overlays exist. A folder that is an overlay cannot be
 # renamed, nor removed, and builds do both with their output.
 COPIED = 1000, 50_000_000
-COPIED_IF_FROZEN = 100_000, 2_000_000_000
+COPIED_IF_FROZEN = 100_000, 1_000_000_000
 _SMALL_FILE = 1_000_000
 _NOT_COPIED = (STAGING, ".pytest_cache", "__pycache__", ".git")  # pytest's cache can deselect tests
+
+
+class _Frozen(NamedTuple):
+    """Large left-out paths as they were at one time, for the overlays of several copies."""
+
+    folder: Path
+    asked: set[str]
+    copied: set[str]  # those of them that were not too large
+    time: int
 
 
 @dataclass
@@ -67,6 +77,9 @@ class Copier:
         self.common: _Common = parent[0].common if parent else _Common(files.disk)
         self._parent = parent[1] if parent else None
         self._copies: list[PrivateCopy] = []
+        self._making = 0
+        self._changed = threading.Condition()  # guards those two
+        self._frozen: list[_Frozen] = []
         self._spares: list[Future[Layout]] = []
 
     def copy(
@@ -82,29 +95,32 @@ class Copier:
         """
         disk = self.common.disk
         remote = disk.remote if isinstance(disk, RemoteDisk) else None
-        if self._files.closed:
-            raise WorkspaceError(f"the workspace {disk.path} is closed")
         if sandbox and not remote:
             sandboxes.require(disk.path)
+        with self._changed:
+            self._making += 1
         copy = None
         try:
             with failing_as(f"copy {disk.path}"):
+                if self._files.closed:
+                    raise WorkspaceError("the workspace is closed")
                 copy = self._begin(sandbox, remote, moved=direct or bool(remote) or not _has_namespaces())
                 if remote:
                     self._fill_remote(copy, id)
                 else:
-                    self._fill(
-                        copy, id, self._files.view if direct else layout.look(self._files), frozen, direct
-                    )
+                    now = self._files.view if direct else layout.look(self._files)
+                    self._fill(copy, id, now, frozen, direct)
                 return copy
         except BaseException as error:
             if copy:
                 copy.close()
             if type(error) is WorkspaceError:
-                raise CannotCheck(
-                    f"no private copy could be made in {self._folder.parent} ({error})"
-                ) from error
+                raise CannotCheck(f"no private copy could be made ({error})") from error
             raise
+        finally:
+            with self._changed:
+                self._making -= 1
+                self._changed.notify_all()
 
     def prepare(self, count: int) -> None:
         """In the background, write the files for so many `direct` copies."""
@@ -114,18 +130,21 @@ class Copier:
                 self._spares.append(in_background(partial(self._lay_out, now), Exception))
 
     def cancel(self) -> None:
-        for copy in self._copies.copy():
+        for copy in self._copies:
             copy.cancel()
 
     def close(self) -> None:
-        for copy in self._copies.copy():
+        with self._changed:
+            self._changed.wait_for(lambda: not self._making)
+        for copy in self._copies:
             copy.close()
         wait(self._spares)
-        layouts = [spare.result() for spare in self._spares if not spare.exception()]
+        folders = [spare.result().folder for spare in self._spares if not spare.exception()]
+        folders += [frozen.folder for frozen in self._frozen]
         if self.common.base and not self._parent:
-            layouts.append(self.common.base)
-        for each in layouts:
-            remove_tree(each.folder)
+            folders.append(self.common.base.folder)
+        for folder in folders:
+            remove_tree(folder)
 
     @cached_property
     def _place(self) -> Place:
@@ -134,9 +153,8 @@ class Copier:
         disk = self._files.disk
         top = os.fsdecode(disk.shell(repoint.FIND_TOP)).removesuffix("\n")
         try:
-            refuse_home(
-                top, "" if disk.machine else str(toolchains.home())
-            )  # as where dotfiles are kept in Git
+            # A home folder is a repository where its owner keeps their settings in Git.
+            refuse_home(top, "" if disk.machine else str(toolchains.home()))
             inner = PurePosixPath(disk.path).relative_to(top)
         except (WorkspaceError, ValueError):
             top = disk.path
@@ -161,7 +179,8 @@ class Copier:
             source, top=top, stored=stored, reach=stored, folder=folder, earlier=earlier, open_files=[]
         )
         copy = PrivateCopy(place, sandbox, remote)
-        self._copies = [*(other for other in self._copies if not other.closed), copy]
+        with self._changed:
+            self._copies = [*(other for other in self._copies if not other.closed), copy]
         return copy
 
     def _fill(self, copy: PrivateCopy, id: str, now: FolderState, frozen: bool, direct: bool) -> None:
@@ -185,15 +204,15 @@ class Copier:
         copy.project_tools = self.common.project_tools
 
         shown = None
-        large = _large(source.reach, extra, COPIED_IF_FROZEN if frozen else COPIED)
+        large = _large(source.reach, extra, COPIED)
         if not direct and _has_namespaces() and _holds_overlays(place.folder):
+            kept = self._freeze(large, now) if frozen and large else {}
             base = self._base(now) if len(tree) > COPIED[0] else None
-            if self._mount(copy, base, large):
+            if self._mount(copy, base, {path: f"{source.stored}/{path}" for path in large} | kept):
                 shown = base
                 extra -= large
-                copy.shared = {
-                    Path(source.reach, path) for path in large if os.path.basename(path) not in CACHES
-                }
+                live = [path for path in large - kept.keys() if os.path.basename(path) not in CACHES]
+                copy.shared = {Path(source.reach, path) for path in live}
         if large & extra:
             _require_room([f"{source.reach}/{path}" for path in large], place.folder)
 
@@ -257,13 +276,31 @@ class Copier:
                 self.common.base = self._lay_out(now)
             return self.common.base
 
+    def _freeze(self, paths: set[str], now: FolderState) -> dict[str, str]:
+        """Where each of the paths, unless it is too large, is kept as it is now."""
+        top = self._place.reach
+        with self.common.lock:
+            last = self._frozen[-1] if self._frozen else None
+            if (
+                not last
+                or last.asked != paths
+                or changed_since([Path(top, path) for path in last.copied], last.time)
+            ):
+                folder = Path(tempfile.mkdtemp(prefix="copy-", dir=self._folder))
+                copied = paths - _large(top, paths, COPIED_IF_FROZEN)
+                self._frozen.append(_Frozen(folder, set(), set(), 0))  # so that it is removed in any case
+                _require_room([f"{top}/{path}" for path in copied], str(folder))
+                layout.copy_paths(top, copied, folder)
+                last = self._frozen[-1] = _Frozen(folder, paths, copied, now.scan.time)
+        return {path: str(last.folder / path) for path in last.copied}
+
     def _spare(self) -> Layout | None:
         with suppress(IndexError, OSError, WorkspaceError):
             return self._spares.pop().result()
         return None
 
-    def _mount(self, copy: PrivateCopy, base: Layout | None, large: set[str]) -> bool:
-        """Mount the overlays in a namespace of the copy's own. Returns whether the kernel would."""
+    def _mount(self, copy: PrivateCopy, base: Layout | None, large: dict[str, str]) -> bool:
+        """Mount overlays of `base`, and of what each `large` path is to show. Returns whether that worked."""
         source = self._place
         place = copy.place
         setup = Plan([], {}, place.folder)
@@ -282,11 +319,11 @@ class Copier:
             root = Path(place.stored, place.inner)
             root.mkdir()
             add(str(base.folder), str(root), upper=str(root))
-        for path in sorted(large):
+        for path, lower in large.items():
             if os.path.isdir(f"{source.reach}/{path}"):
-                add(f"{source.stored}/{path}", f"{place.stored}/{path}")
+                add(lower, f"{place.stored}/{path}")
             else:  # only a folder can be an overlay
-                view = add(os.path.dirname(f"{source.stored}/{path}"))
+                view = add(os.path.dirname(lower))
                 setup.mounts[f"{place.stored}/{path}"] = f"{view}/{os.path.basename(path)}", True
         caches = toolchains.written_caches() if copy.sandbox else {}
         caches = {variable: add(folder) for variable, folder in caches.items()}
@@ -408,7 +445,7 @@ def _large(top: str, paths: set[str], limits: tuple[int, int]) -> set[str]:
 
 def _require_room(paths: list[str], folder: str) -> None:
     """A copy that filled the disk would make the agent's own writes fail."""
-    sizes = subprocess.run(["du", "-sk", *paths], capture_output=True).stdout.splitlines()
+    sizes = subprocess.run(["du", "-sk", os.devnull, *paths], capture_output=True).stdout.splitlines()
     needed = sum(1024 * int(line.split()[0]) for line in sizes if line[:1].isdigit())
     if needed > 0.9 * shutil.disk_usage(folder).free:
         raise WorkspaceError(f"it needs {needed / 1e6:,.0f} MB; free some space, or set GUARDRAIL_HOME")

@@ -157,10 +157,7 @@ class PrivateCopy:
 
         Commands see such changes, since these are not copied.
         """
-        for path in self.shared.copy():
-            if not os.path.lexists(path) or any(each.st_ctime_ns > self.made_at for each in walk(str(path))):
-                return True
-        return False
+        return changed_since(self.shared.copy(), self.made_at)
 
     def cancel(self) -> None:
         """From any thread: end the commands and programs that are running."""
@@ -353,6 +350,13 @@ class _Disk(LocalDisk):
         if self._copy.sandbox or self._copy.place.open_files or not self._copy.place.moved:
             return self._copy.shell(script, data)
         return super().shell(script, data)
+
+
+def changed_since(paths: Iterable[Path], time: int) -> bool:
+    for path in paths:
+        if not os.path.lexists(path) or any(each.st_ctime_ns > time for each in walk(str(path))):
+            return True
+    return False
 
 
 def remove_copy(folder: Path) -> None:

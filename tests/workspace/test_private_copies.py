@@ -220,6 +220,8 @@ def test_an_install_does_not_reach_a_frozen_copy_and_is_noticed_in_another(open_
         put(root, {"node_modules/a/index.js": "new"})
         assert frozen.run("cat node_modules/a/*", 20).output == "old"
         assert not frozen.environment_changed() and other.environment_changed()
+    with workspace.private_copy(start, sandbox, frozen=True) as later:
+        assert later.run("cat node_modules/a/*", 20).output == "new"
 
 
 @everywhere
