@@ -387,7 +387,8 @@ class Run:
 
     def _keep_best_attempt(self) -> None:
         with self._log.catch("retry"):
-            self._record_result("retry", retry.keep_best(self._state))
+            only_revised = all(attempt.ending == "revised" for attempt in self._state.retried)
+            self._record_result("nudge" if only_revised else "retry", retry.keep_best(self._state))
         self._update_reading()
 
     def _record_result(self, action: str, details: Details | None) -> None:

@@ -33,7 +33,10 @@ def is_own_request(body: bytes) -> bool:
 
 
 def is_agent_setting(path: str) -> bool:
-    """Whether an agent program takes settings or instructions from this path in a project."""
+    """Whether an agent program takes settings or instructions from this path in a project.
+
+    A judge or reviewer gets these as they were at the start, so that the work's author cannot steer it.
+    """
     return not _SETTINGS.isdisjoint(path.split("/"))
 
 
@@ -153,8 +156,8 @@ class Codex(Command):
         elif not record and "event.kind=response.completed input_token_count=" in line:
             fields = dict(re.findall(r"(\w+)=(\S+)", line))
             kinds = ("input", "output", "cached", "cache_write")
-            counts = [int(fields.get(f"{kind}_token_count", 0)) for kind in kinds]
-            self.charges.append(Charge(fields["model"], Usage(*counts)))
+            counts: Json = {kind: int(fields.get(f"{kind}_token_count", 0)) for kind in kinds}
+            self.charges.append(Charge(fields["model"], Usage(**counts)))
 
     def reply(self, output: str) -> str:
         text = ""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from guardrail.register import Branch
@@ -16,6 +16,7 @@ from guardrail.workspace.run_files import RunFiles
 Ending = Literal[
     "barrier",  # it did something that cannot be undone, or the user wrote in it
     "finished",  # it gave a final answer
+    "revised",  # it gave a final answer, and was sent a review's findings
     "steps",  # it took as many steps as the fork allows
     "forked",  # it was still under way when the fork began
     "cut",  # the budget ran out, or the run ended
@@ -79,17 +80,11 @@ class Attempt:
             return self.recorded_patch
         return self.files.diff(start.snapshot, self.snapshot)
 
-    def reader(self) -> Callable[[str], str]:
-        """A function that gives the text of its file at a path, or "" if no such file was captured."""
+    def with_paths_from(self, other: "Attempt", chosen: Callable[[str], bool]) -> "Attempt":
+        """This attempt, with the chosen paths as they are in `other`."""
         workspace = self.files.workspace
-        tree = workspace.tree(self.snapshot) if workspace and self.snapshot else {}
-
-        def text_at(path: str) -> str:
-            if not (workspace and path in tree and tree[path].kind == "file"):
-                return ""
-            return workspace.content(tree[path]).decode(errors="replace")
-
-        return text_at
+        assert workspace and self.snapshot and other.snapshot
+        return replace(self, snapshot=workspace.with_paths_from(self.snapshot, other.snapshot, chosen))
 
     def copy(self, sandbox: Sandbox | None = None) -> AbstractContextManager[PrivateCopy]:
         """A private copy of its files, in which commands run."""

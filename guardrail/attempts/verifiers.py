@@ -117,6 +117,8 @@ class Verifiers:
         key = VERDICT_SIGNALS[signal].key
         if signal in work.verdict.signals or key not in self.by_key:
             return work
+        if key == "reviewer":  # a review with no findings is no evidence, so the tests must have their say
+            work = self.verify(work, start, "regression")
 
         results = self.results(key, work, start)
         signals = dict(work.verdict.signals)

@@ -2,6 +2,7 @@
 
 from guardrail.agent.ask import UNTRUSTED, digest
 from guardrail.agent.model import ModelError
+from guardrail.errors import Held
 from guardrail.rules.actions import Nudge
 from guardrail.rules.match import Match
 from guardrail.rules.policy import Agent
@@ -24,6 +25,9 @@ In at most four sentences, tell the agent what you see and what to reconsider. D
 
 def plan(state: RunState, match: Match, options: Nudge) -> Plan:
     details: Details = {"text": match.fill(options.text) if options.text else match.default_nudge}
+    review = _review_to_send(state, match)
+    if review:
+        details["review"] = review
     if options.advisor:
         steps = digest(state.history.steps[-STEPS_SHOWN:])
         task = quote(state.task, 2000)
@@ -33,4 +37,26 @@ def plan(state: RunState, match: Match, options: Nudge) -> Plan:
             details.update(text=advice[:ADVICE_LIMIT], advised=True)
         except ModelError as error:
             details.update(advised=False, error=str(error))
-    return Plan(details, lambda: state.add_note(details["text"]))
+
+    def apply() -> None:
+        if review and state.answered and "retry" not in state.cannot:
+            state.retried.append(state.as_attempt("revised"))  # it comes back if the revision is worse
+        state.add_note(details["text"])
+
+    return Plan(details, apply)
+
+
+def _review_to_send(state: RunState, match: Match) -> str | None:
+    """The id of the review whose findings the rule is about. Unless it has `times`, it sends them once."""
+    if not (state.evidence and "review_passes" in match.tests and match.signals["review_passes"] == 0):
+        return None
+    for check in state.evidence.checks:
+        if check.kind != "review":
+            continue
+        if check.status != "rejected":
+            raise Held("the agent has disputed every finding that still fails")
+        review = str(check.details["id"])
+        if not match.rule.times and any(made.details.get("review") == review for made in state.interventions):
+            raise Held("the agent was sent these findings already")
+        return review
+    return None

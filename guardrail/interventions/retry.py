@@ -104,8 +104,9 @@ def _install(state: RunState, kept: Attempt, earlier: Sequence[Attempt]) -> Deta
     restored = state.files.restore(kept.path[-1], "keeping the best attempt")
     state.switch_to(kept.path, kept.answered, state.stop)
     state.chosen_model = kept.model
-    position = next(at for at, attempt in enumerate(earlier, 1) if attempt.path is kept.path)
-    return {"kept_attempt": state.ledger.retries - len(earlier) + position, "kept": restore_details(restored)}
+    position = next(at for at, attempt in enumerate(earlier) if attempt.path is kept.path)
+    retries_since = sum(attempt.ending != "revised" for attempt in earlier[position:])
+    return {"kept_attempt": state.ledger.retries - retries_since + 1, "kept": restore_details(restored)}
 
 
 def _rank(state: RunState, attempts: Sequence[Attempt]) -> Ranking:

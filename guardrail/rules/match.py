@@ -83,7 +83,7 @@ class Match:
                 return fill(wording.reason, self._values(symptom))
             return f"{name}: {quote(str(symptom.details['seen']))}" if symptom.details else name
         if is_verdict(name):
-            found = shorten(self._findings.get(name, ""), REASON_LIMIT).rstrip(".")
+            found = shorten(self._findings.get(name, "").partition("\n\n")[0], REASON_LIMIT).rstrip(".")
             return found[:1].lower() + found[1:]
         if is_about_call(name):
             test = self.tests[name]

@@ -236,12 +236,16 @@ class Policy(Section, coerce_numbers_to_str=True):
     @classmethod
     def expand(cls, given: Any) -> Any:
         """Fill in the keys of the preset that it extends. `_named` adds that preset's rules."""
-        if not (isinstance(given, dict) and given.get("extends")):
+        if not isinstance(given, dict):
             return super().expand(given)
-        if str(given["extends"]) not in presets():
-            raise Invalid(unknown("preset", given["extends"], presets()), "extends")
-        inherited = cls.load(given["extends"]).model_dump(exclude_unset=True, exclude={"name", "rules"})
-        return _merged(inherited, given)
+        if given.get("extends"):
+            if str(given["extends"]) not in presets():
+                raise Invalid(unknown("preset", given["extends"], presets()), "extends")
+            inherited = cls.load(given["extends"]).model_dump(exclude_unset=True, exclude={"name", "rules"})
+            given = _merged(inherited, given)
+        if given.get("reviewer") is not None:  # its findings are tests, which something must run
+            given = {"check": "auto", **given}
+        return given
 
     @classmethod
     def load(cls, source: "str | os.PathLike[str] | Mapping[str, Any] | Policy") -> "Policy":
@@ -293,7 +297,7 @@ class Policy(Section, coerce_numbers_to_str=True):
     @property
     def guard_agents(self) -> list[Agent]:
         """Every model and program that the guard may call itself."""
-        agents = [self.judge, self.reviewer]
+        agents: list[Agent | None] = [self.judge, self.reviewer]
         for _, action in self.actions():
             if action.nudge and action.nudge.advisor:
                 agents.append(Agent(model=action.nudge.advisor))
@@ -319,8 +323,9 @@ class Policy(Section, coerce_numbers_to_str=True):
 
     @property
     def verdict_names(self) -> set[str]:
-        """The verdicts that its rules test."""
-        return {name for rule in self.rules for name, _ in rule.tests if is_verdict(name)}
+        """The verdicts that its rules test. A review needs `regression` too, to judge a revision."""
+        names = {name for rule in self.rules for name, _ in rule.tests if is_verdict(name)}
+        return names | {"regression"} if "review_passes" in names else names
 
     @property
     def counted_verdicts(self) -> set[str]:
@@ -440,6 +445,8 @@ class Policy(Section, coerce_numbers_to_str=True):
                 cause = None
                 if name == "rejected":
                     cause = None if self.judge else "needs a `judge`, such as `judge: openai:gpt-5-mini`"
+                elif name == "review_passes" and not self.reviewer:
+                    cause = "needs a `reviewer`, such as `reviewer: codex`"
                 elif not self.check:
                     cause = "needs a `check`: your test command, or `check: auto`"
                 elif name != "check_passes" and self.files == "none":

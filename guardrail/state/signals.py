@@ -47,6 +47,9 @@ def complete_verdict(state: RunState, values: Mapping[str, float]) -> None:
             return
         if rule.when and rule.tests_a_verdict:
             matching(rule.when, signals.get)
+    # A revision answers to the findings even if the rule's other conditions, such as `alarm`, hold no more.
+    if state.retried and state.retried[-1].ending == "revised":
+        signals.get("review_passes")
 
 
 def run_checks(state: RunState) -> None:

@@ -46,6 +46,12 @@ VERDICT_SIGNALS = {
         meaning="the policy's `judge` finds that the work does not do what was asked",
         advice="Put that right, or say why the judge is mistaken.",
     ),
+    "review_passes": VerdictSignal(
+        key="reviewer",
+        against=False,
+        meaning="no test with which the policy's `reviewer` proved a fault fails now",
+        advice="The reviewer's tests will be run again as they are, so you need not add them.",
+    ),
 }
 
 

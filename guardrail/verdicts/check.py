@@ -16,12 +16,12 @@ from guardrail.verdicts import changes, linters
 from guardrail.verdicts.detect import AUTO
 from guardrail.verdicts.evidence import Evidence
 from guardrail.verdicts.narrow import Reach, is_prose, may_read
-from guardrail.verdicts.places import runs_alone
+from guardrail.verdicts.places import runs_alone, sandbox_for
 from guardrail.verdicts.protected import CheckFiles, is_setting
 from guardrail.verdicts.results import WHOLE_CHECK, SuiteResults, Test, regressions
 from guardrail.verdicts.running import Project, Running
 from guardrail.verdicts.suite import NEAR_TESTS
-from guardrail.workspace import CannotCheck, Remote
+from guardrail.workspace import CannotCheck, Remote, Sandbox
 from guardrail.workspace.tree import difference, is_folder
 
 SLOW_SECONDS = 10.0  # in a suite that takes longer, the tests near the change go first
@@ -80,6 +80,13 @@ class Tests:
     def command(self, attempt: Attempt) -> str:
         """What the check runs on an attempt's files. Empty if `auto` finds no tests."""
         return self._project(attempt).command
+
+    def check_files(self, attempt: Attempt) -> CheckFiles:
+        """Tells an attempt's tests and their settings from its code."""
+        return self._check_files(self._project(attempt), None)
+
+    def sandbox(self, attempt: Attempt) -> Sandbox | None:
+        return sandbox_for(self._context, self._project(attempt).members)
 
     def run(self, attempt: Attempt, files: Collection[str] = ()) -> SuiteResults:
         """Run the check once more. Given test `files`, a runner that can be told so runs only those."""

@@ -23,7 +23,9 @@ from guardrail.trajectory.step import GAP, Step
 from guardrail.util.log import RunLog
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import first_few, printable, shorten
+from guardrail.verdicts.projects import Files
 from guardrail.workspace import CannotCheck, PrivateCopy, Remote
+from guardrail.workspace.unified import hunks
 
 REASONS_LIMIT = 1500
 LEAST_SHOWN = 200  # characters kept of each part that may be shortened
@@ -72,6 +74,7 @@ _GENERATED_NAMES = (
 )
 _GENERATED_FOLDERS = {"dist", "vendor", "node_modules", "generated", "__generated__"}
 _GENERATED_HEADER = re.compile(r"@generated|auto-?generated|generated\b.*\bdo not (?:edit|modify)", re.I)
+_GENERATED_ATTRIBUTES = {"linguist-generated", "linguist-generated=true"}
 _FILE_HEADER = re.compile(r'diff --git .* "?b/(.*?)"?\n')
 
 
@@ -97,7 +100,7 @@ def verifiers(context: Context) -> list[Verifier]:
         try:
             with _folder_for(config, work, start) as copy:
                 ask = partial(context.ask, config, copy=copy)
-                found = judge(config, branch, work.task, tests, ask, work.reader())
+                found = judge(config, branch, work.task, tests, ask, _changes(work, start))
         except (ModelError, CannotCheck) as error:
             context.log.warn_once("judge", "guardrail.judge_unknown", error=str(error))
             reason = f"The judge gave no verdict ({error})."
@@ -121,7 +124,7 @@ def judge(
     task: str,
     tests: str | None,
     ask: Callable[[str], str],
-    text_at: Callable[[str], str] = lambda path: "",
+    changes: Changes | None = None,
 ) -> Judgement:
     """Raises `ModelError` if no verdict can be had.
 
@@ -131,7 +134,7 @@ def judge(
         task: What the user asked for.
         tests: What the policy's check said of the files. Without it, the agent's own last test run is shown.
         ask: Gives the judge's reply to a prompt.
-        text_at: Gives the text of one of the work's files, to tell whether another is generated.
+        changes: In place of the attempt's patch, where its files are at hand.
     """
     if own := register.judge.named.get(config.name):
         result = call_within(config.timeout, config.name, lambda: own(attempt))
@@ -143,7 +146,7 @@ def judge(
 
     steps = attempt.steps[:-1] if attempt.answer else attempt.steps
     parts = {
-        "The changes to files": _changes(attempt.patch, text_at),
+        "The changes to files": changes or _changes(Attempt(recorded_patch=attempt.patch), Attempt()),
         "What the agent did": _actions(steps),
         "The last test results": tests or _last_test_output(attempt.steps),
         "The final answer": attempt.answer,
@@ -205,7 +208,7 @@ class Comparison:
     def _choose(self, pair: Sequence[Attempt], start: Attempt) -> tuple[str, str]:
         parts: dict[str, Changes | str | None] = {}
         for number, attempt in enumerate(pair, 1):
-            parts[f"Attempt {number}. Its changes"] = _changes(attempt.patch(start), attempt.reader())
+            parts[f"Attempt {number}. Its changes"] = _changes(attempt, start)
             if not (attempt.answer and attempt.patch(start)):
                 parts[f"Attempt {number}. What it did"] = _actions(attempt.steps)
             parts[f"Attempt {number}. Its final answer"] = attempt.answer
@@ -223,18 +226,17 @@ class Comparison:
         return choices.pop(), _reasons(why)
 
 
-def with_start_instructions(work: Attempt, start: Attempt) -> Attempt:
-    """`work`, with agents' settings and instructions as they were, so its author steers no other agent."""
-    workspace = work.files.workspace
-    if not (workspace and work.snapshot and start.snapshot):
-        return work
-    return replace(work, snapshot=workspace.with_paths_from(work.snapshot, start.snapshot, is_agent_setting))
+def files_of(attempt: Attempt) -> Files:
+    """Empty if its files were not captured."""
+    if attempt.files.workspace and attempt.snapshot:
+        return Files.of_snapshot(attempt.files.workspace, attempt.snapshot)
+    return Files((), lambda path: b"")
 
 
 @contextmanager
 def _folder_for(config: Judge, work: Attempt, start: Attempt) -> Iterator[PrivateCopy | None]:
     if config.is_program and work.snapshot and not isinstance(work.files.where, Remote):
-        with with_start_instructions(work, start).copy() as copy:
+        with work.with_paths_from(start, is_agent_setting).copy() as copy:
             yield copy
     else:
         yield None
@@ -271,18 +273,20 @@ def _prompt(
     return written(quoted)
 
 
-def _changes(patch: str | None, text_at: Callable[[str], str]) -> Changes | None:
+def _changes(work: Attempt, start: Attempt) -> Changes | None:
+    patch = work.patch(start)
     if patch is None:
         return None
-    attributes = [line.split() for line in text_at(".gitattributes").splitlines()]
-    declared = [
-        words[0] for words in attributes if {"linguist-generated", "linguist-generated=true"} & {*words}
-    ]
+    old = files_of(start)
+    new = files_of(work)
+    attributes = (line.split() for line in new.text(".gitattributes").splitlines())
+    declared = [words[0] for words in attributes if not _GENERATED_ATTRIBUTES.isdisjoint(words)]
 
+    sections = []
     generated = set()
     for path, section in _sections(patch):
         *folders, name = path.split("/")
-        top = text_at(path) or section.partition("+1,")[2]
+        top = new.text(path) or old.text(path) or section.partition("+1,")[2]
         if (
             any(fnmatchcase(name, pattern) for pattern in (*_GENERATED_NAMES, *declared))
             or any(fnmatchcase(path, pattern.lstrip("/")) for pattern in declared)
@@ -291,8 +295,11 @@ def _changes(patch: str | None, text_at: Callable[[str], str]) -> Changes | None
         ):
             generated.add(path)
         elif is_code_path(path) and "\nBinary files " in section:
-            raise ModelError(f"the change to {shorten(path)} is too long or not UTF-8, so it cannot be shown")
-    return Changes(patch, generated)
+            # A diff only names a file that is very long or not UTF-8.
+            before = old.text(path).splitlines(keepends=True)
+            section += "".join(hunks(before, new.text(path).splitlines(keepends=True)))
+        sections.append(section)
+    return Changes("".join(sections), generated)
 
 
 def _sections(patch: str) -> Iterator[tuple[str, str]]:

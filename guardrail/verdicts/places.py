@@ -72,10 +72,7 @@ def open_place(
         if context.check_runner:
             yield _for_runner(stack, context.check_runner, attempt)
         elif policy.check_sandbox and attempt.snapshot:
-            mounts = [Path(path).expanduser().absolute() for path in policy.check_mounts]
-            mounts += [path for member in members for path in member.mounts]
-            sandbox = Sandbox(policy.check_env, policy.check_network, list(dict.fromkeys(mounts)))
-            yield stack.enter_context(_copy(attempt, sandbox, agent_works))
+            yield stack.enter_context(_copy(attempt, sandbox_for(context, members), agent_works))
         elif policy.check_sandbox and not isinstance(attempt.files.where, Remote):
             raise CannotCheck(
                 "A private copy needs a workspace and its snapshots, and this run has none. "
@@ -85,6 +82,16 @@ def open_place(
             yield stack.enter_context(_copy(attempt, None, agent_works))
         else:
             yield _in_place(stack, _where(attempt))
+
+
+def sandbox_for(context: Context, members: Sequence[Member]) -> Sandbox | None:
+    """The policy's sandbox, with what the tools of these members need. None if it is turned off."""
+    policy = context.policy
+    if not policy.check_sandbox:
+        return None
+    mounts = [Path(path).expanduser().absolute() for path in policy.check_mounts]
+    mounts += [path for member in members for path in member.mounts]
+    return Sandbox(policy.check_env, policy.check_network, list(dict.fromkeys(mounts)))
 
 
 def runs_alone(context: Context) -> bool:

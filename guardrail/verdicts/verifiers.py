@@ -4,7 +4,7 @@ from functools import partial
 
 from guardrail.attempts import Context, Verifiers
 from guardrail.attempts.verifiers import SetUp
-from guardrail.verdicts import check, judge
+from guardrail.verdicts import check, judge, reviewer
 
 
 def for_policy(context: Context, has_files: bool = True) -> Verifiers:
@@ -14,4 +14,6 @@ def for_policy(context: Context, has_files: bool = True) -> Verifiers:
         by_key["check"] = partial(check.verifiers, context)
     if context.policy.judge:
         by_key["judge"] = lambda _: judge.verifiers(context)
+    if context.policy.reviewer and has_files:
+        by_key["reviewer"] = lambda _: reviewer.verifiers(context)
     return Verifiers(context.policy, by_key, context.log, context.cache, context.progress)

@@ -53,7 +53,7 @@ def _file(
         yield f"index {digests[0][:7]}..{digests[1][:7]}\nBinary files {left} and {right} differ\n"
         return
     yield f"--- {left}\n+++ {right}\n"
-    for line in _hunks(old, new):
+    for line in hunks(old, new):
         yield line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
 
 
@@ -74,7 +74,7 @@ def _literal(data: bytes) -> Iterator[str]:
     yield "\n"
 
 
-def _hunks(old: list[str], new: list[str]) -> Iterator[str]:
+def hunks(old: list[str], new: list[str]) -> Iterator[str]:
     for group in _PatienceMatcher(old, new).get_grouped_opcodes():
         yield f"@@ -{_span(group[0][1], group[-1][2])} +{_span(group[0][3], group[-1][4])} @@\n"
         for tag, i1, i2, j1, j2 in group:

@@ -95,13 +95,16 @@ def test_lock_files_and_generated_files_are_left_out_first_and_named(folder, nam
     assert "+500001" not in prompt and f'not shown: "{name}"' in prompt and len(prompt) <= 4000
 
 
-@pytest.mark.parametrize(
-    ("command", "reason"), [("seq 2000 > a.py", "raise `max_tokens`"), (r"printf '\351' > a.py", "not UTF-8")]
-)
-def test_source_that_cannot_be_shown_whole_gets_no_verdict(folder, command, reason):
-    run, prompt = judged("VERDICT: accept", [bash(command), "Done."], folder, max_tokens=1000)
+def test_source_that_does_not_fit_gets_no_verdict(folder):
+    run, prompt = judged("VERDICT: accept", [bash("seq 2000 > a.py"), "Done."], folder, max_tokens=1000)
     assert (prompt, run.evidence.status) == ("", "unchecked")
-    assert reason in run.evidence.checks[0].reason
+    assert "raise `max_tokens`" in run.evidence.checks[0].reason
+
+
+@pytest.mark.parametrize("content", [b"old\n" * 30_000, b"caf\xe9\n"], ids=["long", "latin-1"])
+def test_a_change_to_a_source_file_that_is_very_long_or_not_utf_8_is_shown(folder, content):
+    (folder / "a.py").write_bytes(content)
+    assert "+mine" in judged("VERDICT: accept", [bash("echo mine >> a.py"), "Done."], folder)[1]
 
 
 def compared(reply, names):
