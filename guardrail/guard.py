@@ -32,7 +32,7 @@ from guardrail.trajectory.recorded import RecordedRun
 from guardrail.util.log import RunLog, logger
 from guardrail.util.redaction import Redact, Redactor
 from guardrail.util.threads import in_thread
-from guardrail.workspace import Remote, Where
+from guardrail.workspace import Remote, Where, Workspace
 from guardrail.workspace.run_files import RunFiles
 
 Client = TypeVar("Client")
@@ -70,7 +70,7 @@ class Guard(GuardSettings):
 
     def watch(
         self,
-        workspace: Where | None = None,
+        workspace: Where | Workspace | None = None,
         *,
         journal: str | os.PathLike[str] | None = None,
         run_id: str | None = None,
@@ -109,7 +109,7 @@ class Guard(GuardSettings):
             self.require("this host", workspace=workspace)
         policy, now = self.policy, datetime.now(UTC)
         run_id = f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(4)}" if run_id is None else str(run_id)
-        state, recorder = self._new_state(run_id, workspace, references)
+        state, recorder = self._new_state(run_id, workspace, references, has_files)
         state.task_id = None if task_id is None else str(task_id)
         state.host_model = model
         state.cannot = tuple(cannot)
@@ -170,7 +170,7 @@ class Guard(GuardSettings):
         has_files = "workspace" not in state["cannot"]
         if has_files and not state["done"]:
             self.require("this host", workspace=workspace)
-        resumed, recorder = self._new_state(state["run_id"], workspace, references)
+        resumed, recorder = self._new_state(state["run_id"], workspace, references, has_files)
         stored.load(state, resumed, recorder)
         resumed.draw_on(shared or (parent.shared if parent else SharedSpend()))
         resumed.shared.held_out = resumed.held_out
@@ -276,17 +276,26 @@ class Guard(GuardSettings):
     def _new_state(
         self,
         run_id: str,
-        where: Where | None,
+        where: Where | Workspace | None,
         references: Iterable[RecordedRun],
+        has_files: bool,
     ) -> tuple[RunState, Recorder]:
         policy = self.policy
+        borrowed = where if isinstance(where, Workspace) else None
+        if isinstance(where, Workspace):
+            where = where.where
         if where is not None and not isinstance(where, Remote):
             where = Path(where).expanduser().absolute()
             if not where.is_dir():
                 raise InputError("the workspace is not a folder", where)
         passing = [reference.steps(policy.tools) for reference in references if reference.success]
         log = RunLog(run_id, Redactor(self.redact), raise_faults=policy.on_error == "raise")
-        files = RunFiles(where, policy.ignore, policy.max_file_size)
+        files = RunFiles(where if has_files else None, policy.ignore, policy.max_file_size, run_id=run_id)
+        if borrowed and has_files:
+            files.workspace = borrowed
+            files.borrowed = True
+        elif isinstance(where, Path):
+            files.folder = where
         state = RunState.new(History(policy, self.classifier, passing), files, log)
         return state, Recorder(log, policy.journal_text)
 
@@ -304,7 +313,7 @@ def _open_workspace(state: RunState, journal: Journal | None) -> None:
     if policy.takes_snapshots and state.computes_verdicts:
         files.attach(state.log.run_id, snapshots=True, own=journal_paths)
         try:
-            state.history.path[0] = files.captured(state.history.path[0])
+            state.history.path[0] = files.captured(state.history.path)
         except BaseException:
             files.release(keep=False)
             raise

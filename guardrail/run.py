@@ -10,7 +10,7 @@ from typing import Any, Self
 from guardrail import loop, register
 from guardrail.agent.parameters import fit, with_changes, without_thinking_edits
 from guardrail.errors import Held, InputError
-from guardrail.interventions import before, fork, person, retry
+from guardrail.interventions import before, fork, person, points, retry
 from guardrail.interventions.dispatch import could_act_on_answer, decide, plan_action
 from guardrail.interventions.parallel import ParallelFork, running_branch
 from guardrail.monitor.classifier import Classifier
@@ -103,6 +103,7 @@ class Run:
         self.parent = parent
         if parent:
             state.parent = parent._state  # noqa: SLF001 (the same class)
+            points.report_to_parent(state)
         self.guard, self.run_id, self.task_id = guard, state.log.run_id, state.task_id
         self.reading = NO_READING
         self._state, self._recorder, self._log = state, recorder, state.log
@@ -158,6 +159,7 @@ class Run:
                 return self._advance(state, list(messages), final, usage)
             finally:
                 state.cannot = never
+                points.report_to_parent(state)
 
     def _advance(self, state: RunState, given: list[Message], final: bool | None, usage: Any) -> NextStep:
         was_forking = self.forking
@@ -271,7 +273,9 @@ class Run:
 
     def _snapshot(self, state: RunState) -> None:
         with self._log.catch("workspace"):
-            state.history.path[-1] = state.files.captured(state.history.last)
+            state.history.path[-1] = state.files.captured(
+                state.history.path, points.subagents_finished(state)
+            )
         state.verdicts.pop(state.history.last.number, None)  # it was of an earlier state of this step
 
     def _react(self, state: RunState, reading: Reading, messages: list[Message]) -> None:
@@ -327,7 +331,10 @@ class Run:
                 approved = self._call_back(proposal) is not False
             error = fault.error or callback_error
             if approved and (decision.action.stop or not error):
-                self._record(state, decision.apply(state))
+                try:
+                    self._record(state, decision.apply(state))
+                except Held as held:  # someone changed the files while the callback decided
+                    self._hold(state, replace(proposal, held=str(held)))
                 return
             decision.start_cooldown(state)
             if not approved:
@@ -429,6 +436,17 @@ class Run:
             )
 
     # Before a call runs
+
+    def before_calls(self) -> None:
+        """Say that the model has replied with calls, none of which has begun.
+
+        What changed in the workspace while the model was thinking is then known to be someone else's.
+        """
+        state = self._current_state()
+        if state is self._state and not self.done:
+            with self._lock, self._log.catch("workspace"):
+                self._reopen_workspace()
+                state.files.before_calls(state.history.path)
 
     def review(
         self, messages: Iterable[Message], *, approve: Callable[[Intervention], bool] | None = None

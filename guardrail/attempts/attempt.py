@@ -74,11 +74,17 @@ class Attempt:
         """Equal for attempts with the same files. None where the files are not known."""
         return self.files.verdict_key(self.snapshot) or self.recorded_patch
 
+    def baseline(self, start: "Attempt") -> "Attempt":
+        """`start`, with what has changed since and is not the agent's own edit, such as a person's edits."""
+        if not (self.path and start.path and start.snapshot):
+            return start
+        return replace(start, snapshot=self.files.baseline(start.path[-1], self.path[-1]))
+
     def patch(self, start: "Attempt") -> str | None:
         """Its changes since `start`, as a unified diff. None where there are no files."""
         if self.recorded_patch is not None:
             return self.recorded_patch
-        return self.files.diff(start.snapshot, self.snapshot)
+        return self.files.diff(self.baseline(start).snapshot, self.snapshot)
 
     def with_paths_from(self, other: "Attempt", chosen: Callable[[str], bool]) -> "Attempt":
         """This attempt, with the chosen paths as they are in `other`."""

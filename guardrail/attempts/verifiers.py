@@ -131,7 +131,7 @@ class Verifiers:
                 findings[name] = "\n".join(found)
 
         checks = {check.name: check for check in (*work.verdict.checks, *results)}
-        changed = work.snapshot is None or work.files_key != start.files_key
+        changed = work.snapshot is None or work.files_key != work.baseline(start).files_key
         return replace(work, verdict=Verdict(signals, findings, tuple(checks.values()), changed, work.name))
 
     def verify_all(self, work: Attempt, start: Attempt, signals: Collection[str] | None = None) -> Attempt:
@@ -161,7 +161,7 @@ class Verifiers:
             return ()
         with self.log.catch(key) as fault:
             try:
-                return self._remembered(key, work, start)
+                return self._remembered(key, work, work.baseline(start))
             except Held as held:
                 fault.error = str(held)
         reason = f"The {key} could not finish: {fault.error}."
@@ -175,7 +175,7 @@ class Verifiers:
         files = (work.files_key or work.files.fingerprint(None)) if key == "check" else None
         if not files:
             return self._run(key, work, start)
-        name = f"{key} {files} {work.environment} {start.snapshot}"
+        name = f"{key} {files} {work.environment} {start.files_key}"
         return self.cache.once(name, tuple[Result, ...], lambda: self._run(key, work, start))
 
     def _under(self, key: str, start: Attempt) -> Sequence[Verifier]:

@@ -156,7 +156,7 @@ def passed_barrier(state: RunState, fork: ForkState) -> bool:
     """Whether the branch can no longer be undone: the user wrote in it, or it made an irreversible call."""
     since = state.history.path[fork.origin :]
     user_wrote = not since or sum(len(c.person_texts) for c in since) > len(fork.base.person_texts)
-    return user_wrote or bool(barrier(since[1:], state.policy))
+    return user_wrote or bool(barrier(since[1:], state.policy, state.subagents))
 
 
 def within_budget(state: RunState, fork: ForkState, running: Sequence[int]) -> bool:

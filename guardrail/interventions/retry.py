@@ -7,7 +7,7 @@ from guardrail.attempts import Attempt, Ranking, best, named_selectors
 from guardrail.errors import Held
 from guardrail.interventions.limits import require_room
 from guardrail.interventions.points import barrier, locate, path_to
-from guardrail.interventions.rollback import about_files, restore_details, what_was_tried
+from guardrail.interventions.rollback import about_files, left_behind, restore_details, what_was_tried
 from guardrail.rules.actions import Retry, SwitchModel
 from guardrail.rules.match import Match
 from guardrail.state.agreement import update_confidence
@@ -34,13 +34,13 @@ def plan(state: RunState, match: Match, options: Retry) -> Plan:
         attempt = state.as_attempt()
         path = path_to(history.path, depth)
         path[-1] = without_last_notes(path[-1])
-        diff = state.files.diff(path[-1].files, attempt.snapshot) if options.show_diff else None
+        diff = attempt.patch(state.attempt_at(path)) if options.show_diff else None
         restored = state.files.restore(path[-1], f"retry by rule {match.rule.name}")
-        lines = []
+        lines = left_behind(restored)
         if isinstance(options.note, str):
-            lines.append(match.fill(options.note))
+            lines.insert(0, match.fill(options.note))
         elif options.note:
-            lines += [what_was_tried(history.steps[depth:], match), *about_files(restored)]
+            lines = [what_was_tried(history.steps[depth:], match), *about_files(restored)]
         if diff:
             lines.append(_about_diff(diff))
         state.switch_to(state.with_note(path, "\n".join(lines)) if lines else path)
@@ -101,7 +101,11 @@ def take_back(state: RunState) -> Details | None:
 
 
 def _install(state: RunState, kept: Attempt, earlier: Sequence[Attempt]) -> Details:
-    restored = state.files.restore(kept.path[-1], "keeping the best attempt")
+    try:
+        restored = state.files.restore(kept.path[-1], "keeping the best attempt")
+    except Held as held:
+        state.log.event("warning", "guardrail.best_not_kept", why=str(held))
+        return {"best_not_kept": str(held)}
     state.switch_to(kept.path, kept.answered, state.stop)
     state.chosen_model = kept.model
     position = next(at for at, attempt in enumerate(earlier) if attempt.path is kept.path)
@@ -129,7 +133,7 @@ def _can_replace(state: RunState, other: Sequence[Checkpoint]) -> bool:
     path = state.history.path
     shared = shared_length((c.number for c in path), (c.number for c in other))
     ours, theirs = ([text for c in each for text in c.person_texts] for each in (path, other))
-    return ours == theirs and not barrier(path[shared:], state.policy)
+    return ours == theirs and not barrier(path[shared:], state.policy, state.subagents)
 
 
 def _about_diff(diff: str) -> str:

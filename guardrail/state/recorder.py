@@ -126,7 +126,9 @@ class Recorder:
         with self.log.catch("journal"):
             record["cost"] = state.cost
             record["messages"] = self._messages(last.messages[last.length :])
-            record.update(self._texts({"patch": state.files.diff(first.files, last.files)}))
+            record.update(
+                self._texts({"patch": state.files.diff(state.files.baseline(first, last), last.files)})
+            )
         self.journal.add(record)
         self.flush()
         with self.log.catch("journal"):

@@ -37,6 +37,14 @@ class Plan(NamedTuple):
     apply: Callable[[], Details | None]
 
 
+class Subagent(NamedTuple):
+    """What a subagent's run has told the run that started it."""
+
+    seen_at: int  # how many steps the latter had taken by then
+    finished: bool
+    barrier: str | None  # a step of its own that cannot be undone
+
+
 @dataclass
 class ForkState:
     """A fork under way."""
@@ -91,6 +99,7 @@ class RunState:
     calibrations: dict[str, Calibration] = field(default_factory=dict)  # by model
     calls_made: set[str] = field(default_factory=set)  # hashes, for `before` rules that test `repeated`
     reviewed: dict[str, str | None] = field(default_factory=dict)  # calls not yet run: why each is denied
+    subagents: dict[str, Subagent] = field(default_factory=dict)  # by their run ids
     limit: str | None = None  # the limit, or the person's stop, that ends the run
     outcome: str | None = None  # set when the run ends
     drop_block: bool = False  # an edit changed messages that Anthropic's thinking blocks are bound to

@@ -13,7 +13,7 @@ from guardrail.monitor.spend import ModelCall, Spend
 from guardrail.rules.actions import Fork
 from guardrail.rules.ledger import Ledger
 from guardrail.state.recorder import Recorder
-from guardrail.state.run_state import ForkState, RunState
+from guardrail.state.run_state import ForkState, RunState, Subagent
 from guardrail.trajectory.content import to_json
 from guardrail.trajectory.journal import Journal
 from guardrail.trajectory.recorded import Intervention
@@ -112,6 +112,7 @@ def dump(state: RunState, recorder: Recorder, dumped: Dumped | None = None) -> J
         },
         "retried": [dump_attempt(attempt) for attempt in state.retried],
         "attempt_origin": state.attempt_origin,
+        "subagents": {run_id: list(subagent) for run_id, subagent in state.subagents.copy().items()},
         "steering": {"held_out": state.held_out, "answered": state.answered, **_dump_stop(state.stop)},
         "decisions": [_dump(decision) for decision in (*state.interventions, *state.held)],
         "bill": _dump(state.spend),
@@ -205,6 +206,7 @@ def load(stored: Mapping[str, Any], state: RunState, recorder: Recorder) -> None
         state.attempt_origin = stored["attempt_origin"]
     state.confidences = {int(number): value for number, value in stored.get("confidences", {}).items()}
     state.calibrations = {model: _load(Calibration, c) for model, c in stored.get("calibrations", {}).items()}
+    state.subagents = {run_id: Subagent(*each) for run_id, each in stored.get("subagents", {}).items()}
     state.log.logged = set(stored["logged"])
     if stored["journal"]:
         recorder.journal = Journal.resume(

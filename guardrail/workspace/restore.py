@@ -19,7 +19,8 @@ from guardrail.workspace.git import (
     short_name,
     with_keys_from,
 )
-from guardrail.workspace.tree import Changes, difference, digest, has_content
+from guardrail.workspace.other_agents import others_writes
+from guardrail.workspace.tree import Changes, difference, digest, has_content, leaves
 
 # Left-out files within these limits are hashed at the start, so that a copy of one can be recognised.
 _MAX_HASHED_FILES = 200
@@ -34,7 +35,9 @@ class RestorePlan(NamedTuple):
     kept: set[str]  # the paths that others have edited
 
 
-def plan_restore(files: WorkingTree, git: GitStates, id: str, time: int, from_copy: bool) -> RestorePlan:
+def plan_restore(
+    files: WorkingTree, run_id: str, git: GitStates, id: str, time: int, from_copy: bool
+) -> RestorePlan:
     """The way from the files just captured, and from `git`, to the snapshot `id` that was taken at `time`.
 
     The edits that others have made since then stay. Raises `Held` if they cannot.
@@ -47,6 +50,9 @@ def plan_restore(files: WorkingTree, git: GitStates, id: str, time: int, from_co
     if conflicts := sorted(combined.conflicts.intersection(changes) - leave):
         names = first_few(conflicts, 3, quote)
         raise Held(f"someone else changed {names} too, and the two changes cannot be separated")
+
+    if not from_copy:
+        _require_no_other_agent(files, run_id, changes, log.unsure_since(time), since)
 
     if not log.git_at(time):
         for name, head in files.store.heads_at(time).items():
@@ -64,6 +70,22 @@ def plan_restore(files: WorkingTree, git: GitStates, id: str, time: int, from_co
     left_out = files.changed_left_out(ignored, since)
     leave |= _only_copies(files, changes, left_out & ignored, since)
     return RestorePlan(changes, leave, git_changes, not_restored | left_out, combined.edited)
+
+
+def _require_no_other_agent(
+    files: WorkingTree, run_id: str, changes: Changes, unsure: set[str], since: int
+) -> None:
+    """Where another agent has worked too, only the changes that are surely this one's may be taken back."""
+    root = files.disk.path
+    if not changes or files.disk.machine or files.is_copy:
+        return
+    theirs = others_writes(run_id, root, since)
+    if theirs is None:
+        return
+    if contested := leaves((unsure | theirs.paths_in(root, changes)).intersection(changes)):
+        raise Held(
+            f"another agent works in this folder, and may have changed {first_few(contested, 3, quote)}"
+        )
 
 
 def plan_git(files: WorkingTree, git: GitStates, wanted: GitStates) -> tuple[dict[str, GitChange], set[str]]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from guardrail.errors import WorkspaceError
 from guardrail.trajectory.transcript import Checkpoint
-from guardrail.workspace import Restored, Tracker, Where, Workspace, open_workspace, writes
+from guardrail.workspace import Restored, Tracker, Where, Workspace, open_workspace, other_agents, writes
 from guardrail.workspace.commands import Commands
 from guardrail.workspace.tree import difference, has_content
 from guardrail.workspace.unified import unified
@@ -29,7 +29,11 @@ class RunFiles:
     interrupted: threading.Event = field(default_factory=threading.Event)
     commands: Commands = field(default_factory=Commands)  # runs the check where there is no `workspace`
     borrowed: bool = False  # the workspace is the caller's to close
-    calls_began: bool = False  # since the last step
+    run_id: str = ""
+    folder: Path | None = None  # where other agents may work too, even if this run was refused the workspace
+    _has_tools: bool = False
+    _calls_began: bool = False  # since the last step
+    _subagents_finished: bool = False  # at the last step
     _captured_at: float = 0.0
 
     def attach(self, run_id: str, snapshots: bool, own: Sequence[Path]) -> None:
@@ -53,23 +57,43 @@ class RunFiles:
     def can_restore(self) -> bool:
         return self.workspace is not None
 
-    def captured(self, path: Sequence[Checkpoint] | Checkpoint) -> Checkpoint:
-        """The last checkpoint of `path`, with the files as they are now. Call it inside `agent_idle`."""
-        if isinstance(path, Checkpoint):
-            return replace(self.captured([replace(path, style="")]), style=path.style)
+    def captured(self, path: Sequence[Checkpoint], subagents_finished: bool = False) -> Checkpoint:
+        """The last checkpoint of `path`, with the files as they are now. Call it inside `agent_idle`.
+
+        Args:
+            path: The steps so far.
+            subagents_finished: Whether each subagent that they started is known to have finished.
+        """
+        last = path[-1]
+        if self.folder:
+            other_agents.note_step(self.run_id, self.folder, writes.of_steps([last.step]), not last.is_answer)
         if not self.workspace:
-            return path[-1]
-        snapshot = self.workspace.snapshot(writes.since_last_snapshot(path))
-        self.workspace.agent_writes = writes.between_calls(path)
-        self.calls_began = False
+            return last
+
+        first = len(path) - 1
+        while first > 0 and (path[first - 1].files is None or path[first - 1].open):
+            first -= 1
+        steps = [checkpoint.step for checkpoint in path[first:]]
+        snapshot = self.workspace.snapshot(writes.of_steps(steps, besides=self._while_idle(path)))
+        self._subagents_finished = subagents_finished
+        self.workspace.agent_writes = self._while_idle(path)
+        self._calls_began = False
         self._captured_at = time.monotonic()
-        return replace(path[-1], files=snapshot, taken_at=self.workspace.taken_at)
+        return replace(last, files=snapshot, taken_at=self.workspace.taken_at)
 
     def before_calls(self, path: Sequence[Checkpoint]) -> None:
-        """The model has replied to `path` with calls, and none has begun. So far the agent has been idle."""
-        if self.workspace and not (path[-1].open or self.calls_began):
-            self.calls_began = True  # if the host repeats its request, some may have run
-            self.workspace.snapshot(writes.between_calls(path, makes_calls=True))
+        """The model has replied to `path`, and none of its calls has begun. So far the agent was idle."""
+        self._has_tools = True
+        if self.folder:
+            other_agents.note_step(self.run_id, self.folder, writes.NOTHING, goes_on=True)
+        if self.workspace and not (path[-1].open or self._calls_began):
+            self._calls_began = True  # if the host repeats its request, some may have run
+            self.workspace.snapshot(self._while_idle(path))
+
+    def _while_idle(self, path: Sequence[Checkpoint]) -> writes.Writes:
+        if not (self._has_tools or path[-1].style):
+            return writes.ANYTHING  # it has made no call, so its program may apply the text of its replies
+        return writes.between_calls(path, self._subagents_finished)
 
     @contextmanager
     def agent_idle(self) -> Iterator[None]:
@@ -145,10 +169,12 @@ class RunFiles:
         if not (self.workspace and checkpoint.files):
             return self
         copy = self.workspace.copy(checkpoint.files, checkpoint.taken_at)
-        return replace(self, where=copy.where, workspace=copy, borrowed=False)
+        return replace(self, where=copy.where, workspace=copy, borrowed=False, folder=None)
 
     def release(self, keep: bool) -> None:
         """Unlock the workspace. With `keep`, its snapshots stay for a resume."""
+        if self.folder:
+            other_agents.note_step(self.run_id, self.folder, writes.NOTHING, goes_on=False)
         if self.borrowed:
             return
         workspace = self.workspace

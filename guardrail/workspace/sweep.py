@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from guardrail.errors import Held, WorkspaceError
+from guardrail.workspace import other_agents
 from guardrail.workspace.change_log import ChangeLog
 from guardrail.workspace.claim import (
     RESUMABLE,
@@ -164,6 +165,9 @@ def sweep(spare: str | None = None, quick: bool = False) -> list[WorkspaceError]
             for name, file in saves.items():
                 if _age(file) > SAVES_LAST:
                     remove_save(name)
+            for file in other_agents.files():
+                if _age(file) > RESUMABLE_FOR:
+                    file.unlink(missing_ok=True)
             folders = list({*folders, *runs.iterdir()})
             if len(saves) + len(folders) > _FEW:
                 last_sweep.touch()

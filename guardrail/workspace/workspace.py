@@ -155,8 +155,6 @@ class Workspace:
             tree = with_paths_from(self._store.tree(id), self._store.tree(base), chosen)
             return self._store.add_derived(id, tree)
 
-    graft = with_paths_from
-
     def baseline(self, start: str, start_time: int, work: str, work_time: int) -> str:
         """The snapshot from which `work` differs only by the agent's own edits.
 
@@ -197,7 +195,9 @@ class Workspace:
         with self._files.working("plan a restore of"):
             time, copy = self._find(id, taken_at)
             self.snapshot(self._unseen_writes)
-            plan_restore(self._files, self._timeline.git, id, time, from_copy=copy is not None)
+            plan_restore(
+                self._files, self._owner.run_id, self._timeline.git, id, time, from_copy=copy is not None
+            )
 
     def restore(self, id: str, why: str, taken_at: int | None = None) -> Restored:
         """Bring back a snapshot's files and Git's state, after saving what they replace.
@@ -246,7 +246,7 @@ class Workspace:
         # What is about to be replaced is read afresh, whatever its stamps say.
         files.capture(reread=difference(files.view.tree, self._store.tree(id)))
         timeline.record(writes)
-        plan = plan_restore(files, timeline.git, id, time, from_copy=copy is not None)
+        plan = plan_restore(files, self._owner.run_id, timeline.git, id, time, from_copy=copy is not None)
         stranded: set[str] = set()
         if copy:
             stranded = self._save_left_out(copy)

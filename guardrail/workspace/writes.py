@@ -8,7 +8,7 @@ from typing import NamedTuple
 from guardrail.trajectory.acts.act import MOST_FILES, Act, names
 from guardrail.trajectory.acts.calls import KNOWN, UNKNOWN, tool_key
 from guardrail.trajectory.acts.shell import SimpleCommand, commands
-from guardrail.trajectory.step import Call
+from guardrail.trajectory.step import Call, Step
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.workspace.tree import parents
 
@@ -24,7 +24,10 @@ _READING = re.compile(
     r"|git (?:--no-pager )?(?:status|diff|log|show|grep|blame|ls-files|rev-parse)"
     r"(?!.* (?:--output|-O))(?: .*)?"
 )
-SUBAGENT_TOOLS = frozenset(("task", "agent", "spawnagent", "invokeagent", "newtask"))
+# The tools of well-known agents, as `tool_key` spells them.
+STARTS_SUBAGENT = names("task agent spawnagent invokeagent newtask")
+CONTINUES_SUBAGENT = names("sendinput resumeagent followuptask")
+ENDS_SUBAGENT = names("closeagent interruptagent")
 _USES_GIT = re.compile(r"\b(?:git|gh|glab|jj)\b")
 
 
@@ -58,15 +61,11 @@ NOTHING = Writes()
 ANYTHING = Writes(any_file=True, git=True, commands=None)
 
 
-def since_last_snapshot(path: Sequence[Checkpoint]) -> Writes:
-    """What the agent can have written in the last step, and in those before it that have no full snapshot."""
-    first = len(path) - 1
-    while first > 0 and (path[first - 1].files is None or path[first - 1].open):
-        first -= 1
-    if any(checkpoint.step.opaque for checkpoint in path[first:]):
-        return ANYTHING
-    calls = [call for checkpoint in path[first:] for call in checkpoint.step.calls]
-    parts = [between_calls(path), *map(_of_call, calls)]
+def of_steps(steps: Iterable[Step], besides: Writes = NOTHING) -> Writes:
+    """What the calls of these steps can have written, together with the writes `besides`."""
+    parts = [besides]
+    for step in steps:
+        parts += [ANYTHING] if step.opaque else map(_of_call, step.calls)
     texts = [part.commands for part in parts]
     return Writes(
         named=frozenset(name for part in parts for name in part.named),
@@ -76,18 +75,20 @@ def since_last_snapshot(path: Sequence[Checkpoint]) -> Writes:
     )
 
 
-def between_calls(path: Sequence[Checkpoint], makes_calls: bool = False) -> Writes:
-    """What the agent can write after the steps in `path`, while none of its calls is running."""
-    if not (makes_calls or path[-1].style):
-        return ANYTHING  # it has made no call, so its program may apply the text of its replies
+def between_calls(path: Sequence[Checkpoint], subagents_finished: bool) -> Writes:
+    """What the jobs and subagents of this request can write while none of its calls is running."""
     writes = NOTHING
     for checkpoint in reversed(path):
         if checkpoint.person_texts and checkpoint is not path[-1]:
             break
         for call in checkpoint.step.calls:
-            if tool_key(call.name) in SUBAGENT_TOOLS and call.kind != "search":
+            tool = tool_key(call.name)
+            if tool in CONTINUES_SUBAGENT:
                 return ANYTHING
-            if call.awaits_verdict and not call.ran_tests:  # it left a job running
+            if tool in STARTS_SUBAGENT:
+                if call.side_effect and not subagents_finished:
+                    return ANYTHING
+            elif call.awaits_verdict and not call.ran_tests:  # it left a job running
                 writes = Writes(any_file=True)
     return writes
 

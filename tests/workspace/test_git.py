@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from scripts import TASK, bash, commands, guard_with, notes, play, rule, shell
+from scripts import TASK, bash, commands, guard_with, made, notes, play, rule, shell
 from workspace.folders import container, kept, put, repository, sh, texts
 
 from guardrail.errors import Held, WorkspaceError
@@ -242,6 +242,20 @@ def test_undo_takes_back_a_later_attempts_commit_but_never_a_persons(later_by, r
             sh(root, f"git log -1 --format=%s; git log -1 --format=%s guardrail/{save}") == "later\nfirst\n"
         )
         assert done.not_restored == ["Git's HEAD and index (it has moved since the save)"]
+
+
+def test_a_retry_starts_from_the_same_commit_and_tells_only_what_stays(root):
+    put(root, {".gitignore": "local.cfg\n", "local.cfg": "mine"})
+    guard = guard_with(rule({"final": True, "attempt": {"below": 3}}, "retry", cooldown=0))
+    commit = f"git checkout -qb fix; echo 2 > app; {GIT} commit -qam broken"
+    script = [bash(commit), "Done.", bash(f"{commit}; rm local.cfg"), "Done.", bash("git branch"), "Done."]
+    seen = []
+    run, _ = play(guard, lambda messages: seen.append(notes(messages)) or script[len(seen) - 1], root)
+    assert made(run) == [(2, "retry"), (4, "retry")]
+    assert run.interventions[0].details["git"][:2] == ["the branch fix is put aside", "HEAD is on main"]
+    assert seen[2] == []
+    assert notes(run.messages) == ['[guardrail] These changed too, and could not be restored: "local.cfg".']
+    assert sh(root, "git log --branches --format=%s").split().count("broken") == 0
 
 
 def test_a_rule_is_held_in_a_merge(root):
