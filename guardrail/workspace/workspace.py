@@ -114,7 +114,8 @@ class Workspace:
         Args:
             writes: What the agent can have written since that was last said. Restores keep all other changes.
         """
-        self._mark_alive()
+        if writes and writes.any_file:
+            self._mark_alive()
         with self._files.working("take a snapshot of"):
             view = self._files.capture()
             self._timeline.record(writes)
