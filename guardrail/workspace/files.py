@@ -255,19 +255,13 @@ class WorkingTree:
         """
         steps = plan(self.view, wanted, leave)
         name = save(steps.before) if steps.changed or git else None
-        written = []
         try:
             skipped = self.disk.write(steps.operations, contents)
             for repository, change in git.items():
                 Repository(self.disk.shell, repository).write(change.before, change.after)
-                written.append(repository)
         except BaseException as error:
             try:
-                for repository in written:
-                    Repository(self.disk.shell, repository).write(
-                        git[repository].after, git[repository].before
-                    )
-                self._take_back(steps.before, wanted)
+                self._take_back(steps.before, wanted, git)
             except (OSError, WorkspaceError):
                 advice = f"; `guardrail undo {name}` brings the files back" if name else ""
                 raise WorkspaceError(
@@ -278,8 +272,12 @@ class WorkingTree:
         in_git = [line for repository, change in git.items() for line in change.describe(repository)]
         return Restored(leaves(steps.changed - skipped), leaves(stuck), name, in_git)
 
-    def _take_back(self, before: Changes, wanted: Changes) -> None:
+    def _take_back(self, before: Changes, wanted: Changes, git: Mapping[str, GitChange]) -> None:
         """Reverse our own writes, and nobody else's."""
+        for name, change in git.items():
+            repository = Repository(self.disk.shell, name)
+            if repository.read() == change.after:
+                repository.write(change.after, change.before)
         now = self.capture().tree
         ours: Changes = {
             path: entry

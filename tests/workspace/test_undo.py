@@ -10,12 +10,14 @@ from pathlib import Path
 
 import needs
 import pytest
-from workspace.folders import container, in_child, kept, put, sandbox, whole
+from workspace.folders import container, in_child, kept, put, sandbox, sh, texts, whole
 
 from guardrail.cli.main import main
 from guardrail.errors import WorkspaceError
 from guardrail.workspace import open_workspace
+from guardrail.workspace.other_agents import others_writes
 from guardrail.workspace.store import SnapshotStore
+from guardrail.workspace.undo import find_save
 
 FORMAT_1 = Path(__file__).parents[1] / "formats" / "1" / "state"
 
@@ -196,3 +198,20 @@ def test_a_first_release_snapshot_with_files_inside_an_environment_restores(root
     put(root, {"a": "new"})
     workspace = opened(root, resume=state)
     assert workspace.restore("1" * 40, "test", time.time_ns())[:2] == (["a"], [])
+
+
+def test_a_save_and_a_snapshot_store_of_format_2_open(root, undo, opened):
+    sample = FORMAT_1.parents[1] / "2" / "state"
+    shutil.copytree(sample, os.environ["GUARDRAIL_HOME"], copy_function=shutil.copy, dirs_exist_ok=True)
+    assert others_writes("another run", "/project", since=0).named == {"notes"}
+    undo("sample", "--to", root)
+    assert texts(root) == {"app": "second\n"}
+    save = find_save("sample")
+    saved, _, pack = save.git[".git"]
+    with save.contents() as contents:
+        (root.parent / "pack").write_bytes(contents(pack))
+    show = f"git init -q copy; cd copy; git unpack-objects -q < ../pack; git show {saved.commit}:app"
+    assert sh(root.parent, show) == "second\n"
+    id, time = (sample / "first-snapshot.txt").read_text().split()
+    opened(root, resume={"format": 2, "name": "sample"}).restore(id, "test", int(time))
+    assert texts(root) == {"app": "first\n", "notes": "by a person\n"}
