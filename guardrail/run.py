@@ -16,7 +16,7 @@ from guardrail.interventions.parallel import ParallelFork, running_branch
 from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.reading import Reading
 from guardrail.monitor.self_calibration import Calibration, calibration_for
-from guardrail.monitor.shared import SharedSpend, Spent
+from guardrail.monitor.shared import SharedSpend
 from guardrail.rules.actions import Ability, Action
 from guardrail.rules.match import Match
 from guardrail.rules.policy import Policy, require_price
@@ -677,26 +677,6 @@ class Run:
         """
         return could_act_on_answer(self._state, broken)
 
-    def count_unread_step(self, usage: Any = None) -> None:
-        """Count a step that an error in the host kept from `step`. The run ends if that reaches a limit.
-
-        Args:
-            usage: As for `step`.
-        """
-        state = self._state
-        with self._lock:
-            state.spend.charge_unread(state.model, usage_of(usage), state.history.size)
-            self._close_at_limit()
-
-    def share_limits(self, tokens: int, cost: float) -> None:
-        """Count towards `limits` what other runs on the same task, such as subagents, have spent so far.
-
-        Args:
-            tokens: Their total. It replaces the last one given.
-            cost: Their total in dollars, likewise.
-        """
-        self.shared.report({"others": Spent(0, tokens, cost)})
-
     def add_elapsed(self, seconds: float) -> None:
         """Count time that this run did not see, such as that of steps played from a recording.
 
@@ -704,21 +684,6 @@ class Run:
             seconds: What to add to `elapsed`.
         """
         self._state.spend.started -= seconds
-
-    @property
-    def cannot(self) -> Collection[Any]:
-        """What the host lacks: actions, `send_back`, `drop_block` or `drop_reasoning`."""
-        return self._state.cannot
-
-    @cannot.setter
-    def cannot(self, names: Collection[Any]) -> None:
-        self._state.cannot = names
-
-    @property
-    def drop_block(self) -> bool:
-        """Whether requests to Anthropic need what `request` adds."""
-        self._drop_block_seen = self._state.drop_block
-        return self._state.drop_block
 
     @property
     def messages(self) -> list[Message]:

@@ -3,9 +3,9 @@
 from typing import Any, Unpack
 
 from guardrail.guard import Guard
-from guardrail.hook.answer import CANNOT, answer
+from guardrail.hook.answer import Hook
 from guardrail.hook.events import STOP_EVENTS, Event
-from guardrail.sessions.config import HostConfig, HostOptions
+from guardrail.sessions.config import HostOptions
 from guardrail.util.threads import in_thread
 
 from .extras import needs
@@ -21,10 +21,10 @@ def sdk_hooks(guard: Guard, **options: Unpack[HostOptions]) -> Any:
     with needs("claude-agent-sdk"):
         from claude_agent_sdk import HookMatcher
 
-    HostConfig(guard, "Claude Code", {"workspace": ".", **options}, CANNOT)  # refuses what it cannot do
+    guarded = Hook(guard, options)
 
     async def hook(payload: Any, tool_use_id: str | None, context: Any) -> Any:
-        return await in_thread(answer, guard, Event.model_validate(payload), options)
+        return await in_thread(guarded.answer, Event.model_validate(payload))
 
     # A check, or a person who is asked, may take longer than the default minute.
     names = ("UserPromptSubmit", "PreToolUse", "PostToolBatch", *STOP_EVENTS)

@@ -12,6 +12,7 @@ from guardrail.trajectory.reasoning import BETA, with_drop_block
 from guardrail.util.threads import in_thread
 
 from .extras import needs
+from .graphs.messages import REFUSED
 from .graphs.models import ModelSwitcher, name_of
 from .graphs.steps import GraphGuard, GraphRecord, GraphUpdate, ModelCallInfo
 
@@ -78,26 +79,26 @@ class GuardrailMiddleware(AgentMiddleware[GuardrailState, Any]):
             try:
                 return self._record_call(request, handler(self._prepare(request)))
             except Exception as error:
-                if not self._graph.config.learn_refusal(_record_of(request).get("model"), error):
-                    raise
+                if refusal := self._switcher.after_error(request.model, _record_of(request), error):
+                    return refusal
 
     async def awrap_model_call(self, request: ModelRequest[Any], handler: Any) -> Any:
         while True:
             try:
                 return self._record_call(request, await handler(self._prepare(request)))
             except Exception as error:
-                if not self._graph.config.learn_refusal(_record_of(request).get("model"), error):
-                    raise
+                if refusal := self._switcher.after_error(request.model, _record_of(request), error):
+                    return refusal
 
     def _prepare(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
         record = _record_of(request)
         self._graph.config.guard.check_tools(name for tool in request.tools if (name := get(tool, "name")))
         model, messages = self._switcher.prepare(request.model, request.messages, record)
-        if refused := self._graph.config.refused.get(record.get("model") or ""):
-            model = model.model_copy(update=dict.fromkeys(refused))
         if model is not request.model or messages is not request.messages:
             request = request.override(model=model, messages=messages)
-        return _with_drop_block(request) if record.get("conversation", {}).get("drop_block") else request
+        if record.get("conversation", {}).get("drop_block"):
+            return _with_drop_block(request)
+        return request
 
     def _record_call(self, request: ModelRequest[Any], response: Any) -> Any:
         places = (request.model, request.model_settings, get(request.model, "model_kwargs"))
@@ -144,7 +145,7 @@ def _ended_by_host(last: Any, call: ModelCallInfo | None) -> bool:
     """Whether other middleware ended the run, as its limits do, with a message that no model wrote."""
     if not isinstance(last, AIMessage):
         return bool(last.type != "tool")
-    by_model = last.response_metadata or last.usage_metadata or call
+    by_model = REFUSED in last.additional_kwargs or last.response_metadata or last.usage_metadata or call
     return not by_model and bool(_ID_FROM_REDUCER.fullmatch(last.id or ""))
 
 
@@ -169,7 +170,8 @@ def _structured_response(state: GuardrailState, last_id: str) -> dict[str, Any]:
 
 def _with_drop_block(request: ModelRequest[Any]) -> ModelRequest[Any]:
     """The request, changed to let Anthropic drop thinking that an edit has unbound."""
-    model, settings = request.model, request.model_settings
+    model = request.model
+    settings = request.model_settings
     if not hasattr(model, "betas"):
         return request
     thinking, betas = (settings.get(name) or getattr(model, name, None) for name in ("thinking", "betas"))

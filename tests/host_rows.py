@@ -6,6 +6,7 @@ import operator
 import os
 import subprocess
 import zlib
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -14,9 +15,10 @@ from typing import Annotated, Any, TypedDict
 import httpx2
 
 from guardrail import Guard, Stopped
+from guardrail.hook.answer import Hook
+from guardrail.hook.events import Event
 from guardrail.integrations import run_of
 from guardrail.server import Server, ServerSettings
-from guardrail.sessions.session import is_stopped
 from guardrail.testing import Provider, Reply, call
 from guardrail.trajectory import wire
 
@@ -283,7 +285,7 @@ async def graph(build, api, mode, job):
             None, job.guard.resume(state["guardrail"]["conversation"]["run"]), shown, state["messages"]
         )
     run = job.run_of(state)
-    silent = run and is_stopped(run) and run.reply is None
+    silent = run and run.stopped and (run.stopped_by or not run.answered) and run.reply is None
     return Outcome(None if silent else state["messages"][-1].text, run, shown, state["messages"])
 
 
@@ -425,14 +427,18 @@ async def mini(api, mode, job):
     return Outcome(answer, run, history=agent.messages)
 
 
+def hook_answer(guard, event, options):
+    """As a process of its own would give it."""
+    with closing(Hook(guard, options)) as hook:
+        return hook.answer(event)
+
+
 async def claude_code(job):
     """A quick stand-in for Claude Code. It sends the hook's payloads, and obeys the answers."""
-    from guardrail.hook.answer import answer
-    from guardrail.hook.events import Event
 
     def hook(name, **fields):
         event = Event(hook_event_name=name, session_id=str(job.folder), cwd=str(job.folder), **fields)
-        return answer(job.guard, event, job.options) if job.guard else {}
+        return hook_answer(job.guard, event, job.options) if job.guard else {}
 
     def run_if_allowed(uses, command):
         use = next(uses)

@@ -9,11 +9,11 @@ import typer
 from guardrail.cli.common import ClassifierName, PolicyName, print_json, say
 from guardrail.errors import GuardrailError, InputError
 from guardrail.guard import Guard
-from guardrail.hook.answer import answer
+from guardrail.hook.answer import Hook
 from guardrail.hook.events import Event
-from guardrail.hook.sessions import SessionStore
+from guardrail.sessions.config import HostOptions
 
-SESSIONS = SessionStore()
+_latest: list[Hook] = []  # in the daemon, it keeps the sessions in memory from one event to the next
 
 
 def command(
@@ -31,7 +31,7 @@ def command(
     guard = None
     try:
         guard = Guard(policy, classifier=classifier)
-        print_json(answer(guard, event, {"journal": journal, "task_id": task_id}, SESSIONS))
+        print_json(_hook_for(guard, {"journal": journal, "task_id": task_id}).answer(event))
     except (GuardrailError, OSError) as error:
         # Exit code 2 blocks a prompt under a policy that cannot be followed, or a call that was not checked.
         name = event.hook_event_name
@@ -39,3 +39,15 @@ def command(
             raise
         say(str(error), stderr=True)
         raise typer.Exit(1) from None  # Claude Code shows the error and goes on
+
+
+def _hook_for(guard: Guard, options: HostOptions) -> Hook:
+    """The latest hook, unless the policy has been edited or the flags are others."""
+    if _latest:
+        hook = _latest[0]
+        same_classifier = hook.guard.classifier.identity == guard.classifier.identity
+        if hook.guard.policy == guard.policy and same_classifier and hook.options == options:
+            return hook
+        _latest.pop().close()
+    _latest.append(Hook(guard, options))
+    return _latest[0]

@@ -18,7 +18,6 @@ from contextlib import ExitStack, chdir, redirect_stderr, redirect_stdout, suppr
 from guardrail.util.home import state_folder
 
 IDLE_SECONDS = 90  # after a longer wait for the model, a slow start no longer matters
-SAVE_AFTER_SECONDS = 0.25  # sessions are written in a pause, so that no event waits for it
 
 Command = Callable[[list[str]], None]
 Outcome = tuple[int, str, str]  # the exit code, standard output and standard error
@@ -27,6 +26,8 @@ Outcome = tuple[int, str, str]  # the exit code, standard output and standard er
 def run(command: Command, arguments: list[str]) -> None:
     """Run `command(arguments)` on this process's standard input, in the daemon if there can be one."""
     payload = sys.stdin.buffer.read()
+    if "GUARDRAIL_ROLE" in os.environ:  # a judge or a reviewer that the guard started is not guarded again
+        return
     request = (arguments, os.getcwd(), dict(os.environ), payload)
     outcome = None
     if not os.environ.get("GUARDRAIL_NO_DAEMON") and hasattr(os, "fork"):
@@ -88,42 +89,28 @@ def _detach() -> None:
 
 
 def _serve(listener: socket.socket, path: str, command: Command) -> None:
-    from guardrail.cli.hook import SESSIONS
-
-    SESSIONS.in_memory, save = True, SESSIONS.flush
+    listener.settimeout(IDLE_SECONDS)
     try:
-        while connection := _accept(listener, SAVE_AFTER_SECONDS) or _pause(listener, save):
+        while True:
+            connection, _ = listener.accept()
             with connection, suppress(ConnectionError, EOFError):  # a probe, or a hook that was killed
                 arguments, folder, environment, payload = marshal.loads(_read_all(connection))
                 os.environ.clear()
                 os.environ.update(environment)
                 with chdir(folder):
                     outcome = _execute(command, arguments, payload)
-                ended = json.loads(payload).get("hook_event_name") == "SessionEnd"
-                if ended:
-                    save()
                 connection.sendall(marshal.dumps(outcome))
-                if ended:
-                    break
+                if json.loads(payload).get("hook_event_name") == "SessionEnd":
+                    return
+    except TimeoutError:
+        return
     finally:
-        save()
         os.unlink(path)
 
 
-def _pause(listener: socket.socket, save: Callable[[], None]) -> socket.socket | None:
-    save()
-    return _accept(listener, IDLE_SECONDS)
-
-
-def _accept(listener: socket.socket, seconds: float) -> socket.socket | None:
-    listener.settimeout(seconds)
-    with suppress(TimeoutError):
-        return listener.accept()[0]
-    return None
-
-
 def _execute(command: Command, arguments: list[str], payload: bytes) -> Outcome:
-    sys.stdin, code = io.TextIOWrapper(io.BytesIO(payload)), 0
+    sys.stdin = io.TextIOWrapper(io.BytesIO(payload))
+    code = 0
     with redirect_stdout(io.StringIO()) as output, redirect_stderr(io.StringIO()) as errors:
         try:
             command(arguments)

@@ -27,7 +27,7 @@ from guardrail.errors import InputError
 from guardrail.launch.agents.base import ANTHROPIC_URL, OPENAI_URL
 from guardrail.server import Server, ServerSettings
 from guardrail.server.access import Access
-from guardrail.server.reload import PolicyWatcher
+from guardrail.server.settings import PolicyWatcher
 from guardrail.viewer.page import page_routes
 from guardrail.workspace.home import private
 
@@ -80,17 +80,20 @@ def command(
     )
     server = Server(settings, port, access, page_routes(journal, watcher.guard))
     if json:
-        print_json(
-            {"url": server.url, "openai_url": server.openai_url, "anthropic_url": server.anthropic_url}
-        )
-        sys.stdout.flush()
+        addresses = {
+            "url": server.url,
+            "openai_url": server.openai_url,
+            "anthropic_url": server.anthropic_url,
+        }
+        print_json({**addresses, "view_url": f"{server.page_url}/view"})
     else:
         say(f"Guarding with the policy {watcher.guard.policy.name!r}. Point your agent here:")
         for provider, url in (("openai", server.openai_url), ("anthropic", server.anthropic_url)):
             if urls[provider]:
                 say(f"  {provider.upper()}_BASE_URL={url}")
         if journal:
-            say(f"See and steer its runs at {server.url}/view")
+            say(f"See and steer its runs at {server.page_url}/view")
+    sys.stdout.flush()
     _allow_more_connections()
     gc.freeze()  # or each full collection would walk all that was imported, in the middle of a request
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # uvicorn raises it again once it has stopped

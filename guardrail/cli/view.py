@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from starlette.routing import Router
 
 from guardrail.cli.common import (
     AllowHost,
@@ -25,8 +24,8 @@ from guardrail.cli.reports import PolicyToRead
 from guardrail.cli.runs import ProjectRuns, describe_question, read_index
 from guardrail.errors import InputError, unknown
 from guardrail.guard import Guard
-from guardrail.server.access import Access, AccessMiddleware
-from guardrail.server.listener import Listener
+from guardrail.server.access import Access
+from guardrail.server.listener import page_server
 from guardrail.util.process import started_by_agent
 from guardrail.util.text import count, shorten
 from guardrail.viewer import actions
@@ -54,7 +53,7 @@ def view(
     access = Access(host, token, allow_host or ())
     verdicts = PageLabels(labels, save_labels)
     index, found = read_index(runs, skip_broken, Guard(policy, classifier=classifier))
-    listener = Listener(AccessMiddleware(Router(RunsPage(index, verdicts).routes), access), host, port)
+    listener = page_server(RunsPage(index, verdicts).routes, port, access)
     if json:
         print_json({"url": listener.url, "runs": len(found)})
     else:

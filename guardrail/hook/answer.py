@@ -1,100 +1,154 @@
 """Answers Claude Code's hook events."""
 
+import hashlib
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import cast
 
 from guardrail.guard import Guard
 from guardrail.hook.events import STOP_EVENTS, TOOL_EVENTS, Event, latest_model, messages_of, proposed_call
-from guardrail.hook.sessions import HookSession, SessionStore
-from guardrail.run import Run
-from guardrail.sessions.config import HostConfig, HostOptions
-from guardrail.sessions.session import deny_all, is_stopped
+from guardrail.rules.actions import Ability
+from guardrail.run import Answer, Replace, Run, Stop
+from guardrail.sessions.config import HostConfig, HostOptions, resolve
+from guardrail.sessions.matching import new_session
+from guardrail.sessions.notices import NOT_CHECKED_YET, describe_verdict
+from guardrail.sessions.session import Session, StoppedRun, deny_all
+from guardrail.sessions.stores import KEEP_SECONDS, SESSION, VERSION, FileStore
+from guardrail.sessions.table import SessionTable
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.wire import Json
+from guardrail.workspace.home import private
 
-CANNOT = ("rollback", "edit_context", "fork", "switch_model")
+CANNOT: tuple[Ability, ...] = ("rollback", "edit_context", "fork", "switch_model")
 EVENTS = ("UserPromptSubmit", "PreToolUse", *TOOL_EVENTS, *STOP_EVENTS, "SessionEnd")
 NOT_REVIEWED = "guardrail: the policy's `before` rules are off; name `guardrail hook` for PreToolUse too"
 
 
-def answer(guard: Guard, event: Event, options: HostOptions, store: SessionStore | None = None) -> Json:
-    """The hook's output for one event.
+@dataclass
+class Notes:
+    """What the hook keeps in a session, beside its run."""
+
+    turn: int = 0  # 0 before the first and after the session's end
+    seen: list[str] = field(default_factory=list)  # the ids of this turn's calls
+    reviews_known: bool = False  # a PreToolUse event has come, or the user has been warned that none does
+
+
+class Hook:
+    """Answers events with `guard`. Its sessions are saved after each one, so any process may get the next.
 
     Args:
         guard: The guard to apply.
-        event: The hook's payload.
-        options: Arguments for `Guard.watch`.
-        store: Where sessions wait between events. By default each is read from its file and written back.
+        options: Arguments for `Guard.watch`. Those that are functions are given the `Event`.
     """
-    store, name = store or SessionStore(), event.hook_event_name
-    config = _config(guard, event, options, event.session)
-    if name not in EVENTS or (name == "PreToolUse" and not guard.policy.reviews_calls):
-        return {}
-    with config.catch_faults(), _sessions(store, config, event, options) as (session, main):
-        run = None if session.finished else session.resume_run(event)
+
+    def __init__(self, guard: Guard, options: HostOptions):
+        self.guard = guard
+        self.options = options
+        self.folder = private("hooks")
+        defaults: HostOptions = {"run_id": lambda event: event.session}
+        if guard.policy.check or guard.policy.takes_snapshots:
+            defaults["workspace"] = lambda event: event.cwd
+        config = HostConfig(guard, "Claude Code", defaults | options, CANNOT)
+        self._store = FileStore(self.folder / "conversations.sqlite")
+        self._table = SessionTable(config, self._store, shares_workspace=True)
+
+    def answer(self, event: Event) -> Json:
+        """The hook's output for `event`."""
+        name = event.hook_event_name
+        if name not in EVENTS:
+            return {}
+        if name == "PreToolUse" and not self.guard.policy.reviews_calls:
+            return {}
+        with self._table.config.catch_faults(), self._opened(event) as session:
+            notes = Notes(**session.notes)
+            try:
+                return self._answer(session, notes, event)
+            finally:
+                session.notes = asdict(notes) if notes.turn else {}
+        return _permission("deny", deny_all([""])[""]) if name == "PreToolUse" else {}
+
+    def close(self) -> None:
+        """Leave the open runs in the store."""
+        self._table.close()
+
+    def _answer(self, session: Session, notes: Notes, event: Event) -> Json:
+        name = event.hook_event_name
+        parent = self._table.get(event.session_id) if event.agent_id else None
+        run = session.live_run(event, parent)
         if name == "SessionEnd":
             session.close()
-            session.turn = 0
-            return {}
-        if name == "UserPromptSubmit" and not (event.is_notification and (run or session.stop_reason)):
-            _on_prompt(session, run, event)
-            return {}
-        if session.stop_reason:  # calls that were under way still report
-            return _stop(session, event)
+            session.stop = None
+            notes.turn = 0
+            return _verdict_of(run)
+        if name == "UserPromptSubmit" and not (event.is_notification and (run or session.stop)):
+            return self._on_prompt(session, notes, event)
+        if stop := session.stop or (parent and parent.stop):  # calls that were under way still report
+            return _stop(stop, event)
         if run is None and name in STOP_EVENTS:
             return {}
-        run = run or session.start_turn(event, [])
+
+        run = run or self._start_turn(session, notes, event, [], parent)
+        self._table.read_spend(session.shared)
         if name == "PreToolUse":
+            notes.reviews_known = True
             return _on_proposed_call(session, run, event)
-        with _shared_limits(run, main, event.agent_id or ""):
-            return _on_step(session, run, event)
-    return _permission("deny", deny_all([""])[""]) if name == "PreToolUse" else {}
+        return _on_step(session, notes, run, event)
+
+    def _on_prompt(self, session: Session, notes: Notes, event: Event) -> Json:
+        prompt = {"role": "user", "content": event.prompt}
+        run = None if session.finished else session.run
+        if run and run.guard.policy.turns == "many":
+            session.overlay.awaits_tasks = False
+            session.advance([*run.messages, prompt], final=False)
+            return {}
+        session.close()  # the person interrupted it, or wrote while it waited for a background task
+        self._start_turn(session, notes, event, [prompt], None)
+        return _verdict_of(run)
+
+    def _start_turn(
+        self, session: Session, notes: Notes, event: Event, history: list[Json], parent: Session | None
+    ) -> Run:
+        """The ids of later turns end in -2, -3 and so on."""
+        notes.turn += 1
+        notes.seen = []
+        session.overlay.forget_run()
+        run_id = resolve(session.config.options["run_id"], event)
+        if notes.turn > 1:
+            run_id = f"{run_id}-{notes.turn}"
+        return session.start_run(history, event, parent, model="", run_id=run_id)
+
+    @contextmanager
+    def _opened(self, event: Event) -> Iterator[Session]:
+        """The event's session. It is locked across processes, since parallel calls' hooks run at once."""
+        import fcntl  # Windows lacks it
+
+        key = event.session
+        stem = hashlib.sha256(key.encode(errors="replace")).hexdigest()[:32]
+        with (self.folder / f"{stem}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            session = self._table.get(key) or self._new_session(key, self.folder / f"{stem}.json")
+            session = self._table.acquire(lambda: session)
+            try:
+                yield session
+            finally:
+                self._table.release(session)
+
+    def _new_session(self, key: str, old_file: Path) -> Session:
+        """An earlier release kept each session in a file, which is now moved into the store."""
+        with suppress(FileNotFoundError):
+            self._store.save(key, {SESSION: old_file.read_bytes(), VERSION: b"0"}, (), None)
+            old_file.unlink()
+        for lock in self.folder.glob("*.lock"):
+            with suppress(FileNotFoundError):
+                if lock.stat().st_mtime < time.time() - KEEP_SECONDS:
+                    lock.unlink()
+        return self._table.get(key) or new_session(self._table, key, None)
 
 
-def _config(guard: Guard, event: Event, options: HostOptions, run_id: str) -> HostConfig:
-    uses_files = guard.policy.check or guard.policy.takes_snapshots
-    options = {"workspace": event.cwd if uses_files else None, "run_id": run_id, **options}
-    return HostConfig(guard, "Claude Code", options, CANNOT)
-
-
-@contextmanager
-def _sessions(
-    store: SessionStore, config: HostConfig, event: Event, options: HostOptions
-) -> Iterator[tuple[HookSession, HookSession]]:
-    """The event's own session, and the main agent's, which has what every agent has spent."""
-    with store.open(config, event.session) as session:
-        if event.agent_id and config.guard.policy.limits.any:
-            main_config = _config(config.guard, event, options, event.session_id)
-            with store.open(main_config, event.session_id) as main:
-                yield session, main
-        else:
-            yield session, session
-
-
-@contextmanager
-def _shared_limits(run: Run, main: HookSession, agent: str) -> Iterator[None]:
-    """The limits on tokens and cost hold for the main agent and its subagents together."""
-    limits = run.guard.policy.limits
-    others = [spent for name, spent in main.spent.items() if name != agent]
-    run.share_limits(sum(tokens for tokens, _ in others), sum(cost for _, cost in others))
-    yield
-    if limits.any:
-        main.spent[agent] = run.tokens, (run.cost or 0.0) if limits.cost else 0.0
-
-
-def _on_prompt(session: HookSession, run: Run | None, event: Event) -> None:
-    prompt = {"role": "user", "content": event.prompt}
-    session.stop_reason = None
-    if run and run.guard.policy.turns == "many":
-        run.step([*run.messages, prompt], final=False)
-        return
-    if run:  # the person interrupted it, or wrote while it waited for a background task
-        run.close()
-    session.start_turn(event, [prompt])
-
-
-def _on_proposed_call(session: HookSession, run: Run, event: Event) -> Json:
+def _on_proposed_call(session: Session, run: Run, event: Event) -> Json:
     questions: list[Intervention] = []
 
     def leave_to_claude_code(question: Intervention) -> bool:
@@ -102,11 +156,9 @@ def _on_proposed_call(session: HookSession, run: Run, event: Event) -> Json:
         questions.append(question)
         return True
 
-    session.reviews_known = True
     denied = run.review([*run.messages, proposed_call(event)], approve=leave_to_claude_code)
-    if run.stopped_by:
-        run.close()
-        return _stop(session, event, run)
+    if run.stopped_by and isinstance(step := run.close(), Stop):
+        return _stop(session.remember_stop(step), event)
     if denied:
         return _permission("deny", denied[event.tool_use_id])
     if questions:
@@ -114,30 +166,44 @@ def _on_proposed_call(session: HookSession, run: Run, event: Event) -> Json:
     return {}  # not "allow", which would skip Claude Code's own permission prompts
 
 
-def _on_step(session: HookSession, run: Run, event: Event) -> Json:
-    new = messages_of(event, session.seen_calls)
-    given = [*run.messages, *new]
-    run.host_model = latest_model(event) or run.host_model
-    wanted = run.step(given, final=event.is_final) if new else given
-    if is_stopped(run):
-        return _stop(session, event, run)
+def _on_step(session: Session, notes: Notes, run: Run, event: Event) -> Json:
+    name = event.hook_event_name
+    policy = run.guard.policy
     output: Json = {}
-    if run.guard.policy.reviews_calls and event.hook_event_name in TOOL_EVENTS and not session.reviews_known:
-        session.reviews_known, output["systemMessage"] = True, NOT_REVIEWED
-    if wanted == given:
+    if policy.reviews_calls and name in TOOL_EVENTS and not notes.reviews_known:
+        notes.reviews_known = True
+        output["systemMessage"] = NOT_REVIEWED
+    new = messages_of(event, notes.seen)
+    if not new:
         return output
-    if event.hook_event_name in STOP_EVENTS:
-        return {"decision": "block", "reason": wanted[-1]["content"]}
-    added = {"hookEventName": event.hook_event_name, "additionalContext": wanted[-1]["content"]}
-    return {**output, "hookSpecificOutput": added}
+
+    run.host_model = latest_model(event) or run.host_model
+    session.overlay.awaits_tasks = False
+    step = session.advance([*run.messages, *new], final=event.is_final)
+    if isinstance(step, Stop):
+        return _stop(session.remember_stop(step), event) | _verdict_of(run)
+    if isinstance(step, Replace) and name in STOP_EVENTS:
+        return {"decision": "block", "reason": step.messages[-1]["content"]}
+    if isinstance(step, Replace):
+        added = {"hookEventName": name, "additionalContext": step.messages[-1]["content"]}
+        return {**output, "hookSpecificOutput": added}
+    if isinstance(step, Answer) and name == "Stop":
+        return _verdict_of(run)
+    if name == "Stop" and policy.verdict_names:
+        session.overlay.awaits_tasks = True
+        return {"systemMessage": f"guardrail: {NOT_CHECKED_YET}"}
+    return output
 
 
-def _stop(session: HookSession, event: Event, run: Run | None = None) -> Json:
-    """End the turn: because `run` has just stopped, or else again."""
-    if run:
-        session.stop_reason = run.reply or f"guardrail: {run.outcome}"
-    denial = _permission("deny", str(session.stop_reason)) if event.hook_event_name == "PreToolUse" else {}
-    return {"continue": False, "stopReason": session.stop_reason, **denial}
+def _verdict_of(run: Run | None) -> Json:
+    text = describe_verdict(run.evidence) if run else None
+    return {"systemMessage": f"guardrail: {text}"} if text else {}
+
+
+def _stop(stop: StoppedRun, event: Event) -> Json:
+    reason = stop.reply or f"guardrail: {stop.outcome}"
+    denial = _permission("deny", reason) if event.hook_event_name == "PreToolUse" else {}
+    return {"continue": False, "stopReason": reason, **denial}
 
 
 def _permission(decision: str, reason: str) -> Json:

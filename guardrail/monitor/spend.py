@@ -137,6 +137,12 @@ def price_of(model: str | None, usage: Usage, prices: Mapping[str, Price]) -> fl
     return total
 
 
+def context_window(model: str) -> int | None:
+    """The most tokens that a request to `model` and its reply can have together, if that is listed."""
+    listed = _listed(model, None)
+    return listed.model.context_window if listed else None
+
+
 def _billed_parts(usage: Usage) -> list[Usage]:
     """The call itself, and the calls that Anthropic made for it but leaves out of its counts.
 

@@ -1,15 +1,20 @@
-"""Who may use the server. It is one ASGI middleware, for the proxy and for any page beside it."""
+"""Who may use the proxy, and the pages beside it."""
 
 import base64
 import hmac
 import ipaddress
+import os
+import secrets
 import socket
-from collections.abc import Collection
+import struct
+import sys
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.routing import BaseRoute, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from guardrail.errors import InputError
@@ -17,6 +22,9 @@ from guardrail.server.errors import Refused
 
 TOKEN_HEADER = "x-guardrail-token"
 OPEN_PATHS = ("/health", "/healthz")  # a load balancer has no token, and asks by address
+_NO_SECRET = "open the address that guardrail printed when it started; it has a secret in it"
+_NETLINK_SOCK_DIAG = 4
+_SOCK_DIAG_BY_FAMILY = 20
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,8 @@ class Access:
 
     def check(self, path: str, headers: Headers) -> None:
         """Raise `Refused` unless a request for `path` with `headers` may come in."""
-        host, origin = headers.get("host", ""), headers.get("origin")
+        host = headers.get("host", "")
+        origin = headers.get("origin")
         if not self._is_own_name(_name_in(host)):
             raise Refused(403, "this Host is not the server's own; name it with --allow-host")
         if origin is not None and origin.lower() not in (f"http://{host}".lower(), f"https://{host}".lower()):
@@ -61,25 +70,96 @@ class Access:
 
 
 class AccessMiddleware:
-    """Lets into `app` only what `access` allows, and takes the token out of what it lets in."""
+    """Lets in only what `access` allows, and takes the token out of what it lets in.
 
-    def __init__(self, app: ASGIApp, access: Access):
-        self.app, self.access = app, access
+    The pages are under the secret `page_path`. The agent is never told it, so it cannot answer its own `ask`.
+
+    Args:
+        access: The rules of access.
+        pages: Routes for a person.
+        api: What agents call, if anything.
+        private: Put `api` under a secret too, `api_path`, and let no other user of the machine call it.
+    """
+
+    def __init__(
+        self, access: Access, pages: Sequence[BaseRoute], api: ASGIApp | None = None, private: bool = False
+    ):
+        self.access = access
+        # With no agent around, the token is known only to people, and is enough.
+        self.page_path = "" if access.token and api is None else f"/{secrets.token_hex(16)}"
+        self.api_path = f"/{secrets.token_hex(16)}" if private else ""
+        self._pages = Router(pages, redirect_slashes=False)
+        self._api = api
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "lifespan":
-            try:
-                self.access.check(scope["path"], Headers(scope=scope))
-            except Refused as refusal:
-                await refusal.response(scope, receive, send)
-                return
-            scope["headers"] = [header for header in scope["headers"] if not self._holds_token(*header)]
-        await self.app(scope, receive, send)
+        if scope["type"] == "lifespan":
+            await (self._api or self._pages)(scope, receive, send)
+            return
+        try:
+            self.access.check(scope["path"], Headers(scope=scope))
+            app = self._app_for(scope)
+        except Refused as refusal:
+            await refusal.send_early(receive, send)
+            return
+        scope["headers"] = [header for header in scope["headers"] if not self._holds_token(*header)]
+        await app(scope, receive, send)
+
+    def _app_for(self, scope: Scope) -> ASGIApp:
+        path = scope["path"]
+        if _enter(scope, self.page_path):
+            return self._pages
+        if self._api is None:
+            raise Refused(403, _NO_SECRET)
+        if path in ("/", "/view") or path.startswith("/view/"):
+            if self.access.token and path != "/view/answer":  # the agent has the token too
+                return self._pages
+            raise Refused(403, _NO_SECRET)
+        if not _enter(scope, self.api_path):
+            raise Refused(403, "this server answers only the agent that it was started for")
+        # Some agents are given the address on their command line, which any user can read.
+        if self.api_path and user_of(scope) not in (None, 0, os.geteuid()):
+            raise Refused(403, "this server answers only the user who started it")
+        return self._api
 
     def _holds_token(self, name: bytes, value: bytes) -> bool:
         if name == b"authorization":
             return self.access.is_token(_secret_in(value.decode("latin-1")))
         return name == TOKEN_HEADER.encode()
+
+
+def user_of(scope: Scope) -> int | None:
+    """The id of the user whose program sent a request, if it is on this machine and Linux tells."""
+    if sys.platform != "linux" or not (scope.get("client") and is_loopback(scope["client"][0])):
+        return None
+    client = ipaddress.ip_address(scope["client"][0])
+    server = ipaddress.ip_address(scope["server"][0])
+    family = socket.AF_INET if client.version == 4 else socket.AF_INET6
+
+    # The layouts are nlmsghdr, inet_diag_req_v2 and inet_diag_msg, as in sock_diag(7).
+    query = struct.pack("BBxxI", family, socket.IPPROTO_TCP, 0xFFFFFFFF)
+    query += struct.pack("!HH16s16s", scope["client"][1], scope["server"][1], client.packed, server.packed)
+    query += struct.pack("III", 0, 0xFFFFFFFF, 0xFFFFFFFF)
+    header = struct.pack("IHHII", 16 + len(query), _SOCK_DIAG_BY_FAMILY, 1, 0, 0)
+    try:
+        with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
+            kernel.send(header + query)
+            answer = kernel.recv(4096, socket.MSG_DONTWAIT)
+    except OSError:
+        return None
+    if struct.unpack_from("H", answer, 4)[0] != _SOCK_DIAG_BY_FAMILY:
+        return None
+    user, inode = struct.unpack_from("II", answer, 80)
+    return int(user) if inode else -1  # a socket that was closed is reported as root's
+
+
+def _enter(scope: Scope, prefix: str) -> bool:
+    """If the request's path begins with `prefix`, remove that from it."""
+    head = scope["raw_path"][: len(prefix)]
+    if not hmac.compare_digest(head, prefix.encode()):
+        return False
+    scope["path"] = scope["path"][len(prefix) :] or "/"
+    scope["raw_path"] = scope["raw_path"][len(prefix) :] or b"/"
+    return True
 
 
 def is_loopback(name: str) -> bool:

@@ -1,10 +1,15 @@
 """The server's own error replies, in a form that both providers' SDKs read."""
 
+import asyncio
+from contextlib import suppress
+
 from starlette.responses import JSONResponse
+from starlette.types import Receive, Send
 
 from guardrail.errors import GuardrailError
 from guardrail.trajectory.wire import Json
 
+DRAIN_SECONDS = 30
 _TYPES = {401: "authentication_error", 403: "permission_error", 413: "request_too_large"}
 
 
@@ -24,3 +29,17 @@ class Refused(GuardrailError):
     def response(self) -> JSONResponse:
         challenge = {"www-authenticate": 'Basic realm="guardrail"'} if self.status == 401 else None
         return JSONResponse(self.body, self.status, challenge)
+
+    async def send_early(self, receive: Receive, send: Send) -> None:
+        """Answer a request whose body may still be coming.
+
+        The rest of it is read and dropped. A client that is cut off while it writes never sees the answer.
+        """
+        response = self.response
+        await send({"type": "http.response.start", "status": self.status, "headers": response.raw_headers})
+        await send({"type": "http.response.body", "body": response.body, "more_body": True})
+        with suppress(TimeoutError):
+            async with asyncio.timeout(DRAIN_SECONDS):
+                while (await receive()).get("more_body"):
+                    pass
+        await send({"type": "http.response.body", "body": b""})

@@ -3,12 +3,15 @@
 import socket
 import threading
 import time
+from collections.abc import Sequence
 from typing import Self
 
 import uvicorn
+from starlette.routing import BaseRoute
 from starlette.types import ASGIApp
 
 from guardrail.errors import GuardrailError, InputError
+from guardrail.server.access import Access, AccessMiddleware
 
 BACKLOG = 2048
 IDLE_SECONDS = 120  # longer than clients keep an idle connection, so that none is closed as it is reused
@@ -40,7 +43,8 @@ class Listener:
             timeout_keep_alive=IDLE_SECONDS,
             timeout_graceful_shutdown=SHUTDOWN_SECONDS,
         )
-        self._server, self._socket = uvicorn.Server(config), _listen(host, port)
+        self._server = uvicorn.Server(config)
+        self._socket = _listen(host, port)
         self._thread = threading.Thread(target=self.run, name="guardrail-server", daemon=True)
         self.port: int = self._socket.getsockname()[1]
         self.url = f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
@@ -69,6 +73,14 @@ class Listener:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+
+def page_server(pages: Sequence[BaseRoute], port: int = 0, access: Access | None = None) -> Listener:
+    """A listener for `pages` alone. Unless `access` has a token, its `url` has a secret in it."""
+    app = AccessMiddleware(access or Access(), pages)
+    listener = Listener(app, app.access.host, port)
+    listener.url += app.page_path
+    return listener
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -43,7 +43,8 @@ class Upstream:
 
     def url_for(self, request: Request) -> tuple[URL, str | None]:
         """Where `request` goes, and through which proxy. Only the end of the path and the query are its."""
-        provider, path = provider_of(request), request.scope["raw_path"].decode("latin-1")
+        provider = provider_of(request)
+        path = request.scope["raw_path"].decode("latin-1")
         if not path.startswith("/") or ".." in request.scope["path"].replace("\\", "/").split("/"):
             raise Refused(400, "the path leads out of the provider's base URL")
         if provider not in self._urls:
@@ -88,8 +89,9 @@ class Upstream:
 
 def provider_of(request: Request) -> str:
     """Whose API `request` is for. Both have routes such as `/v1/models`, so there the headers decide."""
-    path, headers = request.scope["path"], request.headers
-    if path.startswith("/v1/messages"):
+    path = request.scope["path"]
+    headers = request.headers
+    if "/v1/messages" in path:
         return "anthropic"
     if path.removeprefix("/v1").startswith(("/chat/", "/responses")):
         return "openai"
@@ -117,6 +119,6 @@ def _end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> RawHeaders:
 
 def _proxy_for(url: URL) -> str | None:
     """The proxy that the environment names for `url`. aiohttp would look it up again for each request."""
-    return (
-        None if urllib.request.proxy_bypass(url.host or "") else urllib.request.getproxies().get(url.scheme)
-    )
+    if urllib.request.proxy_bypass(url.host or ""):
+        return None
+    return urllib.request.getproxies().get(url.scheme)

@@ -1,18 +1,45 @@
 """Reads and writes the bodies of requests and responses, for each provider's API."""
 
+import json
+import re
 import uuid
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+import pydantic_core
+
+from guardrail.agent.parameters import TOKEN_LIMITS
 from guardrail.sessions.config import Restriction
+from guardrail.sessions.session import Sender
 from guardrail.trajectory import wire
 from guardrail.trajectory.content import blocks_of, get, to_json
-from guardrail.trajectory.dialects import Message, stop_reason_of
+from guardrail.trajectory.dialects import Message, parse_message, stop_reason_of, usage_in
+from guardrail.trajectory.split import spans
+from guardrail.trajectory.step import Usage
 from guardrail.trajectory.wire import Json
 
 Api = Literal["chat", "responses", "anthropic"]
-PATHS: dict[str, Api] = {"/chat/completions": "chat", "/responses": "responses", "/v1/messages": "anthropic"}
-_TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+# A request that is no step of a run. It asks for a summary, a count of tokens, or something else, such as
+# a title or a warm cache.
+Side = Literal["compaction", "count", "other"]
+
+
+class Route(NamedTuple):
+    api: Api
+    side: Side | None = None
+
+
+_ROUTES = {  # by the end of the path, since gateways put their own parts before it
+    "/chat/completions": Route("chat"),
+    "/responses": Route("responses"),
+    "/responses/compact": Route("responses", "compaction"),
+    "/responses/input_tokens": Route("responses", "count"),
+    "/v1/messages": Route("anthropic"),
+    "/v1/messages/count_tokens": Route("anthropic", "count"),
+}
+# A model is called through these too: batches, legacy completions, and agents that the provider runs.
+_UNGUARDED = re.compile(r"/(batches|completions|complete|sessions|runs|realtime/(calls|client_secrets))$")
 _PARSED = ("parsed", "parsed_output", "parsed_arguments")  # what an SDK's `parse` adds, and no server takes
 
 
@@ -24,53 +51,110 @@ class HostRequest:
     messages: list[Message]
     context: Any  # what options that are functions are given
     model: str | None = None
+    body: Json = field(default_factory=dict)  # its parameters, by the API's names
     previous: str | None = None  # the id of the response that it continues on the server
     thread: str | None = None  # the id of a conversation on the server; "" for one that it starts
-    thinking: Any = None  # Anthropic's parameter
     has_tools: bool = True
-    choices: int = 1  # replies that it asks for; the guard reads the first
     tool_names: list[str] = field(default_factory=list)
+    side: Side | None = None
     is_json: bool = False  # its messages are plain JSON that nobody will change
-    limits_tokens: bool = False  # the caller set a limit on the reply's length
-    awaits_usage: bool = False  # its Chat stream has one more chunk after the stop reason
-    stops_by_reply: bool = False  # the caller cannot be sent an exception
     ends_by_tool: bool = False  # a call such as `submit` may be the only sign that the run is over
     restrictions: list[Restriction] = field(default_factory=list)
-    conversation_key: str | None = None  # if the host knows it
+    name: str | None = None  # of its conversation
+    session_key: str | None = None  # if the host knows it
+
+    # Only a server sets these.
+    is_proxied: bool = False  # the caller cannot be sent an exception, but its replies may carry notices
+    sender: Sender | None = None
+    size: int = 0  # the bytes of its body
+    may_use_workspace: bool = True
+    from_known_agent: bool = False  # whose harness compacts, is interrupted, and shows replies to a person
+    parent_name: str | None = None  # for a subagent: of the conversation that started it
+    awaits_tasks: bool = False  # the harness will call the model again when a background task ends
 
     @property
     def on_server(self) -> bool:
         """Whether the server keeps the history, so that `messages` are only the new ones."""
         return self.previous is not None or self.thread is not None
 
+    @property
+    def server_id(self) -> str | None:
+        return self.previous or self.thread
+
+    @property
+    def limits_tokens(self) -> bool:
+        """Whether the caller set a limit on the reply's length."""
+        return any(self.body.get(name) is not None for name in TOKEN_LIMITS)
+
+    @property
+    def wants_json(self) -> bool:
+        """Whether a program will parse the reply's text."""
+        body = self.body
+        formats = [body.get("response_format"), body.get("output_format")]
+        formats += [get(body.get(name), "format") for name in ("text", "output_config")]
+        return any(get(each, "type") not in (None, "text") for each in formats)
+
 
 @dataclass
 class ParsedReply:
     messages: list[Message]  # in JSON form, as a caller would send them back
     id: str | None
-    usage: Json | None
+    usage: Usage | None
     stop_reason: str | None
     response: Any  # all of it, as it was given
 
 
-def parse_request(api: Api, body: Json) -> HostRequest:
-    """Read the `body` of a request to `api`."""
-    given = body.get("input" if api == "responses" else "messages", [])
+def route_of(path: str) -> Route | None:
+    """What a POST to `path` asks for, if it carries a transcript that the guard can read."""
+    tidy = "/" + "/".join(part for part in path.split("/") if part)
+    return next((route for ending, route in _ROUTES.items() if tidy.endswith(ending)), None)
+
+
+def calls_model(path: str) -> bool:
+    """Whether a POST to `path`, which has no `Route`, makes a model work."""
+    return bool(_UNGUARDED.search(path.rstrip("/")))
+
+
+def loads(text: bytes) -> Any:
+    """A faster `json.loads`. It falls back on that one, which alone accepts half of a surrogate pair."""
+    try:
+        return pydantic_core.from_json(text, cache_strings="keys")
+    except ValueError:
+        return json.loads(text)
+
+
+def dumps(value: Any) -> bytes:
+    """The reverse of `loads`. JavaScript agents cut emoji in half, which leaves such a surrogate."""
+    try:
+        return pydantic_core.to_json(value)
+    except ValueError:
+        return json.dumps(value).encode()
+
+
+def parse_request(route: Route, body: Json) -> HostRequest:
+    """Read the `body` of a request to `route`."""
+    given = body.get("input" if route.api == "responses" else "messages") or []
     messages = [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
-    request = HostRequest(api, messages, body, body.get("model"), ends_by_tool=True)
-    request.choices = body.get("n") or 1
-    request.thinking = body.get("thinking")
+    request = HostRequest(
+        route.api, messages, body, body.get("model"), body, side=route.side, ends_by_tool=True
+    )
+
     request.has_tools = bool(body.get("tools") or body.get("functions"))
-    tools = body.get("tools")
-    names = (get(get(tool, "function") or get(tool, "custom") or tool, "name") for tool in blocks_of(tools))
-    request.tool_names = [name for name in names if isinstance(name, str)]
-    request.limits_tokens = any(body.get(name) is not None for name in _TOKEN_LIMITS)
-    request.awaits_usage = bool(get(body.get("stream_options"), "include_usage"))
+    for tool in blocks_of(body.get("tools")):
+        name = get(get(tool, "function") or get(tool, "custom") or tool, "name")
+        if isinstance(name, str):
+            request.tool_names.append(name)
+
     if thread := body.get("thread"):
-        request.previous, request.thread = get(thread, "previous_message_id"), ""
-    elif api == "responses":
-        named = body.get("conversation")
-        request.previous, request.thread = body.get("previous_response_id"), get(named, "id") or named
+        request.previous = get(thread, "previous_message_id")
+        request.thread = ""
+    elif route.api == "responses":
+        request.previous = body.get("previous_response_id")
+        request.thread = get(body.get("conversation"), "id") or body.get("conversation")
+
+    asks_for_no_reply = body.get("max_tokens") == 0 or body.get("generate") is False
+    if asks_for_no_reply or get(body.get("prompt_cache_options"), "prewarm"):
+        request.side = "other"
     return request
 
 
@@ -80,17 +164,15 @@ def changed_fields(request: HostRequest, messages: list[Message] | None, previou
     fields: Json = {}
     if messages is not None:
         fields["input" if request.api == "responses" else "messages"] = messages
-    if previous != request.previous and request.api == "responses":
+    if previous == request.previous:
+        return fields
+    if request.api == "responses":
         fields["previous_response_id"] = previous
-    elif previous != request.previous:
-        continued = {"type": "continue", "previous_message_id": previous}
-        fields["thread"] = continued if previous else {"type": "create"}
+    elif previous:
+        fields["thread"] = {"type": "continue", "previous_message_id": previous}
+    else:
+        fields["thread"] = {"type": "create"}
     return fields
-
-
-def with_changes(body: Json, changes: Json) -> Json:
-    """A copy of `body` with the fields in `changes` replaced, or left out where they are None."""
-    return {key: value for key, value in {**body, **changes}.items() if changes.get(key, True) is not None}
 
 
 def parse_reply(api: Api, response: Any) -> ParsedReply:
@@ -102,13 +184,13 @@ def parse_reply(api: Api, response: Any) -> ParsedReply:
     else:
         messages = [{"role": "assistant", "content": get(response, "content") or []}]
     sendable = [_sendable(message) for message in to_json(messages) if message]
-    usage = to_json(get(response, "usage"))
-    return ParsedReply(sendable, get(response, "id"), usage, stop_reason_of(response), response)
+    return ParsedReply(sendable, get(response, "id"), usage_in(response), stop_reason_of(response), response)
 
 
 def own_reply(request: HostRequest, messages: list[Message]) -> ParsedReply:
     """A reply to `request` that holds `messages`, came from no provider and used no tokens."""
-    response_id, text = f"guardrail_{uuid.uuid4().hex}", messages[0].get("content")
+    response_id = f"guardrail_{uuid.uuid4().hex}"
+    text = messages[0].get("content")
     if isinstance(text, str) and request.api == "anthropic":
         messages = [{"role": "assistant", "content": [{"type": "text", "text": text}]}]
     elif isinstance(text, str) and request.api == "responses":
@@ -130,12 +212,52 @@ def tool_results(api: Api, texts: dict[str, str]) -> list[Message]:
     return [{"role": "user", "content": results}]
 
 
+def call_ids(messages: Sequence[Message]) -> list[str]:
+    """The ids of the calls in `messages` that the caller must answer."""
+    return [request.id for message in messages for request in parse_message(message).requests]
+
+
+def without_calls(api: Api, response: Any, denied: Collection[str]) -> Json:
+    """A JSON copy of a whole `response` of `api`, without the calls whose ids are `denied`."""
+    body: Json = to_json(response)
+    if api == "chat":
+        message = body["choices"][0]["message"]
+        message["tool_calls"] = [call for call in message["tool_calls"] if call.get("id") not in denied]
+    elif api == "responses":
+        body["output"] = [item for item in body["output"] if set(call_ids([item])).isdisjoint(denied)]
+    else:
+        body["content"] = [block for block in body["content"] if block.get("id") not in denied]
+    return body
+
+
+def with_denied_calls(
+    api: Api, messages: list[Message], reply: list[Message], denied: dict[str, str]
+) -> list[Message]:
+    """The caller's `messages` with the whole `reply` in place of its part, and the `denied` results."""
+    made = set(call_ids(reply))
+    end = len(messages)
+    for span in reversed(spans(messages)):
+        start = end - len(span.messages)
+        results = list(span.messages[span.replies :])
+        if results and not made.isdisjoint(call_ids(span.messages)):
+            answered = {result.id for parsed in span.parsed for result in parsed.results}
+            if not answered.isdisjoint(denied):  # the request is a retry, and has them already
+                return messages
+            added = tool_results(api, denied)
+            if api == "anthropic":  # all the results go in one message
+                first = results.pop(0)
+                added = [{**first, "content": [*added[0]["content"], *first["content"]]}]
+            return [*messages[:start], *reply, *added, *results, *messages[end:]]
+        end = start
+    return messages
+
+
 def _sendable(message: Json) -> Message:
     calls = [call.get("function") for call in message.get("tool_calls") or ()]
-    content = message.get("content")
-    for holder in (message, *calls, *(content if isinstance(content, list) else ())):
-        for key in _PARSED if isinstance(holder, dict) else ():
-            holder.pop(key, None)
+    for holder in (message, *calls, *blocks_of(message.get("content"))):
+        if isinstance(holder, dict):
+            for key in _PARSED:
+                holder.pop(key, None)
     if not message.get("tool_calls"):
         message.pop("tool_calls", None)
     return message

@@ -2,15 +2,19 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias, TypedDict, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypedDict, TypeVar
 
+from guardrail.attempts import Cache
 from guardrail.errors import GuardrailError, InputError, is_host_control_flow, unknown
 from guardrail.guard import Guard
-from guardrail.sessions.models import refused_parameter
-from guardrail.util.log import log_fault, logger
+from guardrail.monitor.shared import SharedSpend
+from guardrail.rules.actions import Ability
+from guardrail.run import Run
+from guardrail.sessions.models import ModelQuirks
+from guardrail.util.log import log_fault
 from guardrail.workspace import Remote
 
 T = TypeVar("T")
@@ -27,11 +31,31 @@ class HostOptions(TypedDict, total=False):
     tags: Any
 
 
+class OverlayOptions(HostOptions, total=False):
+    """Those of an adapter that applies the guard's edits to each request."""
+
+    conversation: PerRun[str]  # its name
+    store: MutableMapping[str, Any] | None  # where named conversations are saved between requests
+
+
 class Restriction(NamedTuple):
     """A way of using a host under which some actions are impossible."""
 
     cause: str
-    cannot: tuple[str, ...]
+    cannot: tuple[Ability, ...]
+
+
+class RunObserver(Protocol):
+    """What a server is told about its runs."""
+
+    def opened(self, run: Run, is_new: bool) -> None:
+        """The run has started, or was resumed from the store."""
+
+    def changed(self, run: Run) -> None:
+        """It may have taken a step, or ended."""
+
+    def degraded(self) -> None:
+        """A run goes on without its workspace or its journal."""
 
 
 def resolve(option: Any, context: Any) -> Any:
@@ -46,14 +70,23 @@ class HostConfig:
     guard: Guard
     host: str  # its name in messages
     options: HostOptions
-    cannot: Sequence[str] = ()
-    refused: dict[str, set[str]] = field(default_factory=dict)  # the parameters that each model did not take
-    alternating: set[str | None] = field(default_factory=set)  # models that refused a note with no filler
+    cannot: Sequence[Ability] = ()
+    conversation: PerRun[str] = None
+    within: SharedSpend | None = None  # a limit on the cost of all its runs together
+    # Only a server has these. With an observer, a run whose workspace or journal cannot be had goes on.
+    observer: RunObserver | None = None
+    policy_id: str = ""
+    cache: Cache | None = None
+    quirks: ModelQuirks = field(default_factory=ModelQuirks)
 
     def __post_init__(self) -> None:
         if extra := sorted(self.options.keys() - HostOptions.__annotations__.keys()):
             raise InputError(unknown("option", extra[0], HostOptions.__annotations__))
         self.guard.require(self.host, self.cannot, self.options.get("workspace"))
+
+    @property
+    def has_limits(self) -> bool:
+        return self.guard.policy.limits.any or bool(self.within and self.within.limits_cost)
 
     def report(self, restriction: Restriction) -> None:
         """Warn if the policy needs what `restriction` rules out. The agent is running, so it goes on."""
@@ -62,14 +95,12 @@ class HostConfig:
         except InputError as error:
             self.warn(f"{error}; that action will be held")
 
-    def learn_refusal(self, model: str | None, error: Any) -> bool:
-        """Whether `error` names a parameter that `model`, the policy's choice, is now asked again without."""
-        parameter = refused_parameter(error)
-        if not (model and parameter) or parameter in self.refused.get(model, ()):
-            return False
-        self.refused.setdefault(model, set()).add(parameter)
-        logger().warning("guardrail.parameter_dropped", model=model, parameter=parameter)
-        return True
+    def cannot_guard(self, what: str) -> None:
+        """Refuse `what`, a way to call a model, if it would break a promise of the policy. Otherwise warn."""
+        policy = self.guard.policy
+        if policy.reviews_calls or policy.verdict_names or self.has_limits:
+            raise InputError(f"{what} cannot be guarded, and would escape the policy's rules or limits")
+        self.warn(f"{what} is not guarded")
 
     def warn(self, message: str) -> None:
         """Tell the user of something that is not guarded. With `on_error: raise`, `message` is an error."""

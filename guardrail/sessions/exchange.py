@@ -1,4 +1,4 @@
-"""Guards one request of a host. The adapter does all the talking to the provider:
+"""Guards one request of a host whose own messages cannot be changed. The adapter talks to the provider:
 
 exchange.begin()
 while exchange.needs_request:
@@ -8,119 +8,180 @@ return exchange.replacement or the last response
 
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from guardrail.errors import Stopped
-from guardrail.run import Run
-from guardrail.sessions.answers import final_step, with_stop_reason, without_stop_reason
+from guardrail.agent.parameters import with_changes, without_thinking_edits
+from guardrail.errors import GuardrailError, InputError, Stopped
+from guardrail.monitor.shared import Spent
+from guardrail.monitor.spend import context_window, price_of
+from guardrail.rules.actions import Ability
+from guardrail.run import Answer, NextStep, Run, Stop
+from guardrail.sessions import matching, notices
 from guardrail.sessions.apis import (
     HostRequest,
     ParsedReply,
+    call_ids,
     changed_fields,
     own_reply,
     parse_reply,
     tool_results,
+    with_denied_calls,
+    without_calls,
 )
-from guardrail.sessions.config import Restriction
-from guardrail.sessions.denials import call_ids, with_denied_calls, without_calls
-from guardrail.sessions.edits import Overlay, keys_of, last_reply, read_message, without_cache_marks
-from guardrail.sessions.models import split_name
-from guardrail.sessions.session import KEEPS_REASONING, chosen_model, closing_text, is_stopped
-from guardrail.sessions.table import ConversationIndex, OverlayConversation
+from guardrail.sessions.config import Restriction, resolve
+from guardrail.sessions.models import REFUSALS, split_name
+from guardrail.sessions.overlay import (
+    CALLS,
+    Overlay,
+    keys_of,
+    last_reply,
+    read_message,
+    with_cache_mark,
+    without_cache_marks,
+)
+from guardrail.sessions.session import CHANGES, Session, StoppedRun, closing_text
+from guardrail.sessions.table import PENDING, SessionTable
 from guardrail.trajectory.acts import describe
-from guardrail.trajectory.content import to_json
-from guardrail.trajectory.dialects import Message, ending_of, parse_message
+from guardrail.trajectory.content import CHARACTERS_PER_TOKEN, blocks_of, get, to_json
+from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of, parse_message
 from guardrail.trajectory.notes import NOTE_MARK, alternating
-from guardrail.trajectory.reasoning import thinking_for
-from guardrail.trajectory.split import is_person, spans
+from guardrail.trajectory.reasoning import thinking_for, with_drop_block
+from guardrail.trajectory.split import call_in_text, ends_turn, has_open_fence, is_person, spans, to_steps
+from guardrail.trajectory.step import Usage
 from guardrail.trajectory.wire import Json
 from guardrail.util.log import logger
 from guardrail.util.text import shared_length
 
 ON_SERVER = Restriction("history kept on the server", ("rollback", "edit_context", "fork"))
 MAX_DENIALS = 5  # replies in a row with no allowed call; the caller's own limits cannot count them
+USUAL_REPLY_TOKENS = 500
 ALL_DENIED = f"{NOTE_MARK} stopped: every call in {MAX_DENIALS} replies in a row was denied"
 NOT_REVIEWED = f"{NOTE_MARK} The model's calls were not run, because the guard could not allow them."
+_MARKED = "guardrail_marked"  # on a message to which the guard has added its response's stop reason
 
 
 class Exchange:
-    """One `request`, of a conversation in `index`. Its methods may block on a snapshot or a check."""
+    """One `request`, of a session in `table`. Its methods may block on a snapshot or a check."""
 
-    def __init__(self, index: ConversationIndex, request: HostRequest):
-        self.index, self.config, self.request = index, index.config, request
+    def __init__(self, table: SessionTable, request: HostRequest):
+        self.table = table
+        self.config = table.config
+        self.request = request
         self.needs_request = True
         self.replacement: Json | None = None  # the response that the caller gets in place of the provider's
-        self.conversation: OverlayConversation | None = None
+        self.session: Session | None = None
         self.run: Run | None = None
+        self.is_checking = False  # an answer is waiting for its verdict
+
         self._id = uuid.uuid4().hex
+        self._notices: list[str] = []
+        self._parent: Session | None = None
         self._overlay = Overlay()
         self._on_server: list[Message] = []  # the start of the history, if the server has it
         self._history: list[Message] = []  # all of it, before the overlay, as the guard reads it
         self._originals: list[Message] = []  # the same, as the caller gave it
         self._prefill: list[Message] = []  # the start of a reply, for the model to continue
         self._to_send: list[Message] | None = None  # None: the request's own messages
+        self._had_notices = False  # which were taken out of the request's messages
+        self._model: str | None = None  # the policy's choice
         self._previous = request.previous
         self._denials = 0
         self._dropped_reasoning = False  # of another model, from `_to_send`
         self._before_nudge: tuple[ParsedReply, Overlay] | None = None  # if a nudge sent the answer back
 
+    # What the adapter asks
+
+    @property
+    def chosen_model(self) -> str | None:
+        return self._model
+
     @property
     def changes(self) -> Json:
         """The fields to replace in the request's body. Those that are None are to be left out."""
-        request, model = self.request, chosen_model(self.run)
-        changes = changed_fields(request, self._to_send, self._previous)
-        if model:
-            changes |= {"model": split_name(model)[1], **dict.fromkeys(self.config.refused.get(model, ()))}
-        if self._dropped_reasoning and request.thinking:
-            changes["thinking"] = thinking_for(request.thinking, self._to_send or [])
-        return changes
+        request = self.request
+        messages = self._to_send
+        if messages is None and self._had_notices:
+            messages = request.messages
+        changes = changed_fields(request, messages, self._previous)
+        if self._model:
+            changes["model"] = split_name(self._model)[1]
+            changes |= self.config.quirks.changes(self._model, with_changes(request.body, changes))
 
-    @property
-    def drop_block(self) -> bool:
-        """Whether the request needs what `with_drop_block` adds."""
-        return self.request.api == "anthropic" and bool(self.conversation and self.conversation.drop_block)
+        thinking = changes.get("thinking", request.body.get("thinking"))
+        if thinking and (self._dropped_reasoning or self._model):
+            changes["thinking"] = thinking_for(thinking, messages or request.messages)
+            changes |= without_thinking_edits(with_changes(request.body, changes))
+        # Without `thinking`, this turns adaptive thinking on, which another model may not have.
+        if request.api == "anthropic" and self.session and self.session.drop_block:
+            thinking = changes.get("thinking", thinking)
+            if thinking or not self._model:
+                changes["thinking"] = with_drop_block({"thinking": thinking})["thinking"]
+        return changes
 
     @property
     def reviews_calls(self) -> bool:
         """Whether the caller must see no call before the guard has seen the whole reply."""
-        return self.config.guard.policy.reviews_calls
+        return self.config.guard.policy.reviews_calls and not self.request.side
 
     def could_act_on_answer(self, broken: bool = False) -> bool:
-        """As `Run.could_act_on_answer`, for the reply that is asked for next."""
-        return bool(self.conversation and self.run and self.run.could_act_on_answer(broken))
+        """Whether the next reply, if it is a final answer, may be replaced or get a verdict before it."""
+        if not (self.session and self.run):
+            return False
+        if self._shows_notices and self.config.guard.policy.verdict_names:
+            return True
+        return not self.request.awaits_tasks and self.run.could_act_on_answer(broken)
 
     def ends_run(self, tool: str) -> bool:
         """Whether a call of `tool` hands in the work, whatever its arguments."""
         call = describe(tool, {}, None, False, self.config.guard.policy.tools)
         return self.request.ends_by_tool and call.submits
 
+    # What the adapter tells
+
     def begin(self) -> None:
         """Show the guard the step that the request completes. Raises `Stopped` if a rule stops the run."""
         request = self.request
         with self.config.catch_faults():
+            self._check_parameters()
+            if request.is_proxied:
+                shown = request.messages
+                request.messages = notices.without_notices(shown)
+                self._had_notices = request.messages != shown
+            if (
+                request.name is None
+                and (name := resolve(self.config.conversation, request.context)) is not None
+            ):
+                request.name = str(name)
             given = [without_cache_marks(message, request.is_json) for message in request.messages]
             if given and self._is_prefill(given[-1]):
                 given.pop()
-            self._originals, self._prefill = request.messages[: len(given)], request.messages[len(given) :]
-            if request.on_server:
-                request.restrictions.append(ON_SERVER)
-            for restriction in request.restrictions:
-                self.config.report(restriction)
-            if request.choices != 1 and self.config.guard.policy.reviews_calls:
-                self.config.warn("`before` rules see only the first choice of a request with `n`")
-            keys, server_id = self.index.keys_of(given), request.previous or request.thread
-            conversation = self.index.acquire(keys, server_id, request.context, request.conversation_key)
-            try:
-                state = conversation.state
-                state.request_id, state.reply_key, state.failed = self._id, None, False
-                conversation.last_request = given, keys
-                self._guard_request(conversation, given, keys)
-                self.conversation = conversation
-            finally:
-                self.index.release(conversation)
+            self._originals = request.messages[: len(given)]
+            self._prefill = request.messages[len(given) :]
+            self._history = given
+            if request.side:
+                self._begin_side_request(keys_of(given))
+            else:
+                self._begin_step(matching.keys_for(self.table, given))
+
+    def wait_for_room(self) -> None:
+        """Before a request, for a host that calls `finish`: wait while calls under way may reach a limit."""
+        session = self.session
+        if not (session and self.config.has_limits) or self.request.side == "count":
+            return
+        with self.config.catch_faults():
+            shared = session.shared
+            exceeded_by = self.config.guard.policy.limits.exceeded_by
+            guess = self._spent_on(Usage(self.request.size // CHARACTERS_PER_TOKEN, USUAL_REPLY_TOKENS))
+            shared.reserve(self._id, max(guess, shared.largest_call), exceeded_by)
+            if self.request.side:
+                self._require_room_for_side_request(session)
+            elif shared.limit_reached(exceeded_by):
+                with self._locked() as latest:
+                    if latest and self.run and not self.run.done:
+                        self._advance(session, self._overlay.apply(self._history))
 
     def receive(self, reply: ParsedReply, delivered: bool = False) -> None:
         """Record the provider's `reply`. A final answer is a step now, since no request will follow it.
@@ -128,9 +189,13 @@ class Exchange:
         With `delivered`, the caller has most of the reply already, so it cannot be sent back.
         """
         self.needs_request = False
-        with self.config.catch_faults(), self._locked() as conversation:
-            if conversation and self.run:
-                self._guard_reply(conversation, self.run, reply, delivered)
+        if self.request.side:
+            with self.config.catch_faults():
+                self._receive_side_reply(reply)
+            return
+        with self.config.catch_faults(), self._locked() as session:
+            if session and self.run:
+                self._receive_reply(session, reply, delivered)
                 return
         self.withhold_denied_calls(reply)
 
@@ -141,47 +206,64 @@ class Exchange:
         with self.config.catch_faults():
             if self.run and not self.run.review([*self._overlay.apply(self._history), *reply.messages]):
                 return
-        self.needs_request, self.replacement = False, self._own_answer(NOT_REVIEWED).response
+        self.needs_request = False
+        self.replacement = self._own_answer(NOT_REVIEWED).response
 
     def fail(self, status: int | None = None, error: Any = None) -> bool:
         """Record that the provider gave no reply, and return whether the loop goes on all the same.
 
-        It does where without the guard there would have been no error:
-        - The model that the policy chose refuses a parameter. The request is sent again without it.
-        - The server refuses a note for its role. The request is sent again with a filler before each note.
-        - It refuses an answer that a nudge sent back, as when the context is full. That is the `replacement`.
+        It does where the provider refused something that the guard did: a parameter for another model, a
+        note in the user's role, a nudge, a retry or a change of model.
 
         Args:
             status: The HTTP status, if there was a response.
             error: The SDK's exception, or the `error` in the response's body.
         """
-        with self.config.catch_faults(), self._locked() as conversation:
-            if not conversation:
+        self._release_room()
+        with self.config.catch_faults(), self._locked() as session:
+            if not session:
                 return False
-            if self.config.learn_refusal(chosen_model(self.run), error) or self._add_fillers(status, error):
+            if self._add_fillers(status, error) or (
+                status in REFUSALS and self._recover(session, status, error)
+            ):
                 return True
-            if not (self._before_nudge and status in (400, 413)):
-                conversation.state.failed = True  # so the same request again counts as a retry
-                return False
-            reply, self._overlay = self._before_nudge
-            logger().warning("guardrail.nudge_refused", status=status)
-            if run := conversation.resume_run(self.request.context):
-                run.close("the provider refused a nudge")
-            conversation.state.edits = self._overlay.edits
-            self._replace_reply(conversation, reply)
-            return True
+            session.overlay.failed = True  # so the same request again counts as a retry
         return False
+
+    def take_notices(self) -> list[str]:
+        """The sentences to put in front of the reply, for the person at the agent's screen."""
+        taken = list(self._notices)
+        self._notices.clear()
+        return taken
+
+    def finish(self) -> None:
+        """The caller has had its reply, or has gone. Notices that it was not shown wait for the next."""
+        self._release_room()
+        if self.session and self._notices and not self.request.side:
+            self.session.notices = self._notices
 
     def end(self) -> None:
         """Close the run: the host ended it with no final answer, at its own limit or on a tool's output."""
-        with self.config.catch_faults(), self._locked() as conversation:
-            if not conversation or conversation.finished:
-                return
-            run, state = conversation.resume_run(self.request.context), conversation.state
-            if run and not run.answered:
+        with self.config.catch_faults(), self._locked() as session:
+            run = session.live_run(self.request.context) if session else None
+            if session and run and not run.answered:
+                state = session.overlay
                 if not run.forking and state.reply_key:
-                    run.step([*run.messages, *state.reply], final=False, usage=state.usage)
+                    session.advance([*run.messages, *state.reply], final=False, usage=state.usage)
                 run.close()
+
+    # A request
+
+    def _check_parameters(self) -> None:
+        request = self.request
+        if request.body.get("background"):  # its reply is fetched later, by another route
+            self.config.cannot_guard("a request with `background`")
+        if (request.body.get("n") or 1) != 1 and self.reviews_calls:
+            raise InputError("`before` rules cannot see every choice of a request with `n`; ask for one")
+        if request.on_server:
+            request.restrictions.append(ON_SERVER)
+        for restriction in request.restrictions:
+            self.config.report(restriction)
 
     def _is_prefill(self, message: Message) -> bool:
         """Whether the request's last message is the start of a reply, which is not a step."""
@@ -189,43 +271,163 @@ class Exchange:
         holds_more = parsed.requests or parsed.hosted_requests or parsed.hosted_results or parsed.opaque
         if parsed.role != "assistant" or parsed.item not in (None, "message") or holds_more:
             return False
-        return not self.index.is_paused_reply(keys_of([message])[0])
+        return not self.request.side and not matching.is_paused_reply(self.table, keys_of([message])[0])
 
-    def _guard_request(
-        self, conversation: OverlayConversation, given: list[Message], keys: list[str]
-    ) -> None:
-        state, steps = conversation.state, None
-        self._history, usage = given, state.usage
+    def _begin_step(self, keys: list[str]) -> None:
+        request = self.request
+        if request.parent_name:
+            self._parent = matching.session_called(self.table, request.parent_name, request.sender)
+            self._parent = self._parent or self._empty_session(request.parent_name)
+        session = matching.acquire_session(self.table, request, keys)
+        try:
+            state = session.overlay
+            state.request_id = self._id
+            state.reply_key = None
+            state.failed = False
+            state.awaits_tasks = False
+            session.add_sender(request.sender)
+            session.local = (self._history, keys)
+            session.size = request.size
+            self.config = session.config
+            self._notices = session.notices
+            session.notices = []
+            self._guard_request(session, keys)
+            self.session = session
+        finally:
+            self.table.release(session)
+
+    def _empty_session(self, name: str) -> Session:
+        """Subagents and side requests share one limit, even if they come before the agent's own request."""
+        session = self.table.acquire(lambda: matching.new_session(self.table, name, self.request.sender))
+        session.add_sender(self.request.sender)
+        self.table.release(session)
+        return session
+
+    def _guard_request(self, session: Session, keys: list[str]) -> None:
+        state = session.overlay
+        given = self._history
         with self.config.catch_faults():
-            self.run = conversation.resume_run(self.request.context)
-            self.config, steps = conversation.config, self.run and self.run.steps
-            self._load_history(conversation, given, keys)
-            self._step(conversation, given)
+            self.run = session.live_run(self.request.context, self._parent)
+            if self.request.name is not None:
+                self.table.read_spend(
+                    self._parent.shared if self._parent and not self.run else session.shared
+                )
+            self._load_history(session, keys)
+            self._step(session, given)
             return
-        # After a fault, the edits that were already made still apply, and so do the limits.
-        run = self.run
-        self._overlay = Overlay(state.keys, state.edits).realigned(keys_of(self._history))
-        state.keys, state.edits, state.usage = self._overlay.keys, self._overlay.edits, None
-        if run and run.steps == steps:
-            run.count_unread_step(usage)
-        if run and is_stopped(run):
-            self._stop(conversation, run)
-        else:
-            self._prepare_request(conversation, self._overlay.apply(self._history))
 
-    def _guard_reply(
-        self, conversation: OverlayConversation, run: Run, reply: ParsedReply, delivered: bool
-    ) -> None:
-        sent, calls = self._overlay.apply(self._history), call_ids(reply.messages)
-        self._record(conversation, reply)
-        step, denied = self._final_step(reply), {}
+        # After a fault, the edits that were already made still apply, and so do the limits.
+        self._overlay = Overlay(state.keys, state.edits).realigned(keys_of(self._history))
+        state.keys = self._overlay.keys
+        state.edits = self._overlay.edits
+        self._prepare_request(session, self._overlay.apply(self._history))
+        if self.run and not self.run.done:
+            usage = self._take_usage(session)
+            step = session.advance(self._overlay.apply(self._history), False, usage, CHANGES)
+            if isinstance(step, Stop):
+                self._stop(session, session.remember_stop(step))
+
+    def _load_history(self, session: Session, keys: list[str]) -> None:
+        state = session.overlay
+        is_copy = self.request.from_known_agent and not state.keys and last_reply(keys) is not None
+        if is_copy and (origin := matching.origin_of(self.table, self.request, keys)):
+            session.inherit_edits(origin)  # a session or a subagent that was forked
+
+        overlay = Overlay(state.keys, state.edits)
+        if self.request.on_server:
+            if state.unsent:
+                self._previous = state.previous
+                self._history = state.unsent + self._history
+                self._originals = state.unsent + self._originals
+            elif self.run:
+                self._on_server = [*self.run.messages[: state.sent], *state.reply]
+            self._history = self._on_server + self._history
+            self._originals = self._on_server + self._originals
+            keys = keys_of(self._history)
+            if keys != overlay.keys:  # only a retry needs the edits again; the server has the others
+                overlay = Overlay()
+        self._overlay = overlay.realigned(keys)
+        self._keep_added_text(len(state.keys) - 1)
+
+    def _keep_added_text(self, at: int) -> None:
+        """Claude Code joins an interruption to the last results, at `at`, which an edit may have dropped."""
+        edits = dict(self._overlay.edits)
+        if not self.request.from_known_agent or at >= len(self._history) or None in edits.get(at, [None]):
+            return
+        own = parse_message(self._history[at])
+        if not (own.results and is_person(own)):
+            return
+        if not any(own.text in parse_message(sent).text for sent in self._overlay.apply(self._history)):
+            blocks = blocks_of(self._history[at]["content"])
+            text = [block for block in blocks if get(block, "type") != "tool_result"]
+            edits[at] = [*edits[at], {"role": "user", "content": text}]
+            self._overlay.edits = list(edits.items())
+
+    def _step(self, session: Session, given: list[Message]) -> None:
+        request = self.request
+        state = session.overlay
+        if self.run and request.from_known_agent and self._count_summarised_step(session, self.run):
+            return
+        if session.stop and not any(map(is_person, spans(given)[-1].parsed)):
+            self.run = session.run
+            self._stop(session, session.stop)  # it stays stopped until a person speaks
+            return
+
+        messages = self._overlay.apply(self._history)
+        session.record_reasoning(given)
+        if self.run is None:
+            state.forget_run()
+            self.run = session.start_run(
+                messages, request.context, self._parent, request.may_use_workspace, model=request.model
+            )
+            self.config.guard.check_tools(request.tool_names)
+        if state.denied:
+            messages = with_denied_calls(request.api, messages, state.reply, state.denied)
+        if state.paused and messages and parse_message(messages[-1]).role == "assistant":
+            messages[-1] = _with_stop_reason(messages[-1], "pause_turn")
+        self._advance(session, messages)
+
+    def _count_summarised_step(self, session: Session, run: Run) -> bool:
+        """Show the run the step before a compaction, which no request holds. True if that stops it."""
+        state = session.overlay
+        keys = self._overlay.keys
+        calls = [key for key in keys_of(state.reply) if key[0] == CALLS]
+        if not calls or calls[-1] in keys or state.usage is None or keys == state.keys:
+            return False
+        results = dict.fromkeys(call_ids(state.reply), "(This result is in the summary.)")
+        messages = [*run.messages, *state.reply, *tool_results(self.request.api, results)]
+        # The summary has been written, and would not show a change.
+        step = session.advance(messages, False, self._take_usage(session), CHANGES)
+        if isinstance(step, Stop):
+            self._stop(session, session.remember_stop(step))
+        return isinstance(step, Stop)
+
+    # A reply
+
+    def _receive_reply(self, session: Session, reply: ParsedReply, delivered: bool) -> None:
+        sent = self._overlay.apply(self._history)
+        calls = call_ids(reply.messages)
+        self._record(session, reply)
+        self._count_pending(session, reply.usage)
+        step = self._final_step(reply)
+        if step and self.request.awaits_tasks:  # the task's notification will continue the run
+            session.overlay.awaits_tasks = True
+            if self._shows_notices and self.config.guard.policy.verdict_names:
+                self._notices.append(notices.NOT_CHECKED_YET)
+            return
         if not (step or (calls and self.reviews_calls)):
             return
-        run = self.run = conversation.resume_run(self.request.context) or run
-        if calls:
-            denied = run.review([*sent, *reply.messages])
+
+        run = session.live_run(self.request.context, self._parent) or self.run
+        assert run
+        self.run = session.run = run
+        denied = run.review([*sent, *reply.messages]) if calls else {}
         if denied and len(denied) < len(set(calls)):
-            self._pass_allowed_calls(conversation, reply, denied)
+            # The caller gets only the allowed calls. The others return to the reply in the next request.
+            api = self.request.api
+            self._replace_reply(session, parse_reply(api, without_calls(api, reply.response, denied)))
+            session.overlay.reply = reply.messages
+            session.overlay.denied = denied
             return
         if denied:
             step = [*reply.messages, *tool_results(self.request.api, denied)]
@@ -235,124 +437,184 @@ class Exchange:
         if self.request.on_server:
             self._on_server = [*sent, *reply.messages]
             self._previous = None if self.request.thread else reply.id
-        overlay, interventions = replace(self._overlay), len(run.interventions)
-        conversation.record_reasoning(step)
-        if delivered:
-            run.cannot = (*run.cannot, "send_back")
-        wanted = run.step([*sent, *step], final=not denied, usage=reply.usage)
-        self._follow(conversation, run, wanted, None if denied else reply)
-        nudged = [made.action for made in run.interventions[interventions:]] == ["nudge"]
+        overlay = replace(self._overlay)
+        session.record_reasoning(step)
+        result = self._advance(session, [*sent, *step], None if denied else reply, ["send_back"] * delivered)
+        nudged = [made.action for made in result.interventions] == ["nudge"]
         self._before_nudge = (reply, overlay) if nudged and not denied else None
         self._denials = self._denials + 1 if denied else 0
         if self.needs_request and self._denials >= MAX_DENIALS:
             run.close("its calls were denied")
-            self._replace_reply(conversation, self._own_answer(ALL_DENIED))
-
-    def _pass_allowed_calls(
-        self, conversation: OverlayConversation, reply: ParsedReply, denied: dict[str, str]
-    ) -> None:
-        """The caller gets `reply` without the `denied` calls. They return to it in the next request."""
-        api = self.request.api
-        self._replace_reply(conversation, parse_reply(api, without_calls(api, reply.response, denied)))
-        conversation.state.reply, conversation.state.denied = reply.messages, denied
-
-    def _load_history(self, conversation: OverlayConversation, given: list[Message], keys: list[str]) -> None:
-        state = conversation.state
-        overlay = Overlay(state.keys, state.edits)
-        if self.request.on_server:
-            if state.unsent:
-                self._previous = state.previous
-                given, self._originals = state.unsent + given, state.unsent + self._originals
-            elif self.run and not conversation.finished:
-                self._on_server = [*self.run.messages[: state.sent], *state.reply]
-            keys = keys_of(self._on_server + given)
-            if keys != overlay.keys:  # only a retry needs the edits again; the server has the others
-                overlay = Overlay()
-        self._history, self._originals = self._on_server + given, self._on_server + self._originals
-        self._overlay = overlay.realigned(keys)
-
-    def _step(self, conversation: OverlayConversation, given: list[Message]) -> None:
-        run, request, messages = self.run, self.request, self._overlay.apply(self._history)
-        if run and run.stopped and not any(map(is_person, spans(given)[-1].parsed)):
-            self._stop(conversation, run)  # it stays stopped until a person speaks
-            return
-        conversation.record_reasoning(given)
-        if run is None or conversation.finished:
-            run = self.run = conversation.start_run(messages, request.context, model=request.model)
-            self.config, conversation.state.withheld = conversation.config, []
-            self.config.guard.check_tools(request.tool_names)
-        if conversation.state.denied:
-            messages = with_denied_calls(
-                request.api, messages, conversation.state.reply, conversation.state.denied
-            )
-        if conversation.state.paused and messages and parse_message(messages[-1]).role == "assistant":
-            messages[-1] = with_stop_reason(messages[-1], "pause_turn")
-        restricted = (name for restriction in request.restrictions for name in restriction.cannot)
-        run.cannot = (*self.config.cannot, KEEPS_REASONING, *restricted)
-        usage, conversation.state.usage = conversation.state.usage, None
-        wanted = run.step(messages, final=False, usage=usage)
-        run.host_model = request.model  # only now: the step was made by the model of the request before
-        self._follow(conversation, run, wanted)
+            self._replace_reply(session, self._own_answer(ALL_DENIED))
 
     def _final_step(self, reply: ParsedReply) -> list[Message]:
-        return final_step(self.request, reply, self.config.guard.policy.tools)
+        """The messages of the run's last step if `reply` ends the run, and otherwise none."""
+        request = self.request
+        reason = reply.stop_reason
+        ending = ending_of(reason)
+        if ending == "paused" or not (reply.messages or reason):
+            return []
+        messages = list(reply.messages)
+        if len(spans(messages)) == 1:  # there is no reply among them, but the turn is over
+            if messages:  # such as a changed setting, so the response is not empty
+                reason = "no_reply"
+                ending = "unknown"
+            messages.append({"role": "assistant", "content": ""})
+        if ending == "cut_off" and request.limits_tokens:
+            reason = CALLER_LIMIT
+        elif ending == "cut_off" and self._filled_context(reply.usage):
+            reason = "model_context_window_exceeded"
+        # Without its stop reason, a whole answer with an open fence would be taken to be cut off.
+        if ending != "complete" or (reason and has_open_fence(parse_message(messages[-1]).text)):
+            messages[-1] = _with_stop_reason(messages[-1], reason)
 
-    def _follow(
+        steps = to_steps(messages, self.config.guard.policy.tools)
+        if ends_turn(messages):
+            is_command = not request.has_tools and call_in_text(steps[-1].text, "", established=False)
+            return [] if is_command else messages
+        calls = [call for step in steps for call in step.calls if not call.hosted]
+        if request.ends_by_tool and calls and all(call.submits for call in calls):
+            results = dict.fromkeys(call_ids(messages), "(This call was not run.)")
+            return [*messages, *tool_results(request.api, results)]
+        return []
+
+    def _filled_context(self, usage: Usage | None) -> bool:
+        """OpenAI gives the same stop reason for a full context as for a long reply."""
+        window = context_window(self._model or self.request.model or "")
+        return bool(usage and window and usage.input + usage.output >= 0.99 * window)
+
+    def _record(self, session: Session, reply: ParsedReply) -> None:
+        state = session.overlay
+        keys = keys_of(reply.messages)
+        reply_at = last_reply(keys)
+        state.reply = reply.messages
+        state.reply_key = None if reply_at is None else keys[reply_at]
+        state.sent = len(self._overlay.apply(self._history))
+        state.usage = reply.usage.record if reply.usage else None
+        state.unsent = None
+        state.denied = {}
+        state.paused = ending_of(reply.stop_reason) == "paused"
+        state.server_ids = [reply.id, self.request.thread]
+
+    # Following the run
+
+    def _advance(
         self,
-        conversation: OverlayConversation,
-        run: Run,
-        wanted: list[Message],
-        reply: ParsedReply | None = None,
-    ) -> None:
-        """Make the overlay give `wanted`, and decide what is sent next. `reply` is an answer just given."""
-        state, winner = conversation.state, None
-        if is_stopped(run):
-            wanted = wanted if run.reply is None else run.messages[: -len(spans(run.messages)[-1].messages)]
-        elif run.done and not run.answered:
+        session: Session,
+        messages: list[Message],
+        answer: ParsedReply | None = None,
+        cannot: Collection[Ability] = (),
+    ) -> NextStep:
+        """Give the run a step and do as it says. `answer` is the reply, if that has just ended the work."""
+        run = self.run
+        assert run
+        restricted = [name for restriction in self.request.restrictions for name in restriction.cannot]
+        told = notices.Told.of(run)
+        self.is_checking = answer is not None and bool(self.config.guard.policy.verdict_names)
+        try:
+            step = session.advance(messages, bool(answer), self._take_usage(session), [*cannot, *restricted])
+        finally:
+            self.is_checking = False
+        run.host_model = self.request.model  # only now: the step was made by the model of the request before
+        self._tell(told, run, step)
+        self._follow(session, run, step, answer)
+        return step
+
+    def _follow(self, session: Session, run: Run, step: NextStep, answer: ParsedReply | None) -> None:
+        """Make the overlay give the messages of `step`, and decide what is sent next."""
+        state = session.overlay
+        wanted = step.messages
+        winner = None
+        if isinstance(step, Stop) and step.reply is not None:
+            wanted = wanted[: -len(spans(wanted)[-1].messages)]  # the caller adds the reply to its own list
+        elif isinstance(step, Stop) and not run.stopped:
             winner = self._own_answer(closing_text(run))
-        elif run.answered and (run.done or reply or state.withheld):
-            winner, length = self._standing_answer(wanted, reply, state.withheld)
-            wanted, state.withheld = wanted[:-length], []  # the caller adds the answer to its own list
-        elif reply:
-            state.withheld.append(to_json(reply.response))
-        wanted = [without_stop_reason(message) for message in wanted]
+        elif isinstance(step, Answer) and (run.done or answer or state.withheld):
+            winner, length = self._standing_answer(step, answer, state.withheld)
+            wanted = wanted[:-length]
+            state.withheld = {}
+        elif answer and not isinstance(step, Stop):
+            state.withheld[step.newest_step] = to_json(answer.response)
+
+        wanted = [_without_stop_reason(message) for message in wanted]
         self._overlay.update(self._history, wanted)
-        state.keys, state.edits, state.run_done = self._overlay.keys, self._overlay.edits, run.done
-        if is_stopped(run):
-            self._stop(conversation, run)
+        state.keys = self._overlay.keys
+        state.edits = self._overlay.edits
+        if isinstance(step, Stop) and run.stopped:
+            self._stop(session, session.remember_stop(step))
         elif winner is None:
-            self._prepare_request(conversation, wanted)
-        elif winner is not reply:
-            self._replace_reply(conversation, winner)
+            self._prepare_request(session, wanted)
+        elif winner is not answer:
+            self._replace_reply(session, winner)
 
     def _standing_answer(
-        self, messages: list[Message], latest: ParsedReply | None, withheld: list[Any]
+        self, step: Answer, latest: ParsedReply | None, withheld: dict[int, Any]
     ) -> tuple[ParsedReply, int]:
-        """The reply that a finished run's `messages` end with, and how many of them are its step."""
-        earlier = [parse_reply(self.request.api, response) for response in withheld]
-        steps = [(reply, step) for reply in (latest, *earlier) if reply and (step := self._final_step(reply))]
-        for form in (list, keys_of):  # the very same messages, or else the same before a context edit
-            for reply, step in steps:
-                if form(messages[-len(step) :]) == form(step):
-                    return reply, len(step)
-        last = spans(messages)[-1]  # a conversation stored by the first release lacks the response
-        answer = [without_stop_reason(message) for message in last.messages[: last.replies]]
-        return own_reply(self.request, answer), len(last.messages)
+        """The reply that gave the answer of `step`, and how many of its messages that accounts for."""
+        reply = latest if step.step == step.newest_step else None
+        if reply is None and step.step in withheld:
+            reply = parse_reply(self.request.api, withheld[step.step])
+        if reply:
+            return reply, len(self._final_step(reply))
+        last = spans(step.messages)[-1]  # the response was not saved
+        messages = [_without_stop_reason(message) for message in last.messages[: last.replies]]
+        return own_reply(self.request, messages), len(last.messages)
 
-    def _prepare_request(self, conversation: OverlayConversation, wanted: list[Message]) -> None:
+    def _prepare_request(self, session: Session, wanted: list[Message]) -> None:
+        self._model = None if self.request.side else session.chosen_model
         known_to_server = shared_length(self._on_server, wanted)
-        edited = [*self._overlay.apply(self._originals)[known_to_server:], *self._prefill]
-        sent = conversation.reasoning.for_model(edited, chosen_model(self.run))
+        edited = self._overlay.apply(self._originals)[known_to_server:]
+        sent = session.reasoning.for_model(edited, self._model)
         self._dropped_reasoning = sent != edited
-        if self._model in self.config.alternating:
+        if (self._model or self.request.model) in self.config.quirks.alternating:
             sent = alternating(sent)
         added = len(self._originals + self._prefill) != len(self.request.messages)
-        self._to_send = sent if self._overlay.edits or added or self._dropped_reasoning else None
+        self._to_send = None
+        if self._overlay.edits or added or self._dropped_reasoning:
+            self._to_send = [*with_cache_mark(sent, self._originals[known_to_server:]), *self._prefill]
         self.needs_request = True
 
+    def _stop(self, session: Session, stop: StoppedRun) -> None:
+        if stop.reply is None and not self.request.is_proxied:
+            raise Stopped(session.run or self._stand_in_for_stopped_run(session, stop))
+        answer = {"role": "assistant", "content": stop.reply or f"{NOTE_MARK} {stop.outcome}"}
+        self._replace_reply(session, own_reply(self.request, [answer]))
+        if self.request.on_server:
+            sent = self._overlay.apply(self._history)
+            session.overlay.unsent = [*sent[len(self._on_server) :], answer]
+            session.overlay.previous = self._previous
+
+    def _stand_in_for_stopped_run(self, session: Session, stop: StoppedRun) -> Run:
+        """A store keeps only the id and the outcome of a run that is over."""
+        run = self.config.guard.watch(run_id=session.run_id, model="", cannot=["workspace"])
+        run.close(stop.outcome)
+        return run
+
+    def _own_answer(self, text: str) -> ParsedReply:
+        return own_reply(self.request, [{"role": "assistant", "content": text}])
+
+    def _replace_reply(self, session: Session, reply: ParsedReply) -> None:
+        self.needs_request = False
+        self.replacement = to_json(reply.response)
+        self._record(session, reply)
+
     @property
-    def _model(self) -> str | None:
-        return chosen_model(self.run) or self.request.model
+    def _shows_notices(self) -> bool:
+        """A model reads a subagent's reply, and a program may parse any client's."""
+        request = self.request
+        if not request.is_proxied or request.parent_name:
+            return False
+        return request.from_known_agent or not request.wants_json
+
+    def _tell(self, before: notices.Told, run: Run, step: NextStep) -> None:
+        if not self._shows_notices:
+            return
+        if self.request.from_known_agent:
+            self._notices += notices.news(before, run, step)
+        elif isinstance(step, Answer) and run.evidence and run.evidence.status == "unchecked":
+            self._notices += filter(None, [notices.describe_verdict(run.evidence)])
+
+    # A refusal
 
     def _add_fillers(self, status: int | None, error: Any) -> bool:
         """A chat template's refusal has no code, and llama.cpp gives it status 500. Only its text tells."""
@@ -360,45 +622,134 @@ class Exchange:
         about_roles = status in (400, 422, 500) and re.search(r"\broles?\b", str(error), re.IGNORECASE)
         if not about_roles or len(filled) == len(self._to_send or []):
             return False
-        self.config.alternating.add(self._model)
+        self.config.quirks.alternating.add(self._model or self.request.model)
         self._to_send = filled
         return True
 
-    def _stop(self, conversation: OverlayConversation, run: Run) -> None:
-        if run.reply is None and not self.request.stops_by_reply:
-            raise Stopped(run)
-        answer = {"role": "assistant", "content": closing_text(run)}
-        self._replace_reply(conversation, own_reply(self.request, [answer]))
-        if self.request.on_server:
-            state, sent = conversation.state, self._overlay.apply(self._history)
-            state.unsent, state.previous = [*sent[len(self._on_server) :], answer], self._previous
+    def _recover(self, session: Session, status: int | None, error: Any) -> bool:
+        if self.config.quirks.learn(self._model, self.request.body, error):
+            return True
+        run = session.live_run(self.request.context, self._parent)
+        if run is None:
+            return False
+        self.run = run
+        if self._before_nudge and status in (400, 413):  # as when the context is full
+            reply, self._overlay = self._before_nudge
+            logger().warning("guardrail.nudge_refused", status=status)
+            run.close("the provider refused a nudge")
+            session.overlay.edits = self._overlay.edits
+            self._replace_reply(session, reply)
+            return True
+        told = notices.Told.of(run)
+        step = run.request_refused(GuardrailError(f"status {status}: {get(error, 'message') or error}"))
+        if step:
+            self._tell(told, run, step)
+            self._follow(session, run, step, None)
+        return step is not None
 
-    def _own_answer(self, text: str) -> ParsedReply:
-        return own_reply(self.request, [{"role": "assistant", "content": text}])
+    # A side request
 
-    def _replace_reply(self, conversation: OverlayConversation, reply: ParsedReply) -> None:
-        self.needs_request, self.replacement = False, to_json(reply.response)
-        self._record(conversation, reply)
+    def _begin_side_request(self, keys: list[str]) -> None:
+        """It gets the edits too, so that a summary does not describe an abandoned attempt."""
+        request = self.request
+        if last_reply(keys) is None or request.on_server:  # such as a title, which need not wait for a check
+            if name := request.parent_name or request.name:
+                self.session = matching.session_called(self.table, name, request.sender)
+                self.session = self.session or self._empty_session(name)
+            return
+        found = matching.find_session(self.table, request, keys)
+        if found is None:
+            return
+        session = self.table.acquire(lambda: found)
+        try:
+            state = session.overlay
+            session.add_sender(request.sender)
+            self._overlay = Overlay(state.keys, state.edits).realigned(keys)
+            self._keep_added_text(len(state.keys) - 1)
+            if state.reply_key and state.reply_key in keys[len(state.keys) :] and request.from_known_agent:
+                state.keys = [*state.keys, state.reply_key]  # the reply arrived, so no retry will follow
+            self._prepare_request(session, request.messages)
+            self.session = session
+        finally:
+            self.table.release(session)
 
-    def _record(self, conversation: OverlayConversation, reply: ParsedReply) -> None:
-        state, keys = conversation.state, keys_of(reply.messages)
-        reply_at = last_reply(keys)
-        state.reply, state.reply_key = reply.messages, None if reply_at is None else keys[reply_at]
-        state.sent, state.usage, state.unsent = len(self._overlay.apply(self._history)), reply.usage, None
-        state.denied = {}
-        state.paused = ending_of(reply.stop_reason) == "paused"
-        state.server_ids = [reply.id, self.request.thread]
+    def _require_room_for_side_request(self, session: Session) -> None:
+        """A person may still have the conversation summarised after a stop, or it could never go on."""
+        self.table.read_spend(session.shared)
+        limit = session.shared.limit_reached(self.config.guard.policy.limits.exceeded_by)
+        if limit in ("cost limit", "token limit") and self.request.side != "compaction":
+            raise InputError(f"this request was not sent, since the {limit} is reached")
+
+    def _receive_side_reply(self, reply: ParsedReply) -> None:
+        session = self.session
+        if session is None:
+            return
+        if reply.usage and self.config.has_limits:
+            spent = self._spent_on(reply.usage)
+            session.shared.largest_call = max(session.shared.largest_call, spent)
+            session.shared.add(spent.cost, spent.tokens)
+        self._release_room()
+        keys = keys_of(reply.messages)
+        summary_at = last_reply(keys) if self.request.side == "compaction" else None
+        if session.lock.acquire(blocking=summary_at is not None):  # otherwise whoever has it will save it
+            if summary_at is not None:
+                session.overlay.summary_key = keys[summary_at]
+            self.table.release(session)
+
+    # Spending
+
+    def _spent_on(self, usage: Usage) -> Spent:
+        policy = self.config.guard.policy
+        cost = 0.0
+        if policy.limits.cost or self.config.within:
+            model = self._model or self.request.model
+            price = price_of(model, usage, policy.prices)
+            if price is None:
+                why = (
+                    "its price is unknown, so its side requests do not count towards the limit; see `prices`"
+                )
+                self.config.guard.warn_once("guardrail.cost_unknown", str(model), model=model, why=why)
+            cost = price or 0.0
+        return Spent(0 if self.request.side else 1, usage.input + usage.output, cost)
+
+    def _count_pending(self, session: Session, usage: Usage | None) -> None:
+        """A run counts a step once its results are in. Its subagents start before that, so it counts now."""
+        if usage and self.request.is_proxied and self.config.has_limits:
+            spent = self._spent_on(usage)
+            session.shared.largest_call = max(session.shared.largest_call, spent)
+            session.shared.join(PENDING + session.key, lambda: spent)
+        self._release_room()
+
+    def _take_usage(self, session: Session) -> Any:
+        usage = session.overlay.usage
+        session.overlay.usage = None
+        session.shared.leave(PENDING + session.key)
+        return usage
+
+    def _release_room(self) -> None:
+        if self.session and self.config.has_limits:
+            self.session.shared.release(self._id)
 
     @contextmanager
-    def _locked(self) -> Iterator[OverlayConversation | None]:
-        """The conversation, or None if it has had a later request: a stream may be read late."""
-        conversation = self.conversation
-        is_latest = conversation and conversation.state.request_id == self._id
-        if not (conversation and is_latest) or self.index.is_outdated(conversation):
+    def _locked(self) -> Iterator[Session | None]:
+        """The session, or None if it has had a later request: a stream may be read late."""
+        session = self.session
+        if not session or session.overlay.request_id != self._id or self.table.is_outdated(session):
             yield None
             return
-        conversation.lock.acquire()
+        session.lock.acquire()
         try:
-            yield conversation
+            yield session
         finally:
-            self.index.release(conversation)
+            self.table.release(session)
+
+
+def _with_stop_reason(message: Message, reason: str | None) -> Message:
+    """`message` with its response's stop `reason`, since a run reads only messages."""
+    return {**message, "finish_reason": reason, _MARKED: True}
+
+
+def _without_stop_reason(message: Message) -> Message:
+    if not (isinstance(message, dict) and _MARKED in message):
+        return message
+    return {key: value for key, value in message.items() if key not in ("finish_reason", _MARKED)}

@@ -1,17 +1,20 @@
 """What a request needs when the policy gives it to another model than the host's."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from guardrail.agent.parameters import after_refusal, fit, with_changes
 from guardrail.errors import InputError
 from guardrail.trajectory.content import get
 from guardrail.trajectory.dialects import Message
 from guardrail.trajectory.reasoning import fingerprint, without_reasoning
+from guardrail.trajectory.wire import Json
+from guardrail.util.log import logger
 
 _FAMILIES = {"openai": re.compile(r"gpt-|chatgpt-|codex-|o\d"), "anthropic": re.compile(r"claude-")}
-_UNSUPPORTED = ("unsupported_parameter", "unsupported_value")  # OpenAI's error codes
-_OPTIONAL = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "reasoning", "reasoning_effort")
+# With these, a provider refuses the request itself. The same request would be refused again.
+REFUSALS = (400, 403, 404, 413, 422)
 
 
 def split_name(name: str) -> tuple[str | None, str]:
@@ -48,10 +51,38 @@ def litellm_name(name: str, own: str) -> tuple[str, bool]:
     return f"{provider}/{bare}" if provider else bare, provider == own_provider
 
 
-def refused_parameter(error: Any) -> str | None:
-    """The optional parameter that OpenAI's `error` says the model does not take, such as `temperature`."""
-    name = str(get(error, "param")).partition(".")[0]
-    return name if get(error, "code") in _UNSUPPORTED and name in _OPTIONAL else None
+def is_refusal(error: Any) -> bool:
+    """Whether `error`, an exception of an SDK or a framework, says that the provider refused the request."""
+    return get(error, "status_code") in REFUSALS
+
+
+class ModelQuirks:
+    """What each model needs changed in a request: by its provider's documents, and by its refusals so far."""
+
+    def __init__(self) -> None:
+        self.alternating: set[str | None] = set()  # the models that refused a note with no filler before it
+        self._refusals: dict[str, list[Json]] = {}
+
+    def changes(self, model: str, request: Mapping[str, Any]) -> Json:
+        """The fields to replace in `request` for `model`. Those that are None are to be left out."""
+        changes = fit(model, request)
+        for refusal in self._refusals.get(model, ()):
+            changes |= after_refusal(with_changes(request, changes), refusal)
+        return changes
+
+    def learn(self, model: str | None, request: Mapping[str, Any], error: Any) -> bool:
+        """Whether the `error` with which `model` refused `request` names something to change from now on."""
+        if not model:
+            return False
+        refusal = {name: get(error, name) for name in ("param", "code")}
+        refusal["message"] = str(get(error, "message") or error)
+        before = self.changes(model, request)
+        changes = after_refusal(with_changes(request, before), refusal)
+        if changes.items() <= before.items():
+            return False
+        self._refusals.setdefault(model, []).append(refusal)
+        logger().warning("guardrail.parameter_dropped", model=model, parameter=next(iter(changes)))
+        return True
 
 
 class ReasoningAuthors:

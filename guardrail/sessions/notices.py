@@ -1,12 +1,13 @@
-"""Notices tell the person at an agent's screen what the guard took back, as lines in front of the next reply.
+"""Notices tell the person at an agent's screen what the guard did and found, in front of the next reply.
 
 The agent keeps them in its transcript. They are taken out of every later request, so no model sees them.
 """
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
+from guardrail.run import Answer, NextStep, Replace, Run, Stop
 from guardrail.trajectory.content import get
 from guardrail.trajectory.dialects import Message
 from guardrail.trajectory.recorded import Intervention
@@ -16,14 +17,47 @@ from guardrail.util.text import count, first_few, shorten
 MARK = "↩ guardrail:"
 _LINES = re.compile(rf"\A(?:\s*{MARK}[^\n]*)+\n*")
 REASON_LIMIT = 200
-VERDICT_LIMIT = 800  # enough for the names of several failing tests
+VERDICT_LIMIT = 1200  # enough for the names of several failing tests
 FILES_SHOWN = 5
 NEXT_BRANCH = "The attempt above is set aside, and its changes are undone. The next one starts."
+NOT_CHECKED_YET = (
+    "Not checked yet, since a background task is running. The work is checked when it ends, or at exit."
+)
+_TOLD = ("rollback", "retry", "fork", "switch_model")  # without a notice, the screen would mislead
+
+
+class Told(NamedTuple):
+    """How far a run had come before a step."""
+
+    interventions: list[Intervention]
+    held: int
+    forking: bool
+
+    @classmethod
+    def of(cls, run: Run) -> "Told":
+        return cls(list(run.interventions), len(run.held), run.forking)
+
+
+def news(before: Told, run: Run, step: NextStep) -> list[str]:
+    """What the person should know of `step`, which `run` has taken since `before`."""
+    sentences: list[str | None] = []
+    if before.forking and run.forking and isinstance(step, Replace):
+        sentences.append(NEXT_BRANCH)
+    for made in run.interventions:
+        if made in step.interventions and made.action in _TOLD:
+            sentences.append(describe(made))
+        if made not in before.interventions:
+            sentences.append(outcome_of(made))
+    sentences += [describe_held(held) for held in run.held[before.held :] if held.action in _TOLD]
+    if isinstance(step, Answer | Stop):
+        sentences.append(describe_verdict(run.evidence))
+    return [sentence for sentence in sentences if sentence]
 
 
 def describe(made: Intervention) -> str:
     """What `made` did, and why."""
-    details, reason = made.details, made.reason.removeprefix("the work was handed in; ")
+    details = made.details
+    reason = made.reason.removeprefix("the work was handed in; ")
     reason = shorten(reason, REASON_LIMIT).rstrip(".")
     undone = count(details.get("steps_undone", 0), "step")
     did = {
@@ -46,7 +80,8 @@ def outcome_of(made: Intervention) -> str | None:
     details = made.details
     if "kept_attempt" in details:
         restored = _files(details["kept"].get("files"))
-        return f"Went back to attempt {details['kept_attempt']}, which was better.{restored}"
+        why = "since the provider refused the retry" if details.get("refused") else "which was better"
+        return f"Went back to attempt {details['kept_attempt']}, {why}.{restored}"
     if "winner" in details:
         kept = f"attempt {details['winner']}" if details["winner"] else "the work from before the attempts"
         return f"Kept {kept}, and took back the rest.{_files(details.get('files'))}"
@@ -59,10 +94,14 @@ def describe_held(held: Intervention) -> str:
 
 
 def describe_verdict(verdict: Verdict | None) -> str | None:
-    """What is wrong with the work that stands, if `verdict` turns it down."""
-    if verdict and verdict.reasons and not verdict.accepted:
-        return f"The work stands, with a fault. {shorten(verdict.reasons[0], VERDICT_LIMIT)}"
-    return None
+    """The status of the work that stands and its evidence. If it is unchecked, also what to do."""
+    if verdict is None:
+        return None
+    text = verdict.describe()
+    if verdict.status == "unchecked":
+        advice = [check.reason for check in verdict.checks if check.reason and check.reason not in text]
+        text = " ".join([text, *advice])
+    return shorten(text, VERDICT_LIMIT)
 
 
 def _files(paths: list[str] | None) -> str:
@@ -78,10 +117,20 @@ def _without_notice(message: Message) -> Message | None:
     content = get(message, "content")
     if get(message, "role") != "assistant" or not (content and isinstance(content, str | list)):
         return message
-    text = content if isinstance(content, str) else get(content[0], "text")
-    if not (isinstance(text, str) and text.lstrip().startswith(MARK)):
+    if not _is_notice(content if isinstance(content, str) else get(content[0], "text")):
         return message
-    rest: Any = _LINES.sub("", text)
-    if not isinstance(content, str):
-        rest = [{**content[0], "text": rest}, *content[1:]] if rest else content[1:]
+    rest: str | list[Message]
+    if isinstance(content, str):
+        rest = _LINES.sub("", content)
+    else:
+        rest = []
+        for block in content:
+            if not _is_notice(get(block, "text")):
+                rest.append(block)
+            elif text := _LINES.sub("", block["text"]):
+                rest.append({**block, "text": text})
     return {**message, "content": rest} if rest or message.get("tool_calls") else None
+
+
+def _is_notice(text: object) -> bool:
+    return isinstance(text, str) and text.lstrip().startswith(MARK)

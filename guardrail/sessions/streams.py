@@ -1,26 +1,106 @@
-"""Assembles the events of a stream into the response that the provider would have sent whole.
+"""Passes a stream's events on, and assembles them into the response that the provider would have sent whole.
 
 Fields and blocks are joined by their shape and not by their names, so that unknown ones are kept too.
 """
 
 import json
 from contextlib import suppress
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from guardrail.sessions.apis import Api
+from guardrail.errors import Stopped
+from guardrail.sessions.apis import Api, parse_reply
+from guardrail.sessions.exchange import Exchange
 from guardrail.trajectory.content import get, text_of, to_json
 from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.wire import Json
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 _SENT_WHOLE = ("role", "type", "id", "name")  # some servers repeat these in every chunk
+_MARKUP_OPENINGS = ("<", "{", "[")  # how a tool call in the text begins, and thinking
+Item = TypeVar("Item")  # an event in the form that the caller gets: an SDK's object, or bytes
+
+
+class StreamGate(Generic[Item]):
+    """Holds the events of one reply back only while the guard could still act on it.
+
+    Call `add` for each event, and then `finish`. Without `may_hold`, only the last event is ever held.
+    """
+
+    def __init__(self, exchange: Exchange, may_hold: bool = True):
+        self.exchange = exchange
+        self.has_ended = False
+        awaits_usage = bool(get(exchange.request.body.get("stream_options"), "include_usage"))
+        self._assembler = StreamAssembler(exchange.request.api, awaits_usage)
+        self._held: list[Item] = []
+        self._holds_answers = False
+        self.is_holding = exchange.reviews_calls
+        with exchange.config.catch_faults():
+            self._holds_answers = exchange.could_act_on_answer()
+            self.is_holding |= may_hold and (self._holds_answers or exchange.could_act_on_answer(broken=True))
+
+    @property
+    def response(self) -> Json | None:
+        """The body of the whole response, once it is complete."""
+        return self._assembler.response() if self._assembler.complete else None
+
+    @property
+    def first_held(self) -> Item | None:
+        """The event that opens the reply, while the caller has had none."""
+        return self._held[0] if self.is_holding and self._held else None
+
+    def add(self, event: Any, item: Item, is_last: bool = False) -> list[Item]:
+        """Take the next `item`, which holds `event` (None: no event), and return those to pass on now."""
+        self._held.append(item)
+        self.has_ended = self.has_ended or is_last
+        if event is not None and not self.has_ended:
+            with self.exchange.config.catch_faults():
+                self.has_ended = self._assembler.add(event)
+                if self.is_holding and not (self._assembler.complete or self.exchange.reviews_calls):
+                    self.is_holding = self._could_act()
+        if self.is_holding or self.has_ended:  # many callers read no further than the last event
+            return []
+        passed = self._held
+        self._held = []
+        return passed
+
+    def finish(self) -> list[Item] | None:
+        """Show the guard the reply, which may block, and return the items that remain to pass on.
+
+        None means that the reply does not stand: the exchange needs a request, or has a replacement.
+        """
+        exchange = self.exchange
+        if not self._assembler.complete:
+            exchange.fail()
+            with exchange.config.catch_faults():
+                exchange.withhold_denied_calls(parse_reply(exchange.request.api, self._assembler.response()))
+            return None if exchange.replacement else self._held
+        exchange.needs_request = False
+        try:
+            with exchange.config.catch_faults():
+                reply = parse_reply(exchange.request.api, self._assembler.response())
+                exchange.receive(reply, delivered=not self.is_holding)
+        except Stopped:
+            if self.is_holding:  # otherwise the caller has the reply, and its next request is stopped
+                raise
+        if self.is_holding and (exchange.needs_request or exchange.replacement):
+            return None
+        return self._held
+
+    def _could_act(self) -> bool:
+        """Whether the reply so far may yet be a final answer that does not stand."""
+        tools, text = self._assembler.so_far()
+        if not all(map(self.exchange.ends_run, tools)):
+            return False
+        # An ordinary text is not held back for the rare case that it is cut off later.
+        return self._holds_answers or not text.strip() or text.lstrip().startswith(_MARKUP_OPENINGS)
 
 
 class StreamAssembler:
     """For a stream of `api`. With `awaits_usage`, a Chat stream has one more chunk after its stop reason."""
 
     def __init__(self, api: Api, awaits_usage: bool = False):
-        self.api, self.awaits_usage = api, awaits_usage
+        self.api = api
+        self.awaits_usage = awaits_usage
         self.complete = False
         self._response: Json = {}
         self._message: Json = {"role": "assistant", "content": None}  # Chat's
@@ -39,11 +119,13 @@ class StreamAssembler:
         elif get(event, "type") == "response.output_item.added":
             self._begun.append(to_json(get(event, "item")))
         elif get(event, "type") == "response.output_text.delta":
-            self._opening += get(event, "delta") if not self._opening.strip() else ""
+            if not self._opening.strip():
+                self._opening += get(event, "delta")
         elif get(event, "type") == "response.output_item.done":
             self._parts[len(self._parts)] = to_json(get(event, "item"))
         elif get(event, "type") in _LAST_EVENTS:
-            self._response, self.complete = to_json(get(event, "response")), True
+            self._response = to_json(get(event, "response"))
+            self.complete = True
         return self.complete
 
     def so_far(self) -> tuple[list[str], str]:
@@ -78,7 +160,8 @@ class StreamAssembler:
                 self._add_call(call)
             _join(self._message, delta)
             if choice.get("finish_reason"):
-                self._finish_reason, self.complete = choice["finish_reason"], True
+                self._finish_reason = choice["finish_reason"]
+                self.complete = True
 
     def _add_call(self, piece: Json) -> None:
         index = piece.pop("index", None)
@@ -103,7 +186,8 @@ class StreamAssembler:
             del self._parts[event["index"]]
         elif kind == "message_delta":
             counts = {name: count for name, count in (event.get("usage") or {}).items() if count}
-            self._response |= {**event["delta"], "usage": (self._response.get("usage") or {}) | counts}
+            usage = (self._response.get("usage") or {}) | counts
+            self._response |= {**event["delta"], "usage": usage}
         elif kind == "message_stop":
             self.complete = True
 

@@ -1,233 +1,295 @@
-"""Finds the conversation that a request belongs to, by its name or else by its messages."""
+"""The sessions of one adapter object or server: the recent ones in memory, and all of them in its store."""
 
 import json
+import secrets
 import threading
-from collections.abc import MutableMapping, Sequence
-from enum import IntEnum
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
-
-from pydantic import BaseModel, Field
 
 from guardrail.errors import InputError
 from guardrail.guard import Guard
-from guardrail.sessions.config import HostConfig, HostOptions, PerRun, resolve
-from guardrail.sessions.edits import CALLS, PROMPT, keys_of, last_reply
-from guardrail.sessions.session import MAX_IN_MEMORY, Conversation
-from guardrail.trajectory.wire import Json
-from guardrail.util.text import shared_length
+from guardrail.monitor.shared import SharedSpend, Spent
+from guardrail.rules.actions import Ability
+from guardrail.sessions.apis import dumps, loads
+from guardrail.sessions.config import HostConfig, OverlayOptions
+from guardrail.sessions.session import Session
+from guardrail.sessions.stores import RUN_ID, SESSION, VERSION, MappingStore, Store
+from guardrail.util.log import log_fault
 
-LIMIT = MAX_IN_MEMORY  # past it the oldest conversation is closed, finished ones first
-_HEAD = 12  # messages, by which to guess which earlier request a new one extends
-
-
-class OverlayOptions(HostOptions, total=False):
-    conversation: PerRun[str]  # its name
-    store: MutableMapping[str, Any] | None  # where named conversations are saved between requests
-
-
-class OverlayState(BaseModel):
-    """What is known of a conversation's latest request and reply. The aliases are the stored keys."""
-
-    named: bool = False
-    request_id: str = Field(default="", alias="turn")
-    keys: list[str] = []  # of the request's messages
-    edits: list[tuple[int, list[Any]]] = []  # as in `Overlay`
-    failed: bool = False  # the provider gave no reply
-    run_done: bool = Field(default=False, alias="over")
-    sent: int = 0  # how many messages the model saw before its reply
-    reply: list[Any] = Field(default=[], alias="said")
-    reply_key: str | None = Field(default=None, alias="reply")
-    paused: bool = False  # the caller is to send the reply back, for the model to go on
-    withheld: list[Any] = []  # the responses with this run's answers that were sent back; one may yet win
-    denied: dict[str, str] = {}  # the results of the reply's calls that the caller was not given, by id
-    usage: Any = None  # of the reply, until the run has counted it
-    server_ids: list[str | None] = Field(default=[], alias="ids")  # by which a request may continue it
-    # With history on the server: the end of a stopped run, which the server lacks, and the response before.
-    unsent: list[Any] | None = None
-    previous: str | None = None
+MAX_SESSIONS = 512  # in memory
+MAX_BYTES = 256 * 2**20  # of their transcripts
+STORE_PAUSE_SECONDS = 5  # for which a store that failed is left alone
+PENDING = "reply/"  # begins the name of a source of spending that its run will count at its next step
 
 
-class OverlayConversation(Conversation):
-    def __init__(self, config: HostConfig, saved: Json | None = None):
-        super().__init__(config, saved)
-        self.state = OverlayState.model_validate((saved or {}).get("notes", {}))
-        self.last_request: tuple[list[Any], list[str]] = [], []  # its messages and their keys; not saved
+class SessionTable:
+    """Any thread may use it.
 
-    def save(self) -> Json:
-        return {**super().save(), "notes": self.state.model_dump(by_alias=True)}
+    Args:
+        config: For new runs. It may be replaced with `use`.
+        store: Where the sessions outlive the process.
+        shares_workspace: Unlock a run's workspace between requests, since another process may get the next.
+    """
 
+    def __init__(self, config: HostConfig, store: Store | None = None, shares_workspace: bool = False):
+        self.config = config
+        self._configs = {config.policy_id: config}
+        self._store = store
+        self._shares_workspace = shares_workspace
+        self._store_failed_at = -float("inf")
+        self._sessions: dict[str, Session] = {}  # the least recently used first
+        self._lock = threading.RLock()
 
-class ConversationIndex:
-    """The conversations of one adapter object. The arguments are those of `HostConfig`."""
-
-    def __init__(self, guard: Guard, host: str, options: OverlayOptions, cannot: Sequence[str] = ()):
+    @classmethod
+    def for_options(
+        cls, guard: Guard, host: str, options: OverlayOptions, cannot: Sequence[Ability] = ()
+    ) -> "SessionTable":
+        """The table of an adapter that takes `OverlayOptions`. The arguments are those of `HostConfig`."""
         rest: Any = dict(options)
-        self._name, self._store = rest.pop("conversation", None), rest.pop("store", None)
-        if self._store is not None and self._name is None:
+        conversation = rest.pop("conversation", None)
+        mapping = rest.pop("store", None)
+        if mapping is not None and conversation is None:
             raise InputError("`store` needs `conversation`: a key, or a function that gives one")
-        self.config = HostConfig(guard, host, rest, cannot)
-        self._known: dict[str, OverlayConversation] = {}  # the least recently used first
-        self._lock = threading.Lock()
+        config = HostConfig(guard, host, rest, cannot, conversation)
+        if mapping is None:
+            return cls(config)
+        return cls(config, MappingStore(mapping), shares_workspace=True)
 
-    def keys_of(self, messages: list[Any]) -> list[str]:
-        """The keys of a request's `messages`. Those that an earlier request began with are not read again.
+    def use(self, config: HostConfig) -> None:
+        """Give new runs another config. Those under way keep theirs."""
+        self.config = config
+        self._configs[config.policy_id] = config
 
-        They are also replaced, in place, by that request's objects, which saves memory and comparisons.
-        """
-        head = keys_of(messages[:_HEAD])
+    @property
+    def store_works(self) -> bool:
+        return time.monotonic() - self._store_failed_at > STORE_PAUSE_SECONDS
+
+    # Finding a session
+
+    def get(self, key: str) -> Session | None:
+        """The session `key`. It is read from the store if that has a later state of it."""
         with self._lock:
-            requests = (known.last_request for known in reversed(self._known.values()))
-            earlier, keys = next((each for each in requests if each[1][:_HEAD] == head), ([], []))
-        shared = shared_length(earlier, messages)
-        messages[:shared] = earlier[:shared]
-        return keys_of(messages, max(keys[:shared], head, key=len))
-
-    def acquire(
-        self, keys: list[str], server_id: str | None, context: Any, key: str | None = None
-    ) -> OverlayConversation:
-        """Find or create a request's conversation, and lock it until `release`.
-
-        Args:
-            keys: The keys of the request's messages.
-            server_id: The response or conversation on the server that the request continues.
-            context: What the `conversation` option is given, if it is a function.
-            key: The conversation's key, if the host knows it.
-        """
-        name = resolve(self._name, context)
-        name = None if name is None else str(name)
-        candidates = self._candidates(name, keys, server_id)
+            known = self._sessions.pop(key, None)
+            if known:  # put last, so that it stays in memory for now
+                self._sessions[key] = known
+        if known and (known.lock.locked() or not self.is_outdated(known)):
+            return known
+        loaded = self._load(key)
         with self._lock:
-            if name is None:
-                found = self._known.get(key or "") or self._recognise(candidates, keys, server_id)
-            else:
-                found = self._known.get(name) or self._load(name)
-            self._known.pop(found.key, None)
-            self._known[found.key] = found
-            if found.lock.acquire(blocking=False):  # before an identical request can match it too
-                return found
-        found.lock.acquire()
-        return found
+            if loaded is None or self._sessions.get(key) is not known:
+                return self._sessions.get(key)
+            self._sessions[key] = loaded
+        if known:
+            known.set_aside()
+        return loaded
 
-    def origin_of(self, keys: list[str]) -> OverlayConversation | None:
-        """The conversation that a new one with `keys` was copied from: it has the same calls, and edits."""
-        candidates = self._candidates(None, keys, None)
+    def linked(self, links: Collection[str]) -> list[Session]:
+        """The sessions that have one of `links`."""
+        keys = [key for key, session in self.in_memory().items() if not session.links.isdisjoint(links)]
+        with self._using_store() as store:
+            keys += store.find(links) if store else []
+        found = map(self.get, dict.fromkeys(keys))
+        return [session for session in found if session]
+
+    def in_memory(self) -> dict[str, Session]:
         with self._lock:
-            edited = [known for known in map(self._known.get, candidates) if known and known.state.edits]
-        best = max(edited, key=lambda known: shared_length(keys, known.state.keys), default=None)
-        shared = keys[: shared_length(keys, best.state.keys)] if best else []
-        return best if any(key[0] == CALLS for key in shared) else None
+            return dict(self._sessions)
 
-    def is_paused_reply(self, key: str) -> bool:
-        """Whether the message with `key` is a reply that a provider paused, and not a caller's prefill."""
-        with self._lock:
-            return any(known.state.paused and known.state.reply_key == key for known in self._known.values())
-
-    def is_outdated(self, conversation: OverlayConversation) -> bool:
-        """Whether another process has gone on with `conversation` while this one waited for a reply."""
+    def is_outdated(self, session: Session) -> bool:
+        """Whether another process has gone on with `session`."""
+        with self._using_store() as store:
+            return store is not None and _is_later(store.version(session.key), session.version)
         return False
 
-    def release(self, conversation: OverlayConversation) -> None:
-        """Unlock `conversation`, and save it. Forget it if it is finished and its next turn needs nothing."""
+    # Working on a session
+
+    def acquire(self, choose: Callable[[], Session]) -> Session:
+        """Lock the session that `choose` finds or makes, until `release`. No two threads choose at once."""
+        with self._lock:
+            session = choose()
+            session = self._sessions.setdefault(session.key, session)
+            is_free = session.lock.acquire(blocking=False)
+        if not is_free:
+            session.lock.acquire()
+        if session.finished:
+            session.config = self.config
+        return session
+
+    def release(self, session: Session) -> None:
         try:
-            stopped = bool(conversation.run and conversation.run.stopped)
-            other_models = any(conversation.reasoning.models.values())
-            needed = stopped or other_models or conversation.drop_block or bool(conversation.state.edits)
-            if conversation.finished:
-                conversation.last_request = [], []
-                conversation.close()
-                if not stopped:
-                    conversation.forget_run()
-            self._keep(conversation, forget=conversation.finished and not needed)
+            self.put(session)
         finally:
-            conversation.lock.release()
+            session.lock.release()
 
-    def close(self) -> None:
+    def take(self, key: str) -> Session | None:
+        """Remove a session from memory, so that nobody else gets it until `put`."""
         with self._lock:
-            known, self._known = self._known, {}
-        for conversation in known.values():
-            conversation.close()
+            return self._sessions.pop(key, None)
 
-    def _new(self, saved: Json | None = None) -> OverlayConversation:
-        return OverlayConversation(self.config, saved)
+    def put(self, session: Session, key: str | None = None) -> None:
+        """Save `session`, and keep it under `key` or its own. Forget it if no later request needs it."""
+        key = key or session.key
+        if session.run and session.config.observer:
+            session.config.observer.changed(session.run)
+        if session.finished:
+            session.close()
+            session.forget_run()
+        elif self._shares_workspace:
+            session.suspend()
+        session.update_links()
 
-    def _candidates(self, name: str | None, keys: list[str], server_id: str | None) -> Sequence[str]:
-        """The keys of the conversations in memory that a request may belong to."""
+        keeps = session.is_worth_keeping
+        with self._using_store() as store:
+            if store and (session.name or store.is_searchable):
+                self._write_spend(store, session)
+                if not keeps:
+                    store.delete(session.key)
+                elif session.has_begun and not self._write(store, session):
+                    keeps = False  # the other process's state is loaded at the next request
+                    session.set_aside()
         with self._lock:
-            return list(self._known)
+            if keeps:
+                self._sessions.setdefault(key, session)
+            elif self._sessions.get(key) is session:
+                del self._sessions[key]
+            surplus = self._take_surplus()
+        for oldest in surplus:
+            self._evict(oldest)
 
-    def _keep(self, conversation: OverlayConversation, forget: bool) -> None:
-        stored = self._store is not None and conversation.state.named
-        if stored and forget:
-            self._store.pop(conversation.key, None)
-        elif stored:
-            conversation.suspend()
-            self._store[conversation.key] = json.dumps(conversation.save())
+    def read_spend(self, shared: SharedSpend) -> None:
+        """Count in `shared` what other processes have spent on the same request."""
+        with self._using_store() as store:
+            if store and store.is_searchable and self.config.guard.policy.limits.any:
+                parts = store.load(f"spend/{shared.key}")
+                shared.report({name: Spent(*json.loads(spent)) for name, spent in parts.items()})
+
+    def close(self, ends_runs: bool = False) -> None:
+        """End the runs that no store holds, or with `ends_runs` all of them, without waiting for a check."""
+        for session in self.in_memory().values():
+            ends = ends_runs or self._store is None
+            if ends and session.run and session.lock.locked():
+                session.run.interrupt()
+            session.lock.acquire()
+            if session.version and not ends:
+                session.set_aside()
+                session.lock.release()
+                continue
+            with self.config.catch_faults():
+                session.close()
+            self.release(session)
         with self._lock:
-            if stored or forget:
-                self._known.pop(conversation.key, None)
-            if len(self._known) <= LIMIT:
-                return
-            idle = [known for known in self._known.values() if not known.lock.locked()]
-            if not idle:
-                return
-            oldest = next((known for known in idle if known.finished), idle[0])
-            del self._known[oldest.key]
-        oldest.close()
+            self._sessions.clear()
+        if self._store:
+            self._store.close()
 
-    def _load(self, name: str) -> OverlayConversation:
-        saved = None if self._store is None else self._store.get(name)
-        new = {"key": name, "notes": {"named": True}}
-        return self._new(json.loads(saved) if saved else new)
+    def _take_surplus(self) -> list[Session]:
+        """Remove the least recently used sessions, as far as memory is past its limits."""
+        surplus = []
+        size = sum(session.size for session in self._sessions.values())
+        for key, session in list(self._sessions.items()):
+            if len(self._sessions) <= MAX_SESSIONS and size <= MAX_BYTES:
+                break
+            if not session.lock.locked():
+                surplus.append(self._sessions.pop(key))
+                size -= session.size
+        return surplus
 
-    def _recognise(
-        self, candidates: Sequence[str], keys: list[str], server_id: str | None
-    ) -> OverlayConversation:
-        found = filter(None, map(self._known.get, candidates))
-        idle = [known for known in found if not (known.lock.locked() or known.state.named)]
-        if server_id:
-            continued = (known for known in idle if server_id in known.state.server_ids)
-            return next(continued, None) or self._new()
-        reply_at = last_reply(keys)
-        best = max(idle, key=lambda known: _similarity(known.state, keys, reply_at), default=None)
-        if best is None or not _similarity(best.state, keys, reply_at):
-            return self._new()
-        has_steps = not best.finished and best.run and best.run.steps
-        if has_steps or best.state.failed or keys != best.state.keys or keys[-1][0] != PROMPT:
-            return best
-        # The same prompt again starts another conversation, which shares the edits of any earlier turns.
-        if reply_at is None:
-            return self._new()
-        shared = {"notes": {"keys": keys, "edits": best.state.edits}, "drop_block": best.drop_block}
-        return self._new({**shared, "reasoning": best.reasoning.models})
+    def _evict(self, session: Session) -> None:
+        with self._using_store() as store:
+            if store and store.is_searchable and not session.version:
+                self._write(store, session)
+        if session.version:
+            session.set_aside()
+        else:
+            session.close()
+
+    # The store
+
+    @contextmanager
+    def _using_store(self) -> Iterator[Store | None]:
+        """The store, if there is one and it works. Meanwhile, memory alone holds the sessions."""
+        try:
+            yield self._store if self.store_works else None
+        except InputError:
+            raise
+        except Exception as error:
+            self._store_failed_at = time.monotonic()
+            log_fault("store", error)
+
+    def _load(self, key: str) -> Session | None:
+        parts = None
+        with self._using_store() as store:
+            parts = store.load(key) if store else None
+        if not parts:
+            return None
+        try:
+            saved = loads(parts[SESSION])
+            run = saved.get("run")
+            if run and isinstance(run["checkpoints"], int):
+                run["checkpoints"] = [loads(parts[str(at)]) for at in range(run["checkpoints"])]
+            session = Session(self._configs.get(saved.get("policy"), self.config), {**saved, "key": key})
+        except InputError:
+            raise
+        except (ValueError, LookupError, TypeError) as error:  # it is damaged, so a new run replaces it
+            log_fault("store", error)
+            with self._using_store() as store:
+                if store:
+                    store.delete(key)
+            return None
+        session.version = parts.get(VERSION)
+        session.size = sum(map(len, parts.values()))
+        session.update_links()
+        return session
+
+    def _write(self, store: Store, session: Session) -> bool:
+        """Save what has changed. Returns False if another process has saved a later state meanwhile."""
+        saved = session.save()
+        run = saved["run"]
+        checkpoints = run["checkpoints"] if run else []
+        version = f"{_count(session.version) + 1}.{secrets.token_hex(4)}".encode()
+        parts = {
+            VERSION: version,
+            SESSION: dumps({**saved, "run": run and {**run, "checkpoints": len(checkpoints)}}),
+            RUN_ID: dumps(session.run_id),
+        }
+        known = session.stored_checkpoints
+        changed = {
+            str(at): dumps(checkpoint)
+            for at, checkpoint in enumerate(checkpoints)
+            if at >= len(known) or checkpoint is not known[at]
+        }
+        drops_steps = not known or len(checkpoints) < len(known)
+        if drops_steps or not store.save(session.key, parts | changed, session.links, session.version):
+            # It is also written whole where the store has lost it, or has gone back to an earlier state.
+            found = store.version(session.key)
+            if _is_later(found, session.version):
+                return False
+            parts |= {str(at): dumps(checkpoint) for at, checkpoint in enumerate(checkpoints)}
+            if not store.save(session.key, parts, session.links, found, replace=True):
+                return False
+        session.version = version
+        session.stored_checkpoints = checkpoints
+        return True
+
+    def _write_spend(self, store: Store, session: Session) -> None:
+        """Each source of spending is a part of its own, so processes that share a request never conflict."""
+        if not (session.name and store.is_searchable and session.config.guard.policy.limits.any):
+            return
+        spent = session.shared.unreported()
+        lasting = {name: amount for name, amount in spent.items() if not name.startswith(PENDING)}
+        if lasting:
+            parts = {name: json.dumps(amount).encode() for name, amount in lasting.items()}
+            store.save(f"spend/{session.shared.key}", parts, (), None)
+            session.shared.report(lasting)
 
 
-class Similarity(IntEnum):
-    """How surely a request continues a conversation."""
-
-    NONE = 0
-    RELATED = 1  # the caller went back, took another reply, reworded the reply, or added replies of its own
-    SAME_REQUEST = 2
-    TRIMMED = 3
-    RETRY = 4
-    NEXT_REQUEST = 5
+def _count(version: bytes | None) -> int:
+    """How many times a session has been saved. The versions of format 1 do not say."""
+    number, dot, _ = (version or b"").partition(b".")
+    return int(number) if dot else 0
 
 
-def _similarity(state: OverlayState, keys: list[str], reply_at: int | None) -> Similarity:
-    before, reply = state.keys, state.reply_key
-    if keys == before:
-        return Similarity.RETRY if state.failed else Similarity.SAME_REQUEST
-    if not before or reply_at is None:
-        return Similarity.NONE
-    extends = reply_at >= len(before) and keys[: len(before)] == before
-    if keys[reply_at] == reply:
-        if extends:
-            return Similarity.NEXT_REQUEST
-        # Calls and compactions are unique. A plain answer also needs the message that came before it.
-        unique = reply[0] == CALLS or state.paused or before[-1] in keys[max(reply_at - 3, 0) : reply_at]
-        return Similarity.TRIMMED if unique else Similarity.NONE
-    shares_calls = any(key[0] == CALLS for key in keys[: shared_length(keys, before)])
-    if extends and reply and reply[0] == CALLS and reply in keys:
-        return Similarity.RELATED
-    adds_one_reply = extends and last_reply(keys[len(before) : reply_at]) is None
-    may_be_reworded = not state.run_done and (not reply or CALLS not in (reply[0], keys[reply_at][0]))
-    return Similarity.RELATED if shares_calls or (adds_one_reply and may_be_reworded) else Similarity.NONE
+def _is_later(stored: bytes | None, own: bytes | None) -> bool:
+    return stored not in (None, own) and _count(stored) >= _count(own)

@@ -33,7 +33,8 @@ def check_chat(messages: Sequence[Any], *, alternate: bool = False) -> None:
     listed = _listed(messages)
     waiting: list[str] = []
     for at, message in enumerate(listed):
-        role, content = message.get("role"), message.get("content")
+        role = message.get("role")
+        content = message.get("content")
         if role == "tool":
             _need(message.get("tool_call_id") in waiting, at, "a tool message answers no call just before it")
             _need(content is not None, at, "a tool message has no content")
@@ -60,7 +61,8 @@ def check_responses(items: Sequence[Any]) -> None:
     has_references = any(item.get("type") == "item_reference" for item in listed)  # one may be a call
     ids: set[str] = set()
     for at, item in enumerate(listed):
-        kind, own_id = item.get("type") or "message", item.get("id") or ""
+        kind = item.get("type") or "message"
+        own_id = item.get("id") or ""
         if kind != "local_shell_call_output":  # its id is that of its call
             _need(own_id not in ids, at, f"the id {own_id} is used twice")
             ids.update([own_id] if own_id else [])
@@ -125,7 +127,8 @@ def check_anthropic(messages: Sequence[Any], *, thinking: bool = False, drop_blo
 
 
 def _check_blocks(message: Json, at: int) -> None:
-    role, content = message.get("role"), blocks(message)
+    role = message.get("role")
+    content = blocks(message)
     kinds = [block.get("type") for block in content]
     _need(role in ("user", "assistant", "system"), at, f"unknown role {role!r}")
     _need(content or message.get("output_config"), at, "a message has no content")
@@ -142,7 +145,8 @@ def _check_blocks(message: Json, at: int) -> None:
 
 def _check_order(messages: list[Json], at: int) -> None:
     """What may follow a system message, and a call that a program made."""
-    before, message = messages[at - 1], messages[at]
+    before = messages[at - 1]
+    message = messages[at]
     if message["role"] == "system":
         paused = before["role"] == "assistant" and blocks(before)[-1].get("type") != "text"
         _need(before["role"] != "assistant" or paused, at, "a system message must follow the user's turn")

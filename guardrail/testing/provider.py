@@ -82,7 +82,8 @@ class Provider:
             reply = self.model.reply(messages, dialect)
         except Exception as error:  # a dropped connection would hide the fault in the script
             return _error(422, f"the script failed: {error!r}")
-        read, written = len(json.dumps(messages)) // 4, len(json.dumps(reply)) // 4
+        read = len(json.dumps(messages)) // 4
+        written = len(json.dumps(reply)) // 4
         body = wire.BODIES[dialect](reply, next(self._numbers), sent.get("model", ""), read, written)
         if dialect == "responses":
             self._stored[body["id"]] = self._stored[_conversation(sent)] = messages + reply
@@ -98,7 +99,8 @@ class Provider:
             new = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
             check_responses(messages := self._history(sent) + new)
         else:
-            messages, thinking = self._history(sent) + messages, sent.get("thinking") or {}
+            messages = self._history(sent) + messages
+            thinking = sent.get("thinking") or {}
             behavior = (thinking.get("block_binding") or {}).get("prefix_mismatch_behavior")
             if behavior and _BINDING_BETA not in headers.get("anthropic-beta", ""):
                 raise InvalidTranscript(f"thinking.block_binding needs the beta {_BINDING_BETA}")

@@ -112,7 +112,8 @@ def _responses(reply: Reply, number: int, _: list[Json]) -> list[Json]:
         items.append({"type": "function_call", **ids, "name": name, "arguments": json.dumps(arguments)})
     items = [{**item, "status": "completed"} for item in items]
     if reply.thinking:
-        own_id, summary = f"rs_scripted_{number}", [{"type": "summary_text", "text": reply.thinking}]
+        own_id = f"rs_scripted_{number}"
+        summary = [{"type": "summary_text", "text": reply.thinking}]
         items[0]["id"] += f"_{own_id}"  # so that the checker can tell when the two are parted
         items.insert(0, {"type": "reasoning", "id": own_id, "summary": summary})
     return items

@@ -42,7 +42,8 @@ def broken_binding(messages: list[Json], drop_block: bool) -> tuple[int, str] | 
 
 def _thoughts(messages: list[Json]) -> Iterator[tuple[int, Json, str, str]]:
     """Each thinking block, with digests of the other blocks before it and of the thought before it."""
-    prefix, previous = "", ""
+    prefix = ""
+    previous = ""
     for at, message in enumerate(messages):
         for block in blocks(message):
             if block.get("type") in THINKING:

@@ -52,7 +52,7 @@ class RunsPage:
 
     @property
     def routes(self) -> list[BaseRoute]:
-        """They check no access of their own, so serve them behind `AccessMiddleware`."""
+        """They check no access of their own, so serve them with `page_server`."""
         queries: dict[str, Callable[..., Json]] = {
             "runs": self.runs,
             "run": self.run,

@@ -15,7 +15,10 @@ from ..extras import needs
 with needs("langgraph"):
     from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages, messages_from_dict
 
+# In the `additional_kwargs` of a reply that stands in for the error with which a provider refused a request.
+REFUSED = "guardrail_refused"
 _ROLES = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
+_PRICED_BY = ("service_tier", "speed", "inference_geo", "server_tool_use", "iterations")
 _CALL_BLOCKS = ("tool_use", "tool_call", "tool_call_chunk", "invalid_tool_call")  # `tool_calls` has them too
 _READ_ELSEWHERE = ("tool_calls", "parsed", "reasoning", "reasoning_content")  # of `additional_kwargs`
 
@@ -49,7 +52,8 @@ class LangChainMessages:
     def _convert(self, message: Any) -> Message:
         if isinstance(message, dict) and "role" in message:
             return message
-        entry, content = self._cache.get(id(message)), get(message, "content")
+        entry = self._cache.get(id(message))
+        content = get(message, "content")
         if entry is None or entry.content is not content:
             (typed,) = convert_to_messages([message])
             converted = _as_dict(typed, self.limits_tokens)
@@ -118,14 +122,28 @@ def _reply_fields(message: AIMessage, fields: Json, limits_tokens: bool) -> Json
         "content": blocks if "content" in fields else message.content,
         "tool_calls": calls,
         "reasoning": "" if signed else "".join(map(str, thoughts)),
-        "usage": to_json(message.usage_metadata),
+        "usage": _usage_of(message),
         "finish_reason": CALLER_LIMIT if at_limit else reason,
     }
 
 
+def _usage_of(message: AIMessage) -> Json | None:
+    """LangChain's counts, with what else in the response bears on the price."""
+    if not message.usage_metadata:
+        return None
+    metadata = message.response_metadata
+    own = metadata.get("usage") or {}  # Anthropic's
+    extras = {name: metadata.get(name) or get(own, name) for name in _PRICED_BY}
+    usage: Json = to_json(
+        {**message.usage_metadata, **{name: value for name, value in extras.items() if value}}
+    )
+    return usage
+
+
 def _readable_blocks(block: Any) -> list[Any]:
     """A block, which may be LangChain's own, Anthropic's or a Responses item, in Anthropic's form."""
-    kind, extras = get(block, "type"), get(block, "extras") or {}
+    kind = get(block, "type")
+    extras = get(block, "extras") or {}
     if kind == "reasoning":
         return [{"type": "thinking", "thinking": block.get("reasoning", "")}] if "signature" in extras else []
     if kind == "server_tool_call":

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+from guardrail.agent.parameters import OPTIONAL, without_thinking_edits
 from guardrail.errors import InputError
-from guardrail.sessions.models import ReasoningAuthors, split_name
+from guardrail.sessions.models import ModelQuirks, ReasoningAuthors, is_refusal, split_name
 from guardrail.trajectory.content import get
 from guardrail.trajectory.reasoning import thinking_for, without_reasoning_blocks
+from guardrail.trajectory.wire import Json
 
 from ..extras import needs
-from .messages import LangChainMessages
+from .messages import REFUSED, LangChainMessages
 from .steps import GraphRecord
 
 with needs("langgraph"):
@@ -29,6 +31,7 @@ class ModelSwitcher:
 
     def __init__(self, names: Sequence[str]):
         self.names = names
+        self._quirks = ModelQuirks()
         self._other_providers: dict[str, Any] = {}  # by name
 
     def prepare(self, model: Any, messages: list[Any], record: GraphRecord) -> tuple[Any, list[Any]]:
@@ -38,13 +41,29 @@ class ModelSwitcher:
         # All are made, so that one which cannot be is refused before the first request.
         models = {name: self._switch(model, name) for name in self.names}
         name = record.get("model")
-        model = (models.get(name) or self._switch(model, name)) if name else model
+        if name:
+            model = models.get(name) or self._switch(model, name)
+            model = _changed(model, self._quirks.changes(name, _parameters(model)))
+
         authors = ReasoningAuthors(record.get("conversation", {}).get("reasoning"))
         sent = [_for_model(message, model, authors.is_foreign(message, name)) for message in messages]
-        if get(model, "thinking") and sent != messages:
-            thinking = thinking_for(model.thinking, LangChainMessages().read(sent))
-            model = model.model_copy(update={"thinking": thinking})
+        if get(model, "thinking") and (name or sent != messages):
+            changes = {"thinking": thinking_for(model.thinking, LangChainMessages().read(sent))}
+            model = _changed(model, changes | without_thinking_edits(_parameters(model) | changes))
         return model, sent
+
+    def after_error(self, model: Any, record: GraphRecord, error: Exception) -> AIMessage | None:
+        """What to do when the model that `prepare` gave for `model` raised `error`.
+
+        Returns None to ask again without a parameter. If the policy's model was refused, it returns a reply
+        that says so to the guard's next node. Any other error is raised again.
+        """
+        name = record.get("model")
+        if not (name and is_refusal(error)):
+            raise error
+        if self._quirks.learn(name, _parameters(self._switch(model, name)), error):
+            return None
+        return AIMessage("", additional_kwargs={REFUSED: str(error)})
 
     def _switch(self, model: Any, name: str) -> Any:
         api, bare = split_name(name)
@@ -64,6 +83,18 @@ class ModelSwitcher:
                     f"the policy asks for {name!r}, which LangChain cannot load: {error}"
                 ) from error
         return self._other_providers[name]
+
+
+def _parameters(model: Any) -> Json:
+    fields = (*OPTIONAL, "max_tokens", "thinking", "context_management", "output_config")
+    return {name: value for name in fields if (value := get(model, name)) is not None}
+
+
+def _changed(model: Any, changes: Json) -> Any:
+    known = {name: value for name, value in changes.items() if name in type(model).model_fields}
+    if "max_completion_tokens" in changes:  # LangChain itself sends `max_tokens` under that name
+        known.pop("max_tokens", None)
+    return model.model_copy(update=known) if known else model
 
 
 def _provider_of(model: Any) -> str:

@@ -1,23 +1,23 @@
 """Runs the guard between two nodes. The run is saved in the graph's state, so checkpoints hold it."""
 
 import sys
-import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple, TypedDict
 
-from guardrail.register import ACTIONS
-from guardrail.run import Run
+from guardrail.errors import GuardrailError
+from guardrail.run import Answer, Continue, NextStep, Run, Stop
 from guardrail.sessions.config import HostConfig
-from guardrail.sessions.session import MAX_IN_MEMORY, Conversation, chosen_model, closing_text, deny_all
+from guardrail.sessions.session import CHANGES, Session, closing_text, deny_all
+from guardrail.sessions.table import SessionTable
 from guardrail.trajectory.content import get
 from guardrail.trajectory.split import ends_turn, spans
 from guardrail.trajectory.wire import Json
 
 from ..extras import needs
 from ..results import link
-from .messages import LangChainMessages
+from .messages import REFUSED, LangChainMessages
 
 with needs("langgraph"):
     from langchain_core.runnables.config import var_child_runnable_config
@@ -36,7 +36,7 @@ class GraphRecord(TypedDict, total=False):
     left: int  # of the recursion limit
     lap: int  # how much of that limit one step of the agent takes
     spent: int  # while less than this is left, the graph waits
-    ended: bool
+    ended: bool  # the graph has gone to its end, though with `turns: many` the run goes on
     model: str | None  # the policy's choice for the next call
 
 
@@ -58,8 +58,7 @@ class GraphUpdate(NamedTuple):
 class GraphGuard:
     def __init__(self, config: HostConfig):
         self.config = config
-        self._live: dict[str, tuple[Conversation, LangChainMessages]] = {}  # by `GraphRecord.visit`
-        self._lock = threading.Lock()
+        self._table = SessionTable(config)  # by `GraphRecord.visit`
 
     def step(
         self,
@@ -88,28 +87,34 @@ class GraphGuard:
         lap = max(record.get("lap", MIN_NODES_PER_STEP), record.get("left", 0) - left)
         if record.get("ended"):  # a new turn, which has a limit of its own
             lap = MIN_NODES_PER_STEP
-        with self.config.catch_faults():
-            with self._opened(record) as (conversation, converter):
-                if call:
-                    converter.limits_tokens, converter.output_tools = call.limits_tokens, call.output_tools
-                given = converter.read(state["messages"])
-                run = None if conversation.finished else conversation.resume_run(context)
-                conversation.record_reasoning(state["messages"])
-                if run is None:
-                    run = conversation.start_run(given[:-1] if final else given, context, model="")
-                else:
-                    _tell_host_model(run, given, call)
-                route, wanted = _close(run, given) if host_ended else _step(run, given, final, left <= lap)
-                messages = state["messages"] if wanted == given else converter.write(wanted)
-                link(messages[-1] if messages else None, run)
-                if route == "end" and not (run.answered or _has_thread()):  # nothing can continue it
-                    run.close()
-                record = self._save(conversation, converter)
+        with self.config.catch_faults(), self._opened(record) as session:
+            converter: LangChainMessages = session.local
+            if call:
+                converter.limits_tokens = call.limits_tokens
+                converter.output_tools = call.output_tools
+            given = converter.read(state["messages"])
+            run = session.live_run(context)
+            session.record_reasoning(state["messages"])
+            if run is None:
+                run = session.start_run(given[:-1] if final else given, context, model="")
+            else:
+                _tell_host_model(session, run, given, call)
+            if host_ended:
+                route, wanted = _close(session, run, given)
+            else:
+                route, wanted = _step(session, run, given, final, at_recursion_limit=left <= lap)
+
+            messages = state["messages"] if wanted == given else converter.write(wanted)
+            link(messages[-1] if messages else None, run)
+            if route == "end" and not (run.answered or _has_thread()):  # nothing can continue it
+                run.close()
+            record = self._save(session)
             record.update({"left": left, "lap": lap, "ended": route == "end"})
             record["spent"] = left if route == "wait" else 0
             if wanted == given:
                 return GraphUpdate(route, record)
-            return GraphUpdate(route, record, messages, len(given) if wanted[: len(given)] == given else 0)
+            kept = len(given) if wanted[: len(given)] == given else 0
+            return GraphUpdate(route, record, messages, kept)
         return GraphUpdate("end" if final else "model")
 
     def review(self, state: Any, context: Any) -> tuple[dict[str, str], GraphRecord]:
@@ -119,85 +124,90 @@ class GraphGuard:
         for `step`.
         """
         record: GraphRecord = state.get("guardrail") or GraphRecord()
-        with self.config.catch_faults(), self._opened(record) as (conversation, converter):
-            *earlier, last = spans(converter.read(state["messages"]))
+        with self.config.catch_faults(), self._opened(record) as session:
+            *earlier, last = spans(session.local.read(state["messages"]))
             history = [message for span in earlier for message in span.messages]
-            run = None if conversation.finished else conversation.resume_run(context)
-            run = run or conversation.start_run(history, context, model="")
+            run = session.live_run(context) or session.start_run(history, context, model="")
             answered = {result.id for message in last.parsed for result in message.results}
             denied = run.review([*history, *last.messages[: last.replies]])
             open_calls = {call_id: text for call_id, text in denied.items() if call_id not in answered}
-            return open_calls, record | self._save(conversation, converter)
+            return open_calls, record | self._save(session)
         return deny_all(call["id"] for call in get(state["messages"][-1], "tool_calls") or ()), record
 
     @contextmanager
-    def _opened(self, record: GraphRecord) -> Iterator[tuple[Conversation, LangChainMessages]]:
-        with self._lock:
-            live = self._live.pop(record.get("visit", ""), None)
-        saved = record.get("conversation")
-        conversation, converter = live or (Conversation(self.config, saved), LangChainMessages())
-        with conversation.lock, _without_graph_callbacks():
+    def _opened(self, record: GraphRecord) -> Iterator[Session]:
+        visit = record.get("visit") or uuid.uuid4().hex
+        session = self._table.take(visit) or Session(self.config, record.get("conversation"))
+        session.local = session.local or LangChainMessages()
+        with session.lock, _without_graph_callbacks():
             try:
-                yield conversation, converter
+                yield session
             except Exception:  # after `interrupt()` in a callback, the node runs again from `record`
-                self._keep(record.get("visit") or uuid.uuid4().hex, conversation, converter)
+                self._keep(visit, session)
                 raise
 
-    def _save(self, conversation: Conversation, converter: LangChainMessages) -> GraphRecord:
-        visit = uuid.uuid4().hex
-        self._keep(visit, conversation, converter)
-        return GraphRecord(
-            visit=visit, conversation=conversation.save(), model=chosen_model(conversation.run)
-        )
+    def _save(self, session: Session) -> GraphRecord:
+        self._suspend_in_thread(session)
+        record = GraphRecord(visit=uuid.uuid4().hex, conversation=session.save(), model=session.chosen_model)
+        self._keep(record["visit"], session)
+        return record
 
-    def _keep(self, visit: str, conversation: Conversation, converter: LangChainMessages) -> None:
-        if conversation.finished:
-            conversation.close()
-            return
+    def _keep(self, visit: str, session: Session) -> None:
+        self._suspend_in_thread(session)
+        session.version = visit.encode()  # the graph's state holds it, so the table never closes its run
+        self._table.put(session, visit)
+
+    def _suspend_in_thread(self, session: Session) -> None:
+        """After any node, another process may continue the thread."""
         if _has_thread() and self.config.guard.policy.takes_snapshots:
-            conversation.suspend()  # after any node, another process may continue the thread
-        with self._lock:
-            self._live[visit] = conversation, converter
-            oldest = self._live.pop(next(iter(self._live)))[0] if len(self._live) > MAX_IN_MEMORY else None
-        if oldest:
-            oldest.suspend()
+            session.suspend()
 
 
 def _has_thread() -> bool:
     return "thread_id" in get_config()["configurable"]
 
 
-def _tell_host_model(run: Run, given: list[Any], call: ModelCallInfo | None) -> None:
+def _tell_host_model(session: Session, run: Run, given: list[Any], call: ModelCallInfo | None) -> None:
     """A graph's model is known only once it has been called: from the request, or else from the reply."""
     if call and call.model:
         run.host_model = call.model
-    elif not chosen_model(run):
+    elif not session.chosen_model:
         replies = (message for message in reversed(given) if message.get("role") == "assistant")
         metadata = get(get(next(replies, None), "langchain"), "response_metadata")
         run.host_model = get(metadata, "model_name") or get(metadata, "model") or run.host_model
 
 
-def _step(run: Run, given: list[Any], final: bool, at_recursion_limit: bool) -> tuple[Route, list[Any]]:
+def _step(
+    session: Session, run: Run, given: list[Any], final: bool, at_recursion_limit: bool
+) -> tuple[Route, list[Any]]:
     # A graph also ends on a paused reply or a request for approval, but then the run goes on.
     waits = final and given[-1].get("role") == "assistant" and not ends_turn(given[-1:])
-    wanted = run.step(given, final=final and not waits)
+    step: NextStep | None
+    if given and (refusal := given[-1].get(REFUSED)):
+        step = run.request_refused(GuardrailError(refusal))
+        if step is None:
+            raise GuardrailError(f"the provider refused the request: {refusal}")
+    else:
+        step = session.advance(given, final=final and not waits)
+
     retried = any(made.action == "retry" for made in run.interventions) and not (run.done or run.answered)
     if (run.forking or retried) and at_recursion_limit:
-        run.close()  # it installs the best attempt
-        return "end" if run.answered else "wait", run.messages
-    if run.done and wanted[-1].get("role") != "assistant" and (run.stopped_by or not run.answered):
-        wanted.append({"role": "assistant", "content": closing_text(run)})  # callers read the last message
-    if run.done or (waits and wanted == given) or (run.answered and (final or wanted != given)):
-        return "end", wanted
-    return "model", wanted
+        step = run.close()  # it installs the best attempt
+        return "end" if isinstance(step, Answer) else "wait", step.messages
+    if isinstance(step, Stop):
+        if step.messages[-1].get("role") != "assistant":  # callers read the last message
+            return "end", [*step.messages, {"role": "assistant", "content": closing_text(run)}]
+        return "end", step.messages
+    if isinstance(step, Answer) and (run.done or final or step.messages != given):
+        return "end", step.messages
+    return "end" if waits and isinstance(step, Continue) else "model", step.messages
 
 
-def _close(run: Run, given: list[Any]) -> tuple[Route, list[Any]]:
+def _close(session: Session, run: Run, given: list[Any]) -> tuple[Route, list[Any]]:
     """End the run at a limit of the host's, whose message is the last one."""
-    run.cannot = ACTIONS  # no rule may make it go on
-    run.step(given[:-1], final=False)
-    run.close()
-    return "end", run.messages if run.answered else [*run.messages, given[-1]]
+    session.advance(given[:-1], final=False, cannot=CHANGES)
+    step = run.close()
+    return "end", step.messages if isinstance(step, Answer) else [*step.messages, given[-1]]
 
 
 @contextmanager

@@ -63,7 +63,8 @@ class PydanticAIMessages:
         elif converted["role"] == "assistant":
             part = message = types.ModelResponse([types.TextPart(converted["content"])])
         else:
-            part, message = types.UserPromptPart(converted["content"]), types.ModelRequest([])
+            part = types.UserPromptPart(converted["content"])
+            message = types.ModelRequest([])
         self._cache[id(part)] = converted
         self._originals.append((part, message, converted))  # which also keeps its identity from being reused
         return part, message
@@ -76,13 +77,13 @@ class PydanticAIMessages:
         if self.limits_tokens and ending_of(reason) == "cut_off" and not response.tool_calls:
             reason = CALLER_LIMIT
         blocks = [self._named(_reply_block(p)) for p in response.parts if _is_signed_or_no_thinking(p)]
-        counts = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
+        usage = {**vars(response.usage), "service_tier": get(response.provider_details, "service_tier")}
         return {
             "role": "assistant",
             # pydantic-ai drops items that it does not know, and itself asks again after an empty reply.
             "content": blocks or [{"type": "dropped"}],
             "reasoning": "".join(p.content for p in response.parts if not _is_signed_or_no_thinking(p)),
-            "usage": {name: getattr(response.usage, name) for name in counts},
+            "usage": to_json(usage),
             "finish_reason": "tool_use" if reason == "tool_call" else reason,
         }
 

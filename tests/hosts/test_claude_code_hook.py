@@ -3,14 +3,16 @@
 import json
 import os
 import shutil
+import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import pytest
+from host_rows import hook_answer
 
 from guardrail import Guard, InputError
-from guardrail.hook.answer import answer
 from guardrail.hook.events import Event
 from guardrail.trajectory.readers import read_runs
 from guardrail.workspace.home import home
@@ -29,11 +31,16 @@ def used(number, **fields):
     }
 
 
+def in_store(statement):
+    with closing(sqlite3.connect(home() / "hooks/conversations.sqlite")) as database, database:
+        return database.execute(statement).fetchall()
+
+
 @pytest.fixture
 def hook(tmp_path):
     def send(name, guard=None, **fields):
         event = Event.read(payload(name, cwd=str(tmp_path), **fields).encode())
-        return answer(guard or Guard("default"), event, {"journal": tmp_path / "journals"})
+        return hook_answer(guard or Guard("default"), event, {"journal": tmp_path / "journals"})
 
     send.runs = lambda: {run.run_id: run for run in read_runs([tmp_path / "journals"])}
     return send
@@ -111,10 +118,9 @@ def test_the_replys_words_come_from_the_transcript(hook, tmp_path):
     assert hook.runs()["s1"].steps()[0].text == "Let me build."
 
 
-def test_a_damaged_state_file_starts_a_new_run(hook):
-
+def test_a_damaged_session_starts_a_new_run(hook):
     hook("UserPromptSubmit", prompt="Go.")
-    next((home() / "hooks").glob("*.json")).write_text('{"format": 1, "ru')
+    in_store("update parts set value = '{\"format\": 2, \"ru' where name = 'conversation'")
     guard = Guard({"rules": [{"when": {"step": 1}, "do": "stop"}]})
     assert hook("PostToolUse", guard, **used(1, tool_response="ok"))["continue"] is False
 
@@ -190,9 +196,7 @@ def test_a_mistyped_flag_is_reported_and_never_blocks(cli, flags):
     assert (done.returncode, done.stdout, bool(done.stderr)) == (1, "", True)
 
 
-def test_the_daemon_follows_each_callers_folder_and_policy_saves_in_a_pause_and_ends_with_the_session(
-    cli, tmp_path
-):
+def test_the_daemon_follows_each_callers_folder_and_policy_and_ends_with_the_session(cli, tmp_path):
 
     def send(name, **fields):
         return json.loads(
@@ -211,6 +215,6 @@ def test_the_daemon_follows_each_callers_folder_and_policy_saves_in_a_pause_and_
     (socket,) = (home() / "sockets").iterdir()
     (tmp_path / "p.yaml").write_text("rules: [{when: {step: 13}, do: {nudge: Edited.}}]")
     assert "Edited." in str(send("PostToolUse", **used(12, tool_response="ok")))
-    assert until(lambda: "toolu_12" in next((home() / "hooks").glob("*.json")).read_text())
+    assert "toolu_12" in str(in_store("select value from parts"))
     send("SessionEnd")
-    assert until(lambda: not socket.exists()) and not list((home() / "hooks").glob("*.json"))
+    assert until(lambda: not socket.exists()) and not in_store("select * from parts")

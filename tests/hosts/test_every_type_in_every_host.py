@@ -20,6 +20,7 @@ from host_rows import (
     CannedProvider,
     Job,
     agents_parts,
+    hook_answer,
     langchain_agent,
     langgraph_agent,
     mini_agent,
@@ -29,7 +30,6 @@ from host_rows import (
 from sdk_samples import CASES, Case, answer
 
 from guardrail import Guard, Policy
-from guardrail.hook.answer import answer as hook_answer
 from guardrail.hook.events import Event
 from guardrail.integrations import run_of
 from guardrail.rules.policy import presets
@@ -69,7 +69,7 @@ def client(job, api, stream):
             results.append([part.to_dict(warnings=False) for part in (result if stream else [result])])
             runs.append(job.guard and run_of(result))
         if job.guard and job.guard.policy.name == "observe":
-            assert runs[1].outcome == "finished" and runs[0].done
+            assert runs[1].outcome == "finished" and runs[0].done, case
             if case.after or is_paused(case):
                 assert runs[0] is runs[1]
         return results
@@ -137,7 +137,8 @@ def claude_code(job, api):
 
     def hook(name, **fields):
         event = Event(hook_event_name=name, session_id="s", transcript_path=str(transcript), **fields)
-        return hook_answer(job.guard, event, job.options) if job.guard else {}
+        output = hook_answer(job.guard, event, job.options) if job.guard else {}
+        return {} if output.keys() == {"systemMessage"} else output  # the verdict, for the person alone
 
     def play(case):
         transcript.write_text(json.dumps({"type": "assistant", "message": case.response()}))

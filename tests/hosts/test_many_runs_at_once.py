@@ -112,11 +112,20 @@ def test_the_event_loop_runs_during_a_check_and_no_snapshot_is_taken_on_it(row, 
 
     threads, snapshot = set(), Workspace.snapshot
     monkeypatch.setattr(
-        Workspace, "snapshot", lambda self: threads.add(threading.current_thread()) or snapshot(self)
+        Workspace,
+        "snapshot",
+        lambda *given, **named: threads.add(threading.current_thread()) or snapshot(*given, **named),
     )
     (work := tmp_path / "work").mkdir()
-    check = "touch ../asked; until [ -e ../heard ]; do sleep 0.01; done; touch ../released"
-    guard = Guard({"rules": [{"when": {"step": 2}, "do": "rollback"}], "check": check, "check_timeout": 10})
+    check = f"cd {tmp_path}; touch asked; until [ -e heard ]; do sleep 0.01; done; touch released"
+    guard = Guard(
+        {
+            "rules": [{"when": {"step": 2}, "do": "rollback"}],
+            "check": check,
+            "check_timeout": 10,
+            "check_sandbox": False,
+        }
+    )
 
     async def main(provider):
         work_done = asyncio.ensure_future(row.drive(Job(provider, work, guard, {"workspace": work})))

@@ -17,7 +17,7 @@ from host_rows import APIS, TASK, Job, bash, guard_with, last_seen, sdk_client, 
 
 from guardrail import Guard, InputError, Stopped, WorkspaceError
 from guardrail.integrations import run_of
-from guardrail.sessions import table as conversations
+from guardrail.sessions import table
 from guardrail.testing import Provider, Reply, call
 from guardrail.trajectory import wire
 
@@ -83,7 +83,7 @@ def test_twins_whose_server_gives_every_call_one_id_each_get_a_run(monkeypatch):
 
 
 def test_a_finished_conversation_is_forgotten_and_an_abandoned_one_is_closed_in_time(monkeypatch):
-    monkeypatch.setattr(conversations, "LIMIT", 2)
+    monkeypatch.setattr(table, "MAX_SESSIONS", 2)
     with Provider(["Done.", *[bash("ls")] * 3]) as provider:
         client = Guard("observe").wrap(sdk_client("chat", provider))
         finished = weakref.ref(Chat("chat", client).step())
@@ -368,8 +368,8 @@ def test_a_stored_conversation_of_format_1_opens_and_a_newer_one_is_refused():
         )
         chat.messages = saved["messages"]
         assert chat.step().steps == 3 and "Mind." in last_seen(provider)
-        store["c1"] = json.dumps({"format": 2})
-        with pytest.raises(InputError, match="format 2 needs a newer guardrail"):
+        store["c1"] = json.dumps({"format": 3})
+        with pytest.raises(InputError, match="format 3 needs a newer guardrail"):
             chat.step()
 
 
@@ -395,8 +395,8 @@ def test_a_wrong_set_up_is_refused_by_name(client, options, cause):
         guard_with("rollback").wrap(client or sdk_client("chat", provider), **options)
 
 
-def test_before_rules_say_that_they_see_only_the_first_of_several_choices():
+def test_before_rules_refuse_a_request_for_several_choices():
     guard = Guard({"rules": [{"before": {"tool": "refund"}, "do": "deny"}]})
-    with Provider(["Done."]) as provider, pytest.warns(UserWarning, match="only the first choice"):
+    with Provider(["Done."]) as provider, pytest.raises(InputError, match="every choice"):
         client = guard.wrap(openai.OpenAI(base_url=provider.openai_url, api_key="x"))
         client.chat.completions.create(model="m", messages=[{"role": "user", "content": "Hi."}], n=2)

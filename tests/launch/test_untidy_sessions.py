@@ -155,7 +155,11 @@ def user(text):
         (CLAUDE, {"max_tokens": 1}, True),
         (CLAUDE, {"system": "You are Claude Code.\nYou are naming a coding session so that..."}, True),
         (CLAUDE, {"tools": [{}], "messages": [user("[SUGGESTION MODE: What next?]")]}, True),
-        (CLAUDE, {"tools": [{}], "messages": [user("CRITICAL: Respond with TEXT ONLY. Sum up.")]}, True),
+        (
+            CLAUDE,
+            {"tools": [{}], "messages": [user("CRITICAL: Respond with TEXT ONLY. Sum up.")]},
+            "compaction",
+        ),
         (CLAUDE | {"x-claude-code-request-class": "auxiliary"}, {"tools": [{}]}, True),
         (CLAUDE | {"x-claude-code-request-class": "main"}, {"max_tokens": 1}, False),
         (HEADERS["responses"], {}, False),
@@ -165,7 +169,9 @@ def user(text):
     ],
 )
 def test_a_lack_of_tools_does_not_make_a_side_request(headers, body, is_side):
-    assert recognise(headers, body, body.get("messages", [user("Hi.")])).is_side == is_side
+    assert recognise(headers, body, body.get("messages", [user("Hi.")])).side == (
+        "other" if is_side is True else is_side or None
+    )
 
 
 def result(text):

@@ -12,11 +12,10 @@ from browser import PHONE, assert_readable, expect, smallest_side
 from fleet import STUCK, Asking, OpenRun, finished, forked, retried
 from made_runs import made, saved
 from scripts import bash, notes, rule
-from starlette.routing import Router
 
 from guardrail.experiments.journals import compare_journals
-from guardrail.server.access import Access, AccessMiddleware
-from guardrail.server.listener import Listener
+from guardrail.server.access import Access
+from guardrail.server.listener import page_server
 from guardrail.trajectory.readers import read_runs
 from guardrail.viewer.actions import PageLabels, label_journal
 from guardrail.viewer.index import RunIndex
@@ -37,8 +36,7 @@ def view(open_page, journals, tmp_path):
 
         def opened(token=None, **screen):
             page = RunsPage(RunIndex([journals]), PageLabels(file=tmp_path / "labels.json"))
-            app = AccessMiddleware(Router(page.routes), Access(token=token))
-            opened.server = servers.enter_context(Listener(app, "127.0.0.1", 0))
+            opened.server = servers.enter_context(page_server(page.routes, 0, Access(token=token)))
             return open_page(opened.server.url, **screen)
 
         yield opened

@@ -17,9 +17,10 @@ import redis
 from host_rows import APIS, Job, bash, last_seen, shared_http
 from server_parts import Agent, metric, post, rule, serving, wait_for
 
-from guardrail import InputError, Run
-from guardrail.server import conversations
-from guardrail.server.reload import PolicyWatcher
+from guardrail import InputError
+from guardrail.server.settings import PolicyWatcher
+from guardrail.sessions import table
+from guardrail.sessions.exchange import Exchange
 from guardrail.testing import Provider
 from guardrail.trajectory.readers import read_runs
 
@@ -169,7 +170,7 @@ def test_a_store_of_a_later_release_is_refused_and_an_idle_conversation_expires(
 
 
 def test_a_conversation_that_left_memory_comes_back_from_the_store(tmp_path, monkeypatch):
-    monkeypatch.setattr(conversations, "LIMIT", 1)
+    monkeypatch.setattr(table, "MAX_SESSIONS", 1)
     agents = [Agent("responses", task=f"Task {number}.") for number in range(3)]
     with Provider(endless) as provider, serving(NUDGE_AND_LIMIT, provider, store=tmp_path) as server:
         answers = [agent.step(server) for _ in range(5) for agent in agents]
@@ -185,7 +186,7 @@ def test_after_a_fault_the_request_goes_on_with_its_edits_and_within_its_limit(f
         agent.step(server)
         agent.step(server)
         if fault == "in the guard":
-            monkeypatch.setattr(Run, "step", lambda *_, **__: 1 / 0)
+            monkeypatch.setattr(Exchange, "_step", lambda *_, **__: 1 / 0)
         else:
             agent.messages.append({"novel": True})
         assert [agent.step(server) for _ in range(3)] == [None, None, "[guardrail] step limit"]

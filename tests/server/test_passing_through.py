@@ -76,13 +76,16 @@ def test_other_routes_go_to_the_provider_that_the_request_is_for():
             shared_http().post(f"{server.url}/v1/files", content=iter([b"x" * 99_999, b"y"]))
             assert shared_http().delete(f"{server.url}/v1/responses/r%2F1").status_code == 307
             shared_http().get(f"{server.url}/v1/models", headers={"anthropic-version": "1"})
-            shared_http().post(f"{server.url}/v1/messages/count_tokens", json=body_for("anthropic"))
+            shared_http().post(f"{server.url}/v1/messages/batches/b/cancel", json=body_for("anthropic"))
     assert [(r.method, r.scope["raw_path"], r.url.query, len(r.content)) for r in openai.requests] == [
         ("GET", b"/gateway/v1/models", "version=2&a=1", 0),
         ("POST", b"/gateway/v1/files", "version=2", 100_000),
         ("DELETE", b"/gateway/v1/responses/r%2F1", "version=2", 0),
     ]
-    assert [request.url.path for request in anthropic.requests] == ["/v1/models", "/v1/messages/count_tokens"]
+    assert [request.url.path for request in anthropic.requests] == [
+        "/v1/models",
+        "/v1/messages/batches/b/cancel",
+    ]
 
 
 @pytest.mark.parametrize("sent", [b"", b"{", b"[1]", b'{"messages": 3}', b'{"messages": []}', b"[" * 99_999])

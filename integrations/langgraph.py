@@ -3,31 +3,132 @@
 import copy
 import operator
 from collections import deque
+from functools import partial
 from typing import Annotated, Any, TypedDict, Unpack
 
 from guardrail.errors import InputError, unknown
 from guardrail.guard import Guard
+from guardrail.rules.actions import Ability
+from guardrail.sessions.apis import tool_results
 from guardrail.sessions.config import HostConfig, HostOptions
 from guardrail.trajectory.content import get
+from guardrail.trajectory.dialects import parse_message
 from guardrail.util.threads import in_thread
 
-from ..extras import needs
-from ..graphs.models import ModelSwitcher
-from ..graphs.steps import GraphGuard
-from .denials import WithheldCalls, call_ids, denied_results, with_denied, without_denied
-from .edges import ALLOWED_NODE, END_NODE, NODE, REVIEW_NODE, Graph, has_edges, insert_review, reroute
+from .extras import needs
+from .graphs.models import ModelSwitcher
+from .graphs.steps import GraphGuard
 
 with needs("langgraph"):
-    from langchain_core.messages import convert_to_messages
+    from langchain_core.messages import ToolMessage, convert_to_messages
     from langchain_core.prompt_values import PromptValue
     from langchain_core.runnables import RunnableBinding, RunnableLambda
     from langgraph._internal._constants import CONFIG_KEY_READ
     from langgraph.channels import LastValue
     from langgraph.config import get_config
-    from langgraph.graph import END
+    from langgraph.graph import END, StateGraph
     from langgraph.managed.is_last_step import RemainingStepsManager
     from langgraph.runtime import get_runtime
     from langgraph.types import Command, Overwrite, Send
+
+NODE = "guardrail"  # before the model
+END_NODE = "guardrail_end"  # after a final answer
+REVIEW_NODE = "guardrail_review"  # after the model, under a policy with `before` rules
+ALLOWED_NODE = "guardrail_allowed"  # after that, unless every call is denied; it has the model's edges
+Graph = StateGraph[Any, Any, Any, Any]
+
+
+def has_edges(graph: Graph, node: str) -> bool:
+    """Whether an edge of `graph` leaves `node`. If none does, it ends the graph or returns a Command."""
+    return bool(graph.branches.get(node)) or node in dict(graph.edges)
+
+
+def reroute(graph: Graph, model: str, end: str) -> None:
+    """Lead each edge of `graph` into `model` to NODE, and each from `model` to `end` to END_NODE."""
+
+    def target(source: str, to: Any) -> Any:
+        if to == model:
+            return NODE
+        return END_NODE if source == model and to == end else to
+
+    def choices(source: str, are_nodes: bool, chosen: Any) -> list[Any]:
+        """What a conditional edge chose: nodes or keys of its path map, and perhaps Sends."""
+        result = []
+        for to in chosen if isinstance(chosen, list | tuple) else [chosen]:
+            if not isinstance(to, Send):
+                result.append(target(source, to) if are_nodes else to)
+            else:
+                result.append(Send(NODE, {"guardrail_relay": to}) if to.node == model else to)
+        return result
+
+    for name, spec in graph.nodes.items():
+        if any(target(name, to) != to for to in spec.ends or ()):
+            raise InputError(f"the node {name!r} routes with a Command; have it go to {NODE!r} instead")
+    if not has_edges(graph, model) and not graph.nodes[model].ends:
+        graph.add_edge(model, NODE)
+    graph.edges = {(source, target(source, to)) for source, to in graph.edges}
+    graph.waiting_edges = {(sources, target("", to)) for sources, to in graph.waiting_edges}
+    for source, branches in graph.branches.items():
+        for name, branch in branches.items():
+            ends = branch.ends and {key: target(source, to) for key, to in branch.ends.items()}
+            path = branch.path | RunnableLambda(partial(choices, source, not ends))
+            branches[name] = branch._replace(path=path, ends=ends)
+
+
+def insert_review(graph: Graph, model: str) -> None:
+    """Lead `model` only to REVIEW_NODE, and give its edges in `graph` to a new node, ALLOWED_NODE."""
+    graph.add_node(ALLOWED_NODE, lambda _: None, input_schema=graph.nodes[model].input_schema)
+    graph.edges = {(ALLOWED_NODE if source == model else source, to) for source, to in graph.edges}
+    graph.waiting_edges = {
+        (tuple(ALLOWED_NODE if source == model else source for source in sources), to)
+        for sources, to in graph.waiting_edges
+    }
+    graph.branches[ALLOWED_NODE] = graph.branches.pop(model, {})
+    graph.add_edge(model, REVIEW_NODE)
+
+
+class WithheldCalls(TypedDict):
+    """A tool node runs every call of the last reply. So while it runs, the reply lacks its denied calls."""
+
+    reply: Any  # as the model gave it
+    denied: dict[str, str]  # a result for each call's id
+
+
+def call_ids(message: Any) -> list[str]:
+    """The ids of the calls in `message`, which is LangChain's or a dict."""
+    if isinstance(message, dict):
+        return [request.id for request in parse_message(message).requests]
+    return [call["id"] for call in get(message, "tool_calls") or ()]
+
+
+def without_denied(withheld: WithheldCalls) -> Any:
+    """The reply of `withheld` with only its allowed calls."""
+    reply = withheld["reply"]
+    denied = withheld["denied"]
+    changes = {
+        field: [part for part in parts if (get(part, "call_id") or get(part, "id")) not in denied]
+        for field in ("tool_calls", "content")
+        if isinstance(parts := get(reply, field), list)
+    }
+    return {**reply, **changes} if isinstance(reply, dict) else reply.model_copy(update=changes)
+
+
+def with_denied(messages: list[Any], withheld: WithheldCalls) -> list[Any]:
+    """`messages` with the whole reply of `withheld` again, and the results of its denied calls after it."""
+    allowed = call_ids(without_denied(withheld))
+    for at in reversed(range(len(messages))):
+        if call_ids(messages[at]) == allowed:
+            return [*messages[:at], withheld["reply"], *denied_results(withheld), *messages[at + 1 :]]
+    return messages
+
+
+def denied_results(withheld: WithheldCalls) -> list[Any]:
+    """The messages that answer the denied calls of `withheld`, in the form of its reply."""
+    reply = withheld["reply"]
+    denied = withheld["denied"]
+    if isinstance(reply, dict):
+        return tool_results("chat" if reply.get("tool_calls") else "anthropic", denied)
+    return [ToolMessage(text, tool_call_id=call_id, status="error") for call_id, text in denied.items()]
 
 
 class GuardNodeState(TypedDict, total=False):
@@ -71,7 +172,11 @@ def add_guardrail(
     if not switch_model:
         host = "LangGraph without a `switchable` model and `switch_model=True`"
         guard.require(host, ["switch_model"], options.get("workspace"))
-    cannot = [name for name, can in (("drop_block", drop_block), ("switch_model", switch_model)) if not can]
+    cannot: list[Ability] = []
+    if not drop_block:
+        cannot.append("drop_block")
+    if not switch_model:
+        cannot.append("switch_model")
     config = HostConfig(guard, "LangGraph", options, cannot)
     if not has_edges(graph, model):
         guard.require(f"a node {model!r} with no edges of its own", ["review"], options.get("workspace"))
@@ -99,18 +204,26 @@ def switchable(chat_model: Any, guard: Guard) -> RunnableLambda[Any, Any]:
     """
     switcher = ModelSwitcher(guard.policy.agent_models)
     is_bound = isinstance(chat_model, RunnableBinding)
-    own, arguments = (chat_model.bound, chat_model.kwargs) if is_bound else (chat_model, {})
+    own = chat_model.bound if is_bound else chat_model
 
     def choose(messages: Any) -> Any:
         read_state = get_config()["configurable"][CONFIG_KEY_READ]  # the node's input lacks our key
         record = read_state(["guardrail"], False).get("guardrail", {})
         given = messages.to_messages() if isinstance(messages, PromptValue) else convert_to_messages(messages)
         model, sent = switcher.prepare(own, given, record)
-        if type(model) is type(own):
-            model = chat_model.model_copy(update={"bound": model}) if is_bound else model
-        elif tools := arguments.get("tools"):  # the other arguments are in the first provider's form
-            model = model.bind_tools(tools)
-        return RunnableLambda(lambda _: sent) | model
+        if is_bound and type(model) is type(own):
+            model = chat_model.model_copy(update={"bound": model})
+        elif is_bound and (tools := chat_model.kwargs.get("tools")):
+            model = model.bind_tools(tools)  # the other arguments are in the first provider's form
+
+        def recover(failed: dict[str, Any]) -> Any:
+            return switcher.after_error(own, record, failed["error"]) or choose(messages)
+
+        call = RunnableLambda(lambda _: sent) | model
+        if not record.get("model"):
+            return call
+        guarded = call.with_fallbacks([RunnableLambda(recover)], exception_key="error")
+        return RunnableLambda(lambda _: {}) | guarded
 
     return RunnableLambda(choose)
 
@@ -119,7 +232,9 @@ class GuardNodes:
     """The functions that `add_guardrail` adds to `graph`. `model` and `end` are as it was given them."""
 
     def __init__(self, config: HostConfig, graph: Graph, model: str, end: str):
-        self.config, self.model, self.end = config, model, end
+        self.config = config
+        self.model = model
+        self.end = end
         self._guard = GraphGuard(config)
         self._has_reducer = not isinstance(graph.channels["messages"], LastValue)
         self._answers_reach_node = not has_edges(graph, model)  # so that only the message tells a final one
@@ -152,7 +267,8 @@ class GuardNodes:
         """An edge that leads nowhere. It warns if an undeclared Command went straight to the model."""
         metadata = get_config()["metadata"]
         if metadata.get("langgraph_node") == self.model:  # and not `update_state`
-            visit, step = state.get("guardrail", {}).get("visit", ""), metadata["langgraph_step"]
+            visit = state.get("guardrail", {}).get("visit", "")
+            step = metadata["langgraph_step"]
             if not visit or any(seen == visit and at != step for seen, at in self._model_calls.copy()):
                 advice = f"a node that goes there with a Command must go to {NODE!r} instead"
                 self.config.warn(f"{self.model!r} ran without the guard before it; {advice}")
@@ -172,7 +288,8 @@ class GuardNodes:
             new = step.messages
             update |= self._replace(new, 0 if withheld else step.kept)
         goto: Any = {"model": self.model, "end": self.end, "wait": NODE}[step.route]
-        sends, last_sends = state.get("guardrail_sends", []), state.get("guardrail_last_sends", [])
+        sends = state.get("guardrail_sends", [])
+        last_sends = state.get("guardrail_last_sends", [])
         if sends or (last_sends and not final):
             update["guardrail_sends"] = Overwrite([])
             update["guardrail_last_sends"] = [_swap_messages(send, old, []) or send for send in sends]

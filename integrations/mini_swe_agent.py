@@ -2,20 +2,23 @@
 
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from guardrail.agent.parameters import fit, with_changes, without_thinking_edits
 from guardrail.errors import InputError, unknown
 from guardrail.guard import Guard
-from guardrail.run import Run
-from guardrail.sessions.config import resolve
-from guardrail.sessions.models import ReasoningAuthors
-from guardrail.sessions.session import KEEPS_REASONING, chosen_model, closing_text, is_stopped
+from guardrail.run import Answer, NextStep, Run, Stop
+from guardrail.sessions.config import HostConfig, resolve
+from guardrail.sessions.models import ReasoningAuthors, is_refusal, litellm_name, split_name
+from guardrail.sessions.session import Session, closing_text
+from guardrail.trajectory.content import get
+from guardrail.trajectory.dialects import Message, usage_in
+from guardrail.trajectory.reasoning import lacks_opening_thinking, with_drop_block
+from guardrail.trajectory.wire import Json
 from guardrail.workspace import Remote, run_command
 
-from ..extras import needs
-from .messages import MiniMessages, last_reply, parts_of
-from .switching import for_model, require_reachable, switched_config
+from .extras import needs
 
 with needs("mini-swe-agent"):
     from minisweagent.agents.default import DefaultAgent
@@ -23,6 +26,8 @@ with needs("mini-swe-agent"):
     from minisweagent.exceptions import InterruptAgentFlow, Submitted
 
 COMMAND_TIMEOUT = 900  # the environment's own limit is meant for the agent, and would cut a snapshot short
+_THINKING_ARGUMENTS = ("thinking", "reasoning_effort")
+_OF_ONE_PROVIDER = ("api_base", "base_url", "api_key", "api_version", "extra_headers", "custom_llm_provider")
 
 
 def remote(env: Any, path: str | None = None) -> Remote:
@@ -39,7 +44,8 @@ class DenyingEnvironment:
     """Runs one reply's actions in `env`. `denials` has, for each in turn, None or the text to give."""
 
     def __init__(self, env: Any, denials: list[str | None]):
-        self._env, self._denials = env, iter(denials)
+        self._env = env
+        self._denials = iter(denials)
 
     def execute(self, action: Any, *args: Any, **kwargs: Any) -> Any:
         if denial := next(self._denials, None):
@@ -70,7 +76,8 @@ class GuardedAgent(DefaultAgent):
         self.guarded: Run | None = None
 
     def run(self, task: str = "", **kwargs: Any) -> dict[str, Any]:
-        self.guarded, self._converter, self._reasoning = None, MiniMessages(), ReasoningAuthors()
+        self.guarded = None
+        self._converter = MiniMessages()
         self._submissions: list[tuple[dict[str, Any], Submitted]] = []  # each with the reply that made it
         try:
             super().run(task, **kwargs)
@@ -79,7 +86,8 @@ class GuardedAgent(DefaultAgent):
         return dict(self.messages[-1].get("extra", {}))
 
     def step(self) -> list[dict[str, Any]]:
-        run = self.guarded = self.guarded or self._watch()
+        self.guarded = self.guarded or self._watch()
+        run = self.guarded
         before = len(self.messages)
         try:
             added: list[dict[str, Any]] = super().step()
@@ -90,9 +98,12 @@ class GuardedAgent(DefaultAgent):
         except InterruptAgentFlow:
             raise
         except Exception as error:
-            if not run.forking:
+            if is_refusal(error) and (step := run.request_refused(error)):
+                self._follow(run, step)
+            elif run.forking:
+                self._follow(run, run.advance(run.fail_branch(error), final=run.answered))
+            else:
                 raise
-            self._follow(run, run.fail_branch(error))
             return []
         self._guard(run, self.messages, final=False)
         return added
@@ -101,19 +112,24 @@ class GuardedAgent(DefaultAgent):
         if not (self.guarded and self.guard.policy.agent_models):
             reply: dict[str, Any] = super().query()
             return reply
-        name, messages, config = chosen_model(self.guarded), self.messages, self.model.config
-        self.messages = sent = for_model(messages, name, self._reasoning)
-        self.model.config, length = switched_config(config, name, sent, sent != messages), len(sent)
+        name = self._session.chosen_model
+        messages = self.messages
+        config = self.model.config
+        self.messages = for_model(messages, name, self._session.reasoning)
+        self.model.config = switched_config(config, name, self.messages, self.messages != messages)
+        length = len(self.messages)
         try:
             reply = super().query()
         finally:
             messages += self.messages[length:]
-            self.messages, self.model.config = messages, config
-        self._reasoning.record(parts_of(reply), name)
+            self.messages = messages
+            self.model.config = config
+        self._session.reasoning.record(parts_of(reply), name)
         return reply
 
     def execute_actions(self, message: dict[str, Any]) -> list[dict[str, Any]]:
-        env, actions = self.env, message.get("extra", {}).get("actions", [])
+        env = self.env
+        actions = message.get("extra", {}).get("actions", [])
         if self.guarded and self.guard.policy.reviews_calls and message.get("role") != "user":
             # A fenced command is no call, so the rules are shown each action as one.
             ids = [action.get("tool_call_id") or f"action_{at}" for at, action in enumerate(actions)]
@@ -136,7 +152,8 @@ class GuardedAgent(DefaultAgent):
             name: given if name == "check_runner" else resolve(given, self)
             for name, given in self._options.items()
         }
-        workspace, policy = options.pop("workspace", None), self.guard.policy
+        workspace = options.pop("workspace", None)
+        policy = self.guard.policy
         uses_files = (
             workspace is not None or policy.takes_snapshots or (policy.check and policy.files != "none")
         )
@@ -149,25 +166,25 @@ class GuardedAgent(DefaultAgent):
         elif uses_files and not isinstance(workspace, Remote):
             workspace = remote(self.env, workspace and str(workspace))
         options.setdefault("model", getattr(self.model.config, "model_name", None))
-        options["cannot"] = (*options.get("cannot", ()), KEEPS_REASONING)
-        return self.guard.watch(workspace, history=self._converter.read(self.messages), **options)
+        self._session = Session(HostConfig(self.guard, "mini-swe-agent", {"workspace": workspace}))
+        return self._session.start_run(self._converter.read(self.messages), self, **options)
 
     def _guard(self, run: Run, messages: list[dict[str, Any]], final: bool) -> None:
         given = self._converter.read(messages)
-        wanted = run.step(given, final=final, usage=self._converter.usage)
-        if wanted == given and final and not is_stopped(run):
+        step = self._session.advance(given, final=final, usage=self._converter.usage)
+        if isinstance(step, Answer) and final and step.step == step.newest_step:
             raise self._submissions[-1][1]
-        self._follow(run, wanted)
+        self._follow(run, step)
 
-    def _follow(self, run: Run, wanted: list[Any]) -> None:
-        self.messages = self._converter.write(wanted)
-        if run.drop_block and hasattr(config := self.model.config, "model_kwargs"):
-            config.model_kwargs = run.request(**config.model_kwargs)
-        if is_stopped(run) or (run.done and not run.answered):
+    def _follow(self, run: Run, step: NextStep) -> None:
+        self.messages = self._converter.write(step.messages)
+        if step.drop_block and hasattr(config := self.model.config, "model_kwargs"):
+            config.model_kwargs = with_drop_block(config.model_kwargs)
+        if isinstance(step, Stop):
             extra = {"exit_status": "Stopped", "submission": "", "stopped_by": run.stopped_by}
-            text = (run.reply or run.outcome) if run.stopped else closing_text(run)
+            text = (step.reply or step.outcome) if run.stopped else closing_text(run)
             raise InterruptAgentFlow({"role": "exit", "content": text, "extra": extra})
-        if run.answered and (submitted := self._submission(self.messages)):
+        if isinstance(step, Answer) and (submitted := self._submission(self.messages)):
             raise submitted
 
     def _submission(self, messages: list[dict[str, Any]]) -> Submitted | None:
@@ -189,8 +206,9 @@ class GuardedAgent(DefaultAgent):
         """Close the run. If a limit of the host's ended it in a fork or a retry, keep the best attempt."""
         if self.guarded is None:
             return
-        forking, before = self.guarded.forking, self.guarded.messages
-        self.guarded.close()
+        forking = self.guarded.forking
+        before = self.guarded.messages
+        self._session.close()
         if forking or self.guarded.messages != before:
             best = self._converter.write(self.guarded.messages)
             submitted = self._submission(best) if self.guarded.answered else None
@@ -207,3 +225,100 @@ def __getattr__(name: str) -> type:
 
     made = globals()[name] = type(name, (GuardedAgent, InteractiveAgent), {"__module__": __name__})
     return made
+
+
+class MiniMessages:
+    """The guard never sees `extra`, so an output that it masks does not live on in `extra.raw_output`."""
+
+    def __init__(self) -> None:
+        self._cache: dict[int, tuple[Json, list[Message]]] = {}  # an original and its parts, by its identity
+        self.usage: Any = None  # of the latest reply
+
+    def read(self, messages: Sequence[Json]) -> list[Message]:
+        """The parts of the agent's `messages`."""
+        for message in messages:
+            if id(message) not in self._cache:
+                self._cache[id(message)] = message, parts_of(message)
+                if _is_reply(message):
+                    self.usage = usage_in(message) or usage_in(get(message.get("extra"), "response"))
+        return [part for message in messages for part in self._cache[id(message)][1]]
+
+    def write(self, messages: Sequence[Message]) -> list[Json]:
+        """The guard's `messages` in the agent's form."""
+        originals = {id(part): original for original, parts in self._cache.values() for part in parts}
+        written: list[Json] = []
+        for part in messages:
+            message: Json = originals.get(id(part)) or part
+            self._cache.setdefault(id(message), (message, [part]))
+            if not written or written[-1] is not message:  # a response holds several items
+                written.append(message)
+        return written
+
+
+def parts_of(message: Json) -> list[Message]:
+    """One of the agent's messages without `extra`, or the items of `message` if it is a whole response."""
+    items = message["output"] if message.get("object") == "response" else [message]
+    return [{key: value for key, value in item.items() if key != "extra"} for item in items]
+
+
+def last_reply(messages: Sequence[Json]) -> Json | None:
+    """The latest of the agent's `messages` that the model wrote."""
+    return next(filter(_is_reply, reversed(messages)), None)
+
+
+def _is_reply(message: Json) -> bool:
+    return "actions" in message.get("extra", {})
+
+
+def require_reachable(names: Sequence[str], config: Any) -> None:
+    """Refuse the models `names` if the agent's model, whose config is `config`, has no name to change."""
+    if names and not hasattr(config, "model_name"):
+        raise InputError(f"the policy asks for {names[0]!r}, but the agent's model has no `model_name`")
+
+
+def for_model(messages: list[Json], name: str | None, authors: ReasoningAuthors) -> list[Json]:
+    """The agent's `messages` without the reasoning that, by `authors`, the model `name` did not write."""
+    kept = []
+    for message in messages:
+        if message.get("object") == "response":
+            kept.append({**message, "output": authors.for_model(message["output"], name)})
+        else:
+            kept += authors.for_model([message], name)
+    return kept
+
+
+def switched_config(config: Any, name: str | None, messages: list[Json], dropped_reasoning: bool) -> Any:
+    """The model's `config`, changed to send `messages` to the model `name`, or with None to its own.
+
+    `dropped_reasoning` says that another model's reasoning was taken out of them.
+    """
+    changes = {}
+    arguments = dict(getattr(config, "model_kwargs", {}))
+    if name and hasattr(config, "litellm_model_registry"):
+        changes["model_name"], same_provider = litellm_name(name, config.model_name)
+        arguments["drop_params"] = True  # LiteLLM leaves out what the model does not take
+        if not same_provider:
+            for key in (*_OF_ONE_PROVIDER, "allowed_openai_params"):
+                arguments.pop(key, None)
+    elif name:
+        changes["model_name"] = split_name(name)[1]
+    if name:
+        arguments = with_changes(arguments, fit(name, arguments))
+    if (name or dropped_reasoning) and _has_thinking_budget(
+        changes.get("model_name", config.model_name), arguments
+    ):
+        parts = [part for message in messages for part in parts_of(message)]
+        if lacks_opening_thinking(parts):
+            arguments = {key: value for key, value in arguments.items() if key not in _THINKING_ARGUMENTS}
+            arguments = with_changes(arguments, without_thinking_edits(arguments))
+    return config.model_copy(update={**changes, "model_kwargs": arguments})
+
+
+def _has_thinking_budget(name: str, arguments: Json) -> bool:
+    """LiteLLM turns any request for thinking into a fixed budget, unless the model thinks adaptively."""
+    import litellm  # slow to import, and not every model class uses it
+
+    bare = name.rpartition("/")[2]
+    adaptive = litellm.model_cost.get(bare, {}).get("supports_adaptive_thinking")
+    is_anthropic = name.startswith("anthropic/") or "claude" in bare
+    return get(arguments.get("thinking"), "type") == "enabled" or (is_anthropic and not adaptive)

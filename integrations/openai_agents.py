@@ -1,40 +1,99 @@
-"""The hook on an Agents SDK model.
+"""A run config for the OpenAI Agents SDK.
 
-A wrapper around the model would change the settings that the SDK derives from the real one, so the hook
-goes on the model itself. It does nothing unless a guarded config has announced the turn.
+The config's input filter sees each request, but a final answer is followed by none. So the model is hooked
+too: it tells the guard of each reply, and asks again when an answer is sent back. The hook is on the model
+itself, since a wrapper would change the settings that the SDK derives from the real one.
 """
 
+import copy
 import inspect
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, Unpack, cast
 from weakref import WeakKeyDictionary
 
-from guardrail.errors import Stopped
+from guardrail.errors import InputError, Stopped
+from guardrail.guard import Guard
 from guardrail.sessions.apis import HostRequest, parse_reply
-from guardrail.sessions.config import Restriction
+from guardrail.sessions.config import OverlayOptions, Restriction
 from guardrail.sessions.exchange import Exchange
-from guardrail.sessions.session import chosen_model
-from guardrail.sessions.table import ConversationIndex
+from guardrail.sessions.models import litellm_name, require_api, split_name
+from guardrail.sessions.table import SessionTable
 from guardrail.trajectory import wire
-from guardrail.trajectory.content import get
+from guardrail.trajectory.content import get, to_json
+from guardrail.trajectory.wire import Json
 from guardrail.util.threads import in_thread
 
-from ..extras import needs
-from ..results import link
-from .switching import other_model, require_reachable
+from .extras import needs
+from .results import link
 
 with needs("agents"):
-    from agents import AgentsException, Model, ModelProvider, ModelResponse, Usage
+    from agents import (
+        AgentsException,
+        Model,
+        ModelProvider,
+        ModelResponse,
+        OpenAIChatCompletionsModel,
+        OpenAIResponsesModel,
+        RunConfig,
+        Usage,
+    )
     from agents.models._run_context import get_model_run_owner
+    from agents.run_config import CallModelData, ModelInputData
     from openai._models import construct_type
     from openai.types.responses import Response, ResponseStreamEvent
 
 ENDS_BY_TOOL = Restriction("an agent that ends on a tool's output (tool_use_behavior)", ("send_back",))
 _USAGE = ("input_tokens", "input_tokens_details", "output_tokens", "output_tokens_details", "total_tokens")
+_SETTINGS = (
+    *("temperature", "top_p", "frequency_penalty", "presence_penalty", "top_logprobs"),
+    *("max_tokens", "reasoning", "verbosity"),
+)
+_ROUTED = ("litellm/", "any-llm/")  # the SDK's own prefixes for other providers' models
+_HOOKED = ("get_response", "stream_response", "_cleanup_on_run_end")
+
+
+def guarded_config(
+    guard: Guard, config: RunConfig | None = None, **options: Unpack[OverlayOptions]
+) -> RunConfig:
+    """Return a run config under which every run is guarded.
+
+    Args:
+        guard: The guard to apply.
+        config: Your own config, which is copied.
+        options: See `OverlayOptions`. Those that are functions are given the `context` of `Runner.run`.
+    """
+    config = config or RunConfig()
+    table = SessionTable.for_options(guard, "the OpenAI Agents SDK", options, cannot=["drop_block"])
+    own_filter = config.call_model_input_filter
+
+    async def before_model(data: CallModelData[Any]) -> ModelInputData:
+        given = own_filter(data) if own_filter else data.model_data
+        if isinstance(model := config.model or data.agent.model, Model):
+            hook(model)
+        current_turn.set(GuardedTurn(table, data.agent, data.context, config.model_provider))
+        return await given if inspect.isawaitable(given) else given
+
+    return replace(
+        config, call_model_input_filter=before_model, model_provider=HookedProvider(config.model_provider)
+    )
+
+
+class HookedProvider(ModelProvider):
+    def __init__(self, provider: ModelProvider):
+        self.provider = provider
+
+    def get_model(self, model_name: str | None) -> Model:
+        return hook(self.provider.get_model(model_name))
+
+    async def aclose(self) -> None:
+        await self.provider.aclose()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "provider"), name)
 
 
 class AgentStopped(Stopped, AgentsException):
@@ -43,7 +102,7 @@ class AgentStopped(Stopped, AgentsException):
 
 @dataclass
 class GuardedTurn:
-    index: ConversationIndex
+    table: SessionTable
     agent: Any
     context: Any
     provider: ModelProvider
@@ -54,19 +113,22 @@ class GuardedModelCall:
     """One call of a model, with the `arguments` of `Model.get_response`, in a guarded `turn`."""
 
     def __init__(self, turn: GuardedTurn, model: Model, arguments: dict[str, Any]):
-        self.turn, self.model, self.arguments, self.awaits_approval = turn, model, arguments, False
-        require_reachable(turn.index.config.guard.policy.agent_models, model)
+        self.turn = turn
+        self.model = model
+        self.arguments = arguments
+        self.awaits_approval = False
+        require_reachable(turn.table.config.guard.policy.agent_models, model)
         request = HostRequest("responses", list(arguments["input"]), turn.context, get(model, "model"))
         request.previous = arguments.get("previous_response_id")
         request.thread = arguments.get("conversation_id")
         request.tool_names = [name for tool in arguments["tools"] if (name := get(tool, "name"))]
-        request.limits_tokens = get(arguments.get("model_settings"), "max_tokens") is not None
+        request.body = _parameters(model, arguments)
         if turn.agent.tool_use_behavior != "run_llm_again":
             request.restrictions.append(ENDS_BY_TOOL)
         earlier = _latest_calls.get(get_model_run_owner())
-        if earlier and earlier.exchange.conversation:  # a handoff may have replaced every message
-            request.conversation_key = earlier.exchange.conversation.key
-        self.exchange: Exchange = Exchange(turn.index, request)
+        if earlier and earlier.exchange.session:  # a handoff may have replaced every message
+            request.session_key = earlier.exchange.session.key
+        self.exchange: Exchange = Exchange(turn.table, request)
         _latest_calls[get_model_run_owner()] = self
 
     async def begin(self) -> None:
@@ -74,21 +136,22 @@ class GuardedModelCall:
 
     def ask(self, method: str, original: Any) -> Any:
         """Call `method` of the model that is to reply. `original` is that method of the agent's own."""
-        changes, name = self.exchange.changes, chosen_model(self.exchange.run)
+        changes = self.exchange.changes
+        name = self.exchange.chosen_model
         arguments = self.arguments | {key: value for key, value in changes.items() if key in self.arguments}
         if name is None:
             return original(**arguments)
-        refused = {key.removesuffix("_effort"): None for key in self.exchange.config.refused.get(name, ())}
-        arguments["model_settings"] = replace(arguments["model_settings"], **refused)
+        arguments["model_settings"] = _changed_settings(arguments["model_settings"], changes)
         return getattr(other_model(self.model, name, self.turn.provider), method)(**arguments)
 
-    async def receive(self, output: list[Any], response_id: str | None, usage: Any) -> None:
-        """Show the guard a response's `output`, `response_id` and `usage`."""
+    async def receive(self, output: list[Any], response_id: str | None, usage: Any, tier: Any = None) -> None:
+        """Show the guard a response's `output`, `response_id`, `usage` and service `tier`."""
         gated = {get(tool, "name") for tool in self.arguments["tools"] if get(tool, "needs_approval")}
         self.awaits_approval = any(
             get(item, "name") in gated or item.type == "mcp_approval_request" for item in output
         )
-        response = {"output": output, "id": response_id, "usage": {name: get(usage, name) for name in _USAGE}}
+        counts = {name: to_json(get(usage, name)) for name in _USAGE}
+        response = {"output": output, "id": response_id, "usage": counts, "service_tier": tier}
         await _in_thread(self.exchange.receive, parse_reply("responses", response))
 
     async def fail(self, error: BaseException | None = None) -> bool:
@@ -145,7 +208,9 @@ async def _stream_response(model: Model, original: Any, *args: Any, **kwargs: An
     exchange = call.exchange
     await call.begin()
     while exchange.needs_request:
-        items, held, last = [], [], None
+        items = []
+        held = []
+        last = None
         try:
             async with aclosing(call.ask("stream_response", original)) as events:
                 async for event in events:  # to the very end, which closes the model's own tracing
@@ -165,7 +230,7 @@ async def _stream_response(model: Model, original: Any, *args: Any, **kwargs: An
             await call.fail()
             return
         output = last.response.output or items
-        await call.receive(output, last.response.id, last.response.usage)
+        await call.receive(output, last.response.id, last.response.usage, last.response.service_tier)
         if not (exchange.needs_request or exchange.replacement):
             call.link_output(output)
             for event in (*held, last):
@@ -196,8 +261,55 @@ def _guarded_call(model: Model, args: Any, kwargs: Any) -> GuardedModelCall | No
     return GuardedModelCall(turn, model, arguments)
 
 
+def _parameters(model: Model, arguments: dict[str, Any]) -> Json:
+    """The settings of a call, by the names that the provider's API has for them."""
+    settings = arguments["model_settings"]
+    parameters = {name: to_json(get(settings, name)) for name in _SETTINGS}
+    if isinstance(model, OpenAIChatCompletionsModel):
+        parameters |= {"messages": [], "tools": bool(arguments["tools"])}
+    return {name: value for name, value in parameters.items() if value is not None}
+
+
+def _changed_settings(settings: Any, changes: Json) -> Any:
+    fields = {name: value for name, value in changes.items() if name in _SETTINGS}
+    if "reasoning_effort" in changes:
+        fields["reasoning"] = changes["reasoning_effort"] and {"effort": changes["reasoning_effort"]}
+    if limit := changes.get("max_completion_tokens"):
+        fields["extra_args"] = {**(settings.extra_args or {}), "max_completion_tokens": limit}
+    return replace(settings, **fields)
+
+
 async def _in_thread(work: Any, *args: Any) -> Any:
     try:
         return await in_thread(work, *args)
     except Stopped as stop:
         raise AgentStopped(stop.run) from None
+
+
+def require_reachable(names: Sequence[str], model: Any) -> None:
+    """Refuse any of the models `names` that cannot take the place of the agent's `model`."""
+    names = [name for name in names if not name.startswith(_ROUTED)]
+    if _is_openai(model):
+        require_api(names, "openai", "an OpenAI model of the Agents SDK (try 'litellm/PROVIDER/NAME')")
+    elif names and not isinstance(getattr(model, "model", None), str):
+        raise InputError(f"the policy asks for {names[0]!r}, but this {type(model).__name__} has no `model`")
+
+
+def other_model(model: Any, name: str, provider: Any) -> Any:
+    """A model like the agent's `model` that calls `name`. The config's `provider` makes a routed one."""
+    if name.startswith(_ROUTED):
+        return provider.get_model(name)
+    other = copy.copy(model)
+    for method in _HOOKED:  # they are bound to the original
+        vars(other).pop(method, None)
+    if _is_openai(model):
+        other.model = split_name(name)[1]
+        return other
+    other.model, same_provider = litellm_name(name, model.model)
+    if not same_provider:
+        other.base_url = other.api_key = None
+    return other
+
+
+def _is_openai(model: Any) -> bool:
+    return isinstance(model, OpenAIResponsesModel | OpenAIChatCompletionsModel)
