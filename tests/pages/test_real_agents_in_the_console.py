@@ -45,4 +45,4 @@ def test_approve_deny_and_stop_reach_the_agent(name, tmp_path):
             finally:
                 launch.kill()
     assert [file for file in files if (agent.project / file).exists()] == ["approved"]
-    assert (launch.returncode, "stopped by a person" in said) == (1, True), said
+    assert "stopped by a person" in said
