@@ -29,6 +29,7 @@ from guardrail.trajectory.content import to_json
 from guardrail.trajectory.dialects import Message
 from guardrail.trajectory.journal import Journal
 from guardrail.trajectory.recorded import RecordedRun
+from guardrail.util.home import project_of
 from guardrail.util.log import RunLog, logger
 from guardrail.util.redaction import Redact, Redactor
 from guardrail.util.threads import in_thread
@@ -132,6 +133,7 @@ class Guard(GuardSettings):
                 "classifier": self.classifier.identity,
                 "tools": dict(policy.tools),
                 "tags": state.log.redactor.json(_tags(tags)),
+                "project": project_of(state.files.where if isinstance(state.files.where, Path) else "."),
                 "holdout": policy.holdout,
                 "held_out": state.held_out,
             }

@@ -23,7 +23,8 @@ from guardrail.util.home import project_of, state_folder
 FORMAT = 1
 FOLDER = "calibration"
 MOST_RUNS = 200  # only the latest count, so that the threshold follows a change in the work
-MOST_LINES = 3 * MOST_RUNS  # a record is cut back when it has more
+MOST_LINES = MOST_RUNS + 100  # a record is cut back when it has more
+_WHOLE_LINE = re.compile(rb'\{"format": %d, "entry": "\w+"[^{}\n]*\}' % FORMAT)
 
 
 class PastRun(NamedTuple):
@@ -131,15 +132,13 @@ def add_to_record(record: str, entry: str, **fields: Any) -> None:
 def _past_runs(record: str) -> list[PastRun]:
     """The latest first. Lines that a crash tore, or that a newer release wrote, are passed over."""
     try:
-        lines = _file(record).read_bytes().splitlines(keepends=True)
-    except OSError:
+        lines = _WHOLE_LINE.findall(_file(record).read_bytes())
+        parsed = json.loads(b"[%b]" % b",".join(lines))  # several times quicker than line by line
+    except (OSError, ValueError):
         return []
     entries: dict[str, dict[str, Any]] = {}
-    for line in lines:
-        with suppress(ValueError, LookupError, TypeError):
-            fields = json.loads(line)
-            if fields["format"] == FORMAT:
-                entries.setdefault(fields["entry"], {}).update(fields)
+    for fields in parsed:
+        entries[fields["entry"]] = entries.get(fields["entry"], {}) | fields
     latest = [fields for fields in entries.values() if isinstance(fields.get("peak"), float)][-MOST_RUNS:]
     if len(lines) > MOST_LINES:
         with suppress(OSError):

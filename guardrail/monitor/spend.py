@@ -219,8 +219,9 @@ def _list_price(listed: "PriceCalculation", usage: Usage) -> float:
 def _detailed_counts(provider: "Provider", record: dict[str, Any], totals: dict[str, int]) -> dict[str, Any]:
     """All that `record` counts, in the units of genai-prices."""
     counts: dict[str, Any] = dict(totals)
+    flavors = ("default", "chat") if "prompt_tokens" in record else ("default", "responses", "anthropic")
     for extractor in provider.extractors or ():
-        if extractor.api_flavor in ("default", "chat", "responses", "anthropic"):
+        if extractor.api_flavor in flavors:
             with suppress(ValueError):  # the record is of another API
                 for unit, number in vars(extractor.extract({"usage": record})[1]).items():
                     counts[unit] = max(number, counts.get(unit, 0))
@@ -228,9 +229,11 @@ def _detailed_counts(provider: "Provider", record: dict[str, Any], totals: dict[
         for path in (unit, *paths):
             counts[unit] = counts.get(unit) or dig(record, *path.split(".")) or 0
     # Chat Completions does not say how much of the audio was cached, so take the least that is possible.
-    overlap = counts["input_audio_tokens"] + counts["cache_read_tokens"] - counts["input_tokens"]
-    counts["cache_audio_read_tokens"] = record.get("cache_audio_read_tokens") or max(overlap, 0)
-    return counts
+    if counts["input_audio_tokens"]:
+        overlap = counts["input_audio_tokens"] + counts["cache_read_tokens"] - counts["input_tokens"]
+        counts["cache_audio_read_tokens"] = record.get("cache_audio_read_tokens") or max(overlap, 0)
+        return counts
+    return {unit: number for unit, number in counts.items() if number or unit in totals}  # each costs time
 
 
 def total_price(

@@ -44,9 +44,8 @@ class Journal:
         except OSError as error:
             raise InputError(f"cannot be a folder of journals ({error.strerror})", folder) from None
         journal = cls(folder / f"{_stem(run_id)}.{secrets.token_hex(4)}.jsonl")
-        header = {"process": this_process(), "project": project_of("."), **header}
-        journal.add({MARK: FORMAT, "type": "start", "run_id": run_id, **header})
-        _list_folder(folder, header["project"])
+        journal.add({MARK: FORMAT, "type": "start", "run_id": run_id, "process": this_process(), **header})
+        _list_folder(folder, header.get("project", ""))
         return journal
 
     @classmethod

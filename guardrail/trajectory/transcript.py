@@ -175,7 +175,8 @@ class Transcript:
         start = len(self.messages)
         while changed:
             depth -= 1
-            start, end = start - len(self.path[depth].messages), start
+            end = start
+            start -= len(self.path[depth].messages)
             if changed[-1] >= start:
                 if not (edited := self._edited(depth, messages[start:end])):
                     return False

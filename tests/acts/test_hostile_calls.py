@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from guardrail.monitor.symptoms import Symptoms
-from guardrail.trajectory.acts import describe, show, tools
+from guardrail.trajectory.acts import calls, describe, show
 from guardrail.trajectory.scrub import scrub_ids
 from guardrail.trajectory.step import Step
 
@@ -22,7 +22,7 @@ KEY = st.sampled_from(
     ["command", "commands", "code", "input", "path", "edits", "old_str", "content", "action"]
 )
 NAME = st.sampled_from(["bash", "python", "apply_patch"]) | st.sampled_from(
-    sorted({*tools.KINDS, *tools.EDITORS})
+    sorted({*calls.KINDS, *calls.EDITORS})
 )
 
 
