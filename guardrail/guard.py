@@ -167,7 +167,7 @@ class Guard(GuardSettings):
             parent: As given to `watch`.
             cache: As given to `watch`.
         """
-        stored.validate(state)
+        state = stored.upgraded(state)
         workspace = state["where"] if workspace is None else workspace
         has_files = "workspace" not in state["cannot"]
         if has_files and not state["done"]:
@@ -177,7 +177,7 @@ class Guard(GuardSettings):
         resumed.draw_on(shared or (parent.shared if parent else SharedSpend()))
         resumed.shared.held_out = resumed.held_out
         if not state["done"]:
-            resumed.set_up_verifiers(cache or Cache(state.get("results")), check_runner)
+            resumed.set_up_verifiers(cache or Cache(state["results"]), check_runner)
             resumed.files.reopen(state["run_id"])
         return Run(self, resumed, recorder, parent)
 

@@ -54,7 +54,7 @@ class ForkState:
     origin: int  # the depth that every branch starts from
     first: Attempt  # the run as it was when the fork began
     lesson: str  # what each branch is told about the first attempt
-    hints: list[str]
+    hints: Sequence[str]
     branches: list[Attempt] = field(default_factory=list)
 
     @property

@@ -2,7 +2,7 @@
 
 from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,46 +23,38 @@ from guardrail.trajectory.verdict import Verdict
 from guardrail.util import yaml_file
 from guardrail.workspace import Tracker
 
-FORMAT, MARK = 2, "guardrail_state"
+FORMAT = 3
+MARK = "guardrail_state"
 Json = dict[str, Any]
 Dumped = dict[int, tuple[object, Any]]  # objects that never change, by id(), each with its JSON
 
 
-def _keys(same: str, **renamed: str) -> dict[str, str]:
-    return {**{key: key for key in same.split()}, **renamed}
+def _names(kind: Any, *left_out: str) -> list[str]:
+    names = getattr(kind, "_fields", None) or [field.name for field in fields(kind)]
+    return [name for name in names if name not in left_out]
 
 
-# By class, each stored key and the field that it fills. A key never changes: when a field is renamed, write
-# `key="new_name"`. A field that a later release adds needs a default, since older states lack its key.
-KEYS: dict[type, dict[str, str]] = {
-    Usage: _keys("input output cached cache_write record"),
-    Call: _keys(
-        "name arguments result kind command files edited ran_tests failed waits submits side_effect hosted"
-        " awaits_verdict"
-    ),
-    Step: _keys("text reasoning calls prompt cut_off usage ending opaque has_stop_reason"),
-    Checkpoint: _keys(
-        "number step messages length size style open final handed_in risk alarm files summary",
-        moment="taken_at",
-        said="person_texts",
-        sealed="summarised_by_host",
-        folded="before_summary",
-    ),
-    Intervention: _keys("step action rule reason details held"),
-    Spend: _keys(
-        "steps unread_steps tokens guard_tokens started"
-        " counted_tokens counted_size estimated priced_calls priced_cost"
-    ),
-    Calibration: _keys("threshold false_alarms basis runs record entry peak"),
-    Ledger: _keys(
-        "interventions extra_steps retries sent_back acted_at fired stage", rests_until="cooldown_until"
-    ),
+# Fields are stored under their own names, so renaming one takes a new format and a step in `upgraded`.
+_FIELDS: dict[type, list[str]] = {
+    Usage: _names(Usage),
+    Call: _names(Call, "changes"),
+    Step: _names(Step),
+    Checkpoint: _names(Checkpoint),
+    Intervention: _names(Intervention),
+    Spend: _names(Spend, "calls", "step_costs"),
+    Calibration: _names(Calibration),
+    Ledger: _names(Ledger),
 }
+# Those fields of `RunState` and of `Attempt` that are JSON as they are.
+_PLAIN_STATE = (
+    *("task_id", "host_model", "chosen_model", "held_out", "cannot", "branch", "attempt_origin"),
+    *("environment", "reviewed", "drop_block", "limit", "outcome"),
+)
+_PLAIN_ATTEMPT = ("name", "index", "ending", "model", "environment", "passed", "tests_passed")
 
 
-def dump(state: RunState, recorder: Recorder, dumped: Dumped | None = None) -> Json:
+def dump(state: RunState, recorder: Recorder, dumped: Dumped) -> Json:
     """What is in `dumped` from the last call is not converted again, and is the same object in the result."""
-    dumped = {} if dumped is None else dumped
     earlier = dumped.copy()
     dumped.clear()
 
@@ -76,61 +68,42 @@ def dump(state: RunState, recorder: Recorder, dumped: Dumped | None = None) -> J
         return [table.setdefault(id(checkpoint), (len(table), checkpoint))[0] for checkpoint in path]
 
     def dump_attempt(attempt: Attempt) -> Json:
+        plain = {name: getattr(attempt, name) for name in _PLAIN_ATTEMPT}
+        return {**plain, "path": dump_path(attempt.path), "answered": attempt.answered, "stop": attempt.stop}
+
+    def dump_fork(fork: ForkState) -> Json:
         return {
-            "name": attempt.name,
-            "index": attempt.index,
-            "environment": attempt.environment,
-            "path": dump_path(attempt.path),
-            "ending": attempt.ending,
-            "passed": attempt.passed,
-            "tests_passed": attempt.tests_passed,
-            "model": attempt.model,
-            "finished": attempt.answered,
-            **_dump_stop(attempt.stop),
+            **vars(fork),
+            "options": fork.options.model_dump(by_alias=True),
+            "first": dump_attempt(fork.first),
+            "branches": [dump_attempt(attempt) for attempt in fork.branches],
         }
 
-    files, fork = state.files, state.fork
+    files = state.files
+    journal = recorder.journal
     stored = {
         MARK: FORMAT,
         "run_id": state.log.run_id,
-        "task_id": state.task_id,
-        "model": state.host_model,
         "done": state.outcome is not None,
-        "outcome": state.outcome,
-        "cannot": list(state.cannot),
+        **{name: getattr(state, name) for name in _PLAIN_STATE},
         "path": dump_path(state.history.path),
-        "fork": fork
-        and {
-            "rule": fork.rule,
-            "options": fork.options.model_dump(by_alias=True),
-            "origin": fork.origin,
-            "home": dump_attempt(fork.first),
-            "lesson": fork.lesson,
-            "hints": fork.hints,
-            "attempts": [dump_attempt(attempt) for attempt in fork.branches],
-            "branch": state.branch,
-        },
+        "answered": state.answered,
+        "stop": state.stop,
+        "fork": dump_fork(state.fork) if state.fork else None,
         "retried": [dump_attempt(attempt) for attempt in state.retried],
-        "attempt_origin": state.attempt_origin,
-        "subagents": {run_id: list(subagent) for run_id, subagent in state.subagents.copy().items()},
-        "steering": {"held_out": state.held_out, "answered": state.answered, **_dump_stop(state.stop)},
+        "subagents": state.subagents.copy(),
         "decisions": [_dump(decision) for decision in (*state.interventions, *state.held)],
-        "bill": _dump(state.spend),
-        "step_verdicts": {number: asdict(verdict) for number, verdict in state.verdicts.items()},
+        "spend": _dump(state.spend),
+        "ledger": _dump(state.ledger),
+        "verdicts": {number: asdict(verdict) for number, verdict in state.verdicts.items()},
         "confidences": state.confidences,
         "calibrations": {model: _dump(found) for model, found in state.calibrations.items()},
-        "chosen_model": state.chosen_model,
         "calls_made": sorted(state.calls_made),
-        "reviewed": state.reviewed,
-        "limit": state.limit,
-        "ledger": _dump(state.ledger),
-        "drop_block": state.drop_block,
-        "environment": state.environment,
         "where": str(files.where) if isinstance(files.where, Path) else None,
         "workspace": files.workspace.state() if files.workspace else files.suspended,
         "tracker": files.tracker.state() if files.tracker else None,
-        "journal": str(recorder.journal.path) if recorder.journal else None,
-        "journal_backup": b64encode(recorder.journal.backup).decode() if recorder.journal else None,
+        "journal": str(journal.path) if journal else None,
+        "journal_backup": b64encode(journal.backup).decode() if journal else None,
         "logged": sorted(state.log.logged),
     }
     return {
@@ -141,104 +114,141 @@ def dump(state: RunState, recorder: Recorder, dumped: Dumped | None = None) -> J
     }
 
 
-def without_files(stored: Mapping[str, Any]) -> Json:
-    """The state of a run that goes on with no workspace. Its other attempts are of no use without one."""
-    files = dict.fromkeys(("where", "workspace", "tracker", "fork"))
-    return {**stored, **files, "retried": [], "cannot": [*stored["cannot"], "workspace"]}
-
-
-def validate(stored: object) -> None:
-    if not isinstance(stored, Mapping) or MARK not in stored:
-        raise InputError("this is not what run.state() returns")
-    if stored[MARK] > FORMAT:
-        raise InputError(f"this state's {too_new(stored[MARK], FORMAT)}")
-
-
-def load(stored: Mapping[str, Any], state: RunState, recorder: Recorder) -> None:
-    """Fill a new state and its recorder."""
-    stored = to_json(stored)  # a copy, so that one state can be resumed again
+def load(stored: Json, state: RunState, recorder: Recorder) -> None:
+    """Fill a new state and its recorder from the result of `upgraded`."""
     checkpoints = [_load_checkpoint(checkpoint) for checkpoint in stored["checkpoints"]]
 
     def load_attempt(attempt: Json) -> Attempt:
         path = [checkpoints[number] for number in attempt["path"]]
-        return replace(
-            state.attempt_at(path, attempt["finished"]),
-            name=attempt.get("name", str(attempt["index"])),
-            index=attempt["index"],
-            environment=attempt.get("environment", ""),
-            ending=attempt["ending"],
-            stop=_load_stop(attempt),
-            passed=attempt["passed"],
-            tests_passed=attempt.get("tests_passed", 0),
-            model=attempt.get("model"),
+        plain = {name: attempt[name] for name in _PLAIN_ATTEMPT}
+        return replace(state.attempt_at(path, attempt["answered"]), stop=_load_stop(attempt), **plain)
+
+    for name in _PLAIN_STATE:
+        setattr(state, name, stored[name])
+    state.switch_to(
+        [checkpoints[number] for number in stored["path"]], stored["answered"], _load_stop(stored)
+    )
+    state.verdicts = {int(number): Verdict.from_stored(each) for number, each in stored["verdicts"].items()}
+    state.confidences = {int(number): value for number, value in stored["confidences"].items()}
+    state.calibrations = {model: _load(Calibration, each) for model, each in stored["calibrations"].items()}
+    state.subagents = {run_id: Subagent(*each) for run_id, each in stored["subagents"].items()}
+    state.calls_made = set(stored["calls_made"])
+    state.log.logged = set(stored["logged"])
+    state.ledger = _load(Ledger, stored["ledger"])
+    calls = [ModelCall(step, model, _load(Usage, usage)) for step, model, usage in stored["model_calls"]]
+    state.spend = _load(Spend, stored["spend"], calls=calls)
+    decisions = [_load(Intervention, decision) for decision in stored["decisions"]]
+    state.interventions = [decision for decision in decisions if not decision.held]
+    state.held = [decision for decision in decisions if decision.held]
+
+    state.retried = [load_attempt(attempt) for attempt in stored["retried"]]
+    if fork := stored["fork"]:
+        state.fork = _load(
+            ForkState,
+            fork,
+            options=yaml_file.validate(fork["options"], Fork),
+            first=load_attempt(fork["first"]),
+            branches=[load_attempt(attempt) for attempt in fork["branches"]],
         )
 
-    state.verdicts = {int(n): Verdict.from_stored(v) for n, v in stored.get("step_verdicts", {}).items()}
-    steering = stored["steering"]
-    state.switch_to([checkpoints[n] for n in stored["path"]], steering["answered"], _load_stop(steering))
-    if fork := stored["fork"]:
-        state.branch = fork["branch"]
-        state.fork = ForkState(
-            rule=fork["rule"],
-            options=yaml_file.validate(fork["options"], Fork),
-            origin=fork["origin"],
-            first=load_attempt(fork["home"]),
-            lesson=fork["lesson"],
-            hints=fork["hints"],
-            branches=[load_attempt(attempt) for attempt in fork["attempts"]],
-        )
-    for decision in stored["decisions"]:
-        (state.held if decision["held"] else state.interventions).append(_load(Intervention, decision))
-    state.task_id, state.outcome, state.cannot = stored["task_id"], stored["outcome"], stored["cannot"]
-    state.host_model = stored.get("model")
-    state.held_out, state.drop_block = steering["held_out"], stored["drop_block"]
-    state.spend, state.ledger = _load(Spend, stored["bill"]), _load(Ledger, stored["ledger"])
-    state.environment = stored.get("environment", "")
-    if stored[MARK] == 1:  # it does not say what each step used
-        state.spend.priced_cost, state.spend.estimated = None, not state.spend.counted_tokens
-    else:
-        state.spend.calls = [
-            ModelCall(step, m, _load(Usage, usage)) for step, m, usage in stored["model_calls"]
-        ]
-        state.retried = [load_attempt(attempt) for attempt in stored["retried"]]
-        state.chosen_model, state.limit = stored["chosen_model"], stored["limit"]
-        state.calls_made, state.reviewed = set(stored["calls_made"]), stored["reviewed"]
-        state.attempt_origin = stored["attempt_origin"]
-    state.confidences = {int(number): value for number, value in stored.get("confidences", {}).items()}
-    state.calibrations = {model: _load(Calibration, c) for model, c in stored.get("calibrations", {}).items()}
-    state.subagents = {run_id: Subagent(*each) for run_id, each in stored.get("subagents", {}).items()}
-    state.log.logged = set(stored["logged"])
     if stored["journal"]:
-        recorder.journal = Journal.resume(
-            Path(stored["journal"]), b64decode(stored.get("journal_backup", ""))
-        )
+        recorder.journal = Journal.resume(Path(stored["journal"]), b64decode(stored["journal_backup"]))
     state.files.suspended = stored["workspace"]
     if stored["tracker"] and state.files.where is not None:
         with state.log.catch("workspace"):
             state.files.tracker = Tracker(state.files.where, resume=stored["tracker"])
 
 
+def without_files(stored: Mapping[str, Any]) -> Json:
+    """The state of a run that goes on with no workspace. Its other attempts are of no use without one."""
+    stored = upgraded(stored)
+    files = dict.fromkeys(("where", "workspace", "tracker", "fork"))
+    return {**stored, **files, "branch": 0, "retried": [], "cannot": [*stored["cannot"], "workspace"]}
+
+
 def _dump(value: Any) -> Any:
-    if keys := KEYS.get(type(value)):
-        return {key: _dump(getattr(value, name)) for key, name in keys.items()}
-    return [_dump(item) for item in value] if isinstance(value, tuple) else value
+    if names := _FIELDS.get(type(value)):
+        return {name: _dump(getattr(value, name)) for name in names}
+    if isinstance(value, tuple):
+        return [_dump(item) for item in value]
+    return value
 
 
 def _load(kind: type, stored: Json, **loaded: Any) -> Any:
-    fields = {name: stored[key] for key, name in KEYS[kind].items() if key in stored}
-    return kind(**{name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()} | loaded)
+    values = {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()}
+    return kind(**values | loaded)
 
 
 def _load_checkpoint(stored: Json) -> Any:
-    step, folded = stored["step"], stored["folded"]
+    step = stored["step"]
     calls = tuple(_load(Call, call) for call in step["calls"])
     step = _load(Step, step, calls=calls, usage=step["usage"] and _load(Usage, step["usage"]))
-    return _load(Checkpoint, stored, step=step, before_summary=folded and _load_checkpoint(folded))
-
-
-def _dump_stop(stop: RuleStop | None) -> Json:
-    return {"stopped_by": stop and stop.rule, "reply": stop and stop.reply}
+    before_summary = stored["before_summary"] and _load_checkpoint(stored["before_summary"])
+    return _load(Checkpoint, stored, step=step, before_summary=before_summary)
 
 
 def _load_stop(stored: Json) -> RuleStop | None:
-    return RuleStop(stored["stopped_by"], stored["reply"]) if stored["stopped_by"] else None
+    return RuleStop(*stored["stop"]) if stored["stop"] else None
+
+
+# Earlier formats
+
+
+def upgraded(given: object) -> Json:
+    """A copy of a state that any release stored, in today's format."""
+    if not isinstance(given, Mapping) or MARK not in given:
+        raise InputError("this is not what run.state() returns")
+    if given[MARK] > FORMAT:
+        raise InputError(f"this state's {too_new(given[MARK], FORMAT)}")
+    stored: Json = to_json(given)
+    if stored[MARK] == 1:
+        _from_format_1(stored)
+    if stored[MARK] == 2:
+        _from_format_2(stored)
+    return stored
+
+
+def _from_format_1(stored: Json) -> None:
+    # It does not say what each step used, so the cost is unknown.
+    stored["bill"].update(priced_cost=None, estimated=not stored["bill"]["counted_tokens"])
+    stored.update(model_calls=[], retried=[], calls_made=[], step_verdicts={}, reviewed={})
+    stored.update(chosen_model=None, limit=None, attempt_origin=0, model=stored.get("model"))
+    stored[MARK] = 2
+
+
+def _from_format_2(stored: Json) -> None:
+    def rename(record: Json, **new_names: str) -> Json:
+        for old, new in new_names.items():
+            record[new] = record.pop(old)
+        return record
+
+    def with_stop(record: Json) -> Json:
+        rule = record.pop("stopped_by")
+        reply = record.pop("reply")
+        return {**record, "stop": [rule, reply] if rule else None}
+
+    def upgrade_attempt(attempt: Json, name: int) -> Json:
+        defaults = {"name": str(name), "environment": "", "tests_passed": 0, "model": None}
+        return defaults | with_stop(rename(attempt, finished="answered"))
+
+    for checkpoint in stored["checkpoints"]:
+        while checkpoint:
+            rename(checkpoint, moment="taken_at", said="person_texts", sealed="summarised_by_host")
+            checkpoint = rename(checkpoint, folded="before_summary")["before_summary"]
+
+    stored["branch"] = 0
+    if fork := stored["fork"]:
+        stored["branch"] = fork.pop("branch")
+        fork["first"] = upgrade_attempt(fork.pop("home"), 0)
+        fork["branches"] = [upgrade_attempt(each, each["index"]) for each in fork.pop("attempts")]
+    stored["retried"] = [upgrade_attempt(each, number) for number, each in enumerate(stored["retried"], 1)]
+
+    stored.update(with_stop(stored.pop("steering")))
+    rename(stored, model="host_model", bill="spend", step_verdicts="verdicts")
+    rename(stored["ledger"], rests_until="cooldown_until")
+    stored["spend"] = {name: value for name, value in stored["spend"].items() if name in _FIELDS[Spend]}
+    # Its results of checks lack today's evidence, so a check that is needed again is run again.
+    stored.update(results={}, environment="", subagents={})
+    for name, default in (("confidences", {}), ("calibrations", {}), ("journal_backup", "")):
+        stored.setdefault(name, default)
+    stored[MARK] = 3

@@ -1,6 +1,5 @@
 """Programs keep working, and stored data keeps opening."""
 
-import dataclasses
 import inspect
 import json
 import re
@@ -15,15 +14,12 @@ from guardrail import Policy, Run, register
 from guardrail.cli.main import build
 from guardrail.experiments.definition import Experiment
 from guardrail.monitor.features import FEATURES
-from guardrail.monitor.spend import Spend
 from guardrail.rules.conditions import symptom_names
 from guardrail.rules.policy import presets
 from guardrail.rules.values import PLACEHOLDERS
 from guardrail.sessions.table import OverlayOptions
-from guardrail.state import stored
 from guardrail.testing import ScriptedModel
 from guardrail.trajectory.readers import read_runs
-from guardrail.trajectory.step import Call
 from guardrail.util.yaml_file import Section
 
 FORMAT_1 = Path(__file__).parents[1] / "formats/1"
@@ -179,11 +175,11 @@ def test_a_run_of_format_2_resumes_during_a_retry_and_keeps_the_better_attempt()
     assert (run.messages[-1]["content"], run.model, run.verdict.accepted) == ("First answer.", "small", False)
 
 
-def test_every_field_of_a_stored_class_has_a_key():
-    elsewhere = {
-        Spend: {"calls", "step_costs"},
-        Call: {"changes"},
-    }  # under a key of its own; worked out again
-    for kind, keys in stored.KEYS.items():
-        fields = getattr(kind, "_fields", None) or [field.name for field in dataclasses.fields(kind)]
-        assert set(fields) - set(keys.values()) == elsewhere.get(kind, set()), kind
+def test_a_run_of_format_3_resumes_during_a_retry_and_is_stored_as_it_was():
+    register.judge("strict")(lambda attempt: "Not good enough.")
+    sample = json.loads((FORMAT_1.with_name("3") / "run-state.json").read_text())
+    run = guard_with(files="none", judge="strict").resume(sample)
+    assert json.loads(json.dumps(run.state())) == sample  # or else a new format is due
+    run.close()
+    assert (run.messages[-1]["content"], run.model) == ("First answer.", "small")
+    assert [(check.name, check.status) for check in run.evidence.checks] == [("judge", "rejected")]
