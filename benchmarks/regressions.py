@@ -9,24 +9,21 @@ import argparse
 import json
 import os
 import random
-import re
 import subprocess
 import tarfile
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import structlog
 
 from guardrail import Guard
 from guardrail.testing import ScriptedModel, call
 from guardrail.trajectory.readers import read_runs
-from guardrail.workspace import run_command
+from guardrail.verdicts.suite import run_steps
 
-CHECK = (
-    "cd tests; TIMEFORMAT='tests took %R %U %S'\n"
-    "time PYTHONPATH=.. python runtests.py --parallel 1 --noinput {apps}"
-)
+CHECK = "cd tests && PYTHONPATH=.. {python}/bin/python runtests.py --parallel 1 --noinput {apps}"
 
 
 def unpack(release, options, scratch):
@@ -47,40 +44,42 @@ def apply(patch, tree, *flags):
 
 def measure(case, patch, tree, python):
     policy = {
-        "check": CHECK.format(apps=" ".join(case["tests"])),
+        "check": CHECK.format(python=python, apps=" ".join(case["tests"])),
         "check_timeout": 1800,
         "check_sandbox": True,
         "check_mounts": [str(python)],
         "on_error": "raise",
         "rules": [{"when": {"final": True, "regression": True}, "do": "nudge"}],
     }
-    timings = []
+    runs = []  # when each began and ended
 
-    def timed(command, where, timeout):
-        ran = run_command(where, command, timeout)
-        timings.append([float(n) for n in re.findall(r"tests took (\S+) (\S+) (\S+)", ran.output)[-1]])
-        return ran
+    def timed(*arguments):
+        began = time.perf_counter()
+        results = run_steps(*arguments)
+        runs.append((began, time.perf_counter()))
+        return results
 
     model = ScriptedModel([call("bash", command="git apply fix.patch"), "Done."])
     messages = [{"role": "user", "content": "Fix the bug."}]
-    began, cpu_began = time.perf_counter(), time.process_time()
-    with Guard(policy).watch(tree, check_runner=timed) as run:
-        watch_seconds = time.perf_counter() - began
+    began = time.perf_counter()
+    with mock.patch("guardrail.verdicts.running.run_steps", timed), Guard(policy).watch(tree) as run:
         for _ in range(2):
             messages = run.step(messages + model.step(messages, lambda *_: apply(patch, tree) or "Applied."))
-    seconds, cpu = time.perf_counter() - began, time.process_time() - cpu_began
+    seconds = time.perf_counter() - began
     apply(patch, tree, "--reverse")
-    tests_seconds, tests_cpu = sum(row[0] for row in timings), sum(row[1] + row[2] for row in timings)
+
+    tests_seconds = 0.0  # in which any test ran; the start's run and the work's overlap
+    for first, last in sorted(runs):
+        tests_seconds += max(last - max(first, began), 0)
+        began = max(began, last)
     return {
         **case,
         "regression": bool(run.interventions),
-        "note": run.interventions[0].details["text"] if run.interventions else "",
-        "test_runs": len(timings),
+        "status": run.evidence.status,
+        "note": run.evidence.summary,
+        "test_runs": len(runs),
         "tests_seconds": tests_seconds,
         "guard_seconds": seconds - tests_seconds,
-        "watch_seconds": watch_seconds,
-        "tests_cpu": tests_cpu,
-        "guard_cpu": cpu,
     }
 
 
@@ -90,9 +89,9 @@ def report(rows, total):
     for name, success in (("wrong", False), ("right", True)):
         verdicts = [row["regression"] for row in rows if row["success"] == success]
         print(f"{name} patches turned down: {sum(verdicts)} of {len(verdicts)}")
-    for unit in ("seconds", "cpu"):
-        guard, tests = (sum(row[f"{part}_{unit}"] for row in rows) / len(rows) for part in ("guard", "tests"))
-        print(f"mean {unit}: guard {guard:.2f} / tests {tests:.2f} = {guard / tests:.1%}")
+    print(f"unchecked: {sum(row['status'] == 'unchecked' for row in rows)}")
+    guard, tests = (sum(row[f"{part}_seconds"] for row in rows) / len(rows) for part in ("guard", "tests"))
+    print(f"mean seconds: guard {guard:.2f} / tests {tests:.2f} = {guard / tests:.1%}")
     for row in rows:
         if row["regression"] != bool(row["broke"]):
             print(f"\n{row['run_id']}\nrecorded: {row['broke']}\nhere: {row['note']}")
@@ -105,13 +104,14 @@ def main():
     parser.add_argument("--releases", type=Path, required=True, help="a folder of Django-X.Y.tar.gz")
     parser.add_argument("--python", type=Path, required=True, help="a 3.9 prefix with Django's dependencies")
     parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--sample", type=int, help="how many patches; by default, all")
     options = parser.parse_args()
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("error"))
     cases = [json.loads(line) for line in options.cases.read_text().splitlines()]
     random.Random(0).shuffle(cases)
     options.out.touch()
     rows = [json.loads(line) for line in options.out.read_text().splitlines()]
-    waiting = {case["run_id"]: case for case in cases[len(rows) :]}
+    waiting = {case["run_id"]: case for case in cases[len(rows) : options.sample]}
     patches = {run.run_id: run.patch for run in read_runs(options.runs) if run.run_id in waiting}
     with tempfile.TemporaryDirectory() as scratch, options.out.open("a") as out:
         os.environ["GUARDRAIL_HOME"] = f"{scratch}/state"
