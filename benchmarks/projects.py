@@ -1,7 +1,7 @@
 """Verdicts on published projects, with no configuration: one harmless edit and several breaks in each.
 
-FOLDER holds projects that are set up as their developers do, each a Git checkout. Beside the project NAME, the
-file NAME.sh has the command that runs its own suite. That command alone, with no guard, decides what is a
+FOLDER holds projects that are set up as their developers do, each a Git checkout. Beside the project NAME,
+NAME.sh has the command that runs its own suite. That command alone, with no guard, decides what is a
 break: a seeded change to one line of source on which it fails. The breaks are kept in NAME.breaks.json.
 """
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from guardrail.attempts import Attempt, Context, Result, Verifier
@@ -18,7 +19,7 @@ from guardrail.verdicts.evidence import Evidence
 from guardrail.verdicts.narrow import Reach, is_prose, may_read
 from guardrail.verdicts.places import runs_alone, sandbox_for
 from guardrail.verdicts.protected import CheckFiles, is_setting
-from guardrail.verdicts.results import WHOLE_CHECK, SuiteResults, Test, regressions
+from guardrail.verdicts.results import WHOLE_CHECK, SuiteResults, regressions
 from guardrail.verdicts.running import Project, Running
 from guardrail.verdicts.suite import NEAR_TESTS
 from guardrail.workspace import CannotCheck, Remote, Sandbox
@@ -121,7 +122,7 @@ class Tests:
         """An answer that changed nothing, such as one to a question, does not wait for the tests."""
         policy = self._context.policy
         ranks = any(action.goes_back for _, action in policy.actions())
-        if ranks or policy.counted_verdicts != {"regression"} or _changed(old, new):
+        if ranks or policy.counted_verdicts & {"check_passes", "unsolved"} or _changed(old, new):
             return False
         return not self._packages_changed(new) and not self._known_start(old)
 
@@ -153,12 +154,11 @@ class Tests:
             limit = self._limit(before)
             work.limit = limit
             as_is = replace(self._wait(work, before), environment=environment)
-        if not new_files:
+        evidence = Evidence(self._context, old, new, changed, before, as_is, as_is)
+        evidence = self._with_old_tests(replace(evidence, is_narrowed=bool(new_files)), old_files, limit)
+        if not (new_files or evidence.flaky):
             self._remember(new, as_is)
-        evidence = Evidence(
-            self._context, old, new, changed, before, as_is, as_is, is_narrowed=bool(new_files)
-        )
-        return self._with_old_tests(evidence, old_files, limit) if before else evidence
+        return evidence
 
     def _stands_for_the_work(self, new: Project, old: Project, changed: list[str]) -> SuiteResults | None:
         """The start's results, if nothing that the check reads has changed."""
@@ -169,9 +169,7 @@ class Tests:
             return None
         is_first_run = not (self._known_start(old) or self._key(old) in self._context.cache.pending)
         before = self._wait_for_start(old)
-        if not before or (
-            changed and not all(each.is_read or each.role != "tests" for each in before.commands)
-        ):
+        if not before or (changed and before.has_unknown_runner):
             return None
         if is_first_run or not new.attempt.environment:
             return before
@@ -210,9 +208,8 @@ class Tests:
             return None
         near = Reach(old.files, check.holds_tests).direct(changed)
         total = sum(map(check.holds_tests, old.files.paths))
-        if not near or len(near) >= (
-            total if work else total / 10
-        ):  # with no run beside it, it adds to the wait
+        most = total if work else total / 10  # with no run beside it, it adds to the wait
+        if not near or len(near) >= most:
             return None
 
         def run(project: Project) -> SuiteResults | None:
@@ -235,78 +232,55 @@ class Tests:
         return evidence if evidence.broken else None
 
     def _with_old_tests(self, evidence: Evidence, files: list[str], limit: float) -> Evidence:
-        """Find what broke under the tests as they were at the start, and confirm it."""
-        old, new, before, as_is = evidence.old, evidence.new, evidence.before, evidence.as_is
-        assert before
-        check = self._check_files(old, before)
-        tests = [path for path in evidence.changed if check.is_test_code(path)]
-        settings = [
-            path for path in evidence.changed if path not in tests and check.changes_settings(path, new.files)
-        ]
-        edited = [path for path in tests if path in old.files.paths or is_setting(path)]
-        is_unclear = as_is.timed_out or (bool(as_is.unnamed or not as_is.is_read) and not as_is.is_green)
-        if not old.steps or (before.is_read and not before.tests and not before.unnamed):
+        """Find what broke, also under the tests as they were at the start, and confirm it."""
+        old = evidence.old
+        new = evidence.new
+        as_is = evidence.as_is
+        before = evidence.before
+        if not (before and old.steps) or (before.is_read and not before.tests and not before.unnamed):
             return evidence  # there were no tests
 
+        def run(project: Project, only: Collection[str] = ()) -> SuiteResults:
+            return self._run(project, only or files, limit, before)
+
+        check = self._check_files(old, before)
+        tests = [path for path in evidence.changed if check.is_test_code(path)]
+        settings = [path for path in evidence.changed if check.changes_settings(path, new.files)]
+        edited = [path for path in tests if path in old.files.paths or is_setting(path)]
         # New tests beside the old ones call for no run of their own, as long as the runner names each.
-        strict = self._put_back(new, old, [*tests, *settings])
-        now = (
-            self._run(strict, files, limit, before) if edited or settings or (tests and is_unclear) else as_is
-        )
+        is_named = as_is.is_read and not as_is.unnamed
+        is_unclear = as_is.timed_out or not (is_named or as_is.is_green)
+        project = new
+        now = as_is
+        if edited or settings or (tests and is_unclear):
+            project = self._put_back(new, old, [*tests, *settings])
+            now = run(project)
         found = regressions(before, now)
+
         if now.timed_out and not found and not before.timed_out and limit > 2 * before.seconds + 1:
-            error = f"it timed out after {limit:g} s, and took {before.seconds:.0f} s at the start"
-            return replace(
-                evidence, on_old_tests=now, found={WHOLE_CHECK: error} if before.has_evidence else {}
-            )
+            hangs = {WHOLE_CHECK: f"it timed out after {limit:g} s, and took {before.seconds:.0f} s at first"}
+            return replace(evidence, on_old_tests=now, found=hangs if before.has_evidence else {})
 
-        # A file that was put back may be code after all, so a test that fails as the work stands counts too.
-        untouched = {
-            name: error
-            for name, error in regressions(before, as_is).items()
-            if name in as_is.failed and before.tests.get(name, Test("passed")).file not in ("", *tests)
-        }
-        broken = {}
-        if found:
+        flaky: list[str] = []
+        if found and settings:
             # The work may need its new settings. They excuse only a test that is seen to pass under them.
-            second = self._put_back(new, old, tests) if settings else strict
-            broken = self._confirmed(
-                found, before, second if now is not as_is else new, files, limit, bool(settings)
-            )
-            if settings and not broken:
-                now = as_is if not edited else self._run(second, files, limit, before)
-        if untouched := {name: error for name, error in untouched.items() if name not in found}:
-            broken |= self._confirmed(untouched, before, new, files, limit)
-        flaky = [] if settings else [name for name in found if name not in broken and name in now.failed]
-        return replace(evidence, on_old_tests=now, found=broken, flaky=flaky)
-
-    def _confirmed(
-        self,
-        found: dict[str, str],
-        before: SuiteResults,
-        project: Project,
-        files: list[str],
-        limit: float,
-        has_other_settings: bool = False,
-    ) -> dict[str, str]:
-        """The regressions `found` that a second run has too. A flaky test is not the agent's fault."""
-        holders = {before.tests[name].file if name in before.tests else "" for name in found}
-        if before.seconds > SLOW_SECONDS and "" not in holders and not has_other_settings:
-            failing = self._run(project, sorted(holders), limit, before).errors
-            if still := {name: error for name, error in found.items() if name in failing}:
-                return still
-        again = self._run(project, files, limit, before)
-        if has_other_settings:
+            again = run(self._put_back(new, old, tests)) if edited else as_is
             passing = set(again.passed_names)
-            if again.unnamed and again.is_green and not regressions(before, again):
-                return {}
-            return {name: error for name, error in found.items() if name not in passing}
-        second = regressions(before, again)
-        if again.timed_out or (second and second.keys().isdisjoint(before.tests)):
-            return {name: error for name, error in found.items() if name not in again.passed_names}
-        if found.keys().isdisjoint(before.tests) and not before.unnamed:
-            return second
-        return {name: error for name, error in found.items() if name in second}
+            if again.unnamed and not regressions(before, again):
+                passing.update(found)
+            found = {name: error for name, error in found.items() if name not in passing}
+            if not found:
+                now = again
+        if found:
+            found, flaky = _confirmed(found, before, partial(run, project))
+
+        # A file that was put back may be code after all, and an edit may have broken a test.
+        if now is not as_is or settings:
+            failing = regressions(before, as_is, with_missing=False)
+            failing = {name: failing[name] for name in failing if name in before.tests or not tests}
+            if failing and not found:
+                found, flaky = _confirmed(failing, before, partial(run, new))
+        return replace(evidence, on_old_tests=now, found=found, flaky=flaky)
 
     def _check_files(self, old: Project, before: SuiteResults | None) -> CheckFiles:
         commands = " ".join(step.command for step in old.steps)
@@ -474,6 +448,25 @@ class Tests:
                 self._context.log.event("warning", "guardrail.check_running", **fields)
         if self._context.files.interrupted.is_set():
             raise Held("the run was interrupted")
+
+
+def _confirmed(
+    found: dict[str, str], before: SuiteResults, run: Callable[[Collection[str]], SuiteResults]
+) -> tuple[dict[str, str], list[str]]:
+    """The regressions that a second run has too, and the flaky tests, which are not the agent's fault."""
+    holders = {before.tests[name].file if name in before.tests else "" for name in found}
+    runs_few = before.seconds > SLOW_SECONDS and "" not in holders
+    # If they pass by themselves, they may still fail after the other tests.
+    if runs_few and not found.keys().isdisjoint(run(sorted(holders)).errors):
+        return found, []
+
+    again = run(())
+    second = regressions(before, again)
+    if again.timed_out:
+        second = dict.fromkeys(found.keys() - set(again.passed_names), "")
+    # Other tests that fail in their place are a race that the work brought, or one fault in two forms.
+    confirmed = {name: error for name, error in found.items() if name in second} or second
+    return confirmed, [name for name in found if name not in confirmed and name != WHOLE_CHECK]
 
 
 def _changed(old: Project, new: Project) -> list[str]:

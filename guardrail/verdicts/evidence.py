@@ -15,7 +15,15 @@ from guardrail.verdicts.hidden import Hidden, joined_lines
 from guardrail.verdicts.narrow import Reach
 from guardrail.verdicts.protected import holds_tests
 from guardrail.verdicts.request import is_about
-from guardrail.verdicts.results import WHOLE_CHECK, Ended, SuiteResults, fixed, groups, new_failures
+from guardrail.verdicts.results import (
+    WHOLE_CHECK,
+    Ended,
+    SuiteResults,
+    fixed,
+    groups,
+    new_failures,
+    regressions,
+)
 from guardrail.verdicts.running import Project
 from guardrail.workspace import Remote
 
@@ -233,6 +241,14 @@ class Evidence:
             yield f"{_names(self.broken)} broke{', as written at the start' * only_old}."
         if self.added_failures:
             yield f"Newly failing: {_names(self.added_failures)}."
+        elif self.on_old_tests.is_green and not (results.is_green or results.errors or self.broken):
+            yield "The start's tests pass, but the check fails as the work stands."
+        if self.before and (
+            gone := regressions(self.before, results).keys() - self.found.keys() - set(self.flaky)
+        ):
+            still_run = results.errors.keys() | {WHOLE_CHECK}
+            if gone := gone - still_run:
+                yield f"{_names(sorted(gone))} no longer run{'s' * (len(gone) == 1)}, and would still pass."
         if self.fixed:
             yield f"{_names(self.fixed)} {'was' if len(self.fixed) == 1 else 'were'} fixed."
         if self.old_failures and self.old_failures != [WHOLE_CHECK]:
@@ -280,6 +296,12 @@ class Evidence:
             )
         if not (now.is_green and now.has_evidence):
             yield from self._doubts_of_a_red_run()
+        if self.changed and now.skipped:
+            files = self._reach.direct(self.changed)
+            near = {name: test for name, test in now.tests.items() if test.file in files}
+            if near and all(test.outcome == "skipped" for test in near.values()):
+                why = _said(next(iter(near.values())).detail)
+                yield f"Every test near the change is skipped: {why}. Give them what they need."
         if self.new.is_auto and all(member.kind in ("python", "node") for member in self.new.members):
             compiled = [path for path in self.changed if path.endswith(_COMPILED)]
             if compiled and not any(re.search(r"make|build", step.command) for step in self.new.steps):

@@ -35,7 +35,7 @@ _IS_MISSING = re.compile(
 _EVERYDAY = re.compile(
     r"_|PATH|HOME|USER|LOGNAME|SHELL|TERM|PWD|OLDPWD|SHLVL|LANG|LC_\w+|TMPDIR|CI|PYTHON\w+"
 )
-_SYSTEM = ("/usr/", "/bin/", "/lib", "/proc/", "/dev/", "/sys/")
+_NEVER_HIDDEN = re.compile(r"^/(?:usr|lib|proc|dev|sys)|/bin/|/lib/python|node_modules|/pytest-of-")
 
 
 class Hidden:
@@ -90,10 +90,8 @@ class Hidden:
         for line in filter(_IS_MISSING.search, detail.splitlines()):
             for path in _MISSING_PATH.findall(line):
                 real = Path(os.path.expanduser(path))
-                is_shown = any(map(real.is_relative_to, shown)) or re.search(
-                    "site-packages|node_modules|/bin/", path
-                )
-                if os.path.exists(real) and not is_shown and not path.startswith(_SYSTEM):
+                is_shown = any(map(real.is_relative_to, shown)) or _NEVER_HIDDEN.search(path)
+                if os.path.exists(real) and not is_shown:
                     found.append(re.sub(f"^{re.escape(str(Path.home()))}/", "~/", path))
         return list(dict.fromkeys(found))
 

@@ -20,6 +20,7 @@ _IMPORT = re.compile(
     r"""|\b(?:from|require|import|import_module|importorskip)\b[ (]*["'][^"'\n]+["']""",
     re.MULTILINE,
 )
+_READS_PROSE = "doctest-glob|sybil|markdown|mdx|remark|prettier"
 _READS_ANY_FILE = re.compile(
     r"\b(?:os\.walk|listdir|scandir|iterdir|r?glob|readdir|ls-files|read_dir|WalkDir)"
 )
@@ -105,8 +106,8 @@ def may_read(prose: Collection[str], files: Files, check: str) -> bool:
     for file in map(PurePosixPath, prose):
         marks += [rf"""["'*}}]{re.escape(file.suffix)}\b"""] if file.suffix else []
         marks += [rf"""["'/]{re.escape(word)}["'/]""" for word in (file.stem, *file.parent.parts)]
-    names_it = re.compile("|".join([*marks, "doctest-glob|sybil|markdown|mdx|remark|prettier|cspell"]))
-    if names_it.search(check):
+    names_it = re.compile("|".join([*marks, _READS_PROSE]))
+    if names_it.search(check) or re.search(r"sphinx|mkdocs|spell|\b(?:docs?|vale|grep|find)\b", check):
         return True
     for path in files.paths:
         if posixpath.basename(path) == "pyproject.toml":

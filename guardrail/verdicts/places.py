@@ -12,9 +12,19 @@ from pathlib import Path
 from guardrail.attempts import Attempt, Context
 from guardrail.attempts.verifiers import CheckRunner
 from guardrail.verdicts.projects import Member
-from guardrail.workspace import CannotCheck, PrivateCopy, Ran, Remote, Sandbox, Where, run_command
+from guardrail.workspace import (
+    CannotCheck,
+    PrivateCopy,
+    Ran,
+    Remote,
+    Sandbox,
+    Where,
+    open_workspace,
+    run_command,
+)
 from guardrail.workspace.commands import Commands
 from guardrail.workspace.remote import call
+from guardrail.workspace.run_files import RunFiles
 from guardrail.workspace.sandbox import is_secret, method
 
 
@@ -69,15 +79,15 @@ def open_place(
     """
     policy = context.policy
     with ExitStack() as stack:
+        is_local = not (context.check_runner or isinstance(attempt.files.where, Remote))
+        if policy.check_sandbox and is_local and not attempt.snapshot:  # as with `files: none`
+            workspace = stack.enter_context(closing(open_workspace(_where(attempt), "check", lock=False)))
+            attempt = Attempt(files=RunFiles(workspace.where, workspace=workspace), snapshot=workspace.start)
+
         if context.check_runner:
             yield _for_runner(stack, context.check_runner, attempt)
         elif policy.check_sandbox and attempt.snapshot:
             yield stack.enter_context(_copy(attempt, sandbox_for(context, members), agent_works))
-        elif policy.check_sandbox and not isinstance(attempt.files.where, Remote):
-            raise CannotCheck(
-                "A private copy needs a workspace and its snapshots, and this run has none. "
-                "Give it a workspace, or set `check_sandbox: false`."
-            )
         elif agent_works or not _is_present(attempt):
             yield stack.enter_context(_copy(attempt, None, agent_works))
         else:

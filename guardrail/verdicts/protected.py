@@ -16,7 +16,7 @@ from guardrail.workspace.tree import parents
 # These are code that a runner loads before the tests, or that can stand in for the runner.
 _PLUGINS = (
     *("conftest.py", "sitecustomize.py", "usercustomize.py", "pytest.py", "unittest.py", "runtests.py"),
-    *("noxfile.py", "jest.setup.*", "jest-setup.*", "vitest.setup.*", "setupTests.*", "*.snap"),
+    *("noxfile.py", "jest.setup.*", "jest-setup.*", "vitest.setup.*", "setupTests.*"),
 )
 # These choose which tests run, and may also say how the code itself loads.
 _SETTINGS = (

@@ -107,6 +107,10 @@ class SuiteResults:
         return any(command.is_read for command in self.commands)
 
     @property
+    def has_unknown_runner(self) -> bool:
+        return any(command.role == "tests" and not command.is_read for command in self.commands)
+
+    @property
     def timed_out(self) -> bool:
         return any(command.code is None for command in self.commands)
 
@@ -130,11 +134,14 @@ class SuiteResults:
         return not (self.errors or self.timed_out or stops)
 
 
-def regressions(start: SuiteResults, now: SuiteResults) -> dict[str, str]:
-    """What passed in `start` and does not in `now`, each with its error. After a time-out, only failures."""
+def regressions(start: SuiteResults, now: SuiteResults, with_missing: bool = True) -> dict[str, str]:
+    """What passed in `start` and does not in `now`, each with its error. After a time-out, only failures.
+
+    Without `with_missing`, a test that is skipped or gone counts only if an error is the cause.
+    """
     found = {name: now.tests[name].detail for name in start.passed_names if _is(now, name, "failed")}
     for name, test in start.tests.items():
-        if test.outcome == "failed" and _is(now, name, "failed") and 0 < test.faults < now.tests[name].faults:
+        if _is(now, name, "failed") and 0 < test.faults < now.tests[name].faults:
             found[name] = f"{now.tests[name].faults} of its subtests fail, and {test.faults} did at the start"
     if start.unnamed:
         found |= _newly_failing(start, now)
@@ -142,30 +149,34 @@ def regressions(start: SuiteResults, now: SuiteResults) -> dict[str, str]:
         return found
 
     before = {command.name: command for command in start.commands}
-    commands = {
-        command.name: f"it exits with {command.code}: {command.output}"
-        for command in now.commands
-        if command.fails_otherwise and command.name in before and not before[command.name].fails_otherwise
-    }
-    lost = [command.output for command in now.commands if command.stopped or not command.is_read]
-    crash = f"the tests no longer run to their end: {lost[0]}" if lost else NO_LONGER_RUNS
-    if now.unnamed or start.unnamed:
-        if not found and now.passed < start.passed:
+    commands = {}  # those that went wrong as a whole
+    crash = ""
+    for command in now.commands:
+        earlier = before.pop(command.name, None)
+        if earlier and command.fails_otherwise and not earlier.fails_otherwise:
+            commands[command.name] = f"it exits with {command.code}: {command.output}"
+        ends_early = command.stopped or command.name in commands or not command.is_read
+        if earlier and earlier.is_read and ends_early:
+            crash = crash or f"the tests no longer run to their end: {command.output}"
+
+    if start.unnamed or now.unnamed:
+        if not found and now.passed < start.passed and (crash or with_missing):
             counts = f"{start.passed} tests passed at the start, and only {now.passed} pass now"
-            found[WHOLE_CHECK] = counts if now.is_read else crash
+            found[WHOLE_CHECK] = crash or counts
     else:
-        not_loaded = now.not_loaded
+        by_group = now.not_loaded
+        by_file = {now.tests[name].file: error for name, error in by_group.items() if now.tests[name].file}
         for name in _missing(start, now):
-            causes = [not_loaded[group] for group in groups(name) if group in not_loaded]
-            causes += [
-                error for each, error in not_loaded.items() if _same_file(now.tests[each], start.tests[name])
-            ]
-            if name in now.tests:
-                found[name] = f"{NO_LONGER_RUNS}: {now.tests[name].detail}".rstrip(": ")
-            else:
-                found[name] = causes[0] if causes else crash
-    gone = before.keys() - {command.name for command in now.commands}
-    commands |= {name: NO_LONGER_RUNS for name in gone if before[name].code == 0 and not before[name].is_read}
+            causes = [by_group[group] for group in groups(name) if group in by_group]
+            cause = causes[0] if causes else by_file.get(start.tests[name].file, crash)
+            if causes or cause:
+                found[name] = cause
+            elif with_missing:
+                found[name] = f"{NO_LONGER_RUNS}: {now.tests.get(name, Test('skipped')).detail}".rstrip(": ")
+    if with_missing:
+        commands |= {
+            name: NO_LONGER_RUNS for name, gone in before.items() if gone.code == 0 and not gone.is_read
+        }
     return found or commands
 
 
@@ -196,10 +207,6 @@ def groups(name: str) -> list[str]:
 
 def _is(results: SuiteResults, name: str, outcome: Outcome) -> bool:
     return name in results.tests and results.tests[name].outcome == outcome
-
-
-def _same_file(one: Test, other: Test) -> bool:
-    return bool(one.file) and one.file == other.file
 
 
 def _newly_failing(start: SuiteResults, now: SuiteResults) -> dict[str, str]:

@@ -69,6 +69,15 @@ class TestEvidence:
                 "before it runs",
             ),
             ({"app.py": "", "test_app.py": "import x", "test_b.py": suite("1")}, REPORTED, "does not load"),
+            (
+                {
+                    **GREEN,
+                    "test_app.py": suite("self.skipTest('no GPU')"),
+                    "test_b.py": suite("1", imports="sys"),
+                },
+                REPORTED,
+                "no GPU",
+            ),
             (GREEN, "no-such-program", "cannot run"),
             (GREEN, "python -S -m pytest", "Install the project's dependencies"),
         ],
@@ -149,6 +158,18 @@ class TestRegressions:
         work = project(files, f"{REPORTED} tests/test_app.py", protect=["golden"])
         result = work.after({**BREAK, "tests/a.txt": "2", "golden/b": "2"})
         assert result.summary == "2 tests pass. test_0, test_1 broke, as written at the start."
+
+    def test_an_old_test_that_an_edit_breaks_is_a_regression_and_one_that_is_removed_is_named(self, project):
+        work = project(GREEN, REPORTED)
+        assert work.after({"test_app.py": suite("False", "True")}).new_failures == FIRST
+        result = work.after({"test_app.py": suite("app.A == 1")})
+        assert result.status == "accepted"
+        assert result.summary == "1 test passes. test_1 no longer runs, and would still pass."
+
+    def test_a_break_in_a_file_of_settings_is_not_put_back_with_them(self, project):
+        reads = {"app.py": "import tomllib\nA = tomllib.load(open('pyproject.toml', 'rb'))['a']\n"}
+        work = project({**GREEN, **reads, "pyproject.toml": "a = 1"}, REPORTED)
+        assert work.after({"pyproject.toml": "[tool.pytest]"}).new_failures[0] == FIRST[0]
 
     def test_settings_that_the_work_needs_are_no_regression(self, project):
         work = project({**GREEN, "pytest.ini": "[pytest]\n"}, PYTEST)
@@ -329,6 +350,14 @@ class TestWhereItRuns:
         work = project(GREEN, f"cat app.py >> seen.log; {UNITTEST}", check_sandbox=False).begin()
         assert work.after(TIDY).status == "accepted"
         assert (work.folder / "seen.log").read_text() == TIDY["app.py"]
+
+    def test_a_run_that_keeps_no_files_is_still_checked_in_a_copy(self, tmp_path):
+        (tmp_path / "work").mkdir()
+        passes = rule({"final": True, "check_passes": False}, "stop")
+        guard = guard_with(passes, check="touch ran", files="none", check_sandbox=True)
+        with guard.watch(tmp_path / "work") as run:
+            run.step([{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "Hello."}])
+        assert (run.evidence.status, list((tmp_path / "work").iterdir())) == ("accepted", [])
 
     def test_without_the_sandbox_an_automatic_check_gets_no_keys(self, project, monkeypatch):
         monkeypatch.setenv("SHOP_API_KEY", "made-up")
