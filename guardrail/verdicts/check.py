@@ -207,13 +207,14 @@ class Tests:
         if any(path in old.files.paths and check.is_part(path, new.files) for path in changed):
             return None
         near = Reach(old.files, check.holds_tests).direct(changed)
-        total = sum(map(check.holds_tests, old.files.paths))
-        most = total if work else total / 10  # with no run beside it, it adds to the wait
-        if not near or len(near) >= most:
+        if not near or len(near) >= sum(map(check.holds_tests, old.files.paths)):
             return None
+        limit = self._limit(before)
+        if before and not work:
+            limit = before.seconds / 10  # with no run beside it, it adds to the wait
 
         def run(project: Project) -> SuiteResults | None:
-            running = self._spawn(project, sorted(near), self._limit(before))
+            running = self._spawn(project, sorted(near), limit)
             try:
                 self._wait_until(running, before, lambda: bool(work and work.future.done()))
                 return running.future.result() if running.future.done() else None
@@ -222,7 +223,7 @@ class Tests:
 
         # The start is run in the same way, since a test may need others to have run before it.
         now = run(new)
-        alone = run(old) if now and not now.is_green else None
+        alone = run(old) if now and (now.errors or not (now.is_green or now.timed_out)) else None
         found = regressions(alone, now) if alone and now else {}
         again = run(new) if found else None
         if not (alone and now and again):

@@ -63,7 +63,7 @@ class Evidence:
         if not self._sandbox:
             return {}
         passed_before = set(self.before.passed_names) if self.before else set()
-        lines = {}
+        lines = {name: self._sandbox.line_for(error, is_old=False) for name, error in self.found.items()}
         for name, test in (self.on_old_tests.tests | self.as_is.tests).items():
             if test.outcome != "passed":
                 file = self._file_of(name)

@@ -35,7 +35,7 @@ _IS_MISSING = re.compile(
 _EVERYDAY = re.compile(
     r"_|PATH|HOME|USER|LOGNAME|SHELL|TERM|PWD|OLDPWD|SHLVL|LANG|LC_\w+|TMPDIR|CI|PYTHON\w+"
 )
-_NEVER_HIDDEN = re.compile(r"^/(?:usr|lib|proc|dev|sys)|/bin/|/lib/python|node_modules|/pytest-of-")
+_NEVER_HIDDEN = re.compile(r"^/(?:usr|lib|proc|dev|sys)|/bin/|/lib/python|node_modules")
 
 
 class Hidden:

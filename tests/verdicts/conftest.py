@@ -33,7 +33,7 @@ class Project:
         rules = [{"when": {when: when != "check_passes"}, "do": "nudge"}]
         self.files = RunFiles(where or folder)
         self.files.attach("test", snapshots=True, own=())
-        policy = Policy.load({"check": check, "rules": rules, **policy})
+        policy = Policy.load({"check": check, "rules": rules, "check_sandbox": True, **policy})
         self.context = Context(policy, self.files, RunLog(), None, check_runner=runner)
         self.tests = Tests(self.context, "tests", check)
         self.start = Attempt(files=self.files, snapshot=self.files.workspace.snapshot())

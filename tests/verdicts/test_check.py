@@ -1,6 +1,7 @@
 """When work is accepted, rejected or unchecked, what a verdict costs, and where the check runs."""
 
 import json
+import socket
 import subprocess
 
 import pytest
@@ -386,3 +387,47 @@ class TestWhereItRuns:
         }
         work = project(files, "cp new.txt 'a b.xml'; false", where=Remote(execute, str(tmp_path / "work")))
         assert work.after({"new.txt": old.replace("old", "t")}).new_failures == ("t",)
+
+
+class TestWhatTheSandboxHides:
+    @pytest.fixture
+    def lacking(self, tmp_path, monkeypatch):
+        """Tests by the line of policy that they need."""
+        monkeypatch.setenv("SHOP_KEY", "made-up")
+        monkeypatch.setenv("SHOP_URL", "made-up")
+        (tmp_path / "data").write_text("1")
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            yield {
+                "check_env: [SHOP_KEY]": "os.environ['SHOP_KEY']",
+                "check_env: [SHOP_URL]": "os.getenv('SHOP_URL') or self.skipTest('not set up')",
+                "check_network: true": f"__import__('socket').create_connection({server.getsockname()})",
+                f"check_mounts: [{tmp_path}/data]": f"open('{tmp_path}/data')",
+            }
+
+    def test_such_tests_are_counted_apart_with_the_lines_to_add(self, project, lacking, tmp_path):
+        files = {**GREEN, "test_far.py": suite(*lacking.values(), imports="sys")}
+        result = project(files, REPORTED).after(TIDY)
+        assert (result.status, result.old_failures, result.signals["check_passes"]) == ("accepted", (), True)
+        assert result.summary == (
+            "2 tests pass. 4 tests could not run in the sandbox; add `check_env: [SHOP_KEY, SHOP_URL]` and "
+            f"`check_mounts: [{tmp_path}/data]` and `check_network: true` to the policy."
+        )
+        lines = {"check_env": ["SHOP_KEY", "SHOP_URL"], "check_mounts": [str(tmp_path / "data")]}
+        assert project({}, REPORTED, check_network=True, **lines).after(BREAK).passed == 5
+
+    @pytest.mark.parametrize("number", range(4))
+    def test_near_the_change_they_leave_the_work_unchecked(self, project, lacking, number):
+        line, test = list(lacking.items())[number]
+        result = project({**GREEN, "test_app.py": suite("True", test)}, REPORTED).after(BREAK)
+        assert result.status == "unchecked"
+        assert (
+            result.reason
+            == f"test_1, near the change, could not run in the sandbox; add `{line}` to the policy."
+        )
+
+    def test_work_that_begins_to_read_a_hidden_variable_is_not_blamed(self, project, lacking):
+        result = project(GREEN, REPORTED).after(
+            {"app.py": "import os\nA = len(os.environ['SHOP_KEY']) - 6\n"}
+        )
+        assert (result.status, result.new_failures) == ("unchecked", ())
+        assert "`check_env: [SHOP_KEY]`" in result.reason
