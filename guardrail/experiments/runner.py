@@ -1,21 +1,22 @@
 """Run an experiment or resume one: find the jobs that are left, and run them in threads or on a cluster."""
 
-import importlib.util
 import os
-import threading
-import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
-
-import joblib
+from typing import Any, NamedTuple
 
 from guardrail import __version__
 from guardrail.agent.model import Model
 from guardrail.errors import GuardrailError, InputError
 from guardrail.experiments import grading
 from guardrail.experiments.answer import Answer
+from guardrail.experiments.definition import users_function
 from guardrail.experiments.pairing import run_job
 from guardrail.experiments.plan import ExperimentPlan, Source, load_plan
 from guardrail.experiments.sandbox import Sandbox
@@ -31,6 +32,7 @@ Place = str | os.PathLike[str]
 Progress = Callable[[Iterator[None], str, int], Iterable[None]]  # of the jobs, a title and their number
 
 MAX_FIRST_ERRORS = 8  # jobs that may end in errors before any trial has worked
+_WARNED_ON_WORKER: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -91,35 +93,87 @@ class Schedule:
         trial = replace(row.trial, success=grading.success(row, self.plan.experiment.graders))
         self.store.add(replace(result, row=replace(row, trial=trial)))
 
-    def in_threads(self, slots: Sequence[Slot], sandbox: Sandbox, jobs: int) -> Generator[None, None, None]:
-        """A trial waits on its model and its commands, so threads are enough. Yields as each job ends."""
-        free = threading.Semaphore(jobs)
-
-        def work(slot: Slot) -> None:
-            with free:
-                sandbox.stop_if_cancelled()
-                for result in run_job(self.job(*slot), sandbox):
+    def run(self, slots: Sequence[Slot], workers: "_Workers") -> Iterator[None]:
+        """Give `workers` the job of each slot, and store the results. Yields as each job ends."""
+        waiting = iter(slots)
+        running: set[Future[list[TrialResult]]] = set()
+        while True:
+            for slot in islice(waiting, max(workers.room() - len(running), 0)):
+                running.add(workers.start(self.job(*slot)))
+            if not running:
+                return
+            done, running = wait(running, return_when=FIRST_COMPLETED)
+            for future in done:
+                for result in future.result():
                     self.keep(result)
+                yield
 
-        parallel = joblib.Parallel(jobs, backend="threading", return_as="generator_unordered", batch_size=1)
+
+class _Workers(NamedTuple):
+    start: Callable[[Job], Future[list[TrialResult]]]
+    room: Callable[[], int]  # how many jobs to have under way
+
+
+@contextmanager
+def _threads(schedule: Schedule, sandbox: Sandbox, jobs: int) -> Iterator[_Workers]:
+    """A trial waits on its model and its commands, so threads are enough."""
+
+    def work(job: Job) -> list[TrialResult]:
+        for result in run_job(job, sandbox):
+            schedule.keep(result)  # at once, so that an interrupt loses nothing that was paid for
+        return []
+
+    with ThreadPoolExecutor(jobs, "guardrail-trial") as pool, each_warning_once(set()):
         try:
-            yield from parallel(joblib.delayed(work)(slot) for slot in slots)
+            yield _Workers(partial(pool.submit, work), lambda: jobs)
         finally:
             sandbox.cancel()
-            for _ in range(jobs):  # until each job has cleared up after itself
-                free.acquire()
-            free.release(jobs)
 
-    def on_cluster(self, slots: Sequence[Slot], isolated: bool, address: str) -> Generator[None, None, None]:
-        if not importlib.util.find_spec("distributed"):
-            raise InputError("--scheduler needs Dask: pip install 'dask[distributed]'")
-        from guardrail.experiments.cluster import run_jobs
 
-        beside = {module for module in self.plan.modules.values() if module.parent == self.plan.folder}
-        for results in run_jobs((self.job(*slot) for slot in slots), address, isolated, beside):
-            for result in results:
-                self.keep(result)
-            yield
+@contextmanager
+def _cluster(plan: ExperimentPlan, address: str, isolated: bool) -> Iterator[_Workers]:
+    """The workers of a Dask cluster, which may have no access to this disk."""
+    try:
+        import cloudpickle
+        from distributed import Client, KilledWorker
+    except ImportError:
+        raise InputError("--scheduler needs Dask: pip install 'dask[distributed]'") from None
+    try:
+        client: Any = Client(address, set_as_default=False, timeout=10)  # type: ignore[no-untyped-call]
+    except (OSError, ValueError) as error:
+        raise InputError(f"no Dask scheduler answers at {address}: {error}") from None
+
+    with client:
+        try:
+            client.wait_for_workers(1, timeout=60)
+        except TimeoutError:
+            raise InputError(f"the Dask scheduler at {address} has no workers") from None
+        for module in {module for module in plan.modules.values() if module.parent == plan.folder}:
+            client.upload_file(str(module))
+        executor = client.get_executor(pure=False)
+        try:
+            yield _Workers(
+                # As bytes, so that the scheduler need not import the user's modules.
+                lambda job: executor.submit(_on_worker, cloudpickle.dumps(job), isolated),
+                lambda: 2 * sum(client.nthreads().values()) or 1,
+            )
+        except KilledWorker:
+            raise GuardrailError("a trial killed each worker that ran it; see the workers' logs") from None
+        finally:
+            executor.shutdown(wait=False)
+
+
+def _on_worker(pickled: bytes, isolated: bool) -> list[TrialResult]:
+    try:
+        job: Job = pickle.loads(pickled)
+        sandbox = sandbox_for(job.experiment, isolated)
+        sandbox.require()
+        for function in job.experiment.functions.values():
+            users_function(function)  # its module may register names
+        with each_warning_once(_WARNED_ON_WORKER):
+            return list(run_job(job, sandbox))
+    except Exception as error:
+        raise GuardrailError(f"on a worker: {type(error).__name__}: {error}") from None
 
 
 def ab(
@@ -226,16 +280,15 @@ def _work(schedule: Schedule, jobs: int, scheduler: str | None, isolated: bool, 
     if not (slots := schedule.left()):
         return
     if scheduler:
-        running = schedule.on_cluster(slots, isolated, scheduler)
+        opened = _cluster(schedule.plan, scheduler, isolated)
     else:
         sandbox = sandbox_for(schedule.plan.experiment, isolated)
         sandbox.require()
         _require_models(schedule)
-        running = schedule.in_threads(slots, sandbox, jobs)
-    with warnings.catch_warnings(), each_warning_once(set()), closing(running):
-        warnings.filterwarnings("ignore", module="joblib")  # its advice to programmers who end a loop early
-        title = "Grading" if schedule.regrade else "Trials"
-        for done, _ in enumerate(progress(running, title, len(slots)), 1):
+        opened = _threads(schedule, sandbox, jobs)
+    title = "Grading" if schedule.regrade else "Trials"
+    with opened as workers:
+        for done, _ in enumerate(progress(schedule.run(slots, workers), title, len(slots)), 1):
             if done == min(MAX_FIRST_ERRORS, len(slots)):
                 rows = list(schedule.store.rows.values())
                 if not any(row.graded for row in rows):

@@ -1,8 +1,8 @@
 """Train, calibrate and evaluate classifiers."""
 
 from guardrail.learning.calibration import calibrate
-from guardrail.learning.evaluation import evaluate, out_of_fold
+from guardrail.learning.evaluation import evaluate
 from guardrail.learning.judge_evaluation import evaluate_judge
 from guardrail.learning.training import train
 
-__all__ = ["calibrate", "evaluate", "evaluate_judge", "out_of_fold", "train"]
+__all__ = ["calibrate", "evaluate", "evaluate_judge", "train"]

@@ -21,7 +21,7 @@ from guardrail.learning.figures import (
 )
 from guardrail.learning.fit import Fitter, fit, fit_folds
 from guardrail.learning.loop_rules import LOOP_RULES
-from guardrail.monitor.classifier import Classifier, Model, Source, Weights, load_classifier
+from guardrail.monitor.classifier import Model, Source, Weights, load_classifier
 from guardrail.monitor.features import CLASSIC
 from guardrail.report import Part, Report, Sentence, Table
 from guardrail.trajectory.recorded import RecordedRun
@@ -141,17 +141,6 @@ def evaluate(
         {name: alarm_rates(peaks, loaded.threshold(r), r, together=False) for name, r in RATES.items()},
         (*tally.notes(), *comparison.notes()),
     )
-
-
-def out_of_fold(runs: Iterable[RecordedRun], classifier: Source = "default") -> list[Classifier]:
-    """For each run, the classifier as fitted and calibrated without that run's task.
-
-    Args:
-        runs: Recorded runs. Only their task ids are read.
-        classifier: A shipped name, a file or a classifier.
-    """
-    loaded = load_classifier(classifier)
-    return [loaded.without(run.task_id) for run in runs]
 
 
 def _from_scratch(examples: Sequence[RunFeatures], fold: int) -> Model:

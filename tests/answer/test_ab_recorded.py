@@ -181,3 +181,29 @@ def test_the_command_answers_gates_and_refuses(record, quick_cli, tmp_path):
     assert gated.returncode == 1 and "it hurts" in gated.stdout and "Gate failed" in gated.stdout
     refused = quick_cli("ab", "--recorded", runs, "--policy", "nudge")
     assert (refused.returncode, refused.stdout) == (2, "") and "`nudge`" in refused.stderr
+
+
+def test_the_json_has_its_documented_keys(record, quick_cli, tmp_path):
+    (tmp_path / "stop.yaml").write_text(json.dumps(policy({"step": 3}, "stop")))
+    runs = record([(True, messages(2), {"cost": 1}), (True, messages(6), {"cost": 2})], "ab")
+    found = json.loads(
+        quick_cli("ab", "--recorded", runs, "--policy", tmp_path / "stop.yaml", "--json").stdout
+    )
+    about = {"format", "name", "design", "cost_unit", "control", "primary", "descriptions"}
+    assert found.keys() == about | {"headline", "best", "arms", "comparisons", "notes", "tables", "gate"}
+    assert (found["format"], found["best"].keys()) == (1, {"arm", "tied", "dearer"})
+    arm = found["arms"]["it"]
+    assert arm.keys() >= {
+        "trials",
+        "passes",
+        "errors",
+        "success",
+        "tokens",
+        "cost",
+        "cost_per_solved",
+        "tasks",
+    }
+    assert arm["success"].keys() == {"value", "low", "high"}
+    assert arm["tokens"].keys() == {"mean", "sd", "p10", "median", "p90"}
+    changes = {"difference", "cost_change", "token_change"}
+    assert found["comparisons"][0].keys() >= changes | {"arm", "against", "verdict", "sentence", "rules"}

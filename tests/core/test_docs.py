@@ -74,7 +74,7 @@ def test_the_guide_to_the_best_policy_runs_as_written(tmp_path, tmp_path_factory
         return ran.stdout
 
     with _ProviderOfModels(script) as provider:
-        assert shell("".join(until_switched_on)).startswith("gpt-5-mini, then gpt-5 when the check fails")
+        assert "\ngpt-5-mini, then gpt-5 when the check fails" in shell("".join(until_switched_on))
     tuned = [row for row in trial_kit.rows(tmp_path / "confirm.results").values() if row["arm"] == "tuned"]
     assert [(row["success"], len(row["fired"])) for row in tuned] == [(True, 1)] * 2
 

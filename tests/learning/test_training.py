@@ -6,7 +6,7 @@ from sklearn.svm import LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 
 from guardrail import Guard, InputError
-from guardrail.learning import out_of_fold, train
+from guardrail.learning import train
 from guardrail.learning.examples import to_example
 from guardrail.monitor.classifier import fold_of, load_classifier
 from guardrail.replay import replay
@@ -68,10 +68,10 @@ def test_nothing_of_a_fold_reaches_the_model_that_scores_it(trained):
     assert "zebra" in folds[1].model.words
 
 
-def test_out_of_fold_gives_each_run_a_classifier_that_never_saw_its_task(trained):
+def test_each_task_has_a_classifier_that_never_saw_it(trained):
     seen, new = RUNS[0], made_up(1, seed=9)[0]
     whole = trained.classifier
-    assert out_of_fold([seen, new], whole) == [whole.folds[fold_of(seen.task_id)], whole]
+    assert [whole.without(run.task_id) for run in (seen, new)] == [whole.folds[fold_of(seen.task_id)], whole]
 
 
 def test_training_scores_a_run_exactly_as_a_live_guard_does(trained):
