@@ -30,7 +30,7 @@ PERFECT = (
     "`perfect` rejects exactly the runs that failed, as a benchmark's hidden tests would. You do not have"
     " those tests, so this is the ceiling; a real verdict, such as 70%/15%, is what to expect."
 )
-_flag = cache(fields.verdict)  # a large table repeats a few words
+_flag = cache(fields.label_from)  # a large table repeats a few words
 
 
 class KnownRun(NamedTuple):
