@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -125,7 +124,7 @@ def _threads(schedule: Schedule, sandbox: Sandbox, jobs: int) -> Iterator[_Worke
 
     with ThreadPoolExecutor(jobs, "guardrail-trial") as pool, each_warning_once(set()):
         try:
-            yield _Workers(partial(pool.submit, work), lambda: jobs)
+            yield _Workers(lambda job: pool.submit(work, job), lambda: jobs)
         finally:
             sandbox.cancel()
 

@@ -333,3 +333,10 @@ def test_the_json_has_its_documented_keys(tmp_path, quick_cli):
     assert found.keys() == choice | figures | {"format", "collect", "notes"}
     assert found["baselines"][0].keys() == {"kind", "description", "success", "cost", "lead"}
     assert found["success"].keys() == {"value", "low", "high"}
+
+
+def test_a_reviewers_recorded_verdicts_are_read_and_paid_for(tuned):
+    rows = [{**row, "review_passes": row["success"], "judge_cost": 0.01} for row in three_models()]
+    found = tuned(rows, max_cost=0.1)
+    assert (found["ladder"], found["verdict"]) == (["small", "medium"], "review_passes")
+    assert (found["success"]["value"], found["cost"]["value"]) == pytest.approx((0.75, 0.075))
