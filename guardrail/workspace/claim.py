@@ -29,7 +29,8 @@ class Owner(NamedTuple):
         return home() / "runs" / self.name
 
     def overlaps(self, other: "Owner") -> bool:
-        mine, theirs = PurePosixPath(self.path), PurePosixPath(other.path)
+        mine = PurePosixPath(self.path)
+        theirs = PurePosixPath(other.path)
         if self.machine or other.machine:
             return self.machine == other.machine
         return mine.is_relative_to(theirs) or theirs.is_relative_to(mine)
@@ -43,7 +44,9 @@ class FolderLock:
     def __init__(self, folder: Path, wait: bool = False):
         import fcntl  # Windows has none, and can still watch without a workspace
 
-        self.folder, self._fd, self._pid = folder, os.open(folder, os.O_RDONLY), os.getpid()
+        self.folder = folder
+        self._fd = os.open(folder, os.O_RDONLY)
+        self._pid = os.getpid()
         self._unlock = partial(fcntl.flock, self._fd, fcntl.LOCK_UN)
         try:
             fcntl.flock(self._fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
@@ -52,7 +55,8 @@ class FolderLock:
             raise
 
     def release(self) -> None:
-        fd, self._fd = self._fd, None
+        fd = self._fd
+        self._fd = None
         if fd is not None:
             if self._pid == os.getpid():
                 self._unlock()  # closing is not enough while a forked child has it open

@@ -110,6 +110,7 @@ def _after_checkout(
         return start_tree
     paths = repository.paths_between(start_git.commit, commit)
     changes = _entries(files, paths, repository.checked_out(commit, paths), work_tree)
+    changes = {path: entry for path, entry in changes.items() if entry != start_tree.get(path)}
     as_at_start = [work_tree.get(path) == start_tree.get(path) for path in changes]
     if all(as_at_start):  # HEAD moved, and the files did not
         return start_tree

@@ -58,7 +58,8 @@ def read_state(
         keep: Is given the digest and bytes of each content that is new to its path.
         room: How many bytes `keep` can hold.
     """
-    scan, known = disk.scan(ignore), last.scan.stamps
+    scan = disk.scan(ignore)
+    known = last.scan.stamps
     stale = {path: stamp for path, stamp in scan.stamps.items() if stamp != known.get(path)}
     stale |= {path: scan.stamps[path] for path in last.reread | last.mapped if path in scan.stamps}
     wanted = {path: stamp for path, stamp in stale.items() if _is_captured(stamp, limit)}
@@ -70,9 +71,12 @@ def read_state(
 
     entries = {path: _without_content(stamp) for path, stamp in stale.items()}
     for path, data in disk.read(wanted, limit):
-        mode, name = stale[path].mode, digest(data)
-        is_link = stat.S_ISLNK(mode)
-        entries[path] = TreeEntry("link", 0, name) if is_link else TreeEntry("file", stat.S_IMODE(mode), name)
+        mode = stale[path].mode
+        name = digest(data)
+        if stat.S_ISLNK(mode):
+            entries[path] = TreeEntry("link", 0, name)
+        else:
+            entries[path] = TreeEntry("file", stat.S_IMODE(mode), name)
         if keep and entries[path] != last.tree.get(path):
             keep(name, data)
 
@@ -103,7 +107,7 @@ def _without_content(stamp: Stamp) -> TreeEntry:
     return TreeEntry("skipped", stamp.mode, version)
 
 
-_OPEN = 0o700
+_OPEN = 0o700  # the owner can list, enter and change a folder
 
 
 class WritePlan(NamedTuple):
@@ -115,7 +119,8 @@ class WritePlan(NamedTuple):
 
 def plan(view: FolderState, wanted: Changes, leave: Container[str] = ()) -> WritePlan:
     """The writes that make the `wanted` changes to the files in `view`, except at the paths in `leave`."""
-    tree, stamps = view.tree, view.scan.stamps
+    tree = view.tree
+    stamps = view.scan.stamps
     wanted = {path: entry for path, entry in wanted.items() if tree.get(path) != entry}
     refused = {
         path
@@ -129,29 +134,26 @@ def plan(view: FolderState, wanted: Changes, leave: Container[str] = ()) -> Writ
     }
 
     # A read-only folder is made writable meanwhile. Each folder gets its mode last, from the inside out.
-    above = {path.rpartition("/")[0] for path in changes}
-    read_only = sorted(
-        path for path in above if is_folder(tree.get(path)) and tree[path].mode & _OPEN != _OPEN
-    )
-    opening = [
-        Operation("chmod", path, tree[path]._replace(mode=tree[path].mode | _OPEN), None)
-        for path in read_only
-    ]
-    modes = {path: tree[path] for path in read_only} | {
-        path: new for path, new in changes.items() if is_folder(new)
-    }
-    closing = [
-        Operation("chmod", path, entry, None)
-        for path, entry in sorted(modes.items(), reverse=True)
-        if entry and (path not in changes or changes[path] == entry)
-    ]
+    above = sorted({path.rpartition("/")[0] for path in changes})
+    read_only = [path for path in above if is_folder(tree.get(path)) and tree[path].mode & _OPEN != _OPEN]
+    opening = []
+    for path in read_only:
+        opening.append(Operation("chmod", path, tree[path]._replace(mode=tree[path].mode | _OPEN), None))
+    closing = []
+    for path in sorted({*read_only, *changes}, reverse=True):
+        final = changes.get(path, tree.get(path))
+        if final and is_folder(final):
+            closing.append(Operation("chmod", path, final, None))
 
-    removing, putting = [], []
+    removing = []
+    putting = []
     for path, new in changes.items():
-        old, seen = tree.get(path), stamps.get(path)
+        old = tree.get(path)
+        seen = stamps.get(path)
         if old and not (new and old.kind == new.kind != "link"):
             removing.append(Operation("remove", path, old, seen))
-            old, seen = None, None
+            old = None
+            seen = None
         if new and not is_folder(old):
             putting.append(Operation("put", path, new, seen))
 
@@ -261,7 +263,7 @@ class WorkingTree:
                 Repository(self.disk.shell, repository).write(change.before, change.after)
         except BaseException as error:
             try:
-                self._take_back(steps.before, wanted, git)
+                self._reverse(steps.before, wanted, git)
             except (OSError, WorkspaceError):
                 advice = f"; `guardrail undo {name}` brings the files back" if name else ""
                 raise WorkspaceError(
@@ -272,7 +274,7 @@ class WorkingTree:
         in_git = [line for repository, change in git.items() for line in change.describe(repository)]
         return Restored(leaves(steps.changed - skipped), leaves(stuck), name, in_git)
 
-    def _take_back(self, before: Changes, wanted: Changes, git: Mapping[str, GitChange]) -> None:
+    def _reverse(self, before: Changes, wanted: Changes, git: Mapping[str, GitChange]) -> None:
         """Reverse our own writes, and nobody else's."""
         for name, change in git.items():
             repository = Repository(self.disk.shell, name)

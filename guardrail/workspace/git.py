@@ -78,6 +78,7 @@ if [ -e "$index" ]; then cp -p "$index" "$index.new"; fi
 $git read-tree {tree}
 $git update-index -z --index-info
 {intents}
+if [ "$($git config --bool core.sparseCheckout)" = true ]; then $git sparse-checkout reapply; fi
 printf %s {updates} | $git update-ref -m guardrail --stdin
 {head}
 mv -f "$index.new" "$index" """
@@ -294,7 +295,11 @@ class Repository(NamedTuple):
         script = f"{_TEMPORARY_INDEX}$git diff {options} {commit} {other} --"
         if not other:
             script += "\n$git ls-files -z --others --exclude-standard"
-        return [self.folder + path for path in self.paths(script) if not path.endswith("/")]
+        # Files outside a sparse checkout are in no snapshot, and a slash marks an untracked repository.
+        absent = {entry[2:] for entry in self.paths("$git ls-files -t -z") if entry.startswith("S ")}
+        return [
+            self.folder + path for path in self.paths(script) if not (path in absent or path.endswith("/"))
+        ]
 
     def checked_out(self, commit: str, paths: Iterable[str]) -> dict[str, tuple[int, bytes]]:
         """The mode (0 for a link) and bytes of the paths that `commit` has, as a checkout writes them."""

@@ -48,15 +48,13 @@ class LocalDisk:
         for path, stamp in files.items():
             place = f"{self.path}/{path}"
             try:
-                data = (
-                    os.readlink(os.fsencode(place)) if stat.S_ISLNK(stamp.mode) else _read_file(place, limit)
-                )
+                if stat.S_ISLNK(stamp.mode):
+                    yield path, os.readlink(os.fsencode(place))
+                elif (data := _read_file(place, limit)) is not None:
+                    yield path, data
             except OSError as error:
                 if not is_about_the_path(error):
                     raise
-            else:
-                if data is not None:
-                    yield path, data
 
     def write(self, operations: list[Operation], contents: Contents) -> set[str]:
         return _write(self.path, operations, contents)
@@ -69,7 +67,8 @@ class LocalDisk:
         }
 
     def in_use(self, files: dict[str, Stamp], by_others: bool) -> set[str]:
-        names, found = {f"{self.path}/{path}": path for path in files}, set()
+        names = {f"{self.path}/{path}": path for path in files}
+        found = set()
         for link in glob.iglob("/proc/[0-9]*/fd/*"):
             with suppress(OSError):
                 path = names.get(os.readlink(link))
@@ -153,7 +152,8 @@ def stamp_of(status: os.stat_result) -> Stamp:
 
 
 def _scan(root: str, ignore: IgnoreRules, now: int) -> Scan:
-    scan, waiting = Scan({}, {}, {}, now), [""]
+    scan = Scan({}, {}, {}, now)
+    waiting = [""]
     while waiting:
         folder = waiting.pop()
         prefix = f"{folder}/" if folder else ""
@@ -175,7 +175,8 @@ def _scan(root: str, ignore: IgnoreRules, now: int) -> Scan:
             with suppress(OSError):
                 ignore.learn(folder, rule_text(Path(root, folder, RULE_FILE).read_bytes()))
         for name, stamp in found.items():
-            path, is_folder = prefix + name, stat.S_ISDIR(stamp.mode)
+            path = prefix + name
+            is_folder = stat.S_ISDIR(stamp.mode)
             if ignore(path, is_folder):
                 scan.ignored[path] = stamp
                 continue
@@ -188,7 +189,8 @@ def _scan(root: str, ignore: IgnoreRules, now: int) -> Scan:
 
 
 def _list(root: str, folder: str) -> dict[str, Stamp]:
-    fd, found = open_folder(f"{root}/{folder}" if folder else root), {}
+    fd = open_folder(f"{root}/{folder}" if folder else root)
+    found = {}
     try:
         for name in os.listdir(fd)[: disk.MAX_PATHS + 1]:
             try:  # noqa: SIM105 (`suppress` would cost as much as the call)
@@ -254,16 +256,16 @@ def _apply(root: str, operation: Operation, staging: int, staged: str, contents:
             if verb != "put" and entry.kind == "folder":
                 if not found or not stat.S_ISDIR(found.st_mode):
                     return False
-            elif (found and (found.st_size, found.st_mtime_ns, found.st_ino)) != (
-                seen and (seen.size, seen.modified, seen.inode)
-            ):
-                return False  # it changed after its copy was made
+            elif not _is_as_seen(found, seen):  # it changed after its copy was made
+                return False
             if name.endswith(".py"):
                 _remove_bytecode(folder, name)
             if verb == "chmod":
                 os.chmod(name, entry.mode, dir_fd=folder)
+            elif verb == "remove" and entry.kind == "folder":
+                os.rmdir(name, dir_fd=folder)
             elif verb == "remove":
-                (os.rmdir if entry.kind == "folder" else os.unlink)(name, dir_fd=folder)
+                os.unlink(name, dir_fd=folder)
             else:
                 _keep_owner(staging, staged, entry, found or os.fstat(folder))
                 try:
@@ -282,12 +284,19 @@ def _apply(root: str, operation: Operation, staging: int, staged: str, contents:
     return True
 
 
+def _is_as_seen(found: os.stat_result | None, seen: Stamp | None) -> bool:
+    if not (found and seen):
+        return not (found or seen)
+    return (found.st_size, found.st_mtime_ns, found.st_ino) == (seen.size, seen.modified, seen.inode)
+
+
 @contextmanager
 def _inside(root: str, folders: list[str]) -> Iterator[int]:
     fd = open_folder(root)
     try:
         for name in folders:
-            fd, outer = open_folder(name, fd), fd
+            outer = fd
+            fd = open_folder(name, outer)
             os.close(outer)
         yield fd
     finally:

@@ -83,7 +83,8 @@ def batches(remote: Remote, items: Iterable[T], text: Callable[[T], str]) -> Ite
         size = len(os.fsencode(text(item))) + 1
         if batch and used + size > room(remote):
             yield batch
-            batch, used = [], 0
+            batch = []
+            used = 0
         batch.append(item)
         used += size
     if batch:
@@ -135,9 +136,12 @@ class RemoteDisk:
 
     def scan(self, ignore: IgnoreRules) -> Scan:
         if ignore is not self._pruned_by:
-            self._pruned, self._pruned_by = [], ignore
+            self._pruned = []
+            self._pruned_by = ignore
         while True:
-            asked = self._pruned, self._repositories
+            # A scan that finds new ignored folders or repositories changes what the next one asks for.
+            pruned = self._pruned
+            asked_about = self._repositories
             found, repositories, time, whole = self._find()
             if ignore.learning:
                 self._learn(ignore, found)
@@ -151,9 +155,9 @@ class RemoteDisk:
                     else:
                         stamps[path] = stamp
             self._remember(ignored)
-            if len(stamps) + len(ignored) > disk.MAX_PATHS or (not whole and self._pruned == asked[0]):
+            if len(stamps) + len(ignored) > disk.MAX_PATHS or (not whole and self._pruned == pruned):
                 raise disk.too_many_paths(self.path)
-            if whole and self._repositories == asked[1]:
+            if whole and self._repositories == asked_about:
                 return Scan(stamps, ignored, repositories, time)
 
     def read(self, files: dict[str, Stamp], limit: int) -> Iterator[tuple[str, bytes]]:
@@ -297,8 +301,8 @@ def _write(remote: Remote, operations: list[Operation], contents: Contents) -> s
     except (OSError, WorkspaceError):
         call(remote, f"cd {shlex.quote(remote.path)} && rm -rf {STAGING}")
         raise
-    passed = (line.removeprefix("passed ") for line in output.split("\n") if line.startswith("passed "))
-    return {operations[int(number)].path for number in passed}
+    skipped = (line.removeprefix("skipped ") for line in output.split("\n") if line.startswith("skipped "))
+    return {operations[int(number)].path for number in skipped}
 
 
 def _bundle(operations: list[Operation], contents: Contents) -> bytes:
@@ -321,24 +325,26 @@ def _bundle(operations: list[Operation], contents: Contents) -> bytes:
 def _line(number: int, operation: Operation, contents: Contents) -> str:
     verb, path, entry, seen = operation
     folder, _, name = path.rpartition("/")
-    target, staged, passed = word(path), f"{STAGING}/{number}", f"echo passed {number}"
+    target = word(path)
+    staged = f"{STAGING}/{number}"
+    skipped = f"echo skipped {number}"
     tests = [f"folder {word(parent)}" for parent in parents(path)]
     if verb != "put" and entry.kind == "folder":
         tests.append(f"folder {target}")
+    elif seen:
+        tests.append(f"same {target} '{seen.size} {seen.modified_text} {seen.inode}'")
     else:
-        tests.append(
-            f"same {target} '{seen.size} {seen.modified_text} {seen.inode}'" if seen else f"absent {target}"
-        )
+        tests.append(f"absent {target}")
 
     steps = []
     if name.endswith(".py"):
         steps.append(f"forget {word(f'{folder}/__pycache__')} {shlex.quote(name.removesuffix('py'))}")
     if verb == "chmod":
         steps.append(f"chmod 0{entry.mode:04o} {target}")  # five digits, or a folder keeps its set-id bits
+    elif verb == "remove" and has_content(entry):
+        steps.append(f"rm -f {target}")
     elif verb == "remove":
-        steps.append(
-            f"rm -f {target}" if has_content(entry) else f"{{ rmdir {target} 2>/dev/null || {passed}; }}"
-        )
+        steps.append(f"{{ rmdir {target} 2>/dev/null || {skipped}; }}")
     else:
         if entry.kind == "link":
             steps.append(f"ln -s -- {shlex.quote(os.fsdecode(contents(entry.digest)))} {staged}")
@@ -348,4 +354,4 @@ def _line(number: int, operation: Operation, contents: Contents) -> str:
         if entry.kind == "file":
             steps.append(f"chmod 0{entry.mode:04o} {staged}")
         steps.append(f"mv -f {staged} {target}")
-    return f"if {' && '.join(tests)}; then {' && '.join(steps)} || exit; else {passed}; fi"
+    return f"if {' && '.join(tests)}; then {' && '.join(steps)} || exit; else {skipped}; fi"

@@ -56,7 +56,9 @@ class Tracker:
         resume: dict[str, Any] | None = None,
         own: Iterable[str | os.PathLike[str]] = (),
     ):
-        self._disk, self._limit, self._view = open_disk(where), max_file_size or MAX_FILE_SIZE, FolderState()
+        self._disk = open_disk(where)
+        self._limit = max_file_size or MAX_FILE_SIZE
+        self._view = FolderState()
         if resume:
             self._ignore = IgnoreRules(**resume["ignore"], tracked=resume.get("tracked", ()))
         else:

@@ -21,40 +21,52 @@ def unified(old: Tree, new: Tree, contents: Contents, binary: bool = False) -> s
     """With `binary`, the patch holds what is not text too, and does not only name it."""
     lines: list[str] = []
     for path in sorted(difference(old, new)):
-        a, b = (entry if entry and has_content(entry) else None for entry in (old.get(path), new.get(path)))
-        for pair in [(a, None), (None, b)] if a and b and a.kind != b.kind else [(a, b)]:
-            lines += _file(path, *pair, contents, binary)
+        a = _if_content(old.get(path))
+        b = _if_content(new.get(path))
+        if a and b and a.kind != b.kind:  # Git shows a file that becomes a link as two changes
+            lines += _file(path, a, None, contents, binary)
+            a = None
+        lines += _file(path, a, b, contents, binary)
     return "".join(lines)
+
+
+def _if_content(entry: TreeEntry | None) -> TreeEntry | None:
+    return entry if entry and has_content(entry) else None
 
 
 def _file(
     path: str, a: TreeEntry | None, b: TreeEntry | None, contents: Contents, binary: bool
 ) -> Iterator[str]:
-    digests = [entry.digest if entry else "0" * 40 for entry in (a, b)]
-    if digests[0] == digests[1] and _mode(a) == _mode(b):
+    old_digest, new_digest = (entry.digest if entry else "0" * 40 for entry in (a, b))
+    if old_digest == new_digest and _mode(a) == _mode(b):
         return
-    names = _quoted(f"a/{path}"), _quoted(f"b/{path}")
-    yield f"diff --git {names[0]} {names[1]}\n"
-    if not a or not b:
-        yield f"{'deleted' if a else 'new'} file mode {_mode(a or b)}\n"
+    left = _quoted(f"a/{path}")
+    right = _quoted(f"b/{path}")
+    yield f"diff --git {left} {right}\n"
+    if not a:
+        left = "/dev/null"
+        yield f"new file mode {_mode(b)}\n"
+    elif not b:
+        right = "/dev/null"
+        yield f"deleted file mode {_mode(a)}\n"
     elif _mode(a) != _mode(b):
         yield f"old mode {_mode(a)}\nnew mode {_mode(b)}\n"
+
     before, after = (contents(entry.digest) if entry else b"" for entry in (a, b))
     if before == after:
         return
-    left, right = names[0] if a else "/dev/null", names[1] if b else "/dev/null"
-    old, new = _lines(before), _lines(after)
-    if binary and (old is None or new is None):
+    old = _lines(before)
+    new = _lines(after)
+    if old is not None and new is not None:
+        yield f"--- {left}\n+++ {right}\n"
+        for line in hunks(old, new):
+            yield line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
+    elif binary:
         yield f"index {_blob_id(a, before)}..{_blob_id(b, after)}\nGIT binary patch\n"
         yield from _literal(after)
         yield from _literal(before)
-        return
-    if old is None or new is None:
-        yield f"index {digests[0][:7]}..{digests[1][:7]}\nBinary files {left} and {right} differ\n"
-        return
-    yield f"--- {left}\n+++ {right}\n"
-    for line in hunks(old, new):
-        yield line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
+    else:
+        yield f"index {old_digest[:7]}..{new_digest[:7]}\nBinary files {left} and {right} differ\n"
 
 
 def _blob_id(entry: TreeEntry | None, data: bytes) -> str:
@@ -87,7 +99,8 @@ class _PatienceMatcher(difflib.SequenceMatcher[str]):
 
     def __init__(self, old: list[str], new: list[str]):
         super().__init__(None, old, new, autojunk=False)
-        self._old, self._new = old, new
+        self._old = old
+        self._new = new
 
     def get_matching_blocks(self) -> list[difflib.Match]:
         blocks: list[list[int]] = []
@@ -101,7 +114,9 @@ class _PatienceMatcher(difflib.SequenceMatcher[str]):
 
 def _matches(old: list[str], new: list[str], rounds: int) -> list[tuple[int, int]]:
     """The positions of equal lines. It matches both ends, then anchors, then the lines between anchors."""
-    start, end, shorter = 0, 0, min(len(old), len(new))
+    start = 0
+    end = 0
+    shorter = min(len(old), len(new))
     while start < shorter and old[start] == new[start]:
         start += 1
     while start + end < shorter and old[-1 - end] == new[-1 - end]:
@@ -111,17 +126,21 @@ def _matches(old: list[str], new: list[str], rounds: int) -> list[tuple[int, int
     if rounds and start + end < shorter:
         i = j = start
         anchors = [(start + a, start + b) for a, b in _anchors(old[start : stop[0]], new[start : stop[1]])]
-        for next_i, next_j in [*anchors, stop] if anchors else []:
+        if anchors:
+            anchors.append(stop)
+        for next_i, next_j in anchors:
             pairs += [(i + a, j + b) for a, b in _matches(old[i:next_i], new[j:next_j], rounds - 1)]
             if (next_i, next_j) != stop:
                 pairs.append((next_i, next_j))
-            i, j = next_i + 1, next_j + 1
+            i = next_i + 1
+            j = next_j + 1
     return pairs + [(stop[0] + offset, stop[1] + offset) for offset in range(end)]
 
 
 def _anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
     """The most lines that are in the same order on both sides, from the unique lines if there are any."""
-    in_old, in_new = _positions(old), _positions(new)
+    in_old = _positions(old)
+    in_new = _positions(new)
     shared = [line for line in in_old if line in in_new]
     unique = [line for line in shared if len(in_old[line]) == len(in_new[line]) == 1]
     pairs = sorted(
@@ -135,7 +154,8 @@ def _anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
         length = bisect_left(ends, pair[1], key=itemgetter(1))
         previous[pair] = ends[length - 1] if length else None
         ends[length : length + 1] = [pair]
-    chain, last = [], ends[-1] if ends else None
+    chain = []
+    last = ends[-1] if ends else None
     while last:
         chain.append(last)
         last = previous[last]
@@ -166,7 +186,9 @@ def _lines(data: bytes) -> list[str] | None:
 def _mode(entry: TreeEntry | None) -> str:
     if not entry:
         return ""
-    return "120000" if entry.kind == "link" else "100755" if entry.mode & 0o100 else "100644"
+    if entry.kind == "link":
+        return "120000"
+    return "100755" if entry.mode & 0o100 else "100644"
 
 
 def _quoted(name: str) -> str:

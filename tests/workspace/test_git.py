@@ -217,6 +217,18 @@ def test_a_commit_is_taken_back_wherever_the_repository_is(layout, root, tmp_pat
     assert (sh(inner, about), state(root)) == before
 
 
+def test_a_sparse_checkout_stays_sparse_when_a_switch_is_taken_back(root, opened):
+    sh(root, "mkdir far; echo 1 > far/a; git add -A; git commit -qm far; git sparse-checkout set near")
+    workspace = opened(root)
+    started = workspace.taken_at
+    before = state(root)
+    sh(root, "git checkout -q release")
+    work = workspace.snapshot(ANYTHING)
+    assert workspace.baseline(workspace.start, started, work, workspace.taken_at) == work
+    workspace.restore(workspace.start, "test")
+    assert state(root) == before
+
+
 def test_a_checkout_that_changed_files_outside_the_workspace_is_held(root, opened):
     put(root, {"part/a": "1"})
     workspace = opened(root / "part")
