@@ -374,6 +374,8 @@ class Run:
         ends_run = state.answered and state.policy.turns == "one"
         if state.answered and state.policy.counted_verdicts:
             complete_verdict(state, state.signals(self.reading))
+        if not ends_run and (self.parent or state.policy.counted_verdicts):  # a stop may come during a check
+            state.limit = state.limit or self._stop_from_outside()
         if not ends_run:
             state.limit = state.limit or state.limit_reached()
         if state.spend.estimated and (state.policy.limits.tokens or state.policy.limits.cost):
@@ -462,11 +464,12 @@ class Run:
             return {}
 
         def ask(question: Intervention, timeout: float) -> bool | None:
-            return (
-                approve(question)
-                if approve
-                else person.ask(state, self._call_back, self._recorder, question, timeout)
-            )
+            if approve:
+                approved: bool | None = approve(question)
+            else:
+                approved = person.ask(state, self._call_back, self._recorder, question, timeout)
+            state.limit = state.limit or self._stop_from_outside()  # it may have come during the wait
+            return False if state.limit else approved
 
         def record(made: Intervention) -> None:
             self._record(state, made)
@@ -476,9 +479,18 @@ class Run:
 
         with self._lock:
             self._reopen_workspace()
+            state.limit = state.limit or self._stop_from_outside()
             denied = before.review(state, list(messages), ask, record)
             self._recorder.flush()
             return denied
+
+    def _stop_from_outside(self) -> str | None:
+        """The outcome for this run, if a person has asked to stop it, or its parent is stopped."""
+        if person.asks_to_stop(self._recorder):
+            return person.STOPPED
+        if self.parent and self.parent.stopped:
+            return self.parent.outcome
+        return self.parent._stop_from_outside() if self.parent else None  # noqa: SLF001 (the same class)
 
     def _current_state(self) -> RunState:
         """In the thread or task of a parallel branch, that branch's state."""
@@ -756,6 +768,11 @@ class Run:
     def cost(self) -> float | None:
         """Dollars so far, abandoned steps and the guard's own calls included. None if a price is unknown."""
         return self._state.cost
+
+    @property
+    def progress(self) -> str | None:
+        """From any thread: how far the checks that the run is waiting for have come."""
+        return self._state.verifiers.progress
 
     @property
     def shared(self) -> SharedSpend:

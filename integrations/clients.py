@@ -295,7 +295,10 @@ class StreamTap:
         try:
             with closing(self._source) as events:
                 for event in events:
-                    yield from self._passed(event)
+                    passed = self._passed(event)
+                    if self._gate.shows_first_call():
+                        self._gate.exchange.before_calls()
+                    yield from passed
                     if self._gate.has_ended:
                         yield from self._finish()
         except Exception:  # not `finally`: the garbage collector may end a stream while our locks are held
@@ -308,6 +311,8 @@ class StreamTap:
             async with aclosing(self._source) as events:
                 async for event in events:
                     passed = self._passed(event)
+                    if self._gate.shows_first_call():
+                        await in_thread(self._gate.exchange.before_calls)
                     if self._gate.has_ended:
                         passed += await in_thread(self._finish)
                     for each in passed:

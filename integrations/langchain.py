@@ -85,7 +85,7 @@ class GuardrailMiddleware(AgentMiddleware[GuardrailState, Any]):
     async def awrap_model_call(self, request: ModelRequest[Any], handler: Any) -> Any:
         while True:
             try:
-                return self._record_call(request, await handler(self._prepare(request)))
+                return await in_thread(self._record_call, request, await handler(self._prepare(request)))
             except Exception as error:
                 if refusal := self._switcher.after_error(request.model, _record_of(request), error):
                     return refusal
@@ -106,6 +106,8 @@ class GuardrailMiddleware(AgentMiddleware[GuardrailState, Any]):
         output_tools = tuple(one.name or "" for one in response.result if isinstance(one, ToolMessage))
         call = ModelCallInfo(name_of(request.model), limited, output_tools)
         self._calls.extend((message.id, call) for message in response.result)
+        for reply in response.result[:1]:
+            self._graph.before_calls(_record_of(request), reply)
         return response
 
     def _latest_call(self, state: GuardrailState) -> ModelCallInfo | None:

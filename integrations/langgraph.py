@@ -4,7 +4,7 @@ import copy
 import operator
 from collections import deque
 from functools import partial
-from typing import Annotated, Any, TypedDict, Unpack
+from typing import Annotated, Any, TypedDict, Unpack, cast
 
 from guardrail.errors import InputError, unknown
 from guardrail.guard import Guard
@@ -17,7 +17,7 @@ from guardrail.util.threads import in_thread
 
 from .extras import needs
 from .graphs.models import ModelSwitcher
-from .graphs.steps import GraphGuard
+from .graphs.steps import GraphGuard, GraphRecord
 
 with needs("langgraph"):
     from langchain_core.messages import ToolMessage, convert_to_messages
@@ -264,7 +264,7 @@ class GuardNodes:
         return Command(update=update, goto=ALLOWED_NODE)
 
     def check_was_guarded(self, state: GuardNodeState) -> list[str]:
-        """An edge that leads nowhere. It warns if an undeclared Command went straight to the model."""
+        """An edge from the model to nowhere. It warns if an undeclared Command went straight to the model."""
         metadata = get_config()["metadata"]
         if metadata.get("langgraph_node") == self.model:  # and not `update_state`
             visit = state.get("guardrail", {}).get("visit", "")
@@ -273,6 +273,8 @@ class GuardNodes:
                 advice = f"a node that goes there with a Command must go to {NODE!r} instead"
                 self.config.warn(f"{self.model!r} ran without the guard before it; {advice}")
             self._model_calls.append((visit, step))
+            for reply in state["messages"][-1:]:
+                self._guard.before_calls(cast(GraphRecord, state.get("guardrail", {})), reply)
         return []
 
     def _step(self, state: GuardNodeState, final: bool) -> Command[Any]:

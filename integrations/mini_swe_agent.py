@@ -130,6 +130,8 @@ class GuardedAgent(DefaultAgent):
     def execute_actions(self, message: dict[str, Any]) -> list[dict[str, Any]]:
         env = self.env
         actions = message.get("extra", {}).get("actions", [])
+        if self.guarded:
+            self._session.before_calls()
         if self.guarded and self.guard.policy.reviews_calls and message.get("role") != "user":
             # A fenced command is no call, so the rules are shown each action as one.
             ids = [action.get("tool_call_id") or f"action_{at}" for at, action in enumerate(actions)]

@@ -31,7 +31,10 @@ def command(
     guard = None
     try:
         guard = Guard(policy, classifier=classifier)
-        print_json(_hook_for(guard, {"journal": journal, "task_id": task_id}).answer(event))
+        output = _hook_for(guard, {"journal": journal, "task_id": task_id}).answer(event)
+        print_json(output)
+        if event.hook_event_name == "SessionEnd" and output:  # Claude Code no longer shows messages then
+            say(output["systemMessage"], stderr=True)
     except (GuardrailError, OSError) as error:
         # Exit code 2 blocks a prompt under a policy that cannot be followed, or a call that was not checked.
         name = event.hook_event_name

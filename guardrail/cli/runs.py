@@ -1,6 +1,7 @@
 """The commands that list, label and prune recorded runs."""
 
 import json
+import os
 import re
 import shlex
 import time
@@ -25,6 +26,7 @@ from guardrail.cli.common import (
 from guardrail.cli.reports import PolicyToRead
 from guardrail.errors import InputError, unknown
 from guardrail.guard import Guard
+from guardrail.sessions import stores
 from guardrail.trajectory.journal import Record, find_journals
 from guardrail.trajectory.readers.fields import warn
 from guardrail.trajectory.readers.labels import Labeller
@@ -304,12 +306,13 @@ def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
     json: Json = False,
 ) -> None:
-    """Remove old journals, snapshots, saves and hook sessions. With no option, only what has expired."""
+    """Remove old journals, snapshots, saves and conversations. With no option, only what has expired."""
     age = _amount(older_than, SECONDS, "--older-than")
     size = _amount(max_size, _BYTES, "--max-size")
     files = list(_unwanted(journals or (), age, size, run))
     removed = [(str(file), file.stat().st_size) for file in files]
     removed += workspace.prune(age, size, run, dry_run=dry_run)
+    removed += stores.prune(age, run, dry_run, os.environ.get("GUARDRAIL_STORE"))
     for file in () if dry_run else files:
         file.unlink()
     if not dry_run:

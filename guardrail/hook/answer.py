@@ -14,12 +14,13 @@ from guardrail.rules.actions import Ability
 from guardrail.run import Answer, Replace, Run, Stop
 from guardrail.sessions.config import HostConfig, HostOptions, resolve
 from guardrail.sessions.matching import new_session
-from guardrail.sessions.notices import NOT_CHECKED_YET, describe_verdict
+from guardrail.sessions.notices import NOT_CHECKED_YET, verdict_lines
 from guardrail.sessions.session import Session, StoppedRun, deny_all
 from guardrail.sessions.stores import KEEP_SECONDS, SESSION, VERSION, FileStore
 from guardrail.sessions.table import SessionTable
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.wire import Json
+from guardrail.util.text import printable
 from guardrail.workspace.home import private
 
 CANNOT: tuple[Ability, ...] = ("rollback", "edit_context", "fork", "switch_model")
@@ -196,8 +197,8 @@ def _on_step(session: Session, notes: Notes, run: Run, event: Event) -> Json:
 
 
 def _verdict_of(run: Run | None) -> Json:
-    text = describe_verdict(run.evidence) if run else None
-    return {"systemMessage": f"guardrail: {text}"} if text else {}
+    lines = verdict_lines(run.evidence) if run else []
+    return {"systemMessage": printable("guardrail: " + "\n".join(lines))} if lines else {}
 
 
 def _stop(stop: StoppedRun, event: Event) -> Json:

@@ -37,7 +37,7 @@ def review(state: RunState, messages: Sequence[Message], approve: Approve, recor
     for request in requests:
         # The same reply may be reviewed twice, and a person must not be asked twice.
         this_call = f"{state.branch} {state.spend.steps} {request.id} {_key(request)}"
-        if this_call not in state.reviewed and not state.stop:
+        if this_call not in state.reviewed and not (state.stop or state.limit):
             why: str | None = _FAILED
             with state.log.catch("review") as fault:
                 why = _why_denied(
@@ -52,7 +52,7 @@ def review(state: RunState, messages: Sequence[Message], approve: Approve, recor
             denied[request.id] = f"{NOT_RUN} {why}"
         else:
             allowed.add(_key(request))
-    if state.stop:
+    if state.stop or state.limit:
         return {request.id: denied.get(request.id, f"{NOT_RUN} The run was stopped.") for request in requests}
     state.calls_made |= allowed
     return denied
@@ -63,7 +63,7 @@ def after_step(state: RunState) -> None:
     if not state.policy.reviews_calls:
         return
     own = [call for call in state.reviewed if call.startswith(f"{state.branch} ")]
-    if not (own or state.stop or all(call.hosted for call in state.history.last.step.calls)):
+    if not (own or state.stop or state.limit or all(call.hosted for call in state.history.last.step.calls)):
         why = "a call ran unseen by the `before` rules; pass each reply to `run.review` first"
         state.log.warn_once("review", "guardrail.not_reviewed", why=why)
     for call in own:

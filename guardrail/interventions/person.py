@@ -23,6 +23,12 @@ def is_paused(recorder: Recorder) -> bool:
     return recorder.journal is not None and Steering(recorder.journal.path.parent).paused
 
 
+def asks_to_stop(recorder: Recorder) -> bool:
+    """Whether a stop is waiting for `obey`."""
+    journal = recorder.journal
+    return journal is not None and "stop" in Steering(journal.path.parent).unreceived(journal.path)
+
+
 def obey(state: RunState, recorder: Recorder, messages: Sequence[Message]) -> Iterator[Intervention]:
     """Carry out the commands from `guardrail steer` or the page. No budget, holdout or pause applies."""
     if not recorder.journal:

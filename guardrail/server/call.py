@@ -173,6 +173,8 @@ class GuardedCall:
         try:
             while not gate.has_ended and (chunk := await response.content.readany()):
                 passed = [item for event in splitter.feed(chunk) for item in _add(gate, event)]
+                if gate.shows_first_call():
+                    await self._in_guard(self.exchange.before_calls)
                 if passed:
                     self._has_passed_events = True
                     await self.reply.write(b"".join(passed))
@@ -210,8 +212,10 @@ class GuardedCall:
         started = time.monotonic()
         for seconds in PROGRESS_SECONDS:
             await asyncio.sleep(started + seconds - time.monotonic())
-            if self.exchange.is_checking:
-                await self.reply.show_progress(opening, f"Checking the work ({seconds:g} s so far).")
+            run = self.exchange.run
+            if run and self.exchange.is_checking:
+                sentence = f"Checking the work ({seconds:g} s so far). {run.progress or ''}"
+                await self.reply.show_progress(opening, sentence)
 
     async def _in_guard(self, work: Callable[..., T], *arguments: Any) -> T:
         """Run `work` in a thread, since it may wait for a snapshot, a check or a model."""

@@ -183,6 +183,12 @@ class Exchange:
                     if latest and self.run and not self.run.done:
                         self._advance(session, self._overlay.apply(self._history))
 
+    def before_calls(self) -> None:
+        """A stream is about to show the caller a call, which it may run before the reply has ended."""
+        if self.session and not self.request.side:
+            with self.config.catch_faults(), self.session.lock:
+                self.session.before_calls()
+
     def receive(self, reply: ParsedReply, delivered: bool = False) -> None:
         """Record the provider's `reply`. A final answer is a step now, since no request will follow it.
 
@@ -410,6 +416,8 @@ class Exchange:
         self._record(session, reply)
         self._count_pending(session, reply.usage)
         step = self._final_step(reply)
+        if calls or not step or (self.request.has_tools and self.run and not self.run.steps):
+            session.before_calls()
         if step and self.request.awaits_tasks:  # the task's notification will continue the run
             session.overlay.awaits_tasks = True
             if self._shows_notices and self.config.guard.policy.verdict_names:

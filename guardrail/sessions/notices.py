@@ -4,8 +4,8 @@ The agent keeps them in its transcript. They are taken out of every later reques
 """
 
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from guardrail.run import Answer, NextStep, Replace, Run, Stop
 from guardrail.trajectory.content import get
@@ -13,16 +13,23 @@ from guardrail.trajectory.dialects import Message
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.verdict import Verdict
 from guardrail.util.text import count, first_few, shorten
+from guardrail.verdicts import reviewer
 
 MARK = "↩ guardrail:"
 _LINES = re.compile(rf"\A(?:\s*{MARK}[^\n]*)+\n*")
 REASON_LIMIT = 200
-VERDICT_LIMIT = 1200  # enough for the names of several failing tests
+VERDICT_LIMIT = 4000
 FILES_SHOWN = 5
 NEXT_BRANCH = "The attempt above is set aside, and its changes are undone. The next one starts."
 NOT_CHECKED_YET = (
     "Not checked yet, since a background task is running. The work is checked when it ends, or at exit."
 )
+_ABOUT_FILES = {
+    "files": "Files restored: {}.",
+    "unsure": "You may have edited {} too; `guardrail undo` brings a file back.",
+    "others_edits": "Your edits were kept: {}.",
+    "not_restored": "Not restored: {}.",
+}
 _TOLD = ("rollback", "retry", "fork", "switch_model")  # without a notice, the screen would mislead
 
 
@@ -50,7 +57,7 @@ def news(before: Told, run: Run, step: NextStep) -> list[str]:
             sentences.append(outcome_of(made))
     sentences += [describe_held(held) for held in run.held[before.held :] if held.action in _TOLD]
     if isinstance(step, Answer | Stop):
-        sentences.append(describe_verdict(run.evidence))
+        sentences += verdict_lines(run.evidence)
     return [sentence for sentence in sentences if sentence]
 
 
@@ -71,20 +78,27 @@ def describe(made: Intervention) -> str:
         "deny": "Denied a call",
         "ask": "Asked before a call",
     }.get(made.action, made.action)
-    restored = "" if made.action == "fork" else _files(details.get("files"))
+    restored = "" if made.action == "fork" else _restored(details)
     return f"{did} (rule {made.rule}: {reason}).{restored}"
 
 
 def outcome_of(made: Intervention) -> str | None:
     """Which attempt stands, once the fork `made` is over, or if the retry `made` was itself taken back."""
     details = made.details
+    if why_not := details.get("best_not_kept"):
+        return f"The best attempt could not be put back, because {why_not}."
     if "kept_attempt" in details:
-        restored = _files(details["kept"].get("files"))
+        restored = _restored(details["kept"])
         why = "since the provider refused the retry" if details.get("refused") else "which was better"
         return f"Went back to attempt {details['kept_attempt']}, {why}.{restored}"
     if "winner" in details:
         kept = f"attempt {details['winner']}" if details["winner"] else "the work from before the attempts"
-        return f"Kept {kept}, and took back the rest.{_files(details.get('files'))}"
+        early = (
+            f"The attempts ended early, because {details['ended_early']}. "
+            if "ended_early" in details
+            else ""
+        )
+        return f"{early}Kept {kept}, and took back the rest.{_restored(details)}"
     return None
 
 
@@ -104,8 +118,25 @@ def describe_verdict(verdict: Verdict | None) -> str | None:
     return shorten(text, VERDICT_LIMIT)
 
 
-def _files(paths: list[str] | None) -> str:
-    return f" Files restored: {first_few(paths, FILES_SHOWN)}." if paths else ""
+def verdict_lines(verdict: Verdict | None) -> list[str]:
+    """`describe_verdict`, and then a reviewer's findings with the commands that apply them."""
+    if verdict is None:
+        return []
+    lines = [describe_verdict(verdict) or ""]
+    for check in verdict.checks:
+        if check.kind == "review":
+            lines += reviewer.lines(check)
+    return lines
+
+
+def _restored(details: Mapping[str, Any]) -> str:
+    """Sentences on the files and Git's state after a restore, each with a space before it."""
+    sentences = [
+        template.format(first_few(details[key], FILES_SHOWN))
+        for key, template in _ABOUT_FILES.items()
+        if details.get(key)
+    ]
+    return "".join(f" {sentence}" for sentence in (*sentences, *details.get("git", ())))
 
 
 def without_notices(messages: Sequence[Message]) -> list[Message]:

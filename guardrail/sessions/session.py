@@ -177,16 +177,15 @@ class Session:
         options |= {"history": history, "shared": self.shared, "parent": parent and parent.run, **overrides}
         self.stop = None
         self._saved_run = None
+        if parent or not has_files:
+            has_files = False
+            options["workspace"] = None
         try:
-            self.run = self._watch(options, has_files and not parent)
+            self.run = self._watch(options, has_files)
         except _UNAVAILABLE as error:
             if not self.config.observer:
                 raise
-            self.set_aside()
-            try:
-                self.run = self._watch(options, has_files=False)
-            except _UNAVAILABLE:  # what fails with no journal too, such as a missing price, is the caller's
-                self.run = self._watch({**options, "journal": None}, has_files=False)
+            self.run = self._watch_without_files(options)
             self._report_loss(error)
         self.run_id = self.run.run_id
         if self.config.observer:
@@ -201,6 +200,11 @@ class Session:
         step = self.run.advance(messages, final=final, usage=usage, cannot=cannot)
         self.drop_block |= step.drop_block
         return step
+
+    def before_calls(self) -> None:
+        """As `Run.before_calls`, if the run has the workspace."""
+        if self.run and self in _workspace_owners:
+            self.run.before_calls()
 
     def remember_stop(self, step: Stop) -> StoppedRun:
         """For a host that may go on sending the requests of a run that `step` has stopped."""
@@ -295,8 +299,16 @@ class Session:
             self._claim(options.get("workspace"))
         else:
             cannot.append("workspace")
-            options = {**options, "workspace": None}
         return self.config.guard.watch(**{"cache": self.config.cache, **options, "cannot": cannot})
+
+    def _watch_without_files(self, options: Json) -> Run:
+        """If it can, the run still names its folder, so that the folder's owner knows of a second agent."""
+        self.set_aside()
+        for dropped in ({}, {"workspace": None}):
+            with suppress(*_UNAVAILABLE):
+                return self._watch(options | dropped, has_files=False)
+        # What fails with no journal too, such as a limit on cost with no price, is the caller's to mend.
+        return self._watch({**options, "workspace": None, "journal": None}, has_files=False)
 
     def _resume(self, state: Json, context: Any, parent: "Session | None") -> None:
         workspace = resolve(self.config.options.get("workspace"), context) if self._has_files else None

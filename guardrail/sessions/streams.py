@@ -29,6 +29,7 @@ class StreamGate(Generic[Item]):
     def __init__(self, exchange: Exchange, may_hold: bool = True):
         self.exchange = exchange
         self.has_ended = False
+        self._awaits_call = exchange.config.guard.policy.takes_snapshots
         awaits_usage = bool(get(exchange.request.body.get("stream_options"), "include_usage"))
         self._assembler = StreamAssembler(exchange.request.api, awaits_usage)
         self._held: list[Item] = []
@@ -62,6 +63,13 @@ class StreamGate(Generic[Item]):
         passed = self._held
         self._held = []
         return passed
+
+    def shows_first_call(self) -> bool:
+        """After `add`: whether `Exchange.before_calls` is due, once, before the items are passed on."""
+        if not self._awaits_call or self.is_holding or not self._assembler.has_calls:
+            return False
+        self._awaits_call = False
+        return True
 
     def finish(self) -> list[Item] | None:
         """Show the guard the reply, which may block, and return the items that remain to pass on.
@@ -127,6 +135,13 @@ class StreamAssembler:
             self._response = to_json(get(event, "response"))
             self.complete = True
         return self.complete
+
+    @property
+    def has_calls(self) -> bool:
+        """Whether the reply has begun something that may be a call."""
+        if self.api == "responses":
+            return any(item.get("type") not in ("message", "reasoning") for item in self._begun)
+        return any(self.api == "chat" or part.get("type") == "tool_use" for part in self._parts.values())
 
     def so_far(self) -> tuple[list[str], str]:
         """The names of the caller's tools that the reply has begun to call, and how its text begins."""

@@ -21,9 +21,9 @@ _STOP_REASONS: dict[ReplyEnding, str] = {
     "complete": "stop end_turn stop_sequence completed tool_calls tool_use function_call eos eos_token",
     "paused": "pause_turn compaction queued in_progress steered",
     "stopped": f"refusal content_filter content_filtered guardrail_intervened safety cancelled max_messages"
-    f" {CALLER_LIMIT}",
-    "cut_off": "length max_tokens max_output_tokens model_length incomplete",
-    "failed": "server_timeout model_context_window_exceeded schema_enforcement_failed failed error"
+    f" {CALLER_LIMIT} model_context_window_exceeded model_length",  # a note would make it fuller
+    "cut_off": "length max_tokens max_output_tokens incomplete",
+    "failed": "server_timeout schema_enforcement_failed failed error"
     " reasoning_deadline_exceeded malformed_function_call",
 }
 _ENDINGS = {reason: ending for ending, reasons in _STOP_REASONS.items() for reason in reasons.split()}

@@ -8,9 +8,9 @@ Kind = Literal["read", "search", "edit", "test", "run", "setup", "question", "ot
 ReplyEnding = Literal[
     "complete",  # the model finished its reply: an answer, or calls
     "paused",  # the provider goes on with this turn at the next request
-    "stopped",  # on purpose: a refusal, a content filter, or a limit that the caller set
+    "stopped",  # on purpose: a refusal, a content filter, a limit that the caller set, or a full context
     "cut_off",  # at a limit on tokens
-    "failed",  # the provider could not finish: a time-out, or a full context window
+    "failed",  # the provider could not finish: a time-out, or a fault of its own
     "unknown",  # for a reason that the guard does not know
 ]
 

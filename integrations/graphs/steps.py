@@ -117,6 +117,15 @@ class GraphGuard:
             return GraphUpdate(route, record, messages, kept)
         return GraphUpdate("end" if final else "model")
 
+    def before_calls(self, record: GraphRecord, reply: Any) -> None:
+        """The model has given `reply` since the guard's node wrote `record`, and no call of it has begun."""
+        if not (self.config.guard.policy.takes_snapshots and get(reply, "tool_calls")):
+            return
+        if session := self._table.in_memory().get(record.get("visit", "")):
+            with self.config.catch_faults(), session.lock:
+                session.before_calls()
+                self._suspend_in_thread(session)
+
     def review(self, state: Any, context: Any) -> tuple[dict[str, str], GraphRecord]:
         """Apply the `before` rules to those calls of the last reply in `state` that have no result yet.
 

@@ -107,6 +107,8 @@ class GuardedAgentRun(AbstractCapability[Any]):
         link(response, self.session.run)
         self.notes.reviewed = {}
         self.session.record_reasoning([reasoning_of(response)])
+        if response.tool_calls and self.config.guard.policy.takes_snapshots:
+            await in_thread(self.session.before_calls)
         if self.config.guard.policy.reviews_calls:
             await in_thread(self._review, ctx.messages, response)
         return response

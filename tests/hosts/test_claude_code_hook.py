@@ -218,3 +218,19 @@ def test_the_daemon_follows_each_callers_folder_and_policy_and_ends_with_the_ses
     assert "toolu_12" in str(in_store("select value from parts"))
     send("SessionEnd")
     assert until(lambda: not socket.exists()) and not in_store("select * from parts")
+
+
+@pytest.mark.parametrize("last_event", ["Stop", "UserPromptSubmit", "SessionEnd"])
+def test_the_verdict_is_shown_and_work_that_waited_for_a_task_is_checked_in_the_end(tmp_path, last_event):
+    rules = [{"when": {"final": True, "check_passes": False}, "do": "nudge", "shadow": True}]
+    guard = Guard({"check": "test ! -e broken", "rules": rules})
+
+    def hook(name, **fields):
+        return hook_answer(guard, Event.read(payload(name, cwd=str(tmp_path), **fields).encode()), {})
+
+    hook("UserPromptSubmit", prompt="Go.")
+    (tmp_path / "broken").touch()
+    hook("PostToolBatch", tool_calls=[used(1, tool_response="ok")])
+    paused = hook("Stop", last_assistant_message="Done.", background_tasks=[{"type": "shell"}])
+    assert "Not checked yet" in paused["systemMessage"]
+    assert hook(last_event, prompt="More.")["systemMessage"].startswith("guardrail: Rejected. `test ! -e")

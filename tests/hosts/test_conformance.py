@@ -27,13 +27,13 @@ class Play:
         self.row, self.folder, self.events = row, folder, []
         folder.mkdir()
 
-    def __call__(self, policy, *script, fail=(), veto=False, limit=40, **options):
+    def __call__(self, policy, *script, fail=(), veto=False, limit=40, lines=None, **options):
         def callback(run, event):
             self.run = run
             self.events.append(event)
             return not veto
 
-        lines = [self.row.answer(line) if isinstance(line, str) else line for line in script]
+        lines = lines or [self.row.answer(line) if isinstance(line, str) else line for line in script]
         guard = policy and Guard(
             {"on_error": "raise", **policy} if isinstance(policy, dict) else policy, callback=callback
         )
@@ -277,6 +277,25 @@ def test_when_the_retry_is_worse_the_first_attempts_files_and_answer_stay(play, 
     assert outcome.run.done and not outcome.run.verdict.accepted
     if ending != "host's limit":
         assert outcome.answer == "First."
+
+
+@each_adapter("retry")
+def test_when_the_provider_refuses_the_retrys_model_the_first_attempts_files_and_answer_stay(play):
+    policy = {"rules": [{"when": {"final": True}, "do": {"retry": {"model": "strong"}}}]}
+    outcome = play(policy, bash("echo work > a.txt"), "First.")  # the script has no reply for a third request
+    assert (play.text(), outcome.answer, outcome.run.outcome) == ("work", "First.", "finished")
+    assert models(play)[:3] == ["own", "own", "strong"]
+
+
+@each_adapter("rollback")
+def test_what_a_person_writes_while_the_model_thinks_survives_a_rollback(play):
+    def script():
+        yield bash("ls")
+        (play.folder / "theirs").write_text("mine")
+        yield from (bash("touch junk"), play.row.answer("Done."))
+
+    play(at(2, {"rollback": {"to": 1}}), lines=script())
+    assert [path.name for path in play.folder.iterdir()] == ["theirs"]
 
 
 @each_adapter("switch_model")

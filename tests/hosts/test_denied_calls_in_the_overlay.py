@@ -5,6 +5,7 @@ from host_rows import APIS, ROWS, Job, last_seen, one_row_for_each_adapter, sdk_
 from server_parts import Agent, Scripted, body_for, events_of, post, serving, streamed
 
 from guardrail import Guard, Run
+from guardrail.state.steering import Steering
 from guardrail.testing import Provider, Reply, call
 
 OVERLAID = [
@@ -86,3 +87,28 @@ def test_nor_does_a_denied_call_in_a_stream_that_lacks_its_end():
     cut = streamed(*events_of("responses", bash("forbidden"))[:-1])
     with Scripted(cut) as provider, serving(policy_that("deny"), provider) as server:
         assert "forbidden" not in post(server, "responses", body_for("responses", stream=True)).text
+
+
+@pytest.mark.parametrize("stopped_while_asking", [False, True])
+def test_a_stopped_run_asks_for_nothing_more_and_no_approval_runs_its_call(stopped_while_asking, tmp_path):
+    asked = []
+
+    def stop():
+        Steering(tmp_path).send(next(tmp_path.glob("*.jsonl")), "stop")
+
+    def approve(run, event):
+        if getattr(event, "action", None) == "ask":
+            asked.append(event)
+            stop()
+        return True
+
+    def script():
+        yield bash("ls")
+        if not stopped_while_asking:
+            stop()
+        yield bash("forbidden", "forbidden again", "ls")
+
+    guard = Guard(policy_that("ask"), callback=approve)
+    with Provider(script()) as provider, serving(guard, provider, journal=tmp_path) as server:
+        assert Agent("chat").finish(server) == "[guardrail] stopped by a person"
+    assert (len(asked), len(provider.requests)) == (stopped_while_asking, 2)

@@ -110,7 +110,7 @@ def test_a_cut_reply_is_sent_back_only_if_the_caller_set_no_limit(api, reason, l
 
 
 def test_if_the_provider_refuses_a_nudged_answer_the_caller_gets_that_answer():
-    full = says("anthropic", "Half", 1, "model_context_window_exceeded")
+    full = says("anthropic", "Half", 1, "server_timeout")
     with CannedProvider(full, 400) as provider:
         response = ask("anthropic", Guard("default"), provider)
     assert (response.to_dict(), run_of(response).outcome) == (full, "the provider refused a nudge")

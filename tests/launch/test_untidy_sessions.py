@@ -96,6 +96,55 @@ def test_the_person_is_told_when_bad_work_cannot_be_taken_back(serve, tmp_path):
     assert answer.strip() == "Done."
 
 
+def checked_by(command):
+    return {"check": command, "rules": [{"when": {"final": True, "check_passes": False}, "do": "nudge"}]}
+
+
+@pytest.mark.parametrize("api", PATHS)
+def test_a_slow_check_shows_progress_and_then_its_verdict_and_the_model_sees_neither(
+    serve, api, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("guardrail.server.call.PROGRESS_SECONDS", (0.1, 0.2))
+    script = [bash("touch a"), "Done.", "Again."]
+    server, provider, _ = serve(checked_by("sleep 0.5; test -e a"), script, workspace=tmp_path)
+    session = Session(server, api)
+    session.step()
+    (tmp_path / "a").touch()
+    *progress, verdict, answer = (line.strip() for line in session.step().split("\n\n"))
+    assert progress and all(line.startswith("↩ guardrail: Checking the work") for line in progress)
+    assert (verdict.startswith("↩ guardrail: Accepted. `sleep"), answer) == (True, "Done.")
+    session.messages.append(user("More."))
+    session.step()
+    assert b"guardrail:" not in provider.requests[-1].body and not provider.refused
+
+
+def test_any_client_is_told_in_the_answer_when_the_work_is_unchecked(serve, tmp_path):
+    server, _, _ = serve(
+        checked_by("sleep 9") | {"check_timeout": 0.2}, [bash("touch a"), "Done."], workspace=tmp_path
+    )
+    session = Session(server, "chat")
+    reply = session.ask(session.messages, {})
+    (tmp_path / "a").touch()
+    results = tool_results("chat", {reply[0]["tool_calls"][0]["id"]: "ok"})
+    text = session.ask([*session.messages, *reply, *results], {})[0]["content"]
+    assert text.startswith("↩ guardrail: Unchecked.") and "check_timeout" in text and text.endswith("Done.")
+
+
+def test_an_answer_that_waited_for_a_background_task_is_checked_when_the_server_stops(tmp_path):
+    runs = []
+    with Provider([bash("touch a"), "Done."]) as provider:
+        guard = Guard(checked_by("test ! -e a"))
+        with Server(
+            ServerSettings(guard, None, provider.anthropic_url, tmp_path, on_run=runs.append)
+        ) as server:
+            session = Session(server)
+            session.step()
+            (tmp_path / "a").touch()
+            session.messages[-1]["content"][0]["content"] = "Command running in background with ID: b1."
+            assert "Not checked yet" in session.step() and not runs[0].done
+    assert (runs[0].evidence.status, runs[0].outcome) == ("rejected", "finished")
+
+
 def test_a_notice_waits_for_a_reply_that_arrives(serve):
     server, provider, _ = serve(ROLL_BACK, [bash("echo a"), bash("echo b"), "Done."])
     session = Session(server, stream=False)

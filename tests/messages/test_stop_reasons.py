@@ -42,7 +42,7 @@ def test_a_refusal_in_a_branch_ends_the_fork_and_loses():
     assert (run.done, run.steps, messages) == (True, 2, [TASK, reply("The first answer.")])
 
 
-@pytest.mark.parametrize("reason", ["server_timeout", "model_context_window_exceeded", "max_tokens"])
+@pytest.mark.parametrize("reason", ["server_timeout", "max_tokens"])
 def test_an_unfinished_reply_is_no_answer_and_its_first_part_stays(reason):
     run, given = Guard("default").watch(), [TASK, reply("Half a sent", stop_reason=reason)]
     assert run.step(given)[:2] == given

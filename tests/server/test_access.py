@@ -3,6 +3,8 @@
 import gzip
 import http.client
 import json
+import urllib.error
+import urllib.request
 
 import pytest
 from host_rows import bash, shared_http
@@ -105,6 +107,13 @@ def test_a_body_past_the_limit_is_refused_before_it_is_read():
         packed = shared_http().post(url, content=gzip.compress(large), headers={"content-encoding": "gzip"})
         assert "1,000 bytes" in packed.json()["error"]["message"]
         assert post(server, "chat", headers={"x-guardrail-run": "r" * 201}).status_code == 400
+
+
+def test_a_client_that_is_still_writing_a_large_body_gets_the_refusal():
+    with Scripted() as provider, serving("observe", provider, max_body=1000) as server:
+        with pytest.raises(urllib.error.HTTPError, match="413") as refused:
+            urllib.request.urlopen(server.url + PATHS["chat"], b" " * 20_000_000)
+        assert b"--max-body" in refused.value.read()
 
 
 def test_a_request_names_its_run_and_its_key_is_written_nowhere(tmp_path, capfd):

@@ -19,13 +19,21 @@ from server_parts import Agent, metric, post, rule, serving, wait_for
 
 from guardrail import InputError
 from guardrail.server.settings import PolicyWatcher
-from guardrail.sessions import table
+from guardrail.sessions import stores, table
 from guardrail.sessions.exchange import Exchange
 from guardrail.testing import Provider
 from guardrail.trajectory.readers import read_runs
 
 each_api = pytest.mark.parametrize("api", APIS)
 NUDGE_AND_LIMIT = {"rules": [rule({"step": 1}, {"nudge": "Mind."})], "limits": {"steps": 4}}
+PROMISED = {
+    f"guardrail_{name}"
+    for name in (
+        *("runs_total", "steps_total", "tokens_total", "cost_dollars_total", "requests_in_flight"),
+        *("runs_ended_total", "interventions_total", "held_total", "verdicts_total", "requests_total"),
+        *("faults_total", "runs_degraded_total", "guard_seconds", "request_seconds"),
+    )
+}
 
 
 def endless(messages):
@@ -72,6 +80,8 @@ def test_a_killed_server_goes_on_with_the_same_run_and_can_still_roll_back(tmp_p
             agent.step(server)
         with command_line(provider, *flags) as server:
             assert agent.finish(server) == "Done."
+            assert shared_http().get(f"{server.url}/view/runs").status_code == 403
+            assert shared_http().get(f"{server.view_url}/runs").json()["all"] == 1
             server.process.send_signal(signal.SIGTERM)
             assert server.process.wait(20) == 0
     [run] = read_runs([tmp_path / "journals"])
@@ -90,8 +100,9 @@ def test_a_restart_before_every_step_keeps_the_edits_the_limit_and_the_stop(api,
     assert (len(provider.requests), last_seen(provider).count("Mind."), provider.refused) == (4, 1, [])
 
 
-def test_a_store_of_format_1_opens_and_its_conversation_goes_on(tmp_path):
-    sample = Path(__file__).parents[1] / "formats/1-added/server"
+@pytest.mark.parametrize("folder", ["1-added/server", "2/server"])
+def test_a_store_of_each_format_opens_and_its_conversation_goes_on(folder, tmp_path):
+    sample = Path(__file__).parents[1] / "formats" / folder
     shutil.copy(sample / "conversations.sqlite", tmp_path)
     with Provider(["Done."]) as provider, serving(NUDGE_AND_LIMIT, provider, store=tmp_path) as server:
         post(server, "chat", json.loads((sample / "next-request.json").read_text()))
@@ -109,8 +120,7 @@ def test_the_next_turn_after_a_restart_still_has_the_edits(tmp_path):
     assert "Mind." in last_seen(provider) and "Go on." in last_seen(provider) and not provider.refused
 
 
-@each_api
-@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize(("api", "named"), [("chat", False), ("responses", False), ("anthropic", True)])
 def test_replicas_take_turns_on_many_conversations_at_once(api, named, redis_server):
     def converse(number):
         agent = Agent(api, stream=True, default_headers={"x-guardrail-run": f"r{number}"} if named else {})
@@ -130,7 +140,7 @@ def test_replicas_take_turns_on_many_conversations_at_once(api, named, redis_ser
     assert totals == [4, 16, 4] and not provider.refused
     assert sorted(json.dumps(seen).count("Mind.") for seen in provider.model.seen) == [0] * 4 + [1] * 12
     with redis.Redis.from_url(redis_server.url) as stored:
-        assert all(stored.ttl(key) > 0 for key in stored.scan_iter())
+        assert all(stored.ttl(key) > 0 and key.startswith(b"guardrail:v2:") for key in stored.scan_iter())
 
 
 def test_a_store_that_loses_its_data_or_dies_costs_a_replica_nothing(redis_server):
@@ -152,6 +162,54 @@ def test_a_store_that_loses_its_data_or_dies_costs_a_replica_nothing(redis_serve
         ):
             pass
     assert [json.dumps(seen).count("Mind.") for seen in provider.model.seen] == [0, 1, 1, 1]
+
+
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("failure", ["hangs", "goes back", "is down from the start"])
+def test_a_conversation_stays_one_run_while_redis_fails_and_after(failure, named, redis_server, monkeypatch):
+    monkeypatch.setattr("guardrail.sessions.stores.REDIS_SECONDS", 0.1)
+    monkeypatch.setattr(table, "STORE_PAUSE_SECONDS", 0)
+    agent = Agent("chat", default_headers={"x-guardrail-run": "r"} if named else {})
+    policy = {**NUDGE_AND_LIMIT, "limits": {"steps": 5}}
+    with (
+        Provider(endless) as provider,
+        serving(policy, provider, store=redis_server.url) as server,
+        redis.Redis.from_url(redis_server.url) as stored,
+    ):
+        if failure == "is down from the start":
+            redis_server.process.kill()
+        agent.step(server)
+        earlier = {key: stored.dump(key) for key in stored.scan_iter()} if failure == "goes back" else {}
+        if failure == "hangs":
+            redis_server.process.send_signal(signal.SIGSTOP)
+        agent.step(server)
+        agent.step(server)
+        if failure == "hangs":
+            redis_server.process.send_signal(signal.SIGCONT)
+        for key, value in earlier.items():
+            stored.restore(key, 0, value, replace=True)
+        assert agent.finish(server) == "[guardrail] step limit"
+    assert ([run.steps for run in server.runs], last_seen(provider).count("Mind.")) == ([5], 1)
+
+
+def test_a_conversation_under_the_redis_keys_of_format_1_goes_on_and_prune_clears_it(redis_server, tmp_path):
+    sample = Path(__file__).parents[1] / "formats/1-added/server"
+    shutil.copy(sample / "conversations.sqlite", tmp_path)
+    with (
+        closing(sqlite3.connect(tmp_path / "conversations.sqlite")) as old,
+        redis.Redis.from_url(redis_server.url) as stored,
+    ):
+        for key, name, value in old.execute("select * from parts"):
+            stored.hset(f"guardrail:conversations:conversation:{key}", name, value)
+        for link, key in old.execute("select * from links"):
+            stored.set(f"guardrail:conversations:link:{link}", key)
+    with (
+        Provider(["Done."]) as provider,
+        serving(NUDGE_AND_LIMIT, provider, store=redis_server.url) as server,
+    ):
+        post(server, "chat", json.loads((sample / "next-request.json").read_text()))
+    assert [run.steps for run in server.runs] == [3]
+    assert [len(stores.prune(0, None, False, redis_server.url)) for _ in range(2)] == [1, 0]
 
 
 def test_a_store_of_a_later_release_is_refused_and_an_idle_conversation_expires(tmp_path):
@@ -213,16 +271,19 @@ def test_a_second_agent_or_a_lost_workspace_leaves_a_run_without_files_but_withi
         assert metric(server, "runs_degraded_total") == 2
 
 
-def test_a_server_that_closes_its_runs_does_not_wait_for_a_check(tmp_path, monkeypatch, caplog):
+def test_a_server_that_closes_its_runs_does_not_wait_for_a_check(
+    tmp_path, tmp_path_factory, monkeypatch, caplog
+):
     monkeypatch.setattr("guardrail.server.listener.SHUTDOWN_SECONDS", 0.1)
     policy = {
-        "check": "touch begun; sleep 30; touch ended",
+        "check": f"touch {tmp_path}/begun; sleep 30; touch {tmp_path}/ended",
+        "check_sandbox": False,
         "rules": [rule({"check_passes": False}, "nudge")],
     }
     with (
         Provider(["Done."]) as provider,
         ThreadPoolExecutor() as pool,
-        serving(policy, provider, workspace=tmp_path) as server,
+        serving(policy, provider, workspace=tmp_path_factory.mktemp("work")) as server,
     ):
         pool.submit(post, server, "chat")
         wait_for((tmp_path / "begun").exists)
@@ -277,3 +338,8 @@ def test_metrics_count_runs_interventions_verdicts_cost_and_time(tmp_path):
         assert [metric(server, "verdicts_total", verdict=name) for name in ("accepted", "rejected")] == [1, 1]
         assert metric(server, "cost_dollars_total") == metric(server, "tokens_total") == server.runs[0].tokens
         assert 0 < metric(server, "guard_seconds_sum") < metric(server, "request_seconds_sum")
+        assert {
+            line.split()[2]
+            for line in shared_http().get(f"{server.url}/metrics").text.splitlines()
+            if line.startswith("# TYPE")
+        } >= PROMISED

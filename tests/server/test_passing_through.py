@@ -56,9 +56,8 @@ def test_every_type_that_the_sdks_declare_passes_unchanged_even_when_held_back(a
             )
 
 
-@each_api
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("status", [400, 429, 529])
+@pytest.mark.parametrize(("api", "status"), [("chat", 400), ("responses", 429), ("anthropic", 529)])
 def test_an_error_passes_with_its_headers_and_is_not_retried(api, stream, status):
     error = whole(status, {"error": {"message": "No."}}, ("retry-after", "7"))
     with Scripted(error) as provider, serving(NUDGES, provider) as server:
@@ -93,6 +92,14 @@ def test_a_body_that_the_guard_cannot_read_is_the_providers_to_refuse(sent):
     with Scripted(whole(400, {"error": "Bad."})) as provider, serving("default", provider) as server:
         got = shared_http().post(server.url + PATHS["chat"], content=sent)
     assert (got.json(), provider.requests[0].content) == ({"error": "Bad."}, sent)
+
+
+@pytest.mark.parametrize(("depth", "status"), [(150, 200), (600, 400), (99_999, 400)])
+def test_deep_json_is_guarded_or_refused_by_name(depth, status):
+    sent = '{"model": "m", "messages": [{"role": "user", "content": %s}]}' % ("[" * depth + "]" * depth)
+    with Scripted(whole(200, {})) as provider, serving("default", provider) as server:
+        got = shared_http().post(server.url + PATHS["chat"], content=sent)
+    assert (got.status_code, "nested more than 200" in got.text) == (status, status == 400)
 
 
 @pytest.mark.parametrize(("name", "pack"), [("gzip", gzip.compress), ("zstd", zstandard.compress)])

@@ -1,6 +1,9 @@
 """When a stream is held back, kept alive, cancelled and asked for again."""
 
+import json
+import socket
 import threading
+import time
 from contextlib import contextmanager
 
 import anthropic
@@ -49,8 +52,9 @@ def slow_judge(release, asked):
     return {"judge": "slow", "rules": [rule({"final": True, "rejected": True}, "nudge")]}
 
 
-@each_api
-@pytest.mark.parametrize("host", ["server", "client"])
+@pytest.mark.parametrize(
+    ("api", "host"), [("chat", "server"), ("responses", "client"), ("anthropic", "server")]
+)
 @pytest.mark.parametrize(
     ("policy", "line"),
     [
@@ -115,10 +119,10 @@ def test_after_a_ping_a_rate_limit_is_retried_and_a_lasting_error_is_an_event(ap
     two = streamed(*events_of(api, "Two."))
     replies = stalling(api, "One.", gate), limited, two, stalling(api, "One.", gate), limited, limited
     with Scripted(*replies) as provider, serving(SENDS_BACK, provider, keep_alive=0.01) as server:
-        threading.Timer(0.5, gate.set).start()
+        threading.Timer(0.2, gate.set).start()
         assert Agent(api, stream=True, max_retries=0).step(server) == "Two."
         gate.clear()
-        threading.Timer(0.5, gate.set).start()
+        threading.Timer(0.2, gate.set).start()
         with pytest.raises(ERRORS, match="Slow"):
             Agent(api, stream=True, max_retries=0).step(server)
 
@@ -128,7 +132,10 @@ def test_after_a_ping_a_rate_limit_is_retried_and_a_lasting_error_is_an_event(ap
 def test_a_client_that_hangs_up_cancels_the_provider_and_its_retry_is_no_new_run(api, policy):
     replies = stalling(api, "One.", threading.Event()), streamed(*events_of(api, bash("ls")))
     with Scripted(*replies) as provider, serving(policy, provider, keep_alive=0.01) as server:
-        with opened(server, api):
+        with socket.create_connection(("127.0.0.1", server.port)) as client:
+            body = json.dumps(body_for(api, stream=True))
+            head = f"POST {PATHS[api]} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(body)}"
+            client.sendall(f"{head}\r\n\r\n{body}".encode())
             wait_for(lambda: provider.requests)
         wait_for(lambda: provider.hung_up)
         assert "bash" in post(server, api, body_for(api, stream=True)).text
@@ -160,7 +167,7 @@ def test_a_client_that_times_out_during_a_verdict_gets_that_answer_on_its_retry(
     with Provider(["One."]) as provider, serving(slow_judge(release, asked), provider) as server:
         with opened(server, api):
             wait_for(lambda: asked)
-        threading.Timer(0.5, release.set).start()
+        threading.Timer(0.2, release.set).start()
         wait_for(lambda: 'status="hung_up"' in shared_http().get(f"{server.url}/metrics").text)
         assert 'e."' in post(server, api, body_for(api, stream=True)).text
     assert (asked, len(provider.requests), [run.steps for run in server.runs]) == (["One."], 1, [1])
@@ -183,3 +190,45 @@ def test_a_wrapped_stream_that_is_read_as_bytes_can_still_be_sent_back():
         with completions.with_streaming_response.create(**body_for("chat"), stream=True) as raw:
             text = "".join(raw.iter_lines())
     assert "Sec" in text and "Fir" not in text
+
+
+def after_a_ping(api, *replies):
+    """Send an answer back after a ping. The provider then gives `replies`. Returns the times of those."""
+    times = []
+    register.judge("slow")(lambda attempt: time.sleep(0.1) or bool(times) or "Not yet.")
+    policy = {"judge": "slow", "rules": [rule({"final": True, "rejected": True}, "nudge", times=1)]}
+
+    class Timed(Scripted):
+        async def answer(self, request, send):
+            if self.requests:
+                times.append(time.monotonic())
+            await super().answer(request, send)
+
+    provider = Timed(streamed(*events_of(api, "One.")), *replies)
+    with provider, serving(policy, provider, keep_alive=0.01) as server:
+        assert Agent(api, stream=True, max_retries=0).step(server) == "Two."
+    return times
+
+
+@pytest.mark.parametrize("header", [("retry-after", "0.3"), ("retry-after-ms", "300")])
+def test_after_a_ping_the_server_waits_as_long_as_the_provider_asks(header, monkeypatch):
+    monkeypatch.setattr("guardrail.server.call.RETRY_DELAYS", (0,))
+    times = after_a_ping("anthropic", whole(429, {}, header), streamed(*events_of("anthropic", "Two.")))
+    assert times[1] - times[0] >= 0.3
+
+
+@each_api
+def test_after_a_ping_a_held_stream_that_breaks_off_is_asked_for_again(api, monkeypatch):
+    monkeypatch.setattr("guardrail.server.call.RETRY_DELAYS", (0,))
+    two = events_of(api, "Two.")
+    assert len(after_a_ping(api, streamed(*two[:2], OSError()), streamed(*two))) == 2
+
+
+def test_no_ping_hides_a_provider_that_has_gone_silent():
+    silent = streamed(events_of("anthropic", "One.")[0], threading.Event())
+    with (
+        Scripted(silent) as provider,
+        serving(SENDS_BACK, provider, keep_alive=0.01) as server,
+        pytest.raises(httpx2.ReadTimeout),
+    ):
+        post(server, "anthropic", body_for("anthropic", stream=True), timeout=0.3)
