@@ -47,6 +47,7 @@ RETRY_SECONDS = 60  # for which a reply is kept for the retry of a client that h
 MAX_NAME = 200  # characters in the name of a run or a task
 MAX_TAGS = 2000  # characters in all the tags
 MAX_DEPTH = 200  # of a body's JSON, as in pydantic's parser
+TOO_DEEP = f"the request's JSON is nested more than {MAX_DEPTH} deep, so it cannot be guarded"
 _CREDENTIALS = ("authorization", "x-api-key", "api-key")
 
 
@@ -376,9 +377,6 @@ def _require_size(size: int, limit: int) -> None:
 
 def _parse_body(text: bytes) -> Json | None:
     """None if it is no JSON object. The provider will say what is wrong with that."""
-    too_deep = Refused(
-        400, f"the request's JSON is nested more than {MAX_DEPTH} deep, so it cannot be guarded"
-    )
     try:
         body = pydantic_core.from_json(text, cache_strings="keys")
     except ValueError:
@@ -386,12 +384,12 @@ def _parse_body(text: bytes) -> Json | None:
             body = json.loads(text)  # it alone accepts half of a surrogate pair, or deeper nesting
         except RecursionError:
             if text.lstrip().startswith(b"{"):
-                raise too_deep from None
+                raise Refused(400, TOO_DEEP) from None
             return None
         except ValueError:
             return None
         if _depth(body) > MAX_DEPTH:
-            raise too_deep from None
+            raise Refused(400, TOO_DEEP) from None
     return body if isinstance(body, dict) else None
 
 

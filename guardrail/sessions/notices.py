@@ -115,6 +115,8 @@ def describe_verdict(verdict: Verdict | None) -> str | None:
     if verdict.status == "unchecked":
         advice = [check.reason for check in verdict.checks if check.reason and check.reason not in text]
         text = " ".join([text, *advice])
+    elif any(check.status == "rejected" and not check.summary for check in verdict.checks):
+        text = " ".join([text, *verdict.reasons[:1]])
     return shorten(text, VERDICT_LIMIT)
 
 

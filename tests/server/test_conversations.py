@@ -100,7 +100,7 @@ def test_a_restart_before_every_step_keeps_the_edits_the_limit_and_the_stop(api,
     assert (len(provider.requests), last_seen(provider).count("Mind."), provider.refused) == (4, 1, [])
 
 
-@pytest.mark.parametrize("folder", ["1-added/server", "2/server"])
+@pytest.mark.parametrize("folder", ["1-added/server", "3/server"])
 def test_a_store_of_each_format_opens_and_its_conversation_goes_on(folder, tmp_path):
     sample = Path(__file__).parents[1] / "formats" / folder
     shutil.copy(sample / "conversations.sqlite", tmp_path)
