@@ -109,7 +109,7 @@ def _notes(plan: ExperimentPlan, store: Store, rows: list[TrialRow]) -> Iterator
 
 
 def _idle_retries(experiment: Experiment, store: Store) -> Iterator[str]:
-    """Warn of a retries arm that had nothing to spend, and so equals the control."""
+    """Warn of a retries arm that is mostly the control again, so that the costs are not equal."""
     for name, arm in experiment.arms.items():
         pairs = [
             (row.trial, matched.trial)
@@ -117,14 +117,20 @@ def _idle_retries(experiment: Experiment, store: Store) -> Iterator[str]:
             if own == name and (matched := store.rows.get((task, number, arm.retries or "")))
             if matched.trial.fired and not row.trial.error
         ]
-        idle = sum(
-            not own.fired and (matched.cost or 0, matched.tokens) <= (own.cost or 0, own.tokens)
-            for own, matched in pairs
+        idle = [(own, matched) for own, matched in pairs if not own.fired]
+        penniless = sum(
+            (matched.cost or 0, matched.tokens) <= (own.cost or 0, own.tokens) for own, matched in idle
         )
-        if idle > len(pairs) / 2:
+        where = f"of the {len(pairs):,} trials where {arm.retries} acted"
+        if penniless > len(pairs) / 2:
             yield (
-                f"{name} had nothing left to retry with in {idle:,} of the {len(pairs):,} trials where "
-                f"{arm.retries} acted. To retry sooner, add an arm with rollback: {{to: start, note: false}}."
+                f"{name} had nothing left to retry with in {penniless:,} {where}."
+                " To retry sooner, add an arm with rollback: {to: start, note: false}."
+            )
+        elif len(idle) > len(pairs) / 2:
+            yield (
+                f"{name} made no retry in {len(idle):,} {where}, since its check passed or it had too little"
+                " left. Compare their costs too."
             )
 
 
