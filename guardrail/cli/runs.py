@@ -46,6 +46,7 @@ from guardrail.viewer.summary import (
     totals,
 )
 
+MANY_BYTES = 50_000_000
 MOST_NAMED = 3  # runs that are named under a finding
 ProjectRuns = Annotated[
     list[Path] | None,
@@ -132,12 +133,19 @@ def read_index(
         if not place.exists():
             raise InputError("no such file or folder", place)
     index = RunIndex(places or (), guard, project=None if places else Path(project_of(".")))
-    found = index.refresh(lambda files: progress(files, "Reading runs"))
+    found = index.refresh(_with_progress)
     for fault in index.faults:
         if places and not skip_broken:
             raise InputError(f"{fault} (--skip-broken passes over it)")
         warn(f"passed over: {fault}")
     return index, found
+
+
+def _with_progress(files: Sequence[str]) -> Iterator[str]:
+    size = sum(os.path.getsize(file) for file in files if os.path.isfile(file))
+    if size > MANY_BYTES:
+        say(f"Reading {size / 1e6:,.0f} MB of logs. Next time, only what has changed is read.", stderr=True)
+    return progress(files, "Reading runs")
 
 
 def describe_question(question: dict[str, Any]) -> str:
@@ -152,6 +160,8 @@ def _show_findings(
     """What a person would act on. Each count comes with `command`, narrowed to list the runs behind it."""
     of_model = ["--model", wanted.model] if wanted.model else []
     of_problem = ["--problem", wanted.problem] if wanted.problem else []
+    if not any(run.problems for run in runs):
+        say('No run said "done" on failing or unrun tests, looped, or weakened a test.', "bold")
     for finding in findings(runs):
         say(finding["sentence"], "bold")
         affected = [run for run in runs if finding["problem"] in run.problems]
@@ -159,7 +169,8 @@ def _show_findings(
             say(f"  {_name(run)}")
         say(f"  See them: {shlex.join([*command, *of_model, '--problem', finding['problem']])}", "dim")
     if sums["cost"] and len(runs) > 1:
-        say(f"They cost {_cost(sums['cost'], sums['estimated'])} in all. The most went to:", "bold")
+        priced = count(len(runs) - sums["unpriced"], "run") + " with a known price" * bool(sums["unpriced"])
+        say(f"{priced} cost {_cost(sums['cost'], sums['estimated'])}. The most went to:", "bold")
         for run in sorted(runs, key=lambda run: -(run.cost or 0))[:MOST_NAMED]:
             if run.cost:
                 say(f"  {_cost(run.cost, run.estimated)} {_name(run)}")

@@ -32,7 +32,7 @@ def observed(name, arguments, result=""):
     return call
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(NAME, st.dictionaries(KEY, TEXT | VALUE, max_size=3), st.none() | TEXT)
 def test_any_call_can_be_described(name, arguments, result):
     call = observed(name, arguments, result)

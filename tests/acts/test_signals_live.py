@@ -92,24 +92,24 @@ def test_a_tool_that_the_policy_calls_irreversible_is_not_warned_of():
     assert logs == []
 
 
-def test_set_up_and_policy_check_name_the_tools_that_block_a_rollback(cli):
+def test_set_up_and_policy_check_name_the_tools_that_block_a_rollback(quick_cli):
     guard = guard_with(rule({"loop": True}, "rollback"), tools={"lookup": "read"}, irreversible=["pay*"])
     names = ["bash", "edit", "lookup", "pay_out", "weather", "mcp__box__write_file"]
     with capture_logs() as logs:
         assert guard.check_tools(names) == guard.check_tools(names) == names[3:]
         assert Guard("default").check_tools(names) == []
     assert [log["tools"] for log in logs] == ["weather, mcp__box__write_file"]
-    assert "block a rollback, retry or fork: Task, Agent" in cli("policy", "check", "rollback").stdout
+    assert "block a rollback, retry or fork: Task, Agent" in quick_cli("policy", "check", "rollback").stdout
 
 
-def test_policy_check_prints_each_condition_with_its_value(cli, tmp_path):
+def test_policy_check_prints_each_condition_with_its_value(quick_cli, tmp_path):
     rules = [
         rule({"alarm": True, "final": False}, "nudge"),
         rule({"step": {"above": 2, "below": 9}, "any": [{"loop": True}, {"tokens": 50_000}]}, "nudge"),
         {"before": {"tool": "refund", "repeated": True}, "do": "deny"},
     ]
     (tmp_path / "policy.yaml").write_text(yaml.safe_dump({"rules": rules}, sort_keys=False))
-    shown = cli("policy", "check", tmp_path / "policy.yaml").stdout
+    shown = quick_cli("policy", "check", tmp_path / "policy.yaml").stdout
     assert "alarm and not final -> nudge" in shown
     assert "step above 2 and step below 9 and (loop or tokens at least 50,000) -> nudge" in shown
     assert "before a call, tool is 'refund' and repeated -> deny" in shown

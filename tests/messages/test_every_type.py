@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -60,7 +61,9 @@ def test_no_preset_loses_a_message_or_takes_it_for_an_empty_reply(preset, tmp_pa
     checks = Policy.load(preset).check is not None
     files = {"check": "true"} if checks else {"files": "none"}
     guard = Guard({"extends": preset, "on_error": "raise", **files})
-    for case in CASES:
+    # A run with a workspace is slow to set up, so each such preset takes another tenth of the cases.
+    share = CASES[list(PRESETS).index(preset) % 10 :: 10]
+    for case in share if checks and not os.environ.get("EVERY_CASE") else CASES:
         given = [TASK, *reads(case.api, 1)[0], *exchange(case)]
         before = copy.deepcopy(given)
         with guard.watch(tmp_path if checks else None) as run:

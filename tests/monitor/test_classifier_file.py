@@ -22,7 +22,7 @@ def test_format_1_opens_and_scores_as_it_always_did():
     reading = Monitor(classifier).observe(to_steps(transcript("Maybe so."))[0])
     odds = -1 + 0.5 * math.log(2) + 2 / math.sqrt(3 + 30)
     assert reading.risk == pytest.approx(1 / (1 + math.exp(-odds)))
-    assert reading.reasons == ('wording common in failing runs ("maybe")', "1.0 hedges a step")
+    assert reading.reasons == ("1 of 1 step used words of doubt",)
     assert (classifier.threshold(0.1), classifier.threshold(0.2)) == (0.9, 0.8)
 
 

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from pathlib import Path
 
 import pytest
 from readers import logs
@@ -67,3 +68,10 @@ def test_an_edited_journal_is_refused_by_line(tmp_path, lines, number, change, c
 def test_a_label_typed_into_a_journal_as_text_means_what_it_says(tmp_path, lines):
     (tmp_path / "a.jsonl").write_bytes(b"".join(lines[:-1]) + b'{"type": "label", "success": "false"}\n')
     assert only(tmp_path / "a.jsonl").success is False
+
+
+def test_a_journal_of_format_1_opens_with_the_diff_and_the_cost_of_each_step():
+    run = only(Path(__file__).parents[1] / "formats/1-added/journal-with-diffs.jsonl")
+    assert "+wrong" in run.guarded.patch_at(2) and run.guarded.patch_at(4) == run.patch
+    assert [step.own_cost for step in run.guarded.steps] == [0.002, 0.002, 0.02, 0.02]
+    assert (run.request, run.guarded.verdict.status) == ("Fix the bug in a.txt.", "accepted")
