@@ -18,7 +18,7 @@ from typing import TypeVar
 import structlog
 
 from guardrail import Guard, WorkspaceError
-from guardrail.workspace import Workspace, open_workspace
+from guardrail.workspace import open_workspace
 
 T = TypeVar("T")
 ROUNDS = 20
@@ -40,13 +40,6 @@ def make_tree(root: Path, count: int, rng: random.Random) -> list[Path]:
 
 def size(folder: Path) -> int:
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-
-
-def show(workspace: Workspace, id: str) -> None:
-    """All that the workspace does around one check."""
-    workspace.verdict_key(id)
-    with workspace.visiting(id):
-        pass
 
 
 def measure(count: int, scratch: Path) -> dict[str, float]:
@@ -86,12 +79,6 @@ def measure(count: int, scratch: Path) -> dict[str, float]:
             timed(f"{prefix}snapshot", snapshot)
             timed(f"{prefix}restore", restore)
             assert file.read_text() == original
-    file = files[0]
-    file.write_text(source(rng))
-    for _ in range(10):
-        with workspace.agent_idle():
-            timed("check now", show, workspace, workspace.snapshot())
-            timed("check earlier", show, workspace, start)
     workspace.close()
     return {name: statistics.mean(values) for name, values in times.items()}
 
@@ -152,8 +139,6 @@ def main() -> None:
             ours, git = took[act], took[f"git {act}"]
             times = f"{ours * 1e3:.1f} ms, Git {git * 1e3:.1f} ms"
             print(f"{count:,} files, {act}: {times}, ratio {ours / git:.2f}")
-        for act in ("check now", "check earlier"):
-            print(f"{count:,} files, {act}: {took[act] * 1e3:.1f} ms")
     for act in ("snapshot", "restore"):
         ratio = results[SIZES[1]][act] / results[SIZES[0]][act]
         print(f"ten times the files, {act}: {ratio:.1f} times as long (target: at most 15)")

@@ -12,7 +12,7 @@ from guardrail.agent.parameters import fit, with_changes, without_thinking_edits
 from guardrail.errors import Held, InputError
 from guardrail.interventions import before, fork, person, points, retry
 from guardrail.interventions.dispatch import could_act_on_answer, decide, plan_action
-from guardrail.interventions.parallel import ParallelFork, running_branch
+from guardrail.interventions.parallel import ParallelFork, prepare_copies, running_branch
 from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.reading import Reading
 from guardrail.monitor.self_calibration import Calibration, calibration_for
@@ -559,6 +559,8 @@ class Run:
     def parallel_fork(self, max_steps: int | None) -> ParallelFork | None:
         """For a loop that can run branches at once, before each step: the fork that has just begun."""
         state = self._state
+        if not state.driven:
+            prepare_copies(state)
         state.driven = True
         if not state.fork or state.branch:
             return None

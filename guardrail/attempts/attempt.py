@@ -72,7 +72,7 @@ class Attempt:
     @property
     def files_key(self) -> str | None:
         """Equal for attempts with the same files. None where the files are not known."""
-        return self.files.verdict_key(self.snapshot) or self.recorded_patch
+        return self.snapshot or self.recorded_patch
 
     def baseline(self, start: "Attempt") -> "Attempt":
         """`start`, with what has changed since and is not the agent's own edit, such as a person's edits."""

@@ -10,6 +10,7 @@ from guardrail.interventions import fork as forks
 from guardrail.monitor.reading import Reading
 from guardrail.state.run_state import Details, ForkState, RunState
 from guardrail.trajectory.dialects import Message
+from guardrail.util.threads import in_background
 
 # Scores a branch's step and applies stop rules, given its messages, `final` and `usage`.
 ProcessStep = Callable[[RunState, list[Message], bool | None, Any], Reading | None]
@@ -17,6 +18,13 @@ ProcessStep = Callable[[RunState, list[Message], bool | None, Any], Reading | No
 running_branch: contextvars.ContextVar[RunState | None] = contextvars.ContextVar(
     "running_branch", default=None
 )
+
+
+def prepare_copies(state: RunState) -> None:
+    """Write the branches' files while the agent works, so that a fork need not wait for them."""
+    planned = [action.fork for _, action in state.policy.actions() if action.fork and action.fork.parallel]
+    if planned and state.files.workspace:
+        state.files.workspace.prepare_copies(max(each.branches for each in planned))
 
 
 class ParallelFork:
@@ -53,10 +61,10 @@ class ParallelFork:
             forks.abandon(state)
             raise
         finally:
-            for branch in self._branches:
-                if branch.files.workspace:
-                    with state.log.catch("workspace"):
-                        branch.files.workspace.close()
+            copies = [branch.files.workspace for branch in self._branches if branch.files.workspace]
+            for removal in [in_background(copy.close, Exception) for copy in copies]:
+                with state.log.catch("workspace"):
+                    removal.result()
 
     def open(self, index: int) -> RunState | None:
         with self._state.log.catch("workspace"):

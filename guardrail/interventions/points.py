@@ -142,8 +142,7 @@ def _good(state: RunState, candidates: Sequence[int], onset: int | None) -> int:
     if passes is None:
         raise Held(CHECK_UNKNOWN)
     if passes:  # so only steps that changed no file may be undone
-        key = state.files.verdict_key
-        while onset and depth > before_trouble and key(path[depth - 1].files) == key(path[depth].files):
+        while onset and depth > before_trouble and path[depth - 1].files == path[depth].files:
             depth -= 1
         return depth
 

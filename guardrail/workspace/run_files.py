@@ -103,8 +103,7 @@ class RunFiles:
             yield
             return
         try:
-            with workspace.agent_idle():
-                yield
+            yield
         finally:
             idle = workspace.agent_writes
             workspace.agent_writes = writes.ANYTHING
@@ -117,10 +116,6 @@ class RunFiles:
         if self.workspace and start.files and start.taken_at and work.files and work.taken_at:
             return self.workspace.baseline(start.files, start.taken_at, work.files, work.taken_at)
         return start.files
-
-    def verdict_key(self, snapshot: str | None) -> str | None:
-        """Equal for snapshots that differ only in what was written during checks."""
-        return self.workspace.verdict_key(snapshot) if self.workspace and snapshot else snapshot
 
     def require_restorable(self, checkpoint: Checkpoint) -> None:
         """Raise `Held` if going to the checkpoint would harm someone else's work, or the repository."""

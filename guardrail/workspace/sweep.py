@@ -285,7 +285,7 @@ def _clean_up_run(folder: Path, keep: bool = False) -> None:
 
 
 def _warn_of_interrupted_check(owner: Owner) -> None:
-    """A run that was killed during a check may have left other versions of files in the workspace."""
+    """Release 0.1 swapped files in place for a check, so a run that was killed then left old ones there."""
     with suppress(sqlite3.DatabaseError), closing(SnapshotStore(owner.folder)) as store:
         original, _, save = store.get_note("swap") or ({}, {}, None)
         if save and save in save_files():

@@ -3,8 +3,8 @@
 import os
 import shutil
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -13,7 +13,6 @@ from guardrail.errors import InputError, WorkspaceError
 from guardrail.util.log import logger
 from guardrail.workspace import derived
 from guardrail.workspace.change_log import ChangeLog, Timeline
-from guardrail.workspace.checks import CheckStage
 from guardrail.workspace.claim import RESUMABLE, FolderLock, Owner, claim
 from guardrail.workspace.commands import Commands, Ran
 from guardrail.workspace.copies import Copier
@@ -83,14 +82,10 @@ class Workspace:
         self._commands = Commands()
         self._copier = Copier(self._files, owner.folder, parent)
         self._inside = parent[1] if parent else None  # the copy that this is the workspace of
-        self._checks = CheckStage(self._files)
-        self._agent_idle = False
         self._copies: dict[Workspace, WorkingCopy] = {}
         self.taken: dict[int, str] = {}  # the id of each snapshot, by its time
         self._baselines: dict[tuple[int, int], str] = {}
         self._dropped = weakref.finalize(self, _remove_unless_needed, owner, remove) if lock else None
-        if lock:
-            self._checks.recover(self._save)
 
     @property
     def taken_at(self) -> int:
@@ -119,7 +114,6 @@ class Workspace:
         with self._files.working("take a snapshot of"):
             view = self._files.capture()
             self._timeline.record(writes)
-            self._checks.expected = view.tree if self._agent_idle else None
             self.taken[self.taken_at] = view.id
             if self._anchor:
                 note_fork_changes(self._store, difference(view.tree, self._store.tree(self._anchor.id)))
@@ -241,7 +235,6 @@ class Workspace:
 
     def _restore(self, id: str, time: int, why: str, copy: WorkingCopy | None, writes: Writes) -> Restored:
         self._mark_alive()
-        self._checks.expected = None
         files = self._files
         timeline = self._timeline
         # What is about to be replaced is read afresh, whatever its stamps say.
@@ -329,25 +322,6 @@ class Workspace:
             mark_alive(self._owner)
 
     # Checks and copies
-
-    def visiting(self, id: str) -> AbstractContextManager[None]:
-        """Show snapshot `id` inside the block, for a check. What is written meanwhile stays."""
-        self._mark_alive()
-        return self._checks.showing(id, self._save)
-
-    @contextmanager
-    def agent_idle(self) -> Iterator[None]:
-        """Inside the block, what is written after a snapshot is not the agent's work, and checks leave it."""
-        self._agent_idle = True
-        try:
-            yield
-        finally:
-            self._agent_idle, self._checks.expected = False, None
-
-    def verdict_key(self, id: str) -> str:
-        """A key that is equal for snapshots that differ from `id` only in what was written during checks."""
-        with self._files.working("compare snapshots of"):
-            return self._checks.verdict_key(id)
 
     def run(self, command: str, timeout: float) -> Ran:
         """Run a shell command in the workspace, for at most `timeout` seconds."""

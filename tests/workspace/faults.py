@@ -84,13 +84,13 @@ def restore(arm):
     assert whole(ROOT) == before
 
 
-def visit(arm):
+def check(arm):
     workspace = open_workspace(ROOT, "run")
     start = workspace.snapshot()
     work()
     arm()
-    with contextlib.closing(workspace), workspace.visiting(start):
-        put(ROOT, {"coverage.xml": "from the check"})
+    with contextlib.closing(workspace), workspace.private_copy(start) as copy:
+        copy.run("rm -r src; echo > coverage.xml", 20)
 
 
 def fork(arm, parallel=False):
@@ -152,7 +152,6 @@ def outcome(scenario, at, precious):
     code = in_child(lambda: trial(scenario, at))
     if code == 0 and not BALLAST.exists():  # fresh files are read twice, so the number of calls varies
         return outcome(scenario, at - 1, precious)
-    (ROOT / "coverage.xml").unlink(missing_ok=True)  # what a check writes stays
     disturbed = whole(ROOT) != precious
     BALLAST.unlink(missing_ok=True)
     with contextlib.chdir(ROOT), contextlib.redirect_stdout(io.StringIO()):

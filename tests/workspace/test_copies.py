@@ -20,8 +20,8 @@ def test_copies_work_at_once_and_their_snapshots_restore_in_the_original(where, 
     def branch(number):
         copy = workspace.copy(start)
         assert copy.run(f"cat a; wc -c < large; printf {number} > a", 20) == (0, "start200\n")
-        with copy.visiting(start):
-            assert copy.run("cat a", 20).output == "start"
+        with copy.private_copy(start) as check:
+            assert check.run("cat a", 20).output == "start"
         id = copy.snapshot()
         copy.close()
         return id

@@ -11,7 +11,7 @@ import needs
 import pytest
 
 TESTS = Path(__file__).parents[1]
-COUNTS = {"snapshot": 15, "restore": 35, "visit": 25, "fork": 35, "race": 10}  # of each fault
+COUNTS = {"snapshot": 15, "restore": 35, "check": 25, "fork": 35, "race": 10}  # of each fault
 
 
 @pytest.mark.parametrize(("fault", "code"), [("kill", -signal.SIGKILL), ("full", 3)])
@@ -30,3 +30,4 @@ def test_undo_recovers_the_files_after_a_fault_at_any_point(fault, code, tmp_pat
         assert [trial for trial in trials if not trial["ok"]] == [], scenario
         assert {trial["code"] for trial in trials} - {0} == {code}, done.stderr
     assert all(any(trial["disturbed"] for trial in results[scenario]) for scenario in ("restore", "fork"))
+    assert not any(trial["disturbed"] for trial in results["check"])

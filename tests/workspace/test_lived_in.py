@@ -64,8 +64,8 @@ def test_a_copys_writes_through_links_stay_in_it_and_arrive(beside, root, tmp_pa
     assert copy.snapshot() == start
     ran = copy.run('cat up; printf fixed | tee current/a > file; ln -s "$PWD/real" made', 20)
     assert (ran.output, (root / "real/a").read_text()) == ("shared", "bug")
-    with copy.visiting(start):
-        assert copy.run("cat current/a", 20).output == "bug"
+    with copy.private_copy(start) as check:
+        assert check.run("cat current/a", 20).output == "bug"
     assert workspace.restore(copy.snapshot(), "test")[:2] == (["made", "real/a", "real/b"], [])
     assert [os.readlink(root / name) for name in (*links, "made")] == [
         *map(str, links.values()),

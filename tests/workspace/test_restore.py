@@ -159,20 +159,6 @@ def test_a_restore_that_fails_midway_puts_the_files_back(root, opened, monkeypat
     assert whole(root) == before
 
 
-def test_visiting_leaves_no_save_and_keeps_what_was_written_meanwhile(root, opened):
-    put(root, {"a": "1"})
-    workspace = opened(root)
-    start = workspace.snapshot()
-    put(root, {"a": "2"})
-    with pytest.raises(KeyError), workspace.visiting(start):
-        put(root, {".pytest_cache/x": ""})
-        raise KeyError
-    assert ((root / "a").read_text(), kept()["saves"]) == ("2", [])
-    with workspace.visiting(start):
-        put(root, {"results.csv": "from the user's own job"})
-    assert ((root / "results.csv").exists(), kept()["saves"]) == (True, [])
-
-
 def test_an_unknown_snapshot_and_a_closed_workspace_are_named(root, opened):
     workspace = opened(root)
     with pytest.raises(WorkspaceError, match="no snapshot abc"):

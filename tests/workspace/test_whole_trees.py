@@ -23,8 +23,8 @@ def test_any_snapshot_comes_back_exactly_and_any_restore_can_be_undone(where, se
         scramble(root, rng, rng.randrange(1, 15), outside)
         before, target = whole(root), rng.choice(sorted(trees))
         if rng.random() < 0.25:
-            with workspace.visiting(target):
-                assert whole(root) == trees[target]
+            with workspace.private_copy(target) as copy:
+                assert copy.snapshot() == target
             assert whole(root) == before
         else:
             restored = workspace.restore(target, "test")
