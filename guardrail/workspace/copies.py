@@ -11,6 +11,7 @@ import socket
 import subprocess
 import tempfile
 import threading
+from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -32,7 +33,7 @@ from guardrail.workspace.disk import Disk, refuse_home
 from guardrail.workspace.files import FolderState, WorkingTree, plan
 from guardrail.workspace.home import failing_as, home
 from guardrail.workspace.ignore import CACHES, STAGING
-from guardrail.workspace.layout import Layout
+from guardrail.workspace.layout import Layout, Period
 from guardrail.workspace.local import walk
 from guardrail.workspace.private import PrivateCopy, changed_since
 from guardrail.workspace.remote import Remote, RemoteDisk
@@ -78,7 +79,8 @@ class Copier:
         self._parent = parent[1] if parent else None
         self._copies: list[PrivateCopy] = []
         self._making = 0
-        self._changed = threading.Condition()  # guards those two
+        self._kept: dict[str, list[tuple[Path, Period]]] = defaultdict(list)  # with when each was copied
+        self._changed = threading.Condition()  # guards those three
         self._frozen: list[_Frozen] = []
         self._spares: list[Future[Layout]] = []
 
@@ -140,6 +142,7 @@ class Copier:
             copy.close()
         wait(self._spares)
         folders = [spare.result().folder for spare in self._spares if not spare.exception()]
+        folders += [folder for kept in self._kept.values() for folder, _ in kept]
         folders += [frozen.folder for frozen in self._frozen]
         if self.common.base and not self._parent:
             folders.append(self.common.base.folder)
@@ -213,14 +216,21 @@ class Copier:
                 extra -= large
                 live = [path for path in large - kept.keys() if os.path.basename(path) not in CACHES]
                 copy.shared = {Path(source.reach, path) for path in live}
-        if large & extra:
-            _require_room([f"{source.reach}/{path}" for path in large], place.folder)
+        whole = large & extra
+        reused = {} if direct else self._reuse(whole)
+        if whole - reused.keys():
+            _require_room([f"{source.reach}/{path}" for path in whole - reused.keys()], place.folder)
 
         root = Path(place.reach, place.inner)
         if direct and (shown := self._spare()):
             shown.folder.rename(root)
         layout.rewrite(root, shown or layout.lay_out(files, now, root), tree, now, files.store.content)
-        layout.copy_paths(source.reach, extra, Path(place.reach))
+        missing = extra - reused.keys()
+        for path, (folder, copied) in reused.items():
+            Path(place.reach, path).parent.mkdir(parents=True, exist_ok=True)
+            folder.rename(Path(place.reach, path))
+            missing.update(layout.outdated(source.reach, path, Path(place.reach), copied))
+        layout.copy_paths(source.reach, missing, Path(place.reach))
         run = partial(_run_script, place.folder)
         self._give_own_git(copy, left_out, run)
         if place.moved:
@@ -246,6 +256,8 @@ class Copier:
             return opened
 
         copy.open_files = open_files
+        if whole and not direct:
+            copy.before_removal = partial(self._keep, place.reach, whole, Period(now.scan.time, ready))
         _repoint_links(copy, tree, files)
 
     def _beside_the_snapshot(self, left_out: set[str]) -> set[str]:
@@ -293,6 +305,19 @@ class Copier:
                 layout.copy_paths(top, copied, folder)
                 last = self._frozen[-1] = _Frozen(folder, paths, copied, now.scan.time)
         return {path: str(last.folder / path) for path in last.copied}
+
+    def _keep(self, top: str, paths: set[str], copied: Period) -> None:
+        """Without overlays, a copy's large folders serve a later one, which is quicker than copying."""
+        for path in paths:
+            folder = Path(top, path)
+            if folder.is_dir() and folder.resolve() == folder:
+                with suppress(OSError), self._changed:
+                    kept = Path(tempfile.mkdtemp(prefix="copy-", dir=self._folder))
+                    self._kept[path].append((folder.rename(kept), copied))
+
+    def _reuse(self, paths: set[str]) -> dict[str, tuple[Path, Period]]:
+        with self._changed:
+            return {path: self._kept[path].pop() for path in paths if self._kept[path]}
 
     def _spare(self) -> Layout | None:
         with suppress(IndexError, OSError, WorkspaceError):

@@ -11,7 +11,7 @@ import stat
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -35,6 +35,11 @@ class Layout(NamedTuple):
     folder: Path
     tree: Tree
     times: dict[str, int]  # the time of modification, for each file that is known to be as in `tree`
+
+
+class Period(NamedTuple):
+    began: int
+    ended: int
 
 
 def look(files: WorkingTree) -> FolderState:
@@ -89,6 +94,36 @@ def copy_paths(source: str, paths: Iterable[str], target: Path) -> None:
 
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         list(pool.map(run, commands))
+
+
+def outdated(source: str, path: str, target: Path, copied: Period) -> Iterator[str]:
+    """Bring an earlier copy of a folder up to date: remove what differs, and list what is to be copied again.
+
+    A file that either side has written since it was `copied` differs, whatever its size and time say.
+    """
+    try:
+        wanted = {entry.name: entry.stat(follow_symlinks=False) for entry in os.scandir(f"{source}/{path}")}
+    except OSError:
+        remove_tree(target / path)
+        yield path
+        return
+    for entry in list(os.scandir(target / path)):
+        has = entry.stat(follow_symlinks=False)
+        want = wanted.get(entry.name)
+        if want and want.st_mode == has.st_mode:
+            if stat.S_ISDIR(has.st_mode):
+                del wanted[entry.name]
+                yield from outdated(source, f"{path}/{entry.name}", target, copied)
+                continue
+            untouched = want.st_ctime_ns < copied.began and has.st_ctime_ns < copied.ended
+            if untouched and (want.st_size, want.st_mtime_ns) == (has.st_size, has.st_mtime_ns):
+                del wanted[entry.name]
+                continue
+        if stat.S_ISDIR(has.st_mode):
+            remove_tree(Path(entry.path))
+        else:
+            os.unlink(entry.path)
+    yield from (f"{path}/{name}" for name in wanted)
 
 
 def rewrite(folder: Path, layout: Layout, tree: Tree, now: FolderState, contents: Contents) -> None:

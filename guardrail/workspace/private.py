@@ -43,6 +43,7 @@ class PrivateCopy:
     project_tools: Iterable[Path] = ()  # those that the project's own environments lead to
     caches: dict[str, str] = field(default_factory=dict)  # overlays of tools' caches, by their variables
     shared: set[Path] = field(default_factory=set)  # what it shows of the machine's files as they change
+    before_removal: Callable[[], None] | None = None
     made_at: int = 0
     closed: bool = False
     _commands: Commands = field(default_factory=Commands)
@@ -176,6 +177,8 @@ class PrivateCopy:
             files.closed = True
         for file in self.place.open_files:
             os.close(file)
+        if self.before_removal:
+            self.before_removal()
         if self.remote:
             call(self.remote, "chmod -R u+rwx {0}; rm -rf {0}".format(quote(self.place.folder)))
         else:

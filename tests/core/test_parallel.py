@@ -1,8 +1,9 @@
 import asyncio
-import subprocess
+import os
 import threading
 from pathlib import Path
 
+import psutil
 import pytest
 from scripts import TASK, bash, commands, guard_with, notes, rule, shell
 
@@ -111,27 +112,31 @@ def test_a_step_limit_ends_a_fork_with_the_best_so_far(way, folder):
     assert (run.outcome, (folder / "a.txt").read_text()) == ("step limit", "start\nright\n")
 
 
-def test_cancelling_leaves_no_process_and_no_copy(folder, tmp_path):
-    pids, places = tmp_path / "pids", set()
+def test_cancelling_leaves_no_process_and_no_copy(folder):
+    places = set()
+    mark = f"100.{os.getpid()}"
+
+    def sleepers():
+        return [each for each in psutil.process_iter(["cmdline"]) if each.info["cmdline"] == ["sleep", mark]]
 
     async def astep(messages, workspace):
         places.add(Path(workspace))
+        if Path(workspace) != folder:
+            Path(workspace, "branch").touch()
         return step(messages, workspace)
 
     async def cancel_during_the_checks():
-        guard = racing(f"echo $$ >> {pids}; sleep 100")
+        guard = racing(f"test -e branch && sleep {mark}")
         task = asyncio.ensure_future(guard.arun(astep, [TASK], workspace=folder))
-        while not pids.exists():
-            await asyncio.sleep(0.01)
+        while not sleepers():
+            await asyncio.sleep(0.05)
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
             await task
 
     asyncio.run(asyncio.wait_for(cancel_during_the_checks(), 60))
     assert not any(place.exists() for place in places - {folder})
-    for pid in pids.read_text().split():
-        state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True, text=True, check=False)
-        assert state.stdout[:1] in ("", "Z")
+    assert not sleepers()
     Guard("rollback").watch(folder).close()
 
 

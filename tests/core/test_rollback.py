@@ -55,7 +55,9 @@ def test_good_is_the_latest_checkpoint_where_the_check_passed_and_equal_states_a
 ):
     check = f"cat a.txt >> {tmp_path}/checked; grep -q one a.txt"
     script = [WRITES[0], bash("cat a.txt"), WRITES[1], bash("ls"), WRITES[2], WRITES[1], "Done."]
-    run, _ = play(guard_with(back("good", at=5), back("good", at=6), check=check), script, folder)
+    run, _ = play(
+        guard_with(back("good", at=5), back("good", at=6), check=check, check_sandbox=False), script, folder
+    )
     assert (commands(run.messages), (folder / "a.txt").read_text()) == (
         ["echo one > a.txt", "cat a.txt"],
         "one\n",
@@ -66,7 +68,7 @@ def test_good_is_the_latest_checkpoint_where_the_check_passed_and_equal_states_a
 
 def test_the_check_runs_only_when_a_rule_needs_it(folder, tmp_path):
     play(
-        guard_with(back("good", at=99), back(1), check=f"touch {tmp_path}/checked"),
+        guard_with(back("good", at=99), back(1), check=f"touch {tmp_path}/checked", check_sandbox=False),
         [*WRITES, "Done."],
         folder,
     )

@@ -21,7 +21,8 @@ class Files(unittest.TestCase):
     def test_b(self): self.assertIn("right", Path("b.txt").read_text())
     def test_always_failing(self): self.fail("old trouble")
 """
-CHECK = f"echo >> ../runs.log; {sys.executable} -SB -m unittest -v test_files"
+CHECK = f"{sys.executable} -SB -m unittest -v test_files"
+COUNTED = {"check": f"echo >> ../runs.log; {CHECK}", "check_sandbox": False}
 FIX, BREAK = bash("echo right > a.txt"), bash("echo wrong > b.txt")
 NOT_DONE = {"final": True, "check_passes": False}
 
@@ -73,11 +74,9 @@ def test_a_fork_keeps_the_branch_that_passes_most_tests(project):
 
 
 def test_a_verdict_is_asked_for_last_and_once_for_each_state_of_the_files(project):
-    guard = guard_with(
-        rule({"check_passes": False, "final": True}, "nudge", cooldown=0, times=2), check=CHECK
-    )
+    guard = guard_with(rule({"check_passes": False, "final": True}, "nudge", cooldown=0, times=2), **COUNTED)
     run, _ = play(guard, [bash("ls"), FIX, "Done.", bash("cat a.txt"), "Done.", "Done."], project)
-    assert (made(run), check_runs(project)) == ([(3, "nudge"), (5, "nudge")], 1)
+    assert (made(run), check_runs(project)) == ([(3, "nudge"), (5, "nudge")], 2)  # one is of the start
 
 
 def test_any_asks_the_judge_only_if_nothing_cheaper_holds(project):
@@ -111,9 +110,11 @@ def test_a_mistyped_check_holds_an_action_that_could_discard_good_work(project, 
 @pytest.mark.parametrize("to", ["good", "best"])
 def test_the_search_for_a_checkpoint_ends_at_the_first_time_out(project, to):
     check = "echo >> ../runs.log; sleep 60"
-    guard = guard_with(rule({"step": 5}, {"rollback": {"to": to}}), check=check, check_timeout=0.5)
+    guard = guard_with(
+        rule({"step": 5}, {"rollback": {"to": to}}), check=check, check_sandbox=False, check_timeout=0.5
+    )
     play(guard, [*(bash(f"echo {n} > a.txt") for n in range(5)), "Done."], project)
-    assert check_runs(project) == 1
+    assert check_runs(project) == 2  # the start, and the present files
 
 
 @pytest.mark.parametrize(
@@ -142,12 +143,12 @@ def test_a_users_names_outrank_later_built_in_ones():
 
 
 def test_a_held_out_run_runs_no_check(project):
-    run, _ = play(guard_with(rule(NOT_DONE, "nudge"), check=CHECK, holdout=1), [FIX, "Done."], project)
+    run, _ = play(guard_with(rule(NOT_DONE, "nudge"), **COUNTED, holdout=1), [FIX, "Done."], project)
     assert (check_runs(project), run.verdict) == (0, None)
 
 
 def test_verdicts_are_journaled_and_replay_uses_them(project, tmp_path):
-    guard = guard_with(rule({"final": True, "regression": True}, "nudge", times=1), check=CHECK)
+    guard = guard_with(rule({"final": True, "regression": True}, "nudge", times=1), **COUNTED)
     run, _ = play(
         guard,
         [BREAK, "Done.", bash("echo right | tee a.txt > b.txt"), "Done."],

@@ -208,6 +208,28 @@ def test_a_linked_package_beside_the_project_is_found(kind, open_as, root, tmp_p
         assert copy.run("cat node_modules/library/package.json", 20) == (0, "{}")
 
 
+def test_without_overlays_a_large_folder_is_reused_with_nothing_of_its_last_use(open_as, root, monkeypatch):
+    monkeypatch.setattr(copies, "COPIED", (0, 0))
+    rng = random.Random(3)
+    put(root, {"node_modules/same": "1", "node_modules/forged": "1", "node_modules/.bin/tool": f"{root}/a"})
+    (root / "node_modules/rest").mkdir()
+    scramble(root / "node_modules/rest", rng, 30)
+    workspace, _ = open_as("plain", root)
+    inodes = []
+    for _ in range(4):
+        with workspace.private_copy(workspace.snapshot()) as copy:
+            packages = copy.path / "node_modules"
+            assert whole(packages / "rest") == whole(root / "node_modules/rest")
+            assert (packages / "forged").read_text() == "1"
+            assert (packages / ".bin/tool").read_text() == f"{copy.path}/a"
+            inodes.append(stamps(packages)["same"])
+            put(packages, {"forged": "2"})
+            os.utime(packages / "forged", ns=(0, (root / "node_modules/forged").stat().st_mtime_ns))
+            scramble(packages / "rest", rng, 8)
+        scramble(root / "node_modules/rest", rng, 8)
+    assert inodes[-1] == inodes[-2]
+
+
 def test_an_install_does_not_reach_a_frozen_copy_and_is_noticed_in_another(open_as, root):
     put(root, {"node_modules/a/index.js": "old"})
     workspace, sandbox = open_as("overlay", root)
