@@ -1,17 +1,23 @@
 """The guard's own questions to a model: advice, summaries and verdicts."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from concurrent.futures import wait
+from threading import Event
+from typing import Any, NamedTuple, TypeVar
 
 from guardrail import register
 from guardrail.agent.model import NO_REPLY, Model, ModelError, retrying
+from guardrail.errors import Held
 from guardrail.rules.match import quote_call, quote_output
 from guardrail.trajectory.content import CHARACTERS_PER_TOKEN
 from guardrail.trajectory.dialects import parse_message, usage_of
 from guardrail.trajectory.step import Step, Usage
 from guardrail.util.text import quote
-from guardrail.util.threads import in_background
+from guardrail.util.threads import POLL_SECONDS, in_background
+
+T = TypeVar("T")
 
 ATTEMPTS = 3
 DIGEST_LIMIT = 300  # characters of each quotation in a digest
@@ -23,22 +29,22 @@ class Completion(NamedTuple):
     usage: Usage
 
 
-def complete(name: str, prompt: str, timeout: float) -> Completion:
-    """Ask `openai:NAME`, `anthropic:NAME` or a registered model. The prompt must be redacted already."""
-    completion: Completion = call_within(timeout, name, lambda: _complete(name, prompt, timeout))
-    return completion
-
-
-def call_within(timeout: float, name: str, work: Callable[[], Any]) -> Any:
+def call_within(timeout: float, name: str, work: Callable[[], T], interrupted: Event | None = None) -> T:
     """Run `work` in a thread, to limit the time and keep it out of the host's stream and traces."""
+    deadline = time.monotonic() + timeout
     answer = in_background(lambda: _awaited(work()), Exception)
+    while not wait([answer], min(timeout, POLL_SECONDS)).done:
+        if interrupted and interrupted.is_set():
+            raise Held("the run was interrupted")
+        if time.monotonic() >= deadline:
+            raise ModelError(f"{name}: no reply in {timeout:g} s")
     try:
-        return answer.result(timeout)
+        result: T = answer.result()
     except ModelError:
         raise
     except Exception as error:
-        cause = f"{type(error).__name__}: {error}" if answer.done() else f"no reply in {timeout:g} s"
-        raise ModelError(f"{name}: {cause}") from error
+        raise ModelError(f"{name}: {type(error).__name__}: {error}") from error
+    return result
 
 
 def digest(steps: Sequence[Step]) -> str:
@@ -52,7 +58,8 @@ def digest(steps: Sequence[Step]) -> str:
     return "\n".join(lines)
 
 
-def _complete(name: str, prompt: str, timeout: float) -> Completion:
+def complete(name: str, prompt: str, timeout: float) -> Completion:
+    """Ask `openai:NAME`, `anthropic:NAME` or a registered model. The prompt must be redacted already."""
     usage = None
     if function := register.model.named.get(name):
         again = retrying(ATTEMPTS, timeout, lambda error: isinstance(error, Exception))

@@ -93,7 +93,7 @@ class Caller:
             raise ModelError(f"{agent.name}: no reply in {agent.timeout:g} s; raise its `timeout`")
 
     def _complete(self, model: str, prompt: str, timeout: float) -> str:
-        completion = complete(model, prompt, timeout)
+        completion = call_within(timeout, model, lambda: complete(model, prompt, timeout), self.interrupted)
         self.charge(model, completion.usage)
         return completion.text
 
@@ -119,8 +119,8 @@ class Caller:
         if calls == "fenced":
             transcript = "\n\n".join(f"{message['role']}:\n{message['content']}" for message in messages)
             return {"role": "assistant", "content": self._complete(name, transcript, timeout)}
-        reply: Json = call_within(
-            timeout, name, lambda: Model(name, timeout=timeout).ask(messages, bash=True)
+        reply = call_within(
+            timeout, name, lambda: Model(name, timeout=timeout).ask(messages, bash=True), self.interrupted
         )
         self.charge(name, usage_of(reply["usage"]) or estimate(str(messages), str(reply)))
         return reply

@@ -57,7 +57,8 @@ _NOTE = """A reviewer wrote tests that fail on your work, and pass on its own ve
 Fix your code so that each passes. If the request does not call for what a test expects, leave your code,
 and put a line in your final answer: `DISPUTE`, the test's name, and your reason. The user will see it."""
 
-_QUOTED = re.compile(r'(?="([^"]+)")|“([^”]+)”|[Rr]equest: *(.+)')
+# The second is for a quotation that holds quotation marks itself.
+_QUOTATIONS = (r'(?="([^"]+)")', r'"(.+)"', r"“([^”]+)”", r"[Rr]equest: *(.+)")
 _DISPUTES = re.compile(r"\b(?:disput(?:e[ds]?|ing)|disagree)\b", re.I)
 _NO_DISPUTE = re.compile(
     r"(?:\bno|\bnot|n['’]t|\bnothing to|\bwithout|\bthan) (?:\w+ )?(?:disput|disagree)", re.I
@@ -237,7 +238,7 @@ def _summary(findings: Sequence[Mapping[str, Any]], not_proven: Mapping[str, str
 
 def _note(failing: Sequence[Mapping[str, Any]]) -> str:
     parts = []
-    sources_shown = set()
+    sources_shown: set[str] = set()
     for finding in failing:
         part = [f"{printable(finding['test'])} fails: {quote(finding['error'], 400)}"]
         if finding["quote"]:
@@ -257,7 +258,7 @@ def _disputes(review: Review, tests: Sequence[str], work: Attempt) -> dict[str, 
     if work.answer and _hash(work.answer) != review.answer:
         answers.append(work.answer)
 
-    disputes = {}
+    disputes: dict[str, str] = {}
     for answer in answers:
         # A reason may go on for the rest of its paragraph, but only the first line says what is disputed.
         for block in re.split(r"(?im)\n\s*\n|\n(?=.*\b(?:disput|disagree|fixed\b))", answer):
@@ -306,7 +307,9 @@ def _words_of(request: str, text: str) -> str:
 
     comments = [line for line in text.splitlines() if _is_comment(line)]
     joined = " ".join(line.lstrip().lstrip("#/*") for line in comments)  # a quotation may span lines
-    quotations = ["".join(groups) for each in (joined, text) for groups in _QUOTED.findall(each)]
+    quotations = [
+        found for form in _QUOTATIONS for each in (joined, text) for found in re.findall(form, each)
+    ]
     real = [each for each in quotations if len(plain(each).split()) > 1 and plain(each) in plain(request)]
     return " ".join(max(real, key=len, default="").split()).strip('"“”')
 

@@ -11,7 +11,7 @@ import pytest
 from real_agents import RealAgent, offline
 from scripts import bash, guard_with, play, rule
 
-from guardrail import InputError, Policy
+from guardrail import InputError, Policy, register
 from guardrail.agent.caller import Caller
 from guardrail.agent.model import ModelError
 from guardrail.agent.programs import is_own_request
@@ -71,10 +71,19 @@ def test_a_program_is_ended_with_every_process_that_it_started(how):
     options = {"timeout": 2} if how == "timeout" else {}
     options["interrupted"] = began if how == "interrupt" else threading.Event()
     with pytest.raises((ModelError, Held), match=how):
-        ask(f"trap '' TERM; sleep {seconds} & sleep {seconds}", limit_reached=limit_reached, **options)
+        ask(f"trap '' TERM; setsid sleep {seconds} & sleep {seconds}", limit_reached=limit_reached, **options)
     for _ in range(100):
         time.sleep(0.05 * bool(running(seconds)))
     assert began.is_set() and not running(seconds)
+
+
+def test_an_interrupt_does_not_wait_for_a_model():
+    interrupted = threading.Event()
+    release = threading.Event()
+    register.model("slow")(lambda prompt: interrupted.set() or (release.wait(60) and "Late."))
+    with pytest.raises(Held):
+        Caller(Redactor(), lambda *_: None, interrupted=interrupted)(Agent(model="slow"), "Go.")
+    release.set()
 
 
 def test_a_command_judges_in_a_copy_of_the_work_that_has_the_instructions_of_the_start(tmp_path):
