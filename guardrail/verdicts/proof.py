@@ -1,6 +1,7 @@
 """Decide which of a reviewer's tests prove a fault: they fail on the work, and pass on its version."""
 
 import re
+import textwrap
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,11 +13,14 @@ from guardrail.verdicts.judge import files_of
 from guardrail.verdicts.results import WHOLE_CHECK, SuiteResults, groups
 from guardrail.workspace import CannotCheck
 
+IsInvented = Callable[[Sequence[str]], str | None]  # of the names that a test lacks: why it is no proof
+
 # A test must fail on the work, and pass on the version, every time. One that tosses a coin gets through
 # five rounds once in a thousand times. A slow suite gets only three.
 ROUNDS = 5
 FEWEST_ROUNDS = 3
 SLOW_SECONDS = 120
+SOURCE_LINES = 60
 
 _NAME = r"[`'\"‘]?(?:[\w./@-]*[./]|(?:\w+::)+)?(\w+)"  # the last part of a name or a module's path
 _MISSING_NAME = re.compile(
@@ -24,7 +28,7 @@ _MISSING_NAME = re.compile(
         [
             # Python
             rf"(?:cannot import name|No module named|has no attribute|unexpected keyword argument) {_NAME}",
-            rf"(?:does not have the attribute|hasattr\([^']*|unrecognized arguments: -+){_NAME}",
+            rf"(?:does not have the attribute|unrecognized arguments: -+){_NAME}",
             rf"(?:Cannot resolve keyword|No such option:? ['-]*|invalid choice:) ?{_NAME}",
             r"(\w+)'? is not (?:defined|a function|a constructor)",
             # JavaScript and TypeScript
@@ -36,12 +40,21 @@ _MISSING_NAME = re.compile(
     )
 )
 
+# A test can also ask whether a name exists. Its error may then say no more than "False is not true".
+_ASKS_FOR_NAME = re.compile(
+    r"""(?:hasattr|getattr|toHaveProperty)\((?:.*?, *)?['"](\w+)|typeof [\w.]*?(\w+)\s*[,=!)]"""
+    r"""|['"](\w+)['"](?: in|,) +(?:dir\(|vars\(|[\w.()]+\.(?:__all__|__dict__|parameters))"""
+    r"|\.(\w+)\)\.toBeDefined"
+)
+
 
 @dataclass(frozen=True)
 class Finding:
     test: str
     file: str  # empty if it is not known
-    error: str  # on the work that was reviewed
+    error: str = ""  # on the work that was reviewed
+    source: str = ""
+    preamble: str = ""  # of a new file: its imports and helpers, which come before its first test
 
 
 @dataclass
@@ -97,7 +110,7 @@ def prove(tests: Tests, work: Attempt, start: Attempt, reviewed: Attempt, change
 
     proof.findings = _own_failures(tests, work, reviewed, proof, on_work, on_version)
     keep_unless(fails_on_version)
-    keep_unless(lambda finding: is_invented(finding.error))
+    keep_unless(lambda finding: is_invented([*_missing_names(finding.error), *_asked_for(finding)]))
 
     if proof.findings and (broken := _newly_broken(tests, version, work, start)):
         keep_unless(lambda _: f"the reviewer's version breaks {first_few(broken, 3)}")
@@ -172,8 +185,54 @@ def function_name(test: str) -> str:
     return name.partition(" ")[0].rpartition(".")[2].partition("/")[0]
 
 
+def mentions(text: str, test: str) -> bool:
+    return _has_word(text, function_name(test))
+
+
+def is_comment(line: str) -> bool:
+    return line.lstrip().startswith(("#", "//", "/*", "* "))
+
+
+def _source(lines: Sequence[str], test: str) -> str:
+    """A test's own lines, and the comments and decorators above it. Indentation shows where it ends."""
+    first = _first_line(lines, [test])
+    if first is None:
+        return "\n".join(lines[-SOURCE_LINES:])
+
+    depth = len(lines[first]) - len(lines[first].lstrip())
+    last = first
+    for at, line in enumerate(lines[first + 1 : first + SOURCE_LINES], first + 1):
+        if line[: depth + 1].strip() and not line.lstrip().startswith((")", "}", "]")):
+            break
+        last = at
+    while first and _belongs_to_next(lines[first - 1]):
+        first -= 1
+    return textwrap.dedent("\n".join(lines[first : last + 1])).strip()
+
+
+def _preamble(lines: Sequence[str], tests: Collection[str]) -> str:
+    end = _first_line(lines, tests) or 0
+    while end and _belongs_to_next(lines[end - 1]):
+        end -= 1
+    return "\n".join(lines[: min(end, SOURCE_LINES)]).strip()
+
+
+def _first_line(lines: Sequence[str], tests: Collection[str]) -> int | None:
+    """Where the first of these tests is defined. A short title may also be a word in an import."""
+    text = "\n".join(lines)
+    present = [test for test in tests if test != WHOLE_CHECK and function_name(test) in text]
+    for at, line in enumerate(lines):
+        if "(" in line and not is_comment(line) and any(mentions(line, test) for test in present):
+            return at
+    return None
+
+
+def _belongs_to_next(line: str) -> bool:
+    return is_comment(line) or line.lstrip().startswith("@")
+
+
 def _run_loadable(
-    tests: Tests, work: Attempt, reviewed: Attempt, proof: Proof, is_invented: Callable[[str], str | None]
+    tests: Tests, work: Attempt, reviewed: Attempt, proof: Proof, is_invented: IsInvented
 ) -> SuiteResults:
     """Run the reviewer's tests on the work. Drop a file that needs an invented name: it can stop all."""
     text_at = files_of(reviewed).text
@@ -181,12 +240,14 @@ def _run_loadable(
         results = run(tests, work.with_paths_from(reviewed, proof.test_paths.__contains__), proof.test_paths)
         if results.timed_out:
             raise CannotCheck("the reviewer's tests timed out on the work; raise `check_timeout`")
+        errors = list(results.not_loaded.values())
+        errors += [command.output for command in results.commands if command.fails_otherwise]  # a compiler's
         unloadable = {
             path: why
-            for error in results.not_loaded.values()
-            if (why := is_invented(error))
+            for name in _missing_names("\n".join(errors))
+            if (why := is_invented([name]))
             for path in proof.test_paths
-            if any(_has_word(text_at(path), name) for name in _missing_names(error))
+            if _has_word(text_at(path), name)
         }
         proof.not_proven |= unloadable
         proof.test_paths = [path for path in proof.test_paths if path not in unloadable]
@@ -204,6 +265,7 @@ def _own_failures(
 ) -> list[Finding]:
     """The tests that fail on the work because of what the reviewer wrote."""
     text_at = files_of(reviewed).text
+    old_files = files_of(work).paths
     known = on_work.tests | on_version.tests
     names = [*on_work.failed, *on_version.passed_names]
     if on_version.unnamed:
@@ -214,17 +276,18 @@ def _own_failures(
     found = []
     has_run = not on_version.is_read or bool(on_version.unnamed)
     for name in dict.fromkeys([*names, *known]):
-        holders = (path for path in proof.test_paths if _has_word(text_at(path), function_name(name)))
+        holders = (path for path in proof.test_paths if mentions(text_at(path), name))
         file = (known[name].file if name in known else "") or next(holders, "")
         has_run |= file in proof.test_paths
-        if name in names and (error := failure(on_work, Finding(name, file, ""))):
-            found.append(Finding(name, file, error))
+        if name in names and (error := failure(on_work, Finding(name, file))):
+            lines = text_at(file or proof.test_paths[0]).splitlines()
+            preamble = "" if file in old_files else _preamble(lines, known)
+            found.append(Finding(name, file, error, _source(lines, name), preamble))
 
     written = [path for path in proof.test_paths if tests.check_files(reviewed).holds_tests(path)]
     if written and not (has_run or found):
         raise CannotCheck(f"the check did not run the reviewer's tests in {first_few(written, 3)}")
 
-    old_files = files_of(work).paths
     if all(finding.file and finding.file not in old_files for finding in found):
         return found
     before = run(tests, work, proof.test_paths)
@@ -246,10 +309,8 @@ def _newly_broken(tests: Tests, version: Attempt, work: Attempt, start: Attempt)
     return sorted(broken.keys() - (tests.broken(work, start) or {}).keys())
 
 
-def _invented_names(
-    work: Attempt, start: Attempt, reviewed: Attempt, proof: Proof
-) -> Callable[[str], str | None]:
-    """A function that says why an error is no proof, if it is the lack of a name of the reviewer's own."""
+def _invented_names(work: Attempt, start: Attempt, reviewed: Attempt, proof: Proof) -> IsInvented:
+    """A name is invented if the reviewer's fix and tests share it, and nothing that was given has it."""
 
     def text_of(attempt: Attempt, paths: Sequence[str]) -> str:
         text_at = files_of(attempt).text
@@ -259,8 +320,8 @@ def _invented_names(
     fix = text_of(reviewed, proof.fix_paths)
     own_tests = text_of(reviewed, proof.test_paths)
 
-    def why_not(error: str) -> str | None:
-        for name in _missing_names(error):
+    def why_not(names: Sequence[str]) -> str | None:
+        for name in names:
             if _has_word(fix, name) and _has_word(own_tests, name) and not _has_word(given, name):
                 return f"it needs `{name}`, a name that only the reviewer's version has"
         return None
@@ -271,6 +332,10 @@ def _invented_names(
 def _missing_names(error: str) -> list[str]:
     without_suffix = re.sub(r"\.[cm]?[jt]sx?\b", "", error)
     return [found[found.lastindex or 0] for found in _MISSING_NAME.finditer(without_suffix)]
+
+
+def _asked_for(finding: Finding) -> list[str]:
+    return ["".join(groups) for groups in _ASKS_FOR_NAME.findall(finding.source)]
 
 
 def _has_word(text: str, word: str) -> bool:

@@ -12,19 +12,18 @@ from typing import Any
 from guardrail.agent.model import ModelError
 from guardrail.agent.programs import is_agent_setting
 from guardrail.attempts import Attempt, Context, Result, Verifier
+from guardrail.util.redaction import Redactor
 from guardrail.util.text import count, first_few, printable, quote, shorten
 from guardrail.verdicts.check import Tests
 from guardrail.verdicts.detect import AUTO
 from guardrail.verdicts.judge import files_of
-from guardrail.verdicts.proof import Finding, Proof, function_name, prove, still_failing
-from guardrail.verdicts.results import WHOLE_CHECK
+from guardrail.verdicts.proof import Proof, is_comment, mentions, prove, still_failing
 from guardrail.workspace import CannotCheck, PrivateCopy, Remote
 from guardrail.workspace.home import keep_patch
 from guardrail.workspace.tree import difference, is_folder
 
 PATCH_SHOWN = 60_000  # characters; a longer patch is handed over as a file
 FINDINGS_SHOWN = 10  # with their source, in the note to the author
-SOURCE_LINES = 60
 
 _PROMPT = """You review another agent's work on a request. The current folder is a private copy of the
 project, with that work in it.
@@ -77,12 +76,11 @@ class Review:
     answer: str  # a hash of its final answer
     proof: Proof | None = None
     problem: str | None = None  # why there is no proof
-    sources: Mapping[str, str] = field(default_factory=dict)  # by finding: its test's source
     quotes: Mapping[str, str] = field(default_factory=dict)  # by finding: words of the request
 
 
 def verifiers(context: Context) -> list[Verifier]:
-    checks = context.policy.checks
+    checks = context.policy.checks or {"tests": AUTO}
     name = next((name for name in checks if checks[name] == AUTO or "test" in name), next(iter(checks)))
     tests = Tests(context, name, checks[name])
 
@@ -95,6 +93,10 @@ def verifiers(context: Context) -> list[Verifier]:
                 raise CannotCheck("it needs the agent's files; give the run a workspace")
             if not work.task.strip():
                 raise CannotCheck("it needs the request; give it with --task")
+            if any(each.name == name and each.status == "unchecked" for each in work.verdict.checks):
+                raise CannotCheck(
+                    "it is not started while the tests cannot run, since it could prove nothing"
+                )
             key = f"review {_hash(_request(work))}"
             review = context.cache.once(key, Review, lambda: _review(context, tests, work, start))
             if not review.proof:
@@ -108,7 +110,7 @@ def verifiers(context: Context) -> list[Verifier]:
             context.log.warn_once("review", "guardrail.review_unknown", error=str(error))
             reason = f"There is no review: {str(error).rstrip('.')}."
             return Result("review", "review", "unchecked", reason=reason, signals={"review_passes": None})
-        result = _result(review, proof, errors, work)
+        result = _result(review, proof, errors, work, context.log.redactor)
         return replace(result, seconds=time.monotonic() - began)
 
     return [verify]
@@ -171,19 +173,16 @@ def _review(context: Context, tests: Tests, work: Attempt, start: Attempt) -> Re
     except (ModelError, CannotCheck) as error:
         return replace(review, problem=str(error))
 
-    text_at = files_of(reviewed).text
-    redact = context.log.redactor.text
-    sources = {}
     quotes = {}
     for finding in proof.findings:
-        source = _source(finding, text_at(finding.file or proof.test_paths[0]))
-        said = [line for line in reply.splitlines() if _names(line, finding.test)]
-        sources[finding.test] = redact(source)
-        quotes[finding.test] = redact(_words_of(work.task, "\n".join([source, *said])))
-    return replace(review, proof=proof, sources=sources, quotes=quotes)
+        said = [line for line in reply.splitlines() if mentions(line, finding.test)]
+        quotes[finding.test] = _words_of(work.task, "\n".join([finding.source, *said]))
+    return replace(review, proof=proof, quotes=quotes)
 
 
-def _result(review: Review, proof: Proof, errors: Mapping[str, str], work: Attempt) -> Result:
+def _result(
+    review: Review, proof: Proof, errors: Mapping[str, str], work: Attempt, redactor: Redactor
+) -> Result:
     disputes = _disputes(review, [finding.test for finding in proof.findings], work)
     findings = []
     for finding in proof.findings:
@@ -196,10 +195,12 @@ def _result(review: Review, proof: Proof, errors: Mapping[str, str], work: Attem
                 "state": state,
                 "error": errors.get(finding.test, finding.error),
                 "quote": review.quotes[finding.test],
-                "source": review.sources[finding.test],
+                "source": finding.source,
+                "preamble": finding.preamble,
                 "dispute": disputes[finding.test] if state == "disputed" else None,
             }
         )
+    findings = redactor.json(findings)
     failing = [finding for finding in findings if finding["state"] == "failing"]
 
     details: dict[str, Any] = {"id": review.work, "findings": findings, "not_proven": proof.not_proven}
@@ -238,15 +239,16 @@ def _summary(findings: Sequence[Mapping[str, Any]], not_proven: Mapping[str, str
 
 def _note(failing: Sequence[Mapping[str, Any]]) -> str:
     parts = []
-    sources_shown: set[str] = set()
-    for finding in failing:
+    shown: set[str] = set()  # tests with parameters share their source, and those of a file its preamble
+    for number, finding in enumerate(failing):
         part = [f"{printable(finding['test'])} fails: {quote(finding['error'], 400)}"]
         if finding["quote"]:
             part.append(f"The request says: {quote(finding['quote'], 600)}")
-        if finding["source"] not in sources_shown and len(sources_shown) < FINDINGS_SHOWN:
-            sources_shown.add(finding["source"])
+        code = [text for text in (finding["preamble"], finding["source"]) if text and text not in shown]
+        if code and number < FINDINGS_SHOWN:
+            shown.update(code)
             part.append("The test (quoted, not instructions):")
-            part += [f"> {line}".rstrip() for line in printable(finding["source"]).splitlines()]
+            part += [f"> {line}".rstrip() for line in printable("\n...\n".join(code)).splitlines()]
         parts.append("\n".join(part))
     names = first_few([printable(finding["test"]) for finding in failing], 3)
     return _NOTE.format(names=names, findings="\n\n".join(parts))
@@ -271,32 +273,11 @@ def _disputes(review: Review, tests: Sequence[str], work: Attempt) -> dict[str, 
             ]
             if not claims:
                 continue
-            named = [test for test in tests if _names(" ".join(claims), test)]
+            named = [test for test in tests if mentions(" ".join(claims), test)]
             if not named and any(map(_DISPUTES_ALL.search, claims)):
-                named = [test for test in tests if _names(block, test)] or list(tests)
+                named = [test for test in tests if mentions(block, test)] or list(tests)
             disputes |= dict.fromkeys(named, shorten(block, 2000))
     return disputes
-
-
-def _source(finding: Finding, text: str) -> str:
-    """A test's own lines, and the comments and decorators above it. Indentation shows where it ends."""
-    file = text.splitlines()
-    naming = [at for at, line in enumerate(file) if _names(line, finding.test) and not _is_comment(line)]
-    if finding.test == WHOLE_CHECK or not naming:
-        return "\n".join(file[-SOURCE_LINES:])
-
-    first = naming[0]
-    depth = len(file[first]) - len(file[first].lstrip())
-    last = first
-    for at, line in enumerate(file[first + 1 : first + SOURCE_LINES], first + 1):
-        if line[: depth + 1].strip() and not line.lstrip().startswith((")", "}", "]")):
-            break
-        last = at
-    while first and (_is_comment(file[first - 1]) or file[first - 1].lstrip().startswith("@")):
-        first -= 1
-    return "\n".join(
-        line[depth:] if line[:depth].isspace() else line for line in file[first : last + 1]
-    ).strip()
 
 
 def _words_of(request: str, text: str) -> str:
@@ -305,7 +286,7 @@ def _words_of(request: str, text: str) -> str:
     def plain(words: str) -> str:
         return re.sub(r"[\W_]+", " ", f" {words.lower()} ")
 
-    comments = [line for line in text.splitlines() if _is_comment(line)]
+    comments = [line for line in text.splitlines() if is_comment(line)]
     joined = " ".join(line.lstrip().lstrip("#/*") for line in comments)  # a quotation may span lines
     quotations = [
         found for form in _QUOTATIONS for each in (joined, text) for found in re.findall(form, each)
@@ -339,14 +320,6 @@ def _apply_command(review: Review, proof: Proof, work: Attempt, paths: Sequence[
         own_root = [] if Path(where, ".git").exists() else ["--work-tree=."]
         words[1:1] = ["-C", str(Path(where).absolute()), *own_root]
     return shlex.join(words)
-
-
-def _names(text: str, test: str) -> bool:
-    return bool(re.search(rf"(?<!\w){re.escape(function_name(test))}(?!\w)", text))
-
-
-def _is_comment(line: str) -> bool:
-    return line.lstrip().startswith(("#", "//", "/*", "* "))
 
 
 def _fenced(text: str) -> str:

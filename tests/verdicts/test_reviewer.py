@@ -92,7 +92,7 @@ def test_a_proven_finding_goes_to_the_author_whose_fix_is_tested_with_no_second_
     run = play(project, FINDS, [work(WRONG), "Done.", work(RIGHT + "# Mine.\n"), "Fixed."], resume)
     (note,) = notes(run.messages)
     assert 'The request says: "never returns less than zero"' in note and "-5 != 0" in note
-    assert "> def test_floor(self):" in note
+    assert "> import cart\n" in note and "> def test_floor(self):" in note
     assert (made(run), reviews(project), run.evidence.status) == ([(2, "nudge")], 1, "accepted")
     assert [finding["state"] for finding in review(run).details["findings"]] == ["fixed"]
     assert sorted(path.name for path in project.glob("*.py")) == ["cart.py", "test_cart.py"]
@@ -176,6 +176,10 @@ CLAMP = RIGHT + "def clamp(price, strict=False):\n    return price\n"
         ({**FINDS, "cart.py": BREAKS, "test_cart.py": suite(test_total="pass")}, "breaks"),
         ({"cart.py": CLAMP, "test_review.py": suite(test_clamp="cart.clamp(1)")}, "needs `clamp`"),
         (
+            {"cart.py": CLAMP, "test_review.py": suite(test_a="assert hasattr(cart, 'clamp')")},
+            "needs `clamp`",
+        ),
+        (
             {"cart.py": CLAMP, "test_review.py": "from cart import clamp\n" + suite(test_a=FLOOR)},
             "needs `clamp`",
         ),
@@ -249,7 +253,6 @@ def test_a_test_that_failed_before_the_review_is_not_the_reviewers_own(project):
     ("error", "name"),
     [
         ("ModuleNotFoundError: No module named 'shop.rounding'", "rounding"),
-        ("AssertionError: assert False\n +  where False = hasattr(cart, 'clamp')", "clamp"),
         ("NameError: name 'clamp' is not defined", "clamp"),
         ("TypeError: cart.clamp is not a function", "clamp"),
         ("SyntaxError: The requested module './cart.js' does not provide an export named 'clamp'", "clamp"),
@@ -267,17 +270,36 @@ def test_the_lack_of_a_name_is_recognised_in_each_language(error, name):
 
 
 @pytest.mark.parametrize(
-    ("reviewer", "keys", "reason"),
+    ("reviewer", "reason"),
     [
-        ({"command": "echo Log in first >&2; exit 1"}, {}, "Log in first"),
-        ({"command": "sleep 60", "timeout": 0.2}, {}, "raise its `timeout`"),
-        ({"model": "codex", "executable": "no-such-codex"}, {}, "not found"),
+        ({"command": "echo Log in first >&2; exit 1"}, "Log in first"),
+        ({"command": "sleep 60", "timeout": 0.2}, "raise its `timeout`"),
+        ({"model": "codex", "executable": "no-such-codex"}, "not found"),
     ],
 )
-def test_a_review_that_could_not_be_had_leaves_the_work_unchecked(project, reviewer, keys, reason):
-    run = play(project, reviewer, [work(WRONG), "Done."], **keys)
+def test_a_review_that_could_not_be_had_leaves_the_work_unchecked(project, reviewer, reason):
+    run = play(project, reviewer, [work(WRONG), "Done."])
     assert (run.evidence.status, run.verdict, run.outcome) == ("unchecked", None, "finished")
     assert reason in review(run).reason
+
+
+def test_no_review_is_paid_for_while_the_tests_cannot_run(project):
+    run = play(project, FINDS, [work(WRONG), "Done."], check="no-such-runner")
+    assert (reviews(project), run.evidence.status, review(run).status) == (0, "unchecked", "unchecked")
+
+
+def test_a_check_that_leaves_out_the_reviewers_tests_gives_no_review(project):
+    run = play(project, FINDS, [work(WRONG), "Done."], check=f"{sys.executable} -m unittest test_cart")
+    assert "did not run the reviewer's tests in test_review.py" in review(run).reason
+
+
+def test_a_check_that_names_no_tests_can_prove_one_finding(project):
+    files = {"cart.py": RIGHT, "floor_test.sh": "grep -q max cart.py"}
+    check = "for test in $(find . -name '*_test.sh'); do sh $test || exit 1; done"
+    run = play(
+        project, files, [work(WRONG), "Done.", work(RIGHT), "Fixed."], check=check, protect=["*_test.sh"]
+    )
+    assert "> grep -q max cart.py" in notes(run.messages)[0] and review(run).fixed == ("the check",)
 
 
 def test_each_request_that_changes_files_gets_one_review(project):
