@@ -52,7 +52,7 @@ def subagents_finished(state: RunState) -> bool:
 def report_to_parent(state: RunState) -> None:
     """After each step of a subagent's run: tell the run that started it whether it can still be undone."""
     if parent := state.parent:
-        cause = barrier(state.history.path, state.policy, state.subagents)
+        cause = barrier(state.history.path[1:], state.policy, state.subagents)
         finished = state.answered or bool(state.stop or state.limit)
         earlier = parent.subagents.get(state.log.run_id)
         subagent = Subagent(parent.spend.steps, finished, (earlier and earlier.barrier) or cause)
