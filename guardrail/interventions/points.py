@@ -38,8 +38,10 @@ def barrier(path: Sequence[Checkpoint], policy: Policy, subagents: Mapping[str, 
                 return f"step {checkpoint.number} called {call.name}, which is irreversible"
             if call.side_effect and not (all_seen and _is_to_subagent(call, _SUBAGENT_TOOLS)):
                 return f"step {checkpoint.number} cannot be undone ({call.side_effect}: {call.name})"
-        if opaque := checkpoint.opaque:
-            return f"step {checkpoint.number} has {opaque}"
+        # Codex gives a subagent's report as an item of its own.
+        is_report = all_seen and set(checkpoint.opaque_parts) == {"agent_message"}
+        if checkpoint.opaque and (checkpoint.step.ending == "unknown" or not is_report):
+            return f"step {checkpoint.number} has {checkpoint.opaque}"
     return None
 
 

@@ -45,10 +45,15 @@ class Checkpoint:
         """What the guard does not understand in this step or after it, in words. It is a barrier."""
         if self.step.ending == "unknown":
             return "a stop reason that the guard does not know"
-        kinds = self.step.opaque or [
+        kinds = self.opaque_parts
+        return f"a part that the guard cannot read ({kinds[0]})" if kinds else None
+
+    @property
+    def opaque_parts(self) -> Sequence[str]:
+        """The types of the parts in its messages that the guard cannot read."""
+        return self.step.opaque or [
             kind for message in self.messages for kind in parse_message(message).opaque
         ]
-        return f"a part that the guard cannot read ({kinds[0]})" if kinds else None
 
     def with_messages(self, messages: Sequence[Message], length: int | None = None) -> "Checkpoint":
         size = sum(parse_message(message).size for message in messages)
