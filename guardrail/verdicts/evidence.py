@@ -429,7 +429,7 @@ class Evidence:
         where = self.context.files.where
         if self.context.check_runner or isinstance(where, Remote):
             return None
-        return Hidden(self.context.policy, self.as_is.hidden_variables, Path(where or ".").absolute())
+        return Hidden(self.context.policy, self.as_is, Path(where or ".").absolute())
 
 
 def describe(errors: Mapping[str, str]) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from guardrail.rules.policy import Policy
+from guardrail.verdicts.results import SuiteResults
 
 _NO_NETWORK = re.compile(
     r"name resolution|Name or service not known|nodename nor servname|Network is unreachable|getaddrinfo"
@@ -15,7 +16,7 @@ _NO_NETWORK = re.compile(
 )
 _NO_SERVICE = re.compile(
     r"Connection refused|ECONNREFUSED|Connect call failed|connection attempts failed|Error 111 connecting"
-    r"|Can't connect to|Is the server running|ConnectionRefused|fetch failed",
+    r"|Can't connect to|Is the server running|ConnectionRefused|fetch failed|connect EACCES|Permission denied$",
     re.IGNORECASE,
 )
 _SKIPS_OFFLINE = re.compile(
@@ -24,6 +25,7 @@ _SKIPS_OFFLINE = re.compile(
     r"(?:running|available|listening|\bno\b|needs|requires|\bup\b|down)",
     re.IGNORECASE,
 )
+_WRITES_OUTSIDE = re.compile(r"(?i)Read-only file system|Permission denied\W.{0,12}/tmp/[^/]+$")
 _READS_VARIABLE = re.compile(
     r"""(?:environ(?:\.get)?|[gG]etenv|LookupEnv|env::var\w*|\benv)(?:[(\[]\s*["']|\.)([A-Za-z_]\w*)"""
     r"""|["']([A-Za-z_]\w*)["'] (?:not )?in os\.environ"""
@@ -43,13 +45,14 @@ class Hidden:
 
     Args:
         policy: Says what is shown already.
-        variables: The names of the user's variables that the run did not get.
+        results: Say whether the run had a sandbox, and which variables it did not get.
         root: The project's folder.
     """
 
-    def __init__(self, policy: Policy, variables: Collection[str], root: Path):
+    def __init__(self, policy: Policy, results: SuiteResults, root: Path):
         self._policy = policy
-        self._variables = {name for name in variables if not _EVERYDAY.fullmatch(name)}
+        self._sandboxed = results.sandboxed
+        self._variables = {name for name in results.hidden_variables if not _EVERYDAY.fullmatch(name)}
         self._root = root
         self._read: dict[str, set[str]] = {}
 
@@ -68,11 +71,13 @@ class Hidden:
         named = self._variables.intersection(re.findall(r"\w+", detail))
         if named := {name for name in named if name.isupper()}:
             return _line("check_env", [*policy.check_env, *sorted(named)])
-        if policy.check_sandbox and not policy.check_network:
+        if self._sandboxed and not policy.check_network:
             signs = [_NO_NETWORK, *([_NO_SERVICE] if is_old else []), *([_SKIPS_OFFLINE] if is_skip else [])]
             if any(sign.search(detail) for sign in signs):
                 return "check_network: true"
-        if policy.check_sandbox and (paths := self._missing_paths(detail)):
+        if self._sandboxed and _WRITES_OUTSIDE.search(detail) and is_old:
+            return "check_sandbox: false"
+        if self._sandboxed and (paths := self._missing_paths(detail)):
             return _line("check_mounts", [*policy.check_mounts, *paths])
         if is_old and (read := {name for source in sources for name in self._read_by(source)}):
             return _line("check_env", [*policy.check_env, *sorted(read)])
@@ -102,11 +107,10 @@ def _line(key: str, values: Collection[str]) -> str:
 
 def joined_lines(lines: Collection[str]) -> list[str]:
     """One line for each key, with the values of all."""
-    values: dict[str, list[str]] = {}
+    lists: dict[str, list[str]] = {}
     for line in sorted(lines):
-        key, _, value = line.partition(": ")
-        values.setdefault(key, []).extend(value.strip("[]").split(", "))
-    return [
-        "check_network: true" if key == "check_network" else _line(key, dict.fromkeys(found))
-        for key, found in values.items()
-    ]
+        key, _, values = line.partition(": [")
+        if values:
+            lists.setdefault(key, []).extend(values.removesuffix("]").split(", "))
+    joined = [_line(key, dict.fromkeys(values)) for key, values in lists.items()]
+    return [*joined, *sorted({line for line in lines if ": [" not in line})]

@@ -37,6 +37,7 @@ class Folder:
     execute: CheckRunner
     cancel: Callable[[], None] = lambda: None
     hidden_variables: list[str] = field(default_factory=list)
+    sandboxed = False
 
     def run(self, command: str, timeout: float) -> Ran:
         unset = "".join(f"unset {name}\n" for name in self.hidden_variables)

@@ -49,6 +49,7 @@ class SuiteResults:
     unnamed: int = 0  # passing tests that the runner only counted
     commands: list[Ended] = field(default_factory=list)
     unused: dict[str, str] = field(default_factory=dict)  # for a file, the installed one that took its place
+    sandboxed: bool = False
     hidden_variables: list[str] = field(default_factory=list)
     seconds: float = 0.0
     environment: str = ""  # a hash of what snapshots leave out, if it could be taken

@@ -91,6 +91,7 @@ def run_steps(
         results.extend(_run_step(place, step, number, own, seconds_left))
         if results.timed_out:
             break
+    results.sandboxed = place.sandboxed
     results.hidden_variables = list(place.hidden_variables)
     results.seconds = time.monotonic() - began
     return results
