@@ -68,13 +68,10 @@ class Evidence:
             if test.outcome != "passed":
                 file = self._file_of(name)
                 fixtures = [f"{folder}conftest.py" for folder in ("", f"{posixpath.dirname(file)}/")]
-                paths = (
-                    (file, *fixtures, *self.changed[:50])
-                    if test.outcome != "skipped" or test.detail
-                    else (file,)
-                )
+                # Code that fails may have read a variable. A skip is decided by the test or its fixtures.
+                paths = [file, *fixtures, *(self.changed[:50] if test.outcome != "skipped" else ())]
                 is_old = name not in passed_before and name not in self.found
-                sources = map(self.new.files.text, paths)
+                sources = [self.new.files.text(path) for path in paths]
                 lines[name] = self._sandbox.line_for(test.detail, test.outcome == "skipped", sources, is_old)
         return {name: line for name, line in lines.items() if line}
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from guardrail.rules.policy import Policy
@@ -20,10 +20,17 @@ _NO_SERVICE = re.compile(
     re.IGNORECASE,
 )
 _SKIPS_OFFLINE = re.compile(
-    r"network|internet|offline|online|reachable|connect"
-    r"|^(?=.*(?:postgres|redis|mysql|mongo|database|\bdb\b|server|service)).*"
-    r"(?:running|available|listening|\bno\b|needs|requires|\bup\b|down)",
+    r"\b(?:network|internet|offline|online|(?:un)?reachable)\b|(?:not|n't|unable to|failed to|no) connect"
+    r"|(?:postgres|redis|mysql|mongo|database|\bdb\b|server|service).* (?:not (?:running|listening|up)|down)\b"
+    r"|\brunning (?:postgres|redis|mysql|mongo|database|server)",
     re.IGNORECASE,
+)
+# A skip with a vaguer reason counts if the test's code tries a connection.
+_SKIPS_FOR_LACK = re.compile(
+    r"(?i)^$|\b(?:no|needs?|requires?)\b|available|postgres|redis|database|server|service"
+)
+_CONNECTS = re.compile(
+    r"create_connection|connect_ex|\.connect\(\(|gethostbyname|urlopen|net\.(?:Dial|connect)|\.ping\("
 )
 _WRITES_OUTSIDE = re.compile(r"(?i)Read-only file system|Permission denied\W.{0,12}/tmp/[^/]+$")
 _READS_VARIABLE = re.compile(
@@ -57,7 +64,7 @@ class Hidden:
         self._read: dict[str, set[str]] = {}
 
     def line_for(
-        self, detail: str, is_skip: bool = False, sources: Iterable[str] = (), is_old: bool = True
+        self, detail: str, is_skip: bool = False, sources: Sequence[str] = (), is_old: bool = True
     ) -> str | None:
         """The line of policy that a test needs, if its error or its reason to skip points to one.
 
@@ -73,7 +80,10 @@ class Hidden:
             return _line("check_env", [*policy.check_env, *sorted(named)])
         if self._sandboxed and not policy.check_network:
             signs = [_NO_NETWORK, *([_NO_SERVICE] if is_old else []), *([_SKIPS_OFFLINE] if is_skip else [])]
-            if any(sign.search(detail) for sign in signs):
+            is_vague = is_skip and is_old and _SKIPS_FOR_LACK.search(detail)
+            if any(sign.search(detail) for sign in signs) or (
+                is_vague and any(map(_CONNECTS.search, sources))
+            ):
                 return "check_network: true"
         if self._sandboxed and _WRITES_OUTSIDE.search(detail) and is_old:
             return "check_sandbox: false"

@@ -431,3 +431,10 @@ class TestWhatTheSandboxHides:
         )
         assert (result.status, result.new_failures) == ("unchecked", ())
         assert "`check_env: [SHOP_KEY]`" in result.reason
+
+    def test_a_skip_counts_only_if_it_points_to_the_sandbox(self, project):
+        other = "self.skipTest('The database does not support multiple_connections')"
+        work = project({**GREEN, "test_app.py": suite("True", other)}, REPORTED)
+        assert work.after(TIDY).summary == "1 test passes."
+        probes = "self.skipTest('needs Redis') or socket.create_connection(address)"
+        assert "`check_network: true`" in work.after({"test_app.py": suite("True", other, probes)}).reason
