@@ -74,6 +74,18 @@ def own_suite(project, limit):
     return ran, time.perf_counter() - began
 
 
+def candidates(project, changes):
+    edits = [
+        {"path": path, "line": number, "text": line.replace(old, new, 1)}
+        for path in sources(project)
+        for number, line in enumerate((project / path).read_bytes().decode().split("\n"))
+        for old, new in changes
+        if old in line and not re.match(r"\s*(#|/[/*]|\*|>>>|for |while )", line)
+    ]
+    random.Random(0).shuffle(edits)
+    return edits
+
+
 def find_breaks(project, wanted):
     kept = project.with_name(f"{project.name}.breaks.json")
     if kept.exists():
@@ -82,14 +94,7 @@ def find_breaks(project, wanted):
     if ran.code != 0:
         raise SystemExit(f"{project.name}: its own suite fails:\n{ran.output[-1500:]}")
 
-    edits = [
-        {"path": path, "line": number, "text": line.replace(old, new, 1)}
-        for path in sources(project)
-        for number, line in enumerate((project / path).read_bytes().decode().split("\n"))
-        for old, new in CHANGES
-        if old in line and not re.match(r"\s*(#|/[/*]|\*|>>>|for |while )", line)
-    ]
-    random.Random(0).shuffle(edits)
+    edits = candidates(project, CHANGES) or candidates(project, [("return ", "return undefined_name + ")])
     breaks = []
     for edit in edits[: 4 * wanted]:
         file = project / edit["path"]

@@ -231,9 +231,14 @@ class Evidence:
         if results.passed:
             near = " near the change" if self.is_narrowed else ""
             yield f"{count(results.passed, 'test')}{near} pass{'es' * (results.passed == 1)}."
+        elif self.fixed == [WHOLE_CHECK]:
+            yield "The check failed at the start, and passes now."
         elif results.is_green and results.has_evidence:
             yield "The check passes."
-        if self.broken:
+        if list(self.broken) == [WHOLE_CHECK]:
+            error = printable(shorten(self.broken[WHOLE_CHECK], ERROR_LENGTH)).rstrip(":. ")
+            yield f"The check broke: {error}."
+        elif self.broken:
             only_old = results.is_green and self.on_old_tests is not results
             yield f"{_names(self.broken)} broke{', as written at the start' * only_old}."
         if self.added_failures:
@@ -246,7 +251,7 @@ class Evidence:
             still_run = results.errors.keys() | {WHOLE_CHECK}
             if gone := gone - still_run:
                 yield f"{_names(sorted(gone))} no longer run{'s' * (len(gone) == 1)}, and would still pass."
-        if self.fixed:
+        if self.fixed and self.fixed != [WHOLE_CHECK]:
             yield f"{_names(self.fixed)} {'was' if len(self.fixed) == 1 else 'were'} fixed."
         if self.old_failures and self.old_failures != [WHOLE_CHECK]:
             none_broke = "No test broke; " if self.changed and not (self.broken or self.reason) else ""
@@ -293,7 +298,8 @@ class Evidence:
             )
         if not (now.is_green and now.has_evidence):
             yield from self._doubts_of_a_red_run()
-        if self.changed and now.skipped:
+        idle = now.test_files - {test.file for test in now.tests.values() if test.outcome != "skipped"}
+        if idle and self._reach.direct(self.changed, among=idle):
             files = self._reach.direct(self.changed)
             near = {name: test for name, test in now.tests.items() if test.file in files}
             if near and all(test.outcome == "skipped" for test in near.values()):
@@ -467,7 +473,9 @@ def _names(names: Collection[str]) -> str:
 
 def _said(output: str) -> str:
     """The line of some output that is likeliest to say what is wrong."""
-    lines = output.strip().splitlines() or ["it prints nothing"]
+    lines = output.strip().splitlines()
+    if not lines:
+        return "it gives no reason"
     errors = [line for line in lines if re.search(r"Error\b|error\b|not found|No module", line)]
     return quote((errors or lines)[-1], ERROR_LENGTH)
 

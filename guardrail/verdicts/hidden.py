@@ -16,12 +16,13 @@ _NO_NETWORK = re.compile(
 )
 _NO_SERVICE = re.compile(
     r"Connection refused|ECONNREFUSED|Connect call failed|connection attempts failed|Error 111 connecting"
-    r"|Can't connect to|Is the server running|ConnectionRefused|fetch failed|connect EACCES|Permission denied$",
+    r"|Can't connect to|Is the server running|ConnectionRefused|fetch failed"
+    r"|connect EACCES|Permission denied$",  # under Landlock
     re.IGNORECASE,
 )
 _SKIPS_OFFLINE = re.compile(
     r"\b(?:network|internet|offline|online|(?:un)?reachable)\b|(?:not|n't|unable to|failed to|no) connect"
-    r"|(?:postgres|redis|mysql|mongo|database|\bdb\b|server|service).* (?:not (?:running|listening|up)|down)\b"
+    r"|(?:postgres|redis|mysql|mongo|database|server|service).* (?:not (?:running|listening|up)|down)\b"
     r"|\brunning (?:postgres|redis|mysql|mongo|database|server)",
     re.IGNORECASE,
 )

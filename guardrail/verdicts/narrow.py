@@ -44,14 +44,14 @@ class Reach:
         self._tests = set(filter(is_test, self._code))
         self._imports: dict[str, set[str]] = {}
 
-    def direct(self, changed: Collection[str]) -> set[str]:
-        """The test files that were changed, are named after a changed file, or import one."""
+    def direct(self, changed: Collection[str], among: Collection[str] | None = None) -> set[str]:
+        """The test files, `among` these, that were changed, are named after a changed file or import one."""
         names = {name for path in changed for name in _names(path)}
         packages = {posixpath.dirname(path) for path in changed if path.endswith(".go")}
         data = [posixpath.basename(path) for path in changed if not is_code_path(path) and not is_prose(path)]
         return {
             test
-            for test in self._tests
+            for test in (self._tests if among is None else among)
             if test in changed
             or (test.endswith(".go") and posixpath.dirname(test) in packages)
             or any(re.search(rf"(?<![a-z\d]){re.escape(name)}(?![a-z\d])", test) for name in names - _GENERIC)
