@@ -8,7 +8,7 @@ from guardrail.hook.events import STOP_EVENTS, Event
 from guardrail.sessions.config import HostOptions
 from guardrail.util.threads import in_thread
 
-from .extras import needs
+from . import needs
 
 
 def sdk_hooks(guard: Guard, **options: Unpack[HostOptions]) -> Any:

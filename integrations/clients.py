@@ -28,7 +28,7 @@ from guardrail.trajectory.reasoning import BETA
 from guardrail.trajectory.wire import Json
 from guardrail.util.threads import in_thread
 
-from .results import keep_alive, link, link_id
+from . import keep_alive, link, link_id
 
 Client = TypeVar("Client")
 

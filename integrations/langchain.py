@@ -11,7 +11,7 @@ from guardrail.trajectory.content import get
 from guardrail.trajectory.reasoning import BETA, with_drop_block
 from guardrail.util.threads import in_thread
 
-from .extras import needs
+from . import needs
 from .graphs.messages import REFUSED
 from .graphs.models import ModelSwitcher, name_of
 from .graphs.steps import GraphGuard, GraphRecord, GraphUpdate, ModelCallInfo

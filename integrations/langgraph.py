@@ -15,7 +15,7 @@ from guardrail.trajectory.content import get
 from guardrail.trajectory.dialects import parse_message
 from guardrail.util.threads import in_thread
 
-from .extras import needs
+from . import needs
 from .graphs.models import ModelSwitcher
 from .graphs.steps import GraphGuard, GraphRecord
 

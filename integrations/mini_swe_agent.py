@@ -18,7 +18,7 @@ from guardrail.trajectory.reasoning import lacks_opening_thinking, with_drop_blo
 from guardrail.trajectory.wire import Json
 from guardrail.workspace import Remote, run_command
 
-from .extras import needs
+from . import needs
 
 with needs("mini-swe-agent"):
     from minisweagent.agents.default import DefaultAgent

@@ -27,8 +27,7 @@ from guardrail.trajectory.content import get, to_json
 from guardrail.trajectory.wire import Json
 from guardrail.util.threads import in_thread
 
-from .extras import needs
-from .results import link
+from . import link, needs
 
 with needs("agents"):
     from agents import (

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Self
 
 from guardrail.testing.checkers import InvalidTranscript, check_anthropic, check_chat, check_responses
 from guardrail.testing.scripted import Dialect, Script, ScriptedModel
-from guardrail.testing.signatures import Json
 from guardrail.trajectory import wire
+from guardrail.trajectory.wire import Json
 
 _DIALECTS: dict[str, Dialect] = {
     "/v1/chat/completions": "chat",
@@ -157,5 +157,9 @@ def _conversation(sent: Json) -> str:
 
 
 def _error(status: int, message: str) -> tuple[int, Json]:
-    kind = "rate_limit_error" if status == 429 else "api_error" if status >= 500 else "invalid_request_error"
+    kind = "invalid_request_error"
+    if status == 429:
+        kind = "rate_limit_error"
+    elif status >= 500:
+        kind = "api_error"
     return status, {"type": "error", "error": {"type": kind, "message": message}}

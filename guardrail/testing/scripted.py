@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from guardrail.errors import GuardrailError
-from guardrail.testing.checkers import check_anthropic, check_chat, check_responses
-from guardrail.testing.signatures import Json, sign
+from guardrail.testing.checkers import check_anthropic, check_chat, check_responses, sign
 from guardrail.trajectory.content import to_json
+from guardrail.trajectory.wire import Json
 
 Dialect = Literal["chat", "responses", "anthropic"]
 

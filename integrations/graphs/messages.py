@@ -10,7 +10,7 @@ from guardrail.trajectory.content import blocks_of, get, to_json
 from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of, parse_message, stop_reason_of
 from guardrail.trajectory.wire import Json
 
-from ..extras import needs
+from .. import needs
 
 with needs("langgraph"):
     from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages, messages_from_dict

@@ -10,7 +10,7 @@ from guardrail.trajectory.content import get
 from guardrail.trajectory.reasoning import thinking_for, without_reasoning_blocks
 from guardrail.trajectory.wire import Json
 
-from ..extras import needs
+from .. import needs
 from .messages import REFUSED, LangChainMessages
 from .steps import GraphRecord
 

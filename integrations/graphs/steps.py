@@ -15,8 +15,7 @@ from guardrail.trajectory.content import get
 from guardrail.trajectory.split import ends_turn, spans
 from guardrail.trajectory.wire import Json
 
-from ..extras import needs
-from ..results import link
+from .. import link, needs
 from .messages import REFUSED, LangChainMessages
 
 with needs("langgraph"):

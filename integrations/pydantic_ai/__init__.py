@@ -15,8 +15,7 @@ from guardrail.trajectory.reasoning import thinking_for, with_drop_block
 from guardrail.trajectory.wire import Json
 from guardrail.util.threads import in_thread
 
-from ..extras import needs
-from ..results import link
+from .. import link, needs
 from .messages import PydanticAIMessages
 
 with needs("pydantic-ai"):

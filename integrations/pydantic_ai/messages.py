@@ -9,7 +9,7 @@ from guardrail.trajectory.content import get, text_of, to_json
 from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of
 from guardrail.trajectory.wire import Json
 
-from ..extras import needs
+from .. import needs
 
 with needs("pydantic-ai"):
     from pydantic_ai import messages as types
