@@ -100,13 +100,13 @@ class Run:
     def __init__(
         self, guard: GuardSettings, state: RunState, recorder: Recorder, parent: "Run | None" = None
     ):
+        self.guard, self.run_id, self.task_id = guard, state.log.run_id, state.task_id
+        self.reading = NO_READING
+        self._state, self._recorder, self._log = state, recorder, state.log
         self.parent = parent
         if parent:
             state.parent = parent._state  # noqa: SLF001 (the same class)
             points.report_to_parent(state)
-        self.guard, self.run_id, self.task_id = guard, state.log.run_id, state.task_id
-        self.reading = NO_READING
-        self._state, self._recorder, self._log = state, recorder, state.log
         self._lock = threading.RLock()
         self._undecided: Reading | None = (
             None  # the host raised while this step's rules ran, so they run again

@@ -12,6 +12,7 @@ from guardrail.guard import Guard
 from guardrail.hook.answer import Hook
 from guardrail.hook.events import Event
 from guardrail.sessions.config import HostOptions
+from guardrail.workspace.home import home
 
 _latest: list[Hook] = []  # in the daemon, it keeps the sessions in memory from one event to the next
 
@@ -49,7 +50,8 @@ def _hook_for(guard: Guard, options: HostOptions) -> Hook:
     if _latest:
         hook = _latest[0]
         same_classifier = hook.guard.classifier.identity == guard.classifier.identity
-        if hook.guard.policy == guard.policy and same_classifier and hook.options == options:
+        same_places = hook.options == options and hook.folder.parent == home()
+        if hook.guard.policy == guard.policy and same_classifier and same_places:
             return hook
         _latest.pop().close()
     _latest.append(Hook(guard, options))

@@ -8,7 +8,7 @@ from guardrail.server.reply import parse_object
 from guardrail.sessions.apis import HostRequest, Side
 from guardrail.sessions.exchange import Exchange
 from guardrail.sessions.overlay import keys_of, read_message
-from guardrail.trajectory.dialects import Message, parse_message
+from guardrail.trajectory.dialects import Message
 from guardrail.trajectory.readers import tau
 from guardrail.trajectory.split import is_person
 from guardrail.trajectory.wire import Json
@@ -92,9 +92,9 @@ def _side_by_wording(body: Json, messages: Sequence[Message]) -> Side | None:
     matches = []
     if not body.get("tools"):
         system = {"role": "system", "content": body.get("system") or body.get("instructions")}
-        openings = map(parse_message, (system, *messages[:1]))
+        openings = map(read_message, (system, *messages[:1]))
         matches += [_SIDE_INSTRUCTIONS.search(each.text) for each in openings if each.role == "system"]
-    last = next((each for each in map(parse_message, reversed(messages)) if each.role != "system"), None)
+    last = next((each for each in map(read_message, reversed(messages)) if each.role != "system"), None)
     if last:
         matches.append(_SIDE_PROMPT.search(last.text))
     for match in filter(None, matches):
@@ -106,7 +106,7 @@ def _awaits_tasks(messages: Sequence[Message]) -> bool:
     """Whether Claude Code has a background task running that it started since a person last spoke."""
     started: set[str] = set()
     ended: set[str] = set()
-    for message in map(parse_message, reversed(messages)):
+    for message in map(read_message, reversed(messages)):
         if is_person(message):
             break
         for text in (message.text, *(result.text for result in message.results)):

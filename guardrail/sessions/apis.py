@@ -38,8 +38,12 @@ _ROUTES = {  # by the end of the path, since gateways put their own parts before
     "/v1/messages": Route("anthropic"),
     "/v1/messages/count_tokens": Route("anthropic", "count"),
 }
-# A model is called through these too: batches, legacy completions, and agents that the provider runs.
-_UNGUARDED = re.compile(r"/(batches|completions|complete|sessions|runs|realtime/(calls|client_secrets))$")
+# A model is called through these too: batches, legacy completions, hosted agents, and the clouds' own APIs.
+_UNGUARDED = re.compile(
+    r"/(batches|completions|complete|sessions|runs|realtime/(calls|client_secrets))$"
+    r"|/(invoke|invoke-with-response-stream|converse|converse-stream)$|:\w*(rawPredict|generateContent)$",
+    re.IGNORECASE,
+)
 _PARSED = ("parsed", "parsed_output", "parsed_arguments")  # what an SDK's `parse` adds, and no server takes
 
 

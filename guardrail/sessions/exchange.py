@@ -106,6 +106,8 @@ class Exchange:
         if messages is None and self._had_notices:
             messages = request.messages
         changes = changed_fields(request, messages, self._previous)
+        if self.adds_usage:
+            changes["stream_options"] = {**(request.body.get("stream_options") or {}), "include_usage": True}
         if self._model:
             changes["model"] = split_name(self._model)[1]
             changes |= self.config.quirks.changes(self._model, with_changes(request.body, changes))
@@ -120,6 +122,16 @@ class Exchange:
             if thinking or not self._model:
                 changes["thinking"] = with_drop_block({"thinking": thinking})["thinking"]
         return changes
+
+    @property
+    def adds_usage(self) -> bool:
+        """Whether the guard asks for the usage of a Chat stream. A limit must not rest on estimates."""
+        body = self.request.body
+        limits = self.config.guard.policy.limits
+        lacks_usage = body.get("stream") and not get(body.get("stream_options"), "include_usage")
+        is_needed = limits.tokens or limits.cost or (self.config.within and self.config.within.limits_cost)
+        is_offered = self.request.api == "chat" and self.config.quirks.streams_usage
+        return bool(lacks_usage and is_needed and is_offered)
 
     @property
     def reviews_calls(self) -> bool:
@@ -635,6 +647,9 @@ class Exchange:
         return True
 
     def _recover(self, session: Session, status: int | None, error: Any) -> bool:
+        if self.adds_usage and re.search("stream_options|include_usage", str(error)):
+            self.config.quirks.streams_usage = False
+            return True
         if self.config.quirks.learn(self._model, self.request.body, error):
             return True
         run = session.live_run(self.request.context, self._parent)

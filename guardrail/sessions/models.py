@@ -61,6 +61,7 @@ class ModelQuirks:
 
     def __init__(self) -> None:
         self.alternating: set[str | None] = set()  # the models that refused a note with no filler before it
+        self.streams_usage = True  # until a server refuses `stream_options`
         self._refusals: dict[str, list[Json]] = {}
 
     def changes(self, model: str, request: Mapping[str, Any]) -> Json:

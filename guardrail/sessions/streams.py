@@ -30,7 +30,9 @@ class StreamGate(Generic[Item]):
         self.exchange = exchange
         self.has_ended = False
         self._awaits_call = exchange.config.guard.policy.takes_snapshots
-        awaits_usage = bool(get(exchange.request.body.get("stream_options"), "include_usage"))
+        self._hides_usage = exchange.adds_usage
+        asks_usage = get(exchange.request.body.get("stream_options"), "include_usage")
+        awaits_usage = bool(asks_usage) or self._hides_usage
         self._assembler = StreamAssembler(exchange.request.api, awaits_usage)
         self._held: list[Item] = []
         self._holds_answers = False
@@ -51,7 +53,9 @@ class StreamGate(Generic[Item]):
 
     def add(self, event: Any, item: Item, is_last: bool = False) -> list[Item]:
         """Take the next `item`, which holds `event` (None: no event), and return those to pass on now."""
-        self._held.append(item)
+        # A caller that did not ask for usage may take every chunk to have a choice.
+        if not (self._hides_usage and get(event, "usage") and not get(event, "choices")):
+            self._held.append(item)
         self.has_ended = self.has_ended or is_last
         if event is not None and not self.has_ended:
             with self.exchange.config.catch_faults():

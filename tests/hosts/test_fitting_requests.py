@@ -9,6 +9,7 @@ from server_parts import post, serving
 
 from guardrail import Guard, InputError
 from guardrail.agent.parameters import after_refusal, fit, with_changes
+from guardrail.integrations import run_of
 from guardrail.testing import Provider
 
 USER = {"role": "user", "content": TASK}
@@ -191,3 +192,18 @@ def test_what_would_escape_a_before_rule_is_refused(host):
             with pytest.raises(InputError if host == "client" else Exception, match="cannot be guarded"):
                 ask()
     assert provider.requests == []
+
+
+@pytest.mark.parametrize("host", ["client", "server"])
+def test_under_a_limit_a_chat_stream_gives_its_usage_and_the_caller_sees_no_extra_chunk(host):
+    policy = {"limits": {"tokens": 9999}}
+    with Provider(["Done."]) as provider, serving(policy, provider) as server:
+        client = (
+            sdk_client("chat", server)
+            if host == "server"
+            else Guard(policy).wrap(sdk_client("chat", provider))
+        )
+        stream = client.chat.completions.create(model="m", messages=[USER], stream=True)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == "Done."
+    run = server.runs[0] if host == "server" else run_of(stream)
+    assert (run.outcome, run.estimated) == ("finished", False)
