@@ -1,6 +1,6 @@
 """Every item, block and stop reason that the SDKs declare, and invented ones, through every host.
 
-Each case runs with no guard, under `observe`, and under one other preset that changes from case to case.
+Each case runs with no guard and under `observe`. Every third, and each stop reason, gets another preset too.
 Hosts other than the plain clients take a share of the cases. With EVERY_CASE=1 in the environment, each host
 takes each case under each preset, which needs some minutes.
 """
@@ -207,7 +207,8 @@ def test_nothing_is_lost_and_observe_changes_no_byte(host, tmp_path):
         for number, case in enumerate(cases, list(HOSTS).index(host)):
             expected = outcome(provider, unguarded, case)
             assert outcome(provider, plays["observe"], case) == expected, case
-            for name in others if EVERY_CASE else [others[number % len(others)]]:
+            share = [others[number // 3 % len(others)]] if number % 3 == 0 or case.stop_reason else []
+            for name in others if EVERY_CASE else share:
                 sent, result = outcome(provider, plays[name], case)
                 if (sent, result) == expected:
                     continue

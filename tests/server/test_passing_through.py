@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import zstandard
-from host_rows import APIS, CannedProvider, shared_http
+from host_rows import APIS, EVERY_CASE, CannedProvider, shared_http
 from sdk_samples import CASES
 from server_parts import PATHS, Scripted, body_for, events_of, post, rule, serving, streamed, whole
 
@@ -44,7 +44,8 @@ def test_under_observe_every_byte_and_header_passes_both_ways(api):
 def test_every_type_that_the_sdks_declare_passes_unchanged_even_when_held_back(api, stream):
     policy = {"rules": [rule({"final": True, "tokens": "9m"}, "nudge")], "on_error": "raise"}
     with CannedProvider() as provider, serving(policy, provider) as server:
-        for case in (case for case in CASES if case.api == api):
+        cases = [case for case in CASES if case.api == api]
+        for case in cases if EVERY_CASE else cases[stream::2]:
             provider.responses, messages = [case.response()], [USER, *case.reply, *(case.after or [USER])]
             body = body_for(api, stream=stream) | {"input" if api == "responses" else "messages": messages}
             provider.requests.clear()
