@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from guardrail import loop, register
 from guardrail.agent.parameters import fit, with_changes, without_thinking_edits
+from guardrail.attempts import Attempt
 from guardrail.errors import Held, InputError
 from guardrail.interventions import before, fork, person, points, retry
 from guardrail.interventions.dispatch import could_act_on_answer, decide, plan_action
@@ -734,6 +735,11 @@ class Run:
     def evidence(self) -> Verdict | None:
         """The `status`, `summary` and `checks` of the work that stands, if a verdict was asked for."""
         return self._state.evidence
+
+    @property
+    def attempt(self) -> Attempt:
+        """The work that stands: its request, answer, snapshot and verdict."""
+        return self._state.as_attempt()
 
     @property
     def confidence(self) -> float | None:

@@ -56,7 +56,11 @@ def offline(test):
 
 def program(name):
     """The path of a real agent. Without it the test is skipped, but never in CI."""
-    if name in _IN_PACKAGES:
+    if name == "newest codex":  # its package on PyPI is some versions behind
+        path = next(
+            map(str, Path(sys.prefix).glob("node/node_modules/@openai/codex-*/vendor/*/bin/codex")), None
+        )
+    elif name in _IN_PACKAGES:
         package, inside = _IN_PACKAGES[name]
         found = importlib.util.find_spec(package)
         path = found and str(Path(found.origin).parent / inside)
@@ -71,8 +75,10 @@ class RealAgent:
     """The agent `name`, set up in its own settings file to call a gateway, as a user's would be."""
 
     def __init__(self, name, folder):
-        self.name, self.program = name, program(name)
-        self.home, self.project = folder / "home", folder / "project"
+        self.program = program(name)
+        self.name = name = name.removeprefix("newest ")
+        self.home = folder / "home"
+        self.project = folder / "project"
         self.home.mkdir()
         self.project.mkdir()
         subprocess.run(["git", "init", "-q"], cwd=self.project, check=True)

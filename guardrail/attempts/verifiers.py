@@ -102,7 +102,7 @@ class Verifiers:
         is_wanted = any(VERDICT_SIGNALS[name].key == "check" for name in self.policy.counted_verdicts)
         if is_wanted and "check" in self.by_key:
             with self.log.catch("check"):
-                for verifier in self._under("check", start):
+                for verifier in self.under("check", start):
                     if isinstance(verifier, Background):
                         verifier.begin(start)
 
@@ -178,14 +178,15 @@ class Verifiers:
         name = f"{key} {files} {work.environment} {start.files_key}"
         return self.cache.once(name, tuple[Result, ...], lambda: self._run(key, work, start))
 
-    def _under(self, key: str, start: Attempt) -> Sequence[Verifier]:
+    def under(self, key: str, start: Attempt) -> Sequence[Verifier]:
+        """The verifiers that the policy's `key` sets up."""
         if key not in self._made:
             self._made.setdefault(key, self.by_key[key](start))
         return self._made[key]
 
     def _run(self, key: str, work: Attempt, start: Attempt) -> tuple[Result, ...]:
         """Run them side by side. The first has this thread, so that Ctrl-C reaches it."""
-        first, *others = self._under(key, start)
+        first, *others = self.under(key, start)
         with ThreadPoolExecutor(max(len(others), 1), "guardrail-check") as pool:
             pending = [pool.submit(copy_context().run, verifier, work, start) for verifier in others]
             try:

@@ -1,32 +1,66 @@
 """guardrail launch"""
 
 import os
+import shlex
 import sys
 import tempfile
-import warnings
-from collections.abc import Collection, Iterator, MutableMapping
-from contextlib import contextmanager, suppress
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-import structlog
 import typer
+from rich.live import Live
+from rich.text import Text
 
-from guardrail.cli.common import ClassifierName, MaxBody, Port, print_json, say
+from guardrail.cli.check import (
+    Check,
+    JudgeName,
+    MaxCost,
+    ReportFile,
+    ReviewerName,
+    Task,
+    interruptible,
+    messages_for_a_person,
+    require_task,
+    settle_sandbox,
+    tell,
+    with_max_cost,
+    write_report,
+)
+from guardrail.cli.common import ClassifierName, MaxBody, Port, console, print_json
+from guardrail.cli.output import require_output
 from guardrail.cli.serve import AnthropicUrl, JournalFolder, OpenAIUrl, Workspace
 from guardrail.errors import InputError, WorkspaceError
 from guardrail.guard import Guard
-from guardrail.launch import BaseUrls, Launch, recognise, summary
+from guardrail.launch.agents import recognise
+from guardrail.launch.agents.base import AgentCommand, BaseUrls
+from guardrail.launch.attempts import Contest, Worker, parallel_forks
+from guardrail.launch.checker import (
+    DEFAULT_POLICY,
+    EXIT_CODES,
+    Checker,
+    changed_policy,
+    open_checker,
+    with_verdicts,
+)
 from guardrail.launch.process import exit_as, run_in_foreground
-from guardrail.verdicts.detect import detect_check
+from guardrail.launch.report import Outcome
+from guardrail.launch.session import Launch, totals_of
+from guardrail.monitor.shared import SharedSpend
+from guardrail.rules.policy import Judge, Policy
+from guardrail.server import Server
+from guardrail.util.text import count, dollars
+from guardrail.verdicts.check import Tests
+from guardrail.verdicts.linters import Linter
 from guardrail.viewer.page import page_routes
 from guardrail.workspace.home import private
 
-DEFAULT_POLICY, WITHOUT_TESTS = "no-regressions", "default"
-# Warnings that are not shown: the opening lines name the check, and the summary names a retry that was held.
-_LEFT_OUT = ("guardrail.check_chosen", "guardrail.no_check", "guardrail.tools_block_rollback")
-_LEFT_OUT_BY_DEFAULT = (*_LEFT_OUT, "guardrail.not_calibrated")  # by default an alarm only nudges, once
+EARLY_SECONDS = 3.0  # for which an interactive session waits to hear whether the check works
 
 
 def command(
@@ -34,108 +68,384 @@ def command(
     policy: Annotated[
         str | None, typer.Option(help=f"A preset's name or a YAML file. Default: {DEFAULT_POLICY}.")
     ] = None,
+    check: Check = None,
+    attempts: Annotated[
+        int | None, typer.Option(min=1, max=64, help="Run this many copies at once, and install the best.")
+    ] = None,
+    judge: JudgeName = None,
+    reviewer: ReviewerName = None,
+    task: Task = None,
+    max_cost: MaxCost = None,
+    report: ReportFile = None,
+    patch: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write the best change here, and leave the folder alone."),
+    ] = None,
+    no_proxy: Annotated[
+        bool,
+        typer.Option("--no-proxy", help="Let the agent call its provider directly, and check it at exit."),
+    ] = False,
+    json: Annotated[
+        bool, typer.Option("--json", help="Print only JSON. The agent's output goes to standard error.")
+    ] = False,
+    journal: JournalFolder = None,
+    workspace: Workspace = None,
     port: Port = 0,
     openai_url: OpenAIUrl = None,
     anthropic_url: AnthropicUrl = None,
-    workspace: Workspace = None,
-    journal: JournalFolder = None,
     classifier: ClassifierName = None,
     store: Annotated[
         str | None,
         typer.Option(envvar="GUARDRAIL_STORE", help="Where sessions' edits are kept for a resume."),
     ] = None,
     max_body: MaxBody = 32,
-    json: Annotated[
-        bool, typer.Option("--json", help="Print only JSON. The agent's output goes to standard error.")
-    ] = False,
 ) -> None:
-    """Run Claude Code, Codex or another agent under the guard, in the present folder."""
+    """Run Claude Code, Codex or another agent under the guard, in the present folder.
+
+    If a headless agent exits with 0, this exits with 1 for rejected work, a stop or a limit, and with 3 for
+    work that could not be checked.
+    """
     agent = recognise(words, os.environ, Path.cwd())
-    upstreams = agent.upstreams(BaseUrls(openai_url, anthropic_url))
     folder = (workspace or agent.workspace()).resolve()
     if not folder.is_dir():
         raise InputError("the workspace is not a folder", folder)
-    with _warnings_for_a_person(_LEFT_OUT if policy else _LEFT_OUT_BY_DEFAULT):
-        guard, about_check = _choose_guard(policy, classifier, folder)
-        launch = Launch(agent, guard, upstreams)
-        routes = page_routes(journal, guard)
-        settings: dict[str, Any] = {"workspace": folder, "journal": journal, "max_body": max_body * 2**20}
-        with (
-            tempfile.TemporaryDirectory(prefix="guardrail-") as scratch,
-            launch.serving(
-                Path(scratch), port, routes, store=store or private("server"), **settings
-            ) as pointed,
-        ):
-            hosts = dict.fromkeys(urlsplit(url).netloc.rpartition("@")[2] for url in upstreams if url)
-            _tell(f"Guarding {agent.name} in {folder} with the policy {guard.policy.name}.")
-            _tell(f"Its requests go on to {' and '.join(hosts)}. {about_check}")
-            if journal:
-                _tell(f"See and steer it at http://127.0.0.1:{pointed.port}/view")
-            output = sys.stderr.fileno() if json else None
-            status = run_in_foreground(pointed.words, pointed.environment, output)
-    if json:
-        print_json({"status": status, "policy": guard.policy.name, **summary.as_json(launch)})
-    if not (json and launch.runs):
-        for line in summary.as_lines(launch):
-            _tell(line)
-    if pointed.advice and launch.runs:
-        _tell(pointed.advice)
-    exit_as(status)
+    require_output(report, [policy, patch])
+    require_output(patch, [policy])
+    if patch:
+        attempts = attempts or 1
+    is_plain = not (policy or check or judge or reviewer or attempts or report or no_proxy)
+
+    # `rules` guards the agent's steps, and `verdicts` gives the verdict on what it leaves.
+    rules = Policy.load(policy or ("review" if reviewer else DEFAULT_POLICY))
+    if not rules.check and (attempts or report or no_proxy or reviewer):
+        rules = changed_policy(rules, check="auto")
+    rules = with_max_cost(with_verdicts(rules, check=check, judge=judge, reviewer=reviewer), max_cost)
+    urls = BaseUrls(openai_url, anthropic_url)
+    rules = _with_same_program(rules, agent, urls)
+    verdicts = with_verdicts(rules, check=rules.check)
+
+    is_interactive = agent.is_interactive
+    if is_interactive is None:
+        is_interactive = not (attempts or json) and os.isatty(0) and os.isatty(1)
+    in_copies = bool(attempts or (parallel_forks(rules) and not is_interactive and not no_proxy))
+    if in_copies:
+        _require_headless(agent)
+        rules = _without_review(rules)
+    if no_proxy:
+        _require_no_proxy(verdicts, task, journal, in_copies)
+    upstreams = None if no_proxy else agent.upstreams(urls)
+    settle_sandbox(verdicts, folder)
+
+    screen = _Screen()
+    shared = SharedSpend(max_cost or (None if is_interactive else rules.limits.cost))
+    settings: dict[str, Any] = {"journal": journal, "max_body": max_body * 2**20, "shared": shared}
+    with messages_for_a_person(screen.show), ExitStack() as stack:
+        checker = None
+        about_check = "No check runs."
+        try:
+            if in_copies or (verdicts.counted_verdicts and verdicts.files != "none"):
+                own = [report, patch, journal]
+                checker = stack.enter_context(open_checker(folder, verdicts, shared, task or "", own=own))
+                about_check = checker.describe()
+        except WorkspaceError as error:
+            if not is_plain:
+                raise
+            about_check = f"No check can run: {error}."
+        has_tests = bool(checker and checker.commands(Tests))
+        if is_plain and not (has_tests or (checker and checker.commands(Linter))):
+            rules = with_max_cost(Policy.load("default"), max_cost)
+            about_check += " It only nudges."
+
+        launch = Launch(agent, Guard(rules, classifier=classifier), upstreams)
+        _introduce(launch, folder, about_check)
+        if checker and not is_interactive:  # later in a session, the start's result may be out of date
+            settings["cache"] = checker.context.cache
+        if checker and in_copies:
+            comparing = verdicts.judge
+            if not comparing and agent.judge and attempts != 1 and (upstreams or task):
+                judged = _with_same_program(with_verdicts(verdicts, judge=agent.judge), agent, urls)
+                comparing = judged.judge
+                if not has_tests:  # otherwise it only compares, and the tests give the verdict
+                    checker.use(judged)
+            ending = _run_in_copies(launch, checker, comparing, settings, attempts, patch, json)
+        else:
+            settings.update(workspace=folder, store=store or private("server"), port=port)
+            ending = _run_in_folder(launch, checker, settings, screen, is_interactive, json)
+
+    _summarise(ending, rules, report, json)
+    if ending.status or is_interactive:
+        exit_as(ending.status)
+    if ending.was_stopped:
+        exit_as(1)
+    outcome = ending.outcome
+    if not outcome or (is_plain and not has_tests):
+        exit_as(0)
+    if outcome.not_installed:
+        exit_as(2)
+    exit_as(3 if attempts and outcome.verdict.status == "unchanged" else EXIT_CODES[outcome.verdict.status])
 
 
-def _choose_guard(policy: str | None, classifier: str | None, folder: Path) -> tuple[Guard, str]:
-    """The guard, and a sentence on its check. The default policy gives way where it could do nothing."""
-    guard = Guard(policy or DEFAULT_POLICY, classifier=classifier)
-    check = detect_check(folder) if guard.policy.check == "auto" else guard.policy.check
-    if not (policy or check):
-        why = "No tests were found, so it only nudges. Name a test command as `check:` in a policy."
-        return Guard(WITHOUT_TESTS, classifier=classifier), why
-    try:
+@dataclass
+class _Ending:
+    """How the agent's work ended."""
+
+    status: int  # its exit code, or minus the signal that ended it
+    launches: list[Launch]
+    was_stopped: bool
+    outcome: Outcome | None = None
+    own_spend: SharedSpend = field(default_factory=SharedSpend)  # on a judge or reviewer outside the runs
+    in_copies: bool = False
+    advice: str | None = None
+
+
+class _Screen:
+    """Shows the guard's messages at once, or while an agent has the terminal, after it has ended."""
+
+    def __init__(self) -> None:
+        self.told_of_check = threading.Event()
+        self._kept: list[str] | None = None
+        self._server: Server | None = None
+
+    def show(self, text: str) -> None:
+        if self._kept is None:
+            tell(text)
+        elif text.startswith("The check") and self._server:
+            if not self.told_of_check.is_set():  # it was too slow to be heard before the session began
+                self._server.notify(text)
+        elif text.startswith("Warning"):
+            self._kept.append(text)
+        if text.startswith("The check"):
+            self.told_of_check.set()
+
+    @contextmanager
+    def given_to_agent(self, server: Server | None) -> Iterator[None]:
+        self._server = server
+        kept: list[str] = []
+        self._kept = kept
+        try:
+            yield
+        finally:
+            self._kept = None
+            for text in kept:
+                tell(text)
+
+
+def _require_headless(agent: AgentCommand) -> None:
+    if agent.is_interactive:
+        raise InputError(
+            f"this {agent.name} command is interactive, and nobody could answer it in a private copy;"
+            f" give it the task, as in `{agent.headless_form}`"
+        )
+    if agent.workspace().resolve() != agent.folder.resolve():
+        raise InputError(
+            f"{agent.name} would leave its private copy for {agent.workspace()}; launch it there"
+        )
+
+
+def _require_no_proxy(policy: Policy, task: str | None, journal: Path | None, in_copies: bool) -> None:
+    """Refuse what cannot work when the guard does not see the agent's requests."""
+    limits = policy.limits
+    needs = {
+        "a limit on cost": limits.cost,
+        "a limit on steps or tokens": limits.steps or limits.tokens,
+        "a limit on time": limits.minutes and not in_copies,
+        "a `before` rule": policy.reviews_calls,
+        "the policy's `model`": policy.model,
+        "--journal": journal,
+    }
+    for name, is_used in needs.items():
+        if is_used:
+            raise InputError(f"{name} needs the proxy, since the guard sees no request under --no-proxy")
+    require_task(policy, task)
+
+
+def _without_review(policy: Policy) -> Policy:
+    """Of several attempts, only the best is reviewed."""
+    rules = [rule for rule in policy.rules if all(name != "review_passes" for name, _ in rule.tests)]
+    return changed_policy(policy, rules=rules, reviewer=None)
+
+
+def _with_same_program(policy: Policy, agent: AgentCommand, urls: BaseUrls) -> Policy:
+    """A judge or reviewer that is the agent's own program is started as the agent is."""
+    for key, helper in (("judge", policy.judge), ("reviewer", policy.reviewer)):
+        if helper and agent.judge and helper.program == agent.judge and not helper.executable:
+            same = {"model": helper.name, "executable": shlex.join(agent.program_with_provider(urls))}
+            policy = changed_policy(policy, **{key: helper.model_copy(update=same)})
+    return policy
+
+
+def _introduce(launch: Launch, folder: Path, about_check: str) -> None:
+    if launch.upstreams is None:
+        tell(f"Running {launch.command.name} in {folder} with no proxy. Its work is checked when it exits.")
+        tell(about_check)
+        return
+    hosts = dict.fromkeys(urlsplit(url).netloc.rpartition("@")[2] for url in launch.upstreams if url)
+    tell(f"Guarding {launch.command.name} in {folder} with the policy {launch.guard.policy.name}.")
+    tell(f"Its requests go on to {' and '.join(hosts)}. {about_check}")
+
+
+def _run_in_folder(
+    launch: Launch,
+    checker: Checker | None,
+    settings: dict[str, Any],
+    screen: _Screen,
+    is_interactive: bool,
+    json: bool,
+) -> _Ending:
+    if launch.upstreams and launch.guard.policy.needs_workspace and not checker:
         # What cannot work is refused now, and not in mid-session. Only a request will name the model.
-        guard.watch(folder, model="").close()
-    except WorkspaceError as error:
-        if policy:
-            raise
-        return Guard(WITHOUT_TESTS, classifier=classifier), f"It only nudges here: {error}."
-    if not check:
-        return guard, "No tests were found, so no check runs." if guard.policy.check else "No check runs."
-    if guard.policy.check_sandbox:
-        return guard, f"The check is `{check}`. It runs in a sandbox."
-    return guard, f"The check is `{check}`. It runs with your rights, outside the agent's sandbox."
+        launch.guard.watch(settings["workspace"], model="").close()
+    if checker:
+        checker.verifiers.begin(checker.start)
+    if checker and checker.commands(Tests) and is_interactive:
+        screen.told_of_check.wait(EARLY_SECONDS)
+
+    routes = page_routes(settings["journal"], launch.guard)
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="guardrail-")))
+        guarded = stack.enter_context(launch.serving(scratch, routes=routes, **settings))
+        if settings["journal"] and guarded.server:
+            tell(f"See and steer it at {guarded.server.page_url}/view")
+        if is_interactive and sys.stderr.isatty():
+            stack.enter_context(screen.given_to_agent(guarded.server))
+        status = run_in_foreground(guarded.words, guarded.environment, sys.stderr.fileno() if json else None)
+
+    ending = _Ending(status, [launch], launch.was_stopped, advice=guarded.advice if launch.runs else None)
+    if checker and status >= 0:  # whoever killed the agent does not want to wait for its tests
+        with interruptible():
+            ending.outcome = _check_at_exit(launch, checker, is_interactive)
+        ending.own_spend = checker.spend
+    return ending
+
+
+def _check_at_exit(launch: Launch, checker: Checker, is_interactive: bool) -> Outcome:
+    """The verdict on the files as they are now. Nothing is checked again that the guard has just checked."""
+    runs = launch.main_runs
+    work = checker.as_seen_by(runs, checker.attempt(checker.workspace.snapshot()))
+    if is_interactive and runs and runs[-1].evidence:
+        # A person also works in the folder, so each request has its own verdict. The last change counts.
+        verdicts = [run.evidence for run in runs if run.evidence]
+        changed = [verdict for verdict in verdicts if verdict.status != "unchanged"]
+        work = replace(work, verdict=replace((changed or verdicts)[-1], name=work.name))
+    elif launch.was_stopped or (is_interactive and runs):
+        work = checker.verify(work, ["check"])
+    else:
+        work = checker.verify(work)
+    return Outcome([work], patch=checker.workspace.diff(str(checker.start.snapshot), str(work.snapshot)))
+
+
+def _run_in_copies(
+    launch: Launch,
+    checker: Checker,
+    judge: Judge | None,
+    settings: dict[str, Any],
+    attempts: int | None,
+    patch: Path | None,
+    json: bool,
+) -> _Ending:
+    with interruptible(), _progress() as show:
+        checker.verifiers.begin(checker.start)
+        contest = Contest(launch, checker, judge, settings, show)
+        outcome = contest.run(attempts, install=not patch)
+    winner = contest.winner
+    assert winner
+    if patch:
+        patch.write_bytes(outcome.patch.encode(errors="surrogateescape"))
+    with suppress(OSError):
+        for stream, data in (
+            (sys.stderr, winner.errors),
+            (sys.stderr if json else sys.stdout, winner.output),
+        ):
+            stream.buffer.write(data)
+            stream.flush()
+    was_stopped = winner.launches[0].was_stopped
+    return _Ending(winner.exit_code, contest.launches, was_stopped, outcome, checker.spend, in_copies=True)
 
 
 @contextmanager
-def _warnings_for_a_person(left_out: Collection[str]) -> Iterator[None]:
-    """Print each warning once, but for those `left_out`. In a terminal, wait for the agent to end."""
-    seen: set[str] = set()
-    later: list[str] = []
-    show = later.append if sys.stderr.isatty() else _tell
+def _progress() -> Iterator[Callable[[Sequence[Worker], str], None]]:
+    """Gives a function that shows each attempt's state: live in a terminal, and otherwise as it changes."""
+    terminal = console(stderr=True)
+    said: set[str] = set()
 
-    def note(text: str) -> None:
-        if text not in seen:
-            seen.add(text)
-            show(f"Warning: {text}")
+    def show(workers: Sequence[Worker], stage: str) -> None:
+        if terminal.is_terminal:
+            live.update(Text("\n".join([*map(_row, workers), stage])))
+            return
+        for worker in workers:
+            if worker.work.done() and worker.name not in said:
+                said.add(worker.name)
+                tell(_row(worker))
 
-    def take(_: object, __: str, event: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
-        name = event.pop("event")
-        event.pop("run_id", None)
-        if name not in left_out:
-            why = event.pop("why", None) or name
-            note(" ".join([why, *(f"({key}: {value})" for key, value in event.items())]))
-        raise structlog.DropEvent
-
-    before = structlog.get_config()["processors"]
-    structlog.configure(processors=[take])
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: note(str(message).removeprefix("guardrail: "))
-            yield
-    finally:
-        structlog.configure(processors=before)
-        for text in later:
-            _tell(text)
+    with Live(
+        console=terminal, transient=True, auto_refresh=terminal.is_terminal, redirect_stdout=False
+    ) as live:
+        yield show
 
 
-def _tell(text: str) -> None:
-    with suppress(OSError):  # the terminal may be gone, and the exit status is still the agent's
-        say(text if text.startswith(" ") else f"guardrail: {text}", stderr=True)
+def _row(worker: Worker) -> str:
+    seconds = worker.seconds if worker.work.done() else time.monotonic() - worker.began
+    parts = [f"Attempt {worker.name}: {worker.state}", f"{seconds:.0f} s"]
+    if runs := worker.launches[-1].main_runs:
+        spent = totals_of(*worker.launches)
+        parts += [count(spent["steps"], "step"), f"risk {runs[-1].risk:.0%}"]
+        parts.append("cost unknown" if spent["cost"] is None else dollars(spent["cost"]))
+    return ", ".join(parts)
+
+
+def _summarise(ending: _Ending, policy: Policy, report: Path | None, json: bool) -> None:
+    outcome = ending.outcome
+    spent = totals_of(*ending.launches)
+    own = ending.own_spend.total
+    spent["tokens"] += own.tokens
+    if spent["cost"] is not None:
+        spent["cost"] += own.cost
+    if outcome and outcome.installed and outcome.installed.save:
+        spent["saves"].append(outcome.installed.save)
+
+    first = ending.launches[0]
+    tokens = f"{'About ' if spent['estimated'] else ''}{spent['tokens']:,} tokens"
+    if first.upstreams is None:
+        cost = "The agent's cost is unknown, since it ran with no proxy."
+    elif spent["cost"] is None:
+        cost = f"{tokens}, cost unknown (a policy can give `prices`)."
+    else:
+        cost = f"{tokens}, ${spent['cost']:.2f} at list prices."
+    if outcome:
+        write_report(report, outcome, cost)
+
+    if first.upstreams and not spent["runs"]:
+        tell(
+            f"Nothing was guarded: {first.command.name} began no run through the guard."
+            " If a model did answer it, it takes its base URL from somewhere else."
+        )
+    if json:
+        shown = {"status": ending.status, "verdict": None, "policy": policy.name, **spent, "evidence": None}
+        if outcome:
+            shown.update(verdict=outcome.verdict.status, evidence=outcome.verdict.as_json())
+        if outcome and ending.in_copies:
+            shown.update(
+                outcome.as_json(), patches={name: str(path) for name, path in outcome.patches.items()}
+            )
+        print_json(shown)
+    else:
+        for line in _lines(ending, spent, cost):
+            tell(line)
+    if ending.advice:
+        tell(ending.advice)
+
+
+def _lines(ending: _Ending, spent: dict[str, Any], cost: str) -> Iterator[str]:
+    if runs := spent["runs"]:
+        interventions = count(sum(len(run["interventions"]) for run in runs), "intervention")
+        yield f"{count(len(runs), 'run')}, {count(spent['steps'], 'step')}, {interventions}. {cost}"
+    if not ending.in_copies:
+        yield from (f"  {line}" for line in ending.launches[0].events())
+    elif ending.was_stopped:
+        yield "A rule or a limit stopped the best attempt before it had finished."
+    if ending.outcome:
+        yield from ending.outcome.lines()
+    if saves := spent["saves"]:
+        yield f"To bring back the files that were replaced: guardrail undo {shlex.quote(saves[-1])}"
+        if saves[1:]:
+            yield f"That is the latest of {len(saves)} saves. `guardrail undo --list` shows them all."

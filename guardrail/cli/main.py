@@ -16,6 +16,7 @@ from guardrail.util.text import printable
 # Where each command is, as `module:name` in this package: a function, or a Typer of subcommands.
 COMMANDS = {
     "launch": "launch:command",
+    "check": "check:command",
     "undo": "undo:command",
     "demo": "demo:command",
     "policy": "policy:command",
@@ -41,6 +42,7 @@ COMMANDS = {
 HELP = {
     "Guard an agent": {
         "launch": "Run Claude Code, Codex or another agent, and check its work.",
+        "check": "Check changes, or rank several attempts, with no agent.",
         "undo": "Bring back the files that the guard replaced.",
         "serve": "Guard your own agents through a proxy.",
         "demo": "Watch a scripted agent being guarded, with no key or network.",

@@ -1,9 +1,6 @@
 """guardrail run"""
 
-import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,10 +9,13 @@ import typer
 
 from guardrail import Intervention, Reading, Run
 from guardrail.agent.model import Model
+from guardrail.agent.shell import Calls
+from guardrail.cli.check import Check, MaxCost, interruptible, messages_for_a_person, tell, with_max_cost
 from guardrail.cli.common import ClassifierName, Json, PolicyName, print_json, say
 from guardrail.errors import InputError
 from guardrail.experiments.local import LocalAgent
 from guardrail.experiments.sandbox import Sandbox
+from guardrail.launch.checker import EXIT_CODES, with_verdicts
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.dialects import parse_message
 from guardrail.util.text import shorten
@@ -33,6 +33,8 @@ def command(
     model: Annotated[str, typer.Option(help="openai:NAME or anthropic:NAME.")],
     base_url: Annotated[str | None, typer.Option(help="For Ollama, vLLM or llama.cpp.")] = None,
     policy: PolicyName = "default",
+    check: Check = None,
+    max_cost: MaxCost = None,
     classifier: ClassifierName = None,
     workspace: Annotated[Path, typer.Option(help="The folder to work in.", **_FOLDER)] = Path("."),
     fenced: Annotated[bool, typer.Option("--fenced", help="Fenced commands, not native tool calls.")] = False,
@@ -45,55 +47,62 @@ def command(
     task_id: Annotated[str | None, typer.Option(help="The task's name in the journal.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Guard the built-in shell agent on your own task, with a real model."""
+    """Guard the built-in shell agent on your own task, with a real model.
+
+    It exits with 1 for rejected work, a stop or a limit, and with 3 for work that could not be checked.
+    """
     if not task.strip():
         raise InputError("the task is empty")
+    chosen = with_max_cost(with_verdicts(Policy.load(policy), check=check), max_cost)
     sandbox = Sandbox(not no_sandbox, mounts=mount or ())
     screen = _Terminal(asks=not yes, sandbox=sandbox)
-    agent = LocalAgent(
-        Model(model, base_url), sandbox, workspace, "fenced" if fenced else "native", timeout, screen
-    )
-    with interruptible(sandbox):
-        run = agent.work(task, Policy.load(policy), classifier, max_steps, journal=journal, task_id=task_id)
+    calls: Calls = "fenced" if fenced else "native"
+    agent = LocalAgent(Model(model, base_url), sandbox, workspace, calls, timeout, screen)
+    with interruptible(sandbox.cancel), messages_for_a_person(tell):
+        run = agent.work(task, chosen, classifier, max_steps, journal=journal, task_id=task_id)
+
     last = parse_message(run.messages[-1])
     answer = last.text if last.role == "assistant" else None
+    evidence = run.evidence
     if as_json:
-        summary = {
-            name: getattr(run, name)
-            for name in ("run_id", "outcome", "steps", "tokens", "cost", "estimated", "risk")
-        }
-        print_json({**summary, "answer": answer, "interventions": [asdict(i) for i in run.interventions]})
-        return
-    say(answer or "")
-    spent = f"tokens: {run.tokens:,}" + ("" if run.cost is None else f", cost: ${run.cost:.4f}")
-    spent += " (estimated)" if run.estimated else ""
+        names = ("run_id", "outcome", "steps", "tokens", "cost", "estimated", "risk")
+        print_json(
+            {
+                **{name: getattr(run, name) for name in names},
+                "answer": answer,
+                "verdict": evidence.status if evidence else None,
+                "evidence": evidence.as_json() if evidence else None,
+                "interventions": [asdict(made) for made in run.interventions],
+            }
+        )
+    else:
+        say(answer or "")
+        _show_ending(run, journal)
+    if run.stopped or not run.answered:
+        raise typer.Exit(1)
+    raise typer.Exit(EXIT_CODES[evidence.status] if evidence else 0)
+
+
+def _show_ending(run: Run, journal: Path | None) -> None:
+    spent = f"tokens: {run.tokens:,}"
+    if run.cost is not None:
+        spent += f", cost: ${run.cost:.4f}"
+    if run.estimated:
+        spent += " (estimated)"
     counts = f"steps: {run.steps}, {spent}, interventions: {len(run.interventions)}"
     say(f"{run.outcome} ({counts})", "bold", stderr=True)
+    if run.evidence:
+        say(run.evidence.describe(), stderr=True)
     if journal:
-        say(f"Record its verdict with: guardrail label {journal} {run.run_id} pass|fail", stderr=True)
-
-
-@contextmanager
-def interruptible(sandbox: Sandbox) -> Iterator[None]:
-    """A signal reaches only the main thread, so end every thread's commands before unwinding."""
-
-    def interrupt(*_: object) -> None:
-        sandbox.cancel()
-        raise KeyboardInterrupt
-
-    before = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        say(f"Record whether it passed with: guardrail label {journal} {run.run_id} pass|fail", stderr=True)
 
 
 class _Terminal:
     """Shows the run on standard error, and asks before commands."""
 
     def __init__(self, asks: bool, sandbox: Sandbox):
-        self.asks, self.sandbox = asks, sandbox
+        self.asks = asks
+        self.sandbox = sandbox
         self._one_question = threading.Lock()  # parallel branches share the terminal
 
     def on_text(self, text: str) -> None:
@@ -113,9 +122,13 @@ class _Terminal:
 
     def on_result(self, ran: Ran) -> None:
         lines = ran.output.splitlines()
-        shown = [*lines[:4], f"... {len(lines) - 8} more lines", *lines[-4:]] if len(lines) > 9 else lines
-        status = ["timed out"] if ran.code is None else [f"exit {ran.code}"] if ran.code else []
-        for line in (*shown, *status):
+        if len(lines) > 9:
+            lines[4:-4] = [f"... {len(lines) - 8} more lines"]
+        if ran.code is None:
+            lines.append("timed out")
+        elif ran.code:
+            lines.append(f"exit {ran.code}")
+        for line in lines:
             say(f"  {line[:200]}", "dim", stderr=True)
 
     def on_event(self, run: Run, event: Reading | Intervention) -> None:

@@ -18,8 +18,9 @@ from guardrail.errors import InputError
 from guardrail.experiments import relay
 from guardrail.experiments.store import Recording, SharedStep
 from guardrail.experiments.trials import Ended, RunningTrial
-from guardrail.launch import AgentCommand, BaseUrls, Launch, recognise, summary
-from guardrail.launch.session import Pointed
+from guardrail.launch.agents import recognise
+from guardrail.launch.agents.base import AgentCommand, BaseUrls
+from guardrail.launch.session import GuardedCommand, Launch, totals_of
 from guardrail.util.text import shorten
 from guardrail.workspace import Ran
 
@@ -33,7 +34,7 @@ def run_command(trial: RunningTrial) -> Ended:
         launch = _launch(trial, Path(scratch))
         with launch.serving(Path(scratch), workspace=trial.site.where, **trial.guard.options) as started:
             ran = _run_in_sandbox(trial, Path(scratch), started)
-    totals = summary.as_json(launch)
+    totals = totals_of(launch)
     spent = {name: totals[name] for name in ("steps", "tokens", "cost", "estimated")}
     # Plain retries take the attempt's files from its recording.
     whole = SharedStep([], True, None, time.time() - began, trial.site.effects())
@@ -68,8 +69,10 @@ def _launch(trial: RunningTrial, scratch: Path) -> Launch:
     return Launch(command, trial.guard, command.upstreams(urls))
 
 
-def _run_in_sandbox(trial: RunningTrial, scratch: Path, command: Pointed) -> Ran:
-    words, variables, port, _ = command
+def _run_in_sandbox(trial: RunningTrial, scratch: Path, command: GuardedCommand) -> Ran:
+    words, variables, server, _ = command
+    assert server
+    port = server.port
     # The keys are in a file, since a command line can be read by anyone.
     described = {"words": words, "variables": variables, "port": port if trial.sandbox.isolated else None}
     (scratch / "command.json").write_text(json.dumps(described), encoding="utf-8")

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import TypeAdapter
 
 Status = Literal["accepted", "rejected", "unchecked", "unchanged"]
-CheckKind = Literal["tests", "linter", "judge", "review"]
+CheckKind = Literal["tests", "linter", "judge", "review", "agent"]  # the last: it crashed or hung
 
 
 class VerdictSignal(NamedTuple):

@@ -1,12 +1,12 @@
 """`guardrail launch` leaves the terminal, signals and exit code to the command, and says what it did."""
 
-import json
 import os
 import pty
 import select
 import signal
 import subprocess
 import sys
+import urllib.request
 
 import pytest
 
@@ -39,51 +39,28 @@ def test_a_command_keeps_its_input_output_and_exit_code(cli, tmp_path):
         environment = {**os.environ, "OPENAI_BASE_URL": provider.openai_url}
         ran = cli("launch", "--", sys.executable, "-c", ASK, input="typed\n", cwd=tmp_path, env=environment)
     assert (ran.returncode, ran.stdout) == (7, "Hello. typed\n")
-    assert "No tests were found, so it only nudges." in ran.stderr
+    assert "No tests were found. Name a test command with --check. It only nudges." in ran.stderr
     assert "1 run, 1 step, 0 interventions." in ran.stderr
     assert "$0.00 at list prices" in ran.stderr
     assert not list(tmp_path.iterdir())
 
 
-def test_a_limit_on_cost_takes_the_model_from_the_requests(cli, tmp_path):
-    (tmp_path / "capped.yaml").write_text("limits: {cost: 5.00}\n")
-    arguments = ["--policy", "capped.yaml", "--", sys.executable, "-c", ASK]
-    with Provider(["Hello."]) as provider:
-        environment = {**os.environ, "OPENAI_BASE_URL": provider.openai_url}
-        ran = cli("launch", *arguments, input="typed\n", cwd=tmp_path, env=environment)
-    assert (ran.returncode, ran.stdout) == (7, "Hello. typed\n"), ran.stderr
+def test_with_a_journal_the_printed_address_serves_the_page(tmp_path):
+    words = [*LAUNCH, "--journal", "runs", "--", "cat"]
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(words, cwd=tmp_path, text=True, **pipes) as launcher:
+        address = next(line for line in launcher.stderr if "/view" in line).split()[-1]
+        with urllib.request.urlopen(address) as page:
+            assert b"<title>" in page.read()
+        launcher.communicate()
 
 
-@pytest.mark.parametrize(("check", "accepted"), [("exit 0", True), ("exit 1", False), (None, None)])
-def test_a_script_can_read_whether_the_work_was_accepted(cli, tmp_path, check, accepted):
-    rules = [{"when": {"final": True, "check_passes": False}, "times": 1, "do": "nudge"}]
-    (tmp_path / "mine.yaml").write_text(
-        json.dumps({"check": check, "rules": rules} if check else {"rules": []})
-    )
-    arguments = ["--json", "--policy", "mine.yaml", "--", sys.executable, "-c", ASK]
-    with Provider(["Done.", "Done."]) as provider:
-        environment = {**os.environ, "OPENAI_BASE_URL": provider.openai_url}
-        ran = cli("launch", *arguments, input="typed\n", cwd=tmp_path, env=environment)
-    assert [run["accepted"] for run in json.loads(ran.stdout)["runs"]] == [accepted]
-
-
-def test_with_a_journal_the_page_is_served_too(cli, tmp_path):
-    fetch = (
-        "import os, urllib.request as u; print(u.urlopen(os.environ['ANTHROPIC_BASE_URL'] + '/view').read())"
-    )
-    ran = cli("launch", "--journal", "runs", "--", sys.executable, "-c", fetch, cwd=tmp_path)
-    assert "<title>" in ran.stdout
-    assert "/view" in ran.stderr
-
-
-def test_a_command_that_never_calls_the_guard_is_reported(cli, tmp_path):
-    (tmp_path / "Makefile").write_text("test:\n\ttouch ran\n")
-    ran = cli("launch", "--json", "--", "echo", "--policy", cwd=tmp_path)
-    assert json.loads(ran.stdout)["runs"] == []
-    assert "The check is `make test`." in ran.stderr
-    assert "\n--policy\n" in ran.stderr
-    assert "Nothing was guarded" in ran.stderr
-    assert not (tmp_path / "ran").exists()
+def test_a_command_that_never_calls_the_guard_is_reported(shop):
+    ran = shop.guardrail("launch", "--json", "--", "echo", "--policy")
+    assert (ran.code, ran.json["runs"], ran.json["verdict"]) == (0, [], "unchanged")
+    assert "The check is `python -m unittest`." in ran.err
+    assert "--policy\n" in ran.err
+    assert "Nothing was guarded" in ran.err
 
 
 @pytest.mark.parametrize(
@@ -95,11 +72,11 @@ def test_a_command_that_never_calls_the_guard_is_reported(cli, tmp_path):
         (["--workspace", "absent", "--", "touch", "started"], "not a folder"),
     ],
 )
-def test_bad_input_is_refused_before_the_command_starts(cli, tmp_path, arguments, cause):
-    ran = cli("launch", *arguments, cwd=tmp_path)
-    assert ran.returncode == 2
-    assert cause in ran.stderr
-    assert not (tmp_path / "started").exists()
+def test_bad_input_is_refused_before_the_command_starts(shop, arguments, cause):
+    ran = shop.guardrail("launch", *arguments)
+    assert ran.code == 2
+    assert cause in ran.err
+    assert not (shop.path / "started").exists()
 
 
 def test_signals_sent_to_the_launcher_reach_the_command(tmp_path):

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from guardrail.errors import InputError
-from guardrail.launch import BaseUrls, recognise
-from guardrail.launch.agents import claude, codex
+from guardrail.launch.agents import claude, codex, recognise
+from guardrail.launch.agents.base import BaseUrls
 
 SERVER = "http://127.0.0.1:1"
 PROVIDER = 'model_provider = "mine"\n[model_providers.mine]\nbase_url = "http://user.test"\n'
@@ -42,6 +42,17 @@ CLAUDE_FILES = [
     "project/sub/.claude/settings.local.json",
     "project/.claude/settings.local.json",
 ]
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("claude -p hi --settings={}", "env ANTHROPIC_BASE_URL=http://a.test claude --settings={}"),
+        ("codex exec -p work -s read-only hi", 'codex -p work -c openai_base_url="http://o.test"'),
+    ],
+)
+def test_as_a_judge_the_agents_program_calls_the_same_provider(command, line, expected):
+    assert command(line).program_with_provider(BaseUrls("http://o.test", "http://a.test")) == expected.split()
 
 
 @pytest.mark.parametrize("present", range(len(CLAUDE_FILES) + 1))

@@ -1,6 +1,8 @@
 """The real programs under `guardrail launch`, with a scripted model."""
 
+import itertools
 import json
+import os
 
 import pytest
 from real_agents import RealAgent, offline
@@ -126,7 +128,6 @@ def add_count(agent, *options, more_tests=""):
     with scripted(steps) as provider:
         agent.use(provider)
         ran = agent.launch(*options, "--", *agent.words("Add count."), *events)
-    assert ran.returncode == 0, ran.stderr
     assert "The check is `" in ran.stderr
     assert holds(provider.steps[2], "test_total")
     return ran
@@ -138,20 +139,83 @@ def test_with_no_flags_a_regression_is_sent_back_and_reported_but_never_undone(a
     ran = add_count(agent, more_tests="    def test_failed_all_along(self):\n        self.fail()\n")
     assert (agent.project / "shop.py").read_text() == "def count(prices): return len(prices)\n"
     for shown in (ran.stdout, ran.stderr):
-        assert "test_total" in shown.partition("The work stands, with a fault.")[2]
-    assert "test_failed_all_along" not in ran.stderr
+        assert "test_total" in shown.rpartition("Rejected.")[2]
+    assert ran.returncode == 1
     assert "guardrail undo" not in ran.stderr
 
 
-@uses("claude", "codex")
+@uses("claude", "newest codex")
 @offline
 def test_the_retry_preset_undoes_an_attempt_that_breaks_a_test(agent):
     ran = add_count(agent, "--policy", "retry")
-    assert (agent.project / "shop.py").read_text().count("def ") == 2
+    assert (ran.returncode, (agent.project / "shop.py").read_text().count("def ")) == (0, 2), ran.stderr
     assert "guardrail: Took back 3 steps" in ran.stdout  # among the agent's own events
     save = ran.stderr.partition("replaced: guardrail undo ")[2].split()[0]
     assert agent.guardrail("undo", save).returncode == 0
     assert (agent.project / "shop.py").read_text().count("def ") == 1
+
+
+REVIEW_TEST = (
+    "import unittest, shop\nclass Review(unittest.TestCase):\n"
+    "    def test_count_of_none(self): self.assertEqual(shop.count(None), 0)"
+)
+
+
+@pytest.mark.parametrize(("author", "reviewer"), [("claude", "newest codex"), ("newest codex", "claude")])
+@offline
+def test_the_best_of_three_is_judged_reviewed_revised_and_installed(shop, tmp_path, author, reviewer):
+    agents = []
+    for name in (author, reviewer):
+        (tmp_path / name).mkdir()
+        agents.append(RealAgent(name, tmp_path / name))
+    writer, critic = agents
+    critic.settings_file = writer.home / critic.settings_file.relative_to(critic.home)
+    critic.settings_file.parent.mkdir()
+    writer.project = shop.path
+    writer.environment["PATH"] = f"{os.path.dirname(critic.program)}:{os.environ['PATH']}"
+
+    tidy = f"{shop.GOOD}; echo '# tidy' >> shop.py"
+    work = f"case $GUARDRAIL_ATTEMPT in 1) {shop.BAD};; 2) {shop.GOOD};; 3) {tidy};; esac"
+    fix = "echo 'def count(prices): return len(prices or [])' >> shop.py"
+    review = [critic.shell(f"echo '{REVIEW_TEST}' > test_review.py; {fix}"), "test_count_of_none: it raises."]
+    scripts = {"review": iter(review), "revision": iter([writer.shell(fix), "Fixed count(None)."])}
+    comparisons = itertools.count()
+
+    def reply(messages):
+        text = json.dumps(messages)
+        if "You compare two attempts" in text:
+            next(comparisons)
+            return (
+                f"It is tidier.\nBEST: {2 if '# tidy' in text.partition('Attempt 2. Its changes')[2] else 1}"
+            )
+        if "You review another agent" in text:
+            return next(scripts["review"])
+        if "test_count_of_none" in text:
+            return next(scripts["revision"], "Fixed count(None).")
+        return "Added count." if "GUARDRAIL_ATTEMPT" in text else writer.shell(work)
+
+    with Provider(reply) as provider:
+        writer.use(provider)
+        critic.use(provider)
+        options = "--attempts", 3, "--reviewer", critic.name, "--max-cost", 5, "--report", "pr.md"
+        words = writer.words("Add count, which gives 0 for None.")
+        if writer.name == "claude":
+            words += ["--permission-mode", "acceptEdits"]
+        ran = writer.launch(*options, "--", *words)
+
+    assert (ran.returncode, provider.refused, next(comparisons)) == (0, [], 2), ran.stderr
+    assert shop.text().endswith("# tidy\ndef count(prices): return len(prices or [])\n")
+    assert shop.shell("git status --porcelain") == " M shop.py\n?? pr.md\n"
+    assert "Fixed count(None)." in ran.stdout
+    for part in (
+        "guardrail: accepted",
+        "gives 0 for None",
+        "Added count.",
+        "**Fixed:**",
+        "It is tidier.",
+        "$",
+    ):
+        assert part in shop.text("pr.md")
 
 
 UNTIDY = """

@@ -34,7 +34,7 @@ def recognise(words: Sequence[str], environment: Mapping[str, str], folder: Path
         rest = words[1 + len(assignments) :]
         if rest and not rest[0].startswith("-"):
             words = rest
-            variables.update(word.split("=", 1) for word in assignments)
+            variables |= dict(word.split("=", 1) for word in assignments)
     program = folder / words[0] if "/" in words[0] else words[0]
     if not shutil.which(program, path=variables.get("PATH")):
         raise InputError(f"there is no program {words[0]!r} to run")

@@ -95,6 +95,14 @@ class AgentCommand:
             variables |= dict.fromkeys([usual, *filter(self.environment.get, others)], url)
         return AgentInvocation(self.arguments, variables)
 
+    def program_with_provider(self, given: BaseUrls) -> list[str]:
+        """The words that start the same program for another job, with the provider that this one calls."""
+        return list(self.program)
+
+    def words_of(self, *names: str) -> list[str]:
+        """The words of each use of the option with one of `names`."""
+        return [word for option in self.options(*names) for word in self.arguments[option.start : option.end]]
+
     def options(self, *names: str) -> list[Option]:
         """Each use of the option with one of `names`, written `--name V`, `--name=V`, `-n V` or `-nV`."""
         found = []

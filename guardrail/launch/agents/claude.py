@@ -66,6 +66,10 @@ class ClaudeCode(AgentCommand):
         advice = _ABOUT_RESUMING if self.is_interactive else None
         return AgentInvocation(["--settings", str(path), *arguments], variables, advice)
 
+    def program_with_provider(self, given: BaseUrls) -> list[str]:
+        variables = ["env", f"{BASE_URL}={given.anthropic}"] if given.anthropic else []
+        return [*variables, *self.program, *self.words_of("--settings", "--setting-sources")]
+
     def _settings_variables(self) -> dict[str, str]:
         """The variables that its settings lay over the environment."""
         variables: dict[str, str] = {}

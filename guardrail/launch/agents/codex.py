@@ -56,14 +56,21 @@ class Codex(AgentCommand):
         return BaseUrls(openai=OPENAI_URL)
 
     def pointed_at(self, server: str, scratch: Path) -> AgentInvocation:
-        name = self._provider_name
-        key = "openai_base_url" if name == "openai" else f"model_providers.{name}.base_url"
         # `-c` is deprecated, but a base URL has no flag, and a profile is a file in the user's settings.
         # Ours follows the user's last `-c`: some versions drop those before a subcommand that has its own.
         # Any `-c` also keeps Codex from handing the session to its shared background server.
         at = max((option.end for option in self.options(*_CONFIG)), default=0)
-        ours = ["-c", f"{key}={json.dumps(f'{server}/v1')}"]
+        ours = self._url_option(f"{server}/v1")
         return AgentInvocation([*self.arguments[:at], *ours, *self.arguments[at:]], {})
+
+    def program_with_provider(self, given: BaseUrls) -> list[str]:
+        ours = self._url_option(given.openai) if given.openai else []
+        return [*self.program, *self.words_of(*_CONFIG, "-p", "--profile"), *ours]
+
+    def _url_option(self, url: str) -> list[str]:
+        name = self._provider_name
+        key = "openai_base_url" if name == "openai" else f"model_providers.{name}.base_url"
+        return ["-c", f"{key}={json.dumps(url)}"]
 
     @property
     def _provider_name(self) -> str:
