@@ -35,7 +35,7 @@ from guardrail.workspace.home import failing_as, home
 from guardrail.workspace.ignore import CACHES, STAGING
 from guardrail.workspace.layout import Layout, Period
 from guardrail.workspace.local import walk
-from guardrail.workspace.private import PrivateCopy, changed_since
+from guardrail.workspace.private import PrivateCopy, remove_copy
 from guardrail.workspace.remote import Remote, RemoteDisk
 from guardrail.workspace.sandbox import Sandbox
 from guardrail.workspace.supervisor import Plan
@@ -50,7 +50,7 @@ _NOT_COPIED = (STAGING, ".pytest_cache", "__pycache__", ".git")  # pytest's cach
 
 
 class _Frozen(NamedTuple):
-    """Large left-out paths as they were at one time, for the overlays of several copies."""
+    """Large left-out paths and environments as they were at one time, for the overlays of several copies."""
 
     folder: Path
     asked: set[str]
@@ -147,7 +147,7 @@ class Copier:
         if self.common.base and not self._parent:
             folders.append(self.common.base.folder)
         for folder in folders:
-            remove_tree(folder)
+            remove_copy(folder)
 
     @cached_property
     def _place(self) -> Place:
@@ -191,13 +191,12 @@ class Copier:
         source = self._place
         place = copy.place
         tree = files.store.tree(id)
-        copy.made_at = now.scan.time
         for name in ("scratch", "home", "objects", "python"):
             Path(place.folder, name).mkdir()
         if _has_namespaces():
-            Path(place.folder, "tmp").mkdir()
+            Path(f"{place.folder}.tmp").mkdir()
         else:  # a short path, because that of a Unix socket is limited to about 100 bytes
-            Path(place.folder, "tmp").symlink_to(tempfile.mkdtemp(prefix="guardrail-"))
+            Path(f"{place.folder}.tmp").symlink_to(tempfile.mkdtemp(prefix="guardrail-"))
         Path(place.stored, place.inner).parent.mkdir(parents=True)
 
         left_out = _left_out(tree, now) - files.ignore.own
@@ -209,13 +208,19 @@ class Copier:
         shown = None
         large = _large(source.reach, extra, COPIED)
         if not direct and _has_namespaces() and _holds_overlays(place.folder):
-            kept = self._freeze(large, now) if frozen and large else {}
+            lowers = {path: f"{source.stored}/{path}" for path in large}
+            if frozen:
+                mounts = copy.sandbox.mounts if copy.sandbox else ()
+                outside = {os.path.realpath(path) for path in mounts if toolchains.is_environment(Path(path))}
+                kept = self._freeze({f"{source.reach}/{path}" for path in large} | outside, now)
+                lowers = {path: kept.get(f"{source.reach}/{path}", lowers[path]) for path in large}
+                live = {f"{source.reach}/{path}" for path in large if os.path.basename(path) not in CACHES}
+                copy.is_outdated = partial(_changed_since, live - kept.keys(), now.scan.time)
+                copy.frozen = {path: kept[path] for path in outside & kept.keys()}
             base = self._base(now) if len(tree) > COPIED[0] else None
-            if self._mount(copy, base, {path: f"{source.stored}/{path}" for path in large} | kept):
+            if self._mount(copy, base, lowers):
                 shown = base
                 extra -= large
-                live = [path for path in large - kept.keys() if os.path.basename(path) not in CACHES]
-                copy.shared = {Path(source.reach, path) for path in live}
         whole = large & extra
         reused = {} if direct else self._reuse(whole)
         if whole - reused.keys():
@@ -289,22 +294,19 @@ class Copier:
             return self.common.base
 
     def _freeze(self, paths: set[str], now: FolderState) -> dict[str, str]:
-        """Where each of the paths, unless it is too large, is kept as it is now."""
-        top = self._place.reach
+        """For each of these absolute paths, unless it is too large, a copy of it as it is now."""
+        if not paths:
+            return {}
         with self.common.lock:
             last = self._frozen[-1] if self._frozen else None
-            if (
-                not last
-                or last.asked != paths
-                or changed_since([Path(top, path) for path in last.copied], last.time)
-            ):
+            if not last or last.asked != paths or _changed_since(last.copied, last.time):
                 folder = Path(tempfile.mkdtemp(prefix="copy-", dir=self._folder))
-                copied = paths - _large(top, paths, COPIED_IF_FROZEN)
                 self._frozen.append(_Frozen(folder, set(), set(), 0))  # so that it is removed in any case
-                _require_room([f"{top}/{path}" for path in copied], str(folder))
-                layout.copy_paths(top, copied, folder)
+                copied = paths - _large("", paths, COPIED_IF_FROZEN)
+                _require_room(list(copied), str(folder))
+                layout.copy_paths("", [path.removeprefix("/") for path in copied], folder)
                 last = self._frozen[-1] = _Frozen(folder, paths, copied, now.scan.time)
-        return {path: str(last.folder / path) for path in last.copied}
+        return {path: f"{last.folder}{path}" for path in last.copied}
 
     def _keep(self, top: str, paths: set[str], copied: Period) -> None:
         """Without overlays, a copy's large folders serve a later one, which is quicker than copying."""
@@ -463,9 +465,13 @@ def _large(top: str, paths: set[str], limits: tuple[int, int]) -> set[str]:
             size -= its_size
         elif len(found) > 1:
             large.add(path)
-        elif its_size > _SMALL_FILE and found[0].st_dev == os.stat(Path(top, path).parent).st_dev:
+        elif its_size > _SMALL_FILE and found[0].st_dev == os.stat(os.path.dirname(f"{top}/{path}")).st_dev:
             large.add(path)  # but not a file that is itself a mount, which no overlay would show
     return large
+
+
+def _changed_since(paths: Iterable[str], time: int) -> bool:
+    return any(each.st_ctime_ns > time for path in paths for each in walk(path))
 
 
 def _require_room(paths: list[str], folder: str) -> None:

@@ -4,10 +4,12 @@ import os
 import re
 import stat
 import subprocess
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from shlex import join, quote
 from typing import IO, Any
@@ -15,17 +17,18 @@ from typing import IO, Any
 from guardrail.errors import WorkspaceError
 from guardrail.workspace import repoint, toolchains
 from guardrail.workspace import sandbox as sandboxes
-from guardrail.workspace.claim import remove_tree
+from guardrail.workspace.claim import FolderLock, mark_active, remove_tree
 from guardrail.workspace.commands import CannotCheck, Commands, Process, Ran, shell_words
 from guardrail.workspace.copy_files import Place, WorkingCopy
 from guardrail.workspace.disk import Disk
 from guardrail.workspace.home import failing_as, home
-from guardrail.workspace.local import LocalDisk, is_about_the_path, open_folder, walk
+from guardrail.workspace.local import LocalDisk, is_about_the_path, open_folder
 from guardrail.workspace.remote import Remote, RemoteDisk, Where, call
 from guardrail.workspace.sandbox import Sandbox
 from guardrail.workspace.supervisor import Plan
 
 _SCRIPT_TIMEOUT = 120
+_REMOVED_AT_ONCE = 1000  # files and folders
 _IGNORES_PYTHONPATH = re.compile(r"python[\d.]*['\"]? +(-\w+ +)*-[A-Za-z]*[IE]\b|\benv +-i\b")
 
 
@@ -42,9 +45,9 @@ class PrivateCopy:
     open_files: Callable[[Disk], WorkingCopy] = field(init=False)
     project_tools: Iterable[Path] = ()  # those that the project's own environments lead to
     caches: dict[str, str] = field(default_factory=dict)  # overlays of tools' caches, by their variables
-    shared: set[Path] = field(default_factory=set)  # what it shows of the machine's files as they change
+    frozen: dict[str, str] = field(default_factory=dict)  # what to show in place of environments outside
+    is_outdated: Callable[[], bool] = lambda: False  # whether what was too large to freeze has changed since
     before_removal: Callable[[], None] | None = None
-    made_at: int = 0
     closed: bool = False
     _commands: Commands = field(default_factory=Commands)
     _processes: list[Process] = field(default_factory=list)
@@ -146,20 +149,6 @@ class PrivateCopy:
         """Capture the copy's files. The id is valid in the workspace."""
         return self.files.capture().id
 
-    def hides(self, path: str | os.PathLike[str]) -> bool:
-        """Whether a path is on this machine, and the sandbox keeps commands from reading it."""
-        if not (self.sandboxed and os.path.exists(path)):
-            return False
-        name = quote(os.fspath(path))
-        return not self.shell(f"ls -A {name}/ || head -c 1 {name}")
-
-    def environment_changed(self) -> bool:
-        """Whether a large left-out folder, or an environment outside, has changed since the copy was made.
-
-        Commands see such changes, since these are not copied.
-        """
-        return changed_since(self.shared.copy(), self.made_at)
-
     def cancel(self) -> None:
         """From any thread: end the commands and programs that are running."""
         self._commands.cancel()
@@ -182,11 +171,16 @@ class PrivateCopy:
         if self.remote:
             call(self.remote, "chmod -R u+rwx {0}; rm -rf {0}".format(quote(self.place.folder)))
         else:
+            remove_copy(Path(f"{self.place.folder}.tmp"))
             remove_copy(Path(self.place.folder))
 
     def _require_open(self) -> None:
         if self.closed:
             raise WorkspaceError(f"the copy of {self.place.origin} is closed")
+
+    @property
+    def _temporary(self) -> str:
+        return os.path.realpath(f"{self.place.folder}.tmp")
 
     @property
     def _hook(self) -> str:
@@ -213,7 +207,7 @@ class PrivateCopy:
             env = self._sandbox_variables(self.sandbox) | env
             env["PATH"] = os.pathsep.join([*self._programs(self.sandbox), env["PATH"]])
         elif sandboxes.method() == "landlock":  # which may not let it make files in /tmp itself
-            env["TMPDIR"] = os.path.realpath(f"{self.place.folder}/tmp")
+            env["TMPDIR"] = self._temporary
         # A Git hook is started with these, and they lead to the original's repository.
         for name in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "OLDPWD"):
             env.pop(name, None)
@@ -230,7 +224,7 @@ class PrivateCopy:
         own_home = user
         temporary = "/tmp"
         if sandboxes.method() != "namespaces":
-            temporary = os.path.realpath(f"{self.place.folder}/tmp")
+            temporary = self._temporary
         if sandboxes.method() != "namespaces" or user in ("/", "/tmp"):
             own_home = f"{self.place.folder}/home"
         env = {"HOME": own_home, "TMPDIR": temporary, "LANG": "C.UTF-8", "PATH": sandboxes.SYSTEM_PATH}
@@ -251,15 +245,14 @@ class PrivateCopy:
         plan = Plan(list(map(self._repointed, words)), self._environment(added), str(self.path))
         plan.namespaces = place.open_files[:2]
         command = " ".join(plan.words)
-        outside = toolchains.python_environments(command, plan.env)
-        self.shared |= {path for path in outside if not path.is_relative_to(place.top)}
         writable = {place.top: place.stored, str(self.scratch): str(self.scratch)}
         if self.sandbox and self.sandboxed:
             self._isolate(plan, self.sandbox, writable, toolchains.for_command(command, plan.env))
         else:
-            temporary = os.path.realpath(f"{place.folder}/tmp")
             repositories = [str(objects.parent) for objects in self._outside(place.objects)]
-            sandboxes.protect(plan, writable | {temporary: temporary}, [*place.earlier, *repositories])
+            sandboxes.protect(
+                plan, writable | {self._temporary: self._temporary}, [*place.earlier, *repositories]
+            )
         if plan.method == "namespaces" and place.borrowed:
             # The copy may cover the objects that its repositories borrow, so the links become mounts.
             plan.mounts[place.borrowed] = "", True
@@ -281,7 +274,7 @@ class PrivateCopy:
                 hidden += toolchains.credential_files(path)
         readable += self._outside([*sandbox.mounts, self._hook, *place.objects])
         writable[plan.env["HOME"]] = f"{place.folder}/home"
-        writable["/tmp"] = os.path.realpath(f"{place.folder}/tmp")
+        writable["/tmp"] = self._temporary
         writable |= {folder: folder for folder in self.caches.values()}
         if sandboxes.method() != "namespaces":  # the tools must find their folders from the other home
             user = toolchains.home()
@@ -289,6 +282,8 @@ class PrivateCopy:
                 if path.is_relative_to(user) and not path.is_relative_to(home()):
                     plan.links[f"{place.folder}/home/{path.relative_to(user)}"] = str(path)
         sandboxes.isolate(plan, writable, readable, hidden, sandbox.network)
+        for path in self.frozen.keys() & plan.mounts.keys():
+            plan.mounts[path] = self.frozen[path], False
         plan.links = {link: to for link, to in plan.links.items() if not Path(link).is_relative_to(place.top)}
 
     def _outside(self, paths: Iterable[str | Path]) -> list[Path]:
@@ -355,17 +350,24 @@ class _Disk(LocalDisk):
         return super().shell(script, data)
 
 
-def changed_since(paths: Iterable[Path], time: int) -> bool:
-    for path in paths:
-        if not os.path.lexists(path) or any(each.st_ctime_ns > time for each in walk(str(path))):
-            return True
-    return False
-
-
 def remove_copy(folder: Path) -> None:
-    """Remove a copy's folder, and its temporary folder if that is elsewhere."""
-    if (folder / "tmp").is_symlink():
-        remove_tree((folder / "tmp").readlink())
+    """Remove one of the `copy-` folders of a run. One that is a link stands for a temporary folder elsewhere.
+
+    A large one takes seconds, for which no verdict should wait. It is put aside like the folder of a run, so
+    that a sweep removes it if this process is killed first, and is removed by a thread.
+    """
+    if folder.is_symlink():
+        remove_tree(folder.readlink())
+        folder.unlink()
+        return
+    names = (name for _, folders, files in os.walk(folder) for name in (*folders, *files))
+    if next(islice(names, _REMOVED_AT_ONCE, None), None):
+        with suppress(OSError, RuntimeError):  # no thread can start while Python exits
+            lock = FolderLock(folder)
+            folder = lock.folder = folder.rename(folder.parents[1] / f"removed-{folder.name}")
+            mark_active(folder, True)
+            threading.Thread(target=lock.remove, name="guardrail-removal", daemon=False).start()
+            return
     remove_tree(folder)
 
 

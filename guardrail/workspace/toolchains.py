@@ -106,9 +106,7 @@ def for_command(command: str, env: Mapping[str, str]) -> set[Path]:
         if folder.is_dir() and not _is_system(folder):
             found.add(folder)
             found.update(_installation(folder))
-            with suppress(OSError):
-                for program in filter(Path.is_symlink, folder.iterdir()):
-                    found.update(_program(program))
+            found.update(path for link in _links_out(folder) for path in _program(link))
     for program in _named_programs(command, env):
         found.update(_program(program))
     for environment in python_environments(command, env):
@@ -132,7 +130,7 @@ def for_project(root: Path, left_out: Iterable[str]) -> set[Path]:
             folder / "pyvenv.cfg",
             *(folder.glob("*/pyvenv.cfg") if folder.name[0] == "." else ()),
         ]:
-            if os.path.isfile(marker) and _is_environment(marker.parent):
+            if os.path.isfile(marker) and is_environment(marker.parent):
                 found.update(
                     [marker.parent, *_base_python(marker.parent), *_editable_projects(marker.parent)]
                 )
@@ -144,7 +142,7 @@ def python_environments(command: str, env: Mapping[str, str]) -> set[Path]:
     folders = _paths(env, "VIRTUAL_ENV", "CONDA_PREFIX", "UV_PROJECT_ENVIRONMENT")
     folders += [folder.parent for folder in _paths(env, "PATH")]
     folders += [program.parent.parent for program in _named_programs(command, env)]
-    return set(filter(_is_environment, folders))
+    return set(filter(is_environment, folders))
 
 
 def editable_folders(environment: Path) -> Iterator[Path]:
@@ -174,6 +172,15 @@ def _folders(variable: str, usual: str, env: Mapping[str, str]) -> list[Path]:
 def _paths(env: Mapping[str, str], *variables: str) -> list[Path]:
     entries = [entry for name in variables for entry in env.get(name, "").split(os.pathsep)]
     return [Path(entry) for entry in entries if os.path.isabs(entry)]
+
+
+def _links_out(programs: Path) -> Iterator[Path]:
+    """The links in a folder on PATH that may lead to another installation, as those of pipx do."""
+    if "node_modules" not in programs.parts:
+        with suppress(OSError):
+            for entry in list(os.scandir(programs)):
+                if entry.is_symlink() and "/" in os.readlink(entry):
+                    yield Path(entry)
 
 
 def _named_programs(command: str, env: Mapping[str, str]) -> Iterator[Path]:
@@ -237,7 +244,7 @@ def _linked_project(path: Path) -> Iterator[Path]:
             return
 
 
-def _is_environment(folder: Path) -> bool:
+def is_environment(folder: Path) -> bool:
     marked = any(os.path.exists(folder / marker) for marker in _INSTALLATION[:2])
     return marked and os.path.lexists(folder / "bin/python")
 

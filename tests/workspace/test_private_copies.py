@@ -14,7 +14,7 @@ import psutil
 import pytest
 from workspace.folders import git, in_child, kept, put, repository, scramble, stamps, through_shell, whole
 
-from guardrail.workspace import CannotCheck, Sandbox, copies, layout, prune
+from guardrail.workspace import CannotCheck, Sandbox, copies, layout, private, prune
 
 KINDS = ["overlay", "namespaces", "landlock", "plain", "remote"]
 COMMIT = "git -c user.name=test -c user.email=test@example.invalid commit -q"
@@ -230,20 +230,40 @@ def test_without_overlays_a_large_folder_is_reused_with_nothing_of_its_last_use(
     assert inodes[-1] == inodes[-2]
 
 
-def test_an_install_does_not_reach_a_frozen_copy_and_is_noticed_in_another(open_as, root):
-    put(root, {"node_modules/a/index.js": "old"})
-    workspace, sandbox = open_as("overlay", root)
+def test_an_install_does_not_reach_a_frozen_copy(open_as, root, home):
+    installed = {root / "node_modules/a.js", site_packages(home / "env") / "a.py"}
+    put(root, dict.fromkeys(installed, "old"))
+    workspace, _ = open_as("overlay", root)
     start = workspace.snapshot()
-    with (
-        workspace.private_copy(start, sandbox, frozen=True) as frozen,
-        workspace.private_copy(start) as other,
-    ):
-        assert not other.environment_changed()
-        put(root, {"node_modules/a/index.js": "new"})
-        assert frozen.run("cat node_modules/a/*", 20).output == "old"
-        assert not frozen.environment_changed() and other.environment_changed()
-    with workspace.private_copy(start, sandbox, frozen=True) as later:
-        assert later.run("cat node_modules/a/*", 20).output == "new"
+    for before, after in [("old", "new"), ("new", "newer")]:
+        with workspace.private_copy(start, Sandbox(mounts=[home / "env"]), frozen=True) as copy:
+            put(root, dict.fromkeys(installed, after))
+            assert copy.run("cat node_modules/* ~/env/lib/*/site-packages/a.py", 20).output == before * 2
+
+
+def test_a_change_to_what_was_too_large_to_freeze_is_noticed(open_as, root, monkeypatch):
+    monkeypatch.setattr(copies, "COPIED_IF_FROZEN", (0, 0))
+    put(root, {".gitignore": "target", "target/test": "old"})
+    workspace, sandbox = open_as("overlay", root)
+    with workspace.private_copy(workspace.snapshot(), sandbox, frozen=True) as copy:
+        copy.run("echo > target/own", 20)
+        assert not copy.is_outdated()
+        put(root, {"target/test": "new"})
+        assert copy.is_outdated()
+
+
+def test_a_large_copy_is_removed_in_the_background(open_as, root, monkeypatch):
+    monkeypatch.setattr(private, "_REMOVED_AT_ONCE", 0)
+    put(root, {"data/a": "1"})
+    (root / "tmp").symlink_to(root / "data")
+    workspace, _ = open_as("overlay", root)
+    with workspace.private_copy(workspace.snapshot()):
+        pass
+    workspace.close()
+    for thread in threading.enumerate():
+        if thread.name == "guardrail-removal":
+            thread.join()
+    assert kept()["runs"] == [] and (root / "tmp/a").exists()
 
 
 @everywhere
@@ -344,7 +364,7 @@ def test_a_kill_at_any_point_of_a_check_changes_nothing_and_leaves_nothing(kind,
         assert in_child(die_in_a_check) == -signal.SIGKILL
         assert stamps(root) == before
         put(root, {f"by a person {number}": ""})
-    temporary = [link.resolve() for run in kept()["runs"] for link in run.glob("copy-*/tmp")]
+    temporary = [link.resolve() for run in kept()["runs"] for link in run.glob("copy-*.tmp")]
     left = [each for each in psutil.process_iter(["cmdline"]) if mark in (each.info["cmdline"] or ())]
     assert psutil.wait_procs(left, 20)[1] == []
     prune(None, None, None)

@@ -49,9 +49,6 @@ def test_the_home_folder_and_other_files_are_hidden_unless_mounted(method, copy_
     assert ran.output.startswith("shownshown") and ran.code
     assert copy.run(f"echo x > {home}/data/table", 20).code
     assert copy.read("link") is None
-    assert (
-        copy.hides(home / "notes") and not copy.hides(home / "data/table") and not copy.hides(home / "none")
-    )
 
 
 @enforced
