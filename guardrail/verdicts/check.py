@@ -327,7 +327,7 @@ class Tests:
             def keep(results: SuiteResults) -> SuiteResults:
                 results.environment = environment
                 results.packages_changed = self._packages_changed(old)
-                results.is_late = is_late or results.packages_changed
+                results.is_late |= is_late or results.packages_changed
                 self._keep_start(key, old, results, agent_works)
                 if not (files or results.is_late):
                     self._remember(old, results)
