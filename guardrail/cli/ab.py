@@ -9,8 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from guardrail.cli.common import ClassifierName, Json, SkipBroken, print_json, progress, say
-from guardrail.cli.output import require_output
+from guardrail.cli.common import ClassifierName, Json, SkipBroken, print_json, progress, require_output, say
 from guardrail.cli.reports import Html, Price, VerdictName, show
 from guardrail.cli.run import NoSandbox
 from guardrail.errors import InputError

@@ -10,8 +10,17 @@ import typer
 
 from guardrail import analysis
 from guardrail.analysis.export import REWARD_COLUMNS
-from guardrail.cli.common import ClassifierName, Json, Labels, Runs, SkipBroken, print_json, say
-from guardrail.cli.output import replacing, require_output
+from guardrail.cli.common import (
+    ClassifierName,
+    Json,
+    Labels,
+    Runs,
+    SkipBroken,
+    print_json,
+    replacing,
+    require_output,
+    say,
+)
 from guardrail.cli.reports import Html, PolicyToRead, PoolAgents, read_with_progress, show
 from guardrail.errors import InputError
 from guardrail.util.text import cell, count, printable

@@ -1,25 +1,26 @@
 """guardrail check, and what `launch` and `run` share with it: options, messages and the report."""
 
 import logging
+import os
 import signal
-import sys
 import warnings
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import structlog
 import typer
 
-from guardrail.cli.common import Json, print_json, say
-from guardrail.cli.output import replacing, require_output
+from guardrail.cli.common import Json, print_json, replacing, require_output, say
 from guardrail.errors import InputError
 from guardrail.launch.checker import DEFAULT_POLICY, EXIT_CODES, changed_policy, open_checker, with_verdicts
 from guardrail.launch.report import Outcome
 from guardrail.monitor.shared import SharedSpend
 from guardrail.rules.policy import Policy, require_price
 from guardrail.util.text import dollars
+from guardrail.verdicts.projects import MANIFESTS
 from guardrail.workspace.sandbox import ask_once
 
 Check = Annotated[
@@ -77,10 +78,10 @@ def command(
     chosen = with_max_cost(chosen, max_cost)
     require_task(chosen, task)
     require_output(report, [policy, *names])
-    folder = Path.cwd()
+    folder = _project_around(Path.cwd()) if chosen.check == "auto" else Path.cwd()
     settle_sandbox(chosen, folder)
 
-    shared = SharedSpend(chosen.limits.cost)
+    shared = SharedSpend()
     with (
         messages_for_a_person(tell, early=False),
         interruptible(),
@@ -118,6 +119,15 @@ def command(
     raise typer.Exit(EXIT_CODES[status])
 
 
+def _project_around(folder: Path) -> Path:
+    """The nearest folder with a manifest, or else the top of the repository."""
+    marks = [".git", *(name for names in MANIFESTS.values() for name in names)]
+    for place in (folder, *folder.parents):
+        if any((place / name).exists() for name in marks):
+            return place
+    return folder
+
+
 def with_max_cost(policy: Policy, max_cost: float | None) -> Policy:
     """`policy` with the limit of `--max-cost`. A judge or reviewer whose cost is unknown is refused."""
     if max_cost is not None:
@@ -139,9 +149,13 @@ def settle_sandbox(policy: Policy, folder: Path) -> None:
     """Where no sandbox can be had, ask once for each project whether checks may run without one."""
     if not (policy.check and policy.check_sandbox):
         return
-    has_person = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
-    if line := ask_once(folder, (lambda question: typer.confirm(question, err=True)) if has_person else None):
+    ask = partial(typer.confirm, err=True) if has_person() else None
+    if line := ask_once(folder, ask):
         tell(line)
+
+
+def has_person() -> bool:
+    return os.isatty(0) and os.isatty(2)
 
 
 def write_report(path: Path | None, outcome: Outcome, cost: str) -> None:
@@ -189,7 +203,7 @@ def messages_for_a_person(show: Callable[[str], None], early: bool = True) -> It
         elif name == "reviewing":
             show_once(f"The reviewer, {event['reviewer']}, is looking for faults that it can prove.")
         elif name == "check_running":
-            if event["seconds"] % 30 < 5:  # it is logged every five seconds
+            if 5 <= event["seconds"] % 30 < 10:  # it is logged every five seconds
                 show_once(f"{event['summary']}.")
         elif level != "info" and name not in _NOT_SHOWN:
             show_once(f"Warning: {_sentence(name, event)}")

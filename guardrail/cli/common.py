@@ -4,9 +4,10 @@ import json
 import os
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import zip_longest
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TextIO, TypeVar
 
 import typer
 from rich.box import SIMPLE_HEAD
@@ -16,12 +17,15 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from guardrail.errors import InputError
+from guardrail.util.atomic import atomic_path
 from guardrail.util.text import printable
 
 T = TypeVar("T")
 PIPE_WIDTH = 160  # for a file or a pipe, where a row is best kept on one line
 GUTTER = 3  # characters between two columns of a table
 
+Inputs = Iterable[str | Path | None]  # what a command reads, and so must not write over
 Runs = Annotated[list[Path], typer.Argument(metavar="RUNS...", help="Files or folders of recorded runs.")]
 Labels = Annotated[Path | None, typer.Option("--labels", help="Verdicts: a SWE-bench report or a CSV.")]
 SkipBroken = Annotated[
@@ -115,3 +119,39 @@ def progress(items: Iterable[T], what: str, total: int | None = None) -> Iterato
     columns = TextColumn(what, markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=screen, transient=True, redirect_stdout=False) as bar:
         yield from bar.track(items, total=total)
+
+
+def require_output(path: Path | None, inputs: Inputs) -> None:
+    """Refuse a path that cannot be written, or that is one of `inputs`."""
+    if path is None:
+        return
+    target = path.resolve()
+    used = [Path(other).resolve() for other in inputs if other]
+    if target in used or (any(map(target.is_relative_to, used)) and _holds_runs(target)):
+        raise InputError("this command already uses that file; name another for the output", path)
+    if path.is_dir() or not target.parent.is_dir():
+        raise InputError("is a folder" if path.is_dir() else "its folder does not exist", path)
+
+
+@contextmanager
+def replacing(path: Path | None, inputs: Inputs) -> Iterator[TextIO | None]:
+    """Open a file that replaces `path` once complete. A bad path, or one of `inputs`, fails at once."""
+    if path is None:
+        yield None
+        return
+    require_output(path, inputs)
+    is_device = path.exists() and not path.is_file()  # such as /dev/stdout, which is never replaced
+    with (
+        nullcontext(path) if is_device else atomic_path(path.resolve()) as draft,
+        draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        yield file
+
+
+def _holds_runs(path: Path) -> bool:
+    from guardrail.trajectory.readers import read_runs  # slow to import, and seldom needed
+
+    try:
+        return path.is_file() and next(read_runs([path]), None) is not None
+    except InputError:
+        return False

@@ -32,8 +32,7 @@ from guardrail.cli.check import (
     with_max_cost,
     write_report,
 )
-from guardrail.cli.common import ClassifierName, MaxBody, Port, console, print_json
-from guardrail.cli.output import require_output
+from guardrail.cli.common import ClassifierName, MaxBody, Port, console, print_json, require_output
 from guardrail.cli.serve import AnthropicUrl, JournalFolder, OpenAIUrl, Workspace
 from guardrail.errors import InputError, WorkspaceError
 from guardrail.guard import Guard
@@ -122,7 +121,7 @@ def command(
     rules = with_max_cost(with_verdicts(rules, check=check, judge=judge, reviewer=reviewer), max_cost)
     urls = BaseUrls(openai_url, anthropic_url)
     rules = _with_same_program(rules, agent, urls)
-    verdicts = with_verdicts(rules, check=rules.check)
+    verdicts = rules if rules.files == "none" else with_verdicts(rules, check=rules.check)
 
     is_interactive = agent.is_interactive
     if is_interactive is None:
@@ -137,7 +136,7 @@ def command(
     settle_sandbox(verdicts, folder)
 
     screen = _Screen()
-    shared = SharedSpend(max_cost or (None if is_interactive else rules.limits.cost))
+    shared = SharedSpend(rules.limits.cost if in_copies else max_cost)
     settings: dict[str, Any] = {"journal": journal, "max_body": max_body * 2**20, "shared": shared}
     with messages_for_a_person(screen.show), ExitStack() as stack:
         checker = None
@@ -312,9 +311,16 @@ def _run_in_folder(
 
     ending = _Ending(status, [launch], launch.was_stopped, advice=guarded.advice if launch.runs else None)
     if checker and status >= 0:  # whoever killed the agent does not want to wait for its tests
-        with interruptible():
-            ending.outcome = _check_at_exit(launch, checker, is_interactive)
         ending.own_spend = checker.spend
+        try:
+            with interruptible():
+                ending.outcome = _check_at_exit(launch, checker, is_interactive)
+        except KeyboardInterrupt:
+            if not is_interactive:
+                raise
+            tell("The last changes were not checked. `guardrail check` does that.")
+    elif launch.main_runs and launch.main_runs[-1].evidence:
+        ending.outcome = Outcome([launch.main_runs[-1].attempt])
     return ending
 
 

@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from guardrail.cli.common import print_json, progress, say, show_table
-from guardrail.cli.output import Inputs, replacing
+from guardrail.cli.common import Inputs, print_json, progress, replacing, say, show_table
 from guardrail.report import Heading, Report, Sentence, Table
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.readers import read_runs

@@ -14,9 +14,10 @@ from guardrail.cli.common import (
     SkipBroken,
     console,
     progress,
+    replacing,
+    require_output,
     say,
 )
-from guardrail.cli.output import replacing, require_output
 from guardrail.cli.reports import Html, Price, VerdictName, show
 from guardrail.tuning import tune
 

@@ -212,7 +212,7 @@ def open_checker(
         snapshot = workspace.start if since is None else workspace.snapshot_of_ref(since)
         start = Attempt(name="start", task=task, files=files, snapshot=snapshot)
         log = RunLog(raise_faults=policy.on_error == "raise")
-        spend = SharedSpend(within=shared)
+        spend = SharedSpend(policy.limits.cost, within=shared)
         ask = Caller.outside_run(spend, policy.prices, log.redactor, files.interrupted)
         checker = Checker(workspace, start, Context(policy, files, log, ask), spend)
         try:

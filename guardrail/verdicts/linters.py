@@ -14,7 +14,6 @@ from functools import cache, partial
 
 from guardrail.attempts import Attempt, Context, Result
 from guardrail.errors import Held
-from guardrail.trajectory.verdict import Status
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import count, first_few, quote, shorten
 from guardrail.util.threads import in_background
@@ -57,6 +56,8 @@ class Linter:
         old_files = Files.of_snapshot(workspace, start.snapshot)
         files = Files.of_snapshot(workspace, work.snapshot)
         changed = difference(workspace.tree(start.snapshot), workspace.tree(work.snapshot))
+        if not changed:  # an answer to a question does not wait for the start's result
+            return replace(self._result([], [], []), status="unchanged", summary="")
         settings = self._start_settings(list(changed), old_files, files)
 
         if not (settings or any(path.endswith(self.tool.suffixes) for path in changed)):
@@ -73,7 +74,7 @@ class Linter:
         problem = before.problem if new or now.problem else None
         if not new:
             problem = now.problem
-        result = self._unchecked(problem) if problem else self._result(new, old, fixed, bool(changed))
+        result = self._unchecked(problem) if problem else self._result(new, old, fixed)
         return replace(result, seconds=time.monotonic() - began)
 
     def at_start(self, start: Attempt) -> Linted:
@@ -167,12 +168,8 @@ class Linter:
             skipped=self.optional,
         )
 
-    def _result(self, new: list[Finding], old: list[Finding], fixed: list[Finding], changed: bool) -> Result:
+    def _result(self, new: list[Finding], old: list[Finding], fixed: list[Finding]) -> Result:
         signals = {"regression": bool(new), "check_passes": not new, "unsolved": bool(new)}
-        status: Status = "accepted" if changed else "unchanged"
-        if self.context.rejects(signals):
-            status = "rejected"
-
         summary = f"{self.name} finds nothing new."
         findings = {}
         if new:
@@ -187,7 +184,7 @@ class Linter:
         return Result(
             self.name,
             "linter",
-            status,
+            "rejected" if self.context.rejects(signals) else "accepted",
             summary=summary,
             command=self.command,
             new_failures=tuple(map(_describe, new)),

@@ -21,7 +21,7 @@ from guardrail.workspace.tree import parents
 
 Kind = Literal["python", "node", "rust", "go"]
 
-_MANIFESTS: dict[Kind, tuple[str, ...]] = {
+MANIFESTS: dict[Kind, tuple[str, ...]] = {
     "python": ("pyproject.toml", "setup.py", "setup.cfg", "manage.py", "Pipfile", "pytest.ini", "tox.ini"),
     "node": ("package.json",),
     "rust": ("Cargo.toml",),
@@ -141,7 +141,7 @@ def from_root(path: str) -> str:
 def find_members(files: Files, where: Where | None) -> list[Member]:
     """Every member of the project in the folder `where`, each before those under it."""
     members = []
-    for kind, names in _MANIFESTS.items():
+    for kind, names in MANIFESTS.items():
         folders = {posixpath.dirname(path) for path in files.paths if posixpath.basename(path) in names}
         if kind == "python" and any(path.endswith(".py") for path in files.paths):
             folders.add("")  # scripts and their tests need no manifest

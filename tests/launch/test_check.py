@@ -53,6 +53,16 @@ def test_committed_work_is_unchanged_until_since_names_the_start(shop):
     assert (accepted.code, accepted.out.split(".")[0], accepted.err) == (0, "Accepted", "")
 
 
+def test_from_a_subfolder_or_a_git_hook_the_whole_project_is_checked(shop, monkeypatch):
+    hook = shop.path / ".git/hooks/pre-commit"
+    hook.write_text("#!/bin/sh\nguardrail check")
+    hook.chmod(0o755)
+    shop.shell(f"{shop.BAD}; mkdir notes")
+    assert "test_total" in shop.shell("! git commit -qam Break 2>&1")
+    monkeypatch.chdir("notes")
+    assert shop.guardrail("check").code == 1
+
+
 def test_work_with_no_tests_is_unchecked_and_says_what_to_do(shop):
     shop.shell(f"git rm -q test_shop.py Makefile && git commit -qm Untested && {shop.GOOD}")
     ran = shop.guardrail("check")

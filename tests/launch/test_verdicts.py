@@ -1,7 +1,9 @@
 """What `launch` says of the work when the agent exits, and its exit code."""
 
+import io
 import re
 
+import needs
 import pytest
 
 from guardrail.testing import Provider, call
@@ -53,6 +55,25 @@ def test_work_that_a_limit_cut_short_is_checked_and_exits_1(shop, limit, outcome
 def test_a_policy_that_asks_for_no_verdict_gives_none_and_a_limit_takes_the_model_from_the_requests(shop):
     ran = launch(shop, [bash(shop.BAD), "Done."], "--policy", "default", "--max-cost", 5, "--json")
     assert (ran.code, ran.json["verdict"], ran.json["runs"][0]["accepted"]) == (0, None, None)
+
+
+def test_with_no_snapshots_the_runs_own_verdict_gives_the_exit_code(shop):
+    rule = "{when: {final: true, check_passes: false}, times: 1, do: nudge}"
+    policy = shop.outside("p.yaml", f"files: none\ncheck: exit 1\ncheck_sandbox: false\nrules: [{rule}]")
+    ran = launch(shop, ["Done.", "Done."], "--policy", policy, "--json")
+    assert (ran.code, ran.json["verdict"]) == (1, "rejected")
+
+
+def test_where_no_sandbox_can_be_had_a_person_is_asked_once_and_a_script_gets_unchecked(shop, monkeypatch):
+    needs.confine_by("", monkeypatch)
+    words = "launch", "--no-proxy", "--", "sh", "-c", shop.GOOD
+    alone = shop.guardrail(*words)
+    assert (alone.code, "check_sandbox: false" in alone.err) == (3, True)
+    monkeypatch.setattr("guardrail.cli.check.has_person", lambda: True)
+    monkeypatch.setattr("sys.stdin", io.StringIO("y\n"))
+    first = shop.guardrail(*words)
+    second = shop.guardrail(*words)
+    assert [(ran.code, "[y/N]" in ran.err) for ran in (first, second)] == [(0, True), (0, False)]
 
 
 def test_what_the_agent_changes_after_its_answer_is_checked_at_exit(shop):

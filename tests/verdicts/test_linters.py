@@ -83,7 +83,7 @@ def lint(tmp_path, monkeypatch):
     def results(files, edits, check="auto"):
         write(tmp_path, files)
         rules = [{"when": {"regression": True}, "do": "nudge"}]
-        policy = Policy.load({"check": check, "check_mounts": [sys.prefix], "rules": rules})
+        policy = Policy.load({"check": check, "rules": rules})
         workspace = open_workspace(tmp_path, "lint")
         try:
             run_files = RunFiles(tmp_path, workspace=workspace)
