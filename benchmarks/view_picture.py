@@ -128,7 +128,7 @@ def main():
             browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
             page = browser.new_page(viewport={"width": 1240, "height": 1010})
             page.goto(server.url)
-            page.wait_for_selector(".question")
+            page.wait_for_selector(".question button:enabled")
             page.screenshot(path=PICTURE)
             browser.close()
         if options.keep:

@@ -262,7 +262,7 @@ function statusBadge(status) {
 function whyKept(acts, accepted) {
   const choice = acts.findLast(({ details }) => "winner" in details || "decided_by" in details)?.details;
   if (!choice) return "It came last, and was not compared with the others.";
-  if (choice.decided_by) return [`It won because ${DECIDERS[choice.decided_by] ?? `of ${choice.decided_by}`}. `, choice.reasons];
+  if (choice.decided_by) return `It won because ${DECIDERS[choice.decided_by] ?? `of ${choice.decided_by}`}.`;
   const winner = choice.attempts?.find(({ index }) => index === choice.winner);
   if (winner?.passed) return "It won because it passes the check.";
   return accepted ? "It won because its checks accepted it." : "It was kept, though no check told the attempts apart.";

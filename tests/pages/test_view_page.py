@@ -4,6 +4,7 @@ import json
 import re
 import threading
 from contextlib import ExitStack
+from dataclasses import asdict
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -16,7 +17,9 @@ from scripts import bash, notes, rule
 from guardrail.experiments.journals import compare_journals
 from guardrail.server.access import Access
 from guardrail.server.listener import page_server
+from guardrail.trajectory.journal import append_to_journal
 from guardrail.trajectory.readers import read_runs
+from guardrail.trajectory.verdict import Result, Verdict
 from guardrail.viewer.actions import PageLabels, label_journal
 from guardrail.viewer.index import RunIndex
 from guardrail.viewer.page import RunsPage
@@ -282,3 +285,22 @@ def test_a_server_that_hangs_is_noticed(view, journals, monkeypatch):
     expect(page.locator("#offline")).to_contain_text("does not answer")
     released.set()
     expect(page.locator("#offline")).to_be_hidden()
+
+
+def test_what_the_reviewer_found_is_shown_with_the_evidence(view, journals):
+    finished(journals, "reviewed", script=["Done."])
+    finding = {
+        "test": "test_empty",
+        "quote": "an empty cart is free",
+        "error": "KeyError",
+        "state": "failing",
+    }
+    review = Result("review", "review", "rejected", "1 finding.", details={"findings": [finding]})
+    verdict = asdict(Verdict(checks=(review,)))
+    append_to_journal(next(journals.iterdir()), {"type": "verdict", "number": 1, **verdict})
+    page = view()
+    expect(page.locator("#runs")).to_contain_text("✗ rejected1 finding.")
+    page.get_by_role("link", name="reviewed").click()
+    page.locator("#verdicts").get_by_text("The reviewer's test test_empty: failing").click()
+    assert "an empty cart is free" in page.inner_text("#verdicts")
+    assert "No diff was recorded" in page.inner_text("#diff")

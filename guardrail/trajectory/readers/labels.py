@@ -90,6 +90,8 @@ def _from_json(content: bytes, file: Path) -> Iterator[LabelRow]:
             raise InputError(record.fault, file, record.line)
         version = dig(record.value, MARK)
         if version is not None:
+            if not isinstance(version, int):
+                raise InputError(f"`{MARK}` should be the number {FORMAT}", file)
             if version != FORMAT:
                 raise InputError(too_new(version, FORMAT), file)
             labels = record.value.get("labels")
