@@ -11,6 +11,7 @@ from guardrail.report import Heading, Report, Sentence, Table
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.recorded import RecordedRun
+from guardrail.trajectory.step import Kind
 
 Html = Annotated[Path | None, typer.Option("--html", help="Also write the report as one HTML file.")]
 PolicyToRead = Annotated[
@@ -71,6 +72,7 @@ def _print(report: Report) -> None:
 def read_with_progress(
     paths: Iterable[Path], labels: Path | None, skip_broken: bool, policy: str | Policy
 ) -> Iterator[RecordedRun]:
-    return progress(
-        read_runs(paths, labels, skip_broken=skip_broken, tools=Policy.load(policy).tools), "Reading runs"
-    )
+    policy = Policy.load(policy)
+    declared: dict[str, Kind] = dict.fromkeys(policy.irreversible, "other")  # so they are not warned of
+    declared |= policy.tools
+    return progress(read_runs(paths, labels, skip_broken=skip_broken, tools=declared), "Reading runs")

@@ -15,8 +15,8 @@ FEWEST_CALLS = 3  # before which a live run is not judged, unless it ends
 MOST_SHOWN = 30
 ADVICE = (
     "most calls are to tools of unknown kind, so edits and tests may go unseen and the risk is unreliable."
-    " Add these lines to the policy, and correct the guessed kinds (read, search, edit, test, run, setup or"
-    " other). Take a tool out of `irreversible` only if it changes nothing, or only files of the workspace."
+    " Add these lines to the policy. If a tool changes nothing, or only files of the workspace, move it from"
+    " `irreversible` to `tools`, with its kind (read, search, edit, test, run, setup or other)."
 )
 
 
@@ -72,12 +72,13 @@ def suggestion(kinds: Mapping[str, Kind], irreversible: Sequence[str] = ()) -> s
     """Lines of a policy that declare the tools in `kinds`, and keep those that are already `irreversible`.
 
     A tool with a kind no longer blocks a rollback, and its name does not prove it harmless: `check_out` may
-    pay. So each is also listed as irreversible.
+    pay. So each is listed as irreversible, and one that seems to change something is given no kind.
     """
     names = list(kinds)[:MOST_SHOWN]
-    tools = ", ".join(f"{_yaml_key(name)}: {kinds[name]}" for name in names)
-    barriers = ", ".join(map(_yaml_key, dict.fromkeys([*irreversible, *map(glob.escape, names)])))
-    return f"tools: {{{tools}}}\nirreversible: [{barriers}]"
+    tools = [f"{_yaml_key(name)}: {kinds[name]}" for name in names if kinds[name] not in ("edit", "other")]
+    barriers = map(_yaml_key, dict.fromkeys([*irreversible, *map(glob.escape, names)]))
+    lines = [f"tools: {{{', '.join(tools)}}}"] if tools else []
+    return "\n".join([*lines, f"irreversible: [{', '.join(barriers)}]"])
 
 
 def _yaml_key(name: str) -> str:

@@ -78,12 +78,13 @@ def test_a_guard_says_once_that_it_cannot_read_the_tools_and_what_to_add():
 
 
 def test_the_advice_on_an_unknown_tool_does_not_let_a_retry_call_it_again():
-    script = [Reply("", [call("check_out", cart=1)]), "Done."] * 2
+    script = [Reply("", [call("check_out", cart=1), call("refund")]), "Done."] * 2
     with capture_logs() as logs:
         play(guard_with(irreversible=["pay*"]), script)
     advice = yaml.safe_load(logs[0]["add"])
     run, _ = play(guard_with(rule({"final": True}, "retry", times=1), files="none", **advice), script)
-    assert (made(run), advice["irreversible"]) == ([], ["pay*", "check_out"])
+    assert made(run) == []
+    assert advice == {"tools": {"check_out": "read"}, "irreversible": ["pay*", "check_out", "refund"]}
 
 
 def test_a_tool_that_the_policy_calls_irreversible_is_not_warned_of():
