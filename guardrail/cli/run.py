@@ -23,7 +23,7 @@ from guardrail.workspace import Ran
 
 NoSandbox = Annotated[
     bool,
-    typer.Option("--no-sandbox", help="Run the model's commands with all your rights, not in bubblewrap."),
+    typer.Option("--no-sandbox", help="Run the model's commands with all your rights, not in the sandbox."),
 ]
 _FOLDER: dict[str, Any] = {"exists": True, "file_okay": False, "resolve_path": True}
 

@@ -161,10 +161,10 @@ def gaps(arms: Collection[ArmSummary]) -> Iterator[str]:
             yield f"{arm.name}: {count(arm.errors, 'trial')} left out for errors. An error is no failure."
         if arm.ungraded:
             yield f"{arm.name}: {count(arm.ungraded, 'trial')} left out for having no grade or label."
-        if arm.retried:
-            yield f"{arm.name}: {count(arm.retried, 'infrastructure error')} retried."
         if arm.cost and arm.unpriced:
             yield f"{arm.name}: the cost leaves out {count(arm.unpriced, 'trial')} for which it is unknown."
+    if retried := [f"{arm.retried:,} in {arm.name}" for arm in arms if arm.retried]:
+        yield f"Infrastructure errors were retried: {', '.join(retried)}."
     if guessed := [arm.name for arm in arms if arm.estimated]:
         yield (
             f"Tokens marked ~ are estimated from the text, in {listed(guessed)}, and so is any cost made from"
@@ -193,7 +193,9 @@ def _success(answer: AnswerFigures) -> Iterator[Part]:
         )
         for arm in arms
     ]
-    yield Table("Success", ["Arm", "Passed", "Rate", f"pass@{k}", f"pass^{k}"], rates).without_unknown()
+    yield Table(
+        "Trials that passed", ["Arm", "Passed", "Rate", f"pass@{k}", f"pass^{k}"], rates
+    ).without_unknown()
 
     differences = [
         (

@@ -79,7 +79,7 @@ def open_site(experiment: Experiment, task: ExperimentTask, sandbox: Sandbox, fo
 
 
 def sandbox_for(experiment: Experiment, isolated: bool) -> Sandbox:
-    """A sandbox that hides the tasks of `experiment`. Unless `isolated`, it does not use bubblewrap."""
+    """A sandbox that hides the tasks of `experiment`. Unless `isolated`, it confines nothing."""
     if experiment.agent.run and not experiment.graders.command:
         isolated = False  # the experiment runs no command
     hidden = filter(None, (experiment.tasks.path, experiment.tasks.clones))

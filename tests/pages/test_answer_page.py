@@ -59,7 +59,10 @@ def test_the_figures_on_the_page_are_those_of_the_trials_in_the_unit_of_their_co
         found = page.get_by_label(title, exact=True).locator("tbody tr").all_inner_texts()
         return [[cell.partition(" (")[0] for cell in row.split("\t")] for row in found]
 
-    assert [row[:3] for row in rows("Success")] == [["plain", "27/90", "30%"], ["dear", "54/90", "60%"]]
+    assert [row[:3] for row in rows("Trials that passed")] == [
+        ["plain", "27/90", "30%"],
+        ["dear", "54/90", "60%"],
+    ]
     assert rows("Against plain") == [["dear", "+30.0", "+50%", "+0%", "90 runs"]]
     assert rows("Per solved task") == [["plain", "3.33k", "6.67"], ["dear", "1.67k", "5"]]
     assert rows("Runs in which each rule fired") == [["dear", "stuck", "90", "60%", "30%", "27", "0"]]
