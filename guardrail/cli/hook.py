@@ -14,6 +14,7 @@ from guardrail.hook.events import Event
 from guardrail.sessions.config import HostOptions
 from guardrail.workspace.home import home
 
+_BAD_NEWS = ("guardrail: Rejected", "guardrail: Unchecked")
 _latest: list[Hook] = []  # in the daemon, it keeps the sessions in memory from one event to the next
 
 
@@ -34,8 +35,6 @@ def command(
         guard = Guard(policy, classifier=classifier)
         output = _hook_for(guard, {"journal": journal, "task_id": task_id}).answer(event)
         print_json(output)
-        if event.hook_event_name == "SessionEnd" and output:  # Claude Code no longer shows messages then
-            say(output["systemMessage"], stderr=True)
     except (GuardrailError, OSError) as error:
         # Exit code 2 blocks a prompt under a policy that cannot be followed, or a call that was not checked.
         name = event.hook_event_name
@@ -43,6 +42,12 @@ def command(
             raise
         say(str(error), stderr=True)
         raise typer.Exit(1) from None  # Claude Code shows the error and goes on
+
+    # At the session's end, Claude Code shows only what a failed hook has written to standard error.
+    verdict = output.get("systemMessage", "")
+    if event.hook_event_name == "SessionEnd" and verdict.startswith(_BAD_NEWS):
+        say(verdict, stderr=True)
+        raise typer.Exit(1)
 
 
 def _hook_for(guard: Guard, options: HostOptions) -> Hook:

@@ -459,10 +459,16 @@ class Exchange:
             self._previous = None if self.request.thread else reply.id
         overlay = replace(self._overlay)
         session.record_reasoning(step)
-        result = self._advance(session, [*sent, *step], None if denied else reply, ["send_back"] * delivered)
+        cannot: list[Ability] = ["send_back"] if delivered else []
+        result = self._advance(session, [*sent, *step], None if denied else reply, cannot)
         nudged = [made.action for made in result.interventions] == ["nudge"]
-        self._before_nudge = (reply, overlay) if nudged and not denied else None
-        self._denials = self._denials + 1 if denied else 0
+        self._before_nudge = None
+        if denied:
+            self._denials += 1
+        else:
+            self._denials = 0
+            if nudged:
+                self._before_nudge = (reply, overlay)
         if self.needs_request and self._denials >= MAX_DENIALS:
             run.close("its calls were denied")
             self._replace_reply(session, self._own_answer(ALL_DENIED))

@@ -234,3 +234,13 @@ def test_the_verdict_is_shown_and_work_that_waited_for_a_task_is_checked_in_the_
     paused = hook("Stop", last_assistant_message="Done.", background_tasks=[{"type": "shell"}])
     assert "Not checked yet" in paused["systemMessage"]
     assert hook(last_event, prompt="More.")["systemMessage"].startswith("guardrail: Rejected. `test ! -e")
+
+
+def test_a_rejection_at_the_sessions_end_is_a_failure_since_claude_code_shows_nothing_else(cli, tmp_path):
+    (work := tmp_path / "work").mkdir()
+    (policy := tmp_path / "p.yaml").write_text("{extends: verify, check: test ! -e broken}")
+    for name, fields in (("UserPromptSubmit", {"prompt": "Go."}), ("Stop", {"background_tasks": [{}]})):
+        hook_answer(Guard(policy), Event.read(payload(name, cwd=str(work), **fields).encode()), {})
+        (work / "broken").touch()
+    ended = cli("hook", "--policy", policy, input=payload("SessionEnd", cwd=str(work)))
+    assert (ended.returncode, "Rejected." in ended.stderr) == (1, True)
