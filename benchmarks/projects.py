@@ -94,9 +94,10 @@ def find_breaks(project, wanted):
     if ran.code != 0:
         raise SystemExit(f"{project.name}: its own suite fails:\n{ran.output[-1500:]}")
 
-    edits = candidates(project, CHANGES) or candidates(project, [("return ", "return undefined_name + ")])
+    edits = candidates(project, CHANGES)[: 4 * wanted]
+    edits += candidates(project, [("return ", "return undefined_name + ")])[: 2 * wanted]
     breaks = []
-    for edit in edits[: 4 * wanted]:
+    for edit in edits:
         file = project / edit["path"]
         with restored(file) as text:
             file.write_bytes(edited(text, edit).encode())

@@ -254,8 +254,11 @@ def _declared(member: Member, files: Files) -> Iterator[str]:
         for line in strings(lookup(task, "cmd") or lookup(task, "shell") or task):
             yield variables + re.sub(r"\{args:?([^{}]*)\}", r"\1", line).strip()
 
-    if recipe := re.search(r"(?m)^test *:(?!=).*\n((?:\t.*\n?)+)", files.text(member.path("Makefile"))):
-        lines = recipe[1].replace("\\\n", " ").strip().splitlines()
+    makefile = files.text(member.path("Makefile"))
+    if recipe := re.search(r"(?m)^test *:(?!=).*\n((?:\t.*\n?)+)", makefile):
+        values = dict(re.findall(r"(?m)^(\w+) *[:?]?= *(.*)", makefile))
+        text = re.sub(r"\$\((\w+)\)", lambda found: values.get(found[1], found[0]), recipe[1])
+        lines = text.replace("\\\n", " ").strip().splitlines()
         if len(lines) == 1:  # with more, the first may be only a part of the suite
             yield lines[0].lstrip("@")
 

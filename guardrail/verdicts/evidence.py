@@ -468,7 +468,14 @@ def _names(names: Collection[str]) -> str:
             name = name.rpartition(".")[2]
         return printable(shorten(name, 80))
 
-    return first_few(list(names), _NAMES_IN_A_SENTENCE, short)
+    # Tests of one name in several classes are told apart by their whole names.
+    shown = list(names)[:_NAMES_IN_A_SENTENCE]
+    is_distinct = len(set(map(short, shown))) == len(shown)
+    return first_few(list(names), _NAMES_IN_A_SENTENCE, short if is_distinct else _whole)
+
+
+def _whole(name: str) -> str:
+    return printable(shorten(name))
 
 
 def _said(output: str) -> str:

@@ -202,7 +202,7 @@ def _environment(where: Where | None, folder: str, pyproject: Mapping[str, Any])
         marks = _shell(where, f"ls -d {shlex.quote(folder or '.')}/{{.,}}*/pyvenv.cfg 2>/dev/null; :")
         found = [PurePosixPath(posixpath.normpath(mark)).parent for mark in marks.splitlines()]
         return next((str(path) for path in found if path.name and ".." not in path.parts), None)
-    root = Path(where or ".").expanduser().absolute()
+    root = Path(where or ".").expanduser().resolve()
     path = python_environment(root / folder, root, pyproject)
     if not path:
         return None

@@ -59,7 +59,7 @@ def folder(tmp_path, monkeypatch):
         ({"manage.py": "", "shop/tests.py": ""}, ["manage.py test --noinput"]),
         ({"manage.py": "", "shop/tests.py": "", "pytest.ini": "[pytest]"}, ["-m pytest -q"]),
         (
-            {"Makefile": "test:\n\tpytest --cov=a --doctest-modules src\n", **TEST},
+            {"Makefile": "CODE = src\ntest:\n\tpytest --cov --doctest-modules $(CODE)\n", **TEST},
             ["pytest --doctest-modules src"],
         ),
         (
