@@ -68,7 +68,10 @@ class Tests:
         if not start.snapshot or not self._root or self._context.check_runner:
             return
         self._packages = changes.installed(self._root, project.members)
-        if running := self._start_run(project, agent_works=True):
+        # An earlier state, as under `guardrail check`, meets the environment as the work has left it.
+        workspace = start.files.workspace
+        is_present = bool(workspace and workspace.snapshot() == start.snapshot)
+        if running := self._start_run(project, agent_works=is_present):
             running.has_place.wait(_WAIT_FOR_A_COPY)
 
     def close(self) -> None:
@@ -319,17 +322,17 @@ class Tests:
             if key in pending:
                 return pending[key]
             environment = self._environment(old)
-            is_late = not agent_works and (self._packages is None or self._packages_changed(old))
+            is_late = not agent_works
             if not files and (known := _recent.get(self._recent_key(old, environment))):
                 self._keep_start(key, old, replace(known, is_late=is_late), agent_works)
                 return None
 
             def keep(results: SuiteResults) -> SuiteResults:
                 results.environment = environment
-                results.packages_changed = self._packages_changed(old)
-                results.is_late |= is_late or results.packages_changed
+                results.packages_changed |= self._packages_changed(old)
+                results.is_late = is_late or results.packages_changed
                 self._keep_start(key, old, results, agent_works)
-                if not (files or results.is_late):
+                if not (files or results.packages_changed):
                     self._remember(old, results)
                 return results
 

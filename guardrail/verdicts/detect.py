@@ -79,9 +79,13 @@ def detect_check(where: Where | None) -> str | None:
 
 def split_at_and(command: str) -> list[str]:
     """The parts of a command between each `&&` that is not in quotes."""
-    masked = re.sub(r""""[^"]*"|'[^']*'""", lambda found: "_" * len(found[0]), command)
-    cuts = [found.start() for found in re.finditer("&&", masked)]
+    cuts = [found.start() for found in re.finditer("&&", without_quotes(command))]
     return [command[start + 2 : end].strip() for start, end in zip([-2, *cuts], [*cuts, None], strict=True)]
+
+
+def without_quotes(command: str) -> str:
+    """The command at the same length, with what it quotes blanked out."""
+    return re.sub(r"""'[^']*'|"[^"]*\"""", lambda found: "_" * len(found[0]), command)
 
 
 def _in_folder(folder: str, command: str) -> str:

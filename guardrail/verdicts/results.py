@@ -54,7 +54,7 @@ class SuiteResults:
     seconds: float = 0.0
     environment: str = ""  # a hash of what snapshots leave out, if it could be taken
     is_late: bool = False  # of the start: the agent may have changed the environment before it ended
-    packages_changed: bool = False  # and is known to have
+    packages_changed: bool = False  # and did: it installed or built something that the run could see
 
     def add(self, name: str, test: Test) -> None:
         """Tests of one name are numbered, so that a passing one hides no failing one."""

@@ -85,7 +85,7 @@ class Running:
                         self._began = time.monotonic()
                         self.has_place.set()
                         results = run_steps(place, project.steps, files, self._seconds_left)
-                        results.is_late = not isinstance(place, Folder) and place.is_outdated()
+                        results.packages_changed = not isinstance(place, Folder) and place.is_outdated()
                 self._raise_if_cancelled()
                 if project.attempt.files.interrupted.is_set():
                     raise Held("the run was interrupted")

@@ -11,7 +11,7 @@ from importlib import resources
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import shorten
 from guardrail.verdicts.console import READERS, Found, plain, read_console
-from guardrail.verdicts.detect import Step, split_at_and
+from guardrail.verdicts.detect import Step, split_at_and, without_quotes
 from guardrail.verdicts.places import Place
 from guardrail.verdicts.projects import from_root
 from guardrail.verdicts.reports import printed_xml, read_go, read_hooks, read_junit
@@ -224,25 +224,33 @@ def _with_tests(step: Step, files: Sequence[str]) -> str:
 
 def _asking_for_reports(command: str, number: int) -> str:
     """The command, with the options that make the runners in it write a report and run every test."""
-    start = r"(?:^|(?<=[;&(\n])) *(?:\w+=\S* +)*"  # of a command
     if re.search(r"\b(?:docker|podman|ssh|kubectl)\b", command):  # the guard's files are not there
         return command
-    command = re.sub(r"\bPYTHONPATH=(?!\s)", 'PYTHONPATH="$guardrail":', command)
-    command = re.sub(r"\bNODE_OPTIONS=(?!\s)", 'NODE_OPTIONS="--require $guardrail/report.cjs "', command)
-    command = re.sub(
-        rf"{start}go test\b(?![^;&\n]*[|>])", rf'\g<0> -json >>"$guardrail/{number}.go"', command
-    )
+    start = r"(?:^|(?<=[;&(\n])) *(?:\w+=\S* +)*"  # of a command
+    command = _edit(command, r"\bPYTHONPATH=(?!\s)", '"$guardrail":')
+    command = _edit(command, r"\bNODE_OPTIONS=(?!\s)", '"--require $guardrail/report.cjs "')
+    command = _edit(command, rf"{start}go test\b(?![^;&\n]*[|>])", f' -json >>"$guardrail/{number}.go"')
     if "fail-fast" not in command:
-        command = re.sub(rf"{start}cargo (?:\+\S+ )?(?:test|nextest run)\b", r"\g<0> --no-fail-fast", command)
+        command = _edit(command, rf"{start}cargo (?:\+\S+ )?(?:test|nextest run)\b", " --no-fail-fast")
     if "--reporter" not in command and command.count("bun test") == 1:
-        report = f'--reporter=junit --reporter-outfile="$guardrail/{number}.bun"'
-        command = re.sub(r" --bail(?:=\d+)?", "", command).replace("bun test", f"bun test {report}")
-    node_test = re.compile(r"\b(?:node|tsx)\b[^;&|'\"\n]*? --test(?=\s|$)")
-    if node_test.search(command) and "|" not in command and "'" not in command.partition("--test")[0]:
-        command = re.sub(r" --test-reporter(?:-destination)?[= ]\S+", "", command)
+        command = _edit(command, r" --bail(?:=\d+)?", None)
+        command = _edit(
+            command, "bun test", f' --reporter=junit --reporter-outfile="$guardrail/{number}.bun"'
+        )
+    node_test = r"\b(?:node|tsx)\b[^;&|\n]*? --test(?=\s|$)"
+    if re.search(node_test, without_quotes(command)) and "|" not in command:
         reporters = ("spec", '"$guardrail/node-test.cjs"')
         options = "".join(f" --test-reporter={each} --test-reporter-destination=stdout" for each in reporters)
-        command = node_test.sub(lambda found: found[0] + options, command)
+        command = _edit(command, r" --test-reporter(?:-destination)?[= ]\S+", None)
+        command = _edit(command, node_test, options)
+    return command
+
+
+def _edit(command: str, pattern: str, addition: str | None) -> str:
+    """Add to each match that is not in quotes, or with None remove it."""
+    for found in reversed(list(re.finditer(pattern, without_quotes(command)))):
+        head = command[: found.start() if addition is None else found.end()]
+        command = head + (addition or "") + command[found.end() :]
     return command
 
 

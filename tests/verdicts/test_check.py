@@ -259,7 +259,8 @@ class TestTheStart:
 
     def test_if_it_was_tested_after_an_upgrade_its_failures_prove_nothing(self, project):
         work = project({**GREEN, **LIBRARY}, REPORTED)
-        result = work.after({"deps/lib.py": "A = 22\n", "requirements.txt": "lib==2"})
+        work.edited({"deps/lib.py": "A = 22\n", "requirements.txt": "lib==2"})
+        result = work.begin().after({})
         assert (result.status, result.reason[:20]) == ("unchecked", "Dependencies changed")
 
     def test_it_is_reused_from_the_last_request_unless_something_changed(self, project):
