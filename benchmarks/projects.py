@@ -89,7 +89,7 @@ def candidates(project, changes):
 def find_breaks(project, wanted):
     kept = project.with_name(f"{project.name}.breaks.json")
     if kept.exists():
-        return json.loads(kept.read_text())
+        return json.loads(kept.read_text())[:wanted]
     ran, seconds = own_suite(project, 600)
     if ran.code != 0:
         raise SystemExit(f"{project.name}: its own suite fails:\n{ran.output[-1500:]}")

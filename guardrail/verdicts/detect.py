@@ -393,7 +393,8 @@ def _builds(member: Member, steps: Sequence[Step], members: Sequence[Member], fi
     add_dependencies(member, (member,))
     if (output := _built_folder(member, files)) and all(step.role != "build" for step in steps):
         own_name = re.escape(str(member.manifest.get("name")))
-        imports = re.compile(rf"""["'](?:(?:\.\.?/)+{re.escape(output)}\b|(?:\.\./?)+["']|{own_name}["'/])""")
+        built = rf"""(?:\.\.?/)+{re.escape(output)}\b|(?:\.\./?)+["']|{own_name}["'/]"""
+        imports = re.compile(rf"""\b(?:from|require|import)[ (]*["'](?:{built})""")
         tests = (path for path in files.paths if member.holds(path) and holds_tests(path))
         if any(output in step.command for step in steps) or any(
             imports.search(files.text(path)) for path in tests

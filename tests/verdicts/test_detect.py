@@ -246,3 +246,11 @@ def test_test_files_are_those_that_the_runner_collects_and_what_lies_among_them(
 def test_what_makes_up_a_check_is_told_from_what_it_judges(command, protected, judged):
     check = CheckFiles(command, ["golden"], in_memory({}), ())
     assert [check.is_part(path, in_memory({})) for path in (protected, judged)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("test", "commands"), [("import a from 'shop'", ["tsup", "jest"]), ("describe('shop', run)", ["jest"])]
+)
+def test_a_package_is_built_first_only_if_its_tests_import_what_is_built(folder, test, commands):
+    manifest = package(name="shop", main="dist/a.js", scripts={"build": "tsup", "test": "jest"})
+    assert [step[1] for step in steps_of({"package.json": manifest, "a.test.js": test}, folder)] == commands
