@@ -13,7 +13,7 @@ import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Iterable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -82,7 +82,7 @@ class Copier:
         self._kept: dict[str, list[tuple[Path, Period]]] = defaultdict(list)  # with when each was copied
         self._changed = threading.Condition()  # guards those three
         self._frozen: list[_Frozen] = []
-        self._spares: list[Future[Layout]] = []
+        self._spares: Future[list[Layout]] | None = None
 
     def copy(
         self, id: str, sandbox: Sandbox | None = None, frozen: bool = False, direct: bool = False
@@ -126,10 +126,8 @@ class Copier:
 
     def prepare(self, count: int) -> None:
         """In the background, write the files for so many `direct` copies."""
-        if not self._files.disk.machine:
-            now = self._files.view
-            for _ in range(count - len(self._spares)):
-                self._spares.append(in_background(partial(self._lay_out, now), Exception))
+        if not (self._files.disk.machine or self._spares):
+            self._spares = in_background(partial(self._lay_out_spares, self._files.view, count), Exception)
 
     def cancel(self) -> None:
         for copy in self._copies:
@@ -140,8 +138,7 @@ class Copier:
             self._changed.wait_for(lambda: not self._making)
         for copy in self._copies:
             copy.close()
-        wait(self._spares)
-        folders = [spare.result().folder for spare in self._spares if not spare.exception()]
+        folders = [spare.folder for spare in iter(self._spare, None)]
         folders += [folder for kept in self._kept.values() for folder, _ in kept]
         folders += [frozen.folder for frozen in self._frozen]
         if self.common.base and not self._parent:
@@ -173,7 +170,7 @@ class Copier:
             if not folder:
                 raise WorkspaceError("the command runner has no temporary folder to write in")
         else:
-            folder = tempfile.mkdtemp(prefix="copy-", dir=self._folder)
+            folder = str(self._new_folder())
         origin = PurePosixPath(source.origin)
         stored = str(PurePosixPath(folder, "files", origin.parent.name, origin.name))
         top = stored if moved else source.top
@@ -221,6 +218,9 @@ class Copier:
             if self._mount(copy, base, lowers):
                 shown = base
                 extra -= large
+        if copy.sandboxed and "GOCACHE" not in copy.caches:  # or each check would build Go's library again
+            (self._folder / "copy-go-cache").mkdir(exist_ok=True)
+            copy.caches["GOCACHE"] = str(self._folder / "copy-go-cache")
         whole = large & extra
         reused = {} if direct else self._reuse(whole)
         if whole - reused.keys():
@@ -279,9 +279,8 @@ class Copier:
         return {path[len(source.reach) + 1 :] for path in paths if os.path.basename(path) not in skipped}
 
     def _lay_out(self, now: FolderState) -> Layout:
-        folder = Path(tempfile.mkdtemp(prefix="copy-", dir=self._folder))
+        folder = self._new_folder()
         try:
-            folder.chmod(0o755)
             return layout.lay_out(self._files, now, folder)
         except BaseException:
             remove_tree(folder)
@@ -300,7 +299,7 @@ class Copier:
         with self.common.lock:
             last = self._frozen[-1] if self._frozen else None
             if not last or last.asked != paths or _changed_since(last.copied, last.time):
-                folder = Path(tempfile.mkdtemp(prefix="copy-", dir=self._folder))
+                folder = self._new_folder()
                 self._frozen.append(_Frozen(folder, set(), set(), 0))  # so that it is removed in any case
                 copied = paths - _large("", paths, COPIED_IF_FROZEN)
                 _require_room(list(copied), str(folder))
@@ -314,17 +313,30 @@ class Copier:
             folder = Path(top, path)
             if folder.is_dir() and folder.resolve() == folder:
                 with suppress(OSError), self._changed:
-                    kept = Path(tempfile.mkdtemp(prefix="copy-", dir=self._folder))
+                    kept = self._new_folder()
                     self._kept[path].append((folder.rename(kept), copied))
 
     def _reuse(self, paths: set[str]) -> dict[str, tuple[Path, Period]]:
         with self._changed:
             return {path: self._kept[path].pop() for path in paths if self._kept[path]}
 
+    def _lay_out_spares(self, now: FolderState, count: int) -> list[Layout]:
+        first = self._lay_out(now)
+        spares = [first]
+        for _ in range(count - 1):  # from the first, in which nobody writes
+            spares.append(first._replace(folder=self._new_folder()))
+            layout.copy_paths(str(first.folder), os.listdir(first.folder), spares[-1].folder)
+        return spares
+
     def _spare(self) -> Layout | None:
         with suppress(IndexError, OSError, WorkspaceError):
-            return self._spares.pop().result()
+            return self._spares.result().pop() if self._spares else None
         return None
+
+    def _new_folder(self) -> Path:
+        folder = Path(tempfile.mkdtemp(prefix="copy-", dir=self._folder))
+        folder.chmod(0o755)  # it may become a project's root
+        return folder
 
     def _mount(self, copy: PrivateCopy, base: Layout | None, large: dict[str, str]) -> bool:
         """Mount overlays of `base`, and of what each `large` path is to show. Returns whether that worked."""
@@ -489,13 +501,12 @@ def _run_script(folder: str, script: str) -> bytes:
 def _link_neighbours(copy: PrivateCopy) -> None:
     """Keep `../library` and `../node_modules` working, for two levels above the top."""
     place = copy.place
-    readable = [*copy.project_tools, *map(Path, copy.sandbox.mounts)] if copy.sandbox else []
     for original, mirror in zip(Path(place.origin).parents[:2], Path(place.stored).parents, strict=False):
         with suppress(OSError):
             for name in set(os.listdir(original)[: COPIED[0]]) - {".git", *os.listdir(mirror)}:
                 neighbour = original / name
                 # A settings file that is there, and cannot be read, would stop a test runner.
-                if not copy.sandboxed or any(path.resolve().is_relative_to(neighbour) for path in readable):
+                if not copy.sandboxed or neighbour.is_dir():
                     (mirror / name).symlink_to(neighbour)
 
 

@@ -44,7 +44,9 @@ class PrivateCopy:
     remote: Remote | None
     open_files: Callable[[Disk], WorkingCopy] = field(init=False)
     project_tools: Iterable[Path] = ()  # those that the project's own environments lead to
-    caches: dict[str, str] = field(default_factory=dict)  # overlays of tools' caches, by their variables
+    caches: dict[str, str] = field(
+        default_factory=dict
+    )  # tools' caches that it may write, by their variables
     frozen: dict[str, str] = field(default_factory=dict)  # what to show in place of environments outside
     is_outdated: Callable[[], bool] = lambda: False  # whether what was too large to freeze has changed since
     before_removal: Callable[[], None] | None = None
@@ -244,10 +246,10 @@ class PrivateCopy:
         place = self.place
         plan = Plan(list(map(self._repointed, words)), self._environment(added), str(self.path))
         plan.namespaces = place.open_files[:2]
-        command = " ".join(plan.words)
         writable = {place.top: place.stored, str(self.scratch): str(self.scratch)}
         if self.sandbox and self.sandboxed:
-            self._isolate(plan, self.sandbox, writable, toolchains.for_command(command, plan.env))
+            found = toolchains.for_command(" ".join(plan.words), plan.env, Path(place.origin, place.inner))
+            self._isolate(plan, self.sandbox, writable, found)
         else:
             repositories = [str(objects.parent) for objects in self._outside(place.objects)]
             sandboxes.protect(
@@ -292,7 +294,9 @@ class PrivateCopy:
         return [path for path in whole if not path.resolve().is_relative_to(self.place.top)]
 
     def _require_no_install_outside(self, command: str, env: Mapping[str, str]) -> None:
-        for environment in toolchains.python_environments(command, env):
+        for environment in toolchains.python_environments(
+            command, env, Path(self.place.origin, self.place.inner)
+        ):
             for project in toolchains.editable_folders(environment):
                 if project.resolve().is_relative_to(self.place.origin):
                     raise CannotCheck(

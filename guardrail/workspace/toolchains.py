@@ -61,6 +61,7 @@ _KINDS = {
 _WRITTEN_CACHES = {"GOCACHE": "cache/go-build", "UV_CACHE_DIR": "cache/uv"}
 _CREDENTIAL_FILES = ("pip.conf", ".npmrc", "npmrc", "etc/npmrc", ".condarc", ".netrc", ".git/config")
 _CREDENTIAL = re.compile(r"token|password|secret|auth|://[^/\s]*@", re.IGNORECASE)
+_PATH_IN_COMMAND = re.compile(r"""'(/[^']+)'|"(/[^"]+)"|(?<![\w./])((?:~|\$HOME|\.\.)?/[^\s'";:&|<>()]+)""")
 _INSTALLATION = ("pyvenv.cfg", "conda-meta", "pkg/tool", "release")  # Python, conda, Go and Java
 _PROJECT = ("pyproject.toml", "setup.py", "setup.cfg", "package.json")
 
@@ -90,7 +91,7 @@ def written_caches() -> dict[str, str]:
     return {name: os.path.realpath(folders[0]) for name, folders in found.items() if folders}
 
 
-def for_command(command: str, env: Mapping[str, str]) -> set[Path]:
+def for_command(command: str, env: Mapping[str, str], root: Path) -> set[Path]:
     """What the version managers keep, and the programs that `PATH` or the command itself names."""
     found: set[Path] = set()
     for variable, usual, parts in _FOLDERS:
@@ -107,9 +108,9 @@ def for_command(command: str, env: Mapping[str, str]) -> set[Path]:
             found.add(folder)
             found.update(_installation(folder))
             found.update(path for link in _links_out(folder) for path in _program(link))
-    for program in _named_programs(command, env):
+    for program in _named_programs(command, env, root):
         found.update(_program(program))
-    for environment in python_environments(command, env):
+    for environment in python_environments(command, env, root):
         found.update([environment, *_base_python(environment), *_editable_projects(environment)])
     found.update(
         _paths(env, "PYTHONPATH", "NODE_PATH", "LD_LIBRARY_PATH", "PYTHONHOME", "GOROOT", "JAVA_HOME")
@@ -137,11 +138,11 @@ def for_project(root: Path, left_out: Iterable[str]) -> set[Path]:
     return set(filter(_may_show, found))
 
 
-def python_environments(command: str, env: Mapping[str, str]) -> set[Path]:
+def python_environments(command: str, env: Mapping[str, str], root: Path) -> set[Path]:
     """The virtual and conda environments that a command may use."""
     folders = _paths(env, "VIRTUAL_ENV", "CONDA_PREFIX", "UV_PROJECT_ENVIRONMENT")
     folders += [folder.parent for folder in _paths(env, "PATH")]
-    folders += [program.parent.parent for program in _named_programs(command, env)]
+    folders += [program.parent.parent for program in _named_programs(command, env, root)]
     return set(filter(is_environment, folders))
 
 
@@ -183,11 +184,10 @@ def _links_out(programs: Path) -> Iterator[Path]:
                     yield Path(entry)
 
 
-def _named_programs(command: str, env: Mapping[str, str]) -> Iterator[Path]:
-    for match in re.finditer(
-        r"""'(/[^']+)'|"(/[^"]+)"|(?<![\w./])((?:~|\$HOME)?/[^\s'";:&|<>()]+)""", command
-    ):
-        program = Path(os.path.expanduser(match[match.lastindex or 0].replace("$HOME", "~")))
+def _named_programs(command: str, env: Mapping[str, str], root: Path) -> Iterator[Path]:
+    for match in _PATH_IN_COMMAND.finditer(command):
+        name = os.path.expanduser(match[match.lastindex or 0].replace("$HOME", "~"))
+        program = Path(os.path.normpath(root / name))
         if program.parent.name in ("bin", ".bin") and os.path.isfile(program):
             yield program
     for name in ("CONDA_EXE", "MAMBA_EXE", "CC", "CXX"):

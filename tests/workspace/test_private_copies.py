@@ -199,13 +199,15 @@ def test_a_member_finds_the_environment_above_it_and_that_leads_back_to_the_copy
 
 
 @locally
-def test_a_linked_package_beside_the_project_is_found(kind, open_as, root, tmp_path):
+def test_a_linked_package_and_an_environment_beside_the_project_are_found(kind, open_as, root, tmp_path):
     put(tmp_path, {"library/package.json": "{}"})
+    site_packages(tmp_path / "env")
     (root / "node_modules").mkdir()
     (root / "node_modules/library").symlink_to("../../library")
     workspace, sandbox = open_as(kind, root)
     with workspace.private_copy(workspace.snapshot(), sandbox) as copy:
         assert copy.run("cat node_modules/library/package.json", 20) == (0, "{}")
+        assert copy.run("../env/bin/python -c 'print(1)'", 20) == (0, "1\n")
 
 
 def test_without_overlays_a_large_folder_is_reused_with_nothing_of_its_last_use(open_as, root, monkeypatch):
