@@ -65,6 +65,7 @@ class _Common:
     disk: Disk  # the person's folder
     base: Layout | None = None  # the lower layer of their overlays
     project_tools: set[Path] | None = None  # found only once, so that the agent cannot add to them
+    objects: str = ""  # likewise the folders of Git objects
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -389,12 +390,13 @@ class Copier:
         inside = [os.path.dirname(path) for path in left_out if path.endswith("/.git")]
         trees = [".", *(os.path.join(place.inner, path) for path in sorted(inside))]
         place.borrowed = f"{place.folder}/objects"
-        script = repoint.own_git(
-            place.origin, place.reach, trees, place.borrowed, credentials=not copy.sandbox
-        )
-        *place.objects, last = os.fsdecode(run(script)).splitlines() or [""]
+        known = self.common.objects
+        script = repoint.own_git(place.origin, place.reach, trees, place.borrowed, known, not copy.sandbox)
+        output = os.fsdecode(run(script))
+        *place.objects, last = output.splitlines() or [""]
         if last != "done":
             raise WorkspaceError("its Git repository could not be written")
+        self.common.objects = known or output
 
     def _repoint(self, copy: PrivateCopy, paths: list[str], now: FolderState, run: repoint.Shell) -> None:
         place = copy.place

@@ -4,7 +4,7 @@ import os
 import stat
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from guardrail.workspace.disk import MAX_SAVED_FILE_SIZE, Disk, Operation, Scan, Stamp
 from guardrail.workspace.files import FolderState, WorkingTree, read_state
@@ -34,6 +34,11 @@ class Place:
     @property
     def moved(self) -> bool:
         return self.top != self.origin
+
+    @property
+    def root(self) -> Path:
+        """The person's workspace."""
+        return Path(self.origin, self.inner)
 
     def link_target(self, path: str, target: str) -> str:
         """A link into the original leads into the copy. A relative link to the outside still gets there."""

@@ -23,7 +23,7 @@ from guardrail.workspace.files import FolderState, WorkingTree, read_state
 from guardrail.workspace.local import LocalDisk, create, open_folder
 from guardrail.workspace.tree import Contents, Tree, difference, is_folder, parents
 
-_COPY = ["cp", "-cRPp" if sys.platform == "darwin" else "-RPp"]
+_OPTIONS = ["-cRPp", "-RPp"] if sys.platform == "darwin" else ["-RPp"]  # -c clones, or fails
 _AT_ONCE = min(os.cpu_count() or 1, 4)
 # The agent may delete what is being copied, and what the guard cannot read no check could read.
 _HARMLESS = re.compile("No such file|Permission denied|not permitted|not supported|socket")
@@ -82,14 +82,16 @@ def copy_paths(source: str, paths: Iterable[str], target: Path) -> None:
     for folder, sources in groups.items():
         (target / folder).mkdir(parents=True, exist_ok=True)
         count = max(_AT_ONCE, len(sources) // 200)
-        commands += [
-            [*_COPY, *sources[n::count], f"{target / folder}/"] for n in range(min(count, len(sources)))
-        ]
+        commands += [[*sources[n::count], f"{target / folder}/"] for n in range(min(count, len(sources)))]
 
     def run(command: list[str]) -> None:
-        done = subprocess.run(command, capture_output=True, env=os.environ | {"LC_ALL": "C"})
+        for options in _OPTIONS:
+            env = os.environ | {"LC_ALL": "C"}
+            done = subprocess.run(["cp", options, *command], capture_output=True, env=env)
+            if done.returncode == 0:
+                return
         errors = [line for line in os.fsdecode(done.stderr).splitlines() if not _HARMLESS.search(line)]
-        if done.returncode < 0 or (done.returncode and errors):
+        if done.returncode < 0 or errors:
             raise WorkspaceError(errors[0].rpartition(": ")[2] if errors else "cp was interrupted")
 
     with ThreadPoolExecutor(_AT_ONCE) as pool:

@@ -44,9 +44,7 @@ class PrivateCopy:
     remote: Remote | None
     open_files: Callable[[Disk], WorkingCopy] = field(init=False)
     project_tools: Iterable[Path] = ()  # those that the project's own environments lead to
-    caches: dict[str, str] = field(
-        default_factory=dict
-    )  # tools' caches that it may write, by their variables
+    caches: dict[str, str] = field(default_factory=dict)  # those that its tools may write, by variable
     frozen: dict[str, str] = field(default_factory=dict)  # what to show in place of environments outside
     is_outdated: Callable[[], bool] = lambda: False  # whether what was too large to freeze has changed since
     before_removal: Callable[[], None] | None = None
@@ -142,9 +140,8 @@ class PrivateCopy:
                     file.write(data)
                     return
             name = self.path / path
-            if not self.shell(
-                f"mkdir -p {quote(str(name.parent))} && cat > {quote(str(name))} && echo", data
-            ):
+            script = f"mkdir -p {quote(str(name.parent))} && cat > {quote(str(name))} && echo"
+            if not self.shell(script, data):
                 raise OSError("it is a folder, or is not in the copy")
 
     def snapshot(self) -> str:
@@ -207,7 +204,8 @@ class PrivateCopy:
                     del env[name]
         if self.sandbox and self.sandboxed:
             env = self._sandbox_variables(self.sandbox) | env
-            env["PATH"] = os.pathsep.join([*self._programs(self.sandbox), env["PATH"]])
+            programs = filter(os.path.isdir, (f"{path}/bin" for path in self.sandbox.mounts))
+            env["PATH"] = os.pathsep.join([*programs, env["PATH"]])
         elif sandboxes.method() == "landlock":  # which may not let it make files in /tmp itself
             env["TMPDIR"] = self._temporary
         # A Git hook is started with these, and they lead to the original's repository.
@@ -237,10 +235,6 @@ class PrivateCopy:
             env |= {"UV_NO_SYNC": "1", "UV_OFFLINE": "1", "CARGO_NET_OFFLINE": "true"}
         return env | toolchains.locations() | self.caches
 
-    @staticmethod
-    def _programs(sandbox: Sandbox) -> list[str]:
-        return [str(path / "bin") for path in map(Path, sandbox.mounts) if os.path.isdir(path / "bin")]
-
     def _plan(self, words: list[str], added: Mapping[str, str | None]) -> Plan:
         self._require_open()
         place = self.place
@@ -248,13 +242,12 @@ class PrivateCopy:
         plan.namespaces = place.open_files[:2]
         writable = {place.top: place.stored, str(self.scratch): str(self.scratch)}
         if self.sandbox and self.sandboxed:
-            found = toolchains.for_command(" ".join(plan.words), plan.env, Path(place.origin, place.inner))
+            found = toolchains.for_command(" ".join(plan.words), plan.env, place.root)
             self._isolate(plan, self.sandbox, writable, found)
         else:
             repositories = [str(objects.parent) for objects in self._outside(place.objects)]
-            sandboxes.protect(
-                plan, writable | {self._temporary: self._temporary}, [*place.earlier, *repositories]
-            )
+            writable[self._temporary] = self._temporary
+            sandboxes.protect(plan, writable, [*place.earlier, *repositories])
         if plan.method == "namespaces" and place.borrowed:
             # The copy may cover the objects that its repositories borrow, so the links become mounts.
             plan.mounts[place.borrowed] = "", True
@@ -284,8 +277,8 @@ class PrivateCopy:
                 if path.is_relative_to(user) and not path.is_relative_to(home()):
                     plan.links[f"{place.folder}/home/{path.relative_to(user)}"] = str(path)
         sandboxes.isolate(plan, writable, readable, hidden, sandbox.network)
-        for path in self.frozen.keys() & plan.mounts.keys():
-            plan.mounts[path] = self.frozen[path], False
+        for environment in self.frozen.keys() & plan.mounts.keys():
+            plan.mounts[environment] = self.frozen[environment], False
         plan.links = {link: to for link, to in plan.links.items() if not Path(link).is_relative_to(place.top)}
 
     def _outside(self, paths: Iterable[str | Path]) -> list[Path]:
@@ -294,9 +287,7 @@ class PrivateCopy:
         return [path for path in whole if not path.resolve().is_relative_to(self.place.top)]
 
     def _require_no_install_outside(self, command: str, env: Mapping[str, str]) -> None:
-        for environment in toolchains.python_environments(
-            command, env, Path(self.place.origin, self.place.inner)
-        ):
+        for environment in toolchains.python_environments(command, env, self.place.root):
             for project in toolchains.editable_folders(environment):
                 if project.resolve().is_relative_to(self.place.origin):
                     raise CannotCheck(

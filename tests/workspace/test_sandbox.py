@@ -227,6 +227,25 @@ def test_the_agent_cannot_have_a_folder_shown_by_pointing_an_environment_at_it(m
     assert "secret" not in copy_of().run(f"cd {home}; cat .ssh/id notes private/bin/x", 20).output
 
 
+@enforced
+def test_the_agent_cannot_have_a_folder_shown_by_pointing_git_at_it(method, root, home, opened):
+    repository(root, {"a": "1"})
+    repository(home / "other", {"a": "secret"})
+    put(home, {".ssh/config": "secret"})
+    workspace = opened(root)
+    with workspace.private_copy(workspace.snapshot(), Sandbox()):
+        pass  # as for the start
+    put(root, {".git/objects/info/alternates": f"{home}/.ssh\n{home}/other/.git/objects\n"})
+    put(root, {"one/.git": f"gitdir: {home}/other/.git", "two/.git/commondir": f"{home}/.ssh"})
+    put(root, {"two/.git/HEAD": "ref: refs/heads/main"})
+    (root / ".git/leak").symlink_to(home / ".ssh")
+    blob = git(home / "other", "rev-parse", "HEAD:a").strip()
+    with workspace.private_copy(workspace.snapshot(), Sandbox()) as copy:
+        files = f"cat {home}/.ssh/config .git/leak/config two/.git/config"
+        output = copy.run(f"{files}; git show {blob}; git -C one show {blob}; git log --format=%s", 20).output
+    assert "secret" not in output and output.endswith("start\n")
+
+
 @pytest.mark.parametrize("method", [""], indirect=True)
 def test_with_no_sandbox_the_person_is_asked_once_for_each_project(method, copy_of, root, tmp_path):
     with pytest.raises(CannotCheck, match="`check_sandbox: false`"):

@@ -6,8 +6,7 @@ uses relative imports, and few modules of the standard library.
 
 import ctypes
 import os
-
-libc = ctypes.CDLL(None, use_errno=True)
+from functools import cache
 
 
 class Plan:
@@ -35,10 +34,15 @@ class Plan:
         return self.mounts[path][1] if path in self.mounts else not self.isolated
 
 
+@cache
+def _c_library() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)  # not on import, which must work on Windows
+
+
 def call(name: str, *arguments: object, about: str = "") -> int:
     """Call a function of the C library, and raise its error. Integers are passed at full width."""
     values = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
-    result: int = getattr(libc, name)(*values)
+    result: int = getattr(_c_library(), name)(*values)
     if result < 0:
         number = ctypes.get_errno()
         raise OSError(number, f"{about or name}: {os.strerror(number)}")
