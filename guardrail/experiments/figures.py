@@ -134,8 +134,9 @@ def summarise(name: str, trials: Sequence[Trial], reuses_runs: bool = False) -> 
     counts = ByTask(np.array([t.passes for t in tried], float), np.array([t.trials for t in tried], float))
     tokens = Distribution.of(t.tokens for t in graded) if any(t.tokens for t in graded) else None
     cost = Distribution.of(t.cost for t in graded)
-    # Up to the median task's trials, so that a few tasks with many do not speak for the rest.
-    most = min(int(np.median(counts.sizes)), 1 if reuses_runs else LARGEST_K) if tried else 0
+    most = 0
+    if tried:  # up to the median task's trials, so that a few tasks with many do not speak for the rest
+        most = min(int(np.median(counts.sizes)), 1 if reuses_runs else LARGEST_K)
     curves = pass_curves([(task.trials, task.passes) for task in tried], most)
     return ArmSummary(
         name=name,

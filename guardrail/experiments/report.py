@@ -105,14 +105,14 @@ def _per_solved(answer: AnswerFigures, name: str) -> str:
     arm = answer.arms[name]
     about = "an estimated " if arm.estimated else ""
     if arm.cost_per_solved is None:
-        return (
-            f" at {about}{_amount(arm.tokens_per_solved)} tokens per solved task"
-            if arm.tokens_per_solved
-            else ""
-        )
-    if answer.cost_unit == "dollars":
-        return f" at {about}{dollars(arm.cost_per_solved)} per solved task"
-    return f" at {about}{_amount(arm.cost_per_solved)} {answer.cost_unit} per solved task"
+        if not arm.tokens_per_solved:
+            return ""
+        spent = f"{_amount(arm.tokens_per_solved)} tokens"
+    elif answer.cost_unit == "dollars":
+        spent = dollars(arm.cost_per_solved)
+    else:
+        spent = f"{_amount(arm.cost_per_solved)} {answer.cost_unit}"
+    return f" at {about}{spent} per solved task"
 
 
 def conclusion(compared: Comparison) -> str:
@@ -127,7 +127,8 @@ def conclusion(compared: Comparison) -> str:
             size += f", at {abs(spent.value):.0%} {'more' if spent.value > 0 else 'less'} cost"
         else:
             size += f", with {abs(spent.value):.0%} {'more' if spent.value > 0 else 'fewer'} tokens"
-        size += " (estimated)" if compared.estimated else ""
+        if compared.estimated:
+            size += " (estimated)"
     if needed := compared.needed:
         idle = " No rule fired." if compared.recovered == compared.disrupted == compared.fired == 0 else ""
         repeats = f", with {needed.trials:,} trials in each arm" if needed.trials != needed.tasks else ""
@@ -150,7 +151,8 @@ def _method(answer: AnswerFigures) -> str:
     text += f" Intervals are {1 - ALPHA:.0%}, clustered by task"
     if len(answer.comparisons) > 1:
         text += f"; those of differences are widened for {len(answer.comparisons)} comparisons"
-        text += f", but for the primary one, {answer.primary}" if answer.primary else ""
+        if answer.primary:
+            text += f", but for the primary one, {answer.primary}"
     return f"{text}."
 
 

@@ -176,7 +176,8 @@ def detectable_effect(
         if_none = max(task + effect**2, effect * min(1, effect + trials**-0.5))  # as the interval takes it
         return effect * math.sqrt(tasks) >= z * math.sqrt(if_none) + Z_POWER * math.sqrt(task)
 
-    return DetectableEffect(boundary(found, 1, 0) if found(1) else None, firing if paired else None)
+    smallest = boundary(found, 1, 0) if found(1) else None
+    return DetectableEffect(smallest, firing if paired else None)
 
 
 def growth_needed(interval_at: Callable[[float], Interval], z: float) -> tuple[float, float]:
