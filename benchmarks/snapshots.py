@@ -19,6 +19,7 @@ import structlog
 
 from guardrail import Guard, WorkspaceError
 from guardrail.workspace import open_workspace
+from guardrail.workspace.writes import ANYTHING
 
 T = TypeVar("T")
 ROUNDS = 20
@@ -83,6 +84,33 @@ def measure(count: int, scratch: Path) -> dict[str, float]:
     return {name: statistics.mean(values) for name, values in times.items()}
 
 
+def in_a_repository(scratch: Path) -> None:
+    """What it costs to follow Git's state: in a step that leaves it alone, and in one that commits."""
+    rng = random.Random(0)
+    times = defaultdict(list)
+    user = "-c user.name=benchmark -c user.email=benchmark@example.invalid"
+    for name in ("plain", "repository", "commit"):
+        root = scratch / name
+        files = make_tree(root, SIZES[0], rng)
+        if name != "plain":
+            subprocess.run(
+                f"git init -q; git add -A; git {user} commit -qm start", shell=True, cwd=root, check=True
+            )
+        time.sleep(0.1)
+        workspace = open_workspace(root, name)
+        for file in rng.sample(files, ROUNDS):
+            file.write_text(source(rng))
+            if name == "commit":
+                subprocess.run(f"git {user} commit -qam step", shell=True, cwd=root, check=True)
+            began = time.perf_counter()
+            workspace.snapshot(ANYTHING)
+            times[name].append(time.perf_counter() - began)
+        workspace.close()
+    for name in ("repository", "commit"):
+        ratio = statistics.median(times[name]) / statistics.median(times["plain"])
+        print(f"{SIZES[0]:,} files, a snapshot with a {name}: {ratio:.2f} times one with no repository")
+
+
 def growth(scratch: Path) -> None:
     rng, runs = random.Random(0), scratch / "state" / "runs"
     files = make_tree(scratch / "project", 1000, rng)
@@ -142,6 +170,7 @@ def main() -> None:
     for act in ("snapshot", "restore"):
         ratio = results[SIZES[1]][act] / results[SIZES[0]][act]
         print(f"ten times the files, {act}: {ratio:.1f} times as long (target: at most 15)")
+    in_scratch(in_a_repository)
     in_scratch(growth)
     in_scratch(watching_only)
     in_scratch(refusal)

@@ -60,7 +60,7 @@ def plan(state: RunState, match: Match, options: Fork) -> Plan:
 
 
 def _begin(state: RunState, fork: ForkState) -> Details:
-    state.files.anchor(f"fork by rule {fork.rule}")
+    state.files.begin_fork(f"fork by rule {fork.rule}")
     details = {}
     if fork.options.parallel and state.driven:
         state.switch_to(fork.first.path)  # no longer answered; `Run.drive` now starts the branches
@@ -249,7 +249,7 @@ def conclude(state: RunState, fork: ForkState, winner: Attempt | None = None) ->
         **not_installed,
     }
     with state.log.catch("workspace"):
-        details["save"] = state.files.settle()
+        details["save"] = state.files.end_fork()
     return details
 
 
@@ -270,7 +270,7 @@ def abandon(state: RunState) -> None:
     """After a fault, go on with the present messages and files, which still belong together."""
     state.fork = None
     state.branch = 0
-    state.files.settle()
+    state.files.end_fork()
 
 
 def _candidates(fork: ForkState) -> list[Attempt]:

@@ -1,12 +1,11 @@
 """Snapshots of files, and the saves that make every restore undoable."""
 
 from guardrail.workspace.commands import CannotCheck, Ran, run_command
-from guardrail.workspace.files import Restored
+from guardrail.workspace.files import Restored, Tracker
 from guardrail.workspace.private import PrivateCopy
 from guardrail.workspace.remote import Remote, Where
 from guardrail.workspace.sandbox import Sandbox
 from guardrail.workspace.sweep import prune
-from guardrail.workspace.tracker import Tracker
 from guardrail.workspace.workspace import Workspace, open_workspace
 
 __all__ = [

@@ -1,21 +1,29 @@
-"""Locks. A run is live, and owns its workspace, while it holds the lock on its folder of snapshots."""
+"""Which runs work in a folder.
 
+A run is live, and owns its workspace, while it holds the lock on its folder of snapshots.
+"""
+
+import hashlib
 import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from guardrail.errors import SnapshotsGone, WorkspaceError
 from guardrail.util.atomic import atomic_path
+from guardrail.workspace.disk import SECOND
 from guardrail.workspace.home import FORMAT, home, private, require_format
+from guardrail.workspace.writes import Writes
 
 RESUMABLE = "resumable"  # a file in the folder of a run whose state was taken
 _SHARES = "shares"  # and in that of one which does not lock its workspace
+_LONGEST_CALL = 600 * SECOND  # a run that has been silent for longer is taken to have ended
 
 
 class Owner(NamedTuple):
@@ -120,13 +128,15 @@ def claim(
     """
     owner = Owner(run_id, path, machine, name or secrets.token_hex(8))
     with registry() as runs:
-        for folder in active_runs() if exclusive else ():
-            if (folder / _SHARES).exists():
-                continue
+        for folder in active_runs():
             if idle := try_lock(folder):
                 idle.release()
-            elif (other := read_owner(folder)) and (other.overlaps(owner) or other.name == name):
-                raise WorkspaceError(f"{other.path} is held by the live run {other.run_id}; close that first")
+            elif exclusive and not (folder / _SHARES).exists():
+                other = read_owner(folder)
+                if other and (other.overlaps(owner) or other.name == name):
+                    raise WorkspaceError(
+                        f"{other.path} is held by the live run {other.run_id}; close that first"
+                    )
         if name is None:
             owner.folder.mkdir()
         elif owner.folder.parent != runs or not read_owner(owner.folder):
@@ -152,3 +162,65 @@ def remove_tree(folder: Path) -> None:
             if not os.path.islink(path := os.path.join(parent, name)):
                 os.chmod(path, 0o700)
     shutil.rmtree(folder, ignore_errors=True)
+
+
+class _StepNote(NamedTuple):
+    """A line in a run's file in `agents`. From these, a run knows who else works in its folder."""
+
+    time: int
+    folder: str
+    named: list[str]  # the files that the step's calls say they write
+    wrote: bool  # whether they can have written any
+    process: int  # its id while the agent goes on working, and otherwise 0
+
+
+def note_step(run_id: str, folder: Path, writes: Writes, goes_on: bool) -> None:
+    """Tell other runs what this one did in a folder, if any has snapshots with which it could undo that."""
+    name = _file_name(run_id)
+    if not (next((home() / "runs").glob("*"), None) or (home() / "agents" / name).exists()):
+        return
+    wrote = writes.any_file or bool(writes.named)
+    process = os.getpid() if goes_on else 0
+    entry = _StepNote(time.time_ns(), os.path.realpath(folder), sorted(writes.named), wrote, process)
+    with suppress(OSError), open(private("agents") / name, "a") as file:
+        file.write(json.dumps(entry) + "\n")
+
+
+def others_writes(run_id: str, folder: str, since: int) -> Writes | None:
+    """What other runs name as written in the folder since that time, or None if none can have written."""
+    found = False
+    named: set[str] = set()
+    oldest = time.time_ns() - _LONGEST_CALL
+    for entries in _entries_of_others(run_id, min(since, oldest)):
+        last = entries[-1]
+        if Path(last.folder).is_relative_to(folder) or Path(folder).is_relative_to(last.folder):
+            steps = [entry for entry in entries if entry.time > since and entry.wrote]
+            named.update(name for entry in steps for name in entry.named)
+            found = found or bool(steps) or (last.time > oldest and _is_alive(last.process))
+    return Writes(frozenset(named), any_file=True) if found else None
+
+
+def step_notes() -> Iterable[Path]:
+    return (home() / "agents").glob("*.1.jsonl")
+
+
+def _file_name(run_id: str) -> str:
+    return hashlib.sha256(run_id.encode(errors="replace")).hexdigest()[:32] + ".1.jsonl"  # 1 is the format
+
+
+def _entries_of_others(run_id: str, changed_since: int) -> Iterator[list[_StepNote]]:
+    for file in step_notes():
+        with suppress(FileNotFoundError, ValueError):  # it was just removed, or a full disk cut it short
+            if file.name != _file_name(run_id) and file.stat().st_mtime_ns > changed_since:
+                lines = file.read_text().split("\n")[:-1]
+                if lines:
+                    yield [_StepNote(*json.loads(line)) for line in lines]
+
+
+def _is_alive(process: int) -> bool:
+    try:
+        if process:
+            os.kill(process, 0)
+    except OSError:
+        return False
+    return bool(process)

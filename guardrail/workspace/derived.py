@@ -11,10 +11,9 @@ from guardrail.errors import InputError, WorkspaceError
 from guardrail.util.text import shorten
 from guardrail.workspace.change_log import ChangeLog
 from guardrail.workspace.disk import SECOND
-from guardrail.workspace.files import FolderState, WorkingTree, plan, read_state
+from guardrail.workspace.files import FolderState, WorkingTree, ignore_rules, plan, read_state
 from guardrail.workspace.git import GitState, Repository
 from guardrail.workspace.local import LocalDisk
-from guardrail.workspace.tracker import ignore_rules
 from guardrail.workspace.tree import FOLDER, Changes, Tree, TreeEntry, apply, digest, is_folder, parents
 
 FileData = Mapping[str, tuple[int, bytes]]  # by path: the mode, which is 0 for a link, and the bytes

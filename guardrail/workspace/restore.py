@@ -7,6 +7,7 @@ from typing import NamedTuple
 from guardrail.errors import Held
 from guardrail.util.text import first_few, quote
 from guardrail.workspace.change_log import ChangeLog
+from guardrail.workspace.claim import others_writes
 from guardrail.workspace.files import WorkingTree
 from guardrail.workspace.git import (
     BRANCH,
@@ -19,7 +20,6 @@ from guardrail.workspace.git import (
     short_name,
     with_keys_from,
 )
-from guardrail.workspace.other_agents import others_writes
 from guardrail.workspace.tree import Changes, difference, digest, has_content, leaves
 
 # Left-out files within these limits are hashed at the start, so that a copy of one can be recognised.

@@ -10,7 +10,8 @@ from typing import Any
 
 from guardrail.errors import WorkspaceError
 from guardrail.trajectory.transcript import Checkpoint
-from guardrail.workspace import Restored, Tracker, Where, Workspace, open_workspace, other_agents, writes
+from guardrail.workspace import Restored, Tracker, Where, Workspace, open_workspace, writes
+from guardrail.workspace.claim import note_step
 from guardrail.workspace.commands import Commands
 from guardrail.workspace.tree import difference, has_content
 from guardrail.workspace.unified import unified
@@ -66,7 +67,7 @@ class RunFiles:
         """
         last = path[-1]
         if self.folder:
-            other_agents.note_step(self.run_id, self.folder, writes.of_steps([last.step]), not last.is_answer)
+            note_step(self.run_id, self.folder, writes.of_steps([last.step]), not last.is_answer)
         if not self.workspace:
             return last
 
@@ -85,7 +86,7 @@ class RunFiles:
         """The model has replied to `path`, and none of its calls has begun. So far the agent was idle."""
         self._has_tools = True
         if self.folder:
-            other_agents.note_step(self.run_id, self.folder, writes.NOTHING, goes_on=True)
+            note_step(self.run_id, self.folder, writes.NOTHING, goes_on=True)
         if self.workspace and not (path[-1].open or self._calls_began):
             self._calls_began = True  # if the host repeats its request, some may have run
             self.workspace.snapshot(self._while_idle(path))
@@ -129,13 +130,13 @@ class RunFiles:
             raise WorkspaceError(f"the files after step {checkpoint.number} were not captured")
         return self.workspace.restore(checkpoint.files, why, checkpoint.taken_at)
 
-    def anchor(self, why: str) -> None:
-        """Until `settle`, `guardrail undo` takes back all restores as one, even after a crash."""
+    def begin_fork(self, why: str) -> None:
+        """Until `end_fork`, `guardrail undo` takes back all restores as one, even after a crash."""
         if self.workspace:
-            self.workspace.anchor(why)
+            self.workspace.begin_fork(why)
 
-    def settle(self) -> str | None:
-        return self.workspace.settle() if self.workspace else None
+    def end_fork(self) -> str | None:
+        return self.workspace.end_fork() if self.workspace else None
 
     def fingerprint(self, snapshot: str | None) -> str | None:
         if self.workspace:
@@ -169,7 +170,7 @@ class RunFiles:
     def release(self, keep: bool) -> None:
         """Unlock the workspace. With `keep`, its snapshots stay for a resume."""
         if self.folder:
-            other_agents.note_step(self.run_id, self.folder, writes.NOTHING, goes_on=False)
+            note_step(self.run_id, self.folder, writes.NOTHING, goes_on=False)
         if self.borrowed:
             return
         workspace = self.workspace

@@ -1,4 +1,4 @@
-"""Cleans up the state folder: recovers what dead runs left, and removes what has expired."""
+"""Cleans up the state folder: saves what a dead run's fork replaced, and removes what has expired."""
 
 import hashlib
 import json
@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from guardrail.errors import Held, WorkspaceError
-from guardrail.workspace import other_agents
 from guardrail.workspace.change_log import ChangeLog
 from guardrail.workspace.claim import (
     RESUMABLE,
@@ -24,6 +23,7 @@ from guardrail.workspace.claim import (
     mark_active,
     read_owner,
     registry,
+    step_notes,
     try_lock,
     write_json,
 )
@@ -41,10 +41,11 @@ HOUR = 3600
 DAY = 24 * HOUR
 SAVES_LAST = 30 * DAY
 RESUMABLE_FOR = 7 * DAY
+_FORK_FILE = "anchor.json"  # in the folder of a run that is in a fork
 _FEW = 20  # up to this many runs and saves, every sweep looks at them all
 
 
-class Anchor(NamedTuple):
+class ForkStart(NamedTuple):
     """The snapshot that `guardrail undo` returns to after a fork."""
 
     id: str
@@ -53,24 +54,24 @@ class Anchor(NamedTuple):
     taken_at: int = 0
 
 
-def read_anchor(owner: Owner) -> Anchor | None:
+def read_fork_start(owner: Owner) -> ForkStart | None:
     try:
-        return Anchor(*json.loads((owner.folder / "anchor.json").read_bytes()))
+        return ForkStart(*json.loads((owner.folder / _FORK_FILE).read_bytes()))
     except (FileNotFoundError, ValueError):
         return None
 
 
-def write_anchor(owner: Owner, anchor: Anchor | None) -> None:
-    if anchor:
-        write_json(owner.folder / "anchor.json", anchor)
+def write_fork_start(owner: Owner, start: ForkStart | None) -> None:
+    if start:
+        write_json(owner.folder / _FORK_FILE, start)
     else:
-        (owner.folder / "anchor.json").unlink(missing_ok=True)
+        (owner.folder / _FORK_FILE).unlink(missing_ok=True)
 
 
-def begin_anchor(owner: Owner, store: SnapshotStore, anchor: Anchor) -> Anchor:
+def note_fork_start(owner: Owner, store: SnapshotStore, start: ForkStart) -> ForkStart:
     store.set_note("fork changes", [])
-    write_anchor(owner, anchor)
-    return anchor
+    write_fork_start(owner, start)
+    return start
 
 
 def note_fork_changes(store: SnapshotStore, paths: Iterable[str]) -> None:
@@ -83,25 +84,27 @@ def note_fork_changes(store: SnapshotStore, paths: Iterable[str]) -> None:
 def mark_alive(owner: Owner) -> None:
     """If the run dies, what changed until now was the fork's doing."""
     with suppress(OSError):
-        os.utime(owner.folder / "anchor.json")
+        os.utime(owner.folder / _FORK_FILE)
 
 
-def resume_anchor(owner: Owner) -> None:
+def resume_fork(owner: Owner) -> None:
     """A resumed run goes on with its fork, and will make the save itself."""
-    if (anchor := read_anchor(owner)) and anchor.save:
-        write_anchor(owner, anchor._replace(save=None))
-        remove_save(anchor.save)
+    if (start := read_fork_start(owner)) and start.save:
+        write_fork_start(owner, start._replace(save=None))
+        remove_save(start.save)
 
 
-def before_fork(store: SnapshotStore, anchor: Anchor, disk: Disk | None) -> tuple[Tree, dict[str, GitChange]]:
+def before_fork(
+    store: SnapshotStore, start: ForkStart, disk: Disk | None
+) -> tuple[Tree, dict[str, GitChange]]:
     """The files and Git's state that an undo of the fork should give. What others did stays."""
     log = ChangeLog(store)
-    tree = log.with_others_edits(store.tree(anchor.id), anchor.taken_at).tree
+    tree = log.with_others_edits(store.tree(start.id), start.taken_at).tree
     last = log.git_at(sys.maxsize)
     try:
-        first = log.git_with_others_changes(anchor.taken_at)
+        first = log.git_with_others_changes(start.taken_at)
     except Held:  # an undo then finds that HEAD has moved, and puts the commits on a new branch
-        first = log.git_at(anchor.taken_at)
+        first = log.git_at(start.taken_at)
         last = {name: GitState("", {}, {}) for name in last}
     git = {}
     for name in first.keys() & last.keys():
@@ -113,23 +116,23 @@ def before_fork(store: SnapshotStore, anchor: Anchor, disk: Disk | None) -> tupl
     return tree, git
 
 
-def save_anchor(owner: Owner) -> None:
+def save_dead_fork(owner: Owner) -> None:
     """Write the save for a run that died or was suspended during a fork. It leaves later work alone."""
-    anchor = read_anchor(owner)
-    if not anchor or anchor.save:
+    start = read_fork_start(owner)
+    if not start or start.save:
         return
     try:
         with closing(SnapshotStore(owner.folder)) as store:
             disk = None
             if not owner.machine and os.path.isdir(owner.path):
                 disk = LocalDisk(owner.path)
-            tree, git = before_fork(store, anchor, disk)
+            tree, git = before_fork(store, start, disk)
             by_fork, later = _changes_since(owner, store, tree)
             if later:  # a person may have changed these, or the step that was under way
-                why = f"{anchor.why}: earlier versions of files changed after the run ended"
+                why = f"{start.why}: earlier versions of files changed after the run ended"
                 write_save(owner, why, later, tree, store.content, aside=True)
-            name = write_save(owner, anchor.why, by_fork, tree, store.content, aside=False, git=git)
-        write_anchor(owner, anchor._replace(save=name))
+            name = write_save(owner, start.why, by_fork, tree, store.content, aside=False, git=git)
+        write_fork_start(owner, start._replace(save=name))
     except sqlite3.DatabaseError as error:
         if isinstance(error, sqlite3.OperationalError):  # worth trying again, unlike a damaged file
             raise
@@ -142,7 +145,7 @@ def _changes_since(owner: Owner, store: SnapshotStore, tree: Tree) -> tuple[Chan
     if not owner.machine:
         with suppress(WorkspaceError):
             now, _ = read_state(LocalDisk(owner.path), store.rules(), store.get_note("limit"), FolderState())
-            last_alive = os.stat(owner.folder / "anchor.json").st_mtime_ns
+            last_alive = os.stat(owner.folder / _FORK_FILE).st_mtime_ns
             paths |= {path for path, stamp in now.scan.stamps.items() if stamp.changed <= last_alive}
             changes = difference(now.tree, tree)
             later: Changes = {path: entry for path, entry in changes.items() if entry and path not in paths}
@@ -159,13 +162,14 @@ def sweep(spare: str | None = None, quick: bool = False) -> list[WorkspaceError]
     """
     faults = []
     with registry() as runs:
-        folders, last_sweep = active_runs(), home() / "last-sweep"
+        folders = active_runs()
+        last_sweep = home() / "last-sweep"
         if not quick or _age(last_sweep) > HOUR:
             saves = save_files()
             for name, file in saves.items():
                 if _age(file) > SAVES_LAST:
                     remove_save(name)
-            for file in other_agents.files():
+            for file in step_notes():
                 if _age(file) > RESUMABLE_FOR:
                     file.unlink(missing_ok=True)
             folders = list({*folders, *runs.iterdir()})
@@ -207,17 +211,22 @@ def prune(
         with registry() as runs:
             items = [*map(_save_item, save_files().values()), *_run_items(runs), *_hook_items()]
             items.sort(key=lambda item: item.age, reverse=True)
-            chosen, rest = list[Prunable](), list[Prunable]()
+            chosen = []
+            rest = []
             for item in items:
                 too_old = item.age > SAVES_LAST or (older_than is not None and item.age > older_than)
-                (chosen if too_old or (run_id and item.is_of_run(run_id)) else rest).append(item)
+                if too_old or (run_id and item.is_of_run(run_id)):
+                    chosen.append(item)
+                else:
+                    rest.append(item)
             excess = 0 if max_bytes is None else sum(item.size for item in rest) - max_bytes
             for item in rest:
                 if excess > 0:
                     chosen.append(item)
                     excess -= item.size
-            for item in [] if dry_run else chosen:
-                item.remove()
+            if not dry_run:
+                for item in chosen:
+                    item.remove()
     return [(item.name, item.size) for item in chosen]
 
 
@@ -232,12 +241,14 @@ def _save_item(file: Path) -> Prunable:
 
 def _run_items(runs: Path) -> Iterator[Prunable]:
     for mark in runs.glob(f"*/{RESUMABLE}"):
-        folder, owner = mark.parent, None
+        folder = mark.parent
+        owner = None
         if try_lock(folder):
             with suppress(WorkspaceError):
                 owner = read_owner(folder)
             run_id = owner.run_id if owner else None
-            name, remove = f"snapshots of {run_id}", partial(_clean_up_run, folder)
+            name = f"snapshots of {run_id}"
+            remove = partial(_clean_up_run, folder)
             yield Prunable(name, _age(mark), _size(folder), partial(operator.eq, run_id), remove)
 
 
@@ -247,7 +258,8 @@ def _hook_items() -> Iterator[Prunable]:
     for name in sorted({file.stem for file in folder.glob("[!.]*")}):
         files = [file for file in (folder / f"{name}.json", folder / f"{name}.lock") if file.exists()]
         if files and try_lock(files[-1]):
-            age, size = min(map(_age, files)), sum(map(_size, files))
+            age = min(map(_age, files))
+            size = sum(map(_size, files))
             yield Prunable(
                 f"hook session {name}", age, size, partial(_is_session, files[0]), partial(_unlink, files)
             )
@@ -273,7 +285,7 @@ def _clean_up_run(folder: Path, keep: bool = False) -> None:
     try:
         with failing_as(f"recover the files of a dead run from {folder}"):
             if owner := read_owner(folder):
-                save_anchor(owner)
+                save_dead_fork(owner)
                 _warn_of_interrupted_check(owner)
             for copy in folder.glob("copy-*"):
                 remove_copy(copy)

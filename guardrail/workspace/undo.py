@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from guardrail.errors import Held, InputError, WorkspaceError, unknown
 from guardrail.workspace.claim import claim
 from guardrail.workspace.disk import MAX_SAVED_FILE_SIZE, Disk
-from guardrail.workspace.files import FolderState, Restored, WorkingTree
+from guardrail.workspace.files import FolderState, Restored, WorkingTree, open_disk
 from guardrail.workspace.git import BRANCH, GitChange, Repository, changed_keys, with_keys_from
 from guardrail.workspace.home import failing_as
 from guardrail.workspace.ignore import OnlyPaths
@@ -15,7 +15,6 @@ from guardrail.workspace.remote import Where
 from guardrail.workspace.saves import Save, read_save, save_files, write_save
 from guardrail.workspace.store import SnapshotStore
 from guardrail.workspace.sweep import sweep
-from guardrail.workspace.tracker import open_disk
 from guardrail.workspace.tree import Changes, Contents, is_folder, parents
 
 

@@ -18,7 +18,7 @@ from guardrail.workspace.commands import Commands, Ran
 from guardrail.workspace.copies import Copier
 from guardrail.workspace.copy_files import WorkingCopy
 from guardrail.workspace.disk import MAX_FILE_SIZE, Scan, Stamp
-from guardrail.workspace.files import FolderState, Restored, WorkingTree
+from guardrail.workspace.files import FolderState, Restored, WorkingTree, ignore_rules, open_disk
 from guardrail.workspace.git import GitChange, GitStates, Repository
 from guardrail.workspace.home import FORMAT, failing_as, require_format
 from guardrail.workspace.private import PrivateCopy
@@ -28,17 +28,16 @@ from guardrail.workspace.sandbox import Sandbox
 from guardrail.workspace.saves import warn_saved, write_save
 from guardrail.workspace.store import SnapshotStore
 from guardrail.workspace.sweep import (
-    Anchor,
+    ForkStart,
     before_fork,
-    begin_anchor,
     mark_alive,
     note_fork_changes,
-    read_anchor,
-    resume_anchor,
+    note_fork_start,
+    read_fork_start,
+    resume_fork,
     sweep,
-    write_anchor,
+    write_fork_start,
 )
-from guardrail.workspace.tracker import ignore_rules, open_disk
 from guardrail.workspace.tree import (
     Changes,
     Tree,
@@ -78,7 +77,7 @@ class Workspace:
         self._lock = lock
         self._remove = remove
         self.start: str = self._store.get_note("start")  # the first snapshot
-        self._anchor = read_anchor(owner) if lock else None
+        self._fork_start = read_fork_start(owner) if lock else None
         self._commands = Commands()
         self._copier = Copier(self._files, owner.folder, parent)
         self._inside = parent[1] if parent else None  # the copy that this is the workspace of
@@ -115,8 +114,8 @@ class Workspace:
             view = self._files.capture()
             self._timeline.record(writes)
             self.taken[self.taken_at] = view.id
-            if self._anchor:
-                note_fork_changes(self._store, difference(view.tree, self._store.tree(self._anchor.id)))
+            if self._fork_start:
+                note_fork_changes(self._store, difference(view.tree, self._store.tree(self._fork_start.id)))
         return view.id
 
     def snapshot_of_ref(self, ref: str) -> str:
@@ -287,38 +286,42 @@ class Workspace:
     ) -> str | None:
         if not self._lock:
             return None
-        if self._anchor:
+        if self._fork_start:
             note_fork_changes(self._store, paths)
-        aside = aside or bool(self._anchor)
+        aside = aside or bool(self._fork_start)
         return write_save(self._owner, why, paths, self._files.view.tree, self._store.content, aside, git)
 
-    def anchor(self, why: str) -> str:
+    def begin_fork(self, why: str) -> str:
         """Begin a series of restores that `guardrail undo` takes back as one, even after a crash."""
         id = self.snapshot(self._unseen_writes)
-        if self._lock and not self._anchor:
+        if self._lock and not self._fork_start:
             with self._files.working("mark the files of"):
-                self._anchor = begin_anchor(self._owner, self._store, Anchor(id, why, None, self.taken_at))
+                self._fork_start = note_fork_start(
+                    self._owner, self._store, ForkStart(id, why, None, self.taken_at)
+                )
         return id
 
-    def settle(self) -> str | None:
+    def end_fork(self) -> str | None:
         """End the series of restores, and return the name of its save."""
-        if not self._anchor:
+        if not self._fork_start:
             return None
         with self._files.working("save the files of"):
             self.snapshot(self._unseen_writes)
-            tree, git = before_fork(self._store, self._anchor, self._files.disk)
+            tree, git = before_fork(self._store, self._fork_start, self._files.disk)
             paths = difference(self._files.view.tree, tree)
             name = None
             if paths or git:
-                name = write_save(self._owner, self._anchor.why, paths, tree, self._store.content, False, git)
+                name = write_save(
+                    self._owner, self._fork_start.why, paths, tree, self._store.content, False, git
+                )
             if name and git:
                 self._timeline.keep_positions_for(name)
-            write_anchor(self._owner, None)
-            self._anchor = None
+            write_fork_start(self._owner, None)
+            self._fork_start = None
             return name
 
     def _mark_alive(self) -> None:
-        if self._anchor:
+        if self._fork_start:
             mark_alive(self._owner)
 
     # Checks and copies
@@ -416,8 +419,8 @@ class Workspace:
         if not self._files.closed:
             self.cancel()
             with suppress(WorkspaceError):
-                self.settle()
-            self._end(keep=bool(self._anchor and self._lock))  # the next sweep makes the save that failed
+                self.end_fork()
+            self._end(keep=bool(self._fork_start and self._lock))  # the next sweep makes the save that failed
 
     def _end(self, keep: bool) -> None:
         for copy in self._copies:
@@ -436,7 +439,7 @@ class Workspace:
 
 def _remove_unless_needed(owner: Owner, remove: Callable[[], None]) -> None:
     """Clean up after a workspace that was never closed, unless a resume or an undo needs its snapshots."""
-    if not (owner.folder / RESUMABLE).exists() and not read_anchor(owner):
+    if not (owner.folder / RESUMABLE).exists() and not read_fork_start(owner):
         remove()
 
 
@@ -477,7 +480,7 @@ def open_workspace(
             store = SnapshotStore(owner.folder)
             if resume:
                 files = WorkingTree(disk, store.rules(), store.get_note("limit"), store, _last_view(store))
-                resume_anchor(owner)
+                resume_fork(owner)
             else:
                 rules = ignore_rules(disk, ignore, own)
                 files = WorkingTree(disk, rules, max_file_size or MAX_FILE_SIZE, store, FolderState())

@@ -138,7 +138,7 @@ def test_a_resumed_run_has_its_snapshots_and_its_first_rules(suspended, where, r
 def test_a_run_that_died_in_a_fork_can_be_resumed_from_its_state(root, tmp_path, opened):
     def die():
         workspace = open_workspace(root, "run")
-        (tmp_path / "state").write_text(json.dumps([workspace.anchor("fork"), workspace.state()]))
+        (tmp_path / "state").write_text(json.dumps([workspace.begin_fork("fork"), workspace.state()]))
         put(root, {"a": "branch"})
         os.kill(os.getpid(), signal.SIGKILL)
 

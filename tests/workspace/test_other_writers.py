@@ -69,7 +69,7 @@ def test_after_a_kill_in_a_fork_undo_leaves_later_work_alone(where, root):
         put(root, {"other": "before the fork"})
         base = workspace.snapshot()
         put(root, {"app": "before the fork"})
-        workspace.anchor("fork")
+        workspace.begin_fork("fork")
         workspace.restore(base, "branch")
         put(root, {"branch": ""})
         workspace.snapshot()

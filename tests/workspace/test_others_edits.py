@@ -196,7 +196,7 @@ def test_a_branch_that_a_person_has_built_on_ends_the_fork_and_stands(root):
 def test_an_edit_during_a_parallel_fork_stays_beside_the_winners(root, opened):
     put(root, {"app": LINES})
     workspace = opened(root)
-    copy = workspace.copy(workspace.anchor("fork"))
+    copy = workspace.copy(workspace.begin_fork("fork"))
     sh(copy.where, "sed -i s/one/1/ app")
     sh(root, "sed -i s/five/5/ app; echo draft > notes")
     workspace.restore(copy.snapshot(), "test", copy.taken_at)

@@ -15,7 +15,7 @@ from workspace.folders import container, in_child, kept, put, sandbox, sh, texts
 from guardrail.cli.main import main
 from guardrail.errors import WorkspaceError
 from guardrail.workspace import open_workspace
-from guardrail.workspace.other_agents import others_writes
+from guardrail.workspace.claim import others_writes
 from guardrail.workspace.store import SnapshotStore
 from guardrail.workspace.undo import find_save
 
@@ -92,7 +92,7 @@ def test_an_undo_takes_back_a_whole_fork(root, undo):
     start = workspace.snapshot()
     put(root, {"a": "mine"})
     before = whole(root)
-    workspace.anchor("fork")
+    workspace.begin_fork("fork")
     for name in "bc":
         workspace.restore(start, "branch")
         put(root, {name: "branch"})
@@ -147,7 +147,7 @@ def test_a_fork_that_died_with_its_container_leaves_a_save(root, tmp_path, undo)
         workspace = open_workspace(container(inside), "run")
         start = workspace.snapshot()
         put(inside, {"a": "before the fork"})
-        workspace.anchor("fork")
+        workspace.begin_fork("fork")
         workspace.restore(start, "branch")
         os.kill(os.getpid(), signal.SIGKILL)
 
