@@ -221,7 +221,8 @@ def conclude(state: RunState, fork: ForkState, winner: Attempt | None = None) ->
         try:
             restored = state.files.restore(winner.path[-1], f"end of fork by rule {fork.rule}")
         except Held as held:  # the attempt whose files are in the workspace stands
-            state.log.event("warning", "guardrail.best_not_kept", why=str(held))
+            why = f"the best attempt was not put in place, because {held}"
+            state.log.event("warning", "guardrail.best_not_kept", why=why)
             not_installed = {"best_not_kept": str(held)}
             winner = fork.branches[-1] if state.branch else fork.first
     path = list(winner.path)

@@ -104,7 +104,8 @@ def _install(state: RunState, kept: Attempt, earlier: Sequence[Attempt]) -> Deta
     try:
         restored = state.files.restore(kept.path[-1], "keeping the best attempt")
     except Held as held:
-        state.log.event("warning", "guardrail.best_not_kept", why=str(held))
+        why = f"the best attempt was not put in place, because {held}"
+        state.log.event("warning", "guardrail.best_not_kept", why=why)
         return {"best_not_kept": str(held)}
     state.switch_to(kept.path, kept.answered, state.stop)
     state.chosen_model = kept.model

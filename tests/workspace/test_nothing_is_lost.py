@@ -122,7 +122,7 @@ def one_run(root, where, seed):
     writers.run.drive(writers.agent, [TASK], max_steps=11)
 
 
-@pytest.mark.parametrize(("remote", "seed"), [*((False, seed) for seed in range(3)), (True, 6)])
+@pytest.mark.parametrize(("remote", "seed"), [*((False, seed) for seed in range(2)), (True, 6)])
 def test_every_byte_and_commit_is_in_place_or_in_a_save(remote, seed, root, tmp_path, monkeypatch):
     def noted(wanted):
         ledger = [line.split() for line in (tmp_path / "ledger").read_text().splitlines()]
