@@ -13,6 +13,7 @@ from guardrail.verdicts import reviewer
 from guardrail.workspace import Restored
 
 NAMES_SHOWN = 30  # in each list of a report
+_ACTIVE = re.compile(r"(?P<code>(?<!`)`[^`]+`(?!`))|(?P<markup>[\\`*<\[&]|^[#>+=~-])|@|:(?=//)|www(?=\.)")
 
 
 @dataclass
@@ -127,9 +128,12 @@ def _list(items: Sequence[str]) -> str:
 
 
 def _inline(text: str) -> str:
-    line = printable(" ".join(text.split()))
-    line = re.sub(r"[\\`*<\[&]|^[#>+=~-]", r"\\\g<0>", line)
-    return line.replace("@", "@\N{ZERO WIDTH SPACE}").replace("://", ":\N{ZERO WIDTH SPACE}//")
+    def harmless(found: re.Match[str]) -> str:
+        if found["code"]:
+            return found[0]
+        return f"\\{found[0]}" if found["markup"] else f"{found[0]}\N{ZERO WIDTH SPACE}"
+
+    return _ACTIVE.sub(harmless, printable(" ".join(text.split())))
 
 
 def _code(text: str) -> str:

@@ -8,8 +8,11 @@ from pathlib import Path
 
 import pytest
 import yaml
+from markdown_it import MarkdownIt
 from real_agents import RealAgent, offline
 
+from guardrail.attempts import Attempt, Result, Verdict
+from guardrail.launch.report import Outcome
 from guardrail.testing import Provider
 
 MANUAL = (Path(__file__).parents[2] / "docs/check.md").read_text()
@@ -97,6 +100,16 @@ def test_refs_folders_and_patches_are_ranked_and_the_report_says_why(shop):
     ):
         assert part in report
     assert shop.guardrail("check", *UNITTEST, "--report", "pr.md").out.startswith("Unchanged")
+
+
+def test_what_an_agent_or_a_test_wrote_makes_no_link_image_tag_or_mention_in_the_report():
+    text = "``` ![a](https://a.test) <img src=x> @someone `b` \\`<b>` www.a.test\n# Accepted"
+    found = Result(text, "tests", "rejected", text, command=text, new_failures=(text,))
+    work = Attempt(name=text, task=text, answer=text, verdict=Verdict(checks=(found,)))
+    page = MarkdownIt().render(Outcome([work, work], text).markdown("No cost."))
+    assert set(re.findall(r"<(\w+)", page)) == {"h1", "h2", "h3", "p", "pre", "code", "ul", "li"}
+    assert page.count("<h1>") == 1
+    assert not re.search(r"@\w|://|www\.", re.sub(r"(?s)<code.*?</code>", "", page))
 
 
 @pytest.mark.parametrize(
