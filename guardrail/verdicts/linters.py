@@ -49,6 +49,10 @@ class Linter:
     _places: list[Place] = field(default_factory=list)
     _closed: threading.Event = field(default_factory=threading.Event)
 
+    @property
+    def label(self) -> str:
+        return self.name if self.optional else self.tool.name
+
     def __call__(self, work: Attempt, start: Attempt) -> Result:
         began = time.monotonic()
         workspace = work.files.workspace
@@ -138,6 +142,9 @@ class Linter:
         if ran.code is None:
             return Linted(problem=f"It took more than {timeout:g} seconds. Raise `check_timeout`.")
 
+        if ran.code == 127 or re.search(r"(?m)^\S+: No module named \w+$", errors):
+            return Linted(problem="It is not installed.")
+
         problem = f"It exits with {ran.code}: {quote(errors.strip() or output.strip())}."
         try:
             found, complete = self.tool.read(output, ran.code)
@@ -155,9 +162,9 @@ class Linter:
 
     def _unchecked(self, problem: str) -> Result:
         if self.optional:
-            reason = f"{self.name} was skipped. {problem}"
+            reason = f"{self.label} was skipped. {problem}"
         else:
-            reason = f"{self.name} could not check the work. {problem} Fix that, or change `check`."
+            reason = f"{self.label} could not check the work. {problem} Fix that, or change `check`."
         return Result(
             self.name,
             "linter",
@@ -170,11 +177,11 @@ class Linter:
 
     def _result(self, new: list[Finding], old: list[Finding], fixed: list[Finding]) -> Result:
         signals = {"regression": bool(new), "check_passes": not new, "unsolved": bool(new)}
-        summary = f"{self.name} finds nothing new."
+        summary = f"{self.label} finds nothing new."
         findings = {}
         if new:
             lines = [_describe(each) for each in new]
-            summary = f"{self.name} has {count(len(new), 'new finding')}: {first_few(lines, 3)}."
+            summary = f"{self.label} has {count(len(new), 'new finding')}: {first_few(lines, 3)}."
             if len(lines) > FINDINGS_IN_A_NOTE:
                 lines[FINDINGS_IN_A_NOTE:] = [f"and {len(lines) - FINDINGS_IN_A_NOTE:,} more"]
             note = f"{quote(self.command)} finds these, and did not at the start:\n- " + "\n- ".join(lines)
