@@ -75,6 +75,7 @@ class Context:
     cache: Cache = field(default_factory=Cache)
     check_runner: CheckRunner | None = None
     progress: dict[str, str] = field(default_factory=dict)  # by check: how far the one being waited for is
+    folder_is_idle: bool = False  # no agent works in it, so its installed packages stay as they are
 
     def rejects(self, signals: Mapping[str, bool | None]) -> bool:
         """Whether any of these signals that the policy tests goes against the work."""
