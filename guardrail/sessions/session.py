@@ -266,7 +266,7 @@ class Session:
         try:
             if self.overlay.awaits_tasks and not self.run.done:
                 messages = [*self.run.messages, *self.overlay.reply]
-                self.advance(messages, final=True, usage=self.overlay.usage, cannot=CHANGES)
+                self.advance(messages, final=True, usage=self.overlay.usage, cannot=["send_back"])
         finally:
             self.run.close()
             if self.config.observer:
