@@ -108,7 +108,8 @@ class Guard(GuardSettings):
         has_files = "workspace" not in cannot
         if has_files:
             self.require("this host", workspace=workspace)
-        policy, now = self.policy, datetime.now(UTC)
+        policy = self.policy
+        now = datetime.now(UTC)
         run_id = f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(4)}" if run_id is None else str(run_id)
         state, recorder = self._new_state(run_id, workspace, references, has_files)
         state.task_id = None if task_id is None else str(task_id)
@@ -303,7 +304,8 @@ class Guard(GuardSettings):
 
 
 def _open_workspace(state: RunState, journal: Journal | None) -> None:
-    files, policy = state.files, state.policy
+    files = state.files
+    policy = state.policy
     if files.where is None or policy.files == "none":
         return
     journal_paths = []  # left out of snapshots

@@ -101,17 +101,20 @@ class Run:
     def __init__(
         self, guard: GuardSettings, state: RunState, recorder: Recorder, parent: "Run | None" = None
     ):
-        self.guard, self.run_id, self.task_id = guard, state.log.run_id, state.task_id
+        self.guard = guard
+        self.run_id = state.log.run_id
+        self.task_id = state.task_id
         self.reading = NO_READING
-        self._state, self._recorder, self._log = state, recorder, state.log
+        self._state = state
+        self._recorder = recorder
+        self._log = state.log
         self.parent = parent
         if parent:
             state.parent = parent._state  # noqa: SLF001 (the same class)
             points.report_to_parent(state)
         self._lock = threading.RLock()
-        self._undecided: Reading | None = (
-            None  # the host raised while this step's rules ran, so they run again
-        )
+        # Set if the host raised while this step's rules ran, so that they run again.
+        self._undecided: Reading | None = None
         self._state_taken = False  # `state()` was called since the last step, so `with` only suspends
         self._unknown_tools = UnknownTools(state.policy.tools, state.history.steps, state.policy.irreversible)
         self._drop_block_seen = state.drop_block  # `request` has been called since it was set
@@ -235,8 +238,10 @@ class Run:
         self, state: RunState, messages: list[Message], final: bool | None, usage: Any
     ) -> Reading | None:
         """Follow the host's messages, and return the reading of a new or changed step."""
-        history, previous = state.history, state.history.last
-        new_steps, reading = history.take(messages), None
+        history = state.history
+        previous = state.history.last
+        new_steps = history.take(messages)
+        reading = None
         if history.steps and history.last.number == previous.number:
             now_final = final and not new_steps and not previous.handed_in
             if history.last.step is not previous.step or now_final:
@@ -416,7 +421,9 @@ class Run:
 
     def _calibrate(self, state: RunState) -> None:
         """Set the alarm's threshold for the present model. It is worked out once for each run and model."""
-        policy, classifier, model = state.policy, self.guard.classifier, state.model or ""
+        policy = state.policy
+        classifier = self.guard.classifier
+        model = state.model or ""
         with self._log.catch("calibration"):
             if model not in state.calibrations:
                 where = state.files.where

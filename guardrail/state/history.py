@@ -74,7 +74,8 @@ class History(Transcript):
             depth = self._observed + 1
             self._reading = self._observe(depth)
             self.path[depth] = replace(self.path[depth], risk=self._reading.risk, alarm=self._reading.alarm)
-            self._observed, self._version = depth, self.version
+            self._observed = depth
+            self._version = self.version
         return self._reading
 
     def signals(self, reading: Reading, spend: Spend) -> dict[str, float]:
@@ -95,7 +96,9 @@ class History(Transcript):
     def _restart(self) -> None:
         self._monitor = Monitor(self.classifier, self.policy.false_alarms)
         self._divergence = Divergence(self.references) if self.references else None
-        self._reading, self._observed, self._version = NO_READING, 0, self.version
+        self._reading = NO_READING
+        self._observed = 0
+        self._version = self.version
 
     def _observe(self, depth: int) -> Reading:
         checkpoint = self.path[depth]

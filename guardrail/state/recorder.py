@@ -82,7 +82,8 @@ class Recorder:
             )
         if self.journal:
             kept = self._texts(texts) or {"reason": "", "held": decision.held and "held"}
-            details, head = self._details(decision.details), state.history.last.number
+            details = self._details(decision.details)
+            head = state.history.last.number
             self.journal.add({"type": "decision", **fields, **kept, "details": details, "head": head})
         if trace := sys.modules.get("opentelemetry.trace"):  # no span can be current unless it was imported
             attributes = {**fields, **self.log.redacted(texts), "run_id": self.log.run_id}
@@ -111,7 +112,8 @@ class Recorder:
     def end(self, state: RunState) -> None:
         if not self.journal:
             return
-        first, last = state.history.path[0], state.history.last
+        first = state.history.path[0]
+        last = state.history.last
         record: Record = {
             "type": "end",
             "outcome": state.outcome,
@@ -185,7 +187,8 @@ class Recorder:
 def _clipped(value: Any) -> Any:
     if isinstance(value, str) and len(value) > OUTPUT_LIMIT:
         # Redacted with a margin before the cut, which may halve a key.
-        half, reach = OUTPUT_LIMIT // 2, OUTPUT_LIMIT // 2 + 1000
+        half = OUTPUT_LIMIT // 2
+        reach = OUTPUT_LIMIT // 2 + 1000
         return Redactor().text(value[:reach])[:half] + GAP + Redactor().text(value[-reach:])[-half:]
     if isinstance(value, dict):
         return {key: _clipped(part) for key, part in value.items()}

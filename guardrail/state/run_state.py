@@ -151,7 +151,8 @@ class RunState:
 
         Another model would refuse the reasoning in the history, so that is dropped.
         """
-        before, self.chosen_model = self.model, name
+        before = self.model
+        self.chosen_model = name
         if self.model != before and "drop_reasoning" not in self.cannot:
             self.history.rewrite([_without_reasoning(checkpoint) for checkpoint in self.history.path])
 
@@ -305,7 +306,8 @@ class RunState:
     ) -> None:
         """Go on from other messages. The caller has restored their files."""
         self.history.install(path)
-        self.answered, self.stop = answered, stop
+        self.answered = answered
+        self.stop = stop
 
     def copy_for_branch(self, index: int, path: Sequence[Checkpoint]) -> "RunState":
         """The state of a parallel branch that starts at `path`, in a copy of the files."""
