@@ -144,7 +144,8 @@ def command(
         try:
             if in_copies or (verdicts.counted_verdicts and verdicts.files != "none"):
                 own = [report, patch, journal]
-                checker = stack.enter_context(open_checker(folder, verdicts, shared, task or "", own=own))
+                opened = open_checker(folder, verdicts, shared, task or "", own=own, is_idle=in_copies)
+                checker = stack.enter_context(opened)
                 about_check = checker.describe()
         except WorkspaceError as error:
             if not is_plain:

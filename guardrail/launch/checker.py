@@ -194,6 +194,7 @@ def open_checker(
     task: str = "",
     since: str | None = None,
     own: Sequence[Path | None] = (),
+    is_idle: bool = True,
 ) -> Iterator[Checker]:
     """A checker for `folder`. It takes no lock, so an agent may work there meanwhile.
 
@@ -204,6 +205,7 @@ def open_checker(
         task: The request.
         since: A Git ref to take as the start, in place of the present files.
         own: Paths that the command writes, which are no part of the work.
+        is_idle: Whether no agent will work in the folder itself.
     """
     limits: dict[str, Any] = {"ignore": policy.ignore, "max_file_size": policy.max_file_size}
     paths = [path for path in own if path]
@@ -214,7 +216,8 @@ def open_checker(
         log = RunLog(raise_faults=policy.on_error == "raise")
         spend = SharedSpend(policy.limits.cost, within=shared)
         ask = Caller.outside_run(spend, policy.prices, log.redactor, files.interrupted)
-        checker = Checker(workspace, start, Context(policy, files, log, ask), spend)
+        context = Context(policy, files, log, ask, folder_is_idle=is_idle)
+        checker = Checker(workspace, start, context, spend)
         try:
             yield checker
         finally:

@@ -21,7 +21,7 @@ from guardrail.verdicts.environments import lookup
 from guardrail.verdicts.linter_tools import CLIPPY, Finding, Tool, declared_commands, tool_of, with_report
 from guardrail.verdicts.places import Place, open_place
 from guardrail.verdicts.projects import Files, Member, from_root
-from guardrail.workspace import CannotCheck
+from guardrail.workspace import CannotCheck, Remote
 from guardrail.workspace.tree import difference
 
 FINDINGS_IN_A_NOTE = 12
@@ -86,8 +86,9 @@ class Linter:
         return self.context.cache.once(key, Linted, partial(self._run, start, {}, agent_works=True))
 
     def begin(self, start: Attempt) -> None:
-        """Read the start while the agent works."""
-        in_background(partial(self.at_start, start), Exception)
+        """Read the start while the agent works, unless that could get in the agent's way."""
+        if not (self.context.check_runner or isinstance(self.context.files.where, Remote)):
+            in_background(partial(self.at_start, start), Exception)
 
     def close(self) -> None:
         self._closed.set()

@@ -79,6 +79,7 @@ def open_place(
         agent_works: The agent goes on meanwhile, so what it installs must not reach the place.
     """
     policy = context.policy
+    frozen = agent_works and not context.folder_is_idle
     with ExitStack() as stack:
         is_local = not (context.check_runner or isinstance(attempt.files.where, Remote))
         if policy.check_sandbox and is_local and not attempt.snapshot:  # as with `files: none`
@@ -88,9 +89,9 @@ def open_place(
         if context.check_runner:
             yield _for_runner(stack, context.check_runner, attempt)
         elif policy.check_sandbox and attempt.snapshot:
-            yield stack.enter_context(_copy(attempt, sandbox_for(context, members), agent_works))
+            yield stack.enter_context(_copy(attempt, sandbox_for(context, members), frozen))
         elif agent_works or not _is_present(attempt):
-            yield stack.enter_context(_copy(attempt, None, agent_works))
+            yield stack.enter_context(_copy(attempt, None, frozen))
         else:
             yield _in_place(stack, _where(attempt))
 

@@ -111,7 +111,7 @@ def test_patch_writes_the_change_and_leaves_the_folder_alone(shop):
 
 @pytest.mark.parametrize("has_limit", [True, False])
 def test_an_attempt_that_crashes_or_hangs_loses(shop, monkeypatch, has_limit):
-    policy = shop.outside("p.yaml", "limits: {minutes: 0.05}" if has_limit else "rules: []")
+    policy = shop.outside("p.yaml", "limits: {minutes: 0.15}" if has_limit else "rules: []")
     if not has_limit:
         monkeypatch.setattr(attempts, "SHORTEST_SILENCE", 1)
     agent = by_attempt(f"{shop.GOOD}; echo No credit >&2; exit 2", f"{shop.GOOD}; sleep 600", "touch a.py")

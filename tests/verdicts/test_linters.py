@@ -127,6 +127,11 @@ def test_a_linter_that_cannot_run_is_skipped_only_if_auto_chose_it(lint, check):
     assert "ruff" in result.reason
 
 
+def test_a_declared_linter_that_is_not_installed_says_so(lint):
+    (result,) = lint({"Makefile": "lint:\n\tabsent/mypy a.py", "a.py": ""}, {"a.py": "x = 1\n"})
+    assert (result.skipped, result.reason) == (True, "mypy was skipped. It is not installed.")
+
+
 def test_a_type_checker_that_stops_at_an_old_syntax_error_accepts_nothing(lint):
     files = {"a.py": "def broken(:\n", "b.py": ""}
     (result,) = lint(files, {"b.py": 'x: int = "a"\n'}, {"types": "mypy a.py b.py"})
