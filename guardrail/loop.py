@@ -147,7 +147,9 @@ async def _arun_branches(parallel: ParallelFork, step: AsyncStepFunction) -> Non
     async def run_branch(index: int) -> None:
         branch = await in_thread(parallel.open, index, interrupt=parallel.cancel)
         running_branch.set(branch)
-        while branch and await in_thread(parallel.may_step, branch, interrupt=parallel.cancel):
+        if branch is None:
+            return
+        while await in_thread(parallel.may_step, branch, interrupt=parallel.cancel):
             try:
                 new = await acall_step(step, branch.history.messages, branch.files.where, branch.model)
             except Exception as error:
