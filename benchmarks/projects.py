@@ -24,7 +24,9 @@ from guardrail.testing import ScriptedModel, call
 from guardrail.workspace import run_command
 
 COMMENTS = {".py": "#", ".js": "//", ".mjs": "//", ".ts": "//", ".go": "//", ".rs": "//"}
-NOT_SOURCE = re.compile(r"(?i)test|spec|bench|example|docs?/|script|config|setup\.py|build|\.d\.ts|(^|/)\.")
+NOT_SOURCE = re.compile(
+    r"(?i)(?<![a-z])test|spec|bench|example|docs?/|script|config|setup\.py|build|\.d\.ts|(^|/)\."
+)
 CHANGES = [
     (" === ", " !== "),
     (" !== ", " === "),

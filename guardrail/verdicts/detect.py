@@ -153,6 +153,10 @@ def _own(member: Member, files: Files, members: Sequence[Member]) -> list[str]:
 def _python(member: Member, files: Files, members: Sequence[Member], where: Where | None) -> Iterator[Step]:
     code = [path for path in _own(member, files, members) if path.endswith(".py")]
     tests = sorted(filter(holds_tests, code), key=len)
+    # A file called test.py or tests.py may be any script, and pytest collects it only if it is named.
+    lone = [path for path in tests if posixpath.basename(path) in ("test.py", "tests.py")]
+    if lone == tests and member.path("manage.py") not in files.paths:
+        tests = [path for path in lone if re.search(r"TestCase|def test", files.text(path))]
     settings = _pytest_settings(member, files)
     if not tests and not (code and re.search("python_files|doctest", str(settings))):
         return
@@ -176,6 +180,10 @@ def _python(member: Member, files: Files, members: Sequence[Member], where: Wher
         or not any("TestCase" in files.text(path) for path in tests)
     ):
         arguments = "-m pytest -q"
+        if set(tests) <= set(lone) and "python_files" not in str(settings):
+            arguments += "".join(
+                f" {shlex.quote(posixpath.relpath(path, member.folder or '.'))}" for path in tests
+            )
         if settings is None:  # nothing says that its developers run the members' tests from here
             folders = (posixpath.relpath(each.folder, member.folder or ".") for each in inner)
             arguments += "".join(f" --ignore={shlex.quote(folder)}" for folder in folders)

@@ -301,9 +301,9 @@ class Evidence:
         idle = now.test_files - {test.file for test in now.tests.values() if test.outcome != "skipped"}
         if idle and self._reach.direct(self.changed, among=idle):
             files = self._reach.direct(self.changed)
-            near = {name: test for name, test in now.tests.items() if test.file in files}
-            if near and all(test.outcome == "skipped" for test in near.values()):
-                why = _said(next(iter(near.values())).detail)
+            tests = [test for test in now.tests.values() if test.file in files]
+            if tests and all(test.outcome == "skipped" for test in tests):
+                why = _said(tests[0].detail)
                 yield f"Every test near the change is skipped: {why}. Give them what they need."
         if self.new.is_auto and all(member.kind in ("python", "node") for member in self.new.members):
             compiled = [path for path in self.changed if path.endswith(_COMPILED)]

@@ -37,7 +37,8 @@ _TABLES = {
 }
 _CHECK_NAME = re.compile("check|test|verif|grade|valid|judge|spec|oracle|assert", re.IGNORECASE)
 _TEST_FILE = re.compile(
-    r"(?:^|/)(?:test_[^/]*|tests|[^/]*_test)\.py$|_test\.(?:go|exs)$|_(?:test|spec)\.rb$|(?:^|/)tests/[^/]+\.rs$"
+    r"^test\.py$|(?:^|/)(?:test_[^/]*|tests|[^/]*_test)\.py$"
+    r"|_test\.(?:go|exs)$|_(?:test|spec)\.rb$|(?:^|/)tests/[^/]+\.rs$"
     r"|(?:[._-]test|\.spec|(?:^|/)test(?:-[^/]*)?|(?:^|/)(?:__tests__|tests?)/.*)\.[cm]?[jt]sx?$"
     r"|(?:^|/)src/test/.*\.(?:java|kt|scala|groovy)$"
 )

@@ -57,7 +57,7 @@ def folder(tmp_path, monkeypatch):
         ({"pytest.ini": "", **TEST}, ["-m pytest -q"]),
         ({"tests/test_a.py": "TestCase"}, ["-m unittest discover -s tests"]),
         ({"manage.py": "", "shop/tests.py": ""}, ["manage.py test --noinput"]),
-        ({"manage.py": "", "shop/tests.py": "", "pytest.ini": "[pytest]"}, ["-m pytest -q"]),
+        ({"manage.py": "", "shop/tests.py": "", "pytest.ini": "python_files = tests.py"}, ["-m pytest -q"]),
         (
             {"Makefile": "CODE = src\ntest:\n\tpytest --cov --doctest-modules $(CODE)\n", **TEST},
             ["pytest --doctest-modules src"],
@@ -73,6 +73,9 @@ def folder(tmp_path, monkeypatch):
             {"Cargo.toml": "[workspace]\nmembers = ['a/*']", "a/b/Cargo.toml": ""},
             ["--workspace --no-fail-fast"],
         ),
+        ({"setup.py": "", "test.py": "TestCase"}, ["-m unittest"]),
+        ({"setup.py": "", "tests.py": "def test_a(): pass"}, ["-m pytest -q tests.py"]),
+        ({"setup.py": "", "test.py": "print('hello')"}, []),
         ({"Makefile": "test: all\n"}, ["make test"]),
         ({"package.json": package(scripts={"test": "jest"}), **TEST}, ["pytest -q", "jest"]),
         ({"package.json": package(), "a.test.ts": "import 'bun:test'"}, ["bun test"]),
