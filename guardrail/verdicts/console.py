@@ -188,6 +188,15 @@ def _node_spec(text: str) -> Found | None:
     return _counted(results, sum(int(line[1]) for line in summaries))
 
 
+def _uvu(text: str) -> Found | None:
+    if not (summaries := _find(r"^  Total: +(\d+)\n  Passed: +(\d+)\n  Skipped: +(\d+)$", text)):
+        return None
+    results = Found()
+    for title, body in _sections(r'^ +FAIL +(?:(.+?) +)?"(.+)"$', text):
+        results.add(" > ".join(filter(None, title.groups())), Test("failed", detail=_brief(body, 1)))
+    return _counted(results, sum(int(line[2]) for line in summaries), sum(int(line[3]) for line in summaries))
+
+
 def _bun(text: str) -> Found | None:
     if not (summaries := _find(r"^ *\d+ pass\n(?: *\d+ \w.*\n){1,7}Ran \d+ tests? across", text)):
         return None
@@ -323,6 +332,7 @@ READERS: dict[str, Callable[[str], Found | None]] = {
     "mocha": _mocha,
     "node": _node_spec,
     "tap": _tap,
+    "uvu": _uvu,
     "bun": _bun,
     "go": _go,
     "cargo": _cargo,

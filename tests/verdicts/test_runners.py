@@ -268,3 +268,9 @@ def test_junit_xml_may_be_printed_and_a_broken_report_is_passed_over():
         {"A.off": ""},
     )
     assert not any(map(read_junit, [b"<testsuite", b"<html/>", b"<?xml version='1.0' encoding='x'?><a/>"]))
+
+
+def test_uvus_failures_are_named():
+    output = '  FAIL  "adds"\n    Expected 3\n\n  Total:     4\n  Passed:    3\n  Skipped:   0\n'
+    results = read_console(output)
+    assert (results.failed, results.passed) == ({"adds": "Expected 3"}, 3)
