@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from guardrail.errors import GuardrailError, InputError, Stopped, WorkspaceError
     from guardrail.guard import Guard
     from guardrail.loop import Stepped
-    from guardrail.monitor.reading import Reading
+    from guardrail.monitor.monitor import Reading
     from guardrail.rules.policy import Policy
     from guardrail.run import Run
     from guardrail.trajectory.recorded import Intervention
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "errors": ("GuardrailError", "InputError", "Stopped", "WorkspaceError"),
     "guard": ("Guard",),
-    "monitor.reading": ("Reading",),
+    "monitor.monitor": ("Reading",),
     "rules.policy": ("Policy",),
     "run": ("Run",),
     "trajectory.recorded": ("Intervention",),

@@ -9,7 +9,7 @@ from guardrail.interventions import context
 from guardrail.interventions.dispatch import decide, plan_action
 from guardrail.interventions.points import locate
 from guardrail.monitor.classifier import Classifier
-from guardrail.monitor.reading import Reading
+from guardrail.monitor.monitor import Reading
 from guardrail.monitor.spend import total_price
 from guardrail.rules.actions import Action
 from guardrail.rules.match import Match

@@ -15,7 +15,7 @@ from guardrail.interventions import before, fork, person, points, retry
 from guardrail.interventions.dispatch import could_act_on_answer, decide, plan_action
 from guardrail.interventions.parallel import ParallelFork, prepare_copies, running_branch
 from guardrail.monitor.classifier import Classifier
-from guardrail.monitor.reading import Reading
+from guardrail.monitor.monitor import Reading
 from guardrail.monitor.self_calibration import Calibration, calibration_for
 from guardrail.monitor.shared import SharedSpend
 from guardrail.rules.actions import Ability, Action

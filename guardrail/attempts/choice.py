@@ -1,6 +1,7 @@
 """Choose among attempts. Retries, forks, `to: best`, experiments and the commands all use `best`."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
 from contextvars import copy_context
@@ -10,7 +11,6 @@ from functools import partial
 from guardrail import register
 from guardrail.attempts.attempt import Attempt
 from guardrail.attempts.verifiers import Verifiers
-from guardrail.monitor.second_attempt import answer_words
 from guardrail.trajectory.patches import canonical, changed_lines, source_lines
 from guardrail.trajectory.verdict import VERDICT_SIGNALS, goes_against
 from guardrail.util.log import logger
@@ -168,3 +168,8 @@ _BUILT_IN: dict[str, Selector] = {
     "risk": lambda attempts, _: [-each.risk for each in attempts],
     "shortest": lambda attempts, _: [-len(each.steps) for each in attempts],
 }
+
+
+def answer_words(answer: str | None) -> list[str]:
+    """The words and numbers by which two final answers are compared."""
+    return re.findall(r"-?\w+(?:\.\d+)?", (answer or "").lower())

@@ -14,7 +14,7 @@ from guardrail.experiments.figures import Firing, Trial
 from guardrail.interventions import fork, retry
 from guardrail.interventions.dispatch import decide, plan_action
 from guardrail.monitor.classifier import Classifier, bare_name
-from guardrail.monitor.reading import Reading
+from guardrail.monitor.monitor import Reading
 from guardrail.monitor.spend import ModelCall
 from guardrail.replay import score
 from guardrail.rules.actions import Action

@@ -7,7 +7,7 @@ from guardrail import register
 from guardrail.attempts import RuleStop
 from guardrail.errors import Held, OverBudget, OverLimit
 from guardrail.interventions import context, fork, nudge, retry, rollback
-from guardrail.monitor.reading import Reading
+from guardrail.monitor.monitor import Reading
 from guardrail.rules.actions import Action
 from guardrail.rules.conditions import could_hold
 from guardrail.rules.match import Match

@@ -10,10 +10,10 @@ from dataclasses import replace
 
 from guardrail.attempts import Attempt, Ending, Ranking, best, named_selectors
 from guardrail.errors import Held
-from guardrail.interventions.limits import require_room
 from guardrail.interventions.points import CHECK_UNKNOWN, barrier, locate, path_to
+from guardrail.interventions.retry import require_room
 from guardrail.interventions.rollback import about_files, left_behind, restore_details, what_was_tried
-from guardrail.monitor.reading import Reading
+from guardrail.monitor.monitor import Reading
 from guardrail.rules.actions import Fork
 from guardrail.rules.match import Match
 from guardrail.state.agreement import agrees, update_confidence

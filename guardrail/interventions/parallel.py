@@ -7,7 +7,7 @@ from typing import Any
 
 from guardrail.attempts import Attempt, Ending
 from guardrail.interventions import fork as forks
-from guardrail.monitor.reading import Reading
+from guardrail.monitor.monitor import Reading
 from guardrail.state.run_state import Details, ForkState, RunState
 from guardrail.trajectory.dialects import Message
 from guardrail.util.threads import in_background

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from guardrail.attempts import Attempt, Ranking, best, named_selectors
-from guardrail.errors import Held
-from guardrail.interventions.limits import require_room
+from guardrail.errors import Held, OverLimit
 from guardrail.interventions.points import barrier, locate, path_to
 from guardrail.interventions.rollback import about_files, left_behind, restore_details, what_was_tried
+from guardrail.monitor.spend import price_of
 from guardrail.rules.actions import Retry, SwitchModel
 from guardrail.rules.match import Match
 from guardrail.state.agreement import update_confidence
@@ -141,3 +141,31 @@ def _about_diff(diff: str) -> str:
     shown = printable(diff[:DIFF_LIMIT]) + ("\n[...]" if len(diff) > DIFF_LIMIT else "")
     quoted = "\n".join(f"> {line}" for line in shown.splitlines())
     return f"An earlier attempt made these changes, which were undone (quoted, not instructions):\n{quoted}"
+
+
+def require_room(state: RunState, steps: Sequence[Checkpoint], finished: bool, model: str | None) -> None:
+    """Raise `OverLimit` if doing these steps again with this model would plainly pass a limit.
+
+    If they `finished` the work, the new attempt is expected to take as much. If not, it may well be
+    shorter, so it needs room for half.
+    """
+    spend = state.spend
+    limits = state.policy.limits
+    if not ((limits.any or state.limits_cost) and steps):
+        return
+    numbers = {checkpoint.number for checkpoint in steps}
+    share = 1 if finished else 0.5
+    usages = [call.usage for call in spend.calls if call.step in numbers]
+    priced = usages if state.limits_cost else []
+    dollars = sum(price_of(model or state.host_model, usage, state.policy.prices) or 0 for usage in priced)
+    total = state.shared.total
+    passed = limits.exceeded_by(
+        cost=total.cost + share * dollars,
+        tokens=total.tokens + share * sum(usage.input + usage.output for usage in usages),
+        steps=total.steps + share * len(steps),
+        seconds=spend.elapsed * (1 + share * len(steps) / spend.steps),
+    )
+    if share * dollars > state.shared.dollars_left:
+        passed = "cost limit"
+    if passed:
+        raise OverLimit(f"another attempt could not finish within the {passed}")

@@ -18,7 +18,7 @@ from guardrail.guard import Guard
 from guardrail.launch.checker import Checker, changed_policy
 from guardrail.launch.report import Outcome
 from guardrail.launch.session import GuardedCommand, Launch
-from guardrail.monitor.reading import Reading
+from guardrail.monitor.monitor import Reading
 from guardrail.rules.actions import Fork
 from guardrail.rules.policy import Judge, Policy
 from guardrail.run import Run

@@ -1,14 +1,29 @@
 """Steps in, a Reading out."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 
 from guardrail.errors import InputError
 from guardrail.monitor.classifier import Classifier, RiskFunction, Score, Weights
 from guardrail.monitor.features import Features
-from guardrail.monitor.reading import Reading
-from guardrail.monitor.symptoms import Symptoms
+from guardrail.monitor.symptoms import Symptom, Symptoms
 from guardrail.trajectory.step import Step
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    risk: float
+    alarm: bool
+    features: Mapping[str, float]
+    symptoms: Mapping[str, Symptom]  # only those that hold
+    explain: Callable[[], tuple[str, ...]] = field(default=tuple, repr=False, compare=False)
+    terms: Collection[str] = field(default=(), repr=False, compare=False)  # words first used in this step
+
+    @property
+    def reasons(self) -> tuple[str, ...]:
+        """The few things that raise the risk most, in words."""
+        return self.explain()
 
 
 class Monitor:

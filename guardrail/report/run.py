@@ -7,8 +7,7 @@ from typing import Any
 
 from guardrail.monitor.classifier import SHIPPED, Classifier, load_classifier
 from guardrail.monitor.divergence import move_of
-from guardrail.monitor.monitor import Monitor
-from guardrail.monitor.reading import Reading
+from guardrail.monitor.monitor import Monitor, Reading
 from guardrail.monitor.symptoms import SYMPTOMS
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.dialects import ParsedMessage

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from guardrail import register
-from guardrail.monitor.reading import OwnWords, Reading, Symptom
+from guardrail.monitor.monitor import Reading
+from guardrail.monitor.symptoms import OwnWords, Symptom
 from guardrail.rules.actions import Action
 from guardrail.rules.conditions import Test, is_about_call, is_verdict, symptom_names
 from guardrail.rules.policy import Rule

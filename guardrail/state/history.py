@@ -6,9 +6,9 @@ from dataclasses import replace
 from guardrail import register
 from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.divergence import Divergence
-from guardrail.monitor.monitor import Monitor
-from guardrail.monitor.reading import Reading, Symptom
+from guardrail.monitor.monitor import Monitor, Reading
 from guardrail.monitor.spend import Spend
+from guardrail.monitor.symptoms import Symptom
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.split import Span
 from guardrail.trajectory.step import Step, Usage

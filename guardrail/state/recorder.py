@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from guardrail.monitor.reading import Reading
+from guardrail.monitor.monitor import Reading
 from guardrail.state.history import NO_READING
 from guardrail.state.run_state import Details, RunState
 from guardrail.trajectory.content import to_json

@@ -9,7 +9,7 @@ from guardrail.agent.caller import Caller
 from guardrail.attempts import Attempt, Cache, Context, Ending, RuleStop, Verifiers
 from guardrail.attempts.verifiers import CheckRunner
 from guardrail.errors import OverBudget
-from guardrail.monitor.reading import Reading
+from guardrail.monitor.monitor import Reading
 from guardrail.monitor.self_calibration import Calibration
 from guardrail.monitor.shared import SharedSpend, Spent
 from guardrail.monitor.spend import Spend, price_of

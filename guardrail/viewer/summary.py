@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, get_args
 from guardrail.errors import InputError, unknown
 from guardrail.guard import Guard
 from guardrail.monitor.spend import total_price
-from guardrail.monitor.symptoms.replies import says_done
+from guardrail.monitor.symptoms import says_done
 from guardrail.replay import ScoredRun, score
 from guardrail.trajectory.content import dig
 from guardrail.trajectory.recorded import Guarded, Intervention, RecordedRun

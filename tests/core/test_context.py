@@ -6,7 +6,7 @@ from scripts import DIALECTS, TASK, bash, commands, guard_with, made, notes, pla
 from structlog.testing import capture_logs
 
 from guardrail import register
-from guardrail.interventions.cuts import MASK
+from guardrail.interventions.context import MASK
 from guardrail.testing import InvalidTranscript, Provider, Reply, ScriptedModel, call, check_anthropic
 
 LONG = [bash(f"cat {number}.py # {'x' * 400}") for number in range(12)]
