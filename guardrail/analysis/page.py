@@ -3,17 +3,22 @@
 import base64
 import gzip
 import math
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import accumulate, chain
 from typing import Any
 
 from markupsafe import Markup
 
 from guardrail.analysis.figures import Figures
+from guardrail.analysis.runs import Profiler, parallel_map
 from guardrail.analysis.states import START
 from guardrail.analysis.tasks import StepAtColumn, TaskRuns
 from guardrail.monitor.divergence import KINDS
 from guardrail.report.page import embed, render
 from guardrail.report.run import run_json
+from guardrail.trajectory.recorded import RecordedRun
 from guardrail.util.text import count, distinct
 
 DRAWING_BYTES = 7_000_000
@@ -21,6 +26,8 @@ TEXT_BYTES = 18_000_000  # less what the drawings take
 PLAIN_BYTES = 2_000_000  # texts are compressed only past this, so that a small report can be searched
 MAX_TASKS = 1_200
 MAX_RUNS = 100  # drawn for one task
+_BATCH = 10  # runs that a worker takes at once
+_STEPS_WITHOUT_WORKERS = 20_000  # for fewer, starting workers takes about as long as they save
 Json = dict[str, Any]
 
 
@@ -101,19 +108,37 @@ def _drawings(tasks: Sequence[TaskRuns], signals: Sequence[str]) -> list[Markup]
 
 def _texts(analysis: Figures, tasks: Sequence[TaskRuns], room: int) -> tuple[list[Markup], int]:
     """Each drawn run in full, for as long as there is `room`, and how many tasks have all of theirs."""
+    by_task = [[task.runs[row] for row in _rows(task)] for task in tasks]
+    runs = list(chain.from_iterable(by_task))
     lines: list[Markup] = []
     size = 0
-    for complete, task in enumerate(tasks):
-        for row in _rows(task):
-            run = analysis.spool.unredacted(task.runs[row])
-            line = embed(run_json(run, analysis.profiler.policy, analysis.profiler.classifier))
-            if size + len(line) > PLAIN_BYTES:
-                line = Markup(base64.b64encode(gzip.compress(line.encode(), 6, mtime=0)).decode())
-            size += len(line)
+
+    def batches() -> Iterator[list[RecordedRun]]:
+        for start in range(0, len(runs), _BATCH):
             if size > room:
-                return lines, complete
+                return
+            yield [analysis.spool.unredacted(run) for run in runs[start : start + _BATCH]]
+
+    is_large = sum(run.steps for run in runs) > _STEPS_WITHOUT_WORKERS
+    encoded = parallel_map(partial(_encode, analysis.profiler), batches(), is_large)
+    # Batches that are under way are read to the end, since joblib warns of those that are dropped.
+    for plain, compressed in chain.from_iterable(encoded):
+        line = plain if size + len(plain) <= PLAIN_BYTES else compressed
+        size += len(line)
+        if size <= room:
             lines.append(line)
-    return lines, len(tasks)
+    ends = list(accumulate(map(len, by_task)))
+    return lines, bisect_right(ends, len(lines))
+
+
+def _encode(profiler: Profiler, runs: Sequence[RecordedRun]) -> list[tuple[Markup, Markup]]:
+    """Each run as JSON, and the same compressed."""
+    encoded = []
+    for run in runs:
+        plain = embed(run_json(run, profiler.policy, profiler.classifier))
+        compressed = gzip.compress(plain.encode(), 6, mtime=0)
+        encoded.append((plain, Markup(base64.b64encode(compressed).decode())))
+    return encoded
 
 
 def _drawing(task: TaskRuns, rows: Sequence[int], signals: Sequence[str]) -> Json:

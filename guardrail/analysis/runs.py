@@ -243,8 +243,15 @@ def parallel_map(work: Callable[[Job], Done], jobs: Iterable[Job], worthwhile: b
     if not worthwhile:
         return (_without_gc(work, job) for job in jobs)
     parallel = Parallel(min(cpu_count(), _MAX_WORKERS), return_as="generator")
-    done: Iterator[Done] = parallel(delayed(_without_gc)(work, job) for job in jobs)
+    environment = dict(os.environ)
+    done: Iterator[Done] = parallel(delayed(_in_worker)(work, job, environment) for job in jobs)
     return done
+
+
+def _in_worker(work: Callable[[Job], Done], job: Job, environment: Mapping[str, str]) -> Done:
+    # Workers are reused, and redaction must know of a key that was set after they started.
+    os.environ.update(environment)
+    return _without_gc(work, job)
 
 
 def _without_gc(work: Callable[[Job], Done], job: Job) -> Done:

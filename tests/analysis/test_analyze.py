@@ -5,7 +5,7 @@ import pytest
 from made_runs import made, parting, saved
 
 from guardrail import Guard, InputError
-from guardrail.analysis import analyze, runs, tasks
+from guardrail.analysis import analyze, page, runs, tasks
 from guardrail.testing import ScriptedModel
 from guardrail.trajectory.recorded import RecordedRun
 
@@ -139,6 +139,24 @@ def test_workers_give_the_same_result_and_pass_on_a_bad_line(tmp_path, monkeypat
     path.write_text(path.read_text() + "{broken\n" + path.read_text())
     with pytest.raises(InputError, match=r"runs\.jsonl:21"):
         analyze(path)
+
+
+@pytest.mark.filterwarnings("error")
+def test_workers_write_the_same_page_and_hide_a_key_that_was_set_after_they_started(monkeypatch):
+    key = "plain words only here"
+    shown = [made([("", "cat notes", key)], bool(i), f"run-{i}", "notes") for i in range(2)]
+    found = analyze([*shown, *parting("a"), *parting("b")])
+    monkeypatch.setattr(page, "_BATCH", 1)
+    with monkeypatch.context() as small:
+        small.setattr(page, "TEXT_BYTES", 16_000)
+        alone = found.html()
+        assert "text for 3 of them" not in alone
+        small.setattr(page, "_STEPS_WITHOUT_WORKERS", 0)
+        assert found.html() == alone
+    monkeypatch.setattr(page, "_STEPS_WITHOUT_WORKERS", 0)
+    assert key in found.html()
+    monkeypatch.setenv("NOTES_KEY", key)
+    assert key not in found.html()
 
 
 def test_a_task_can_be_chosen_and_a_misspelt_one_is_named():
