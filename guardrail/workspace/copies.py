@@ -2,7 +2,8 @@
 
 A copy has a snapshot's files, and what snapshots leave out as the workspace has it now. With Linux's
 namespaces, commands see it at the workspace's own path, and its large parts are overlays. Otherwise all of
-it is copied, and what leads to the original is repointed.
+it is copied, and what leads to the original is repointed. Unchanged files keep their times, so builds
+stay incremental. An overlay's folders cannot be renamed in one step, and its root cannot be removed.
 """
 
 import os

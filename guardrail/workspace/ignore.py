@@ -1,4 +1,7 @@
-"""Which paths are left out. The rules are read once, so nothing that the agent writes can change them."""
+"""Which paths are left out. The rules are read once, so nothing that the agent writes can change them.
+
+`.git/info/exclude` and ignore files outside the workspace are not read.
+"""
 
 import codecs
 import os

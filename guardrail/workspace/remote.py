@@ -30,9 +30,11 @@ class Remote:
     """A workspace in a container or on another machine.
 
     Args:
-        execute: Runs a shell command there, and returns its exit code and output.
+        execute: Runs a shell command there, and returns its exit code and output. It may print banners,
+            but must not cut the output short. Its time limit must be longer than `check_timeout`.
         path: The workspace's folder there.
-        max_command: The length of the longest command that `execute` accepts.
+        max_command: The length of the longest command that `execute` accepts. Files are uploaded in pieces
+            of this size, so restoring large ones is slow.
     """
 
     execute: Callable[[str], tuple[int, str]]
