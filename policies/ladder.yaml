@@ -3,7 +3,7 @@
 #   extends: ladder
 #   stronger_model: gpt-5
 #
-# Known effect: on recorded results, a ladder gains much with a reliable verdict and nothing with a weak one
+# Known effect: on recorded results, a ladder gains much with a reliable verdict and little with a weak one
 # (docs/measurements.md). On three small live models, no ladder beat plain retries of the largest.
 # `guardrail tune` finds a ladder from your own runs.
 extends: retry

@@ -1,5 +1,5 @@
-# Stop paying for runs that look lost. A false alarm here costs a run that would have passed, so
-# calibrate on your own agent first: `guardrail calibrate RUNS --out mine.json`.
+# Stop paying for runs that look lost. A false alarm here costs a run that would have passed. The alarm
+# sets its own threshold after 19 runs. To set it sooner: `guardrail calibrate RUNS --out mine.json`.
 #
 # Known effect: on recorded coding runs it traded success for tokens at about the rate of a plain step
 # limit. On agents that it was not calibrated for, it stopped more than twice the share of passing runs
