@@ -61,20 +61,29 @@ _PRIVATE_KEY = re.compile(  # one that was cut off has no last line
 _END_OF_PRIVATE_KEY = re.compile(r"(?:[A-Za-z0-9+/=]{4,100}(?:\s|\\{1,4}[nr]){1,4}){1,120}+$")
 _PRIVATE_KEY_FOOTER = re.compile(r"(?=-----END [A-Z0-9 ]{0,30}PRIVATE KEY)")
 _URL_PASSWORD = re.compile(r"(://[^\s/:@\"']{0,200}:)[^\s/\"']{1,200}(?=@[\w\[])")
-_BASIC_AUTH = re.compile(r"((?i:authorization)\W{1,6}(?i:basic) )[A-Za-z0-9+/=]{8,}")
+_AUTHORIZATION = re.compile(r"((?i:authorization)\W{1,6}(?i:basic|token|bearer) )[\w.~+/=-]{8,}")
 # A value is also hidden for the name that it is given, as in a settings file, a header or an option.
 _NAME_END = (
-    r"(?:pass(?:word|wd|phrase)|[_-]p(?:ass|wd)|secret|token|credentials?|secret[_-]?key[_-]?base"
+    r"(?:pass(?:word|wd|phrase)|[_;-]p(?:ass|wd)|secret|token|credentials?|secret[_-]?key[_-]?base"
     r"|(?:api|access|secret|private|auth|signing|encryption|master|account|license|app)[_-]?key)"
 )
-_NAMES_A_SECRET = re.compile(rf"{_NAME_END}$", re.IGNORECASE)
+_QUALIFIER = r"\d{1,2}|v\d|prod|production|staging|dev|test|live|old|new|value|b64|base64"  # as in TOKEN_PROD
+_NAMES_A_SECRET = re.compile(rf"{_NAME_END}(?:_(?:{_QUALIFIER}))?$", re.IGNORECASE)
 _NAME_HINTS = ("pass", "pwd", "secret", "token", "key", "credential")
 _NAMED_VALUE = re.compile(
-    rf"""(?P<name>(?i:{_NAME_END})|KEY)
-    (?P<sign>(?:\\*["'])?\]?[ \t]{{0,20}}(?:=>|:=|[:=](?![:=]))[ \t]{{0,20}}|>)
+    rf"""(?P<name>(?i:{_NAME_END})(?:_(?i:{_QUALIFIER}))?|KEY)
+    (?P<sign>(?::[ ]str)?(?:\\*["'])?\]?[ \t]{{0,20}}(?:=>|:=|[:=](?![:=]))[ \t]{{0,20}}|>
+      |["']?(?:\r?\n|(?:\\+r)?\\+n)?[ ]{{1,40}}value:[ ])  # as Kubernetes sets a variable
     (?:(?P<quote>\\*["'])(?![\s,:+)\]}}])(?P<quoted>[^\n]{{1,2000}}?)(?<!\\)(?P=quote)
       |(?P<bare>[^\s"'\\<]{{1,2000}}+))""",
     re.VERBOSE,
+)
+# On a line of its own in .env or a .properties file, a value is a secret even if it looks like code.
+_SETTING = re.compile(
+    rf"""^((?:[ \t]*\d+[\t→])?(?:export[ ]|ENV[ ])?
+    (?:(?=[A-Z0-9_]+=)\w{{0,60}}|[a-z]\w*\.(?<!self\.)[\w.-]{{0,60}})(?i:{_NAME_END}(?:_(?:{_QUALIFIER}))?)=)
+    (?!["'`<{{]|\$[A-Z_{{(]|\*+$|\.\.\.|(?i:none|null|true|false)$|os\.)\S{{4,2000}}(?=\r?$)""",
+    re.VERBOSE | re.MULTILINE,
 )
 _OPTION = re.compile(rf"(--[a-z-]{{0,30}}{_NAME_END} (?:\\*[\"'])?)(?![-$<{{\[])[^\s\"'\\]{{6,}}")
 # What stands for a secret without being one: a variable, a template, a type, or code that fetches it.
@@ -98,9 +107,10 @@ class Redactor:
         return self._cleaned(value, secrets, _STRUCTURE)
 
     def _cleaned(self, value: Any, secrets: Sequence[str], spared: frozenset[str], key: object = None) -> Any:
+        is_named = isinstance(key, str) and isinstance(value, str | int) and _NAMES_A_SECRET.search(key)
+        if is_named and _is_secret(str(key), str(value)):
+            return HIDDEN
         if isinstance(value, str):
-            if isinstance(key, str) and _NAMES_A_SECRET.search(key) and _is_secret(key, value):
-                return HIDDEN
             value = self._redact(value) if self._redact and key not in spared else value
             uncoloured = _COLOUR.sub("", value)  # `grep --color` puts codes inside a key
             cleaned = _without_secrets(uncoloured, secrets)
@@ -128,9 +138,10 @@ def _without_secrets(text: str, secrets: Sequence[str]) -> str:
         text = _KEY.sub(HIDDEN, text)
     if "://" in text:
         text = _URL_PASSWORD.sub(rf"\1{HIDDEN}", text)
-    if "basic " in lower:
-        text = _BASIC_AUTH.sub(rf"\1{HIDDEN}", text)
+    if "authorization" in lower:
+        text = _AUTHORIZATION.sub(rf"\1{HIDDEN}", text)
     if any(hint in lower for hint in _NAME_HINTS):
+        text = _SETTING.sub(rf"\1{HIDDEN}", text)
         text = _NAMED_VALUE.sub(_without_named_value, text)
         text = _OPTION.sub(rf"\1{HIDDEN}", text)
     return _LONG_WORD.sub(lambda word: _without_vendor_key(word[0]), text)

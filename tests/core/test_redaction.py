@@ -37,6 +37,11 @@ LEAKS = {
     "an option": f"login --password {SIGN}",
     "an XML element": f"<password>{SIGN}</password>",
     "a token in a URL": f"/feed?page=2&access_token={SIGN}",
+    "a name with a qualifier": f"DB_PASSWORD_PROD={SIGN} API_KEY_2={SIGN}",
+    "a connection string": f"Server=db;Uid=sa;Pwd={SIGN};",
+    "a typed setting": f'password: str = "{SIGN}"',
+    "a variable in Kubernetes": f"- name: DB_PASSWORD\n  value: {SIGN}",
+    "another scheme of authorization": f"Authorization: Token {SIGN}",
     "a vendor's format": f"SG.{SIGN}{'a' * 13}.{'b' * 43}",
     **{f"the variable {name}": value for name, value in VARIABLES.items()},
     "a variable inside JSON": json.dumps({"password": VARIABLES["QUOTED_PASSWORD"]}),
@@ -75,6 +80,17 @@ def test_a_key_in_a_command_or_its_output_stays_out_of_the_journal(case, tmp_pat
 )
 def test_ordinary_text_is_left_as_it_is(text):
     assert Redactor().text(text) == text
+
+
+@pytest.mark.parametrize("name", ["DB_PASSWORD", "export API_TOKEN", "     7\tSECRET", "spring.db.password"])
+@pytest.mark.parametrize("value", ["$ecr3t!x", "abc(12)", "my.secret.word", "[abc123]", "open_sesame"])
+def test_the_value_on_a_line_of_settings_is_hidden_even_if_it_looks_like_code(name, value):
+    assert Redactor().text(f"A=1\n{name}={value}\r\nB=2") == f"A=1\n{name}=[redacted]\r\nB=2"
+
+
+def test_a_password_that_is_a_number_is_hidden():
+    fields = {"password": 48151623, "max_tokens": 100000, "secret": True}
+    assert Redactor().json(fields) == {**fields, "password": "[redacted]"}
 
 
 def test_a_value_of_plain_words_is_hidden_by_its_name_and_json_stays_valid():
