@@ -1,5 +1,6 @@
 """A run read from disk, whatever format it was in."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,10 @@ from guardrail.trajectory.step import Kind, Step
 from guardrail.trajectory.verdict import Verdict
 
 _OPENING = 50  # messages in which a log states its request
+# What the editor extensions of Claude Code and Codex put in front of a request.
+_EDITOR_CONTEXT = re.compile(
+    r"\A(?:\s*<(ide_\w+)>.*?</\1>)+\s*|\A\s*# .*?^## My request(?: for Codex)?:\s*", re.DOTALL | re.MULTILINE
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +67,7 @@ class Guarded:
     stopped: bool
     holdout: float = 0.0  # the policy's share
     process: str | None = None  # the one that wrote the last step
+    client: str | None = None  # the agent's own, if that one is a proxy
 
     @property
     def verdict(self) -> Verdict | None:
@@ -112,7 +118,8 @@ class RecordedRun:
             found = spans(self.guarded.steps[0].messages)[-2::-1]
         else:
             found = spans(self.messages[:_OPENING])
-        return next((texts[-1] for span in found if (texts := person_texts_in(span.parsed))), "")
+        text = next((texts[-1] for span in found if (texts := person_texts_in(span.parsed))), "")
+        return _EDITOR_CONTEXT.sub("", text)
 
     def steps(self, tools: Mapping[str, Kind] | None = None) -> list[Step]:
         return to_steps(self.messages, self.tools_with(tools))

@@ -9,6 +9,8 @@ import genai_prices
 import pytest
 from fleet import finished, listed
 
+from guardrail.viewer.index import RunIndex
+
 EDIT = ("sed -i s/1/2/ cart.py", "")
 RED = ("pytest", "FAILED tests/test_cart.py::test_total\n1 failed in 0.1s")
 GREEN = ("pytest", "1 passed in 0.1s")
@@ -136,3 +138,20 @@ def test_a_new_session_is_read_without_reading_the_others_again(
 def test_with_nothing_to_list_it_says_where_it_looked(project, cli):
     ran = cli("runs")
     assert ran.returncode == 0 and str(project) in ran.stdout and ".claude/projects" in ran.stdout
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        "<ide_opened_file>cart.py is open.</ide_opened_file>\n<ide_selection>a\nb</ide_selection>\n",
+        "# Context from my IDE setup:\n\n## Active file: cart.py\n\n## My request for Codex:\n",
+        "# Files mentioned by the user:\n\n## cart.py\n\n## My request:\n",
+    ],
+)
+def test_a_run_is_named_by_its_request_and_not_by_what_an_editor_put_in_front(context, tmp_path):
+    messages = [
+        {"role": "user", "content": f"{context}Fix the total."},
+        {"role": "assistant", "content": "Done."},
+    ]
+    (tmp_path / "run.json").write_text(json.dumps({"messages": messages}))
+    assert [run.prompt for run in RunIndex([tmp_path]).refresh()] == ["Fix the total."]
