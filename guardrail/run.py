@@ -768,6 +768,10 @@ class Run:
         """The model to call next: the policy's choice, or else the host's own."""
         return self._current_state().model
 
+    def requested_by(self, process: str | None) -> None:
+        """For a proxy: name the `process` that sent a request, so that a dead agent is not called running."""
+        self._recorder.client(process)
+
     @property
     def host_model(self) -> str | None:
         """The model that the host calls unless the policy chooses another. Set it when that changes."""

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -117,7 +118,7 @@ class AccessMiddleware:
         if not _enter(scope, self.api_path):
             raise Refused(403, "this server answers only the agent that it was started for")
         # Some agents are given the address on their command line, which any user can read.
-        if self.api_path and user_of(scope) not in (None, 0, os.geteuid()):
+        if self.api_path and peer_of(scope).user not in (None, 0, os.geteuid()):
             raise Refused(403, "this server answers only the user who started it")
         return self._api
 
@@ -127,10 +128,17 @@ class AccessMiddleware:
         return name == TOKEN_HEADER.encode()
 
 
-def user_of(scope: Scope) -> int | None:
-    """The id of the user whose program sent a request, if it is on this machine and Linux tells."""
+class Peer(NamedTuple):
+    """The client's end of a connection."""
+
+    user: int | None = None
+    inode: int | None = None  # of its socket
+
+
+def peer_of(scope: Scope) -> Peer:
+    """Who sent a request, if their program is on this machine and Linux tells."""
     if sys.platform != "linux" or not (scope.get("client") and is_loopback(scope["client"][0])):
-        return None
+        return Peer()
     client = ipaddress.ip_address(scope["client"][0])
     server = ipaddress.ip_address(scope["server"][0])
     family = socket.AF_INET if client.version == 4 else socket.AF_INET6
@@ -145,11 +153,11 @@ def user_of(scope: Scope) -> int | None:
             kernel.send(header + query)
             answer = kernel.recv(4096, socket.MSG_DONTWAIT)
     except OSError:
-        return None
+        return Peer()
     if struct.unpack_from("H", answer, 4)[0] != _SOCK_DIAG_BY_FAMILY:
-        return None
+        return Peer()
     user, inode = struct.unpack_from("II", answer, 80)
-    return int(user) if inode else -1  # a socket that was closed is reported as root's
+    return Peer(user, inode) if inode else Peer(-1)  # a socket that was closed is reported as root's
 
 
 def _enter(scope: Scope, prefix: str) -> bool:

@@ -24,7 +24,7 @@ from guardrail.agent.programs import is_own_request
 from guardrail.errors import InputError
 from guardrail.guard import Guard
 from guardrail.monitor.spend import price_of
-from guardrail.server.access import user_of
+from guardrail.server.access import peer_of
 from guardrail.server.agents import Simulations, is_simulated_user, recognise
 from guardrail.server.call import GuardedCall
 from guardrail.server.errors import Refused
@@ -179,7 +179,9 @@ class Proxy:
         guarded.is_proxied = True
         if not self._is_private:
             credential = hashlib.sha256(repr([headers.get(name) for name in _CREDENTIALS]).encode())
-            guarded.sender = Sender(credential.hexdigest()[:16], user_of(request.scope))
+            peer = peer_of(request.scope)
+            guarded.sender = Sender(credential.hexdigest()[:16], peer.user)
+            guarded.socket = peer.inode if self._settings.journal else None
             guarded.may_use_workspace = self._may_use_workspace(guarded.sender.user)
 
         agent = recognise(headers, body, guarded.messages)

@@ -70,6 +70,7 @@ class HostRequest:
     # Only a server sets these.
     is_proxied: bool = False  # the caller cannot be sent an exception, but its replies may carry notices
     sender: Sender | None = None
+    socket: int | None = None  # the inode of the sender's, if a journal is to name its process
     size: int = 0  # the bytes of its body
     may_use_workspace: bool = True
     from_known_agent: bool = False  # whose harness compacts, is interrupted, and shows replies to a person

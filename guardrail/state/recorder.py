@@ -33,6 +33,17 @@ class Recorder:
     journal: Journal | None = None
     # By step, as it was recorded. A checkpoint's snapshot is taken again when the user writes.
     _snapshots: dict[int, str] = field(default_factory=dict)
+    _last_sender: str | None = None
+    _client: str | None = None  # as the journal has it
+
+    def client(self, sender: str | None) -> None:
+        """Record a proxy's client. If each request has a new `sender`, as with curl, none is the agent."""
+        client = sender if self._last_sender in (None, sender) else None
+        self._last_sender = sender
+        if self.journal and client != self._client:
+            self._client = client
+            self.journal.add({"type": "client", "client": client})
+            self.flush()
 
     def step(self, state: RunState, reading: Reading, latest: bool) -> None:
         """Record the last step. The files are known only for the `latest` of several that came at once."""

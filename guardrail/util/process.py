@@ -1,8 +1,9 @@
 """Tell whether a run's process is still there, and whether a guarded agent started this one."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 AGENT_VARIABLE = "GUARDRAIL_AGENT"  # `launch` sets it for the agent
@@ -10,6 +11,25 @@ AGENT_VARIABLE = "GUARDRAIL_AGENT"  # `launch` sets it for the agent
 
 def this_process() -> str:
     return f"{os.getpid()}@{_machine()}"
+
+
+@lru_cache(maxsize=1024)  # a client keeps its connection for many requests
+def process_with_socket(inode: int) -> str | None:
+    """The other process that has the socket `inode` open, named as by `this_process`, if /proc tells."""
+    wanted = f"socket:[{inode}]"
+    with suppress(OSError):
+        others = {int(name) for name in os.listdir("/proc") if name.isdecimal()} - {os.getpid()}
+        for pid in sorted(others, reverse=True):  # it is usually among the newest
+            if wanted in _open_files(pid):
+                return f"{pid}@{_machine()}"
+    return None
+
+
+def _open_files(pid: int) -> Iterator[str]:
+    with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as entries:
+        for entry in entries:
+            with suppress(OSError):  # it has just been closed
+                yield os.readlink(entry.path)
 
 
 def is_gone(process: str | None) -> bool:

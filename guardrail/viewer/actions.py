@@ -55,7 +55,13 @@ def answer(run: RunOverview, question_id: str, approved: bool) -> str:
 
 def pause(index: RunIndex, paused: bool) -> str:
     """Hold every rule's action in the journal folders of `index` if `paused`, or else allow them again."""
+    if paused:
+        for place in index.places:  # `view` may be started before the first run has made its folder
+            if not place.exists() and not place.suffix:
+                place.mkdir(0o700, parents=True)
     folders = index.journal_folders
+    if paused and not folders:
+        raise InputError("nothing was paused, since there is no folder of journals; name one")
     for folder in folders:
         if not (paused and Steering(folder).paused_in in folders):
             Steering(folder).pause(paused)

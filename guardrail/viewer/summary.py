@@ -90,6 +90,7 @@ class RunOverview:
     fired: Sequence[Fired] = ()
     held: Sequence[Fired] = ()
     process: str | None = None  # the one that took its last step
+    client: str | None = None  # the agent's own, if `process` is a proxy
     # These two change while the journal does not.
     questions: list[dict[str, Any]] = field(default_factory=list)  # what it is waiting to be told
     unreceived: list[str] = field(default_factory=list)  # a person's commands that it has not taken yet
@@ -105,7 +106,7 @@ class RunOverview:
 
     @property
     def process_gone(self) -> bool:
-        return self.is_open and not self.questions and is_gone(self.process)
+        return self.is_open and not self.questions and (is_gone(self.process) or is_gone(self.client))
 
     @property
     def state(self) -> State:
@@ -214,6 +215,7 @@ def _add_journal(row: RunOverview, run: RecordedRun, guarded: Guarded) -> None:
     row.fired = _fired(guarded.interventions)
     row.held = _fired(guarded.held)
     row.process = guarded.process
+    row.client = guarded.client
     if guarded.verdict:
         row.evidence = {**guarded.verdict.as_json(), "description": guarded.verdict.describe()}
 

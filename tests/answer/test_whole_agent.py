@@ -13,10 +13,11 @@ import pytest
 from experiments.trial_kit import rows, write
 from structlog.testing import capture_logs
 
-from guardrail import GuardrailError, InputError
+from guardrail import Guard, GuardrailError, InputError
 from guardrail.experiments import ab
 from guardrail.experiments.plan import load_plan
 from guardrail.testing import Provider, call
+from guardrail.trajectory.readers import read_runs
 
 TICKETS = [{"task_id": f"t{n}", "instruction": f"Refund order {n}.", "order": n} for n in range(3)]
 TOOLS = {"extends": "no-files", "tools": {"refund": "other"}}
@@ -116,6 +117,13 @@ def answering(text, guard, **options):
             reply = {"role": "assistant", "content": "42" if len(messages) > 1 else text}
             messages = run.step([*messages, reply], usage={"input_tokens": 90, "output_tokens": 10})
     return messages[-1]["content"]
+
+
+def test_a_run_that_names_no_model_is_read_as_the_model_of_its_first_reply(tmp_path):
+    with Guard("observe").watch(journal=tmp_path) as run:
+        run.host_model = "gpt-5-mini"  # as a graph's adapter learns it
+        run.step([{"role": "user", "content": "Go."}, {"role": "assistant", "content": "Done."}])
+    assert [run.model for run in read_runs(tmp_path)] == ["gpt-5-mini"]
 
 
 HOSTS = pytest.mark.parametrize("host", [langgraph, agents_sdk, pydantic_ai])

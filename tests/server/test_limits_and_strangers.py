@@ -14,12 +14,15 @@ from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 
 from guardrail import Guard
+from guardrail.errors import InputError
 from guardrail.monitor.shared import SharedSpend
 from guardrail.server import Server, ServerSettings
 from guardrail.server.access import Access
 from guardrail.sessions import stores
 from guardrail.state.steering import Steering
 from guardrail.testing import Provider
+from guardrail.viewer import actions
+from guardrail.viewer.index import RunIndex
 from guardrail.workspace.home import private
 
 CLAUDE = {"x-claude-code-session-id": "one"}
@@ -207,3 +210,37 @@ def test_a_run_that_is_over_leaves_only_its_edits_in_the_store_and_prune_clears_
     assert len(stores.prune(None, server.runs[0].run_id, dry_run=True)) == 1
     stores.prune(0, None, dry_run=False)
     assert not holds(store, "Mind.")
+
+
+CLIENT = """
+import json, sys, urllib.request
+for line in sys.stdin:
+    request = urllib.request.Request(sys.argv[1], line.encode(), {"content-type": "application/json"})
+    print(json.dumps(json.load(urllib.request.urlopen(request))["choices"][0]["message"]), flush=True)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which process sent a request")
+@pytest.mark.parametrize(("processes", "state"), [([2], "unfinished"), ([1, 1, 1], "running")])
+def test_a_dead_agent_is_not_running_unless_each_request_had_its_own_process(processes, state, tmp_path):
+    messages = [{"role": "user", "content": "Work."}]
+    index = RunIndex([tmp_path])
+    with Provider(endless) as provider, serving({}, provider, journal=tmp_path) as server:
+        command = [sys.executable, "-S", "-c", CLIENT, f"{server.openai_url}/chat/completions"]
+        for requests in processes:
+            with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as agent:
+                for _ in range(requests):
+                    print(json.dumps({"model": "m", "messages": messages}), file=agent.stdin, flush=True)
+                    reply = json.loads(agent.stdout.readline())
+                    result = {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": "ok"}
+                    messages += [reply, result]
+                assert [run.state for run in index.refresh()] == ["running"]
+        assert [run.state for run in index.refresh()] == [state]
+
+
+def test_a_pause_holds_in_a_folder_that_no_run_has_made_yet(tmp_path):
+    actions.pause(RunIndex([tmp_path / "runs"]), True)
+    (tmp_path / "runs" / "nightly").mkdir()
+    assert Steering(tmp_path / "runs" / "nightly").paused
+    with pytest.raises(InputError, match="nothing was paused"):
+        actions.pause(RunIndex([]), True)

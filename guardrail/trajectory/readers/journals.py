@@ -19,7 +19,7 @@ _TYPES: dict[str, Any] = {
     **dict.fromkeys(("risk", "elapsed", "holdout"), int | float),
     **dict.fromkeys(("cost", "own_cost"), int | float | NoneType),
     **dict.fromkeys(("run_id", "action", "rule", "policy", "classifier", "process"), str),
-    **dict.fromkeys(("task_id", "model", "started", "patch", "files", "outcome"), (str, NoneType)),
+    **dict.fromkeys(("task_id", "model", "started", "patch", "files", "outcome", "client"), (str, NoneType)),
     **dict.fromkeys(("tags", "tools", "details", "diffs"), dict),
     "alarm": bool,
 }
@@ -41,6 +41,7 @@ def read(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
     head = 0
     success = None
     process = start.get("process")
+    client = None
     for record in _upgraded(_with_gaps_filled(lines)):
         kind = record.get("type")
         if kind == "step":
@@ -67,6 +68,7 @@ def read(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
                     decision["details"]["marked_wrong"] = record["wrong"]
         head = record.get("head", head)
         process = record.get("process", process)
+        client = record.get("client", client)
 
     surviving = set()
     while head:
@@ -91,12 +93,14 @@ def read(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
         outcome=end.get("outcome"),
         stopped=bool(end.get("stopped_by")),
         process=process,
+        client=client,
     )
     messages = [message for step in guarded.steps if step.survived for message in step.messages]
     spent = {"tokens": 0, "cost": None, **steps.get(len(steps), {}), **end}
     yield RecordedRun(
         messages + end.get("messages", []),
-        **{key: start[key] for key in ("run_id", "task_id", "model", "started", "tags")},
+        **{key: start[key] for key in ("run_id", "task_id", "started", "tags")},
+        model=start["model"] or steps.get(1, {}).get("model"),  # a graph learns it only from the first reply
         success=success,
         tokens=spent["tokens"],
         cost=spent["cost"],
