@@ -70,7 +70,10 @@ def read_known_runs(
         raise InputError("--labels is for logs and journals; a CSV of outcomes has its own success column")
     known = [KnownRun(outcome) for sheet in sheets.values() for outcome in read_outcomes(sheet)]
     runs = sorted(
-        read_runs(logs, labels, skip_broken=skip_broken, tools=policy.tools), key=lambda run: run.run_id
+        read_runs(
+            logs, labels, skip_broken=skip_broken, tools=policy.tools, irreversible=policy.irreversible
+        ),
+        key=lambda run: run.run_id,
     )
     known += [KnownRun(_outcome_of(run, policy, price), run) for run in runs]
 

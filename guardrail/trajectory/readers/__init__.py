@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from guardrail.errors import InputError
@@ -29,6 +29,7 @@ def read_runs(
     *,
     skip_broken: bool = False,
     tools: Mapping[str, Kind] | None = None,
+    irreversible: Sequence[str] = (),
 ) -> Iterator[RecordedRun]:
     """Read recorded runs, one at a time.
 
@@ -41,6 +42,7 @@ def read_runs(
         skip_broken: Pass over a broken file or run with a warning, in place of an error.
         tools: The kinds of your own tools, if the runs are to be scored. With it, even if it is empty,
             you get one warning about the runs in which most calls are of unknown kind.
+        irreversible: Patterns of tools that cannot be undone. That warning counts them as known.
     """
     places = [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
     for place in places:  # a mistyped last path should not wait for all the others to be read
@@ -49,7 +51,7 @@ def read_runs(
     labeller = None if labels is None else Labeller(labels)
     reader = _RunReader(skip_broken)
     runs = (run for place in places for run in reader.runs_at(place))
-    for run in runs if tools is None else checking_tools(runs, tools):
+    for run in runs if tools is None else checking_tools(runs, tools, irreversible):
         if labeller:
             labeller.label(run)
         yield run
@@ -198,16 +200,18 @@ def _task_in(source: Path) -> str | None:
     return found[0] if found else None
 
 
-def checking_tools(runs: Iterable[RecordedRun], tools: Mapping[str, Kind]) -> Iterator[RecordedRun]:
+def checking_tools(
+    runs: Iterable[RecordedRun], tools: Mapping[str, Kind], irreversible: Sequence[str] = ()
+) -> Iterator[RecordedRun]:
     """Pass `runs` on, and then warn once of those in which most calls have no kind, even given `tools`."""
     affected = 0
     kinds = dict[str, Kind]()
     for run in runs:
-        calls = UnknownTools(run.tools_with(tools))
+        calls = UnknownTools(run.tools_with(tools), irreversible=irreversible)
         calls.add_messages(run.messages)
         if calls.worth_a_warning(ended=True):
             affected += 1
             kinds |= calls.kinds
         yield run
     if affected:
-        warn(f"in {count(affected, 'run')}, {ADVICE}\n{suggestion(kinds)}")
+        warn(f"in {count(affected, 'run')}, {ADVICE}\n{suggestion(kinds, irreversible)}")
