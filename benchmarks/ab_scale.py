@@ -1,6 +1,6 @@
 """How `guardrail ab` scales: 32 trials at once against one at a time, and memory at 1,000 trials against 100.
 
-The built-in agent, the openai SDK, bubblewrap and a command grader, with a scripted model on loopback.
+The built-in agent, the openai SDK, the sandbox and a command grader, with a scripted model on loopback.
 """
 
 import argparse

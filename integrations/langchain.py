@@ -35,7 +35,7 @@ class GuardrailState(AgentState[Any]):
 
 
 class GuardrailMiddleware(AgentMiddleware[GuardrailState, Any]):
-    """Guards every run of an agent.
+    """Guards every run of an agent. A checkpoint does not keep an earlier branch's `ToolMessage.artifact`.
 
     Args:
         guard: The guard to apply.

@@ -1,4 +1,7 @@
-"""Decide which of a reviewer's tests prove a fault: they fail on the work, and pass on its version."""
+"""Decide which of a reviewer's tests prove a fault: they fail on the work, and pass on its version.
+
+A test inside a source file, such as a unit test in Rust, proves nothing: it cannot be parted from the fix.
+"""
 
 import re
 import textwrap
