@@ -26,6 +26,7 @@ class Ranking:
     leaders: list[Attempt]  # those that nothing has told apart yet
     losers: list[Attempt] = field(default_factory=list)  # the better first
     decided_by: str | None = None  # the last signal or selector that put an attempt behind the winner
+    reasons: str = ""  # the judge's, if it compared them
     merged: list[list[Attempt]] = field(default_factory=list)  # groups that reached the same files
 
     @property

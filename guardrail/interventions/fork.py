@@ -246,6 +246,7 @@ def conclude(state: RunState, fork: ForkState, winner: Attempt | None = None) ->
         "attempts": [_summary(fork, a) for a in fork.attempts if a.index or fork.length(a)],
         "merged": [[attempt.index for attempt in group] for group in ranking.merged],
         "decided_by": ranking.decided_by,
+        **({"reasons": ranking.reasons} if ranking.reasons else {}),
         **restore_details(restored),
         **not_installed,
     }
@@ -286,6 +287,8 @@ def _rank(state: RunState, fork: ForkState) -> Ranking:
     judge = Comparison(config, state.ask, state.log) if config else None
     selectors = named_selectors(options.select, judge, fork.origin, options.timeout)
     ranking = best(viable or attempts, state.start, state.verifiers, selectors)
+    if judge:
+        ranking.reasons = judge.reasons
     for attempt in ranking.attempts:
         state.keep_verdict(attempt)
     return ranking

@@ -1,4 +1,6 @@
+import gzip
 import json
+import re
 
 import pytest
 from scripts import DIALECTS, TASK, bash, commands, guard_with, made, notes, play, rule, shell
@@ -166,6 +168,17 @@ def test_each_selector_can_decide(folder, select, kept):
     guard = guard_with(fork(**options), classifier=lambda features: features["length"] / 100)
     play(guard, [bash("ls"), write("a"), bash("pwd"), "A.", write("b"), "B."], folder)
     assert (folder / "a.txt").read_text() == f"{kept}\n"
+
+
+def test_the_judges_reasons_for_a_winner_are_journaled(folder, tmp_path):
+    register.model("referee")(
+        lambda prompt: f"It writes b.\nBEST: {2 if '+b' in prompt.partition('Attempt 2.')[2] else 1}"
+    )
+    options = {"from": "here", "branches": 2, "steps": "end", "select": "judge", "judge": "referee"}
+    script = [bash("ls"), write("a"), "A.", write("b"), "B."]
+    play(guard_with(fork(**options)), script, folder, journal=tmp_path / "runs")
+    (journal,) = (tmp_path / "runs").glob("*.jsonl.gz")
+    assert re.search(r'"reasons": ?"It writes b\."', gzip.decompress(journal.read_bytes()).decode())
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)
