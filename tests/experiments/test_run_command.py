@@ -171,3 +171,28 @@ def test_a_denied_command_is_not_run(folder):
         with pytest.raises(GuardrailError, match="--fenced cannot see a call before it runs"):
             run(provider, folder, "--yes", "--fenced", policy=policy)
     assert os.listdir(folder) == ["allowed"] and not provider.refused
+
+
+@pytest.mark.parametrize(
+    ("edit", "check", "verdict", "code"),
+    [
+        ("touch more", "test -f needed", "accepted", 0),
+        ("rm needed", "test -f needed", "rejected", 1),
+        ("touch more", "false", "unchecked", 3),
+        ("ls", "test -f needed", "unchanged", 0),
+    ],
+)
+def test_the_verdict_of_a_given_check_is_the_exit_code(folder, edit, check, verdict, code):
+    (folder / "needed").touch()
+    with Provider([bash(edit), "Done.", "Done."]) as provider:
+        done = run(provider, folder, "-y", "--json", "--check", check)
+    result = json.loads(done.stdout)
+    assert (done.exit_code, result["verdict"], result["evidence"]["status"]) == (code, verdict, verdict)
+
+
+def test_a_limit_on_cost_ends_the_run_with_1_and_is_refused_for_a_model_with_no_price(folder):
+    with Provider([bash("ls"), bash("ls"), "Done."]) as provider:
+        with pytest.raises(GuardrailError, match="price"):
+            run(provider, folder, "-y", "--max-cost", 1)
+        done = run(provider, folder, "-y", "--json", "--max-cost", 0.000001, model="openai:gpt-5")
+    assert (done.exit_code, json.loads(done.stdout)["outcome"]) == (1, "cost limit")
