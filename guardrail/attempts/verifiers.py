@@ -133,6 +133,9 @@ class Verifiers:
 
         checks = {check.name: check for check in (*work.verdict.checks, *results)}
         changed = work.snapshot is None or work.files_key != work.baseline(start).files_key
+        # An empty folder makes another snapshot, but no file has changed and no test has run.
+        if any(check.kind == "tests" and check.status == "unchanged" for check in checks.values()):
+            changed = False
         return replace(work, verdict=Verdict(signals, findings, tuple(checks.values()), changed, work.name))
 
     def verify_all(self, work: Attempt, start: Attempt, signals: Collection[str] | None = None) -> Attempt:

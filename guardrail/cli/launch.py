@@ -44,6 +44,7 @@ from guardrail.launch.checker import (
     EXIT_CODES,
     Checker,
     changed_policy,
+    has_verdict_on,
     open_checker,
     with_verdicts,
 )
@@ -116,9 +117,10 @@ def command(
 
     # `rules` guards the agent's steps, and `verdicts` gives the verdict on what it leaves.
     rules = Policy.load(policy or ("review" if reviewer else DEFAULT_POLICY))
-    if not rules.check and (attempts or report or no_proxy or reviewer):
+    if not rules.check and (rules.reviewer or attempts or report or no_proxy or reviewer):
         rules = changed_policy(rules, check="auto")
-    rules = with_max_cost(with_verdicts(rules, check=check, judge=judge, reviewer=reviewer), max_cost)
+    rules = with_verdicts(rules, check=check, judge=judge, reviewer=reviewer or rules.reviewer)
+    rules = with_max_cost(rules, max_cost)
     urls = BaseUrls(openai_url, anthropic_url)
     rules = _with_same_program(rules, agent, urls)
     verdicts = rules if rules.files == "none" else with_verdicts(rules, check=rules.check)
@@ -165,8 +167,8 @@ def command(
             if not comparing and agent.judge and attempts != 1 and (upstreams or task):
                 judged = _with_same_program(with_verdicts(verdicts, judge=agent.judge), agent, urls)
                 comparing = judged.judge
-                if not has_tests:  # otherwise it only compares, and the tests give the verdict
-                    checker.use(judged)
+            if comparing and not has_tests:  # otherwise it only compares, and the tests give the verdict
+                checker.use(with_verdicts(verdicts, judge=comparing))
             ending = _run_in_copies(launch, checker, comparing, settings, attempts, patch, json)
         else:
             settings.update(workspace=folder, store=store or private("server"), port=port)
@@ -328,13 +330,14 @@ def _run_in_folder(
 def _check_at_exit(launch: Launch, checker: Checker, is_interactive: bool) -> Outcome:
     """The verdict on the files as they are now. Nothing is checked again that the guard has just checked."""
     runs = launch.main_runs
-    work = checker.as_seen_by(runs, checker.attempt(checker.workspace.snapshot()))
+    work = checker.as_seen_by(runs, checker.left_by_agent())
     if is_interactive and runs and runs[-1].evidence:
         # A person also works in the folder, so each request has its own verdict. The last change counts.
         verdicts = [run.evidence for run in runs if run.evidence]
         changed = [verdict for verdict in verdicts if verdict.status != "unchanged"]
         work = replace(work, verdict=replace((changed or verdicts)[-1], name=work.name))
-    elif launch.was_stopped or (is_interactive and runs):
+    elif launch.was_stopped or (is_interactive and runs) or has_verdict_on(runs, work):
+        # A rule may spend the judge or reviewer only on some work, such as risky work.
         work = checker.verify(work, ["check"])
     else:
         work = checker.verify(work)
@@ -358,6 +361,11 @@ def _run_in_copies(
     assert winner
     if patch:
         patch.write_bytes(outcome.patch.encode(errors="surrogateescape"))
+        tell(
+            f"Wrote the best change to {patch}."
+            if outcome.patch
+            else f"No change was kept: {patch} is empty."
+        )
     with suppress(OSError):
         for stream, data in (
             (sys.stderr, winner.errors),

@@ -320,6 +320,7 @@ class Contest:
     def _showing(self, stage: str, work: Callable[[], T]) -> T:
         running = in_background(work, BaseException)
         self._busy = running
+        self.show(self.workers, stage)  # however quick the stage is, the last attempt's end is shown
         while not wait([running], POLL_SECONDS).done:
             self.show(self.workers, stage)
         return running.result()

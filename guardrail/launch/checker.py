@@ -79,6 +79,7 @@ class Checker:
 
     def __post_init__(self) -> None:
         self.verifiers = for_policy(self.context)
+        self._started_at = self.workspace.taken_at
 
     def use(self, policy: Policy) -> None:
         """Go by another policy. Call it before anything is checked."""
@@ -111,6 +112,14 @@ class Checker:
     def attempt(self, snapshot: str, name: str = ".") -> Attempt:
         return replace(self.start, name=name, snapshot=snapshot)
 
+    def left_by_agent(self) -> Attempt:
+        """The present files. Checking out older commits is no edit, so `start` moves with any checkout."""
+        workspace = self.workspace
+        snapshot = workspace.snapshot()
+        baseline = workspace.baseline(workspace.start, self._started_at, snapshot, workspace.taken_at)
+        self.start = replace(self.start, snapshot=baseline)
+        return self.attempt(snapshot)
+
     def as_seen_by(self, runs: Sequence[Run], work: Attempt) -> Attempt:
         """`work`, with the request and the answer of the agent's `runs`, and any verdict that still holds."""
         if not runs:
@@ -120,7 +129,7 @@ class Checker:
         work = replace(work, task=task, path=seen.path, answer=seen.answer, environment=seen.environment)
         if any(run.stopped for run in runs):
             work = replace(work, ending="stopped")
-        if len(runs) == 1 and seen.snapshot == work.snapshot and runs[0].answered:
+        if has_verdict_on(runs, work):
             return replace(work, verdict=seen.verdict)
         return work
 
@@ -180,6 +189,11 @@ class Checker:
         elif ranking.merged and not ranking.decided_by and len(ranking.leaders) == 1:
             why = "The best ones made the same change."
         return Choice(ranking.attempts, why)
+
+
+def has_verdict_on(runs: Sequence[Run], work: Attempt) -> bool:
+    """Whether the guard's rules have had their say on these very files."""
+    return len(runs) == 1 and runs[0].answered and runs[0].attempt.snapshot == work.snapshot
 
 
 def _place(attempt: Attempt) -> tuple[int, bool]:

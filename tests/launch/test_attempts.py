@@ -240,3 +240,22 @@ def test_a_terminal_shows_progress_and_a_signal_leaves_no_change_and_no_process(
         time.sleep(0.05)
     assert launcher.returncode
     assert shop.shell("git status --porcelain --ignored") == ""
+
+
+def test_with_no_tests_a_policys_judge_gives_the_verdict_and_each_attempt_and_the_patch_are_named(shop):
+    shop.shell("git rm -q test_shop.py Makefile")
+    policy = shop.outside("p.yaml", "judge: {command: 'echo VERDICT: accept'}")
+    options = (
+        "--attempts",
+        2,
+        "--no-proxy",
+        "--policy",
+        policy,
+        "--task",
+        "Add count.",
+        "--patch",
+        "../a.patch",
+    )
+    ran = shop.guardrail("launch", *options, *by_attempt(shop.GOOD, "exit 1"))
+    assert ran.code == 0
+    assert all(text in ran.err for text in ("Attempt 1: ", "Attempt 2: failed", "change to ../a.patch"))

@@ -131,3 +131,30 @@ def test_what_cannot_work_is_refused_before_the_agent_starts(shop, options, caus
     assert ran.code == 2
     assert re.search(cause, ran.err)
     assert shop.shell("git status --porcelain") == ""
+
+
+def test_an_empty_folder_is_no_change_and_so_no_accepted_work(shop):
+    ran = shop.guardrail("launch", "--no-proxy", "--json", "--", "mkdir", "reports")
+    assert (ran.code, ran.json["verdict"]) == (0, "unchanged")
+
+
+@pytest.mark.parametrize(("edit", "verdict"), [("true", "unchanged"), ("echo > shop.py", "rejected")])
+def test_at_exit_a_checkout_of_older_commits_is_no_regression_but_an_edit_on_them_is(shop, edit, verdict):
+    shop.shell("git branch release && cp test_shop.py test_more.py && git add -A && git commit -qm More")
+    ran = shop.guardrail("launch", "--no-proxy", "--json", "--", "sh", "-c", f"git checkout release; {edit}")
+    assert ran.json["verdict"] == verdict
+    assert "test_more" not in ran.out
+
+
+@pytest.mark.parametrize(
+    ("rules", "checks"),
+    [
+        ("[{when: {final: true, alarm: true, review_passes: false}, do: nudge}]", ["tests"]),
+        ("[]", ["tests", "review"]),
+    ],
+    ids=["a rule keeps it for risky work", "no rule names it"],
+)
+def test_a_policys_reviewer_is_spent_unless_its_rule_holds_it_back(shop, rules, checks):
+    policy = shop.outside("p.yaml", f"reviewer: {{command: cat}}\nrules: {rules}")
+    ran = launch(shop, [bash(shop.GOOD), "Done."], "--policy", policy, "--json")
+    assert (ran.code, [check["name"] for check in ran.json["evidence"]["checks"]]) == (0, checks)
