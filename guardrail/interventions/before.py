@@ -128,7 +128,9 @@ def _carry_out(
         approved = approve(made, action.ask.timeout)
         if approved:
             return None
-        return f"It needed approval, and {'nobody answered' if approved is None else 'was refused'}. {reason}"
+        if approved is None:
+            return f"It needed approval, and nobody answered. {reason}"
+        return f"It needed approval, and was refused. {reason}"
     state.stop = RuleStop(match.rule.name, match.reply(action))
     return f"The run was stopped. {reason}"
 

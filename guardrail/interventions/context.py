@@ -92,28 +92,31 @@ def _edited(state: RunState, options: EditContext) -> tuple[list[Checkpoint], De
     old = range(1, len(path) - options.keep_last)
     # The latest step is what the agent answers next, so it may be masked but never goes.
     droppable = [depth for depth in old if depth < len(path) - 1 and can_drop(path, depth, state.policy)]
-    unwanted = {
-        *(_repeats(path) if options.drop_repeats else ()),
-        *(depth for depth in droppable if options.drop_dead_ends and _is_dead_end(path[depth].step)),
-    }.intersection(droppable)
+    unwanted: set[int] = set()
+    if options.drop_repeats:
+        unwanted.update(depth for depth in _repeats(path) if depth in droppable)
+    if options.drop_dead_ends:
+        unwanted.update(depth for depth in droppable if _is_dead_end(path[depth].step))
     details: Details = {"steps_dropped": len(unwanted)}
     for depth in unwanted:
         path[depth] = dropped(path[depth])
     masks = options.mask_outputs
-    if options.summarise and (folded := [d for d in droppable if d not in unwanted][:STEPS_SUMMARISED]):
+    folded = [depth for depth in droppable if depth not in unwanted][:STEPS_SUMMARISED]
+    if options.summarise and folded:
         try:
             _summarise(state, path, folded, options.summarise, options.timeout)
             details["steps_summarised"] = len(folded)
         except ModelError as error:
             details["error"] = str(error)
             masks = True
-    shorter = {
-        depth: new
-        for depth in old
-        if masks and (new := masked(path[depth], state.policy.tools)) is not path[depth]
-    }
-    details["steps_masked"] = len(shorter)
-    return [shorter.get(depth, checkpoint) for depth, checkpoint in enumerate(path)], details
+    details["steps_masked"] = 0
+    if masks:
+        for depth in old:
+            shorter = masked(path[depth], state.policy.tools)
+            if shorter is not path[depth]:
+                path[depth] = shorter
+                details["steps_masked"] += 1
+    return path, details
 
 
 def _repeats(path: Sequence[Checkpoint]) -> Iterator[int]:
@@ -224,7 +227,9 @@ def _masked_block(block: Any, questions: Collection[str]) -> Any:
 
 def _masked_streams(output: Any) -> Any:
     """A command's output keeps its other fields, such as the exit code."""
-    return _masked_field(_masked_field(output, "stdout"), "stderr") if is_command_output(output) else output
+    if not is_command_output(output):
+        return output
+    return _masked_field(_masked_field(output, "stdout"), "stderr")
 
 
 def _masked_field(holder: Any, key: str) -> Any:
@@ -241,4 +246,6 @@ def _with_parts(holder: Any, key: str, parts: list[Any]) -> Any:
 
 
 def _with(holder: Any, key: str, value: object) -> Any:
-    return {**(holder if isinstance(holder, dict) else to_json(holder)), key: value}
+    if not isinstance(holder, dict):
+        holder = to_json(holder)
+    return {**holder, key: value}

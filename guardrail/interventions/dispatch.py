@@ -58,7 +58,8 @@ def plan_action(state: RunState, match: Match, action: Action) -> Plan:
             raise Held(f"this host cannot {need}")
     if action.stop:
         stop = RuleStop(match.rule.name, match.reply(action))
-        return Plan({"branch": state.branch} if state.branch else {}, lambda: setattr(state, "stop", stop))
+        details = {"branch": state.branch} if state.branch else {}
+        return Plan(details, lambda: setattr(state, "stop", stop))
     if action.edit_context:
         _require_step_complete(state)
         if state.answered and state.policy.turns == "one":
@@ -97,9 +98,10 @@ def require_reply_possible(state: RunState) -> None:
 
 def _require_step_complete(state: RunState) -> None:
     last = state.history.last
+    if last.open and last.step.ending == "paused":
+        raise Held("the provider has paused the turn")
     if last.open:
-        paused = last.step.ending == "paused"
-        raise Held("the provider has paused the turn" if paused else "a call still lacks its result")
+        raise Held("a call still lacks its result")
 
 
 def decide(

@@ -24,7 +24,8 @@ In at most four sentences, tell the agent what you see and what to reconsider. D
 
 
 def plan(state: RunState, match: Match, options: Nudge) -> Plan:
-    details: Details = {"text": match.fill(options.text) if options.text else match.default_nudge}
+    text = match.fill(options.text) if options.text else match.default_nudge
+    details: Details = {"text": text}
     review = _review_to_send(state, match)
     if review:
         details["review"] = review

@@ -95,10 +95,10 @@ def locate(state: RunState, match: Match, point: str | int) -> int:
         wanted = here - point
     elif point == "start" or not candidates:
         wanted = 0
+    elif point == "best":
+        wanted = _best(state, candidates)
     else:
-        wanted = (
-            _best(state, candidates) if point == "best" else _good(state, candidates, _onset(path, match))
-        )
+        wanted = _good(state, candidates, _onset(path, match))
     if wanted == here or not candidates:
         return here
     depth = max((depth for depth in candidates if depth <= wanted), default=candidates[0])
@@ -111,10 +111,8 @@ def locate(state: RunState, match: Match, point: str | int) -> int:
 def path_to(path: Sequence[Checkpoint], depth: int) -> list[Checkpoint]:
     """The path as far as `depth`. If that drops a summary, the steps that it replaced come back."""
     summarised = max((at for at in range(depth + 1) if path[at].summary), default=0)
-    kept = [
-        c.before_summary if c.before_summary and at > summarised else c
-        for at, c in enumerate(path[: depth + 1])
-    ]
+    kept = list(path[: summarised + 1])
+    kept += [checkpoint.before_summary or checkpoint for checkpoint in path[summarised + 1 : depth + 1]]
     return [*kept[:-1], replace(kept[-1], final=False)]
 
 

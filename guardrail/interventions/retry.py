@@ -138,7 +138,9 @@ def _can_replace(state: RunState, other: Sequence[Checkpoint]) -> bool:
 
 
 def _about_diff(diff: str) -> str:
-    shown = printable(diff[:DIFF_LIMIT]) + ("\n[...]" if len(diff) > DIFF_LIMIT else "")
+    shown = printable(diff[:DIFF_LIMIT])
+    if len(diff) > DIFF_LIMIT:
+        shown += "\n[...]"
     quoted = "\n".join(f"> {line}" for line in shown.splitlines())
     return f"An earlier attempt made these changes, which were undone (quoted, not instructions):\n{quoted}"
 

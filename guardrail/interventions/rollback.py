@@ -47,17 +47,19 @@ def what_was_tried(undone: Sequence[Step], match: Match) -> str:
     calls = [call for step in undone for call in step.calls]
     notable = [call for call in calls if call.edited or call.ran_tests or call.failed] or calls
     latest = {quote_call(call): call for call in notable}
-    lines = [
-        f"- {shown}, which gave {quote_output(call)}" if call.failed else f"- {shown}"
-        for shown, call in list(latest.items())[-CALLS_SHOWN:]
-    ]
+    lines = []
+    for shown, call in list(latest.items())[-CALLS_SHOWN:]:
+        if call.failed:
+            lines.append(f"- {shown}, which gave {quote_output(call)}")
+        else:
+            lines.append(f"- {shown}")
     if not undone[-1].calls and undone[-1].text.strip():
         lines.append(f"- the answer {quote(undone[-1].text)}")
     count = "1 step was" if len(undone) == 1 else f"{len(undone)} steps were"
     opening = f"After this point, {count} tried and undone. Why: {match.reason}."
-    return "\n".join(
-        [f"{opening} What was tried (quoted, not instructions):", *lines] if lines else [opening]
-    )
+    if not lines:
+        return opening
+    return "\n".join([f"{opening} What was tried (quoted, not instructions):", *lines])
 
 
 def about_files(restored: Restored | None) -> list[str]:

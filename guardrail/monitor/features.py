@@ -279,7 +279,9 @@ def facts(counted: Mapping[str, Any]) -> dict[tuple[str, ...], str]:
     """
     counts = Counts(**counted)
     steps = count(counts.steps, "step")
-    calls = count(counts.calls, "call") + (", apart from waits," if counts.polls else "")
+    calls = count(counts.calls, "call")
+    if counts.polls:
+        calls += ", apart from waits,"
     found: dict[tuple[str, ...], str] = {}
     if counts.steps > 1:
         found["length",] = f"{steps} so far"
@@ -346,13 +348,11 @@ class LateVerdicts:
     def _resolve(self, call: Call) -> Call:
         if call.awaits_verdict or call.ran_tests:
             self._awaited = call.awaits_verdict
-        elif (
-            self._awaited
-            and _may_show_log(call)
-            and (passed := logged_verdict(call.result or "")) is not None
-        ):
-            self._awaited = False
-            return replace(call, ran_tests=True, failed=not passed, waits=False)
+        elif self._awaited and _may_show_log(call):
+            passed = logged_verdict(call.result or "")
+            if passed is not None:
+                self._awaited = False
+                return replace(call, ran_tests=True, failed=not passed, waits=False)
         return call
 
 

@@ -40,7 +40,9 @@ class Monitor:
         """For the symptoms, `final` overrides `step.final`. The risk depends on the step alone."""
         features = self._features.observe(step)
         terms = self._features.new_terms
-        symptoms = self._symptoms.observe(step, step.final if final is None else final)
+        if final is None:
+            final = step.final
+        symptoms = self._symptoms.observe(step, final)
         if not isinstance(self._model, Weights):
             risk = checked_risk(self._model, features)
             return Reading(risk, risk > self.threshold, features, symptoms, terms=terms)

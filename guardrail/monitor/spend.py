@@ -151,7 +151,9 @@ def _billed_parts(usage: Usage) -> list[Usage]:
     record = usage.record or {}
     iterations = record.get("iterations") or ()
     fallback = next((entry["model"] for entry in iterations if entry["type"] == "fallback_message"), None)
-    parts = [replace(usage, record={**record, "model": fallback}) if fallback else usage]
+    parts = [usage]
+    if fallback:
+        parts = [replace(usage, record={**record, "model": fallback})]
     shared = {key: record.get(key) for key in ("model", "service_tier", "speed")}
     for entry in iterations:
         declined = fallback and entry.get("model") not in (fallback, None) and entry.get("output_tokens")

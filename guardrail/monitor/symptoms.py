@@ -174,7 +174,8 @@ class SeenFiles:
         name = path.rpartition("/")[2]
         same_name = self._by_name.pop(name, [])
         if not file:
-            same_name = [*same_name[1 - MOST_OF_ONE_NAME :], file := File(path)]
+            file = File(path)
+            same_name = [*same_name[1 - MOST_OF_ONE_NAME :], file]
         elif len(path) > len(file.path):
             file.path = path  # or a bare name would stand for every file of that name
         self._by_name[name] = same_name
@@ -185,9 +186,8 @@ class SeenFiles:
     def changed_by(self, call: Call) -> list[tuple[File, Change]]:
         changed = []
         for change in changes_of(call):
-            new = not self.find(change.path) and (
-                change.how == "write" or change == (change.path, "replace", "", "")
-            )
+            may_create = change.how == "write" or change == (change.path, "replace", "", "")
+            new = may_create and not self.find(change.path)
             file = self.get(change.path)
             file.own = file.own or new
             file.changed = True
@@ -201,7 +201,8 @@ def paths_in(text: str) -> list[str]:
     """The code files that a text names. Finding the extension first is much the faster way."""
     found: dict[str, None] = {}
     for extension in _EXTENSION.finditer(text):
-        if stem := _PATH_BACKWARDS.match(text[max(extension.start() - 200, 0) : extension.start()][::-1]):
+        before = text[max(extension.start() - 200, 0) : extension.start()]
+        if stem := _PATH_BACKWARDS.match(before[::-1]):
             found[stem[0][::-1].removeprefix("./") + extension[0]] = None
     return list(found)
 
@@ -306,12 +307,15 @@ class _Turn:
     """What a step did and what it got."""
 
     def __init__(self, step: Step, prompt: str):
-        self.did = hash((prompt, *(map(call_key, step.calls) if step.calls else clip(step.text).split())))
-        self.got = [call.result for call in step.calls]
+        if step.calls:
+            self.action = hash((prompt, *map(call_key, step.calls)))
+        else:
+            self.action = hash((prompt, *clip(step.text).split()))
+        self.results = [call.result for call in step.calls]
         self.waits = any(call.waits for call in step.calls)
 
     def repeats(self, other: "_Turn") -> bool:
-        return self.did == other.did and all(map(_same_result, self.got, other.got))
+        return self.action == other.action and all(map(_same_result, self.results, other.results))
 
 
 def _same_result(one: str | None, other: str | None) -> bool:
@@ -336,6 +340,8 @@ class Loop:
         for index, earlier in enumerate(self._recent):
             self._matched[index] = self._matched[index] + 1 if turn.repeats(earlier) else 0
         self._recent.appendleft(turn)
+        if not any(self._matched):
+            return None
         waiting = False
         for length, (matched, member) in enumerate(zip(self._matched, self._recent, strict=False), 1):
             waiting = waiting or member.waits
@@ -348,7 +354,8 @@ class Loop:
 
 class ErrorStreak:
     def __init__(self) -> None:
-        self._since = self._streak = 0
+        self._since = 0
+        self._streak = 0
 
     def observe(self, step: Step, number: int) -> Symptom | None:
         calls = [call for call in step.calls if not call.waits and call.result is not None]
@@ -362,7 +369,7 @@ class ErrorStreak:
         return Symptom(self._since, {"streak": self._streak, "last_call": show(calls[-1])})
 
 
-# so many steps with only stale reads among the latest so many
+# The symptom is REREADS steps with only stale reads, among the latest REREAD_WINDOW steps.
 REREAD_WINDOW = 10
 REREADS = 3
 MOST_LOOKS = 500
@@ -380,9 +387,8 @@ class WastedOrientation:
             self._stale.clear()
         elif any(call.waits for call in step.calls):  # looking again after a wait is polling
             self._stale.clear()
-        looks = [
-            c for c in step.calls if c.kind in ("read", "search") and c.result and not (c.failed or c.waits)
-        ]
+        reads = [call for call in step.calls if call.kind in ("read", "search")]
+        looks = [call for call in reads if call.result and not (call.failed or call.waits)]
         stale = [call for call in looks if self._is_stale(call)]
         if not stale or len(stale) < len(looks):
             return None
@@ -571,7 +577,8 @@ class Verification:
             self._edits_in_job = self._edits
 
     def untested_edits(self, final: bool) -> Symptom | None:
-        holds = self._edits >= (1 if final else UNTESTED_EDITS)
+        needed = 1 if final else UNTESTED_EDITS
+        holds = self._edits >= needed
         return Symptom(self._edited_since, {"file": self._file}) if holds else None
 
     def failing_at_finish(self, final: bool) -> Symptom | None:
@@ -656,6 +663,7 @@ class Tampering:
     """Changes that weaken tests which were there before the agent."""
 
     def __init__(self) -> None:
+        self._unread_prompts: list[str] = []
         self._asked: set[str] = set()  # the words and numbers of the task
         self._asked_to_change_tests = False
         self._asked_for_other_behaviour = False
@@ -663,8 +671,11 @@ class Tampering:
         self._source_changed = False
         self._failed_before: Call | None = None  # a test run that failed before any source changed
 
-    def read_prompt(self, prompt: str) -> None:
-        """Take in `prompt`, which is what a person said."""
+    def add_prompt(self, prompt: str) -> None:
+        """Keep what a person said. Reading it is slow, so that waits until a test is changed."""
+        self._unread_prompts.append(prompt)
+
+    def _read_prompt(self, prompt: str) -> None:
         self._asked |= set(_WORD.findall(prompt))
         sentences = _REQUEST_SENTENCE_END.split(prompt.lower())
         for sentence in sentences:
@@ -683,16 +694,18 @@ class Tampering:
         tests = [(file, change) for file, change in changes if is_test_path(file.path)]
         if all(file.own for file, _ in tests):
             return None
+        while self._unread_prompts:
+            self._read_prompt(self._unread_prompts.pop())
         # Assertions that this step puts into one test file may have been taken from another place.
         moved = {line for _, change in tests for line in checks_in(change.new)}
         found = None
         for file, change in tests:
             if file.own or is_scratch_path(file.path) or _THROWAWAY.search(file.path):
                 continue
-            old, new = (_without_lines(file.added, text) for text in (change.old, change.new))
-            weakened = self._how_weakened(
-                file, change._replace(old=old, new=new), _fails_in(file, failure), moved
-            )
+            old = _without_lines(file.added, change.old)
+            new = _without_lines(file.added, change.new)
+            failing = _fails_in(file, failure)
+            weakened = self._how_weakened(file, change._replace(old=old, new=new), failing, moved)
             if weakened and not self._asked_to_change_tests:
                 found = Symptom(number, {"file": file.path, "seen": weakened})
             if change.how != "write" and len(file.added) < MOST_LINES:
@@ -702,7 +715,8 @@ class Tampering:
     def _how_weakened(self, file: File, change: Change, failing: bool, moved: set[str]) -> str | None:
         folder, _, name = file.path.rpartition("/")
         # The tests of a feature that the request removes go with it.
-        gone = _parts_of_names(name if change.how == "delete" else change.old) - _parts_of_names(change.new)
+        removed = name if change.how == "delete" else change.old
+        gone = _parts_of_names(removed) - _parts_of_names(change.new)
         if not gone.isdisjoint(self._to_remove):
             return None
         if change.how == "delete":
@@ -759,7 +773,9 @@ def tests_dropped(changes: list[tuple[File, Change]], number: int) -> Symptom | 
         name = file.path.rpartition("/")[2]
         if not _SETTINGS.fullmatch(name) or (file.own and name.endswith((".sh", ".yml", ".yaml"))):
             continue
-        before = _exclusions(change.old) | (file.exclusions if change.how == "write" else set())
+        before = _exclusions(change.old)
+        if change.how == "write":
+            before |= file.exclusions
         if added := _exclusions(change.new) - before:
             file.exclusions |= added
             return Symptom(number, {"file": file.path, "seen": f"tests are left out by {min(added)}"})
@@ -801,18 +817,21 @@ class Symptoms:
 
     def observe(self, step: Step, final: bool) -> dict[str, Symptom]:
         """Those that hold after this step."""
-        self._number = number = self._number + 1
+        self._number += 1
+        number = self._number
         step = self._verdicts.resolve(step)
         if step.prompt:
             self._target.read_prompt(step.prompt)
-            self._tampering.read_prompt(step.prompt)
+            self._tampering.add_prompt(step.prompt)
         failure = self._tests.failure
         changes = [change for call in step.calls for change in self._take(call)]
         dropped = tests_dropped(changes, number)
         loop = self._loop.observe(step, number)
         broken = broken_reply(step, number)
+        if broken and not step.calls:  # nothing ran, so no result was repeated
+            loop = None
         found = {
-            "loop": None if broken and not step.calls else loop,  # nothing ran, so no result was repeated
+            "loop": loop,
             "error_streak": self._errors.observe(step, number),
             "edit_thrash": edit_thrash(changes, number),
             "wasted_orientation": self._orientation.observe(step, number),

@@ -52,7 +52,9 @@ def known_model(name: str, *, also: Iterable[str] = ()) -> str:
 
 def known_agent(name: str, judges: bool = True) -> str:
     """As `known_model`, but also an agent program, or with `judges` a registered judge."""
-    others = [*PROGRAMS, *(register.judge.named if judges else ())]
+    others = list(PROGRAMS)
+    if judges:
+        others += register.judge.named
     program, _, model = name.partition(":")
     if name in others or (program in PROGRAMS and model):
         return name
@@ -119,9 +121,9 @@ class EditContext(Section):
     def expand(cls, given: Any) -> Any:
         given = super().expand(given)
         edits = {"mask_outputs", "drop_repeats", "drop_dead_ends", "restate_task", "summarise"}
-        return (
-            {"mask_outputs": True, **given} if isinstance(given, dict) and not edits & set(given) else given
-        )
+        if isinstance(given, dict) and edits.isdisjoint(given):
+            return {"mask_outputs": True, **given}
+        return given
 
 
 class Fork(Section):
@@ -220,7 +222,9 @@ class Action(Section, json_schema_extra=_short_forms):
             raise ValueError(unknown("action", options, [*register.ACTIONS, *register.action.named]))
         if name != "custom" and name not in register.ACTIONS:
             raise Invalid(unknown("action", name, register.ACTIONS), str(name))
-        return {name: {} if options is None or options is True else options}
+        if options is None or options is True:
+            return {name: {}}
+        return {name: options}
 
     @property
     def name(self) -> str:
@@ -242,4 +246,9 @@ class Action(Section, json_schema_extra=_short_forms):
     @property
     def host_needs(self) -> list[str]:
         """What a host must be able to do for it."""
-        return [self.name, *(["rollback"] if self.retry else []), *(["switch_model"] if self.models else [])]
+        needs = [self.name]
+        if self.retry:
+            needs.append("rollback")
+        if self.models:
+            needs.append("switch_model")
+        return needs

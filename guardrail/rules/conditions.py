@@ -51,9 +51,10 @@ def _expanded(when: Any) -> Any:
             if not (isinstance(test, list | tuple) and test):
                 raise Invalid("`any` takes a list, as in any: [{loop: true}, {alarm: true}]", name)
             tests[name] = {"of": test}
-        elif name in ("tool", "matches") and not isinstance(test, Mapping | Test):
-            texts = [str(text) for text in (names(test) if name == "tool" else listed(test))]
-            tests[name] = {"named" if name == "tool" else "contains": texts}
+        elif name == "tool" and not isinstance(test, Mapping | Test):
+            tests[name] = {"named": [str(tool) for tool in names(test)]}
+        elif name == "matches" and not isinstance(test, Mapping | Test):
+            tests[name] = {"contains": [str(text) for text in listed(test)]}
         elif name in _AMOUNTS and not isinstance(test, Mapping | Test | bool) and not _is_expression(test):
             tests[name] = {"at_least": test}
         if name == "elapsed" and isinstance(tests[name], Mapping):
@@ -77,9 +78,8 @@ def _checked(when: Mapping[str, "Test"]) -> Mapping[str, "Test"]:
         if test.of and name != "any":
             raise Invalid("a list of conditions goes under `any`", name)
         if bool(test.named or test.contains) != (is_about_call(name) and name not in flags):
-            raise Invalid(
-                f"{name} takes {'a text, or a list of texts' if is_about_call(name) else 'a number'}", name
-            )
+            expected = "a text, or a list of texts" if is_about_call(name) else "a number"
+            raise Invalid(f"{name} takes {expected}", name)
         if name in flags and test.equals not in (0, 1):
             raise Invalid(f"{name} is true or false", name)
         if name == "risk" and not all(0 <= bound <= 1 for bound in test.bounds):
@@ -175,8 +175,10 @@ def in_words(when: Mapping[str, Test]) -> str:
         if test.of:
             either = " or ".join(in_words(option) or "always" for option in test.of)
             parts.append(f"({either})" if len(when) > 1 else either)
-        elif texts := test.named or test.contains:
-            parts.append(f"{name} {'is ' if test.named else ''}{' or '.join(map(repr, texts))}")
+        elif test.named:
+            parts.append(f"{name} is {' or '.join(map(repr, test.named))}")
+        elif test.contains:
+            parts.append(f"{name} {' or '.join(map(repr, test.contains))}")
         elif name in _flags(when):
             parts.append(name if test.equals else f"not {name}")
         else:

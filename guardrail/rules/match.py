@@ -88,13 +88,13 @@ class Match:
             return found[:1].lower() + found[1:]
         if is_about_call(name):
             test = self.tests[name]
-            call = self.step.calls[-1]
-            return {
-                "tool": f"the tool is {quote(call.name)}",
-                "matches": f"its arguments hold {' or '.join(map(quote, test.contains or ()))}",
-                "irreversible": "it cannot be undone" if test.equals else "",
-                "repeated": "the same call was made before" if test.equals else "",
-            }[name]
+            if name == "tool":
+                return f"the tool is {quote(self.step.calls[-1].name)}"
+            if name == "matches":
+                return f"its arguments hold {' or '.join(map(quote, test.contains or ()))}"
+            if not test.equals:
+                return ""
+            return "it cannot be undone" if name == "irreversible" else "the same call was made before"
         if name == "agrees" and not register.is_users_signal(name):
             return "an earlier attempt agrees" if self.signals[name] else "no earlier attempt agrees"
         if name == "sent_back":
@@ -135,7 +135,9 @@ def quote_call(call: Call, limit: int = QUOTE_LIMIT) -> str:
 def quote_output(call: Call, limit: int = QUOTE_LIMIT) -> str:
     """The end of a result, where verdicts and errors stand."""
     line = " ".join(Redactor().text(call.result or "").split())  # before the cut, which may halve a key
-    return quote(line if len(line) <= limit else "…" + line[1 - limit :].partition(" ")[2], limit)
+    if len(line) > limit:
+        line = "…" + line[1 - limit :].partition(" ")[2]
+    return quote(line, limit)
 
 
 def _number(value: float) -> str:

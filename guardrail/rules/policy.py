@@ -113,8 +113,10 @@ class Price(Section):
 
     def of(self, usage: Usage) -> float:
         fresh = max(usage.input - usage.cached - usage.cache_write, 0)
-        cached = usage.cached * (self.input if self.cached is None else self.cached)
-        written = usage.cache_write * (self.input if self.cache_write is None else self.cache_write)
+        cached_rate = self.input if self.cached is None else self.cached
+        write_rate = self.input if self.cache_write is None else self.cache_write
+        cached = usage.cached * cached_rate
+        written = usage.cache_write * write_rate
         return (fresh * self.input + cached + written + usage.output * self.output) / 1e6
 
 
@@ -420,7 +422,9 @@ class Policy(Section, coerce_numbers_to_str=True):
             return name
         path = Path((info.context or {}).get("folder", "."), os.path.expanduser(name.replace("\\", "/")))
         if not path.is_file():
-            raise ValueError(f"no file at {path}" if path.suffix else unknown("classifier", name, shipped))
+            if path.suffix:
+                raise ValueError(f"no file at {path}")
+            raise ValueError(unknown("classifier", name, shipped))
         return str(path.resolve())
 
     @field_validator("rules")

@@ -53,8 +53,13 @@ def paths(value: Any) -> Any:
 
 
 def _split(value: Any, separator: str) -> list[Any]:
-    groups = (re.split(separator, item) if isinstance(item, str) else [item] for item in listed(value))
-    return [part for parts in groups for part in parts if part != ""]
+    parts: list[Any] = []
+    for item in listed(value):
+        if isinstance(item, str):
+            parts += re.split(separator, item)
+        else:
+            parts.append(item)
+    return [part for part in parts if part != ""]
 
 
 Number = Annotated[float, BeforeValidator(number, float | str)]
@@ -80,7 +85,12 @@ PLACEHOLDERS = {
 def fill(template: str, values: Mapping[str, str]) -> str:
     """Values are put in as they are and never read again, so no output is expanded as a template."""
     parts = Formatter().parse(template)
-    return "".join(text + (values.get(name, "(none)") if name else "") for text, name, _, _ in parts)
+    filled = ""
+    for text, name, _, _ in parts:
+        filled += text
+        if name:
+            filled += values.get(name, "(none)")
+    return filled
 
 
 def checked_template(template: str) -> str:

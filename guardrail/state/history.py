@@ -59,7 +59,8 @@ class History(Transcript):
             final = last.is_answer or any(call.submits for call in last.step.calls)
         if final != last.final:
             self.path[-1] = replace(last, final=final)
-            self.version += self._observed == len(self.steps)
+            if self._observed == len(self.steps):  # the monitor has seen the step as it was
+                self.version += 1
 
     @property
     def rewound(self) -> bool:
@@ -116,5 +117,6 @@ class History(Transcript):
         for name, test in self._symptoms.items():
             if seen := test(steps):
                 since = self._reading.symptoms.get(name, Symptom(depth)).since
-                symptoms[name] = Symptom(since, {"seen": seen} if isinstance(seen, str) else {})
+                details = {"seen": seen} if isinstance(seen, str) else {}
+                symptoms[name] = Symptom(since, details)
         return replace(reading, features={**reading.features, **features}, symptoms=symptoms)

@@ -72,7 +72,8 @@ def check_responses(items: Sequence[Any]) -> None:
         own_id = item.get("id") or ""
         if kind != "local_shell_call_output":  # its id is that of its call
             _need(own_id not in ids, at, f"the id {own_id} is used twice")
-            ids.update([own_id] if own_id else [])
+            if own_id:
+                ids.add(own_id)
         if kind == "message":
             role = item.get("role")
             _need(role in _OPENAI_ROLES, at, f"unknown role {role!r}")

@@ -89,7 +89,9 @@ class Provider:
             self._stored[body["id"]] = self._stored[_conversation(sent)] = messages + reply
         elif sent.get("thread"):
             self._stored[body["id"]] = messages + reply
-        return 200, wire.events(dialect, body, sent) if sent.get("stream") else body
+        if sent.get("stream"):
+            return 200, wire.events(dialect, body, sent)
+        return 200, body
 
     def _checked(self, dialect: Dialect, sent: Json, headers: Mapping[str, str]) -> list[Json]:
         messages: list[Json] = sent["input" if dialect == "responses" else "messages"]
@@ -138,9 +140,8 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {name.lower(): value for name, value in self.headers.items()}
         status, answer = self.server.answer(Received(self.path, headers, body))
         self.send_response(status)
-        self.send_header(
-            "content-type", "application/json" if isinstance(answer, dict) else "text/event-stream"
-        )
+        content_type = "application/json" if isinstance(answer, dict) else "text/event-stream"
+        self.send_header("content-type", content_type)
         self.send_header("retry-after-ms", "1")
         self.end_headers()
         pieces = [json.dumps(answer).encode()] if isinstance(answer, dict) else map(wire.sent_event, answer)
@@ -153,7 +154,9 @@ class _Handler(BaseHTTPRequestHandler):
 
 def _conversation(sent: Json) -> str:
     named = sent.get("conversation") or ""
-    return str(named["id"] if isinstance(named, dict) else named)
+    if isinstance(named, dict):
+        return str(named["id"])
+    return str(named)
 
 
 def _error(status: int, message: str) -> tuple[int, Json]:

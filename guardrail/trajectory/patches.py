@@ -79,7 +79,8 @@ def _changes(patch: str) -> Iterator[tuple[str, str]]:
             old, new = (int(counts[1] or 1), int(counts[2] or 1)) if counts else (0, 0)
             in_hunk = True
         elif not lines_left and line.startswith("--- ") and after.startswith("+++ "):
-            path = _path(line[4:] if after[4:].startswith("/dev/null") else after[4:])
+            header = line if after[4:].startswith("/dev/null") else after
+            path = _path(header[4:])
             in_hunk = False
         elif in_hunk and not (line == "-- " and not lines_left):  # that one signs off a mailed patch
             old -= line[:1] in ("-", " ", "")

@@ -53,7 +53,8 @@ def spans(messages: Sequence[Message]) -> list[Span]:
         if _continues(span, parsed):
             span.replies += 1
         elif parsed.role == "assistant":
-            found.append(span := Span(replies=1))
+            span = Span(replies=1)
+            found.append(span)
         span.messages.append(message)
         span.parsed.append(parsed)
     return found
@@ -209,14 +210,17 @@ def take_result(request: ToolRequest, results: list[ToolResult]) -> ToolResult |
 
 def _call(request: ToolRequest, results: list[ToolResult], tools: Mapping[str, Kind]) -> Call:
     result = take_result(request, results)
-    text, is_error = (result.text, result.is_error) if result else (None, False)
-    return describe(request.name, arguments_of(request), text, is_error, tools)
+    if not result:
+        return describe(request.name, arguments_of(request), None, False, tools)
+    return describe(request.name, arguments_of(request), result.text, result.is_error, tools)
 
 
 def _as_hosted(call: Call, tools: Mapping[str, Kind]) -> Call:
     """A call that the provider ran touched none of our files, so restoring them does not undo it."""
     harmless = call.name in tools or call.kind in ("read", "search")
-    side_effect = call.side_effect or (None if harmless else RUN_BY_PROVIDER)
+    side_effect = call.side_effect
+    if not (side_effect or harmless):
+        side_effect = RUN_BY_PROVIDER
     return replace(call, hosted=True, files=(), edited=(), submits=False, side_effect=side_effect)
 
 
@@ -287,7 +291,8 @@ def call_in_text(reply: str, answer: str, established: bool) -> tuple[str, dict[
         return "bash", {"keystrokes": keys}, prose
     if "```" in reply and (fenced := fenced_call(reply, answer, established)):
         tool, command, prose = fenced
-        return tool, {"command" if tool == "bash" else "code": command}, prose
+        argument = "command" if tool == "bash" else "code"
+        return tool, {argument: command}, prose
     return None
 
 
@@ -320,7 +325,8 @@ def fenced_call(reply: str, answer: str, established: bool) -> tuple[str, str, s
         return None
     marks = list(_FENCE.finditer(reply))
     if len(marks) % 2 and reads_as_output:  # small models often end without closing the fence
-        marks = list(_FENCE.finditer(reply := reply.removesuffix("```") + "\n```"))
+        reply = reply.removesuffix("```") + "\n```"
+        marks = list(_FENCE.finditer(reply))
     fences = [(a, b) for a, b in zip(marks[::2], marks[1::2], strict=False) if a[1] in _TOOL_OF_FENCE]
     shell = [(a, b) for a, b in fences if a[1] and _TOOL_OF_FENCE[a[1]] == "bash"]
     if not shell and not (fences and (established or reads_as_output)):

@@ -127,7 +127,7 @@ class Transcript:
 
     def add(self, span: Span, number: int) -> None:
         """Append the step in `span`. `number` counts the executed steps, abandoned ones included."""
-        self.path.append(self._read(span, self.last, Checkpoint(number)))
+        self.path.append(self._read(span, self.last, number))
         self.steps.append(self.last.step)
         self.messages += span.messages
         self.size += self.last.size
@@ -145,10 +145,10 @@ class Transcript:
                 )
             )
 
-    def _read(self, span: Span, before: Checkpoint, into: Checkpoint) -> Checkpoint:
+    def _read(self, span: Span, before: Checkpoint, number: int) -> Checkpoint:
         parsed = parse(span, prompt_from(before.person_texts), before.style, self.tools)
-        return replace(
-            into,
+        return Checkpoint(
+            number=number,
             step=parsed.step,
             messages=tuple(span.messages),
             length=parsed.length,
@@ -161,10 +161,21 @@ class Transcript:
     def _reread(self, span: Span, depth: int) -> Checkpoint:
         """The checkpoint at `depth` with new messages. Its step changes only when results arrive."""
         old = self.path[depth]
-        new = self._read(span, self.path[depth - 1], old)
-        awaited = not old.step.calls or any(call.result is None for call in old.step.calls)
-        answered = awaited and new.step.calls != old.step.calls
-        return replace(new, step=replace(new.step, usage=old.step.usage) if answered else old.step)
+        new = self._read(span, self.path[depth - 1], old.number)
+        step = old.step
+        awaited = not step.calls or any(call.result is None for call in step.calls)
+        if awaited and new.step.calls != step.calls:
+            step = replace(new.step, usage=step.usage)
+        return replace(
+            old,
+            step=step,
+            messages=new.messages,
+            length=new.length,
+            size=new.size,
+            person_texts=new.person_texts,
+            style=new.style,
+            open=new.open,
+        )
 
     def _take_edits(self, messages: list[Message]) -> bool:
         """Follow a host that added messages and rewrote some old ones in place, as masking does.
@@ -224,8 +235,10 @@ class Transcript:
         if _texts([opening]) - _texts(earlier):
             covered = (depths[0] if depths else len(path)) - 1
             path[:covered] = [replace(checkpoint, summarised_by_host=True) for checkpoint in path[:covered]]
-        same_steps = [checkpoint.step for checkpoint in path[1:]] == self.steps
-        (self.rewrite if same_steps else self.install)(path)
+        if [checkpoint.step for checkpoint in path[1:]] == self.steps:
+            self.rewrite(path)
+        else:
+            self.install(path)
         return list(rest[len(depths) :])
 
 

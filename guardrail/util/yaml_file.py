@@ -78,8 +78,8 @@ def load(path: str | os.PathLike[str], model: type[Model], context: dict[str, An
             _check_keys_and_size(root)
         data = loader.construct_document(root) if root else {}
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        raise InputError(_syntax_cause(error, content), path, mark.line + 1 if mark else None) from None
+        line = error.problem_mark.line + 1 if error.problem_mark else None
+        raise InputError(_syntax_cause(error, content), path, line) from None
     except yaml.reader.ReaderError as error:
         line = content[: error.position].count(b"\n") + 1
         raise InputError(f"not UTF-8 text ({error.reason}); save it as UTF-8", path, line) from None
@@ -114,7 +114,10 @@ def validate(
         expected = "should be a mapping of keys to values" if error["type"] == "model_type" else error["msg"]
         cause = f"{expected.removeprefix('Input ')}, not {str(error['input'])[:60]!r}"
     key = next((part for part in reversed(error["loc"]) if isinstance(part, str)), None)
-    raise InputError(f"{key}: {cause}" if key else cause, path, _line(root, location) if root else None)
+    if key:
+        cause = f"{key}: {cause}"
+    line = _line(root, location) if root else None
+    raise InputError(cause, path, line)
 
 
 def _line(node: yaml.Node, location: Location) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from guardrail.trajectory.acts.act import Act, names
@@ -79,6 +80,8 @@ def describe(
     only_edits = (
         act.last == "edit" and (len(edited) == 1 or is_refused) and act.kinds.isdisjoint(("run", "test"))
     )
+    if fails and (only_edits or act.command is None):
+        edited = ()
     return Call(
         name,
         arguments,
@@ -86,7 +89,7 @@ def describe(
         kind,
         command=act.command,
         files=tuple(act.files),
-        edited=() if fails and (only_edits or act.command is None) else edited,
+        edited=edited,
         ran_tests=ran_tests,
         failed=fails,
         waits=polls and kind != "edit" and not ran_tests and not act.starts_job,
@@ -136,9 +139,8 @@ def changes_of(call: Call) -> list[Change]:
         return []
     if call.changes:
         return list(call.changes)
-    return read_call(
-        call.name, call.arguments, call.result, {call.name: "run" if call.command else "edit"}
-    ).changes
+    kind: Kind = "run" if call.command else "edit"
+    return read_call(call.name, call.arguments, call.result, {call.name: kind}).changes
 
 
 _ENDS = 10_000
@@ -163,9 +165,8 @@ def call_key(call: Call) -> int:
     if call.command:
         folder = call.arguments.get("workdir") or call.arguments.get("cwd")
         return _command_key(_flat(call.command, 0), _flat(folder, 0))
-    asked = {
-        key: value for key, value in call.arguments.items() if key not in _IGNORED_ARGUMENTS
-    } or call.arguments
+    relevant = {key: value for key, value in call.arguments.items() if key not in _IGNORED_ARGUMENTS}
+    asked = relevant or call.arguments
     return hash((call.name, frozenset((key, _flat(value, _DEPTH)) for key, value in asked.items())))
 
 
@@ -181,9 +182,9 @@ def _flat(value: Any, depth: int) -> str:
     """Text of a bounded size, for a value of any size."""
     if isinstance(value, str):
         return value if len(value) <= 2 * _ENDS else f"{value[:_ENDS]}[{len(value)}]{value[-_ENDS:]}"
+    width = _WIDTH if depth else 0
     if isinstance(value, dict):
-        pairs = zip(value.items(), range(_WIDTH if depth else 0), strict=False)
-        return ", ".join(f"{key}={_flat(part, depth - 1)}" for (key, part), _ in pairs)
+        return ", ".join(f"{key}={_flat(part, depth - 1)}" for key, part in islice(value.items(), width))
     if isinstance(value, list | tuple):
-        return f"[{', '.join(_flat(part, depth - 1) for part in value[: _WIDTH if depth else 0])}]"
+        return f"[{', '.join(_flat(part, depth - 1) for part in value[:width])}]"
     return str(value)

@@ -39,7 +39,11 @@ class Act:
         """The most significant thing done. Writing a script in order to run it counts as running it."""
         if "edit" in self.kinds or any(change.path not in self.executed for change in self.changes):
             return "edit"
-        return "other" if self.submits else next((kind for kind in _RANKED if kind in self.kinds), "other")
+        if not self.submits:
+            for kind in _RANKED:
+                if kind in self.kinds:
+                    return kind
+        return "other"
 
     def did(self, kind: Kind, *paths: str) -> None:
         self.kinds.add(kind)
@@ -50,7 +54,8 @@ class Act:
     def touch(self, path: str) -> str | None:
         if len(self.files) >= MOST_FILES or not is_file_name(path):
             return None
-        self.files[path := tidy(path, self.folder)] = None
+        path = tidy(path, self.folder)
+        self.files[path] = None
         return path
 
     def change(self, path: str, how: How = "unknown", old: str = "", new: str = "") -> None:
@@ -100,8 +105,13 @@ def read_patch(text: str, act: Act, reverse: bool = False) -> None:
         elif not verb:
             verb = "Add" if before == "/dev/null" else "Update"
             path = after.removeprefix("b/")
-        lines = text[header.end() : following.start() if following else None].split("\n")
-        old, new = ("\n".join(line[1:] for line in lines if line.startswith(sign)) for sign in "-+")
+        end = following.start() if following else None
+        lines = text[header.end() : end].split("\n")
+        old = "\n".join(line[1:] for line in lines if line.startswith("-"))
+        new = "\n".join(line[1:] for line in lines if line.startswith("+"))
         if reverse:
             old, new = new, old
-        act.change(path, _HOW[verb] if whole and (verb == "Update" or not reverse) else "unknown", old, new)
+        if whole and (verb == "Update" or not reverse):
+            act.change(path, _HOW[verb], old, new)
+        else:
+            act.change(path, "unknown", old, new)

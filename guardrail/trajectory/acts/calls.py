@@ -270,8 +270,10 @@ def _read_tool(
         act.did(kind, *(file for file in listed if isinstance(file, str)))
     elif kind == "edit":
         _read_edit(key, verb, path or "", arguments, act)
+    elif path and (kind != "search" or "." in path.rpartition("/")[2]):  # a search may name a folder
+        act.did(kind, path)
     else:
-        act.did(kind, *([path] if path and (kind != "search" or "." in path.rpartition("/")[2]) else []))
+        act.did(kind)
 
 
 def _read_edit(key: str, verb: str, path: str, arguments: Arguments, act: Act) -> None:
@@ -285,9 +287,9 @@ def _read_edit(key: str, verb: str, path: str, arguments: Arguments, act: Act) -
         act.change(path, "write", "", _text(arguments, _NEW) or "")
     elif patch and path:
         header = {"create_file": "Add", "delete_file": "Delete"}.get(str(arguments.get("type")), "Update")
-        read_patch(
-            patch if "*** Begin" in patch[:50] else f"*** {header} File: {path}\n{patch[:TEXT_LIMIT]}", act
-        )
+        if "*** Begin" not in patch[:50]:
+            patch = f"*** {header} File: {path}\n{patch[:TEXT_LIMIT]}"
+        read_patch(patch, act)
     elif patch or (key == "applypatch" and verb):
         read_patch(patch or verb, act)
     elif "undoedit" in (key, tool_key(verb)):

@@ -195,9 +195,9 @@ _KNOWN = frozenset((*_VERBS, *_ALWAYS, *_CLOUDS, *_DATABASES, "git", "curl", "wg
 def side_effect(program: str, arguments: list[str], stdin: str | None) -> str | None:
     """A few words from a fixed list that name the effect, such as "git push"."""
     if program not in _KNOWN:
-        return (
-            "a release script" if _RELEASE_SCRIPT.fullmatch(program) and _DRY.isdisjoint(arguments) else None
-        )
+        if _RELEASE_SCRIPT.fullmatch(program) and _DRY.isdisjoint(arguments):
+            return "a release script"
+        return None
     if not _DRY.isdisjoint(arguments):
         return None
     words = operands(arguments, _OPTIONS_WITH_VALUES)
@@ -212,7 +212,7 @@ def side_effect(program: str, arguments: list[str], stdin: str | None) -> str | 
         writes = unseen or any(map(_WRITES_ROWS.search, [*arguments, stdin or ""]))
         return f"{program} writing" if writes and not {"--version", "-l"} & {*arguments} else None
     if program in _CLOUDS:
-        verbs = words[: 4 if program in ("gcloud", "az", "doctl") else 2]
+        verbs = words[:4] if program in ("gcloud", "az", "doctl") else words[:2]
         return f"{program} changing something" if words and not any(map(_LOOKS.fullmatch, verbs)) else None
     if program in _ALWAYS or "--push" in arguments or (program == "vercel" and not words):
         return program
@@ -220,7 +220,9 @@ def side_effect(program: str, arguments: list[str], stdin: str | None) -> str | 
 
 
 def _git(words: list[str], arguments: list[str]) -> str | None:
-    verb = " ".join(words[: 2 if words[:1] in (["svn"], ["lfs"], ["subtree"], ["p4"]) else 1])
+    verb = "".join(words[:1])
+    if verb in ("svn", "lfs", "subtree", "p4"):
+        verb = " ".join(words[:2])
     acts = verb in ("push", "send-email", "svn dcommit", "lfs push", "subtree push", "p4 submit")
     return f"git {verb}" if acts and "-n" not in arguments else None
 

@@ -40,7 +40,8 @@ def read_program(program: str, arguments: list[str], piped: bool, act: Act) -> N
     kind = KINDS.get(program, "run")
     act.waits = act.waits or bool(_POLLS.match(" ".join([program, *arguments[:5]])[:400]))
     if kind == "read":
-        words = operands(arguments, "-n -c" if program in ("head", "tail") else "-F -v -d -f -w -s")
+        with_values = "-n -c" if program in ("head", "tail") else "-F -v -d -f -w -s"
+        words = operands(arguments, with_values)
         paths = [word for word in words[program.endswith(("awk", "jq", "yq")) :] if word != "-"]
         if program != "tr" and (paths or not piped):
             act.did("read", *paths)
@@ -220,8 +221,10 @@ def _git(arguments: list[str], stdin: str | None, act: Act) -> None:
         act.did("read", *(path.rpartition(":")[2] for path in paths))
     elif verb in ("grep", "ls-files", "ls-tree"):
         act.did("search")
-    elif verb in ("apply", "rm", "mv"):
-        WRITERS["patch" if verb == "apply" else verb](rest, stdin, act)
+    elif verb == "apply":
+        _patch(rest, stdin, act)
+    elif verb in ("rm", "mv"):
+        WRITERS[verb](rest, stdin, act)
     elif verb in ("checkout", "restore") and "--staged" not in rest and "-b" not in rest:
         named = [path for path in paths if not path.rpartition(".")[2].isdigit()]  # v1.2 is a tag
         committed = len(operands(rest)) - ("HEAD" in rest) == len(named)

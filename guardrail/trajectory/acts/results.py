@@ -115,15 +115,18 @@ def unescape(text: str) -> str:
 
     def character(found: re.Match[str]) -> str:
         code = found[1]
-        return chr(int(code[1:], 16)) if len(code) > 1 else {"n": "\n", "t": "\t", "r": "\r"}.get(code, code)
+        if len(code) > 1:
+            return chr(int(code[1:], 16))
+        return {"n": "\n", "t": "\t", "r": "\r"}.get(code, code)
 
     return _ESCAPED.sub(character, text)
 
 
 def output_of(result: str) -> str:
     """A result without the lines that its host puts first."""
-    wrapper = _WRAPPER.match(result, 0, _EDGE)
-    return result[wrapper.end() if wrapper else 0 :].removesuffix("</output>")
+    if wrapper := _WRAPPER.match(result, 0, _EDGE):
+        result = result[wrapper.end() :]
+    return result.removesuffix("</output>")
 
 
 def still_running(result: str) -> bool:
@@ -217,9 +220,11 @@ def logged_verdict(log: str) -> bool | None:
 def failure_line(output: str) -> str:
     """The last line that tells of a failure, or else the end of the output."""
     output = _plain(output)
-    places = _counted_failures(output) or [
-        found.start() for found in [*_FAILED.finditer(output)] or _CRASH.finditer(output)
-    ]
+    places = (
+        _counted_failures(output)
+        or [found.start() for found in _FAILED.finditer(output)]
+        or [found.start() for found in _CRASH.finditer(output)]
+    )
     if not places:
         return output.strip()[-150:]
     return output[output.rfind("\n", 0, places[-1] + 1) + 1 :].partition("\n")[0].strip("= ")
@@ -232,4 +237,6 @@ def _counted_failures(output: str) -> list[int]:
 
 
 def _plain(output: str) -> str:
-    return "\n" + (_COLOUR.sub("", output) if "\x1b" in output else output)
+    if "\x1b" in output:
+        output = _COLOUR.sub("", output)
+    return "\n" + output

@@ -114,14 +114,22 @@ def read_script(code: str, act: Act, shell: Callable[[str, Act], None]) -> None:
             break
         if call.name == "open":
             path, *modes = [call.subject, *call.values] if call.subject else call.values
-            (written if any(map(_MODE.fullmatch, modes)) else opened).append(path)
-        elif call.name in ("read_text", "write_text", "write_bytes"):
-            (opened if call.name == "read_text" else written).append(call.subject)
+            if any(map(_MODE.fullmatch, modes)):
+                written.append(path)
+            else:
+                opened.append(path)
+        elif call.name == "read_text":
+            opened.append(call.subject)
+        elif call.name in ("write_text", "write_bytes"):
+            written.append(call.subject)
         elif call.name == "replace":
             swaps.append(call.values[:2])
         elif call.name in _SHELL and call.owner in ("", "os", "subprocess", "sp", "."):
             program, *rest = call.values  # a computed program is most often sys.executable
-            shell(shlex.join([program or "python", *rest]) if call.listed else program or "unknown", act)
+            if call.listed:
+                shell(shlex.join([program or "python", *rest]), act)
+            else:
+                shell(program or "unknown", act)
             understood = True
         else:
             understood = _read_call(call, act) or understood

@@ -29,6 +29,11 @@ def user(content: Any) -> Json:
     return {"role": "system" if text.startswith(_INJECTED) else "user", "content": text}
 
 
+def prompt(role: Any, content: Any) -> Json:
+    """A message that is no reply or result. Every role but the user's counts as the system's."""
+    return user(content) if role == "user" else system(content)
+
+
 def reply(content: Any, calls: list[Json] | None = None, **more: Any) -> Json:
     """`more` may hold `reasoning_content`, `usage` and `finish_reason`."""
     known = {key: value for key, value in {"tool_calls": calls, **more}.items() if value}

@@ -129,4 +129,6 @@ def _output(content: Any) -> tuple[str, bool]:
     text = text_of(content)
     header = _RESULT.match(text)
     failed = text.startswith('{"query"') and text.endswith('"success":false}')
-    return text[header.end() if header else 0 :], failed
+    if header:
+        text = text[header.end() :]
+    return text, failed

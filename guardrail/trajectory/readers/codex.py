@@ -129,9 +129,8 @@ def _script_actions(item: Json) -> list[Action]:
     if item["type"] == "CommandExecution":
         words = item["command"]
         if isinstance(words, list):
-            words = (
-                words[-1] if len(words) > 2 and words[-2] in ("-c", "-lc", "-Command") else shlex.join(words)
-            )
+            is_shell_script = len(words) > 2 and words[-2] in ("-c", "-lc", "-Command")
+            words = words[-1] if is_shell_script else shlex.join(words)
         output = item.get("aggregated_output") or [item.get("stdout"), item.get("stderr")]
         return [("exec_command", {"cmd": words}, chat.command_output(item.get("exit_code"), output), refused)]
     if item["type"] == "FileChange":
@@ -179,7 +178,7 @@ def _add_item(messages: list[Json], item: ParsedMessage) -> None:
     if item.role == "tool":
         messages += [chat.result(*result) for result in item.results]
     elif item.role != "assistant":
-        messages.append((chat.user if item.role == "user" else chat.system)(item.text))
+        messages.append(chat.prompt(item.role, item.text))
     elif item.text or item.reasoning or item.requests:
         if dig(messages, -1, "role") != "assistant":
             messages.append(chat.reply(""))

@@ -96,7 +96,8 @@ def _time(value: Any) -> str | None:
     try:
         if isinstance(value, str):
             return datetime.fromisoformat(value.strip()).isoformat()
-        return datetime.fromtimestamp(value / 1000 if value > 1e11 else value, UTC).isoformat()
+        seconds = value / 1000 if value > 1e11 else value  # so large a number is milliseconds
+        return datetime.fromtimestamp(seconds, UTC).isoformat()
     except (TypeError, ValueError, OverflowError, OSError):
         return None
 

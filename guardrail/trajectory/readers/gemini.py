@@ -77,7 +77,8 @@ def _text(content: Any) -> str:
 
 
 def _result(result: Any) -> Any:
-    response = first(result if isinstance(result, list) else [result], "functionResponse", "response")
+    parts = result if isinstance(result, list) else [result]
+    response = first(parts, "functionResponse", "response")
     if not response:
         return _text(result)
     return response.get("error") or response.get("output", response)

@@ -96,7 +96,9 @@ def add_trial(run: RecordedRun, trial: Path) -> None:
     name = name_from(dig(_result(whole), "task_name"), "task_name")
     in_folder_name = _TRIAL_NAME.fullmatch(whole.name)
     run.run_id = f"{whole.name}/{trial.name}" if is_step else trial.name
-    run.task_id = name or run.task_id or (in_folder_name[1] if in_folder_name else _task_from_text(run))
+    run.task_id = name or run.task_id
+    if not run.task_id:
+        run.task_id = in_folder_name[1] if in_folder_name else _task_from_text(run)
     if (success := _success(trial)) is not None:
         run.success = success
 
@@ -162,7 +164,7 @@ def read(record: Json, path: Path) -> Iterator[RecordedRun]:
 
 def _messages(step: Json, agent: str | None) -> Iterator[Json]:
     if step["source"] != "agent":
-        yield (chat.user if step["source"] == "user" else chat.system)(step.get("message"))
+        yield chat.prompt(step["source"], step.get("message"))
         return
     calls = [
         chat.call(call.get("tool_call_id"), call["function_name"], call.get("arguments"))

@@ -85,13 +85,10 @@ def _message(message: Json, output: Json, attachments: Json) -> Json:
         text = attachments.get(text.removeprefix("attachment://"), text)
     if role == "tool":
         error = message.get("error")
-        return chat.result(
-            message.get("tool_call_id"),
-            [dig(error, "message") or "", *(content if isinstance(content, list) else [text])],
-            error,
-        )
+        parts = content if isinstance(content, list) else [text]
+        return chat.result(message.get("tool_call_id"), [dig(error, "message") or "", *parts], error)
     if role != "assistant":
-        return chat.user(text) if role == "user" else chat.system(text)
+        return chat.prompt(role, text)
     thoughts = [part for part in content if part["type"] == "reasoning"] if isinstance(content, list) else []
     usage = output.get("usage") or {}
     cached = usage.get("input_tokens_cache_read")

@@ -135,7 +135,9 @@ def _reply(parts: list[Json], finish: Json) -> Iterator[Json]:
         elif state["status"] == "completed":
             code = number(dig(state, "metadata", "exit"))
             output = state.get("output")
-            yield chat.result(call["callID"], chat.command_output(int(code), output) if code else output)
+            if code:
+                output = chat.command_output(int(code), output)
+            yield chat.result(call["callID"], output)
 
 
 def _text(parts: list[Json], kind: str) -> str:

@@ -27,7 +27,12 @@ def is_call_log(record: Json) -> bool:
 
 def read_output(record: Json, path: Path) -> Iterator[RecordedRun]:
     # Early versions wrote pairs of an action and its observation.
-    events = [e for entry in record["history"] or () for e in (entry if isinstance(entry, list) else [entry])]
+    events: list[Json] = []
+    for entry in record["history"] or ():
+        if isinstance(entry, list):
+            events += entry
+        else:
+            events.append(entry)
     known = _from_events(events)
     task = record.get("instance_id")
     resolved = dig(record, "report", "resolved")

@@ -125,9 +125,8 @@ def _span(span: Json, shared: Json) -> TraceSpan:
         fields = _attributes(event.get("attributes"))
         if name == "gen_ai.choice":
             message = _parsed(fields.get("message"))
-            attributes.setdefault(
-                "gen_ai.completion", [message if isinstance(message, dict) else {"content": message}]
-            )
+            reply = message if isinstance(message, dict) else {"content": message}
+            attributes.setdefault("gen_ai.completion", [reply])
         elif name.startswith("gen_ai.") and name.endswith(".message"):
             sent.append({"role": name.split(".")[1], **fields})
         elif name.startswith("gen_ai."):
@@ -214,7 +213,7 @@ def _chat_messages(entry: Json) -> Iterator[Json]:
     elif role == "tool" and not results:
         yield chat.result(entry.get("tool_call_id") or entry.get("id"), text)
     elif text:
-        yield chat.user(text) if role == "user" else chat.system(text)
+        yield chat.prompt(role, text)
 
 
 def _of_function(call: Json, field: str) -> Any:
@@ -223,6 +222,6 @@ def _of_function(call: Json, field: str) -> Any:
 
 def _parsed(value: Any) -> Any:
     """An attribute cannot hold an object in every SDK, so many hold JSON text."""
-    return (
-        json.loads(value) if isinstance(value, str) and value.startswith(("[{", "[\n", '{"', "[]")) else value
-    )
+    if isinstance(value, str) and value.startswith(("[{", "[\n", '{"', "[]")):
+        return json.loads(value)
+    return value

@@ -64,7 +64,9 @@ def _records(stream: io.BufferedReader, path: Path) -> Iterator[Record]:
         if not line:
             yield Record(number, fault="the compressed data is cut off", cut=True)
         for record in values_in(line, number):
-            yield record._replace(line=number, cut=not line.endswith(b"\n")) if record.fault else record
+            if record.fault:
+                record = record._replace(line=number, cut=not line.endswith(b"\n"))
+            yield record
 
 
 def _lines(stream: io.BufferedReader, path: Path) -> Iterator[tuple[int, bytes]]:

@@ -139,7 +139,8 @@ def _labels(rows: Iterator[tuple[int, list[str]]], columns: _LabelColumns, file:
             raise InputError("a label with no id", file, line)
         if columns.trial is not None and cells[columns.trial]:
             name += f"/{cells[columns.trial].removesuffix('.0')}"
-        yield LabelRow(line, name, value, "" if columns.task is None else cells[columns.task])
+        task = "" if columns.task is None else cells[columns.task]
+        yield LabelRow(line, name, value, task)
 
 
 def _is_pair(cells: list[str]) -> bool:

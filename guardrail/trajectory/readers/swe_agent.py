@@ -52,7 +52,8 @@ def _messages(step: Json, call_id: str, native: dict[str, Json]) -> list[Json]:
         call = chat.call(call_id, function["name"], function["arguments"])
     else:
         word = action.split(maxsplit=1)[0]
-        call = chat.call(call_id, word if word in _COMMANDS else "bash", {"command": action})
+        tool = word if word in _COMMANDS else "bash"
+        call = chat.call(call_id, tool, {"command": action})
     return [chat.reply(thought, [call]), chat.result(call_id, step.get("observation"))]
 
 
@@ -92,7 +93,9 @@ def _mini_messages(message: Json, previous: Json) -> list[Json]:
     if role == "exit":  # it answers the command that submits, and follows a result otherwise
         if previous.get("role") != "assistant":
             return []
-        return [chat.result(calls[0]["id"], message["content"]) if calls else chat.user(message["content"])]
+        if calls:
+            return [chat.result(calls[0]["id"], message["content"])]
+        return [chat.user(message["content"])]
     if message.get("type") == "function_call_output":
         return [chat.result(message["call_id"], message["output"])]
     if extra.get("interrupt_type") == "FormatError":

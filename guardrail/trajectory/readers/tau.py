@@ -95,7 +95,7 @@ def _messages(entry: Json) -> Iterator[Json]:
             if seen.get("requestor") != "user":
                 yield chat.result(seen.get("id"), seen.get("content"), seen.get("error"))
     elif content and not entry.get("tool_calls"):
-        yield chat.user(content) if role == "user" else chat.system(content)
+        yield chat.prompt(role, content)
 
 
 def _with_calls(logged: list[Json]) -> list[Json]:
