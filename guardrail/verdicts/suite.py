@@ -20,7 +20,7 @@ from guardrail.workspace.commands import MAX_OUTPUT
 
 NEAR_TESTS = "{tests}"
 _LINE_LENGTH = 240
-_NOT_INSTALLED = re.compile(r"^\S+: No module named (?:pytest|unittest)$|^bwrap: ", re.MULTILINE)
+_NOT_INSTALLED = re.compile(r"^\S+: No module named (?:pytest|unittest)$", re.MULTILINE)
 _COVERAGE_FLOOR = re.compile(
     r"Required test coverage of .* not reached|Coverage failure: total of|coverage threshold for .* not met"
     r"|[Cc]overage (?:for .* )?does not meet|ERROR: Coverage for|Jest: Uncovered count"

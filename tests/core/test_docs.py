@@ -44,7 +44,7 @@ def test_the_python_examples_run(page, tmp_path):
 
 def test_the_guide_to_the_best_policy_runs_as_written(tmp_path, tmp_path_factory):
     """The test brings what a reader would: results, tasks, and live runs. Both models are scripted."""
-    needs.bubblewrap()
+    needs.sandbox()
     page = ROOT / "docs/best-policy.md"
     *until_switched_on, compare = blocks(page, "sh")
     rows = blocks(page, "csv")[0].splitlines()[:1]

@@ -5,4 +5,4 @@ import pytest
 @pytest.fixture(autouse=True)
 def sandboxed():
     """Nearly every test here runs commands in the sandbox."""
-    needs.bubblewrap()
+    needs.sandbox()
