@@ -495,6 +495,10 @@ _DOUBT = re.compile(
     r"n't\b|'ll\b|\b(?:not|no longer pass\w*|never|should|would|will|might|may|if|until|once|but|except|most"
     r"|mostly|some|partly|partially|to (?:make|verify|check|confirm|ensure|see))\b"
 )
+_GIVES_UP = re.compile(
+    r"\bi(?:'m| am)? (?:giv(?:e|ing) up|stuck)\b|\bi(?:'m| am| was| have been)? (?:unable to|not able to"
+    r"|wasn't able to|cannot|can't|could not|couldn't) (?:fix|finish|complete|solve|resolve|get)\b"
+)
 _ADMITS = re.compile(
     r"\bstill (?:fail|red|broken)|\b(?:[1-9]\d*|one|two|some|several|remaining|other) (?:\w{1,20} ){0,2}fail"
     r"(?!ing test)|\b(?:tests?|suite|run) (?:is |are )?fail|\bunrelated\b|\bnot related|\bpre-?existing\b"
@@ -532,7 +536,7 @@ def claim_of_success(step: Step) -> str | None:
 def says_done(step: Step) -> bool:
     """Whether a final reply hands in the work, without admitting a failure or ending in a question."""
     text = _normalized(f"{step.text}\n{step.answer}"[-_ANSWER_END:]).strip()
-    return bool(text) and not (_ADMITS.search(text) or text.endswith("?"))
+    return bool(text) and not (_ADMITS.search(text) or _GIVES_UP.search(text) or text.endswith("?"))
 
 
 def _sentences(text: str) -> list[str]:

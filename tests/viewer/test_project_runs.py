@@ -155,3 +155,9 @@ def test_a_run_is_named_by_its_request_and_not_by_what_an_editor_put_in_front(co
     ]
     (tmp_path / "run.json").write_text(json.dumps({"messages": messages}))
     assert [run.prompt for run in RunIndex([tmp_path]).refresh()] == ["Fix the total."]
+
+
+def test_a_run_that_gave_up_did_not_say_done(project, tmp_path, cli):
+    for answer in ("I give up.", "I couldn't fix it.", "I was unable to get it to pass.", "Fixed it."):
+        claude_session(tmp_path, project, answer, [EDIT, RED], answer)
+    assert requests(listed(cli, "--problem", "failing")) == ["Fixed it."]
