@@ -378,9 +378,9 @@ class Run:
             return
         self._update_reading()
         ends_run = state.answered and state.policy.turns == "one"
-        if state.answered and state.policy.counted_verdicts:
+        if state.answered and state.counts_verdicts:
             complete_verdict(state, state.signals(self.reading))
-        if not ends_run and (self.parent or state.policy.counted_verdicts):  # a stop may come during a check
+        if not ends_run and (self.parent or state.counts_verdicts):  # a stop may come during a check
             state.limit = state.limit or self._stop_from_outside()
         if not ends_run:
             state.limit = state.limit or state.limit_reached()

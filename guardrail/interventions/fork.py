@@ -295,11 +295,13 @@ def _rank(state: RunState, fork: ForkState) -> Ranking:
 
 
 def _summary(fork: ForkState, attempt: Attempt) -> Details:
-    return {
+    summary: Details = {
         "index": attempt.index,
         "head": attempt.path[-1].number,
         "steps": fork.length(attempt),
         "ending": attempt.ending,
         "passed": attempt.passed,
-        **({"model": attempt.model} if fork.options.models else {}),
     }
+    if fork.options.models:
+        summary["model"] = attempt.model
+    return summary

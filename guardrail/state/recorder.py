@@ -173,7 +173,12 @@ class Recorder:
     def _messages(self, messages: Sequence[Message]) -> list[Any]:
         if not self.keeps_text:
             return []
-        kept = [_clipped(to_json(m)) if parse_message(m).role == "tool" else to_json(m) for m in messages]
+        kept = []
+        for message in messages:
+            if parse_message(message).role == "tool":
+                kept.append(_clipped(to_json(message)))
+            else:
+                kept.append(to_json(message))
         return list(self.log.redactor.json(kept))
 
     def _texts(self, fields: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from guardrail.agent.caller import Caller
@@ -267,6 +268,11 @@ class RunState:
             self.verdicts[number] = attempt.verdict
             if number not in self.new_verdicts:
                 self.new_verdicts.append(number)
+
+    @cached_property
+    def counts_verdicts(self) -> bool:
+        """Whether any verdict can reject the work. Every step asks, so it is worked out once."""
+        return bool(self.policy.counted_verdicts)
 
     def environment_may_have_changed(self) -> None:
         """No result of a check is reused after this, even for the same files."""
