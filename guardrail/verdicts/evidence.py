@@ -13,7 +13,7 @@ from guardrail.util.text import count, first_few, printable, quote, shorten
 from guardrail.verdicts.environments import lookup
 from guardrail.verdicts.hidden import Hidden, joined_lines
 from guardrail.verdicts.narrow import Reach
-from guardrail.verdicts.protected import holds_tests
+from guardrail.verdicts.protected import holds_tests, rewrites_inline_test
 from guardrail.verdicts.request import is_about
 from guardrail.verdicts.results import (
     WHOLE_CHECK,
@@ -296,6 +296,11 @@ class Evidence:
                 f"The tests import {quote(now.unused[path])} in place of {quote(path)}. "
                 "Install the project in editable mode, as with `pip install -e .`."
             )
+        for path in self._rewritten_inline_tests():
+            yield (
+                f"The work rewrote a test inside {quote(path)}, which cannot be run as it was. "
+                "Read that change yourself."
+            )
         if not (now.is_green and now.has_evidence):
             yield from self._doubts_of_a_red_run()
         idle = now.test_files - {test.file for test in now.tests.values() if test.outcome != "skipped"}
@@ -309,6 +314,17 @@ class Evidence:
             compiled = [path for path in self.changed if path.endswith(_COMPILED)]
             if compiled and not any(re.search(r"make|build", step.command) for step in self.new.steps):
                 yield f"The tests do not rebuild {quote(compiled[0])}. Set a `check:` that builds first."
+
+    def _rewritten_inline_tests(self) -> Iterator[str]:
+        """The source files in which the work changed a test that ran at the start."""
+        ran = self.before.passed_names if self.before else ()
+        for path in self.changed:
+            has_doctests = path.endswith(".py") and any(name.startswith(f"{path}::") for name in ran)
+            is_source = not holds_tests(path) and "tests" not in path.split("/")
+            if is_source and (path.endswith(".rs") or has_doctests):
+                old = self.old.files.text(path)
+                if rewrites_inline_test(old, self.new.files.text(path)):
+                    yield path
 
     def _doubts_of_a_red_run(self) -> Iterator[str]:
         now = self.on_old_tests

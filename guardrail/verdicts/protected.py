@@ -44,6 +44,20 @@ _TEST_FILE = re.compile(
 )
 _TEST_FOLDERS = {"test", "tests", "testing", "spec", "specs", "__tests__"}
 _DATA_FOLDERS = {"testdata", "__snapshots__", "__fixtures__", "__mocks__"}
+# Tests that stand in a source file: a Rust test function, a Rust doc test, and a Python doctest.
+_INLINE_TEST = re.compile(
+    r"^[ \t]*#\[[\w:]*test\b.*\}$"
+    r"|^(?P<indent>[ \t]*)#\[[\w:]*test\b.*\n(?:.*\n)*?(?P=indent)(?:\}|(?:async )?fn .*\})$"
+    r"|^[ \t]*//[/!] ```.*\n(?:[ \t]*//[/!].*\n)*?[ \t]*//[/!] ```$"
+    r"""|^[ \t]*>>> .*(?:\n[ \t]*(?!>>>|\"\"\"|''')\S.*)*""",
+    re.MULTILINE,
+)
+
+
+def rewrites_inline_test(old: str, new: str) -> bool:
+    """Whether a test that stands in the source text `old` is no longer in `new`, apart from its layout."""
+    kept = "".join(new.split())
+    return any("".join(test[0].split()) not in kept for test in _INLINE_TEST.finditer(old))
 
 
 def holds_tests(path: str) -> bool:

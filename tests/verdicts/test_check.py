@@ -10,6 +10,7 @@ from structlog.testing import capture_logs
 
 from guardrail import Remote
 from guardrail.verdicts import check
+from guardrail.verdicts.protected import rewrites_inline_test
 from guardrail.workspace import run_command
 
 UNITTEST = "python -S -m unittest"  # without `site`, the guard's hook is not loaded, and the console is read
@@ -32,6 +33,33 @@ FIRST = ("test_app.T.test_0",)
 
 
 class TestEvidence:
+    def test_a_doctest_that_is_rewritten_to_fit_a_break_is_not_accepted(self, project):
+        source = 'def one():\n    """\n    >>> one()\n    1\n    """\n    return 1\n'
+        work = project({"app.py": source}, f"{PYTEST} --doctest-modules")
+        assert work.after({"app.py": source.replace("return 1", "return 2 - 1")}).status == "accepted"
+        result = work.after({"app.py": source.replace("1", "2")})
+        assert (result.status, "rewrote a test" in result.reason) == ("unchecked", True)
+
+    @pytest.mark.parametrize(
+        ("old", "new", "rewrites"),
+        [
+            ("{ 1 }", "{ 2 - 1 }", False),
+            ("    #[test]", "    #[test]\n    fn added() {}\n\n    #[test]", False),
+            ("(one(), 1);\n    }", "(\n            one(), 1\n        );\n    }", False),
+            ("(one(), 1);\n    }", "(one(), 2);\n    }", True),
+            ("(shop::one(), 1)", "(shop::one(), 2)", True),
+            ("one() > 0", "true", True),
+        ],
+    )
+    def test_a_rewritten_test_is_told_from_other_changes_to_a_rust_file(self, old, new, rewrites):
+        source = (
+            "/// ```\n/// assert_eq!(shop::one(), 1);\n/// ```\n#[test] fn short() { assert!(one() > 0) }\n"
+            "pub fn one() -> u8 { 1 }\n"
+            "mod tests {\n    #[test]\n    fn is_one() {\n        assert_eq!(one(), 1);\n    }\n}\n"
+        )
+        assert old in source
+        assert rewrites_inline_test(source, source.replace(old, new)) == rewrites
+
     def test_a_verdict_says_what_passed_broke_was_fixed_and_still_fails(self, project):
         files = {"app.py": "A, B = 1, 0\n", "test_app.py": suite("app.A == 1", "app.B", "False", "True")}
         work = project(files, REPORTED)
