@@ -63,11 +63,11 @@ class _Alignment:
             + GAP * (self._runs - filled)
         )
         places, steps = _cheapest(paired, skip=GAP * filled, insert=GAP * self._runs)
-        fresh = count(len(order))
-        order = [next(fresh) if place < 0 else order[place] for place in places]
+        new_columns = count(len(order))
+        order = [next(new_columns) if place < 0 else order[place] for place in places]
         own = [column for column, step in zip(order, steps, strict=True) if step >= 0]
         self.order = np.array(order, np.int64)
-        self._runs = self._runs + 1
+        self._runs += 1
         self._kinds[kinds, own] += 1
         for move, column in zip(path, own, strict=True):
             self._moves[move][column] += 1
@@ -91,10 +91,14 @@ def _cheapest(paired: Grid, skip: Grid, insert: int) -> tuple[list[int], list[in
         here = cost.item(step, column)
         skipped = column > 0 and here == cost.item(step, column - 1)
         inserted = not skipped and here == cost.item(step - 1, column) + insert
-        if not skipped:
+        if skipped:
+            steps.append(-1)
+        else:
             step -= 1
-        if not inserted:
+            steps.append(step)
+        if inserted:
+            columns.append(-1)
+        else:
             column -= 1
-        columns.append(-1 if inserted else column)
-        steps.append(-1 if skipped else step)
+            columns.append(column)
     return columns[::-1], steps[::-1]

@@ -198,7 +198,10 @@ def _first_action(a: Sequence[Step], b: Sequence[Step]) -> ActionDifference | No
     same = shared_length(map(action_key, a), map(action_key, b))
     if same == len(a) == len(b):
         return None
-    texts = (_both_ends(action_text(steps[same])) if same < len(steps) else None for steps in (a, b))
+    texts: list[str | None] = [None, None]
+    for side, steps in enumerate((a, b)):
+        if same < len(steps):
+            texts[side] = _both_ends(action_text(steps[same]))
     return ActionDifference(same + 1, *texts)
 
 
@@ -237,8 +240,10 @@ def _find_run(path: str, wanted: str | None, labels: File | None, skip_broken: b
     found = list(islice(filter(matches, read_runs(path, labels, skip_broken=skip_broken)), 2))
     if len(found) == 1:
         return found[0]
+    if not ids:
+        raise InputError("holds no run", path)
     if not found:
-        raise InputError(shorten(unknown("run", wanted, ids), 400) if ids else "holds no run", path)
+        raise InputError(shorten(unknown("run", wanted, ids), 400), path)
     if wanted is not None:
         raise InputError(f"holds several runs with the id {wanted!r}", path)
     raise InputError(f"holds several runs; choose one, as in {path}#{ids[0]}", path)
@@ -283,7 +288,10 @@ def _first_field(
         parts = [(key, a.get(key, _ABSENT), b.get(key, _ABSENT)) for key in {**a, **b}]
     elif isinstance(a, list) and isinstance(b, list):
         parts = [(i, *pair) for i, pair in enumerate(zip_longest(a, b, fillvalue=_ABSENT))]
-    return next((_first_field(x, y, (*path, key)) for key, x, y in parts if x != y), (path, (a, b)))
+    for key, x, y in parts:
+        if x != y:
+            return _first_field(x, y, (*path, key))
+    return path, (a, b)
 
 
 def _source(
@@ -295,9 +303,9 @@ def _source(
     at: int,
 ) -> str:
     views = [parse_message(run[index]) for run in (a, b) if index < len(run)]
-    if any(NOTE_MARK in text[at : at + 200] for text in texts) or any(
-        seen.role == "user" and seen.text.startswith(NOTE_MARK) for seen in views
-    ):
+    note_in_text = any(NOTE_MARK in text[at : at + 200] for text in texts)
+    note_as_message = any(view.role == "user" and view.text.startswith(NOTE_MARK) for view in views)
+    if note_in_text or note_as_message:
         return "guard"
     if len(views) < 2:
         return "length"
@@ -315,7 +323,9 @@ def _source(
         return "order"
     *_, before = spans(a[: index + 1])
     fenced = "```" in before.parsed[0].text and before.replies and len(before.parsed) == before.replies + 1
-    return "prompt" if views[0].role == "system" or (is_person(views[0]) and not fenced) else "environment"
+    if views[0].role == "system" or (is_person(views[0]) and not fenced):
+        return "prompt"
+    return "environment"
 
 
 def _items(text: str) -> list[str]:

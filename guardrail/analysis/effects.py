@@ -86,10 +86,12 @@ def effect_of(name: str, tasks: Iterable[TaskRuns], value: Callable[[Profile], f
     differences = [split.difference for split in splits]
     n = len(splits)
     mean = fmean(differences)
-    # -1 and 1 are added to the sample, or a few tasks that agree would give an interval of zero width.
-    margin = None
+    low = high = None
     if n > 1:
+        # -1 and 1 are added to the sample, or a few tasks that agree would give an interval of zero width.
         margin = float(scipy.stats.t.ppf(0.975, n - 1)) * stdev([*differences, -1, 1]) / math.sqrt(n)
+        low = max(mean - margin, -1)
+        high = min(mean + margin, 1)
     # One task may come under several agents, and must not be in both halves.
     order = sorted({split.task_id for split in splits}, key=_shuffled)
     first = set(order[::2])
@@ -99,8 +101,8 @@ def effect_of(name: str, tasks: Iterable[TaskRuns], value: Callable[[Profile], f
         feature=name,
         meaning=meaning(name),
         effect=mean,
-        low=None if margin is None else max(mean - margin, -1),
-        high=None if margin is None else min(mean + margin, 1),
+        low=low,
+        high=high,
         tasks=n,
         better=sum(difference > 0 for difference in differences),
         worse=sum(difference < 0 for difference in differences),
@@ -223,7 +225,9 @@ def _triggers(effect: Effect, passing: Sequence[Profile], false_alarms: float) -
     settled = {"step": {"above": FIRST_STEP - 1}}
     if name in SYMPTOMS or name == "alarm":
         if effect.effect < 0:
-            when = {name: True, **(settled if name == "alarm" else {})}
+            when: dict[str, Any] = {name: True}
+            if name == "alarm":
+                when |= settled
             yield _Trigger(when, lambda run: run.signals[name] > 0)
         return
     # A value that is too low can only be judged at the end. One that is too high can fire earlier.
@@ -261,8 +265,9 @@ def _nudge(effect: Effect) -> str | dict[str, str]:
     if effect.feature in (*SYMPTOMS, "alarm", "risk"):
         return "nudge"
     what = effect.meaning.replace("{", "{{").replace("}", "}}")
+    direction = "lower" if effect.effect < 0 else "higher"
     return {
-        "nudge": f"Runs that pass are mostly {'lower' if effect.effect < 0 else 'higher'} than this one on:"
+        "nudge": f"Runs that pass are mostly {direction} than this one on:"
         f" {what} (now {{{effect.feature}}}). Review what you have verified and what you only assumed."
     }
 

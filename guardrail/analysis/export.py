@@ -87,7 +87,9 @@ def export_dpo(
 
 def _pair_rows(analysis: Analysis, task: TaskRuns) -> Iterator[Json]:
     runs = {}
-    for profile in (run for run in task.runs if run.success is not None):
+    for profile in task.runs:
+        if profile.success is None:
+            continue
         run = redacted(analysis.spool.unredacted(profile))
         acts = [action_key(step) for step in run.steps(analysis.profiler.policy.tools)]
         runs[profile.place] = _LabelledRun(profile, _chat(run.messages), acts)
@@ -153,11 +155,10 @@ def _chat(messages: Sequence[Message]) -> _Chat:
         for request in (request for part in reply for request in part.requests):
             if result := take_result(request, results):
                 found.messages.append({"role": "tool", "name": request.name, "content": result.text})
-        found.messages.extend(
-            {"role": "system" if seen.role == "system" else "user", "content": seen.text}
-            for seen in after
-            if seen.text
-        )
+        for message in after:
+            if message.text:
+                role = "system" if message.role == "system" else "user"
+                found.messages.append({"role": role, "content": message.text})
     return found
 
 

@@ -74,13 +74,16 @@ class Figures:
         labelled = [run for run in self.runs if run.success is not None]
         passed = sum(task.passes for task in self.tasks)
         costs = [run.cost for run in labelled if run.cost is not None]
+        cost_per_pass = None
+        if passed and len(costs) == len(labelled):
+            cost_per_pass = sum(costs) / passed
         return Correctness(
             runs=len(self.runs),
             passed=passed,
             failed=len(labelled) - passed,
             unlabelled=len(self.runs) - len(labelled),
             pass_rate=_mean(task.passes / task.labelled for task in self.tasks if task.labelled),
-            cost_per_pass=sum(costs) / passed if passed and len(costs) == len(labelled) else None,
+            cost_per_pass=cost_per_pass,
         )
 
     @cached_property

@@ -16,7 +16,7 @@ from guardrail.analysis.runs import Profiler, parallel_map
 from guardrail.analysis.states import START
 from guardrail.analysis.tasks import StepAtColumn, TaskRuns
 from guardrail.monitor.divergence import KINDS
-from guardrail.report.page import embed, render
+from guardrail.report import embed, render
 from guardrail.report.run import run_json
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.util.text import count, distinct
@@ -145,7 +145,8 @@ def _drawing(task: TaskRuns, rows: Sequence[int], signals: Sequence[str]) -> Jso
     """Everything but the steps' text, for the runs in these rows of the alignment."""
     drawn = [task.runs[row] for row in rows]
     places = [run.place for run in drawn]
-    moves = {move: i for i, move in enumerate(dict.fromkeys(m for row in rows for m in task.runs[row].moves))}
+    distinct_moves = dict.fromkeys(move for run in drawn for move in run.moves)
+    moves = {move: index for index, move in enumerate(distinct_moves)}
     runs = [
         {
             "id": name,

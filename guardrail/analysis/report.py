@@ -173,9 +173,9 @@ def _signs_of_failure(own: Figures) -> str:
             f"In {count(len(shown), 'task')}, one step tells passes from failures: in"
             f" {quote(shown[0].task_id)}, passing runs go on to {good}, and failing runs to {bad}."
         )
-    return (
-        " ".join(signs) or "Nothing clearly goes with failure: no step and no signal stands out from chance."
-    )
+    if not signs:
+        return "Nothing clearly goes with failure: no step and no signal stands out from chance."
+    return " ".join(signs)
 
 
 def _details(own: Figures) -> Iterator[str]:
@@ -199,18 +199,19 @@ def _details(own: Figures) -> Iterator[str]:
 
     held = [effect for effect in own.effects if effect.held]
     for effect in held[:3]:
+        direction = "more" if effect.effect > 0 else "less"
         yield (
             f"Within a task, runs higher in {effect.feature} ({effect.meaning}) pass"
-            f" {'more' if effect.effect > 0 else 'less'} often: {points(effect.effect)} points"
+            f" {direction} often: {points(effect.effect)} points"
             f" ({points(effect.low)} to {points(effect.high)}) over {effect.tasks:,} tasks."
         )
     tested = count(len(own.effects), "signal")
     if held:
         yield f"{len(held)} of {tested} held up. Only an A/B test can show that acting on one helps."
     elif own.effects:
-        caution = (
-            ", but that takes about a dozen tasks with both outcomes" if own.consistency.mixed < 12 else ""
-        )
+        caution = ""
+        if own.consistency.mixed < 12:
+            caution = ", but that takes about a dozen tasks with both outcomes"
         yield f"None of {tested} held up as a sign of passing or failing{caution}."
 
     def pairs(stake: str, *courses: str) -> int:
@@ -262,16 +263,8 @@ def _agents_table(analysis: Figures) -> Table:
             cost = f"${number(totals.cost_per_pass)}{_if_cost_is_estimated(own)}"
         passed = f"{totals.passed:,} of {totals.passed + totals.failed:,}"
         agreement = percent(own.consistency.same_verdict), number(own.consistency.final_states)
-        rows.append(
-            (
-                name or "(not named)",
-                f"{len(own.tasks):,}",
-                passed,
-                percent(totals.pass_rate),
-                *agreement,
-                cost,
-            )
-        )
+        tasks = f"{len(own.tasks):,}"
+        rows.append((name or "(not named)", tasks, passed, percent(totals.pass_rate), *agreement, cost))
     columns = ("Agent", "Tasks", "Runs passed", "Mean over tasks", "Two runs agree", "Final states per task")
     return Table("Correctness and consistency", (*columns, "Cost per pass"), rows).without_unknown()
 
@@ -282,25 +275,21 @@ def _effect_parts(own: Figures) -> Iterator[Part]:
 
     def row(effect: Effect) -> svg.Row:
         tone: Tone = "good" if effect.effect > 0 else "bad"
-        return svg.Row(
-            effect.feature, effect.effect, effect.low, effect.high, tone if effect.held else "plain"
-        )
+        if not effect.held:
+            tone = "plain"
+        return svg.Row(effect.feature, effect.effect, effect.low, effect.high, tone)
 
     def table(title: str, effects: Sequence[Effect]) -> Table:
-        rows = [
-            (
-                effect.feature,
-                effect.meaning,
-                points(effect.effect),
-                UNKNOWN if effect.low is None else f"{points(effect.low)} to {points(effect.high)}",
-                f"{effect.corrected_p:.2g}",
-                "yes" if effect.held else "no",
-            )
-            for effect in effects
-        ]
-        return Table(
-            title, ("Signal", "Meaning", "Points", "95% interval", "Corrected p", "Held up"), rows, 2
-        )
+        rows = []
+        for effect in effects:
+            interval = UNKNOWN
+            if effect.low is not None:
+                interval = f"{points(effect.low)} to {points(effect.high)}"
+            held = "yes" if effect.held else "no"
+            p = f"{effect.corrected_p:.2g}"
+            rows.append((effect.feature, effect.meaning, points(effect.effect), interval, p, held))
+        columns = ("Signal", "Meaning", "Points", "95% interval", "Corrected p", "Held up")
+        return Table(title, columns, rows, words=2)
 
     rows = [row(effect) for effect in sorted(own.effects[:20], key=lambda effect: effect.effect)]
     main = [e for rank, e in enumerate(own.effects) if rank < _ROWS or e.held or e.feature in CLASSIC]
@@ -324,25 +313,23 @@ def _mode_parts(own: Figures) -> Iterator[Part]:
     yield Table("Failure modes", ("Mode", "Failing runs", "Share", "Tasks", "Significant"), modes, 2)
 
     links = {task.task_id: _link(task) for task in own.tasks}
-    examples = [
-        (
-            mode.name,
-            links[e.task_id],
-            f"step {e.passing_step}: {e.passing}",
-            f"step {e.failing_step}: {e.failing}",
-        )
-        for mode in own.modes[:3]
-        for e in mode.examples[:1]
-    ]
+    examples = []
+    for mode in own.modes[:3]:
+        example = mode.examples[0]
+        passing = f"step {example.passing_step}: {example.passing}"
+        failing = f"step {example.failing_step}: {example.failing}"
+        examples.append((mode.name, links[example.task_id], passing, failing))
     yield Table("Examples", ("Mode", "Task", "A passing run", "A failing run"), examples, 4)
 
     rows = []
     for task in [task for task in own.tasks if task.points][:_ROWS]:
         point = task.points[0]
         significant = "yes" if point.significant else "no"
+        if not task.can_show:
+            significant = "too few runs"
         moves = (side[0].move or "(ended)" for side in (point.passing, point.failing))
         passed = f"{task.passes} of {task.labelled}"
-        rows.append((_link(task), *moves, passed, significant if task.can_show else "too few runs"))
+        rows.append((_link(task), *moves, passed, significant))
     columns = ("Task", "Passing runs", "Failing runs", "Passed", "Significant")
     yield Table("Clearest divergence points", columns, rows, 3)
 
@@ -361,9 +348,10 @@ def _consistency_parts(own: Figures) -> Iterator[Part]:
         yield Table(title, ("k", "pass@k (any passes)", "pass^k (all pass)"), passes)
 
     consistency = own.consistency
+    tokens = "tokens (estimated)" if consistency.estimated else "tokens"
     spreads = {
         "steps": consistency.steps,
-        "tokens (estimated)" if consistency.estimated else "tokens": consistency.tokens,
+        tokens: consistency.tokens,
         f"cost in dollars{_if_cost_is_estimated(own)}": consistency.cost,
     }
     rows = [

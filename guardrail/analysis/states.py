@@ -73,7 +73,9 @@ def course(one: Path, other: Path, traced: bool = True) -> str:
 
 def _paths(runs: Sequence[Profile]) -> tuple[bool, list[Path | None]]:
     """A journal's fingerprints and a patch's are not comparable, so use the kind that more runs have."""
-    if sum(bool(run.states) for run in runs) >= max(sum(run.patch is not None for run in runs), 1):
+    with_states = sum(bool(run.states) for run in runs)
+    with_patch = sum(run.patch is not None for run in runs)
+    if with_states and with_states >= with_patch:
         return True, [_entered(run.states) if run.states else None for run in runs]
     return False, [_entered([run.patch]) if run.patch else None for run in runs]
 

@@ -136,7 +136,10 @@ def compare_columns(runs: Sequence[Profile], grid: Grid) -> ColumnTests:
         for shared, side in _sides(runs, rows, cells):
             if len(side) == total:
                 continue
-            splits.add(side if rows[0] in side else everyone - side)
+            if rows[0] in side:  # a split is named by the side that holds the first run
+                splits.add(side)
+            else:
+                splits.add(everyone - side)
             p = fisher(total, passes, len(side)).item(len(side & passing))
             if best is None or p * TIE < best[0]:
                 best = p, shared, side

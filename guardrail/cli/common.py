@@ -129,8 +129,10 @@ def require_output(path: Path | None, inputs: Inputs) -> None:
     used = [Path(other).resolve() for other in inputs if other]
     if target in used or (any(map(target.is_relative_to, used)) and _holds_runs(target)):
         raise InputError("this command already uses that file; name another for the output", path)
-    if path.is_dir() or not target.parent.is_dir():
-        raise InputError("is a folder" if path.is_dir() else "its folder does not exist", path)
+    if path.is_dir():
+        raise InputError("is a folder", path)
+    if not target.parent.is_dir():
+        raise InputError("its folder does not exist", path)
 
 
 @contextmanager

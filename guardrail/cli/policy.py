@@ -1,3 +1,5 @@
+"""`guardrail policy`."""
+
 import json as json_module
 from typing import Annotated
 
@@ -26,15 +28,18 @@ def check(
         if json:
             print_json(policy.model_dump(mode="json", by_alias=True, exclude_none=True))
             continue
-        say(f"{source}: valid{'; needs a workspace' if policy.needs_workspace else ''}")
+        needs = "; needs a workspace" if policy.needs_workspace else ""
+        say(f"{source}: valid{needs}")
         if policy.check and not policy.check_sandbox:
             say("  Its check runs the agent's code with your rights; `check_sandbox: true` isolates it.")
         for rule in policy.rules:
-            when = in_words(rule.when if rule.before is None else rule.before) or "always"
+            if rule.before is None:
+                when = in_words(rule.when) or "always"
+            else:
+                when = f"before a call, {in_words(rule.before) or 'always'}"
             do = ", then ".join(action.name for action in rule.do)
-            before = "before a call, " if rule.before is not None else ""
             shadow = " (shadow)" if rule.shadow else ""
-            say(f"  {rule.name}: {before}{when} -> {do}{shadow}")
+            say(f"  {rule.name}: {when} -> {do}{shadow}")
         if blocking := policy.blocking_tools(dict.fromkeys([*policy.irreversible, *UNRESTRICTED])):
             say(f"These tools block a rollback, retry or fork: {', '.join(blocking)}.")
             say(

@@ -41,7 +41,9 @@ def command(
     guard = Guard(policy or "default", classifier=classifier)
     summary = _Summary()
     read = read_runs(runs, labels, skip_broken=skip_broken, tools=guard.policy.tools)
-    for recorded in read if run else progress(read, "Scoring runs"):
+    if not run:
+        read = progress(read, "Scoring runs")
+    for recorded in read:
         if run not in (None, recorded.run_id, recorded.task_id):
             continue
         scored = replay(guard, recorded)
@@ -101,10 +103,12 @@ class _Summary:
 
         kinds = ", ".join(f"{everyone[label]:,} {LABELS[label]}" for label in labels)
         uncalibrated = {model for model in names("model") if not guard.classifier.knows(model)}
-        models = [
-            alarm_row(f"{model} *" if model in uncalibrated else model or "(not recorded)", ("model", model))
-            for model in names("model")
-        ]
+        models = []
+        for model in names("model"):
+            name = model or "(not recorded)"
+            if model in uncalibrated:
+                name = f"{model} *"
+            models.append(alarm_row(name, ("model", model)))
         parts: list[Part] = [
             Sentence(f"Scored {count(everyone.total(), 'run')} ({kinds}), {count(self.steps, 'step')}."),
             Sentence(

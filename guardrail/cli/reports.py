@@ -56,8 +56,10 @@ def _print(report: Report) -> None:
                 say(part.text, _COLOURS[part.tone])
             elif part.role == "note":
                 say(f"Note: {part.text}", "yellow")
+            elif part.role == "method":
+                say(part.text, "dim")
             else:
-                say(part.text, "dim" if part.role == "method" else None)
+                say(part.text)
             after_sentence = True
         elif isinstance(part, Heading) or (isinstance(part, Table) and part.rows):
             if after_sentence:

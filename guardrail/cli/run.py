@@ -66,21 +66,20 @@ def command(
     evidence = run.evidence
     if as_json:
         names = ("run_id", "outcome", "steps", "tokens", "cost", "estimated", "risk")
-        print_json(
-            {
-                **{name: getattr(run, name) for name in names},
-                "answer": answer,
-                "verdict": evidence.status if evidence else None,
-                "evidence": evidence.as_json() if evidence else None,
-                "interventions": [asdict(made) for made in run.interventions],
-            }
-        )
+        summary = {name: getattr(run, name) for name in names}
+        summary |= {"answer": answer, "verdict": None, "evidence": None}
+        if evidence:
+            summary |= {"verdict": evidence.status, "evidence": evidence.as_json()}
+        summary["interventions"] = [asdict(made) for made in run.interventions]
+        print_json(summary)
     else:
         say(answer or "")
         _show_ending(run, journal)
     if run.stopped or not run.answered:
         raise typer.Exit(1)
-    raise typer.Exit(EXIT_CODES[evidence.status] if evidence else 0)
+    if evidence:
+        raise typer.Exit(EXIT_CODES[evidence.status])
+    raise typer.Exit(0)
 
 
 def _show_ending(run: Run, journal: Path | None) -> None:

@@ -105,11 +105,16 @@ def list_runs(
     for folder in paused:
         say(f"Interventions are paused in {folder}. `guardrail steer resume` allows them again.", "bold")
     if chosen:
-        words = ["guardrail", "runs", *map(str, runs or ()), *["--held"] * held]
+        words = ["guardrail", "runs", *map(str, runs or ())]
+        if held:
+            words.append("--held")
         options = {"since": since, "until": until, "rule": rule, "state": state, "policy": policy}
         for name, value in (*options.items(), *(("tag", each) for each in tag or ())):
-            words += [f"--{name}", value] if value and (name, value) != ("policy", "observe") else []
-        _show_findings(chosen, sums, words + ["--skip-broken"] * skip_broken, wanted)
+            if value and (name, value) != ("policy", "observe"):
+                words += [f"--{name}", value]
+        if skip_broken:
+            words.append("--skip-broken")
+        _show_findings(chosen, sums, words, wanted)
         _show_runs(chosen[:limit], len(chosen))
         _show_totals(sums)
     elif found:
@@ -169,14 +174,16 @@ def _show_findings(
             say(f"  {_name(run)}")
         say(f"  See them: {shlex.join([*command, *of_model, '--problem', finding['problem']])}", "dim")
     if sums["cost"] and len(runs) > 1:
-        priced = count(len(runs) - sums["unpriced"], "run") + " with a known price" * bool(sums["unpriced"])
-        say(f"{priced} cost {_cost(sums['cost'], sums['estimated'])}. The most went to:", "bold")
+        priced = count(len(runs) - sums["unpriced"], "run")
+        if sums["unpriced"]:
+            priced += " with a known price"
+        say(f"{priced} cost {_marked(dollars(sums['cost']), sums['estimated'])}. The most went to:", "bold")
         for run in sorted(runs, key=lambda run: -(run.cost or 0))[:MOST_NAMED]:
             if run.cost:
-                say(f"  {_cost(run.cost, run.estimated)} {_name(run)}")
+                say(f"  {_marked(dollars(run.cost), run.estimated)} {_name(run)}")
         for row in sums["models"][:MOST_NAMED]:
             if row["cost"] and row["model"] and len(sums["models"]) > 1:
-                spent = f"{_cost(row['cost'], row['estimated'])} for {row['model']}"
+                spent = f"{_marked(dollars(row['cost']), row['estimated'])} for {row['model']}"
                 listing = shlex.join([*command, *of_problem, "--model", row["model"]])
                 say(f"  {spent}, in {count(row['runs'], 'run')}: {listing}")
     if advice := remedy(runs):
@@ -195,23 +202,33 @@ def _short_id(run: RunOverview) -> str:
     return re.sub(r"^([0-9a-f]{8})(?:-[0-9a-f]{4}){3}-[0-9a-f]{8}([0-9a-f]{4})", r"\1…\2", run.run_id)
 
 
+def _row(run: RunOverview) -> dict[str, str | None]:
+    state = risk = cost = None
+    if run.is_journal:
+        state = f"{run.state} (held out)" if run.held_out else run.state
+    if run.risk is not None:
+        risk = f"{run.risk:.0%}"
+        if run.alarm:
+            risk += "!"
+    if run.cost is not None:
+        cost = _marked(dollars(run.cost), run.estimated)
+    return {
+        "request": shorten(run.prompt, 50) or run.task_id or _short_id(run),
+        "run": _short_id(run),
+        "age": _age(run.started),
+        "state": state,
+        "model": run.model,
+        "steps": str(run.steps),
+        "risk": risk,
+        "problems": ", ".join(run.problems),
+        "fired": _counted(f"{fired.rule}: {fired.action}" for fired in run.fired),
+        "verdict": run.verdict,
+        "cost": cost,
+    }
+
+
 def _show_runs(runs: Sequence[RunOverview], matching: int) -> None:
-    rows = [
-        {
-            "request": shorten(run.prompt, 50) or run.task_id or _short_id(run),
-            "run": _short_id(run),
-            "age": _age(run.started),
-            "state": run.is_journal and run.state + " (held out)" * run.held_out,
-            "model": run.model,
-            "steps": str(run.steps),
-            "risk": None if run.risk is None else f"{run.risk:.0%}{'!' * run.alarm}",
-            "problems": ", ".join(run.problems),
-            "fired": _counted(f"{fired.rule}: {fired.action}" for fired in run.fired),
-            "verdict": run.verdict,
-            "cost": None if run.cost is None else _cost(run.cost, run.estimated),
-        }
-        for run in runs
-    ]
+    rows = [_row(run) for run in runs]
     columns = [name for name in rows[0] if any(row[name] for row in rows)]
     title = "Runs" if matching == len(runs) else f"The first {len(runs):,} of {matching:,} runs (see --limit)"
     show_table(title, columns, ([row[name] or "-" for name in columns] for row in rows))
@@ -228,8 +245,8 @@ def _show_totals(sums: dict[str, Any]) -> None:
     say(
         f"{count(sums['runs'], 'run')}: {states}. Labelled: {sums['passed']:,} pass, {sums['failed']:,} fail."
     )
-    tokens = f"{'~' if sums['estimated'] else ''}{count(sums['tokens'], 'token')}"
-    cost = "cost unknown" if sums["cost"] is None else _cost(sums["cost"], sums["estimated"])
+    tokens = _marked(count(sums["tokens"], "token"), sums["estimated"])
+    cost = "cost unknown" if sums["cost"] is None else _marked(dollars(sums["cost"]), sums["estimated"])
     say(f"{count(sums['steps'], 'step')}, {count(sums['interventions'], 'intervention')}, {tokens}, {cost}.")
     if sums["cost"] is not None and sums["unpriced"]:
         say(f"The cost leaves out {count(sums['unpriced'], 'run')} whose price is unknown.")
@@ -247,8 +264,8 @@ def _counted(names: Iterable[str]) -> str:
     return ", ".join(name if times == 1 else f"{name} ×{times}" for name, times in Counter(names).items())
 
 
-def _cost(cost: float, estimated: int) -> str:
-    return f"{'~' if estimated else ''}{dollars(cost)}"
+def _marked(amount: str, estimated: int) -> str:
+    return f"~{amount}" if estimated else amount
 
 
 LABELS = {"pass": True, "fail": False}
@@ -324,16 +341,17 @@ def prune(
     removed = [(str(file), file.stat().st_size) for file in files]
     removed += workspace.prune(age, size, run, dry_run=dry_run)
     removed += stores.prune(age, run, dry_run, os.environ.get("GUARDRAIL_STORE"))
-    for file in () if dry_run else files:
-        file.unlink()
     if not dry_run:
+        for file in files:
+            file.unlink()
         forget_removed_logs()
     if json:
         return print_json({"dry_run": dry_run, "removed": [{"name": n, "bytes": b} for n, b in removed]})
     for name, _ in removed:
         say(name)
     freed = sum(size for _, size in removed) / 1e6
-    return say(f"{'Would remove' if dry_run else 'Removed'} {count(len(removed), 'item')}, {freed:,.1f} MB.")
+    verb = "Would remove" if dry_run else "Removed"
+    return say(f"{verb} {count(len(removed), 'item')}, {freed:,.1f} MB.")
 
 
 def _unwanted(

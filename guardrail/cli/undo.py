@@ -126,8 +126,10 @@ def _show(saves: list[Save], json: bool) -> None:
         return
     for save in saves:  # not a table, which would fold the names that people must paste
         owner = save.owner
-        say(f"{save.name}  {shorten(save.why)}" + (" (undone)" if save.undone else ""), style="bold")
-        say(f"  run {owner.run_id} in {owner.path}" + (" (remote)" if owner.machine else ""))
+        undone = " (undone)" if save.undone else ""
+        remote = " (remote)" if owner.machine else ""
+        say(f"{save.name}  {shorten(save.why)}{undone}", style="bold")
+        say(f"  run {owner.run_id} in {owner.path}{remote}")
         held = leaves(save.paths)
         if save.git:
             held.insert(0, "Git's commits and index")

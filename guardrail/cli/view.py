@@ -58,7 +58,8 @@ def view(
         print_json({"url": listener.url, "runs": len(found)})
     else:
         say(f"Showing {count(len(found), 'run')} at {listener.url}")
-        say(f"{'The browser asks for a password: give the token. ' if token else ''}Ctrl-C stops this.")
+        password = "The browser asks for a password: give the token. " if token else ""
+        say(f"{password}Ctrl-C stops this.")
     sys.stdout.flush()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # uvicorn raises it again once it has stopped
     with suppress(KeyboardInterrupt):

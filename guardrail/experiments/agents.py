@@ -143,8 +143,12 @@ class _WriteFunctionAgent(_ShellAgent):
         start = self.task.files.get(path, packed.PackedFile())  # its imports and helpers stay
         packed.write(Path(self.where), {path: packed.PackedFile(text=start.text + code)})
         ran = self.trial.run(self.task.check)
-        output = "It timed out." if ran.code is None else ran.output[-_OUTPUT_LIMIT:]
-        status = 124 if ran.code is None else ran.code
+        if ran.code is None:
+            output = "It timed out."
+            status = 124
+        else:
+            output = ran.output[-_OUTPUT_LIMIT:]
+            status = ran.code
         # In words, since a small model answers tags with tags.
         shown = f"Test output:\n{output.strip()}\nexit code: {status}"
         result = shown if ran.code == 0 else f"{shown}\n\nThat is wrong. {_BRIEFLY}"
@@ -182,16 +186,23 @@ class _MiniSweAgent:
 
     def __init__(self, instruction: str, trial: TrialContext):
         settings = trial.settings
-        fenced = trial.settings.calls == "fenced"
-        config = mini_config("mini_textbased.yaml" if fenced else "mini.yaml")
+        if settings.calls == "fenced":
+            config = mini_config("mini_textbased.yaml")
+            model_class = "litellm_textbased"
+        else:
+            config = mini_config("mini.yaml")
+            model_class = "litellm"
         from minisweagent.agents.default import DefaultAgent
         from minisweagent.models import get_model
         from minisweagent.utils.serialize import recursive_merge
 
-        arguments = {**settings.sampling, **({"api_base": settings.base_url} if settings.base_url else {})}
-        model = {"model_name": str(settings.model).replace(":", "/", 1), "model_kwargs": arguments}
-        model |= {
-            "model_class": "litellm_textbased" if fenced else "litellm",
+        arguments = dict(settings.sampling)
+        if settings.base_url:
+            arguments["api_base"] = settings.base_url
+        model = {
+            "model_name": str(settings.model).replace(":", "/", 1),
+            "model_kwargs": arguments,
+            "model_class": model_class,
             "cost_tracking": "ignore_errors",
         }
         prompt = {"system_template": "{{prompt}}"} if settings.prompt else {}
@@ -220,8 +231,9 @@ class _MiniSweAgent:
         """A submission gets its result like any command, since a rule may send the agent back to work."""
         ran = self.trial.run(action.get("command", ""))
         self.submitted |= ran.code == 0 and ran.output.lstrip().partition("\n")[0].strip() == _SUBMITS
-        problem = "The command timed out." if ran.code is None else ""
-        return {"output": ran.output, "returncode": -1 if problem else ran.code, "exception_info": problem}
+        if ran.code is None:
+            return {"output": ran.output, "returncode": -1, "exception_info": "The command timed out."}
+        return {"output": ran.output, "returncode": ran.code, "exception_info": ""}
 
     def get_template_vars(self) -> Json:
         return {"system": platform.system(), "machine": platform.machine(), "release": "", "version": ""}

@@ -117,18 +117,20 @@ def answer(
 
     def between(arm: str, rival: str, among: int = len(pairs)) -> Comparison:
         shares_steps = control in (arm, rival) and arm not in apart and rival not in apart
-        return compare(
-            arms[arm],
-            arms[rival],
-            "independent" if design == "paired" and not shares_steps else design,
-            1 if {arm, rival} == {primary, control} else among,
-            can_gain=not (arm in only_stopping and rival == control),
-        )
+        own_design = design
+        if design == "paired" and not shares_steps:
+            own_design = "independent"
+        if {arm, rival} == {primary, control}:
+            among = 1
+        can_gain = not (arm in only_stopping and rival == control)
+        return compare(arms[arm], arms[rival], own_design, among, can_gain=can_gain)
 
     comparisons = [between(arm, rival) for arm, rival in pairs]
     summaries = {arm: summarise(arm, arms[arm], arm in reusing_runs) for arm in (control, *others)}
     # Different policies on live traffic did not get their runs by chance, so they cannot be ranked.
-    best = best_arm(summaries, between) if holdouts is None or (holdouts and len(arms) == 2) else None
+    best = None
+    if holdouts is None or (holdouts and len(arms) == 2):
+        best = best_arm(summaries, between)
     return Answer(
         name=name,
         design=design,

@@ -66,10 +66,11 @@ def flattened(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def show_settings(settings: Mapping[str, Any]) -> str:
-    return ", ".join(
-        f"{key}: {'not set' if value is None else shorten(str(value), 300)}"
-        for key, value in settings.items()
-    )
+    parts = []
+    for key, value in settings.items():
+        shown = "not set" if value is None else shorten(str(value), 300)
+        parts.append(f"{key}: {shown}")
+    return ", ".join(parts)
 
 
 def _rule(rule: Rule) -> str:
@@ -103,11 +104,14 @@ def _clauses(name: str, test: Test) -> Iterator[str]:
     symptoms = register.built_in_symptoms()
     if test.of:
         yield f"either {' or '.join(map(_conditions, test.of))}"
-    elif test.named or test.contains:
-        texts = " or ".join(test.named or test.contains or ())
-        yield f"the tool is {texts}" if test.named else f"the arguments hold {texts}"
+    elif test.named:
+        yield f"the tool is {' or '.join(test.named)}"
+    elif test.contains:
+        yield f"the arguments hold {' or '.join(test.contains)}"
+    elif name in symptoms and test.equals:
+        yield symptoms[name].meaning
     elif name in symptoms:
-        yield symptoms[name].meaning if test.equals else f"there is no {name}"
+        yield f"there is no {name}"
     elif name in _FLAGS and not register.is_users_signal(name):
         yield _FLAGS[name][bool(test.equals)]
     else:

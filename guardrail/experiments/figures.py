@@ -52,18 +52,25 @@ class Trial:
     def followed_by(self, later: "Trial") -> "Trial":
         """This trial and a later turn or attempt, as one."""
         shifted = (replace(firing, step=self.steps + firing.step) for firing in later.fired)
+        outcome = later.outcome if self.outcome == "finished" else self.outcome
         return replace(
             self,
             steps=self.steps + later.steps,
             tokens=self.tokens + later.tokens,
-            cost=None if self.cost is None or later.cost is None else self.cost + later.cost,
-            seconds=None if self.seconds is None or later.seconds is None else self.seconds + later.seconds,
-            outcome=later.outcome if self.outcome == "finished" else self.outcome,
+            cost=_sum_if_known(self.cost, later.cost),
+            seconds=_sum_if_known(self.seconds, later.seconds),
+            outcome=outcome,
             fired=(*self.fired, *shifted),
             trouble=self.trouble or later.trouble,
             trouble_step=self.trouble_step or (later.trouble_step and self.steps + later.trouble_step),
             estimated=self.estimated or later.estimated,
         )
+
+
+def _sum_if_known(first: float | None, second: float | None) -> float | None:
+    if first is None or second is None:
+        return None
+    return first + second
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,10 +141,18 @@ def summarise(name: str, trials: Sequence[Trial], reuses_runs: bool = False) -> 
     counts = ByTask(np.array([t.passes for t in tried], float), np.array([t.trials for t in tried], float))
     tokens = Distribution.of(t.tokens for t in graded) if any(t.tokens for t in graded) else None
     cost = Distribution.of(t.cost for t in graded)
+    success = None
     most = 0
-    if tried:  # up to the median task's trials, so that a few tasks with many do not speak for the rest
-        most = min(int(np.median(counts.sizes)), 1 if reuses_runs else LARGEST_K)
+    if tried:
+        success = rate(counts, critical())
+        # Up to the median task's trials, so that a few tasks with many do not speak for the rest.
+        largest_k = 1 if reuses_runs else LARGEST_K
+        most = min(int(np.median(counts.sizes)), largest_k)
     curves = pass_curves([(task.trials, task.passes) for task in tried], most)
+
+    def per_solved(spent: Distribution | None) -> float | None:
+        return spent.mean * len(graded) / passes if spent and passes else None
+
     return ArmSummary(
         name=name,
         trials=len(graded),
@@ -145,15 +160,15 @@ def summarise(name: str, trials: Sequence[Trial], reuses_runs: bool = False) -> 
         errors=errors,
         ungraded=len(trials) - len(graded) - errors,
         retried=sum(trial.retried for trial in trials),
-        success=rate(counts, critical()) if tried else None,
+        success=success,
         pass_at_k=curves.pass_at_k,
         pass_hat_k=curves.pass_hat_k,
         steps=Distribution.of(trial.steps for trial in graded),
         tokens=tokens,
         cost=cost,
         seconds=Distribution.of(trial.seconds for trial in graded),
-        tokens_per_solved=tokens.mean * len(graded) / passes if tokens and passes else None,
-        cost_per_solved=cost.mean * len(graded) / passes if cost and passes else None,
+        tokens_per_solved=per_solved(tokens),
+        cost_per_solved=per_solved(cost),
         failures=FailureCounts(
             dict(Counter(trial.outcome for trial in failed).most_common()),
             dict(Counter(sorted(trial.steps for trial in failed))),
@@ -276,14 +291,18 @@ def compare(
     recovered, disrupted = _recovered_and_disrupted(arm, control) if design == "paired" else (None, None)
     priced = all(trial.cost is not None for trial in (*arm, *control))
     tokens = _by_task(arm, control, lambda trial: trial.tokens)
-    spent = _by_task(arm, control, lambda trial: trial.cost or 0) if priced else tokens
+    spent = tokens
+    cost_change = None
+    if priced:
+        spent = _by_task(arm, control, lambda trial: trial.cost or 0)
+        cost_change = statistics.relative_change(*spent, among)
     own, other = (ByTask(side.totals, solved.totals) for side, solved in zip(spent, passes, strict=True))
     rules = sorted({firing.rule for trial in arm for firing in trial.fired})
     found = replace(
         nothing,
         difference=difference,
         token_change=statistics.relative_change(*tokens, among),
-        cost_change=statistics.relative_change(*spent, among) if priced else None,
+        cost_change=cost_change,
         tasks=tasks,
         trials=len(arm),
         fired=sum(bool(trial.fired) for trial in arm),
@@ -293,8 +312,10 @@ def compare(
         estimated=any(trial.estimated for trial in (*arm, *control)),
         rules=tuple(_rule_effect(rule, arm, control, design) for rule in rules),
     )
-    if difference.low > 0 or difference.high < 0:
-        return replace(found, verdict="helps" if difference.low > 0 else "hurts")
+    if difference.low > 0:
+        return replace(found, verdict="helps")
+    if difference.high < 0:
+        return replace(found, verdict="hurts")
     effect, growth = growth_needed(interval_at, z)
     more = math.ceil(tasks * growth)
     return replace(found, needed=SampleSize(effect, more, math.ceil(more * len(arm) / tasks)))
@@ -307,8 +328,10 @@ def best_arm(arms: Mapping[str, ArmSummary], between: Callable[[str, str], Compa
         return None
     leader = max(rates, key=rates.__getitem__)
     level = [name for name in rates if name == leader or between(name, leader).verdict != "hurts"]
-    priced = not any(arms[name].unpriced for name in level)
-    spent = {name: arms[name].cost_per_solved if priced else arms[name].tokens_per_solved for name in level}
+    if any(arms[name].unpriced for name in level):
+        spent = {name: arms[name].tokens_per_solved for name in level}
+    else:
+        spent = {name: arms[name].cost_per_solved for name in level}
     cheapest = min(level, key=lambda name: spent[name] or math.inf)
     changes = {name: between(name, cheapest).per_solved_change for name in level if name != cheapest}
     dearer = [name for name, change in changes.items() if change and change.low > 0]

@@ -94,9 +94,9 @@ def _regressions(before: TaskResults, now: TaskResults, alpha: float) -> Iterato
     for task, (old, new) in guarded.items():
         if old.passes == old.trials and new.passes * 2 <= new.trials:
             yield f"regression task {task} {_describe([(old, new)])}."
-    suites = {"all tasks": changes} | (
-        {"regression tasks": guarded} if 0 < len(guarded) < len(changes) else {}
-    )
+    suites = {"all tasks": changes}
+    if 0 < len(guarded) < len(changes):
+        suites["regression tasks"] = guarded
     for name, suite in suites.items():
         if suite and (chance := _p_value(list(suite.values()))) <= alpha / len(suites):
             yield f"{name} together {_describe(list(suite.values()))} (p = {chance:.2g})."

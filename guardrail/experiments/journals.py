@@ -83,37 +83,43 @@ def compare_live_trials(found: Sequence[LiveTrial], notes: Iterable[str] = ()) -
         raise InputError("no run has a label; give labels with `guardrail label`, `run.label` or --labels")
 
     policies = list(dict.fromkeys(trial.arm for _, _, trial in kept))
-    controls = {name: HELD_OUT if len(policies) == 1 else f"{name}, {HELD_OUT}" for name in policies}
-    trials = [replace(trial, arm=controls[trial.arm]) if held_out else trial for _, held_out, trial in kept]
+    controls = {name: f"{name}, {HELD_OUT}" for name in policies}
+    if len(policies) == 1:
+        controls = {policies[0]: HELD_OUT}
+    trials = []
+    for _, held_out, trial in kept:
+        if held_out:
+            trial = replace(trial, arm=controls[trial.arm])
+        trials.append(trial)
     arms = {trial.arm for trial in trials}
     holdouts = {}
     for name, control in controls.items():
         if {name, control} <= arms:
             holdouts[name] = control
+        elif control in arms:
+            notes.append(f"{name}: every run was held out, so nothing compares.")
         else:
-            notes.append(
-                f"{name}: {'every' if control in arms else 'no'} run was held out, so nothing compares."
-            )
+            notes.append(f"{name}: no run was held out, so nothing compares.")
         if len({share for share, _, trial in kept if trial.arm == name}) > 1:
             notes.append(
                 f"{name}: `holdout` changed between runs, so a drift in traffic could pass for an effect."
             )
     if any(trial.success is None and trial.outcome.startswith("stopped") for trial in trials):
         notes.append("Some stopped runs have no label. Label them: leaving them out flatters the policy.")
+    descriptions = {name: f"Live runs that the policy {name} guarded." for name in policies}
+    for name, control in controls.items():
+        descriptions[control] = f"Live runs, picked by chance, in which no rule of {name} acted."
+    tables = []
+    if not holdouts:
+        tables.append(_dry_run(trial for trial in trials if trial.arm in controls.values()))
     return answer(
         trials,
         control=next((control for control in controls.values() if control in arms), trials[0].arm),
         name="live traffic",
         holdouts=holdouts,
-        descriptions={
-            **{name: f"Live runs that the policy {name} guarded." for name in policies},
-            **{
-                own: f"Live runs, picked by chance, in which no rule of {name} acted."
-                for name, own in controls.items()
-            },
-        },
+        descriptions=descriptions,
         notes=notes,
-        tables=[] if holdouts else [_dry_run(t for t in trials if t.arm in controls.values())],
+        tables=tables,
     )
 
 
@@ -154,8 +160,12 @@ def _whole_trial(turns: Turns, result: RecordedRun, number: int, price: float | 
 
 
 def _trial(run: RecordedRun, guarded: Guarded, number: int, price: float | None) -> Trial:
-    last = guarded.steps[-1] if guarded.steps else None
-    tokens = run.tokens or (last.tokens if last else 0)
+    tokens = run.tokens or 0
+    seconds = None
+    if guarded.steps:
+        tokens = tokens or guarded.steps[-1].tokens
+        seconds = guarded.steps[-1].elapsed
+    cost = run.cost if price is None else tokens * price / 1e6
     # Held actions count on both sides, since a held-out run cannot show which would have been carried out.
     matches = sorted((*guarded.interventions, *guarded.held), key=lambda match: match.step)
     step, trouble = next(((s.number, s.symptoms[0]) for s in guarded.steps if s.symptoms), (None, None))
@@ -166,8 +176,8 @@ def _trial(run: RecordedRun, guarded: Guarded, number: int, price: float | None)
         run.success,
         len(guarded.steps),
         tokens,
-        cost=run.cost if price is None else tokens * price / 1e6,
-        seconds=last.elapsed if last else None,
+        cost=cost,
+        seconds=seconds,
         outcome=guarded.outcome or "unfinished",
         fired=tuple(Firing(match.step, match.rule, match.action) for match in matches),
         trouble=trouble,
@@ -231,12 +241,14 @@ def _alike(conversations: Sequence[Turns], results: Sequence[RecordedRun]) -> li
         for at, result in enumerate(results)
         if (result.benchmark or "").startswith("tau")
     }
+    if not simulations:
+        return []
     holders: dict[tuple[str, str], list[int]] = defaultdict(list)
     for theirs, said in simulations.items():
         for item in said:
             holders[item].append(theirs)
     scored = []
-    for mine, turns in enumerate(conversations if simulations else ()):
+    for mine, turns in enumerate(conversations):
         said = _said(message for turn in turns for message in _own_messages(turn))
         for theirs, shared in Counter(at for item in said for at in holders.get(item, ())).items():
             if 2 * shared > len(simulations[theirs]):
@@ -246,9 +258,12 @@ def _alike(conversations: Sequence[Turns], results: Sequence[RecordedRun]) -> li
 
 def _own_messages(journal: RecordedRun) -> Iterable[ParsedMessage]:
     """Each step's reply and what prompted it, without the earlier turns that the first step repeats."""
-    for step in journal.guarded.steps if journal.guarded else ():
+    if not journal.guarded:
+        return
+    for step in journal.guarded.steps:
         *earlier, last = spans(step.messages)
-        yield from earlier[-1].parsed[earlier[-1].replies :] if earlier else ()
+        if earlier:
+            yield from earlier[-1].parsed[earlier[-1].replies :]
         yield from last.parsed
 
 

@@ -63,7 +63,8 @@ class _JobRunner:
             error = raised
             task = self.job.task
             row = TrialRow(Trial(arm, task.id, self.job.number, None, outcome="error", kind=task.kind))
-            result = TrialResult(row, journal=self._started[-1].journal if self._started else None)
+            journal = self._started[-1].journal if self._started else None
+            result = TrialResult(row, journal=journal)
         if result.row.trial.outcome == "time limit":  # a step left behind may still write in its folder
             self.folder = Path(tempfile.mkdtemp(dir=self.folder))
         retried = sum(trial.retried for trial in self._started) + retrying.statistics["attempt_number"] - 1
@@ -87,11 +88,12 @@ class _JobRunner:
         return self._keep(replace(result, row=row), error, retried)
 
     def _keep(self, result: TrialResult, error: Exception | None, retried: int) -> TrialResult:
-        trial = replace(result.row.trial, error=None, retried=retried)
-        if error:
-            trial = replace(
-                trial, error=str(error) if isinstance(error, _Waits) else describe_error(error), retried=0
-            )
+        if not error:
+            trial = replace(result.row.trial, error=None, retried=retried)
+        elif isinstance(error, _LeaderFailed):
+            trial = replace(result.row.trial, error=str(error), retried=0)
+        else:
+            trial = replace(result.row.trial, error=describe_error(error), retried=0)
         self.results[trial.arm] = replace(result, row=replace(result.row, trial=trial))
         return self.results[trial.arm]
 
@@ -100,7 +102,9 @@ class _JobRunner:
         self._started.append(trial)
         if self.job.experiment.agent.run:
             return trial.run(run_whole)
-        return trial.run(run_command if self.job.experiment.agent.command else run_steps)
+        if self.job.experiment.agent.command:
+            return trial.run(run_command)
+        return trial.run(run_steps)
 
     def _run(self, arm: str) -> TrialResult:
         settings = self.job.experiment.arms[arm]
@@ -108,7 +112,8 @@ class _JobRunner:
         leader = self._ran(leads) if leads else None
         if settings.retries:
             matched = self._ran(settings.retries).row.trial
-            return self._retry(_as_arm(leader, arm) if leader else self._attempt(arm), matched)
+            first = _as_arm(leader, arm) if leader else self._attempt(arm)
+            return self._retry(first, matched)
         if not (leader and leader.recording and settings.policy):
             return self._attempt(arm)
 
@@ -125,7 +130,7 @@ class _JobRunner:
 
     def _ran(self, arm: str) -> TrialResult:
         if not self.results[arm].artifact:
-            raise _Waits(self.results[arm].row.trial.error)
+            raise _LeaderFailed(self.results[arm].row.trial.error)
         return self.results[arm]
 
     def _may_act(self, policy: Policy, recording: Recording) -> bool:
@@ -169,9 +174,8 @@ class _JobRunner:
         if passed:
             return _together(made, made[-1])
         latest_first = [_as_attempt(index, result) for index, result in enumerate(made)][::-1]
-        return _together(
-            made, made[best(latest_first, Attempt(), None, named_selectors(["agreement"])).winner.index]
-        )
+        ranking = best(latest_first, Attempt(), None, named_selectors(["agreement"]))
+        return _together(made, made[ranking.winner.index])
 
     def _passes(self, result: TrialResult, matched: str) -> bool:
         """Whether the check of the arm `matched`, or else the task's, passes with the old tests."""
@@ -195,7 +199,7 @@ class _JobRunner:
             return bool(run.evidence and run.evidence.signals.get("check_passes"))
 
 
-class _Waits(Exception):
+class _LeaderFailed(Exception):
     """The arm that this one goes on from ended in an error. Its text is that error's."""
 
 
@@ -235,7 +239,8 @@ def _together(made: list[TrialResult], chosen: TrialResult) -> TrialResult:
     )
     own = (result.recording for result in made if result.recording and not result.row.shared)
     replies = {key: reply for recording in own for key, reply in recording.replies.items()}
-    return replace(chosen, row=row, recording=Recording(replies=replies) if replies else None)
+    merged = Recording(replies=replies) if replies else None
+    return replace(chosen, row=row, recording=merged)
 
 
 def _retrying() -> tenacity.Retrying:
@@ -243,7 +248,8 @@ def _retrying() -> tenacity.Retrying:
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception(
             lambda error: (
-                isinstance(error, Exception) and not isinstance(error, ModelError | InputError | _Waits)
+                isinstance(error, Exception)
+                and not isinstance(error, ModelError | InputError | _LeaderFailed)
             )
         ),
         stop=tenacity.stop_after_attempt(TRIES),

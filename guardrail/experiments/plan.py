@@ -44,11 +44,13 @@ class ExperimentPlan:
 
     @property
     def name(self) -> str:
-        return self.experiment.name or (self.file.stem if self.file else "experiment")
+        if self.experiment.name:
+            return self.experiment.name
+        return self.file.stem if self.file else "experiment"
 
     @property
     def folder(self) -> Path:
-        return (self.file.parent if self.file else Path()).resolve()
+        return _folder_of(self.file)
 
     @property
     def modules(self) -> dict[str, Path]:
@@ -68,7 +70,8 @@ class ExperimentPlan:
         kind = experiment.agent.run or experiment.agent.kind
         module = self.modules.get("agent")
         source = module.read_text("utf-8", "replace") if module else ""
-        parts["agent"] = [getattr(kind, "__qualname__", kind if isinstance(kind, str) else ""), source]
+        agent_name = kind if isinstance(kind, str) else getattr(kind, "__qualname__", "")
+        parts["agent"] = [agent_name, source]
         parts["arms"] = [self._arm(name) for name in experiment.arms]
         if kind not in KINDS:
             parts |= {f"module {name}": text for name, text in sorted(self._agent_sources(kind).items())}
@@ -102,10 +105,15 @@ class ExperimentPlan:
         return parts
 
 
+def _folder_of(file: Path | None) -> Path:
+    folder = file.parent if file else Path()
+    return folder.resolve()
+
+
 def load_plan(source: Source, has_results: bool = False) -> ExperimentPlan:
     """From a YAML file, or from a mapping with the keys of one. If it `has_results`, it needs no tasks."""
     file = None if isinstance(source, Mapping) else Path(source)
-    folder = (file.parent if file else Path()).resolve()
+    folder = _folder_of(file)
     context = {"folder": folder, "has_results": has_results}
     # The user's modules come first, since they may register names that the policies use.
     for key, function in _read(source, _FunctionsOnly, context).named.items():
@@ -173,9 +181,14 @@ class _FunctionsOnly(yaml_file.Section):
 
     @classmethod
     def expand(cls, given: Any) -> Any:
-        agent, graders = (given.get(key) if isinstance(given, dict) else None for key in ("agent", "graders"))
-        agent = agent if isinstance(agent, dict) else {"kind": agent}
-        graders = graders if isinstance(graders, list) else [graders]
+        if not isinstance(given, dict):
+            given = {}
+        agent = given.get("agent")
+        if not isinstance(agent, dict):
+            agent = {"kind": agent}
+        graders = given.get("graders")
+        if not isinstance(graders, list):
+            graders = [graders]
         grader = next(
             (each["function"] for each in graders if isinstance(each, dict) and "function" in each), None
         )
@@ -255,7 +268,8 @@ def _sources_of(module: str) -> dict[str, str]:
         if file := _find(name):
             source = file.read_bytes()
             sources[name] = source.decode(errors="replace").replace("\r\n", "\n")
-            waiting += _imported(source, name if file.name == "__init__.py" else name.rpartition(".")[0])
+            package = name if file.name == "__init__.py" else name.rpartition(".")[0]
+            waiting += _imported(source, package)
     return sources
 
 

@@ -142,9 +142,10 @@ class Playback:
         retry.keep_best(state)
 
         held.update(self.held)
-        trouble = self.source[1].trouble
-        if trouble and trouble[1] > state.spend.steps:
-            trouble = None
+        trouble = trouble_step = None
+        first_symptom = self.source[1].trouble
+        if first_symptom and first_symptom[1] <= state.spend.steps:
+            trouble, trouble_step = first_symptom
         return Trial(
             arm,
             task,
@@ -155,8 +156,8 @@ class Playback:
             cost=state.spend.priced_cost,
             outcome=outcome,
             fired=tuple(self.fired),
-            trouble=trouble[0] if trouble else None,
-            trouble_step=trouble[1] if trouble else None,
+            trouble=trouble,
+            trouble_step=trouble_step,
             estimated=any(attempt.estimated for attempt in self.source.values()),
         )
 

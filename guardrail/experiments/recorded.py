@@ -184,7 +184,8 @@ def _groups(
     for name in filter(None, (host, *(model for policy in policies for model in policy.agent_models))):
         if bare_name(name) not in recorded:
             raise InputError(f"among the recorded runs: {unknown('model', name, recorded)}")
-    needs = {model: _needs(policies, model) for model in ([bare_name(host)] if host else sorted(recorded))}
+    candidates = [bare_name(host)] if host else sorted(recorded)
+    needs = {model: _needs(policies, model) for model in candidates}
 
     groups: list[RunGroup] = []
     short: list[RunGroup] = []
@@ -355,8 +356,10 @@ def _unknowable(policy: Policy, action: Action) -> str | None:
             return f"a fork with `from: {fork.origin}`"
         if fork.note:
             return "a fork that leaves a note"
-        if "judge" in fork.select or ("check" in fork.select and policy.check):
-            return f"a fork that selects by `{'judge' if 'judge' in fork.select else 'check'}`"
+        if "judge" in fork.select:
+            return "a fork that selects by `judge`"
+        if "check" in fork.select and policy.check:
+            return "a fork that selects by `check`"
     return None if action.stop or fork else f"`{action.name}`"
 
 

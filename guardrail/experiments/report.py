@@ -124,9 +124,11 @@ def conclusion(compared: Comparison) -> str:
     spent = compared.cost_change or compared.token_change
     if spent and abs(spent.value) >= 0.005:
         if compared.cost_change:
-            size += f", at {abs(spent.value):.0%} {'more' if spent.value > 0 else 'less'} cost"
+            direction = "more" if spent.value > 0 else "less"
+            size += f", at {abs(spent.value):.0%} {direction} cost"
         else:
-            size += f", with {abs(spent.value):.0%} {'more' if spent.value > 0 else 'fewer'} tokens"
+            direction = "more" if spent.value > 0 else "fewer"
+            size += f", with {abs(spent.value):.0%} {direction} tokens"
         if compared.estimated:
             size += " (estimated)"
     if needed := compared.needed:
@@ -214,20 +216,14 @@ def _success(answer: AnswerFigures) -> Iterator[Part]:
 
     rules = []
     for each in answer.comparisons:
-        for rule in each.rules if each.against == answer.control or answer.design == "holdout" else ():
+        if each.against != answer.control and answer.design != "holdout":
+            continue
+        for rule in each.rules:
             unguarded = (rule.control_passed or 0) / rule.control_runs if rule.control_runs else None
             held_out = rule.control_runs if answer.design == "holdout" else None
             counts = map(number, (held_out, rule.recovered, rule.disrupted))
-            rules.append(
-                (
-                    each.arm,
-                    rule.rule,
-                    rule.fired,
-                    percent(rule.passed / rule.fired),
-                    percent(unguarded),
-                    *counts,
-                )
-            )
+            passed = percent(rule.passed / rule.fired)
+            rules.append((each.arm, rule.rule, rule.fired, passed, percent(unguarded), *counts))
     columns = ["Arm", "Rule", "Runs", "Passed", "Passed unguarded", "Held out", "Recovered", "Disrupted"]
     yield Table("Runs in which each rule fired", columns, rules, words=2).without_unknown()
 
@@ -239,11 +235,11 @@ def _cost(answer: AnswerFigures) -> Iterator[Part]:
     if any(arm.estimated for arm in arms):
         unit += " (estimated)"
 
-    changes = [
-        svg.Row(_label(answer, each), change.value, change.low, change.high)
-        for each in answer.comparisons
-        if (change := each.cost_change if priced else each.token_change)
-    ]
+    changes = []
+    for each in answer.comparisons:
+        change = each.cost_change if priced else each.token_change
+        if change:
+            changes.append(svg.Row(_label(answer, each), change.value, change.low, change.high))
     if changes:
         yield Plot(lambda: svg.interval_plot(changes, f"change in {unit} a trial: left is cheaper", _change))
 
@@ -263,21 +259,14 @@ def _cost(answer: AnswerFigures) -> Iterator[Part]:
     ]
     columns = ["Arm", "Steps", "Tokens", cost, "Seconds elapsed"]
     yield Table("Spent on a trial: mean ± standard deviation", columns, spent).without_unknown()
-    solved = [
-        (
-            arm.name,
-            *(
-                _marked(_amount(value), arm.estimated)
-                for value in (arm.tokens_per_solved, arm.cost_per_solved)
-            ),
-        )
-        for arm in arms
-    ]
-    bars = [
-        svg.Row(a.name, value)
-        for a in arms
-        if (value := a.cost_per_solved if priced else a.tokens_per_solved)
-    ]
+    solved = []
+    bars = []
+    for arm in arms:
+        per_solved = (arm.tokens_per_solved, arm.cost_per_solved)
+        solved.append([arm.name, *(_marked(_amount(value), arm.estimated) for value in per_solved)])
+        plotted = arm.cost_per_solved if priced else arm.tokens_per_solved
+        if plotted:
+            bars.append(svg.Row(arm.name, plotted))
     if bars:
         yield Table("Per solved task", ["Arm", "Tokens", cost], solved).without_unknown()
         yield Plot(lambda: svg.bar_plot(bars, f"{unit} per solved task, failed runs included", _amount))
@@ -355,9 +344,9 @@ def _consistency(answer: AnswerFigures) -> Iterator[Part]:
 
 
 def _label(answer: AnswerFigures, compared: Comparison) -> str:
-    return (
-        compared.arm if compared.against == answer.control else f"{compared.arm} against {compared.against}"
-    )
+    if compared.against == answer.control:
+        return compared.arm
+    return f"{compared.arm} against {compared.against}"
 
 
 def _marked(cell: str, estimated: int) -> str:
@@ -365,7 +354,8 @@ def _marked(cell: str, estimated: int) -> str:
 
 
 def _change(share: float) -> str:
-    return f"{round(share * 100, 1 if abs(share) < 0.1 else None) + 0.0:+,g}%"
+    decimals = 1 if abs(share) < 0.1 else None
+    return f"{round(share * 100, decimals) + 0.0:+,g}%"  # adding 0.0 turns -0.0 into 0.0
 
 
 def _amount(value: float | None) -> str:

@@ -63,7 +63,8 @@ def paired_difference(arm: ByTask, control: ByTask, z: float, can_gain: bool = T
     varying = np.sum((control.totals % control.sizes > 0) | (arm.totals % arm.sizes > 0))
     unseen = abs(gains.mean) + min(arm.sizes.mean(), 1 + varying) ** -0.5
     reach = min(1.0, max(unseen, np.abs(gains.totals / gains.sizes).max()))
-    return _score_interval(gains, -reach, reach if can_gain else 0, z)
+    most = reach if can_gain else 0
+    return _score_interval(gains, -reach, most, z)
 
 
 def unpaired_difference(arm: ByTask, control: ByTask, z: float) -> Interval:
@@ -135,8 +136,13 @@ def _score_interval(sample: ByTask, least: float, most: float, z: float) -> Inte
         # The likeliest population with this mean weighs each task by 1 / (1 + t * excess), for the t that
         # balances them, or else gives weight to an unseen task at the far end. Its score statistic is t
         # times the summed excess. So rather than solve for t, ask if the t that gives z is past balance.
-        excess = (totals - candidate * sizes) * (1 if mean > candidate else -1)
-        far_end = max(typical * (candidate - least if mean > candidate else most - candidate), -excess.min())
+        excess = totals - candidate * sizes
+        if mean > candidate:
+            room = candidate - least
+        else:
+            excess = -excess
+            room = most - candidate
+        far_end = max(typical * room, -excess.min())
         if excess.sum() <= z * z * far_end:
             return True
         return bool(np.sum(excess / (excess.sum() + z * z * excess)) <= 0)

@@ -96,7 +96,9 @@ _ROW = TypeAdapter(TrialRow)
 def run_id(task: str, number: int, arm: str) -> str:
     """The id of one trial's run, which is also the name of its files."""
     name = re.sub(r"[^A-Za-z0-9_-]", "_", task)[:80]
-    return f"{arm}.{name if name == task else f'{name}-{digest(task)[:6]}'}.{number}"
+    if name != task:  # two tasks may have been given the same name
+        name += f"-{digest(task)[:6]}"
+    return f"{arm}.{name}.{number}"
 
 
 class Store:
@@ -138,12 +140,11 @@ class Store:
         recording = result.recording
         with self._writing:
             if result.artifact or result.journal:
-                files = {
-                    "artifacts": result.artifact if row.owner == row.trial.arm else None,
-                    "recordings": recording
-                    and gzip.compress(json.dumps(recording.to_json()).encode(), mtime=0),
-                    "journals": result.journal,
-                }
+                artifact = result.artifact if row.owner == row.trial.arm else None
+                compressed = None
+                if recording:
+                    compressed = gzip.compress(json.dumps(recording.to_json()).encode(), mtime=0)
+                files = {"artifacts": artifact, "recordings": compressed, "journals": result.journal}
                 for kind, content in files.items():
                     path = self.path(kind, row)
                     if content:

@@ -32,14 +32,12 @@ def summarise(plan: ExperimentPlan, store: Store, notes: list[str]) -> Answer:
     rows = sorted(store.rows.values(), key=lambda row: (order.index(row.trial.arm), row.key))
     apart = [name for name in order[1:] if experiment.leader_of(name) != experiment.control]
     all_apart = bool(apart) and apart == order[1:]
+    trials = []
+    for row in rows:
+        trial = _priced(row, experiment, policies[row.trial.arm])
+        trials.append(replace(trial, kind=kinds.get(trial.task, trial.kind)))
     return answer(
-        [
-            replace(
-                _priced(row, experiment, policies[row.trial.arm]),
-                kind=kinds.get(row.trial.task, row.trial.kind),
-            )
-            for row in rows
-        ],
+        trials,
         control=experiment.control,
         name=plan.name,
         paired=experiment.paired and not all_apart,
@@ -63,8 +61,10 @@ def _description(experiment: Experiment, name: str) -> str:
         key for agent in agents for key in agent if any(other.get(key) != agent[key] for other in agents)
     ]
     shown = {key: own.get(key) for key in varying if not key.startswith(("base_url", "env", "prices"))}
-    differs = f" The agent has {show_settings(shown)}." if shown else ""
-    return (describe_policy(arm.policy) if arm.policy else UNGUARDED) + differs
+    text = describe_policy(arm.policy) if arm.policy else UNGUARDED
+    if shown:
+        text += f" The agent has {show_settings(shown)}."
+    return text
 
 
 def _priced(row: TrialRow, experiment: Experiment, policy: Policy) -> Trial:
@@ -118,13 +118,13 @@ def _idle_retries(experiment: Experiment, store: Store) -> Iterator[str]:
             if matched.trial.fired and not row.trial.error
         ]
         idle = [(own, matched) for own, matched in pairs if not own.fired]
-        penniless = sum(
+        out_of_budget = sum(
             (matched.cost or 0, matched.tokens) <= (own.cost or 0, own.tokens) for own, matched in idle
         )
         where = f"of the {len(pairs):,} trials where {arm.retries} acted"
-        if penniless > len(pairs) / 2:
+        if out_of_budget > len(pairs) / 2:
             yield (
-                f"{name} had nothing left to retry with in {penniless:,} {where}."
+                f"{name} had nothing left to retry with in {out_of_budget:,} {where}."
                 " To retry sooner, add an arm with rollback: {to: start, note: false}."
             )
         elif len(idle) > len(pairs) / 2:
@@ -146,9 +146,9 @@ def _graders(experiment: Experiment, rows: list[TrialRow]) -> Iterator[Table]:
         agreed = sum(row.verdicts[name] == row.verdicts["person"] for row in reviewed)
         flips = ""
         if name == "rubric" and (rubric := experiment.graders.rubric):
-            temperature = (
-                "the provider's default" if rubric.temperature is None else f"{rubric.temperature:g}"
-            )
+            temperature = "the provider's default"
+            if rubric.temperature is not None:
+                temperature = f"{rubric.temperature:g}"
             flipped = _share(sum(len(set(row.votes)) > 1 for row in given), len(given))
             flips = f"{flipped}; {rubric.samples} samples, temperature {temperature}"
         passed = _share(sum(row.verdicts[name] for row in given), len(given))

@@ -86,7 +86,12 @@ def load_tasks(source: TaskSource) -> list[ExperimentTask]:
     chosen = _matching(found, source.only, source) if source.only else set(found)
     chosen -= _matching(found, source.skip, source)
     marked = _matching(found, source.regression, source)
-    tasks = [replace(t, kind="regression") if t.id in marked else t for t in found.values() if t.id in chosen]
+    tasks = []
+    for task in found.values():
+        if task.id in marked:
+            task = replace(task, kind="regression")
+        if task.id in chosen:
+            tasks.append(task)
     tasks = tasks[source.offset :][: source.limit]
     if not tasks:
         raise InputError(f"no task is left of the {len(found)} here", source.path)
@@ -96,15 +101,18 @@ def load_tasks(source: TaskSource) -> list[ExperimentTask]:
 def _matching(ids: Mapping[str, ExperimentTask], patterns: Sequence[str], source: TaskSource) -> set[str]:
     matched: set[str] = set()
     for pattern in patterns:
-        if not (some := [pattern] if pattern in ids else fnmatch.filter(ids, pattern)):
+        some = [pattern] if pattern in ids else fnmatch.filter(ids, pattern)
+        if not some:
             raise InputError(unknown("task", pattern, ids)[:400], source.path)
         matched.update(some)
     return matched
 
 
 def _folders(path: Path) -> Iterator[ExperimentTask]:
-    inner = [folder for folder in sorted(path.iterdir()) if folder.is_dir() and folder.name[0] not in "._"]
-    for folder in [path] if (path / INSTRUCTION).exists() else inner:
+    folders = [folder for folder in sorted(path.iterdir()) if folder.is_dir() and folder.name[0] not in "._"]
+    if (path / INSTRUCTION).exists():
+        folders = [path]
+    for folder in folders:
         try:
             instruction = (folder / INSTRUCTION).read_text(encoding="utf-8-sig").strip()
         except FileNotFoundError:
@@ -121,11 +129,13 @@ def _folders(path: Path) -> Iterator[ExperimentTask]:
 
 def _tree(folder: Path) -> PackedFiles:
     """Modes as git keeps them, so that a task is the same in every checkout."""
-    tree = packed.read(folder) if folder.is_dir() else {}
-    return {
-        path: entry._replace(mode=stat.S_IFMT(entry.mode) | (0o755 if entry.mode & 0o100 else 0o644))
-        for path, entry in tree.items()
-    }
+    if not folder.is_dir():
+        return {}
+    tree = {}
+    for path, entry in packed.read(folder).items():
+        permissions = 0o755 if entry.mode & stat.S_IXUSR else 0o644
+        tree[path] = entry._replace(mode=stat.S_IFMT(entry.mode) | permissions)
+    return tree
 
 
 def _sheet_rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
@@ -160,7 +170,8 @@ def _rows(rows: Iterable[tuple[int | None, Any]], path: Path | None) -> Iterator
             if task.id in seen:
                 raise ValueError(f"task {task.id!r} is repeated; it is also {seen[task.id]}")
         except ValueError as error:
-            raise InputError(str(error) if line else f"task number {position}: {error}", path, line) from None
+            cause = str(error) if line else f"task number {position}: {error}"
+            raise InputError(cause, path, line) from None
         seen[task.id] = f"on line {line}" if line else f"task number {position}"
         yield task
 
@@ -201,13 +212,15 @@ def _humaneval_task(row: Mapping[str, Any]) -> ExperimentTask:
     except (SyntaxError, ValueError) as error:
         raise ValueError(f"the test of task {row['task_id']!r} cannot be read: {error}") from None
     prompt = row["prompt"]
-    reference = row.get("canonical_solution")
+    solution = {}
+    if isinstance(reference := row.get("canonical_solution"), str):
+        solution["solution.py"] = PackedFile(text=prompt + reference)
     return ExperimentTask(
         id=row["task_id"],
         instruction=f"Complete `{row['entry_point']}` in solution.py:\n\n```python\n{prompt.strip()}\n```",
         files={"solution.py": PackedFile(text=prompt), "test_visible.py": test_file(visible)},
         hidden={"test_hidden.py": test_file(row["test"])},
-        solution={"solution.py": PackedFile(text=prompt + reference)} if isinstance(reference, str) else {},
+        solution=solution,
         test=CommandGrader(run="python3 -I test_hidden.py", expect=_PASSED),
         check="python3 test_visible.py",
         file="solution.py",

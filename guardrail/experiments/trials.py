@@ -107,9 +107,8 @@ class Ended:
 
     outcome: str | None = None  # a limit that was not the guard's
     main: Run | None = None  # the run whose messages and journal are kept; by default the last
-    spent: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # figures of the `Trial`, in place of the runs' sums
+    # Figures of the `Trial`, in place of the runs' sums.
+    spent: Mapping[str, Any] = field(default_factory=dict)
     recording: Recording | None = None
     shared: int = 0  # steps taken over from the leader
     returned: Any = NOT_STORED
@@ -146,24 +145,26 @@ class RunningTrial:
             finally:
                 self.guard.close()
                 main = ended.main or next(reversed(self.guard.runs), None)
-                for file, header in list(find_journals(journals)) if journals.exists() else ():
-                    if main and header["run_id"] == main.run_id:
-                        self.journal = file.read_bytes()
-                    file.unlink()
+                if journals.exists():
+                    for file, header in list(find_journals(journals)):
+                        if main and header["run_id"] == main.run_id:
+                            self.journal = file.read_bytes()
+                        file.unlink()
             return self._result(name, main, ended)
 
     def _result(self, name: str, main: Run | None, ended: Ended) -> TrialResult:
         job = self.job
         patch, files = self.site.work()
         names = {"run_id": name, "task_id": job.task.id, "trial": job.number, "condition": self.arm}
-        record = Redactor().json({**names, "messages": to_json(main.messages) if main else []})
+        messages = to_json(main.messages) if main else []
+        record = Redactor().json({**names, "messages": messages})
         if job.experiment.agent.run:
             record |= _returned_as_json(ended.returned)
         artifact = json.dumps({**record, "patch": patch, "files": files}, indent=1).encode()
 
         nothing = Trial(self.arm, job.task.id, job.number, None, kind=job.task.kind, retried=self.retried)
         trial = reduce(Trial.followed_by, [_figures(nothing, run) for run in self.guard.runs] or [nothing])
-        outcome = ended.outcome or (_figures(nothing, main).outcome if main else "finished")
+        outcome = ended.outcome or _outcome(main)
         trial = replace(trial, outcome=outcome, **ended.spent)
         if self.guard.trouble:
             trial = replace(trial, trouble=self.guard.trouble[0], trouble_step=self.guard.trouble[1])
@@ -181,6 +182,14 @@ class RunningTrial:
         return TrialResult(row, artifact, ended.recording, self.journal, ended.returned)
 
 
+def _outcome(run: Run | None) -> str:
+    if not run:
+        return "finished"
+    if run.stopped_by:
+        return f"stopped by {run.stopped_by}"
+    return run.outcome or "finished"
+
+
 def _figures(trial: Trial, run: Run) -> Trial:
     return replace(
         trial,
@@ -188,7 +197,7 @@ def _figures(trial: Trial, run: Run) -> Trial:
         tokens=run.tokens,
         cost=run.cost,
         seconds=round(run.elapsed, 3),
-        outcome=f"stopped by {run.stopped_by}" if run.stopped_by else run.outcome or "finished",
+        outcome=_outcome(run),
         fired=tuple(Firing(made.step, made.rule, made.action) for made in run.interventions),
         estimated=run.estimated,
     )
@@ -280,8 +289,8 @@ def run_steps(trial: RunningTrial) -> Ended:
         trial.retried = context.retried
     run.close(ended.outcome or "finished")
 
-    is_guarded = experiment.arms[trial.arm].policy
-    ended.recording = Recording(recording.opening, [] if is_guarded else steps, context.replies)
+    shareable = [] if experiment.arms[trial.arm].policy else steps  # only an unguarded run can lead
+    ended.recording = Recording(recording.opening, shareable, context.replies)
     ended.spent = {"steps": len(steps), "tokens": _tokens(run, steps)}
     return ended
 
@@ -292,10 +301,13 @@ def _take_step(
     began = time.time()
     experiment = trial.job.experiment
     new, final, given = trial.sandbox.unless_cancelled(lambda: agent.step(messages), context.deadline + GRACE)
-    new = normalise(list(new), context.step) if experiment.reproducible else list(new)
+    new = list(new)
+    if experiment.reproducible:
+        new = normalise(new, context.step)
     usage = usage_of(given or next(filter(None, (get(message, "usage") for message in new)), None))
+    tokens = astuple(usage) if usage else None
     effects = None if experiment.arms[trial.arm].policy else trial.site.effects()
-    return SharedStep(new, final, astuple(usage) if usage else None, time.time() - began, effects)
+    return SharedStep(new, final, tokens, time.time() - began, effects)
 
 
 def _limit_reached(experiment: Experiment, run: Run, steps: list[SharedStep]) -> str | None:

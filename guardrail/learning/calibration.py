@@ -76,25 +76,22 @@ def alarm_rates(peaks: Sequence[Peak], threshold: float, rate: float, together: 
         agents[peak.agent].append(peak)
     rates = []
     for agent, own in sorted(agents.items()):
-        others = [outside(peaks if together else own, fold) for fold in range(FOLDS)]
+        pool = peaks if together else own
+        others = [outside(pool, fold) for fold in range(FOLDS)]
         limits = [conformal(risks, rate) for risks in others]
         before = sum(peak.risk > threshold for peak in own) / len(own)
-        after = sum(peak.risk > limits[fold_of(peak.task)] for peak in own) / len(own)
-        enough = min(map(len, others)) >= runs_needed(rate)
-        rates.append(AlarmRate(agent, len(own), round(before, 4), round(after, 4) if enough else None))
+        after = None
+        if min(map(len, others)) >= runs_needed(rate):
+            after = round(sum(peak.risk > limits[fold_of(peak.task)] for peak in own) / len(own), 4)
+        rates.append(AlarmRate(agent, len(own), round(before, 4), after))
     return rates
 
 
 def rates_table(title: str, rates: Sequence[AlarmRate], kind: str = "Passing runs") -> Table:
-    rows = [
-        (
-            rate.agent,
-            rate.runs,
-            f"{rate.before:.1%}",
-            "too few" if rate.after is None else f"{rate.after:.1%}",
-        )
-        for rate in rates
-    ]
+    rows = []
+    for rate in rates:
+        after = "too few" if rate.after is None else f"{rate.after:.1%}"
+        rows.append((rate.agent, rate.runs, f"{rate.before:.1%}", after))
     columns = ["Agent", kind, "Uncalibrated", "Calibrated"]
     return Table(f"{title} (calibrated: by the runs of other tasks)", columns, rows)
 
@@ -138,8 +135,13 @@ def calibrate(
     unknown: list[Peak] = []
     for number, run in enumerate(runs):
         labelled = labelled or run.success is not None
-        if run.success is not False and (peak := peak_of(run, number, before, tally, tools)):
-            (passing if run.success else unknown).append(peak)
+        if run.success is False:
+            continue
+        peak = peak_of(run, number, before, tally, tools)
+        if peak and run.success:
+            passing.append(peak)
+        elif peak:
+            unknown.append(peak)
     if labelled and unknown:
         tally.counts["left out: no label"] = len(unknown)
     peaks = passing if labelled else unknown

@@ -130,7 +130,9 @@ def run_weights(examples: Sequence[RunFeatures]) -> Floats:
     for places in map(np.array, by_agent(examples).values()):
         sides = places[passed[places]], places[~passed[places]]
         total = min(FULL_WEIGHT_RUNS, *(worth[side].sum() for side in sides))
-        for side in sides if total else ():
+        if not total:
+            continue
+        for side in sides:
             weights[side] = total * worth[side] / worth[side].sum()
     return weights * worth.sum() / weights.sum() if weights.any() else worth
 

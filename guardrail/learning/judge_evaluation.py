@@ -54,11 +54,9 @@ class JudgeEvaluation:
             f"{self.judge} rejected {self.caught['judge'].value:.0%} of {self.failing:,} failing runs,"
             f" and {self.false_alarms['judge'].value:.0%} of {self.passing:,} passing ones."
         )
+        share = "{:.0%}".format
         rows = [
-            (
-                name,
-                *(with_interval(rates[name], "{:.0%}".format) for rates in (self.caught, self.false_alarms)),
-            )
+            (name, with_interval(self.caught[name], share), with_interval(self.false_alarms[name], share))
             for name in self.caught
         ]
         columns = ["By", "Failing (caught)", "Passing (false alarms)"]
@@ -82,7 +80,7 @@ class _CachedJudge:
     config: Judge
     policy: Policy
     redactor: Redactor
-    costs: list[float | None] = field(default_factory=list)
+    costs: list[float] = field(default_factory=list)  # of each reply whose cost is known
     hits: int = 0
 
     def ask(self, prompt: str) -> str:
@@ -107,7 +105,8 @@ class _CachedJudge:
         if reply["format"] == 1:
             reply["calls"] = [[self.config.name, *reply["usage"]]]
         costs = [price_of(model, Usage(*tokens), self.policy.prices) for model, *tokens in reply["calls"]]
-        self.costs.append(sum(filter(None, costs)) if costs and None not in costs else None)
+        if costs and None not in costs:
+            self.costs.append(sum(filter(None, costs)))
         return str(reply["text"])
 
 
@@ -128,12 +127,16 @@ def evaluate_judge(runs: Iterable[RecordedRun], guard: Guard) -> JudgeEvaluation
     errors = Counter[str]()
     for number, run in enumerate(runs):
         steps = run.steps(policy.tools)
-        if run.success is None or not steps:
-            tally.add("left out: no label" if steps else "left out: no steps")
+        if not steps:
+            tally.add("left out: no steps")
+            continue
+        if run.success is None:
+            tally.add("left out: no label")
             continue
         if not (peak := peak_of(run, number, guard.classifier, tally, policy.tools)):
             continue
-        attempt = Branch(0, steps, run.messages, run.patch, steps[-1].answer if steps[-1].final else None)
+        answer = steps[-1].answer if steps[-1].final else None
+        attempt = Branch(0, steps, run.messages, run.patch, answer)
         task = "\n\n".join(step.prompt for step in steps if step.prompt)
         rejected = False
         try:
@@ -145,10 +148,11 @@ def evaluate_judge(runs: Iterable[RecordedRun], guard: Guard) -> JudgeEvaluation
                     f"the judge gave no verdict on the first {FAILURES_IN_A_ROW} runs: {error}"
                 ) from None
         judged.append(JudgedRun(peak.task, run.success, rejected, peak.risk > threshold))
-    failing, passing = ([run for run in judged if run.success == success] for success in (False, True))
+    failing = [run for run in judged if not run.success]
+    passing = [run for run in judged if run.success]
     if not (failing and passing):
         raise InputError(" ".join(["measuring a judge needs both passing and failing runs.", *tally.notes()]))
-    costs = [cost for cost in model.costs if cost is not None]
+    cost_per_run = sum(model.costs) / len(model.costs) if model.costs else None
     return JudgeEvaluation(
         judge=policy.judge.name,
         failing=len(failing),
@@ -156,7 +160,7 @@ def evaluate_judge(runs: Iterable[RecordedRun], guard: Guard) -> JudgeEvaluation
         unknown=errors.total(),
         caught={name: _rate(failing, test) for name, test in _TURNS_DOWN.items()},
         false_alarms={name: _rate(passing, test) for name, test in _TURNS_DOWN.items()},
-        cost_per_run=sum(costs) / len(costs) if costs else None,
+        cost_per_run=cost_per_run,
         cached=model.hits,
         notes=tally.notes() + [f"No verdict, for example: {error}" for error, _ in errors.most_common(1)],
     )

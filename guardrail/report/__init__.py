@@ -1,10 +1,14 @@
 """A report of sentences, tables and plots. The terminal, `--json` and `--html` all show the same one."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
-from guardrail.report.page import render
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from guardrail.util.text import printable
 
 Tone = Literal["good", "bad", "plain"]
 UNKNOWN = "–"
@@ -94,6 +98,23 @@ class Report:
     def html(self) -> str:
         """One page that needs no network."""
         return render("guardrail.report", "report.html", report=self)
+
+
+def render(package: str, template: str, /, **context: Any) -> Markup:
+    """Fill a template that lies in `package`. It may extend or include those of this package."""
+    environment = Environment(
+        loader=ChoiceLoader([PackageLoader(name, "") for name in (package, "guardrail.report")]),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return Markup(printable(environment.get_template(template).render(**context)))
+
+
+def embed(value: Any) -> Markup:
+    """JSON that cannot end the script element that holds it."""
+    return Markup(json.dumps(value, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"))
 
 
 @dataclass(frozen=True, slots=True)

@@ -50,9 +50,22 @@ def run_json(run: RecordedRun, policy: Policy, classifier: Classifier) -> Json:
     """
     guarded = run.guarded
     tools = run.tools_with(policy.tools)
-    tree = _journal_tree(guarded, tools) if guarded else _log_tree(run, tools)
-    scorer = _scorer_of(guarded, classifier) if guarded else classifier
-    readings = _readings(tree, scorer, policy.false_alarms) if scorer and run.messages else {}
+    scorer: Classifier | None = classifier
+    if guarded:
+        tree = _journal_tree(guarded, tools)
+        scorer = _scorer_of(guarded, classifier)
+        decisions = sorted((*guarded.interventions, *guarded.held), key=lambda decision: decision.step)
+        attempts = _attempts(run, guarded)
+        threshold = None
+    else:
+        tree = _log_tree(run, tools)
+        decisions = []
+        attempts = [_work(run.patch, None) | {"kept": True}]
+        threshold = classifier.threshold(policy.false_alarms)
+    readings = {}
+    if scorer and run.messages:
+        readings = _readings(tree, scorer, policy.false_alarms)
+
     steps = []
     for number, step in enumerate(tree, 1):
         shown = {"parent": step.parent, **_texts(step)}
@@ -61,16 +74,15 @@ def run_json(run: RecordedRun, policy: Policy, classifier: Classifier) -> Json:
         if guarded:
             shown |= _from_journal(guarded.steps[number - 1])
         steps.append({name: value for name, value in shown.items() if value or name in ("parent", "risk")})
-    decisions = sorted((*guarded.interventions, *guarded.held), key=lambda d: d.step) if guarded else []
     symptoms = {name for step in steps for name in step.get("symptoms", ())}
     data = {
         "steps": steps,
         "after": _said(_after_last_step(run, tools)),
         "acts": [_decision(decision) for decision in decisions],
         "request": run.request,
-        "attempts": _attempts(run, guarded) if guarded else [_work(run.patch, None) | {"kept": True}],
+        "attempts": attempts,
         "guarded": bool(guarded),
-        "threshold": None if guarded else classifier.threshold(policy.false_alarms),
+        "threshold": threshold,
         "unexplained": guarded.classifier if guarded and not scorer else None,
         "meanings": {name: SYMPTOMS[name].meaning for name in sorted(symptoms & SYMPTOMS.keys())},
     }
@@ -98,9 +110,12 @@ def _journal_tree(guarded: Guarded, tools: Mapping[str, Kind]) -> list[_TreeStep
         *earlier, span = spans(step.messages)
         before = [message for part in earlier for message in part.parsed]
         parent = tree[step.parent - 1].parsed if step.parent else None
-        prompt = prompt_from((*(parent.person_texts if parent else ()), *person_texts_in(before)))
+        person_texts = parent.person_texts if parent else ()
         style = parent.style if parent else ""
-        parsed = parse(span, prompt, style, tools) if span.replies else None
+        parsed = None
+        if span.replies:
+            prompt = prompt_from((*person_texts, *person_texts_in(before)))
+            parsed = parse(span, prompt, style, tools)
         tree.append(_TreeStep(step.parent, before, span, parsed))
     return tree
 
@@ -129,7 +144,8 @@ def _readings(tree: Sequence[_TreeStep], classifier: Classifier, false_alarms: f
             path.append(parent)
         for number in reversed(path):
             parsed = tree[number - 1].parsed
-            readings[number] = monitor.observe(parsed.step if parsed else Step())
+            step = parsed.step if parsed else Step()
+            readings[number] = monitor.observe(step)
     return readings
 
 
@@ -149,18 +165,21 @@ def _attempts(run: RecordedRun, guarded: Guarded) -> list[Json]:
     kept = max((step.number for step in guarded.steps if step.survived), default=0)
     parents = {step.parent for step in guarded.steps}
     heads = [step.number for step in guarded.steps if step.number not in parents or step.number == kept]
+    if not kept:
+        heads.append(0)  # the start is what was kept
     attempts = []
     earlier: set[int] = set()
-    for head in heads if kept else [*heads, 0]:
+    for head in heads:
         path = guarded.path_to(head)
         own = [step for step in path if step.number not in earlier]
         earlier.update(step.number for step in path)
         patch = run.patch if head == kept and run.patch is not None else guarded.patch_at(head)
         if not path and not any(step.diffs is not None for step in guarded.steps):
             patch = run.patch
+        verdict = path[-1].verdict if path else None
         attempts.append(
             {
-                **_work(patch, path[-1].verdict if path else None),
+                **_work(patch, verdict),
                 "steps": [step.number for step in own],
                 "models": list(dict.fromkeys(step.model for step in own if step.model)),
                 "kept": head == kept,
@@ -214,17 +233,24 @@ def _outputs(step: _TreeStep) -> Iterator[str | None]:
 
 
 def _in_full(call: Call) -> str:
-    others = {name: value for name, value in call.arguments.items() if value != call.command}
-    lines = [
-        f"{name}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)}"
-        for name, value in others.items()
-    ]
-    return "\n".join([call.command or call.name, *lines])
+    lines = [call.command or call.name]
+    for name, value in call.arguments.items():
+        if value == call.command:
+            continue
+        if not isinstance(value, str):
+            value = json.dumps(value, ensure_ascii=False, default=str)
+        lines.append(f"{name}: {value}")
+    return "\n".join(lines)
 
 
 def _said(messages: Sequence[ParsedMessage]) -> list[tuple[str, str]]:
     """Who wrote each message, and its text."""
-    return [("guard" if m.text.startswith(NOTE_MARK) else m.role, m.text) for m in messages if m.text]
+    said: list[tuple[str, str]] = []
+    for message in messages:
+        if message.text:
+            author = "guard" if message.text.startswith(NOTE_MARK) else message.role
+            said.append((author, message.text))
+    return said
 
 
 def _decision(decision: Intervention) -> Json:

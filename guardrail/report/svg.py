@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
-from guardrail.report import Interval, Tone, number, percent, points
+from guardrail.report import Interval, Tone, number, percent, points, with_interval
 
 Format = Callable[[float], str]
 
@@ -80,13 +80,16 @@ def line_plot(series: Mapping[str, Mapping[int, float]], title: str) -> Markup:
     """Named curves of shares over whole numbers, such as k or the step. `title` names that axis."""
 
     def draw(width: int) -> Markup:
-        key_left = (
-            width - 214 if width == WIDE else 0
-        )  # the key is beside the wide plot, and above the narrow one
+        # The key is beside the wide plot, and above the narrow one.
+        key_left = width - 214 if width == WIDE else 0
         names = [_wrapped(name, width - key_left - 36) for name in series]
         keys = list(accumulate((LINE * len(lines) + 4 for lines in names), initial=12))
-        top = 12 if width == WIDE else keys[-1] + 8
-        right = key_left - 16 if width == WIDE else width - 12
+        if width == WIDE:
+            top = 12
+            right = key_left - 16
+        else:
+            top = keys[-1] + 8
+            right = width - 12
         bottom = max(top + 178, keys[-1])
         x = _Scale.over([k for curve in series.values() for k in curve], 50, right, least=1)
         y = _Scale.over([0, *(value for curve in series.values() for value in curve.values())], bottom, top)
@@ -132,21 +135,23 @@ def frontier_plot(
     ]
 
     def draw(width: int) -> Markup:
-        lines = ["\u2003\u2003".join(keys)] if width == WIDE else keys
+        if width == WIDE:
+            lines = ["\u2003\u2003".join(keys)]
+            height = 360
+        else:
+            lines = keys
+            height = 260
         ceiling = 18 * len(lines) + 36
-        bottom = ceiling + (360 if width == WIDE else 260)
+        bottom = ceiling + height
         x = _LogScale.around(costs, 50, width - 24)
         y = _Scale.over([success.low, success.high, *(point.y for point in everything)], bottom, ceiling)
         parts = [_x_axis(x, ceiling, bottom, show), _y_axis(y, x)]
         parts.append(_text("solved", 0, ceiling - 18, "muted"))
         parts += [_text(line, x.start, 9 + 18 * i, "muted") for i, line in enumerate(lines)]
         if budget and x.ticks[0] <= budget <= x.ticks[-1]:
-            parts.append(
-                _tag(
-                    "line", "zero", x1=x(budget), x2=x(budget), y1=ceiling, y2=bottom, stroke_dasharray="4 4"
-                )
-            )
-            parts.append(_text("budget", x(budget), ceiling - 10, "middle muted"))
+            at = x(budget)
+            parts.append(_tag("line", "zero", x1=at, x2=at, y1=ceiling, y2=bottom, stroke_dasharray="4 4"))
+            parts.append(_text("budget", at, ceiling - 10, "middle muted"))
         curve = " ".join(f"{x(p.x):.1f},{y(p.y):.1f}" for p in frontier)
         parts.append(_tag("polyline", "curve good", points=curve))
 
@@ -182,7 +187,10 @@ def _labels_that_fit(points: Sequence[tuple[str, float, float]], room: int) -> I
             )
             if not covers and 50 < left < room - width:
                 taken.append((left, left + width, top))
-                yield _text(label, left, top) if left > x else _text(label, left + width, top, "end")
+                if left > x:
+                    yield _text(label, left, top)
+                else:
+                    yield _text(label, left + width, top, "end")
                 break
 
 
@@ -216,9 +224,8 @@ class _LogScale(_Scale):
         low = min(values) * 0.99
         high = max(values) * 1.01
         powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
-        ticks = [
-            factor * 10.0**power for power in powers for factor in ((1, 2, 5) if len(powers) < 6 else (1,))
-        ]
+        factors = (1, 2, 5) if len(powers) < 6 else (1,)
+        ticks = [factor * 10.0**power for power in powers for factor in factors]
         first = max(tick for tick in ticks if tick <= low)
         last = min(tick for tick in ticks if tick >= high)
         return cls([tick for tick in ticks if first <= tick <= last], start, end)
@@ -265,7 +272,7 @@ def _lines(lines: Sequence[str], x: float, y: float, style: str = "") -> Markup:
 def _with_interval(row: Row, show: Format) -> str:
     if row.low is None or row.high is None:
         return show(row.value)
-    return f"{show(row.value)} ({show(row.low)} to {show(row.high)})"
+    return with_interval(Interval(row.value, row.low, row.high), show)
 
 
 def _mark(x: float, y: float, tone: Tone) -> Markup:
@@ -310,8 +317,9 @@ def _figure(parts: Iterable[Markup], width: int, bottom: float, title: str, labe
 
 
 def _tag(name: str, style: str, content: str = "", **attributes: float | str) -> Markup:
-    written = Markup().join(
-        Markup(' {}="{}"').format(key.replace("_", "-"), value if isinstance(value, str) else round(value, 1))
-        for key, value in attributes.items()
-    )
+    written = Markup()
+    for key, value in attributes.items():
+        if not isinstance(value, str):
+            value = round(value, 1)
+        written += Markup(' {}="{}"').format(key.replace("_", "-"), value)
     return Markup('<{0} class="{1}"{2}>{3}</{0}>').format(name, style, written, content)

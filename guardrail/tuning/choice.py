@@ -43,7 +43,9 @@ class Goal:
         return self.max_cost is None or cost <= self.max_cost * (1 + _ROUNDING)
 
     def score(self, success: Array | float, cost: Array | float) -> Array:
-        return np.asarray(success if self.value is None else self.value * success - cost)
+        if self.value is None:
+            return np.asarray(success)
+        return np.asarray(self.value * success - cost)
 
 
 class Choice(NamedTuple):
@@ -84,10 +86,10 @@ class CrossValidation:
 
     def alone(self, model: str) -> Choice:
         """`model` with no guard."""
-        played = self.player.play(Ladder((Rung(model),)))
-        return Choice(
-            Ladder((Rung(model),)), played, [played.cost[tasks].mean() for tasks in self.training], 1
-        )
+        ladder = Ladder((Rung(model),))
+        played = self.player.play(ladder)
+        costs = [played.cost[tasks].mean() for tasks in self.training]
+        return Choice(ladder, played, costs, widening=1)
 
     def mix(self, costs: Sequence[float]) -> tuple[dict[str, float], TaskResults, TaskResults]:
         """The best random mix of two models for a choice's `costs`.

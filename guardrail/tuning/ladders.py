@@ -84,8 +84,8 @@ class Player:
             outcomes = self._outcomes(rung, ladder.verdict)
             own = waiting.pop(rung.model, np.ones(len(runs.task)))
             others = math.prod(self.table.models[model].by_task(part) for model, part in waiting.items())
-            last = position == len(ladder.rungs)
-            success += others * runs.by_task(own * (outcomes.success if last else outcomes.kept))
+            solved = outcomes.success if position == len(ladder.rungs) else outcomes.kept
+            success += others * runs.by_task(own * solved)
             cost += others * runs.by_task(own * outcomes.cost)
             waiting[rung.model] = np.empty_like(own)
             waiting[rung.model][runs.following] = own * outcomes.moves_on
@@ -158,9 +158,8 @@ def _stopped(rung: Rung, runs: ModelRuns) -> tuple[Array, Array]:
         return np.ones(len(runs.task)), np.ones(len(runs.task))
     taken = np.minimum(runs.steps, rung.stop_after or math.inf)
     if not runs.curves:  # with only a total, every step is taken to cost the same
-        return (taken == runs.steps) * 1.0, np.divide(
-            taken, runs.steps, where=taken > 0, out=np.ones_like(taken)
-        )
+        share = np.divide(taken, runs.steps, where=taken > 0, out=np.ones_like(taken))
+        return (taken == runs.steps).astype(float), share
     for at, curve in enumerate(runs.curves):
         if rung.stop_risk is not None and (above := np.flatnonzero(curve.risks > rung.stop_risk)).size:
             taken[at] = min(taken[at], above[0] + 1)

@@ -16,7 +16,10 @@ def policy_text(ladder: Ladder, name: str, classifier: str, comments: Sequence[s
     """The YAML of the policy `name`, under `comments`. `classifier` is written if a rung stops by risk."""
     rungs = ladder.rungs
     key = None if ladder.verdict == NO_VERDICT else ladder.verdict.key
-    lines = [*(line for comment in comments for line in (*_comment(comment), "#")), *_yaml(name=name)]
+    lines = []
+    for comment in comments:
+        lines += [*_comment(comment), "#"]
+    lines += _yaml(name=name)
     if rungs[0].model:
         lines += _comment("The first attempt's model. Write each model as your provider names it.")
         lines += _yaml(model=rungs[0].model)
@@ -80,7 +83,8 @@ def _assumed(ladder: Ladder) -> str:
 def _with_provider(model: str) -> str:
     if model.startswith(("openai:", "anthropic:")):
         return model
-    return f"{'anthropic' if model.startswith('claude') else 'openai'}:{model}"
+    provider = "anthropic" if model.startswith("claude") else "openai"
+    return f"{provider}:{model}"
 
 
 def _comment(text: str) -> list[str]:
@@ -91,5 +95,6 @@ def _comment(text: str) -> list[str]:
 
 def _yaml(**keys: Any) -> list[str]:
     nested = any(isinstance(value, dict | list) for value in keys.values())
-    text = yaml.safe_dump(keys, sort_keys=False, default_flow_style=None if nested else False, width=200)
+    flow_style = None if nested else False  # None writes the innermost mappings on one line
+    text = yaml.safe_dump(keys, sort_keys=False, default_flow_style=flow_style, width=200)
     return text.splitlines()

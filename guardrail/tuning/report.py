@@ -135,7 +135,8 @@ class Tuning:
             cost = with_interval(forecast.cost, self._amount)
             return [forecast.description, with_interval(forecast.success, _percent), cost, lead]
 
-        columns = ["Policy", "Solved", "Cost a task" if self.in_dollars else "Attempts", "Lead, points"]
+        cost_column = "Cost a task" if self.in_dollars else "Attempts"
+        columns = ["Policy", "Solved", cost_column, "Lead, points"]
         recommended = replace(self.recommended, description=f"Recommended: {self.recommended.description}")
         compared = [row(forecast) for forecast in (recommended, *self.baselines)]
         parts: list[Part] = [
@@ -274,10 +275,14 @@ def describe(ladder: Ladder) -> str:
     """`ladder` in words, such as "A, then B when the check fails"."""
     if is_single(ladder):
         return f"{_rung(ladder.rungs[0])} alone"
-    runs = [(rung, len(list(same))) for rung, same in groupby(ladder.rungs)]
-    text = ", then ".join(
-        _rung(rung) + (f" up to {tries} times" if tries > 1 else "") for rung, tries in runs
-    )
+    parts = []
+    for rung, same in groupby(ladder.rungs):
+        part = _rung(rung)
+        tries = len(list(same))
+        if tries > 1:
+            part += f" up to {tries} times"
+        parts.append(part)
+    text = ", then ".join(parts)
     if ladder.verdict == NO_VERDICT:
         return text
     signal = ladder.verdict.signal
@@ -337,9 +342,9 @@ def _premises(table: OutcomeTable, goal: Goal) -> str:
     if goal.value is not None:
         worth = dollars(goal.value) if table.in_dollars else f"{goal.value:g} attempts"
         aim = f"earn the most, if a solved task is worth {worth}"
-    budget = (
-        "no budget" if goal.max_cost is None else f"a budget of {_spent(goal.max_cost, table)} on average"
-    )
+    budget = "no budget"
+    if goal.max_cost is not None:
+        budget = f"a budget of {_spent(goal.max_cost, table)} on average"
     verdicts = [verdict for verdict in table.verdicts if verdict != NO_VERDICT]
     if not verdicts:
         assumed = "No verdict is assumed, so no finished attempt is rejected."
@@ -362,10 +367,8 @@ def _conclusion(
         rival = next(each for each in baselines if each.kind == "alone")  # the one that solves most
         if current is not None:
             rival = next(each for each in baselines if each.description == describe(Ladder((Rung(current),))))
-        against = (
-            f"{_percent(rival.success.value)} at {_spent(rival.cost.value, table).removesuffix(' a task')}"
-        )
-        yield f"{result}, against {against} for {rival.description}."
+        cost = _spent(rival.cost.value, table).removesuffix(" a task")
+        yield f"{result}, against {_percent(rival.success.value)} at {cost} for {rival.description}."
     elif current is not None:
         yield f"Nothing is shown to beat what you do now, {result}. No change is recommended."
     else:

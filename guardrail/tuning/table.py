@@ -87,7 +87,9 @@ def build_table(
     names, tasks = _comparable({name: set(by_model[name]) for name in sorted(priced or names)}, notes)
 
     outcomes = [each.outcome for name in names for task in tasks for each in by_model[name][task]]
-    verdicts = verdict_sources(verdict, outcomes) + ([] if verdict else [NO_VERDICT])
+    verdicts = verdict_sources(verdict, outcomes)
+    if not verdict:
+        verdicts = [*verdicts, NO_VERDICT]
     if priced and (missing := sum(outcome.cost is None for outcome in outcomes)):
         notes.append(f"{count(missing, 'run')} had no recorded cost, and took the mean of the same model.")
     for source in verdicts:
@@ -106,8 +108,10 @@ def build_table(
         for index, name in enumerate(names)
     }
     (first, most), *others = Counter(each.outcome.model for each in known).most_common()
-    clear = first in names and not any(number * 2 > most for _, number in others)
-    return OutcomeTable(len(tasks), arrays, verdicts, bool(priced), first if clear else None)
+    most_used = None
+    if first in names and not any(number * 2 > most for _, number in others):
+        most_used = first
+    return OutcomeTable(len(tasks), arrays, verdicts, bool(priced), most_used)
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -123,7 +127,7 @@ def _comparable(tasks: dict[str, set[str]], notes: list[str]) -> tuple[list[str]
     for name in others:
         shared = common & tasks[name]
         if len(shared) >= max(len(common) / 2, len(tasks[widest]) / 4, 2):
-            kept = [*kept, name]
+            kept.append(name)
             common = shared
     if left := [name for name in tasks if name not in kept]:
         notes.append(

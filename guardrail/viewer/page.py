@@ -15,7 +15,7 @@ from starlette.routing import BaseRoute, Route
 
 from guardrail.errors import InputError
 from guardrail.guard import Guard
-from guardrail.report.page import render
+from guardrail.report import render
 from guardrail.report.run import run_json
 from guardrail.server.errors import Refused
 from guardrail.trajectory.journal import append_to_journal
