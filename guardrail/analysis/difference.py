@@ -166,7 +166,8 @@ def diff(
         skip_broken: Pass over broken files in a folder, with a warning.
     """
     profiler = Profiler(policy)
-    raw = list(checking_tools((_load_run(run, labels, skip_broken) for run in (a, b)), profiler.policy.tools))
+    loaded = (_load_run(run, labels, skip_broken) for run in (a, b))
+    raw = list(checking_tools(loaded, profiler.policy.tools, profiler.policy.irreversible))
     runs = [redacted(run) for run in raw]
     byte = _first_byte(runs[0].messages, runs[1].messages)
     identical = byte is None and to_json(raw[0].messages) == to_json(raw[1].messages)

@@ -40,7 +40,13 @@ def command(
     """Score recorded runs step by step, and show where each rule would fire."""
     guard = Guard(policy or "default", classifier=classifier)
     summary = _Summary()
-    read = read_runs(runs, labels, skip_broken=skip_broken, tools=guard.policy.tools)
+    read = read_runs(
+        runs,
+        labels,
+        skip_broken=skip_broken,
+        tools=guard.policy.tools,
+        irreversible=guard.policy.irreversible,
+    )
     if not run:
         read = progress(read, "Scoring runs")
     for recorded in read:

@@ -11,7 +11,6 @@ from guardrail.report import Heading, Report, Sentence, Table
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.recorded import RecordedRun
-from guardrail.trajectory.step import Kind
 
 Html = Annotated[Path | None, typer.Option("--html", help="Also write the report as one HTML file.")]
 PolicyToRead = Annotated[
@@ -75,6 +74,7 @@ def read_with_progress(
     paths: Iterable[Path], labels: Path | None, skip_broken: bool, policy: str | Policy
 ) -> Iterator[RecordedRun]:
     policy = Policy.load(policy)
-    declared: dict[str, Kind] = dict.fromkeys(policy.irreversible, "other")  # so they are not warned of
-    declared |= policy.tools
-    return progress(read_runs(paths, labels, skip_broken=skip_broken, tools=declared), "Reading runs")
+    runs = read_runs(
+        paths, labels, skip_broken=skip_broken, tools=policy.tools, irreversible=policy.irreversible
+    )
+    return progress(runs, "Reading runs")

@@ -355,7 +355,7 @@ def _marked(cell: str, estimated: int) -> str:
 
 def _change(share: float) -> str:
     decimals = 1 if abs(share) < 0.1 else None
-    return f"{round(share * 100, decimals) + 0.0:+,g}%"  # adding 0.0 turns -0.0 into 0.0
+    return f"{round(share * 100, decimals) + 0.0:+,.15g}%"  # adding 0.0 turns -0.0 into 0.0
 
 
 def _amount(value: float | None) -> str:

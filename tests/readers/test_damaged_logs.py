@@ -85,6 +85,16 @@ def test_commands_skip_broken_files_and_name_unknown_tools_once(broken, cli, com
     assert done.stderr.count("tools: {find_part: search}\nirreversible: [find_part]\n") == 1
 
 
+def test_replay_does_not_warn_of_irreversible_tools_and_its_advice_keeps_them(tmp_path, cli):
+    for name in ("pay_out", "find_part"):
+        messages = [logs.said("assistant", "", tool_calls=[logs.call("1", "x", name=name)])]
+        write(tmp_path / f"{name}.jsonl", [{"messages": messages}])
+    (tmp_path / "policy.yaml").write_text("irreversible: [pay_*]")
+    done = cli("replay", "pay_out.jsonl", "find_part.jsonl", "--policy", "policy.yaml", cwd=tmp_path)
+    assert "in 1 run, most calls" in done.stderr
+    assert 'irreversible: ["pay_*", find_part]' in done.stderr
+
+
 def test_tools_that_have_a_kind_are_not_warned_of(tmp_path, caplog):
     messages = [logs.said("assistant", "", tool_calls=[logs.call("1", "x", name="lookup")])]
     list(
