@@ -36,7 +36,9 @@ class Refused(GuardrailError):
         The rest of it is read and dropped. A client that is cut off while it writes never sees the answer.
         """
         response = self.response
-        await send({"type": "http.response.start", "status": self.status, "headers": response.raw_headers})
+        # If the body has already ended, the wait for more would hold up the connection's next request.
+        headers = [*response.raw_headers, (b"connection", b"close")]
+        await send({"type": "http.response.start", "status": self.status, "headers": headers})
         await send({"type": "http.response.body", "body": response.body, "more_body": True})
         with suppress(TimeoutError):
             async with asyncio.timeout(DRAIN_SECONDS):

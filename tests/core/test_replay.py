@@ -61,7 +61,8 @@ def test_a_broken_line_is_named_by_number(runs, quick_cli):
 
 
 def test_fed_step_by_step_a_real_run_gives_the_risks_of_replay_and_fires_at_its_alarm_step(shared):
-    guard, alarms = guard_with(rule({"alarm": True}, "stop"), turns="many", false_alarms=0.3), 0
+    guard = guard_with(rule({"alarm": True}, "stop"), turns="many", false_alarms=0.3, self_calibrate=False)
+    alarms = 0
     for recorded in sample(shared, 5):
         replayed, run, risks = replay(guard, recorded), guard.watch(), []
         opening, *steps = spans(recorded.messages)

@@ -103,7 +103,8 @@ def test_a_body_past_the_limit_is_refused_before_it_is_read():
     with Scripted() as provider, serving("observe", provider, max_body=1000) as server:
         assert status_of(server, PATHS["chat"], content_length="1001") == 413
         url, large = server.url + PATHS["chat"], json.dumps(body_for("chat", pad="x" * 1000)).encode()
-        assert shared_http().post(url, content=iter([large])).status_code == 413
+        unsized = shared_http().post(url, content=iter([large]))
+        assert (unsized.status_code, unsized.headers["connection"]) == (413, "close")
         packed = shared_http().post(url, content=gzip.compress(large), headers={"content-encoding": "gzip"})
         assert "1,000 bytes" in packed.json()["error"]["message"]
         assert post(server, "chat", headers={"x-guardrail-run": "r" * 201}).status_code == 400

@@ -6,6 +6,7 @@ import random
 import shutil
 import stat
 import subprocess
+import threading
 import traceback
 import zipfile
 from pathlib import Path
@@ -198,6 +199,9 @@ def in_child(function):
 
 
 def kept():
-    """The files in the state folder, by kind."""
+    """The files in the state folder, by kind, once large copies have been removed in the background."""
+    for thread in threading.enumerate():
+        if thread.name == "guardrail-removal":
+            thread.join()
     home = Path(os.environ["GUARDRAIL_HOME"])
     return {"runs": list(home.glob("runs/*")), "saves": list(home.glob("saves/*.zip"))}
