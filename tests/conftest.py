@@ -5,6 +5,7 @@ from pathlib import Path
 
 import hypothesis
 import pytest
+import structlog
 
 SHARED = (Path(__file__).resolve().parents[2] / "shared").resolve()
 
@@ -46,6 +47,13 @@ def private_names(monkeypatch):
         register.judge,
     ):
         monkeypatch.setattr(registry, "named", dict(registry.named))
+
+
+@pytest.fixture(autouse=True)
+def default_logging():
+    """A command that a test runs in this process configures structlog, which would outlive the test."""
+    yield
+    structlog.reset_defaults()
 
 
 @pytest.fixture(scope="session")
