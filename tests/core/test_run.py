@@ -277,7 +277,7 @@ def test_a_policy_that_calibrates_itself_is_told_how_far_it_has_come(tmp_path):
         guard = Guard({"extends": "default", "self_calibrate": True})
         play(guard, [*reads(2), "Done."], model="a-new-model", journal=tmp_path)
     (why,) = (log["why"] for log in logs if log["event"] == "guardrail.not_calibrated")
-    assert "they hold 0" in why and "self_calibrate" not in why
+    assert "has seen 0 runs" in why and "self_calibrate" not in why
 
 
 def test_a_held_out_run_is_untouched_and_says_what_would_have_fired():

@@ -25,8 +25,10 @@ def test_a_hundred_runs_teach_what_the_shipped_model_lacks(trained):
         "Better than step count",
     ]
     guard = Guard("observe", classifier=trained.classifier)
-    last = {run.run_id: replay(guard, run).readings[-1] for run in made_up(20, seed=1)}
-    assert '"gloomy"' in max(last.values(), key=lambda reading: reading.risk).reasons[0]
+    riskiest = max(made_up(20, seed=1), key=lambda run: replay(guard, run).risk[-1])
+    words = trained.classifier.model.words
+    assert max(words, key=words.get) == "gloomy"
+    assert "gloomy" in str(riskiest.messages)
 
 
 def test_training_keeps_what_the_shipped_model_knew(trained):
