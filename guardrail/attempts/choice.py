@@ -12,7 +12,7 @@ from guardrail import register
 from guardrail.attempts.attempt import Attempt
 from guardrail.attempts.verifiers import Verifiers
 from guardrail.trajectory.patches import canonical, changed_lines, source_lines
-from guardrail.trajectory.verdict import VERDICT_SIGNALS, goes_against
+from guardrail.trajectory.verdict import CHECK_SIGNALS, VERDICT_SIGNALS, goes_against
 from guardrail.util.log import logger
 from guardrail.util.threads import in_background
 
@@ -93,7 +93,7 @@ def best(
 
 def _can_verify(attempt: Attempt, signal: str) -> bool:
     """Files can be checked at any step, but a judge needs an answer."""
-    return attempt.answered or VERDICT_SIGNALS[signal].key == "check"
+    return attempt.answered or signal in CHECK_SIGNALS
 
 
 def _score(attempt: Attempt, signal: str) -> float:

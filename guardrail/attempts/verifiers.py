@@ -14,7 +14,14 @@ from pydantic import TypeAdapter
 from guardrail.attempts.attempt import Attempt
 from guardrail.errors import Held
 from guardrail.rules.policy import Agent, Policy
-from guardrail.trajectory.verdict import VERDICT_SIGNALS, CheckKind, Result, Verdict, goes_against
+from guardrail.trajectory.verdict import (
+    CHECK_SIGNALS,
+    VERDICT_SIGNALS,
+    CheckKind,
+    Result,
+    Verdict,
+    goes_against,
+)
 from guardrail.util.log import RunLog
 from guardrail.workspace import PrivateCopy, Ran, Where
 from guardrail.workspace.run_files import RunFiles
@@ -100,8 +107,7 @@ class Verifiers:
 
     def begin(self, start: Attempt) -> None:
         """At the start of a request: let the checks test `start` in the background."""
-        is_wanted = any(VERDICT_SIGNALS[name].key == "check" for name in self.policy.counted_verdicts)
-        if is_wanted and "check" in self.by_key:
+        if CHECK_SIGNALS & self.policy.counted_verdicts and "check" in self.by_key:
             with self.log.catch("check"):
                 for verifier in self.under("check", start):
                     if isinstance(verifier, Background):

@@ -11,7 +11,7 @@ from dataclasses import replace
 from guardrail.attempts import Attempt, Ending, Ranking, best, named_selectors
 from guardrail.errors import Held
 from guardrail.interventions.points import CHECK_UNKNOWN, barrier, locate, path_to
-from guardrail.interventions.retry import require_room
+from guardrail.interventions.retry import best_not_kept, require_room
 from guardrail.interventions.rollback import about_files, left_behind, restore_details, what_was_tried
 from guardrail.monitor.monitor import Reading
 from guardrail.rules.actions import Fork
@@ -221,9 +221,7 @@ def conclude(state: RunState, fork: ForkState, winner: Attempt | None = None) ->
         try:
             restored = state.files.restore(winner.path[-1], f"end of fork by rule {fork.rule}")
         except Held as held:  # the attempt whose files are in the workspace stands
-            why = f"the best attempt was not put in place, because {held}"
-            state.log.event("warning", "guardrail.best_not_kept", why=why)
-            not_installed = {"best_not_kept": str(held)}
+            not_installed = best_not_kept(state, held)
             winner = fork.branches[-1] if state.branch else fork.first
     path = list(winner.path)
     if restored and restored.not_restored:

@@ -14,7 +14,7 @@ from guardrail.state.agreement import update_confidence
 from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.trajectory.notes import without_last_notes
 from guardrail.trajectory.transcript import Checkpoint
-from guardrail.trajectory.verdict import VERDICT_SIGNALS
+from guardrail.trajectory.verdict import CHECK_SIGNALS
 from guardrail.util.text import printable, shared_length
 
 DIFF_LIMIT = 6000  # characters of the earlier attempt's diff that `show_diff` shows
@@ -104,14 +104,19 @@ def _install(state: RunState, kept: Attempt, earlier: Sequence[Attempt]) -> Deta
     try:
         restored = state.files.restore(kept.path[-1], "keeping the best attempt")
     except Held as held:
-        why = f"the best attempt was not put in place, because {held}"
-        state.log.event("warning", "guardrail.best_not_kept", why=why)
-        return {"best_not_kept": str(held)}
+        return best_not_kept(state, held)
     state.switch_to(kept.path, kept.answered, state.stop)
     state.chosen_model = kept.model
     position = next(at for at, attempt in enumerate(earlier) if attempt.path is kept.path)
     retries_since = sum(attempt.ending != "revised" for attempt in earlier[position:])
     return {"kept_attempt": state.ledger.retries - retries_since + 1, "kept": restore_details(restored)}
+
+
+def best_not_kept(state: RunState, held: Held) -> Details:
+    """Warn that the best attempt's files could not be put in place, and give the details that say why."""
+    why = f"the best attempt was not put in place, because {held}"
+    state.log.event("warning", "guardrail.best_not_kept", why=why)
+    return {"best_not_kept": str(held)}
 
 
 def _rank(state: RunState, attempts: Sequence[Attempt]) -> Ranking:
@@ -121,7 +126,7 @@ def _rank(state: RunState, attempts: Sequence[Attempt]) -> Ranking:
         replace(each, verdict=state.verdicts.get(each.path[-1].number, each.verdict)) for each in attempts
     ]
     attempts.sort(key=lambda attempt: not attempt.answered)
-    if any(VERDICT_SIGNALS[name].key == "check" for name in state.policy.verdict_names):
+    if CHECK_SIGNALS & state.policy.verdict_names:
         attempts = [state.verifiers.test(attempt, start) for attempt in attempts]
     ranking = best(attempts, start, state.verifiers, named_selectors(["check"]))
     for attempt in ranking.attempts:

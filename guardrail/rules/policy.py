@@ -20,7 +20,7 @@ from guardrail.rules.conditions import Test, When, all_tests, is_about_call, is_
 from guardrail.rules.values import Count, Duration, Names, Number, Paths, Positive, listed, names
 from guardrail.trajectory.acts import blocks_rollback
 from guardrail.trajectory.step import Kind, Usage
-from guardrail.trajectory.verdict import VERDICT_SIGNALS
+from guardrail.trajectory.verdict import CHECK_SIGNALS
 from guardrail.util import yaml_file
 from guardrail.util.yaml_file import Invalid, Section, Share, percent
 
@@ -333,7 +333,7 @@ class Policy(Section, coerce_numbers_to_str=True):
     def counted_verdicts(self) -> set[str]:
         """The verdicts that can reject work: those that its rules test, and the check that a fork uses."""
         names = self.verdict_names
-        if self.forks_by_check and not any(VERDICT_SIGNALS[name].key == "check" for name in names):
+        if self.forks_by_check and CHECK_SIGNALS.isdisjoint(names):
             names |= {"regression", "check_passes"}
         return names
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from guardrail.rules.conditions import is_verdict, matching
 from guardrail.state.agreement import agrees
 from guardrail.state.run_state import RunState
-from guardrail.trajectory.verdict import VERDICT_SIGNALS
+from guardrail.trajectory.verdict import CHECK_SIGNALS
 
 
 class Signals:
@@ -54,9 +54,8 @@ def complete_verdict(state: RunState, values: Mapping[str, float]) -> None:
 
 def run_checks(state: RunState) -> None:
     """Give the present work the verdict of the policy's `check`, though no rule has asked for it."""
-    for name in state.policy.counted_verdicts:
-        if VERDICT_SIGNALS[name].key == "check":
-            _verdict_signal(state, name)
+    for name in CHECK_SIGNALS & state.policy.counted_verdicts:
+        _verdict_signal(state, name)
 
 
 def _verdict_signal(state: RunState, name: str) -> bool | None:

@@ -53,6 +53,7 @@ VERDICT_SIGNALS = {
         advice="The reviewer's tests will be run again as they are, so you need not add them.",
     ),
 }
+CHECK_SIGNALS = frozenset(name for name, signal in VERDICT_SIGNALS.items() if signal.key == "check")
 
 
 def goes_against(signal: str, value: bool | None) -> bool:

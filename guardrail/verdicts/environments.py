@@ -20,6 +20,7 @@ from typing import Any
 import yaml
 
 from guardrail.workspace import Remote, Where, run_command
+from guardrail.workspace.toolchains import text_or_empty
 
 _NOT_SEARCHED = {".git", "node_modules", "target", "__pycache__", "site-packages"}
 _SEARCH_DEPTH = 3
@@ -39,7 +40,7 @@ def is_environment(path: Path) -> bool:
 
 def has_package(environment: Path, name: str) -> bool:
     """Also if it has the package from the Python that it was made with."""
-    settings = dict(re.findall(r"(?m)^(\S+) = (.*)", _text(environment / "pyvenv.cfg")))
+    settings = dict(re.findall(r"(?m)^(\S+) = (.*)", text_or_empty(environment / "pyvenv.cfg")))
     prefixes = [environment]
     if settings.get("include-system-site-packages") == "true":
         prefixes.append(Path(settings.get("home", "")).parent)
@@ -75,7 +76,7 @@ def _candidates(folder: Path, root: Path, pyproject: Mapping[str, Any]) -> Itera
     """Where the environment may be, the likeliest first."""
     places = [place for place in (folder, *folder.parents) if place.is_relative_to(root)]
     for place in places:
-        if chosen := _text(place / ".pdm-python").strip():
+        if chosen := text_or_empty(place / ".pdm-python").strip():
             yield (place / chosen).parent.parent
         yield place / os.environ.get("UV_PROJECT_ENVIRONMENT", ".venv")
         yield place / ".venv"
@@ -148,7 +149,7 @@ def _conda(folder: Path) -> Iterator[Path]:
     for file in sorted(folder.glob("environment*.y*ml"), key=lambda file: len(file.name)):
         settings = None
         with suppress(yaml.YAMLError):
-            settings = yaml.safe_load(_text(file))
+            settings = yaml.safe_load(text_or_empty(file))
         if prefix := lookup(settings, "prefix"):
             yield folder / str(prefix)
         name = str(lookup(settings, "name"))
@@ -157,7 +158,7 @@ def _conda(folder: Path) -> Iterator[Path]:
 
 def _conda_environments() -> Iterator[Path]:
     home = Path.home()
-    yield from map(Path, _text(home / ".conda/environments.txt").splitlines())
+    yield from map(Path, text_or_empty(home / ".conda/environments.txt").splitlines())
     stores = [home / name / "envs" for name in (".conda", "micromamba", ".local/share/mamba")]
     if os.environ.get("MAMBA_ROOT_PREFIX"):
         stores.append(Path(os.environ["MAMBA_ROOT_PREFIX"], "envs"))
@@ -172,7 +173,7 @@ def _elsewhere(folder: Path, root: Path) -> Iterator[Path]:
     """Environments in the usual places that have this project installed, or are named after it."""
     home = Path.home()
     versions = Path(os.environ.get("PYENV_ROOT") or home / ".pyenv", "versions")
-    for version in _text(folder / ".python-version").split():
+    for version in text_or_empty(folder / ".python-version").split():
         yield versions / version
     stores = [home / name for name in (".virtualenvs", ".venvs", "venvs", "envs")]
     if os.environ.get("WORKON_HOME"):
@@ -190,7 +191,7 @@ def _installs(environment: Path, folder: Path) -> bool:
     for pattern in ("*.pth", "*.egg-link", "*.dist-info/direct_url.json"):
         marks += environment.glob(f"lib/*/site-packages/{pattern}")
     place = re.compile(rf'{re.escape(str(folder.resolve()))}(?:/src)?/?(?:"|$)', re.MULTILINE)
-    return any(place.search(_text(mark)) for mark in marks)
+    return any(place.search(text_or_empty(mark)) for mark in marks)
 
 
 def lookup(value: Any, *keys: str) -> Any:
@@ -216,15 +217,8 @@ def _children(folder: Path) -> list[Path]:
         return []
 
 
-def _text(file: Path) -> str:
-    try:
-        return file.read_text(errors="replace") if file.is_file() else ""
-    except OSError:
-        return ""
-
-
 def _toml(file: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(_text(file))
+        return tomllib.loads(text_or_empty(file))
     except tomllib.TOMLDecodeError:
         return {}

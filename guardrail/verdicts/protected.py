@@ -71,11 +71,6 @@ def is_setting(path: str) -> bool:
     return name in _TABLES or any(fnmatch(name, pattern) for pattern in (*_SETTINGS, *_PLUGINS))
 
 
-def is_support(path: str, paths: Collection[str]) -> bool:
-    """Whether a file is a test, a helper or a fixture, in a project that has these `paths`."""
-    return CheckFiles("", (), Files(paths, lambda _: b""), ()).is_test_code(path)
-
-
 class CheckFiles:
     """The files that make up a check, as it was at the start.
 

@@ -150,7 +150,9 @@ def editable_folders(environment: Path) -> Iterator[Path]:
     """The folders that are installed in an environment in place."""
     for pattern in ("*.pth", "*.egg-link", "*editable*.py"):
         for pointer in environment.glob(f"lib/*/site-packages/{pattern}"):
-            for plain, quoted in re.findall(r"""^(/.+)$|['"](/[^'"\n]+)['"]""", _text(pointer), re.MULTILINE):
+            for plain, quoted in re.findall(
+                r"""^(/.+)$|['"](/[^'"\n]+)['"]""", text_or_empty(pointer), re.MULTILINE
+            ):
                 yield Path(plain or quoted)
 
 
@@ -222,7 +224,7 @@ def _installation(programs: Path) -> Iterator[Path]:
 
 
 def _base_python(environment: Path) -> Iterator[Path]:
-    named = re.findall(r"^home *= *(/.*?) *$", _text(environment / "pyvenv.cfg"), re.MULTILINE)
+    named = re.findall(r"^home *= *(/.*?) *$", text_or_empty(environment / "pyvenv.cfg"), re.MULTILINE)
     linked = Path(os.path.realpath(environment / "bin/python")).parent
     for programs in {linked, *map(Path, named)} - {Path(os.path.realpath(environment / "bin"))}:
         if any(programs.parent.glob("lib/py*/os.py")):
@@ -265,10 +267,11 @@ def _may_show(path: Path) -> bool:
 
 
 def _has_credentials(file: Path) -> bool:
-    return bool(_CREDENTIAL.search(_text(file)))
+    return bool(_CREDENTIAL.search(text_or_empty(file)))
 
 
-def _text(file: Path) -> str:
+def text_or_empty(file: Path) -> str:
+    """The text of a settings file, which may be missing or unreadable."""
     try:
         return file.read_text(errors="replace") if file.is_file() else ""
     except OSError:
