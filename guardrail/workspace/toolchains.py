@@ -212,6 +212,8 @@ def _installation(programs: Path) -> Iterator[Path]:
         return
     if "node_modules" in programs.parts:
         yield Path(*programs.parts[: programs.parts.index("node_modules") + 1])
+    elif programs.name == "shims" and any(os.path.isdir(prefix / part) for part in ("versions", "installs")):
+        yield prefix  # a version manager, such as pyenv or asdf, wherever it is installed
     elif programs.name in ("bin", "condabin") and _may_show(prefix):
         if any(os.path.exists(prefix / marker) for marker in _INSTALLATION):
             yield prefix

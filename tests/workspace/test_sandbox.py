@@ -216,6 +216,16 @@ def test_toolchains_are_found_without_their_credentials(method, copy_of, home, r
 
 
 @enforced
+@pytest.mark.parametrize("installed", ["versions", "installs"])
+def test_a_version_manager_is_found_by_its_shims(method, copy_of, tmp_path, monkeypatch, installed):
+    manager = tmp_path / "manager"
+    put(manager, {"shims/tool": f"#!/bin/sh\ncat {manager}/{installed}/1/data", f"{installed}/1/data": "ran"})
+    (manager / "shims/tool").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{manager}/shims:/usr/bin:/bin")
+    assert copy_of().run("tool", 30).output == "ran"
+
+
+@enforced
 def test_the_agent_cannot_have_a_folder_shown_by_pointing_an_environment_at_it(method, copy_of, root, home):
     put(home, {".ssh/id": "secret", "notes": "secret", "private/bin/x": "secret", "package.json": "{}"})
     venv.create(root / ".venv", symlinks=True)
@@ -225,6 +235,16 @@ def test_the_agent_cannot_have_a_folder_shown_by_pointing_an_environment_at_it(m
     (root / "node_modules/a").symlink_to(home / ".ssh")
     (root / ".tox").symlink_to(home)
     assert "secret" not in copy_of().run(f"cd {home}; cat .ssh/id notes private/bin/x", 20).output
+
+
+@enforced
+@pytest.mark.parametrize("installed", ["versions", "installs"])
+def test_a_version_manager_is_found_by_its_shims(method, copy_of, tmp_path, monkeypatch, installed):
+    manager = tmp_path / "manager"
+    put(manager, {"shims/tool": f"#!/bin/sh\ncat {manager}/{installed}/1/data", f"{installed}/1/data": "ran"})
+    (manager / "shims/tool").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{manager}/shims:/usr/bin:/bin")
+    assert copy_of().run("tool", 30).output == "ran"
 
 
 @enforced
