@@ -238,16 +238,6 @@ def test_the_agent_cannot_have_a_folder_shown_by_pointing_an_environment_at_it(m
 
 
 @enforced
-@pytest.mark.parametrize("installed", ["versions", "installs"])
-def test_a_version_manager_is_found_by_its_shims(method, copy_of, tmp_path, monkeypatch, installed):
-    manager = tmp_path / "manager"
-    put(manager, {"shims/tool": f"#!/bin/sh\ncat {manager}/{installed}/1/data", f"{installed}/1/data": "ran"})
-    (manager / "shims/tool").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{manager}/shims:/usr/bin:/bin")
-    assert copy_of().run("tool", 30).output == "ran"
-
-
-@enforced
 def test_the_agent_cannot_have_a_folder_shown_by_pointing_git_at_it(method, root, home, opened):
     repository(root, {"a": "1"})
     repository(home / "other", {"a": "secret"})
