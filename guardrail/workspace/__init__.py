@@ -1,7 +1,9 @@
 """Snapshots of files, and the saves that make every restore undoable."""
 
+from guardrail.workspace.claim import remove_tree, try_lock
 from guardrail.workspace.commands import CannotCheck, Ran, run_command
 from guardrail.workspace.files import Restored, Tracker
+from guardrail.workspace.local import LocalDisk
 from guardrail.workspace.private import PrivateCopy
 from guardrail.workspace.remote import Remote, Where
 from guardrail.workspace.sandbox import Sandbox
@@ -10,6 +12,7 @@ from guardrail.workspace.workspace import Workspace, open_workspace
 
 __all__ = [
     "CannotCheck",
+    "LocalDisk",
     "PrivateCopy",
     "Ran",
     "Remote",
@@ -20,5 +23,7 @@ __all__ = [
     "Workspace",
     "open_workspace",
     "prune",
+    "remove_tree",
     "run_command",
+    "try_lock",
 ]

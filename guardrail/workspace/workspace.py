@@ -44,6 +44,7 @@ from guardrail.workspace.tree import (
     TreeEntry,
     difference,
     fingerprint,
+    is_folder,
     leaves,
     with_paths_from,
 )
@@ -171,6 +172,18 @@ class Workspace:
     def content(self, entry: TreeEntry) -> bytes:
         with self._files.working("read a snapshot of"):
             return self._store.content(entry.digest)
+
+    def changed_files(self, a: str, b: str) -> list[str]:
+        """The files and links that differ between two snapshots. A folder that came or went is no change."""
+        if a == b:
+            return []
+        old = self.tree(a)
+        changes = difference(old, self.tree(b))
+        return sorted(
+            path
+            for path, entry in changes.items()
+            if any(side and not is_folder(side) for side in (entry, old.get(path)))
+        )
 
     def diff(self, a: str, b: str) -> str:
         """The changes from snapshot `a` to snapshot `b`, to be read. Binary files are only named."""

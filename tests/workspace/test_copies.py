@@ -94,6 +94,13 @@ def test_only_the_chosen_paths_are_taken_from_another_snapshot(root, opened):
     assert workspace.restore(combined, "the combined").changed == ["code.py"]
 
 
+def test_a_folder_is_no_changed_file_unless_it_replaces_one(root, opened):
+    put(root, {"a": "1", "b": "1"})
+    workspace = opened(root)
+    subprocess.run("rm a; mkdir a empty new; echo > new/c", shell=True, cwd=root)
+    assert workspace.changed_files(workspace.start, workspace.snapshot()) == ["a", "new/c"]
+
+
 def test_git_applies_a_diff(root, opened):
     lines = [f"line {number}\n" for number in range(40)]
     put(root, {"a": "".join(lines), "gone": "x\n", "crlf": "1\r\n2\r\n", "to link": "x", "run": "x\f\n"})
