@@ -12,6 +12,7 @@ from guardrail.trajectory.transcript import Checkpoint
 from guardrail.trajectory.verdict import Verdict
 from guardrail.workspace import CannotCheck, PrivateCopy, Sandbox
 from guardrail.workspace.run_files import RunFiles
+from guardrail.workspace.tree import Changes, difference, is_folder
 
 Ending = Literal[
     "barrier",  # it did something that cannot be undone, or the user wrote in it
@@ -79,6 +80,22 @@ class Attempt:
         if not (self.path and start.path and start.snapshot):
             return start
         return replace(start, snapshot=self.files.baseline(start.path[-1], self.path[-1]))
+
+    def changed_files(self, start: "Attempt") -> Changes | None:
+        """The files that differ from those of `start`. Folders do not count. None if either is not known."""
+        workspace = self.files.workspace
+        if not (workspace and self.snapshot and start.snapshot):
+            return None
+        if self.snapshot == start.snapshot:
+            return {}
+        before = workspace.tree(start.snapshot)
+        changes = difference(before, workspace.tree(self.snapshot))
+        # A file that has become a folder is a change, and so is the reverse.
+        return {
+            path: entry
+            for path, entry in changes.items()
+            if any(side and not is_folder(side) for side in (entry, before.get(path)))
+        }
 
     def patch(self, start: "Attempt") -> str | None:
         """Its changes since `start`, as a unified diff. None where there are no files."""

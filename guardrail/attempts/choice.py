@@ -49,8 +49,12 @@ class Ranking:
         """Let the first of the attempts with the same change stand for all of them."""
         groups: dict[object, list[Attempt]] = {}
         for position, attempt in enumerate(self.leaders):
-            changed = attempt.files_key not in (None, start.files_key)
-            groups.setdefault(attempt.files_key if changed else position, []).append(attempt)
+            change: object = None
+            if (files := attempt.changed_files(start)) is not None:
+                change = frozenset(files.items())
+            elif attempt.files_key != start.files_key:
+                change = attempt.files_key
+            groups.setdefault(change or position, []).append(attempt)
         self.leaders = [replace(group[0], votes=len(group)) for group in groups.values()]
         self.losers = [*(attempt for group in groups.values() for attempt in group[1:]), *self.losers]
         self.merged = [group for group in groups.values() if len(group) > 1]
