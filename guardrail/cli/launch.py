@@ -49,7 +49,7 @@ from guardrail.launch.checker import (
     with_verdicts,
 )
 from guardrail.launch.process import exit_as, run_in_foreground
-from guardrail.launch.report import Outcome
+from guardrail.launch.report import Outcome, record_outcome
 from guardrail.launch.session import Launch, totals_of
 from guardrail.monitor.shared import SharedSpend
 from guardrail.rules.policy import Judge, Policy
@@ -318,6 +318,9 @@ def _run_in_folder(
         try:
             with interruptible():
                 ending.outcome = _check_at_exit(launch, checker, is_interactive)
+            if not is_interactive:  # there, each request has its own verdict
+                runs = {ending.outcome.attempts[0].name: launch.main_runs[-1:]}
+                record_outcome(ending.outcome, checker, runs, settings["journal"])
         except KeyboardInterrupt:
             if not is_interactive:
                 raise

@@ -16,7 +16,7 @@ from guardrail.attempts import Attempt, Result, Verdict, best
 from guardrail.errors import Held
 from guardrail.guard import Guard
 from guardrail.launch.checker import Checker, changed_policy
-from guardrail.launch.report import Outcome
+from guardrail.launch.report import Outcome, record_outcome
 from guardrail.launch.session import GuardedCommand, Launch
 from guardrail.monitor.monitor import Reading
 from guardrail.rules.actions import Fork
@@ -198,6 +198,10 @@ class Contest:
                 review = partial(self._review, winner, outcome.attempts[0])
                 outcome.attempts[0] = self._showing(f"Reviewing attempt {winner.name}", review)
             self._deliver(outcome, winner, install)
+            runs = {
+                each.name: [run for own in each.launches for run in own.main_runs] for each in self.workers
+            }
+            record_outcome(outcome, self.checker, runs, self.settings.get("journal"))
             return outcome
 
     def feed(self, pipe: IO[bytes], more: str) -> None:

@@ -1,12 +1,16 @@
-"""What `check` and `launch` found: as lines for a terminal, as JSON, and as Markdown for a pull request."""
+"""What `check` and `launch` found: as lines for a terminal, as JSON, as Markdown, and in journals."""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from guardrail.attempts import Attempt, Result, Verdict
+from guardrail.launch.checker import Checker
+from guardrail.run import Run
+from guardrail.trajectory.content import to_json
+from guardrail.trajectory.journal import append_to_journal, find_journals
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import count, first_few, printable
 from guardrail.verdicts import reviewer
@@ -76,6 +80,42 @@ class Outcome:
             parts.append(_list(rows))
         parts += ["## Cost", cost]
         return Redactor().text("\n\n".join(filter(None, parts))) + "\n"
+
+
+def record_outcome(
+    outcome: Outcome, checker: Checker, runs: Mapping[str, Sequence[Run]], journals: Path | None
+) -> None:
+    """Add `outcome` to the journals of `runs`, which are by their attempt's name. A run's page shows it."""
+    if not journals:
+        return
+    keeps_text = checker.context.policy.journal_text
+    with checker.context.log.catch("journal"):
+        attempts = []
+        owners = {}
+        for index, attempt in enumerate(outcome.attempts):
+            verdict = attempt.verdict
+            if keeps_text:
+                patch = checker.workspace.diff(str(checker.start.snapshot), str(attempt.snapshot))
+                work = Redactor().json({"verdict": to_json(asdict(verdict)), "patch": patch})
+            else:
+                fields = ("name", "kind", "status", "seconds", "passed", "skipped")
+                checks = [{name: getattr(check, name) for name in fields} for check in verdict.checks]
+                work = {"verdict": {"signals": verdict.signals, "checks": checks, "changed": verdict.changed}}
+            run_ids = [run.run_id for run in runs[attempt.name]]
+            attempts.append({"name": attempt.name, "run_ids": run_ids, **work})
+            owners.update(dict.fromkeys(run_ids, index))
+
+        record = {"type": "launch", "attempts": attempts}
+        if keeps_text:
+            why = outcome.why
+            if outcome.not_installed:
+                why += f" Nothing was installed, because {outcome.not_installed}."
+            record["why"] = Redactor().text(why)
+        # Runs can share an id, and this launch's is the newest.
+        found = [pair for pair in find_journals(journals) if pair[1]["run_id"] in owners]
+        files = {start["run_id"]: file for file, start in sorted(found, key=lambda pair: pair[1]["started"])}
+        for run_id, file in files.items():
+            append_to_journal(file, {**record, "own": owners[run_id]})
 
 
 def _evidence(check: Result) -> Iterator[str]:

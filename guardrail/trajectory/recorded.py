@@ -53,6 +53,23 @@ class JournalStep:
 
 
 @dataclass(frozen=True, slots=True)
+class LaunchedAttempt:
+    """The work of one copy of an agent, as `launch` checked it once the agent had exited."""
+
+    name: str
+    run_ids: tuple[str, ...]
+    verdict: Verdict
+    patch: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class LaunchResult:
+    attempts: tuple[LaunchedAttempt, ...]  # the best first
+    own: int  # the index of the one that this run belongs to
+    why: str = ""  # the first one won
+
+
+@dataclass(frozen=True, slots=True)
 class Guarded:
     """What a journal knows beyond the surviving messages."""
 
@@ -68,10 +85,13 @@ class Guarded:
     holdout: float = 0.0  # the policy's share
     process: str | None = None  # the one that wrote the last step
     client: str | None = None  # the agent's own, if that one is a proxy
+    launch: LaunchResult | None = None
 
     @property
     def verdict(self) -> Verdict | None:
         """Of the work that stands."""
+        if self.launch:
+            return self.launch.attempts[self.launch.own].verdict
         return next((step.verdict for step in reversed(self.steps) if step.survived), None)
 
     def patch_at(self, number: int) -> str | None:

@@ -17,6 +17,7 @@ import pytest
 
 from guardrail.launch import attempts
 from guardrail.testing import Provider, call
+from guardrail.trajectory.readers import read_runs
 
 UNITTEST = ("--check", "python -m unittest")
 LAUNCH = [sys.executable, "-m", "guardrail", "launch"]
@@ -86,6 +87,31 @@ def test_attempts_run_at_once_and_the_best_lands_with_its_commit_and_can_be_undo
     assert (shop.text(), shop.shell("git log --format=%s")) == (before, "Start\n")
     shop.shell(f"git apply {ran.json['patches']['1']}")
     assert "total" not in shop.text()
+
+
+@pytest.mark.parametrize("text", [True, False], ids=["with text", "numbers only"])
+def test_each_attempts_journal_holds_all_the_attempts_and_why_one_won(shop, text):
+    options = "--policy", shop.outside("p.yaml", f"journal_text: {text}"), "--journal", "../journals"
+    launch(shop, model({1: shop.BAD, 2: shop.GOOD}), "--attempts", 2, *UNITTEST, *options)
+    loser, winner = sorted(read_runs("../journals"), key=lambda run: run.tags["attempt"])
+    assert (loser.guarded.verdict.status, winner.guarded.verdict.status) == ("rejected", "accepted")
+    result = loser.guarded.launch
+    assert [(each.name, each.run_ids) for each in result.attempts] == [
+        ("2", (winner.run_id,)),
+        ("1", (loser.run_id,)),
+    ]
+    if text:
+        assert result.why == "No other was accepted."
+        assert ["-def total" in each.patch for each in result.attempts] == [False, True]
+    else:
+        assert "total" not in repr(result)
+
+
+def test_the_check_after_a_stopped_agent_has_exited_is_in_its_journal(shop):
+    options = "--policy", shop.outside("p.yaml", "limits: {steps: 1}"), "--journal", "../journals"
+    launch(shop, model({0: shop.BAD}), *UNITTEST, *options)
+    (run,) = read_runs("../journals")
+    assert run.guarded.verdict.checks[0].new_failures == ("test_shop.Shop.test_total",)
 
 
 def test_a_rejected_winner_lands_and_fails_the_job(shop):

@@ -5,10 +5,12 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from guardrail.errors import InputError, too_new
 from guardrail.trajectory.journal import FORMAT, MARK
 from guardrail.trajectory.readers.fields import DAMAGED, Json, check_messages, label_from, number
-from guardrail.trajectory.recorded import Guarded, Intervention, JournalStep, RecordedRun
+from guardrail.trajectory.recorded import Guarded, Intervention, JournalStep, LaunchResult, RecordedRun
 from guardrail.trajectory.verdict import Verdict
 from guardrail.util.text import quote
 
@@ -42,6 +44,7 @@ def read(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
     success = None
     process = start.get("process")
     client = None
+    launch = None
     for record in _upgraded(_with_gaps_filled(lines)):
         kind = record.get("type")
         if kind == "step":
@@ -59,6 +62,10 @@ def read(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
             steps[record["number"]]["verdict"] = Verdict.from_stored(record)
         elif kind == "end":
             end = record
+        elif kind == "launch":
+            launch = TypeAdapter(LaunchResult).validate_python(record)
+            if not 0 <= launch.own < len(launch.attempts):
+                raise InputError(f"malformed journal: launch made no attempt {launch.own}")
         elif kind == "label":
             success = record["success"]
         elif kind == "mark":
@@ -94,6 +101,7 @@ def read(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
         stopped=bool(end.get("stopped_by")),
         process=process,
         client=client,
+        launch=launch,
     )
     messages = [message for step in guarded.steps if step.survived for message in step.messages]
     spent = {"tokens": 0, "cost": None, **steps.get(len(steps), {}), **end}
