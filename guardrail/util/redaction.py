@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, lru_cache
 from importlib import import_module
 from typing import Any
@@ -38,21 +39,8 @@ _KEY = re.compile(
     re.VERBOSE,
 )
 _KEY_HINTS = (
-    *(
-        "sk-",
-        "k_live",
-        "k_test",
-        "ghp_",
-        "gho_",
-        "ghu_",
-        "ghs_",
-        "ghr_",
-        "github_pat",
-        "glpat",
-        "xox",
-        "xai-",
-    ),
-    *("pypi-", "pplx-", "lsv2_", "hf_", "gsk_", "npm_", "r8_", "aiza", "ya29", "eyj", "bearer"),
+    *("sk-", "k_live", "k_test", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat", "glpat", "xox"),
+    *("xai-", "pypi-", "pplx-", "lsv2_", "hf_", "gsk_", "npm_", "r8_", "aiza", "ya29", "eyj", "bearer"),
 )
 _PRIVATE_KEY = re.compile(  # one that was cut off has no last line
     r"-----BEGIN [A-Z0-9 ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----"
@@ -60,36 +48,95 @@ _PRIVATE_KEY = re.compile(  # one that was cut off has no last line
 )
 _END_OF_PRIVATE_KEY = re.compile(r"(?:[A-Za-z0-9+/=]{4,100}(?:\s|\\{1,4}[nr]){1,4}){1,120}+$")
 _PRIVATE_KEY_FOOTER = re.compile(r"(?=-----END [A-Z0-9 ]{0,30}PRIVATE KEY)")
-_URL_PASSWORD = re.compile(r"(://[^\s/:@\"']{0,200}:)[^\s/\"']{1,200}(?=@[\w\[])")
-_AUTHORIZATION = re.compile(r"((?i:authorization)\W{1,6}(?i:basic|token|bearer) )[\w.~+/=-]{8,}")
+
 # A value is also hidden for the name that it is given, as in a settings file, a header or an option.
 _NAME_END = (
-    r"(?:pass(?:word|wd|phrase)|[_;-]p(?:ass|wd)|secret|token|credentials?|secret[_-]?key[_-]?base"
+    r"(?:pass(?:word|wd|phrase)|[_;-]p(?:ass|wd?)|(?:db|ssh|require)pass|secret|token|credentials?"
+    r"|secret[_-]?key[_-]?base"
     r"|(?:api|access|secret|private|auth|signing|encryption|master|account|license|app)[_-]?key)"
 )
 _QUALIFIER = r"\d{1,2}|v\d|prod|production|staging|dev|test|live|old|new|value|b64|base64"  # as in TOKEN_PROD
-_NAMES_A_SECRET = re.compile(rf"{_NAME_END}(?:_(?:{_QUALIFIER}))?$", re.IGNORECASE)
-_NAME_HINTS = ("pass", "pwd", "secret", "token", "key", "credential")
+# Test runners print `PASS:`, and every shell has `PWD`.
+_NAME = rf"(?:(?i:{_NAME_END}(?:_(?:{_QUALIFIER}))?)|\b(?:pass|pwd|(?:PASS|Pass)(?==)))"
+_NAMES_A_SECRET = re.compile(rf"{_NAME}$|^(?i:(?:set-)?cookie)$")
+_NAME_HINTS = ("pass", "pw", "secret", "token", "key", "credential")
 _NAMED_VALUE = re.compile(
-    rf"""(?P<name>(?i:{_NAME_END})(?:_(?i:{_QUALIFIER}))?|KEY)
+    rf"""(?P<name>{_NAME}|KEY)
     (?P<sign>(?::[ ]str)?(?:\\*["'])?\]?[ \t]{{0,20}}(?:=>|:=|[:=](?![:=]))[ \t]{{0,20}}|>
-      |["']?(?:\r?\n|(?:\\+r)?\\+n)?[ ]{{1,40}}value:[ ])  # as Kubernetes sets a variable
+      |["']?(?:\r?\n|(?:\\+r)?\\+n)?[ ]{{1,40}}value:[ ]  # as Kubernetes sets a variable
+      |\\*["'](?:[ ]value=|,\s{{0,40}}\\*"[Vv]alue\\*":[ ]?)(?=\\*["']))  # and XML and JSON do
     (?:(?P<quote>\\*["'])(?![\s,:+)\]}}])(?P<quoted>[^\n]{{1,2000}}?)(?<!\\)(?P=quote)
       |(?P<bare>[^\s"'\\<]{{1,2000}}+))""",
     re.VERBOSE,
 )
-# On a line of its own in .env or a .properties file, a value is a secret even if it looks like code.
+# A line that holds one setting and nothing else, perhaps as `cat -n`, `grep -n` or a diff shows it.
+_LINE_START = r"^(?:[ \t]{0,9}\d+[\t→]|[\w./-]{1,200}+:(?:\d+:)?|[+-])?"
 _SETTING = re.compile(
-    rf"""^((?:[ \t]*\d+[\t→])?(?:export[ ]|ENV[ ])?
-    (?:(?=[A-Z0-9_]+=)\w{{0,60}}|[a-z]\w*\.(?<!self\.)[\w.-]{{0,60}})(?i:{_NAME_END}(?:_(?:{_QUALIFIER}))?)=)
-    (?!["'`<{{]|\$[A-Z_{{(]|\*+$|\.\.\.|(?i:none|null|true|false)$|os\.)\S{{4,2000}}(?=\r?$)""",
+    rf"""{_LINE_START}(?P<indent>[ \t]{{0,80}}+)(?P<keyword>(?:export|ENV|ARG|-)[ ])?
+    (?=[\w.-]++[ ]*+[=:])(?P<name>[\w.-]{{0,60}}{_NAME})(?P<sign>[ ]{{0,20}}=[ ]{{0,20}}|:[ \t]{{1,20}})
+    (?P<value>[^\s"'`<{{|>=&!](?:(?![ \t]\#)[^\r\n]){{3,2000}}+)""",
     re.VERBOSE | re.MULTILINE,
 )
-_OPTION = re.compile(rf"(--[a-z-]{{0,30}}{_NAME_END} (?:\\*[\"'])?)(?![-$<{{\[])[^\s\"'\\]{{6,}}")
+_SECTION = re.compile(rf"{_LINE_START}\[[\w .:-]+\]\r?$", re.MULTILINE)  # of an INI file
+_WORDS = re.compile(r"[^\s()\[\]{}=;|]+(?: +[^\s()\[\]{}=;|&<>/$\"'+*%?:\\.-][^\s()\[\]{}=;|/\"]*)*(?<![,:])")
+_PROGRAM = re.compile(
+    r"(?:python[\d.]*|py(?:test)?|uvx?|poetry|tox|node|np[mx]|pnpm|yarn|bun|make|go|cargo|mvn|gradle|java"
+    r"|ruby|bundle|rails|rake|php|(?:ba)?sh|docker|psql|mysql|git|gh|curl|aws|terraform|flask|sudo|env)\b"
+)
+_PROSE = re.compile(
+    r"(?i:the|an?|your|if|this|optional|required|await|new|not|yield|lambda) |.* (?:or|if|as|is|for|of|to) "
+)
+_TYPE = re.compile(r"(?i:str(?:ing)?|bytes|bool(?:ean)?|int|number|any|text)\??$|(?:[A-Z][a-z]+)+\??$")
 # What stands for a secret without being one: a variable, a template, a type, or code that fetches it.
-_PLACEHOLDER = re.compile(r"\$\{?[A-Za-z_{(]|[{<\[]|%[s(]|\*+$|\.\.\.|(?i:none|null|true|false)\b")
+_NO_VALUE = r"\$[A-Z_{(]|[{<]|%[s(]|\*+$|\.\.\.|\[redacted\]|os\.|(?i:none|null|true|false)\b"
+_PLACEHOLDER = re.compile(rf"{_NO_VALUE}|\$[a-z]|\[")
 _CODE = re.compile(r"[A-Za-z_][\w.]*+(?:[(\[](?:$|.*[)\],;:]$)|[,)]+:?$)|[A-Za-z_]+(?:\.[A-Za-z_]+)+;?$|\(")
 _IDENTIFIER = re.compile(r"(?:[a-z]*(?:_[a-z]+)+|[a-z]*(?:[A-Z][a-z]+)+|str|string|bytes|await|new);?")
+
+# These forms leave no doubt. In each, the first group is what comes before the secret.
+_QUOTE = r"""\\*["']"""
+_WORD = rf"""(?![-$<{{\[])(?:(?<=["'])[^"'\\\n]{{3,200}}(?={_QUOTE})|[^\s"'\\]{{3,2000}})"""
+_COOKIES = r"""(?![${])(?:[^\s"'\\]|(?<=;) )+"""
+_SAME_COMMAND = r"\b(?:[^\n|;&]|(?<=\\)\n){0,200}?\s"
+_FORMS = {  # by the parts of which a text needs one
+    ("://",): [r"""(://[^\s/:@"']{0,200}:)[^\s/"']{1,200}(?=@[\w\[])"""],
+    ("authorization",): [r"((?i:authorization)\W{1,6}(?i:basic|token|bearer) )[\w.~+/=-]{8,}"],
+    ("cookie",): [
+        rf"""((?i:cookie)(?:(?:{_QUOTE})?: ?(?:{_QUOTE})?|(?:{_QUOTE})?\]? ?[=,]? ?{_QUOTE})"""
+        rf"[\w.%-]{{1,99}}=){_COOKIES}",
+        rf"(--cookie[ =][\w.%-]{{1,99}}=){_WORD}",
+        r"(?m)(\t(?:TRUE|FALSE)\t\d+\t\S+\t)\S+",  # curl's file of cookies
+    ],
+    ("curl",): [
+        rf"""(\bcurl{_SAME_COMMAND}(?:-[a-zA-Z]*[uU] ?|--(?:proxy-)?user[ =])(?:{_QUOTE})?"""
+        rf"""[^\s:"']{{0,99}}:)(?![$<{{])[^\s"'\\]+""",
+        rf"(\bcurl{_SAME_COMMAND}-b (?:{_QUOTE})?[\w.%-]{{1,99}}=){_COOKIES}",
+    ],
+    ("mysql", "mariadb"): [rf"(\b(?:mysql|mariadb)(?:dump|admin)?{_SAME_COMMAND}-p(?:{_QUOTE})?){_WORD}"],
+    ("sshpass", " login ", "redis-cli"): [
+        rf"((?:\bsshpass -p ?|\b(?:docker|podman|az) login{_SAME_COMMAND}-p |\bredis-cli{_SAME_COMMAND}-a )"
+        rf"(?:{_QUOTE})?){_WORD}"
+    ],
+    ("identified by", "password '"): [r"((?:IDENTIFIED BY|(?i:with password)|\bPASSWORD) ')[^'\s%${]+(?=')"],
+    ("machine ",): [rf"(\bmachine \S+\s+login \S+\s+password ){_WORD}"],  # .netrc
+    ("--",): [
+        rf"(--[a-z-]{{0,30}}(?:{_NAME_END}|pass) (?:{_QUOTE})?)(?=[^\s\\]{{6}}){_WORD}",
+    ],
+    ("env ", "set -", "config set", "configure set", "requirepass", "#define"): [
+        # A name and a value with only a space between them, as in a Dockerfile, a shell or a C header.
+        rf"(?m)((?:{_LINE_START}[ \t]{{0,20}}(?:ENV|SetEnv)|\bsetenv|\bset -[gUx]+) +\w{{0,60}}{_NAME} +"
+        rf"""(?:{_QUOTE})?)(?![$<{{\[])[^\n"'\\;&]{{4,2000}}(?<!\s)""",
+        rf"((?:(?:\bconfig(?:ure)? set [\w./:-]{{0,99}}{_NAME}|\brequirepass) (?:{_QUOTE})?"
+        rf"|#define +\w{{0,60}}{_NAME} +{_QUOTE})){_WORD}",
+    ],
+    ("define(", "env(", "set(", "put(", "setdefault(", "property(", "header("): [
+        # The arguments of a function that sets something, as in PHP's define('DB_PASSWORD', '...').
+        rf"((?i:define|env|set|put|setdefault|property|header)\( ?{_QUOTE}[\w.-]{{0,60}}"
+        rf"(?:{_NAME}|_KEY|_SALT){_QUOTE}, {{0,40}}(?P<quote>{_QUOTE}))"
+        rf"(?!{_NO_VALUE}|(?P=quote))[^\n]{{4,2000}}?(?=(?P=quote) ?[,)])",
+    ],
+}
+_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
 _COLOUR = re.compile(r"(?:\x1b|\\{1,4}(?:u001[bB]|x1[bB]|033|e))\[[0-9;]{0,40}[mK]")
 
 
@@ -124,8 +171,10 @@ class Redactor:
 
 
 def _without_secrets(text: str, secrets: Sequence[str]) -> str:
-    if len(text) < 9:  # too short even for `_pwd=` and a value
+    if len(text) < 8:  # too short even for `pwd=` and a value
         return text
+    if text.startswith('{"'):  # such as a call's arguments, whose lines are inside strings
+        text = _JSON_STRING.sub(lambda string: _without_secrets_in_json(string[0], secrets), text)
     if "PRIVATE KEY" in text:
         *before_footers, rest = _PRIVATE_KEY_FOOTER.split(_PRIVATE_KEY.sub(HIDDEN, text))
         ends = (part[:-8000] + _END_OF_PRIVATE_KEY.sub(HIDDEN, part[-8000:]) for part in before_footers)
@@ -136,15 +185,66 @@ def _without_secrets(text: str, secrets: Sequence[str]) -> str:
     lower = text.lower()
     if any(hint in lower for hint in _KEY_HINTS):
         text = _KEY.sub(HIDDEN, text)
-    if "://" in text:
-        text = _URL_PASSWORD.sub(rf"\1{HIDDEN}", text)
-    if "authorization" in lower:
-        text = _AUTHORIZATION.sub(rf"\1{HIDDEN}", text)
     if any(hint in lower for hint in _NAME_HINTS):
-        text = _SETTING.sub(rf"\1{HIDDEN}", text)
-        text = _NAMED_VALUE.sub(_without_named_value, text)
-        text = _OPTION.sub(rf"\1{HIDDEN}", text)
+        text = _NAMED_VALUE.sub(_without_named_value, _without_settings(text))
+    for hints, forms in _FORMS.items():
+        if any(hint in lower for hint in hints):
+            for form in forms:
+                text = re.sub(form, rf"\1{HIDDEN}", text)
     return _LONG_WORD.sub(lambda word: _without_vendor_key(word[0]), text)
+
+
+def _without_secrets_in_json(string: str, secrets: Sequence[str]) -> str:
+    with suppress(ValueError):  # it was cut off
+        text = json.loads(string)
+        if (cleaned := _without_secrets(text, secrets)) != text:
+            return json.dumps(cleaned)
+    return string
+
+
+def _without_settings(text: str) -> str:
+    """Hide the whole value on each line of settings, even if it has spaces or looks like a variable."""
+    section = _SECTION.search(text)
+
+    def hide(line: re.Match[str]) -> str:
+        secret = _secret_of_setting(line, in_section=bool(section and section.end() < line.start()))
+        if not secret:
+            return line[0]
+        return line[0].removesuffix(line["value"]) + HIDDEN + line["value"].removeprefix(secret)
+
+    return _SETTING.sub(hide, text)
+
+
+def _secret_of_setting(line: re.Match[str], in_section: bool) -> str | None:
+    """The start of the line's value that is a secret. None if the line may be code or prose."""
+    name = line["name"]
+    value = line["value"].rstrip()
+    first, _, rest = value.partition(" ")
+    if re.match(_NO_VALUE, value) or name.startswith(("self.", "this.")) or _is_count(name, first):
+        return None
+    # In a list of arguments or fields, the lines around tell that this one is code.
+    before = line.string[max(line.start() - 4, 0) : line.start()].rstrip()
+    if line["indent"] and (before.endswith(("(", "{", ",")) or value.endswith((",", ";"))):
+        return None
+
+    if line["sign"] == "=" and (name.isupper() or "." in name or line["keyword"]):
+        is_command = _PROGRAM.match(rest) or not _WORDS.fullmatch(value)  # as in `TOKEN=... npm test`
+        return first if is_command else value
+    if not _WORDS.fullmatch(value) or _PROSE.match(value) or (rest and value.endswith(".")):
+        return None
+    if name.lower() in ("token", "secret", "credentials", "pass") and rest:  # these are ordinary words too
+        return value if value.islower() and name != "token" and name.islower() else None
+    if name in ("token", "Token") or _TYPE.match(value) or _CODE.match(value) or value == name:
+        return None
+    is_assignment = "=" in line["sign"] and (line["sign"] != "=" or line["indent"])
+    if is_assignment and not (rest or in_section):
+        return None
+    return value
+
+
+def _is_count(name: str, value: str) -> bool:
+    """As in `pass=1024 fail=0` or `pass: 97.5%`. A shell's `pwd` is no password either."""
+    return name.lower() in ("pass", "pwd") and bool(re.match(r"[\d.%]{1,5}(?!\w)|[/~]", value))
 
 
 def _without_named_value(found: re.Match[str]) -> str:
@@ -153,7 +253,7 @@ def _without_named_value(found: re.Match[str]) -> str:
     if sign == ">" and not found.string.startswith("</", found.end()):
         return found[0]
     value = quoted or bare
-    if bare and _CODE.match(bare):
+    if bare and (_CODE.match(bare) or found.string.startswith((" or ", " if ", " ?? "), found.end())):
         return found[0]
     # In `password = new_password` the value is a variable. In `PASSWORD=new_password` it is not.
     may_be_variable = bare and not (whole_name.isupper() and sign == "=")
@@ -171,7 +271,7 @@ def _without_named_value(found: re.Match[str]) -> str:
 def _is_secret(name: str, value: str) -> bool:
     """Whether `value`, under a `name` that suggests so, is a secret. Parsers have short tokens too."""
     shortest = 8 if name.lower().endswith("token") and not name.isupper() else 4
-    return len(value) >= shortest and not _PLACEHOLDER.match(value)
+    return len(value) >= shortest and not (_PLACEHOLDER.match(value) or _is_count(name, value))
 
 
 @lru_cache(maxsize=4096)  # most long words are paths, which come again and again

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 
 import pytest
 from scripts import TASK, guard_with, rule
@@ -75,6 +76,15 @@ def test_a_key_in_a_command_or_its_output_stays_out_of_the_journal(case, tmp_pat
         "def login(user: str, password: str, api_key: Optional[str] = None, max_tokens=100000):",
         'if token == "operator": secret = self.secret; input("Password: ") + "x"',
         "PWD=/home/me/project DB_PASSWORD=${DB_PASSWORD} primary_key=True",
+        "--- PASS: TestLogin (0.00s)\nPASS: tests/login\npass=1024 fail=0\npass: 97.5%\nbypass=always",
+        "class User:\n    password: str\n    api_key: SecretStr\n    secret: str | None = None",
+        "Args:\n    password: The user's password.\n    api_key: a key for the service",
+        "save({\n  user: name,\n  password: hashedPassword\n})\nconnect(\n    password=db_password\n)",
+        "password = new_password\napi_key = given or default_key\nsecret = await fetch_secret",
+        "try:\n    check(password)\nexcept KeyError:\n    pass\nelse: pass",
+        "docker run -u 1000:1000 app && curl -u $USER:$PASSWORD localhost && mysql -p shop -P3306",
+        "fields = ('password', 'username'); only('password', 'email'); getenv('API_KEY', '')",
+        "cookie = request.cookies.get('session')\nCookie: a small file\nENV API_KEY $API_KEY",
         "commit 8f14e45fceea167a5a36dedd4bea2543a1b2c3d4",
     ],
 )
@@ -86,6 +96,43 @@ def test_ordinary_text_is_left_as_it_is(text):
 @pytest.mark.parametrize("value", ["$ecr3t!x", "abc(12)", "my.secret.word", "[abc123]", "open_sesame"])
 def test_the_value_on_a_line_of_settings_is_hidden_even_if_it_looks_like_code(name, value):
     assert Redactor().text(f"A=1\n{name}={value}\r\nB=2") == f"A=1\n{name}=[redacted]\r\nB=2"
+
+
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "db:\n  password: «my_pass_word»\n  port: 5432",
+        "+  api_key: «openSesame»  # staging",
+        "config.yml:3:  - db_password: «correct horse battery staple»",
+        "DB_PASSWORD=«correct horse battery»\nDEBUG=1",
+        "DB_PASSWORD=«open_sesame» npm test",
+        "[client]\nuser = me\npassword = «my_pass_word»",
+        "password=«my_pass_word»",
+        "password = «correct horse battery»",
+        "host=db user=me pass=«hunter2x» sslmode=off",
+        "auth: {user: 'me', pass: '«hunter2x»'}",
+        "> Cookie: theme=«dark; sid=a1b2c3d4»\n> Accept: */*",
+        "Set-Cookie: sid=«a1b2c3d4; Path=/; HttpOnly»",
+        "curl -H 'Cookie: sid=«a1b2c3d4»' -b 'id=«e5f6a7»' localhost",
+        "curl -s \\\n  -u admin:«hunter2x» localhost",
+        'curl --user "admin:«hunter2x»" localhost',
+        "mysql -u root -p«hunter2x» shop; sshpass -p '«open sesame»' ssh box",
+        "FROM debian\nENV DB_PASSWORD «open sesame»\nRUN make",
+        "aws configure set aws_secret_access_key «abcdefgh»",
+        "define( 'DB_PASSWORD', '«open sesame»' );",
+        'System.setProperty("db.password", "«hunter2x»");',
+        '#define WIFI_PASSWORD "«hunter2x»"',
+        '<add key="SmtpPassword" value="«hunter2x»"/>',
+        '[{"name": "DB_PASSWORD", "value": "«hunter2x»"}]',
+        "CREATE USER me IDENTIFIED BY '«hunter2x»';",
+        "machine example.org login me password «hunter2x»",
+    ],
+)
+def test_only_the_secret_is_hidden_in_a_text_and_in_a_calls_arguments(marked):
+    text = re.sub("[«»]", "", marked)
+    expected = re.sub("«.*?»", "[redacted]", marked)
+    assert Redactor().text(text) == expected
+    assert json.loads(Redactor().text(json.dumps({"content": text}))) == {"content": expected}
 
 
 def test_a_password_that_is_a_number_is_hidden():
