@@ -38,7 +38,7 @@ def command(
     except (GuardrailError, OSError) as error:
         # Exit code 2 blocks a prompt under a policy that cannot be followed, or a call that was not checked.
         name = event.hook_event_name
-        if guard and (name == "UserPromptSubmit" or (name == "PreToolUse" and guard.policy.reviews_calls)):
+        if name == "UserPromptSubmit" or (name == "PreToolUse" and (not guard or guard.policy.reviews_calls)):
             raise
         say(str(error), stderr=True)
         raise typer.Exit(1) from None  # Claude Code shows the error and goes on

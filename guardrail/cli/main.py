@@ -1,6 +1,7 @@
 """The entry point. It imports only the command that was asked for, so that each starts quickly."""
 
 import pkgutil
+import re
 import sys
 from collections.abc import Collection, Sequence
 from typing import Annotated, Any
@@ -116,9 +117,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         build(words[:1])(arguments, "guardrail")
     except SystemExit as end:
-        # For Claude Code, exit code 2 blocks the agent. A mistyped flag must not.
         is_hook = next((word for word in words if word in COMMANDS), None) == "hook"
-        sys.exit(1 if is_hook and end.code == 2 else end.code)
+        if is_hook and end.code == 2 and not sys.stdin.isatty():
+            # After a mistyped flag, this code blocks a prompt or a call. At a Stop it would loop the agent.
+            blocks = re.search(r'"hook_event_name":\s*"(UserPromptSubmit|PreToolUse)"', sys.stdin.read())
+            sys.exit(2 if blocks else 1)
+        raise
     except (GuardrailError, OSError) as error:
         message = str(error)
         if isinstance(error, OSError) and error.filename:

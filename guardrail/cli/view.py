@@ -26,7 +26,7 @@ from guardrail.errors import InputError, unknown
 from guardrail.guard import Guard
 from guardrail.server.access import Access
 from guardrail.server.listener import page_server
-from guardrail.util.process import started_by_agent
+from guardrail.state.steering import require_person
 from guardrail.util.text import count, shorten
 from guardrail.viewer import actions
 from guardrail.viewer.actions import DEFAULT_FILE, PageLabels
@@ -90,8 +90,10 @@ def stop(journals: Journals, run_id: RunId, json: Json = False) -> None:
 @steer.command()
 def pause(journals: Journals, json: Json = False) -> None:
     """Hold every rule's action, for all runs of this folder. Limits and `before` rules still apply."""
-    _require_person()
-    index, _ = read_index([journals], skip_broken=True)
+    index, runs = read_index([journals], skip_broken=True)
+    for run in runs:
+        if run.is_open:
+            require_person(run.process, run.client)
     _report(json, actions.pause(index, True), paused=True)
 
 
@@ -105,7 +107,6 @@ def resume(journals: Journals, json: Json = False) -> None:
 @steer.command()
 def approve(journals: Journals, run_id: RunId, question: QuestionId = None, json: Json = False) -> None:
     """Allow the call that a run is asking about."""
-    _require_person()
     _answer(_find(journals, run_id), question, True, json)
 
 
@@ -138,11 +139,6 @@ def _find(journals: Path, run_id: str) -> RunOverview:
         cause = f"{len(live)} live runs have the id {run_id!r}; name one's file, such as {live[-1].file}"
         raise InputError(cause, journals)
     return (live or named)[0]
-
-
-def _require_person() -> None:
-    if started_by_agent():
-        raise InputError("a guarded agent started this command; only a person may give it")
 
 
 def _report(as_json: bool, sentence: str, **fields: Any) -> None:

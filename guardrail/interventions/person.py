@@ -69,5 +69,6 @@ def ask(
     recorder.log.event("warning", "guardrail.waiting_for_approval", reason=question.reason, seconds=timeout)
     recorder.flush()
     about = recorder.log.redacted({"rule": question.rule, "reason": question.reason, **question.details})
+    private = isinstance(state.files.where, Path) or recorder.agent_process is not None
     steering = Steering(recorder.journal.path.parent)
-    return steering.ask(recorder.journal.path, about, timeout, private=isinstance(state.files.where, Path))
+    return steering.ask(recorder.journal.path, {**about, "client": recorder.agent_process}, timeout, private)

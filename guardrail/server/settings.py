@@ -41,6 +41,7 @@ class ServerSettings:
         keep_alive: Seconds of silence, while the guard holds up a stream, after which a ping is sent.
         shared: A limit on the cost of all its runs and side requests, which others may draw on too.
         cache: Results of checks, as for `Guard.watch`.
+        keys: Real keys, by the stand-ins that an agent was given. The provider gets the real ones.
     """
 
     guard: Guard
@@ -60,6 +61,7 @@ class ServerSettings:
     keep_alive: float = 1.0
     shared: SharedSpend | None = None
     cache: Cache | None = None
+    keys: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         for url in self.urls:

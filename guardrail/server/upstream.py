@@ -31,6 +31,7 @@ class Upstream:
         given = {"openai": settings.openai_url, "anthropic": settings.anthropic_url}
         self._urls = {provider: URL(url) for provider, url in given.items() if url}
         self._proxies = {provider: _proxy_for(url) for provider, url in self._urls.items()}
+        self._keys = settings.keys
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
@@ -71,6 +72,10 @@ class Upstream:
             accepted = [each.strip() for each in headers["accept-encoding"].split(",")]
             readable = [each for each in accepted if each.startswith(_READABLE_ENCODINGS)]
             headers["accept-encoding"] = ", ".join(readable) or "identity"
+        for name in ("authorization", "x-api-key"):
+            given = headers.get(name, "").rpartition(" ")[2]
+            if given in self._keys:
+                headers[name] = headers[name].replace(given, self._keys[given])
         if url.user is not None and "authorization" in headers:
             url = url.with_user(None)
         try:

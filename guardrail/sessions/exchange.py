@@ -53,7 +53,7 @@ from guardrail.trajectory.split import call_in_text, ends_turn, has_open_fence, 
 from guardrail.trajectory.step import Usage
 from guardrail.trajectory.wire import Json
 from guardrail.util.log import logger
-from guardrail.util.process import process_with_socket
+from guardrail.util.process import processes_behind
 from guardrail.util.text import shared_length
 
 ON_SERVER = Restriction("history kept on the server", ("rollback", "edit_context", "fork"))
@@ -401,7 +401,11 @@ class Exchange:
             )
             self.config.guard.check_tools(request.tool_names)
         if request.socket:
-            self.run.requested_by(process_with_socket(request.socket))
+            # If each request has a new process, as with curl, the agent is the one that started them both.
+            senders = processes_behind(request.socket)
+            known = session.processes or senders
+            self.run.requested_by(next((each for each in senders if each in known), None))
+            session.processes = senders
         if state.denied:
             messages = with_denied_calls(request.api, messages, state.reply, state.denied)
         if state.paused and messages and parse_message(messages[-1]).role == "assistant":

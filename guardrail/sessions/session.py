@@ -84,6 +84,7 @@ class Session:
         self.lock = threading.Lock()  # held while the guard works on it
         self.local: Any = None  # the adapter's own, until the run is over
         self.notices: list[str] = []  # for the person, which no reply has carried yet
+        self.processes: tuple[str, ...] = ()  # the one that sent its latest request, then its ancestors
         self.links: set[str] = set()  # by which its table finds it
         self.size = 0  # the bytes of its latest request, if a server knows them
         self.version: bytes | None = None  # of its copy in a store or a checkpoint, if there is one

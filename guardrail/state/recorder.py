@@ -33,16 +33,12 @@ class Recorder:
     journal: Journal | None = None
     # By step, as it was recorded. A checkpoint's snapshot is taken again when the user writes.
     _snapshots: dict[int, str] = field(default_factory=dict)
-    _last_sender: str | None = None
-    _client: str | None = None  # as the journal has it
+    agent_process: str | None = None  # if the run is a proxy's
 
-    def client(self, sender: str | None) -> None:
-        """Record a proxy's client. If each request has a new `sender`, as with curl, none is the agent."""
-        client = sender if self._last_sender in (None, sender) else None
-        self._last_sender = sender
-        if self.journal and client != self._client:
-            self._client = client
-            self.journal.add({"type": "client", "client": client})
+    def client(self, process: str | None) -> None:
+        if self.journal and process != self.agent_process:
+            self.agent_process = process
+            self.journal.add({"type": "client", "client": process})
             self.flush()
 
     def step(self, state: RunState, reading: Reading, latest: bool) -> None:

@@ -1,5 +1,6 @@
 """Lets a person steer live runs from another process, through JSON files in the journal folder."""
 
+import hashlib
 import json
 import os
 import secrets
@@ -11,9 +12,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from guardrail.errors import InputError, too_new
+from guardrail.trajectory.journal import journal_folders_of
 from guardrail.util.atomic import write_atomically
 from guardrail.util.home import state_folder
-from guardrail.util.process import is_gone, this_process
+from guardrail.util.process import is_gone, started_by_agent, this_process
 
 FORMAT = 1
 MARK = "guardrail_steering"
@@ -33,25 +35,39 @@ class Steering:
 
     @property
     def paused_in(self) -> Path | None:
-        """The folder whose pause holds these runs: this one, or one above it."""
+        """The folder whose pause holds these runs: this one, one above it, or their project."""
         for folder in (self.journals, *self.journals.parents):
             with suppress(OSError):
                 owner = (folder / FOLDER / "paused").stat().st_uid
                 # Anyone may write in a folder such as /tmp, so a stranger's pause there does not count.
                 if owner in (os.getuid(), self.journals.stat().st_uid) or folder == self.journals:
                     return folder
+        for file in Path(state_folder(), "projects").glob("*.paused"):
+            with suppress(FileNotFoundError):  # it has just been resumed
+                project = Path(_read(file)["project"])
+                if self.journals.is_relative_to(project) or self.journals in journal_folders_of(project):
+                    return project
         return None
 
     @property
     def paused(self) -> bool:
         return self.paused_in is not None
 
-    def pause(self, paused: bool) -> None:
-        """Hold every rule's action here and below, or allow them again. Limits and `before` rules go on."""
+    def pause(self, paused: bool, is_project: bool = False) -> None:
+        """Hold every rule's action here and below, or allow them again. Limits and `before` rules go on.
+
+        If the folder `is_project`, the pause is kept in the state folder, so that no file there changes.
+        """
+        own = self.journals / FOLDER / "paused"
         if paused:
-            _write(self.journals / FOLDER / "paused", {})
+            require_person()
+            if is_project:
+                _write(_project_pause(self.journals), {"project": str(self.journals)})
+            else:
+                _write(own, {})
         else:
-            (self.journals / FOLDER / "paused").unlink(missing_ok=True)
+            own.unlink(missing_ok=True)
+            _project_pause(self.journals).unlink(missing_ok=True)
 
     def send(self, journal: Path, action: Literal["nudge", "stop"], text: str = "") -> None:
         """Leave a command for a run, which acts on it after its next step."""
@@ -85,6 +101,7 @@ class Steering:
         posted = {
             **question,
             "id": secrets.token_hex(8),
+            "asked": time.time(),
             "deadline": deadline,
             "private": private,
             "process": this_process(),
@@ -119,6 +136,8 @@ class Steering:
         question = next((each for each in self.questions(journal) if each["id"] == question_id), None)
         if question is None:
             return False
+        if approved:
+            require_person(question.get("process"), question.get("client"), question.get("asked"))
         file = self._answer_file(journal, question)
         _write(file, {"approved": approved})
         deadline = time.time() + RECEIPT_SECONDS
@@ -141,6 +160,16 @@ class Steering:
         for file in sorted(self._inbox(journal).glob(f"{kind}-*.json")):
             with suppress(FileNotFoundError):  # the run has just taken it
                 yield _read(file)
+
+
+def require_person(guard: str | None = None, client: str | None = None, asked: float | None = None) -> None:
+    """Refuse a command that a guarded agent gave. The arguments are those of `started_by_agent`."""
+    if started_by_agent(guard, client, asked):
+        raise InputError("a guarded agent started this command; only a person may give it")
+
+
+def _project_pause(project: Path) -> Path:
+    return Path(state_folder(), "projects", f"{hashlib.sha256(os.fsencode(project)).hexdigest()[:16]}.paused")
 
 
 def _write(file: Path, content: dict[str, Any]) -> None:

@@ -1,12 +1,26 @@
 """Tell whether a run's process is still there, and whether a guarded agent started this one."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, lru_cache
+from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 AGENT_VARIABLE = "GUARDRAIL_AGENT"  # `launch` sets it for the agent
+
+
+class Process(NamedTuple):
+    """As /proc describes it."""
+
+    pid: int
+    state: str
+    parent: int
+    session: int
+    terminal: int  # 0 if it has none
+    started: float  # in seconds since the machine started
 
 
 def this_process() -> str:
@@ -14,15 +28,15 @@ def this_process() -> str:
 
 
 @lru_cache(maxsize=1024)  # a client keeps its connection for many requests
-def process_with_socket(inode: int) -> str | None:
-    """The other process that has the socket `inode` open, named as by `this_process`, if /proc tells."""
+def processes_behind(inode: int) -> tuple[str, ...]:
+    """The other process that has the socket `inode` open, then its ancestors, named as by `this_process`."""
     wanted = f"socket:[{inode}]"
     with suppress(OSError):
         others = {int(name) for name in os.listdir("/proc") if name.isdecimal()} - {os.getpid()}
         for pid in sorted(others, reverse=True):  # it is usually among the newest
             if wanted in _open_files(pid):
-                return f"{pid}@{_machine()}"
-    return None
+                return tuple(f"{each.pid}@{_machine()}" for each in _lineage(pid))
+    return ()
 
 
 def _open_files(pid: int) -> Iterator[str]:
@@ -34,35 +48,75 @@ def _open_files(pid: int) -> Iterator[str]:
 
 def is_gone(process: str | None) -> bool:
     """Whether a process that `this_process` named has ended. Of another machine's, nothing is known."""
-    number, _, machine = (process or "").partition("@")
-    if machine != _machine() or not number.isdecimal():
+    pid = _local_pid(process)
+    if not pid:
         return False
     try:
-        os.kill(int(number), 0)  # sends nothing
+        os.kill(pid, 0)  # sends nothing
     except (ProcessLookupError, OverflowError):
         return True
     except PermissionError:  # it is another user's
         return False
-    return _status(int(number))[:1] == ["Z"]  # it has ended, and its parent has not noticed
+    return any(each.state == "Z" for each in _lineage(pid)[:1])  # ended, and its parent has not noticed
 
 
-def started_by_agent() -> bool:
-    """On Linux the parent processes are looked at too, so unsetting the variable hides nothing."""
-    pid = os.getpid()
-    while status := _status(pid):
-        with suppress(OSError):
-            if f"\0{AGENT_VARIABLE}=".encode() in b"\0" + Path(f"/proc/{pid}/environ").read_bytes():
-                return True
-        pid = int(status[1])
-    return AGENT_VARIABLE in os.environ
+def started_by_agent(guard: str | None = None, client: str | None = None, asked: float | None = None) -> bool:
+    """Whether a guarded agent started this process. Only Linux tells of one that `launch` did not start.
+
+    Args:
+        guard: The process that guards a run.
+        client: The agent's process, if `guard` is a proxy.
+        asked: When the run asked a person about a call. The agent has been waiting since then.
+    """
+    own = _lineage(os.getpid())
+    for each in own:  # so unsetting the variable hides nothing
+        if f"\0{AGENT_VARIABLE}=".encode() in b"\0" + _read(each.pid, "environ"):
+            return True
+    if AGENT_VARIABLE in os.environ:
+        return True
+    agent = next(iter(_lineage(_local_pid(client or guard))), None)
+    if agent is None or guard == this_process():
+        return False
+    younger = list(takewhile(lambda each: each.started >= agent.started and each.pid != agent.pid, own))
+    if not younger:
+        return False
+
+    job = younger[-1]
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - job.started
+    has_waited = asked is not None and age > time.time() - asked
+    if job.parent == agent.pid:
+        # A program that runs the guard itself is the operator's, and may well pass on a person's answer.
+        is_operator = agent.pid in (each.pid for each in _lineage(_local_pid(guard)))
+        return not is_operator or (has_waited and len(younger) > 1)
+
+    # A background job outlives its shell. A person or a service has another terminal or control group.
+    sessions = [job.pid, *(parent.session for parent in _lineage(job.parent)[:1])]
+    is_orphan = job.session not in sessions or (job.parent == 1 and agent.parent != 1)
+    same_group = _read(job.pid, "cgroup") == _read(agent.pid, "cgroup")
+    return has_waited and is_orphan and same_group and own[0].terminal in (0, agent.terminal)
 
 
-def _status(pid: int) -> list[str]:
-    """The process's state, its parent's id, and more. Empty where there is no /proc."""
+def _local_pid(process: str | None) -> int:
+    """0 for a process of another machine."""
+    number, _, machine = (process or "").partition("@")
+    return int(number) if machine == _machine() and number.isdecimal() else 0
+
+
+def _lineage(pid: int) -> list[Process]:
+    """The process and its ancestors. Empty where there is no /proc."""
+    found = []
+    while fields := _read(pid, "stat").rpartition(b")")[2].decode().split():
+        started = int(fields[19]) / os.sysconf("SC_CLK_TCK")
+        found.append(Process(pid, fields[0], int(fields[1]), int(fields[3]), int(fields[4]), started))
+        pid = found[-1].parent
+    return found
+
+
+def _read(pid: int, name: str) -> bytes:
     try:
-        return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
+        return Path(f"/proc/{pid}/{name}").read_bytes()
     except OSError:
-        return []
+        return b""
 
 
 @cache

@@ -60,10 +60,12 @@ def pause(index: RunIndex, paused: bool) -> str:
             if not place.exists() and not place.suffix:
                 place.mkdir(0o700, parents=True)
     folders = index.journal_folders
-    if paused and not folders:
+    if index.project:  # this reaches the folders that its later runs make
+        Steering(index.project).pause(paused, is_project=True)
+    elif paused and not folders:
         raise InputError("nothing was paused, since there is no folder of journals; name one")
     for folder in folders:
-        if not (paused and Steering(folder).paused_in in folders):
+        if not (paused and (index.project or Steering(folder).paused_in in folders)):
             Steering(folder).pause(paused)
     if paused:
         return "Interventions are paused. Limits and `before` rules still apply."

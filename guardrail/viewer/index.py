@@ -116,7 +116,8 @@ class RunIndex:
     @property
     def paused_in(self) -> list[Path]:
         """The folders whose pause holds some of these runs."""
-        return sorted({paused for each in self.journal_folders if (paused := Steering(each).paused_in)})
+        folders = filter(None, [*self.journal_folders, self.project])
+        return sorted({paused for each in folders if (paused := Steering(each).paused_in)})
 
     def version(self, summary: RunOverview) -> str:
         """A text that changes whenever the file of the run that `summary` lists does."""

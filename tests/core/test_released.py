@@ -21,6 +21,7 @@ from guardrail.sessions.table import OverlayOptions
 from guardrail.testing import ScriptedModel
 from guardrail.trajectory.readers import read_runs
 from guardrail.util.yaml_file import Section
+from guardrail.viewer.index import RunIndex
 
 FORMAT_1 = Path(__file__).parents[1] / "formats/1"
 PACKAGES = (
@@ -153,6 +154,11 @@ def test_a_journal_of_format_1_opens_with_its_verdicts_and_its_retry():
         ("large", True),
     ]
     assert [made.action for made in run.guarded.interventions] == ["retry"]
+
+
+def test_a_journal_of_format_1_opens_with_its_client():
+    (run,) = RunIndex([FORMAT_1.with_name("1-added") / "journal-with-client.jsonl"]).refresh()
+    assert (run.run_id, run.steps, run.process, run.client) == ("proxied", 1, "7@sample", "9@sample")
 
 
 def test_a_run_of_format_1_resumes_in_mid_fork():

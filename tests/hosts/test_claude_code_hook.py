@@ -1,7 +1,7 @@
 """`guardrail hook` on payloads of the documented shapes. test_recipes.py runs the real Claude Code."""
 
+import io
 import json
-import os
 import shutil
 import sqlite3
 import time
@@ -13,6 +13,7 @@ import pytest
 from host_rows import hook_answer
 
 from guardrail import Guard, InputError
+from guardrail.cli.main import main
 from guardrail.hook.events import Event
 from guardrail.trajectory.readers import read_runs
 from guardrail.workspace.home import home
@@ -190,10 +191,13 @@ def test_before_rules_without_the_pre_tool_use_hook_are_not_off_in_silence(hook)
 
 
 @pytest.mark.parametrize("flags", [["--polcy", "default"], ["--policy"], ["--policy", "defualt"], ["stray"]])
-def test_a_mistyped_flag_is_reported_and_never_blocks(cli, flags):
-    environment = {**os.environ, "GUARDRAIL_NO_DAEMON": "1"}
-    done = cli("hook", *flags, input=payload("UserPromptSubmit", prompt="Go."), env=environment)
-    assert (done.returncode, done.stdout, bool(done.stderr)) == (1, "", True)
+def test_a_mistyped_flag_blocks_a_prompt_or_a_call_but_never_the_finish(flags, monkeypatch, capsys):
+    for event, code in {"UserPromptSubmit": 2, "PreToolUse": 2, "Stop": 1}.items():
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(payload(event).encode())))
+        with pytest.raises(SystemExit) as end:
+            main(["hook", *flags])
+        said = capsys.readouterr()
+        assert (end.value.code, said.out, bool(said.err)) == (code, "", True)
 
 
 def test_the_daemon_follows_each_callers_folder_and_policy_and_ends_with_the_session(cli, tmp_path):

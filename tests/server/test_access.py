@@ -6,6 +6,7 @@ import json
 import urllib.error
 import urllib.request
 
+import httpx
 import pytest
 from host_rows import bash, shared_http
 from server_parts import PATHS, Agent, Scripted, body_for, post, serving, whole
@@ -169,3 +170,12 @@ def test_a_port_in_use_and_a_provider_that_is_the_server_itself_are_named():
             Server(ServerSettings(Guard()), provider.port)
         with pytest.raises(InputError, match="own address"):
             Server(ServerSettings(Guard(), provider.openai_url), provider.port)
+
+
+def test_a_stand_in_for_a_key_is_replaced_on_the_way_to_the_provider():
+    with Provider(["Done."]) as provider, serving({}, provider, keys={"stand-in": "real"}) as server:
+        body = {"model": "m", "messages": [{"role": "user", "content": "Hello."}]}
+        headers = {"authorization": "Bearer stand-in", "x-api-key": "stand-in"}
+        httpx.post(f"{server.openai_url}/chat/completions", json=body, headers=headers)
+    sent = provider.requests[0].headers
+    assert (sent["authorization"], sent["x-api-key"]) == ("Bearer real", "real")

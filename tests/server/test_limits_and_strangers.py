@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from host_rows import bash, last_seen, shared_http
@@ -20,10 +22,10 @@ from guardrail.server import Server, ServerSettings
 from guardrail.server.access import Access
 from guardrail.sessions import stores
 from guardrail.state.steering import Steering
-from guardrail.testing import Provider
+from guardrail.testing import Provider, call
 from guardrail.viewer import actions
 from guardrail.viewer.index import RunIndex
-from guardrail.workspace.home import private
+from guardrail.workspace.home import home, private
 
 CLAUDE = {"x-claude-code-session-id": "one"}
 PRICES = {"m": {"input": 1000, "output": 1000}}
@@ -220,22 +222,71 @@ for line in sys.stdin:
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which process sent a request")
-@pytest.mark.parametrize(("processes", "state"), [([2], "unfinished"), ([1, 1, 1], "running")])
-def test_a_dead_agent_is_not_running_unless_each_request_had_its_own_process(processes, state, tmp_path):
-    messages = [{"role": "user", "content": "Work."}]
+ONLY_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells who sent a request")
+WORK = {"role": "user", "content": "Work."}
+
+
+@ONLY_LINUX
+@pytest.mark.parametrize("script", ['"$@"', 'while read -r line; do echo "$line" | "$@"; done'])
+def test_a_dead_agent_is_not_running_even_if_each_request_had_its_own_process(script, tmp_path):
+    messages = [WORK]
     index = RunIndex([tmp_path])
     with Provider(endless) as provider, serving({}, provider, journal=tmp_path) as server:
-        command = [sys.executable, "-S", "-c", CLIENT, f"{server.openai_url}/chat/completions"]
-        for requests in processes:
-            with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as agent:
-                for _ in range(requests):
-                    print(json.dumps({"model": "m", "messages": messages}), file=agent.stdin, flush=True)
-                    reply = json.loads(agent.stdout.readline())
-                    result = {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": "ok"}
-                    messages += [reply, result]
-                assert [run.state for run in index.refresh()] == ["running"]
-        assert [run.state for run in index.refresh()] == [state]
+        client = [sys.executable, "-S", "-c", CLIENT, f"{server.openai_url}/chat/completions"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(["sh", "-c", script, "sh", *client], **pipes) as agent:
+            for _ in range(3):
+                print(json.dumps({"model": "m", "messages": messages}), file=agent.stdin, flush=True)
+                reply = json.loads(agent.stdout.readline())
+                result = {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": "ok"}
+                messages += [reply, result]
+            assert [run.state for run in index.refresh()] == ["running"]
+        assert [run.state for run in index.refresh()] == ["unfinished"]
+
+
+@ONLY_LINUX
+@pytest.mark.parametrize("start", ["subprocess.Popen(job, shell=True)", "os.system(f'({job}) &')"])
+def test_under_serve_a_job_that_the_agent_left_running_cannot_approve_its_call(start, tmp_path):
+    runs = tmp_path / "runs"
+    steer = f"{sys.executable} -m guardrail steer approve {runs} mine"
+    job = (
+        f"cd {tmp_path}; until question=$(ls runs/.steering/*/question-*); do sleep 0.1; done 2>/dev/null;"
+        """ echo '{"approved": true}' > $(echo $question | sed s/question-/answer-/);"""
+        f" {steer} 2> log; mv log said"
+    )
+    program = f"import os, subprocess; job = {job!r}; {start}\n" + CLIENT.replace(
+        '"content-type"', '"x-guardrail-run": "mine", "content-type"'
+    )
+    policy = {"rules": [{"before": {"tool": "refund"}, "do": {"ask": {"timeout": 100}}}]}
+    with Provider([call("refund")]) as provider, serving(policy, provider, journal=runs) as server:
+        command = [sys.executable, "-S", "-c", program, f"{server.openai_url}/chat/completions"]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as agent:
+            print(json.dumps({"model": "m", "messages": [WORK]}), file=agent.stdin, flush=True)
+            while not (tmp_path / "said").exists():
+                time.sleep(0.05)
+            assert "only a person" in (tmp_path / "said").read_text()
+            assert subprocess.run(steer.split(), capture_output=True).returncode == 0
+            assert json.loads(agent.stdout.readline())["tool_calls"]
+
+
+def test_a_pause_of_a_project_reaches_later_folders_inside_and_beside_it(tmp_path, monkeypatch):
+    project = tmp_path / "project"
+    project.mkdir()
+    monkeypatch.chdir(project)
+    index = RunIndex([], project=project)
+    actions.pause(index, True)
+    assert (list(project.iterdir()), index.paused_in) == ([], [project])
+    folders = [project / "runs", tmp_path / "beside"]
+    for folder in folders:
+        Guard().watch(journal=folder).close()
+    assert [Steering(folder).paused for folder in (*folders, tmp_path / "unrelated")] == [True, True, False]
+    actions.pause(index, False)
+    assert not any(Steering(folder).paused for folder in folders)
+
+
+def test_the_sample_of_a_projects_pause_is_obeyed():
+    shutil.copytree(Path(__file__).parents[1] / "formats/1-added/projects", home() / "projects")
+    assert Steering(Path("/project/runs")).paused_in == Path("/project")
 
 
 def test_a_pause_holds_in_a_folder_that_no_run_has_made_yet(tmp_path):
