@@ -16,8 +16,11 @@ class InputError(GuardrailError, ValueError):
 
     def __init__(self, cause: str, file: str | os.PathLike[str] | None = None, line: int | None = None):
         place = "".join(f"{part}:" for part in (file, line) if part is not None)
-        super().__init__(f"{place} {cause}" if place else cause)
-        self.cause, self.file, self.line = cause, file, line
+        message = f"{place} {cause}" if place else cause
+        super().__init__(message)
+        self.cause = cause
+        self.file = file
+        self.line = line
 
 
 class WorkspaceError(GuardrailError):

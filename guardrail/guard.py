@@ -61,7 +61,9 @@ class Guard(GuardSettings):
         if inspect.iscoroutinefunction(callback):
             raise InputError("the callback must be a plain function; in async hosts it is run in a thread")
         policy = Policy.load(policy)
-        classifier = load_classifier(policy.classifier if classifier is None else classifier)
+        if classifier is None:
+            classifier = policy.classifier
+        classifier = load_classifier(classifier)
         for model in (*policy.agent_models, *policy.guard_models):
             require_price(policy, model)
         super().__init__(policy, classifier, callback, redact, set())
@@ -115,7 +117,7 @@ class Guard(GuardSettings):
         state.task_id = None if task_id is None else str(task_id)
         state.host_model = model
         state.cannot = tuple(cannot)
-        state.draw_on(shared or (parent.shared if parent else state.shared))
+        state.draw_on(_shared_spend(shared, parent))
         if state.shared.held_out is None:
             state.shared.held_out = _holdout_draw(run_id) < policy.holdout
         state.held_out = state.shared.held_out
@@ -126,6 +128,7 @@ class Guard(GuardSettings):
         state.history.begin_with(list(history))
         state.set_up_verifiers(cache or Cache(), check_runner)
         if journal is not None:
+            folder = state.files.where if isinstance(state.files.where, Path) else "."
             header = {
                 "task_id": state.task_id,
                 "model": state.model or None,
@@ -134,7 +137,7 @@ class Guard(GuardSettings):
                 "classifier": self.classifier.identity,
                 "tools": dict(policy.tools),
                 "tags": state.log.redactor.json(_tags(tags)),
-                "project": project_of(state.files.where if isinstance(state.files.where, Path) else "."),
+                "project": project_of(folder),
                 "holdout": policy.holdout,
                 "held_out": state.held_out,
             }
@@ -175,7 +178,7 @@ class Guard(GuardSettings):
             self.require("this host", workspace=workspace)
         resumed, recorder = self._new_state(state["run_id"], workspace, references, has_files)
         stored.load(state, resumed, recorder)
-        resumed.draw_on(shared or (parent.shared if parent else SharedSpend()))
+        resumed.draw_on(_shared_spend(shared, parent))
         resumed.shared.held_out = resumed.held_out
         if not state["done"]:
             resumed.set_up_verifiers(cache or Cache(state["results"]), check_runner)
@@ -303,17 +306,22 @@ class Guard(GuardSettings):
         return state, Recorder(log, policy.journal_text)
 
 
+def _shared_spend(given: SharedSpend | None, parent: Run | None) -> SharedSpend:
+    if given:
+        return given
+    return parent.shared if parent else SharedSpend()
+
+
 def _open_workspace(state: RunState, journal: Journal | None) -> None:
     files = state.files
     policy = state.policy
     if files.where is None or policy.files == "none":
         return
     journal_paths = []  # left out of snapshots
-    if journal:
-        at_top = isinstance(files.where, Path) and journal.path.parent == files.where.resolve()
-        journal_paths = (
-            [*journal.files, journal.path.with_name(steering.FOLDER)] if at_top else [journal.path.parent]
-        )
+    if journal and isinstance(files.where, Path) and journal.path.parent == files.where.resolve():
+        journal_paths = [*journal.files, journal.path.with_name(steering.FOLDER)]
+    elif journal:
+        journal_paths = [journal.path.parent]
     if policy.takes_snapshots and state.computes_verdicts:
         files.attach(state.log.run_id, snapshots=True, own=journal_paths)
         try:
@@ -336,4 +344,6 @@ def _holdout_draw(run_id: str) -> float:
 def _tags(tags: Mapping[str, Any] | Iterable[str] | None) -> Any:
     if isinstance(tags, Mapping):
         return to_json(tags)
-    return dict.fromkeys([tags] if isinstance(tags, str) else map(str, tags or ()), True)
+    if isinstance(tags, str):
+        return {tags: True}
+    return dict.fromkeys(map(str, tags or ()), True)

@@ -58,7 +58,9 @@ async def acall_step(
         result = step(list(messages), workspace)
     else:
         result = await in_thread(step, list(messages), workspace)
-    return _validated(await result if inspect.isawaitable(result) else result)
+    if inspect.isawaitable(result):
+        result = await result
+    return _validated(result)
 
 
 def _validated(result: Any) -> Stepped:
@@ -116,7 +118,9 @@ async def adrive(
             run.interrupt()
         raise
     finally:
-        await in_thread(run.close, "finished" if run.answered else outcome)
+        if run.answered:
+            outcome = "finished"
+        await in_thread(run.close, outcome)
 
 
 def _run_branches(parallel: ParallelFork, step: StepFunction) -> None:

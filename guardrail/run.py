@@ -4,36 +4,33 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Self
 
 from guardrail import loop, register
 from guardrail.agent.parameters import fit, with_changes, without_thinking_edits
 from guardrail.attempts import Attempt
-from guardrail.errors import Held, InputError
-from guardrail.interventions import before, fork, person, points, retry
-from guardrail.interventions.dispatch import could_act_on_answer, decide, plan_action
+from guardrail.errors import InputError
+from guardrail.interventions import fork, person, retry
+from guardrail.interventions.dispatch import could_act_on_answer
+from guardrail.interventions.intervener import Intervener
 from guardrail.interventions.parallel import ParallelFork, prepare_copies, running_branch
 from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.monitor import Reading
-from guardrail.monitor.self_calibration import Calibration, calibration_for
+from guardrail.monitor.self_calibration import Calibration
 from guardrail.monitor.shared import SharedSpend
 from guardrail.rules.actions import Ability, Action
-from guardrail.rules.match import Match
 from guardrail.rules.policy import Policy, require_price
 from guardrail.state import stored
-from guardrail.state.history import NO_READING
+from guardrail.state.observer import Observer
 from guardrail.state.recorder import Recorder
-from guardrail.state.run_state import Details, Plan, RunState
+from guardrail.state.run_state import Details, RunState
 from guardrail.state.signals import complete_verdict, run_checks
 from guardrail.trajectory import reasoning
 from guardrail.trajectory.dialects import Message, usage_of
 from guardrail.trajectory.reasoning import thinking_for
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.split import ends_in_answer
-from guardrail.trajectory.step import Step, Usage
-from guardrail.trajectory.transcript import Checkpoint
-from guardrail.trajectory.unknown_tools import ADVICE, UnknownTools
+from guardrail.trajectory.step import Usage
 from guardrail.trajectory.verdict import Verdict
 from guardrail.util import yaml_file
 from guardrail.util.log import logger
@@ -104,24 +101,21 @@ class Run:
         self.guard = guard
         self.run_id = state.log.run_id
         self.task_id = state.task_id
-        self.reading = NO_READING
         self._state = state
         self._recorder = recorder
         self._log = state.log
         self.parent = parent
         if parent:
             state.parent = parent._state  # noqa: SLF001 (the same class)
-            points.report_to_parent(state)
+            state.report_to_parent()
         self._lock = threading.RLock()
         # Set if the host raised while this step's rules ran, so that they run again.
         self._undecided: Reading | None = None
         self._state_taken = False  # `state()` was called since the last step, so `with` only suspends
-        self._unknown_tools = UnknownTools(state.policy.tools, state.history.steps, state.policy.irreversible)
         self._drop_block_seen = state.drop_block  # `request` has been called since it was set
         self._dumped: stored.Dumped = {}
-        if state.model != "":  # otherwise the host names it later
-            self._calibrate(state)
-        self._update_reading()
+        self._observer = Observer(state, recorder, guard.warn_once, self._call_back)
+        self._intervener = Intervener(recorder, self._call_back, self._resolve)
 
     # One step
 
@@ -163,7 +157,7 @@ class Run:
                 return self._advance(state, list(messages), final, usage)
             finally:
                 state.cannot = never
-                points.report_to_parent(state)
+                state.report_to_parent()
 
     def _advance(self, state: RunState, given: list[Message], final: bool | None, usage: Any) -> NextStep:
         was_forking = self.forking
@@ -216,7 +210,7 @@ class Run:
         """Observe what is new, and react to it. Returns None if there was nothing to react to."""
         steps = state.spend.steps
         with self._log.catch("step") as unreadable:
-            reading = self._observe(state, messages, final, usage) or self._undecided
+            reading = self._observer.observe(state, messages, final, usage) or self._undecided
         self._recorder.flush()
         if self.done:
             return None
@@ -230,144 +224,15 @@ class Run:
             return None
         state.answered = state.history.last.is_answer if final is None else final
         self._undecided = reading
-        self._react(state, reading, messages)
+        self._intervener.after_step(state, reading, messages)
         self._undecided = None
         return reading
-
-    def _observe(
-        self, state: RunState, messages: list[Message], final: bool | None, usage: Any
-    ) -> Reading | None:
-        """Follow the host's messages, and return the reading of a new or changed step."""
-        history = state.history
-        previous = state.history.last
-        new_steps = history.take(messages)
-        reading = None
-        if history.steps and history.last.number == previous.number:
-            now_final = final and not new_steps and not previous.handed_in
-            if history.last.step is not previous.step or now_final:
-                reading = self._score(state, final, latest=not new_steps)
-            elif not new_steps and len(history.last.person_texts) > len(previous.person_texts):
-                state.environment_may_have_changed()
-                self._snapshot(state)  # a user who writes may have changed files too
-        for span in new_steps:
-            latest = span is new_steps[-1]
-            history.advance(span, state.spend, usage_of(usage) if latest else None, state.model)
-            reading = self._score(state, final, latest)
-            self._warn_of_unknown_tools(history.last.step)
-        if reading and final:
-            history.path[-1] = replace(history.last, handed_in=True)
-        return reading
-
-    def _score(self, state: RunState, final: bool | None, latest: bool) -> Reading:
-        """Score and journal the last step. Of several that came at once, rules see only the `latest`."""
-        state.history.mark_final(final if latest else None)
-        if not _only_touches_files(state.history.last):
-            state.environment_may_have_changed()
-        self._calibrate(state)
-        reading = NO_READING
-        with self._log.catch("monitor"):
-            reading = self.reading = state.history.read()
-            if calibration := state.calibrations.get(state.model or ""):
-                state.calibrations[state.model or ""] = calibration.with_risk(reading.risk)
-        if latest:
-            self._snapshot(state)
-        self._recorder.step(state, reading, latest)
-        if reading is not NO_READING and (self.done or not latest):
-            with self._log.catch("callback"):
-                self._call_back(reading)
-        return reading
-
-    def _snapshot(self, state: RunState) -> None:
-        with self._log.catch("workspace"):
-            state.history.path[-1] = state.files.captured(
-                state.history.path, points.subagents_finished(state)
-            )
-        state.verdicts.pop(state.history.last.number, None)  # it was of an earlier state of this step
-
-    def _react(self, state: RunState, reading: Reading, messages: list[Message]) -> None:
-        """Tell the callback of the step, obey a person's commands, and apply the rules."""
-        with self._log.catch("callback") as callback_fault:
-            if reading is not NO_READING:
-                self._call_back(reading)
-        before.after_step(state)
-        with self._log.catch("steering"):
-            for made in person.obey(state, self._recorder, messages):
-                self._record(state, made)
-        incomplete = reading is NO_READING or (state.files.can_restore and not state.history.last.files)
-        with self._log.catch("step") as fault:
-            self._apply_rules(state, reading, messages, incomplete, callback_fault.error)
-        if fault:  # no fault may keep a stop rule from acting
-            with self._log.catch("step"):
-                self._apply_rules(state, reading, messages, stops_only=True)
-        self._recorder.verdicts(state)
-
-    def _apply_rules(
-        self,
-        state: RunState,
-        reading: Reading,
-        messages: list[Message],
-        stops_only: bool,
-        callback_error: str | None = None,
-    ) -> None:
-        """Carry out the first action that is due and possible, unless the callback objects."""
-
-        def planner(state: RunState, match: Match, action: Action) -> Plan:
-            if person.is_paused(self._recorder):
-                raise Held("interventions are paused")
-            if state.held_out:
-                return Plan({}, lambda: None)
-            state.history.adopt(messages)  # the messages that stay come back as the host's own objects
-            return plan_action(state, match, action)
-
-        if state.stop or state.limit:  # by a `before` rule, or by a person
-            return
-        signals = state.signals(reading)
-        for decision in decide(
-            state, reading, signals, planner, resolve=self._resolve, stops_only=stops_only
-        ):
-            proposal = decision.describe(state)
-            if proposal.held:
-                self._hold(state, proposal)
-                continue
-            if state.held_out:  # cooldowns and budgets run as they would have
-                self._hold(state, replace(decision.apply(state), held="the run is held out"))
-                return
-            approved = True
-            with self._log.catch("callback") as fault:
-                approved = self._call_back(proposal) is not False
-            error = fault.error or callback_error
-            if approved and (decision.action.stop or not error):
-                try:
-                    self._record(state, decision.apply(state))
-                except Held as held:  # someone changed the files while the callback decided
-                    self._hold(state, replace(proposal, held=str(held)))
-                return
-            decision.start_cooldown(state)
-            if not approved:
-                self._hold(state, replace(proposal, held="the callback vetoed it"))
-                return
-            # The callback may have been an approval, so the action is held. A stop needs none.
-            self._hold(state, replace(proposal, held=f"the callback failed: {error}"), logged=False)
-            self._apply_rules(state, reading, messages, stops_only=True)
 
     def _resolve(self, action: Action) -> Action | None:
         if not action.custom:
             return action
         chosen = register.action.named[action.custom](self)
         return None if chosen is None else yaml_file.validate(chosen, Action)
-
-    def _hold(self, state: RunState, held: Intervention, logged: bool = True) -> None:
-        """Record why an action was held: once, and not at every step while the reason stays the same."""
-        repeated = any((h.rule, h.action, h.held) == (held.rule, held.action, held.held) for h in state.held)
-        shadow = any(rule.shadow and rule.name == held.rule for rule in state.policy.rules)
-        if state.held_out or shadow or not repeated:
-            self._record(state, held, logged)
-            with self._log.catch("callback"):
-                self._call_back(held)
-
-    def _record(self, state: RunState, made: Intervention, logged: bool = True) -> None:
-        (state.held if made.held else state.interventions).append(made)
-        self._recorder.decision(state, made, logged)
 
     def _call_back(self, event: Reading | Intervention) -> object:
         return self.guard.callback(self, event) if self.guard.callback else None
@@ -376,7 +241,7 @@ class Run:
         state = self._state
         if self.done:
             return
-        self._update_reading()
+        self._observer.update_reading(state)
         ends_run = state.answered and state.policy.turns == "one"
         if state.answered and state.counts_verdicts:
             complete_verdict(state, state.signals(self.reading))
@@ -401,49 +266,21 @@ class Run:
             self.close(limit)
 
     def _keep_best_attempt(self) -> None:
+        state = self._state
         with self._log.catch("retry"):
-            only_revised = all(attempt.ending == "revised" for attempt in self._state.retried)
-            self._record_result("nudge" if only_revised else "retry", retry.keep_best(self._state))
-        self._update_reading()
+            only_revised = all(attempt.ending == "revised" for attempt in state.retried)
+            action = "nudge" if only_revised else "retry"
+            self._record_result(action, retry.keep_best(state))
+        self._observer.update_reading(state)
 
     def _record_result(self, action: str, details: Details | None) -> None:
         """Add `details` of the attempt that was kept, if one was, to the latest fork or retry."""
-        if details is not None:
-            interventions = self._state.interventions
-            at = max(at for at, made in enumerate(interventions) if made.action == action)
-            interventions[at] = replace(interventions[at], details={**interventions[at].details, **details})
-            self._recorder.result_of(action, self._state, details)
-
-    def _update_reading(self) -> None:
-        if self._state.history.rewound:
-            with self._log.catch("monitor"):
-                self.reading = self._state.history.read()
-
-    def _calibrate(self, state: RunState) -> None:
-        """Set the alarm's threshold for the present model. It is worked out once for each run and model."""
-        policy = state.policy
-        classifier = self.guard.classifier
-        model = state.model or ""
-        with self._log.catch("calibration"):
-            if model not in state.calibrations:
-                where = state.files.where
-                project = Path(where) if isinstance(where, str | Path) else Path.cwd()
-                found = calibration_for(
-                    model, project if policy.self_calibrate else None, classifier, policy.false_alarms
-                )
-                state.calibrations[model] = found
-                if found.basis == "classifier" and policy.uses_risk and not classifier.knows(model):
-                    self.guard.warn_once("guardrail.not_calibrated", model, model=model, why=found.advice)
-            state.history.threshold = state.calibrations[model].threshold
-
-    def _warn_of_unknown_tools(self, step: Step) -> None:
-        unknown = self._unknown_tools
-        unknown.add(step)
-        if unknown.worth_a_warning(step.final) and "unknown tools" not in self._log.logged:
-            self._log.logged.add("unknown tools")
-            self.guard.warn_once(
-                "guardrail.unknown_tools", unknown.as_yaml(), why=ADVICE, add=unknown.as_yaml()
-            )
+        if details is None:
+            return
+        interventions = self._state.interventions
+        at = max(at for at, made in enumerate(interventions) if made.action == action)
+        interventions[at] = replace(interventions[at], details={**interventions[at].details, **details})
+        self._recorder.result_of(action, self._state, details)
 
     # Before a call runs
 
@@ -479,18 +316,10 @@ class Run:
             state.limit = state.limit or self._stop_from_outside()  # it may have come during the wait
             return False if state.limit else approved
 
-        def record(made: Intervention) -> None:
-            self._record(state, made)
-            if made.action != "ask" or made.held:  # the callback is told, but cannot allow a denied call
-                with self._log.catch("callback"):
-                    self._call_back(made)
-
         with self._lock:
             self._reopen_workspace()
             state.limit = state.limit or self._stop_from_outside()
-            denied = before.review(state, list(messages), ask, record)
-            self._recorder.flush()
-            return denied
+            return self._intervener.review(state, list(messages), ask)
 
     def _stop_from_outside(self) -> str | None:
         """The outcome for this run, if a person has asked to stop it, or its parent is stopped."""
@@ -826,6 +655,11 @@ class Run:
         return self._state.fork is not None
 
     @property
+    def reading(self) -> Reading:
+        """What the monitor makes of the steps so far."""
+        return self._observer.reading
+
+    @property
     def risk(self) -> float:
         return self.reading.risk
 
@@ -863,11 +697,3 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {self.run_id}: {self.outcome or 'live'}, step {self.steps}, risk {self.risk:.0%}>"
-
-
-def _only_touches_files(checkpoint: Checkpoint) -> bool:
-    """Whether nothing that a snapshot misses can have changed in this step, such as an installed package."""
-    return not checkpoint.person_texts and all(
-        call.kind in ("read", "search") or (call.kind == "edit" and not call.command)
-        for call in checkpoint.step.calls
-    )

@@ -152,8 +152,11 @@ class ClientCall:
                 if not self._recover(error):
                     raise
             else:
-                tap = self._tap(result, response)
-                if tap.attach() if tap else self._accept(response):
+                if tap := self._tap(result, response):
+                    stands = tap.attach()
+                else:
+                    stands = self._accept(response)
+                if stands:
                     return result
 
     async def arun(self) -> Any:
@@ -164,13 +167,17 @@ class ClientCall:
                 if self._must_load():
                     await result.read()
                 response = result.parse() if hasattr(result, "http_response") else result
-                response = await response if inspect.isawaitable(response) else response
+                if inspect.isawaitable(response):
+                    response = await response
             except BaseException as error:
                 if not await in_thread(self._recover, error):
                     raise
             else:
-                tap = self._tap(result, response)
-                if await (tap.aattach() if tap else in_thread(self._accept, response)):
+                if tap := self._tap(result, response):
+                    stands = await tap.aattach()
+                else:
+                    stands = await in_thread(self._accept, response)
+                if stands:
                     return result
 
     def _post(self) -> Any:
@@ -205,7 +212,7 @@ class ClientCall:
         replacement = self.exchange.replacement
         link(result, exchange.run)
         link(response, exchange.run)
-        link_id(replacement["id"] if replacement else getattr(response, "id", None), exchange.run)
+        link_id(get(replacement or response, "id"), exchange.run)
         # Anthropic's tool runner, and LiteLLM with its raw responses, return only a copy of their own.
         if result is not response or "ToolRunner" in str(self.arguments.get("options", {}).get("headers")):
             keep_alive(exchange.run)
@@ -229,10 +236,11 @@ class ClientCall:
         import httpx2
 
         content = json.dumps(response).encode()
+        headers = {"content-type": "application/json"}
         if self.is_stream:
             events = wire.events(self.api, response, self.exchange.request.context)
             content = b"".join(map(wire.sent_event, events))
-        headers = {"content-type": "text/event-stream" if self.is_stream else "application/json"}
+            headers = {"content-type": "text/event-stream"}
         transport = httpx2.MockTransport(lambda _: httpx2.Response(200, headers=headers, content=content))
         # A cloud provider's client would ask for credentials, and expect its own framing of a stream.
         name = "Anthropic" if self.api == "anthropic" else "OpenAI"

@@ -57,14 +57,18 @@ class GuardrailMiddleware(AgentMiddleware[GuardrailState, Any]):
     @hook_config(can_jump_to=["end"])
     def before_model(self, state: GuardrailState, runtime: Any) -> Update:
         step = self._graph.step(state, runtime, final=False, call=self._latest_call(state))
-        return _state_update(state, step, None if step.route == "model" else "end")
+        if step.route == "model":
+            return _state_update(state, step)
+        return _state_update(state, step, jump_to="end")
 
     @hook_config(can_jump_to=["model"])
     def after_agent(self, state: GuardrailState, runtime: Any) -> Update:
         call = self._latest_call(state)
         host_ended = _ended_by_host(state["messages"][-1], call)
         step = self._graph.step(state, runtime, final=True, host_ended=host_ended, call=call)
-        return _state_update(state, step, None if step.route == "end" else "model")
+        if step.route == "end":
+            return _state_update(state, step)
+        return _state_update(state, step, jump_to="model")
 
     @hook_config(can_jump_to=["end"])
     async def abefore_model(self, state: GuardrailState, runtime: Any) -> Update:
@@ -151,8 +155,7 @@ def _ended_by_host(last: Any, call: ModelCallInfo | None) -> bool:
     return not by_model and bool(_ID_FROM_REDUCER.fullmatch(last.id or ""))
 
 
-def _state_update(state: GuardrailState, step: GraphUpdate, jump_to: str | None) -> Update:
-    update: dict[str, Any] = {"jump_to": jump_to} if jump_to else {}
+def _state_update(state: GuardrailState, step: GraphUpdate, **update: Any) -> Update:
     if step.record:
         update["guardrail"] = step.record
     if step.messages:

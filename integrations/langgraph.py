@@ -53,12 +53,16 @@ def reroute(graph: Graph, model: str, end: str) -> None:
 
     def choices(source: str, are_nodes: bool, chosen: Any) -> list[Any]:
         """What a conditional edge chose: nodes or keys of its path map, and perhaps Sends."""
+        if not isinstance(chosen, list | tuple):
+            chosen = [chosen]
         result = []
-        for to in chosen if isinstance(chosen, list | tuple) else [chosen]:
-            if not isinstance(to, Send):
-                result.append(target(source, to) if are_nodes else to)
+        for to in chosen:
+            if isinstance(to, Send) and to.node == model:
+                result.append(Send(NODE, {"guardrail_relay": to}))
+            elif are_nodes and not isinstance(to, Send):
+                result.append(target(source, to))
             else:
-                result.append(Send(NODE, {"guardrail_relay": to}) if to.node == model else to)
+                result.append(to)
         return result
 
     for name, spec in graph.nodes.items():
@@ -77,12 +81,13 @@ def reroute(graph: Graph, model: str, end: str) -> None:
 
 def insert_review(graph: Graph, model: str) -> None:
     """Lead `model` only to REVIEW_NODE, and give its edges in `graph` to a new node, ALLOWED_NODE."""
+
+    def moved(source: str) -> str:
+        return ALLOWED_NODE if source == model else source
+
     graph.add_node(ALLOWED_NODE, lambda _: None, input_schema=graph.nodes[model].input_schema)
-    graph.edges = {(ALLOWED_NODE if source == model else source, to) for source, to in graph.edges}
-    graph.waiting_edges = {
-        (tuple(ALLOWED_NODE if source == model else source for source in sources), to)
-        for sources, to in graph.waiting_edges
-    }
+    graph.edges = {(moved(source), to) for source, to in graph.edges}
+    graph.waiting_edges = {(tuple(map(moved, sources)), to) for sources, to in graph.waiting_edges}
     graph.branches[ALLOWED_NODE] = graph.branches.pop(model, {})
     graph.add_edge(model, REVIEW_NODE)
 
@@ -127,7 +132,9 @@ def denied_results(withheld: WithheldCalls) -> list[Any]:
     reply = withheld["reply"]
     denied = withheld["denied"]
     if isinstance(reply, dict):
-        return tool_results("chat" if reply.get("tool_calls") else "anthropic", denied)
+        if reply.get("tool_calls"):
+            return tool_results("chat", denied)
+        return tool_results("anthropic", denied)
     return [ToolMessage(text, tool_call_id=call_id, status="error") for call_id, text in denied.items()]
 
 
@@ -288,7 +295,8 @@ class GuardNodes:
             update["guardrail"] = step.record
         if step.messages:
             new = step.messages
-            update |= self._replace(new, 0 if withheld else step.kept)
+            kept = 0 if withheld else step.kept
+            update |= self._replace(new, kept)
         goto: Any = {"model": self.model, "end": self.end, "wait": NODE}[step.route]
         sends = state.get("guardrail_sends", [])
         last_sends = state.get("guardrail_last_sends", [])
@@ -296,7 +304,7 @@ class GuardNodes:
             update["guardrail_sends"] = Overwrite([])
             update["guardrail_last_sends"] = [_swap_messages(send, old, []) or send for send in sends]
         if step.route == "model" and sends:
-            goto = [self._edited(send, old, new) if new is not old else send for send in sends]
+            goto = [self._edited(send, old, new) for send in sends]
         elif step.route == "model" and last_sends and final:
             goto = [_swap_messages(send, [], new) or send for send in last_sends]
         return Command(update=update, goto=goto)
@@ -305,9 +313,13 @@ class GuardNodes:
         """The update that makes `messages` the state's, of which the first `kept` are there already."""
         if not self._has_reducer:
             return {"messages": messages}
-        return {"messages": messages[kept:] if kept else Overwrite(messages)}
+        if kept:
+            return {"messages": messages[kept:]}
+        return {"messages": Overwrite(messages)}
 
     def _edited(self, send: Send, old: list[Any], new: list[Any]) -> Send:
+        if new is old:
+            return send
         if edited := _swap_messages(send, old, new):
             return edited
         self.config.warn(f"a Send gave {self.model!r} other messages than the state's, so it missed an edit")
@@ -324,7 +336,8 @@ def _swap_messages(send: Send, old: list[Any], new: list[Any]) -> Send | None:
     if start < 0 or [get(one, "content") for one in messages[start:]] != [get(one, "content") for one in old]:
         return None
     arg = copy.copy(send.arg)
-    (arg if isinstance(arg, dict) else vars(arg))["messages"] = [*messages[:start], *new]
+    fields = arg if isinstance(arg, dict) else vars(arg)
+    fields["messages"] = [*messages[:start], *new]
     return Send(send.node, arg, timeout=send.timeout)
 
 

@@ -150,10 +150,9 @@ class GuardedAgent(DefaultAgent):
 
     def _watch(self) -> Run:
         require_reachable(self.guard.policy.agent_models, self.model.config)
-        options = {
-            name: given if name == "check_runner" else resolve(given, self)
-            for name, given in self._options.items()
-        }
+        options = dict(self._options)
+        for name in options.keys() - {"check_runner"}:  # which is a function itself
+            options[name] = resolve(options[name], self)
         workspace = options.pop("workspace", None)
         policy = self.guard.policy
         uses_files = (
@@ -213,9 +212,10 @@ class GuardedAgent(DefaultAgent):
         self._session.close()
         if forking or self.guarded.messages != before:
             best = self._converter.write(self.guarded.messages)
-            submitted = self._submission(best) if self.guarded.answered else None
             ending = [message for message in self.messages[-1:] if message.get("role") == "exit"]
-            self.messages = [*best, *(submitted.messages if submitted else ending)]
+            if self.guarded.answered and (submitted := self._submission(best)):
+                ending = list(submitted.messages)
+            self.messages = [*best, *ending]
             self.save(self.config.output_path)
 
 

@@ -161,7 +161,8 @@ class GuardedModelCall:
 
     def link_output(self, output: list[Any]) -> None:
         """Let `run_of` find the run from a result that holds `output`."""
-        link(output[-1] if output else None, self.exchange.run)
+        if output:
+            link(output[-1], self.exchange.run)
 
 
 current_turn: ContextVar[GuardedTurn | None] = ContextVar("current_turn", default=None)

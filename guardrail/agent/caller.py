@@ -131,12 +131,13 @@ class Caller:
                 f"{agent.name}: a {os.environ[ROLE]} cannot start a judge or reviewer of its own"
             )
         edits = isinstance(agent, Reviewer)
+        role = "reviewer" if edits else "judge"
         prompt = marked(prompt)
         program = program_for(agent)
         script = program.script(prompt, edits, self.dollars_left())
 
         # With files in place of pipes, a program that never reads its prompt cannot block the guard.
-        variables = {ROLE: "reviewer" if edits else "judge", "GUARDRAIL_PROMPT": str(copy.scratch / "prompt")}
+        variables = {ROLE: role, "GUARDRAIL_PROMPT": str(copy.scratch / "prompt")}
         copy.write(copy.scratch / "prompt", prompt.encode(errors="replace"))
         redirect = 'exec <"$GUARDRAIL_PROMPT" >"$GUARDRAIL_PROMPT.out" 2>"$GUARDRAIL_PROMPT.err"'
         output = _GrowingFile(copy.scratch / "prompt.out")

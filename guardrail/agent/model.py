@@ -127,8 +127,9 @@ class Model:
             return reply
         except sdk.APIError as error:
             cause = Redactor().text(f"{self.name} at {client.base_url.host}: {error}")
-            full = getattr(error, "status_code", None) in (400, 413, 422) and _TOO_LONG.search(cause)
-            raise (ContextFull if full else ModelError)(shorten(cause, 400)) from None
+            if getattr(error, "status_code", None) in (400, 413, 422) and _TOO_LONG.search(cause):
+                raise ContextFull(shorten(cause, 400)) from None
+            raise ModelError(shorten(cause, 400)) from None
         finally:
             self.retried += again.statistics["attempt_number"] - 1
 
@@ -165,9 +166,12 @@ def _client(provider: str, url: str | None, key: str | None) -> Any:
 
 
 def _ask_openai(client: Any, request: Json, messages: list[Json], bash: bool, seed: int | None) -> Json:
-    tools = {"tools": [{"type": "function", "function": {**_BASH, "parameters": _COMMAND}}]} if bash else {}
-    seeded = {} if seed is None else {"seed": seed}
-    response = client.chat.completions.create(messages=messages, **tools, **seeded, **request)
+    request = dict(request)
+    if bash:
+        request["tools"] = [{"type": "function", "function": {**_BASH, "parameters": _COMMAND}}]
+    if seed is not None:
+        request["seed"] = seed
+    response = client.chat.completions.create(messages=messages, **request)
     if not getattr(response, "choices", None):
         raise ModelError(f"{client.base_url.host} sent no chat completion; is the base URL right?")
     choice = response.choices[0]

@@ -32,7 +32,8 @@ def fit(model: str, request: Mapping[str, Any]) -> Json:
     if claude := _CLAUDE.search(model):
         changes = _for_claude(claude[1] or "", (int(claude[2]), int(claude[3] or 0)), request)
     elif gpt := _GPT.search(model):
-        changes = _for_openai(model, (int(gpt[1]), int(gpt[2] or 0)) if gpt[1] else None, request)
+        version = (int(gpt[1]), int(gpt[2] or 0)) if gpt[1] else None
+        changes = _for_openai(model, version, request)
     else:
         changes = {}
     changes |= without_thinking_edits({**request, **changes})
@@ -74,8 +75,8 @@ def _for_claude(family: str, version: tuple[int, int], request: Mapping[str, Any
     changes["speed"] = None  # few models have the fast mode, and it costs more
 
     forces_tool = get(request.get("tool_choice"), "type") in ("any", "tool")
-    refuses_forcing = version >= ((5, 1) if family in ("fable", "mythos") else (5, 5)) and family != "haiku"
-    if forces_tool and refuses_forcing:
+    first_to_refuse = (5, 1) if family in ("fable", "mythos") else (5, 5)
+    if forces_tool and version >= first_to_refuse and family != "haiku":
         changes["tool_choice"] = {"type": "auto"}
     thinking = _claude_thinking(family, version, {**request, **changes})
     changes["thinking"] = thinking
@@ -154,7 +155,9 @@ def _without_context_edits(request: Mapping[str, Any], prefix: str) -> Json:
     kept = [edit for edit in edits if not str(get(edit, "type")).startswith(prefix)]
     if len(kept) == len(edits):
         return {}
-    return {"context_management": {**request["context_management"], "edits": kept} if kept else None}
+    if not kept:
+        return {"context_management": None}
+    return {"context_management": {**request["context_management"], "edits": kept}}
 
 
 def _for_openai(model: str, version: tuple[int, int] | None, request: Mapping[str, Any]) -> Json:

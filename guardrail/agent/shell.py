@@ -56,9 +56,11 @@ def observation(ran: Ran) -> str:
     half = SHOWN // 2
     if len(output) > SHOWN:
         output = f"{output[:half]}\n[... the middle of a long output is left out ...]\n{output[-half:]}"
-    if ran.code is None:
+    code = ran.code
+    if code is None:
+        code = 124  # as `timeout` gives
         output += "\nThe command timed out, and was killed."
-    return f"<returncode>{124 if ran.code is None else ran.code}</returncode>\n<output>\n{output}</output>"
+    return f"<returncode>{code}</returncode>\n<output>\n{output}</output>"
 
 
 def _answer(request: ToolRequest, execute: Execute) -> str:

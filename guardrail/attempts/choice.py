@@ -82,10 +82,9 @@ def best(
         if not verifiers or name not in verifiers.policy.verdict_names or about.key == "reviewer":
             continue
         if len(ranking.leaders) > 1:
-            ranking.leaders = [
-                verifiers.verify(attempt, start, name) if _can_verify(attempt, name) else attempt
-                for attempt in ranking.leaders
-            ]
+            for position, attempt in enumerate(ranking.leaders):
+                if _can_verify(attempt, name):
+                    ranking.leaders[position] = verifiers.verify(attempt, start, name)
             ranking.keep_highest(name, [_score(attempt, name) for attempt in ranking.leaders])
 
     ranking.merge_equal_changes(start)
@@ -156,6 +155,9 @@ def agreement(attempts: Sequence[Attempt], start: Attempt) -> list[float]:
     all_votes = sum(attempt.votes for attempt in attempts)
     scores = []
     for outcome, lines in zip(outcomes, parts, strict=True):
+        if not outcome:
+            scores.append(0.0)
+            continue
         votes = 0
         likeness = 0.0
         for other, other_outcome, other_lines in zip(attempts, outcomes, parts, strict=True):
@@ -163,12 +165,17 @@ def agreement(attempts: Sequence[Attempt], start: Attempt) -> list[float]:
                 votes += other.votes
             likeness += other.votes * len(lines & other_lines) / (len(lines | other_lines) or 1)
         # Likeness adds less than one vote, so it only breaks ties.
-        scores.append(round(votes + likeness / (all_votes + 1), 9) if outcome else 0.0)
+        scores.append(round(votes + likeness / (all_votes + 1), 9))
     return scores
 
 
+def _tests_score(attempt: Attempt) -> float:
+    """All that pass are equal, so that adding tests wins nothing."""
+    return math.inf if attempt.passed else attempt.tests_passed
+
+
 _BUILT_IN: dict[str, Selector] = {
-    "check": lambda attempts, _: [math.inf if each.passed else each.tests_passed for each in attempts],
+    "check": lambda attempts, _: [_tests_score(each) for each in attempts],
     "agreement": agreement,
     "risk": lambda attempts, _: [-each.risk for each in attempts],
     "shortest": lambda attempts, _: [-len(each.steps) for each in attempts],

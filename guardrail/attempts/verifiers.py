@@ -154,16 +154,7 @@ class Verifiers:
 
     def test(self, work: Attempt, start: Attempt) -> Attempt:
         """`work`, with what the selector `check` ranks by: how it does on the tests of `start`."""
-        tests = [
-            result
-            for result in self.results("check", work, start)
-            if result.kind == "tests" and not result.skipped
-        ]
-        outcomes = {result.passes_start_tests for result in tests}
-        if not outcomes or None in outcomes:
-            return replace(work, passed=None, tests_passed=0)
-        count = sum(result.start_tests_passed for result in tests)
-        return replace(work, passed=all(outcomes), tests_passed=count)
+        return with_test_counts(work, self.results("check", work, start))
 
     def results(self, key: str, work: Attempt, start: Attempt) -> tuple[Result, ...]:
         """What each verifier under the policy's `key` finds. A verifier's own fault gives `unchecked`."""
@@ -204,6 +195,14 @@ class Verifiers:
             except (KeyboardInterrupt, SystemExit):
                 work.files.interrupt()
                 raise
+
+
+def with_test_counts(work: Attempt, results: Sequence[Result]) -> Attempt:
+    tests = [result for result in results if result.kind == "tests" and not result.skipped]
+    outcomes = {result.passes_start_tests for result in tests}
+    if not outcomes or None in outcomes:
+        return replace(work, passed=None, tests_passed=0)
+    return replace(work, passed=all(outcomes), tests_passed=sum(test.start_tests_passed for test in tests))
 
 
 def joint_signal(results: Sequence[Result], name: str) -> bool | None:

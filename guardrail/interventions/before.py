@@ -111,7 +111,11 @@ def _match(state: RunState, rule: Rule, call: Call, repeated: bool) -> Match | N
         return None
     reading = NO_READING if len(own) == len(rule.before) else state.history.read()
     signals = Signals(state, state.signals(reading))
-    tests = matching(rule.before, lambda name: about_call[name] if is_about_call(name) else signals.get(name))
+
+    def value_of(name: str) -> Any:
+        return about_call[name] if is_about_call(name) else signals.get(name)
+
+    tests = matching(rule.before, value_of)
     if tests is None:
         return None
     findings = state.verdict.findings if state.verdict else {}

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from guardrail.attempts import Attempt, Ending, Ranking, best, named_selectors
 from guardrail.errors import Held
-from guardrail.interventions.points import CHECK_UNKNOWN, barrier, locate, path_to
+from guardrail.interventions.points import CHECK_UNKNOWN, locate, path_to
 from guardrail.interventions.retry import best_not_kept, require_room
 from guardrail.interventions.rollback import about_files, left_behind, restore_details, what_was_tried
 from guardrail.monitor.monitor import Reading
@@ -37,18 +37,21 @@ _PREFERRED: Sequence[Ending] = ("finished", "steps", "forked", "cut", "hopeless"
 
 def plan(state: RunState, match: Match, options: Fork) -> Plan:
     # Without a note, an agent cannot go on from its own final answer. It can only give it again.
-    answers_again = options.origin == "here" and state.answered and not options.note
-    origin = locate(state, match, 1 if answers_again else options.origin)
+    point = options.origin
+    if point == "here" and state.answered and not options.note:
+        point = 1
+    origin = locate(state, match, point)
     undone = state.history.steps[origin:]
     if state.answered and not (undone or options.note):
         raise Held("there is no checkpoint to answer again from")
     state.require_extra_steps(max(len(undone), 1))
+    lesson = what_was_tried(undone, match) if undone else f"Noticed: {match.reason}."
     fork = ForkState(
         rule=match.rule.name,
         options=options,
         origin=origin,
         first=replace(state.as_attempt(_own_ending(state, match.reading) or "forked"), name="0"),
-        lesson=what_was_tried(undone, match) if undone else f"Noticed: {match.reason}.",
+        lesson=lesson,
         hints=[match.fill(hint) for hint in options.hints] or list(HINTS),
     )
     _require_room(state, fork, 1)
@@ -114,7 +117,7 @@ def start_of_branch(
     if fork.options.note:
         files = about_files(restored) if restored else []
         lines = [fork.lesson, *files, fork.hints[(index - 1) % len(fork.hints)]]
-    return state.with_note(path, "\n".join(lines)) if lines else path
+    return state.with_note(path, *lines)
 
 
 def after_step(state: RunState, fork: ForkState, reading: Reading) -> Details | None:
@@ -156,7 +159,7 @@ def passed_barrier(state: RunState, fork: ForkState) -> bool:
     """Whether the branch can no longer be undone: the user wrote in it, or it made an irreversible call."""
     since = state.history.path[fork.origin :]
     user_wrote = not since or sum(len(c.person_texts) for c in since) > len(fork.base.person_texts)
-    return user_wrote or bool(barrier(since[1:], state.policy, state.subagents))
+    return user_wrote or bool(state.barrier_in(since[1:]))
 
 
 def within_budget(state: RunState, fork: ForkState, running: Sequence[int]) -> bool:
@@ -229,7 +232,7 @@ def conclude(state: RunState, fork: ForkState, winner: Attempt | None = None) ->
             _check_as_installed(state, fork, winner)
     continues = not (winner.answered or winner.stop or path[-1].open)
     if continues and (lines := left_behind(restored)):
-        path = state.with_note(path, "\n".join(["Other attempts were made here, and undone.", *lines]))
+        path = state.with_note(path, "Other attempts were made here, and undone.", *lines)
     state.switch_to(path, winner.answered, winner.stop)
     update_confidence(state, winner, fork.attempts, fork.origin)
     state.fork = None
@@ -244,10 +247,11 @@ def conclude(state: RunState, fork: ForkState, winner: Attempt | None = None) ->
         "attempts": [_summary(fork, a) for a in fork.attempts if a.index or fork.length(a)],
         "merged": [[attempt.index for attempt in group] for group in ranking.merged],
         "decided_by": ranking.decided_by,
-        **({"reasons": ranking.reasons} if ranking.reasons else {}),
         **restore_details(restored),
         **not_installed,
     }
+    if ranking.reasons:
+        details["reasons"] = ranking.reasons
     with state.log.catch("workspace"):
         details["save"] = state.files.end_fork()
     return details
@@ -261,7 +265,8 @@ def _check_as_installed(state: RunState, fork: ForkState, winner: Attempt) -> No
     if winner.passed is not None:
         winner = tested(state, fork, winner)
     if winner.index:
-        fork.branches = [winner if branch.index == winner.index else branch for branch in fork.branches]
+        position = [branch.index for branch in fork.branches].index(winner.index)
+        fork.branches[position] = winner
     else:
         fork.first = winner
 

@@ -1,86 +1,16 @@
 """Find the checkpoint that `start`, `good`, `best`, `here` or a number of steps back refers to."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from guardrail.attempts import Result, best, named_selectors
-from guardrail.attempts.verifiers import joint_signal
+from guardrail.attempts.verifiers import joint_signal, with_test_counts
 from guardrail.errors import Held, PastBarrier
 from guardrail.rules.match import Match
-from guardrail.rules.policy import Policy
-from guardrail.state.run_state import RunState, Subagent
-from guardrail.trajectory.acts.calls import tool_key
-from guardrail.trajectory.notes import NOT_RUN
-from guardrail.trajectory.step import Call
+from guardrail.state.run_state import RunState
 from guardrail.trajectory.transcript import Checkpoint
-from guardrail.workspace.writes import CONTINUES_SUBAGENT, ENDS_SUBAGENT, STARTS_SUBAGENT
 
 CHECK_UNKNOWN = "the check cannot run, so it is unknown whether the work is good"
-_SUBAGENT_TOOLS = STARTS_SUBAGENT | CONTINUES_SUBAGENT | ENDS_SUBAGENT
-
-
-def barrier(path: Sequence[Checkpoint], policy: Policy, subagents: Mapping[str, Subagent] = {}) -> str | None:
-    """Describe a call in these steps that restoring files would not undo, if there is one.
-
-    A call to a subagent is none if the guard has seen all that the subagent did, and that holds none.
-    """
-    seen, all_seen = _subagents_of(path, subagents)
-    for subagent in seen:
-        if subagent.barrier:
-            return f"a subagent's {subagent.barrier}"
-        if not subagent.finished:
-            return "a subagent is still at work"
-    for checkpoint in reversed(path):
-        for call in checkpoint.step.calls:
-            if (call.result or "").startswith(NOT_RUN):
-                continue
-            if policy.is_irreversible(call.name):
-                return f"step {checkpoint.number} called {call.name}, which is irreversible"
-            if call.side_effect and not (all_seen and _is_to_subagent(call, _SUBAGENT_TOOLS)):
-                return f"step {checkpoint.number} cannot be undone ({call.side_effect}: {call.name})"
-        # Codex gives a subagent's report as an item of its own.
-        is_report = all_seen and set(checkpoint.opaque_parts) == {"agent_message"}
-        if checkpoint.opaque and (checkpoint.step.ending == "unknown" or not is_report):
-            return f"step {checkpoint.number} has {checkpoint.opaque}"
-    return None
-
-
-def subagents_finished(state: RunState) -> bool:
-    """Whether every subagent that the steps so far have started is known to have finished."""
-    seen, all_seen = _subagents_of(state.history.path, state.subagents)
-    return all_seen and all(subagent.finished for subagent in seen)
-
-
-def report_to_parent(state: RunState) -> None:
-    """After each step of a subagent's run: tell the run that started it whether it can still be undone."""
-    if parent := state.parent:
-        cause = barrier(state.history.path[1:], state.policy, state.subagents)
-        finished = state.answered or bool(state.stop or state.limit)
-        earlier = parent.subagents.get(state.log.run_id)
-        subagent = Subagent(parent.spend.steps, finished, (earlier and earlier.barrier) or cause)
-        parent.subagents[state.log.run_id] = subagent
-
-
-def _subagents_of(
-    path: Sequence[Checkpoint], subagents: Mapping[str, Subagent]
-) -> tuple[list[Subagent], bool]:
-    """The subagents that worked during these steps, and whether each call that starts one has one."""
-    if not subagents:
-        return [], False
-    calls = [(checkpoint.number, call) for checkpoint in path for call in checkpoint.step.calls]
-    numbers = [number for number, call in calls if _is_to_subagent(call, _SUBAGENT_TOOLS)]
-    if not numbers:
-        return [], False
-    # A step is counted once its results are in, which is after its subagent has begun.
-    seen = [subagent for subagent in list(subagents.values()) if subagent.seen_at >= numbers[0] - 1]
-    started = sum(_is_to_subagent(call, STARTS_SUBAGENT) for _, call in calls)
-    return seen, len(seen) >= max(started, 1)
-
-
-def _is_to_subagent(call: Call, tools: Collection[str]) -> bool:
-    """Whether the call ran, and is to one of the agent's own `tools`. A server's tool may have any name."""
-    ran = not (call.result or "").startswith(NOT_RUN)
-    return ran and tool_key(call.name) in tools and not (call.name.startswith("mcp__") or call.hosted)
 
 
 def locate(state: RunState, match: Match, point: str | int) -> int:
@@ -102,7 +32,7 @@ def locate(state: RunState, match: Match, point: str | int) -> int:
     if wanted == here or not candidates:
         return here
     depth = max((depth for depth in candidates if depth <= wanted), default=candidates[0])
-    if cause := barrier(path[depth + 1 :], state.policy, state.subagents):
+    if cause := state.barrier_in(path[depth + 1 :]):
         raise PastBarrier(cause)
     state.files.require_restorable(path[depth])
     return depth
@@ -163,10 +93,11 @@ def _best(state: RunState, candidates: Sequence[int]) -> int:
     start = state.start
     attempts = []
     for depth in (here, *reversed(candidates)):
-        results = _results_at(state, depth)
+        attempt = state.attempt_at(path[: depth + 1])
+        results = state.verifiers.results("check", attempt, start)
         if any(result.timed_out for result in results):  # a check that hangs may hang on every state
             break
-        attempt = state.verifiers.test(state.attempt_at(path[: depth + 1]), start)
+        attempt = with_test_counts(attempt, results)
         regression = joint_signal(results, "regression")
         if attempt.passed is None or regression is None:
             if depth == here:

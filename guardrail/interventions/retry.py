@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from guardrail.attempts import Attempt, Ranking, best, named_selectors
 from guardrail.errors import Held, OverLimit
-from guardrail.interventions.points import barrier, locate, path_to
+from guardrail.interventions.points import locate, path_to
 from guardrail.interventions.rollback import about_files, left_behind, restore_details, what_was_tried
 from guardrail.monitor.spend import price_of
 from guardrail.rules.actions import Retry, SwitchModel
@@ -43,7 +43,7 @@ def plan(state: RunState, match: Match, options: Retry) -> Plan:
             lines = [what_was_tried(history.steps[depth:], match), *about_files(restored)]
         if diff:
             lines.append(_about_diff(diff))
-        state.switch_to(state.with_note(path, "\n".join(lines)) if lines else path)
+        state.switch_to(state.with_note(path, *lines))
         state.use_model(model)
         state.retried.append(attempt)
         state.attempt_origin = depth
@@ -138,8 +138,9 @@ def _can_replace(state: RunState, other: Sequence[Checkpoint]) -> bool:
     """Whether going back to this path loses no message of the user's, and crosses no barrier."""
     path = state.history.path
     shared = shared_length((c.number for c in path), (c.number for c in other))
-    ours, theirs = ([text for c in each for text in c.person_texts] for each in (path, other))
-    return ours == theirs and not barrier(path[shared:], state.policy, state.subagents)
+    ours = [text for checkpoint in path for text in checkpoint.person_texts]
+    theirs = [text for checkpoint in other for text in checkpoint.person_texts]
+    return ours == theirs and not state.barrier_in(path[shared:])
 
 
 def _about_diff(diff: str) -> str:

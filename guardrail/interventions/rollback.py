@@ -36,7 +36,7 @@ def plan(state: RunState, match: Match, options: Rollback) -> Plan:
         lesson = what_was_tried(undone, match)
         restored = state.files.restore(path[-1], f"rollback by rule {match.rule.name}")
         lines = [lesson, *about_files(restored), closing] if options.note else left_behind(restored)
-        state.switch_to(state.with_note(path, "\n".join(lines)) if lines else path)
+        state.switch_to(state.with_note(path, *lines))
         state.ledger.extra_steps += len(undone)
         return restore_details(restored)
 

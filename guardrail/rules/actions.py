@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, mod
 from guardrail import register
 from guardrail.errors import unknown
 from guardrail.rules.values import Count, Duration, Template, checked_template, listed, names, number
-from guardrail.util.yaml_file import Invalid, Section
+from guardrail.util.yaml_file import Invalid, Section, allow_short_forms
 
 # What a host may be unable to do: an action, or one of the things that actions need.
 Ability = Literal[
@@ -187,11 +187,10 @@ class Stop(Section):
 
 
 def _short_forms(schema: dict[str, Any]) -> None:
-    """Describe the short forms too, so that editors accept what the loader does."""
     for name in ("nudge", "switch_model", "deny"):
         schema["properties"][name]["anyOf"].append({"type": "string"})
-    full = {key: schema.pop(key) for key in ("properties", "type", "additionalProperties")}
-    schema["anyOf"] = [{"type": "string"}, {**full, "minProperties": 1, "maxProperties": 1}]
+    allow_short_forms(schema, {"type": "string"})
+    schema.update(minProperties=1, maxProperties=1)
 
 
 class Action(Section, json_schema_extra=_short_forms):

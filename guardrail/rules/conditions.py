@@ -11,7 +11,7 @@ from guardrail.errors import unknown
 from guardrail.monitor.features import FEATURES
 from guardrail.rules.values import Number, duration, listed, names
 from guardrail.trajectory.verdict import VERDICT_SIGNALS
-from guardrail.util.yaml_file import Invalid, Section
+from guardrail.util.yaml_file import Invalid, Section, allow_short_forms
 
 # These rarely equal any given number, so a bare number means "at least".
 _AMOUNTS = ("tokens", "context_tokens", "cost", "elapsed", "risk")
@@ -92,9 +92,10 @@ def _is_expression(given: Any) -> bool:
 
 
 def _short_forms(schema: dict[str, Any]) -> None:
-    full = {key: schema.pop(key) for key in ("properties", "type", "additionalProperties")}
     texts = {"type": "array", "items": {"type": "string"}}
-    schema["anyOf"] = [{"type": ["boolean", "number", "string"]}, texts, full["properties"].pop("of"), full]
+    allow_short_forms(
+        schema, {"type": ["boolean", "number", "string"]}, texts, schema["properties"].pop("of")
+    )
 
 
 class Test(Section, json_schema_extra=_short_forms):
@@ -174,13 +175,17 @@ def in_words(when: Mapping[str, Test]) -> str:
     for name, test in when.items():
         if test.of:
             either = " or ".join(in_words(option) or "always" for option in test.of)
-            parts.append(f"({either})" if len(when) > 1 else either)
+            if len(when) == 1:
+                return either
+            parts.append(f"({either})")
         elif test.named:
             parts.append(f"{name} is {' or '.join(map(repr, test.named))}")
         elif test.contains:
             parts.append(f"{name} {' or '.join(map(repr, test.contains))}")
+        elif name in _flags(when) and test.equals:
+            parts.append(name)
         elif name in _flags(when):
-            parts.append(name if test.equals else f"not {name}")
+            parts.append(f"not {name}")
         else:
             bounds = {"is": test.equals, "at least": test.at_least, "above": test.above, "below": test.below}
             parts += [f"{name} {word} {bound:,.15g}" for word, bound in bounds.items() if bound is not None]

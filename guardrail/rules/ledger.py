@@ -33,9 +33,12 @@ class Ledger:
             if not self.is_ready(rule, step) or (stops_only and not rule.do[first].stop):
                 continue
             tests = matching(rule.when, value)
-            if tests is not None:
-                for stage in range(first, first + 1 if stops_only or rule.shadow else len(rule.do)):
-                    yield rule, tests, stage, rule.do[stage]
+            if tests is None:
+                continue
+            for stage in range(first, len(rule.do)):
+                yield rule, tests, stage, rule.do[stage]
+                if stops_only or rule.shadow:
+                    break
 
     def stage_of(self, rule: Rule) -> int:
         """The place in `do` of the rule's next action. A resumed run's policy may have a shorter list."""

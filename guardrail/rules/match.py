@@ -59,7 +59,9 @@ class Match:
         if found := self._findings:
             texts += [f"{text}\n{VERDICT_SIGNALS[name].advice}" for name, text in found.items()]
             return "\n".join(texts)
-        return " ".join(texts) or self.fill(_AT_RISK if self.on_risk else _NOTICED)
+        if texts:
+            return " ".join(texts)
+        return self.fill(_AT_RISK) if self.on_risk else self.fill(_NOTICED)
 
     @property
     def _findings(self) -> dict[str, str]:
@@ -82,7 +84,9 @@ class Match:
         if symptom := self.symptoms.get(name):
             if wording := register.built_in_symptoms().get(name):
                 return fill(wording.reason, self._values(symptom))
-            return f"{name}: {quote(str(symptom.details['seen']))}" if symptom.details else name
+            if symptom.details:
+                return f"{name}: {quote(str(symptom.details['seen']))}"
+            return name
         if is_verdict(name):
             found = shorten(self._findings.get(name, "").partition("\n\n")[0], REASON_LIMIT).rstrip(".")
             return found[:1].lower() + found[1:]
@@ -103,7 +107,9 @@ class Match:
             return fill("the risk of failure is {risk} ({reasons})", self._values())
         if name == "final":
             return "the work was handed in" if self.signals[name] else ""
-        return "" if name in ("alarm", *symptom_names()) else f"{name} is {_number(self.signals[name])}"
+        if name in ("alarm", *symptom_names()):  # their absence explains nothing
+            return ""
+        return f"{name} is {_number(self.signals[name])}"
 
     @cached_property
     def _common_values(self) -> dict[str, str]:

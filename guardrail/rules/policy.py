@@ -22,7 +22,7 @@ from guardrail.trajectory.acts import blocks_rollback
 from guardrail.trajectory.step import Kind, Usage
 from guardrail.trajectory.verdict import CHECK_SIGNALS
 from guardrail.util import yaml_file
-from guardrail.util.yaml_file import Invalid, Section, Share, percent
+from guardrail.util.yaml_file import Invalid, Section, Share, allow_short_forms, percent
 
 FORMAT = 1
 STRONGER = "stronger_model"  # in an action, stands for the value of the key of that name
@@ -120,12 +120,7 @@ class Price(Section):
         return (fresh * self.input + cached + written + usage.output * self.output) / 1e6
 
 
-def _with_short_form(schema: dict[str, Any]) -> None:
-    full = {key: schema.pop(key) for key in ("properties", "type", "additionalProperties")}
-    schema["anyOf"] = [{"type": "string"}, full]
-
-
-class Agent(Section, json_schema_extra=_with_short_form):
+class Agent(Section, json_schema_extra=lambda schema: allow_short_forms(schema, {"type": "string"})):
     """A model or an agent program that the guard calls itself."""
 
     short_key = "model"
@@ -264,7 +259,9 @@ class Policy(Section, coerce_numbers_to_str=True):
         if not path.exists() and not path.suffix and len(path.parts) == 1:
             raise InputError(unknown("preset", str(source), presets()))
         policy = yaml_file.load(path, cls, {"folder": path.parent})
-        return policy if "name" in policy.model_fields_set else policy.model_copy(update={"name": path.stem})
+        if "name" in policy.model_fields_set:
+            return policy
+        return policy.model_copy(update={"name": path.stem})
 
     def actions(self) -> Iterator[tuple[Rule, Action]]:
         """Every action that may be carried out, with its rule."""
@@ -411,7 +408,8 @@ class Policy(Section, coerce_numbers_to_str=True):
     @classmethod
     def _not_a_boolean(cls, files: Any) -> Any:
         if isinstance(files, bool):
-            raise ValueError(f"takes auto, always or none; write `files: {'always' if files else 'none'}`")
+            meant = "always" if files else "none"
+            raise ValueError(f"takes auto, always or none; write `files: {meant}`")
         return files
 
     @field_validator("classifier")
@@ -448,7 +446,8 @@ class Policy(Section, coerce_numbers_to_str=True):
             for name in sorted(used):
                 cause = None
                 if name == "rejected":
-                    cause = None if self.judge else "needs a `judge`, such as `judge: openai:gpt-5-mini`"
+                    if not self.judge:
+                        cause = "needs a `judge`, such as `judge: openai:gpt-5-mini`"
                 elif name == "review_passes" and not self.reviewer:
                     cause = "needs a `reviewer`, such as `reviewer: codex`"
                 elif not self.check:

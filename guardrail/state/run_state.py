@@ -17,6 +17,7 @@ from guardrail.monitor.spend import Spend, price_of
 from guardrail.rules.actions import Ability, Fork
 from guardrail.rules.ledger import Ledger
 from guardrail.rules.policy import Policy
+from guardrail.state.barriers import Subagent, barrier
 from guardrail.state.history import History
 from guardrail.trajectory import notes
 from guardrail.trajectory.reasoning import without_reasoning
@@ -36,14 +37,6 @@ class Plan(NamedTuple):
 
     details: Details
     apply: Callable[[], Details | None]
-
-
-class Subagent(NamedTuple):
-    """What a subagent's run has told the run that started it."""
-
-    seen_at: int  # how many steps the latter had taken by then
-    finished: bool
-    barrier: str | None  # a step of its own that cannot be undone
 
 
 @dataclass
@@ -228,20 +221,23 @@ class RunState:
     def attempt_at(self, path: Sequence[Checkpoint], answered: bool = False) -> Attempt:
         """The work up to the end of `path`, with any verdict that it already has."""
         last = path[-1]
-        return Attempt(
-            name=str(self.branch if self.fork else self.ledger.retries + 1),
+        number = self.branch if self.fork else self.ledger.retries + 1
+        attempt = Attempt(
+            name=str(number),
             task="\n\n".join(text for checkpoint in path for text in checkpoint.person_texts),
             path=list(path),
-            answer=last.step.answer if answered else None,
             model=self.chosen_model,
             files=self.files,
             snapshot=last.files,
             environment=self.environment,
             index=self.branch,
-            ending="finished" if answered else "cut",
-            answered=answered,
+            ending="cut",
+            answered=False,
             verdict=self.verdicts.get(last.number, Verdict()),
         )
+        if answered:
+            return replace(attempt, ending="finished", answered=True, answer=last.step.answer)
+        return attempt
 
     def as_attempt(self, ending: Ending | None = None) -> Attempt:
         """The present work. By default it is `finished` if it ends in an answer, and otherwise `cut`."""
@@ -260,6 +256,19 @@ class RunState:
         return (
             self.answered and self.files.where is not None and last.is_answer and is_question(last.step.text)
         )
+
+    def barrier_in(self, path: Sequence[Checkpoint]) -> str | None:
+        """Describe a step of `path` that cannot be undone, if there is one."""
+        return barrier(path, self.policy, self.subagents)
+
+    def report_to_parent(self) -> None:
+        """After each step of a subagent's run: tell the run that started it whether it can be undone."""
+        if not self.parent:
+            return
+        earlier = self.parent.subagents.get(self.log.run_id)
+        cause = (earlier and earlier.barrier) or self.barrier_in(self.history.path[1:])
+        finished = self.answered or bool(self.stop or self.limit)
+        self.parent.subagents[self.log.run_id] = Subagent(self.parent.spend.steps, finished, cause)
 
     def keep_verdict(self, attempt: Attempt) -> None:
         """Remember what the verifiers have said of an attempt, for rules, `run.verdicts` and the journal."""
@@ -300,8 +309,11 @@ class RunState:
             return self.history.last.style == "fenced"
         return notes.needs_alternation(self.model)
 
-    def with_note(self, path: Sequence[Checkpoint], text: str) -> list[Checkpoint]:
-        return notes.add_note(path, text, self.alternates)
+    def with_note(self, path: Sequence[Checkpoint], *lines: str) -> list[Checkpoint]:
+        """`path` with a note from the guard at its end, if there are any `lines`."""
+        if not lines:
+            return list(path)
+        return notes.add_note(path, "\n".join(lines), self.alternates)
 
     def add_note(self, text: str) -> None:
         self.history.amend(self.with_note(self.history.path, text)[-1])

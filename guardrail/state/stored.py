@@ -12,8 +12,9 @@ from guardrail.monitor.self_calibration import Calibration
 from guardrail.monitor.spend import ModelCall, Spend
 from guardrail.rules.actions import Fork
 from guardrail.rules.ledger import Ledger
+from guardrail.state.barriers import Subagent
 from guardrail.state.recorder import Recorder
-from guardrail.state.run_state import ForkState, RunState, Subagent
+from guardrail.state.run_state import ForkState, RunState
 from guardrail.trajectory.content import to_json
 from guardrail.trajectory.journal import Journal
 from guardrail.trajectory.recorded import Intervention
@@ -80,6 +81,8 @@ def dump(state: RunState, recorder: Recorder, dumped: Dumped) -> Json:
         }
 
     files = state.files
+    where = str(files.where) if isinstance(files.where, Path) else None
+    workspace = files.workspace.state() if files.workspace else files.suspended
     journal = recorder.journal
     stored = {
         MARK: FORMAT,
@@ -89,7 +92,7 @@ def dump(state: RunState, recorder: Recorder, dumped: Dumped) -> Json:
         "path": dump_path(state.history.path),
         "answered": state.answered,
         "stop": state.stop,
-        "fork": dump_fork(state.fork) if state.fork else None,
+        "fork": state.fork and dump_fork(state.fork),
         "retried": [dump_attempt(attempt) for attempt in state.retried],
         "subagents": state.subagents.copy(),
         "decisions": [_dump(decision) for decision in (*state.interventions, *state.held)],
@@ -99,11 +102,11 @@ def dump(state: RunState, recorder: Recorder, dumped: Dumped) -> Json:
         "confidences": state.confidences,
         "calibrations": {model: _dump(found) for model, found in state.calibrations.items()},
         "calls_made": sorted(state.calls_made),
-        "where": str(files.where) if isinstance(files.where, Path) else None,
-        "workspace": files.workspace.state() if files.workspace else files.suspended,
-        "tracker": files.tracker.state() if files.tracker else None,
-        "journal": str(journal.path) if journal else None,
-        "journal_backup": b64encode(journal.backup).decode() if journal else None,
+        "where": where,
+        "workspace": workspace,
+        "tracker": files.tracker and files.tracker.state(),
+        "journal": journal and str(journal.path),
+        "journal_backup": journal and b64encode(journal.backup).decode(),
         "logged": sorted(state.log.logged),
     }
     return {

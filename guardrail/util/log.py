@@ -23,7 +23,9 @@ def logger() -> Any:
         log = structlog.get_logger("guardrail")
     else:
         log = structlog.wrap_logger(structlog.PrintLogger(sys.stderr))  # standard output is the agent's
-    return next((_WarnsOnce(log, warned) for warned in _warned[-1:]), log)
+    for warned in _warned[-1:]:  # a slice, since another thread may empty the list
+        return _WarnsOnce(log, warned)
+    return log
 
 
 @contextmanager

@@ -52,6 +52,12 @@ class Section(BaseModel):
         return {} if given is None else given
 
 
+def allow_short_forms(schema: dict[str, Any], *forms: dict[str, Any]) -> None:
+    """Add `forms` to a section's JSON schema, so that editors accept what `Section.expand` does."""
+    full = {key: schema.pop(key) for key in ("properties", "type", "additionalProperties")}
+    schema["anyOf"] = [*forms, full]
+
+
 def percent(value: Any) -> Any:
     """Read `10%` as 0.1."""
     if isinstance(value, str) and value.strip().endswith("%"):

@@ -109,9 +109,12 @@ def _reply_fields(message: AIMessage, fields: Json, limits_tokens: bool) -> Json
     if message.response_metadata.get("object") == "response" and not (blocks or calls):
         blocks.append({"type": "dropped"})  # LangChain drops the items that it does not know
     thoughts = [part.get("reasoning", "") for part in message.content_blocks if part["type"] == "reasoning"]
-    signed = any(get(block, "type") == "thinking" for block in blocks)
+    if any(get(block, "type") == "thinking" for block in blocks):  # the blocks hold them already
+        thoughts = []
     reason = message.response_metadata.get("finish_reason") or stop_reason_of(message.response_metadata)
-    at_limit = limits_tokens and not calls and ending_of(reason) == "cut_off"
+    if limits_tokens and not calls and ending_of(reason) == "cut_off":
+        reason = CALLER_LIMIT
+    content = blocks if "content" in fields else message.content
     other_fields = {  # such as `audio`, `refusal` and `function_call`
         key: value
         for key, value in fields["additional_kwargs"].items()
@@ -119,11 +122,11 @@ def _reply_fields(message: AIMessage, fields: Json, limits_tokens: bool) -> Json
     }
     return {
         **other_fields,
-        "content": blocks if "content" in fields else message.content,
+        "content": content,
         "tool_calls": calls,
-        "reasoning": "" if signed else "".join(map(str, thoughts)),
+        "reasoning": "".join(map(str, thoughts)),
         "usage": _usage_of(message),
-        "finish_reason": CALLER_LIMIT if at_limit else reason,
+        "finish_reason": reason,
     }
 
 
@@ -150,8 +153,10 @@ def _readable_blocks(block: Any) -> list[Any]:
         return [_hosted_call(block.get("id"), extras.get("tool_name") or block["name"], block.get("args"))]
     if kind == "server_tool_result":
         return [_hosted_result(block["tool_call_id"], block.get("output"), block.get("status") == "error")]
-    if not kind or kind in _CALL_BLOCKS:
-        return [] if kind else [block]
+    if not kind:
+        return [block]
+    if kind in _CALL_BLOCKS:
+        return []
     item = parse_message(block)
     hosted = [_hosted_call(*request) for request in item.hosted_requests]
     hosted += [_hosted_result(*result) for result in (*item.hosted_results, *item.results)]

@@ -95,7 +95,8 @@ class GraphGuard:
             run = session.live_run(context)
             session.record_reasoning(state["messages"])
             if run is None:
-                run = session.start_run(given[:-1] if final else given, context, model="")
+                history = given[:-1] if final else given
+                run = session.start_run(history, context, model="")
             else:
                 _tell_host_model(session, run, given, call)
             if host_ended:
@@ -104,7 +105,8 @@ class GraphGuard:
                 route, wanted = _step(session, run, given, final, at_recursion_limit=left <= lap)
 
             messages = state["messages"] if wanted == given else converter.write(wanted)
-            link(messages[-1] if messages else None, run)
+            if messages:
+                link(messages[-1], run)
             if route == "end" and not (run.answered or _has_thread()):  # nothing can continue it
                 run.close()
             record = self._save(session)
@@ -201,21 +203,27 @@ def _step(
     retried = any(made.action == "retry" for made in run.interventions) and not (run.done or run.answered)
     if (run.forking or retried) and at_recursion_limit:
         step = run.close()  # it installs the best attempt
-        return "end" if isinstance(step, Answer) else "wait", step.messages
+        if isinstance(step, Answer):
+            return "end", step.messages
+        return "wait", step.messages
     if isinstance(step, Stop):
         if step.messages[-1].get("role") != "assistant":  # callers read the last message
             return "end", [*step.messages, {"role": "assistant", "content": closing_text(run)}]
         return "end", step.messages
     if isinstance(step, Answer) and (run.done or final or step.messages != given):
         return "end", step.messages
-    return "end" if waits and isinstance(step, Continue) else "model", step.messages
+    if waits and isinstance(step, Continue):
+        return "end", step.messages
+    return "model", step.messages
 
 
 def _close(session: Session, run: Run, given: list[Any]) -> tuple[Route, list[Any]]:
     """End the run at a limit of the host's, whose message is the last one."""
     session.advance(given[:-1], final=False, cannot=CHANGES)
     step = run.close()
-    return "end", step.messages if isinstance(step, Answer) else [*step.messages, given[-1]]
+    if isinstance(step, Answer):
+        return "end", step.messages
+    return "end", [*step.messages, given[-1]]
 
 
 @contextmanager

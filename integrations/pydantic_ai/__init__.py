@@ -190,7 +190,8 @@ class GuardedAgentRun(AbstractCapability[Any]):
             run = self.session.live_run(ctx)
             if run is None:
                 return result
-            given = self.notes.converter.read(ctx.messages if final else [*ctx.messages, result.request])
+            messages = ctx.messages if final else [*ctx.messages, result.request]
+            given = self.notes.converter.read(messages)
             step = self.session.advance(given, final=final)
             if final:
                 self.notes.endings[step.newest_step] = result
@@ -250,9 +251,13 @@ def reasoning_of(message: Any) -> Json:
 
 def without_thinking(response: Any) -> Any:
     """`response` without its thinking, and without the ids that tie OpenAI's other items to it."""
-    parts = [part for part in response.parts if not isinstance(part, ThinkingPart)]
-    tied = ("text", "tool-call")
-    return replace(response, parts=[replace(p, id=None) if p.part_kind in tied else p for p in parts])
+    parts = []
+    for part in response.parts:
+        if part.part_kind in ("text", "tool-call"):
+            parts.append(replace(part, id=None))
+        elif not isinstance(part, ThinkingPart):
+            parts.append(part)
+    return replace(response, parts=parts)
 
 
 def _is_provider(name: str) -> bool:

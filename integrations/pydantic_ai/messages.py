@@ -1,6 +1,6 @@
 """Converts pydantic-ai's messages to the dicts that the guard reads, and back with nothing lost."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,11 +29,17 @@ class PydanticAIMessages:
     def read(self, messages: Sequence[Any]) -> list[Message]:
         """The agent's `messages` as dicts."""
         converted = []
+        convert: Callable[[Any], Json]
         for message in messages:
-            is_response = isinstance(message, types.ModelResponse)
-            for part in [message] if is_response else message.parts:
+            if isinstance(message, types.ModelResponse):
+                parts = [message]
+                convert = self._reply
+            else:
+                parts = message.parts
+                convert = _request_part
+            for part in parts:
                 if id(part) not in self._cache:
-                    self._remember(part, message, self._reply(part) if is_response else _request_part(part))
+                    self._remember(part, message, convert(part))
                 converted.append(self._cache[id(part)])
         return converted
 
@@ -76,6 +82,8 @@ class PydanticAIMessages:
         reason = get(response.provider_details, "finish_reason") or response.finish_reason
         if self.limits_tokens and ending_of(reason) == "cut_off" and not response.tool_calls:
             reason = CALLER_LIMIT
+        elif reason == "tool_call":
+            reason = "tool_use"
         blocks = [self._named(_reply_block(p)) for p in response.parts if _is_signed_or_no_thinking(p)]
         usage = {**vars(response.usage), "service_tier": get(response.provider_details, "service_tier")}
         return {
@@ -84,7 +92,7 @@ class PydanticAIMessages:
             "content": blocks or [{"type": "dropped"}],
             "reasoning": "".join(p.content for p in response.parts if not _is_signed_or_no_thinking(p)),
             "usage": to_json(usage),
-            "finish_reason": "tool_use" if reason == "tool_call" else reason,
+            "finish_reason": reason,
         }
 
 
