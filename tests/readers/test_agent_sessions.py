@@ -39,29 +39,94 @@ def test_a_codex_script_becomes_the_calls_that_the_log_says_it_made(tmp_path):
     assert run.steps()[0].calls[0].edited == ("a.py",)
 
 
-def turn(words, total):
+def uuid(second):
+    """A version 7 UUID that was made at this second."""
+    return f"019b0000-{second * 1000:04x}-7000-8000-000000000000"
+
+
+def count(total):
     info = {"total_token_usage": {"total_tokens": total}, "last_token_usage": logs.USAGE}
-    spoken = [item(type="message", **said(role, words)) for role in ("user", "assistant")]
-    return [*spoken, {"type": "event_msg", "payload": {"type": "token_count", "info": info}}]
+    return {"type": "event_msg", "payload": {"type": "token_count", "info": info}}
+
+
+def turn(words, total, turn_id=None):
+    """Codex writes the earlier total again before the model answers."""
+    asked, answered = (item(type="message", **said(role, words)) for role in ("user", "assistant"))
+    context = {"type": "turn_context", "payload": {"turn_id": turn_id}}
+    return [context, asked, count(total - 110), answered, count(total)]
 
 
 def meta(name, **more):
     return {"type": "session_meta", "payload": {"id": name, **more}}
 
 
-@pytest.mark.parametrize("copies", [True, False])
-def test_a_codex_fork_pays_only_for_its_own_turns(tmp_path, copies):
-    shared = [meta("parent"), *turn("One.", 110), *turn("Two.", 220)]
-    write(tmp_path / "sessions/2/later.jsonl", [*shared, *turn("Three.", 330)])
-    fork = [meta("fork", forked_from_id="parent"), *shared * copies, *turn("Other.", 330)]
-    write(tmp_path / "sessions/1/first.jsonl", fork)
-    assert {run.run_id: run.tokens for run in read_runs(tmp_path)} == {"parent": 330, "fork": 110}
+def written_at(second, lines):
+    return [{"timestamp": f"2026-01-01T00:00:{second:02}.000Z", **line} for line in lines]
 
 
-def test_a_claude_code_fork_pays_only_for_its_own_turns(tmp_path):
+def parent(first=None, second=None):
+    return [meta(uuid(0)), *turn("One.", 110, first), *turn("Two.", 220, second)]
+
+
+FORK = meta(uuid(9), forked_from_id=uuid(0))
+OWN_TURN = turn("Other.", 330, uuid(9))
+CODEX_FORKS = {
+    "refers to its parent": [meta(uuid(9), forked_from_id=uuid(0), history_base={"thread_id": 0}), *OWN_TURN],
+    "copies its parent": [FORK, *parent(uuid(1), uuid(2)), *OWN_TURN],
+    "copies an older version's parent": [FORK, *parent("8f14e45f-ceea-467a", None), *OWN_TURN],
+    "is a subagent": [meta(uuid(9), subagent_history_start_ordinal=2), count(220), *OWN_TURN],
+    "has no turn ids": [*written_at(9, [meta(uuid(9)), *parent()]), *written_at(15, turn("Other.", 330))],
+}
+
+
+@pytest.mark.parametrize("form", CODEX_FORKS)
+def test_a_codex_fork_has_only_its_own_turns_without_its_parents_file(tmp_path, form):
+    run = only(write(tmp_path / "fork.jsonl", CODEX_FORKS[form]))
+    assert (run.run_id, run.tokens) == (uuid(9), 110)
+    assert [(step.text, step.usage.input) for step in run.steps()] == [("Other.", 100)]
+
+
+def test_a_codex_fork_that_was_never_used_has_spent_nothing(tmp_path):
+    run = only(write(tmp_path / "fork.jsonl", written_at(9, [FORK, *parent(uuid(1), uuid(2))])))
+    assert (run.steps(), run.tokens) == ([], None)
+
+
+def test_a_claude_code_fork_has_only_its_own_turns(tmp_path):
     copied = [{**line, "forkedFrom": {"sessionId": "s0"}} for line in logs.claude_code()]
     own = [claude_line("user", "More."), claude_line("assistant", logs.texts("Done."), "new")]
-    assert only(write(tmp_path / "a.jsonl", copied + own)).tokens == 110
+    run = only(write(tmp_path / "a.jsonl", copied + own))
+    assert (run.tokens, len(run.steps())) == (110, 1)
+
+
+def test_an_opencode_fork_has_only_its_own_turns(tmp_path):
+    export = logs.opencode()
+    for copied in export["messages"][:2]:
+        copied["info"]["time"] = {"created": 1}
+    assert "Look." not in [step.text for step in only(write(tmp_path / "a.json", export)).steps()]
+
+
+@pytest.mark.parametrize(("stop_reason", "tokens"), [(None, 1100), ("end_turn", 110)])
+def test_output_tokens_that_claude_code_logged_too_early_are_estimated(tmp_path, stop_reason, tokens):
+    reply = claude_line("assistant", logs.texts("Yes." * 1000), "m1")
+    reply["message"]["stop_reason"] = stop_reason
+    run = only(write(tmp_path / "a.jsonl", [claude_line("user", TASK), reply]))
+    assert (run.tokens, run.estimated) == (tokens, stop_reason is None)
+
+
+def test_an_atif_run_goes_on_in_its_continuation_file(tmp_path, caplog):
+    steps = logs.atif()["steps"]
+    start = {**logs.atif(), "steps": steps[:2], "continued_trajectory_ref": "trajectory.cont-1.json"}
+    write(tmp_path / "trajectory.json", start)
+    assert len(only(tmp_path).steps()) == 1
+    assert "trajectory.cont-1.json" in caplog.text
+    copies = [{**step, "is_copied_context": True} for step in steps[:2]]
+    write(tmp_path / "trajectory.cont-1.json", {**logs.atif(), "steps": copies + steps[2:]})
+    run = only(tmp_path)
+    assert ([step.text for step in run.steps()], run.tokens, run.cost) == (
+        ["Look.", "Test.", "Done."],
+        220,
+        0.5,
+    )
 
 
 def command(name, arguments=""):
@@ -189,11 +254,11 @@ def trial(folder, reward, logged=True, **result):
         write(folder / "agent/trajectory.json", logs.atif())
 
 
-def test_a_trial_with_a_reward_and_no_log_counts_for_its_agent(tmp_path, cli):
+def test_a_trial_with_a_reward_and_no_log_counts_for_its_agent(tmp_path, quick_cli):
     for number, (reward, logged) in enumerate([(0, False), (1, True), (0, True), (0, False)]):
         trial(tmp_path / f"t{number}", reward, logged)
     assert {(run.agent, run.model, run.task_id) for run in read_runs(tmp_path)} == {("fixer", "m", "adder")}
-    assert json.loads(cli("analyze", tmp_path, "--json").stdout)["pass_at_k"]["1"] == 0.25
+    assert json.loads(quick_cli("analyze", tmp_path, "--json").stdout)["pass_at_k"]["1"] == 0.25
 
 
 def test_a_trial_of_several_steps_is_one_run_of_its_task(tmp_path):

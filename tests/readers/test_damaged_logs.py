@@ -75,24 +75,30 @@ def test_any_other_damage_is_an_error_that_offers_the_way_round(broken, caplog):
 
 
 @pytest.mark.parametrize("command", [["replay"], ["analyze"], ["export", "rewards", "--out", "out.jsonl"]])
-def test_commands_skip_broken_files_and_name_unknown_tools_once(broken, cli, command):
+def test_commands_skip_broken_files_and_name_unknown_tools_once(
+    broken, quick_cli, command, caplog, monkeypatch
+):
+    monkeypatch.chdir(broken.parent)
     messages = [
         logs.said("assistant", "", tool_calls=[{"function": {"name": "find_part", "arguments": "{}"}}])
     ]
     write(broken / "d.jsonl", [{"messages": messages}] * 2)
-    done = cli(*command, broken, "--skip-broken", "--json", cwd=broken.parent)
-    assert (done.returncode, done.stderr.count("passed over")) == (0, 3)
-    assert done.stderr.count("tools: {find_part: search}\nirreversible: [find_part]\n") == 1
+    done = quick_cli(*command, broken, "--skip-broken", "--json")
+    assert (done.returncode, caplog.text.count("passed over")) == (0, 3)
+    assert caplog.text.count("tools: {find_part: search}\nirreversible: [find_part]\n") == 1
 
 
-def test_replay_does_not_warn_of_irreversible_tools_and_its_advice_keeps_them(tmp_path, cli):
+def test_replay_does_not_warn_of_irreversible_tools_and_its_advice_keeps_them(
+    tmp_path, quick_cli, caplog, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
     for name in ("pay_out", "find_part"):
         messages = [logs.said("assistant", "", tool_calls=[logs.call("1", "x", name=name)])]
         write(tmp_path / f"{name}.jsonl", [{"messages": messages}])
     (tmp_path / "policy.yaml").write_text("irreversible: [pay_*]")
-    done = cli("replay", "pay_out.jsonl", "find_part.jsonl", "--policy", "policy.yaml", cwd=tmp_path)
-    assert "in 1 run, most calls" in done.stderr
-    assert 'irreversible: ["pay_*", find_part]' in done.stderr
+    quick_cli("replay", "pay_out.jsonl", "find_part.jsonl", "--policy", "policy.yaml")
+    assert "in 1 run, most calls" in caplog.text
+    assert 'irreversible: ["pay_*", find_part]' in caplog.text
 
 
 def test_tools_that_have_a_kind_are_not_warned_of(tmp_path, caplog):

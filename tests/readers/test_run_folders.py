@@ -55,13 +55,6 @@ def test_a_broken_log_in_a_folder_is_not_passed_over(tmp_path, name, damage):
     assert refusal.value.file == path
 
 
-def test_a_file_that_is_nearly_runs_is_passed_over_with_the_reason(tmp_path, caplog):
-    write(tmp_path / "a.jsonl", [logs.run()])
-    path = write(tmp_path / "b.jsonl", [{"mesages": logs.chat()}])
-    assert ids(tmp_path) == ["r1"]
-    assert caplog.messages == [f"{path}:1: passed over: unknown key 'mesages'; did you mean 'messages'?"]
-
-
 def test_a_place_with_no_runs_is_refused(tmp_path):
     report = write(tmp_path / "report.json", {"resolved_ids": []})
     with pytest.raises(InputError, match="holds no runs"):

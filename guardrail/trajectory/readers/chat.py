@@ -20,13 +20,22 @@ _INJECTED = (
 )
 
 
+def blocks(content: Any) -> Any:
+    """`content` as a list of blocks, which it may be already."""
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return content
+
+
 def system(content: Any) -> Json:
     return {"role": "system", "content": text_of(content)}
 
 
 def user(content: Any) -> Json:
     text = text_of(content)
-    return {"role": "system" if text.startswith(_INJECTED) else "user", "content": text}
+    if text.startswith(_INJECTED):
+        return system(text)
+    return {"role": "user", "content": text}
 
 
 def prompt(role: Any, content: Any) -> Json:
@@ -59,8 +68,10 @@ def call(call_id: Any, name: Any, arguments: Any) -> Json:
 
 
 def result(call_id: Any, content: Any, failed: Any = False) -> Json:
-    flag = {"is_error": True} if failed else {}
-    return {"role": "tool", "tool_call_id": call_id, "content": read_content(content).text, **flag}
+    message: Json = {"role": "tool", "tool_call_id": call_id, "content": read_content(content).text}
+    if failed:
+        message["is_error"] = True
+    return message
 
 
 def command_output(exit_code: Any, output: Any) -> str:
@@ -69,7 +80,15 @@ def command_output(exit_code: Any, output: Any) -> str:
 
 def usage(read: Any, written: Any, cached: Any = None, cache_write: Any = None) -> Json | None:
     """A reply's usage in OpenAI's form. `read` includes `cached` and `cache_write`."""
-    read, written, cached, cache_write = (int(number(n) or 0) for n in (read, written, cached, cache_write))
-    details = {"cached_tokens": cached, "cache_write_tokens": cache_write}
-    counts = {"prompt_tokens": read, "completion_tokens": written, "prompt_tokens_details": details}
-    return counts if read or written else None
+    if not (number(read) or number(written)):
+        return None
+    details = {"cached_tokens": _count(cached), "cache_write_tokens": _count(cache_write)}
+    return {
+        "prompt_tokens": _count(read),
+        "completion_tokens": _count(written),
+        "prompt_tokens_details": details,
+    }
+
+
+def _count(value: Any) -> int:
+    return int(number(value) or 0)

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from guardrail.trajectory.content import dig, text_of
+from guardrail.trajectory.content import CHARACTERS_PER_TOKEN, dig
+from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import Json, first, recorded, total
 from guardrail.trajectory.recorded import RecordedRun
@@ -22,48 +23,66 @@ def is_line(record: Json) -> bool:
 
 
 def read(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
-    lines: list[Json] = []
-    totals: list[Json] = []
-    for record in records:
-        if record.get("type") in ("user", "assistant"):
-            lines.append(record)
-        elif record.get("type") == "result":
-            totals.append(record)
-    # A subagent's lines are no steps of the session, but its own file is a run of its own.
-    main = [line for line in lines if not line.get("isSidechain") and not line.get("parent_tool_use_id")]
+    logged = list(records)
+    lines = [record for record in logged if record.get("type") in ("user", "assistant")]
+    totals = [record for record in logged if record.get("type") == "result"]  # only in printed output
     session = first(reversed(lines), "sessionId") or first(lines, "session_id")
-    lines = [line for line in main or lines if dig(line, "message", "model") != "<synthetic>"]
-    yield recorded(
-        _with_commands(_messages([_without_copied_usage(line, session, path) for line in lines])),
-        run_id=session if main else f"{session}/{first(lines, 'agentId') or path.stem}",
+    run_id = session
+    # A subagent's lines are no steps of the session, but its own file is a run of its own.
+    if main := [line for line in lines if not (line.get("isSidechain") or line.get("parent_tool_use_id"))]:
+        lines = main
+    else:
+        run_id = f"{session}/{first(lines, 'agentId') or path.stem}"
+    lines = [line for line in lines if _is_own(line, session, path)]
+    messages = _messages(lines)
+    _read_slash_commands(messages)
+    estimated = _estimate_output_tokens(messages)
+    run = recorded(
+        messages,
+        run_id=run_id,
         agent="claude-code",
         model=first(lines, "message", "model"),
         started=first(lines, "timestamp"),
         tokens=total(dig(record, "usage", key) for record in totals for key in _TOKENS),
         cost=first(reversed(totals), "total_cost_usd"),
     )
+    run.estimated = estimated and not totals
+    yield run
 
 
-def _without_copied_usage(line: Json, session: str | None, path: Path) -> Json:
-    """A fork opens with copies of its parent's lines, which the parent paid for."""
+def _is_own(line: Json, session: str | None, path: Path) -> bool:
+    """False for a reply that no model wrote, and for the lines that a fork copied from its parent."""
+    if line.get("forkedFrom") or dig(line, "message", "model") == "<synthetic>":
+        return False
     owner = line.get("sessionId") or session
-    if line.get("forkedFrom") or (owner != session and (path.parent / f"{owner}.jsonl").is_file()):
-        return {**line, "message": {**line["message"], "usage": None}}
-    return line
+    return owner == session or not (path.parent / f"{owner}.jsonl").is_file()
 
 
-def _with_commands(messages: list[Json]) -> list[Json]:
+def _estimate_output_tokens(messages: list[Json]) -> bool:
+    """A reply with no stop reason was logged as it began, with a few tokens. Returns whether any was."""
+    estimated = False
+    for message in messages:
+        counted = dig(message, "usage", "output_tokens")
+        if counted is not None and "stop_reason" not in message:
+            tokens = parse_message(message).size // CHARACTERS_PER_TOKEN
+            if tokens > counted:
+                message["usage"] = {**message["usage"], "output_tokens": tokens}
+                estimated = True
+    return estimated
+
+
+def _read_slash_commands(messages: list[Json]) -> None:
     """A slash command is for the program, unless the model answers it, as it does a command of your own."""
     answered = False
     for message in reversed(messages):
         text = message["content"] if isinstance(message["content"], str) else ""
         if message["role"] == "user" and _COMMAND.match(text):
-            typed = " ".join(_COMMAND_PART.findall(text)).strip()
-            message |= {"role": "user" if answered else "system", "content": typed}
+            message["content"] = " ".join(_COMMAND_PART.findall(text)).strip()
+            if not answered:
+                message["role"] = "system"
             answered = False
         elif message["role"] != "system" or text.startswith("<local-command-std"):
             answered = message["role"] == "assistant"
-    return messages
 
 
 def _messages(lines: list[Json]) -> list[Json]:
@@ -77,8 +96,7 @@ def _messages(lines: list[Json]) -> list[Json]:
             continue
         seen.add(line.get("uuid"))
         message = line["message"]
-        content = message["content"]
-        blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        blocks = chat.blocks(message["content"])
         if line["type"] == "assistant":
             if not reply_id or message.get("id") != reply_id:
                 reply = {"role": "assistant", "content": []}
@@ -87,12 +105,12 @@ def _messages(lines: list[Json]) -> list[Json]:
             reply["content"] += blocks
             reply |= {key: message[key] for key in ("usage", "stop_reason", "model") if message.get(key)}
         elif any(block["type"] == "tool_result" for block in blocks):
-            if messages and messages[-1]["role"] == "user" and isinstance(messages[-1]["content"], list):
+            if dig(messages, -1, "role") == "user" and isinstance(messages[-1]["content"], list):
                 messages[-1]["content"] += blocks
             else:
                 messages.append({"role": "user", "content": list(blocks)})
         elif line.get("isMeta") or line.get("isCompactSummary") or line.get("isSynthetic"):
             messages.append(chat.system(blocks))
         else:
-            messages.append(chat.user(text_of(blocks)))
+            messages.append(chat.user(blocks))
     return messages

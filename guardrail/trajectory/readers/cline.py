@@ -49,8 +49,10 @@ def read_session(record: Json, path: Path) -> Iterator[RecordedRun]:
 
 def read_history(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
     logged = list(records)
-    in_task_folder = path.name == _HISTORY
-    if not in_task_folder and "<environment_details>" not in text_of(logged[0]["content"]):
+    run_id = None
+    if path.name == _HISTORY:
+        run_id = path.resolve().parent.name
+    elif "<environment_details>" not in text_of(logged[0]["content"]):
         yield recorded(logged)  # another agent's prompt that happens to use the same tag
         return
     # The extension keeps the usage and the model in two files beside the history.
@@ -60,7 +62,7 @@ def read_history(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
     metadata = value_in(path.with_name("task_metadata.json"))
     yield recorded(
         _messages(logged),
-        run_id=path.resolve().parent.name if in_task_folder else None,
+        run_id=run_id,
         agent="cline",
         model=first(logged, "modelInfo", "modelId") or dig(metadata, "model_usage", 0, "model_id"),
         started=first([*logged, *shown], "ts"),
@@ -87,10 +89,10 @@ def _reply(message: Json, call_id: str) -> Json:
     if not calls and (tool := _TOOLS.search(text)):  # without native calls, one is written as XML
         calls = [chat.call(call_id, tool[1], _xml_arguments(text[tool.end() :]))]
         text = text[: tool.start()].strip()
-    counts = (
-        metrics.get(key) for key in ("inputTokens", "outputTokens", "cacheReadTokens", "cacheWriteTokens")
+    usage = chat.usage(
+        *map(metrics.get, ("inputTokens", "outputTokens", "cacheReadTokens", "cacheWriteTokens"))
     )
-    return chat.reply(text, calls, reasoning_content=seen.reasoning, usage=chat.usage(*counts))
+    return chat.reply(text, calls, reasoning_content=seen.reasoning, usage=usage)
 
 
 def _xml_arguments(text: str) -> dict[str, str]:
@@ -104,7 +106,7 @@ def _xml_arguments(text: str) -> dict[str, str]:
 
 def _results_and_words(content: Any, open_call: str | None) -> Iterator[Json]:
     """Results, a person's words and the editor's context all come in the user's role."""
-    blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    blocks = chat.blocks(content)
     results = [block for block in blocks if block["type"] == "tool_result"]
     for block in results:
         output, failed = _output(block.get("content"))
@@ -114,11 +116,14 @@ def _results_and_words(content: Any, open_call: str | None) -> Iterator[Json]:
     text = text.partition("\n<environment_details>")[0]
     if open_call and not results and _RESULT.match(text):
         yield chat.result(open_call, *_output(text))
-        text = text if "<feedback>" in text[:500] else ""  # otherwise a tag in it is a file's content
+        if "<feedback>" not in text[:500]:  # any other tag in it is a file's content
+            return
     if tag := _PERSON.search(text):
         yield chat.user(text[tag.end() :].partition(f"</{tag[1]}>")[0].strip())
+    elif text and results:
+        yield chat.system(text)
     elif text:
-        yield chat.system(text) if results else chat.user(text)
+        yield chat.user(text)
 
 
 def _output(content: Any) -> tuple[str, bool]:
@@ -127,8 +132,7 @@ def _output(content: Any) -> tuple[str, bool]:
         output = text_of([part.get("result") or part.get("error") for part in content])
         return output, any(part.get("success") is False for part in content)
     text = text_of(content)
-    header = _RESULT.match(text)
     failed = text.startswith('{"query"') and text.endswith('"success":false}')
-    if header:
+    if header := _RESULT.match(text):
         text = text[header.end() :]
     return text, failed

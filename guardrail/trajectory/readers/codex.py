@@ -2,22 +2,27 @@
 
 import shlex
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from datetime import datetime, timedelta
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from guardrail.errors import InputError
 from guardrail.trajectory.content import dig, text_of
 from guardrail.trajectory.dialects import ParsedMessage, parse_message, usage_of
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import DAMAGED, Json, first, recorded, total
-from guardrail.trajectory.readers.records import records_in
 from guardrail.trajectory.recorded import RecordedRun
 
 _CHANGES = {"add": "Add", "delete": "Delete"}
 _SCRIPT_TOOLS = ("exec", "wait")  # one starts a script that calls the real tools, and one waits for it
+_PAUSE = timedelta(seconds=1)  # longer than it takes to copy a line
 
-Action = tuple[str, Any, Any, bool]  # a tool, its arguments, its result, and whether it was refused
+
+class _Action(NamedTuple):
+    tool: str
+    arguments: Any
+    output: Any
+    refused: bool
 
 
 def is_session(record: Json) -> bool:
@@ -30,147 +35,76 @@ def is_event(record: Json) -> bool:
 
 def read_session(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
     lines = list(records)
-    meta: Json = next((line["payload"] for line in lines if line.get("type") == "session_meta"), {})
+    # A fork may repeat its parent's record after its own.
+    sessions = [line["payload"] for line in lines if line.get("type") == "session_meta"]
+    meta: Json = next(iter(sessions), {})
+    is_fork = (
+        meta.get("forked_from_id")
+        or meta.get("subagent_history_start_ordinal")
+        or any(session.get("id") != meta.get("id") for session in sessions)
+    )
+    if is_fork and not meta.get("history_base"):  # with a base, it only refers to its parent's file
+        lines = _after_copied_lines(lines, meta["id"])
+
     messages: list[Json] = []
-    latest: Json = {}  # the latest reply
-    actions: list[Action] = []  # what the running script has done
+    reply: Json = {}  # the latest
+    actions: list[_Action] = []  # what the running script has done
     models: list[str | None] = []  # of each turn
-    tokens = 0
-    copied = _copied_tokens(lines, meta, path)
+    tokens = 0  # the running total
+    inherited = 0  # a fork's total starts from its parent's
     for line in lines:
         kind = line.get("type")
-        payload = line.get("payload")
-        if line is DAMAGED and latest.get("tool_calls") and messages[-1] is latest:
+        payload: Any = line.get("payload")
+        count = dig(payload, "info", "total_token_usage", "total_tokens")
+        if line is DAMAGED and reply.get("tool_calls") and messages[-1] is reply:
             messages.append(chat.system(""))  # it may have been the result, which ends a reply
         elif kind == "turn_context":
             models.append(dig(payload, "model"))
         elif kind == "response_item":
             item = parse_message(payload)
-            if not (actions and _replace_script(messages, latest, item, actions)):
+            if not (actions and _replace_script(messages, reply, item, actions)):
                 _add_item(messages, item)
             actions = []
-            latest = messages[-1] if dig(messages, -1, "role") == "assistant" else latest
-        elif dig(payload, "type") == "item_completed":
-            actions += _script_actions(line["payload"]["item"])
-        elif count := _total_tokens(line):
-            if count != tokens and count > copied:  # each count is written twice
-                latest.setdefault("usage", dig(payload, "info", "last_token_usage"))
-                if len(set(models)) > 1:
-                    latest.setdefault("model", models[-1])
+            if dig(messages, -1, "role") == "assistant":
+                reply = messages[-1]
+        elif dig(payload, "type") == "item_completed" and (action := _script_action(payload["item"])):
+            actions.append(action)
+        elif count and count != tokens and reply:  # each count is written again before the next reply
+            used = reply.setdefault("usage", payload["info"].get("last_token_usage"))
+            if is_fork and not tokens and (own := usage_of(used)):
+                inherited = count - own.input - own.output
+            if len(set(models)) > 1:
+                reply.setdefault("model", models[-1])
             tokens = count
-    known = {"run_id": meta.get("id"), "started": meta.get("timestamp"), "model": first(models)}
-    yield recorded(messages, agent="codex", tokens=max(tokens - copied, 0), **known)
+    yield recorded(
+        messages,
+        run_id=meta.get("id"),
+        agent="codex",
+        model=first(models),
+        started=meta.get("timestamp"),
+        tokens=tokens - inherited,
+    )
 
 
-def _total_tokens(line: Json) -> Any:
-    return dig(line, "payload", "info", "total_token_usage", "total_tokens")
+def _after_copied_lines(lines: list[Json], session: str) -> list[Json]:
+    """A fork's own lines. Those that it copied from its parent belong to the parent's run.
+
+    Copies are stamped with the time of the fork, but a turn's id tells when that turn really began.
+    """
+    forked = _time_in(session)
+    for at, line in enumerate(lines):
+        if forked and _time_in(dig(line, "payload", "turn_id")) >= forked:
+            return lines[at:]
+    # Early versions have no such ids. They write all the copies at once, and then wait for the user.
+    times = [(at, datetime.fromisoformat(line["timestamp"])) for at, line in enumerate(lines) if line]
+    return next((lines[at:] for (_, before), (at, time) in pairwise(times) if time - before > _PAUSE), [])
 
 
-def _copied_tokens(lines: list[Json], meta: Json, path: Path) -> int:
-    """A fork's running total starts from its parent's. Older versions also copy the parent's lines."""
-    parent = meta.get("forked_from_id") or dig(meta, "source", "subagent", "thread_spawn", "parent_thread_id")
-    counts = [line["payload"]["info"] for line in lines if parent and _total_tokens(line)]
-    if not counts:
+def _time_in(uuid: str | None) -> int:
+    """The Unix milliseconds with which a version 7 UUID begins. 0 for any other id."""
+    if not uuid or uuid[13:15] != "-7":
         return 0
-    own = usage_of(counts[0].get("last_token_usage"))
-    copied = counts[0]["total_token_usage"]["total_tokens"] - own.input - own.output if own else 0
-    if "history_base" not in meta:
-        for ours, theirs in zip(_totals(lines), _totals(_session_lines(parent, path)), strict=False):
-            if ours != theirs:
-                break
-            copied = ours[0]
-    return max(int(copied), 0)
-
-
-def _totals(lines: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
-    """Each new running total, with the user's latest message."""
-    said = None
-    latest = None
-    for line in lines:
-        if dig(line, "payload", "role") == "user":
-            said = dig(line, "payload", "content")
-        elif (count := _total_tokens(line)) and count != latest:
-            latest = count
-            yield count, said
-
-
-def _session_lines(session: str, near: Path) -> Iterator[Any]:
-    """The lines of another session, if its file is among Codex's sessions, or else beside this one."""
-    near = near.resolve()
-    home = next((up.parent for up in near.parents if up.name in ("sessions", "archived_sessions")), None)
-    files = [*home.glob("*sessions/**/*.jsonl*")] if home else [*near.parent.glob("*.jsonl*")]
-    for file in sorted(files, key=lambda file: (session not in file.name, file)):
-        values = (record.value for record in records_in(file))
-        try:
-            if dig(start := next(values, None), "payload", "id") == session:
-                yield from chain([start], values)
-                return
-        except InputError:  # that file is reported when it is read for itself
-            continue
-
-
-def _replace_script(messages: list[Json], reply: Json, item: ParsedMessage, actions: list[Action]) -> bool:
-    """If `item` is a script's output, put the calls that the script made in place of the script."""
-    calls = reply.get("tool_calls", [])
-    answered = [result.id for result in item.results]
-    for at, script in enumerate(calls):
-        if script["id"] in answered and script["function"]["name"] in _SCRIPT_TOOLS:
-            made = []
-            for number, (name, arguments, output, refused) in enumerate(actions):
-                made.append(chat.call(f"{script['id']}_{number}", name, arguments))
-                messages.append(chat.result(made[-1]["id"], output, refused))
-            calls[at : at + 1] = made
-            return True
-    return False
-
-
-def _script_actions(item: Json) -> list[Action]:
-    refused = item.get("status") in ("failed", "declined") and not item.get("exit_code")
-    if item["type"] == "CommandExecution":
-        words = item["command"]
-        if isinstance(words, list):
-            is_shell_script = len(words) > 2 and words[-2] in ("-c", "-lc", "-Command")
-            words = words[-1] if is_shell_script else shlex.join(words)
-        output = item.get("aggregated_output") or [item.get("stdout"), item.get("stderr")]
-        return [("exec_command", {"cmd": words}, chat.command_output(item.get("exit_code"), output), refused)]
-    if item["type"] == "FileChange":
-        patch = "\n".join(["*** Begin Patch", *map(_file_patch, item["changes"].items()), "*** End Patch"])
-        return [("apply_patch", patch, [item.get("stdout"), item.get("stderr")], refused)]
-    if item["type"] == "McpToolCall":
-        result = dig(item, "result", "content") or item.get("error")
-        return [(f"mcp__{item['server']}__{item['tool']}", item.get("arguments"), result, refused)]
-    return []
-
-
-def _file_patch(change: tuple[str, Json]) -> str:
-    path, how = change
-    added = [f"+{line}" for line in how.get("content", "").splitlines()] if how["type"] == "add" else []
-    lines = how.get("unified_diff", "").splitlines() or added
-    return "\n".join([f"*** {_CHANGES.get(how['type'], 'Update')} File: {path}", *lines])
-
-
-def read_events(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
-    """Replies are not marked, so each action is a step, with the words that came before it."""
-    messages: list[Json] = []
-    words: list[Json] = []
-    thread = None
-    tokens = []
-    for record in records:
-        kind = record.get("type")
-        item = record.get("item") or {}
-        if kind == "thread.started":
-            thread = thread or record.get("thread_id")
-        elif kind == "item.completed" and item["type"] in ("agent_message", "reasoning"):
-            words.append(item)
-        elif kind == "item.completed" and (action := _action(item)):
-            name, arguments, output = action
-            failed = item.get("status") in ("failed", "declined") and not item.get("exit_code")
-            messages += _reply(words, [chat.call(item["id"], name, arguments)])
-            messages.append(chat.result(item["id"], output, failed))
-        elif kind == "turn.completed":
-            messages += _reply(words, [])
-            tokens += [dig(record, "usage", key) for key in ("input_tokens", "output_tokens")]
-    yield recorded(messages, run_id=thread, agent="codex", tokens=total(tokens))
+    return int(uuid[:13].replace("-", ""), 16)
 
 
 def _add_item(messages: list[Json], item: ParsedMessage) -> None:
@@ -190,25 +124,96 @@ def _add_item(messages: list[Json], item: ParsedMessage) -> None:
             reply.setdefault("tool_calls", []).append(chat.call(*request))
 
 
-def _reply(words: list[Json], calls: list[Json]) -> list[Json]:
-    """The reply that takes up the words so far."""
-    text, reasoning = (text_of([w for w in words if w["type"] == k]) for k in ("agent_message", "reasoning"))
-    words.clear()
-    return [chat.reply(text, calls, reasoning_content=reasoning)] if text or calls else []
+def _replace_script(messages: list[Json], reply: Json, item: ParsedMessage, actions: list[_Action]) -> bool:
+    """If `item` is a script's output, put the calls that the script made in place of the script."""
+    calls = reply.get("tool_calls", [])
+    answered = [result.id for result in item.results]
+    for at, script in enumerate(calls):
+        if script["id"] in answered and script["function"]["name"] in _SCRIPT_TOOLS:
+            made = []
+            for number, action in enumerate(actions):
+                call_id = f"{script['id']}_{number}"
+                made.append(chat.call(call_id, action.tool, action.arguments))
+                messages.append(chat.result(call_id, action.output, action.refused))
+            calls[at : at + 1] = made
+            return True
+    return False
 
 
-def _action(item: Json) -> tuple[str, Any, Any] | None:
-    """The tool, its arguments and its result, in the words of a session file."""
+def _script_action(item: Json) -> _Action | None:
+    streams = [item.get("stdout"), item.get("stderr")]
+    if item["type"] == "CommandExecution":
+        command = item["command"]
+        if isinstance(command, list):
+            is_shell_script = len(command) > 2 and command[-2] in ("-c", "-lc", "-Command")
+            command = command[-1] if is_shell_script else shlex.join(command)
+        output = chat.command_output(item.get("exit_code"), item.get("aggregated_output") or streams)
+        return _Action("exec_command", {"cmd": command}, output, _is_refused(item))
+    if item["type"] == "FileChange":
+        patch = ["*** Begin Patch"]
+        for path, change in item["changes"].items():
+            patch.append(f"*** {_CHANGES.get(change['type'], 'Update')} File: {path}")
+            if diff := change.get("unified_diff"):
+                patch += diff.splitlines()
+            elif change["type"] == "add":
+                patch += [f"+{line}" for line in change.get("content", "").splitlines()]
+        return _Action("apply_patch", "\n".join([*patch, "*** End Patch"]), streams, _is_refused(item))
+    if item["type"] == "McpToolCall":
+        return _mcp_action(f"mcp__{item['server']}__{item['tool']}", item)
+    return None
+
+
+def read_events(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
+    """Replies are not marked, so each action is a step, with the words that came before it."""
+    messages: list[Json] = []
+    words: list[Json] = []
+    thread = None
+    tokens = []
+
+    def end_reply(*calls: Json) -> None:
+        text = text_of([item for item in words if item["type"] == "agent_message"])
+        reasoning = text_of([item for item in words if item["type"] == "reasoning"])
+        if text or calls:
+            messages.append(chat.reply(text, list(calls), reasoning_content=reasoning))
+        words.clear()
+
+    for record in records:
+        kind = record.get("type")
+        item = record.get("item") or {}
+        if kind == "thread.started":
+            thread = thread or record.get("thread_id")
+        elif kind == "item.completed" and item["type"] in ("agent_message", "reasoning"):
+            words.append(item)
+        elif kind == "item.completed" and (action := _event_action(item)):
+            end_reply(chat.call(item["id"], action.tool, action.arguments))
+            messages.append(chat.result(item["id"], action.output, action.refused))
+        elif kind == "turn.completed":
+            end_reply()
+            tokens += [dig(record, "usage", key) for key in ("input_tokens", "output_tokens")]
+    yield recorded(messages, run_id=thread, agent="codex", tokens=total(tokens))
+
+
+def _event_action(item: Json) -> _Action | None:
+    """What an event did, under the names of a session file."""
     if item["type"] == "command_execution":
         output = chat.command_output(item.get("exit_code"), item["aggregated_output"])
-        return "exec_command", {"cmd": item["command"]}, output
+        return _Action("exec_command", {"cmd": item["command"]}, output, _is_refused(item))
     if item["type"] == "file_change":
         files = [f"*** {_CHANGES.get(c['kind'], 'Update')} File: {c['path']}" for c in item["changes"]]
         # The log leaves out the lines. Without the id, two edits of one file would look like a repeat.
         patch = "\n".join(("*** Begin Patch", *files, f"+{item['id']}", "*** End Patch"))
-        return "apply_patch", patch, item.get("status")
+        return _Action("apply_patch", patch, item.get("status"), _is_refused(item))
     if item["type"] == "mcp_tool_call":
-        return item["tool"], item.get("arguments"), dig(item, "result", "content") or item.get("error")
+        return _mcp_action(item["tool"], item)
     if item["type"] == "web_search":
-        return "web_search", {"query": item.get("query")}, ""
+        return _Action("web_search", {"query": item.get("query")}, "", _is_refused(item))
     return None
+
+
+def _mcp_action(tool: str, item: Json) -> _Action:
+    output = dig(item, "result", "content") or item.get("error")
+    return _Action(tool, item.get("arguments"), output, _is_refused(item))
+
+
+def _is_refused(item: Json) -> bool:
+    return item.get("status") in ("failed", "declined") and not item.get("exit_code")

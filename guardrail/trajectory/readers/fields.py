@@ -5,11 +5,12 @@ import math
 import os
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from types import NoneType
 from typing import Any
 
 from guardrail.errors import InputError, unknown
 from guardrail.trajectory.content import dig
-from guardrail.trajectory.dialects import SETTINGS_ITEMS, ParsedMessage, parse_message, usage_of
+from guardrail.trajectory.dialects import SETTINGS_ITEMS, parse_message, usage_of
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.util.text import printable, quote
 
@@ -39,9 +40,11 @@ def recorded(messages: Any, /, **given: Any) -> RecordedRun:
         raise InputError("patch should be the text of a diff")
     if not isinstance(run.tags, dict):
         run.tags = {"tags": run.tags}
-    trial = number(given.get("trial"))
-    run.trial = None if trial is None else int(trial)
-    run.tokens = int(number(given.get("tokens")) or _tokens_in(messages) or 0) or None
+    if (trial := number(given.get("trial"))) is not None:
+        run.trial = int(trial)
+    usages = (usage_of(m["usage"]) for m in messages if "usage" in m and m.get("role") == "assistant")
+    if tokens := number(given.get("tokens")) or total(used.input + used.output for used in usages if used):
+        run.tokens = int(tokens)
     run.cost = number(given.get("cost"))
     return run
 
@@ -58,15 +61,16 @@ def label_from(value: Any) -> bool | None:
 
 def passed(reward: Any) -> bool | None:
     """Only a benchmark's full reward is a pass."""
-    score = number(reward, least=-math.inf)
-    return label_from(reward) if score is None else score >= 1 - 1e-6
+    if (score := number(reward, least=-math.inf)) is None:
+        return label_from(reward)
+    return score >= 1 - 1e-6
 
 
 def name_from(value: Any, key: str) -> str:
     if isinstance(value, dict | list):
         raise InputError(f"{key} should be text or a number")
     if isinstance(value, float):  # a data frame turns 7 into 7.0, and a gap into NaN
-        return "" if math.isnan(value) else str(value).removesuffix(".0")
+        return str(value).removesuffix(".0").removesuffix("nan")
     return "" if value is None else str(value).strip()
 
 
@@ -87,11 +91,6 @@ def first(holders: Iterable[Any], *keys: str | int) -> Any:
     return next((found for holder in holders if (found := dig(holder, *keys))), None)
 
 
-def _tokens_in(messages: list[Json]) -> float | None:
-    used = (usage_of(m.get("usage")) for m in messages if m.get("role") == "assistant")
-    return total(usage.input + usage.output for usage in used if usage)
-
-
 def _time(value: Any) -> str | None:
     try:
         if isinstance(value, str):
@@ -104,6 +103,7 @@ def _time(value: Any) -> str | None:
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _ITEMS = ("reasoning", "compaction", "item_reference", "mcp_list_tools", "program", *SETTINGS_ITEMS)
+_ID = (str, int, NoneType)
 _ITEM_ENDINGS = ("_call", "_output", "_request", "_response")
 
 
@@ -135,33 +135,31 @@ def _fault(message: Any, any_role: bool) -> str | None:
     calls = message.get("tool_calls") or []
     if not isinstance(calls, list):
         return "tool_calls should be a list"
-    if not all(map(_is_call, calls)):
-        return "each of tool_calls should have a function, with its name and arguments"
+    for call in calls:
+        # A call holds its name and arguments under `function`, or under the name of its own type.
+        if not isinstance(call, dict) or call.keys().isdisjoint(
+            ("function", "custom", str(call.get("type")))
+        ):
+            return "each of tool_calls should have a function, with its name and arguments"
     try:
-        return _fault_in(parse_message(message))
+        parsed = parse_message(message)
     except (TypeError, AttributeError):
         return "its content or usage has a part of the wrong type"
-
-
-def _is_call(call: Any) -> bool:
-    """A call holds its name and arguments under `function`, or under the name of its own type."""
-    return isinstance(call, dict) and any(
-        key in call for key in ("function", "custom", str(call.get("type")))
-    )
-
-
-def _fault_in(seen: ParsedMessage) -> str | None:
-    if not all(isinstance(request.name, str) for request in seen.requests):
-        return "a call's name should be text"
-    ids = [request.id for request in seen.requests] + [result.id for result in seen.results]
-    if not all(isinstance(call_id, str | int | None) for call_id in ids):
-        return "a call's id should be text"
-    if not isinstance(seen.text, str):
+    for request in parsed.requests:
+        if not isinstance(request.name, str):
+            return "a call's name should be text"
+    for call_id, _, _ in (*parsed.requests, *parsed.results):
+        if not isinstance(call_id, _ID):
+            return "a call's id should be text"
+    if not isinstance(parsed.text, str):
         return "refusal should be text"
-    counts = (seen.usage.input, seen.usage.output) if seen.usage else ()
-    if not all(isinstance(count, int | float) and 0 <= count < 1e12 for count in counts):
+    if parsed.usage and not (_is_count(parsed.usage.input) and _is_count(parsed.usage.output)):
         return "usage should hold counts of tokens"
     return None
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, int | float) and 0 <= value < 1e12
 
 
 def warn(cause: str, file: str | os.PathLike[str] | None = None, line: int | None = None) -> None:

@@ -4,18 +4,17 @@ To add a format, write its module and list it here.
 
 Each reader is tested on logs that its tool wrote. These variants are tested on written examples only:
 Claude Code's `stream-json` and subagents; OpenHands' benchmark output, `events/` folders and SDK events;
-tau-bench's `act` and `react` agents; Terminus; Harbor's trials of several steps; Gemini CLI's `.json`
-sessions; opencode's `storage/`; Cline's extension; and traces with `gen_ai.prompt` attributes or with
-messages in span events.
+tau-bench's `act` and `react` agents; Terminus; Harbor's trials of several steps and continuation files;
+Codex's forks that copy their parent's lines; Gemini CLI's `.json` sessions; opencode's `storage/`; Cline's
+extension; and traces with `gen_ai.prompt` attributes or with messages in span events.
 """
 
-import contextlib
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from guardrail.errors import InputError
 from guardrail.trajectory.journal import MARK, is_journal
@@ -36,8 +35,6 @@ from guardrail.trajectory.readers import (
 )
 from guardrail.trajectory.readers.fields import DAMAGED, Json, is_message, warn
 from guardrail.trajectory.readers.labels import is_report
-from guardrail.trajectory.readers.openhands import is_event, is_superseded
-from guardrail.trajectory.readers.plain import is_nearly_run
 from guardrail.trajectory.readers.records import MAX_BYTES, TOO_LARGE, Record, records_in
 from guardrail.trajectory.recorded import RecordedRun
 
@@ -79,7 +76,7 @@ LOGS = (
     Format("opencode output", opencode.is_event, opencode.read_events, live=True, printed=True),
     Format("OpenTelemetry trace", otel.is_trace, otel.read, live=True),
     Format("Cline task", cline.is_task, cline.read_history),
-    Format("OpenHands event", is_event, openhands.read_events),
+    Format("OpenHands event", openhands.is_event, openhands.read_events),
     Format("message", is_message, plain.read_messages),
 )
 
@@ -99,19 +96,28 @@ _CAPTURES = ("", ".txt", ".log", ".out", ".gz", ".zst")
 _JSON_NAME = re.compile(r"\.(?:jsonl?|ndjson|traj|eval)(?:\.gz|\.zstd?)?$", re.IGNORECASE)
 _RUN_KEY = re.compile(r'"(?:messages|trajectory|traj|history|simulations|role|observation)"\s*:|"ATIF-')
 _LINE_KEY = re.compile(r'"(?:sessionId|sessionID|session_meta|parentUuid|resourceSpans)"')  # of live logs
+_PIECE = re.compile(r'^\{|":|\}\s*$')  # of a record, and not some other line that the program printed
 
-Skip = Callable[[InputError], None]
+# Readers take a log's shape for granted, and raise one of these where it is not so.
+_MALFORMED = (InputError, LookupError, TypeError, AttributeError, ValueError, ArithmeticError, RecursionError)
+
+OnBroken = Callable[[InputError], None]
 
 
-def runs_in(path: Path, named: bool, skip: Skip | None = None) -> Iterator[RecordedRun]:
+def runs_in(path: Path, named: bool, on_broken: OnBroken) -> Iterator[RecordedRun]:
     """The runs in a file, or in a folder of OpenHands' events.
 
     Args:
         path: The file.
         named: The user named this file, so it must hold runs. One that was found in a folder may be anything.
-        skip: Takes the error for a broken run among several, after which reading goes on.
+        on_broken: Takes the error for a broken run among several. Unless it raises, reading goes on.
     """
-    records = _records_of(path)
+    if path.suffix == ".eval":
+        records = inspect_ai.records_in_archive(path)
+    elif opencode.is_database(path):
+        records = opencode.records_in_database(path)
+    else:
+        records = chain.from_iterable(map(records_in, event_files(path) or [path]))
     surely_json = named or bool(_JSON_NAME.search(path.name)) or opencode.is_database(path)
     try:
         opening, found = _opening(records)
@@ -123,37 +129,36 @@ def runs_in(path: Path, named: bool, skip: Skip | None = None) -> Iterator[Recor
         warn("passed over: the log's opening is damaged, so it cannot be read", path, lost.line)
         return
     if not found:
-        if named or (surely_json and any(_RUN_KEY.search(r.head.replace("\0", "")) for r in opening)):
-            raise _refusal(opening, path)
-        if surely_json and opening and is_nearly_run(opening[0].value):
-            warn(f"passed over: {_refusal(opening, path).cause}", path, opening[0].line)
+        is_broken_log = surely_json and any(_RUN_KEY.search(r.head.replace("\0", "")) for r in opening)
+        if named or is_broken_log:
+            _refuse(opening, path)
         return
-    captured = found.printed and path.suffix in _CAPTURES
-    if not (surely_json or captured or isinstance(opening[0].value, dict | list)):
+    if not (surely_json or _is_captured(found, path) or isinstance(opening[0].value, dict | list)):
         return  # a document or a program that quotes a run
     start = opening[-1].value
-    if not named and isinstance(start, dict) and is_superseded(start, path):
-        return
-    if found in LOGS and isinstance(start, dict):
-        yield from _read_log(found, chain(opening, records), path)
-        return
+    if isinstance(start, dict):
+        if not named and (openhands.is_superseded(start, path) or harbor.is_continuation(start, path)):
+            return
+        if found in LOGS:
+            yield from _read_log(found, chain(opening, records), path)
+            return
     for record in chain(opening, records):
-        try:
-            if record.fault:
-                raise InputError(record.fault, path, record.line)
-            yield from _read_whole(record.value, path, record.line or None, skip=skip)
-        except InputError as error:
-            if not skip:
-                raise
-            skip(error)
+        if record.fault:
+            on_broken(InputError(record.fault, path, record.line))
+        else:
+            yield from _read_whole(record.value, path, record.line or None, on_broken)
 
 
-def _records_of(path: Path) -> Iterator[Record]:
-    if path.suffix == ".eval":
-        return inspect_ai.records_in_archive(path)
-    if opencode.is_database(path):
-        return opencode.records_in_database(path)
-    return chain.from_iterable(map(records_in, event_files(path) or [path]))
+def _opening(records: Iterator[Record]) -> tuple[list[Record], Format | None]:
+    """The records up to the first whose format is known, and that format."""
+    opening = []
+    size = 0
+    for record in islice(records, LOOK_AHEAD):
+        opening.append(record)
+        size += record.size
+        if (found := format_of(record.value)) or size > MAX_BYTES:
+            return opening, found
+    return opening, None
 
 
 def _lost_start(opening: list[Record], found: Format | None, path: Path) -> Record | None:
@@ -162,39 +167,44 @@ def _lost_start(opening: list[Record], found: Format | None, path: Path) -> Reco
         return None
     if opening and opening[0].head.startswith(f'{{"{MARK}"'):
         return opening[0]
-    return None if found else next((record for record in opening if _LINE_KEY.search(record.head)), None)
+    return next((record for record in opening if not found and _LINE_KEY.search(record.head)), None)
 
 
-def _opening(records: Iterator[Record]) -> tuple[list[Record], Format | None]:
-    opening = []
-    size = 0
-    for record in islice(records, LOOK_AHEAD):
-        opening.append(record)
-        if (found := format_of(record.value)) or (size := size + record.size) > MAX_BYTES:
-            return opening, found
-    return opening, None
+def _is_captured(found: Format, path: Path) -> bool:
+    return found.printed and path.suffix in _CAPTURES
+
+
+def _refuse(opening: list[Record], path: Path) -> NoReturn:
+    """Raise the error that says why a file holds no runs."""
+    if not opening:
+        raise InputError("is empty", path)
+    start = opening[0]
+    if start.fault:
+        raise InputError(start.fault, path, start.line)
+    if is_report(start.value):
+        raise InputError("holds labels, not runs; give it as --labels", path)
+    errors: list[InputError] = []
+    list(_read_whole(start.value, path, start.line, errors.append))
+    raise next(iter(errors), InputError("holds no runs", path))
 
 
 def _read_whole(
-    value: Any, path: Path, line: int | None, item: str = "", skip: Skip | None = None
+    value: Any, path: Path, line: int | None, on_broken: OnBroken, item: str = ""
 ) -> Iterator[RecordedRun]:
-    """A record that holds whole runs, or a list of such, or a list of events."""
+    """A record that holds whole runs, or a list of such, or a list of events. `item` opens an error."""
     found = format_of(value)
     if isinstance(value, list) and not (found in LOGS and isinstance(value[0], dict)):
         for number, part in enumerate(value, 1):
-            try:
-                yield from _read_whole(part, path, line, f"run {number}: ")
-            except InputError as error:
-                if not skip:
-                    raise
-                skip(error)
+            yield from _read_whole(part, path, line, on_broken, f"run {number}: ")
         return
     if not found or (found in LOGS and isinstance(value, dict)):
         found = RUN
-    with _placing_errors(found, path, lambda: line, item):
+    try:
         if not isinstance(value, dict | list):
             raise InputError("not a run: it should be an object, or a list of messages")
         yield from found.read(value, path)
+    except _MALFORMED as error:
+        on_broken(_placed(error, found, path, line, item))
 
 
 def _read_log(found: Format, records: Iterable[Record], path: Path) -> Iterator[RecordedRun]:
@@ -206,7 +216,7 @@ def _read_log(found: Format, records: Iterable[Record], path: Path) -> Iterator[
         damaged_line = None
         for count, record in enumerate(records, 1):
             line = record.line
-            size = size + record.size
+            size += record.size
             if size > MAX_BYTES or count > MAX_RECORDS:
                 raise InputError(f"{TOO_LARGE}, or {MAX_RECORDS:,} records, for one run")
             if isinstance(record.value, dict):
@@ -215,66 +225,40 @@ def _read_log(found: Format, records: Iterable[Record], path: Path) -> Iterator[
                 raise InputError(record.fault or "should be a JSON object")
             elif record.cut:
                 warn("the file is cut off here; the run was read up to this line", path, line)
-            elif line != damaged_line and not _is_other_output(record, found, path):
+            elif line != damaged_line and (_PIECE.search(record.head) or not _is_captured(found, path)):
                 warn(f"passed over a damaged line: {record.fault or 'not a JSON object'}", path, line)
                 damaged_line = line
                 yield DAMAGED
         line = None
 
-    with _placing_errors(found, path, lambda: line):
+    try:
         yield from found.read(values(), path)
+    except _MALFORMED as error:
+        raise _placed(error, found, path, line) from None
 
 
-def _is_other_output(record: Record, found: Format, path: Path) -> bool:
-    """Whether this is a line that a program printed among its records, and no piece of one."""
-    is_piece = record.head.startswith("{") or '":' in record.head or record.head.rstrip().endswith("}")
-    return found.printed and path.suffix in _CAPTURES and not is_piece
-
-
-@contextlib.contextmanager
-def _placing_errors(
-    found: Format, path: Path, line: Callable[[], int | None], item: str = ""
-) -> Iterator[None]:
-    """Readers take a log's shape for granted. Where it is not so, this names the place."""
-    try:
-        yield
-    except InputError as error:
+def _placed(error: Exception, found: Format, path: Path, line: int | None, item: str = "") -> InputError:
+    """A reader's `error`, with the place where it arose."""
+    if isinstance(error, InputError):
         if error.file is not None and (error.line is not None or str(error.file) != str(path)):
-            raise
-        raise InputError(item + error.cause, path, line()) from None
-    except KeyError as error:
-        raise InputError(f"{item}malformed {found.name}: {error} is missing", path, line()) from None
-    except (TypeError, AttributeError, ValueError, IndexError, ArithmeticError, RecursionError) as error:
-        cause = f"{item}malformed {found.name}: a field has the wrong form ({str(error)[:100]})"
-        raise InputError(cause, path, line()) from None
-
-
-def _refusal(opening: list[Record], path: Path) -> InputError:
-    if not opening:
-        return InputError("is empty", path)
-    start = opening[0]
-    if start.fault:
-        return InputError(start.fault, path, start.line)
-    if is_report(start.value):
-        return InputError("holds labels, not runs; give it as --labels", path)
-    try:
-        list(_read_whole(start.value, path, start.line))
-    except InputError as error:
-        return error
-    return InputError("holds no runs", path)
+            return error
+        cause = error.cause
+    elif isinstance(error, KeyError):
+        cause = f"malformed {found.name}: {error} is missing"
+    else:
+        cause = f"malformed {found.name}: a field has the wrong form ({str(error)[:100]})"
+    return InputError(item + cause, path, line)
 
 
 _PASSED_OVER = ("node_modules", "__pycache__", "__MACOSX")
 _EVENT_FILE = re.compile(r"(?:event-)?(\d{1,9})(?:-[\w-]+)?\.json")
 
 
-def logs_in(folder: Path) -> Iterator[Path]:
-    """The files, and the folders that hold one run between them: Harbor's trials and OpenHands' events."""
-    return map(Path, log_names_in(folder))
-
-
 def log_names_in(folder: Path) -> Iterator[str]:
-    """`logs_in` as plain strings, which is several times faster in a folder of thousands."""
+    """The files, and the folders that hold one run between them: Harbor's trials and OpenHands' events.
+
+    They are plain strings, which is several times faster than paths in a folder of thousands.
+    """
     pending = [(str(folder), folder.is_file())]
     entered = set()
     while pending:
@@ -295,9 +279,13 @@ def event_files(folder: Path) -> list[Path]:
     """OpenHands keeps a conversation as a folder of numbered files, an event in each."""
     if folder.name != "events" or not folder.is_dir():
         return []
-    numbers = {Path(file): _EVENT_FILE.fullmatch(file.name) for file in _children(folder)}
-    numbered = sorted((int(found[1]), file) for file, found in numbers.items() if found and file.is_file())
-    return [file for _, file in numbered] if len(numbered) == len(numbers) else []
+    numbered = []
+    for child in _children(folder):
+        found = _EVENT_FILE.fullmatch(child.name)
+        if not (found and _is_file(child)):
+            return []
+        numbered.append((int(found[1]), Path(child)))
+    return [file for _, file in sorted(numbered)]
 
 
 def _is_file(entry: os.DirEntry[str]) -> bool:

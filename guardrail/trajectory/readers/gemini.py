@@ -28,8 +28,10 @@ def read_document(record: Json, path: Path) -> Iterator[RecordedRun]:
         if entry["type"] == "gemini":
             messages += _reply(entry)
         elif entry["type"] == "user" and (text := _text(entry.get("content"))):
-            is_command = _COMMAND.match(text) and following.get("type") != "gemini"
-            messages.append(chat.system(text) if is_command else chat.user(text))
+            if _COMMAND.match(text) and following.get("type") != "gemini":  # for the program, not the model
+                messages.append(chat.system(text))
+            else:
+                messages.append(chat.user(text))
     yield recorded(
         messages,
         run_id=record.get("sessionId"),
@@ -70,15 +72,16 @@ def _reply(entry: Json) -> Iterator[Json]:
             yield chat.result(call.get("id"), _result(call.get("result")), failed)
 
 
-def _text(content: Any) -> str:
+def _parts(content: Any) -> list[Any]:
     """Content is a string, a part, or a list of either."""
-    parts = content if isinstance(content, list) else [content]
-    return text_of([part for part in parts if not dig(part, "thought")])
+    return content if isinstance(content, list) else [content]
+
+
+def _text(content: Any) -> str:
+    return text_of([part for part in _parts(content) if not dig(part, "thought")])
 
 
 def _result(result: Any) -> Any:
-    parts = result if isinstance(result, list) else [result]
-    response = first(parts, "functionResponse", "response")
-    if not response:
-        return _text(result)
-    return response.get("error") or response.get("output", response)
+    if response := first(_parts(result), "functionResponse", "response"):
+        return response.get("error") or response.get("output", response)
+    return _text(result)

@@ -13,12 +13,13 @@ from typing import Any
 
 from guardrail.errors import InputError
 from guardrail.trajectory.acts import describe
-from guardrail.trajectory.content import dig, read_content, text_of
+from guardrail.trajectory.content import blocks_of, dig, read_content, text_of
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import Json, first, name_from, passed, recorded, total, warn
 from guardrail.trajectory.readers.records import value_in
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.split import person_texts_in, spans
+from guardrail.util.text import quote
 
 _REWARDS = ("verifier/reward.json", "verifier/reward.txt", "reward.json", "reward.txt")
 _TRIAL_NAME = re.compile(r"(.+)__[A-Za-z0-9]{7}")
@@ -51,8 +52,7 @@ def steps_of(trial: Path) -> list[Path]:
     folders = {step.name: step for step in sorted(trial.glob("steps/*")) if step.is_dir()}
     if not folders:
         return [trial]
-    ran = dig(_result(trial), "step_results")
-    order = [str(dig(step, "step_name")) for step in ran] if isinstance(ran, list) else []
+    order = [str(dig(step, "step_name")) for step in blocks_of(dig(_result(trial), "step_results"))]
     return [folders[name] for name in dict.fromkeys([*order, *folders]) if name in folders]
 
 
@@ -91,14 +91,17 @@ def agent_of(trial: Path) -> tuple[str | None, str | None]:
 
 def add_trial(run: RecordedRun, trial: Path) -> None:
     """Give a run its trial's name, task and label. `trial` may also be the folder of one step."""
-    is_step = trial.parent.name == "steps" and is_trial(trial.parent.parent)
-    whole = trial.parent.parent if is_step else trial
-    name = name_from(dig(_result(whole), "task_name"), "task_name")
-    in_folder_name = _TRIAL_NAME.fullmatch(whole.name)
-    run.run_id = f"{whole.name}/{trial.name}" if is_step else trial.name
-    run.task_id = name or run.task_id
-    if not run.task_id:
-        run.task_id = in_folder_name[1] if in_folder_name else _task_from_text(run)
+    whole = trial
+    run.run_id = trial.name
+    if trial.parent.name == "steps" and is_trial(trial.parent.parent):
+        whole = trial.parent.parent
+        run.run_id = f"{whole.name}/{trial.name}"
+    run.task_id = name_from(dig(_result(whole), "task_name"), "task_name") or run.task_id
+    if not run.task_id and (in_folder_name := _TRIAL_NAME.fullmatch(whole.name)):
+        run.task_id = in_folder_name[1]
+    if not run.task_id and (said := person_texts_in(spans(run.messages)[0].parsed)):
+        # Trials of one task are given the same instruction.
+        run.task_id = f"task-{hashlib.sha256(ascii(said[-1].split()).encode()).hexdigest()[:8]}"
     if (success := _success(trial)) is not None:
         run.success = success
 
@@ -117,7 +120,7 @@ def _success(trial: Path) -> bool | None:
     labels = {_success(step) for step in steps_of(trial) if step != trial}
     if False in labels:
         return False
-    return True if labels == {True} else None
+    return labels == {True} or None
 
 
 def _label(reward: Any, file: Path) -> bool | None:
@@ -135,22 +138,32 @@ def _result(trial: Path) -> Any:
     return value_in(trial / "result.json")
 
 
-def _task_from_text(run: RecordedRun) -> str | None:
-    """Trials of one task are given the same instruction."""
-    said = person_texts_in(spans(run.messages)[0].parsed)
-    return f"task-{hashlib.sha256(ascii(said[-1].split()).encode()).hexdigest()[:8]}" if said else None
-
-
 def is_trajectory(record: Json) -> bool:
     return str(record.get("schema_version")).startswith("ATIF")
 
 
+def is_continuation(record: Json, path: Path) -> bool:
+    """Whether this file goes on from a `trajectory.json` beside it, with which it is read."""
+    is_named_so = path.name.startswith("trajectory.cont-")
+    return is_named_so and is_trajectory(record) and path.with_name("trajectory.json").is_file()
+
+
 def read(record: Json, path: Path) -> Iterator[RecordedRun]:
-    steps = [step for step in record["steps"] if not dig(step, "extra", "is_sidechain")]
-    agent = dig(record, "agent", "name")
+    steps = list(record["steps"])
     totals = record.get("final_metrics") or {}
-    if record.get("continued_trajectory_ref"):
-        warn("the run goes on in a continuation file, whose steps are not joined to it", path)
+    # An agent that summarises its context may go on in another file, which opens with copied steps.
+    files = [path]
+    part = record
+    while name := part.get("continued_trajectory_ref"):
+        file = path.with_name(Path(name).name)
+        if file in files or not (part := value_in(file)):
+            warn(f"the run goes on in {quote(file.name)}, which is missing", path)
+            break
+        files.append(file)
+        steps += [step for step in part["steps"] if not step.get("is_copied_context")]
+        totals = part.get("final_metrics") or {}  # they count from the start of the run
+    steps = [step for step in steps if not dig(step, "extra", "is_sidechain")]
+    agent = dig(record, "agent", "name")
     yield recorded(
         [message for step in steps for message in _messages(step, agent)],
         run_id=record.get("session_id"),
@@ -166,36 +179,32 @@ def _messages(step: Json, agent: str | None) -> Iterator[Json]:
     if step["source"] != "agent":
         yield chat.prompt(step["source"], step.get("message"))
         return
-    calls = [
-        chat.call(call.get("tool_call_id"), call["function_name"], call.get("arguments"))
-        for call in step.get("tool_calls") or ()
-    ]
+    calls = step.get("tool_calls") or []
     metrics = step.get("metrics") or {}
     yield chat.reply(
         step.get("message"),
-        calls,
+        [chat.call(call.get("tool_call_id"), call["function_name"], call.get("arguments")) for call in calls],
         reasoning_content=step.get("reasoning_content"),
         usage={key: metrics[key] for key in ("prompt_tokens", "completion_tokens") if key in metrics},
         finish_reason=dig(step, "extra", "stop_reason"),
     )
     results = dig(step, "observation", "results") or []
-    if (
-        len(calls) > 1
-        and len(results) == 1
-        and dig(step, "tool_calls", 0, "arguments", "keystrokes") is not None
-    ):
-        typed = [dig(call, "arguments", "keystrokes") or "" for call in step["tool_calls"]]
-        outputs = _split_screen(text_of(results[0].get("content")), typed)
-        yield from (chat.result(call["id"], output) for call, output in zip(calls, outputs, strict=True))
+    typed = [dig(call, "arguments", "keystrokes") for call in calls]
+    if len(calls) > 1 and len(results) == 1 and typed[0] is not None:
+        outputs = _split_screen(text_of(results[0].get("content")), [keys or "" for keys in typed])
+        for call, output in zip(calls, outputs, strict=True):
+            yield chat.result(call.get("tool_call_id"), output)
         return
-    for seen in results:
-        text = read_content(seen.get("content")).text
+    for result in results:
+        text = read_content(result.get("content")).text
         if not calls:
             yield chat.system(text)
-        elif agent == "claude-code":
-            yield chat.result(seen.get("source_call_id"), *_as_the_model_saw(text))
+        elif agent == "claude-code":  # Harbor appends Claude Code's own record, which says it all again
+            shown = text.removesuffix("\n\n[error] tool reported failure")
+            output = shown.partition("\n\n[stdout]\n")[0].partition("\n\n[metadata] {")[0]
+            yield chat.result(result.get("source_call_id"), output, failed=shown != text)
         else:
-            yield chat.result(seen.get("source_call_id"), text)
+            yield chat.result(result.get("source_call_id"), text)
 
 
 def _split_screen(screen: str, typed: list[str]) -> list[str]:
@@ -217,9 +226,3 @@ def _split_screen(screen: str, typed: list[str]) -> list[str]:
         owner = max(earlier, key=lambda n: (kinds[n] == "test", kinds[n] != "other", n))
         outputs[owner] = screen[: ends[0]]
     return outputs
-
-
-def _as_the_model_saw(text: str) -> tuple[str, bool]:
-    """Harbor appends Claude Code's own record of a result, which says it all again."""
-    shown = text.removesuffix("\n\n[error] tool reported failure")
-    return shown.partition("\n\n[stdout]\n")[0].partition("\n\n[metadata] {")[0], shown != text

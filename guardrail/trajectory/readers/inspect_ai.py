@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError
-from guardrail.trajectory.content import dig, text_of
+from guardrail.trajectory.content import blocks_of, dig, text_of
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import Json, name_from, number, passed, recorded, total
 from guardrail.trajectory.readers.records import MAX_BYTES, TOO_LARGE, Record, unpacked, values_in
@@ -26,7 +26,9 @@ def is_log(record: Json) -> bool:
 def read(record: Json, path: Path) -> Iterator[RecordedRun]:
     spec = record["eval"]
     for sample in record["samples"] or ():
-        name = name_from(sample["id"], "id")
+        task = name_from(sample["id"], "id")
+        if task.isdigit():  # every task counts from 1
+            task = f"{spec['task']}-{task}"
         used = (sample.get("model_usage") or {}).values()
         outputs = [event["output"] for event in sample.get("events") or () if event["event"] == "model"]
         by_reply = {dig(output, "choices", 0, "message", "id"): output for output in outputs}
@@ -35,7 +37,7 @@ def read(record: Json, path: Path) -> Iterator[RecordedRun]:
         yield recorded(
             [_message(m, by_reply.get(m.get("id"), {}), attachments) for m in sample["messages"]],
             run_id=sample.get("uuid"),
-            task_id=f"{spec['task']}-{name}" if name.isdigit() else name,  # every task counts from 1
+            task_id=task,
             trial=sample.get("epoch"),
             success=_label(sample.get("scores") or {}),
             agent="inspect",
@@ -52,7 +54,8 @@ def records_in_archive(path: Path) -> Iterator[Record]:
     try:
         with zipfile.ZipFile(path) as archive:
             names = dict.fromkeys(archive.namelist())
-            header = _member(archive, "header.json" if "header.json" in names else "_journal/start.json")
+            header_name = "header.json" if "header.json" in names else "_journal/start.json"
+            header = _member(archive, header_name)
             for name in names:
                 if name.startswith("samples/") and name.endswith(".json"):
                     yield Record(0, {"eval": header["eval"], "samples": [_member(archive, name)]})
@@ -85,24 +88,24 @@ def _message(message: Json, output: Json, attachments: Json) -> Json:
         text = attachments.get(text.removeprefix("attachment://"), text)
     if role == "tool":
         error = message.get("error")
-        parts = content if isinstance(content, list) else [text]
+        parts = blocks_of(content) or [text]
         return chat.result(message.get("tool_call_id"), [dig(error, "message") or "", *parts], error)
     if role != "assistant":
         return chat.prompt(role, text)
-    thoughts = [part for part in content if part["type"] == "reasoning"] if isinstance(content, list) else []
+    thoughts = []
+    for part in blocks_of(content):
+        if part["type"] == "reasoning":
+            readable = "summary" if part.get("redacted") else "reasoning"
+            thoughts.append(part.get(readable))
+    calls = message.get("tool_calls") or ()
     usage = output.get("usage") or {}
     cached = usage.get("input_tokens_cache_read")
     cache_write = usage.get("input_tokens_cache_write")
     read = total([usage.get("input_tokens"), cached, cache_write])
     return chat.reply(
         text,
-        [
-            chat.call(call["id"], call["function"], call["arguments"])
-            for call in message.get("tool_calls") or ()
-        ],
-        reasoning_content=text_of(
-            [part.get("summary" if part.get("redacted") else "reasoning") for part in thoughts]
-        ),
+        [chat.call(call["id"], call["function"], call["arguments"]) for call in calls],
+        reasoning_content=text_of(thoughts),
         usage=chat.usage(read, usage.get("output_tokens"), cached, cache_write),
         finish_reason=dig(output, "choices", 0, "stop_reason"),
     )
@@ -113,5 +116,6 @@ def _label(scores: Json) -> bool | None:
     value = dig(next(iter(scores.values()), None), "value")
     if isinstance(value, str) and value in _GRADES:
         return _GRADES[value]
-    is_word = str(value).lower() in ("yes", "no", "true", "false")
-    return passed(value) if is_word or number(value) is not None else None
+    if str(value).lower() in ("yes", "no", "true", "false") or number(value) is not None:
+        return passed(value)
+    return None

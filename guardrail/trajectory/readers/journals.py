@@ -36,7 +36,7 @@ def read(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
     start = next(lines)
     if start[MARK] != FORMAT:
         raise InputError(too_new(start[MARK], FORMAT))
-    _checked(start)
+    _check(start)
     steps: dict[int, Json] = {}
     decisions: list[Json] = []
     end: Json = {}
@@ -127,17 +127,13 @@ def _upgraded(records: Iterator[Json]) -> Iterator[Json]:
         if record.get("type") == "step":
             tokens, cost = spent.get(record["number"] - 1, (0, 0.0))
             spent[record["number"]] = record["tokens"], record.get("cost")
-            usage = record.get("usage")
-            is_priced = cost is not None and record.get("cost") is not None
-            record = {
-                **dict.fromkeys(("model", "cost", "verdict", "diffs")),
-                "messages": [],
-                "symptoms": [],
-                "estimated": usage is None,
-                "own_tokens": usage["input"] + usage["output"] if usage else record["tokens"] - tokens,
-                "own_cost": record["cost"] - cost if is_priced else None,
-                **record,
-            }
+            defaults: Json = dict.fromkeys(("model", "cost", "own_cost", "verdict", "diffs"))
+            defaults |= {"messages": [], "symptoms": [], "own_tokens": record["tokens"] - tokens}
+            if usage := record.get("usage"):
+                defaults["own_tokens"] = usage["input"] + usage["output"]
+            if cost is not None and record.get("cost") is not None:
+                defaults["own_cost"] = record["cost"] - cost
+            record = {**defaults, "estimated": usage is None, **record}
         elif record.get("type") == "verdict" and "checks" not in record:
             passes = record["signals"].get("check_passes")
             if passes is not None:  # any failure of the check then counted against the work
@@ -154,7 +150,7 @@ def _with_gaps_filled(records: Iterator[Json]) -> Iterator[Json]:
         if record is DAMAGED:
             damaged += 2  # a torn record often shares its line with the next one
             continue
-        record = _checked(record)
+        _check(record)
         is_step = record.get("type") == "step"
         needed = max(record.get("number", 0) - is_step, record.get("head", 0))
         while highest < needed and damaged:
@@ -167,9 +163,10 @@ def _with_gaps_filled(records: Iterator[Json]) -> Iterator[Json]:
         yield record
 
 
-def _checked(record: Json) -> Json:
+def _check(record: Json) -> None:
     for key in filter(_TYPES.__contains__, record):
         if not isinstance(record[key], _TYPES[key]) or (key in _NUMBERS and number(record[key]) is None):
             raise InputError(f"malformed journal: {key} cannot be {quote(str(record[key]), 40)}")
     check_messages(record.get("messages", []), any_role=True)  # a host may have roles of its own
-    return {**record, "success": label_from(record["success"])} if "success" in record else record
+    if "success" in record:
+        record["success"] = label_from(record["success"])

@@ -9,9 +9,9 @@ from typing import Any
 
 from guardrail.errors import InputError, too_new
 from guardrail.trajectory.content import dig
-from guardrail.trajectory.readers.fields import Json, label_from, warn
+from guardrail.trajectory.readers.fields import label_from, warn
 from guardrail.trajectory.readers.records import values_in
-from guardrail.trajectory.readers.sheets import LabelRow, read_content, rows_in
+from guardrail.trajectory.readers.sheets import label_rows, read_content
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.util.atomic import write_atomically
 from guardrail.util.text import quote
@@ -43,11 +43,16 @@ class Labeller:
     def __init__(self, path: str | os.PathLike[str]):
         self.labels: dict[str, bool] = {}
         self._tasks: dict[str, str] = {}  # by run id
-        self._path = file = Path(path)
+        file = Path(path)
+        self._path = file
         self._uses = Counter[str]()
         content = read_content(file, MAX_BYTES)
-        is_json = content.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"["))
-        for line, name, value, task in _from_json(content, file) if is_json else rows_in(content, file):
+        rows: Iterator[tuple[int | None, str, Any, str]]
+        if content.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")):
+            rows = ((None, name, value, "") for name, value in _from_json(content, file))
+        else:
+            rows = label_rows(content, file)
+        for line, name, value, task in rows:
             try:
                 success = label_from(value)
             except InputError as error:
@@ -84,36 +89,32 @@ class Labeller:
             warn(f"{runs} runs took the one label of {quote(name)}; {advice}", self._path)
 
 
-def _from_json(content: bytes, file: Path) -> Iterator[LabelRow]:
+def _from_json(content: bytes, file: Path) -> Iterator[tuple[str, Any]]:
+    """Each id with its label."""
     for record in values_in(content):
         if record.fault:
             raise InputError(record.fault, file, record.line)
-        version = dig(record.value, MARK)
-        if version is not None:
-            if not isinstance(version, int):
-                raise InputError(f"`{MARK}` should be the number {FORMAT}", file)
+        report = record.value
+        if (version := dig(report, MARK)) is not None:
             if version != FORMAT:
                 raise InputError(too_new(version, FORMAT), file)
-            labels = record.value.get("labels")
-            if not isinstance(labels, dict):
+            if not isinstance(report.get("labels"), dict):
                 raise InputError("`labels` should give true or false for each run id", file)
-            yield from (LabelRow(None, name, value) for name, value in labels.items())
-        elif is_report(record.value):
-            yield from _from_report(record.value, file)
-        elif isinstance(record.value, dict) and all(map(_is_label, record.value.values())):
-            for name, value in record.value.items():  # the harness's report on single instances
-                yield LabelRow(None, name, value["resolved"] if isinstance(value, dict) else value)
+            yield from report["labels"].items()
+        elif is_report(report):
+            lists = {key: report[key] for key in (*_PASSED, *_FAILED) if isinstance(report.get(key), list)}
+            if "unresolved_ids" not in lists and "unresolved" not in lists:
+                warn("has no unresolved_ids; a run that it does not name stays unlabelled", file)
+            for key, names in lists.items():
+                yield from ((str(name).strip(), key in _PASSED) for name in names)
+        elif isinstance(report, dict) and all(
+            isinstance(_resolved(value), bool) for value in report.values()
+        ):
+            yield from ((name, _resolved(value)) for name, value in report.items())
         else:
             raise InputError("not a SWE-bench report: it has no list of resolved_ids", file, record.line)
 
 
-def _is_label(value: Any) -> bool:
-    return isinstance(value, bool) or isinstance(dig(value, "resolved"), bool)
-
-
-def _from_report(report: Json, file: Path) -> Iterator[LabelRow]:
-    if not any(isinstance(report.get(key), list) for key in _FAILED[:2]):
-        warn("has no unresolved_ids; a run that it does not name stays unlabelled", file)
-    for key in (*_PASSED, *_FAILED):
-        if isinstance(names := report.get(key), list):
-            yield from (LabelRow(None, str(name).strip(), key in _PASSED) for name in names)
+def _resolved(value: Any) -> Any:
+    """The harness's report on a single instance has an object where a plain table has the label."""
+    return value.get("resolved") if isinstance(value, dict) else value

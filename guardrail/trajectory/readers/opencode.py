@@ -34,18 +34,16 @@ def read_export(record: Json, path: Path) -> Iterator[RecordedRun]:
     for message in record["messages"]:
         info = message["info"]
         parts = message["parts"]
-        if info["role"] == "user":
-            typed = _text([part for part in parts if not part.get("synthetic")], "text")
-            messages.append(chat.user(typed) if typed else chat.system(_text(parts, "text")))
-        elif info.get("summary") is True:  # a compaction
+        if created and (dig(info, "time", "created") or created) < created:
+            continue  # a fork copied it from its parent, to whose run it belongs
+        typed = _text([part for part in parts if not part.get("synthetic")], "text")
+        if info["role"] == "user" and typed:
+            messages.append(chat.user(typed))
+        elif info["role"] == "user" or info.get("summary") is True:  # added context, or a compaction
             messages.append(chat.system(_text(parts, "text")))
         else:
-            # A fork opens with copies of its parent's messages, which the parent paid for.
-            copied = created and (dig(info, "time", "created") or created) < created
             for step in _steps(parts):
-                finish = step[-1] if step[-1]["type"] == "step-finish" else info
-                if copied:
-                    finish = {}
+                finish = next((part for part in step if part["type"] == "step-finish"), info)
                 messages += _reply(step, finish)
                 costs.append(finish.get("cost"))
     yield recorded(
@@ -121,12 +119,13 @@ def _reply(parts: list[Json], finish: Json) -> Iterator[Json]:
     cached = dig(tokens, "cache", "read")
     cache_write = dig(tokens, "cache", "write")
     read = total([tokens.get("input"), cached, cache_write])
+    cut_off = "length" if finish.get("reason") == "length" else None
     yield chat.reply(
         _text(parts, "text"),
         [chat.call(call["callID"], call["tool"], call["state"].get("input")) for call in calls],
         reasoning_content=_text(parts, "reasoning"),
         usage=chat.usage(read, total([tokens.get("output"), tokens.get("reasoning")]), cached, cache_write),
-        finish_reason="length" if finish.get("reason") == "length" else None,
+        finish_reason=cut_off,
     )
     for call in calls:
         state = call["state"]

@@ -8,7 +8,7 @@ from typing import Any
 from guardrail.trajectory.content import dig, text_of
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import Json, first, recorded, total
-from guardrail.trajectory.readers.records import records_in
+from guardrail.trajectory.readers.records import Record, records_in
 from guardrail.trajectory.recorded import RecordedRun
 
 _CALL_LOG = re.compile(r"(.+)-(\d{10}\.\d+)\.json")
@@ -17,8 +17,9 @@ _CALL_LOG = re.compile(r"(.+)-(\d{10}\.\d+)\.json")
 def is_output(record: Json) -> bool:
     if "history" not in record:
         return False
-    start = dig(record, "history", 0, 0) or dig(record, "history", 0)
-    return is_event(start) if start else "instance_id" in record or "issue" in record
+    if start := dig(record, "history", 0, 0) or dig(record, "history", 0):
+        return is_event(start)
+    return "instance_id" in record or "issue" in record
 
 
 def is_call_log(record: Json) -> bool:
@@ -33,26 +34,26 @@ def read_output(record: Json, path: Path) -> Iterator[RecordedRun]:
             events += entry
         else:
             events.append(entry)
-    known = _from_events(events)
     task = record.get("instance_id")
-    resolved = dig(record, "report", "resolved")
+    success = dig(record, "report", "resolved")
+    if success is None:
+        success = record.get("success")
     if isinstance(issue := record.get("issue"), dict):
         task = f"{issue['owner']}__{issue['repo']}-{issue['number']}"
     used = dig(record, "metrics", "accumulated_token_usage")
     given = {
         "task_id": task,
-        "success": record.get("success") if resolved is None else resolved,
+        "success": success,
         "patch": record.get("git_patch") or dig(record, "test_result", "git_patch"),
         "model": dig(record, "metadata", "llm_config", "model") or dig(record, "metadata", "llm", "model"),
         "cost": dig(record, "metrics", "accumulated_cost"),
         "tokens": total(dig(used, key) for key in ("prompt_tokens", "completion_tokens")),
     }
-    yield recorded(to_messages(events), **known | {k: v for k, v in given.items() if v is not None})
+    yield _run_of(events, {key: value for key, value in given.items() if value is not None})
 
 
 def read_events(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
-    events = list(records)
-    yield recorded(to_messages(events), **_from_events(events))
+    yield _run_of(list(records), {})
 
 
 def read_call_log(record: Json, path: Path) -> Iterator[RecordedRun]:
@@ -62,7 +63,7 @@ def read_call_log(record: Json, path: Path) -> Iterator[RecordedRun]:
     run = recorded(
         [*(record.get("fncall_messages") or record["messages"]), chat.reply_from(response)],
         agent="openhands",
-        model=response.get("model") or (named[1] if named else None),
+        model=response.get("model") or (named and named[1]),
         started=record.get("timestamp"),
     )
     run.tokens = None  # the usage is that of the last call alone
@@ -74,25 +75,32 @@ def is_superseded(record: Json, path: Path) -> bool:
     if not (is_call_log(record) and _CALL_LOG.fullmatch(path.name)):
         return False
     times = {file: float(m[2]) for file in path.parent.iterdir() if (m := _CALL_LOG.fullmatch(file.name))}
-    following = min(
-        (file for file in times if times[file] > times[path]), key=times.__getitem__, default=None
-    )
-    later = next(records_in(following), None) if following else None
-    return later is not None and _task_text(later.value) == _task_text(record)
+    later = [file for file in times if times[file] > times[path]]
+    if not later:
+        return False
+    following = next(records_in(min(later, key=times.__getitem__)), Record(0)).value
+    # Marks for the prompt cache move from call to call, so only the words of the task are compared.
+    task = ("messages", 1, "content")
+    return following is not None and text_of(dig(following, *task)) == text_of(dig(record, *task))
 
 
-def _task_text(log: Json) -> str:
-    """Marks for the prompt cache move from call to call, so the words alone are compared."""
-    return text_of(dig(log, "messages", 1, "content"))
-
-
-def _from_events(events: list[Json]) -> Json:
-    return {
+def _run_of(events: list[Json], given: Json) -> RecordedRun:
+    """The run in `events`. What the harness has `given` about it overrides what they say."""
+    conversation = _Conversation()
+    for event in events:
+        if "kind" in event:
+            conversation.add_sdk_event(event)
+        elif "action" in event:
+            conversation.add_action(event)
+        else:
+            conversation.add_observation(event)
+    known = {
         "agent": "openhands",
         "model": first(events, "tool_call_metadata", "model_response", "model"),
         "started": first(events, "timestamp"),
         "cost": first(reversed(events), "llm_metrics", "accumulated_cost"),
     }
+    return recorded(conversation.messages, **known | given)
 
 
 # For an action logged without its model call: the tool that it stands for, and that tool's arguments.
@@ -119,18 +127,6 @@ def is_event(record: Any) -> bool:
     if isinstance(record.get("action"), str) and record["action"] in ("message", "system", *_TOOLS):
         return ("args" in record and "message" in record) or "wait_for_response" in record
     return record.get("kind") in _SDK_KINDS or {"observation", "content", "extras"} <= record.keys()
-
-
-def to_messages(events: list[Json]) -> list[Json]:
-    conversation = _Conversation()
-    for event in events:
-        if "kind" in event:
-            conversation.add_sdk_event(event)
-        elif "action" in event:
-            conversation.add_action(event)
-        else:
-            conversation.add_observation(event)
-    return conversation.messages
 
 
 class _Conversation:
@@ -160,7 +156,7 @@ class _Conversation:
             self._begin(chat.reply_from(response), response.get("id"))
             self._open[event.get("id")] = event["tool_call_metadata"]["tool_call_id"]
         elif action in _TOOLS:
-            (name, keys) = _TOOLS[action]
+            name, keys = _TOOLS[action]
             call_id = f"call_{len(self.messages)}"
             call = chat.call(call_id, name, {key: given[key] for key in keys if given.get(key)})
             self._begin(chat.reply(given.get("thought"), [call]), None)
@@ -170,7 +166,8 @@ class _Conversation:
         kind = event["observation"]
         extras = event.get("extras") or event
         cause = event.get("cause")
-        cause = next(iter(self._open), None) if cause is None else cause
+        if cause is None:
+            cause = next(iter(self._open), None)
         if kind in _NO_RESULT or cause not in self._open:
             return
         text = text_of(extras.get("formatted_output_and_error") or event.get("content"))
@@ -182,28 +179,24 @@ class _Conversation:
     def add_sdk_event(self, event: Json) -> None:
         kind = event["kind"]
         call_id = event.get("tool_call_id")
-        thinking = event.get("reasoning_content")
         if kind == "SystemPromptEvent":
             self.messages.append(chat.system([event.get("system_prompt") or ""]))
         elif kind == "MessageEvent":
             speak = {"user": chat.user, "agent": chat.reply}.get(event["source"], chat.system)
             self.messages.append(speak(event["llm_message"]["content"]))
         elif kind == "ActionEvent":
-            self._begin(
-                chat.reply(event.get("thought"), reasoning_content=thinking), event.get("llm_response_id")
-            )
+            reply = chat.reply(event.get("thought"), reasoning_content=event.get("reasoning_content"))
+            self._begin(reply, event.get("llm_response_id"))
             sent = dig(event, "tool_call", "arguments") or event.get("action")
             self._reply.setdefault("tool_calls", []).append(chat.call(call_id, event["tool_name"], sent))
         elif kind == "ObservationEvent":
             seen = event["observation"]
-            text = text_of(seen.get("content") or seen.get("output")) + (
-                dig(seen, "metadata", "suffix") or ""
-            )
+            text = text_of(seen.get("content") or seen.get("output"))
+            text += dig(seen, "metadata", "suffix") or ""
             self.messages.append(chat.result(call_id, text, seen.get("is_error")))
         elif kind in _SDK_RESULTS:
-            self.messages.append(
-                chat.result(call_id, event.get("error") or event.get("rejection_reason"), True)
-            )
+            error = event.get("error") or event.get("rejection_reason")
+            self.messages.append(chat.result(call_id, error, failed=True))
 
     def _begin(self, reply: Json, response_id: Any) -> None:
         """Start a step, unless this action came from the same model call as the last one."""

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from guardrail.trajectory.content import dig, text_of
 from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.readers import chat
-from guardrail.trajectory.readers.fields import Json, first, number, recorded, warn
+from guardrail.trajectory.readers.fields import Json, number, recorded, warn
 from guardrail.trajectory.recorded import RecordedRun
 
 _MODEL_CALLS = ("chat", "text_completion", "generate_content", "llm")
@@ -23,6 +23,10 @@ _ROLES = {"ai": "assistant", "model": "assistant", "human": "user"}
 # Where each convention keeps a model call's input and its output.
 _INPUTS = ("gen_ai.input.messages", "llm.input_messages", "gen_ai.prompt")
 _OUTPUTS = ("gen_ai.output.messages", "llm.output_messages", "gen_ai.completion")
+# And its counts of tokens.
+_READ = ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
+_WRITTEN = ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion")
+_CACHED = ("gen_ai.usage.cache_read.input_tokens", "llm.token_count.prompt_details.cache_read")
 
 
 class TraceSpan(NamedTuple):
@@ -62,16 +66,19 @@ def read(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
             conversations[conversation, span.get("gen_ai.agent.name")].append(span)
         else:  # sub-agents and side calls share the trace, but open with other words
             said = [message["content"] for message in _messages(span, _INPUTS) if message["role"] == "user"]
-            tasks[span.trace] = said[0] if said else tasks.get(span.trace, "")
-            conversations[span.trace, tasks[span.trace]].append(span)
+            if said:
+                tasks[span.trace] = said[0]
+            conversations[span.trace, tasks.get(span.trace, "")].append(span)
     if without_content:
         warn(f"left out {without_content} model calls that hold no messages; turn on content capture", path)
     runs_so_far: defaultdict[str, int] = defaultdict(int)
     for (name, _), calls in conversations.items():
         runs_so_far[name] += 1
+        if runs_so_far[name] > 1:
+            name = f"{name}-{runs_so_far[name]}"
         yield recorded(
             _transcript(calls, tool_spans),
-            run_id=name if runs_so_far[name] == 1 else f"{name}-{runs_so_far[name]}",
+            run_id=name,
             agent=calls[0].get("gen_ai.agent.name", "service.name"),
             model=calls[0].get("gen_ai.request.model", "gen_ai.response.model", "llm.model_name"),
             started=calls[0].start or None,
@@ -85,16 +92,10 @@ def _transcript(calls: list[TraceSpan], tool_spans: dict[tuple[str, Any], TraceS
         messages += _chat_messages({"role": "system", "parts": instructions})
     for span in calls:
         sent = _messages(span, _INPUTS)
-        if span is not calls[0]:
-            replies = [at for at, message in enumerate(sent) if message["role"] == "assistant"]
-            sent = sent[replies[-1] + 1 :] if replies else sent
-        usage = chat.usage(
-            span.get("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt"),
-            span.get(
-                "gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion"
-            ),
-            span.get("gen_ai.usage.cache_read.input_tokens", "llm.token_count.prompt_details.cache_read"),
-        )
+        replies = [at for at, message in enumerate(sent) if message["role"] == "assistant"]
+        if replies and span is not calls[0]:
+            sent = sent[replies[-1] + 1 :]
+        usage = chat.usage(span.get(*_READ), span.get(*_WRITTEN), span.get(*_CACHED))
         messages += [*sent, {**_messages(span, _OUTPUTS)[0], "role": "assistant", "usage": usage}]
     # No later call holds the results of the last one, but the tools' own spans may.
     trace = calls[-1].trace
@@ -103,8 +104,8 @@ def _transcript(calls: list[TraceSpan], tool_spans: dict[tuple[str, Any], TraceS
         if tool and (result := tool.get("gen_ai.tool.call.result")) is not None:
             messages.append(chat.result(call["id"], result))
     for message in messages:
-        tool = tool_spans.get((trace, message["tool_call_id"])) if message["role"] == "tool" else None
-        if tool and tool.failed:
+        tool = tool_spans.get((trace, message.get("tool_call_id")))
+        if message["role"] == "tool" and tool and tool.failed:
             message["is_error"] = True
     return messages
 
@@ -124,8 +125,9 @@ def _span(span: Json, shared: Json) -> TraceSpan:
         name = event["name"]
         fields = _attributes(event.get("attributes"))
         if name == "gen_ai.choice":
-            message = _parsed(fields.get("message"))
-            reply = message if isinstance(message, dict) else {"content": message}
+            reply = _parsed(fields.get("message"))
+            if not isinstance(reply, dict):
+                reply = {"content": reply}
             attributes.setdefault("gen_ai.completion", [reply])
         elif name.startswith("gen_ai.") and name.endswith(".message"):
             sent.append({"role": name.split(".")[1], **fields})
@@ -134,11 +136,12 @@ def _span(span: Json, shared: Json) -> TraceSpan:
     if sent:
         attributes.setdefault("gen_ai.prompt", sent)
     start = span.get("start_time")
-    seconds = datetime.fromisoformat(start).timestamp() if isinstance(start, str) else number(start)
+    if isinstance(start, str):
+        start = datetime.fromisoformat(start).timestamp()
     status = dig(span, "status", "code") or dig(span, "status", "status_code") or span.get("status_code")
     return TraceSpan(
         str(span.get("traceId") or span.get("context.trace_id") or span["context"]["trace_id"]),
-        seconds or int(span.get("startTimeUnixNano", 0)) / 1e9,
+        number(start) or int(span.get("startTimeUnixNano", 0)) / 1e9,
         attributes,
         failed=status in (2, "STATUS_CODE_ERROR", "ERROR"),
     )
@@ -189,18 +192,11 @@ def _chat_messages(entry: Json) -> Iterator[Json]:
     texts = [part.get("content") for part in parts if part["type"] == "text"]
     texts += [part.get("message_content.text") for part in _indexed(entry, "contents")]
     text = text_of([text_of(entry.get("content")), *texts])
-    calls = [
-        chat.call(call.get("id"), *(_of_function(call, field) for field in ("name", "arguments")))
-        for call in [
-            *(part for part in parts if part["type"] == "tool_call"),
-            *(_parsed(entry.get("tool_calls")) or _indexed(entry, "tool_calls")),
-        ]
-    ]
-    results = [
-        chat.result(part.get("id"), part.get("response", part.get("result")))
-        for part in parts
-        if part["type"] == "tool_call_response"
-    ]
+    requests = [part for part in parts if part["type"] == "tool_call"]
+    requests += _parsed(entry.get("tool_calls")) or _indexed(entry, "tool_calls")
+    calls = [chat.call(call.get("id"), _field(call, "name"), _field(call, "arguments")) for call in requests]
+    answers = [part for part in parts if part["type"] == "tool_call_response"]
+    results = [chat.result(part.get("id"), part.get("response", part.get("result"))) for part in answers]
     if isinstance(entry.get("content"), list):  # Anthropic's blocks, as they were sent
         blocks = parse_message({"role": role, "content": entry["content"]})
         calls += [chat.call(*request) for request in blocks.requests]
@@ -216,8 +212,8 @@ def _chat_messages(entry: Json) -> Iterator[Json]:
         yield chat.prompt(role, text)
 
 
-def _of_function(call: Json, field: str) -> Any:
-    return call.get(field) or call.get(f"function.{field}") or first([call], "function", field)
+def _field(call: Json, field: str) -> Any:
+    return call.get(field) or call.get(f"function.{field}") or dig(call, "function", field)
 
 
 def _parsed(value: Any) -> Any:

@@ -22,12 +22,6 @@ def is_run(record: Json) -> bool:
     return isinstance(messages, list) and (not messages or any(map(is_message, messages[:5])))
 
 
-def is_nearly_run(value: Any) -> bool:
-    """Whether a record that is no run was probably meant as one."""
-    lists = [key for key, part in value.items() if isinstance(part, list)] if isinstance(value, dict) else []
-    return any(_near(key, ["messages"]) for key in lists[:200])
-
-
 def read_run(record: Json, path: Path) -> Iterator[RecordedRun]:
     if cause := _misspelt(tuple(record)):
         raise InputError(cause)
@@ -50,11 +44,7 @@ def read_messages(messages: Iterable[Any], path: Path) -> Iterator[RecordedRun]:
 def _misspelt(keys: tuple[str, ...]) -> str | None:
     """A record may have keys of its own, but a near miss of one that it lacks would lose a label or an id."""
     lacking = [key for key in _VITAL if key not in keys]
-    for key in keys[:200] if lacking else ():
-        if near := _near(key, lacking):
+    for key in keys[:200]:
+        if near := difflib.get_close_matches(key[:40].lower(), lacking, n=1, cutoff=0.85):
             return unknown("key", key, near)
     return None
-
-
-def _near(key: str, names: list[str]) -> list[str]:
-    return difflib.get_close_matches(key[:40].lower(), names, n=1, cutoff=0.85)

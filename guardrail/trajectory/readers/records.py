@@ -20,7 +20,7 @@ MAX_DEPTH = 100
 MAX_BLANK_LINES = 100_000
 TOO_LARGE = f"larger than the limit of {MAX_BYTES // 1_000_000} MB"
 _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH}"
-_SPACE = re.compile(r"[ \t\r\n\ufeff]*")
+_NOT_SPACE = re.compile(r"[^ \t\r\n\ufeff]")
 _DECODER = json.JSONDecoder()
 
 
@@ -44,10 +44,12 @@ def records_in(path: Path) -> Iterator[Record]:
 
 def value_in(file: Path) -> Any:
     """The value in a small file beside a log, or None if there is no such file."""
-    record = next(records_in(file), None) if file.is_file() else None
-    if record and record.fault:
+    if not file.is_file():
+        return None
+    record = next(records_in(file), Record(0))
+    if record.fault:
         raise InputError(record.fault, file, record.line)
-    return record.value if record else None
+    return record.value
 
 
 def _records(stream: io.BufferedReader, path: Path) -> Iterator[Record]:
@@ -71,7 +73,8 @@ def _records(stream: io.BufferedReader, path: Path) -> Iterator[Record]:
 
 def _lines(stream: io.BufferedReader, path: Path) -> Iterator[tuple[int, bytes]]:
     """The lines that are not blank, and an empty one where compressed data breaks off."""
-    number = filled = 0
+    number = 0
+    filled = 0  # the number of the latest line that was not blank
     try:
         while line := stream.readline(MAX_BYTES + 1):
             number += 1
@@ -107,7 +110,8 @@ def values_in(content: bytes, line: int = 1) -> Iterator[Record]:
     at = 0
     try:
         text = content.decode()
-        while (start := _skip_space(text, at)) < len(text):
+        while found := _NOT_SPACE.search(text, at):
+            start = found.start()
             line += text.count("\n", at, start)
             value, at = _DECODER.raw_decode(text, start)
             if _too_deep(value):
@@ -116,7 +120,7 @@ def values_in(content: bytes, line: int = 1) -> Iterator[Record]:
             line += text.count("\n", start, at)
         return
     except UnicodeDecodeError as error:
-        line = line + content.count(b"\n", 0, error.start)
+        line += content.count(b"\n", 0, error.start)
         fault = "not UTF-8 text; save it as UTF-8"
     except json.JSONDecodeError as error:
         line += text.count("\n", start, min(error.pos, len(text.rstrip())))
@@ -138,22 +142,15 @@ def _cause(error: json.JSONDecodeError) -> str:
     return f"{error.msg[0].lower()}{error.msg[1:].removesuffix(' at')} at column {error.colno}"
 
 
-def _skip_space(text: str, at: int) -> int:
-    found = _SPACE.match(text, at)
-    return found.end() if found else at
-
-
 def _too_deep(value: Any) -> bool:
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(MAX_DEPTH):
-        level = [
-            part
-            for holder in level
-            for part in (holder.values() if type(holder) is dict else holder)
-            if type(part) is dict or type(part) is list
-        ]
-        if not level:
+    level = [value]  # the values at one depth
+    for _ in range(MAX_DEPTH + 1):
+        holders = [part for part in level if type(part) is dict or type(part) is list]
+        if not holders:
             return False
+        level = []
+        for holder in holders:
+            level += holder.values() if type(holder) is dict else holder
     return True
 
 
@@ -182,7 +179,8 @@ def _unpack(file: io.BufferedReader, decompressor: Callable[[], Any]) -> Iterato
     while piece := file.read(_PIECE):
         packed += len(piece)
         while piece:
-            member = decompressor() if member.eof else member
+            if member.eof:  # files may be joined end to end
+                member = decompressor()
             try:
                 block = member.decompress(piece)
             except (zlib.error, zstandard.ZstdError) as error:
@@ -192,7 +190,7 @@ def _unpack(file: io.BufferedReader, decompressor: Callable[[], Any]) -> Iterato
                 raise OSError(f"unpacks to more than the limit of {MAX_EXPANSION} times its size")
             if block:
                 yield block
-            piece = member.unused_data if member.eof else b""
+            piece = member.unused_data
     if not member.eof:
         raise EOFError("the compressed data is cut off")
 

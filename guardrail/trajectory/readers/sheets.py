@@ -4,31 +4,19 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from guardrail.errors import InputError
 from guardrail.trajectory.readers.fields import MISSING, label_from, number
 from guardrail.util.text import quote
 
-_IDS = ("run_id", "run", "task_id", "instance_id", "task", "instance", "id")  # the most exact first
+_TASKS = ("task_id", "instance_id", "task", "instance")
+_IDS = ("run_id", "run", *_TASKS, "id")  # the most exact first
 _LABELS = ("success", "resolved", "passed", "pass", "label", "verdict", "reward", "result", "outcome")
 _TITLE_ROWS = 20
-
-
-class LabelRow(NamedTuple):
-    line: int | None
-    name: str
-    label: Any
-    task: str = ""  # where a sheet names both the run and its task
-
-
-class _LabelColumns(NamedTuple):
-    name: int
-    label: int
-    trial: int | None = None
-    task: int | None = None
 
 
 class Sheet(NamedTuple):
@@ -80,20 +68,35 @@ def success_column(sheet: Sheet, file: Path) -> int:
     return words.index(found[0])
 
 
-def rows_in(content: bytes, file: Path) -> Iterator[LabelRow]:
-    """The labels in the `content` of `file`."""
-    if sheet := find_sheet(content, file):
-        name = column_of(sheet.header, _IDS) or 0
-        columns = _LabelColumns(name, success_column(sheet, file))
-        if letters(sheet.header[name]).startswith("run"):
-            columns = columns._replace(task=column_of(sheet.header, _OUTCOME_COLUMNS["task"][:-1]))
-        else:
-            columns = columns._replace(trial=column_of(sheet.header, ["trial"]))
-        return _labels(sheet.rows, columns, file)
+def label_rows(content: bytes, file: Path) -> Iterator[tuple[int, str, str, str]]:
+    """The line, the id and the label of each row, and its task where the id is a run's."""
+    sheet = find_sheet(content, file) or _sheet_of_pairs(content, file)
+    id_at = column_of(sheet.header, _IDS) or 0
+    label_at = success_column(sheet, file)
+    task_at = None
+    trial_at = None
+    if letters(sheet.header[id_at]).startswith("run"):
+        task_at = column_of(sheet.header, _TASKS)
+    else:
+        trial_at = column_of(sheet.header, ["trial"])
+    for line, cells in sheet.rows:
+        name = cells[id_at]
+        if cells[label_at] and not name:
+            raise InputError("a label with no id", file, line)
+        if trial_at is not None and cells[trial_at]:
+            name += f"/{cells[trial_at].removesuffix('.0')}"
+        task = "" if task_at is None else cells[task_at]
+        yield line, name, cells[label_at], task
+
+
+def _sheet_of_pairs(content: bytes, file: Path) -> Sheet:
+    """A table with no header, in which each row is an id and a label."""
     text = _text(content, file)
-    for delimiter in ",;\t":  # no header: an id and a label
-        if _is_pair(next(_rows(text, delimiter, file, strict=False), (0, []))[1]):
-            return _labels(_padded(_rows(text, delimiter, file), 2, file), _LabelColumns(0, 1), file)
+    for delimiter in ",;\t":
+        _, cells = next(_rows(text, delimiter, file, strict=False), (0, []))
+        with suppress(InputError):
+            if len(cells) == 2 and label_from(cells[1]) is not None:
+                return Sheet(0, ["id", "success"], _padded(_rows(text, delimiter, file), 2, file), delimiter)
     raise InputError(
         "neither a SWE-bench report nor a CSV with columns run_id (or task_id) and success", file
     )
@@ -131,25 +134,6 @@ def _padded(rows: Iterator[tuple[int, list[str]]], width: int, file: Path) -> It
         yield line, cells + [""] * (width - len(cells))
 
 
-def _labels(rows: Iterator[tuple[int, list[str]]], columns: _LabelColumns, file: Path) -> Iterator[LabelRow]:
-    for line, cells in rows:
-        name = cells[columns.name]
-        value = cells[columns.label]
-        if value and not name:
-            raise InputError("a label with no id", file, line)
-        if columns.trial is not None and cells[columns.trial]:
-            name += f"/{cells[columns.trial].removesuffix('.0')}"
-        task = "" if columns.task is None else cells[columns.task]
-        yield LabelRow(line, name, value, task)
-
-
-def _is_pair(cells: list[str]) -> bool:
-    try:
-        return len(cells) == 2 and label_from(cells[1]) is not None
-    except InputError:
-        return False
-
-
 def letters(name: str) -> str:
     """`name` in lower case, without spaces or punctuation."""
     return re.sub("[^a-z0-9]", "", name.lower())
@@ -159,7 +143,7 @@ MAX_BYTES = 100_000_000
 MAX_STEPS = 10_000
 SUFFIXES = (".csv", ".tsv", ".xlsx")  # a workbook is refused with advice
 _OUTCOME_COLUMNS = {
-    "task": ("task_id", "instance_id", "task", "instance", "id"),
+    "task": (*_TASKS, "id"),
     "model": ("model", "model_name", "model_name_or_path", "model_id"),
     "cost": ("cost", "cost_usd", "cost_dollars", "total_cost", "instance_cost", "usd", "dollars"),
     "steps": ("steps", "n_steps", "num_steps", "api_calls", "turns"),
@@ -202,33 +186,39 @@ def read_outcomes(file: Path) -> Iterator[Outcome]:
         raise InputError("has a header but no rows", file)
     for line, cells in rows:
         row = {field: cells[at] for field, at in known.items()}
-        columns = {name: cells[at] for name, at in others.items()}
         try:
-            yield _outcome(row, sheet.delimiter, columns, (file, line))
+            outcome = _outcome(row, sheet.delimiter)
         except InputError as error:
             raise InputError(error.cause, file, line) from None
+        yield outcome._replace(columns={name: cells[at] for name, at in others.items()}, place=(file, line))
 
 
-def _outcome(
-    row: dict[str, str], delimiter: str, columns: dict[str, str], place: tuple[Path, int]
-) -> Outcome:
-    if not row["task"] or (row.get("model") == "" and row["success"]):  # a row of totals has neither
-        raise InputError(f"a run with no {'model' if row['task'] else 'task_id'}")
-    cost, steps, judge_cost, check_cost = (
-        _amount(row.get(field, ""), field, delimiter)
-        for field in ("cost", "steps", "judge_cost", "check_cost")
-    )
-    if steps is not None and (steps % 1 or steps > MAX_STEPS):
-        raise InputError(f"steps should be a whole number up to {MAX_STEPS:,}, not {quote(row['steps'], 40)}")
-    whole = None if steps is None else int(steps)
-    success = label_from(row["success"])
+def _outcome(row: dict[str, str], delimiter: str) -> Outcome:
+    if not row["task"]:
+        raise InputError("a run with no task_id")
+    if row.get("model") == "" and row["success"]:  # a row of totals has neither
+        raise InputError("a run with no model")
+    steps = _amount(row, "steps", delimiter)
+    if steps is not None:
+        if steps % 1 or steps > MAX_STEPS:
+            raise InputError(
+                f"steps should be a whole number up to {MAX_STEPS:,}, not {quote(row['steps'], 40)}"
+            )
+        steps = int(steps)
     return Outcome(
-        row["task"], row.get("model", ""), success, cost, whole, judge_cost, check_cost, columns, place
+        task=row["task"],
+        model=row.get("model", ""),
+        success=label_from(row["success"]),
+        cost=_amount(row, "cost", delimiter),
+        steps=steps,
+        judge_cost=_amount(row, "judge_cost", delimiter),
+        check_cost=_amount(row, "check_cost", delimiter),
     )
 
 
-def _amount(cell: str, field: str, delimiter: str) -> float | None:
+def _amount(row: dict[str, str], field: str, delimiter: str) -> float | None:
     """A number as a spreadsheet shows it, such as $1,200.50 or 0,25."""
+    cell = row.get(field, "")
     text = "".join(cell.lower().replace("usd", "").replace("$", "").split())
     if text in MISSING:
         return None

@@ -23,13 +23,14 @@ def is_trajectory(record: Json) -> bool:
 def read(record: Json, path: Path) -> Iterator[RecordedRun]:
     history = [entry for entry in record.get("history") or () if not entry.get("is_demo")]
     opening = takewhile(lambda entry: entry["role"] != "assistant", history)
-    messages = [(chat.system if e["role"] == "system" else chat.user)(e["content"]) for e in opening]
+    messages = [chat.prompt(entry["role"], entry["content"]) for entry in opening]
     native = {entry.get("action"): entry["tool_calls"][0] for entry in history if entry.get("tool_calls")}
     for number, step in enumerate(record["trajectory"], 1):
         messages += _messages(step, f"call_{number}", native)
     config = record.get("replay_config")
+    if isinstance(config, str):
+        config = json.loads(config)
     stats = dig(record, "info", "model_stats") or {}
-    config = json.loads(config) if isinstance(config, str) else config
     yield recorded(
         messages,
         task_id=dig(config, "problem_statement", "id") or path.name.partition(".traj")[0],
@@ -68,13 +69,13 @@ def read_mini(record: Json, path: Path) -> Iterator[RecordedRun]:
     info = record.get("info") or {}
     messages: list[Json] = []
     for message in logged:
-        messages += _mini_messages(message, messages[-1] if messages else {})
+        messages += _mini_messages(message, dig(messages, -1) or {})
     # After an error, `submission` holds the error's text.
-    submitted = info.get("exit_status") == "Submitted"
+    patch = info.get("submission") if info.get("exit_status") == "Submitted" else None
     yield recorded(
         messages,
         task_id=record.get("instance_id"),
-        patch=info.get("submission") if submitted else None,
+        patch=patch,
         agent="mini-swe-agent",
         model=dig(info, "config", "model", "model_name") or first(logged, "extra", "response", "model"),
         started=first(logged, "extra", "response", "created") or first(logged, "extra", "timestamp"),
@@ -111,10 +112,10 @@ def _reply(message: Json, extra: Json) -> Json:
     actions = extra.get("actions")
     if actions and not calls and "```" not in text:  # a command in markup of the user's own choosing
         calls = [chat.call("action", "bash", {"command": actions[0]["command"]})]
-    response = extra.get("response")
-    logged = chat.reply_from(response) if isinstance(response, dict) else {}
-    reasoning = message.get("reasoning_content")
-    return logged | chat.reply(text, calls, reasoning_content=reasoning)
+    reply = chat.reply(text, calls, reasoning_content=message.get("reasoning_content"))
+    if isinstance(extra.get("response"), dict):  # it adds the usage and the stop reason
+        return chat.reply_from(extra["response"]) | reply
+    return reply
 
 
 def _from_responses(response: Json) -> Json:

@@ -32,15 +32,16 @@ def is_results(record: Json) -> bool:
 
 def read_run(record: Json, path: Path) -> Iterator[RecordedRun]:
     """Version 1. A run that crashed has no messages, so the file's name may have to tell the domain."""
-    named = _POLICY.search(text_of(dig(record, "traj", 0, "content")))
-    domain = named[1].lower() if named else next((d for d in ("airline", "retail") if d in path.name), None)
+    domain = next((name for name in ("airline", "retail") if name in path.name), None)
+    if named := _POLICY.search(text_of(dig(record, "traj", 0, "content"))):
+        domain = named[1].lower()
     yield recorded(
         _with_calls(record["traj"]),
         task_id=_task(domain, record),
         trial=record.get("trial"),
         success=passed(record["reward"]),
         agent="tau-bench",
-        benchmark=f"tau-bench-{domain}" if domain else "tau-bench",
+        benchmark=_joined("tau-bench", domain),
     )
 
 
@@ -58,15 +59,17 @@ def read_results(record: Json, path: Path) -> Iterator[RecordedRun]:
         if dig(logged, 0, "role") == "assistant" and not logged[0].get("tool_calls"):
             logged = logged[1:]  # a fixed greeting, which no model wrote
         messages = [message for entry in logged for message in _messages(entry)]
+        if policy:
+            messages.insert(0, chat.system(policy))
         yield recorded(
-            [chat.system(policy), *messages] if policy else messages,
+            messages,
             run_id=simulation.get("id"),
             task_id=_task(domain, simulation),
             trial=simulation.get("trial"),
             success=passed(dig(simulation, "reward_info", "reward")),
             agent=dig(agent, "implementation") or "tau2-bench",
             model=dig(agent, "llm"),
-            benchmark=f"tau2-bench-{domain}" if domain else "tau2-bench",
+            benchmark=_joined("tau2-bench", domain),
             started=simulation.get("start_time"),
             cost=simulation.get("agent_cost"),
         )
@@ -75,7 +78,11 @@ def read_results(record: Json, path: Path) -> Iterator[RecordedRun]:
 def _task(domain: str | None, run: Json) -> str:
     """Every domain counts its tasks from 0."""
     task = name_from(run.get("task_id"), "task_id")
-    return f"{domain}-{task}" if domain and task else task
+    return task and _joined(domain, task)
+
+
+def _joined(*names: str | None) -> str:
+    return "-".join(filter(None, names))
 
 
 def _messages(entry: Json) -> Iterator[Json]:
