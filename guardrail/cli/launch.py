@@ -38,7 +38,7 @@ from guardrail.errors import InputError, WorkspaceError
 from guardrail.guard import Guard
 from guardrail.launch.agents import recognise
 from guardrail.launch.agents.base import AgentCommand, BaseUrls
-from guardrail.launch.attempts import Contest, Worker, parallel_forks
+from guardrail.launch.attempts import Contest, Worker, asks_for_review, parallel_forks
 from guardrail.launch.checker import (
     DEFAULT_POLICY,
     EXIT_CODES,
@@ -64,6 +64,7 @@ EARLY_SECONDS = 3.0  # for which an interactive session waits to hear whether th
 
 
 def command(
+    context: typer.Context,
     words: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="Such as `claude` or `codex`.")],
     policy: Annotated[
         str | None, typer.Option(help=f"A preset's name or a YAML file. Default: {DEFAULT_POLICY}.")
@@ -106,6 +107,7 @@ def command(
     work that could not be checked.
     """
     agent = recognise(words, os.environ, Path.cwd())
+    context.call_on_close(agent.close)
     folder = (workspace or agent.workspace()).resolve()
     if not folder.is_dir():
         raise InputError("the workspace is not a folder", folder)
@@ -131,7 +133,8 @@ def command(
     in_copies = bool(attempts or (parallel_forks(rules) and not is_interactive and not no_proxy))
     if in_copies:
         _require_headless(agent)
-        rules = _without_review(rules)
+        others = [rule for rule in rules.rules if not asks_for_review(rule)]  # only the best is reviewed
+        rules = changed_policy(rules, rules=others, reviewer=None)
     if no_proxy:
         _require_no_proxy(verdicts, task, journal, in_copies)
     upstreams = None if no_proxy else agent.upstreams(urls)
@@ -174,6 +177,7 @@ def command(
             settings.update(workspace=folder, store=store or private("server"), port=port)
             ending = _run_in_folder(launch, checker, settings, screen, is_interactive, json)
 
+    agent.close()  # a signal may end this process below
     _summarise(ending, rules, report, json)
     if ending.status or is_interactive:
         exit_as(ending.status)
@@ -259,12 +263,6 @@ def _require_no_proxy(policy: Policy, task: str | None, journal: Path | None, in
         if is_used:
             raise InputError(f"{name} needs the proxy, since the guard sees no request under --no-proxy")
     require_task(policy, task)
-
-
-def _without_review(policy: Policy) -> Policy:
-    """Of several attempts, only the best is reviewed."""
-    rules = [rule for rule in policy.rules if all(name != "review_passes" for name, _ in rule.tests)]
-    return changed_policy(policy, rules=rules, reviewer=None)
 
 
 def _with_same_program(policy: Policy, agent: AgentCommand, urls: BaseUrls) -> Policy:

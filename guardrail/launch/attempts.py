@@ -20,7 +20,8 @@ from guardrail.launch.report import Outcome, record_outcome
 from guardrail.launch.session import GuardedCommand, Launch
 from guardrail.monitor.monitor import Reading
 from guardrail.rules.actions import Fork
-from guardrail.rules.policy import Judge, Policy
+from guardrail.rules.conditions import could_hold, symptom_names
+from guardrail.rules.policy import Judge, Policy, Rule
 from guardrail.run import Run
 from guardrail.trajectory.recorded import Intervention
 from guardrail.util.redaction import Redactor
@@ -46,6 +47,10 @@ def parallel_forks(policy: Policy) -> dict[str, Fork]:
     """The policy's forks whose branches are whole attempts that run at once, by their rules' names."""
     forks = {rule.name: action.fork for rule, action in policy.actions() if action.fork}
     return {name: fork for name, fork in forks.items() if fork.parallel and fork.origin == "start"}
+
+
+def asks_for_review(rule: Rule) -> bool:
+    return any(name == "review_passes" for name, _ in rule.tests)
 
 
 class Worker:
@@ -263,6 +268,8 @@ class Contest:
 
     def _review(self, worker: Worker, work: Attempt) -> Attempt:
         """Have the work reviewed, and let its author answer any findings once."""
+        if not self._deserves_review(worker, work):
+            return self.checker.verify(work, ["check", "judge"])
         reviewed = self.checker.verify(work)
         note = reviewed.verdict.findings.get("review_passes")
         if not note or self.checker.spend.dollars_left <= 0:
@@ -291,6 +298,18 @@ class Contest:
         worker.exit_code, worker.output, worker.errors = before
         worker.failure = None
         return reviewed
+
+    def _deserves_review(self, worker: Worker, work: Attempt) -> bool:
+        """A rule may spend the reviewer only on some work, such as risky work."""
+        rules = [rule for rule in self.checker.context.policy.rules if asks_for_review(rule)]
+        signals: dict[str, Any] = {}  # with no proxy, nothing is known that would rule a review out
+        for run in worker.launches[0].main_runs[-1:]:
+            reading = run.reading
+            signals = {name: name in reading.symptoms for name in symptom_names()} | dict(reading.features)
+            signals |= {"risk": reading.risk, "alarm": reading.alarm, "step": run.steps, "tokens": run.tokens}
+            signals |= {"cost": run.cost, "elapsed": run.elapsed}
+        signals |= work.verdict.signals
+        return any(could_hold(rule.when, signals.get, lambda name: name not in signals) for rule in rules)
 
     def _told(self, task: str, note: str) -> tuple[Launch, str]:
         """The agent's launch with `note` added to its task, and what to add to its standard input."""

@@ -19,6 +19,7 @@ from guardrail.state.stored import without_files
 from guardrail.trajectory.notes import NOT_RUN, NOTE_MARK
 from guardrail.trajectory.wire import Json
 from guardrail.util.log import logger
+from guardrail.workspace import Workspace
 
 FORMAT = 2
 # For a step after which the host cannot ask the model again, or cannot change what it is sent.
@@ -203,8 +204,8 @@ class Session:
         return step
 
     def before_calls(self) -> None:
-        """As `Run.before_calls`, if the run has the workspace."""
-        if self.run and self in _workspace_owners:
+        """As `Run.before_calls`, if the run has the workspace. In a private copy no person makes edits."""
+        if self.run and self in _workspace_owners and not isinstance(self.workspace, Workspace):
             self.run.before_calls()
 
     def remember_stop(self, step: Stop) -> StoppedRun:

@@ -200,6 +200,15 @@ def test_only_the_winner_is_reviewed_and_it_is_revised_once(shop, revision, task
     assert shop.shell("git status --porcelain") == " M shop.py\n"
 
 
+@pytest.mark.parametrize(("risk", "is_reviewed"), [("above", False), ("below", True)])
+def test_a_rule_can_spend_the_reviewer_only_on_a_risky_winner(shop, risk, is_reviewed):
+    rule = {"when": {"final": True, "risk": {risk: 0.999}, "review_passes": False}, "do": "nudge"}
+    policy = {"reviewer": {"command": "true"}, "check": "true", "rules": [rule]}
+    options = "--attempts", 1, "--policy", shop.outside("risky.yaml", json.dumps(policy)), "--json"
+    checks = launch(shop, model({1: shop.GOOD}), *options).json["evidence"]["checks"]
+    assert any(check["name"] == "review" for check in checks) == is_reviewed
+
+
 @pytest.mark.parametrize(("first", "best", "count"), [("BAD", "2", 3), ("GOOD", "0", 1)])
 def test_a_policys_parallel_fork_starts_whole_attempts_when_its_rule_fires(shop, first, best, count):
     fork = "fork: {parallel: true, from: start, branches: 2}"

@@ -1,6 +1,7 @@
 """Which base URL each agent would have used, and what cannot be guarded. Nothing here makes a request."""
 
 import json
+import tomllib
 
 import pytest
 
@@ -148,6 +149,38 @@ def test_codexs_override_follows_the_users_own(command, tmp_path):
         == f"exec -c a=1 resume -c b=2 {ours} -C .. -- -c"
     )
     assert made.workspace().resolve() == tmp_path / "project"
+
+
+NEW_HELP = "--config <key=value>\n Deprecated.\n --profile <NAME>\n Layer <name>.config.toml"
+
+
+def test_a_codex_that_deprecates_overrides_gets_a_temporary_copy_of_the_users_profile(command, tmp_path):
+    own = 'model = "é😀\\n"\nhooks = [{on = true, at = 1.5}]\n[projects."/a.b"]\ntrust_level = "trusted"'
+    files = {"home/.codex/config.toml": PROVIDER, "home/.codex/work.config.toml": own}
+    made = command("codex exec -p work hi", files, output=NEW_HELP)
+    flag, name, *rest = made.pointed_at(SERVER, tmp_path).arguments
+    assert (flag, rest) == ("--profile", ["exec", "hi"])
+    written = tmp_path / f"home/.codex/{name}.config.toml"
+    ours = {"model_providers": {"mine": {"base_url": f"{SERVER}/v1"}}}
+    assert tomllib.loads(written.read_text()) == tomllib.loads(own) | ours
+    assert written.stat().st_mode & 0o77 == 0
+    made.close()
+    assert not written.exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "output", "flag"),
+    [
+        ("codex exec", NEW_HELP.replace("Deprecated", "Override"), "-c"),
+        ("codex exec -c a=1", NEW_HELP, "exec"),
+        ("codex exec --ignore-user-config", NEW_HELP, "-c"),
+        ("env CODEX_HOME=inside codex exec", NEW_HELP, "-c"),
+        ("codex", NEW_HELP, "-c"),
+        ("codex", NEW_HELP.partition("Deprecated")[2], "--no-daemon"),
+    ],
+)
+def test_codex_keeps_the_override_where_a_profile_would_not_do(command, tmp_path, line, output, flag):
+    assert command(line, output=output).pointed_at(SERVER, tmp_path).arguments[0] == flag
 
 
 def test_opencodes_anthropic_url_ends_with_the_version(command, tmp_path):

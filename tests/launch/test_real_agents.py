@@ -150,6 +150,7 @@ def test_the_retry_preset_undoes_an_attempt_that_breaks_a_test(agent):
     ran = add_count(agent, "--policy", "retry")
     assert (ran.returncode, (agent.project / "shop.py").read_text().count("def ")) == (0, 2), ran.stderr
     assert "guardrail: Took back 3 steps" in ran.stdout  # among the agent's own events
+    assert not list(agent.home.glob(".codex/guardrail-*"))
     save = ran.stderr.partition("replaced: guardrail undo ")[2].split()[0]
     assert agent.guardrail("undo", save).returncode == 0
     assert (agent.project / "shop.py").read_text().count("def ") == 1

@@ -3,7 +3,7 @@
 import re
 import subprocess
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -56,6 +56,7 @@ class AgentCommand:
     arguments: Sequence[str]
     environment: Mapping[str, str]
     folder: Path
+    _temporary: list[Path] = field(default_factory=list, init=False)
 
     judge: ClassVar[str | None] = None  # its name as a policy's `judge`, if it can be one
     headless_form: ClassVar[str] = ""  # how to give it one task, for a message
@@ -98,6 +99,18 @@ class AgentCommand:
     def program_with_provider(self, given: BaseUrls) -> list[str]:
         """The words that start the same program for another job, with the provider that this one calls."""
         return list(self.program)
+
+    def close(self) -> None:
+        """Remove the files that it was given outside a scratch folder."""
+        for path in self._temporary:
+            path.unlink(missing_ok=True)
+
+    def without(self, *names: str) -> list[str]:
+        """Its arguments, without any use of the option with one of `names`."""
+        arguments = list(self.arguments)
+        for option in reversed(self.options(*names)):
+            del arguments[option.start : option.end]
+        return arguments
 
     def words_of(self, *names: str) -> list[str]:
         """The words of each use of the option with one of `names`."""

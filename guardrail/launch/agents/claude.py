@@ -60,11 +60,8 @@ class ClaudeCode(AgentCommand):
         settings = {**self._flag_settings, "env": _variables_in(self._flag_settings) | variables}
         path = scratch / "settings.json"
         path.write_text(json.dumps(settings), encoding="utf-8")
-        arguments = list(self.arguments)
-        for option in reversed(self.options("--settings")):
-            del arguments[option.start : option.end]
         advice = _ABOUT_RESUMING if self.is_interactive else None
-        return AgentInvocation(["--settings", str(path), *arguments], variables, advice)
+        return AgentInvocation(["--settings", str(path), *self.without("--settings")], variables, advice)
 
     def program_with_provider(self, given: BaseUrls) -> list[str]:
         variables = ["env", f"{BASE_URL}={given.anthropic}"] if given.anthropic else []

@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 import tomllib
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,9 @@ from guardrail.launch.agents.base import OPENAI_URL, AgentCommand, AgentInvocati
 CHATGPT_URL = "https://chatgpt.com/backend-api/codex"
 SYSTEM_FOLDER = Path("/etc/codex")
 _CONFIG = ("-c", "--config")
+_PROFILE = ("-p", "--profile")
 _WITH_API_KEY = re.compile("API key configured|Logged in using an API key")
+_CONFIG_IS_CURRENT = re.compile(r"--config <\S+\s+(?!Deprecated)\w")  # in its help
 _DEFINE_PROVIDER = "Define a provider with a `base_url` under `model_providers`, and choose that one."
 
 
@@ -56,21 +59,65 @@ class Codex(AgentCommand):
         return BaseUrls(openai=OPENAI_URL)
 
     def pointed_at(self, server: str, scratch: Path) -> AgentInvocation:
-        # `-c` is deprecated, but a base URL has no flag, and a profile is a file in the user's settings.
+        # Codex saves a person's choices, such as a model or a trusted folder, in the profile that is in use.
+        # Ours is temporary, so there `-c` is better for as long as it exists.
+        saves_choices = self.is_interactive or self.flag("--trust")
+        if not (saves_choices and "--config" in self._help) and (profile := self._profile(f"{server}/v1")):
+            local = ["--no-daemon"] if self.is_interactive else []
+            return AgentInvocation([*local, *profile, *self.without(*_PROFILE)], {})
         # Ours follows the user's last `-c`: some versions drop those before a subcommand that has its own.
         # Any `-c` also keeps Codex from handing the session to its shared background server.
         at = max((option.end for option in self.options(*_CONFIG)), default=0)
-        ours = self._url_option(f"{server}/v1")
+        ours = ["-c", self._url_setting(f"{server}/v1")]
         return AgentInvocation([*self.arguments[:at], *ours, *self.arguments[at:]], {})
 
     def program_with_provider(self, given: BaseUrls) -> list[str]:
-        ours = self._url_option(given.openai) if given.openai else []
-        return [*self.program, *self.words_of(*_CONFIG, "-p", "--profile"), *ours]
+        words = [*self.program, *self.words_of(*_CONFIG, *_PROFILE)]
+        if not given.openai:
+            return words
+        if profile := self._profile(given.openai):
+            return [*self.program, *profile]
+        return [*words, "-c", self._url_setting(given.openai)]
 
-    def _url_option(self, url: str) -> list[str]:
+    def _profile(self, url: str) -> list[str] | None:
+        """The flag for a temporary profile: the user's own, with the base URL `url`. None if `-c` must do.
+
+        Codex deprecates `-c` since 0.177, and a base URL has no flag of its own.
+        """
+        outranked = self.options(*_CONFIG) or self.flag("--ignore-user-config")
+        is_supported = ".config.toml" in self._help and not _CONFIG_IS_CURRENT.search(self._help)
+        # A file in the project would count as the agent's work, and be missing from a private copy.
+        if outranked or not is_supported or self._home.resolve().is_relative_to(self.folder.resolve()):
+            return None
+        name = f"guardrail-{secrets.token_hex(8)}"
+        path = self._home / f"{name}.config.toml"
+        settings = _merged(self._own_profile, _override(self._url_setting(url)))
+        self._temporary.append(path)
+        try:
+            self._home.mkdir(parents=True, exist_ok=True)
+            path.touch(0o600)  # the URL has a secret in it
+            path.write_text("\n".join(_assignments(settings)), encoding="utf-8")
+        except OSError:
+            return None
+        return ["--profile", name]
+
+    def _url_setting(self, url: str) -> str:
         name = self._provider_name
         key = "openai_base_url" if name == "openai" else f"model_providers.{name}.base_url"
-        return ["-c", f"{key}={json.dumps(url)}"]
+        return f"{key}={json.dumps(url)}"
+
+    @cached_property
+    def _help(self) -> str:
+        return self.output_of("--help")
+
+    @property
+    def _home(self) -> Path:
+        return self.folder / (self.environment.get("CODEX_HOME") or self.home / ".codex")
+
+    @property
+    def _own_profile(self) -> dict[str, Any]:
+        name = self.option(*_PROFILE)
+        return _read(self._home / f"{name}.config.toml") if name else {}
 
     @property
     def _provider_name(self) -> str:
@@ -102,13 +149,12 @@ class Codex(AgentCommand):
     @cached_property
     def _config(self) -> dict[str, Any]:
         """Its settings, with each layer over those before it."""
-        home = self.folder / (self.environment.get("CODEX_HOME") or self.home / ".codex")
         config = _read(SYSTEM_FOLDER / "config.toml")
         if not self.flag("--ignore-user-config"):
-            config = _merged(config, _read(home / "config.toml"))
-        if profile := self.option("-p", "--profile") or config.get("profile"):
+            config = _merged(config, _read(self._home / "config.toml"))
+        if profile := self.option(*_PROFILE) or config.get("profile"):
             in_older_form = (config.get("profiles") or {}).get(profile) or {}
-            config = _merged(config, _read(home / f"{profile}.config.toml") or in_older_form)
+            config = _merged(config, _read(self._home / f"{profile}.config.toml") or in_older_form)
         for option in self.options(*_CONFIG):
             config = _merged(config, _override(option.value))
         config = _merged(config, self._managed)
@@ -138,6 +184,19 @@ def _override(text: str) -> dict[str, Any]:
     for key in reversed(rest):
         value = {key: value}
     return {first: value}
+
+
+def _assignments(table: dict[str, Any]) -> list[str]:
+    """The keys and values of `table`, each as a line of TOML."""
+    return [f"{_toml(key)} = {_toml(value)}" for key, value in table.items()]
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(_assignments(value)) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_toml, value)) + "]"
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _merged(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
