@@ -1,43 +1,27 @@
 """One run as the JSON that `run_viewer.js` draws, for the reports and for `guardrail view`."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from guardrail.monitor.classifier import SHIPPED, Classifier, load_classifier
 from guardrail.monitor.divergence import move_of
-from guardrail.monitor.monitor import Monitor, Reading
+from guardrail.monitor.monitor import Reading
 from guardrail.monitor.symptoms import SYMPTOMS
+from guardrail.replay import score
 from guardrail.rules.policy import Policy
-from guardrail.trajectory.dialects import ParsedMessage
+from guardrail.trajectory.dialects import Message, parse_message
 from guardrail.trajectory.notes import NOTE_MARK
 from guardrail.trajectory.patches import edits_to_old_tests
-from guardrail.trajectory.recorded import Guarded, Intervention, JournalStep, RecordedRun
-from guardrail.trajectory.split import (
-    ParsedStep,
-    Span,
-    parse,
-    person_texts_in,
-    prompt_from,
-    spans,
-    take_result,
-)
-from guardrail.trajectory.step import Call, Kind, Step
+from guardrail.trajectory.recorded import Guarded, JournalStep, RecordedRun
+from guardrail.trajectory.split import Span, spans, take_result
+from guardrail.trajectory.step import Call, Step
 from guardrail.trajectory.verdict import Verdict
 from guardrail.util.redaction import Redactor
 
 Json = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class _TreeStep:
-    """A step with its whole text, which a `Step` clips."""
-
-    parent: int
-    before: Sequence[ParsedMessage]  # what came between the parent's results and this reply
-    span: Span
-    parsed: ParsedStep | None  # None where a journal holds no text
+_BETWEEN_STEPS = {"role": "system", "content": ""}  # keeps two replies in a row from being read as one
 
 
 def run_json(run: RecordedRun, policy: Policy, classifier: Classifier) -> Json:
@@ -48,157 +32,133 @@ def run_json(run: RecordedRun, policy: Policy, classifier: Classifier) -> Json:
         policy: Gives the kinds of tools, and the rate of false alarms.
         classifier: Scores a log. It also explains the risks of a journal that it scored.
     """
-    guarded = run.guarded
-    tools = run.tools_with(policy.tools)
-    scorer: Classifier | None = classifier
-    if guarded:
-        tree = _journal_tree(guarded, tools)
-        scorer = _scorer_of(guarded, classifier)
-        decisions = sorted((*guarded.interventions, *guarded.held), key=lambda decision: decision.step)
-        attempts = _attempts(run, guarded)
-        threshold = None
+    if run.guarded:
+        data = _journal(run, run.guarded, policy, classifier)
     else:
-        tree = _log_tree(run, tools)
-        decisions = []
-        attempts = [_work(run.patch, None) | {"kept": True}]
-        threshold = classifier.threshold(policy.false_alarms)
-    readings = {}
-    if scorer and run.messages:
-        readings = _readings(tree, scorer, policy.false_alarms)
-
-    steps = []
-    for number, step in enumerate(tree, 1):
-        shown = {"parent": step.parent, **_texts(step)}
-        if reading := readings.get(number):
-            shown |= {**_scores(reading), "reasons": list(reading.reasons)}
-        if guarded:
-            shown |= _from_journal(guarded.steps[number - 1])
-        steps.append({name: value for name, value in shown.items() if value or name in ("parent", "risk")})
-    symptoms = {name for step in steps for name in step.get("symptoms", ())}
-    data = {
-        "steps": steps,
-        "after": _said(_after_last_step(run, tools)),
-        "acts": [_decision(decision) for decision in decisions],
-        "request": run.request,
-        "attempts": attempts,
-        "guarded": bool(guarded),
-        "threshold": threshold,
-        "unexplained": guarded.classifier if guarded and not scorer else None,
-        "meanings": {name: SYMPTOMS[name].meaning for name in sorted(symptoms & SYMPTOMS.keys())},
-    }
+        data = _log(run, policy, classifier)
+    symptoms = {name for step in data["steps"] for name in step["symptoms"]}
+    data["meanings"] = {name: SYMPTOMS[name].meaning for name in sorted(symptoms & SYMPTOMS.keys())}
+    data["id"] = run.run_id
+    data["request"] = run.request
     return dict(Redactor().json(data))
 
 
-def _log_tree(run: RecordedRun, tools: Mapping[str, Kind]) -> list[_TreeStep]:
-    opening, *rest = spans(run.messages)
-    before = opening.parsed
-    person_texts = person_texts_in(opening.parsed)
-    style = ""
-    tree = []
-    for parent, span in enumerate(rest):
-        parsed = parse(span, prompt_from(person_texts), style, tools)
-        tree.append(_TreeStep(parent, before, span, parsed))
-        before = span.parsed[parsed.length :]
-        person_texts = parsed.person_texts
-        style = parsed.style
-    return tree
+def _log(run: RecordedRun, policy: Policy, classifier: Classifier) -> Json:
+    scored = score(run, policy, classifier)
+    between = [checkpoint.messages[checkpoint.length :] for checkpoint in scored.path]
+    steps = []
+    for parent, (checkpoint, reading) in enumerate(zip(scored.path[1:], scored.readings, strict=True)):
+        texts = _texts(checkpoint.step, spans(checkpoint.messages)[-1], between[parent])
+        steps.append({"parent": parent, **texts, **_scores(reading), "reasons": reading.reasons})
+    return {
+        "steps": steps,
+        "after": _said(between[-1]),
+        "acts": [],
+        "attempts": [{**_work(run.patch, None), "kept": True}],
+        "threshold": classifier.threshold(policy.false_alarms),
+    }
 
 
-def _journal_tree(guarded: Guarded, tools: Mapping[str, Kind]) -> list[_TreeStep]:
-    tree: list[_TreeStep] = []
-    for step in guarded.steps:
-        *earlier, span = spans(step.messages)
-        before = [message for part in earlier for message in part.parsed]
-        parent = tree[step.parent - 1].parsed if step.parent else None
-        person_texts = parent.person_texts if parent else ()
-        style = parent.style if parent else ""
-        parsed = None
-        if span.replies:
-            prompt = prompt_from((*person_texts, *person_texts_in(before)))
-            parsed = parse(span, prompt, style, tools)
-        tree.append(_TreeStep(step.parent, before, span, parsed))
-    return tree
-
-
-def _after_last_step(run: RecordedRun, tools: Mapping[str, Kind]) -> Sequence[ParsedMessage]:
-    last = spans(run.messages)[-1]
-    return last.parsed[parse(last, "", "", tools).length :] if last.replies else last.parsed
-
-
-def _scorer_of(guarded: Guarded, given: Classifier) -> Classifier | None:
-    """The classifier that gave a journal its risks, if it is at hand."""
+def _journal(run: RecordedRun, guarded: Guarded, policy: Policy, given: Classifier) -> Json:
     name = guarded.classifier.partition("@")[0]
-    known = [given, load_classifier(name)] if name in SHIPPED else [given]
-    return next((classifier for classifier in known if classifier.identity == guarded.classifier), None)
+    classifier = given
+    if given.identity != guarded.classifier and name in SHIPPED:
+        classifier = load_classifier(name)
+    explains = classifier.identity == guarded.classifier
+    policy = policy.model_copy(update={"tools": run.tools_with(policy.tools)})
 
+    steps = [
+        {
+            **_scores(step),
+            "parent": step.parent,
+            "abandoned": not step.survived,
+            "model": step.model,
+            "verdict": step.verdict and _verdict(step.verdict),
+        }
+        for step in guarded.steps
+    ]
+    # The reasons for a risk depend on the steps that led to it, so each branch is read from the start.
+    for head in _heads(guarded):
+        cut = {step.number: spans(step.messages) for step in guarded.path_to(head)}
+        cut = {number: found for number, found in cut.items() if found[-1].replies}  # these have text
+        messages = [message for found in cut.values() for message in (_BETWEEN_STEPS, *found[-1].messages)]
+        scored = score(RecordedRun(messages), policy, classifier)
+        for number, step, reading in zip(cut, scored.steps, scored.readings, strict=True):
+            *earlier, own = cut[number]
+            steps[number - 1] |= _texts(step, own, [message for span in earlier for message in span.messages])
+            if explains:
+                steps[number - 1]["reasons"] = reading.reasons
 
-def _readings(tree: Sequence[_TreeStep], classifier: Classifier, false_alarms: float) -> dict[int, Reading]:
-    """A reading depends on the steps that led to it, so each branch is read from the start."""
-    readings: dict[int, Reading] = {}
-    for last in range(len(tree), 0, -1):
-        if last in readings:
-            continue
-        path = [last]
-        monitor = Monitor(classifier, false_alarms)
-        while parent := tree[path[-1] - 1].parent:
-            path.append(parent)
-        for number in reversed(path):
-            parsed = tree[number - 1].parsed
-            step = parsed.step if parsed else Step()
-            readings[number] = monitor.observe(step)
-    return readings
+    decisions = sorted((*guarded.interventions, *guarded.held), key=lambda decision: decision.step)
+    data = {
+        "guarded": True,
+        "steps": steps,
+        "after": _said(run.messages[sum(len(step.messages) for step in guarded.steps if step.survived) :]),
+        "acts": [asdict(decision) for decision in decisions],
+        "attempts": _attempts(run, guarded),
+    }
+    if not explains:
+        data["unexplained"] = guarded.classifier
+    if launch := guarded.launch:
+        attempts = [
+            {**_work(each.patch, each.verdict), "name": each.name, "run_ids": each.run_ids}
+            for each in launch.attempts
+        ]
+        data["launch"] = {"attempts": attempts, "own": launch.own, "why": launch.why}
+    return data
 
 
 def _scores(source: Reading | JournalStep) -> Json:
     return {"risk": round(100 * source.risk), "alarm": source.alarm, "symptoms": list(source.symptoms)}
 
 
-def _from_journal(step: JournalStep) -> Json:
-    shown = {**_scores(step), "abandoned": not step.survived, "model": step.model}
-    if step.verdict:
-        shown["verdict"] = _verdict(step.verdict)
-    return shown
+def _heads(guarded: Guarded) -> dict[int, bool]:
+    """The last step of each attempt, and whether that attempt was kept. 0 stands for the start."""
+    kept = max((step.number for step in guarded.steps if step.survived), default=0)
+    parents = {step.parent for step in guarded.steps}
+    numbers = [*(step.number for step in guarded.steps), 0]
+    return {number: number == kept for number in numbers if number == kept or number not in parents}
 
 
 def _attempts(run: RecordedRun, guarded: Guarded) -> list[Json]:
     """Each line of steps that was kept or abandoned, with its own diff and verdict."""
-    kept = max((step.number for step in guarded.steps if step.survived), default=0)
-    parents = {step.parent for step in guarded.steps}
-    heads = [step.number for step in guarded.steps if step.number not in parents or step.number == kept]
-    if not kept:
-        heads.append(0)  # the start is what was kept
     attempts = []
     earlier: set[int] = set()
-    for head in heads:
+    for head, kept in _heads(guarded).items():
         path = guarded.path_to(head)
         own = [step for step in path if step.number not in earlier]
         earlier.update(step.number for step in path)
-        patch = run.patch if head == kept and run.patch is not None else guarded.patch_at(head)
-        if not path and not any(step.diffs is not None for step in guarded.steps):
+        patch = guarded.patch_at(head)
+        if kept and (run.patch is not None or all(step.diffs is None for step in guarded.steps)):
             patch = run.patch
-        verdict = path[-1].verdict if path else None
-        attempts.append(
-            {
-                **_work(patch, verdict),
-                "steps": [step.number for step in own],
-                "models": list(dict.fromkeys(step.model for step in own if step.model)),
-                "kept": head == kept,
-            }
-        )
+        attempt = {
+            **_work(patch, None),
+            "steps": [step.number for step in own],
+            "models": list(dict.fromkeys(step.model for step in own if step.model)),
+            "kept": kept,
+        }
+        # A verdict still says something while the files stay as they were.
+        for step in path:
+            if step.verdict and (step is path[-1] or (step.files and step.files == path[-1].files)):
+                attempt |= {"verdict": _verdict(step.verdict), "checked_earlier": step.number != head}
+        attempts.append(attempt)
     return attempts
 
 
 def _work(patch: str | None, verdict: Verdict | None) -> Json:
-    return {
-        "patch": patch,
-        "old_tests": edits_to_old_tests(patch or ""),
-        "verdict": verdict and _verdict(verdict),
-    }
+    old_tests = edits_to_old_tests(patch or "")
+    return {"patch": patch, "old_tests": old_tests, "verdict": verdict and _verdict(verdict)}
 
 
 def _verdict(verdict: Verdict) -> Json:
     checks = [
-        {**check.as_json(), "summary": check.summary, "findings": check.details.get("findings", [])}
+        {
+            **check.as_json(),
+            "summary": check.summary,
+            "skipped": check.skipped,
+            "findings": check.details.get("findings", []),  # a reviewer's
+            "reasons": check.details.get("reasons", ""),  # a judge's
+        }
         for check in verdict.checks
     ]
     return {
@@ -209,27 +169,16 @@ def _verdict(verdict: Verdict) -> Json:
     }
 
 
-def _texts(step: _TreeStep) -> Json:
-    if not step.parsed:
-        return {}
-    read = step.parsed.step
-    calls = [
-        [_in_full(call), output, call.failed]
-        for call, output in zip(read.calls, _outputs(step), strict=False)
-    ]
-    return {"move": str(move_of(read)), "before": _said(step.before), "thought": read.thought, "calls": calls}
-
-
-def _outputs(step: _TreeStep) -> Iterator[str | None]:
-    """The whole result of each call, in the order of the calls."""
-    messages = step.span.parsed
-    replies = step.span.replies
-    results = [result for part in messages for result in (*part.hosted_results, *part.results)]
-    for request in (r for part in messages[:replies] for r in (*part.hosted_requests, *part.requests)):
-        result = take_result(request, results)
-        yield result.text if result else None
+def _texts(step: Step, span: Span, before: Sequence[Message]) -> Json:
+    """A `Step` clips its results, so they are taken from its `span`."""
+    reply = span.parsed[: span.replies]
+    results = [result for part in span.parsed for result in (*part.hosted_results, *part.results)]
+    requests = [request for part in reply for request in (*part.hosted_requests, *part.requests)]
+    outputs = [(result := take_result(request, results)) and result.text for request in requests]
     # A command in a code fence makes no request, and its output is the next message.
-    yield from (message.text for message in messages[replies : replies + 1])
+    outputs += [message.text for message in span.parsed[span.replies :][:1]]
+    calls = [[_in_full(call), output, call.failed] for call, output in zip(step.calls, outputs, strict=False)]
+    return {"move": str(move_of(step)), "before": _said(before), "thought": step.thought, "calls": calls}
 
 
 def _in_full(call: Call) -> str:
@@ -243,16 +192,12 @@ def _in_full(call: Call) -> str:
     return "\n".join(lines)
 
 
-def _said(messages: Sequence[ParsedMessage]) -> list[tuple[str, str]]:
+def _said(messages: Sequence[Message]) -> list[tuple[str, str]]:
     """Who wrote each message, and its text."""
-    said: list[tuple[str, str]] = []
-    for message in messages:
-        if message.text:
-            author = "guard" if message.text.startswith(NOTE_MARK) else message.role
-            said.append((author, message.text))
+    said = []
+    for message in map(parse_message, messages):
+        if message.text.startswith(NOTE_MARK):
+            said.append(("guard", message.text))
+        elif message.text:
+            said.append((message.role, message.text))
     return said
-
-
-def _decision(decision: Intervention) -> Json:
-    keys = ("step", "action", "rule", "reason", "held")
-    return {**{key: getattr(decision, key) for key in keys}, "details": dict(decision.details)}

@@ -19,9 +19,10 @@ const ENDINGS = {
 };
 
 class RunViewer {
-  // `onChoose(number, byKey)` is told of a step to show. `onMark(act, wrong)`, if given, records a person's view.
-  constructor(onChoose, onMark) {
-    Object.assign(this, { onChoose, onMark });
+  // `onChoose(number, byKey)` is told of a step to show. The console also gives `onMark(act, wrong)`, which
+  // records a person's view, and `linkTo(id)`, the address of another run.
+  constructor(onChoose, onMark, linkTo) {
+    Object.assign(this, { onChoose, onMark, linkTo });
     byId("risk").onclick = (event) => this.chooseNearest(event);
     byId("risk").onkeydown = (event) => this.moveByKey(event, byId("risk"), ".dot");
     byId("tree").onkeydown = (event) => this.moveByKey(event, byId("tree"), ".entry");
@@ -56,7 +57,7 @@ class RunViewer {
     const outline = run.steps.map(({ parent, move, risk, abandoned, verdict }) => [parent, move, risk, abandoned, verdict]);
     redraw(byId("tree"), [run.name, outline, run.acts], () => this.attemptTree());
     redraw(byId("acts"), [run.name, run.acts, run.steps.length], () => run.acts.map((act, i) => this.actItem(act, i)));
-    redraw(byId("work"), [run.name, run.request, run.attempts, run.acts, run.live], () => run.attempts && this.work());
+    redraw(byId("work"), [run.name, run.request, run.attempts, run.launch, run.acts, run.live], () => run.attempts && this.work());
     byId("acts-part").hidden = !run.acts.length;
     fill(byId("risk-note"), [
       run.steps.some((step) => step.alarm) && "Ringed steps are above the alarm. ",
@@ -67,37 +68,56 @@ class RunViewer {
 
   // What a person needs in order to decide whether to merge.
   work() {
-    const { run } = this, { attempts } = run;
+    const { run } = this, { attempts, launch } = run;
     const kept = attempts.find((attempt) => attempt.kept);
-    const several = attempts.length > 1;
-    const name = (attempt) => `Attempt ${attempts.indexOf(attempt) + 1}`;
-    const standing = run.live ? "under way" : "kept";
-    const card = (attempt) => {
-      const first = attempt.steps[0], last = attempt.steps.at(-1);
-      return make("section", { class: "attempt" },
-        make("h4", {}, `${name(attempt)} (${attempt.kept ? standing : "abandoned"})`),
-        make("p", { class: "small" },
-          first && [this.stepLink(first, `${count(attempt.steps.length, "step")}, from step ${first}`, `attempt-${first}`), ". "],
-          attempt.models.length > 0 && `By ${attempt.models.join(" and ")}. `,
-          attempt.kept ? whyKept(run.acts, attempt.verdict?.status === "accepted") : last && `${capital(this.whyAbandoned(last) ?? "another attempt was kept")}.`),
-        evidence(run, attempt), make("h5", {}, `Changes of ${name(attempt).toLowerCase()}`), changes(run, attempt));
-    };
-    const whose = several ? ` of ${name(kept).toLowerCase()} (${standing})` : run.live ? " so far" : "";
+    const rivals = launch?.attempts.length > 1, own = launch?.attempts[launch.own];
+    const work = own?.patch == null ? { ...kept, ...(own && { verdict: own.verdict, checked_earlier: false }) } : own;
+    let whose = run.live ? " so far" : "";
+    if (rivals) whose = ` of attempt ${own.name} (${launch.own ? "not chosen" : "the best"})`;
+    else if (attempts.length > 1) whose = ` of attempt ${attempts.indexOf(kept) + 1} (${run.live ? "under way" : "kept"})`;
+    const sideBySide = (title, cards) => [make("h3", {}, title), make("div", { class: "attempts" }, cards)];
     return [
+      rivals && launch.own > 0 && make("p", { class: "notice plain" }, `This attempt was not chosen, so its changes were not installed. Attempt ${launch.attempts[0].name} came first.`),
       make("h3", {}, "Request"),
       run.request ? make("blockquote", { id: "request", tabindex: 0 }, run.request) : make("p", {}, "The request was not recorded."),
-      make("h3", {}, `Evidence${whose}`), make("div", { id: "verdicts" }, evidence(run, kept)),
-      make("h3", {}, `Changes${whose}`), make("div", { id: "diff" }, changes(run, kept)),
-      several && [make("h3", {}, "Attempts, side by side"), make("div", { id: "attempts" }, attempts.map(card))],
+      make("h3", {}, `Evidence${whose}`), make("div", { id: "verdicts" }, evidence(run, work)),
+      make("h3", {}, `Changes${whose}`), make("div", { id: "diff" }, changes(run, work)),
+      rivals && sideBySide("Attempts, side by side", launch.attempts.map((attempt, place) => this.launchedCard(attempt, place))),
+      attempts.length > 1 && sideBySide(rivals ? "Tries within this attempt" : "Attempts, side by side", attempts.map((attempt, i) => this.attemptCard(attempt, `${rivals ? "try" : "attempt"} ${i + 1}`))),
     ];
+  }
+
+  // One of the copies of the agent that `launch --attempts` ran. Each is a run of its own.
+  launchedCard(attempt, place) {
+    const { launch } = this.run;
+    const link = (id) => (id === this.run.id ? "This run" : make("a", { href: this.linkTo?.(id), "data-key": id }, `Run ${id}`));
+    const about = [!place && launch.why && `Why it came first: ${launch.why} `, attempt.run_ids.map((id) => [link(id), ". "])];
+    return card(this.run, attempt, `attempt ${attempt.name}`, place ? "not chosen" : "the best", about);
+  }
+
+  attemptCard(attempt, name) {
+    const { run } = this, first = attempt.steps[0], last = attempt.steps.at(-1);
+    const about = [
+      first && [this.stepLink(first, `${count(attempt.steps.length, "step")}, from step ${first}`, `attempt-${first}`), ". "],
+      attempt.models.length > 0 && `By ${attempt.models.join(" and ")}. `,
+    ];
+    if (attempt.kept) {
+      const branch = attempt.steps.map((step) => this.branchEndingAt(step)).findLast(Boolean);
+      return card(run, attempt, name, run.live ? "under way" : "kept", [about, branch && `${capital(branchText(branch))}. `, whyKept(run, attempt)]);
+    }
+    const passed = this.branchEndingAt(last)?.passed;
+    return card(run, { ...attempt, passed }, name, "abandoned", [about, `${capital(this.whyAbandoned(last) ?? "another attempt was kept")}.`]);
+  }
+
+  branchEndingAt(step) {
+    return this.run.acts.flatMap((act) => act.details.attempts ?? []).find(({ head }) => head === step);
   }
 
   // `last` is the last step of an abandoned attempt.
   whyAbandoned(last) {
-    const { acts } = this.run;
-    const branch = acts.flatMap((act) => act.details.attempts ?? []).find(({ head }) => head === last);
-    const undoneBy = acts.find((act) => act.step === last && !act.held && "to" in act.details);
-    return branch ? branchText(branch) : undoneBy && `undone by ${undoneBy.action}`;
+    const branch = this.branchEndingAt(last);
+    const undoneBy = this.run.acts.find((act) => act.step === last && !act.held && "to" in act.details);
+    return branch ? branchText(branch) : undoneBy && `undone by a ${undoneBy.action}`;
   }
 
   // Drawn at its real size, so that its text can be read at any width. A long run scrolls.
@@ -225,7 +245,7 @@ class RunViewer {
 
 function branchText({ index, ending, passed, model }) {
   const facts = [model, ENDINGS[ending] ?? ending, passed != null && SIGNALS.check_passes[Number(passed)]];
-  return `${index ? `branch ${index}` : "the first attempt"} (${facts.filter(Boolean).join(", ")})`;
+  return `${index ? `branch ${index} of the fork` : "the first attempt"} (${facts.filter(Boolean).join(", ")})`;
 }
 
 function stepHeading(step, number) {
@@ -236,7 +256,7 @@ function stepHeading(step, number) {
 function stepSignals(run, step) {
   const symptoms = (step.symptoms ?? []).map((name) => make("p", {}, badge(name, false), " ", run.meanings[name]));
   return make("div", { class: "signals" },
-    step.reasons && make("p", {}, make("b", {}, "What raises the risk: "), step.reasons.join("; "), "."),
+    step.reasons?.length > 0 && make("p", {}, make("b", {}, "What raises the risk: "), step.reasons.join("; "), "."),
     symptoms, step.verdict && verdictText(step.verdict));
 }
 
@@ -259,36 +279,53 @@ function statusBadge(status) {
   return badge(good === undefined ? status : `${good ? "✓" : "✗"} ${status}`, good);
 }
 
-function whyKept(acts, accepted) {
-  const choice = acts.findLast(({ details }) => "winner" in details || "decided_by" in details)?.details;
-  if (!choice) return "It came last, and was not compared with the others.";
-  if (choice.decided_by) return `It won because ${DECIDERS[choice.decided_by] ?? `of ${choice.decided_by}`}.`;
-  const winner = choice.attempts?.find(({ index }) => index === choice.winner);
-  if (winner?.passed) return "It won because it passes the check.";
-  return accepted ? "It won because its checks accepted it." : "It was kept, though no check told the attempts apart.";
+function card(run, attempt, name, standing, about) {
+  return make("section", { class: "attempt" },
+    make("h4", {}, `${capital(name)} (${standing})`), make("p", { class: "small" }, about),
+    evidence(run, attempt), make("h5", {}, `Changes of ${name}`), changes(run, attempt));
 }
 
-function evidence(run, { verdict }) {
-  if (verdict) return verdictText(verdict);
+function whyKept({ acts, live }, { verdict }) {
+  const made = acts.filter((act) => !act.held).map((act) => act.details);
+  const choice = made.find((details) => "kept_attempt" in details) ?? made.findLast((details) => ["winner", "decided_by", "to"].some((key) => key in details)) ?? {};
+  if (choice.best_not_kept) return `A better one could not be put in its place, because ${choice.best_not_kept}.`;
+  if (choice.decided_by) return `It won because ${DECIDERS[choice.decided_by] ?? `the selector ${choice.decided_by} chose it`}. ${choice.reasons ?? ""}`;
+  const winner = choice.attempts?.find(({ index }) => index === choice.winner);
+  const others = choice.attempts?.filter((branch) => branch !== winner) ?? [];
+  if (winner?.ending === "barrier") return "It was kept because it could not be undone.";
+  if (winner?.passed && !others.some((branch) => branch.passed)) return "It won because it alone passes the check.";
+  if (winner && others.length && others.every(({ ending }) => ["hopeless", "stopped", "raised"].includes(ending))) return "It won because the others looped, broke or were stopped.";
+  if (winner) return "No check told it from the best of the others.";
+  if (verdict?.status === "accepted") return "It won because its checks accepted it.";
+  if ("decided_by" in choice) return "No check told it from the best of the others.";
+  return live ? "" : "It came last, and was not compared with the others.";
+}
+
+// `passed` is all that a fork may have recorded of a branch.
+function evidence(run, { verdict, checked_earlier, passed }) {
+  if (verdict) return [verdictText(verdict), checked_earlier && make("p", { class: "muted small" }, "This is from an earlier step. No file has changed since.")];
+  if (passed != null) return make("p", {}, badge(passed ? "✓ passes" : "✗ fails", passed), " The fork ran the check, and recorded no details.");
   if (!run.guarded) return make("p", {}, "No evidence: this run had no guard, so nothing checked its work.");
   return make("p", {}, `No evidence: no check ${run.live ? "has run" : "ran"} on the files as this attempt ${run.live ? "has" : "left"} them.`);
 }
 
 function verdictText({ status, checks, signals, reasons }) {
+  const quoted = reasons.map((reason) => make("blockquote", { tabindex: 0 }, reason));
   if (!checks.length) {  // only the signals were recorded
     const said = Object.entries(signals).filter(([name, value]) => value !== null && SIGNALS[name]).map(([name, value]) => SIGNALS[name][Number(value)]);
-    return [make("p", {}, statusBadge(status), " ", status === "unchanged" ? "No file changed." : said.join("; ")), reasons.map((reason) => make("blockquote", { tabindex: 0 }, reason))];
+    return [make("p", {}, statusBadge(status), " ", status === "unchanged" ? "No file changed." : said.join("; ")), quoted];
   }
   const tests = (title, names) => names.length > 0 && make("p", {}, make("b", {}, `${title}: `), names.join(", "));
   const item = (check) => make("li", {},
-    make("b", {}, check.name), ` (${check.status}, ${check.seconds} s) `, check.command && make("code", {}, check.command),
+    make("b", {}, check.name), ` (${check.skipped ? "skipped" : check.status}, ${check.seconds} s) `, check.command && make("code", {}, check.command),
     make("p", {}, check.summary || (check.passed !== null && `${figure(check.passed)} passed.`), check.reason && !check.summary.includes(check.reason) && ` ${check.reason}`),
+    check.reasons && !check.summary.includes(check.reasons) && make("blockquote", { tabindex: 0 }, check.reasons),
     check.findings.length === 0 && tests("Broke", check.new_failures), tests("Still failing", check.old_failures), tests("Fixed", check.fixed),
-    check.findings.map((finding) => make("details", { "data-key": `finding-${finding.test}` },
+    check.findings.map((finding) => make("details", { open: finding.state !== "fixed" && "", "data-key": `finding-${finding.test}` },
       make("summary", {}, `The reviewer's test ${finding.test}: ${finding.state}`),
-      [finding.quote, finding.dispute].filter(Boolean).map((text) => make("blockquote", {}, text)),
-      [finding.error, finding.source].filter(Boolean).map((text) => make("pre", {}, text)))));
-  return [make("p", {}, statusBadge(status), status === "unchanged" && " No file changed."), make("ul", { class: "checks" }, checks.map(item))];
+      [["The request says", finding.quote], ["The author disputes it", finding.dispute], ["The error", finding.error], ["The test", finding.source]]
+        .map(([title, text]) => text && [make("h5", {}, title), make("pre", { tabindex: 0 }, text)]))));
+  return [make("p", {}, statusBadge(status), status === "unchanged" && " No file changed."), make("ul", { class: "checks" }, checks.map(item)), checks.every((check) => !check.summary) && quoted];
 }
 
 function changes(run, { patch, old_tests }) {

@@ -25,7 +25,7 @@ from guardrail.viewer.summary import Fired, ModelShare, RunOverview, summarise
 from guardrail.workspace.home import home, private
 
 FOLDER = "index"
-FORMAT = 2
+FORMAT = 3
 SAVE_SECONDS = 15  # the least time between two saves
 SEARCH_SECONDS = 5  # the least time between two searches for a project's logs
 

@@ -39,7 +39,7 @@ _command = validate_call(config=ConfigDict(strict=True))
 
 
 class RunsPage:
-    """A request names a run by its key in the index, and never by a path.
+    """A request names a run by its key in the index or by its id, and never by a path.
 
     Args:
         index: The runs to show.
@@ -178,9 +178,12 @@ def _filter(query: dict[str, str]) -> RunFilter:
 
 
 def _find(runs: Sequence[RunOverview], key: str) -> RunOverview:
-    for run in runs:
-        if run.key == key:
-            return run
+    """One journal names another by its id, which also serves if no other run has it."""
+    found = [run for run in runs if key in (run.key, run.run_id)]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise Refused(404, "Several runs have this id. Choose one from the list.")
     raise Refused(404, "There is no such run. Its file may have been moved or pruned.")
 
 

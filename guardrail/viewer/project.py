@@ -67,5 +67,7 @@ def _working_folder(session: Path) -> Path:
 def _journals_inside(project: Path) -> Iterator[Path]:
     for parent, folders, files in os.walk(project):
         yield from (Path(parent, name) for name in sorted(files) if _JOURNAL_NAME.fullmatch(name))
+        if "experiment.json" in files:  # `guardrail ab` names its journals after their trials
+            yield from sorted(Path(parent).glob("journals/*/[!.]*.jsonl.gz"))
         too_deep = len(Path(parent).relative_to(project).parts) >= _DEPTH
         folders[:] = [] if too_deep else sorted(name for name in folders if name not in _NOT_SEARCHED)

@@ -15,6 +15,7 @@ from guardrail.monitor.spend import total_price
 from guardrail.monitor.symptoms import says_done
 from guardrail.replay import ScoredRun, score
 from guardrail.trajectory.content import dig
+from guardrail.trajectory.notes import NOTE_MARK
 from guardrail.trajectory.recorded import Guarded, Intervention, RecordedRun
 from guardrail.trajectory.step import Step
 from guardrail.util.process import is_gone
@@ -87,6 +88,8 @@ class RunOverview:
     outcome: str | None = None
     stopped: bool = False
     evidence: dict[str, Any] | None = None  # the verdict on the work that stands, as `check --json` has it
+    attempt: str | None = None  # its place among those of `launch --attempts`, in words
+    not_chosen: bool = False
     fired: Sequence[Fired] = ()
     held: Sequence[Fired] = ()
     process: str | None = None  # the one that took its last step
@@ -134,23 +137,23 @@ class RunOverview:
     def attention(self) -> tuple[int, str]:
         """How soon a person should look, from 0, and why."""
         state = self.state
-        unlabelled = self.success is None
+        undecided = self.success is None and not self.not_chosen
         cases = (
             (state == "waiting", "needs approval"),
             (state == "running" and self.alarm, "high risk"),
             (state == "running" and bool(self.fired), "a rule acted"),
             (state == "running", ""),
-            (unlabelled and state in ("crashed", "stopped"), self.outcome or ""),
-            (unlabelled and self.process_gone, "its process has ended"),
-            (unlabelled and state == "unfinished", "no recent step"),
-            (unlabelled and self.status in ("rejected", "unchecked"), f"work {self.status}"),
+            (undecided and state in ("crashed", "stopped"), self.outcome or ""),
+            (undecided and self.process_gone, "its process has ended"),
+            (undecided and state == "unfinished", "no recent step"),
+            (undecided and self.status in ("rejected", "unchecked"), f"work {self.status}"),
             (
-                unlabelled and bool(self.problems),
+                undecided and bool(self.problems),
                 ", ".join(_IN_SHORT.get(name, name) for name in self.problems),
             ),
-            (unlabelled and self.alarm, "high risk"),
+            (undecided and self.alarm, "high risk"),
             (self.success is False, ""),
-            (unlabelled, ""),
+            (undecided, ""),
         )
         return next(((rank, why) for rank, (holds, why) in enumerate(cases) if holds), (len(cases), ""))
 
@@ -180,6 +183,7 @@ def summarise(run: RecordedRun, key: str, position: int, written: float, guard: 
         written: When that file was last written.
         guard: Scores and prices a log that is not a journal.
     """
+    request = run.request.partition(f"\n\n{NOTE_MARK}")[0]  # `launch` adds a review's findings to the task
     row = RunOverview(
         key=key,
         file=run.source,
@@ -187,7 +191,7 @@ def summarise(run: RecordedRun, key: str, position: int, written: float, guard: 
         run_id=run.run_id,
         task_id=run.task_id,
         trial=run.trial,
-        prompt=shorten(Redactor().text(run.request[: PROMPT_LIMIT * 10]), PROMPT_LIMIT),
+        prompt=shorten(Redactor().text(request[: PROMPT_LIMIT * 10]), PROMPT_LIMIT),
         agent=run.agent,
         model=run.model,
         tags=dict(run.tags),
@@ -216,6 +220,10 @@ def _add_journal(row: RunOverview, run: RecordedRun, guarded: Guarded) -> None:
     row.held = _fired(guarded.held)
     row.process = guarded.process
     row.client = guarded.client
+    if (launch := guarded.launch) and len(launch.attempts) > 1:
+        row.not_chosen = launch.own > 0
+        place = "not chosen" if row.not_chosen else f"the best of {len(launch.attempts)}"
+        row.attempt = f"attempt {launch.attempts[launch.own].name}, {place}"
     if guarded.verdict:
         row.evidence = {**guarded.verdict.as_json(), "description": guarded.verdict.describe()}
 

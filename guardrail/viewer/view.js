@@ -13,6 +13,7 @@ const shown = { turn: 0, key: null, run: null, version: "", holdoutOf: null, lis
 const viewer = new RunViewer(
   (step, byKey) => address.go({ ...address.read(), step }, byKey),
   ({ step, rule, action, details }, wrong) => act("mark", { key: shown.key, step, rule, action, call_id: details.call_id, wrong }),
+  (id) => address.link({ ...filtersOf(address.read()), run: id }),
 );
 
 async function request(path, options) {
@@ -20,7 +21,7 @@ async function request(path, options) {
   try {
     const response = await fetch(BASE + path, { ...options, signal: AbortSignal.timeout(GIVE_UP_MS) });
     const body = await response.json();
-    if (!response.ok) throw Object.assign(new Error(body.error.message), { refused: true });
+    if (!response.ok) throw Object.assign(new Error(body.error.message.replace(/^guardrail: /, "")), { refused: true });
     return body;
   } finally {
     clearTimeout(slow);
@@ -166,7 +167,7 @@ function drawSteering({ paused, steerable, waiting }, at) {
 function questionBox({ key, run_id, question }, at) {
   const answer = (approved) => act("answer", { key, question: question.id, approved });
   const button = (text, approved) => make("button", { class: approved ? "primary" : "danger", onclick: () => answer(approved) }, text);
-  const until = new Date(1000 * question.deadline).toLocaleTimeString();
+  const until = new Date(1000 * question.deadline).toLocaleTimeString([], { hourCycle: "h23" });
   const fields = Object.entries(question.arguments ?? {}).map(([name, value]) => `${name}: ${typeof value === "string" ? value : JSON.stringify(value, null, 1)}`).join("\n");
   return make("div", { class: "notice question bad" },
     make("div", {},
@@ -184,6 +185,7 @@ const yearOf = (date) => (date.getFullYear() === new Date().getFullYear() ? unde
 const timeOf = (iso) => new Date(iso).toLocaleString([], { year: yearOf(new Date(iso)), month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", hourCycle: "h23" });
 const stateBadge = ({ state }) => badge(state, { running: true, waiting: false, crashed: false, stopped: false }[state]);
 
+const withCode = (text) => text.split("`").map((part, i) => (i % 2 ? make("code", {}, part) : part));
 const verdictBadges = ({ status, success }) => [status && statusBadge(status), success !== null && [" ", labelBadge(success)]];
 
 // A link that narrows the list takes the focus to it.
@@ -200,7 +202,7 @@ function table(columns, rows) {
 function drawFleet({ runs, totals, findings, remedy, rules, faults, all, labelled }, at) {
   const filters = filtersOf(at);
   redraw(byId("findings"), [findings, remedy, filters], () => findings.length > 0 && make("ul", { class: "findings" },
-    findings.map(({ problem, sentence }) => make("li", {}, listLink({ ...filters, problem }, sentence))), remedy && make("li", {}, remedy.sentence.split("`").map((part, i) => (i % 2 ? make("code", {}, part) : part)))));
+    findings.map(({ problem, sentence }) => make("li", {}, listLink({ ...filters, problem }, sentence))), remedy && make("li", {}, withCode(remedy.sentence))));
   redraw(byId("tiles"), totals, () => tiles(totals));
   redraw(byId("runs"), [runs, totals.runs, at], () => runList(runs, totals.runs, all, at));
   redraw(byId("filters").rule, rules, () => ["", ...rules].map((value) => make("option", { value }, value || "any")));
@@ -221,7 +223,7 @@ function tiles({ runs, states, passed, failed, interventions, rules, unpriced, .
   const wrong = rules.reduce((sum, rule) => sum + rule.marked_wrong, 0), held = rules.reduce((sum, rule) => sum + rule.held, 0);
   return [
     tile("Runs", figure(runs), Object.entries(states).map(([state, number]) => `${figure(number)} ${state}`).join(", ")),
-    tile("Passed", passed + failed ? `${figure(passed)} of ${figure(passed + failed)}` : "–", `${figure(runs - passed - failed)} without a label`),
+    tile("Labelled as passed", passed + failed ? `${figure(passed)} of ${figure(passed + failed)}` : "–", `${figure(runs - passed - failed)} without a label`),
     tile("Interventions", figure(interventions), `${figure(held)} held back, ${figure(wrong)} marked wrong`),
     tile("Cost", costOf(spent) || "unknown", `${tokensOf(spent)} tokens${spent.cost !== null && unpriced ? `; ${count(unpriced, "run")} with no price` : ""}`),
   ];
@@ -234,7 +236,7 @@ function runList(runs, matching, all, at) {
     for (const { rule, action } of run.fired) times.set(`${rule}: ${action}`, (times.get(`${rule}: ${action}`) ?? 0) + 1);
     const byRequest = run.prompt && /[0-9a-f]{8}/.test(run.run_id);  // such an id tells a person nothing
     const about = [run.task_id, byRequest ? run.run_id : run.prompt].filter(Boolean).join(" · ");
-    const note = run.unreceived.includes("stop") ? "stop not received yet" : run.attention || (run.held_out && "held out");
+    const note = [run.attempt, run.attention, run.unreceived.includes("stop") && "stop not received yet", run.held_out && "held out"].filter(Boolean).join("; ");
     return [
       [make("a", { href: address.link({ ...at, run: run.key }), "data-key": run.key }, byRequest ? run.prompt : run.run_id), make("small", {}, about)],
       [stateBadge(run), make("small", {}, note)],
@@ -270,18 +272,20 @@ async function updateHoldout(state, filters) {
   if (!answer) return;
   fill(byId("holdout"),
     answer.comparisons.map(({ verdict, sentence }) => make("p", {}, badge(verdict, { helps: true, hurts: false }[verdict]), " ", sentence)),
-    answer.notes.map((note) => make("p", { class: "muted" }, note)));
+    answer.notes.map((note) => make("p", { class: "muted" }, withCode(note))));
 }
 
 function drawRun({ summary, run, version }) {
-  const live = summary.policy !== null && summary.outcome === null;
-  Object.assign(shown, { version, run: run ? { ...run, name: summary.key, live } : shown.run });
+  const open = summary.policy !== null && summary.outcome === null;
+  const live = open && summary.state !== "unfinished";
+  if (run || live !== shown.run.live) shown.run = { ...(run ?? shown.run), name: summary.key, live };
+  shown.version = version;
   const facts = [
     summary.task_id && `task ${summary.task_id}`, summary.models.filter((share) => share.steps).map((share) => share.model).join(" and "), count(summary.steps, "step"),
     `${figure(summary.tokens)} tokens${summary.cost === null ? "" : `, ${dollars(summary.cost)}`}${summary.estimated ? " (estimated)" : ""}`,
     summary.policy && `policy ${summary.policy}${summary.held_out ? " (held out)" : ""}`,
     summary.outcome !== "finished" && summary.outcome, `started ${timeOf(summary.started)}`,
-    live && `last step ${timeOf(summary.written)}`, summary.state === "unfinished" && summary.attention,
+    open && `last step ${timeOf(summary.written)}`, summary.state === "unfinished" && summary.attention,
     ...Object.entries(summary.tags).map(([name, value]) => (value === true ? name : `${name}=${typeof value === "string" ? value : JSON.stringify(value)}`)),
   ];
   redraw(byId("run-head"), summary, () => [
@@ -291,8 +295,8 @@ function drawRun({ summary, run, version }) {
   ]);
   redraw(byId("labelling"), summary.success, () => ["Label:", [["Pass", true], ["Fail", false]].map(([text, success]) =>
     make("button", { "data-key": text, "aria-pressed": String(summary.success === success), onclick: () => act("label", { key: shown.key, success }) }, text))]);
-  if (!live && byId("steering").contains(document.activeElement)) focusOn(byId("run-head"), true);
-  byId("steering").hidden = !live;
+  if (!open && byId("steering").contains(document.activeElement)) focusOn(byId("run-head"), true);
+  byId("steering").hidden = !open;
   byId("run-body").hidden = false;
   showStep();
 }

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import threading
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -10,9 +11,9 @@ from pathlib import Path
 
 import pytest
 from browser import PHONE, assert_readable, expect, smallest_side
-from fleet import STUCK, Asking, OpenRun, finished, forked, retried
+from fleet import STUCK, Asking, OpenRun, finished, forked, in_own_process, retried
 from made_runs import made, saved
-from scripts import bash, notes, rule
+from scripts import bash, guard_with, notes, play, rule
 
 from guardrail.experiments.journals import compare_journals
 from guardrail.server.access import Access
@@ -62,6 +63,9 @@ def test_a_run_opens_to_its_attempts_verdict_and_diff_and_survives_back_and_relo
     assert re.match(r"Step 2: fork .*Kept branch 2", page.inner_text("#acts"))
     assert "accepted" in page.inner_text("#verdicts") and "grep -q right" in page.inner_text("#verdicts")
     assert page.locator("#diff .added").all_inner_texts() == ["+right\n"]
+    first, second, kept = page.locator(".attempt").all_inner_texts()
+    assert all("fails" in text and "No evidence" not in text for text in (first, second))
+    assert re.search("Branch 2 of the fork .* it alone passes the check", kept)
     page.locator('#tree [data-step="3"]').click()
     page.reload()
     expect(page.locator("#step")).to_contain_text("echo wrong > a.txt")
@@ -187,6 +191,7 @@ def test_the_page_can_be_read_and_tapped_on_a_phone(view, journals, tmp_path, sc
     expect(page.locator("#runs a")).to_have_count(3)
     assert_readable(page)
     assert smallest_side(page, "#runs a, button, select") >= 32
+    assert page.locator("#rules a").evaluate_all("all => all.every(a => a.getClientRects().length === 1)")
     page.get_by_role("link", name="forked").tap()
     page.locator('#tree [data-step="2"]').tap()
     expect(page.locator("#step h3")).to_contain_text("Step 2 (abandoned)")
@@ -283,6 +288,9 @@ def test_a_server_that_hangs_is_noticed(view, journals, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(RunIndex, "refresh", lambda _: released.wait(60) and [])
     expect(page.locator("#offline")).to_contain_text("does not answer")
+    page.set_viewport_size({"width": 390, "height": 400})
+    page.locator("#holdout").scroll_into_view_if_needed()
+    expect(page.locator("#offline")).to_be_in_viewport()
     released.set()
     expect(page.locator("#offline")).to_be_hidden()
 
@@ -301,6 +309,69 @@ def test_what_the_reviewer_found_is_shown_with_the_evidence(view, journals):
     page = view()
     expect(page.locator("#runs")).to_contain_text("✗ rejected1 finding.")
     page.get_by_role("link", name="reviewed").click()
-    page.locator("#verdicts").get_by_text("The reviewer's test test_empty: failing").click()
+    expect(page.locator("#verdicts")).to_contain_text("The reviewer's test test_empty: failing")
     assert "an empty cart is free" in page.inner_text("#verdicts")
     assert "No diff was recorded" in page.inner_text("#diff")
+
+
+def test_the_attempts_of_a_launch_stand_side_by_side_and_lead_to_each_other(view, journals):
+    shutil.copytree(Path(__file__).parents[1] / "formats/1-added/launch", journals, dirs_exist_ok=True)
+    page = view()
+    expect(page.locator("#runs [data-name=State] small")).to_have_text(
+        ["attempt 2, the best of 2", "attempt 1, not chosen"]
+    )
+    page.locator("#runs a").first.click()
+    expect(page.locator("#diff .added")).to_have_text(["+    return 2"])
+    assert "None is no list" in page.inner_text("#verdicts")
+    best, other = page.locator(".attempt").all()
+    assert re.search(r"(?s)Attempt 2 .the best.*Why it came first: No other was accepted", best.inner_text())
+    assert re.search(r"(?s)not chosen.*test_total.*old test was edited: test_shop.py", other.inner_text())
+    other.get_by_role("link").click()
+    expect(page.locator("#work")).to_contain_text("This attempt was not chosen")
+    expect(page.locator("#diff .added")).to_have_text(["+    pass"])
+
+
+def test_a_verdict_is_shown_until_the_files_change(view, journals, tmp_path):
+    (work := tmp_path / "work").mkdir()
+    guard = guard_with(rule({"step": 1, "check_passes": False}, "nudge"), check="grep -q right a.txt")
+    for name, last in (("looked", "ls"), ("edited", "echo again > a.txt")):
+        (work / "a.txt").write_text("start")
+        play(guard, [bash("echo wrong > a.txt"), bash(last), "Done."], work, journal=journals, run_id=name)
+    page = view()
+    page.get_by_role("link", name="looked").click()
+    expect(page.locator("#verdicts")).to_contain_text(re.compile("rejected.*from an earlier step", re.DOTALL))
+    page.goto(f"{view.server.url}#run=edited")
+    expect(page.locator("#verdicts")).to_contain_text("No evidence")
+
+
+def test_a_dead_agents_page_claims_no_work_under_way_and_no_stop(view, journals):
+    with in_own_process(journals, "run = OpenRun(journal, 'doomed').step()"):
+        page = view()
+        page.get_by_role("link", name="doomed").click()
+        expect(page.locator("#work")).to_contain_text("Evidence so far")
+    expect(page.locator("#run-head")).to_contain_text("its process has ended")
+    expect(page.locator("#work")).not_to_contain_text("so far")
+    page.once("dialog", lambda dialog: dialog.accept())
+    page.click("#stop")
+    expect(page.locator("#status")).to_contain_text("Not done: nobody received the stop")
+
+
+def test_the_figures_on_the_page_are_those_of_the_runs(view, journals):
+    # A step has 1,100 tokens, and costs $0.002 with the model `mine`.
+    finished(journals, "nudged", STUCK, success=True)
+    finished(journals, "shadowed", {**STUCK, "shadow": True}, success=False)
+    finished(journals, "unpriced", script=["Done."], model="unheard-of")
+    page = view()
+    expect(page.locator("#tiles dd")).to_have_text(
+        [
+            "33 finished",
+            "1 of 21 without a label",
+            "11 held back, 0 marked wrong",
+            "$0.0169,900 tokens; 1 run with no price",
+        ]
+    )
+    expect(page.locator("#rules td")).to_have_text(["stuck", "nudge", "1", "1", "1", "0"])
+    expect(page.locator("#costs td")).to_have_text(
+        ["mine", "2", "8", "8,800", "$0.016", "unheard-of", "1", "1", "1,100", "unknown"]
+    )
+    assert page.inner_text("#findings").startswith("2 of 3 runs repeated the same calls")

@@ -99,6 +99,22 @@ def test_it_finds_this_projects_sessions_and_journals_and_no_others(
     assert len(found["runs"]) == 7 and "Elsewhere" not in requests(found)
 
 
+def test_it_finds_the_journals_of_an_experiment(project, cli):
+    (project / "src/desk.py").write_text(
+        "def handle(task, guard):\n"
+        "    guard.watch().step([{'role': role, 'content': 'Hi.'} for role in ('user', 'assistant')])\n"
+        "def grade(task, result):\n"
+        "    return True\n"
+    )
+    (project / "src/tickets.csv").write_text("task_id,instruction\na,Hi.\n")
+    (project / "src/e.yaml").write_text(
+        "{tasks: tickets.csv, trials: 1, agent: {run: 'desk:handle'}, graders: {function: 'desk:grade'},"
+        " arms: {control: none, nudge: nudge}}"
+    )
+    assert cli("ab", "e.yaml").returncode == 0
+    assert sorted(run["tags"]["arm"] for run in listed(cli)["runs"]) == ["control", "nudge"]
+
+
 def test_it_opens_with_what_to_act_on_and_each_count_leads_to_its_runs(sessions, cli):
     shown = cli("runs").stdout
     assert shown.startswith('1 of 5 runs said "done" while the last test run had failed.\n  "Fix the total"')
