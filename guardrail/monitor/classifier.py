@@ -11,6 +11,7 @@ Its file is versioned JSON, which runs no code when it is loaded. Format 1 has, 
 
 import json
 import math
+import operator
 import os
 import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -27,10 +28,15 @@ from guardrail.monitor.features import FEATURES, facts
 from guardrail.util.atomic import write_atomically
 from guardrail.util.log import logger
 
+FORMAT = 1
+LARGEST = 50_000_000  # bytes in a file
+SHIPPED = ("default", "tools")
+FOLDS = 5
 EXTRA_TERMS = 30  # added to the count, so that the first few words do not weigh as much as a whole vocabulary
 DIGITS = 4
 MOST_REASONS = 3
 SLIGHT_RISE = 0.02  # in log odds; a fact that raises the risk less is no reason
+_SLACK = 1e-9  # 0.1 * 30 must count as 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,14 +87,12 @@ class Score:
         """The risk after one more step."""
         weights = self._weights
         known = sorted(weights.words.keys() & new_terms)  # a fixed order, so that every process sums alike
-        self._word_sum += sum([weights.words[term] for term in known])
+        self._word_sum += sum(map(weights.words.__getitem__, known))
         self._terms_used += len(new_terms)
         odds = weights.bias + self._word_sum * word_scale(self._terms_used)
-        odds += sum([weight * math.log1p(features[name]) for name, weight in weights.features.items()])
+        levels = map(math.log1p, map(features.__getitem__, weights.features))
+        odds += sum(map(operator.mul, weights.features.values(), levels))
         return 1 / (1 + math.exp(-max(odds, -50.0)))
-
-
-_SLACK = 1e-9  # 0.1 * 30 must count as 3
 
 
 def runs_needed(false_alarms: float) -> int:
@@ -102,10 +106,6 @@ def conformal(peaks: Sequence[float], false_alarms: float) -> float:
     if allowed > len(peaks):
         return 0.0
     return peaks[-allowed] if allowed else 1.0
-
-
-FORMAT = 1
-LARGEST = 50_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,41 +137,6 @@ class Stored:
     folds: tuple[StoredModel, ...] = ()
 
 
-def _read_file(path: Path) -> Stored:
-    if path.stat().st_size > LARGEST:
-        raise InputError(f"a classifier file may hold {LARGEST // 10**6} MB at most", path)
-    try:
-        data = json.loads(path.read_bytes())
-    except json.JSONDecodeError as error:
-        raise InputError(f"not a classifier file: {error.msg}", path, error.lineno) from None
-    except (ValueError, RecursionError):
-        raise InputError("not a classifier file: it is not plain JSON", path) from None
-    version = data.get("format") if isinstance(data, dict) else None
-    if not isinstance(version, int):
-        raise InputError("not a classifier file: it states no format", path)
-    if version > FORMAT:
-        raise InputError(too_new(version, FORMAT), path)
-    try:
-        stored = TypeAdapter(Stored).validate_python(data)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}", path) from None
-    for part in (stored.whole, *stored.folds):
-        for name in part.weights.features.keys() - FEATURES.keys():
-            raise InputError(unknown("feature", name, FEATURES), path)
-    return stored
-
-
-def _write_file(stored: Stored, path: Path) -> None:
-    text = json.dumps(asdict(stored), default=sorted, allow_nan=False, separators=(",", ":"))
-    try:
-        write_atomically(path, f"{text}\n".encode())
-    except OSError as error:
-        raise InputError(f"cannot be written: {error.strerror}", path) from None
-
-
-SHIPPED = ("default", "tools")
-FOLDS = 5
 RiskFunction = Callable[[Mapping[str, float]], float]  # a step's features in, a risk from 0 to 1 out
 Model = Weights | RiskFunction
 
@@ -202,7 +167,9 @@ class Classifier:
 
     def without(self, task_id: str | None) -> "Classifier":
         """This classifier, as it would be had it never seen the task."""
-        return self.folds[fold_of(task_id)] if task_id and self.folds and self.trained_on(task_id) else self
+        if task_id and self.folds and self.trained_on(task_id):
+            return self.folds[fold_of(task_id)]
+        return self
 
     @cached_property
     def identity(self) -> str:
@@ -212,9 +179,17 @@ class Classifier:
         return f"{self.name}@{zlib.crc32(json.dumps(asdict(self.model), sort_keys=True).encode()):08x}"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        whole = _calibrated(self)
-        folds = tuple(map(_calibrated, self.folds))
-        _write_file(Stored(FORMAT, self.name, self.calibrated_on, self.training, whole, folds), Path(path))
+        models = []
+        for part in (self, *self.folds):
+            if not isinstance(part.model, Weights):
+                raise InputError(f"{part.name} is code, and a classifier file holds only numbers: pickle it")
+            models.append(StoredModel(part.model, part.peaks))
+        stored = Stored(FORMAT, self.name, self.calibrated_on, self.training, models[0], tuple(models[1:]))
+        text = json.dumps(asdict(stored), default=sorted, allow_nan=False, separators=(",", ":"))
+        try:
+            write_atomically(Path(path), f"{text}\n".encode())
+        except OSError as error:
+            raise InputError(f"cannot be written: {error.strerror}", Path(path)) from None
 
 
 @dataclass(frozen=True, slots=True)
@@ -249,14 +224,34 @@ def load_classifier(source: Source) -> Classifier:
     if source in SHIPPED:
         return _shipped(str(source))
     if Path(source).is_file():
-        return _open(Path(source))
+        return _read_file(Path(source))
     if Path(source).suffix or Path(source).exists():
         raise InputError("no such classifier file", source)
     raise InputError(unknown("classifier", os.fspath(source), SHIPPED))
 
 
-def _open(path: Path) -> Classifier:
-    stored = _read_file(path)
+def _read_file(path: Path) -> Classifier:
+    if path.stat().st_size > LARGEST:
+        raise InputError(f"a classifier file may hold {LARGEST // 10**6} MB at most", path)
+    try:
+        data = json.loads(path.read_bytes())
+    except json.JSONDecodeError as error:
+        raise InputError(f"not a classifier file: {error.msg}", path, error.lineno) from None
+    except (ValueError, RecursionError):
+        raise InputError("not a classifier file: it is not plain JSON", path) from None
+    version = data.get("format") if isinstance(data, dict) else None
+    if not isinstance(version, int):
+        raise InputError("not a classifier file: it states no format", path)
+    if version > FORMAT:
+        raise InputError(too_new(version, FORMAT), path)
+    try:
+        stored = TypeAdapter(Stored).validate_python(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}", path) from None
+    for part in (stored.whole, *stored.folds):
+        for name in part.weights.features.keys() - FEATURES.keys():
+            raise InputError(unknown("feature", name, FEATURES), path)
     if len(stored.folds) not in (0, FOLDS):
         raise InputError(f"a classifier has {FOLDS} folds or none, not {len(stored.folds)}", path)
 
@@ -276,13 +271,7 @@ def fold_of(task_id: str) -> int:
 
 @lru_cache
 def _shipped(name: str) -> Classifier:
-    return _open(Path(str(resources.files("guardrail.classifiers") / f"{name}.json")))
-
-
-def _calibrated(classifier: Classifier) -> StoredModel:
-    if not isinstance(classifier.model, Weights):
-        raise InputError(f"{classifier.name} is code, and a classifier file holds only numbers: pickle it")
-    return StoredModel(classifier.model, classifier.peaks)
+    return _read_file(Path(str(resources.files("guardrail.classifiers") / f"{name}.json")))
 
 
 def bare_name(model: str) -> str:

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import pairwise, repeat
+from itertools import repeat
 from typing import Any
 
 from guardrail.trajectory.acts import call_key, output_of, show
@@ -313,10 +313,16 @@ def terms(thought: str) -> set[str]:
         thought = f"{thought[:THOUGHT_ENDS]} - {thought[-THOUGHT_ENDS:]}"
     pieces = thought.lower().replace("'", "").replace("’", "").split()
     bare = map(str.strip, pieces, repeat('.,:;!?()*"'))
-    words = [word if word.isalpha() else "" for word in bare]
-    found = {f"{a} {b}" for a, b in pairwise(words) if a and b}
-    found.update(words)
-    found.discard("")
+    found = set()
+    before = ""
+    for word in bare:
+        if not word.isalpha():
+            before = ""
+            continue
+        found.add(word)
+        if before:
+            found.add(f"{before} {word}")
+        before = word
     return found
 
 
@@ -341,21 +347,13 @@ class LateVerdicts:
 
     def resolve(self, step: Step) -> Step:
         """The same step, in which a call that reads the awaited verdict counts as the test run."""
-        if not (self._awaited or any(call.awaits_verdict for call in step.calls)):
-            return step
-        return replace(step, calls=tuple(map(self._resolve, step.calls)))
-
-    def _resolve(self, call: Call) -> Call:
-        if call.awaits_verdict or call.ran_tests:
-            self._awaited = call.awaits_verdict
-        elif self._awaited and _may_show_log(call):
-            passed = logged_verdict(call.result or "")
-            if passed is not None:
-                self._awaited = False
-                return replace(call, ran_tests=True, failed=not passed, waits=False)
-        return call
-
-
-def _may_show_log(call: Call) -> bool:
-    is_source = any(is_code_path(path) or path.endswith((".md", ".rst")) for path in call.files)
-    return call.kind in ("read", "search", "other") and not is_source
+        for at, call in enumerate(step.calls):
+            if call.awaits_verdict or call.ran_tests:
+                self._awaited = call.awaits_verdict
+            elif self._awaited and call.kind in ("read", "search", "other"):
+                is_source = any(is_code_path(path) or path.endswith((".md", ".rst")) for path in call.files)
+                if not is_source and (passed := logged_verdict(call.result or "")) is not None:
+                    self._awaited = False
+                    run = replace(call, ran_tests=True, failed=not passed, waits=False)
+                    step = replace(step, calls=(*step.calls[:at], run, *step.calls[at + 1 :]))
+        return step

@@ -32,7 +32,8 @@ class Monitor:
     def __init__(self, classifier: Classifier, false_alarms: float = 0.1):
         self.threshold = classifier.threshold(false_alarms)
         self._model = classifier.model
-        self._score = Score(self._model if isinstance(self._model, Weights) else Weights())
+        weights = self._model if isinstance(self._model, Weights) else Weights()
+        self._score = Score(weights)
         self._features = Features()
         self._symptoms = Symptoms()
 

@@ -159,7 +159,8 @@ def _billed_parts(usage: Usage) -> list[Usage]:
         declined = fallback and entry.get("model") not in (fallback, None) and entry.get("output_tokens")
         if entry["type"] not in ("message", "fallback_message") or declined:
             part = usage_of({**shared, **entry, "other_model": bool(entry.get("model"))})
-            parts += [part] if part else []
+            if part:
+                parts.append(part)
     return parts
 
 
@@ -171,8 +172,9 @@ def _price_of_part(asked: str, usage: Usage, prices: Mapping[str, Price]) -> flo
     for name in own_names:
         if name in prices:
             return prices[name].of(usage)
+    asked_provider = provider if rest else None
     for name in names:
-        if listed := _listed(name, provider if rest else None):
+        if listed := _listed(name, asked_provider):
             return _list_price(listed, usage)
     return None
 

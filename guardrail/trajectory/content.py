@@ -30,9 +30,17 @@ class Content(NamedTuple):
 
 def get(holder: Any, name: str) -> Any:
     """The field `name` of `holder`, a dict or an SDK object. None where it has no such field."""
-    if isinstance(holder, dict):
+    if isinstance(holder, _MAPPINGS):
         return holder.get(name)
-    return holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
+    return getattr(holder, name, None)
+
+
+def first_field(holder: Any, *names: str) -> Any:
+    """The first of these fields of `holder` that is not empty, or None."""
+    for name in names:
+        if value := get(holder, name):
+            return value
+    return None
 
 
 def dig(holder: Any, *keys: str | int) -> Any:
@@ -57,7 +65,9 @@ def to_json(value: Any) -> Any:
         return {str(key): part if type(part) is str else to_json(part) for key, part in value.items()}
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json", exclude_unset=True, by_alias=True, warnings=False)
-    return to_json(vars(value)) if hasattr(value, "__dict__") else str(value)
+    if hasattr(value, "__dict__"):
+        return to_json(vars(value))
+    return str(value)
 
 
 def blocks_of(content: Any) -> Sequence[Any]:
@@ -69,7 +79,7 @@ def text_of(content: Any) -> str:
     """Only the words in `content`, which is a string or a list of blocks."""
     if content is None or isinstance(content, str):
         return content or ""
-    if not isinstance(content, list | tuple):
+    if not isinstance(content, _SEQUENCES):
         return json.dumps(to_json(content))
     return "\n".join(text for block in content if (text := _block_text(block)))
 
@@ -83,7 +93,9 @@ def read_content(content: Any) -> Content:
     attachments = []
     opaque = []
     size = 0
-    for block in content if isinstance(content, list | tuple) else [content]:
+    if not isinstance(content, _SEQUENCES):
+        content = [content]
+    for block in content:
         kind = get(block, "type")
         if is_command_output(block):
             commands.append(block)
@@ -102,7 +114,7 @@ def read_content(content: Any) -> Content:
             size += size_of(fields)
             if kind not in FILE_BLOCKS:
                 opaque.append(kind)
-    output, failed = _command_output(commands) if commands else ("", False)
+    output, failed = _command_output(commands)
     return Content("\n".join(filter(None, [output, *texts, *attachments])), size, tuple(opaque), failed)
 
 
@@ -119,14 +131,15 @@ def size_of(value: Any) -> int:
         return sum(size_of(part) for part in value)
     if not isinstance(value, str):
         return 0
-    most = SCREENSHOT_TOKENS * CHARACTERS_PER_TOKEN
-    return most if len(value) > most and " " not in value else len(value)
+    if " " in value:
+        return len(value)
+    return min(len(value), SCREENSHOT_TOKENS * CHARACTERS_PER_TOKEN)
 
 
 def _block_text(block: Any) -> str:
     if isinstance(block, str):
         return block
-    text = get(block, "text") or get(block, "refusal") or get(block, "stdout") or get(block, "stderr")
+    text = first_field(block, "text", "refusal", "stdout", "stderr")
     return text if isinstance(text, str) else ""
 
 
@@ -137,8 +150,8 @@ def _command_output(commands: Sequence[Any]) -> tuple[str, bool]:
     if any(get(get(command, "outcome"), "type") == "timeout" for command in commands):
         return f"Command timed out\n{output}", True
     for command in commands:
-        code = get(get(command, "outcome"), "exit_code") or get(command, "return_code")
-        if code := code or get(command, "exit_code") or get(command, "returncode"):
+        code = get(get(command, "outcome"), "exit_code")
+        if code := code or first_field(command, "return_code", "exit_code", "returncode"):
             return f"Exit code: {code}\nOutput:\n{output}", True
     return output, False
 
@@ -149,10 +162,9 @@ def _digest(text: str) -> str:
 
 def _image_source(block: Any) -> str:
     """The image's data in base64, or else the URL or file id that stands for it."""
-    holder = get(block, "source") or get(block, "image_url") or block
-    keys = ("data", "base64", "url", "file_id", "image", "path")
-    source = holder if isinstance(holder, str) else next(filter(None, (get(holder, k) for k in keys)), "")
-    source = str(source)
+    source = get(block, "source") or get(block, "image_url") or block
+    if not isinstance(source, str):
+        source = str(first_field(source, "data", "base64", "url", "file_id", "image", "path") or "")
     return source.partition(",")[2] if source.startswith("data:") else source
 
 

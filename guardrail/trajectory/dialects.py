@@ -5,11 +5,21 @@ empty reply, and never rolls back across it. A stop reason that is not named her
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from guardrail.trajectory.content import TEXT_BLOCKS, blocks_of, get, read_content, size_of, text_of, to_json
+from guardrail.trajectory.content import (
+    TEXT_BLOCKS,
+    blocks_of,
+    first_field,
+    get,
+    read_content,
+    size_of,
+    text_of,
+    to_json,
+)
 from guardrail.trajectory.step import ReplyEnding, Usage
 
 Message = Any  # a dict, or an SDK object with the same fields
@@ -115,32 +125,34 @@ class ParsedMessage:
 
 def parse_message(message: Message) -> ParsedMessage:
     """Read `message`, which is a message or a Responses item in any of the three dialects."""
-    role = get(message, "role")
-    kind = get(message, "type")
+    # Every message passes here, and a dict's own method is much the quicker.
+    read: Callable[[str], Any] = message.get if isinstance(message, dict) else partial(get, message)
+    role = read("role")
+    kind = read("type")
     if role is None and not isinstance(kind, str):
         raise TypeError(f"not a message: a {type(message).__name__} with neither a role nor a type")
     if role is None or kind in SETTINGS_ITEMS:
         return _read_item(message, kind)
     if role == "assistant":
-        reply = _read_reply(message, kind)
-        return ParsedMessage("system", FILLER) if reply.text == FILLER and not reply.requests else reply
-    content = get(message, "content")
+        return _read_reply(message, read)
+    content = read("content")
     if role in ("tool", "function"):
         parsed = ParsedMessage("tool")
-        failed = get(message, "status") == "error" or get(message, "is_error") is True
-        parsed.results.append(_read_result(parsed, get(message, "tool_call_id"), content, failed))
+        failed = read("status") == "error" or read("is_error") is True
+        parsed.results.append(_read_result(parsed, read("tool_call_id"), content, failed))
         return parsed
-    parsed = ParsedMessage("user" if role == "user" else "system")
-    others = []
-    for block in blocks_of(content):
-        if role == "user" and get(block, "type") == "tool_result":
-            call_id = get(block, "tool_use_id")
-            failed = bool(get(block, "is_error"))
-            parsed.results.append(_read_result(parsed, call_id, get(block, "content"), failed))
-            parsed.role = "tool"
-        else:
-            others.append(block)
-    parsed.text = _read_result(parsed, None, others if parsed.results else content).text
+    parsed = ParsedMessage("system")
+    if role == "user":
+        parsed.role = "user"
+        for block in blocks_of(content):
+            if get(block, "type") == "tool_result":
+                failed = bool(get(block, "is_error"))
+                result = _read_result(parsed, get(block, "tool_use_id"), get(block, "content"), failed)
+                parsed.results.append(result)
+    if parsed.results:
+        parsed.role = "tool"
+        content = [block for block in content if get(block, "type") != "tool_result"]
+    parsed.text = _read_result(parsed, None, content).text
     if kind not in (None, "message") and content is None:
         _keep_opaque(parsed, message)
     return parsed
@@ -148,7 +160,9 @@ def parse_message(message: Message) -> ParsedMessage:
 
 def ending_of(reason: Any) -> ReplyEnding:
     """How a reply ended, from `reason`: a provider's stop reason, or None if it gave none."""
-    return _ENDINGS.get(str(reason).lower(), "unknown") if reason else "complete"
+    if not reason:
+        return "complete"
+    return _ENDINGS.get(str(reason).lower(), "unknown")
 
 
 def stop_reason_of(response: Any) -> str | None:
@@ -164,7 +178,7 @@ def usage_of(usage: Any) -> Usage | None:
     """Read `usage`: a provider's or a framework's usage record, or a whole response. None if it is empty."""
     if usage is None or isinstance(usage, Usage):
         return usage
-    record = dict(usage) if isinstance(usage, dict) else to_json(usage)
+    record = _as_record(usage)
     if get(record, "usage") is not None:
         return usage_in(record)
     # Anthropic counts cached tokens apart from its input tokens; the others count them within.
@@ -184,7 +198,7 @@ def usage_in(response: Any) -> Usage | None:
     usage = get(response, "usage")
     if usage is None or isinstance(usage, Usage):
         return usage
-    record = dict(usage) if isinstance(usage, dict) else to_json(usage)
+    record = _as_record(usage)
     for name in ("model", "service_tier", "tool_usage"):
         if value := get(response, name):
             record[name] = to_json(value)
@@ -196,6 +210,10 @@ def usage_in(response: Any) -> Usage | None:
             is_billed = get(get(item, "action"), "type") in ("search", None)  # opening a page is free
             record["web_searches"] = record.get("web_searches", 0) + is_billed
     return usage_of(record)
+
+
+def _as_record(usage: Any) -> Any:
+    return dict(usage) if isinstance(usage, dict) else to_json(usage)
 
 
 def _count(records: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> int:
@@ -220,26 +238,34 @@ def arguments_of(request: ToolRequest) -> Mapping[str, Any]:
     return {"input": request.arguments}
 
 
-def _read_reply(message: Message, kind: Any) -> ParsedMessage:
-    content = get(message, "content")
-    refusal = get(message, "refusal")
-    reasoning = get(message, "reasoning_content") or get(message, "reasoning")
-    parsed = ParsedMessage("assistant", text_of(content) or refusal or "")
-    parsed.reasoning = reasoning if isinstance(reasoning, str) else ""
-    parsed.signed = bool(get(message, "thinking_blocks"))  # where LiteLLM keeps Anthropic's
-    parsed.usage = usage_in(message)
-    parsed.ending = "stopped" if refusal else _read_ending(message)
-    parsed.has_stop_reason = bool(_stop_reason(message)) or get(message, "status") == "completed"
-    if kind == "message" and get(message, "model") is None:  # Anthropic's Message has this type too
-        parsed.item = kind
-    for call in get(message, "tool_calls") or ():
+def _read_reply(message: Message, read: Callable[[str], Any]) -> ParsedMessage:
+    """A message in the assistant's role. `read` gives its fields."""
+    content = read("content")
+    parsed = ParsedMessage("assistant", text_of(content))
+    if isinstance(reasoning := read("reasoning_content") or read("reasoning"), str):
+        parsed.reasoning = reasoning
+    parsed.signed = bool(read("thinking_blocks"))  # where LiteLLM keeps Anthropic's
+    if read("usage") is not None:
+        parsed.usage = usage_in(message)
+    reason = read("finish_reason") or read("stop_reason")
+    status = read("status")
+    parsed.ending = _ending_in(reason, status)
+    parsed.has_stop_reason = bool(reason) or status == "completed"
+    if refusal := read("refusal"):
+        parsed.text = parsed.text or refusal
+        parsed.ending = "stopped"
+    if read("type") == "message" and read("model") is None:  # Anthropic's Message has this type too
+        parsed.item = "message"
+    for call in read("tool_calls") or ():
         tool = get(call, "function") or get(call, "custom")
         arguments = get(tool, "arguments") or get(tool, "input")
         parsed.requests.append(ToolRequest(get(call, "id") or "", get(tool, "name") or "", arguments))
-    if not parsed.requests and (legacy := get(message, "function_call")):
+    if not parsed.requests and (legacy := read("function_call")):
         parsed.requests.append(ToolRequest("", get(legacy, "name") or "", get(legacy, "arguments")))
     for block in blocks_of(content):
         _read_block(parsed, block)
+    if parsed.text == FILLER and not parsed.requests:
+        return ParsedMessage("system", FILLER)
     if not (parsed.text or parsed.requests or content):
         _read_other_fields(parsed, message)
     return parsed
@@ -266,15 +292,15 @@ def _read_block(parsed: ParsedMessage, block: Any) -> None:
         parsed.ending = "stopped"
     elif kind in THINKING:
         thought = get(block, "thinking") or ""
-        parsed.reasoning += text_of(thought) if isinstance(thought, list) else thought  # a list from Mistral
+        if isinstance(thought, list):  # from Mistral
+            thought = text_of(thought)
+        parsed.reasoning += thought
         parsed.signed = True
-    elif kind in ("tool_use", "server_tool_use", "mcp_tool_use"):
-        request = ToolRequest(get(block, "id"), get(block, "name"), get(block, "input"))
-        if kind == "tool_use":
-            parsed.requests.append(request)
-            parsed.in_program |= _has_program_caller(block)
-        else:
-            parsed.hosted_requests += (request,)
+    elif kind == "tool_use":
+        parsed.requests.append(ToolRequest(get(block, "id"), get(block, "name"), get(block, "input")))
+        parsed.in_program |= _has_program_caller(block)
+    elif kind in ("server_tool_use", "mcp_tool_use"):
+        parsed.hosted_requests += (ToolRequest(get(block, "id"), get(block, "name"), get(block, "input")),)
     elif kind.endswith("_tool_result") and (call_id := get(block, "tool_use_id")):
         content = get(block, "content")
         failed = bool(get(block, "is_error")) or str(get(content, "type")).endswith("_error")
@@ -286,8 +312,9 @@ def _read_block(parsed: ParsedMessage, block: Any) -> None:
 
 
 def _read_item(item: Message, kind: str) -> ParsedMessage:
-    parsed = ParsedMessage("assistant", item=kind, ending=_read_ending(item))
-    call_id = get(item, "call_id") or get(item, "id") or ""
+    ending = _ending_in(first_field(item, "finish_reason", "stop_reason"), get(item, "status"))
+    parsed = ParsedMessage("assistant", item=kind, ending=ending)
+    call_id = first_field(item, "call_id", "id") or ""
     failed = get(item, "status") == "failed"
     if kind not in _KNOWN_ITEMS:
         parsed.opaque = (kind,)
@@ -323,14 +350,10 @@ def _read_item(item: Message, kind: str) -> ParsedMessage:
     return parsed
 
 
-def _stop_reason(message: Message) -> Any:
-    return get(message, "finish_reason") or get(message, "stop_reason")
-
-
-def _read_ending(message: Message) -> ReplyEnding:
-    if reason := _stop_reason(message):
-        return ending_of(reason)
-    return "cut_off" if get(message, "status") == "incomplete" else "complete"
+def _ending_in(reason: Any, status: Any) -> ReplyEnding:
+    if not reason and status == "incomplete":
+        return "cut_off"
+    return ending_of(reason)
 
 
 def _read_result(parsed: ParsedMessage, call_id: Any, content: Any, failed: bool = False) -> ToolResult:
@@ -356,16 +379,14 @@ def _keep_opaque(parsed: ParsedMessage, part: Any) -> None:
 
 
 def _item_request(item: Message, kind: str, call_id: str) -> ToolRequest:
-    fields = ("arguments", "input", "action", "operation", "actions", "queries", "code")
-    arguments = next((value for name in fields if (value := get(item, name))), None)
+    arguments = first_field(item, "arguments", "input", "action", "operation", "actions", "queries", "code")
     return ToolRequest(call_id, get(item, "name") or kind.removesuffix("_call"), to_json(arguments))
 
 
 def _output_of(item: Message) -> Any:
     if get(item, "type") == "image_generation_call":
         return {"type": "input_image", "data": get(item, "result")}
-    fields = ("output", "outputs", "result", "results", "tools")
-    return next((value for name in fields if (value := get(item, name))), None)
+    return first_field(item, "output", "outputs", "result", "results", "tools")
 
 
 def _is_hosted(item: Message, kind: str) -> bool:
@@ -382,4 +403,4 @@ def _has_program_caller(call: Any) -> bool:
 def _length(value: Any) -> int:
     if isinstance(value, dict):
         return sum(len(key) + _length(part) for key, part in value.items())
-    return len(value) if isinstance(value, str) else len(str(value or ""))
+    return len(str(value or ""))

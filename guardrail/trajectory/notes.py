@@ -48,7 +48,8 @@ def add_note(path: Sequence[Checkpoint], text: str, alternate: bool) -> list[Che
     if len(path) == 1 and not at:  # nothing but the system prompt
         return [last.followed_by(note(text))]
     added = [note(text)]
-    if _needs_filler(last.messages[at - 1] if at else _last_message(path[:-1]), alternate):
+    before = last.messages[at - 1] if at else _last_message(path[:-1])
+    if _needs_filler(before, alternate):
         added.insert(0, _filler())
     return [*path[:-1], last.with_messages([*last.messages[:at], *added, *last.messages[at:]])]
 

@@ -61,26 +61,28 @@ def fingerprint(patch: str) -> str:
 
 def _changes(patch: str) -> Iterator[tuple[str, str]]:
     lines = patch.replace("\r\n", "\n").split("\n")
-    # the last two: the hunk's lines that are still to come
     path = ""
     blob = ""
-    old = 0
+    old = 0  # lines of the hunk that are still to come, on each side
     new = 0
     in_hunk = False
     for before, line, after in zip(["", *lines], lines, [*lines[1:], ""], strict=False):
         lines_left = old > 0 or new > 0  # only then is "--- x" a removed "-- x"
         if line.startswith("diff "):
-            path = _named_in_header(line)
+            _, found, name = line.replace(' "b/', " b/").rpartition(" b/")
+            path = name.rstrip('"') if found else line.split()[-1]
             in_hunk = False
             old = 0
             new = 0
         elif line.startswith("@@"):
-            counts = _HUNK.match(line)
-            old, new = (int(counts[1] or 1), int(counts[2] or 1)) if counts else (0, 0)
+            old = 0
+            new = 0
+            if counts := _HUNK.match(line):
+                old, new = map(int, counts.groups("1"))
             in_hunk = True
         elif not lines_left and line.startswith("--- ") and after.startswith("+++ "):
             header = line if after[4:].startswith("/dev/null") else after
-            path = _path(header[4:])
+            path = re.sub(r"^(?:[ab]/)?(?:\./)?", "", header[4:].partition("\t")[0].strip().strip('"'))
             in_hunk = False
         elif in_hunk and not (line == "-- " and not lines_left):  # that one signs off a mailed patch
             old -= line[:1] in ("-", " ", "")
@@ -95,12 +97,3 @@ def _changes(patch: str) -> Iterator[tuple[str, str]]:
             yield path, f"! binary {blob}"
         elif line.startswith(_NOTES):
             yield path, f"! {line}"
-
-
-def _named_in_header(line: str) -> str:
-    _, found, name = line.replace(' "b/', " b/").rpartition(" b/")
-    return name.rstrip('"') if found else line.split()[-1]
-
-
-def _path(name: str) -> str:
-    return re.sub(r"^(?:[ab]/)?(?:\./)?", "", name.partition("\t")[0].strip().strip('"'))

@@ -34,7 +34,9 @@ def without_reasoning(
     for message in messages:
         if not drops(message):
             after_dropped_item = after_dropped_item and parse_message(message).role == "assistant"
-            kept.append(_without_id(message) if after_dropped_item else message)
+            if after_dropped_item:
+                message = _without_id(message)
+            kept.append(message)
         elif get(message, "type") == "reasoning":
             after_dropped_item = True
         else:
@@ -47,7 +49,9 @@ def without_reasoning(
 def without_reasoning_blocks(blocks: Sequence[Any]) -> list[Any]:
     """A reply's `blocks`, without those that hold reasoning."""
     kept = [block for block in blocks if not _is_reasoning(block)]
-    return list(map(_without_id, kept)) if any(get(b, "type") == "reasoning" for b in blocks) else kept
+    if any(get(block, "type") == "reasoning" for block in blocks):
+        return [_without_id(block) for block in kept]
+    return kept
 
 
 def thinking_for(thinking: Any, messages: Sequence[Message]) -> Any:
@@ -64,8 +68,10 @@ def lacks_opening_thinking(messages: Sequence[Message]) -> bool:
     """Whether `messages` end in a tool turn whose first reply has no thinking block."""
     opening = None
     for message in map(parse_message, messages):
-        if message.role == "assistant":
-            opening = (opening or message) if message.requests else None
+        if message.role == "assistant" and message.requests:
+            opening = opening or message
+        elif message.role == "assistant":
+            opening = None
     return opening is not None and not opening.signed
 
 

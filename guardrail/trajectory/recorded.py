@@ -146,4 +146,5 @@ class RecordedRun:
 
     def tools_with(self, tools: Mapping[str, Kind] | None) -> Mapping[str, Kind]:
         """The kinds that its journal records, overridden by these."""
-        return {**(self.guarded.tools if self.guarded else {}), **(tools or {})}
+        recorded = self.guarded.tools if self.guarded else {}
+        return {**recorded, **(tools or {})}

@@ -5,8 +5,10 @@ That takes knowing who speaks in the user's role: a person, a harness, the guard
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from guardrail.trajectory.acts import asks_person, describe
 from guardrail.trajectory.content import TEXT_BLOCKS, blocks_of, get
@@ -33,8 +35,7 @@ class Span:
     replies: int = 0  # how many of the messages make up the reply
 
 
-@dataclass(frozen=True, slots=True)
-class ParsedStep:
+class ParsedStep(NamedTuple):
     """A span's step, and what the span says of the steps to come."""
 
     step: Step
@@ -46,11 +47,11 @@ class ParsedStep:
 
 def spans(messages: Sequence[Message]) -> list[Span]:
     """Cut `messages` into the opening, which may be empty, and then one span for each reply."""
-    found = [Span()]
+    span = Span()
+    found = [span]
     for message in messages:
         parsed = parse_message(message)
-        span = found[-1]
-        if _continues(span, parsed):
+        if span.replies == len(span.parsed) > 0 and _continues(span, parsed):
             span.replies += 1
         elif parsed.role == "assistant":
             span = Span(replies=1)
@@ -69,76 +70,108 @@ def parse(span: Span, prompt: str, style: str, tools: Mapping[str, Kind]) -> Par
         style: How the run has called tools so far: "", "fenced" or "native".
         tools: The kinds of the user's own tools.
     """
-    reply = span.parsed[: span.replies]
+    reply = _joined(span.parsed[: span.replies])
     after = span.parsed[span.replies :]
-    text = "\n".join(part.text for part in reply if part.text)
-    calls, answers = _native_calls(reply, after, tools)
-    spoken = after
-    in_text = style != "native" and after and after[0].role == "user"
-    if any(part.requests for part in reply):
+    results = []
+    length = span.replies
+    for number, message in enumerate(after, 1):
+        if message.results:
+            results += message.results
+            length = span.replies + number
+
+    calls = []
+    hosted_results = list(reply.hosted_results)
+    for part in span.parsed[: span.replies]:  # by part, which keeps the two sorts of call in their order
+        for request in part.hosted_requests:
+            calls.append(_as_hosted(_call(request, hosted_results, tools), tools))
+        for request in part.requests:
+            calls.append(_call(request, results, tools))
+    text = reply.text
+    if reply.requests:
         style = "native"
-    elif in_text and (written := call_in_text(text, after[0].text, established=style == "fenced")):
-        tool, arguments, text = written
-        calls += (describe(tool, arguments, after[0].text, False, tools),)
-        style = "fenced"
-        answers = 1
-        spoken = after[1:]
-    ending = _ending(span, calls)
+    elif style != "native" and after and after[0].role == "user":
+        written = call_in_text(text, after[0].text, established=style == "fenced")
+        if written:
+            tool, arguments, text = written
+            calls.append(describe(tool, arguments, after.pop(0).text, False, tools))
+            style = "fenced"
+            length = span.replies + 1
+
+    ending = _ending(reply, calls, span)
     step = Step(
         text=text,
-        reasoning="\n".join(part.reasoning for part in reply if part.reasoning),
-        calls=calls,
+        reasoning=reply.reasoning,
+        calls=tuple(calls),
         prompt=prompt[:TASK_LIMIT],
         cut_off=ending == "cut_off",
-        usage=next((part.usage for part in reply if part.usage), None),
+        usage=reply.usage,
         ending=ending,
-        opaque=tuple(kind for part in reply for kind in part.opaque),
-        has_stop_reason=any(part.has_stop_reason for part in reply),
+        opaque=reply.opaque,
+        has_stop_reason=reply.has_stop_reason,
     )
-    person_texts = person_texts_in(spoken)
-    waiting = any(call.result is None and not call.hosted for call in calls)
-    is_open = waiting or (ending == "paused" and not person_texts)
-    replied = tuple(c.result for c in calls if c.result is not None and asks_person(c.name, tools))
-    return ParsedStep(step, span.replies + answers, replied + person_texts, style, is_open)
+    person_texts = person_texts_in(after)
+    is_open = ending == "paused" and not person_texts
+    answers = []  # a person's, to a tool that asks
+    for call in calls:
+        if call.result is None:
+            is_open = is_open or not call.hosted
+        elif asks_person(call.name, tools):
+            answers.append(call.result)
+    return ParsedStep(step, length, (*answers, *person_texts), style, is_open)
+
+
+def _joined(parts: Sequence[ParsedMessage]) -> ParsedMessage:
+    """The items of one reply as one message."""
+    if len(parts) == 1:
+        return parts[0]
+    reply = ParsedMessage("assistant")
+    reply.text = "\n".join(part.text for part in parts if part.text)
+    reply.reasoning = "\n".join(part.reasoning for part in parts if part.reasoning)
+    for part in parts:
+        reply.requests += part.requests
+        reply.hosted_results += (*part.hosted_results, *part.results)
+        reply.opaque += part.opaque
+        reply.usage = reply.usage or part.usage
+        reply.in_program |= part.in_program
+        reply.has_stop_reason |= part.has_stop_reason
+        if part.ending != "complete" and reply.ending != "stopped":
+            reply.ending = part.ending
+    return reply
 
 
 def ends_turn(response: Sequence[Message]) -> bool:
     """Whether `response`, the messages of one response, leaves nothing to answer and nothing to resume."""
-    found = spans(response)[1:]
-    steps = [parse(span, "", "", {}) for span in found]
-    if not steps or any(call.result is None and not call.hosted for one in steps for call in one.step.calls):
+    steps = [parse(span, "", "", {}).step for span in spans(response)[1:]]
+    if not steps or any(call.result is None and not call.hosted for step in steps for call in step.calls):
         return False
     # Any result in a response is the provider's own.
-    return steps[-1].step.ending != "paused" and ending_of(get(response[-1], "finish_reason")) != "paused"
+    return steps[-1].ending != "paused" and ending_of(get(response[-1], "finish_reason")) != "paused"
 
 
 def ends_in_answer(messages: Sequence[Message]) -> bool:
     """A guess from the last of `messages` alone, for a transcript that could not be read."""
-    return any(get(last, "role") == "assistant" and not _may_call(last) for last in messages[-1:])
+    if not messages or get(messages[-1], "role") != "assistant" or get(messages[-1], "tool_calls"):
+        return False
+    return all(get(block, "type") != "tool_use" for block in blocks_of(get(messages[-1], "content")))
 
 
 def person_texts_in(messages: Sequence[ParsedMessage]) -> tuple[str, ...]:
     """The text of each of `messages` that a person wrote."""
-    return tuple(message.text for message in messages if is_person(message))
-
-
-def steps_with_spans(
-    messages: Sequence[Message], tools: Mapping[str, Kind] | None = None
-) -> Iterator[tuple[Step, Span]]:
-    """Each step of `messages` with its span. `tools` gives the kinds of your own tools."""
-    opening, *rest = spans(messages)
-    person_texts = person_texts_in(opening.parsed)
-    style = ""
-    for span in rest:
-        parsed = parse(span, prompt_from(person_texts), style, tools or {})
-        person_texts = parsed.person_texts
-        style = parsed.style
-        yield parsed.step, span
+    return tuple([message.text for message in messages if is_person(message)])
 
 
 def to_steps(messages: Sequence[Message], tools: Mapping[str, Kind] | None = None) -> list[Step]:
     """The steps of `messages`, a whole transcript. `tools` gives the kinds of your own tools."""
-    return [step for step, _ in steps_with_spans(messages, tools)]
+    opening, *rest = spans(messages)
+    person_texts = person_texts_in(opening.parsed)
+    style = ""
+    steps = []
+    for span in rest:
+        parsed = parse(span, prompt_from(person_texts), style, tools or {})
+        person_texts = parsed.person_texts
+        style = parsed.style
+        steps.append(parsed.step)
+    return steps
 
 
 def prompt_from(person_texts: Sequence[str]) -> str:
@@ -149,63 +182,40 @@ def prompt_from(person_texts: Sequence[str]) -> str:
 
 def _continues(span: Span, parsed: ParsedMessage) -> bool:
     """Whether a message is part of the reply before it, as Responses items are."""
-    if not span.replies or span.replies != len(span.parsed):
-        return False
+    last = span.parsed[-1]
+    if not parsed.item:
+        return parsed.role == "assistant" and last.item == "reasoning"
     if parsed.role == "tool":  # the output of a hosted call may not say that it is one
         hosted = {request.id for part in span.parsed for request in part.hosted_requests}
-        return bool(parsed.item) and parsed.results[0].id in hosted
-    if parsed.role != "assistant" and not parsed.item:
-        return False
-    last = span.parsed[-1]
+        return parsed.results[0].id in hosted
     if last.item and last.item != "message":
-        return bool(parsed.item) or last.item == "reasoning"
+        return True
     if parsed.item == "message":
         return last.item == "message"
-    return bool(parsed.item) and not last.requests
+    return not last.requests
 
 
-def _ending(span: Span, calls: Sequence[Call]) -> ReplyEnding:
+def _ending(reply: ParsedMessage, calls: Sequence[Call], span: Span) -> ReplyEnding:
     """How the reply ended. A caller seldom keeps the stop reason, so a pause is also told by the content."""
-    reply = span.parsed[: span.replies]
-    stated = [part.ending for part in reply if part.ending != "complete"]
-    if stated:
-        return "stopped" if "stopped" in stated else stated[-1]
-    if any(part.in_program for part in reply):
+    if reply.ending != "complete":
+        return reply.ending
+    if reply.in_program or ("compaction" in reply.opaque and not (calls or reply.text)):
         return "paused"
-    if any(call.hosted and call.result is None for call in calls):
-        answered = all(call.hosted for call in calls) and _ends_with_text(span.messages[span.replies - 1])
-        return "complete" if answered else "paused"
-    if not calls and any("compaction" in part.opaque for part in reply):
-        return "complete" if any(part.text for part in reply) else "paused"
+    for call in calls:
+        if call.hosted and call.result is None:  # the provider is still at it, unless an answer follows
+            content = get(span.messages[span.replies - 1], "content")
+            last = blocks_of(content)[-1:]
+            ends_in_text = isinstance(content, str) or any(get(b, "type") in TEXT_BLOCKS for b in last)
+            return "complete" if ends_in_text and all(call.hosted for call in calls) else "paused"
     return "complete"
-
-
-def _ends_with_text(message: Message) -> bool:
-    content = get(message, "content")
-    return isinstance(content, str) or any(get(b, "type") in TEXT_BLOCKS for b in blocks_of(content)[-1:])
-
-
-def _native_calls(
-    reply: Sequence[ParsedMessage], after: Sequence[ParsedMessage], tools: Mapping[str, Kind]
-) -> tuple[tuple[Call, ...], int]:
-    """The reply's calls, and how many of the messages after it answer them."""
-    results = [result for part in after for result in part.results]
-    hosted_results = [result for part in reply for result in (*part.hosted_results, *part.results)]
-    calls = []
-    for part in reply:
-        for request in part.hosted_requests:
-            calls.append(_as_hosted(_call(request, hosted_results, tools), tools))
-        for request in part.requests:
-            calls.append(_call(request, results, tools))
-    return tuple(calls), max((i + 1 for i, part in enumerate(after) if part.results), default=0)
 
 
 def take_result(request: ToolRequest, results: list[ToolResult]) -> ToolResult | None:
     """Remove the result of `request` from `results`. Some servers give every call the same id, or none."""
-    result = next((r for r in results if r.id == request.id or not r.id or not request.id), None)
-    if result:
-        results.remove(result)
-    return result
+    for at, result in enumerate(results):
+        if result.id == request.id or not result.id or not request.id:
+            return results.pop(at)
+    return None
 
 
 def _call(request: ToolRequest, results: list[ToolResult], tools: Mapping[str, Kind]) -> Call:
@@ -222,11 +232,6 @@ def _as_hosted(call: Call, tools: Mapping[str, Kind]) -> Call:
     if not (side_effect or harmless):
         side_effect = RUN_BY_PROVIDER
     return replace(call, hosted=True, files=(), edited=(), submits=False, side_effect=side_effect)
-
-
-def _may_call(reply: Message) -> bool:
-    blocks = blocks_of(get(reply, "content"))
-    return bool(get(reply, "tool_calls")) or any(get(block, "type") == "tool_use" for block in blocks)
 
 
 # Anything not known to be a notice counts as a person, since a person's words are never dropped.
@@ -286,9 +291,13 @@ def call_in_text(reply: str, answer: str, established: bool) -> tuple[str, dict[
 
     `answer` and `established` are as for `fenced_call`.
     """
-    if typed := _terminus_call(reply):
-        keys, prose = typed
-        return "bash", {"keystrokes": keys}, prose
+    if '"commands"' in reply:
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            sent, _ = json.JSONDecoder().raw_decode(reply, reply.index("{"))
+            keys = "".join(command["keystrokes"] for command in sent["commands"])
+            prose = f"{sent['analysis']}\n{sent['plan']}"
+            if keys or not sent.get("task_complete"):  # or else it only says that it is done
+                return "bash", {"keystrokes": keys}, prose
     if "```" in reply and (fenced := fenced_call(reply, answer, established)):
         tool, command, prose = fenced
         argument = "command" if tool == "bash" else "code"
@@ -299,19 +308,6 @@ def call_in_text(reply: str, answer: str, established: bool) -> tuple[str, dict[
 def has_open_fence(text: str) -> bool:
     """Whether `text` ends inside a code block."""
     return text.count("```") % 2 == 1 and f"\n{text}".count("\n```") % 2 == 1
-
-
-def _terminus_call(reply: str) -> tuple[str, str] | None:
-    """The keys to type and the prose, if `reply` is Terminus's JSON and does more than say it is done."""
-    if '"commands"' not in reply:
-        return None
-    try:
-        sent, _ = json.JSONDecoder().raw_decode(reply, reply.index("{"))
-        keys = "".join(command["keystrokes"] for command in sent["commands"])
-        prose = f"{sent['analysis']}\n{sent['plan']}"
-    except (ValueError, LookupError, TypeError, RecursionError):
-        return None
-    return None if sent.get("task_complete") and not keys else (keys, prose)
 
 
 def fenced_call(reply: str, answer: str, established: bool) -> tuple[str, str, str] | None:

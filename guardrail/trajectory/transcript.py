@@ -45,8 +45,9 @@ class Checkpoint:
         """What the guard does not understand in this step or after it, in words. It is a barrier."""
         if self.step.ending == "unknown":
             return "a stop reason that the guard does not know"
-        kinds = self.opaque_parts
-        return f"a part that the guard cannot read ({kinds[0]})" if kinds else None
+        if kinds := self.opaque_parts:
+            return f"a part that the guard cannot read ({kinds[0]})"
+        return None
 
     @property
     def opaque_parts(self) -> Sequence[str]:
@@ -57,7 +58,8 @@ class Checkpoint:
 
     def with_messages(self, messages: Sequence[Message], length: int | None = None) -> "Checkpoint":
         size = sum(parse_message(message).size for message in messages)
-        length = self.length if length is None else length
+        if length is None:
+            length = self.length
         return replace(self, messages=tuple(messages), length=length, size=size)
 
     def followed_by(self, *messages: Message) -> "Checkpoint":
@@ -138,12 +140,8 @@ class Transcript:
         if last.length and (last.open or last.is_answer):  # these may be its results
             self.amend(self._reread(spans([*last.messages, *lead.messages])[1], len(self.path) - 1))
         else:
-            self.amend(
-                replace(
-                    last.followed_by(*lead.messages),
-                    person_texts=last.person_texts + person_texts_in(lead.parsed),
-                )
-            )
+            person_texts = last.person_texts + person_texts_in(lead.parsed)
+            self.amend(replace(last.followed_by(*lead.messages), person_texts=person_texts))
 
     def _read(self, span: Span, before: Checkpoint, number: int) -> Checkpoint:
         parsed = parse(span, prompt_from(before.person_texts), before.style, self.tools)
@@ -212,7 +210,9 @@ class Transcript:
         if [*map(_outline, old)] != [*map(_outline, new)]:
             return None
         if not checkpoint.length:  # new words in the opening may be the host's summary of later steps
-            return None if _texts(new) - _texts(old) else checkpoint.with_messages(messages)
+            if _texts(new) - _texts(old):
+                return None
+            return checkpoint.with_messages(messages)
         edited = self._reread(new[1], depth)
         return edited if len(new) == 2 and edited.step is checkpoint.step else None
 
@@ -233,7 +233,7 @@ class Transcript:
         for span, depth in zip(rest, depths, strict=False):
             path[depth] = replace(self._reread(span, depth), before_summary=None, summary=False)
         if _texts([opening]) - _texts(earlier):
-            covered = (depths[0] if depths else len(path)) - 1
+            covered = min(depths, default=len(path)) - 1
             path[:covered] = [replace(checkpoint, summarised_by_host=True) for checkpoint in path[:covered]]
         if [checkpoint.step for checkpoint in path[1:]] == self.steps:
             self.rewrite(path)

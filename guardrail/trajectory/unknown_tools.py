@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from guardrail.trajectory.acts import guess_kind, is_known
+from guardrail.trajectory.acts.calls import guess_kind, is_known, tool_key
 from guardrail.trajectory.content import get
 from guardrail.trajectory.dialects import Message, arguments_of, parse_message
 from guardrail.trajectory.step import Kind, Step
@@ -61,11 +61,15 @@ class UnknownTools:
 
     def _add(self, name: str, arguments: Mapping[str, object]) -> None:
         self._calls += 1
-        if is_known(name, arguments, self._tools):
+        if is_known(name, arguments, self._tools) or any(fnmatchcase(name, p) for p in self._irreversible):
             return
-        if not any(fnmatchcase(name, pattern) for pattern in self._irreversible):
-            self._unknown += 1
-            self.kinds.setdefault(name, guess_kind(name, arguments))
+        self._unknown += 1
+        if "test" in tool_key(name).replace("latest", ""):
+            self.kinds.setdefault(name, "test")
+        elif "command" in arguments or "cmd" in arguments:
+            self.kinds.setdefault(name, "run")
+        else:
+            self.kinds.setdefault(name, guess_kind(name))
 
 
 def suggestion(kinds: Mapping[str, Kind], irreversible: Sequence[str] = ()) -> str:
@@ -77,8 +81,10 @@ def suggestion(kinds: Mapping[str, Kind], irreversible: Sequence[str] = ()) -> s
     names = list(kinds)[:MOST_SHOWN]
     tools = [f"{_yaml_key(name)}: {kinds[name]}" for name in names if kinds[name] not in ("edit", "other")]
     barriers = map(_yaml_key, dict.fromkeys([*irreversible, *map(glob.escape, names)]))
-    lines = [f"tools: {{{', '.join(tools)}}}"] if tools else []
-    return "\n".join([*lines, f"irreversible: [{', '.join(barriers)}]"])
+    lines = f"irreversible: [{', '.join(barriers)}]"
+    if tools:
+        lines = f"tools: {{{', '.join(tools)}}}\n{lines}"
+    return lines
 
 
 def _yaml_key(name: str) -> str:

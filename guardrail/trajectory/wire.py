@@ -41,13 +41,13 @@ def _responses_body(reply: list[Json], number: int, model: str, read: int, writt
 
 
 def _anthropic_body(reply: list[Json], number: int, model: str, read: int, written: int) -> Json:
-    calls = any(block["type"] == "tool_use" for block in reply[0]["content"])
+    reason = "tool_use" if any(block["type"] == "tool_use" for block in reply[0]["content"]) else "end_turn"
     return {
         "id": f"msg_{number}",
         "type": "message",
         "model": model,
         **reply[0],
-        "stop_reason": "tool_use" if calls else "end_turn",
+        "stop_reason": reason,
         "stop_sequence": None,
         "usage": {"input_tokens": read, "output_tokens": written},
     }
@@ -63,7 +63,9 @@ def events(api: str, body: Json, request: Json) -> Iterator[Json]:
     """
     if api == "chat":
         return _chat_events(body, bool((request.get("stream_options") or {}).get("include_usage")))
-    return _responses_events(body) if api == "responses" else _anthropic_events(body)
+    if api == "responses":
+        return _responses_events(body)
+    return _anthropic_events(body)
 
 
 def _chat_events(body: Json, with_usage: bool) -> Iterator[Json]:

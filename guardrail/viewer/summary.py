@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from guardrail.errors import InputError, unknown
 from guardrail.guard import Guard
+from guardrail.monitor.replies import says_done
 from guardrail.monitor.spend import total_price
-from guardrail.monitor.symptoms import says_done
 from guardrail.replay import ScoredRun, score
 from guardrail.trajectory.content import dig
 from guardrail.trajectory.notes import NOTE_MARK

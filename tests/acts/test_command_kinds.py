@@ -142,7 +142,7 @@ def test_a_command_has_the_kind_of_its_weightiest_part(kind, commands):
 def test_an_edit_names_its_file_and_its_change(command, change):
     call = bash(command)
     assert (call.kind, call.edited, call.ran_tests) == ("edit", change[:1], False)
-    assert changes_of(call) == [Change(*change)]
+    assert list(changes_of(call)) == [Change(*change)]
 
 
 def test_an_edit_followed_by_tests_is_both():

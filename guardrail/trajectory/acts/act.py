@@ -19,10 +19,12 @@ def names(text: str) -> frozenset[str]:
 
 @dataclass(slots=True)
 class Act:
+    """What one call does. The readers of its command, script or arguments each add to it."""
+
     kinds: set[Kind] = field(default_factory=set)
     files: dict[str, None] = field(default_factory=dict)  # in order, each once
     changes: list[Change] = field(default_factory=list)
-    executed: set[str] = field(default_factory=set)
+    executed: set[str] = field(default_factory=set)  # the files that it runs
     command: str | None = None
     waits: bool = False
     submits: bool = False
@@ -30,15 +32,18 @@ class Act:
     last: Kind | None = None  # of the program that sets the exit code; `search` if 1 only means "none"
     starts_job: bool = False
     tests_in_background: bool = False
-    folder: str = ""
-    variables: dict[str, list[str]] = field(default_factory=dict)
-    effort: int = EFFORT
+    folder: str = ""  # where `cd` has led
+    variables: dict[str, list[str]] = field(default_factory=dict)  # the shell's
+    effort: int = EFFORT  # what is left
 
     @property
     def kind(self) -> Kind:
         """The most significant thing done. Writing a script in order to run it counts as running it."""
-        if "edit" in self.kinds or any(change.path not in self.executed for change in self.changes):
+        if "edit" in self.kinds:
             return "edit"
+        for change in self.changes:
+            if change.path not in self.executed:
+                return "edit"
         if not self.submits:
             for kind in _RANKED:
                 if kind in self.kinds:
@@ -81,6 +86,12 @@ class Act:
             self.side_effect = self.side_effect or "a command too long to read"
         return self.effort >= 0
 
+    def can_read_text(self, length: int, per_word: int) -> bool:
+        """As `can_read`, for a text in which `per_word` characters take the effort of one word."""
+        if length >= TEXT_LIMIT:
+            return self.can_read(length)
+        return self.can_read(1 + length // per_word)
+
 
 _HEADER = re.compile(
     r"^(?:\*\*\* (Add|Update|Delete) File: ([^\n]{1,300})"
@@ -91,13 +102,16 @@ _HOW: dict[str, How] = {"Add": "write", "Update": "replace", "Delete": "delete"}
 
 
 def read_patch(text: str, act: Act, reverse: bool = False) -> None:
+    """Note the changes in `text`, a unified diff or a patch for `apply_patch`."""
     act.did("edit")
     whole = len(text) <= TEXT_LIMIT
     text = text[:TEXT_LIMIT]
     if not act.can_read(len(text) // 100):
         return
+    removed, added = "+-" if reverse else "-+"
     headers = list(islice(_HEADER.finditer(text), MOST_FILES + 1))
-    for header, following in zip(headers, [*headers[1:], None], strict=False):
+    ends = [header.start() for header in headers[1:]] + [len(text)]
+    for header, end in zip(headers, ends, strict=False):
         verb, path, before, after = (part and part.strip() for part in header.groups())
         if after == "/dev/null":
             verb = "Delete"
@@ -105,12 +119,9 @@ def read_patch(text: str, act: Act, reverse: bool = False) -> None:
         elif not verb:
             verb = "Add" if before == "/dev/null" else "Update"
             path = after.removeprefix("b/")
-        end = following.start() if following else None
         lines = text[header.end() : end].split("\n")
-        old = "\n".join(line[1:] for line in lines if line.startswith("-"))
-        new = "\n".join(line[1:] for line in lines if line.startswith("+"))
-        if reverse:
-            old, new = new, old
+        old = "\n".join(line[1:] for line in lines if line.startswith(removed))
+        new = "\n".join(line[1:] for line in lines if line.startswith(added))
         if whole and (verb == "Update" or not reverse):
             act.change(path, _HOW[verb], old, new)
         else:

@@ -1,19 +1,22 @@
-"""From a tool's name and arguments to the act.
+"""From a tool's name, arguments and result to a `Call`.
 
 Tools that agents commonly have are known by name. Case, underscores and hyphens are ignored.
 """
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
-from guardrail.trajectory.acts.act import EFFORT, MOST_FILES, TEXT_LIMIT, Act, read_patch
+from guardrail.trajectory.acts import results
+from guardrail.trajectory.acts.act import EFFORT, MOST_FILES, TEXT_LIMIT, Act, names, read_patch
 from guardrail.trajectory.acts.commands import read_command
 from guardrail.trajectory.acts.scripts import Snippet, read_script
-from guardrail.trajectory.step import Kind
+from guardrail.trajectory.content import blocks_of
+from guardrail.trajectory.step import Call, Change, Kind, clip
 
 
 def _names(text: str) -> frozenset[str]:
@@ -67,7 +70,7 @@ _KINDS: dict[Kind, str] = {
     " list_agents wait_agent cron_list report_findings get_goal create_goal update_goal curr_time"
     " send_message_to_user_async request_user_input_async deferred_tool_placeholder",
 }
-KINDS = {name: kind for kind, names in _KINDS.items() for name in _names(names)}
+KINDS = {name: kind for kind, listed in _KINDS.items() for name in _names(listed)}
 KINDS |= dict.fromkeys(SUBMITS | WAITS, "other")
 KNOWN = frozenset(KINDS) | SHELLS | SCRIPTS | EDITORS | QUESTIONS
 
@@ -92,41 +95,6 @@ _POLLS = re.compile(
 )
 
 
-def bare(name: str) -> str:
-    """Without the server or namespace that a host puts before it."""
-    return name[-200:].rpartition("__")[2].removeprefix("functions.")
-
-
-@lru_cache
-def tool_key(name: str) -> str:
-    return bare(name).lower().replace("_", "").replace("-", "")
-
-
-def kind_of_helper(name: str, subagent: str | None, result: str) -> Kind | None:
-    """The kind of a call to an unrestricted tool that, this time, only searched or loaded instructions."""
-    if tool_key(name) in ("agent", "task") and (subagent or "").lower() in ("explore", "plan"):
-        return "search"
-    if tool_key(name) == "skill" and result.startswith(("Launching skill:", "<skill_content")):
-        return "other"
-    return None
-
-
-def guess(name: str) -> Kind:
-    word = _FIRST_WORD.match(bare(name))
-    return _KIND_OF_VERB.get(word[0].lower(), "other") if word else "other"
-
-
-@lru_cache
-def runs(name: str) -> bool:
-    """Whether its `command`, if it has one, is likely to be a shell's."""
-    return bool(_RUNS.search(tool_key(name)))
-
-
-@lru_cache
-def polls(name: str) -> bool:
-    return tool_key(name) in WAITS or bool(_POLLS.search(tool_key(name)))
-
-
 Arguments = Mapping[str, Any]
 
 UNKNOWN = "unknown tool"
@@ -145,57 +113,174 @@ _ANSWERED_PATH = re.compile(
 _TAKE_COMMANDS = SHELLS | SCRIPTS | {"run", "exec", "execute", "runtest", "runtests"}
 _AMBIGUOUS = frozenset(("write", "create", "insert", "replace", "edit", "list"))  # a database has these too
 _SEARCH_AND_REPLACE = re.compile(r"^(?:[-<]{3,9} SEARCH>?|={3,9}|[+>]{3,9} REPLACE>?)$\n?", re.MULTILINE)
+_IN_BACKGROUND = ("run_in_background", "is_background", "background")  # arguments of shell tools
 
 
-def read_call(name: str, arguments: Arguments, result: str | None, kinds: Mapping[str, Kind]) -> Act:
-    """What a call does. `kinds` gives the kinds of a user's own tools."""
-    command = arguments.get("command")
-    if (
-        isinstance(command, str)
-        and len(command) < 500
-        and "args" not in arguments
-        and tool_key(name) in SHELLS
-    ):
-        act = _read_shell_call(name, command, declared_kind(name, kinds))
-        return replace(act, kinds=set(act.kinds))  # callers add to the kinds
-    act = Act()
-    if (source := snippet_of(name, arguments)) is None:
-        _read_single(name, arguments, result, declared_kind(name, kinds), act)
+def describe(
+    name: str, arguments: Arguments, result: str | None, is_error: bool, tools: Mapping[str, Kind]
+) -> Call:
+    """Work out what a tool call did.
+
+    Args:
+        name: The tool's name.
+        arguments: The call's arguments.
+        result: What came back, or None if nothing has.
+        is_error: Whether the host marked the result as an error.
+        tools: The kinds of a user's own tools. A `run` tool that takes a command is read as a shell.
+    """
+    name = name or ""
+    text = result or ""
+    act = _read_call(name, arguments, clip(text), tools)
+    if act.command is not None or act.waits or "run" in act.kinds or "test" in act.kinds:
+        text = results.as_plain_text(text, act)
+    text = clip(text)
+    # An act may come from the cache, so it is replaced and never changed.
+    if (act.waits or "run" in act.kinds) and "test" not in act.kinds and results.sums_up_tests(text):
+        act = replace(act, kinds=act.kinds | {"test"})
+    kind = _declared_kind(name, tools)
+    if kind and not (kind == "run" and act.command):
+        act = replace(act, kinds=act.kinds | {kind})
     else:
-        _read_snippet(source, kinds, act)
+        kind = act.kind
+
+    failed = results.failed(act, text, is_error)
+    tests = "test" in act.kinds
+    no_verdict = not failed and (not tests or results.tests_passed(text) is None)
+    running = results.still_running(text) or (no_verdict and _left_running(act, arguments, text))
+    ran_tests = tests and not running
+    polls = act.waits or (kind != "test" and not failed and results.in_progress(text))
+    return Call(
+        name,
+        arguments,
+        result and text,
+        kind,
+        command=act.command,
+        files=tuple(act.files),
+        edited=_edited(act, text, failed),
+        ran_tests=ran_tests,
+        failed=failed,
+        waits=polls and kind != "edit" and not ran_tests and not act.starts_job,
+        submits=act.submits and not (failed and act.command is not None),
+        side_effect=act.side_effect,
+        changes=tuple(act.changes),
+        awaits_verdict=running or (no_verdict and (tests or act.starts_job)),
+    )
+
+
+def _edited(act: Act, result: str, failed: bool) -> tuple[str, ...]:
+    """The files that the call changed. A command that fails may have changed some of them."""
+    if not act.changes or (failed and act.command is None):
+        return ()
+    paths = tuple(dict.fromkeys(change.path for change in act.changes))
+    if failed and act.last == "edit" and act.kinds.isdisjoint(("run", "test")):
+        sed_refused = str(act.command).startswith("sed ") and "sed: -e expression #" in result
+        if len(paths) == 1 or sed_refused:
+            return ()
+    return paths
+
+
+def _left_running(act: Act, arguments: Arguments, result: str) -> bool:
+    """Whether the command was put in the background, or its terminal has not come back to a prompt."""
+    if "keystrokes" in arguments and not result.rstrip().endswith(("#", "$")):
+        return True
+    for flag in _IN_BACKGROUND:
+        if arguments.get(flag) is True:
+            return True
+    return act.tests_in_background
+
+
+def changes_of(call: Call) -> Sequence[Change]:
+    """What the call did to each file in `edited`, with the text before and after where that is known."""
+    if not call.edited:
+        return ()
+    kind: Kind = "run" if call.command else "edit"
+    return call.changes or _read_call(call.name, call.arguments, call.result or "", {call.name: kind}).changes
+
+
+@lru_cache
+def tool_key(name: str) -> str:
+    return _bare(name).lower().replace("_", "").replace("-", "")
+
+
+def guess_kind(name: str) -> Kind:
+    """The kind of an unknown tool, by the first word of its name."""
+    if word := _FIRST_WORD.match(_bare(name)):
+        return _KIND_OF_VERB.get(word[0].lower(), "other")
+    return "other"
+
+
+def is_known(name: str, arguments: Arguments, tools: Mapping[str, Kind]) -> bool:
+    """Whether the kind of a call to `name` with `arguments` is more than a guess, given a user's `tools`."""
+    key = tool_key(name)
+    if key in KNOWN or _declared_kind(name, tools) or _snippet_of(name, arguments):
+        return True
+    return bool(_RUNS.search(key)) and _command(arguments, _SURELY_COMMAND) is not None
+
+
+def blocks_rollback(name: str, tools: Mapping[str, Kind]) -> bool:
+    """Whether every call to the tool `name` is a barrier because it has no kind, given a user's `tools`."""
+    typical = {"command": "true", "path": "file"}  # some names are known only with such arguments
+    return describe(name, typical, None, False, tools).side_effect == UNKNOWN
+
+
+def asks_person(name: str, tools: Mapping[str, Kind]) -> bool:
+    """Whether the tool `name` returns a person's answer. `tools` gives the kinds of a user's own tools."""
+    if tools and (tools.get(name) or tools.get(_bare(name))) == "question":
+        return True
+    return tool_key(name) in QUESTIONS
+
+
+def _bare(name: str) -> str:
+    """Without the server or namespace that a host puts before it."""
+    return name[-200:].rpartition("__")[2].removeprefix("functions.")
+
+
+def _declared_kind(name: str, tools: Mapping[str, Kind]) -> Kind | None:
+    if not tools:
+        return None
+    declared = tools.get(name) or tools.get(_bare(name))
+    return "other" if declared == "question" else declared
+
+
+def _read_call(name: str, arguments: Arguments, result: str, tools: Mapping[str, Kind]) -> Act:
+    command = arguments.get("command")
+    is_short = isinstance(command, str) and len(command) < 500 and "args" not in arguments
+    if is_short and tool_key(name) in SHELLS:
+        return _read_shell_call(name, command, _declared_kind(name, tools))
+    act = Act()
+    if source := _snippet_of(name, arguments):
+        _read_snippet(source, tools, act)
+    else:
+        _read_single(name, arguments, result, _declared_kind(name, tools), act)
     return act
 
 
 @lru_cache(maxsize=256)  # agents repeat short commands, within a run and across runs
 def _read_shell_call(name: str, command: str, declared: Kind | None) -> Act:
     act = Act()
-    _read_single(name, {"command": command}, None, declared, act)
+    _read_single(name, {"command": command}, "", declared, act)
     return act
 
 
-def declared_kind(name: str, kinds: Mapping[str, Kind]) -> Kind | None:
-    declared = kinds.get(name) or kinds.get(bare(name))
-    return "other" if declared == "question" else declared
-
-
-def snippet_of(name: str, arguments: Arguments) -> str | None:
+def _snippet_of(name: str, arguments: Arguments) -> str | None:
     """The JavaScript in a call to Codex's `exec`, if it calls tools."""
-    source = _text(arguments, ("input", "code")) if name in ("exec", "functions.exec") else None
-    return source if source and ("tools." in source or "tools[" in source) else None
+    if name in ("exec", "functions.exec"):
+        source = _text(arguments, ("input", "code")) or ""
+        if "tools." in source or "tools[" in source:
+            return source
+    return None
 
 
-def takes_command(name: str, arguments: Arguments) -> bool:
-    """Whether a tool that is not known by name looks like a shell all the same."""
-    return runs(name) and _command(arguments, _SURELY_COMMAND) is not None
-
-
-def _read_snippet(source: str, kinds: Mapping[str, Kind], act: Act) -> None:
+def _read_snippet(source: str, tools: Mapping[str, Kind], act: Act) -> None:
     act.did("other")
-    if not act.can_read(1 + len(source) // 100 if len(source) <= TEXT_LIMIT else len(source)):
+    if not act.can_read_text(len(source), 100):
         return
     snippet = Snippet(source)
-    commands = list[str]()
-    for name, arguments in snippet.calls():
+    calls = list(snippet.calls())
+    if not calls:
+        act.side_effect = UNKNOWN
+    commands: list[str] = []
+    for name, arguments in calls:
         if not act.can_read(20):
             break
         if name == "write_stdin":
@@ -207,21 +292,17 @@ def _read_snippet(source: str, kinds: Mapping[str, Kind], act: Act) -> None:
             act.side_effect = act.side_effect or "a command that a script computes"
         act.command = None
         act.folder = ""
-        _read_single(name, arguments, None, declared_kind(name, kinds), act)
+        _read_single(name, arguments, "", _declared_kind(name, tools), act)
         if act.command is not None:
             commands.append(act.command)
     act.command = "\n".join(commands) if commands else None
-    if act.effort >= 0 and not any(snippet.calls()):
-        act.side_effect = UNKNOWN
 
 
-def _read_single(
-    name: str, arguments: Arguments, result: str | None, declared: Kind | None, act: Act
-) -> None:
+def _read_single(name: str, arguments: Arguments, result: str, declared: Kind | None, act: Act) -> None:
     key = tool_key(name)
     if key in SHELLS:
         act.command = _command(arguments, _COMMAND)
-    elif key not in SCRIPTS and (declared in ("run", "test") or (not declared and runs(name))):
+    elif key not in SCRIPTS and (declared in ("run", "test") or (not declared and _RUNS.search(key))):
         act.command = _command(arguments, _SURELY_COMMAND)
     if act.command is not None:
         read_command(act.command, act)
@@ -230,7 +311,7 @@ def _read_single(
         act.command = code
         read_script(code, act, read_command)
     else:
-        _read_tool(name, key, arguments, result or "", declared, act)
+        _read_tool(name, key, arguments, result, declared, act)
     # A server's `bash` or `write_file` may act anywhere.
     remote = name.startswith("mcp__") and KINDS.get(key) not in ("read", "search")
     unknown_shell = act.command is not None and key not in _TAKE_COMMANDS
@@ -246,28 +327,22 @@ def _read_tool(
     path = _text(arguments, _PATH)
     if not path and (answered := _ANSWERED_PATH.match(result.lstrip())):
         path = answered[1] or answered[2]
-    known = KINDS.get(key)
-    if key in EDITORS:
-        known = "read" if verb == "view" else "edit"
-    known = known or kind_of_helper(name, _text(arguments, ("subagent_type",)), result)
-    if key == "editor" and not path:
-        known = None
-    if key in _AMBIGUOUS and not (
-        path or verb.startswith(key) or "edits" in arguments or _text(arguments, _OLD)
-    ):
-        known = None
-    kind = declared or known or guess(name)
-    if key in SHELLS or key in SCRIPTS:  # with no command: a restart, a poll or a mistake
+    known = _known_kind(key, verb, path, arguments, result)
+    kind = declared or known or guess_kind(name)
+    if key in SHELLS or key in SCRIPTS:
         kind = "other"
         act.waits = key == "writestdin"
-        known = kind if all(not isinstance(value, str | list) for value in arguments.values()) else None
     if not (declared or known):
         act.side_effect = UNKNOWN
-    act.waits = act.waits or polls(name)
+    act.waits = act.waits or key in WAITS or bool(_POLLS.search(key))
     act.submits = (key in SUBMITS and kind == "other") or (key == "plantocode" and _plan_ends(arguments))
     if kind == "read" and isinstance(files := arguments.get("files") or arguments.get("paths"), list):
-        listed = (_text(file, _PATH) if isinstance(file, Mapping) else file for file in files[:MOST_FILES])
-        act.did(kind, *(file for file in listed if isinstance(file, str)))
+        act.did(kind)
+        for file in files[:MOST_FILES]:
+            if isinstance(file, Mapping):
+                file = _text(file, _PATH)
+            if isinstance(file, str):
+                act.touch(file)
     elif kind == "edit":
         _read_edit(key, verb, path or "", arguments, act)
     elif path and (kind != "search" or "." in path.rpartition("/")[2]):  # a search may name a folder
@@ -276,10 +351,29 @@ def _read_tool(
         act.did(kind)
 
 
+def _known_kind(key: str, verb: str, path: str | None, arguments: Arguments, result: str) -> Kind | None:
+    """The kind of a call to a well-known tool. Some names are known only with certain arguments."""
+    if key in SHELLS or key in SCRIPTS:  # with no command: a restart, a poll or a mistake
+        return None if any(isinstance(value, str | list) for value in arguments.values()) else "other"
+    if key == "editor" and not path:
+        return None
+    if key in EDITORS:
+        return "read" if verb == "view" else "edit"
+    if key in _AMBIGUOUS and not (
+        path or verb.startswith(key) or "edits" in arguments or _text(arguments, _OLD)
+    ):
+        return None
+    # These can do anything, but this time only searched, or loaded instructions.
+    if key in ("agent", "task") and str(arguments.get("subagent_type")).lower() in ("explore", "plan"):
+        return "search"
+    if key == "skill" and result.startswith(("Launching skill:", "<skill_content")):
+        return "other"
+    return KINDS.get(key)
+
+
 def _read_edit(key: str, verb: str, path: str, arguments: Arguments, act: Act) -> None:
     patch = _text(arguments, ("patch", "patchText", "diff", "input"))
     content = _text(arguments, _CONTENT)
-    edits = arguments.get("edits")
     if patch and path and len(blocks := _SEARCH_AND_REPLACE.split(patch[:TEXT_LIMIT])) > 3:
         for old, new in zip(blocks[1::3], blocks[2::3], strict=False):
             act.change(path, "replace", old, new)
@@ -303,7 +397,7 @@ def _read_edit(key: str, verb: str, path: str, arguments: Arguments, act: Act) -
     elif key == "create":
         act.change(path, "write")
     else:
-        for edit in edits[:MOST_FILES] if isinstance(edits, list) and edits else [arguments]:
+        for edit in (blocks_of(arguments.get("edits")) or [arguments])[:MOST_FILES]:
             if old := isinstance(edit, Mapping) and _text(edit, _OLD):
                 act.change(path, "replace", old, _text(edit, _NEW) or "")
             else:
@@ -335,5 +429,55 @@ def _command(arguments: Arguments, keys: tuple[str, ...]) -> str | None:
             words: list[str] = [word[: TEXT_LIMIT + 1] for word in value[: EFFORT + 1]]
             if len(words) == 3 and words[0].endswith("sh") and words[1] in ("-c", "-lc"):
                 return str(value[2])
-            return "\n".join(value[: EFFORT + 1]) if key == "commands" else shlex.join(words)
+            if key == "commands":
+                return "\n".join(value[: EFFORT + 1])
+            return shlex.join(words)
     return None
+
+
+# A call as text, for messages and for comparing calls.
+
+_ENDS = 10_000  # characters kept at each end of a text
+_WIDTH = 50  # items kept of a list or a mapping
+_DEPTH = 4
+_IGNORED_ARGUMENTS = names(
+    "description explanation thought thoughts reasoning scratch_pad justification security_risk summary"
+    " timeout timeout_ms yield_time_ms max_output_tokens task_progress"
+    " request_id requestId trace_id call_id idempotency_key nonce"
+)
+
+
+def show(call: Call) -> str:
+    """The command, or else the tool with its arguments."""
+    if call.command:
+        return call.command[:_ENDS]
+    if call.arguments:
+        return f"{call.name} {_flat(call.arguments, _DEPTH)}"
+    return call.name
+
+
+def call_key(call: Call) -> int:
+    """Equal for calls that differ only in comments, explanations, time limits or the order of arguments."""
+    if call.command:
+        command = _flat(call.command, 0).strip()
+        if "\n" in command or command.startswith("# "):
+            lines = (line.rstrip() for line in command.split("\n") if not line.lstrip().startswith("# "))
+            command = "\n".join(lines)
+        return hash((command, _flat(call.arguments.get("workdir") or call.arguments.get("cwd") or "", 0)))
+    relevant = {key: value for key, value in call.arguments.items() if key not in _IGNORED_ARGUMENTS}
+    asked = relevant or call.arguments
+    return hash((call.name, frozenset((key, _flat(value, _DEPTH)) for key, value in asked.items())))
+
+
+def _flat(value: Any, depth: int) -> str:
+    """Text of a bounded size, for a value of any size."""
+    if isinstance(value, str):
+        if len(value) > 2 * _ENDS:
+            return f"{value[:_ENDS]}[{len(value)}]{value[-_ENDS:]}"
+        return value
+    width = _WIDTH if depth else 0
+    if isinstance(value, dict):
+        return ", ".join(f"{key}={_flat(part, depth - 1)}" for key, part in islice(value.items(), width))
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(_flat(part, depth - 1) for part in value[:width])}]"
+    return str(value)

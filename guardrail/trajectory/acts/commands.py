@@ -30,15 +30,17 @@ def read_command(text: str, act: Act) -> None:
         stdin = command.stdin
         if stdin is None and command.piped:
             stdin = printed
-        if command.source:
-            stdin = act.execute(command.source) if words[:1] != ["cat"] else None
+        if command.source and words[:1] == ["cat"]:
+            stdin = None
+        elif command.source:
+            stdin = act.execute(command.source)
         printed = _printed(words, stdin)
         act.starts_job = act.starts_job or command.background
         if words and printed is None:
             _read_words(words, stdin, command.piped, act)
         elif words:
-            shown = "" if command.outputs else printed or ""
-            act.submits = act.submits or shown.lstrip().startswith(_SUBMITS)
+            if printed and not command.outputs and printed.lstrip().startswith(_SUBMITS):
+                act.submits = True
             act.last = None
         if command.background and "test" in act.kinds:
             act.tests_in_background = True
@@ -54,10 +56,13 @@ def _nested(text: str, act: Act) -> None:
 
 
 def _printed(words: list[str], stdin: str | None) -> str | None:
+    """What a command prints, if it does nothing else."""
     if not words or words[0] in (":", "true"):
         return ""
     if words[0] in ("echo", "printf"):
-        shown = words[1 + (len(words) > 1 and words[1] in ("-e", "-n", "%s", "%s\\n")) :]
+        shown = words[1:]
+        if shown and shown[0] in ("-e", "-n", "%s", "%s\\n"):
+            del shown[0]
         return " ".join(shown).replace("\\n", "\n")
     return stdin if words[0] == "tee" or words in (["cat"], ["cat", "-"]) else None
 
@@ -67,8 +72,10 @@ def _write(command: SimpleCommand, words: list[str], text: str | None, act: Act)
     if words[:1] == ["tee"]:
         outputs = outputs + [(path, "-a" in words) for path in operands(words[1:])]
     for path, appends in outputs:
-        if text is not None:
-            act.change(path, "replace" if appends else "write", "", text)
+        if text is not None and appends:
+            act.change(path, "replace", "", text)
+        elif text is not None:
+            act.change(path, "write", "", text)
         elif is_code_path(path):
             act.change(path)
         else:  # a log, or a saved diff
@@ -93,8 +100,9 @@ def _read_words(words: list[str], stdin: str | None, piped: bool, act: Act) -> N
         _ran_tests(words, act)
     elif program in _INTERPRETERS:
         _interpret(program, arguments, stdin, act)
-    elif "/" in words[0] and (script := act.execute(words[0]) if is_code_path(program) else None):
-        _run_text("python" if program.endswith(".py") else "sh", script, act)
+    elif "/" in words[0] and is_code_path(program) and (script := act.execute(words[0])):
+        interpreter = "python" if program.endswith(".py") else "sh"
+        _run_text(interpreter, script, act)
     else:
         read_program(program, arguments, piped, act)
         if program == "find" and "-exec" in arguments and act.can_read(_NESTING):
@@ -109,10 +117,10 @@ def _ran_tests(words: list[str], act: Act) -> None:
 
 def _interpret(program: str, arguments: list[str], stdin: str | None, act: Act) -> None:
     at = after_options(arguments, int(program == "coverage"), "-W -X -o -O -r -eo -euo --require --import")
-    options = arguments[:at]
     rest = arguments[at:]
-    last = options[-1] if options and not options[-1].startswith("--") else ""
-    if rest and last.endswith(("c", "e") if program not in _SHELLS else "c"):
+    last = "".join(arguments[:at][-1:])  # the last option, which may say what `rest` is
+    is_inline = last.endswith("c") or (last.endswith("e") and program not in _SHELLS)
+    if rest and is_inline and not last.startswith("--"):
         _run_text(program, rest[0], act)
     elif not rest or rest[0] == "-":
         if stdin is None:
@@ -140,6 +148,8 @@ def _run_text(program: str, text: str, act: Act) -> None:
     else:
         read_script(text, act, _nested)
 
+
+# What a command does beyond the files.
 
 _RELEASES = "publish unpublish deploy release upload"
 # Programs, and the words among their first operands that make them act on the world.

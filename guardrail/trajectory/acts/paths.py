@@ -44,8 +44,7 @@ def is_source_path(path: str) -> bool:
 
 def tidy(path: str, folder: str = "") -> str:
     """The path as seen from where the call began, with no `.` or `..` in it."""
-    path = posixpath.join(folder, path) if folder else path
-    return posixpath.normpath(path) if "./" in path or "//" in path or path.endswith(("/", ".")) else path
+    return posixpath.normpath(posixpath.join(folder, path))
 
 
 def is_file_name(word: str) -> bool:

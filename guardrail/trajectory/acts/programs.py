@@ -3,12 +3,13 @@
 import posixpath
 import re
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 from guardrail.trajectory.acts.act import Act, names, read_patch
 from guardrail.trajectory.acts.paths import is_code_path, is_test_path
 from guardrail.trajectory.acts.shell import after_options, operands
-from guardrail.trajectory.step import Kind
+from guardrail.trajectory.step import How, Kind
 
 _NAMES: dict[Kind, str] = {
     "read": "cat head tail nl less more bat wc awk gawk cut sort uniq tr diff cmp od xxd hexdump strings jq"
@@ -42,14 +43,18 @@ def read_program(program: str, arguments: list[str], piped: bool, act: Act) -> N
     if kind == "read":
         with_values = "-n -c" if program in ("head", "tail") else "-F -v -d -f -w -s"
         words = operands(arguments, with_values)
-        paths = [word for word in words[program.endswith(("awk", "jq", "yq")) :] if word != "-"]
+        if program.endswith(("awk", "jq", "yq")):  # the first word is their script
+            del words[:1]
+        paths = [word for word in words if word != "-"]
         if program != "tr" and (paths or not piped):
             act.did("read", *paths)
         act.last = "search" if program in ("diff", "cmp") else None
     elif kind == "search":
-        words = operands(arguments, _SEARCH_VALUED)
-        greps = program.endswith("grep") or program in ("rg", "ag", "ack")
-        paths = words["-e" not in arguments :] if greps else []
+        paths = []
+        if program.endswith("grep") or program in ("rg", "ag", "ack"):
+            paths = operands(arguments, _SEARCH_VALUED)
+        if "-e" not in arguments:  # the first word is the pattern
+            del paths[:1]
         if paths or not piped or "read" in act.kinds:
             act.did("search", *(path for path in paths if "." in path.rpartition("/")[2]))
         act.last = "search"
@@ -67,9 +72,8 @@ def _read_unlisted(program: str, arguments: list[str], act: Act) -> None:
         or words[:1] in (["format"], ["fmt"])
         or (program in ("gofmt", "goimports", "prettier") and "-w" in arguments)
     )
-    if arguments in (["--version"], ["-version"], ["-V"]) or (
-        program in _MANAGERS and (not _INSTALLS.isdisjoint(words[:1]) or (program == "yarn" and not words))
-    ):
+    installs = not _INSTALLS.isdisjoint(words[:1]) or (program == "yarn" and not words)
+    if (installs and program in _MANAGERS) or arguments in (["--version"], ["-version"], ["-V"]):
         act.did("setup")
     elif (formats or not _REWRITE.isdisjoint(arguments)) and not {"--check", "--diff"} & {*arguments}:
         for path in paths or [""]:
@@ -103,16 +107,15 @@ _NO_RUN = re.compile(
     r"--(?:help|version|collect-only|co|fixtures|no-run|listTests)|-h|-D(?:skipTests"
     r"|maven\.test\.skip)(?:=true)?"
 )
+_JAVA_RUNNER = re.compile(r"(?:JUnitCore|TestNG|ConsoleLauncher)\Z|junit-platform-console")
 _SCRIPT = re.compile(r"(?:run[_-]?(?:all[_-])?)?(?:doc)?tests?(?:\.\w{1,4})?")
 
 
 def runs_tests(program: str, arguments: list[str]) -> bool:
     """`program` is a command's name, a Python module or a script's path."""
+    if any(map(_NO_RUN.fullmatch, arguments)) or program in ("test", "/bin/test", "/usr/bin/test"):
+        return False
     name = program.rpartition("/")[2]
-    return _is_runner(name, program, arguments) and not any(map(_NO_RUN.fullmatch, arguments))
-
-
-def _is_runner(name: str, program: str, arguments: list[str]) -> bool:
     if _RUNNERS.fullmatch(name):
         return True
     if name in _TAKE_A_TASK or name in _OTHER_TASKS:
@@ -125,16 +128,8 @@ def _is_runner(name: str, program: str, arguments: list[str]) -> bool:
     if name in ("node", "tsx"):
         return "--test" in arguments
     if name == "java":
-        return any(word.endswith(("JUnitCore", "TestNG", "ConsoleLauncher")) for word in arguments) or any(
-            "junit-platform-console" in word for word in arguments
-        )
-    return program not in ("test", "/bin/test", "/usr/bin/test") and (
-        bool(_SCRIPT.fullmatch(name)) or _is_test_file(name)
-    )
-
-
-def _is_test_file(name: str) -> bool:
-    return "." in name and is_test_path(name)
+        return any(map(_JAVA_RUNNER.search, arguments))
+    return bool(_SCRIPT.fullmatch(name)) or ("." in name and is_test_path(name))
 
 
 Reader = Callable[[list[str], str | None, Act], None]  # arguments, standard input
@@ -148,7 +143,7 @@ _BUILD_OUTPUT = re.compile(
     r"__pycache__|node_modules|_cache\b|\.(?:pyc|egg-info|log|class|o)$|(?:^|/)_?(?:build|dist|target)/?$"
 )
 _GIT_READS = names("diff log show status blame branch rev-parse describe reflog cat-file shortlog remote tag")
-_GIT_SETS_UP = names("clone init fetch pull config switch submodule worktree stash clean")
+_GIT_SETS_UP = names("clone init fetch pull config switch submodule worktree stash clean checkout commit")
 _GIT_EDITS = frozenset(("revert", "cherry-pick", "merge", "rebase", "am"))
 
 
@@ -193,8 +188,8 @@ def _remove(arguments: list[str], stdin: str | None, act: Act) -> None:
 
 def _copy(arguments: list[str], stdin: str | None, act: Act, move: bool = False) -> None:
     *sources, target = operands(arguments) or [""]
+    into_folder = len(sources) > 1 or target.endswith(("/", ".")) or target == "/tmp"
     for source in sources:
-        into_folder = len(sources) > 1 or target.endswith(("/", ".")) or target == "/tmp"
         path = posixpath.join(target, posixpath.basename(source)) if into_folder else target
         act.touch(source)
         if path.endswith((".bak", ".backup", ".orig")) and not move:
@@ -210,8 +205,14 @@ def _patch(arguments: list[str], stdin: str | None, act: Act) -> None:
     if not {"--check", "--dry-run", "--stat"}.isdisjoint(arguments):
         act.did("run")
         return
-    given = (act.execute(word) or (word if "\n" in word else "") for word in operands(arguments))
-    read_patch(stdin or "".join(given), act, reverse="-R" in arguments or "--reverse" in arguments)
+    patch = stdin or ""
+    if not patch:  # it is in a file that this call wrote, or is itself an argument
+        for word in operands(arguments):
+            if "\n" in word:
+                patch += word
+            else:
+                patch += act.execute(word) or ""
+    read_patch(patch, act, reverse="-R" in arguments or "--reverse" in arguments)
 
 
 def _git(arguments: list[str], stdin: str | None, act: Act) -> None:
@@ -227,14 +228,20 @@ def _git(arguments: list[str], stdin: str | None, act: Act) -> None:
         WRITERS[verb](rest, stdin, act)
     elif verb in ("checkout", "restore") and "--staged" not in rest and "-b" not in rest:
         named = [path for path in paths if not path.rpartition(".")[2].isdigit()]  # v1.2 is a tag
-        committed = len(operands(rest)) - ("HEAD" in rest) == len(named)
-        act.did("edit" if verb == "restore" or "." in rest or "--" in rest else "setup")
+        from_head = len(operands(rest)) - rest.count("HEAD") == len(named)  # no other commit is named
+        how: How = "restore" if from_head else "unknown"
+        if verb == "restore" or "." in rest or "--" in rest:
+            act.did("edit")
+        else:
+            act.did("setup")
         for path in named:
-            act.change(path, "restore" if committed else "unknown")
+            act.change(path, how)
     elif verb in _GIT_EDITS or (verb == "reset" and "--hard" in rest):
         act.did("edit")
+    elif verb in _GIT_SETS_UP:
+        act.did("setup")
     else:
-        act.did("setup" if verb in _GIT_SETS_UP or verb in ("checkout", "commit") else "other")
+        act.did("other")
 
 
 def _touch(arguments: list[str], stdin: str | None, act: Act) -> None:
@@ -243,8 +250,9 @@ def _touch(arguments: list[str], stdin: str | None, act: Act) -> None:
 
 
 def _truncate(arguments: list[str], stdin: str | None, act: Act) -> None:
+    how: How = "write" if "0" in arguments or "-s0" in arguments else "unknown"
     for path in operands(arguments, "-s"):
-        act.change(path, "write" if {"0", "-s0"} & {*arguments} else "unknown")
+        act.change(path, how)
 
 
 def _editor(arguments: list[str], stdin: str | None, act: Act) -> None:
@@ -258,7 +266,7 @@ WRITERS: dict[str, Reader] = {
     **dict.fromkeys(("ed", "ex", "vi", "vim", "nano"), _editor),
     "perl": _perl,
     "cp": _copy,
-    "mv": lambda arguments, stdin, act: _copy(arguments, stdin, act, move=True),
+    "mv": partial(_copy, move=True),
     "git": _git,
     "touch": _touch,
     "truncate": _truncate,

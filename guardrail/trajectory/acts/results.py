@@ -71,12 +71,12 @@ _IN_PROGRESS = re.compile(
 )
 
 
-def as_plain_text(result: str, reads: bool) -> str:
+def as_plain_text(result: str, act: Act) -> str:
     """A command's result in the words of a plain shell tool, if it came as an object. Otherwise as it is.
 
     Args:
         result: The whole result, since its exit code may stand between two long streams.
-        reads: The command only prints files, so an object with no output in it is a file's content.
+        act: What the command does. If it only prints files, an object with no output is a file's content.
     """
     if not (opening := _OBJECT.match(result, 0, _EDGE)):
         return result
@@ -87,11 +87,14 @@ def as_plain_text(result: str, reads: bool) -> str:
     ]
     keys = {key for key, _ in fields}
     has_streams = not _OUTPUT_KEYS.isdisjoint(keys)
-    code_keys = _CODE_KEYS | {"code", "status"} if "stdout" in keys or "stderr" in keys else _CODE_KEYS
+    code_keys = _CODE_KEYS
+    if "stdout" in keys or "stderr" in keys:
+        code_keys |= {"code", "status"}
     codes = [value.strip("\"'") for key, value in fields if key in code_keys]
     codes = [code for code in codes if code.removeprefix("-").isdecimal()]
     output_keys = _OUTPUT_KEYS | {"error", "result", "content", "message"}
     outputs = [value for key, value in fields if key in output_keys and value[0] in "\"'"]
+    reads = act.kind in ("read", "search")
     if not (has_streams or (codes and (outputs or not reads)) or {"query", "result", "success"} <= keys):
         return result
     if not codes and (("success", "false") in fields or ("success", "False") in fields):
@@ -99,9 +102,11 @@ def as_plain_text(result: str, reads: bool) -> str:
     details = " ".join(f"{key}={value}" for key, value in fields if key not in code_keys | output_keys)
     if not codes and len(details) > _LONGEST_DETAILS:
         return result  # data that the command printed
-    header = [f"Exit code: {codes[-1]}"] if codes else []
-    if not codes and {"sessionid", "chunkid"} <= keys:
-        header = ["Process running with session ID"]
+    header = []
+    if codes:
+        header.append(f"Exit code: {codes[-1]}")
+    elif {"sessionid", "chunkid"} <= keys:
+        header.append("Process running with session ID")
     if details:
         header.append(f"Details: {details[:_LONGEST_DETAILS]}")
     output = "\n".join(
@@ -145,7 +150,7 @@ def failed(act: Act, result: str, is_error: bool) -> bool:
     code = _exit_code(result)
     output = output_of(result)
     shell = act.command is not None
-    if act.kind == "read" and result.startswith("{"):  # the content of a JSON file
+    if result.startswith("{") and act.kind == "read":  # the content of a JSON file
         code = None
     shell_error = shell and ": " in output[:_EDGE] and bool(_SHELL_ERROR.search(output, 0, _EDGE))
     if shell and code == 1 and act.last == "search" and not shell_error:  # grep found nothing
@@ -154,13 +159,15 @@ def failed(act: Act, result: str, is_error: bool) -> bool:
     if is_error or result.startswith("Script failed\n") or code not in (None, 0, _STILL_GOING, _PIPE_CLOSED):
         return True
     trusted = code == 0 and act.last in ("run", "test")
-    if "test" in act.kinds and (passed := tests_passed(output[-_EDGE:] if trusted else output)) is not None:
-        return not passed
+    if "test" in act.kinds:
+        told = output[-_EDGE:] if trusted else output  # after exit code 0, only a summary can say otherwise
+        if (passed := tests_passed(told)) is not None:
+            return not passed
     if shell_error or (not (code == 0 and act.kind == "read") and _REFUSED.match(output, 0, _EDGE)):
         return True
     if trusted:
         return "Traceback (most recent" in output and act.last == "run"
-    return ("run" in act.kinds or "test" in act.kinds) and crashed(output)
+    return ("run" in act.kinds or "test" in act.kinds) and bool(_CRASH.search(_plain(output)))
 
 
 def _exit_code(result: str) -> int | None:
@@ -192,10 +199,6 @@ _SUMMARY = re.compile(
 )
 _LINE_NUMBER = re.compile(r"^ {0,8}\d{1,7}(?:[\t→]|: ?| \| )", re.MULTILINE)
 _COLOUR = re.compile(r"\x1b\[[\d;]{0,20}m")
-
-
-def crashed(output: str) -> bool:
-    return bool(_CRASH.search(_plain(output)))
 
 
 def tests_passed(output: str) -> bool | None:

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
-from guardrail.trajectory.acts.act import TEXT_LIMIT, Act, names
+from guardrail.trajectory.acts.act import Act, names
 from guardrail.trajectory.acts.results import unescape
 
 _STRING = re.compile(
@@ -30,7 +30,7 @@ _IMPORT = re.compile(r"from (\w++)[\w.]{0,200}+ import|import (\w++)")
 
 class Invocation(NamedTuple):
     name: str
-    owner: str  # the name before the dot
+    owner: str  # the name before the dot, or the dot itself after anything else
     subject: str  # that name's text, as in Path("a.py").read_text()
     values: list[str]  # the text of each argument; empty where it is computed
     listed: bool  # the values are the items of a first argument that is a list
@@ -49,15 +49,18 @@ class Source:
 
     def calls(self, wanted: Container[str]) -> Iterator[Invocation]:
         calls = [call for call in _CALL.finditer(self.code) if call[1] in wanted]
-        assignments = deque(_ASSIGNED.finditer(self.code) if calls else ())
+        if not calls:
+            return
+        assignments = deque(_ASSIGNED.finditer(self.code))
         self._names = {found[1]: found[2] for found in assignments}  # for a function defined ahead of them
         for call in calls:
             while assignments and assignments[0].start() < call.start():
                 name, value = assignments.popleft().groups()
                 self._names[name] = value
-            dotted = self.code[call.start() - 1] == "."
-            before = _OWNER.search(self.code[max(call.start() - 70, 0) : call.start()]) if dotted else None
-            owner = (before[1] or before[2]) if before else "." * dotted
+            owner = ""
+            if self.code[call.start() - 1] == ".":
+                before = _OWNER.search(self.code[max(call.start() - 70, 0) : call.start()])
+                owner = (before[1] or before[2]) if before else "."
             if given := _ARGUMENTS.match(self.code, call.end()):
                 values = [self._value(part) for part in (given[1] or given[0]).split(",")[:12]]
                 yield Invocation(call[1], owner, self._value(owner), values, bool(given[1]))
@@ -98,14 +101,16 @@ _WANTED = _SHELL | _READS | _SEARCHES | _WRITES | _REPLACES | _ALTERS | _SENDS |
 
 
 def read_script(code: str, act: Act, shell: Callable[[str, Act], None]) -> None:
-    if not act.can_read(1 + len(code) // 50 if len(code) <= TEXT_LIMIT else len(code)):
+    """Add what the script `code` does to `act`. `shell` does the same for a command that it runs."""
+    if not act.can_read_text(len(code), 50):
         act.did("run")
         return
     source = Source(code)
-    commands = _SHELL_ESCAPE.findall(code) if "\n!" in source.code or "\n%" in source.code else []
-    for command in commands:
-        shell(command, act)
-    understood = bool(commands)
+    understood = False  # whether some part of it says what it is for
+    if "\n!" in source.code or "\n%" in source.code:
+        for command in _SHELL_ESCAPE.findall(code):
+            shell(command, act)
+            understood = True
     written: list[str] = []
     opened: list[str] = []
     swaps: list[list[str]] = []
@@ -134,11 +139,14 @@ def read_script(code: str, act: Act, shell: Callable[[str, Act], None]) -> None:
         else:
             understood = _read_call(call, act) or understood
     modules = source.modules()
-    exact = swaps[0] if len(swaps) == len(written) == 1 and len(swaps[0]) == 2 and all(swaps[0]) else []
+    is_exact = len(swaps) == len(written) == 1 and len(swaps[0]) == 2 and all(swaps[0])
     for path in written:
         # A script that imports the project and fills a temporary folder is only making inputs for a trial.
         if modules <= _PLAIN_MODULES or (path and (path in opened or "tempfile" not in modules)):
-            act.change(path, "replace" if exact else "unknown", *exact)
+            if is_exact:
+                act.change(path, "replace", *swaps[0])
+            else:
+                act.change(path)
             understood = True
     if not modules <= _PLAIN_MODULES | {"subprocess"} or not (understood or opened):
         act.did("run", *opened)
@@ -155,11 +163,15 @@ def _read_call(call: Invocation, act: Act) -> bool:
         act.did("read", first)
     elif name in _SEARCHES:
         act.did("search")
-    elif name in _WRITES:
-        act.change(first, "write" if second else "unknown", "", second)
+    elif name in _WRITES and second:
+        act.change(first, "write", "", second)
+    elif name in _REPLACES and second:
+        act.change(first, "replace", second, third)
     elif name in _REPLACES:
-        act.change(first, "replace" if second else "unknown", second, third)
-    elif name in _ALTERS and (name != "save" or first or owner.lower().startswith(("wb", "workbook"))):
+        act.change(first, "unknown", "", third)
+    elif name in _WRITES or name in _ALTERS:
+        if name == "save" and not (first or owner.lower().startswith(("wb", "workbook"))):
+            return False  # of a model or the like, and no file
         act.change(first)
     elif (owner, name) == ("os", "remove") and first:
         act.change(first, "delete")

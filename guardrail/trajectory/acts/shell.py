@@ -45,9 +45,11 @@ def commands(text: str, act: Act) -> Iterator[SimpleCommand]:
         size = token.end() - position
         position = token.end()
         group = token.lastgroup
-        if not act.can_read(1 + size // 100 if size < TEXT_LIMIT else size):
+        if not act.can_read_text(size, 100):
             break
-        found = token[group] if group else ""
+        if not group:  # only space or a comment was left
+            continue
+        found = token[group]
         if group == "operator":
             command.background = found == "&"
             if command.words or command.outputs:
@@ -59,7 +61,7 @@ def commands(text: str, act: Act) -> Iterator[SimpleCommand]:
             redirect = ""
         elif group == "redirect":
             redirect = found
-        elif group:
+        else:
             words = [found] if group == "plain" else _expand(found, command, act)
             if not redirect:
                 command.words += words
@@ -94,13 +96,15 @@ def _here_document(text: str, start: int, mark: str, act: Act) -> tuple[str, int
 
 
 def _expand(word: str, command: SimpleCommand, act: Act) -> list[str]:
+    """What `word` stands for, without its quotes and with the variables that are known."""
     if (whole := _WHOLE_VARIABLE.fullmatch(word)) and (values := act.variables.get(whole[2])):
         return values if whole[1] else " ".join(values).split()
     parts = []
     for piece in _PIECE.finditer(word):
-        if not act.can_read(1 + (0 if piece[1] else sum(map(piece[0].count, "\\`$")) // 5)):
-            break
         single, double, escaped, bare = piece.groups()
+        specials = 0 if single else sum(map(piece[0].count, "\\`$"))
+        if not act.can_read(1 + specials // 5):
+            break
         part = double[1:].removesuffix('"') if double else bare
         if not part:
             parts.append(single or (escaped or "").strip("\n"))
@@ -109,13 +113,16 @@ def _expand(word: str, command: SimpleCommand, act: Act) -> list[str]:
             inner = (found for found in _SUBSTITUTION.findall(part) if found[0] != "\\")
             command.inner += [found.lstrip("$")[1:-1] for found in inner if not found.startswith("$((")]
             part = _VARIABLE.sub(lambda name: _value(name, act), part, 8)
-        parts.append(_ESCAPE.sub(r"\1", part) if "\\" in part else part)
+        if "\\" in part:
+            part = _ESCAPE.sub(r"\1", part)
+        parts.append(part)
     return ["".join(parts)]
 
 
 def _value(name: re.Match[str], act: Act) -> str:
-    values = act.variables.get(name[1] or name[2])
-    return values[0] if values else name[3] or name[0]
+    if values := act.variables.get(name[1] or name[2]):
+        return values[0]
+    return name[3] or name[0]  # its default, or else as it was written
 
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w{0,60})=")
@@ -168,17 +175,20 @@ def unwrap(words: list[str], variables: dict[str, list[str]]) -> list[str]:
         pair = " ".join([name, *words[at + 1 : at + 2]])
         if pair == "command -v":
             return ["which", *words[at + 2 :]]
-        if pair not in _PREFIXES and name not in _PREFIXES:
+        prefix = pair if pair in _PREFIXES else name
+        if prefix not in _PREFIXES:
             break
-        valued, skipped = _PREFIXES.get(pair) or _PREFIXES[name]
-        at = after_options(words, at + 1 + (pair in _PREFIXES and pair != name), valued) + skipped
+        valued, skipped = _PREFIXES[prefix]
+        at = after_options(words, at + len(prefix.split()), valued) + skipped
     return words[at:]
 
 
 def after_options(words: list[str], at: int, valued: str) -> int:
     """The place of the first word from `at` that is no option, nor the value of one in `valued`."""
     while at < len(words) and words[at].startswith("-") and words[at] != "-":
-        at += 2 if words[at] in valued.split() else 1
+        if words[at] in valued.split():
+            at += 1
+        at += 1
     return at
 
 
