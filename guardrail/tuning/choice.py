@@ -10,12 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from guardrail.experiments.statistics import (
-    Z_POWER,
-    Array,
-    critical,
-    mean_interval,
-)
+from guardrail.experiments.statistics import Z_POWER, Array, critical, mean_interval
 from guardrail.report import Interval
 from guardrail.tuning.ladders import Candidate, Ladder, Mask, Player, Rung, TaskResults
 from guardrail.tuning.table import OutcomeTable
@@ -130,15 +125,18 @@ class CrossValidation:
         needed = _tasks_needed(gain(goal, best.held_out, kept.held_out, CHANGE_WIDENING), self.table.tasks)
         return Recommendation(kept, False, best, needed)
 
-    def frontier(self, budgets: int) -> list[Choice]:
-        """The choices for that many budgets, cheapest first. None is beaten by another on both figures."""
+    def at_budgets(self, budgets: int) -> list[Choice]:
+        """The choices for that many budgets, from the cheapest model's cost up."""
         dearest = self.choose(Goal())
         assert dearest
         most = max(dearest.costs[-1], 1e-9)
         least = min(self.alone(model).costs[-1] for model in self.table.models)
         limits = np.geomspace(max(least, most / 1000), most, budgets)[:-1]
-        found = [*(self.choose(Goal(max_cost=limit)) for limit in limits), dearest]
-        distinct = {choice.ladder: choice for choice in found if choice}.values()
+        return [*filter(None, (self.choose(Goal(max_cost=limit)) for limit in limits)), dearest]
+
+    def frontier(self, choices: Iterable[Choice]) -> list[Choice]:
+        """Those of `choices` that no other beats on both figures, cheapest first."""
+        distinct = {choice.ladder: choice for choice in choices}.values()
         kept = [choice for choice in distinct if not any(self.dominates(other, choice) for other in distinct)]
         return sorted(kept, key=lambda choice: choice.costs[-1])
 

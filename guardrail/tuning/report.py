@@ -116,7 +116,7 @@ class Tuning:
             "success": asdict(self.recommended.success),
             "held_out_success": self.held_out_success,
             "cost": asdict(self.recommended.cost),
-            "cost_unit": "dollars" if self.in_dollars else "attempts",
+            "cost_unit": self.cost_unit,
             **asdict(self.goal),
             "tasks": self.tasks,
             "baselines": [asdict(forecast) for forecast in self.baselines],
@@ -131,14 +131,16 @@ class Tuning:
 
     def report(self) -> Report:
         def row(forecast: Forecast) -> list[str]:
-            lead = with_interval(forecast.lead, points) if forecast.lead.value else UNKNOWN
+            lead = with_interval(forecast.lead, points)
+            if forecast.description.endswith(self.recommended.description) and not forecast.lead.value:
+                lead = UNKNOWN  # it is the recommendation itself
             cost = with_interval(forecast.cost, self._amount)
             return [forecast.description, with_interval(forecast.success, _percent), cost, lead]
 
         cost_column = "Cost a task" if self.in_dollars else "Attempts"
         columns = ["Policy", "Solved", cost_column, "Lead, points"]
         recommended = replace(self.recommended, description=f"Recommended: {self.recommended.description}")
-        compared = [row(forecast) for forecast in (recommended, *self.baselines)]
+        compared = [row(forecast) for forecast in (recommended, *self._shown_baselines)]
         parts: list[Part] = [
             Sentence(self.premises),
             *(Sentence(sentence, "finding") for sentence in self.sentences),
@@ -151,6 +153,16 @@ class Tuning:
             Details("The policy", [self.policy()]),
         ]
         return Report("The best policy for your results", parts, self.to_json)
+
+    @property
+    def _shown_baselines(self) -> list[Forecast]:
+        """Without a "mix" of nothing but the recommended model."""
+        itself = f"Random mix: 100% {self.recommended.description.removesuffix(' alone')}"
+        return [forecast for forecast in self.baselines if forecast.description != itself]
+
+    @property
+    def cost_unit(self) -> str:
+        return "dollars" if self.in_dollars else "attempts"
 
     def _amount(self, cost: float) -> str:
         return dollars(cost) if self.in_dollars else number(cost)
@@ -169,9 +181,9 @@ class Tuning:
             success=self.recommended.success,
             frontier=[point(forecast) for forecast in self.frontier],
             models=[point(forecast) for forecast in self.baselines if forecast.kind == "alone"],
-            baselines=[point(forecast) for forecast in self.baselines if forecast.kind != "alone"],
+            baselines=[point(forecast) for forecast in self._shown_baselines if forecast.kind != "alone"],
             budget=self.goal.max_cost,
-            title="cost a task" if self.in_dollars else "attempts a task",
+            title=f"{self.cost_unit} a task",
             show=self._amount,
         )
 
@@ -236,9 +248,11 @@ def tune(
 
     families = {"retries": is_plain_retries, "step limit": is_step_limit}
     simple = {kind: best for kind, family in families.items() if (best := validation.choose(goal, family))}
-    frontier = validation.frontier(BUDGETS)
+    at_budgets = validation.at_budgets(BUDGETS)
     if not is_single(found.choice.ladder):  # recommend nothing that another row beats on both figures
-        better = [each for each in (*frontier, *simple.values()) if validation.dominates(each, found.choice)]
+        better = [
+            each for each in (*at_budgets, *simple.values()) if validation.dominates(each, found.choice)
+        ]
         scores = [goal.score(*validation.player.play(each.ladder)).mean() for each in better]
         if better:
             found = found._replace(choice=better[int(np.argmax(scores))])
@@ -249,13 +263,17 @@ def tune(
     baselines = [forecasts.mix()] if len(alone) > 1 else []
     baselines += [forecasts.of(kind, choice, f"{kind.capitalize()}: ") for kind, choice in simple.items()]
     baselines += sorted(alone, key=lambda forecast: -forecast.success.value)
+    strong = [each for each in simple.values() if any(validation.dominates(each, o) for o in at_budgets)]
+    frontier = validation.frontier([*at_budgets, *strong, found.choice])
+    if classifier not in SHIPPED:
+        classifier = Path(classifier).resolve()
     on_frontier = [forecasts.of("frontier", choice) for choice in frontier]
     return Tuning(
         ladder=found.choice.ladder,
         is_change=found.is_change,
         premises=_premises(table, goal),
         sentences=[
-            *_conclusion(table, found, current, recommended, baselines),
+            *_conclusion(table, goal, found, current, recommended, baselines),
             *_why_not_another(goal, recommended, [*baselines, *on_frontier], table),
         ],
         recommended=recommended,
@@ -267,7 +285,7 @@ def tune(
         goal=goal,
         tasks=table.tasks,
         in_dollars=table.in_dollars,
-        classifier=os.fspath(classifier if classifier in SHIPPED else Path(classifier).resolve()),
+        classifier=os.fspath(classifier),
     )
 
 
@@ -359,7 +377,12 @@ def _premises(table: OutcomeTable, goal: Goal) -> str:
 
 
 def _conclusion(
-    table: OutcomeTable, found: Recommendation, current: str | None, own: Forecast, baselines: list[Forecast]
+    table: OutcomeTable,
+    goal: Goal,
+    found: Recommendation,
+    current: str | None,
+    own: Forecast,
+    baselines: list[Forecast],
 ) -> Iterator[str]:
     ladder = found.choice.ladder
     result = f"{own.description}: {_figures(own, table)}"
@@ -369,10 +392,12 @@ def _conclusion(
             rival = next(each for each in baselines if each.description == describe(Ladder((Rung(current),))))
         cost = _spent(rival.cost.value, table).removesuffix(" a task")
         yield f"{result}, against {_percent(rival.success.value)} at {cost} for {rival.description}."
-    elif current is not None:
-        yield f"Nothing is shown to beat what you do now, {result}. No change is recommended."
     else:
-        yield f"Nothing is shown to beat one model, {result}. No change is recommended."
+        nothing = "Nothing"
+        if not all(goal.allows(baseline.cost.value) for baseline in baselines):
+            nothing += " within the budget"
+        kept = "one model" if current is None else "what you do now"
+        yield f"{nothing} is shown to beat {kept}, {result}. No change is recommended."
     if is_single(ladder):
         return
     for baseline in baselines:
@@ -391,8 +416,8 @@ def _why_not_another(goal: Goal, own: Forecast, others: list[Forecast], table: O
     best = max((each for each in (own, *others) if each is own or goal.allows(each.cost.value)), key=merit)
     if best is not own:
         yield (
-            f"{best.description} did better on these tasks, with {_figures(best, table)}. That could be luck:"
-            " it was not clearly better on tasks that had no part in choosing it."
+            f"Another policy did better on these tasks, with {_figures(best, table)}: {best.description}."
+            " That could be luck, since it is the best of many that were tried."
         )
 
 
@@ -404,7 +429,7 @@ def _to_collect(table: OutcomeTable, found: Recommendation) -> Iterator[str]:
     tasks = table.tasks
     if found.unproven and found.tasks_needed and found.tasks_needed > tasks:
         yield (
-            f"{describe(found.unproven.ladder)} may be better, but {tasks:,} tasks are too few to tell."
+            f"This may be better, but {tasks:,} tasks are too few to tell: {describe(found.unproven.ladder)}."
             f" Run the models on about {found.tasks_needed - tasks:,} more tasks."
         )
     elif tasks < ENOUGH_TASKS:

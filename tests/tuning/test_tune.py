@@ -318,6 +318,14 @@ def test_every_named_policy_shows_its_own_figures_and_none_beats_the_recommended
         if figures[0] > own[0] + 1e-9 and figures[1] <= 0.1:
             assert "did better on these tasks" in found["recommendation"]
             assert figures[1] > own[1] or len(found["ladder"]) == 1
+    within = [row["success"]["value"] for row in found["frontier"] if row["cost"]["value"] <= own[1] + 1e-9]
+    assert max(within) >= own[0], "the best at this cost is no worse than the recommendation"
+
+
+def test_the_page_claims_no_win_over_models_that_are_over_the_budget_and_no_mix_of_one_model(tmp_path):
+    page = tune(save(tmp_path / "runs.csv", three_models()), max_cost=0.021).html()
+    assert "Nothing within the budget is shown to beat one model, small alone" in page
+    assert "Random mix" not in page
 
 
 def test_neither_the_names_of_tasks_nor_the_order_of_rows_changes_a_result(tuned):
