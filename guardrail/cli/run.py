@@ -1,25 +1,27 @@
 """guardrail run"""
 
 import threading
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from guardrail import Intervention, Reading, Run
-from guardrail.agent.model import Model
-from guardrail.agent.shell import Calls
+from guardrail import Guard, Intervention, Reading, Run, Stepped
+from guardrail.agent import shell
+from guardrail.agent.model import Json as Message
+from guardrail.agent.model import Model, same_provider
 from guardrail.cli.check import Check, MaxCost, interruptible, messages_for_a_person, tell, with_max_cost
 from guardrail.cli.common import ClassifierName, Json, PolicyName, print_json, say
 from guardrail.errors import InputError
-from guardrail.experiments.local import LocalAgent
 from guardrail.experiments.sandbox import Sandbox
 from guardrail.launch.checker import EXIT_CODES, with_verdicts
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.dialects import parse_message
 from guardrail.util.text import shorten
 from guardrail.workspace import Ran
+from guardrail.workspace.private import borrowed_objects
 
 NoSandbox = Annotated[
     bool,
@@ -55,11 +57,33 @@ def command(
         raise InputError("the task is empty")
     chosen = with_max_cost(with_verdicts(Policy.load(policy), check=check), max_cost)
     sandbox = Sandbox(not no_sandbox, mounts=mount or ())
-    screen = _Terminal(asks=not yes, sandbox=sandbox)
-    calls: Calls = "fenced" if fenced else "native"
-    agent = LocalAgent(Model(model, base_url), sandbox, workspace, calls, timeout, screen)
+    if sandbox.isolated and Path.home().resolve().is_relative_to(workspace):
+        raise InputError(f"{workspace} is a home or root folder; give --workspace a project's folder")
+    for rule, action in chosen.actions():
+        if action.fork and action.fork.parallel and not sandbox.isolated:
+            cause = "without the sandbox, a branch's absolute paths would reach the original folder"
+            raise InputError(f"rule {rule.name!r} forks in parallel, and {cause}")
+    calls: shell.Calls = "fenced" if fenced else "native"
+    agent = _Agent(Model(model, base_url), sandbox, workspace, calls, timeout, asks=not yes)
+    for name in chosen.agent_models:
+        same_provider(name, agent.model.name)
+
     with interruptible(sandbox.cancel), messages_for_a_person(tell):
-        run = agent.work(task, chosen, classifier, max_steps, journal=journal, task_id=task_id)
+        agent.model.connect()
+        sandbox.require()
+        guard = Guard(chosen, classifier=classifier, callback=_show_event)
+        if fenced:
+            guard.require("the agent with --fenced", ["review"], workspace)
+        messages = shell.opening(task, calls)
+        with guard.watch(
+            workspace,
+            history=messages,
+            model=agent.model.name,
+            check_runner=agent.execute,
+            journal=journal,
+            task_id=task_id,
+        ) as run:
+            run.drive(partial(agent.step, run), messages, max_steps=max_steps)
 
     last = parse_message(run.messages[-1])
     answer = last.text if last.role == "assistant" else None
@@ -79,7 +103,6 @@ def command(
         raise typer.Exit(1)
     if evidence:
         raise typer.Exit(EXIT_CODES[evidence.status])
-    raise typer.Exit(0)
 
 
 def _show_ending(run: Run, journal: Path | None) -> None:
@@ -96,30 +119,54 @@ def _show_ending(run: Run, journal: Path | None) -> None:
         say(f"Record whether it passed with: guardrail label {journal} {run.run_id} pass|fail", stderr=True)
 
 
-class _Terminal:
-    """Shows the run on standard error, and asks before commands."""
+@dataclass
+class _Agent:
+    """The built-in agent in the user's own folder. It shows its work on standard error."""
 
-    def __init__(self, asks: bool, sandbox: Sandbox):
-        self.asks = asks
-        self.sandbox = sandbox
-        self._one_question = threading.Lock()  # parallel branches share the terminal
+    model: Model
+    sandbox: Sandbox
+    folder: Path
+    calls: shell.Calls
+    timeout: float
+    asks: bool  # before each command
+    _one_question: threading.Lock = field(default_factory=threading.Lock)  # branches share the terminal
+    _copies: set[Path] = field(default_factory=set)
 
-    def on_text(self, text: str) -> None:
-        say(shorten(text, 600), "italic", stderr=True)
+    def step(self, run: Run, messages: list[Message], workspace: Any, model: str) -> Stepped:
+        due = replace(self.model, name=same_provider(model, self.model.name))
+        ask = partial(due.ask, messages, bash=self.calls == "native", amend=run.request)
+        reply = self.sandbox.unless_cancelled(ask)
+        if (seen := parse_message(reply)).requests and seen.text:
+            say(shorten(seen.text, 600), "italic", stderr=True)
+        denied = run.review([*messages, reply])
+        results = shell.results(reply, self.calls, partial(self._ask_and_run, workspace), denied)
+        return Stepped([reply, *results], final=not results)
 
-    def allows(self, command: str) -> bool:
+    def execute(self, command: str, workspace: Any, timeout: float) -> Ran:
+        """A copy is shown at the original's path too, so that absolute paths lead to the copy."""
+        copy = Path(workspace)
+        if copy != self.folder and copy not in self._copies:
+            self._copies.add(copy)
+            for link in borrowed_objects(copy):
+                self.sandbox.show(link.resolve(), str(link))
+        return self.sandbox.run(command, copy, timeout, at=str(self.folder), also={str(copy): copy})
+
+    def _ask_and_run(self, workspace: Any, command: str) -> Ran:
         with self._one_question:
             self.sandbox.stop_if_cancelled()
             say(f"$ {command}", "bold", stderr=True)
-            if not self.asks:
-                return True
-            typer.echo("Run it? [y/N] ", nl=False, err=True)
-            try:
-                return input().strip().lower() in ("y", "yes")
-            except EOFError:
-                raise InputError("no answer on standard input; --yes runs commands without asking") from None
+            if self.asks:
+                typer.echo("Run it? [y/N] ", nl=False, err=True)
+                try:
+                    answer = input().strip().lower()
+                except EOFError:
+                    raise InputError(
+                        "no answer on standard input; --yes runs commands without asking"
+                    ) from None
+                if answer not in ("y", "yes"):
+                    return Ran(126, "The user did not allow this command, so it was not run.")
 
-    def on_result(self, ran: Ran) -> None:
+        ran = self.execute(command, workspace, self.timeout)
         lines = ran.output.splitlines()
         if len(lines) > 9:
             lines[4:-4] = [f"... {len(lines) - 8} more lines"]
@@ -129,11 +176,13 @@ class _Terminal:
             lines.append(f"exit {ran.code}")
         for line in lines:
             say(f"  {line[:200]}", "dim", stderr=True)
+        return ran
 
-    def on_event(self, run: Run, event: Reading | Intervention) -> None:
-        if isinstance(event, Reading):
-            names = ["alarm", *event.symptoms] if event.alarm else event.symptoms
-            signs = "".join(f", {name}" for name in names)
-            say(f"step {run.steps}: risk {event.risk:.0%}{signs}", "cyan", stderr=True)
-        else:
-            say(f"{event.action} by rule {event.rule}: {event.reason}", "bold yellow", stderr=True)
+
+def _show_event(run: Run, event: Reading | Intervention) -> None:
+    if isinstance(event, Reading):
+        names = ["alarm", *event.symptoms] if event.alarm else event.symptoms
+        signs = "".join(f", {name}" for name in names)
+        say(f"step {run.steps}: risk {event.risk:.0%}{signs}", "cyan", stderr=True)
+    else:
+        say(f"{event.action} by rule {event.rule}: {event.reason}", "bold yellow", stderr=True)
