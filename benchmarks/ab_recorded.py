@@ -2,7 +2,7 @@
 
     python benchmarks/ab_recorded.py CORPUS
 
-This is `guardrail ab --recorded --out-of-fold` with the policies below. Each step limit is set on the very
+This is `guardrail ab --recorded` with the policies below. Each step limit is set on the very
 runs that it is tried on, to cut the share of passing runs that its rival's alarm aims for.
 """
 
@@ -56,7 +56,7 @@ def retries(limit: int) -> list[dict[str, Any]]:
 
 
 def report(title: str, paths: Sequence[Path], policies: Sequence[dict[str, Any]]) -> None:
-    found = compare_recorded(paths, policies, out_of_fold=True)
+    found = compare_recorded(paths, policies)
     rows = [
         [
             c.arm,

@@ -57,9 +57,7 @@ def command(
     recorded: Annotated[bool, _flag("--recorded", "Compare policies on recorded trials.")] = False,
     policy: Annotated[list[str] | None, typer.Option(help="With --recorded; give one or more.")] = None,
     classifier: ClassifierName = None,
-    out_of_fold: Annotated[
-        bool, _flag("--out-of-fold", "With --recorded: score each task by weights that never saw it.")
-    ] = False,
+    out_of_fold: Annotated[bool, typer.Option("--out-of-fold", hidden=True)] = True,  # it always is
     verdict: VerdictName = None,
     model: Annotated[str | None, typer.Option(help="With --recorded: the control's model.")] = None,
     skip_broken: SkipBroken = False,
@@ -81,11 +79,11 @@ def command(
     labels = labels or []
     if len(labels) > 1 and (recorded or journals):
         raise InputError(f"--{mode} takes one --labels file")
-    if dry_run or check_tasks:
-        if dry_run:
-            _size(load_plan(paths[0]), as_json)
-        else:
-            _check(load_plan(paths[0]), not no_sandbox, as_json)
+    if dry_run:
+        _size(load_plan(paths[0]), as_json)
+        return
+    if check_tasks:
+        _check(load_plan(paths[0]), not no_sandbox, as_json)
         return
     if html:
         html.parent.mkdir(parents=True, exist_ok=True)
@@ -98,7 +96,6 @@ def command(
             policy or [],
             labels=label_file,
             classifier=classifier,
-            out_of_fold=out_of_fold,
             price=price,
             progress=lambda groups: progress(groups, "Scoring"),
             verdict=verdict,

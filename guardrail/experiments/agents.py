@@ -18,7 +18,8 @@ from guardrail import Stepped
 from guardrail.agent import shell
 from guardrail.agent.model import ContextFull, Json, Model, ModelError, same_provider
 from guardrail.experiments import packed
-from guardrail.experiments.definition import AgentSettings, Experiment, call_users, digest, users_function
+from guardrail.experiments.definition import AgentSettings, Experiment, digest
+from guardrail.experiments.functions import call_users, users_function
 from guardrail.experiments.sites import Site, mini_config
 from guardrail.experiments.tasks import ExperimentTask
 from guardrail.trajectory.content import to_json
@@ -144,14 +145,11 @@ class _WriteFunctionAgent(_ShellAgent):
         packed.write(Path(self.where), {path: packed.PackedFile(text=start.text + code)})
         ran = self.trial.run(self.task.check)
         if ran.code is None:
-            output = "It timed out."
-            status = 124
-        else:
-            output = ran.output[-_OUTPUT_LIMIT:]
-            status = ran.code
+            ran = Ran(124, "It timed out.")
         # In words, since a small model answers tags with tags.
-        shown = f"Test output:\n{output.strip()}\nexit code: {status}"
-        result = shown if ran.code == 0 else f"{shown}\n\nThat is wrong. {_BRIEFLY}"
+        result = f"Test output:\n{ran.output[-_OUTPUT_LIMIT:].strip()}\nexit code: {ran.code}"
+        if ran.code:
+            result += f"\n\nThat is wrong. {_BRIEFLY}"
         return Stepped([reply, {"role": "user", "content": result}], final=ran.code == 0)
 
 
@@ -164,21 +162,19 @@ class _UserAgent(_ShellAgent):
         return [*system, {"role": "user", "content": self.task.instruction}]
 
     def step(self, messages: list[Json]) -> Stepped:
-        function = users_function(self.trial.settings.kind)
-        offered = {"trial": self.trial, "model": self.trial.model}
-        taken = inspect.signature(function).parameters
-        extra = {name: value for name, value in offered.items() if name in taken}
-        if self.trial.model == self.trial.settings.model and _has_default(taken.get("model")):
-            del extra["model"]  # the function's own default stands until a policy chooses a model
-        new = call_users(function, copy.deepcopy(messages), self.where, **extra)
-        new, final, usage = new if isinstance(new, Stepped) else Stepped(new)
+        trial = self.trial
+        taken = inspect.signature(users_function(trial.settings.kind)).parameters
+        extra: dict[str, Any] = {"trial": trial} if "trial" in taken else {}
+        # The function's own default for `model` stands until a policy chooses another.
+        if (model := taken.get("model")) and (
+            model.default is model.empty or trial.model != trial.settings.model
+        ):
+            extra["model"] = trial.model
+        stepped = call_users(trial.settings.kind, copy.deepcopy(messages), self.where, **extra)
+        new, final, usage = stepped if isinstance(stepped, Stepped) else Stepped(stepped)
         if not isinstance(new, list) or not new or new[: len(messages)] == messages:
             raise TypeError("a step function must return a list of the new messages alone")
         return Stepped(to_json(new), final, usage)
-
-
-def _has_default(parameter: inspect.Parameter | None) -> bool:
-    return parameter is not None and parameter.default is not parameter.empty
 
 
 class _MiniSweAgent:

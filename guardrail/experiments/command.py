@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import secrets
 import shlex
 import shutil
 import socket
@@ -31,8 +32,9 @@ def run_command(trial: RunningTrial) -> Ended:
     """The program keeps its own transcript, so it shares no steps with another arm."""
     began = time.time()
     with tempfile.TemporaryDirectory(prefix="guardrail-") as scratch:
-        launch = _launch(trial, Path(scratch))
-        with launch.serving(Path(scratch), workspace=trial.site.where, **trial.guard.options) as started:
+        launch, keys = _launch(trial, Path(scratch))
+        settings = {"workspace": trial.site.where, "keys": keys, **trial.guard.options}
+        with launch.serving(Path(scratch), **settings) as started:
             ran = _run_in_sandbox(trial, Path(scratch), started)
     totals = totals_of(launch)
     spent = {name: totals[name] for name in ("steps", "tokens", "cost", "estimated")}
@@ -46,7 +48,8 @@ def run_command(trial: RunningTrial) -> Ended:
     )
 
 
-def _launch(trial: RunningTrial, scratch: Path) -> Launch:
+def _launch(trial: RunningTrial, scratch: Path) -> tuple[Launch, dict[str, str]]:
+    """Also gives the user's API keys, by the stand-ins that the program gets in their place."""
     job = trial.job
     agent = trial.job.experiment.agent_of(trial.arm)
     values = {"{task}": job.task.instruction, "{model}": (agent.model or "").partition(":")[2]}
@@ -56,24 +59,30 @@ def _launch(trial: RunningTrial, scratch: Path) -> Launch:
     # An empty home folder, so that the user's own settings do not shape the result.
     (scratch / "home").mkdir()
     environment = {"HOME": str(scratch / "home"), "PATH": trial.sandbox.variables["PATH"]}
-    environment |= {name: os.environ[name] for name in _KEYS if name in os.environ}
+    environment |= {name: os.environ[name] for name in _KEYS if name in os.environ} | dict(agent.env)
+    keys = {}
+    for name in filter(environment.get, (*_KEYS, "CODEX_API_KEY")):
+        # Some programs tell the kind of a key by how it starts.
+        kind = "".join(re.findall(r"^sk-(?:ant-[a-z]+\d+-)?", environment[name]))
+        stand_in = f"{kind}stand-in-{secrets.token_hex(16)}"
+        keys[stand_in] = environment[name]
+        environment[name] = stand_in
     if "OPENAI_API_KEY" in environment:
-        environment["CODEX_API_KEY"] = environment["OPENAI_API_KEY"]
-    environment |= agent.env
+        environment.setdefault("CODEX_API_KEY", environment["OPENAI_API_KEY"])
     if not shutil.which(words[0], path=environment["PATH"]) and (found := shutil.which(words[0])):
         advice = f"add `mounts: [{Path(found).parent.parent}]` to the experiment"
         raise InputError(f"the sandbox cannot see {found}; {advice}")
     command = recognise(words, environment, trial.workspace)
     # The URL is never one that a task's files name, since the key goes there.
     urls = AgentCommand(words, (), os.environ, scratch).upstreams(BaseUrls(agent.base_url, agent.base_url))
-    return Launch(command, trial.guard, command.upstreams(urls))
+    return Launch(command, trial.guard, command.upstreams(urls)), keys
 
 
 def _run_in_sandbox(trial: RunningTrial, scratch: Path, command: GuardedCommand) -> Ran:
     words, variables, server, _ = command
     assert server
     port = server.port
-    # The keys are in a file, since a command line can be read by anyone.
+    # The variables are in a file, since a command line can be read by anyone.
     described = {"words": words, "variables": variables, "port": port if trial.sandbox.isolated else None}
     (scratch / "command.json").write_text(json.dumps(described), encoding="utf-8")
     line = shlex.join([sys.executable, "-I", shutil.copy(relay.__file__, str(scratch))])

@@ -1,14 +1,11 @@
 """The schema of an experiment's file."""
 
-import asyncio
 import hashlib
-import importlib
-import inspect
 import json
 import os
 import re
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -17,36 +14,18 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, Val
 from guardrail.agent.model import model_name
 from guardrail.agent.shell import Calls
 from guardrail.errors import InputError, too_new, unknown
+from guardrail.experiments.functions import Function
 from guardrail.rules.policy import Policy, Price, presets
 from guardrail.rules.values import Count, Duration, Names, Positive
 from guardrail.util.yaml_file import Invalid, Section, Share
 
 FORMAT = 1
 KINDS = ("shell", "write-function", "mini-swe-agent", "command")
-Function = str | Callable[..., Any]  # the user's own: itself, or `module:function`
 
 
 def digest(value: Any) -> str:
     """A hash of a JSON value that is the same on every machine."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
-
-
-def users_function(function: Function) -> Callable[..., Any]:
-    if callable(function):
-        return function
-    module, _, name = function.partition(":")
-    found: Callable[..., Any] = getattr(importlib.import_module(module), name)
-    return found
-
-
-def call_users(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """Call a user's function, which may be async, from a thread that has no event loop."""
-    try:
-        result = function(*arguments, **options)
-        return asyncio.run(result) if inspect.iscoroutine(result) else result
-    except SystemExit as exit:
-        cause = RuntimeError(f"the function called sys.exit({exit.code!r})")
-        raise cause.with_traceback(exit.__traceback__) from None
 
 
 def _function(function: Any) -> Any:
@@ -206,9 +185,7 @@ class AgentOverrides(Section, coerce_numbers_to_str=True):
 
 class AgentSettings(AgentOverrides):
     kind: Annotated[Function, PlainValidator(_kind)] = "shell"
-    run: Annotated[Function, PlainValidator(_function)] | None = (
-        None  # runs the whole agent, in place of `kind`
-    )
+    run: Annotated[Function, PlainValidator(_function)] | None = None  # the whole agent, in place of `kind`
 
     @classmethod
     def expand(cls, given: Any) -> Any:
@@ -276,10 +253,7 @@ class Experiment(Section, coerce_numbers_to_str=True):
         changed = {
             key: getattr(arm, key) for key in arm.model_fields_set if key in AgentOverrides.model_fields
         }
-        if arm.sampling:
-            changed["sampling"] = {**base.sampling, **arm.sampling}
-        else:
-            changed.pop("sampling", None)
+        changed["sampling"] = {**base.sampling, **arm.sampling}
         return base.model_copy(update=changed)
 
     def policy_of(self, name: str) -> Policy:
@@ -311,13 +285,8 @@ class Experiment(Section, coerce_numbers_to_str=True):
         """The unguarded arm whose steps this one shares until a rule acts: the first with the same agent."""
         plain = [other for other, arm in self.arms.items() if not (arm.policy or arm.retries)]
         policy = self.arms[name].policy
-        if (
-            not self.paired
-            or self.agent.command
-            or self.agent.run
-            or name in plain
-            or (policy and policy.model)
-        ):
+        keeps_own_transcript = self.agent.command or self.agent.run
+        if not self.paired or keeps_own_transcript or name in plain or (policy and policy.model):
             return None
         return next((other for other in plain if self.agent_of(other) == self.agent_of(name)), None)
 
@@ -339,19 +308,16 @@ class Experiment(Section, coerce_numbers_to_str=True):
     def _agents_make_sense(self) -> Self:
         is_command = self.agent.kind == "command"
         for agent in (self.agent, *map(self.agent_of, self.arms)):
-            unused = sorted(agent.model_fields_set - {"run", "prices"})
+            unused = sorted(agent.model_dump(exclude={"run", "prices"}, exclude_defaults=True))
             if agent.run and unused:
-                raise Invalid(
-                    f"the function under `run` sets up its own agent, so `{unused[0]}` has no effect", "agent"
-                )
-            if bool(agent.command) != is_command or (agent.env and not is_command):
-                raise Invalid(
-                    "`command` and `env` go with an agent that is a command, which needs one", "agent"
-                )
-            if not agent.model and any("{model}" in word for word in agent.command):
-                raise Invalid("the command has `{model}`, so the agent needs a `model`", "agent")
-            if is_command and (agent.prompt or agent.sampling or agent.options or self.reproducible):
-                raise Invalid(
-                    "a command takes no `prompt`, `sampling` or `options`, and is not `reproducible`", "agent"
-                )
+                cause = f"the function under `run` sets up its own agent, so `{unused[0]}` has no effect"
+            elif bool(agent.command) != is_command or (agent.env and not is_command):
+                cause = "`command` and `env` go with an agent that is a command, which needs one"
+            elif not agent.model and any("{model}" in word for word in agent.command):
+                cause = "the command has `{model}`, so the agent needs a `model`"
+            elif is_command and (agent.prompt or agent.sampling or agent.options or self.reproducible):
+                cause = "a command takes no `prompt`, `sampling` or `options`, and is not `reproducible`"
+            else:
+                continue
+            raise Invalid(cause, "agent")
         return self

@@ -1,6 +1,6 @@
 """What an arm does, in words."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from guardrail import register
@@ -43,34 +43,36 @@ def describe_policy(policy: Policy) -> str:
 
 def told_apart(descriptions: Mapping[str, str], settings: Mapping[str, Any]) -> dict[str, str]:
     """Where arms have the same description, add each one's `settings` that differ among them."""
-    flat = {name: dict(flattened(settings[name])) for name in descriptions}
     found = dict(descriptions)
     for name, text in descriptions.items():
-        alike = [flat[other] for other in descriptions if descriptions[other] == text]
-        keys = dict.fromkeys(key for own in alike for key in own)
-        differing = [key for key in keys if any(own.get(key) != flat[name].get(key) for own in alike)]
-        if differing:
-            found[name] += f" With {show_settings({key: flat[name].get(key) for key in differing})}."
+        alike = [settings[other] for other in descriptions if descriptions[other] == text]
+        if own := differences(settings[name], alike):
+            found[name] += f" With {own}."
     return found
 
 
-def flattened(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def differences(own: Mapping[str, Any], all_arms: Iterable[Mapping[str, Any]]) -> str:
+    """An arm's `own` value of each setting that is not the same in `all_arms`."""
+    values = dict(_flattened(own))
+    others = [dict(_flattened(settings)) for settings in all_arms]
+    parts = []
+    for key in dict.fromkeys(key for other in others for key in other):
+        value = values.get(key)
+        if any(other.get(key) != value for other in others):
+            shown = "not set" if value is None else shorten(str(value), 300)
+            parts.append(f"{key}: {shown}")
+    return ", ".join(parts)
+
+
+def _flattened(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Each value inside nested mappings and lists, under a key such as `rules.1.times`."""
     if isinstance(value, Mapping):
         for key, inner in value.items():
-            yield from flattened(inner, f"{path}.{key}")
+            yield from _flattened(inner, f"{path}.{key}")
     elif isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
-        yield from flattened(dict(enumerate(value, 1)), path)
+        yield from _flattened(dict(enumerate(value, 1)), path)
     else:
         yield path.lstrip("."), value
-
-
-def show_settings(settings: Mapping[str, Any]) -> str:
-    parts = []
-    for key, value in settings.items():
-        shown = "not set" if value is None else shorten(str(value), 300)
-        parts.append(f"{key}: {shown}")
-    return ", ".join(parts)
 
 
 def _rule(rule: Rule) -> str:
@@ -79,7 +81,9 @@ def _rule(rule: Rule) -> str:
         when = f"Before a call where {tests}" if tests else "Before any call"
     else:
         when = f"When {tests}" if tests else "After any step"
-    times = f", at most {count(rule.times, 'time')}" if rule.times else ""
+    times = ""
+    if rule.times:
+        times = ", at most once" if rule.times == 1 else f", at most {rule.times:,} times"
     return f"{when}: {', then '.join(map(_action, rule.do))}{times} (rule {rule.name})."
 
 
@@ -103,13 +107,16 @@ def _conditions(tests: Mapping[str, Test]) -> str:
 def _clauses(name: str, test: Test) -> Iterator[str]:
     symptoms = register.built_in_symptoms()
     if test.of:
-        yield f"either {' or '.join(map(_conditions, test.of))}"
+        # In brackets, since each has its own "and" and "or".
+        yield "either " + " or ".join(f"({_conditions(tests)})" for tests in test.of)
     elif test.named:
         yield f"the tool is {' or '.join(test.named)}"
     elif test.contains:
         yield f"the arguments hold {' or '.join(test.contains)}"
     elif name in symptoms and test.equals:
         yield symptoms[name].meaning
+    elif name == "sent_back" and test.equals == 0:
+        yield "no answer has been sent back"
     elif name in symptoms:
         yield f"there is no {name}"
     elif name in _FLAGS and not register.is_users_signal(name):

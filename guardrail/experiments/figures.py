@@ -328,7 +328,7 @@ def best_arm(arms: Mapping[str, ArmSummary], between: Callable[[str, str], Compa
         return None
     leader = max(rates, key=rates.__getitem__)
     level = [name for name in rates if name == leader or between(name, leader).verdict != "hurts"]
-    if any(arms[name].unpriced for name in level):
+    if any(arm.unpriced for arm in arms.values()):
         spent = {name: arms[name].tokens_per_solved for name in level}
     else:
         spent = {name: arms[name].cost_per_solved for name in level}

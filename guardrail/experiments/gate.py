@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import scipy
 from pydantic import BaseModel, ValidationError
 
+from guardrail.analysis.statistics import chances
 from guardrail.errors import InputError, too_new
 from guardrail.experiments.answer import FORMAT, Answer
 from guardrail.experiments.figures import TaskResult
@@ -106,11 +106,7 @@ def _p_value(changes: Sequence[Change]) -> float:
     """The chance of so few passes if nothing had changed: Fisher's exact test, stratified by task."""
     odds = np.ones(1)
     for old, new in changes:
-        passes = old.passes + new.passes
-        own = scipy.stats.hypergeom.pmf(
-            np.arange(new.trials + 1), old.trials + new.trials, passes, new.trials
-        )
-        odds = np.convolve(odds, own)
+        odds = np.convolve(odds, chances(old.trials + new.trials, old.passes + new.passes, new.trials))
     return float(odds[: sum(new.passes for _, new in changes) + 1].sum())
 
 

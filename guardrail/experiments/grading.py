@@ -4,31 +4,23 @@ import csv
 import inspect
 import io
 import json
-import os
 import re
 import shlex
 import stat
-import subprocess
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import dropwhile, zip_longest
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from guardrail.agent.model import Json, Model
 from guardrail.errors import GuardrailError, InputError
 from guardrail.experiments import packed
-from guardrail.experiments.definition import (
-    CommandGrader,
-    Function,
-    Graders,
-    RubricGrader,
-    call_users,
-    digest,
-    users_function,
-)
+from guardrail.experiments.definition import CommandGrader, Graders, RubricGrader, digest
+from guardrail.experiments.functions import Function, call_users, users_function
 from guardrail.experiments.plan import ExperimentPlan
 from guardrail.experiments.sandbox import Sandbox
 from guardrail.experiments.store import NOT_STORED, Store, TrialResult, TrialRow
@@ -42,7 +34,7 @@ from guardrail.util.atomic import write_atomically
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import cell, quote
 from guardrail.verdicts.judge import judge
-from guardrail.workspace.claim import remove_tree
+from guardrail.workspace import remove_tree
 
 AUTOMATIC = ("command", "golden", "rubric", "function")
 DETAIL = 300
@@ -74,7 +66,11 @@ def grade(
     """Run every automatic grader on the `result` of `task`. `folder` is for their temporary files."""
     assert result.artifact
     run = json.loads(result.artifact)
-    changes = _files_of(result.artifact)
+    changes = result.exact_files
+    if changes is None:
+        changes = _stored_files(task, result.artifact)
+    if changes is None:
+        raise InputError("its files held a key, which was not stored, so they cannot be graded again")
     grade = Grade()
     failures = {}
     if graders.function:
@@ -82,7 +78,7 @@ def grade(
     if graders.command:
         failures["command"] = _by_command(graders.command, task, changes, sandbox, folder / "graded")
     if graders.golden is not None:
-        failures["golden"] = _by_golden(graders.golden, task, changes, folder)
+        failures["golden"] = _by_golden(graders.golden, task, changes)
     if graders.rubric:
         grade.votes = _votes(graders.rubric, task.instruction, run)
         failures["rubric"] = "" if sum(grade.votes) * 2 > len(grade.votes) else "no majority for a pass"
@@ -104,10 +100,20 @@ def success(row: TrialRow, graders: Graders) -> bool | None:
     return all(counted.values()) if row.graded and counted and not awaited else None
 
 
-def _files_of(artifact: bytes) -> packed.PackedChanges:
-    return {
-        path: entry and packed.PackedFile(*entry) for path, entry in json.loads(artifact)["files"].items()
-    }
+def _stored_files(task: ExperimentTask, artifact: bytes) -> packed.PackedChanges | None:
+    """The files as the agent left them. None if a key was redacted that is not in the task's own files."""
+    run = json.loads(artifact)
+    files = packed.from_json(run["files"])
+    if "exact_files" not in run:
+        return files
+    for path, file in files.items():
+        if file and path in task.files:
+            lines = task.files[path].text.split("\n")
+            original = dict(zip(Redactor().json(lines), lines, strict=True))
+            files[path] = file._replace(
+                text="\n".join(original.get(line, line) for line in file.text.split("\n"))
+            )
+    return files if digest(files) == run["exact_files"] else None
 
 
 def _by_function(function: Function, task: ExperimentTask, result: TrialResult, run: Json) -> str:
@@ -117,16 +123,20 @@ def _by_function(function: Function, task: ExperimentTask, result: TrialResult, 
     value = result.returned
     if value is NOT_STORED:
         value = run["result"] if "returned" in run else final_answer(run)
-    passed = call_users(users_function(function), task.for_user(), value)
+    passed = call_users(function, task.for_user(), value)
     if passed not in (True, False):
         raise InputError(f"the grader returned {passed!r:.60} for {task.id}, and not True or False")
     return "" if passed else "returned False"
 
 
-def can_grade_again(artifact: bytes) -> bool:
-    """Not if a whole agent returned something that JSON cannot hold."""
+def lacks_result(artifact: bytes) -> bool:
+    """Whether a whole agent returned something that JSON cannot hold."""
     run = json.loads(artifact)
-    return not run.get("returned") or "result" in run
+    return bool(run.get("returned")) and "result" not in run
+
+
+def can_grade_again(task: ExperimentTask, artifact: bytes) -> bool:
+    return not lacks_result(artifact) and _stored_files(task, artifact) is not None
 
 
 def _by_command(
@@ -164,25 +174,20 @@ def _golden_files(
     return {path: entry if entry and stat.S_ISREG(entry.mode) else None for path, entry in found.items()}
 
 
-def _by_golden(
-    names: tuple[str, ...], task: ExperimentTask, changes: packed.PackedChanges, folder: Path
-) -> str:
+def _by_golden(names: tuple[str, ...], task: ExperimentTask, changes: packed.PackedChanges) -> str:
     found = _golden_files(names, task, changes)
     for path, entry in found.items():
         if path not in task.golden:
             return f"the golden file {path} is missing; --update-goldens writes it"
         if entry is None:
             return f"the agent left no file {path}"
-        (folder / "golden").write_bytes(task.golden[path].content)
-        (folder / "actual").write_bytes(entry.content)
-        command = ["git", "diff", "--no-index", "--no-ext-diff", "--no-color", "golden", "actual"]
-        no_settings = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
-        done = subprocess.run(command, cwd=folder, env=no_settings, capture_output=True, check=False)
-        if done.returncode not in (0, 1):
-            raise GuardrailError(f"git diff failed: {done.stderr.decode(errors='replace')}")
-        if done.returncode:
-            diff = Redactor().text(done.stdout.decode(errors="replace"))
-            return f"{path} differs: {diff.partition('@@')[2][:DETAIL]}"
+        if entry.text != task.golden[path].text:
+            sides = (
+                Redactor().text(file.text).splitlines(keepends=True) for file in (task.golden[path], entry)
+            )
+            pairs = dropwhile(lambda pair: pair[0] == pair[1], zip_longest(*sides, fillvalue=""))
+            expected, actual = next(pairs, ("", ""))
+            return f"{path} differs, first at:\n-{expected[:DETAIL].rstrip()}\n+{actual[:DETAIL].rstrip()}"
     return "" if found else "the task has no golden file"
 
 
@@ -229,7 +234,10 @@ def update_goldens(plan: ExperimentPlan, store: Store) -> list[Path]:
     for task in plan.tasks:
         row = store.rows.get((task.id, 1, plan.experiment.control))
         if task.folder and row and row.sha256:
-            changes = _files_of(store.artifact(row))
+            if (changes := _stored_files(task, store.artifact(row))) is None:
+                raise InputError(
+                    f"the files of task {task.id} held a key, so write its golden files yourself"
+                )
             for path, entry in _golden_files(names, task, changes).items():
                 if entry and (path not in task.golden or task.golden[path].text != entry.text):
                     written.append(task.folder / "golden" / path)
@@ -255,17 +263,19 @@ def export_sheet(plan: ExperimentPlan, store: Store, path: Path) -> None:
 
 def write_predictions(store: Store) -> None:
     """The harness names its report after `model_name_or_path`, so that holds the arm and the trial."""
-    batches: dict[str, list[TrialRow]] = defaultdict(list)
+    batches: dict[str, list[str]] = defaultdict(list)
     for _, row in sorted(store.rows.items()):
         if row.sha256:
-            batches[_batch(row)].append(row)
-    for name, rows in batches.items():
-        patches = ((row.trial.task, json.loads(store.artifact(row))["patch"]) for row in rows)
-        lines = (
-            json.dumps({"instance_id": t, "model_name_or_path": name, "model_patch": p}) for t, p in patches
-        )
+            patch = json.loads(store.artifact(row))["patch"]
+            prediction = {
+                "instance_id": row.trial.task,
+                "model_name_or_path": _batch(row),
+                "model_patch": patch,
+            }
+            batches[_batch(row)].append(json.dumps(prediction) + "\n")
+    for name, lines in batches.items():
         path = store.folder.joinpath("predictions", *name.split("."), "predictions.jsonl")
-        write_atomically(path, "".join(f"{line}\n" for line in lines).encode())
+        write_atomically(path, "".join(lines).encode())
 
 
 def imported(store: Store, files: list[Path]) -> list[TrialRow]:

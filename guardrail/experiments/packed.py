@@ -3,12 +3,12 @@
 import stat
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from guardrail.errors import WorkspaceError
+from guardrail.workspace import LocalDisk
 from guardrail.workspace.files import FolderState, plan, read_state
 from guardrail.workspace.ignore import CACHES, IgnoreRules
-from guardrail.workspace.local import LocalDisk
 from guardrail.workspace.tree import Tree, TreeEntry, digest, is_folder, parents
 from guardrail.workspace.unified import unified
 
@@ -77,6 +77,10 @@ def patch(before: PackedFiles, made: PackedChanges) -> str:
     return unified(old, new, contents.__getitem__)
 
 
+def from_json(files: Mapping[str, Any]) -> dict[str, PackedFile | None]:
+    return {path: entry and PackedFile(*entry) for path, entry in files.items()}
+
+
 def _read_state(folder: Path, contents: dict[str, bytes]) -> FolderState:
     disk = LocalDisk(folder)
     ignore = _IgnoreCaches(files={})
@@ -94,8 +98,8 @@ def _unpack(files: PackedChanges, contents: dict[str, bytes]) -> Tree:
         elif file:
             name = digest(file.content)
             contents[name] = file.content
-            is_link = stat.S_ISLNK(file.mode)
-            tree[path] = (
-                TreeEntry("link", 0, name) if is_link else TreeEntry("file", stat.S_IMODE(file.mode), name)
-            )
+            if stat.S_ISLNK(file.mode):
+                tree[path] = TreeEntry("link", 0, name)
+            else:
+                tree[path] = TreeEntry("file", stat.S_IMODE(file.mode), name)
     return tree

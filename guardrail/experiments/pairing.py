@@ -18,7 +18,7 @@ from guardrail.errors import InputError
 from guardrail.experiments import grading
 from guardrail.experiments.command import run_command
 from guardrail.experiments.figures import Firing, Trial
-from guardrail.experiments.plan import describe_error
+from guardrail.experiments.functions import describe_error
 from guardrail.experiments.sandbox import Sandbox
 from guardrail.experiments.sites import open_site
 from guardrail.experiments.store import NOT_STORED, Recording, TrialResult, TrialRow, run_id
@@ -38,7 +38,7 @@ def run_job(job: Job, sandbox: Sandbox) -> Iterator[TrialResult]:
         for arm in sorted(arms, key=lambda name: (bool(arms[name].retries), bool(arms[name].policy))):
             if arm not in runner.results and job.runs_agents:
                 # It is stored before it is graded, since it has been paid for.
-                yield replace(runner.run(arm), returned=NOT_STORED)
+                yield replace(runner.run(arm), returned=NOT_STORED, exact_files=None)
             result = runner.results.get(arm)
             if result and result.artifact and result.row.graded != runner.graders:
                 yield TrialResult(runner.grade(arm).row)
@@ -214,9 +214,7 @@ def _raise_if_fired(_: Run, event: object) -> None:
 
 def _as_arm(leader: TrialResult, arm: str) -> TrialResult:
     trial = replace(leader.row.trial, arm=arm)
-    return TrialResult(
-        replace(leader.row, trial=trial, shared=trial.steps), leader.artifact, leader.recording
-    )
+    return replace(leader, row=replace(leader.row, trial=trial, shared=trial.steps), journal=None)
 
 
 def _as_attempt(index: int, result: TrialResult) -> Attempt:
@@ -245,13 +243,9 @@ def _together(made: list[TrialResult], chosen: TrialResult) -> TrialResult:
 
 def _retrying() -> tenacity.Retrying:
     """A ModelError's request has been retried already, and wrong input stays wrong."""
+    lasting = tenacity.retry_if_not_exception_type((ModelError, InputError, _LeaderFailed))
     return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(
-            lambda error: (
-                isinstance(error, Exception)
-                and not isinstance(error, ModelError | InputError | _LeaderFailed)
-            )
-        ),
+        retry=tenacity.retry_if_exception_type(Exception) & lasting,
         stop=tenacity.stop_after_attempt(TRIES),
         wait=tenacity.wait_random_exponential(multiplier=0.05),
         reraise=True,

@@ -1,37 +1,28 @@
 """An experiment with its tasks and classifiers loaded, checked before anything is paid for."""
 
-import ast
-import importlib.util
+import hashlib
 import inspect
 import os
+import re
+import shutil
 import sys
-import traceback
+import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from guardrail.agent.model import same_provider
 from guardrail.errors import InputError
-from guardrail.experiments.definition import (
-    KINDS,
-    CommandGrader,
-    Experiment,
-    Function,
-    Graders,
-    digest,
-    users_function,
-)
+from guardrail.experiments.definition import KINDS, CommandGrader, Experiment, Graders, digest
+from guardrail.experiments.functions import describe_error, files_opened_by, sources_of, users_function
 from guardrail.experiments.tasks import ExperimentTask, load_tasks
 from guardrail.monitor.classifier import Classifier, load_classifier
 from guardrail.rules.policy import require_price
 from guardrail.util import yaml_file
-from guardrail.util.redaction import Redactor
-from guardrail.util.text import shorten
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 _SIGNATURES = {"agent": ("messages", "workspace"), "run": ("task", "guard"), "function": ("task", "result")}
-_INSTALLED = {"site-packages", "dist-packages"}
 
 
 @dataclass(frozen=True)
@@ -40,7 +31,9 @@ class ExperimentPlan:
     tasks: list[ExperimentTask]  # empty if they are not on this machine, and the results are
     classifiers: dict[str, Classifier]  # by the name that a policy gives
     file: Path | None
+    folder: Path  # that its paths are relative to
     cautions: list[str]
+    loaded_at: float = field(default_factory=time.time)
 
     @property
     def name(self) -> str:
@@ -49,15 +42,13 @@ class ExperimentPlan:
         return self.file.stem if self.file else "experiment"
 
     @property
-    def folder(self) -> Path:
-        return _folder_of(self.file)
-
-    @property
     def modules(self) -> dict[str, Path]:
         """The file of each function that is named as `module:function`, by its key."""
-        named = self.experiment.functions.items()
-        files = {key: sys.modules[_module_of(name)].__file__ for key, name in named if isinstance(name, str)}
-        return {key: Path(file) for key, file in files.items() if file}
+        files = {}
+        for key, name in self.experiment.functions.items():
+            if isinstance(name, str) and (file := sys.modules[name.partition(":")[0]].__file__):
+                files[key] = Path(file)
+        return files
 
     def fingerprint(self) -> dict[str, str]:
         """A digest of each part that shapes a run. Addresses, prices and graders do not."""
@@ -74,20 +65,47 @@ class ExperimentPlan:
         parts["agent"] = [agent_name, source]
         parts["arms"] = [self._arm(name) for name in experiment.arms]
         if kind not in KINDS:
-            parts |= {f"module {name}": text for name, text in sorted(self._agent_sources(kind).items())}
+            sources = sources_of(kind, experiment.graders.function)
+            parts |= {f"module {name}": text for name, text in sorted(sources.items())}
         if fields := [task.fields for task in self.tasks if task.fields]:
             parts["fields of the tasks"] = fields
         if images := [task.image for task in self.tasks if task.image]:
             parts["images"] = images
         return {name: digest(part)[:16] for name, part in parts.items()}
 
-    def _agent_sources(self, agent: Function) -> dict[str, str]:
-        """Without the grader, which may share the agent's file: a change to it needs only new grades."""
-        sources = _sources_of(_module_of(agent))
-        if (grader := self.experiment.graders.function) and _module_of(grader) in sources:
-            name = _module_of(grader)
-            sources[name] = _without_function(sources[name], getattr(users_function(grader), "__name__", ""))
-        return sources
+    def inputs(self, known: Mapping[str, str]) -> dict[str, str]:
+        """What trials depend on outside the definition: those `known`, and any that have been seen since.
+
+        They are the versions of installed packages, and digests of the agent's program and data files.
+        """
+        experiment = self.experiment
+        inputs = {**_installed_packages(), **known}
+        files = dict.fromkeys(_program_files(experiment), True)
+        if (agent := experiment.agent.run or experiment.agent.kind) not in KINDS:
+            for opened, only_read in files_opened_by(agent).items():
+                # Hidden files, such as .env, hold keys and caches, which may change.
+                if not re.search(r"(^|/)\.[^./]", os.path.relpath(opened, self.folder)):
+                    files[Path(opened)] = only_read
+        for path, only_read in files.items():
+            name = f"file {path}".replace(f"file {self.folder}/", "file ")
+            if not only_read:
+                inputs.pop(name, None)
+            # A newer file was made for a trial, such as one in its workspace.
+            elif name not in inputs and path.is_file() and path.stat().st_ctime < self.loaded_at:
+                inputs[name] = _file_digest(path)
+        return inputs
+
+    def changed_inputs(self, known: Mapping[str, str]) -> list[str]:
+        """Those of the `known` inputs that are now different or gone, in words."""
+        packages = _installed_packages()
+        changed = []
+        for name, before in known.items():
+            if name.startswith("file "):
+                if _file_digest(self.folder / name.removeprefix("file ")) != before:
+                    changed.append(name)
+            elif packages.get(name) != before:
+                changed.append(f"{name}, which was {before}")
+        return changed
 
     def _arm(self, name: str) -> list[Any]:
         arm = self.experiment.arms[name]
@@ -105,15 +123,38 @@ class ExperimentPlan:
         return parts
 
 
-def _folder_of(file: Path | None) -> Path:
-    folder = file.parent if file else Path()
-    return folder.resolve()
+def _installed_packages() -> dict[str, str]:
+    """Their versions are in their folders' names, which are far quicker to read than their metadata."""
+    versions: dict[str, str] = {}
+    for folder in sys.path:
+        for metadata in sorted(Path(folder).glob("*.dist-info")):
+            name, _, version = metadata.stem.rpartition("-")
+            versions.setdefault(f"package {name.lower()}", version)
+    return versions
+
+
+def _program_files(experiment: Experiment) -> Iterator[Path]:
+    """Each arm's program, if the agent is a command, and any script that the command names."""
+    search = os.pathsep.join([*(f"{mount}/bin" for mount in experiment.mounts), os.environ.get("PATH", "")])
+    for command in {experiment.agent_of(arm).command for arm in experiment.arms} - {()}:
+        yield from (Path(word) for word in command[1:] if os.path.isabs(word) and os.path.isfile(word))
+        if program := shutil.which(command[0], path=search):
+            yield Path(program)
+            yield Path(program).resolve().parent.parent / "package.json"  # npm's launchers seldom change
+
+
+def _file_digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    except OSError:
+        return "unreadable"
 
 
 def load_plan(source: Source, has_results: bool = False) -> ExperimentPlan:
     """From a YAML file, or from a mapping with the keys of one. If it `has_results`, it needs no tasks."""
     file = None if isinstance(source, Mapping) else Path(source)
-    folder = _folder_of(file)
+    folder = file.parent.resolve() if file else Path.cwd()
     context = {"folder": folder, "has_results": has_results}
     # The user's modules come first, since they may register names that the policies use.
     for key, function in _read(source, _FunctionsOnly, context).named.items():
@@ -135,7 +176,7 @@ def load_plan(source: Source, has_results: bool = False) -> ExperimentPlan:
     for classifier in quiet.values():
         _ = classifier.identity  # worked out once, and then sent to workers with it
     cautions = list(dict.fromkeys(_cautions(experiment, tasks, loaded)))
-    return ExperimentPlan(experiment, tasks, quiet, file, cautions)
+    return ExperimentPlan(experiment, tasks, quiet, file, folder, cautions)
 
 
 def _require_models(experiment: Experiment, arm: str, file: Path | None) -> None:
@@ -209,27 +250,8 @@ def _import_function(key: str, function: Any, folder: Path, file: Path | None) -
     try:
         inspect.signature(users_function(function)).bind_partial(*_SIGNATURES[key])
     except Exception as error:
-        cause = (
-            f"cannot use {function} as a function of ({', '.join(_SIGNATURES[key])}): {describe_error(error)}"
-        )
-        raise InputError(f"{key}: {cause}", file) from None
-
-
-def _module_of(function: Function) -> str:
-    if isinstance(function, str):
-        return function.partition(":")[0]
-    return str(getattr(function, "func", function).__module__)  # `func`, of a partial
-
-
-def describe_error(error: BaseException) -> str:
-    """The error, and the last place in the user's own code that it passed through."""
-    text = shorten(Redactor().text(f"{type(error).__name__}: {error}"), 500)
-    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        file = frame.f_code.co_filename
-        if not (_is_library(package) or _INSTALLED.intersection(Path(file).parts) or file.startswith("<")):
-            return f"{text} (at {file}:{line}, in {frame.f_code.co_name})"
-    return text
+        wanted = f"a function of ({', '.join(_SIGNATURES[key])})"
+        raise InputError(f"{key}: cannot use {function} as {wanted}: {describe_error(error)}", file) from None
 
 
 def _why_unusable(experiment: Experiment, task: ExperimentTask) -> str | None:
@@ -251,72 +273,3 @@ def _why_unusable(experiment: Experiment, task: ExperimentTask) -> str | None:
     if kind == "write-function" and not (task.file and task.check):
         return "needs `file` and `check` in its task.yaml for the write-function agent"
     return None
-
-
-def _sources_of(module: str) -> dict[str, str]:
-    """The source of `module` and of all that it imports, by name, without installed packages.
-
-    It reads the source and runs none, so it also finds an import inside a function that has not been called.
-    """
-    sources: dict[str, str] = {}
-    waiting = [module]
-    while waiting:
-        name = waiting.pop()
-        if not name or name in sources:
-            continue
-        waiting.append(name.rpartition(".")[0])
-        if file := _find(name):
-            source = file.read_bytes()
-            sources[name] = source.decode(errors="replace").replace("\r\n", "\n")
-            package = name if file.name == "__init__.py" else name.rpartition(".")[0]
-            waiting += _imported(source, package)
-    return sources
-
-
-def _is_library(package: str) -> bool:
-    return package == "guardrail" or package in sys.stdlib_module_names
-
-
-def _without_function(source: str, name: str) -> str:
-    module = ast.parse(source)
-    module.body = [node for node in module.body if getattr(node, "name", None) != name]
-    return ast.unparse(module)
-
-
-def _find(name: str) -> Path | None:
-    top, *rest = name.split(".")
-    if _is_library(top):
-        return None
-    try:
-        spec = importlib.util.find_spec(top)
-    except ValueError:  # a script that is running, which has no spec
-        return None
-    if not spec:
-        return None
-    places = [Path(folder, *rest) for folder in spec.submodule_search_locations or ()]
-    files = [
-        file for place in places for file in (place / "__init__.py", place.with_name(f"{place.name}.py"))
-    ]
-    if not places and not rest and spec.origin:
-        files = [Path(spec.origin)]
-    own = (file for file in files if file.suffix == ".py" and not _INSTALLED.intersection(file.parts))
-    return next((file for file in own if file.is_file()), None)
-
-
-def _imported(source: bytes, package: str) -> Iterator[str]:
-    """Names that may be modules. `from a import b` gives a.b, whether or not b is one."""
-    try:
-        nodes = ast.walk(ast.parse(source))
-    except SyntaxError:  # importing it will report that
-        return
-    for node in nodes:
-        match node:
-            case ast.Import(names):
-                yield from (alias.name for alias in names)
-            case ast.ImportFrom(module, names, level):
-                above = package.rsplit(".", level - 1)[0] if level else ""
-                yield from (".".join(filter(None, (above, module, alias.name))) for alias in names)
-            case ast.Call(
-                ast.Name("import_module") | ast.Attribute(attr="import_module"), [ast.Constant(str(name))]
-            ):
-                yield name.lstrip(".")

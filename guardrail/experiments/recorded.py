@@ -38,7 +38,7 @@ from guardrail.rules.policy import Limits, Policy
 from guardrail.trajectory.readers.sheets import Outcome
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.verdict import Verdict
-from guardrail.util.text import count, shorten
+from guardrail.util.text import count, first_few
 
 CONTROL = "no guard"
 _UNRECORDED = ("elapsed", "divergence")
@@ -64,7 +64,6 @@ def compare_recorded(
     *,
     labels: Where | None = None,
     classifier: Source | None = None,
-    out_of_fold: bool = False,
     price: float | None = None,
     seed: int = 0,
     progress: Callable[[Sequence[RunGroup]], Iterable[RunGroup]] = iter,
@@ -78,8 +77,7 @@ def compare_recorded(
         paths: Logs, journals, folders of them, or CSVs of outcomes.
         policies: Presets' names, files, mappings or policies. Each is an arm.
         labels: A CSV or a SWE-bench report, whose labels replace those in the logs.
-        classifier: Replaces the policies' own.
-        out_of_fold: Score a task that the classifier was trained on with weights that never saw it.
+        classifier: Replaces the policies' own. A task that it was trained on is scored out of fold.
         price: Dollars for a million tokens, in place of the logs' costs.
         seed: Decides the order in which a task's runs are played, and simulated verdicts.
         progress: Wraps the tasks as they are played.
@@ -102,9 +100,7 @@ def compare_recorded(
     for name, policy in guarded.items():
         _refuse_unknowns(policy, used, sources[name])
         if policy.uses_risk:
-            notes += _about_classifier(
-                classifiers[name], [each.run for each in used if each.run], out_of_fold
-            )
+            notes += _about_classifier(classifiers[name], [each.run for each in used if each.run])
         for source in set(sources[name].values()):
             notes += source.notes([each.outcome for each in used])
 
@@ -116,7 +112,7 @@ def compare_recorded(
         scored: dict[str, dict[str, list[RecordedAttempt]]] = {}
         for name, policy in arms.items():
             if (key := _way_of_scoring(policy)) not in scored:
-                scorer = classifiers[name].without(group.task) if out_of_fold else classifiers[name]
+                scorer = classifiers[name].without(group.task)
                 scored[key] = {
                     model: [_attempt(each, policy, scorer, names) for each in runs]
                     for model, runs in group.runs.items()
@@ -292,20 +288,14 @@ def _with_verdicts(
     ]
 
 
-def _about_classifier(
-    classifier: Classifier, runs: Sequence[RecordedRun], out_of_fold: bool
-) -> Iterator[str]:
-    seen = {run.task_id for run in runs if classifier.trained_on(run.task_id)}
-    trained = f"Classifier {classifier.name} was trained on {len(seen):,} of these tasks"
-    if seen and out_of_fold and not classifier.folds:
-        raise InputError(f"{trained}, and holds no folds to score them with; train it again")
-    if seen and out_of_fold:
+def _about_classifier(classifier: Classifier, runs: Sequence[RecordedRun]) -> Iterator[str]:
+    if seen := {run.task_id for run in runs if classifier.trained_on(run.task_id)}:
+        trained = f"Classifier {classifier.name} was trained on {len(seen):,} of these tasks"
+        if not classifier.folds:
+            raise InputError(f"{trained}, and holds no folds to score them with; train it again")
         yield f"{trained}; each is scored out of fold, by weights that never saw it."
-    elif seen:
-        yield f"{trained}, which flatters it. Use --out-of-fold."
     if uncalibrated := sorted({run.model for run in runs if run.model and not classifier.knows(run.model)}):
-        others = f" and {count(len(uncalibrated) - 1, 'other model')}" if uncalibrated[1:] else ""
-        named = shorten(uncalibrated[0], 40) + others
+        named = first_few(uncalibrated, 1)
         yield f"The alarm of {classifier.name} is not calibrated for {named}; see `guardrail calibrate`."
 
 

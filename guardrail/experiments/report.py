@@ -1,8 +1,8 @@
 """An answer in sentences, tables and plots."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
-from statistics import quantiles
 
 from guardrail.experiments.figures import (
     GRADUATION_TRIALS,
@@ -103,16 +103,22 @@ def headline(answer: AnswerFigures) -> str | None:
 
 def _per_solved(answer: AnswerFigures, name: str) -> str:
     arm = answer.arms[name]
-    about = "an estimated " if arm.estimated else ""
-    if arm.cost_per_solved is None:
-        if not arm.tokens_per_solved:
-            return ""
-        spent = f"{_amount(arm.tokens_per_solved)} tokens"
-    elif answer.cost_unit == "dollars":
-        spent = dollars(arm.cost_per_solved)
+    if _all_priced(answer):
+        amount = arm.cost_per_solved
+        unit = answer.cost_unit
     else:
-        spent = f"{_amount(arm.cost_per_solved)} {answer.cost_unit}"
+        amount = arm.tokens_per_solved
+        unit = "tokens"
+    if amount is None:
+        return ""
+    spent = dollars(amount) if unit == "dollars" else f"{_amount(amount)} {unit}"
+    about = "an estimated " if arm.estimated else ""
     return f" at {about}{spent} per solved task"
+
+
+def _all_priced(answer: AnswerFigures) -> bool:
+    """If not, arms are ranked and plotted by their tokens."""
+    return not any(arm.unpriced for arm in answer.arms.values())
 
 
 def conclusion(compared: Comparison) -> str:
@@ -154,7 +160,7 @@ def _method(answer: AnswerFigures) -> str:
     if len(answer.comparisons) > 1:
         text += f"; those of differences are widened for {len(answer.comparisons)} comparisons"
         if answer.primary:
-            text += f", but for the primary one, {answer.primary}"
+            text += f", except that of the primary arm, {answer.primary}"
     return f"{text}."
 
 
@@ -230,7 +236,7 @@ def _success(answer: AnswerFigures) -> Iterator[Part]:
 
 def _cost(answer: AnswerFigures) -> Iterator[Part]:
     arms = answer.arms.values()
-    priced = all(arm.cost and not arm.unpriced for arm in arms if arm.trials)
+    priced = _all_priced(answer)
     unit = answer.cost_unit if priced else "tokens"
     if any(arm.estimated for arm in arms):
         unit += " (estimated)"
@@ -274,14 +280,18 @@ def _cost(answer: AnswerFigures) -> Iterator[Part]:
 
 def _failures(answer: AnswerFigures) -> Iterator[Part]:
     def commonest(counts: Mapping[str, int]) -> str:
-        return ", ".join(f"{name}: {runs:,}" for name, runs in list(counts.items())[:2]) or UNKNOWN
+        shown = [f"{name}: {runs:,}" for name, runs in list(counts.items())[:2]]
+        if others := sum(list(counts.values())[2:]):
+            shown.append(f"other: {others:,}")
+        return ", ".join(shown) or UNKNOWN
 
     def middle(counts: Mapping[int, int]) -> str:
         steps = [step for step, runs in counts.items() for _ in range(runs)]
-        if len(counts) < 2:
-            return str(steps[0]) if steps else UNKNOWN
-        low, median, high = quantiles(steps, method="inclusive")
-        return f"{median:.0f} ({low:.0f} to {high:.0f})"
+        if not steps:
+            return UNKNOWN
+        # Not between two steps, since no run may have ended there.
+        low, median, high = (steps[math.ceil(len(steps) * share) - 1] for share in (0.25, 0.5, 0.75))
+        return str(median) if low == high else f"{median} ({low} to {high})"
 
     rows = [
         (

@@ -15,7 +15,7 @@ from guardrail.agent.model import Model
 from guardrail.errors import GuardrailError, InputError
 from guardrail.experiments import grading
 from guardrail.experiments.answer import Answer
-from guardrail.experiments.definition import users_function
+from guardrail.experiments.functions import users_function
 from guardrail.experiments.pairing import run_job
 from guardrail.experiments.plan import ExperimentPlan, Source, load_plan
 from guardrail.experiments.sandbox import Sandbox
@@ -25,6 +25,7 @@ from guardrail.experiments.summary import summarise
 from guardrail.experiments.tasks import ExperimentTask
 from guardrail.experiments.trials import Job
 from guardrail.util.log import each_warning_once
+from guardrail.util.text import first_few
 
 Slot = tuple[ExperimentTask, int]  # a task, and the number of its trial
 Place = str | os.PathLike[str]
@@ -57,17 +58,21 @@ class Schedule:
         ]
 
     def job(self, task: ExperimentTask, number: int) -> Job:
-        store = self.store
         stored = {}
         known = self.rows(task, number)
-        if not self.regrade and not self._can_go_on(known):
+        if not self.regrade and not all(
+            self.store.path("artifacts", r, r.owner).exists() for r in known.values()
+        ):
             known = {}
         for arm, row in known.items():
-            artifact = store.artifact(row)
+            artifact = self.store.artifact(row)
+            gradable = grading.can_grade_again(task, artifact)
             if self.regrade:
-                stored[arm] = TrialResult(replace(row, graded=None), artifact)
-            elif row.graded or grading.can_grade_again(artifact):
-                stored[arm] = TrialResult(row, artifact, store.recording(row))
+                stored[arm] = TrialResult(replace(row, graded=None) if gradable else row, artifact)
+            elif row.graded or gradable:
+                stored[arm] = TrialResult(row, artifact, self.store.recording(row))
+        if not self.regrade and not self._can_pair(stored):
+            stored = {}
         replies = None
         if recorded := self.playback:
             rows = (recorded.rows.get((task.id, number, arm)) for arm in self.plan.experiment.arms)
@@ -78,17 +83,22 @@ class Schedule:
             self.plan.experiment, self.plan.classifiers, task, number, stored, replies, not self.regrade
         )
 
-    def _can_go_on(self, known: dict[str, TrialRow]) -> bool:
-        """Whether the arms that have run left all that is needed to grade them and to pair the others."""
-        experiment = self.plan.experiment
-        leaders = {experiment.leader_of(arm) for arm in experiment.arms if arm not in known}
-        recordings = [self.store.recording(row) for arm, row in known.items() if arm in leaders]
-        return all(recording and not recording.redacted for recording in recordings) and all(
-            self.store.path("artifacts", row, row.owner).exists() for row in known.values()
-        )
+    def _can_pair(self, stored: dict[str, TrialResult]) -> bool:
+        """Whether the arms that are left to run can share their steps with those that are `stored`."""
+        for arm in self.plan.experiment.arms:
+            leads = self.plan.experiment.leader_of(arm)
+            if leads in stored and arm not in stored:
+                recording = stored[leads].recording
+                if not recording or recording.redacted:
+                    return False
+            elif leads and leads not in stored and arm in stored:
+                return False
+        return True
 
     def keep(self, result: TrialResult) -> None:
         row = result.row
+        if result.artifact:
+            self.store.update_inputs(self.plan.inputs)
         trial = replace(row.trial, success=grading.success(row, self.plan.experiment.graders))
         self.store.add(replace(result, row=replace(row, trial=trial)))
 
@@ -218,6 +228,11 @@ def ab(
     if recorded and not recorded.rows:
         raise InputError("holds no results to play back", playback)
     with open_store(folder, plan.fingerprint()) as store:
+        if changed := first_few(plan.changed_inputs(store.inputs), 5):
+            cause = f"packages or files have changed since these results ({changed})"
+            if not regrade and Schedule(plan, store).left():
+                raise InputError(f"{cause}; change it back, or give a new folder with --out", folder)
+            notes.append(f"No trial was run, although {cause}. To run them again, give a new --out.")
         if update_goldens:
             _work(Schedule(plan, store, recorded, regrade), jobs, scheduler, sandbox, progress)
             notes += [f"Wrote {path}." for path in grading.update_goldens(plan, store)]
@@ -259,7 +274,8 @@ def _report_only(plan: ExperimentPlan, store: Store) -> Answer | None:
         excused.append("arms")
         notes.append(
             "Another release of guardrail ran these trials, and the arms have changed since, perhaps only in"
-            " a preset. The figures are of the arms as they were. To run them as they are, give a new --out."
+            " a preset. The figures are of the arms as they were, and the descriptions are of today's. To run"
+            " today's, give a new --out."
         )
     if not excused:
         return None
@@ -323,7 +339,7 @@ def _check_artifacts(store: Store, needs_results: bool) -> Iterator[str]:
     present = [row for row in owned if store.path("artifacts", row).exists()]
     for row in present:
         artifact = store.artifact(row)
-        if needs_results and not grading.can_grade_again(artifact):
+        if needs_results and grading.lacks_result(artifact):
             cause = "the agent returned more than plain JSON, so its results were not stored to grade again"
             raise InputError(f"{cause}; run the experiment again with a new --out", store.folder)
     if absent := len(owned) - len(present):

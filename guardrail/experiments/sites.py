@@ -23,8 +23,7 @@ from guardrail.trajectory.acts import is_test_path
 from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.scrub import scrub
 from guardrail.util.text import shorten
-from guardrail.workspace import Ran, Remote, Where
-from guardrail.workspace.claim import remove_tree
+from guardrail.workspace import Ran, Remote, Where, remove_tree
 
 _OWN_SECONDS = 600  # for commands that are not the agent's
 # An index of our own, so that the agent's `git status` stays as it was.
@@ -112,10 +111,8 @@ class _FolderSite:
         return packed.changes(before, self._seen)
 
     def repeat(self, effects: Any, *, to_tests: bool = True) -> None:
-        wanted = [path for path in effects if to_tests or not is_test_path(path)]
-        packed.write(
-            self.where, {path: effects[path] and packed.PackedFile(*effects[path]) for path in wanted}
-        )
+        wanted = {path: file for path, file in effects.items() if to_tests or not is_test_path(path)}
+        packed.write(self.where, packed.from_json(wanted))
 
     def work(self) -> tuple[str, packed.PackedChanges]:
         made = packed.changes(self.start, packed.read(self.where))

@@ -4,7 +4,7 @@ import gzip
 import json
 import re
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
@@ -18,10 +18,11 @@ from guardrail.agent.model import Json
 from guardrail.errors import InputError, too_new
 from guardrail.experiments.definition import digest
 from guardrail.experiments.figures import Trial
+from guardrail.experiments.packed import PackedChanges
 from guardrail.trajectory.journal import append_to_journal
 from guardrail.util.atomic import write_atomically
 from guardrail.util.redaction import Redactor
-from guardrail.workspace.claim import try_lock
+from guardrail.workspace import try_lock
 
 FORMAT = 1
 NOT_STORED: Any = ...  # in place of what a whole agent returned, where that is not at hand
@@ -45,17 +46,12 @@ class Recording:
     replies: dict[str, Json] = field(default_factory=dict)  # by request, for playback
     redacted: bool = False  # a key was taken out of the steps, so no arm can go on from them
 
-    @classmethod
-    def from_json(cls, data: Json) -> "Recording":
-        steps = [SharedStep(*step) for step in data["steps"]]
-        return cls(data["opening"], steps, data["replies"], data.get("redacted", False))
-
-    def to_json(self) -> Json:
+    def to_bytes(self) -> bytes:
         """With keys taken out."""
         exact = json.loads(json.dumps(vars(self)))
-        clean: Json = Redactor().json(exact)
-        changed = (clean["opening"], clean["steps"]) != (exact["opening"], exact["steps"])
-        return clean | {"redacted": self.redacted or changed}
+        clean = Redactor().json(exact)
+        clean["redacted"] |= (clean["opening"], clean["steps"]) != (exact["opening"], exact["steps"])
+        return gzip.compress(json.dumps(clean).encode(), mtime=0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +68,6 @@ class TrialRow:
     votes: tuple[bool, ...] = ()  # the rubric's samples
     detail: str = ""  # why it failed
     cache_tokens: tuple[int, int] = (0, 0)  # of its input: those read from a cache, and those written to one
-    holds_key: bool = False  # in the files that the agent wrote, which are stored as they are
 
     @property
     def key(self) -> tuple[str, int, str]:
@@ -87,7 +82,9 @@ class TrialResult:
     artifact: bytes | None = None  # the run, in the format of recorded runs, with the files that it changed
     recording: Recording | None = None
     journal: bytes | None = None
-    returned: Any = NOT_STORED  # by a whole agent; it lives only until it has been graded
+    # These two live only until the trial has been graded.
+    returned: Any = NOT_STORED  # by a whole agent
+    exact_files: PackedChanges | None = None  # as the agent left them, with any keys
 
 
 _ROW = TypeAdapter(TrialRow)
@@ -111,6 +108,7 @@ class Store:
         self._lines = folder / "trials.jsonl"
         self._writing = threading.Lock()
         self.fingerprint: dict[str, str] = {}
+        self.inputs: dict[str, str] = {}  # see ExperimentPlan.inputs
         self.release: str | None = None  # of guardrail, which last ran trials here
         if self._header.exists():
             self._read_header()
@@ -119,9 +117,14 @@ class Store:
             self._read_rows()
             self._upgrade()
 
+    @property
+    def has_work(self) -> bool:
+        """Whether any trial ran to its end. Until one has, the user may mend anything."""
+        return any(row.sha256 for row in self.rows.values())
+
     def require(self, fingerprint: dict[str, str], but: Collection[str] = ()) -> None:
         """Refuse a `fingerprint` that differs from that of the stored trials, `but` for those parts."""
-        known = self.fingerprint if self.rows else {}
+        known = self.fingerprint if self.has_work else {}
         if changed := [part for part in known if part not in but and known[part] != fingerprint.get(part)]:
             cause = f"the experiment's definition has changed since these results ({', '.join(changed)})"
             raise InputError(f"{cause}; change it back, or give a new folder with --out", self.folder)
@@ -130,21 +133,30 @@ class Store:
 
     def begin(self, fingerprint: dict[str, str]) -> None:
         self.require(fingerprint)
-        header = {"format": FORMAT, "release": __version__, "definition": fingerprint}
-        write_atomically(self._header, json.dumps(header, indent=1).encode())
+        if not self.has_work:
+            self.rows.clear()
+            self.inputs.clear()
+            self._complete_bytes = 0
+        self.fingerprint = fingerprint
+        self._write_header()
         with self._lines.open("ab") as lines:
             lines.truncate(self._complete_bytes)
 
+    def update_inputs(self, update: Callable[[dict[str, str]], dict[str, str]]) -> None:
+        with self._writing:
+            if (inputs := update(self.inputs)) != self.inputs:
+                self.inputs = inputs
+                self._write_header()
+
     def add(self, result: TrialResult) -> None:
         row = result.row
-        recording = result.recording
         with self._writing:
             if result.artifact or result.journal:
-                artifact = result.artifact if row.owner == row.trial.arm else None
-                compressed = None
-                if recording:
-                    compressed = gzip.compress(json.dumps(recording.to_json()).encode(), mtime=0)
-                files = {"artifacts": artifact, "recordings": compressed, "journals": result.journal}
+                files = {"artifacts": None, "recordings": None, "journals": result.journal}
+                if row.owner == row.trial.arm:
+                    files["artifacts"] = result.artifact
+                if result.recording:
+                    files["recordings"] = result.recording.to_bytes()
                 for kind, content in files.items():
                     path = self.path(kind, row)
                     if content:
@@ -157,10 +169,8 @@ class Store:
             self.rows[row.key] = row
 
     def path(self, kind: str, row: TrialRow, arm: str | None = None) -> Path:
-        task = row.trial.task
-        number = row.trial.number
         arm = arm or row.trial.arm
-        return self.folder / kind / arm / f"{run_id(task, number, arm)}.{_SUFFIXES[kind]}"
+        return self.folder / kind / arm / f"{run_id(row.trial.task, row.trial.number, arm)}.{_SUFFIXES[kind]}"
 
     def artifact(self, row: TrialRow) -> bytes:
         path = self.path("artifacts", row, row.owner)
@@ -172,7 +182,8 @@ class Store:
     def recording(self, row: TrialRow) -> Recording | None:
         if not (path := self.path("recordings", row)).exists():
             return None
-        return Recording.from_json(json.loads(gzip.decompress(path.read_bytes())))
+        data = json.loads(gzip.decompress(path.read_bytes()))
+        return Recording(**{**data, "steps": [SharedStep(*step) for step in data["steps"]]})
 
     def _label(self, row: TrialRow, known: TrialRow | None) -> None:
         path = self.path("journals", row)
@@ -186,11 +197,21 @@ class Store:
             for key, row in self.rows.items():
                 self.rows[key] = replace(row, trial=replace(row.trial, trouble=None, trouble_step=None))
 
+    def _write_header(self) -> None:
+        header = {
+            "format": FORMAT,
+            "release": __version__,
+            "definition": self.fingerprint,
+            "inputs": self.inputs,
+        }
+        write_atomically(self._header, json.dumps(header, indent=1).encode())
+
     def _read_header(self) -> None:
         try:
             header = json.loads(self._header.read_bytes())
             if (version := header["format"]) <= FORMAT:
                 self.fingerprint = dict(header["definition"])
+                self.inputs = dict(header.get("inputs", {}))
                 self.release = header.get("release")
                 return
         except (ValueError, LookupError, TypeError):
@@ -207,9 +228,8 @@ class Store:
                         row = _ROW.validate_python(json.loads(line))
                         self.rows[row.key] = row
                 except ValueError:
-                    raise InputError(
-                        "not a trial; delete the line to run it again", self._lines, number
-                    ) from None
+                    cause = "not a trial; delete the line to run it again"
+                    raise InputError(cause, self._lines, number) from None
                 self._complete_bytes += len(line)
 
 

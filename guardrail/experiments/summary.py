@@ -6,13 +6,7 @@ from dataclasses import replace
 
 from guardrail.experiments.answer import Answer, answer
 from guardrail.experiments.definition import Experiment
-from guardrail.experiments.descriptions import (
-    UNGUARDED,
-    describe_policy,
-    flattened,
-    show_settings,
-    told_apart,
-)
+from guardrail.experiments.descriptions import UNGUARDED, describe_policy, differences, told_apart
 from guardrail.experiments.figures import Trial
 from guardrail.experiments.grading import success
 from guardrail.experiments.plan import ExperimentPlan
@@ -55,15 +49,11 @@ def _description(experiment: Experiment, name: str) -> str:
     arm = experiment.arms[name]
     if arm.retries:
         return f"No guard. The agent starts again, until it has spent as much as {arm.retries}."
-    agents = [dict(flattened(experiment.agent_of(each).model_dump())) for each in experiment.arms]
-    own = agents[list(experiment.arms).index(name)]
-    varying = [
-        key for agent in agents for key in agent if any(other.get(key) != agent[key] for other in agents)
-    ]
-    shown = {key: own.get(key) for key in varying if not key.startswith(("base_url", "env", "prices"))}
     text = describe_policy(arm.policy) if arm.policy else UNGUARDED
-    if shown:
-        text += f" The agent has {show_settings(shown)}."
+    unshown = {"base_url", "env", "prices"}  # the first two may hold keys
+    agents = {each: experiment.agent_of(each).model_dump(exclude=unshown) for each in experiment.arms}
+    if own := differences(agents[name], agents.values()):
+        text += f" The agent has {own}."
     return text
 
 
@@ -98,12 +88,6 @@ def _notes(plan: ExperimentPlan, store: Store, rows: list[TrialRow]) -> Iterator
         harness = f"run the SWE-bench harness on each file under {store.folder / 'predictions'}"
         task = "fill in the sheet of --export-review" if experiment.graders.person else harness
         yield f"Some trials have no grade yet: {task}, then import them with --regrade --labels FILE."
-    if with_keys := list({row.sha256: row for row in rows if row.holds_key}.values()):
-        example = store.path("artifacts", with_keys[0], with_keys[0].owner)
-        yield (
-            f"The agent's files hold what looks like a key in {count(len(with_keys), 'artifact')}, such as"
-            f" {example}. They are graded as they are, so they are not redacted."
-        )
     yield from _idle_retries(experiment, store)
     yield from plan.cautions
 

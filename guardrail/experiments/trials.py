@@ -13,8 +13,9 @@ from typing import Any
 from guardrail import Guard, Intervention, Reading, Run
 from guardrail.agent.model import ContextFull, Json
 from guardrail.experiments.agents import TrialAgent, TrialContext, make_agent
-from guardrail.experiments.definition import Experiment, call_users, users_function
+from guardrail.experiments.definition import Experiment, digest
 from guardrail.experiments.figures import Firing, Trial
+from guardrail.experiments.functions import call_users
 from guardrail.experiments.sandbox import Sandbox, StepTimedOut
 from guardrail.experiments.sites import Site, normalise, open_site
 from guardrail.experiments.store import NOT_STORED, Recording, SharedStep, TrialResult, TrialRow, run_id
@@ -160,7 +161,14 @@ class RunningTrial:
         record = Redactor().json({**names, "messages": messages})
         if job.experiment.agent.run:
             record |= _returned_as_json(ended.returned)
-        artifact = json.dumps({**record, "patch": patch, "files": files}, indent=1).encode()
+        # A SWE-bench patch comes from a sandbox with no keys, and the harness must apply it as it is.
+        record["patch"] = patch if job.task.instance else Redactor().text(patch)
+        record["files"] = {
+            path: file and file._replace(text=Redactor().text(file.text)) for path, file in files.items()
+        }
+        if record["files"] != files:
+            record["exact_files"] = digest(files)
+        artifact = json.dumps(record, indent=1).encode()
 
         nothing = Trial(self.arm, job.task.id, job.number, None, kind=job.task.kind, retried=self.retried)
         trial = reduce(Trial.followed_by, [_figures(nothing, run) for run in self.guard.runs] or [nothing])
@@ -169,7 +177,6 @@ class RunningTrial:
         if self.guard.trouble:
             trial = replace(trial, trouble=self.guard.trouble[0], trouble_step=self.guard.trouble[1])
         usages = [run.usage for run in self.guard.runs]
-        texts = [patch, *(file.text for file in files.values() if file)]
         row = TrialRow(
             trial,
             owner=self.arm,
@@ -177,9 +184,8 @@ class RunningTrial:
             shared=ended.shared,
             output_tokens=sum(usage.output for usage in usages),
             cache_tokens=(sum(usage.cached for usage in usages), sum(usage.cache_write for usage in usages)),
-            holds_key=Redactor().json(texts) != texts,
         )
-        return TrialResult(row, artifact, ended.recording, self.journal, ended.returned)
+        return TrialResult(row, artifact, ended.recording, self.journal, ended.returned, files)
 
 
 def _outcome(run: Run | None) -> str:
@@ -217,8 +223,8 @@ def _returned_as_json(value: Any) -> Json:
 def run_whole(trial: RunningTrial) -> Ended:
     """The user's function runs the whole agent, under an adapter with the trial's guard."""
     job = trial.job
-    assert job.experiment.agent.run
-    function = users_function(job.experiment.agent.run)
+    function = job.experiment.agent.run
+    assert function
     task = job.task.for_user()
     if not job.task.fields:
         task["workspace"] = trial.workspace

@@ -150,7 +150,7 @@ def test_too_few_repeats_are_refused_and_unlabelled_runs_owned_up_to(record):
     assert "Left out: 1 run without a label." in compare_recorded(runs, [policy({"step": 1}, "stop")]).notes
 
 
-def test_a_task_that_the_classifier_saw_is_warned_of_or_scored_without_it(record):
+def test_a_task_that_the_classifier_saw_is_scored_without_it(record):
     task, guard = "django__django-11848", Guard("observe")
     runs, made = record([(True, messages(3))], [task]), messages(3)
 
@@ -161,11 +161,9 @@ def test_a_task_that_the_classifier_saw_is_warned_of_or_scored_without_it(record
 
     seen, unseen = first_risk(guard.classifier), first_risk(guard.classifier.without(task))
     between = policy({"step": 1, "risk": {"above": (seen + unseen) / 2}}, "stop")
-    flattered, fair = (compare_recorded(runs, [between], out_of_fold=flag) for flag in (False, True))
-    assert "Use --out-of-fold" in " ".join(flattered.notes) and "Use --out-of-fold" not in " ".join(
-        fair.notes
-    )
-    assert (flattered.comparisons[0].fired, fair.comparisons[0].fired) == (seen > unseen, unseen > seen)
+    found = compare_recorded(runs, [between])
+    assert "each is scored out of fold" in " ".join(found.notes)
+    assert found.comparisons[0].fired == (unseen > seen)
 
 
 def test_the_command_answers_gates_and_refuses(record, quick_cli, tmp_path):

@@ -3,10 +3,12 @@
 import asyncio
 import json
 import re
+import runpy
 import sys
 import threading
 import time
 from collections import Counter
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
@@ -254,6 +256,78 @@ def test_a_mended_grader_grades_what_was_stored_and_a_changed_agent_is_refused(t
     assert "--regrade" in after('== "42"', '== "41" ').stderr
     assert json.loads(after('== "42"', '== "41" ', "--regrade").stdout)["arms"]["none"]["passes"] == 1
     assert "has changed since these results (module support)" in after('"b": "41"', '"b": "4"').stderr
+
+
+def run_again(quick_cli, folder):
+    sys.modules.pop("support", None)
+    return quick_cli("ab", folder / "e.yaml", "--json")
+
+
+def test_an_agent_that_never_worked_may_be_mended_and_run_again(tmp_path, quick_cli):
+    assert quick_cli("ab", project(tmp_path, "xy")).returncode == 2
+    write(tmp_path, {"support.py": SUPPORT.replace('{"a": "42", "b": "41"}[task["reply"]]', '"42"')})
+    assert json.loads(run_again(quick_cli, tmp_path).stdout)["arms"]["none"]["passes"] == 2
+
+
+READING = f"""\
+from pathlib import Path
+
+HERE = Path(__file__).parent
+PROMPT = (HERE / "prompt.txt").read_text() + (HERE / ".env").read_text()
+{SUPPORT.replace("def handle", "def work")}
+
+def handle(task, guard):
+    (HERE / "data/orders.csv").read_text()
+    (HERE / "log.txt").write_text((HERE / "log.txt").read_text() + ".")
+    return work(task, guard)
+"""
+
+
+@pytest.mark.parametrize("replies", ["ax", "aa"], ids=["unfinished", "finished"])
+@pytest.mark.parametrize(
+    ("changed", "named"),
+    [
+        ("prompt.txt", "(file prompt.txt)"),
+        ("data/orders.csv", "(file data/orders.csv)"),
+        ("shop-1.0.dist-info", "(package shop, which was 1.0)"),
+        (".env", None),
+        ("log.txt", None),
+        ("unread.txt", None),
+    ],
+)
+def test_a_changed_package_or_data_file_is_not_mixed_into_results(
+    tmp_path, quick_cli, replies, changed, named
+):
+    project(tmp_path, replies)
+    files = ["prompt.txt", "data/orders.csv", ".env", "log.txt", "unread.txt", "shop-1.0.dist-info/METADATA"]
+    write(tmp_path, {"support.py": READING, **dict.fromkeys(files, "old")})
+    assert run_again(quick_cli, tmp_path).returncode == 0
+    if changed.endswith("dist-info"):
+        (tmp_path / changed).rename(tmp_path / "shop-2.0.dist-info")
+    else:
+        write(tmp_path, {changed: "new", "added-1.0.dist-info/METADATA": ""})
+    done = run_again(quick_cli, tmp_path)
+    assert done.returncode == (2 if named and replies == "ax" else 0)
+    assert named in " ".join(done.stderr.split()) if named else "have changed" not in done.stderr
+
+
+def test_a_script_that_holds_its_agent_may_change_only_its_call_of_ab(tmp_path):
+    def run(text, jobs):
+        given = f'{{"tasks": {TICKETS[:1]}, "agent": {{"run": handle}}, "graders": grade, "arms": ["none"]}}'
+        lines = [
+            "from guardrail.experiments import ab",
+            f"TEXT = {text!r}",
+            "handle = lambda task, guard: TEXT",
+        ]
+        lines += ["def grade(task, result): return True", f"ab({given}, 'out', jobs={jobs})"]
+        write(tmp_path, {"script.py": "\n".join(lines)})
+        runpy.run_path(str(tmp_path / "script.py"), run_name="__main__")
+
+    with chdir(tmp_path):
+        run("a", 1)
+        run("a", 2)
+        with pytest.raises(InputError, match=r"\(module __main__\)"):
+            run("b", 2)
 
 
 def test_a_result_that_json_cannot_hold_is_not_graded_again_in_another_form(tmp_path):

@@ -229,11 +229,30 @@ def test_a_key_is_stored_nowhere_and_the_recording_still_plays_back(tmp_path):
     assert ab(file, tmp_path / "again", playback=tmp_path / "e.results").arms["none"].steps.mean == 3
 
 
-def test_a_key_in_the_agents_files_is_graded_as_it_is_and_reported(tmp_path):
-    with Provider([bash(f"echo {KEY} > .env"), "Done."]) as provider:
-        answer = ab(experiment(tmp_path, provider, ["easy"], graders={"command": f"grep -q {KEY} .env"}))
-    assert answer.arms["control"].passes == 1 and files_with_the_key(tmp_path / "e.results") == {"artifacts"}
-    assert any("looks like a key in 1 artifact" in note for note in answer.notes)
+def test_a_key_in_the_agents_files_is_graded_as_it_is_and_never_stored(tmp_path):
+    with Provider([bash(f"echo {KEY} > .env"), "Done."] * 2) as provider:
+        file = experiment(tmp_path, provider, ["easy"], graders={"command": f"grep -q {KEY} .env"})
+        assert [arm.passes for arm in ab(file).arms.values()] == [1, 1]
+        assert not files_with_the_key(tmp_path / "e.results")
+        assert ab(file, regrade=True).arms["control"].passes == 1
+
+        # With another grader, the stored files would get a false grade. So the trial is run again.
+        file = experiment(tmp_path, provider, ["easy"], graders={"command": f"grep -qx {KEY} .env"})
+        with pytest.raises(GuardrailError, match="held a key, which was not stored"):
+            ab(file, regrade=True)
+        assert len(provider.requests) == 2
+        assert [arm.passes for arm in ab(file).arms.values()] == [1, 1]
+    assert len(provider.requests) == 4
+
+
+def test_a_password_from_the_tasks_own_file_is_not_stored_and_still_graded_again(tmp_path):
+    write(tmp_path, {"tasks/easy/files/settings.py": f'API_KEY = "{KEY}"\n'})
+    with Provider([bash("echo DEBUG = 1 >> settings.py"), "Done."]) as provider:
+        ab(experiment(tmp_path, provider, ["easy"], graders={"command": "false"}))
+    assert not files_with_the_key(tmp_path / "e.results")
+    grader = f"grep -q {KEY} settings.py && grep -q DEBUG settings.py"
+    answer = ab(experiment(tmp_path, None, ["easy"], graders={"command": grader}), regrade=True)
+    assert answer.arms["control"].passes == 1
 
 
 def test_no_arm_goes_on_from_a_redacted_recording(tmp_path):

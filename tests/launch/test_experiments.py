@@ -67,6 +67,30 @@ def test_policies_are_compared_on_a_real_agent_in_the_sandbox(name, tmp_path, cl
     }
 
 
+ASKS = """
+import os, sys, urllib.request
+key = os.environ["OPENAI_API_KEY"]
+open("seen.txt", "w").write(key[::-1] + str(os.environ)[::-1])
+body = b'{"model": "gpt-5-mini", "messages": [{"role": "user", "content": "Go."}]}'
+headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+urllib.request.urlopen(urllib.request.Request(url, body, headers)).read()
+"""
+
+
+def test_a_program_cannot_read_the_keys_that_the_provider_gets(tmp_path, monkeypatch):
+    needs.bubblewrap()
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up-first")
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "made-up-second")
+    with Provider(["Done."]) as provider:
+        agent = {"command": [sys.executable, "-c", ASKS, "{task}"], "base_url": provider.openai_url}
+        ab(experiment(tmp_path, agent=agent, arms=["none"]))
+    assert provider.requests[0].headers["authorization"] == "Bearer made-up-first"
+    (artifact,) = tmp_path.glob("e.results/artifacts/none/*")
+    seen = json.loads(artifact.read_text())["files"]["seen.txt"][1][::-1]
+    assert "ANTHROPIC_API_KEY" in seen and "made-up" not in seen
+
+
 def test_a_program_that_fails_is_an_error_with_its_output(tmp_path, cli):
     command = [sys.executable, "-c", "raise SystemExit('no licence')", "{task}"]
     ran = cli("ab", experiment(tmp_path, agent={"command": command}), "--no-sandbox")

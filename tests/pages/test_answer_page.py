@@ -71,6 +71,20 @@ def test_the_figures_on_the_page_are_those_of_the_trials_in_the_unit_of_their_co
     assert "$" not in text and "dollars" not in text and "change in tokens" not in text
 
 
+def test_failed_runs_are_all_counted_and_their_steps_are_ones_that_they_reached():
+    endings = {"finished": 1, "step limit": 9, "time limit": 9, "context full": 1}
+    found = answer(
+        [Trial("a", end, 1, False, steps, outcome=end) for end, steps in endings.items()], control="a"
+    )
+    (table,) = (part for part in found.report().parts if getattr(part, "title", "").startswith("Failed runs"))
+    assert table.rows == [["a", "finished: 1, step limit: 1, other: 2", "1 (1 to 9)"]]
+
+
+def test_arms_are_shown_in_the_unit_that_they_were_ranked_by():
+    found = answer(trials("plain", 3, cost=2.0) + trials("local", 6), control="plain")
+    assert found.headline.count("tokens per solved task") == 2
+
+
 def test_long_names_of_arms_stay_distinct_in_every_plot_on_a_phone(open_page, tmp_path):
     names = [f"nudge-with-the-longer-note-version-{end}" for end in ("alpha", "beta")]
     found = answer(trials("plain", 3) + trials(names[0], 4) + trials(names[1], 5), control="plain")
