@@ -1,4 +1,4 @@
-# When an answer breaks tests that passed before, send it back once. It is the default of `guardrail launch`.
+# When an answer breaks a test or adds one that fails, send it back once. It is the default of `guardrail launch`.
 # Needs `workspace=`. It never undoes any work, and nudges as `default` does.
 #
 # Tests that failed at the start do not count.

@@ -12,7 +12,7 @@ from guardrail.trajectory.transcript import Checkpoint
 from guardrail.trajectory.verdict import Verdict
 from guardrail.workspace import CannotCheck, PrivateCopy, Sandbox
 from guardrail.workspace.run_files import RunFiles
-from guardrail.workspace.tree import Changes, difference, is_folder
+from guardrail.workspace.tree import Changes
 
 Ending = Literal[
     "barrier",  # it did something that cannot be undone, or the user wrote in it
@@ -86,16 +86,8 @@ class Attempt:
         workspace = self.files.workspace
         if not (workspace and self.snapshot and start.snapshot):
             return None
-        if self.snapshot == start.snapshot:
-            return {}
-        before = workspace.tree(start.snapshot)
-        changes = difference(before, workspace.tree(self.snapshot))
-        # A file that has become a folder is a change, and so is the reverse.
-        return {
-            path: entry
-            for path, entry in changes.items()
-            if any(side and not is_folder(side) for side in (entry, before.get(path)))
-        }
+        tree = workspace.tree(self.snapshot)
+        return {path: tree.get(path) for path in workspace.changed_files(start.snapshot, self.snapshot)}
 
     def patch(self, start: "Attempt") -> str | None:
         """Its changes since `start`, as a unified diff. None where there are no files."""

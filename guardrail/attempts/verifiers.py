@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, ClassVar, Protocol, TypeVar, runtime_checkable
 
 from pydantic import TypeAdapter
 
@@ -52,6 +52,9 @@ class Background(Protocol):
 
 class Cache:
     """All that verifiers remember. `values` is JSON, and is stored with a run's state."""
+
+    # The latest results in this process, for a request that starts where an earlier one ended. Not stored.
+    recent: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, values: Mapping[str, Any] | None = None):
         self.values = dict(values or {})
@@ -138,10 +141,7 @@ class Verifiers:
                 findings[name] = "\n".join(found)
 
         checks = {check.name: check for check in (*work.verdict.checks, *results)}
-        changed = work.snapshot is None or work.files_key != work.baseline(start).files_key
-        # An empty folder makes another snapshot, but no file has changed and no test has run.
-        if any(check.kind == "tests" and check.status == "unchanged" for check in checks.values()):
-            changed = False
+        changed = work.changed_files(work.baseline(start)) != {}
         return replace(work, verdict=Verdict(signals, findings, tuple(checks.values()), changed, work.name))
 
     def verify_all(self, work: Attempt, start: Attempt, signals: Collection[str] | None = None) -> Attempt:

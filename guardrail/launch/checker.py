@@ -138,7 +138,7 @@ class Checker:
         counted = self.context.policy.counted_verdicts
         signals = [name for name in counted if VERDICT_SIGNALS[name].key in keys]
         work = self.verifiers.verify_all(work, self.start, signals)
-        changed = work.verdict.changed if work.verdict.checks else work.snapshot != self.start.snapshot
+        changed = work.verdict.changed if work.verdict.checks else work.changed_files(self.start) != {}
         return replace(work, verdict=replace(work.verdict, name=work.name, changed=changed))
 
     def choose(

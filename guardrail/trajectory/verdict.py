@@ -25,7 +25,7 @@ VERDICT_SIGNALS = {
     "regression": VerdictSignal(
         key="check",
         against=True,
-        meaning="under `check`, a test that passed at the start fails now, or a linter has a new finding",
+        meaning="under `check`, a test fails now that did not at the start, or a linter has a new finding",
         advice="Fix what broke them. If the task calls for this very change, update the tests or say why.",
     ),
     "check_passes": VerdictSignal(

@@ -106,9 +106,13 @@ def _pytest(text: str) -> Found | None:
         results.tests |= {name: Test("failed", detail=error) for name, error in details.items() if error}
     for line in _find(r"^SKIPPED \[\d+\] ([^:\n]+):\d+: (.*)", text):
         results.add(f"{line[1]}::skipped", Test("skipped", detail=line[2]))
-    passed = _count("passed", summaries) if summaries else marks.count(".")
+    passed = marks.count(".")
+    skipped = marks.count("s")
+    if summaries:
+        passed = _count("passed", summaries)
+        skipped = _count("skipped", summaries)
     passed -= len(named_as_passed & results.failed.keys())  # these failed in a subtest or a teardown
-    return _counted(results, passed, _count("skipped", summaries) if summaries else marks.count("s"))
+    return _counted(results, passed, skipped)
 
 
 def _unittest(text: str) -> Found | None:
@@ -162,7 +166,8 @@ def _vitest(text: str) -> Found | None:
     for group in _find(r"((?:^ FAIL  .+\n)+)(.*)", text):
         for line in group[1].splitlines():
             name = re.sub(r" \[ .+ \]$", "", line.removeprefix(" FAIL  "))
-            results.tests[name] = Test("not_loaded" if f"{line}\n" in suites else "failed", detail=group[2])
+            outcome: Outcome = "not_loaded" if f"{line}\n" in suites else "failed"
+            results.tests[name] = Test(outcome, detail=group[2])
     return _counted(results, _count("passed", summaries), _count("skipped", summaries))
 
 
@@ -224,7 +229,8 @@ def _tap(text: str) -> Found | None:
     uses_headings = not _find(r"^ *(?:not ok|ok) \d+ - ", text)
     heading = ""
     waiting: list[tuple[int, str, Test]] = []  # each with its depth, until its parents are known
-    for line, following in zip(lines, [*lines[1:], None], strict=True):
+    ends = [line.start() for line in lines[1:]] + [len(text)]
+    for line, end in zip(lines, ends, strict=False):
         if line[4] and uses_headings:
             heading = f"{line[4]} > "
         if not line[2]:
@@ -232,7 +238,7 @@ def _tap(text: str) -> Found | None:
         title, *directive = re.split(r"(?i)(?:^|\s)# *(?:skip|todo)\S*", line[3], maxsplit=1)
         title = re.sub(r" # time=\S+$| {$", "", title).strip() or "ok"
         outcome = "skipped" if directive else _OUTCOMES[line[2]]
-        block = text[line.end() : following.start() if following else line.end() + LINE_LENGTH]
+        block = text[line.end() : min(end, line.end() + 10 * LINE_LENGTH)]
         said = _find(r"^ *(?:error|message|expected|actual|found|wanted): +(?:[|>]-?\n)?(.+)", block)
         detail = directive[0].strip() if directive else "\n".join(each[0].strip() for each in said[:3])
 
@@ -267,7 +273,8 @@ def _go(text: str) -> Found | None:
             results.add(package[1], Test("not_loaded", detail=go_build_error(package[1], text) or package[2]))
         elif package[0].startswith("FAIL") and not _find("^FAIL$", report):  # it died before its last test
             panics = _find(r"^panic: .+", report)
-            results.add(package[1], Test("not_loaded", detail=panics[0][0] if panics else report[-240:]))
+            detail = panics[0][0] if panics else report[-240:]
+            results.add(package[1], Test("not_loaded", detail=detail))
     if "=== RUN" not in text:  # without -v, all that is known is which packages pass
         results.unnamed = sum(package[0].startswith("ok") for package in packages)
     return results
@@ -293,7 +300,7 @@ def _cargo(text: str) -> Found | None:
         for line in _find(
             r"^test (.+?)(?: - should panic| - compile(?: fail)?)? \.\.\. (ok|ignored)\b,? ?(.*)", report
         ):
-            results.add(prefix + line[1], Test("passed" if line[2] == "ok" else "skipped", detail=line[3]))
+            results.add(prefix + line[1], Test(_OUTCOMES[line[2]], detail=line[3]))
         errors = {title[1]: body for title, body in _sections(r"^---- (.+) stdout ----\n", report)}
         for listing in _find(r"^failures:\n((?:    .+\n)+)", report):
             for name in map(str.strip, listing[1].splitlines()):
@@ -323,6 +330,7 @@ _OUTCOMES: dict[str, Outcome] = {
     "fail": "failed",
     "not ok": "failed",
     "skip": "skipped",
+    "ignored": "skipped",
 }
 READERS: dict[str, Callable[[str], Found | None]] = {
     "pytest": _pytest,

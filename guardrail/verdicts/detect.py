@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from guardrail.verdicts.environments import has_package, lookup, path_has_package
-from guardrail.verdicts.projects import Files, Member, find_members, from_root, strings
+from guardrail.verdicts.environments import has_package, lookup, path_packages
+from guardrail.verdicts.linter_tools import Tool, tool_of
+from guardrail.verdicts.projects import Files, Member, from_root, strings
 from guardrail.verdicts.protected import holds_tests
 from guardrail.verdicts.results import WHOLE_CHECK, Role
 from guardrail.workspace import Remote, Where, run_command
@@ -26,6 +27,7 @@ _COVERAGE_OPTION = re.compile(r" +--(?:no-)?cov[\w-]*(?:=\S*|(?<!-cov) +[^-\s]\S
 _RUNS_SCRIPT = re.compile(
     r"(?:CI=\w+ +)?(npm|pnpm|yarn|bun) +(?:(?:-s|--silent) +)?(run(?:-script)? +)?(?:-s +)?([\w:.-]+)"
 )
+_RUNS_PROGRAM = re.compile(r"^(?:npx|bunx|(?:pnpm|yarn)(?: exec| run)?) +")
 _RUNS_MEMBERS = re.compile(
     r"\b(?:turbo|lerna|nx|wsrun|moon)\b|\bpnpm\b.* (?:-r|--recursive|--filter|-F)\b|--workspaces?\b| -ws?\b"
     r"|\byarn workspaces?\b|\bbun\b.* --filter\b"
@@ -39,7 +41,9 @@ _NEEDS_A_REGISTRY = re.compile(
     r"\b(?:audit|aud|snyk|codecov|coveralls|(?:npm|pnpm|yarn|bun) (?:install|i|ci))(?: |$)"
 )
 _BUILDS = re.compile(r"\b(?:build|tsc|tsup|tsdown|rollup|unbuild|babel|esbuild|webpack|tshy|rimraf|clean)\b")
+_SHARES_STATE = re.compile(r"(?:^|&&)\s*(?:cd|export|set|source|\.) |;|\|\||[(`]|(?<![&>])&(?![&>])")
 _NODE_RUNNER = re.compile(r"\b(?:jest|vitest|_?mocha|ava|tape?|bun test)\b| --test\b")
+_REMOTE_PYTHON = '"$(command -v python || echo python3)"'
 _TEST_SCRIPTS = ("test", "test:unit", "test:ci", "tests")
 
 
@@ -55,26 +59,31 @@ class Step:
     name: str = WHOLE_CHECK
     unless_covered: bool = False  # left out if an earlier step ran the tests in its folder
 
+    @property
+    def linter(self) -> Tool | None:
+        """The linter that it runs, if the guard can read that one's findings."""
+        return tool_of(self.command) if self.role == "linter" else None
+
 
 def plan(check: str, files: Files, members: Sequence[Member], where: Where | None) -> list[Step]:
     """The steps of `check`, which is a command or `auto`. None, if `auto` finds no tests."""
-    steps = list(_automatic(files, members, where) if check == AUTO else _given(check, files, members))
+    steps = _automatic(files, members, where) if check == AUTO else _given(check, files, members)
     if len(steps) == 1:
         return steps
     return [replace(step, name=f"`{_in_folder(step.folder, step.command)}`") for step in steps]
+
+
+def script_linters(check: str, files: Files, members: Sequence[Member]) -> list[Step]:
+    """The steps of `check` that run a known linter, as `npm test` often does."""
+    steps = _node(files, members) if check == AUTO else _given(check, files, members)
+    return [step for step in steps if step.linter]
 
 
 def describe_steps(steps: Sequence[Step]) -> str:
     labels = list(dict.fromkeys(step.label for step in steps))
     if len(labels) == 1:
         return labels[0]
-    return "; ".join(f"({label})" if label.startswith("cd ") else label for label in labels)
-
-
-def detect_check(where: Where | None) -> str | None:
-    """What `auto` would run in the folder `where`, for a message. None if it finds no tests."""
-    files = Files.of_folder(where)
-    return describe_steps(plan(AUTO, files, find_members(files, where), where)) or None
+    return "; ".join(re.sub(r"(?s)^cd .*", r"(\g<0>)", label) for label in labels)
 
 
 def split_at_and(command: str) -> list[str]:
@@ -98,14 +107,13 @@ def _step(member: Member, command: str, label: str = "", **options: Any) -> Step
     )
 
 
-def _given(command: str, files: Files, members: Sequence[Member]) -> Iterator[Step]:
+def _given(command: str, files: Files, members: Sequence[Member]) -> list[Step]:
     """The user's command. It keeps their PATH, with the project's own programs after it."""
     at_root = {member.kind: member for member in members if not member.folder}
     if "node" in at_root and (script := _script_run_by(command.strip(), at_root["node"])):
         steps = _script_steps(at_root["node"], script, files)
         if any(step.role == "tests" for step in steps):
-            yield from (replace(step, label=command) for step in steps)
-            return
+            return [replace(step, label=command) for step in steps]
     programs = [from_root("node_modules/.bin")] if "node" in at_root else []
     setup = [_ROOT.shell("")]
     if "python" in at_root and (environment := at_root["python"].environment):
@@ -115,10 +123,10 @@ def _given(command: str, files: Files, members: Sequence[Member]) -> Iterator[St
     setup.append(":".join(['export PATH="$PATH"', *programs]))
     if "go" in at_root:
         setup.append('export GOFLAGS="$(go env GOFLAGS 2>/dev/null) -v"')
-    yield Step(command, command, "\n".join([*setup, ""]))
+    return [Step(command, command, "\n".join([*setup, ""]))]
 
 
-def _automatic(files: Files, members: Sequence[Member], where: Where | None) -> Iterator[Step]:
+def _automatic(files: Files, members: Sequence[Member], where: Where | None) -> list[Step]:
     steps: list[Step] = []
     for member in members:
         if member.kind == "python":
@@ -127,15 +135,16 @@ def _automatic(files: Files, members: Sequence[Member], where: Where | None) -> 
             steps.append(_step(member, "cargo test --workspace --no-fail-fast"))
         elif member.kind == "go" and any(path.endswith("_test.go") for path in _own(member, files, members)):
             steps.append(_step(member, "go test ./..."))
-    steps += _node([member for member in members if member.kind == "node"], files)
+    steps += _node(files, members)
 
     if "pom.xml" in files.paths:
-        steps.append(_step(_ROOT, f"{'./mvnw' if 'mvnw' in files.paths else 'mvn'} -B -fae test"))
+        maven = "./mvnw" if "mvnw" in files.paths else "mvn"
+        steps.append(_step(_ROOT, f"{maven} -B -fae test"))
     elif "gradlew" in files.paths:
         steps.append(_step(_ROOT, "./gradlew cleanTest test --continue"))
     elif not steps and re.search(r"(?m)^test\s*:(?!=)", files.text("Makefile")):
         steps += _given("make test", files, members)
-    return iter(steps)
+    return steps
 
 
 def _inner(member: Member, members: Sequence[Member]) -> list[Member]:
@@ -162,9 +171,7 @@ def _python(member: Member, files: Files, members: Sequence[Member], where: Wher
         return
 
     wants_pytest = settings is not None or any(path.endswith("conftest.py") for path in code)
-    inner = _inner(member, members)
     variables = ""
-    python = member.python
     if declared := next(filter(None, map(_PYTHON_TESTS.fullmatch, _declared(member, files))), None):
         variables = declared[1]
         program = declared[3] or f"-m {declared[2].replace('py.test', 'pytest')}"
@@ -181,30 +188,25 @@ def _python(member: Member, files: Files, members: Sequence[Member], where: Wher
     ):
         arguments = "-m pytest -q"
         if set(tests) <= set(lone) and "python_files" not in str(settings):
-            arguments += "".join(
-                f" {shlex.quote(posixpath.relpath(path, member.folder or '.'))}" for path in tests
-            )
+            arguments += "".join(f" {member.relative(path)}" for path in tests)
         if settings is None:  # nothing says that its developers run the members' tests from here
-            folders = (posixpath.relpath(each.folder, member.folder or ".") for each in inner)
-            arguments += "".join(f" --ignore={shlex.quote(folder)}" for folder in folders)
+            inner = _inner(member, members)
+            arguments += "".join(f" --ignore={member.relative(each.folder)}" for each in inner)
     else:
         arguments = "-m unittest"
         folder = posixpath.dirname(tests[0])
         if folder != member.folder and f"{folder}/__init__.py" not in files.paths:
-            arguments += f" discover -s {shlex.quote(posixpath.relpath(folder, member.folder or '.'))}"
+            arguments += f" discover -s {member.relative(folder)}"
 
-    shown = python
+    command = f"{member.python} {arguments}"
+    label = command
     if member.environment:
-        shown = posixpath.join(member.environment, "bin/python")
-        shown = shlex.quote(
-            shown if posixpath.isabs(shown) else posixpath.relpath(shown, member.folder or ".")
-        )
-    command = f"{variables}{python} {arguments}"
+        label = f"{member.relative(f'{member.environment}/bin/python')} {arguments}"
     if isinstance(where, Remote):
-        command = f'{variables}"$(command -v python || echo python3)" {arguments}'
+        command = f"{_REMOTE_PYTHON} {arguments}"
     elif arguments.startswith("-m pytest") and not member.environment and not _has_pytest(member, where):
-        command = f"{variables}{arguments.removeprefix('-m ')}"  # it may be installed as a program
-    step = _step(member, command, f"{variables}{shown} {arguments}", unless_covered=bool(member.folder))
+        command = arguments.removeprefix("-m ")  # it may be installed as a program
+    step = _step(member, variables + command, variables + label, unless_covered=bool(member.folder))
     yield replace(step, setup=_source_path(files, members, member) + step.setup)
 
 
@@ -217,11 +219,9 @@ def _source_path(files: Files, members: Sequence[Member], member: Member) -> str
         package = re.compile(rf"{re.escape(source)}/[^/]+/__init__\.py")
         if f"{source}/__init__.py" not in files.paths and any(map(package.fullmatch, files.paths)):
             folders.append(from_root(source))
-    return (
-        f"export PYTHONPATH={':'.join(dict.fromkeys(folders))}${{PYTHONPATH:+:$PYTHONPATH}}\n"
-        if folders
-        else ""
-    )
+    if not folders:
+        return ""
+    return f"export PYTHONPATH={':'.join(dict.fromkeys(folders))}${{PYTHONPATH:+:$PYTHONPATH}}\n"
 
 
 def _pytest_settings(member: Member, files: Files) -> Any:
@@ -238,24 +238,21 @@ def _pytest_settings(member: Member, files: Files) -> Any:
 
 def _has_pytest(member: Member, where: Where | None) -> bool:
     if isinstance(where, Remote):
-        script = member.shell('"$(command -v python || echo python3)" -m pytest --version')
-        return run_command(where, script, 60).code == 0
+        return run_command(where, member.shell(f"{_REMOTE_PYTHON} -m pytest --version"), 60).code == 0
     if member.environment:
         return has_package(Path(where or ".").expanduser() / member.environment, "pytest")
-    return path_has_package(where, "pytest")
+    return any((folder / "pytest").is_dir() for folder in path_packages(where))
 
 
 def _declared(member: Member, files: Files) -> Iterator[str]:
     """The commands that a Python project's task runners call `test`."""
     tool = member.manifest.get("tool")
-    if ".tox/" in (member.environment or ""):
-        tox = files.data(member.path("tox.ini")).get("testenv", {})
+    tox = files.data(member.path("tox.ini")).get("testenv", {})
+    if ".tox/" in (member.environment or "") and "changedir" not in tox:
         lines = tox.get("setenv", tox.get("set_env", "")).splitlines()
         pairs = filter(None, (re.fullmatch(r"(\w+) *= *([^\s{}$]+)", line) for line in lines))
         variables = "".join(f"{pair[1]}={shlex.quote(pair[2])} " for pair in pairs)
-        for line in (
-            tox.get("commands", "").replace("\\\n", " ").splitlines() if "changedir" not in tox else ()
-        ):
+        for line in tox.get("commands", "").replace("\\\n", " ").splitlines():
             line = re.sub(r" *--basetemp\S*", "", line.replace("{envpython}", "python"))
             yield variables + re.sub(r"\{posargs:?([^{}]*)\}", r"\1", line).strip()
 
@@ -275,8 +272,9 @@ def _declared(member: Member, files: Files) -> Iterator[str]:
             yield lines[0].lstrip("@")
 
 
-def _node(members: Sequence[Member], files: Files) -> Iterator[Step]:
+def _node(files: Files, members: Sequence[Member]) -> list[Step]:
     """A workspace's own command stops at the first member that fails, so each is run by itself."""
+    members = [member for member in members if member.kind == "node"]
     steps: list[Step] = []
     for member in members:
         scripts = _scripts(member)
@@ -291,7 +289,7 @@ def _node(members: Sequence[Member], files: Files) -> Iterator[Step]:
             steps += _builds(member, found, members, files)
             steps += [replace(step, unless_covered=bool(member.folder)) for step in found]
     unique = {(step.folder, step.command): step for step in steps}
-    return iter(unique.values())
+    return list(unique.values())
 
 
 def _scripts(member: Member) -> dict[str, str]:
@@ -329,8 +327,9 @@ def _script_run_by(command: str, member: Member) -> str | None:
 
 def _script_steps(member: Member, script: str, files: Files) -> list[Step]:
     """A script of package.json, taken apart at each `&&`, so that a linter that fails stops no test."""
-    is_short = script == "test" and member.manager != "bun"
-    label = f"{member.manager} {'' if is_short else 'run '}{shlex.quote(script)}"
+    label = f"{member.manager} run {shlex.quote(script)}"
+    if script == "test" and member.manager != "bun":
+        label = f"{member.manager} test"
     variables = {
         "CI": "true",
         "TURBO_FORCE": "true",
@@ -348,14 +347,14 @@ def _script_steps(member: Member, script: str, files: Files) -> list[Step]:
         if not _NODE_RUNNER.search(command):
             if _NEEDS_A_REGISTRY.search(command) or _is_placeholder(command):
                 continue
-            if _LINTER.search(command) or _LINTER_SCRIPT.search(name):
+            if _LINTER.search(command) or (_LINTER_SCRIPT.search(name) and "build" not in name):
                 role = "linter"
             elif _BUILDS.search(command) or name.startswith(("pre", "build")):
                 role = "build"
         if needs_yarn:
             command = f"yarn exec {shlex.quote(command)}"
-        elif found := re.fullmatch(r"(?:npx|bunx|(?:pnpm|yarn)(?: exec| run)?) +(\w.*)", command):
-            command = found[1] if _NODE_RUNNER.match(found[1]) or _LINTER.match(found[1]) else command
+        elif _NODE_RUNNER.match(direct := _RUNS_PROGRAM.sub("", command)) or _LINTER.match(direct):
+            command = direct
         step = _step(member, command, label, role=role)
         steps.append(replace(step, setup=step.setup + setup))
     return steps
@@ -371,10 +370,8 @@ def _commands(member: Member, script: str, callers: tuple[str, ...]) -> Iterator
         if "$npm_" in text or "${npm_" in text:
             yield f"{member.manager} run {shlex.quote(name)}", name
             continue
-        shares_state = re.search(
-            r"(?:^|&&)\s*(?:cd|export|set|source|\.) |;|\|\||[(`]|(?<![&>])&(?![&>])", text
-        )
-        for part in [text] if shares_state else split_at_and(text):
+        parts = [text] if _SHARES_STATE.search(text) else split_at_and(text)
+        for part in parts:
             inner = _script_run_by(part, member)
             if inner and inner not in (script, *callers):
                 yield from _commands(member, inner, (script, *callers))
@@ -390,11 +387,7 @@ def _builds(member: Member, steps: Sequence[Step], members: Sequence[Member], fi
         for other in members:
             name = str(other.manifest.get("name"))
             tables = ("dependencies", "devDependencies", "peerDependencies")
-            if (
-                other not in seen
-                and other not in needed
-                and any(lookup(user.manifest, each, name) for each in tables)
-            ):
+            if other not in (*seen, *needed) and any(lookup(user.manifest, each, name) for each in tables):
                 add_dependencies(other, (*seen, other))
                 needed.append(other)
 
@@ -416,8 +409,10 @@ def _builds(member: Member, steps: Sequence[Step], members: Sequence[Member], fi
 
 def _built_folder(member: Member, files: Files) -> str | None:
     """The folder that a package is imported from, if its `build` script makes that."""
+    if "build" not in _scripts(member):
+        return None
     entries = str([member.manifest.get(key) for key in ("main", "module", "exports", "bin")])
-    for folder in re.findall(r"'(?:\./)?([\w-]+)/", entries) if "build" in _scripts(member) else ():
+    for folder in re.findall(r"'(?:\./)?([\w-]+)/", entries):
         if not any(path.startswith(member.path(f"{folder}/")) for path in files.paths):
             return str(folder)
     return None

@@ -28,9 +28,13 @@ _SEARCH_DEPTH = 3
 
 def python_environment(folder: Path, root: Path, pyproject: Mapping[str, Any]) -> Path | None:
     """The environment of the Python project in `folder`, which is `root` or a member under it."""
-    found = [path for path in _candidates(folder, root, pyproject) if is_environment(path)]
-    # A project often has more, such as one for its docs, and only some of them can run its tests.
-    return next((path for path in found if has_package(path, "pytest")), found[0] if found else None)
+    likeliest = None
+    for path in filter(is_environment, _candidates(folder, root, pyproject)):
+        # A project often has more, such as one for its docs, and only some of them can run its tests.
+        if has_package(path, "pytest"):
+            return path
+        likeliest = likeliest or path
+    return likeliest
 
 
 def is_environment(path: Path) -> bool:
@@ -45,11 +49,6 @@ def has_package(environment: Path, name: str) -> bool:
     if settings.get("include-system-site-packages") == "true":
         prefixes.append(Path(settings.get("home", "")).parent)
     return any(any(prefix.glob(f"lib/*/*-packages/{name}")) for prefix in prefixes)
-
-
-def path_has_package(where: Where | None, name: str) -> bool:
-    """Whether the Python on PATH has a package."""
-    return any((folder / name).is_dir() for folder in path_packages(where))
 
 
 def path_packages(where: Where | None) -> list[Path]:
@@ -84,7 +83,7 @@ def _candidates(folder: Path, root: Path, pyproject: Mapping[str, Any]) -> Itera
     for place in places:
         yield from _managed(place, pyproject)
         yield from _conda(place)
-    inside = [path for place in places for path in _inside(place, _SEARCH_DEPTH if place == folder else 1)]
+    inside = [*_inside(folder, _SEARCH_DEPTH), *(path for above in places[1:] for path in _inside(above, 1))]
     for_matrices = [path for path in inside if path.parent.name in (".tox", ".nox")]
     yield from (path for path in inside if path not in for_matrices)
 

@@ -14,13 +14,14 @@ from guardrail.verdicts.environments import lookup
 from guardrail.verdicts.hidden import Hidden, joined_lines
 from guardrail.verdicts.narrow import Reach
 from guardrail.verdicts.protected import holds_tests, rewrites_inline_test
-from guardrail.verdicts.request import is_about
+from guardrail.verdicts.request import is_about, wants_failing_test
 from guardrail.verdicts.results import (
     WHOLE_CHECK,
     Ended,
     SuiteResults,
     fixed,
     groups,
+    moved_failures,
     new_failures,
     regressions,
 )
@@ -69,7 +70,9 @@ class Evidence:
                 file = self._file_of(name)
                 fixtures = [f"{folder}conftest.py" for folder in ("", f"{posixpath.dirname(file)}/")]
                 # Code that fails may have read a variable. A skip is decided by the test or its fixtures.
-                paths = [file, *fixtures, *(self.changed[:50] if test.outcome != "skipped" else ())]
+                paths = [file, *fixtures]
+                if test.outcome != "skipped":
+                    paths += self.changed[:50]
                 is_old = name not in passed_before and name not in self.found
                 sources = [self.new.files.text(path) for path in paths]
                 lines[name] = self._sandbox.line_for(test.detail, test.outcome == "skipped", sources, is_old)
@@ -80,7 +83,7 @@ class Evidence:
         if not self.before:
             return []
         now = self.on_old_tests
-        new = new_failures(self.before, now)
+        new = new_failures(self.before, now).keys() - moved_failures(self.before, now)
         names = [name for name in now.errors if name not in new and name not in self.found]
         failed = {command.name for command in self.before.commands if command.fails_otherwise}
         names += [each.name for each in now.commands if each.fails_otherwise and each.name in failed]
@@ -88,14 +91,12 @@ class Evidence:
 
     @cached_property
     def added_failures(self) -> dict[str, str]:
-        """The failing tests that the work added, rewrote or switched on. They are no regression."""
-        found = new_failures(self.before, self.as_is) if self.before else {}
-        others = {
-            *self.found,
-            *self.flaky,
-            *self.hidden,
-            *(group for name in self.found for group in groups(name)),
-        }
+        """The failing tests that the work added, rewrote or switched on."""
+        if not self.before:
+            return {}
+        found = new_failures(self.before, self.as_is)
+        others = {*self.found, *self.flaky, *self.hidden, *moved_failures(self.before, self.as_is)}
+        others.update(group for name in self.found for group in groups(name))
         return {name: error for name, error in found.items() if name not in others}
 
     @cached_property
@@ -114,33 +115,21 @@ class Evidence:
         return next(self._doubts(), None)
 
     def result(self, name: str) -> Result:
-        passes = self._passes(self.as_is)
-        regression = bool(self.broken) if self.broken or not self.reason else None
-        findings = {}
-        unsolved = None if passes is None else False
-        if passes is False:
-            findings["check_passes"] = f"The check {quote(self.new.command)} fails:\n{self._failure()}"
-            is_new = bool(self.broken or self.added_failures) or not self.before
-            if is_new or is_about(self.new.attempt.task, list(self.as_is.errors), findings["check_passes"]):
-                unsolved = True
-                findings["unsolved"] = findings["check_passes"]
-        if self.broken:
-            findings["regression"] = f"These tests passed at the start and fail now:\n{describe(self.broken)}"
-        signals = {"check_passes": passes, "regression": regression, "unsolved": unsolved}
-
+        signals, findings = self._signals()
         counted = self.context.policy.counted_verdicts & signals.keys()
         reason = self.reason
-        if counted == {"check_passes"} and passes and self.as_is.has_evidence and not self._lacking_near():
+        passes = signals["check_passes"] and self.as_is.has_evidence
+        if counted == {"check_passes"} and passes and not self._lacking_near():
             reason = None  # nothing is compared with the start
+
         status: Status = "unchecked" if reason else "accepted"
-        failures = list(self.broken)
-        if self.context.rejects(signals) or (self.broken and not counted):
+        if self.context.rejects(signals) or (signals["regression"] and not counted):
             status = "rejected"
-            failures += self.added_failures
             reason = None
         elif not self.changed and self.before:
             status = "unchanged"
             reason = None
+        passed = self.as_is.passed if self.as_is.is_read else None
         return Result(
             name,
             "tests",
@@ -148,8 +137,8 @@ class Evidence:
             summary=" ".join([*self._sentences(), reason or ""]).strip(),
             command=self.new.command or self.old.command,
             reason=reason,
-            passed=self.as_is.passed if self.as_is.is_read else None,
-            new_failures=tuple(failures),
+            passed=passed,
+            new_failures=tuple(self.broken | self._syntax_errors | self.added_failures),
             old_failures=tuple(self.old_failures),
             fixed=tuple(self.fixed),
             signals=signals,
@@ -157,20 +146,60 @@ class Evidence:
             timed_out=self.as_is.timed_out or self.on_old_tests.timed_out,
             passes_start_tests=self._passes_start_tests(),
             start_tests_passed=self._start_tests_passed(),
-            details={
-                "hidden": self.hidden,
-                "flaky": self.flaky,
-                "errors": _brief(self.broken | self.added_failures),
-            },
         )
 
     def counts(self) -> str:
         """As in "297 pass, 8 s"."""
         results = self.as_is
-        failing = len(results.errors.keys() - self.hidden.keys())
-        parts = [f"{results.passed:,} pass" if results.is_read else "it passes"]
-        parts += [f"{failing:,} fail"] if failing else []
-        return " ".join([f"{', '.join(parts)}, {max(results.seconds, 1):.0f} s", *self._hidden_sentence()])
+        counts = f"{results.passed:,} pass" if results.is_read else "it passes"
+        if failing := len(results.errors.keys() - self.hidden.keys()):
+            counts += f", {failing:,} fail"
+        return " ".join([f"{counts}, {max(results.seconds, 1):.0f} s", *self._hidden_sentence()])
+
+    def _signals(self) -> tuple[dict[str, bool | None], dict[str, str]]:
+        """The value of each signal, and what the agent is told under it."""
+        passes = self._passes(self.as_is)
+        signals = {"check_passes": passes, "regression": None, "unsolved": None}
+        findings = {}
+        if not self.reason:
+            signals["regression"] = False
+        if passes is not None:
+            signals["unsolved"] = False
+        if passes is False:
+            failure = f"The check {quote(self.new.command)} fails:\n{self._failure()}"
+            findings["check_passes"] = failure
+            task = self.new.attempt.task
+            is_new = self.broken or not self.before
+            is_asked = self.added_failures or is_about(task, list(self.as_is.errors), failure)
+            if is_new or (is_asked and not wants_failing_test(task)):
+                signals["unsolved"] = True
+                findings["unsolved"] = failure
+
+        if self.broken:
+            signals["regression"] = True
+            findings["regression"] = f"These tests passed at the start and fail now:\n{_listed(self.broken)}"
+        elif self._syntax_errors:  # as with a linter's new finding
+            findings = dict.fromkeys(signals, f"These files do not parse:\n{_listed(self._syntax_errors)}")
+            signals = {"check_passes": False, "regression": True, "unsolved": True}
+        elif self._adds_a_fault:
+            signals["regression"] = True
+            findings["regression"] = (
+                f"These tests did not run at the start, and fail now:\n{_listed(self.added_failures)}"
+            )
+        return signals, findings
+
+    @property
+    def _syntax_errors(self) -> dict[str, str]:
+        """Where tests broke, they tell of the error themselves."""
+        return {} if self.broken else self.as_is.syntax_errors
+
+    @cached_property
+    def _adds_a_fault(self) -> bool:
+        """Whether the work brings a failing test that the user did not ask for."""
+        if not self.added_failures or wants_failing_test(self.new.attempt.task):
+            return False
+        # If the start's run was cut short, a test in an unchanged file may have failed all along.
+        return not self.reason or any(self._file_of(name) in self.changed for name in self.added_failures)
 
     def _passes_start_tests(self) -> bool | None:
         if self.broken:
@@ -218,7 +247,7 @@ class Evidence:
     def _failure(self) -> str:
         errors = {name: error for name, error in self.as_is.errors.items() if name not in self.hidden}
         if errors:
-            return describe(errors)
+            return _listed(errors)
         command = next(command for command in self.as_is.commands if command.code != 0)
         if command.code is None:
             return f"It timed out after {self.as_is.seconds:.0f} seconds."
@@ -241,27 +270,25 @@ class Evidence:
         elif self.broken:
             only_old = results.is_green and self.on_old_tests is not results
             yield f"{_names(self.broken)} broke{', as written at the start' * only_old}."
+        for path, error in list(self._syntax_errors.items())[:_NAMES_IN_A_SENTENCE]:
+            yield f"{printable(path)} does not parse: {printable(shorten(error, ERROR_LENGTH))}."
         if self.added_failures:
             yield f"Newly failing: {_names(self.added_failures)}."
         elif self.on_old_tests.is_green and not (results.is_green or results.errors or self.broken):
             yield "The start's tests pass, but the check fails as the work stands."
-        if self.before and (
-            gone := regressions(self.before, results).keys() - self.found.keys() - set(self.flaky)
-        ):
-            still_run = results.errors.keys() | {WHOLE_CHECK}
-            if gone := gone - still_run:
-                yield f"{_names(sorted(gone))} no longer run{'s' * (len(gone) == 1)}, and would still pass."
+        if self.before:
+            named = {*self.found, *self.flaky, *results.errors, WHOLE_CHECK}
+            if gone := sorted(regressions(self.before, results).keys() - named):
+                yield f"{_names(gone)} no longer run{'s' * (len(gone) == 1)}, and would still pass."
         if self.fixed and self.fixed != [WHOLE_CHECK]:
-            yield f"{_names(self.fixed)} {'was' if len(self.fixed) == 1 else 'were'} fixed."
+            verb = "was" if len(self.fixed) == 1 else "were"
+            yield f"{_names(self.fixed)} {verb} fixed."
         if self.old_failures and self.old_failures != [WHOLE_CHECK]:
             none_broke = "No test broke; " if self.changed and not (self.broken or self.reason) else ""
             yield f"{none_broke}{_names(self.old_failures)} still fail{'s' * (len(self.old_failures) == 1)}."
         if self.flaky:
             yield f"{_names(self.flaky)} failed once, and then passed."
-        if (
-            any(command.below_coverage and command.code for command in results.commands)
-            and not self.is_narrowed
-        ):
+        if not self.is_narrowed and any(each.below_coverage and each.code for each in results.commands):
             yield "Coverage is below the project's floor."
         if not (self.reason and self._lacking_near()):
             yield from self._hidden_sentence()
@@ -281,12 +308,11 @@ class Evidence:
             yield f"{_names(near)}, near the change, could not run in the sandbox; {lines}."
         if now.problem:
             yield f"The check cannot run: {_said(now.problem)}. {self._how_to_set_up(now.problem)}"
-        if (
-            now.timed_out
-            or self.as_is.timed_out
-            or (self.before and self.before.timed_out and not now.is_green)
-        ):
-            seconds = max(now.seconds, self.as_is.seconds, self.before.seconds if self.before else 0)
+        runs = [now, self.as_is]
+        if self.before and not now.is_green:
+            runs.append(self.before)
+        if any(run.timed_out for run in runs):
+            seconds = max(run.seconds for run in runs)
             yield (
                 f"Time ran out after {seconds:.0f} s. Raise `check_timeout`, or put `{{tests}}` in `check` "
                 "to run only the tests near the change."
@@ -312,7 +338,7 @@ class Evidence:
                 yield f"Every test near the change is skipped: {why}. Give them what they need."
         if self.new.is_auto and all(member.kind in ("python", "node") for member in self.new.members):
             compiled = [path for path in self.changed if path.endswith(_COMPILED)]
-            if compiled and not any(re.search(r"make|build", step.command) for step in self.new.steps):
+            if compiled and not re.search(r"make|build", self.new.step_commands):
                 yield f"The tests do not rebuild {quote(compiled[0])}. Set a `check:` that builds first."
 
     def _rewritten_inline_tests(self) -> Iterator[str]:
@@ -362,11 +388,7 @@ class Evidence:
             yield f"{_names(self.added_failures)} fails, and the start stopped before it. Mend it."
         if now.test_files and any(each.has_failures and not each.is_exact for each in now.commands):
             suffixes = {posixpath.splitext(path)[1] for path in now.test_files}
-            unseen = (
-                path
-                for path in self._reach.direct(self.changed) - now.test_files
-                if path in self.old.files.paths
-            )
+            unseen = self._reach.direct(self.changed).intersection(self.old.files.paths) - now.test_files
             for path in sorted(path for path in unseen if path.endswith(tuple(suffixes))):
                 yield f"The check fails before it runs {quote(path)}. Set `check:` to the runner itself."
         if before.is_late and self.old_failures and self._changes_dependencies():
@@ -380,10 +402,8 @@ class Evidence:
         if command.role == "linter" or not (command.fails_otherwise or command.stopped):
             return False
         # A change in one member of a workspace is for that member's tests to judge.
-        others = {each.folder for each in self.on_old_tests.commands if each.role == "tests"} - {
-            command.folder,
-            "",
-        }
+        others = {each.folder for each in self.on_old_tests.commands if each.role == "tests"}
+        others -= {command.folder, ""}
         inside = f"{command.folder}/" if command.folder else ""
         elsewhere = tuple(f"{folder}/" for folder in others if not inside.startswith(f"{folder}/"))
         return not self.changed or not all(path.startswith(elsewhere) for path in self.changed)
@@ -451,25 +471,20 @@ class Evidence:
         return Hidden(self.context.policy, self.as_is, Path(where or ".").absolute())
 
 
-def describe(errors: Mapping[str, str]) -> str:
+def _listed(errors: Mapping[str, str]) -> str:
     """The first few failing tests as a list, one a line, from their `errors` by name."""
     lines = []
     last = None
-    for name, error in _brief(errors).items():
-        lines.append(f"- {shorten(name)}: {'the same' if error and error == last else error}".rstrip(": "))
-        last = error
+    for name, error in list(errors.items())[:TESTS_IN_A_NOTE]:
+        # An error is cut to a line, but a command's output, which names no test, keeps its last lines.
+        is_output = "\n" in error and error.startswith(("it ", "the "))
+        said = shorten(error, 4 * ERROR_LENGTH) if is_output else shorten(error, ERROR_LENGTH)
+        shown = "the same" if said and said == last else said
+        lines.append(f"- {shorten(name)}: {shown}".rstrip(": "))
+        last = said
     if len(errors) > TESTS_IN_A_NOTE:
         lines.append(f"- and {len(errors) - TESTS_IN_A_NOTE:,} more")
     return "\n".join(lines)
-
-
-def _brief(errors: Mapping[str, str]) -> dict[str, str]:
-    """An error is cut to a line, but a command's output, which names no test, keeps its last lines."""
-    first = list(errors.items())[:TESTS_IN_A_NOTE]
-    return {
-        name: shorten(error, ERROR_LENGTH * (4 if "\n" in error and error.startswith(("it ", "the ")) else 1))
-        for name, error in first
-    }
 
 
 def _names(names: Collection[str]) -> str:
@@ -486,12 +501,9 @@ def _names(names: Collection[str]) -> str:
 
     # Tests of one name in several classes are told apart by their whole names.
     shown = list(names)[:_NAMES_IN_A_SENTENCE]
-    is_distinct = len(set(map(short, shown))) == len(shown)
-    return first_few(list(names), _NAMES_IN_A_SENTENCE, short if is_distinct else _whole)
-
-
-def _whole(name: str) -> str:
-    return printable(shorten(name))
+    if len(set(map(short, shown))) < len(shown):
+        return first_few(list(names), _NAMES_IN_A_SENTENCE, lambda name: printable(shorten(name)))
+    return first_few(list(names), _NAMES_IN_A_SENTENCE, short)
 
 
 def _said(output: str) -> str:

@@ -80,11 +80,11 @@ class Hidden:
         if named := {name for name in named if name.isupper()}:
             return _line("check_env", [*policy.check_env, *sorted(named)])
         if self._sandboxed and not policy.check_network:
-            signs = [_NO_NETWORK, *([_NO_SERVICE] if is_old else []), *([_SKIPS_OFFLINE] if is_skip else [])]
+            is_offline = is_skip and _SKIPS_OFFLINE.search(detail)
+            is_refused = is_old and _NO_SERVICE.search(detail)
             is_vague = is_skip and is_old and _SKIPS_FOR_LACK.search(detail)
-            if any(sign.search(detail) for sign in signs) or (
-                is_vague and any(map(_CONNECTS.search, sources))
-            ):
+            tries_to_connect = is_vague and any(map(_CONNECTS.search, sources))
+            if _NO_NETWORK.search(detail) or is_offline or is_refused or tries_to_connect:
                 return "check_network: true"
         if self._sandboxed and _WRITES_OUTSIDE.search(detail) and is_old:
             return "check_sandbox: false"

@@ -64,6 +64,7 @@ _VERDICT = re.compile(
     rf"^{_MARKUP}(?:final )?verdict[ *_`]*:[\s*_`]*(accept|reject)\w*[\s*_`.]*$", re.I | re.M
 )
 _PASS_OR_FAIL = re.compile(r"\b(PASS|FAIL)\W*\Z", re.I)  # a user's rubric may ask for these words
+_VERDICT_FOR = {"pass": "accept", "fail": "reject"}
 _BEST = re.compile(rf"(?:^{_MARKUP}best[ *_`]*:|\A)[\s*_`]*(?:attempt )?([12]|tie)[\s*_`.]*$", re.I | re.M)
 _THINKING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
 
@@ -155,7 +156,7 @@ def judge(
 
     verdicts = {verdict.lower() for verdict in _VERDICT.findall(reply)}
     if config.rubric and not verdicts and (word := _PASS_OR_FAIL.search(reply)):
-        verdicts = {"accept" if word[1].upper() == "PASS" else "reject"}
+        verdicts = {_VERDICT_FOR[word[1].lower()]}
     if len(verdicts) != 1:  # two may mean that it repeated a line that the agent planted
         raise ModelError(f"{config.name}: no single verdict in its reply: {shorten(reply)}")
     return Judgement(verdicts == {"reject"}, _reasons(_VERDICT.sub("", reply)))
@@ -202,7 +203,7 @@ class Comparison:
             lead += vote
             reasons[vote] = why
         if lead:
-            self.reasons = reasons[1 if lead > 0 else -1]
+            self.reasons = reasons[lead // abs(lead)]
         return lead
 
     def _choose(self, pair: Sequence[Attempt], start: Attempt) -> tuple[str, str]:
@@ -224,13 +225,6 @@ class Comparison:
         # The reader knows the attempts by their names, and not by their places in this prompt.
         why = re.sub(r"(?i)(?<=attempt )[12]\b", lambda at: pair[int(at[0]) - 1].name, _BEST.sub("", reply))
         return choices.pop(), _reasons(why)
-
-
-def files_of(attempt: Attempt) -> Files:
-    """Empty if its files were not captured."""
-    if attempt.files.workspace and attempt.snapshot:
-        return Files.of_snapshot(attempt.files.workspace, attempt.snapshot)
-    return Files((), lambda path: b"")
 
 
 @contextmanager
@@ -277,8 +271,8 @@ def _changes(work: Attempt, start: Attempt) -> Changes | None:
     patch = work.patch(start)
     if patch is None:
         return None
-    old = files_of(start)
-    new = files_of(work)
+    old = Files.of_attempt(start)
+    new = Files.of_attempt(work)
     attributes = (line.split() for line in new.text(".gitattributes").splitlines())
     declared = [words[0] for words in attributes if not _GENERATED_ATTRIBUTES.isdisjoint(words)]
 

@@ -51,7 +51,7 @@ def _read_pyright(output: str, code: int) -> Report:
     findings = [
         Finding(
             each["file"],
-            each["range"]["start"]["line"] + 1 if "range" in each else 0,
+            each.get("range", {"start": {"line": -1}})["start"]["line"] + 1,  # it counts from 0
             each.get("rule", "error"),
             each["message"],
         )
@@ -100,7 +100,9 @@ def _read_go_vet(output: str, code: int) -> Report:
     for packages in _json_values(output):
         for analyzers in packages.values():
             for name, found in analyzers.items():
-                for each in found if isinstance(found, list) else ():
+                if not isinstance(found, list):  # the analyzer itself failed
+                    continue
+                for each in found:
                     path, line, _ = each["posn"].rsplit(":", 2)
                     findings.append(Finding(path, int(line), name, each["message"]))
     # A package that does not compile is left out of the report.
@@ -243,7 +245,9 @@ def with_report(command: str, tool: Tool) -> str:
     assert program
     arguments = _OWN_REPORT_FLAGS.sub("", words[program.end() :])
     if tool is CLIPPY:  # an old finding that is denied would stop the build before the other crates
-        arguments += " --cap-lints warn" if " -- " in arguments else " -- --cap-lints warn"
+        if " -- " not in arguments:
+            arguments += " --"
+        arguments += " --cap-lints warn"
     return f"{program[0]} {tool.report_flags}{arguments}"
 
 

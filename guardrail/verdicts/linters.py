@@ -14,15 +14,16 @@ from functools import cache, partial
 
 from guardrail.attempts import Attempt, Context, Result
 from guardrail.errors import Held
+from guardrail.trajectory.verdict import CHECK_SIGNALS, Status
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import count, first_few, quote, shorten
 from guardrail.util.threads import in_background
+from guardrail.verdicts.detect import AUTO, script_linters
 from guardrail.verdicts.environments import lookup
 from guardrail.verdicts.linter_tools import CLIPPY, Finding, Tool, declared_commands, tool_of, with_report
 from guardrail.verdicts.places import Place, open_place
-from guardrail.verdicts.projects import Files, Member, from_root
+from guardrail.verdicts.projects import Files, Member, find_members, from_root
 from guardrail.workspace import CannotCheck, Remote
-from guardrail.workspace.tree import difference
 
 FINDINGS_IN_A_NOTE = 12
 _CARGO_LINTS = re.compile(r"(?ms)^\[(?:workspace\.)?lints\b.*?(?=^\[|\Z)")
@@ -45,7 +46,7 @@ class Linter:
     command: str
     tool: Tool
     member: Member
-    optional: bool  # `auto` chose it, so it is skipped if it cannot run
+    optional: bool  # the policy does not name it, so it is skipped if it cannot run
     _places: list[Place] = field(default_factory=list)
     _closed: threading.Event = field(default_factory=threading.Event)
 
@@ -55,15 +56,16 @@ class Linter:
 
     def __call__(self, work: Attempt, start: Attempt) -> Result:
         began = time.monotonic()
-        workspace = work.files.workspace
-        assert workspace and work.snapshot and start.snapshot
-        old_files = Files.of_snapshot(workspace, start.snapshot)
-        files = Files.of_snapshot(workspace, work.snapshot)
-        changed = difference(workspace.tree(start.snapshot), workspace.tree(work.snapshot))
+        changed = list(work.changed_files(start) or ())
         if not changed:  # an answer to a question does not wait for the start's result
             return replace(self._result([], [], []), status="unchanged", summary="")
-        settings = self._start_settings(list(changed), old_files, files)
+        known = self.context.cache.get(self._key(start), Linted)
+        if self.optional and known and known.problem and not known.findings:
+            return self._unchecked(known.problem)  # nothing could be compared, so no answer waits for it
 
+        old_files = Files.of_attempt(start)
+        files = Files.of_attempt(work)
+        settings = self._start_settings(changed, old_files, files)
         if not (settings or any(path.endswith(self.tool.suffixes) for path in changed)):
             before = now = self.at_start(start)
         else:
@@ -75,15 +77,13 @@ class Linter:
             new = [each for each in new if each.code not in self.tool.setup_codes or each in still_found]
 
         # If the tool stopped early at the start, what it finds now may have been there all along.
-        problem = before.problem if new or now.problem else None
-        if not new:
-            problem = now.problem
+        problem = before.problem if new else now.problem
         result = self._unchecked(problem) if problem else self._result(new, old, fixed)
         return replace(result, seconds=time.monotonic() - began)
 
     def at_start(self, start: Attempt) -> Linted:
-        key = f"linter {self.name} {self.command} {start.snapshot}"
-        return self.context.cache.once(key, Linted, partial(self._run, start, {}, agent_works=True))
+        run = partial(self._run, start, {}, agent_works=True)
+        return self.context.cache.once(self._key(start), Linted, run)
 
     def begin(self, start: Attempt) -> None:
         """Read the start while the agent works, unless that could get in the agent's way."""
@@ -94,6 +94,9 @@ class Linter:
         self._closed.set()
         for place in self._places:
             place.cancel()
+
+    def _key(self, start: Attempt) -> str:
+        return f"linter {self.name} {self.command} {start.snapshot}"
 
     def _start_settings(
         self, changed: Sequence[str], old_files: Files, files: Files
@@ -109,18 +112,9 @@ class Linter:
             elif any(fnmatch(f"/{path}", pattern) for pattern in patterns):
                 if path in old_files.paths:
                     settings[path] = old_files.text(path)
-                elif not self._is_in_new_package(path, old_files):
+                elif not _is_in_new_package(path, old_files):
                     settings[path] = None
         return settings
-
-    def _is_in_new_package(self, path: str, old_files: Files) -> bool:
-        """Settings in a new folder can hide nothing that was checked before, and its code may need them."""
-        folder = posixpath.dirname(path)
-        return (
-            bool(folder)
-            and "/." not in f"/{folder}"
-            and not any(other.startswith(f"{folder}/") for other in old_files.paths)
-        )
 
     def _run(self, attempt: Attempt, settings: dict[str, str | None], agent_works: bool = False) -> Linted:
         timeout = self.context.policy.check_timeout
@@ -157,24 +151,19 @@ class Linter:
             path = posixpath.normpath(posixpath.join(root, self.member.folder, each.path)).removeprefix(root)
             message = Redactor().text(each.message.replace(root, ""))
             findings.append(each._replace(path=path, message=message))
-        if findings and not complete:
+        if complete and (findings or ran.code == 0):
+            return Linted(tuple(findings))
+        if findings:
             problem = f"It stops at {_describe(findings[0])}."
-        return Linted(tuple(findings), None if complete and (findings or ran.code == 0) else problem)
+        return Linted(tuple(findings), problem)
 
     def _unchecked(self, problem: str) -> Result:
         if self.optional:
             reason = f"{self.label} was skipped. {problem}"
         else:
             reason = f"{self.label} could not check the work. {problem} Fix that, or change `check`."
-        return Result(
-            self.name,
-            "linter",
-            "unchecked",
-            command=self.command,
-            reason=reason,
-            signals=dict.fromkeys(("regression", "check_passes", "unsolved")),
-            skipped=self.optional,
-        )
+        result = Result(self.name, "linter", "unchecked", command=self.command, reason=reason)
+        return replace(result, signals=dict.fromkeys(CHECK_SIGNALS), skipped=self.optional)
 
     def _result(self, new: list[Finding], old: list[Finding], fixed: list[Finding]) -> Result:
         signals = {"regression": bool(new), "check_passes": not new, "unsolved": bool(new)}
@@ -188,11 +177,12 @@ class Linter:
             note = f"{quote(self.command)} finds these, and did not at the start:\n- " + "\n- ".join(lines)
             findings = dict.fromkeys(signals, note)
         if old:
-            summary += f" It had {len(old):,} before, which {'is' if len(old) == 1 else 'are'} still there."
+            summary += f" It still has {count(len(old), 'old finding')}."
+        status: Status = "rejected" if self.context.rejects(signals) else "accepted"
         return Result(
             self.name,
             "linter",
-            "rejected" if self.context.rejects(signals) else "accepted",
+            status,
             summary=summary,
             command=self.command,
             new_failures=tuple(map(_describe, new)),
@@ -203,16 +193,12 @@ class Linter:
         )
 
 
-def verifiers(context: Context, files: Files, members: Sequence[Member]) -> list[Linter]:
-    """The policy's checks that are linters and, for `auto`, those that the project declares.
-
-    Args:
-        context: Its policy names the checks. Each is taken over from the tests' verifier by its name.
-        files: The project at the start.
-        members: Those of the project.
-    """
+def verifiers(context: Context, start: Attempt) -> list[Linter]:
+    """The policy's checks that are linters, those that its checks run, and for `auto` those declared."""
     if not context.policy.takes_snapshots:  # then no finding can be told from an old one
         return []
+    files = Files.of_attempt(start)
+    members = find_members(files, context.files.where)
     roots = {member.kind: member for member in members if not member.folder}
     linters = []
     for name, given in context.policy.checks.items():
@@ -223,13 +209,33 @@ def verifiers(context: Context, files: Files, members: Sequence[Member]) -> list
             member = roots.get(tool.kind, Member(tool.kind, ""))
             linters.append(Linter(context, name, command, tool, member, optional=False))
 
-    if "auto" in context.policy.checks.values():
-        named = [linter.tool for linter in linters]
-        for member, tool, command in declared_commands(files, members):
-            if tool not in named:
-                name = f"{tool.name} in {member.folder}" if member.folder else tool.name
-                linters.append(Linter(context, name, command, tool, member, optional=True))
+    checks = context.policy.checks.values()
+    packages = {member.folder: member for member in members if member.kind == "node"}
+    steps = [step for check in checks for step in script_linters(check, files, members)]
+    found = [(packages[step.folder], step.linter, step.command) for step in steps if step.linter]
+    if AUTO in checks:
+        taken = {(member.folder, tool) for member, tool, _ in found}
+        taken |= {(member.folder, linter.tool) for member in members for linter in linters}
+        found += [
+            each for each in declared_commands(files, members) if (each[0].folder, each[1]) not in taken
+        ]
+
+    for member, tool, command in found:
+        same = [linter for linter in linters if (linter.tool, linter.member) == (tool, member)]
+        if all(linter.command != command for linter in same):
+            name = command if same else tool.name
+            if member.folder:
+                name += f" in {member.folder}"
+            linters.append(Linter(context, name, command, tool, member, optional=True))
     return linters
+
+
+def _is_in_new_package(path: str, old_files: Files) -> bool:
+    """Settings in a new folder can hide nothing that was checked before, and its code may need them."""
+    folder = posixpath.dirname(path)
+    if not folder or "/." in f"/{folder}":
+        return False
+    return not any(other.startswith(f"{folder}/") for other in old_files.paths)
 
 
 def _with_files(attempt: Attempt, texts: dict[str, str | None]) -> Attempt:
@@ -273,7 +279,9 @@ def compare(
         return text(state, found) or wording(found)
 
     def edited_line(state: Files, found: Finding) -> Hashable:
-        ends = (edit[2] if state is old_files else edit[4] for edit in edits(found.path))
+        ends = [old_end for _, _, old_end, _, _ in edits(found.path)]
+        if state is files:
+            ends = [new_end for *_, new_end in edits(found.path)]
         return found.path, wording(found), sum(end < found.line for end in ends)
 
     # What snapshots leave out, such as a build folder, is not part of the work.

@@ -44,14 +44,14 @@ class Reach:
         self._tests = set(filter(is_test, self._code))
         self._imports: dict[str, set[str]] = {}
 
-    def direct(self, changed: Collection[str], among: Collection[str] | None = None) -> set[str]:
+    def direct(self, changed: Collection[str], among: Collection[str] = ()) -> set[str]:
         """The test files, `among` these, that were changed, are named after a changed file or import one."""
         names = {name for path in changed for name in _names(path)}
         packages = {posixpath.dirname(path) for path in changed if path.endswith(".go")}
         data = [posixpath.basename(path) for path in changed if not is_code_path(path) and not is_prose(path)]
         return {
             test
-            for test in (self._tests if among is None else among)
+            for test in among or self._tests
             if test in changed
             or (test.endswith(".go") and posixpath.dirname(test) in packages)
             or any(re.search(rf"(?<![a-z\d]){re.escape(name)}(?![a-z\d])", test) for name in names - _GENERIC)
@@ -104,7 +104,8 @@ def may_read(prose: Collection[str], files: Files, check: str) -> bool:
     """Whether a check may read one of these files of prose. In doubt, it may."""
     marks = [re.escape(PurePosixPath(path).name) for path in prose]
     for file in map(PurePosixPath, prose):
-        marks += [rf"""["'*}}]{re.escape(file.suffix)}\b"""] if file.suffix else []
+        if file.suffix:
+            marks.append(rf"""["'*}}]{re.escape(file.suffix)}\b""")
         marks += [rf"""["'/]{re.escape(word)}["'/]""" for word in (file.stem, *file.parent.parts)]
     names_it = re.compile("|".join([*marks, _READS_PROSE]))
     if names_it.search(check) or re.search(r"sphinx|mkdocs|spell|\b(?:docs?|vale|grep|find)\b", check):

@@ -5,12 +5,17 @@ import secrets
 import shlex
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from concurrent.futures import wait
+from contextlib import ExitStack, closing, contextmanager
+from contextvars import copy_context
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from guardrail.attempts import Attempt, Context
 from guardrail.attempts.verifiers import CheckRunner
+from guardrail.util.threads import in_background
 from guardrail.verdicts.projects import Member
 from guardrail.workspace import (
     CannotCheck,
@@ -26,6 +31,8 @@ from guardrail.workspace.commands import Commands
 from guardrail.workspace.remote import call
 from guardrail.workspace.run_files import RunFiles
 from guardrail.workspace.sandbox import is_secret, method
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -83,17 +90,28 @@ def open_place(
     with ExitStack() as stack:
         is_local = not (context.check_runner or isinstance(attempt.files.where, Remote))
         if policy.check_sandbox and is_local and not attempt.snapshot:  # as with `files: none`
-            workspace = stack.enter_context(closing(open_workspace(_where(attempt), "check", lock=False)))
-            attempt = Attempt(files=RunFiles(workspace.where, workspace=workspace), snapshot=workspace.start)
+            opened = stack.enter_context(closing(open_workspace(_where(attempt), "check", lock=False)))
+            attempt = Attempt(files=RunFiles(opened.where, workspace=opened), snapshot=opened.start)
 
+        workspace = attempt.files.workspace
+        snapshot = attempt.snapshot
         if context.check_runner:
             yield _for_runner(stack, context.check_runner, attempt)
-        elif policy.check_sandbox and attempt.snapshot:
-            yield stack.enter_context(_copy(attempt, sandbox_for(context, members), frozen))
-        elif agent_works or not _is_present(attempt):
-            yield stack.enter_context(_copy(attempt, None, frozen))
+        elif workspace and snapshot and (policy.check_sandbox or agent_works or not _is_present(attempt)):
+            yield stack.enter_context(workspace.private_copy(snapshot, sandbox_for(context, members), frozen))
         else:
             yield _in_place(stack, _where(attempt))
+
+
+@contextmanager
+def beside(place: Place, work: Callable[[], T]) -> Iterator[Callable[[], T]]:
+    """Do `work` meanwhile, and give a function for its result. A user's runner gets one command at a time."""
+    if isinstance(place, Folder) or place.remote:
+        yield work
+        return
+    future = in_background(partial(copy_context().run, work), BaseException)
+    yield future.result
+    wait([future])
 
 
 def sandbox_for(context: Context, members: Sequence[Member]) -> Sandbox | None:
@@ -102,7 +120,7 @@ def sandbox_for(context: Context, members: Sequence[Member]) -> Sandbox | None:
     if not policy.check_sandbox:
         return None
     mounts = [Path(path).expanduser().absolute() for path in policy.check_mounts]
-    mounts += [path for member in members for path in member.mounts]
+    mounts += filter(Path.is_absolute, (Path(member.environment or "") for member in members))
     return Sandbox(policy.check_env, policy.check_network, list(dict.fromkeys(mounts)))
 
 
@@ -117,11 +135,6 @@ def secret_variables(context: Context) -> list[str]:
     """The variables that an automatic check does not get, even with no sandbox."""
     names = (name for name in os.environ if is_secret(name) and name.isidentifier())
     return [name for name in names if name not in context.policy.check_env]
-
-
-def _copy(attempt: Attempt, sandbox: Sandbox | None, frozen: bool) -> AbstractContextManager[PrivateCopy]:
-    assert attempt.files.workspace and attempt.snapshot
-    return attempt.files.workspace.private_copy(attempt.snapshot, sandbox, frozen)
 
 
 def _where(attempt: Attempt) -> Where:
@@ -154,9 +167,11 @@ def _for_runner(stack: ExitStack, runner: CheckRunner, attempt: Attempt) -> Fold
             copy = stack.enter_context(closing(workspace.copy(attempt.snapshot))).where
         # The runner may show a command nothing but the workspace, so reports are written there.
         scratch = _scratch_inside(stack, copy)
-        path = shlex.quote(copy.path if isinstance(copy, Remote) else str(copy))
+        path = copy.path if isinstance(copy, Remote) else str(copy)
         is_there = f"test -d {scratch}"
-        enter = f"{is_there} || cd {path}"  # for a runner that pays no heed to its second argument
+        enter = (
+            f"{is_there} || cd {shlex.quote(path)}"  # for a runner that pays no heed to its second argument
+        )
         if runner(f"{enter}; {is_there}", copy, 60).code == 0:
             return Folder(copy, scratch, lambda command, *rest: runner(f"{enter}\n{command}", *rest))
         if not _is_present(attempt):

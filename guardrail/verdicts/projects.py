@@ -15,8 +15,9 @@ from typing import Any, Literal, Self
 
 import yaml
 
+from guardrail.attempts import Attempt
 from guardrail.verdicts.environments import lookup, python_environment
-from guardrail.workspace import Remote, Where, Workspace, run_command
+from guardrail.workspace import Remote, Where, run_command
 from guardrail.workspace.tree import parents
 
 Kind = Literal["python", "node", "rust", "go"]
@@ -53,8 +54,13 @@ class Files:
         self._texts: dict[str, str] = {}
 
     @classmethod
-    def of_snapshot(cls, workspace: Workspace, snapshot: str) -> Self:
-        tree = {path: entry for path, entry in workspace.tree(snapshot).items() if entry.kind == "file"}
+    def of_attempt(cls, attempt: Attempt) -> Self:
+        """Empty if its files were not captured."""
+        workspace = attempt.files.workspace
+        if not (workspace and attempt.snapshot):
+            return cls((), lambda path: b"")
+        entries = workspace.tree(attempt.snapshot).items()
+        tree = {path: entry for path, entry in entries if entry.kind == "file"}
         return cls(tree, lambda path: workspace.content(tree[path]))
 
     @classmethod
@@ -104,16 +110,15 @@ class Member:
         """The interpreter, for use in `shell`."""
         return "python" if self.environment or shutil.which("python") else "python3"
 
-    @property
-    def mounts(self) -> list[Path]:
-        """What a sandbox must show of the machine, for this member's tools to run."""
-        if self.environment and os.path.isabs(self.environment):
-            return [Path(self.environment)]
-        return []
-
     def path(self, name: str) -> str:
         """The path in the project of one of the member's files."""
         return posixpath.join(self.folder, name)
+
+    def relative(self, path: str) -> str:
+        """The reverse: a path in the project, as a shell word for a command in the member's folder."""
+        if not posixpath.isabs(path):
+            path = posixpath.relpath(path or ".", self.folder or ".")
+        return shlex.quote(path)
 
     def holds(self, path: str) -> bool:
         return not self.folder or path.startswith(f"{self.folder}/")
@@ -141,12 +146,13 @@ def from_root(path: str) -> str:
 def find_members(files: Files, where: Where | None) -> list[Member]:
     """Every member of the project in the folder `where`, each before those under it."""
     members = []
+    places = [path.rpartition("/") for path in files.paths]
     for kind, names in MANIFESTS.items():
-        folders = {posixpath.dirname(path) for path in files.paths if posixpath.basename(path) in names}
+        folders = {folder for folder, _, name in places if name in names}
         if kind == "python" and any(path.endswith(".py") for path in files.paths):
             folders.add("")  # scripts and their tests need no manifest
         if kind == "python" and not any(name in files.paths for name in names):
-            folders |= {path.rpartition("/")[0] for path in files.paths if path.endswith("/requirements.txt")}
+            folders |= {folder for folder, _, name in places if name == "requirements.txt"}
         patterns = [pattern for folder in folders | {""} for pattern in _workspace(files, kind, folder)]
         for folder in sorted(folders):
             is_listed = _is_listed(folder, patterns)

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field, replace
 from guardrail.attempts import Attempt
 from guardrail.util.text import first_few
 from guardrail.verdicts.check import Tests
-from guardrail.verdicts.judge import files_of
-from guardrail.verdicts.results import WHOLE_CHECK, SuiteResults, groups
+from guardrail.verdicts.projects import Files
+from guardrail.verdicts.results import WHOLE_CHECK, SuiteResults, Test, function_name, groups
 from guardrail.workspace import CannotCheck
 
 IsInvented = Callable[[Sequence[str]], str | None]  # of the names that a test lacks: why it is no proof
@@ -82,7 +82,7 @@ def prove(tests: Tests, work: Attempt, start: Attempt, reviewed: Attempt, change
         changed: The paths that it changed.
     """
     files = tests.check_files(work)
-    left = files_of(reviewed)
+    left = Files.of_attempt(reviewed)
     settings = {path for path in changed if files.changes_settings(path, left)}
     test_paths = sorted(path for path in changed if path not in settings and files.is_test_code(path))
     fix_paths = sorted(set(changed) - settings - set(test_paths))
@@ -134,7 +134,7 @@ def still_failing(tests: Tests, proof: Proof, work: Attempt) -> dict[str, str]:
     """The findings that do not pass on a later attempt, each with its error. Its own tests have no say."""
     frozen = replace(work, snapshot=proof.version)
     files = tests.check_files(frozen)
-    now = files_of(work)
+    now = Files.of_attempt(work)
 
     def is_frozen(path: str) -> bool:
         return path in proof.test_paths or files.is_test_code(path) or files.changes_settings(path, now)
@@ -150,7 +150,7 @@ def still_failing(tests: Tests, proof: Proof, work: Attempt) -> dict[str, str]:
 
 def run(tests: Tests, attempt: Attempt, paths: Sequence[str]) -> SuiteResults:
     files = tests.check_files(attempt)
-    present = files_of(attempt).paths
+    present = Files.of_attempt(attempt).paths
     results = tests.run(attempt, [path for path in paths if path in present and files.holds_tests(path)])
     if results.problem:
         raise CannotCheck(f"the tests cannot run: {results.problem}")
@@ -178,14 +178,6 @@ def failure(results: SuiteResults, finding: Finding) -> str | None:
         if name == finding.test or (test.outcome == "not_loaded" and holds_it):
             return error or "it fails"
     return None
-
-
-def function_name(test: str) -> str:
-    """A test's name as its source has it, without its file, class or parameters."""
-    name = re.split(r"::| > ", test.partition("[")[0])[-1]
-    if " > " in test:  # a title, which can be any text
-        return name
-    return name.partition(" ")[0].rpartition(".")[2].partition("/")[0]
 
 
 def mentions(text: str, test: str) -> bool:
@@ -238,7 +230,7 @@ def _run_loadable(
     tests: Tests, work: Attempt, reviewed: Attempt, proof: Proof, is_invented: IsInvented
 ) -> SuiteResults:
     """Run the reviewer's tests on the work. Drop a file that needs an invented name: it can stop all."""
-    text_at = files_of(reviewed).text
+    text_at = Files.of_attempt(reviewed).text
     while True:
         results = run(tests, work.with_paths_from(reviewed, proof.test_paths.__contains__), proof.test_paths)
         if results.timed_out:
@@ -267,8 +259,8 @@ def _own_failures(
     on_version: SuiteResults,
 ) -> list[Finding]:
     """The tests that fail on the work because of what the reviewer wrote."""
-    text_at = files_of(reviewed).text
-    old_files = files_of(work).paths
+    text_at = Files.of_attempt(reviewed).text
+    old_files = Files.of_attempt(work).paths
     known = on_work.tests | on_version.tests
     names = [*on_work.failed, *on_version.passed_names]
     if on_version.unnamed:
@@ -280,7 +272,7 @@ def _own_failures(
     has_run = not on_version.is_read or bool(on_version.unnamed)
     for name in dict.fromkeys([*names, *known]):
         holders = (path for path in proof.test_paths if mentions(text_at(path), name))
-        file = (known[name].file if name in known else "") or next(holders, "")
+        file = known.get(name, Test("failed")).file or next(holders, "")
         has_run |= file in proof.test_paths
         if name in names and (error := failure(on_work, Finding(name, file))):
             lines = text_at(file or proof.test_paths[0]).splitlines()
@@ -316,7 +308,7 @@ def _invented_names(work: Attempt, start: Attempt, reviewed: Attempt, proof: Pro
     """A name is invented if the reviewer's fix and tests share it, and nothing that was given has it."""
 
     def text_of(attempt: Attempt, paths: Sequence[str]) -> str:
-        text_at = files_of(attempt).text
+        text_at = Files.of_attempt(attempt).text
         return "\n".join(f"{path}\n{text}" for path in paths if (text := text_at(path)))
 
     given = "\n".join([work.task, text_of(work, proof.fix_paths), text_of(start, proof.fix_paths)])

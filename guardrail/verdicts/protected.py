@@ -134,8 +134,10 @@ class CheckFiles:
             next((folder for folder in parents(path) if posixpath.basename(folder) in _TEST_FOLDERS), "")
             for path in tests
         )
-        at_root = {"test", "tests"} - {"test" if "test/__init__.py" in self._start.paths else ""}
-        return {*filter(None, nearest), *at_root}
+        folders = {*filter(None, nearest), "tests"}
+        if "test/__init__.py" not in self._start.paths:
+            folders.add("test")
+        return folders
 
 
 def _language(path: str) -> str:

@@ -14,6 +14,7 @@ from guardrail.verdicts.results import Outcome, Test
 
 _DETAIL_LENGTH = 2000
 _JEST_OUTCOMES: dict[str, Outcome] = {"passed": "passed", "failed": "failed"}
+_JUNIT_OUTCOMES: dict[str, Outcome] = {"skipped": "skipped", "error": "failed", "failure": "failed"}
 _GO_OUTCOMES: dict[str, Outcome] = {"pass": "passed", "fail": "failed", "skip": "skipped"}
 
 
@@ -138,9 +139,9 @@ def read_junit(document: bytes, folder: str | None = None) -> Found | None:
             if folder is not None and titles:
                 file = posixpath.normpath(posixpath.join(folder, titles[0]))
                 name = " > ".join([file, *titles[1:], case.get("name", "")])
-            faults = case.findall("failure") + case.findall("error")
-            marks = faults or case.findall("skipped")
-            detail = (marks[0].get("message") or marks[0].text or "")[:_DETAIL_LENGTH] if marks else ""
-            outcome: Outcome = "skipped" if marks else "passed"
-            results.add(name, Test("failed" if faults else outcome, file, detail))
+            test = Test("passed", file)
+            for tag, outcome in _JUNIT_OUTCOMES.items():
+                if (mark := case.find(tag)) is not None:
+                    test = Test(outcome, file, (mark.get("message") or mark.text or "")[:_DETAIL_LENGTH])
+            results.add(name, test)
     return results

@@ -13,6 +13,12 @@ _ABOUT_THE_CHECKS = re.compile(
 _ASKS_FOR_A_REPAIR = re.compile(r"\b(?:fix|repair|implement|complete|correct|bug|broke|wrong|fail|pass)")
 _EXCLUDES = re.compile(r"\b(?:ignore|leave|unrelated|already|known|don't|do not|never|without|no need)\b")
 _ASKS_TO_EXPLAIN = re.compile(r"\W*(?:why|what|which|how|where|when|is|are|does|explain|tell me|show|list)\b")
+_ASKS_FOR_A_FAILING_TEST = re.compile(
+    rf"\b(?:write|add|create)\w* (?:\S+ ){{0,3}}?(?:(?:failing|red) (?:\w+ )?{_CHECKS}\b"
+    rf"|{_CHECKS}\b.*\b(?:(?:that|which|should|must|will|to) (?:\w+ )?fails?\b|reproduc))"
+    r"|\breproduc\w+ .*\b(?:with|in|as) an? (?:\w+ ){0,2}test\b"
+)
+_LEAVES_THE_CODE = re.compile(r"\b(?:don't|do not|without|not yet|never) (?:\w+ ){0,2}?(?:fix|implement)\w*")
 _SENTENCE_END = re.compile(r"(?<=[.!?;])\s+|\n\s*\n")
 _FILE_NAME = re.compile(r"[\w-]+\.[a-z]{1,4}\b")
 _CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
@@ -36,6 +42,13 @@ def is_question(answer: str) -> bool:
         _QUESTION.search(sentence) and (" or " in sentence or not _OFFER.search(sentence))
         for sentence in sentences
     )
+
+
+def wants_failing_test(request: str) -> bool:
+    """Whether `request` asks for a test that fails, and not for its fix as well."""
+    request = request.lower()
+    mends = re.search(r"\b(?:fix|repair|implement|pass)\b", _LEAVES_THE_CODE.sub("", request))
+    return bool(_ASKS_FOR_A_FAILING_TEST.search(request)) and not mends
 
 
 def is_about(request: str, failures: Sequence[str], output: str) -> bool:

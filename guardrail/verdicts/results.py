@@ -49,6 +49,7 @@ class SuiteResults:
     unnamed: int = 0  # passing tests that the runner only counted
     commands: list[Ended] = field(default_factory=list)
     unused: dict[str, str] = field(default_factory=dict)  # for a file, the installed one that took its place
+    syntax_errors: dict[str, str] = field(default_factory=dict)  # by changed file, if they are new
     sandboxed: bool = False
     hidden_variables: list[str] = field(default_factory=list)
     seconds: float = 0.0
@@ -189,6 +190,19 @@ def new_failures(start: SuiteResults, now: SuiteResults) -> dict[str, str]:
     }
 
 
+def moved_failures(start: SuiteResults, now: SuiteResults) -> list[str]:
+    """The old failures that `now` has under another name, as after a file or a test was renamed."""
+    gone = {name: error for name, error in start.errors.items() if name not in now.tests}
+    moved = []
+    for name, error in new_failures(start, now).items():
+        for old in gone:
+            if function_name(old) == function_name(name) or gone[old] == error:
+                del gone[old]  # each excuses only one
+                moved.append(name)
+                break
+    return moved
+
+
 def fixed(start: SuiteResults, now: SuiteResults) -> list[str]:
     """What failed in `start`, and passes in `now`."""
     errors = now.errors
@@ -199,6 +213,14 @@ def fixed(start: SuiteResults, now: SuiteResults) -> list[str]:
     passing = {group for name in now.passed_names for group in (name, *groups(name))}
     failing = {group for name in errors for group in groups(name)}
     return [name for name in gone if name in passing and name not in failing]
+
+
+def function_name(test: str) -> str:
+    """A test's name as its source has it, without its file, class or parameters."""
+    name = re.split(r"::| > ", test.partition("[")[0])[-1]
+    if " > " in test:  # a title, which can be any text
+        return name
+    return name.partition(" ")[0].rpartition(".")[2].partition("/")[0]
 
 
 def groups(name: str) -> list[str]:

@@ -16,11 +16,10 @@ from guardrail.util.redaction import Redactor
 from guardrail.util.text import count, first_few, printable, quote, shorten
 from guardrail.verdicts.check import Tests
 from guardrail.verdicts.detect import AUTO
-from guardrail.verdicts.judge import files_of
+from guardrail.verdicts.projects import Files
 from guardrail.verdicts.proof import Proof, is_comment, mentions, prove, still_failing
 from guardrail.workspace import CannotCheck, PrivateCopy, Remote
 from guardrail.workspace.home import keep_patch
-from guardrail.workspace.tree import difference, is_folder
 
 PATCH_SHOWN = 60_000  # characters; a longer patch is handed over as a file
 FINDINGS_SHOWN = 10  # with their source, in the note to the author
@@ -86,7 +85,7 @@ def verifiers(context: Context) -> list[Verifier]:
 
     def verify(work: Attempt, start: Attempt) -> Result:
         began = time.monotonic()
-        if work.snapshot and work.files_key == start.files_key:
+        if work.changed_files(start) == {}:
             return Result("review", "review", "unchanged", skipped=True)
         try:
             if not work.snapshot:
@@ -149,9 +148,9 @@ def _request(work: Attempt) -> str:
 def _review(context: Context, tests: Tests, work: Attempt, start: Attempt) -> Review:
     """A failure is kept like a result, so that no request pays for a second review."""
     config = context.policy.reviewer
-    workspace = work.files.workspace
-    assert config and workspace and work.snapshot
-    review = Review(work.snapshot, work.path[-1].number if work.path else 0, _hash(work.answer or ""))
+    assert config and work.snapshot
+    step = work.path[-1].number if work.path else 0
+    review = Review(work.snapshot, step, _hash(work.answer or ""))
     try:
         if config.is_program and isinstance(work.files.where, Remote):
             raise CannotCheck("a program cannot review a Remote workspace; name a model as the reviewer")
@@ -162,14 +161,12 @@ def _review(context: Context, tests: Tests, work: Attempt, start: Attempt) -> Re
         context.log.event("info", "guardrail.reviewing", reviewer=config.name)
         given = work.with_paths_from(start, is_agent_setting)
         # A program keeps the user's log-in. A model's commands are as untrusted as a check.
-        with given.copy(None if config.is_program else tests.sandbox(work)) as copy:
+        sandbox = None if config.is_program else tests.sandbox(work)
+        with given.copy(sandbox) as copy:
             reply = context.ask(config, prompt_for(work, start, command, copy), copy)
             reviewed = replace(work, snapshot=copy.snapshot())
 
-        before = workspace.tree(str(given.snapshot))
-        after = difference(before, workspace.tree(str(reviewed.snapshot)))
-        changed = [path for path, entry in after.items() if not is_folder(entry or before[path])]
-        proof = prove(tests, work, start, reviewed, changed)
+        proof = prove(tests, work, start, reviewed, list(reviewed.changed_files(given) or ()))
     except (ModelError, CannotCheck) as error:
         return replace(review, problem=str(error))
 
@@ -184,6 +181,7 @@ def _result(
     review: Review, proof: Proof, errors: Mapping[str, str], work: Attempt, redactor: Redactor
 ) -> Result:
     disputes = _disputes(review, [finding.test for finding in proof.findings], work)
+    disputes = {test: words for test, words in disputes.items() if test in errors}
     findings = []
     for finding in proof.findings:
         state = "fixed"
@@ -197,7 +195,7 @@ def _result(
                 "quote": review.quotes[finding.test],
                 "source": finding.source,
                 "preamble": finding.preamble,
-                "dispute": disputes[finding.test] if state == "disputed" else None,
+                "dispute": disputes.get(finding.test),
             }
         )
     findings = redactor.json(findings)
@@ -206,22 +204,25 @@ def _result(
     details: dict[str, Any] = {"id": review.work, "findings": findings, "not_proven": proof.not_proven}
     details["keep_tests"] = _apply_command(review, proof, work, proof.test_paths) if findings else None
     details["apply_fix"] = _apply_command(review, proof, work, proof.fix_paths) if errors else None
-    return Result(
+    result = Result(
         "review",
         "review",
-        "rejected" if failing else "accepted",
+        "accepted",
         summary=_summary(findings, proof.not_proven),
         passed=len(findings) - len(errors),
         new_failures=tuple(errors),
         fixed=tuple(finding.test for finding in proof.findings if finding.test not in errors),
         signals={"review_passes": not errors},
-        findings={"review_passes": _note(failing)} if failing else {},
         details=details,
     )
+    if failing:
+        return replace(result, status="rejected", findings={"review_passes": _note(failing)})
+    return result
 
 
 def _summary(findings: Sequence[Mapping[str, Any]], not_proven: Mapping[str, str]) -> str:
-    sentences = [f"The reviewer proved {count(len(findings), 'fault') if findings else 'no fault'}."]
+    faults = count(len(findings), "fault") if findings else "no fault"
+    sentences = [f"The reviewer proved {faults}."]
     for state, label in (("fixed", "Fixed"), ("failing", "Failing")):
         if names := [printable(finding["test"]) for finding in findings if finding["state"] == state]:
             sentences.append(f"{label}: {first_few(names, 3)}.")
@@ -301,9 +302,9 @@ def _apply_command(review: Review, proof: Proof, work: Attempt, paths: Sequence[
     assert workspace
     version = replace(work, snapshot=proof.version)
     reviewed = replace(work, snapshot=review.work)
-    now = files_of(work).text
-    theirs = files_of(version).text
-    before = files_of(reviewed).text
+    now = Files.of_attempt(work).text
+    theirs = Files.of_attempt(version).text
+    before = Files.of_attempt(reviewed).text
     # Only the additions are applied to an old test file, since the author may have edited it too.
     shared = {path for path in proof.test_paths if before(path) and now(path) != theirs(path)}
     old = work.with_paths_from(reviewed, shared.intersection(paths).__contains__)

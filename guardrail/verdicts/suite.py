@@ -6,13 +6,14 @@ import re
 import shlex
 import time
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from importlib import resources
 
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import shorten
 from guardrail.verdicts.console import READERS, Found, plain, read_console
 from guardrail.verdicts.detect import Step, split_at_and, without_quotes
-from guardrail.verdicts.places import Place
+from guardrail.verdicts.places import Place, beside
 from guardrail.verdicts.projects import from_root
 from guardrail.verdicts.reports import printed_xml, read_go, read_hooks, read_junit
 from guardrail.verdicts.results import Ended, SuiteResults, Test
@@ -30,6 +31,7 @@ _RUNNER = re.compile(
     r"(?:pytest|py\.test|unittest|manage\.py test|runtests\.py|jest|vitest|_?mocha|--test|go test)"
     r"(?: (?:2>&1|[^;&|\n])*)?"
 )
+_REWRITES = re.compile(r" (?:--fix|--write|-w)\b")
 _REPORT_LINE = re.compile(r"^guardrail-report: (.+)\n?", re.MULTILINE)
 
 # Python loads the first sitecustomize on its path, so this one goes on to load any other.
@@ -56,14 +58,15 @@ unset GUARDRAIL_REPORTING NODE_TEST_CONTEXT
 export NODE_OPTIONS="--require \"$guardrail/report.cjs\" $NODE_OPTIONS"
 export GUARDRAIL_ADDOPTS="$PYTEST_ADDOPTS"
 export PYTEST_ADDOPTS="-rpfEs --maxfail=0 --continue-on-collection-errors $PYTEST_ADDOPTS"
-: >"$guardrail/stamp"; sleep 0.02
+: >"$guardrail/{number}.stamp"; sleep 0.02
 (
 {command}
 )
 code=$?; echo; cd "$GUARDRAIL_ROOT"; found=0
 test -s "$GUARDRAIL_REPORT" || test -s "$guardrail/{number}.go" || find {places} \( -name .git \
 -o -name node_modules -o -name site-packages -o -name '.guardrail-*' \) -prune -o -type f -name '*.xml' \
--newer "$guardrail/stamp" -exec grep -l '<testsuite' {{}} + 2>/dev/null | sort | while read -r file; do
+-newer "$guardrail/{number}.stamp" -exec grep -l '<testsuite' {{}} + 2>/dev/null | sort |
+while read -r file; do
 found=$((found + 1)); name={number}-$found.xml; cp "$file" "$guardrail/$name"; echo "guardrail-report: $name"
 done
 exit $code"""
@@ -79,18 +82,33 @@ def run_steps(
     place.write(place.scratch / "report.cjs", (hooks / "node.js").read_bytes())
     place.write(place.scratch / "node-test.cjs", _NODE_TEST)
 
-    results = SuiteResults()
-    began = time.monotonic()
+    # A linter may need what a build makes, and one that rewrites files would do so under the tests.
+    last_build = max((number for number, step in enumerate(steps) if step.role == "build"), default=-1)
+    in_order = []
+    linters = []
     for number, step in enumerate(steps):
-        inside = f"{step.folder}/" if step.folder else ""
-        own = [path for path in files if path.startswith(inside)]
-        if files and (step.role == "linter" or (step.role == "tests" and not own)):
+        if files and step.role == "linter":
             continue
-        if step.unless_covered and _is_covered(step, results):
-            continue
-        results.extend(_run_step(place, step, number, own, seconds_left))
-        if results.timed_out:
-            break
+        if step.role == "linter" and number > last_build and not _REWRITES.search(step.command):
+            linters.append(number)
+        else:
+            in_order.append(number)
+
+    def run(numbers: list[int], results: SuiteResults) -> SuiteResults:
+        for number in numbers:
+            step = steps[number]
+            own = [path for path in files if path.startswith(f"{step.folder}/".lstrip("/"))]
+            if results.timed_out or (files and step.role == "tests" and not own):
+                continue
+            if not (step.unless_covered and _is_covered(step, results)):
+                results.extend(_run_step(place, step, number, own, seconds_left))
+        return results
+
+    began = time.monotonic()
+    results = run([number for number in in_order if number <= last_build], SuiteResults())
+    with beside(place, partial(run, linters, SuiteResults())) as linted:
+        run([number for number in in_order if number > last_build], results)
+        results.extend(linted())
     results.sandboxed = place.sandboxed
     results.hidden_variables = list(place.hidden_variables)
     results.seconds = time.monotonic() - began
@@ -119,11 +137,11 @@ def _run_step(
     if has_mark:  # shows whether the last part was reached
         command = " && ".join([*parts[:-1], f': >"$guardrail/{number}.reached"', parts[-1]])
     outside = re.findall(r"(?<![\w./-])(?:/|\.\./)[\w./-]+\.xml\b", step.command)
-    listed = shlex.quote("\n".join(files) if NEAR_TESTS not in step.command else "")
+    listed = "" if NEAR_TESTS in step.command else "\n".join(files)  # for the hooks
     script = _SCRIPT.format(
         scratch=from_root(str(place.scratch)),
         number=number,
-        files=listed,
+        files=shlex.quote(listed),
         setup=step.setup,
         command=command,
         places=shlex.join([".", *dict.fromkeys(outside)]),
@@ -153,7 +171,6 @@ def _run_step(
         ran.code,
         step.folder,
         step.role,
-        output=_last_lines(redactor, output) if ran.code != 0 or results.stopped or not found else "",
         is_read=bool(found),
         is_exact=is_exact,
         has_failures=bool(results.errors),
@@ -161,6 +178,8 @@ def _run_step(
         cannot_run=is_missing and not found,
         below_coverage=below_coverage,
     )
+    if ran.code != 0 or results.stopped or not found:
+        ended.output = _last_lines(redactor, output)
     results.commands.append(ended)
     return results
 
@@ -195,7 +214,7 @@ def _read(
         return results
     found = read_console(output, known) or read_junit(printed_xml(raw))
     if found:
-        results.extend(found, f"{step.folder}: " if step.folder else "")
+        results.extend(found, step.folder and f"{step.folder}: ")
         results.stopped |= found.stopped or len(raw) >= MAX_OUTPUT * 0.9  # its beginning is lost
         # These runners say nothing when they stop at a failure.
         stops_early = re.search(
@@ -207,7 +226,7 @@ def _read(
 
 def _with_tests(step: Step, files: Sequence[str]) -> str:
     """The step's command, for these test files in the form that its runner takes."""
-    words = [f"./{path}" if path.startswith("-") else path for path in files]
+    words = [re.sub("^-", "./-", path) for path in files]
     if re.search(r"\bgo test\b", step.command):
         folders = (posixpath.relpath(posixpath.dirname(path) or ".", step.folder or ".") for path in files)
         words = sorted({f"./{folder}" for folder in folders}) or ["./..."]
@@ -249,8 +268,10 @@ def _asking_for_reports(command: str, number: int) -> str:
 def _edit(command: str, pattern: str, addition: str | None) -> str:
     """Add to each match that is not in quotes, or with None remove it."""
     for found in reversed(list(re.finditer(pattern, without_quotes(command)))):
-        head = command[: found.start() if addition is None else found.end()]
-        command = head + (addition or "") + command[found.end() :]
+        if addition is None:
+            command = command[: found.start()] + command[found.end() :]
+        else:
+            command = command[: found.end()] + addition + command[found.end() :]
     return command
 
 

@@ -11,6 +11,7 @@ from guardrail.attempts import Attempt, Context
 from guardrail.util.log import RunLog
 from guardrail.verdicts import running
 from guardrail.verdicts.check import Tests
+from guardrail.verdicts.verifiers import for_policy
 from guardrail.workspace.run_files import RunFiles
 
 
@@ -41,7 +42,7 @@ class Project:
     def begin(self):
         """Test the start, as happens while an agent works."""
         self.tests.begin(self.start)
-        self.tests._wait_for_start(self.tests._project(self.start))
+        self.tests._start.wait(self.tests._project(self.start))
         return self
 
     def edited(self, files, task=""):
@@ -51,6 +52,10 @@ class Project:
 
     def after(self, files, task=""):
         return self.tests(self.edited(files, task), self.start)
+
+    def verdict(self, files):
+        """That of all the policy's checks, with its linters."""
+        return for_policy(self.context).verify_all(self.edited(files), self.start).verdict
 
     def close(self):
         self.tests.close()

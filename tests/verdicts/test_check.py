@@ -1,6 +1,7 @@
 """When work is accepted, rejected or unchecked, what a verdict costs, and where the check runs."""
 
 import json
+import shutil
 import socket
 import subprocess
 
@@ -9,8 +10,10 @@ from scripts import guard_with, rule
 from structlog.testing import capture_logs
 
 from guardrail import Remote
-from guardrail.verdicts import check
+from guardrail.attempts import Cache
+from guardrail.verdicts import check, running
 from guardrail.verdicts.protected import rewrites_inline_test
+from guardrail.verdicts.request import wants_failing_test
 from guardrail.workspace import run_command
 
 UNITTEST = "python -S -m unittest"  # without `site`, the guard's hook is not loaded, and the console is read
@@ -137,14 +140,43 @@ class TestEvidence:
         result = project(RED, REPORTED).begin().after({})
         assert (result.status, result.old_failures) == ("unchanged", ("test_old.T.test_0",))
 
-    def test_a_new_failing_test_is_no_regression_but_is_unsolved(self, project):
+    def test_a_new_failing_test_goes_against_the_work_though_the_starts_tests_pass(self, project):
         result = project(GREEN, REPORTED).after({**TIDY, "test_new.py": suite("False")})
-        assert result.signals == {"check_passes": False, "regression": False, "unsolved": True}
+        assert result.signals == {"check_passes": False, "regression": True, "unsolved": True}
         assert (result.passes_start_tests, result.start_tests_passed) == (True, 2)
+        assert (result.status, result.new_failures) == ("rejected", ("test_new.T.test_0",))
+        assert "did not run at the start, and fail now:\n- test_new.T.test_0" in result.findings["regression"]
         assert result.summary == "2 tests pass. Newly failing: test_0."
         assert result.findings["check_passes"].endswith(
             "\n- test_new.T.test_0: AssertionError: False is not true"
         )
+
+    @pytest.mark.parametrize(
+        ("files", "edit", "task", "status"),
+        [
+            (GREEN, {"test_app.py": suite("app.A == 1", "True", "False")}, "", "rejected"),
+            (GREEN, {"test_new.py": "import missing"}, "", "rejected"),
+            ({"app.py": ""}, {"test_new.py": suite("False")}, "", "rejected"),
+            (GREEN, {"test_new.py": suite("False")}, "Write a failing test for the bug.", "accepted"),
+            (RED, {"test_old.py": None, "test_moved.py": RED["test_old.py"]}, "", "accepted"),
+        ],
+        ids=["in an old file", "does not load", "the first test", "asked for", "an old failure that moved"],
+    )
+    def test_a_failing_test_that_the_work_brings_rejects_it(self, project, files, edit, task, status):
+        assert project(files, REPORTED, when="unsolved").after(edit, task).status == status
+
+    @pytest.mark.parametrize(
+        ("task", "wants"),
+        [
+            ("Add a test that fails because of the rounding. Don't fix it yet.", True),
+            ("Reproduce the crash with a unit test.", True),
+            ("Write a failing test first, then fix the bug.", False),
+            ("Add tests for the parser.", False),
+            ("Fix the failing test.", False),
+        ],
+    )
+    def test_a_request_for_a_failing_test_is_told_from_one_for_a_fix(self, task, wants):
+        assert wants_failing_test(task) == wants
 
     def test_an_old_failure_is_unsolved_only_if_the_request_is_about_it(self, project):
         work = project(RED, REPORTED, when="unsolved")
@@ -250,16 +282,14 @@ class TestRegressions:
         assert "test_1 failed once, and then passed." in result.summary
 
     @pytest.mark.parametrize("command", [UNITTEST, REPORTED])
-    @pytest.mark.parametrize(
-        "test",
-        [
-            "from app import B\n" + suite("True", "False"),
-            suite("False if hasattr(app, 'B') else self.skipTest('no B')"),
-        ],
-        ids=["not loaded", "skipped"],
-    )
-    def test_a_test_that_did_not_run_at_the_start_does_not_count(self, project, command, test):
-        work = project({**GREEN, "test_b.py": test}, command)
+    def test_a_test_that_was_skipped_at_the_start_must_not_fail_now(self, project, command):
+        skipped = suite("False if hasattr(app, 'B') else self.skipTest('no B')")
+        result = project({**GREEN, "test_b.py": skipped}, command).after({"app.py": "A = B = 1\n"})
+        assert (result.status, result.new_failures) == ("rejected", ("test_b.T.test_0",))
+
+    @pytest.mark.parametrize("command", [UNITTEST, REPORTED])
+    def test_a_test_that_did_not_load_at_the_start_does_not_count(self, project, command):
+        work = project({**GREEN, "test_b.py": "from app import B\n" + suite("True", "False")}, command)
         assert work.after({"app.py": "A = B = 1\n"}).signals["regression"] is False
         assert work.after({"app.py": "A = B = 2\n"}).new_failures[0] == FIRST[0]
 
@@ -271,6 +301,28 @@ class TestRegressions:
             .endswith("- the check: it exits with 3: lost")
         )
         assert work.after({"a.txt": "good too\n"}).summary == "The check passes."
+
+
+class TestSyntax:
+    def test_a_file_that_no_test_imports_must_still_parse(self, project):
+        good = {"tool.py": "A = 1\n", "tool.js": "f()\n", "data.json": "[]", "site.toml": "a = 1"}
+        work = project({**GREEN, **good}, REPORTED)
+        result = work.after({**dict.fromkeys(good, "\na = = (\n"), "new tool.py": "return\n"})
+        expected = {*good, "new tool.py"} - {name for name in ["tool.js"] if not shutil.which("node")}
+        assert (result.status, set(result.new_failures)) == ("rejected", expected)
+        assert "- tool.py: SyntaxError: invalid syntax (line 2)" in result.findings["regression"]
+        assert result.summary.startswith("2 tests pass. data.json does not parse: Expecting value: line 2")
+
+    def test_what_did_not_parse_before_or_is_not_meant_to_is_left_alone(self, project):
+        work = project({**GREEN, "old.py": "print 'a'\n", "tsconfig.json": "{}"}, REPORTED)
+        edits = {
+            "old.py": "print 'b'\n",
+            "tsconfig.json": "{} // strict",
+            "tests/bad.py": "def (",
+            "templates/model.py": "class {{ name }}: pass",
+            "view.js": "export const view = <p>Hello</p>\n",
+        }
+        assert work.after(edits).status == "accepted"
 
 
 class TestTheStart:
@@ -309,7 +361,7 @@ class TestTheStart:
         with guard.watch(tmp_path / "work") as run:
             run.step(messages)
             state = json.loads(json.dumps(run.state()))
-        check._recent.clear()
+        Cache.recent.clear()
         with guard.resume(state) as run:
             (tmp_path / "work/new.py").write_text("")
             run.step([*messages, *messages])
@@ -346,7 +398,7 @@ class TestTheWait:
         )
 
     def test_when_time_runs_out_the_results_so_far_count(self, project, monkeypatch):
-        monkeypatch.setattr(check, "PROGRESS_SECONDS", 0.2)
+        monkeypatch.setattr(running, "PROGRESS_SECONDS", 0.2)
         work = project(
             {**GREEN, "test_app.py": suite("app.A == 1", "time.sleep(60)")}, REPORTED, check_timeout=3
         )

@@ -10,7 +10,7 @@ import sys
 import pytest
 from structlog.testing import capture_logs
 
-from guardrail.verdicts.detect import AUTO, detect_check, plan
+from guardrail.verdicts.detect import AUTO, describe_steps, plan
 from guardrail.verdicts.projects import Files, find_members
 from guardrail.verdicts.protected import CheckFiles
 
@@ -31,6 +31,11 @@ def steps_of(files, folder):
     project = in_memory(files)
     steps = plan(AUTO, project, find_members(project, folder), folder)
     return [(step.folder, step.command, step.role) for step in steps]
+
+
+def detect_check(folder):
+    files = Files.of_folder(folder)
+    return describe_steps(plan(AUTO, files, find_members(files, folder), folder))
 
 
 def environment(path, *packages):
@@ -207,6 +212,15 @@ def test_package_json_may_change_but_hides_no_test(project):
     assert (result.status, result.signals["check_passes"]) == ("accepted", True)
     hiding = {"package.json": package(scripts={"test": "node -e 0"}), "app.js": "exports.A = 0\n"}
     assert work.after(hiding).new_failures == ("app.test.js > works",)
+
+
+@needs_node
+def test_a_linter_whose_findings_cannot_be_read_runs_beside_the_tests_and_counts_as_one(project):
+    lint = "touch linting; until test -e testing; do sleep 0.05; done; ! grep -q TODO app.js\n"
+    test = "touch testing; until test -e linting; do sleep 0.05; done\n"
+    scripts = {"lint": "sh style.sh", "test": "npm run lint && sh run.sh"}
+    files = {"package.json": package(scripts=scripts), "style.sh": lint, "run.sh": test, "app.js": ""}
+    assert project(files, "auto").after({"app.js": "// TODO\n"}).new_failures == ("`sh style.sh`",)
 
 
 def test_auto_without_tests_says_how_to_give_a_command(project):

@@ -88,9 +88,8 @@ def lint(tmp_path, monkeypatch):
         try:
             run_files = RunFiles(tmp_path, workspace=workspace)
             start = Attempt(files=run_files, snapshot=workspace.snapshot())
-            at_start = Files.of_snapshot(workspace, start.snapshot)
             context = Context(policy, run_files, RunLog(), None)
-            found = linters.verifiers(context, at_start, find_members(at_start, tmp_path))
+            found = linters.verifiers(context, start)
             write(tmp_path, edits)
             work = Attempt(files=run_files, snapshot=workspace.snapshot())
             return [linter(work, start) for linter in found]
@@ -147,6 +146,17 @@ def test_a_setting_that_new_code_needs_is_no_silencing(lint):
     edits = {"tsconfig.json": settings("es2022"), "a.ts": "export const last = [1].at(-1);\n"}
     (result,) = lint(files, edits, {"types": "npm run types"})
     assert result.status == "accepted", result
+
+
+@pytest.mark.parametrize("check", ["auto", "npm test"])
+def test_a_linter_in_the_test_script_is_reported_once_and_only_for_new_findings(project, monkeypatch, check):
+    monkeypatch.setenv("PATH", f"{NODE_TOOLS / '.bin'}:{os.environ['PATH']}")
+    scripts = {"fix": "eslint --fix .", "lint": "eslint shop.js", "test": "npm run lint && node --test"}
+    files = CASES["eslint"][0] | {"package.json": json.dumps({"scripts": scripts}), "shop.js": "old();\n"}
+    work = project({**files, "a.test.js": "require('node:test')('works', () => {})"}, check)
+    tests, lint = work.verdict({"shop.js": "old();\nfresh();\n"}).checks
+    assert (tests.status, tests.summary) == ("accepted", "1 test passes.")
+    assert (lint.command, lint.status, len(lint.new_failures)) == ("eslint shop.js", "rejected", 1)
 
 
 def in_memory(texts):

@@ -92,22 +92,27 @@ class PytestReporter:
             crash = getattr(report.longrepr, "reprcrash", None)
             detail = crash.message if crash and separator else "\n".join(errors or lines[-6:])
         is_doctest = bool(report.location) and str(report.location[2]).startswith("[doctest]")
+        holder = "" if is_doctest and file.endswith(".py") else self.paths[file]
         return {
             "name": self.paths[file] + separator + test,
             "outcome": outcome,
-            "file": "" if is_doctest and file.endswith(".py") else self.paths[file],
+            "file": holder,
             "detail": detail[:2000],
         }
 
     def pytest_collectreport(self, report: Any) -> None:
-        if not report.passed:
-            record(**self.describe(report, "not_loaded" if report.failed else "skipped"))
+        if report.failed:
+            record(**self.describe(report, "not_loaded"))
+        elif report.skipped:
+            record(**self.describe(report, "skipped"))
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         """A test has a report for its set-up, its call, each subtest and its teardown. The worst counts."""
         if report.outcome == "rerun":
             return
-        test = self.running.setdefault(report.nodeid, self.describe(report, "passed"))
+        if report.nodeid not in self.running:
+            self.running[report.nodeid] = self.describe(report, "passed")
+        test = self.running[report.nodeid]
         is_subtest = hasattr(report, "context")
         if report.failed or (report.skipped and not is_subtest):
             if test["outcome"] != "failed":
@@ -166,7 +171,7 @@ class UnittestReporter:
             "addUnexpectedSuccess": lambda test: self.note(test, "failed", "It was expected to fail."),
             "addFailure": self.fail,
             "addError": self.fail,
-            "addSubTest": lambda test, subtest, error: self.fail(test, error) if error else None,
+            "addSubTest": lambda test, subtest, error: self.fail(test, error),
             "stopTest": lambda test: self.flush(),
         }
         for name, listener in listeners.items():
@@ -182,13 +187,15 @@ class UnittestReporter:
         return call
 
     def fail(self, test: Any, error: Any) -> None:
+        if not error:  # a subtest that passed
+            return
         detail = f"{error[0].__name__}: {error[1]}"
         if type(test).__name__ == "_FailedTest":
             self.note(test, "not_loaded", detail.strip().splitlines()[-1])
-        elif type(test).__name__ != "_ErrorHolder":
-            self.note(test, "failed", detail)
+        elif type(test).__name__ == "_ErrorHolder" and test.id().startswith("setUp"):
+            self.note(test, "not_loaded", detail)
         else:
-            self.note(test, "not_loaded" if test.id().startswith("setUp") else "failed", detail)
+            self.note(test, "failed", detail)
 
     def note(self, test: Any, outcome: str, detail: str) -> None:
         if type(test).__name__ == "_SubTest":  # one that is skipped; its test then gets no other outcome

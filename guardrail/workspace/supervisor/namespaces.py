@@ -121,7 +121,10 @@ def _change_root(plan: Plan) -> None:
     for path, target in (_DEVICE_LINKS | plan.links).items():
         if not os.path.lexists(_NEW_ROOT + path):
             _make_folder(os.path.dirname(_NEW_ROOT + path))
-            os.symlink(target, _NEW_ROOT + path)
+            try:
+                os.symlink(target, _NEW_ROOT + path)
+            except FileExistsError:  # another command in this copy is starting too
+                continue
 
     os.chdir(_NEW_ROOT)
     os.makedirs("dev/pts", exist_ok=True)
@@ -170,7 +173,10 @@ def _attach(tree: int, target: str) -> None:
     else:
         _make_folder(os.path.dirname(target))
         if not os.path.lexists(target):
-            os.mknod(target)
+            try:  # noqa: SIM105 (contextlib is slow to import)
+                os.mknod(target)
+            except FileExistsError:  # another command in this copy is starting too
+                pass
     call("syscall", _MOVE_MOUNT, tree, b"", _CURRENT_FOLDER, os.fsencode(target), 4, about=target)
     os.close(tree)
 
