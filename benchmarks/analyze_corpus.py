@@ -60,7 +60,7 @@ def report(analysis):
         page.goto(path.as_uri())
         page.locator("#step h3").wait_for()
         seconds, size = time.perf_counter() - started, path.stat().st_size / 1e6
-        print(page.locator("#left-out p").last.inner_text())
+        print(page.locator("#left-out").inner_text())
     print(f"report: {size:.1f} MB / 20 MB = {size / 20:.2f} (target: under 1)")
     print(f"opens in: {seconds:.1f} s / 3 s = {seconds / 3:.2f} (target: under 1)")
 

@@ -151,7 +151,7 @@ def test_names_stay_text_in_the_terminal_and_the_page(tmp_path, capsys):
         page.goto((tmp_path / "answer.html").as_uri())
         assert page.locator("img").count() == 0 and len(requests) == 1
         assert page.inner_text("h1").startswith("A/B test: <img src=x")
-        assert page.locator("svg.plot").count() == 7
+        assert page.locator(".plot").count() == 7
 
 
 def test_an_arm_that_hurts_may_be_worth_its_saving_in_dollars_alone():

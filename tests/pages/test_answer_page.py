@@ -32,7 +32,7 @@ def test_the_page_opens_with_the_arm_to_choose_and_can_be_read(open_page, tmp_pa
     assert page.inner_text("main > :first-child").startswith("Choose forking")
     assert "Forks on a loop." in page.get_by_label("What each arm does").inner_text()
     assert "An error is no failure" in page.inner_text(".sentence-note")
-    assert page.locator("svg:visible").count() == 7
+    assert page.locator(".plot:visible").count() == 7
     assert_readable(page)
 
 
@@ -90,5 +90,5 @@ def test_long_names_of_arms_stay_distinct_in_every_plot_on_a_phone(open_page, tm
     found = answer(trials("plain", 3) + trials(names[0], 4) + trials(names[1], 5), control="plain")
     (path := tmp_path / "answer.html").write_text(found.html(), encoding="utf-8")
     page = open_page(path.as_uri(), **PHONE)
-    for plot in page.locator("svg:visible").all_text_contents():
+    for plot in page.locator(".plot:visible").all_text_contents():
         assert names[0] in plot and names[1] in plot

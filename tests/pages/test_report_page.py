@@ -170,7 +170,7 @@ def test_agents_are_never_pooled_in_the_page_or_the_terminal(show, quick_cli, tm
 def test_the_report_can_be_read_and_tapped_on_a_phone(show, tmp_path, scheme):
     forked(tmp_path / "j", tmp_path / "work").label(success=True)
     page = show([*hedgers(15), *parting(), tmp_path / "j"], **PHONE, color_scheme=scheme)
-    assert page.locator(".narrow-plot:visible").count() > 1
+    assert page.locator(".plot:visible").count() > 1
     assert smallest_side(page, "button.cell") >= 40
     page.select_option(
         "#task-choice", label=page.locator("#task-choice option", has_text="words").inner_text()

@@ -225,7 +225,7 @@ def test_names_stay_text_and_the_files_are_written_before_anything_is_printed(tm
     with chromium() as browser:
         page = browser.new_page()
         page.goto((tmp_path / "best.html").as_uri())
-        assert page.locator("img").count() == 0 and "recommended" in page.text_content("svg.plot")
+        assert page.locator("img").count() == 0 and "recommended" in page.text_content(".plot")
     printed = quick_cli(*words).stdout
     assert printed.splitlines()[1].startswith("<img src=x>") and "\x1b" not in printed
     assert quick_cli(*words[:2], "--out", words[1]).returncode == 2
