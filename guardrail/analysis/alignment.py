@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from itertools import count
 from statistics import median
 
 import numpy as np
@@ -48,9 +47,8 @@ class _Alignment:
 
     def add(self, path: Sequence[Move]) -> list[int]:
         """The column of each step, at the least cost summed over the runs so far."""
-        order = self.order.tolist()
         kinds = [KINDS.index(move.kind) for move in path]
-        same_move = np.zeros((len(path), len(order)), np.int64)
+        same_move = np.zeros((len(path), len(self.order)), np.int64)
         for row, move in zip(same_move, path, strict=True):
             if seen := self._moves[move]:
                 row[list(seen)] = list(seen.values())
@@ -63,10 +61,11 @@ class _Alignment:
             + GAP * (self._runs - filled)
         )
         places, steps = _cheapest(paired, skip=GAP * filled, insert=GAP * self._runs)
-        new_columns = count(len(order))
-        order = [next(new_columns) if place < 0 else order[place] for place in places]
-        own = [column for column, step in zip(order, steps, strict=True) if step >= 0]
-        self.order = np.array(order, np.int64)
+        old = places >= 0
+        order = np.cumsum(~old) + len(self.order) - 1  # each new column gets the next number
+        order[old] = self.order[places[old]]
+        own: list[int] = order[steps >= 0].tolist()
+        self.order = order
         self._runs += 1
         self._kinds[kinds, own] += 1
         for move, column in zip(path, own, strict=True):
@@ -74,7 +73,7 @@ class _Alignment:
         return own
 
 
-def _cheapest(paired: Grid, skip: Grid, insert: int) -> tuple[list[int], list[int]]:
+def _cheapest(paired: Grid, skip: Grid, insert: int) -> tuple[Grid, Grid]:
     """The column and the step at each position of the cheapest alignment, with -1 for a gap."""
     # The cost of skipping every column so far is subtracted. A skip then costs 0, and the one
     # dependency along a row becomes a running minimum, which NumPy takes in a single call.
@@ -101,4 +100,4 @@ def _cheapest(paired: Grid, skip: Grid, insert: int) -> tuple[list[int], list[in
         else:
             column -= 1
             columns.append(column)
-    return columns[::-1], steps[::-1]
+    return np.array(columns[::-1], np.int64), np.array(steps[::-1], np.int64)

@@ -2,9 +2,10 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from itertools import islice, zip_longest
+from itertools import zip_longest
 from typing import Any
 
 from guardrail.analysis.alignment import align
@@ -123,10 +124,10 @@ class Difference:
         return Report("The first difference", parts, self.to_json)
 
     def _alignment_from(self, first: int) -> Table:
-        rows = [
-            (row.step_a or "", row.a or "", "=" if row.a == row.b else "≠", row.step_b or "", row.b or "")
-            for row in self.alignment[first : first + _ROWS]
-        ]
+        rows = []
+        for row in self.alignment[first : first + _ROWS]:
+            sign = "=" if row.a == row.b else "≠"
+            rows.append((row.step_a or "", row.a or "", sign, row.step_b or "", row.b or ""))
         title = "Aligned by kind and target"
         if len(rows) < len(self.alignment):
             title += f" ({len(rows)} of {len(self.alignment)} columns; --json has all)"
@@ -199,55 +200,47 @@ def _first_action(a: Sequence[Step], b: Sequence[Step]) -> ActionDifference | No
     same = shared_length(map(action_key, a), map(action_key, b))
     if same == len(a) == len(b):
         return None
-    texts: list[str | None] = [None, None]
-    for side, steps in enumerate((a, b)):
-        if same < len(steps):
-            texts[side] = _both_ends(action_text(steps[same]))
-    return ActionDifference(same + 1, *texts)
+    return ActionDifference(same + 1, _action_at(a, same), _action_at(b, same))
 
 
-def _both_ends(text: str) -> str:
+def _action_at(steps: Sequence[Step], index: int) -> str | None:
+    if index == len(steps):
+        return None
+    text = action_text(steps[index])
     if len(text) <= 640:
         return text
     return f"{text[:400]}\n[… {len(text) - 600:,} characters left out …]\n{text[-200:]}"
 
 
 def _load_run(source: File | RecordedRun, labels: File | None, skip_broken: bool) -> RecordedRun:
-    if isinstance(source, RecordedRun):
-        run = source
-        path = source.source or source.run_id
-    else:
-        name = os.fspath(source)
-        path = name
-        # Either the file's name or the run's id may hold a # of its own.
-        cuts = [i for i, letter in enumerate(name) if letter == "#" and os.path.exists(name[:i])]
-        wanted = None
-        if cuts and not os.path.exists(name):
-            path = name[: cuts[-1]]
-            wanted = name[cuts[-1] + 1 :]
-        run = _find_run(path, wanted, labels, skip_broken)
-    if not run.messages:
-        raise InputError("this run's messages were not recorded, so there is nothing to compare", path)
-    return run
+    if not isinstance(source, RecordedRun):
+        source = _find_run(os.fspath(source), labels, skip_broken)
+    if not source.messages:
+        cause = "this run's messages were not recorded, so there is nothing to compare"
+        raise InputError(cause, source.source or source.run_id)
+    return source
 
 
-def _find_run(path: str, wanted: str | None, labels: File | None, skip_broken: bool) -> RecordedRun:
-    ids: list[str] = []
-
-    def matches(run: RecordedRun) -> bool:
+def _find_run(name: str, labels: File | None, skip_broken: bool) -> RecordedRun:
+    # Either the file's name or the run's id may hold a # of its own.
+    ends = [i for i, letter in enumerate(f"{name}#") if letter == "#" and os.path.exists(name[:i])]
+    path = name[: max(ends, default=None)]
+    wanted = name[len(path) + 1 :]
+    ids = []
+    found: list[RecordedRun] = []
+    for run in read_runs(path, labels, skip_broken=skip_broken):
         ids.append(run.run_id)
-        return wanted in (None, run.run_id)
-
-    found = list(islice(filter(matches, read_runs(path, labels, skip_broken=skip_broken)), 2))
-    if len(found) == 1:
-        return found[0]
+        if wanted in ("", run.run_id):
+            if found and wanted:
+                raise InputError(f"holds several runs with the id {wanted!r}", path)
+            if found:
+                raise InputError(f"holds several runs; choose one, as in {path}#{ids[0]}", path)
+            found.append(run)
     if not ids:
         raise InputError("holds no run", path)
     if not found:
         raise InputError(shorten(unknown("run", wanted, ids), 400), path)
-    if wanted is not None:
-        raise InputError(f"holds several runs with the id {wanted!r}", path)
-    raise InputError(f"holds several runs; choose one, as in {path}#{ids[0]}", path)
+    return found[0]
 
 
 def _first_byte(a: Sequence[Message], b: Sequence[Message]) -> ByteDifference | None:
@@ -255,17 +248,15 @@ def _first_byte(a: Sequence[Message], b: Sequence[Message]) -> ByteDifference | 
     index = shared_length(a, b)
     if index == len(a) == len(b):
         return None
-    one, other = (run[index] if index < len(run) else _ABSENT for run in (a, b))
-    longer = b if one is _ABSENT else a
-    path, values = _first_field(one, other, ())
-    x, y = map(_as_text, values)
+    pair = next(zip_longest(a[index:], b[index:], fillvalue=_ABSENT))
+    path, x, y = _first_field(*pair, "")
     at = shared_length(x, y)
     offset = shared_length(*(text[: at + 1].encode(errors="surrogatepass") for text in (x, y)))
-    source = _source(a, b, index, path, (x, y), at)
+    source = _source(a, b, index, path.lstrip("."), (x, y), at)
     return ByteDifference(
-        step=len(spans(longer[: index + 1])) - 1,
+        step=len(spans(max(a[: index + 1], b[: index + 1], key=len))) - 1,
         message=index + 1,
-        field="".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path).lstrip("."),
+        field=path.lstrip("."),
         offset=offset,
         before=x[max(at - _NEAR, 0) : at],
         a=x[at : at + _NEAR],
@@ -281,28 +272,23 @@ def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _first_field(
-    a: Any, b: Any, path: tuple[str | int, ...]
-) -> tuple[tuple[str | int, ...], tuple[Any, Any]]:
-    parts: list[tuple[str | int, Any, Any]] = []
+def _first_field(a: Any, b: Any, path: str) -> tuple[str, str, str]:
+    """The path of the first field in which `a` and `b` differ, and its text in each."""
+    parts = []
     if isinstance(a, dict) and isinstance(b, dict):
-        parts = [(key, a.get(key, _ABSENT), b.get(key, _ABSENT)) for key in {**a, **b}]
+        parts = [(f".{key}", a.get(key, _ABSENT), b.get(key, _ABSENT)) for key in {**a, **b}]
     elif isinstance(a, list) and isinstance(b, list):
-        parts = [(i, *pair) for i, pair in enumerate(zip_longest(a, b, fillvalue=_ABSENT))]
+        parts = [(f"[{i}]", *pair) for i, pair in enumerate(zip_longest(a, b, fillvalue=_ABSENT))]
     for key, x, y in parts:
         if x != y:
-            return _first_field(x, y, (*path, key))
-    return path, (a, b)
+            return _first_field(x, y, path + key)
+    return path, _as_text(a), _as_text(b)
 
 
 def _source(
-    a: Sequence[Message],
-    b: Sequence[Message],
-    index: int,
-    path: Sequence[str | int],
-    texts: tuple[str, str],
-    at: int,
+    a: Sequence[Message], b: Sequence[Message], index: int, field: str, texts: Sequence[str], at: int
 ) -> str:
+    """A key of SOURCES, for messages that first differ at `index`, where `texts` of `field` part `at`."""
     views = [parse_message(run[index]) for run in (a, b) if index < len(run)]
     note_in_text = any(NOTE_MARK in text[at : at + 200] for text in texts)
     note_as_message = any(view.role == "user" and view.text.startswith(NOTE_MARK) for view in views)
@@ -310,9 +296,10 @@ def _source(
         return "guard"
     if len(views) < 2:
         return "length"
-    if path and path[0] in _RECORDS:
+    path = re.split(r"[.\[]", field)
+    if path[0] in _RECORDS:
         return "metadata"
-    if path and path[-1] in _IDS and "input" not in path:
+    if path[-1] in _IDS and "input" not in path:
         # The calls' ids were equal, so results with other ids came back in another order.
         return "order" if views[0].results else "call_id"
     if any(seen.role == "assistant" for seen in views):
@@ -320,14 +307,11 @@ def _source(
     kinds = {volatile_at(text[max(at - 200, 0) : at + 200], min(at, 200)) for text in texts}
     if len(kinds) == 1 and (kind := kinds.pop()) in SOURCES:
         return str(kind)
-    if sorted(_items(texts[0])) == sorted(_items(texts[1])):
+    one, other = (sorted(re.findall(r"[^\s,{}\[\]]+", text)) for text in texts)
+    if one == other:
         return "order"
     *_, before = spans(a[: index + 1])
     fenced = "```" in before.parsed[0].text and before.replies and len(before.parsed) == before.replies + 1
     if views[0].role == "system" or (is_person(views[0]) and not fenced):
         return "prompt"
     return "environment"
-
-
-def _items(text: str) -> list[str]:
-    return text.translate(str.maketrans(",{}[]", "     ")).split()

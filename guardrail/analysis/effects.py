@@ -16,12 +16,14 @@ import yaml
 
 from guardrail import register
 from guardrail.analysis.runs import FIRST_STEP, Profile
-from guardrail.analysis.statistics import chances, holm, sign_test
+from guardrail.analysis.statistics import chances, holm, mean_or_none, sign_test
 from guardrail.analysis.tasks import TaskRuns
 from guardrail.monitor.features import FEATURES
 from guardrail.monitor.symptoms import SYMPTOMS
 from guardrail.report import percent, points
 from guardrail.rules.policy import Policy
+
+Measure = Callable[[Profile], float]
 
 LEVEL = 0.01  # stricter than usual, since these findings become rules
 HALF_LEVEL = 0.1  # one-sided, in each half of the tasks
@@ -56,7 +58,7 @@ class _MedianSplit(NamedTuple):
     chance_up: float  # that a difference other than 0 is a rise, if the feature means nothing
 
 
-def meaning(signal: str) -> str:
+def _meaning(signal: str) -> str:
     if signal in SYMPTOMS:
         return SYMPTOMS[signal].meaning
     return FEATURES.get(signal) or register.SIGNALS.get(signal) or "a registered feature"
@@ -71,7 +73,7 @@ def feature_effects(tasks: Sequence[TaskRuns]) -> list[Effect]:
     """The effect of each signal: those that held up first, then by p value."""
     names = dict.fromkeys(name for task in tasks for run in comparable(task)[:1] for name in run.signals)
     mixed = [task for task in tasks if task.mixed]
-    found = [effect for name in names if (effect := effect_of(name, mixed, _signal(name)))]
+    found = [effect for name in names if (effect := effect_of(name, mixed))]
     effects = [
         replace(effect, corrected_p=p, held=p <= LEVEL and effect.replicates)
         for effect, p in zip(found, holm([effect.p for effect in found]), strict=True)
@@ -79,7 +81,9 @@ def feature_effects(tasks: Sequence[TaskRuns]) -> list[Effect]:
     return sorted(effects, key=lambda effect: (not effect.held, effect.p, effect.feature))
 
 
-def effect_of(name: str, tasks: Iterable[TaskRuns], value: Callable[[Profile], float]) -> Effect | None:
+def effect_of(name: str, tasks: Iterable[TaskRuns], value: Measure | None = None) -> Effect | None:
+    """The effect of the signal `name`, or of `value` in its place."""
+    value = value or (lambda run: run.signals[name])
     splits = [split for task in tasks if (split := _split(task, value))]
     if not splits:
         return None
@@ -93,13 +97,14 @@ def effect_of(name: str, tasks: Iterable[TaskRuns], value: Callable[[Profile], f
         low = max(mean - margin, -1)
         high = min(mean + margin, 1)
     # One task may come under several agents, and must not be in both halves.
-    order = sorted({split.task_id for split in splits}, key=_shuffled)
+    task_ids = sorted({split.task_id for split in splits})
+    order = sorted(task_ids, key=lambda task_id: zlib.crc32(task_id.encode(errors="replace")))
     first = set(order[::2])
     halves = [[split for split in splits if (split.task_id in first) == side] for side in (True, False)]
-    one, other = (fmean(split.difference for split in half) if half else None for half in halves)
+    one, other = (mean_or_none(split.difference for split in half) for half in halves)
     return Effect(
         feature=name,
-        meaning=meaning(name),
+        meaning=_meaning(name),
         effect=mean,
         low=low,
         high=high,
@@ -113,15 +118,7 @@ def effect_of(name: str, tasks: Iterable[TaskRuns], value: Callable[[Profile], f
     )
 
 
-def _signal(name: str) -> Callable[[Profile], float]:
-    return lambda run: run.signals[name]
-
-
-def _shuffled(task_id: str) -> tuple[int, str]:
-    return zlib.crc32(task_id.encode(errors="replace")), task_id
-
-
-def _split(task: TaskRuns, value: Callable[[Profile], float]) -> _MedianSplit | None:
+def _split(task: TaskRuns, value: Measure) -> _MedianSplit | None:
     runs = [run for run in comparable(task) if math.isfinite(value(run))]
     values = [value(run) for run in runs]
     n = len(runs)
@@ -156,8 +153,7 @@ class Suggestion:
     evidence: str
 
 
-@dataclass(frozen=True, slots=True)
-class _Trigger:
+class _Trigger(NamedTuple):
     when: dict[str, Any]
     fires: Callable[[Profile], bool]
 
@@ -248,7 +244,7 @@ def _triggers(effect: Effect, passing: Sequence[Profile], false_alarms: float) -
         yield _Trigger({"final": True, name: {word: sign * last + 0}}, lambda run: at_finish(run) > last)
 
 
-def _limit(passing: Sequence[Profile], value: Callable[[Profile], float], share: float) -> float:
+def _limit(passing: Sequence[Profile], value: Measure, share: float) -> float:
     """A round value that at most `share` of the passing runs exceed."""
     values = sorted(filter(math.isfinite, map(value, passing)), reverse=True)
     if not values:

@@ -12,7 +12,7 @@ from guardrail.analysis.tasks import TaskRuns
 from guardrail.monitor.classifier import Source
 from guardrail.monitor.divergence import move_of
 from guardrail.replay import score
-from guardrail.trajectory.dialects import Message, ParsedMessage, arguments_of
+from guardrail.trajectory.dialects import ParsedMessage, arguments_of
 from guardrail.trajectory.split import spans, take_result
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import shared_length
@@ -21,43 +21,35 @@ Json = dict[str, Any]
 REWARD_COLUMNS = ("run_id", "task_id", "success", "step", "move", "risk", "reward")
 
 
-class _Chat(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Chat:
     """A run in the form that TRL and chat templates read. Call ids are dropped: they differ in every run."""
 
+    profile: Profile
     messages: list[Json]
     replies: list[int]  # the index of each step's reply
+    actions: list[str]  # each step's `action_key`
 
     def context(self, step: int) -> list[Json]:
         return self.messages[: self.replies[step]]
 
-    def reply(self, step: int) -> Json:
-        return self.messages[self.replies[step]]
 
-
-@dataclass(frozen=True, slots=True)
-class _LabelledRun:
-    profile: Profile
-    chat: _Chat
-    acts: Sequence[str]
-
-
-@dataclass(frozen=True, slots=True)
-class _StepPair:
-    good: _LabelledRun
+class _StepPair(NamedTuple):
+    good: _Chat
     good_step: int
-    bad: _LabelledRun
+    bad: _Chat
     bad_step: int
     significant: bool = False
 
     @property
     def exact(self) -> bool:
-        return self.good.chat.context(self.good_step) == self.bad.chat.context(self.bad_step)
+        return self.good.context(self.good_step) == self.bad.context(self.bad_step)
 
     @property
     def differs(self) -> bool:
         """Whether both runs have a step here, and do something else in it."""
-        good = self.good.acts[self.good_step :]
-        bad = self.bad.acts[self.bad_step :]
+        good = self.good.actions[self.good_step :]
+        bad = self.bad.actions[self.bad_step :]
         return bool(good and bad) and good[0] != bad[0]
 
 
@@ -86,37 +78,31 @@ def export_dpo(
 
 
 def _pair_rows(analysis: Analysis, task: TaskRuns) -> Iterator[Json]:
-    runs = {}
-    for profile in task.runs:
-        if profile.success is None:
-            continue
-        run = redacted(analysis.spool.unredacted(profile))
-        acts = [action_key(step) for step in run.steps(analysis.profiler.policy.tools)]
-        runs[profile.place] = _LabelledRun(profile, _chat(run.messages), acts)
+    runs = {profile.place: _chat(analysis, profile) for profile in task.runs if profile.success is not None}
     seen = set()
     for pair in _pairs(task, runs):
-        good = pair.good
-        bad = pair.bad
+        good, good_step, bad, bad_step, significant = pair
         example = {
-            "prompt": good.chat.context(pair.good_step),
-            "chosen": [good.chat.reply(pair.good_step)],
-            "rejected": [bad.chat.reply(pair.bad_step)],
+            "prompt": good.context(good_step),
+            "chosen": [good.messages[good.replies[good_step]]],
+            "rejected": [bad.messages[bad.replies[bad_step]]],
         }
+        context = "exact" if pair.exact else "aligned"
         if example["prompt"] and (key := hash(json.dumps(example))) not in seen:
             seen.add(key)
             yield {
                 **example,
-                "context": "exact" if pair.exact else "aligned",
-                "significant": pair.significant,
+                "context": context,
+                "significant": significant,
                 "task_id": task.task_id,
                 "chosen_run": good.profile.run_id,
-                "chosen_step": pair.good_step + 1,
+                "chosen_step": good_step + 1,
                 "rejected_run": bad.profile.run_id,
-                "rejected_step": pair.bad_step + 1,
+                "rejected_step": bad_step + 1,
             }
 
 
-def _pairs(task: TaskRuns, runs: dict[int, _LabelledRun]) -> Iterator[_StepPair]:
+def _pairs(task: TaskRuns, runs: dict[int, _Chat]) -> Iterator[_StepPair]:
     """Each failing run at each divergence point, and where it leaves the passing run most like it."""
     for point in task.points:
         for bad in point.failing:
@@ -129,7 +115,7 @@ def _pairs(task: TaskRuns, runs: dict[int, _LabelledRun]) -> Iterator[_StepPair]
                 yield max(usable, key=lambda pair: pair.exact)
     passing = [run for run in runs.values() if run.profile.success]
     for failing in (run for run in runs.values() if not run.profile.success):
-        lengths = [shared_length(run.acts, failing.acts) for run in passing]
+        lengths = [shared_length(run.actions, failing.actions) for run in passing]
         # A step that any passing run took from here is not to blame.
         longest = (
             _StepPair(run, n, failing, n)
@@ -142,9 +128,10 @@ def _pairs(task: TaskRuns, runs: dict[int, _LabelledRun]) -> Iterator[_StepPair]
                 yield best
 
 
-def _chat(messages: Sequence[Message]) -> _Chat:
-    found = _Chat([], [])
-    for span in spans(messages):
+def _chat(analysis: Analysis, profile: Profile) -> _Chat:
+    run = redacted(analysis.spool.unredacted(profile))
+    found = _Chat(profile, [], [], [action_key(step) for step in run.steps(analysis.profiler.policy.tools)])
+    for span in spans(run.messages):
         reply = span.parsed[: span.replies]
         after = span.parsed[span.replies :]
         if reply:
@@ -192,7 +179,9 @@ def export_rewards(
     profiler = Profiler(policy, classifier)
     for run in recorded(runs, labels):
         scored = score(run, profiler.policy, profiler.classifier)
-        moves = Redactor().json([str(move_of(step)) if run.messages else "" for step in scored.steps])
+        moves = [""] * len(scored.steps)  # for a journal without text
+        if run.messages:
+            moves = Redactor().json([str(move_of(step)) for step in scored.steps])
         risks = scored.risk
         for index, (move, risk) in enumerate(zip(moves, risks, strict=True)):
             reward = risks[max(index - 1, 0)] - risk

@@ -1,10 +1,10 @@
 """The figures of an analysis: how often runs pass, and how much the runs of one task agree."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import fmean, median_low
+from statistics import median_low
 from typing import Self
 
 import numpy as np
@@ -12,8 +12,8 @@ import numpy as np
 from guardrail.analysis.effects import Effect, Suggestion, feature_effects, suggest
 from guardrail.analysis.modes import Mode, failure_modes
 from guardrail.analysis.runs import Profile, Profiler, SpooledRuns
-from guardrail.analysis.states import COURSES, STAKES, final_states
-from guardrail.analysis.statistics import PassCurves, pass_curves, pass_hat_k
+from guardrail.analysis.states import COURSES, STAKES
+from guardrail.analysis.statistics import PassCurves, mean_or_none, pass_curves, pass_hat_k
 from guardrail.analysis.tasks import TaskRuns
 
 
@@ -82,25 +82,25 @@ class Figures:
             passed=passed,
             failed=len(labelled) - passed,
             unlabelled=len(self.runs) - len(labelled),
-            pass_rate=_mean(task.passes / task.labelled for task in self.tasks if task.labelled),
+            pass_rate=mean_or_none(task.passes / task.labelled for task in self.tasks if task.labelled),
             cost_per_pass=cost_per_pass,
         )
 
     @cached_property
     def consistency(self) -> Consistency:
         repeated = [task for task in self.tasks if task.labelled > 1]
-        ends = ([state for state in final_states(task.runs) if state] for task in self.tasks)
+        ends = [task.states.final for task in self.tasks]
         return Consistency(
             repeated=len(repeated),
             always_pass=sum(task.passes == task.labelled for task in repeated),
             always_fail=sum(task.passes == 0 for task in repeated),
             mixed=sum(task.mixed for task in repeated),
-            same_verdict=_mean(
+            same_verdict=mean_or_none(
                 pass_hat_k(task.labelled, task.passes, 2)
                 + pass_hat_k(task.labelled, task.labelled - task.passes, 2)
                 for task in repeated
             ),
-            final_states=_mean(len(set(states)) for states in ends if len(states) > 1),
+            final_states=mean_or_none(len(set(states)) for states in ends if len(states) > 1),
             steps=self._spread(lambda run: run.steps),
             tokens=self._spread(lambda run: run.tokens),
             cost=self._spread(lambda run: run.cost),
@@ -141,10 +141,7 @@ class Figures:
         if not any(map(len, groups)):
             return None
         low, middle, high = np.percentile(np.concatenate(groups), [10, 50, 90]).tolist()
-        within = _mean(group.std(ddof=1) / group.mean() for group in groups if len(group) > 1 and group.any())
+        within = mean_or_none(
+            group.std(ddof=1) / group.mean() for group in groups if len(group) > 1 and group.any()
+        )
         return Percentiles(low, middle, high, within)
-
-
-def _mean(values: Iterable[float]) -> float | None:
-    known = list(values)
-    return fmean(known) if known else None

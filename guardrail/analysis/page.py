@@ -179,7 +179,7 @@ def _drawing(task: TaskRuns, rows: Sequence[int], signals: Sequence[str]) -> Jso
             ]
             for test in task.tested.columns
         ],
-        "point": task.points[0].column.index if task.points else None,
+        "point": next((point.column.index for point in task.points), None),
         "parting": [[places.index(step.run.place), step.number] for step in _diverging_steps(task)],
         "start": START,
         "traced": task.states.traced,

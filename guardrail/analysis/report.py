@@ -12,7 +12,7 @@ from guardrail.analysis.figures import Figures
 from guardrail.analysis.modes import contrast
 from guardrail.analysis.page import draw_tasks
 from guardrail.analysis.runs import File, PolicySource, Profiler, Runs, collect, recorded
-from guardrail.analysis.states import COURSES, final_states
+from guardrail.analysis.states import COURSES
 from guardrail.analysis.tasks import StepAtColumn, TaskRuns, tasks_of
 from guardrail.errors import InputError
 from guardrail.monitor.classifier import Source
@@ -406,7 +406,7 @@ def _task_json(task: TaskRuns) -> dict[str, Any]:
         "runs": len(task.runs),
         "passed": task.passes,
         "failed": task.labelled - task.passes,
-        "final_states": len(set(final_states(task.runs)) - {None}) or None,
+        "final_states": len(set(task.states.final)) or None,
         "can_show": task.can_show,
         "points": [
             {

@@ -59,8 +59,10 @@ def recorded(runs: Runs, labels: File | None = None, tasks: Sequence[str] = ()) 
 
 
 def _read(runs: Runs, labels: File | None) -> Iterator[RecordedRun]:
+    if isinstance(runs, str | os.PathLike):
+        runs = [runs]
     paths: list[File] = []
-    for item in [runs] if isinstance(runs, str | os.PathLike) else runs:
+    for item in runs:
         if isinstance(item, RecordedRun):
             yield item
         elif isinstance(item, str | os.PathLike):
@@ -119,8 +121,9 @@ class Profiler:
             steps=len(scored.steps),
             tokens=scored.tokens,
             estimated=scored.estimated,
-            patch=None if run.patch is None else fingerprint(run.patch),
         )
+        if run.patch is not None:
+            profile.patch = fingerprint(run.patch)
         if scored.steps and run.messages:
             self._add_readings(profile, scored)
         if run.guarded:

@@ -44,13 +44,17 @@ class Convergence:
     pairs: Counter[tuple[str, str]]  # by course and stake
     attractors: Sequence[Attractor]
 
-
-def final_states(runs: Sequence[Profile]) -> list[str | None]:
-    return [path[-1] if path else None for path in _paths(runs)[1]]
+    @property
+    def final(self) -> list[str]:
+        """The last state of each run that records one."""
+        return [path[-1] for path in self.paths if path]
 
 
 def convergence(runs: Sequence[Profile]) -> Convergence:
-    traced, paths = _paths(runs)
+    # A journal's fingerprints and a patch's are not comparable, so use the kind that more runs have.
+    with_states = sum(bool(run.states) for run in runs)
+    traced = with_states >= max(sum(run.patch is not None for run in runs), 1)
+    paths = [_path(run, traced) for run in runs]
     known = [(path, run.success) for path, run in zip(paths, runs, strict=True) if path]
     alike = Counter(known)
     pairs = Counter[tuple[str, str]]()
@@ -71,17 +75,12 @@ def course(one: Path, other: Path, traced: bool = True) -> str:
     return "reconverged" if set(one[shared:]) & set(other[shared:]) else "sustained"
 
 
-def _paths(runs: Sequence[Profile]) -> tuple[bool, list[Path | None]]:
-    """A journal's fingerprints and a patch's are not comparable, so use the kind that more runs have."""
-    with_states = sum(bool(run.states) for run in runs)
-    with_patch = sum(run.patch is not None for run in runs)
-    if with_states and with_states >= with_patch:
-        return True, [_entered(run.states) if run.states else None for run in runs]
-    return False, [_entered([run.patch]) if run.patch else None for run in runs]
-
-
-def _entered(states: Sequence[str]) -> Path:
-    return tuple(state for state, _ in groupby([START, *states]))
+def _path(run: Profile, traced: bool) -> Path | None:
+    if traced and run.states:
+        return tuple(state for state, _ in groupby([START, *run.states]))
+    if not traced and run.patch:
+        return tuple(dict.fromkeys([START, run.patch]))
+    return None
 
 
 def _stake(one: bool | None, other: bool | None) -> str:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from math import comb
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,11 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 TIE = 1 + 1e-7  # chances this close are equal but for rounding
+
+
+def mean_or_none(values: Iterable[float]) -> float | None:
+    known = list(values)
+    return fmean(known) if known else None
 
 
 @lru_cache(maxsize=4096)

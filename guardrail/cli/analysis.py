@@ -116,7 +116,10 @@ def rewards(
         read = read_with_progress(runs, labels, skip_broken, policy)
         for row in analysis.export_rewards(read, policy=policy, classifier=classifier):
             if sheet:
-                sheet.writerow(cell(printable(v)) if isinstance(v, str) else v for v in row.values())
+                texts = {
+                    name: cell(printable(value)) for name, value in row.items() if isinstance(value, str)
+                }
+                sheet.writerow({**row, **texts}.values())
             else:
                 print(json.dumps(row), file=file)
             steps += 1

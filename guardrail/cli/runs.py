@@ -6,26 +6,18 @@ import re
 import shlex
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from guardrail import workspace
-from guardrail.cli.common import (
-    ClassifierName,
-    Json,
-    Labels,
-    SkipBroken,
-    print_json,
-    progress,
-    say,
-    show_table,
-)
-from guardrail.cli.reports import PolicyToRead
+from guardrail.cli.common import ClassifierName, Json, Labels, SkipBroken, print_json, progress, say
+from guardrail.cli.reports import PolicyToRead, show
 from guardrail.errors import InputError, unknown
 from guardrail.guard import Guard
+from guardrail.report import UNKNOWN, Part, Report, Sentence, Table
 from guardrail.sessions import stores
 from guardrail.trajectory.journal import Record, find_journals
 from guardrail.trajectory.readers.fields import warn
@@ -92,39 +84,40 @@ def list_runs(
     chosen = wanted.apply(found)
     sums = totals(chosen)
     paused = list(map(str, index.paused_in))
-    if as_json:
-        listed = [run.to_json() for run in chosen]
-        advice = {"findings": findings(chosen), "remedy": remedy(chosen)}
-        print_json({"runs": listed, "totals": sums, "paused": paused, **advice})
-        return
 
+    def data() -> dict[str, Any]:
+        advice = {"findings": findings(chosen), "remedy": remedy(chosen)}
+        return {"runs": [run.to_json() for run in chosen], "totals": sums, "paused": paused, **advice}
+
+    parts: list[Part] = []
     for run in chosen:
-        for question in run.questions:
-            call = describe_question(question)
-            say(f"{run.run_id} waits for `guardrail steer approve` or `deny`: {call}", "bold")
+        for call in map(describe_question, run.questions):
+            parts.append(
+                Sentence(f"{run.run_id} waits for `guardrail steer approve` or `deny`: {call}", "finding")
+            )
     for folder in paused:
-        say(f"Interventions are paused in {folder}. `guardrail steer resume` allows them again.", "bold")
+        text = f"Interventions are paused in {folder}. `guardrail steer resume` allows them again."
+        parts.append(Sentence(text, "finding"))
     if chosen:
-        words = ["guardrail", "runs", *map(str, runs or ())]
-        if held:
-            words.append("--held")
-        options = {"since": since, "until": until, "rule": rule, "state": state, "policy": policy}
-        for name, value in (*options.items(), *(("tag", each) for each in tag or ())):
-            if value and (name, value) != ("policy", "observe"):
-                words += [f"--{name}", value]
+        command = ["guardrail", "runs", *map(str, runs or ())]
         if skip_broken:
-            words.append("--skip-broken")
-        _show_findings(chosen, sums, words, wanted)
-        _show_runs(chosen[:limit], len(chosen))
-        _show_totals(sums)
+            command.append("--skip-broken")
+        if policy != "observe":
+            command += ["--policy", policy]
+        parts += [*_findings(chosen, sums, command, wanted), *_tables(chosen, limit, sums), *_totals(sums)]
     elif found:
-        say(f"No run matches, out of {len(found):,}.")
+        parts.append(Sentence(f"No run matches, out of {len(found):,}."))
     elif index.project:
         searched = ", ".join(map(str, session_folders()))
-        say(f"There are no runs of {index.project}: no journal, and no session in {searched}.")
-        say("Name a folder of logs, or make a journal: `guardrail launch --journal runs -- claude`.")
+        parts += [
+            Sentence(f"There are no runs of {index.project}: no journal, and no session in {searched}."),
+            Sentence(
+                "Name a folder of logs, or make a journal: `guardrail launch --journal runs -- claude`."
+            ),
+        ]
     else:
-        say("There are no runs here.")
+        parts.append(Sentence("There are no runs here."))
+    show(Report("Runs", parts, data), as_json)
 
 
 def read_index(
@@ -137,7 +130,8 @@ def read_index(
     for place in places or ():
         if not place.exists():
             raise InputError("no such file or folder", place)
-    index = RunIndex(places or (), guard, project=None if places else Path(project_of(".")))
+    project = None if places else Path(project_of("."))
+    index = RunIndex(places or (), guard, project)
     found = index.refresh(_with_progress)
     for fault in index.faults:
         if places and not skip_broken:
@@ -159,36 +153,41 @@ def describe_question(question: dict[str, Any]) -> str:
     return f"{shorten(question['tool'])} {arguments} (rule {question['rule']})"
 
 
-def _show_findings(
+def _findings(
     runs: Sequence[RunOverview], sums: dict[str, Any], command: list[str], wanted: RunFilter
-) -> None:
+) -> Iterator[Sentence]:
     """What a person would act on. Each count comes with `command`, narrowed to list the runs behind it."""
-    of_model = ["--model", wanted.model] if wanted.model else []
-    of_problem = ["--problem", wanted.problem] if wanted.problem else []
+
+    def listing(**narrower: str) -> str:
+        words = [*command, *(f"--tag={tag}" for tag in wanted.tags)]
+        if wanted.held:
+            words.append("--held")
+        for name in ("since", "until", "rule", "state", "model", "problem"):
+            if value := narrower.get(name) or getattr(wanted, name):
+                words += [f"--{name}", value]
+        return shlex.join(words)
+
     if not any(run.problems for run in runs):
-        say('No run said "done" on failing or unrun tests, looped, or weakened a test.', "bold")
+        yield Sentence('No run said "done" on failing or unrun tests, looped, or weakened a test.', "finding")
     for finding in findings(runs):
-        say(finding["sentence"], "bold")
+        yield Sentence(finding["sentence"], "finding")
         affected = [run for run in runs if finding["problem"] in run.problems]
-        for run in affected[:MOST_NAMED]:
-            say(f"  {_name(run)}")
-        say(f"  See them: {shlex.join([*command, *of_model, '--problem', finding['problem']])}", "dim")
+        yield from (Sentence(f"  {_name(run)}") for run in affected[:MOST_NAMED])
+        yield Sentence(f"  See them: {listing(problem=finding['problem'])}", "method")
     if sums["cost"] and len(runs) > 1:
         priced = count(len(runs) - sums["unpriced"], "run")
         if sums["unpriced"]:
             priced += " with a known price"
-        say(f"{priced} cost {_marked(dollars(sums['cost']), sums['estimated'])}. The most went to:", "bold")
+        yield Sentence(f"{priced} cost {_cost(sums)}. The most went to:", "finding")
         for run in sorted(runs, key=lambda run: -(run.cost or 0))[:MOST_NAMED]:
             if run.cost:
-                say(f"  {_marked(dollars(run.cost), run.estimated)} {_name(run)}")
+                yield Sentence(f"  {_cost(vars(run))} {_name(run)}")
         for row in sums["models"][:MOST_NAMED]:
             if row["cost"] and row["model"] and len(sums["models"]) > 1:
-                spent = f"{_marked(dollars(row['cost']), row['estimated'])} for {row['model']}"
-                listing = shlex.join([*command, *of_problem, "--model", row["model"]])
-                say(f"  {spent}, in {count(row['runs'], 'run')}: {listing}")
+                spent = f"{_cost(row)} for {row['model']}, in {count(row['runs'], 'run')}"
+                yield Sentence(f"  {spent}: {listing(model=row['model'])}")
     if advice := remedy(runs):
-        say(advice["sentence"], "bold")
-    say()
+        yield Sentence(advice["sentence"], "finding")
 
 
 def _name(run: RunOverview) -> str:
@@ -203,65 +202,65 @@ def _short_id(run: RunOverview) -> str:
 
 
 def _row(run: RunOverview) -> dict[str, str | None]:
-    state = risk = cost = None
+    state: str | None = None
+    risk = None
     if run.is_journal:
-        state = f"{run.state} (held out)" if run.held_out else run.state
+        state = run.state
+        if note := run.attempt or (run.held_out and "held out"):
+            state += f" ({note})"
     if run.risk is not None:
         risk = f"{run.risk:.0%}"
         if run.alarm:
             risk += "!"
-    if run.cost is not None:
-        cost = _marked(dollars(run.cost), run.estimated)
+    age = max(time.time() - run.started, 0)
+    unit = next((unit for unit in "dhm" if age >= SECONDS[unit]), "s")
+    fired = Counter(f"{each.rule}: {each.action}" for each in run.fired)
     return {
         "request": shorten(run.prompt, 50) or run.task_id or _short_id(run),
         "run": _short_id(run),
-        "age": _age(run.started),
+        "age": f"{age // SECONDS[unit]:.0f}{unit}",
         "state": state,
         "model": run.model,
         "steps": str(run.steps),
         "risk": risk,
         "problems": ", ".join(run.problems),
-        "fired": _counted(f"{fired.rule}: {fired.action}" for fired in run.fired),
+        "fired": ", ".join(f"{name} ×{times}".removesuffix(" ×1") for name, times in fired.items()),
         "verdict": run.verdict,
-        "cost": cost,
+        "cost": _cost(vars(run)),
     }
 
 
-def _show_runs(runs: Sequence[RunOverview], matching: int) -> None:
-    rows = [_row(run) for run in runs]
-    columns = [name for name in rows[0] if any(row[name] for row in rows)]
-    title = "Runs" if matching == len(runs) else f"The first {len(runs):,} of {matching:,} runs (see --limit)"
-    show_table(title, columns, ([row[name] or "-" for name in columns] for row in rows))
-    verdicts = [(run.run_id, run.evidence["description"]) for run in runs if run.evidence]
-    if verdicts:
-        show_table("Verdicts", ("run", "evidence"), verdicts)
+def _tables(runs: Sequence[RunOverview], limit: int, sums: dict[str, Any]) -> Iterator[Table]:
+    title = "Runs"
+    if len(runs) > limit:
+        title = f"The first {limit:,} of {len(runs):,} runs (see --limit)"
+    rows = [_row(run) for run in runs[:limit]]
+    cells = [[text or UNKNOWN for text in row.values()] for row in rows]
+    yield Table(title, list(rows[0]), cells).without_unknown()
+    verdicts = [(run.run_id, run.evidence["description"]) for run in runs[:limit] if run.evidence]
+    yield Table("Verdicts", ("run", "evidence"), verdicts)
+    columns = ("rule", "action", "fired", "in runs", "held back", "marked wrong")
+    yield Table("Rules", columns, [list(rule.values()) for rule in sums["rules"]])
 
 
-def _show_totals(sums: dict[str, Any]) -> None:
-    if sums["rules"]:
-        columns = ("rule", "action", "fired", "in runs", "held back", "marked wrong")
-        show_table("Rules", columns, (rule.values() for rule in sums["rules"]))
+def _totals(sums: dict[str, Any]) -> Iterator[Sentence]:
     states = ", ".join(f"{number:,} {state}" for state, number in sums["states"].items())
-    say(
-        f"{count(sums['runs'], 'run')}: {states}. Labelled: {sums['passed']:,} pass, {sums['failed']:,} fail."
-    )
+    labels = f"Labelled: {sums['passed']:,} pass, {sums['failed']:,} fail."
+    yield Sentence(f"{count(sums['runs'], 'run')}: {states}. {labels}")
     tokens = _marked(count(sums["tokens"], "token"), sums["estimated"])
-    cost = "cost unknown" if sums["cost"] is None else _marked(dollars(sums["cost"]), sums["estimated"])
-    say(f"{count(sums['steps'], 'step')}, {count(sums['interventions'], 'intervention')}, {tokens}, {cost}.")
+    spent = f"{count(sums['steps'], 'step')}, {count(sums['interventions'], 'intervention')}, {tokens}"
+    yield Sentence(f"{spent}, {_cost(sums) or 'cost unknown'}.")
     if sums["cost"] is not None and sums["unpriced"]:
-        say(f"The cost leaves out {count(sums['unpriced'], 'run')} whose price is unknown.")
+        yield Sentence(f"The cost leaves out {count(sums['unpriced'], 'run')} whose price is unknown.")
     if sums["estimated"]:
-        say(f"~ is estimated from the text, in {count(sums['estimated'], 'run')} without usage.")
+        yield Sentence(f"~ is estimated from the text, in {count(sums['estimated'], 'run')} without usage.")
 
 
-def _age(started: float) -> str:
-    seconds = max(time.time() - started, 0)
-    unit = next((unit for unit in "dhm" if seconds >= SECONDS[unit]), "s")
-    return f"{seconds // SECONDS[unit]:.0f}{unit}"
-
-
-def _counted(names: Iterable[str]) -> str:
-    return ", ".join(name if times == 1 else f"{name} ×{times}" for name, times in Counter(names).items())
+def _cost(spent: Mapping[str, Any]) -> str | None:
+    """Of a run, a model or the totals."""
+    if spent["cost"] is None:
+        return None
+    return _marked(dollars(spent["cost"]), spent["estimated"])
 
 
 def _marked(amount: str, estimated: int) -> str:
@@ -288,10 +287,12 @@ def label(
     given = _from_file(headers, labels) if labels else _from_words(headers, words or [], journals)
     for file, success in given.items():
         label_journal(file, success)
+        run_id = headers[file]["run_id"]
+        word = "pass" if success else "fail"
         if json:
-            print_json({"run_id": headers[file]["run_id"], "success": success, "file": str(file)})
+            print_json({"run_id": run_id, "success": success, "file": str(file)})
         else:
-            say(f"{headers[file]['run_id']}: {'pass' if success else 'fail'}")
+            say(f"{run_id}: {word}")
 
 
 def _from_words(headers: Mapping[Path, Record], words: Sequence[str], journals: Path) -> dict[Path, bool]:

@@ -38,6 +38,11 @@ def run_json(run: RecordedRun, policy: Policy, classifier: Classifier) -> Json:
         data = _log(run, policy, classifier)
     symptoms = {name for step in data["steps"] for name in step["symptoms"]}
     data["meanings"] = {name: SYMPTOMS[name].meaning for name in sorted(symptoms & SYMPTOMS.keys())}
+    # A report holds many runs, so it saves the room of empty values.
+    data["steps"] = [
+        {name: value for name, value in step.items() if value or name in ("parent", "risk")}
+        for step in data["steps"]
+    ]
     data["id"] = run.run_id
     data["request"] = run.request
     return dict(Redactor().json(data))

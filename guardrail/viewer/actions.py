@@ -119,7 +119,9 @@ class PageLabels:
                 success = saved[run.run_id]
             elif given and run.key not in self._relabelled:
                 success = given.verdict(run.run_id, run.task_id, run.trial, run.success)
-            labelled.append(run if success is run.success else replace(run, success=success))
+            if success is not run.success:
+                run = replace(run, success=success)  # the index keeps the log's own label
+            labelled.append(run)
         return labelled
 
     def record(self, run: RunOverview, success: bool) -> str:

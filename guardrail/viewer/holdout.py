@@ -29,8 +29,10 @@ def holdout_answer(runs: Sequence[RunOverview]) -> dict[str, Any]:
         {"verdict": comparison.verdict, "sentence": sentence}
         for comparison, sentence in zip(answer.comparisons, answer.sentences, strict=True)
     ]
-    notes = answer.notes
-    return {"comparisons": comparisons, "notes": [*notes, PEEKING] if comparisons else notes}
+    notes = list(answer.notes)
+    if comparisons:
+        notes.append(PEEKING)
+    return {"comparisons": comparisons, "notes": notes}
 
 
 def _trial(run: RunOverview, number: int) -> Trial:

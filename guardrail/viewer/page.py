@@ -26,6 +26,7 @@ from guardrail.viewer.index import RunIndex
 from guardrail.viewer.summary import STATES, RunFilter, RunOverview, findings, remedy, totals
 
 Json = dict[str, Any]
+Handler = Callable[..., Json]
 MAX_BODY = 100_000
 MAX_FAULTS = 100
 HEADERS = {
@@ -53,23 +54,12 @@ class RunsPage:
     @property
     def routes(self) -> list[BaseRoute]:
         """They check no access of their own, so serve them with `page_server`."""
-        queries: dict[str, Callable[..., Json]] = {
-            "runs": self.runs,
-            "run": self.run,
-            "holdout": self.holdout,
-        }
-        commands: dict[str, Callable[..., Json]] = {
-            "label": self.label,
-            "mark": self.mark,
-            "nudge": self.nudge,
-            "stop": self.stop,
-            "answer": self.answer,
-            "pause": self.pause,
-        }
+        queries: list[Handler] = [self.runs, self.run, self.holdout]
+        commands: list[Handler] = [self.label, self.mark, self.nudge, self.stop, self.answer, self.pause]
         return [
             *(Route(path, lambda _: HTMLResponse(self._html, headers=HEADERS)) for path in ("/", "/view")),
-            *(_route(name, handler, "GET") for name, handler in queries.items()),
-            *(_route(name, handler, "POST") for name, handler in commands.items()),
+            *(_route(handler, "GET") for handler in queries),
+            *(_route(handler, "POST") for handler in commands),
         ]
 
     @_query
@@ -121,7 +111,8 @@ class RunsPage:
             raise InputError("this run has no such intervention")
         record = {"step": step, "rule": rule, "action": action, "call_id": call_id, "wrong": wrong}
         append_to_journal(Path(run.file), {"type": "mark", **record})
-        return {"message": "Marked as wrong." if wrong else "The mark is removed."}
+        message = "Marked as wrong." if wrong else "The mark is removed."
+        return {"message": message}
 
     @_command
     def nudge(self, key: str, text: str) -> Json:
@@ -142,7 +133,7 @@ class RunsPage:
 
     @cached_property
     def _html(self) -> str:
-        places = [os.path.relpath(p) if Path.cwd() in p.parents else p for p in self._index.places]
+        places = [str(place).removeprefix(os.path.join(Path.cwd(), "")) for place in self._index.places]
         return render("guardrail.viewer", "view.html", places=places or [self._index.project], states=STATES)
 
     def _refreshed(self) -> list[RunOverview]:
@@ -187,7 +178,7 @@ def _find(runs: Sequence[RunOverview], key: str) -> RunOverview:
     raise Refused(404, "There is no such run. Its file may have been moved or pruned.")
 
 
-def _route(name: str, handler: Callable[..., Json], method: str) -> Route:
+def _route(handler: Handler, method: str) -> Route:
     def respond(arguments: Json) -> Response:
         # NaN, which a call's arguments may hold, is not JSON to a browser.
         answer = json.loads(json.dumps(handler(**arguments)), parse_constant=str)
@@ -205,7 +196,7 @@ def _route(name: str, handler: Callable[..., Json], method: str) -> Route:
         except (InputError, OSError) as error:
             return Refused(400, printable(str(error))).response
 
-    return Route(f"/view/{name}", endpoint, methods=[method])
+    return Route(f"/view/{handler.__name__}", endpoint, methods=[method])
 
 
 async def _body(request: Request) -> Json:

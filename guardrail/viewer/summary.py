@@ -12,12 +12,11 @@ from typing import Any, Literal, NamedTuple, get_args
 from guardrail.errors import InputError, unknown
 from guardrail.guard import Guard
 from guardrail.monitor.replies import says_done
-from guardrail.monitor.spend import total_price
+from guardrail.monitor.spend import price_of
 from guardrail.replay import ScoredRun, score
 from guardrail.trajectory.content import dig
 from guardrail.trajectory.notes import NOTE_MARK
 from guardrail.trajectory.recorded import Guarded, Intervention, RecordedRun
-from guardrail.trajectory.step import Step
 from guardrail.util.process import is_gone
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import count, shorten
@@ -228,9 +227,10 @@ def _add_journal(row: RunOverview, run: RecordedRun, guarded: Guarded) -> None:
         row.evidence = {**guarded.verdict.as_json(), "description": guarded.verdict.describe()}
 
     shares = [
-        ModelShare(step.model or run.model, 1, step.own_tokens, None if run.cost is None else step.own_cost)
-        for step in guarded.steps
+        ModelShare(step.model or run.model, 1, step.own_tokens, step.own_cost) for step in guarded.steps
     ]
+    if run.cost is None:  # the models' costs must add up to the runs'
+        shares = [share._replace(cost=None) for share in shares]
     other_tokens = row.tokens - sum(share.tokens for share in shares)
     other_cost = run.cost and round(run.cost - sum(share.cost or 0 for share in shares), 9)
     if other_tokens > 0 or (other_cost or 0) > 0:
@@ -251,6 +251,7 @@ def _add_journal(row: RunOverview, run: RecordedRun, guarded: Guarded) -> None:
 
 def _add_scores(row: RunOverview, scored: ScoredRun) -> None:
     run = scored.run
+    prices = scored.policy.prices
     row.steps = len(scored.steps)
     row.tokens = scored.tokens
     row.estimated = scored.estimated
@@ -265,26 +266,30 @@ def _add_scores(row: RunOverview, scored: ScoredRun) -> None:
         ]
     )
 
-    by_model: dict[str | None, list[Step]] = defaultdict(list)
-    for step in scored.steps:
-        by_model[(step.usage and dig(step.usage.record, "model")) or run.model].append(step)
     shares = []
-    for model, steps in by_model.items():
-        usages = [step.usage for step in steps if step.usage]  # a fork's copied steps have none
-        tokens = sum(usage.input + usage.output for usage in usages)
-        cost = total_price(model, usages, scored.policy.prices) if usages else None
-        shares.append(ModelShare(model, len(steps), tokens, cost))
+    for step in scored.steps:
+        if usage := step.usage:
+            model = dig(usage.record, "model") or run.model
+            shares.append(ModelShare(model, 1, usage.input + usage.output, price_of(model, usage, prices)))
+        else:  # such as a step that a forked session copied
+            shares.append(ModelShare(run.model, 1, 0, None))
     costs = [share.cost for share in shares if share.tokens]
-    listed = None if None in costs or not costs else sum(cost or 0 for cost in costs)
+    listed = None if None in costs else _known_sum(costs)
     row.cost = listed if run.cost is None else run.cost
-    if len(shares) > 1 and listed:
+    row.models = _by_model(shares)
+    if len(row.models) > 1 and listed:
         # Where the log gives its own total, the price list only says how that is shared.
         scale = (row.cost or 0) / listed
-        row.models = [share._replace(cost=(share.cost or 0) * scale) for share in shares]
-    elif len(shares) > 1 and row.cost is None:
-        row.models = [share._replace(cost=None) for share in shares]
+        row.models = [share._replace(cost=(share.cost or 0) * scale) for share in row.models]
+    elif len(row.models) > 1 and row.cost is None:
+        row.models = [share._replace(cost=None) for share in row.models]
     else:
         row.models = [ModelShare(run.model, row.steps, row.tokens, row.cost)]
+
+
+def _known_sum(costs: Iterable[float | None]) -> float | None:
+    known = [cost for cost in costs if cost is not None]
+    return sum(known) if known else None
 
 
 def _problems(steps: Sequence[tuple[Sequence[str], bool]]) -> list[str]:
@@ -307,10 +312,9 @@ def _by_model(shares: Iterable[ModelShare]) -> list[ModelShare]:
         groups[share.model].append(share)
     sums = []
     for model, group in groups.items():
-        costs = [share.cost for share in group if share.cost is not None]
         steps = sum(share.steps for share in group)
         tokens = sum(share.tokens for share in group)
-        sums.append(ModelShare(model, steps, tokens, sum(costs) if costs else None))
+        sums.append(ModelShare(model, steps, tokens, _known_sum(share.cost for share in group)))
     return sums
 
 
@@ -375,7 +379,6 @@ class RunFilter:
 def totals(runs: Sequence[RunOverview]) -> dict[str, Any]:
     """The sums over `runs`, and the same for each rule and each model."""
     states = Counter[str](run.state for run in runs)
-    costs = [run.cost for run in runs if run.cost is not None]
     models = []
     for share in _by_model(share for run in runs for share in run.models):
         its_runs = [run for run in runs if any(each.model == share.model for each in run.models)]
@@ -384,7 +387,7 @@ def totals(runs: Sequence[RunOverview]) -> dict[str, Any]:
         **_counts(runs),
         "steps": sum(run.steps for run in runs),
         "tokens": sum(run.tokens for run in runs),
-        "cost": sum(costs) if costs else None,
+        "cost": _known_sum(run.cost for run in runs),
         "states": {state: states[state] for state in STATES if states[state]},
         "interventions": sum(len(run.fired) for run in runs),
         "rules": _by_rule(runs),
