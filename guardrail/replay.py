@@ -102,6 +102,11 @@ def score(
     history = state.history
     opening, *replies = spans(run.messages)
     history.take(opening.messages)
+    if run.guarded:  # its first step also holds the conversation's earlier turns, which are no steps of it
+        first = next((step.messages for step in run.guarded.steps if step.survived), ())
+        if earlier := spans(first)[1:-1]:
+            history.begin_with([message for span in (opening, *earlier) for message in span.messages])
+            del replies[: len(earlier)]
     for span in replies:
         history.advance(span, state.spend, model=run.model)
         if ends_in_answer:

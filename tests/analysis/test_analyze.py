@@ -183,6 +183,14 @@ def test_a_pass_that_another_model_made_after_a_retry_is_not_the_first_models(tm
     assert found.findings[0].endswith("That leaves out 1 run that another model had to finish.")
 
 
+def test_the_earlier_turns_of_a_conversation_are_no_steps_of_its_journal(tmp_path):
+    turns = [*made(["ls", "cat a.py"]).messages, {"role": "user", "content": "And now?"}]
+    with Guard("observe").watch(journal=tmp_path, history=turns) as run:
+        run.step([*turns, {"role": "assistant", "content": "Done."}])
+    (profile,) = analyze(tmp_path).runs
+    assert (profile.steps, len(profile.moves), list(profile.risks)) == (1, 1, [pytest.approx(run.risk)])
+
+
 def test_a_refusal_in_mid_run_is_not_called_an_answer():
     refusal = [{"role": "assistant", "content": "I cannot do that."}, {"role": "user", "content": "Try."}]
     found = [made(["ls", "cat a.py", "pytest"], bool(n % 2), str(n)) for n in range(10)]
