@@ -1,8 +1,12 @@
 """Verdicts on published projects, with no configuration: one harmless edit and several breaks in each.
 
-FOLDER holds projects that are set up as their developers do, each a Git checkout. Beside the project NAME,
-NAME.sh has the command that runs its own suite. That command alone, with no guard, decides what is a
-break: a seeded change to one line of source on which it fails. The breaks are kept in NAME.breaks.json.
+Each FOLDER holds Git checkouts that are set up as their developers do, and is reported apart. Beside the
+project NAME, NAME.sh has the command that runs its own tests, with no linter or coverage floor. That command
+alone, with no guard, decides what is a break: a seeded change to one line of source on which it fails. The
+breaks are kept in NAME.breaks.json.
+
+The wait is the time that the final answer is held after the harmless edit, once the start has been tested.
+It is compared with one run of NAME.sh, and is measured only with `--jobs 1`.
 """
 
 import argparse
@@ -10,16 +14,20 @@ import json
 import os
 import random
 import re
+import statistics
 import subprocess
 import tempfile
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import structlog
 
 from guardrail import Guard
+from guardrail.attempts import Cache
 from guardrail.testing import ScriptedModel, call
 from guardrail.workspace import run_command
 
@@ -45,7 +53,6 @@ CHANGES = [
     ('return f"', 'return f"x'),
     ("++", "--"),
 ]
-ready = threading.Event()
 
 
 def sources(project):
@@ -112,82 +119,104 @@ def find_breaks(project, wanted):
     return breaks
 
 
-def verdict(project, path, change):
-    """One guarded request. As with a real agent, the start's run is over before the answer comes."""
+def wait_for_the_start():
+    """As with a real agent, the start's tests and linters are over before the answer comes."""
+    for thread in threading.enumerate():
+        if thread.name == "guardrail-background":
+            thread.join(900)
+
+
+def verdict(project, cache, path, change):
+    """One guarded request. Those that share a `cache` test their start only once."""
     file = project / path
     model = ScriptedModel([call("bash", command=f"edit {path}"), "Done."])
     messages = [{"role": "user", "content": "Make the change."}]
-    ready.clear()
-    with restored(file) as text, Guard("no-regressions").watch(project) as run:
-        ready.wait(900)
+    with restored(file) as text, Guard("no-regressions").watch(project, cache=cache) as run:
+        wait_for_the_start()
         changed = change(text).encode()
         messages = run.step(messages + model.step(messages, lambda *_: str(file.write_bytes(changed))))
         began = time.perf_counter()
         run.step(messages + model.step(messages, str))
-        tests = run.evidence.checks[0]
+        tests, *linters = run.evidence.checks
         return {
             "status": run.evidence.status,
             "named": any(name != "the check" and not name.startswith("`") for name in tests.new_failures),
             "seconds": time.perf_counter() - began,
+            "has_linter": any(not linter.skipped for linter in linters),
             "command": tests.command,
             "summary": run.evidence.summary,
         }
 
 
-def measure(project, wanted):
-    breaks = find_breaks(project, wanted)
+def measure(options, project):
+    breaks = find_breaks(project, max(options.breaks, 1))
     path = breaks[0]["path"] if breaks else sources(project)[0]
     comment = f"{COMMENTS[Path(path).suffix]} This comment changes nothing.\n"
     gap = "\n\n" if path.endswith(".py") else ""
-    return {
-        "name": project.name,
-        "harmless": verdict(project, path, lambda text: text + gap + comment),
-        "own_seconds": own_suite(project, 600)[1],
-        "breaks": [
-            verdict(project, edit["path"], lambda text, edit=edit: edited(text, edit)) for edit in breaks
-        ],
-    }
+    cache = Cache()
+    row = {"project": project, "harmless": verdict(project, cache, path, lambda text: text + gap + comment)}
+    if options.jobs == 1:
+        row["own_seconds"] = own_suite(project, 600)[1]
+    row["breaks"] = [
+        verdict(project, cache, edit["path"], partial(edited, edit=edit)) for edit in breaks[: options.breaks]
+    ]
+    return row
 
 
-def report(rows):
+def show(row):
+    harmless = row["harmless"]
+    heading = f"{row['project'].name}: `{harmless['command']}`"
+    if "own_seconds" in row:
+        heading += f", waits {harmless['seconds']:.2f} s / {row['own_seconds']:.2f} s"
+    print(heading)
+    for label, each in [("harmless", harmless), *(("break", each) for each in row["breaks"])]:
+        print(f"  {label}: {each['status']}. {each['summary'][:400]}", flush=True)
+
+
+def report(title, rows):
     breaks = [each for row in rows for each in row["breaks"]]
-    print(f"\n{len(rows)} projects, {len(breaks)} breaks")
+    print(f"\n{title}: {len(rows)} projects, {len(breaks)} breaks")
     for name, verdicts in (("breaks", breaks), ("harmless edits", [row["harmless"] for row in rows])):
         statuses = [each["status"] for each in verdicts]
-        print(
-            f"{name}: " + ", ".join(f"{statuses.count(s)} {s}" for s in ("accepted", "rejected", "unchecked"))
-        )
+        counts = (f"{statuses.count(status)} {status}" for status in ("accepted", "rejected", "unchecked"))
+        print(f"{name}: {', '.join(counts)}")
     named = sum(bool(row["breaks"]) and all(each["named"] for each in row["breaks"]) for row in rows)
     print(f"every break's test is named in {named} of {len(rows)} projects")
-    ratios = sorted(row["harmless"]["seconds"] / row["own_seconds"] for row in rows)
-    print(f"wait after a harmless edit / the project's own command: median {ratios[len(ratios) // 2]:.2f}")
+    for label, has_linter in (("tests alone", False), ("with a linter beside them", True)):
+        timed = [row for row in rows if "own_seconds" in row and row["harmless"]["has_linter"] == has_linter]
+        if timed:
+            ratio = statistics.median(row["harmless"]["seconds"] / row["own_seconds"] for row in timed)
+            extra = statistics.median(row["harmless"]["seconds"] - row["own_seconds"] for row in timed)
+            print(
+                f"wait / own command, {label}: median {ratio:.2f} ({extra:+.2f} s) in {len(timed)} projects"
+            )
 
 
-def notice_ready(logger, level, event):
-    if event["event"] in ("guardrail.check_ready", "guardrail.no_check", "guardrail.fault"):
-        ready.set()
-    raise structlog.DropEvent
+def silence_log():
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", help="the projects to run; by default, all")
+    parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="the projects to run; by default, all")
     parser.add_argument("--breaks", type=int, default=3, help="for each project")
+    parser.add_argument("--jobs", type=int, default=1, help="how many projects run at once")
     options = parser.parse_args()
-    structlog.configure(processors=[notice_ready])
+    folders = [folder.absolute() for folder in options.folders]
+    projects = [script.with_suffix("") for folder in folders for script in sorted(folder.glob("*.sh"))]
+    projects = [project for project in projects if not options.only or project.name in options.only]
     rows = []
     with tempfile.TemporaryDirectory() as state:
         os.environ["GUARDRAIL_HOME"] = state
-        for name in options.names or sorted(file.stem for file in options.folder.glob("*.sh")):
-            rows.append(row := measure(options.folder.absolute() / name, options.breaks))
-            harmless = row["harmless"]
-            print(
-                f"{name}: `{harmless['command']}`, {harmless['seconds']:.1f} s / {row['own_seconds']:.1f} s"
-            )
-            for label, each in [("harmless", harmless), *(("break", each) for each in row["breaks"])]:
-                print(f"  {label}: {each['status']}. {each['summary'][:400]}", flush=True)
-    report(rows)
+        with ProcessPoolExecutor(options.jobs, initializer=silence_log) as pool:
+            for row in pool.map(partial(measure, options), projects):
+                rows.append(row)
+                show(row)
+    for folder in folders:
+        report(folder.name, [row for row in rows if row["project"].parent == folder])
+    if len(folders) > 1:
+        report("all", rows)
 
 
 if __name__ == "__main__":

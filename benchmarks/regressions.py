@@ -1,14 +1,16 @@
-"""How often `regression` agrees with recorded test runs of real agents' patches to Django, and its cost.
+"""How often `regression` agrees with recorded test runs of real agents' patches to Django, and its wait.
 
 Each patch is one guarded run: a step applies it, and a final answer asks for the verdict. The patched code
 runs only in the sandbox. Cases come in a seeded random order and results are appended to OUT, so a stopped
-run has measured a random sample, and the same command goes on from there.
+run has measured a random sample, and the same command goes on from there. The wait is the time that
+the answer is held once the start has been tested, as a multiple of the time that the start's tests took.
 """
 
 import argparse
 import json
 import os
 import random
+import statistics
 import subprocess
 import tarfile
 import tempfile
@@ -17,8 +19,10 @@ from pathlib import Path
 from unittest import mock
 
 import structlog
+from projects import wait_for_the_start
 
 from guardrail import Guard
+from guardrail.attempts import Cache
 from guardrail.testing import ScriptedModel, call
 from guardrail.trajectory.readers import read_runs
 from guardrail.verdicts.suite import run_steps
@@ -51,35 +55,30 @@ def measure(case, patch, tree, python):
         "on_error": "raise",
         "rules": [{"when": {"final": True, "regression": True}, "do": "nudge"}],
     }
-    runs = []  # when each began and ended
+    Cache.recent.clear()  # or the start of an earlier case would stand for this one
+    runs = []  # the seconds of each
 
     def timed(*arguments):
-        began = time.perf_counter()
         results = run_steps(*arguments)
-        runs.append((began, time.perf_counter()))
+        runs.append(results.seconds)
         return results
 
     model = ScriptedModel([call("bash", command="git apply fix.patch"), "Done."])
     messages = [{"role": "user", "content": "Fix the bug."}]
-    began = time.perf_counter()
     with mock.patch("guardrail.verdicts.running.run_steps", timed), Guard(policy).watch(tree) as run:
-        for _ in range(2):
-            messages = run.step(messages + model.step(messages, lambda *_: apply(patch, tree) or "Applied."))
-    seconds = time.perf_counter() - began
+        wait_for_the_start()
+        messages = run.step(messages + model.step(messages, lambda *_: apply(patch, tree) or "Applied."))
+        began = time.perf_counter()
+        run.step(messages + model.step(messages, str))
+        wait = time.perf_counter() - began
     apply(patch, tree, "--reverse")
-
-    tests_seconds = 0.0  # in which any test ran; the start's run and the work's overlap
-    for first, last in sorted(runs):
-        tests_seconds += max(last - max(first, began), 0)
-        began = max(began, last)
     return {
         **case,
         "regression": bool(run.interventions),
         "status": run.evidence.status,
         "note": run.evidence.summary,
-        "test_runs": len(runs),
-        "tests_seconds": tests_seconds,
-        "guard_seconds": seconds - tests_seconds,
+        "suite_seconds": runs[0],
+        "wait_seconds": wait,
     }
 
 
@@ -90,8 +89,10 @@ def report(rows, total):
         verdicts = [row["regression"] for row in rows if row["success"] == success]
         print(f"{name} patches turned down: {sum(verdicts)} of {len(verdicts)}")
     print(f"unchecked: {sum(row['status'] == 'unchecked' for row in rows)}")
-    guard, tests = (sum(row[f"{part}_seconds"] for row in rows) / len(rows) for part in ("guard", "tests"))
-    print(f"mean seconds: guard {guard:.2f} / tests {tests:.2f} = {guard / tests:.1%}")
+    if accepted := [row for row in rows if row["status"] == "accepted"]:  # others have a failure to confirm
+        ratio = statistics.median(row["wait_seconds"] / row["suite_seconds"] for row in accepted)
+        suite = statistics.median(row["suite_seconds"] for row in accepted)
+        print(f"wait / one run, for accepted patches: median {ratio:.2f}, with a median run of {suite:.1f} s")
     for row in rows:
         if row["regression"] != bool(row["broke"]):
             print(f"\n{row['run_id']}\nrecorded: {row['broke']}\nhere: {row['note']}")
