@@ -58,6 +58,7 @@ class Cache:
 
     def __init__(self, values: Mapping[str, Any] | None = None):
         self.values = dict(values or {})
+        self.archives: dict[str, bytes] = {}  # of the caches that tools wrote; not stored
         self.pending: dict[str, Any] = {}  # what is computing a value, for runs that share the cache
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 

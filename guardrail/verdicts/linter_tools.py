@@ -137,6 +137,7 @@ class Tool:
     shared_settings: tuple[str, ...] = ()  # files that may hold its settings among others
     # Findings that only say that a module or a language feature is not set up. New settings may cure these.
     setup_codes: tuple[str, ...] = ()
+    cache_flags: str = ""  # make it keep its cache in the folder $cache
 
 
 _PYTHON = (".py", ".pyi", ".ipynb")
@@ -152,6 +153,7 @@ MYPY = Tool(
     settings=("mypy.ini", ".mypy.ini"),
     shared_settings=("pyproject.toml", "setup.cfg"),
     setup_codes=("import-untyped",),
+    cache_flags='--cache-dir "$cache"',
 )
 PYRIGHT = Tool(
     name="pyright",
@@ -185,6 +187,7 @@ TSC = Tool(
     suffixes=_TYPESCRIPT,
     settings=("tsconfig*.json",),
     setup_codes=("TS2307", "TS2550", "TS2583", "TS2584", "TS2591", "TS2732", "TS6142", "TS17004"),
+    cache_flags='--incremental --tsBuildInfoFile "$cache/tsc"',
 )
 ESLINT = Tool(
     name="eslint",

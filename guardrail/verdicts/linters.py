@@ -1,16 +1,18 @@
 """Type checkers and linters as verifiers. Only a finding that is new since the start counts."""
 
+import os
 import posixpath
 import re
 import shlex
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 from fnmatch import fnmatch
 from functools import cache, partial
+from pathlib import Path
 
 from guardrail.attempts import Attempt, Context, Result
 from guardrail.errors import Held
@@ -20,12 +22,26 @@ from guardrail.util.text import count, first_few, quote, shorten
 from guardrail.util.threads import in_background
 from guardrail.verdicts.detect import AUTO, script_linters
 from guardrail.verdicts.environments import lookup
-from guardrail.verdicts.linter_tools import CLIPPY, Finding, Tool, declared_commands, tool_of, with_report
-from guardrail.verdicts.places import Place, open_place
+from guardrail.verdicts.linter_tools import (
+    CLIPPY,
+    MYPY,
+    Finding,
+    Tool,
+    declared_commands,
+    tool_of,
+    with_report,
+)
+from guardrail.verdicts.places import Folder, Place, open_place
 from guardrail.verdicts.projects import Files, Member, find_members, from_root
-from guardrail.workspace import CannotCheck, Remote
+from guardrail.workspace import CannotCheck, Ran, Remote
+
+Settings = Mapping[str, str | None]  # the text that each file is to have, or None to remove it
 
 FINDINGS_IN_A_NOTE = 12
+# A type checker is several times quicker on the work with the cache from its run on the start. The changed
+# files get a new time, since mypy misses an edit of the same size in the same second.
+_SAVE_CACHE = '[ "$(du -sm "$cache" | cut -f1)" -lt 200 ] && tar -cf "$cache.tar" -C "$cache" .'
+_LOAD_CACHE = 'xargs -0 touch -c -- <"$cache.changed" && tar -xf "$cache.tar" -C "$cache"'
 _CARGO_LINTS = re.compile(r"(?ms)^\[(?:workspace\.)?lints\b.*?(?=^\[|\Z)")
 
 
@@ -69,11 +85,11 @@ class Linter:
         if not (settings or any(path.endswith(self.tool.suffixes) for path in changed)):
             before = now = self.at_start(start)
         else:
-            now = self._run(work, settings)
+            now = self._run(work, start, changed, settings)
             before = self.at_start(start)
         new, old, fixed = compare(before.findings, now.findings, old_files, files)
         if settings and any(each.code in self.tool.setup_codes for each in new):
-            still_found = self._run(work, {}).findings
+            still_found = self._run(work, start, changed, {}).findings
             new = [each for each in new if each.code not in self.tool.setup_codes or each in still_found]
 
         # If the tool stopped early at the start, what it finds now may have been there all along.
@@ -82,8 +98,7 @@ class Linter:
         return replace(result, seconds=time.monotonic() - began)
 
     def at_start(self, start: Attempt) -> Linted:
-        run = partial(self._run, start, {}, agent_works=True)
-        return self.context.cache.once(self._key(start), Linted, run)
+        return self.context.cache.once(self._key(start), Linted, partial(self._run, start, start, [], {}))
 
     def begin(self, start: Attempt) -> None:
         """Read the start while the agent works, unless that could get in the agent's way."""
@@ -98,9 +113,7 @@ class Linter:
     def _key(self, start: Attempt) -> str:
         return f"linter {self.name} {self.command} {start.snapshot}"
 
-    def _start_settings(
-        self, changed: Sequence[str], old_files: Files, files: Files
-    ) -> dict[str, str | None]:
+    def _start_settings(self, changed: Sequence[str], old_files: Files, files: Files) -> Settings:
         """The changed files of settings, each with its text at the start, so that silencing hides nothing."""
         settings: dict[str, str | None] = {}
         patterns = [f"*/{name}" for name in (*self.tool.settings, *self.tool.shared_settings)]
@@ -116,20 +129,42 @@ class Linter:
                     settings[path] = None
         return settings
 
-    def _run(self, attempt: Attempt, settings: dict[str, str | None], agent_works: bool = False) -> Linted:
+    def _execute(self, place: Place, start: Attempt, changed: Sequence[str]) -> tuple[Ran, str]:
+        """How the tool ended, and its report. With nothing `changed`, the place has the start."""
+        archives = self.context.cache.archives
+        command = with_report(self.command, self.tool)
+        # A command's output is cut short, and a report may be long.
+        lines = [f"scratch={from_root(str(place.scratch))}", 'echo "$PWD"']
+        is_local_copy = not (isinstance(place, Folder) or place.remote)
+        has_own_cache = re.search(r" (?:-b|--build)\b", command) or (
+            self.tool is MYPY and Path(str(place.where), self.member.folder, ".mypy_cache").is_dir()
+        )
+        caches = self.tool.cache_flags and is_local_copy and not has_own_cache
+        if caches:
+            command += f" {self.tool.cache_flags}"
+            lines.append('cache="$scratch/cache"; mkdir "$cache"')
+        if caches and (archive := archives.get(self._key(start))):
+            place.write(place.scratch / "cache.tar", archive)
+            place.write(place.scratch / "cache.changed", os.fsencode("\0".join(changed)))
+            lines.append(_LOAD_CACHE)
+        elif caches and not changed:
+            lines.append(f"trap {shlex.quote(_SAVE_CACHE)} EXIT")
+        lines.append(self.member.shell(f'NO_COLOR=1 {command} >"$scratch/report"'))
+
+        ran = place.run("\n".join(lines), self.context.policy.check_timeout)
+        if caches and not changed and ran.code is not None:
+            archives[self._key(start)] = place.read(place.scratch / "cache.tar") or b""
+        return ran, (place.read(place.scratch / "report") or b"").decode(errors="replace")
+
+    def _run(self, attempt: Attempt, start: Attempt, changed: Sequence[str], settings: Settings) -> Linted:
         timeout = self.context.policy.check_timeout
         try:
             attempt = _with_files(attempt, settings)
-            with open_place(self.context, attempt, [self.member], agent_works) as place:
+            with open_place(self.context, attempt, [self.member], agent_works=not changed) as place:
                 self._places.append(place)
                 if self._closed.is_set():
                     raise Held("the request is over")
-                # A command's output is cut short, and a report may be long.
-                report = place.scratch / "linter-report"
-                command = self.member.shell(f'NO_COLOR=1 {with_report(self.command, self.tool)} >"$report"')
-                ran = place.run(f'report={from_root(str(report))}\necho "$PWD"\n{command}', timeout)
-                folder, _, errors = ran.output.partition("\n")
-                output = f"{(place.read(report) or b'').decode(errors='replace')}\n{errors}"
+                ran, report = self._execute(place, start, changed)
         except CannotCheck as error:
             return Linted(problem=str(error))
         if self._closed.is_set():  # nothing is remembered of a run that was cut short
@@ -137,6 +172,8 @@ class Linter:
         if ran.code is None:
             return Linted(problem=f"It took more than {timeout:g} seconds. Raise `check_timeout`.")
 
+        folder, _, errors = ran.output.partition("\n")
+        output = f"{report}\n{errors}"
         if ran.code == 127 or re.search(r"(?m)^\S+: No module named \w+$", errors):
             return Linted(problem="It is not installed.")
 
@@ -238,7 +275,7 @@ def _is_in_new_package(path: str, old_files: Files) -> bool:
     return not any(other.startswith(f"{folder}/") for other in old_files.paths)
 
 
-def _with_files(attempt: Attempt, texts: dict[str, str | None]) -> Attempt:
+def _with_files(attempt: Attempt, texts: Settings) -> Attempt:
     """`attempt` with these files replaced, or with None removed."""
     if not texts:
         return attempt

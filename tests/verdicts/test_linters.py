@@ -90,6 +90,8 @@ def lint(tmp_path, monkeypatch):
             start = Attempt(files=run_files, snapshot=workspace.snapshot())
             context = Context(policy, run_files, RunLog(), None)
             found = linters.verifiers(context, start)
+            for linter in found:  # as while the agent works, so that the work is read with its cache
+                linter.at_start(start)
             write(tmp_path, edits)
             work = Attempt(files=run_files, snapshot=workspace.snapshot())
             return [linter(work, start) for linter in found]
@@ -136,6 +138,22 @@ def test_a_type_checker_that_stops_at_an_old_syntax_error_accepts_nothing(lint):
     (result,) = lint(files, {"b.py": 'x: int = "a"\n'}, {"types": "mypy a.py b.py"})
     assert result.status == "unchecked"
     assert "a.py:1" in result.reason
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "edit"),
+    [
+        ("mypy", {"a.py": "A = 100\n", "b.py": "from a import A\nB: int = A\n"}, {"a.py": "A = '1'\n"}),
+        (
+            "tsc",
+            {"a.ts": "export let A = 100", "b.ts": "import {A} from './a'\nexport let B: number = A"},
+            {"a.ts": "export let A = '1'"},
+        ),
+    ],
+)
+def test_the_cache_from_the_start_hides_no_finding_in_an_unchanged_file(lint, name, files, edit):
+    (result,) = lint(CASES[name][0] | files, edit)
+    assert [each[:2] for each in result.new_failures] == ["b."]
 
 
 def test_a_setting_that_new_code_needs_is_no_silencing(lint):
