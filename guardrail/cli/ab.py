@@ -13,6 +13,7 @@ from guardrail.cli.common import ClassifierName, Json, SkipBroken, print_json, p
 from guardrail.cli.reports import Html, Price, VerdictName, show
 from guardrail.cli.run import NoSandbox
 from guardrail.errors import InputError
+from guardrail.experiments.functions import MAX_JOBS
 from guardrail.experiments.gate import read_baseline, regressions
 from guardrail.experiments.grading import check_task
 from guardrail.experiments.journals import compare_journals
@@ -41,7 +42,7 @@ def command(
     context: typer.Context,
     paths: Annotated[list[Path], typer.Argument(metavar="EXPERIMENT.yaml | RUNS...")],
     out: Annotated[Path | None, typer.Option(help="Results; by default EXPERIMENT.results.")] = None,
-    jobs: Annotated[int, typer.Option(min=1, max=1024, help="Trials at once.")] = 4,
+    jobs: Annotated[int, typer.Option(min=1, max=MAX_JOBS, help="Trials at once.")] = 4,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Of a Dask cluster.")] = None,
     no_sandbox: NoSandbox = False,
     dry_run: Annotated[bool, _flag("--dry-run", "Count the trials, and say what they can detect.")] = False,
@@ -157,7 +158,7 @@ def _size(plan: ExperimentPlan, as_json: bool) -> None:
         print_json({**sizes, "detectable": effect and asdict(effect)})
         return
     say(f"{trials:,} trials: {tasks:,} tasks x {arms} arms x {experiment.trials:,} each.")
-    say(str(effect) if effect else "With one arm there is nothing to compare.")
+    say(str(effect or "With one arm there is nothing to compare."))
 
 
 def _check(plan: ExperimentPlan, isolated: bool, as_json: bool) -> None:

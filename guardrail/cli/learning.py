@@ -120,18 +120,16 @@ def evaluate(
     guard = Guard(policy, classifier=classifier)
     read = read_with_progress(runs, labels, skip_broken, guard.policy)
     if judge:
-        settings = (
-            guard.policy.judge.model_dump(exclude={"command", "executable"}) if guard.policy.judge else {}
-        )
+        settings = {}
+        if guard.policy.judge:
+            settings = guard.policy.judge.model_dump(exclude={"command", "executable"})
         config = yaml_file.validate({**settings, "model": judge}, Judge)
         guard = Guard(guard.policy.model_copy(update={"judge": config}), classifier=guard.classifier)
         show(learning.evaluate_judge(read, guard).report(), as_json)
         return
     training = read_with_progress(train_on, labels, skip_broken, guard.policy) if train_on else None
-    show(
-        learning.evaluate(read, guard.classifier, train_on=training, tools=guard.policy.tools).report(),
-        as_json,
-    )
+    evaluation = learning.evaluate(read, guard.classifier, train_on=training, tools=guard.policy.tools)
+    show(evaluation.report(), as_json)
 
 
 def _require_classifier_file(out: Path) -> None:

@@ -1,9 +1,9 @@
 """`guardrail replay`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
@@ -19,7 +19,6 @@ from guardrail.trajectory.recorded import Intervention
 from guardrail.util.text import count, shorten
 
 LABELS = {True: "passing", False: "failing", None: "unlabelled"}
-ByLabel = Counter[bool | None]
 
 
 def command(
@@ -39,7 +38,7 @@ def command(
 ) -> None:
     """Score recorded runs step by step, and show where each rule would fire."""
     guard = Guard(policy or "default", classifier=classifier)
-    summary = _Summary()
+    replayed = []
     read = read_runs(
         runs,
         labels,
@@ -54,101 +53,95 @@ def command(
             continue
         scored = replay(guard, recorded)
         simulated = policy is not None or not recorded.guarded  # the default policy had no part in a journal
-        summary.add(scored, simulated)
+        replayed.append(_Replayed.of(scored, simulated))
         if as_json:
             print_json(_as_json(scored, simulated))
         elif run is not None:
             show(_step_by_step(scored, guard, simulated))
-    if run is not None and not summary.runs["all"]:
+    if run is not None and not replayed:
         raise InputError(f"no run has the id {run!r}; `guardrail replay --json` lists the ids")
     if run is None and not as_json:
-        show(summary.report(guard))
+        show(_summary(replayed, guard))
 
 
-class _Summary:
-    """Counts of runs by label. `runs` and `alarms` are keyed by a group of runs, and the rest by a name."""
+class _Replayed(NamedTuple):
+    """The little that a summary needs of a run."""
 
-    def __init__(self) -> None:
-        self.steps = 0
-        self.runs: dict[str | tuple[str, str], ByLabel] = defaultdict(Counter)
-        self.alarms: dict[str | tuple[str, str], ByLabel] = defaultdict(Counter)
-        self.symptoms: dict[str, ByLabel] = defaultdict(Counter)
-        self.acted: dict[str, ByLabel] = defaultdict(Counter)
-        self.would_act: dict[str, ByLabel] = defaultdict(Counter)
+    label: bool | None
+    model: str
+    day: str
+    steps: int
+    alarmed: bool
+    symptoms: set[str]
+    acted: set[str] | None  # the rules that did; None unless it is a journal
+    would_act: set[str] | None  # None unless the rules were simulated
 
-    def add(self, scored: ScoredRun, simulated: bool) -> None:
+    @classmethod
+    def of(cls, scored: ScoredRun, simulated: bool) -> "_Replayed":
         run = scored.run
-        self.steps += len(scored.readings)
-        for group in ("all", ("model", run.model or ""), ("day", (run.started or "")[:10])):
-            self.runs[group][run.success] += 1
-            self.alarms[group][run.success] += scored.alarm_step is not None
-        for name in {name for _, name in scored.symptoms}:
-            self.symptoms[name][run.success] += 1
-        if run.guarded:
-            self.runs["journals"][run.success] += 1
-            for rule in set(map(_name, run.guarded.interventions)):
-                self.acted[rule][run.success] += 1
-        if simulated:
-            self.runs["simulated"][run.success] += 1
-            for rule in set(map(_name, scored.interventions)):
-                self.would_act[rule][run.success] += 1
+        acted = set(map(_name, run.guarded.interventions)) if run.guarded else None
+        would_act = set(map(_name, scored.interventions)) if simulated else None
+        day = (run.started or "")[:10]
+        alarmed = scored.alarm_step is not None
+        symptoms = {name for _, name in scored.symptoms}
+        return cls(
+            run.success, run.model or "", day, len(scored.readings), alarmed, symptoms, acted, would_act
+        )
 
-    def report(self, guard: Guard) -> Report:
-        everyone = self.runs["all"]
-        labels = [label for label in LABELS if everyone[label]]
-        columns = [f"of {LABELS[label]}" for label in labels]
 
-        def shares(counts: ByLabel, among: ByLabel) -> list[str]:
-            return [f"{counts[k] / among[k]:.0%} ({counts[k]:,})" if among[k] else UNKNOWN for k in labels]
+def _summary(runs: list[_Replayed], guard: Guard) -> Report:
+    totals = Counter(run.label for run in runs)
+    labels = [label for label in LABELS if totals[label]]
+    columns = [f"of {LABELS[label]}" for label in labels]
 
-        def alarm_row(name: str, group: str | tuple[str, str]) -> list[str]:
-            return [name, f"{self.runs[group].total():,}", *shares(self.alarms[group], self.runs[group])]
+    def shares(holds: Iterable[tuple[bool | None, bool]]) -> Iterator[str]:
+        """For each label, the share of its runs of which something holds."""
+        counts = Counter(holds)
+        for label in labels:
+            among = counts[label, True] + counts[label, False]
+            yield f"{counts[label, True] / among:.0%} ({counts[label, True]:,})" if among else UNKNOWN
 
-        def names(kind: str) -> list[str]:
-            return sorted(group[1] for group in self.runs if group[0] == kind)
-
-        kinds = ", ".join(f"{everyone[label]:,} {LABELS[label]}" for label in labels)
-        uncalibrated = {model for model in names("model") if not guard.classifier.knows(model)}
-        models = []
-        for model in names("model"):
-            name = model or "(not recorded)"
-            if model in uncalibrated:
-                name = f"{model} *"
-            models.append(alarm_row(name, ("model", model)))
-        parts: list[Part] = [
-            Sentence(f"Scored {count(everyone.total(), 'run')} ({kinds}), {count(self.steps, 'step')}."),
-            Sentence(
-                f"Classifier {guard.classifier.name}, at {guard.policy.false_alarms * 100:g}% false alarms."
-            ),
-            Table(
-                "Runs that alarm, by model", ["model", "runs", *columns], [*models, alarm_row("all", "all")]
-            ),
+    def alarms(groups: Mapping[str, list[_Replayed]]) -> list[list[str]]:
+        return [
+            [name or "(not recorded)", f"{len(own):,}", *shares((run.label, run.alarmed) for run in own)]
+            for name, own in sorted(groups.items())
         ]
-        if uncalibrated:
-            parts.append(
-                Sentence(
-                    "* Not calibrated on this model, so that rate may not hold: see `guardrail calibrate`."
-                )
-            )
-        if any(names("day")):
-            days = [alarm_row(day or "(not recorded)", ("day", day)) for day in names("day")]
-            parts.append(Table("Runs that alarm, by day", ["day", "runs", *columns], days))
-        for title, column, counts, among in (
-            ("that show a symptom", "symptom", self.symptoms, everyone),
-            ("in which a rule really acted", "rule", self.acted, self.runs["journals"]),
-            (
-                f"in which a rule of {guard.policy.name} would act",
-                "rule",
-                self.would_act,
-                self.runs["simulated"],
-            ),
-        ):
-            rows = [[name, *shares(counts[name], among)] for name in sorted(counts)]
-            if rows:
-                parts.append(Table(f"Runs {title}", [column, *columns], rows))
-            elif among:
-                parts.append(Sentence(f"No runs {title}."))
-        return Report("Replay", parts)
+
+    by_model = defaultdict(list)
+    by_day = defaultdict(list)
+    for run in runs:
+        mark = "" if guard.classifier.knows(run.model) else " *"
+        by_model[run.model + mark].append(run)
+        by_day[run.day].append(run)
+
+    kinds = ", ".join(f"{totals[label]:,} {LABELS[label]}" for label in labels)
+    steps = count(sum(run.steps for run in runs), "step")
+    parts: list[Part] = [
+        Sentence(f"Scored {count(len(runs), 'run')} ({kinds}), {steps}."),
+        Sentence(
+            f"Classifier {guard.classifier.name}, at {guard.policy.false_alarms * 100:g}% false alarms."
+        ),
+        Table(
+            "Runs that alarm, by model", ["model", "runs", *columns], alarms(by_model) + alarms({"all": runs})
+        ),
+    ]
+    if any(name.endswith(" *") for name in by_model):
+        advice = "so that rate may not hold: see `guardrail calibrate`"
+        parts.append(Sentence(f"* Not calibrated on this model, {advice}."))
+    if any(by_day):
+        parts.append(Table("Runs that alarm, by day", ["day", "runs", *columns], alarms(by_day)))
+    for title, column, field in (
+        ("that show a symptom", "symptom", "symptoms"),
+        ("in which a rule really acted", "rule", "acted"),
+        (f"in which a rule of {guard.policy.name} would act", "rule", "would_act"),
+    ):
+        known = [(run.label, names) for run in runs if (names := getattr(run, field)) is not None]
+        seen = sorted({name for _, names in known for name in names})
+        if rows := [[name, *shares((label, name in names) for label, names in known)] for name in seen]:
+            parts.append(Table(f"Runs {title}", [column, *columns], rows))
+        elif known:
+            parts.append(Sentence(f"No runs {title}."))
+    return Report("Replay", parts)
 
 
 def _step_by_step(scored: ScoredRun, guard: Guard, simulated: bool) -> Report:
@@ -180,9 +173,9 @@ def _step_by_step(scored: ScoredRun, guard: Guard, simulated: bool) -> Report:
         if not guarded.interventions:
             lines.append("In the live run, no rule acted.")
         for made in (*guarded.interventions, *guarded.held):
-            what = (
-                f"held back {made.action}: {made.held}" if made.held else f"did {made.action}: {made.reason}"
-            )
+            what = f"did {made.action}: {made.reason}"
+            if made.held:
+                what = f"held back {made.action}: {made.held}"
             lines.append(f"In the live run, at step {made.step}, rule {made.rule} {what}.")
     for made in fired.get("would fire", ()):
         lines.append(f"Step {made.step}, rule {made.rule} would {made.action}: {made.reason}.")

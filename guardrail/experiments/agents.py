@@ -103,10 +103,14 @@ class TrialContext:
 
 def make_agent(task: ExperimentTask, where: Where, trial: TrialContext) -> TrialAgent:
     """The agent that `trial.settings` names, to work on `task` in the workspace `where`."""
-    if trial.settings.kind == "mini-swe-agent":
-        return _MiniSweAgent(task.instruction, trial)
-    built_in: dict[Any, type[_ShellAgent]] = {"shell": _ShellAgent, "write-function": _WriteFunctionAgent}
-    return built_in.get(trial.settings.kind, _UserAgent)(task, where, trial)
+    match trial.settings.kind:
+        case "shell":
+            return _ShellAgent(task, where, trial)
+        case "write-function":
+            return _WriteFunctionAgent(task, where, trial)
+        case "mini-swe-agent":
+            return _MiniSweAgent(task.instruction, trial)
+    return _UserAgent(task, where, trial)
 
 
 @dataclass
@@ -202,7 +206,9 @@ class _MiniSweAgent:
             "cost_tracking": "ignore_errors",
         }
         prompt = {"system_template": "{{prompt}}"} if settings.prompt else {}
-        config = recursive_merge(config, {"model": model, "agent": prompt}, dict(settings.options))
+        config = recursive_merge(
+            copy.deepcopy(dict(config)), {"model": model, "agent": prompt}, dict(settings.options)
+        )
         self.trial = trial
         self.submitted = False
         environment: Any = self

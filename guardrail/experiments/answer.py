@@ -105,9 +105,11 @@ def answer(
     arms: dict[str, list[Trial]] = defaultdict(list)
     for trial in trials:
         arms[trial.arm].append(trial)
+    if not arms:
+        raise InputError("there are no trials to compare")
     for arm in filter(None, (control, primary, *also_against)):
         if arm not in arms:
-            raise InputError(unknown("arm", arm, arms) if arms else "there are no trials to compare")
+            raise InputError(unknown("arm", arm, arms))
     design: Design = "paired" if paired else "independent"
     if holdouts is not None:
         design = "holdout"

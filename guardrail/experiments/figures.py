@@ -150,6 +150,15 @@ def summarise(name: str, trials: Sequence[Trial], reuses_runs: bool = False) -> 
         most = min(int(np.median(counts.sizes)), largest_k)
     curves = pass_curves([(task.trials, task.passes) for task in tried], most)
 
+    graduates = []
+    for task, result in tasks.items():
+        if (
+            result.kind == "capability"
+            and result.passes == result.trials >= GRADUATION_TRIALS
+            and not reuses_runs
+        ):
+            graduates.append(task)
+
     def per_solved(spent: Distribution | None) -> float | None:
         return spent.mean * len(graded) / passes if spent and passes else None
 
@@ -176,13 +185,7 @@ def summarise(name: str, trials: Sequence[Trial], reuses_runs: bool = False) -> 
             dict(Counter(sorted(trial.trouble_step for trial in failed if trial.trouble_step))),
         ),
         tasks=tasks,
-        graduates=[
-            task
-            for task, result in tasks.items()
-            if result.kind == "capability"
-            and result.passes == result.trials >= GRADUATION_TRIALS
-            and not reuses_runs
-        ],
+        graduates=graduates,
         estimated=sum(trial.estimated for trial in graded),
         unpriced=sum(trial.cost is None for trial in graded),
     )

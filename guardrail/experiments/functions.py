@@ -7,9 +7,11 @@ import inspect
 import os
 import sys
 import sysconfig
+import threading
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -23,10 +25,13 @@ from guardrail.workspace.home import home
 Function = str | Callable[..., Any]  # the function itself, or `module:function`
 OpenedFiles = dict[str, bool]  # by path: whether it was only ever read
 
+MAX_JOBS = 1024
 _INSTALLED = {"site-packages", "dist-packages"}
 _SYSTEM = ("/dev", "/etc", "/proc", "/run", "/sys", "/var/run", sysconfig.get_path("stdlib"))
 _OPENED_BY: dict[tuple[str, str], OpenedFiles] = defaultdict(dict)  # by a function's module and name
 _opened_now: ContextVar[OpenedFiles | None] = ContextVar("opened_now", default=None)
+_loop: asyncio.AbstractEventLoop | None = None
+_starting_loop = threading.Lock()
 
 
 def users_function(function: Function) -> Callable[..., Any]:
@@ -39,14 +44,17 @@ def users_function(function: Function) -> Callable[..., Any]:
 
 
 def call_users(function: Function, *arguments: Any, **options: Any) -> Any:
-    """Call a user's function, which may be async, from a thread that has no event loop."""
-    try:
-        with _noting_files(function):
-            result = users_function(function)(*arguments, **options)
-            return asyncio.run(result) if inspect.iscoroutine(result) else result
-    except SystemExit as exit:
-        cause = RuntimeError(f"the function called sys.exit({exit.code!r})")
-        raise cause.with_traceback(exit.__traceback__) from None
+    """Call a user's function, which may be async, and wait for its result."""
+    with _noting_files(function), _exit_as_error():
+        result = users_function(function)(*arguments, **options)
+        if not inspect.iscoroutine(result):
+            return result
+
+        async def awaited() -> Any:
+            with _exit_as_error():  # or it would end the event loop
+                return await result
+
+        return asyncio.run_coroutine_threadsafe(awaited(), _event_loop()).result()
 
 
 def describe_error(error: BaseException) -> str:
@@ -106,6 +114,26 @@ def _names_of(function: Function) -> tuple[str, str]:
         return module, name
     function = getattr(function, "func", function)  # of a partial
     return str(function.__module__), getattr(function, "__qualname__", "")
+
+
+@contextmanager
+def _exit_as_error() -> Iterator[None]:
+    try:
+        yield
+    except SystemExit as exit:
+        cause = RuntimeError(f"the function called sys.exit({exit.code!r})")
+        raise cause.with_traceback(exit.__traceback__) from None
+
+
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all trials, since a module's clients and locks belong to the loop that first used them."""
+    global _loop
+    with _starting_loop:
+        if not _loop:
+            _loop = asyncio.new_event_loop()
+            _loop.set_default_executor(ThreadPoolExecutor(MAX_JOBS))  # each trial's guard may need a thread
+            threading.Thread(target=_loop.run_forever, daemon=True, name="guardrail-agents").start()
+        return _loop
 
 
 @contextmanager

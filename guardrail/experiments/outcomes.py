@@ -15,12 +15,7 @@ from guardrail.replay import score
 from guardrail.rules.conditions import symptom_names
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.readers import fields, read_runs
-from guardrail.trajectory.readers.sheets import (
-    SUFFIXES,
-    Outcome,
-    letters,
-    read_outcomes,
-)
+from guardrail.trajectory.readers.sheets import SUFFIXES, Outcome, letters, read_outcomes
 from guardrail.trajectory.recorded import Guarded, RecordedRun
 from guardrail.trajectory.verdict import VERDICT_SIGNALS
 from guardrail.util.text import count, quote

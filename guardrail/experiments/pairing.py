@@ -88,12 +88,11 @@ class _JobRunner:
         return self._keep(replace(result, row=row), error, retried)
 
     def _keep(self, result: TrialResult, error: Exception | None, retried: int) -> TrialResult:
-        if not error:
-            trial = replace(result.row.trial, error=None, retried=retried)
-        elif isinstance(error, _LeaderFailed):
-            trial = replace(result.row.trial, error=str(error), retried=0)
-        else:
-            trial = replace(result.row.trial, error=describe_error(error), retried=0)
+        trial = replace(result.row.trial, error=None, retried=retried)
+        if isinstance(error, _LeaderFailed):
+            trial = replace(trial, error=str(error), retried=0)
+        elif error:
+            trial = replace(trial, error=describe_error(error), retried=0)
         self.results[trial.arm] = replace(result, row=replace(result.row, trial=trial))
         return self.results[trial.arm]
 

@@ -37,9 +37,7 @@ class ExperimentPlan:
 
     @property
     def name(self) -> str:
-        if self.experiment.name:
-            return self.experiment.name
-        return self.file.stem if self.file else "experiment"
+        return self.experiment.name or Path(self.file or "experiment").stem
 
     @property
     def modules(self) -> dict[str, Path]:

@@ -7,7 +7,7 @@ Only the steps and verdicts come from recordings.
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from itertools import cycle, islice
+from itertools import cycle, islice, pairwise
 
 from guardrail.errors import Held, OverBudget, PastBarrier
 from guardrail.experiments.figures import Firing, Trial
@@ -73,15 +73,12 @@ def from_run(
     start, *checkpoints = scored.path
     checkpoints[-1] = replace(checkpoints[-1], open=False, files=run.patch or None)  # only the patch is known
     steps = []
-    for index, checkpoint in enumerate(checkpoints):
-        # The provider's totals are shared out as the estimate grew.
-        tokens = scored.spent[index] - (scored.spent[index - 1] if index else 0)
-        total = max(scored.spent[-1], 1)
-        cost = None if run.cost is None else run.cost * tokens / total
+    total = max(scored.spent[-1], 1)
+    for at, (before, after) in enumerate(pairwise([0, *scored.spent])):
+        share = (after - before) / total  # the provider's totals are shared out as the estimate grew
+        cost = None if run.cost is None else run.cost * share
         steps.append(
-            RecordedStep(
-                checkpoint, scored.readings[index], signals[index], tokens * (scored.tokens / total), cost
-            )
+            RecordedStep(checkpoints[at], scored.readings[at], signals[at], scored.tokens * share, cost)
         )
     trouble = next(((name, step) for step, name in scored.symptoms), None)
     return RecordedAttempt(bool(run.success), start, steps, trouble)
@@ -163,8 +160,8 @@ class Playback:
 
     def _step(self) -> None:
         state = self.state
-        path = self.state.history.path
-        under_way = self.state.fork
+        path = state.history.path
+        under_way = state.fork
         attempt = self.source.get(path[-1].number) or self._next_attempt()
         step = attempt.steps[len(path) - 1]
         final = len(path) == len(attempt.steps)
@@ -195,7 +192,7 @@ class Playback:
         """Add the recorded tokens and cost, so that the live run's limits see them."""
         spend = self.state.spend
         self.tokens += step.tokens
-        spend.steps = spend.steps + 1
+        spend.steps += 1
         spend.tokens = round(self.tokens)
         spend.calls.append(
             ModelCall(spend.steps, None, step.checkpoint.step.usage or Usage(round(step.tokens), 0))

@@ -24,13 +24,7 @@ from guardrail.experiments.outcomes import (
     rejecting_value,
     verdict_sources,
 )
-from guardrail.experiments.playback import (
-    Playback,
-    RecordedAttempt,
-    from_outcome,
-    from_run,
-    runs_needed,
-)
+from guardrail.experiments.playback import Playback, RecordedAttempt, from_outcome, from_run, runs_needed
 from guardrail.monitor.classifier import Classifier, Source, bare_name, load_classifier
 from guardrail.rules.actions import Action
 from guardrail.rules.conditions import all_tests

@@ -36,21 +36,15 @@ _DESIGNS = {
     "independent": "The arms ran apart, and are compared task by task.",
     "holdout": "Each run was either guarded or held out.",
 }
-_TERMS = [
-    ("Arm, control", "An arm is one way to run the agent. The control is the one that the others meet."),
-    ("Trial", "One run of one task in one arm"),
-    ("Points", "A difference in the share of trials that pass. From 40% to 45% is +5 points."),
-    (
-        "Interval",
-        'The range in brackets, where the true value probably lies. "Helps" means that it is above 0.',
-    ),
-    (
-        "Clustered by task",
-        "Trials of one task tend to agree, so they count for less than those of new tasks.",
-    ),
-    ("Widened", "With several comparisons, one may look good by luck. Wider intervals allow for that."),
-    ("Recovered, disrupted", "Passed where its control failed, and the reverse. Luck adds to both alike."),
-]
+_TERMS = {
+    "Arm, control": "An arm is one way to run the agent. The others are compared with the control.",
+    "Trial": "One run of one task in one arm",
+    "Points": "A difference in the share of trials that pass. From 40% to 45% is +5 points.",
+    "Interval": "The range in brackets, where the true value probably lies. An arm helps if it is above 0.",
+    "Clustered by task": "Trials of one task tend to agree, so they count for less than those of new tasks.",
+    "Widened": "With several comparisons, one may look good by luck. Wider intervals allow for that.",
+    "Recovered, disrupted": "Passed where its control failed, and the reverse. Luck adds to both alike.",
+}
 
 
 def parts(answer: AnswerFigures, gate: Sequence[str] | None) -> Iterator[Part]:
@@ -68,7 +62,7 @@ def parts(answer: AnswerFigures, gate: Sequence[str] | None) -> Iterator[Part]:
     described = [(name, answer.descriptions[name]) for name in answer.arms if name in answer.descriptions]
     yield Table("What each arm does", ["Arm", "Does"], described, words=2)
     yield Sentence(_method(answer), "method")
-    yield Details("What the words mean", [Table("Terms", ["Term", "Means"], _TERMS, words=2)])
+    yield Details("What the words mean", [Table("Terms", ["Term", "Means"], list(_TERMS.items()), words=2)])
     sections = {
         "Success": _success(answer),
         "Cost": _cost(answer),
@@ -193,19 +187,12 @@ def _success(answer: AnswerFigures) -> Iterator[Part]:
 
     arms = answer.arms.values()
     k = min((max(arm.pass_at_k) for arm in arms if len(arm.pass_at_k) > 1), default=0)
-    rates = [
-        (
-            arm.name,
-            f"{arm.passes:,}/{arm.trials:,}",
-            with_interval(arm.success, percent),
-            percent(arm.pass_at_k.get(k)),
-            percent(arm.pass_hat_k.get(k)),
-        )
-        for arm in arms
-    ]
-    yield Table(
-        "Trials that passed", ["Arm", "Passed", "Rate", f"pass@{k}", f"pass^{k}"], rates
-    ).without_unknown()
+    rates = []
+    for arm in arms:
+        at_k = percent(arm.pass_at_k.get(k)), percent(arm.pass_hat_k.get(k))
+        rates.append((arm.name, f"{arm.passes:,}/{arm.trials:,}", with_interval(arm.success, percent), *at_k))
+    columns = ["Arm", "Passed", "Rate", f"pass@{k}", f"pass^{k}"]
+    yield Table("Trials that passed", columns, rates).without_unknown()
 
     differences = [
         (
@@ -253,16 +240,10 @@ def _cost(answer: AnswerFigures) -> Iterator[Part]:
         return _marked(f"{_amount(values.mean)} ± {_amount(values.sd)}", estimated) if values else UNKNOWN
 
     cost = f"Cost in {answer.cost_unit}"
-    spent = [
-        (
-            arm.name,
-            spread(arm.steps),
-            spread(arm.tokens, arm.estimated),
-            spread(arm.cost, arm.estimated),
-            spread(arm.seconds),
-        )
-        for arm in arms
-    ]
+    spent = []
+    for arm in arms:
+        paid = spread(arm.tokens, arm.estimated), spread(arm.cost, arm.estimated)
+        spent.append((arm.name, spread(arm.steps), *paid, spread(arm.seconds)))
     columns = ["Arm", "Steps", "Tokens", cost, "Seconds elapsed"]
     yield Table("Spent on a trial: mean ± standard deviation", columns, spent).without_unknown()
     solved = []
@@ -293,17 +274,11 @@ def _failures(answer: AnswerFigures) -> Iterator[Part]:
         low, median, high = (steps[math.ceil(len(steps) * share) - 1] for share in (0.25, 0.5, 0.75))
         return str(median) if low == high else f"{median} ({low} to {high})"
 
-    rows = [
-        (
-            name,
-            commonest(own.by_outcome),
-            commonest(own.by_trouble),
-            middle(own.by_trouble_step),
-            middle(own.by_last_step),
-        )
-        for name, arm in answer.arms.items()
-        if (own := arm.failures).by_outcome
-    ]
+    rows = []
+    for name, arm in answer.arms.items():
+        if (own := arm.failures).by_outcome:
+            steps = middle(own.by_trouble_step), middle(own.by_last_step)
+            rows.append((name, commonest(own.by_outcome), commonest(own.by_trouble), *steps))
     columns = ["Arm", "Ended", "First symptom", "At step", "Last step"]
     yield Table("Failed runs: the median step, and the middle half", columns, rows, words=3).without_unknown()
     yield from _by_step(
@@ -331,12 +306,10 @@ def _by_step(
 def _consistency(answer: AnswerFigures) -> Iterator[Part]:
     arms = answer.arms.values()
     if any(len(arm.pass_at_k) > 1 for arm in arms):
-        yield Plot(
-            lambda: svg.line_plot({a.name: a.pass_at_k for a in arms}, "pass@k: any of k trials passes")
-        )
-        yield Plot(
-            lambda: svg.line_plot({a.name: a.pass_hat_k for a in arms}, "pass^k: all of k trials pass")
-        )
+        any_passes = {arm.name: arm.pass_at_k for arm in arms}
+        all_pass = {arm.name: arm.pass_hat_k for arm in arms}
+        yield Plot(lambda: svg.line_plot(any_passes, "pass@k: any of k trials passes"))
+        yield Plot(lambda: svg.line_plot(all_pass, "pass^k: all of k trials pass"))
 
     def passed(arm: ArmSummary, kind: str) -> str:
         tasks = [task for task in arm.tasks.values() if task.kind == kind]

@@ -53,9 +53,11 @@ class Schedule:
         slots = ((task, number) for number in range(1, experiment.trials + 1) for task in self.plan.tasks)
         if self.regrade:
             return [slot for slot in slots if self.rows(*slot)]
-        return [
-            s for s in slots if sum(bool(r.graded) for r in self.rows(*s).values()) < len(experiment.arms)
-        ]
+        return [slot for slot in slots if not self._is_done(*slot)]
+
+    def _is_done(self, task: ExperimentTask, number: int) -> bool:
+        graded = [row for row in self.rows(task, number).values() if row.graded]
+        return len(graded) == len(self.plan.experiment.arms)
 
     def job(self, task: ExperimentTask, number: int) -> Job:
         stored = {}
@@ -67,9 +69,9 @@ class Schedule:
         for arm, row in known.items():
             artifact = self.store.artifact(row)
             gradable = grading.can_grade_again(task, artifact)
-            if self.regrade:
-                stored[arm] = TrialResult(replace(row, graded=None) if gradable else row, artifact)
-            elif row.graded or gradable:
+            if self.regrade and gradable:
+                stored[arm] = TrialResult(replace(row, graded=None), artifact)
+            elif self.regrade or row.graded or gradable:
                 stored[arm] = TrialResult(row, artifact, self.store.recording(row))
         if not self.regrade and not self._can_pair(stored):
             stored = {}

@@ -88,11 +88,12 @@ class Sandbox:
                 folders = {"/tmp": Path(temporary), **also, at: folder}
                 writable = {path: os.path.realpath(each) for path, each in folders.items()}
                 sandbox.isolate(plan, writable, self._readable, self._hidden)
-                for path, source in self._elsewhere.copy().items():
-                    plan.mounts[path if self.has_namespaces else source] = source, False
+                elsewhere = self._elsewhere.copy()
                 if self.has_namespaces:
+                    plan.mounts |= {path: (source, False) for path, source in elsewhere.items()}
                     plan.folder = at
                 else:
+                    plan.mounts |= {source: (source, False) for source in elsewhere.values()}
                     plan.env |= {"HOME": writable["/tmp"], "TMPDIR": writable["/tmp"]}
             ran = self._commands.run_plan(plan, timeout)
         self.stop_if_cancelled()

@@ -119,13 +119,9 @@ class _FolderSite:
         return packed.patch(self.start, made), made
 
 
-def mini_config(name: str) -> dict[str, Any]:
-    """A copy of the configuration file `name` that mini-swe-agent ships."""
-    return copy.deepcopy(_config(name))
-
-
 @functools.cache
-def _config(name: str) -> dict[str, Any]:
+def mini_config(name: str) -> Mapping[str, Any]:
+    """The configuration file `name` that mini-swe-agent ships."""
     os.environ.setdefault("MSWEA_SILENT_STARTUP", "1")
     try:
         from minisweagent.config import builtin_config_dir, get_config_from_spec
@@ -139,7 +135,7 @@ def _open_environment(
     experiment: Experiment, instance: Mapping[str, Any], sandbox: Sandbox, folder: Path
 ) -> Iterator["_ContainerSite"]:
     """Start the environment of the SWE-bench `instance`. A local clone is checked out into `folder`."""
-    settings = mini_config("benchmarks/swebench.yaml")["environment"]
+    settings = copy.deepcopy(mini_config("benchmarks/swebench.yaml")["environment"])
     settings |= {"run_args": ["--rm", "--network", "none"], **experiment.tasks.environment}
     path = settings["cwd"]
     if experiment.tasks.clones:
@@ -225,14 +221,15 @@ class _ContainerSite:
         if done.get("exception_info") and time.monotonic() - began >= timeout:
             return Ran(None, output)
         if not alive:
-            raise WorkspaceError(
-                f"the environment failed: {shorten(done['exception_info'] or done['output'])}"
-            )
+            cause = shorten(done["exception_info"] or done["output"])
+            raise WorkspaceError(f"the environment failed: {cause}")
         return Ran(done["returncode"], output)
 
     def _for_guard(self, command: str) -> tuple[int, str]:
         ran = self._execute(command, _OWN_SECONDS)
-        return 124 if ran.code is None else ran.code, ran.output
+        if ran.code is None:
+            return 124, ran.output
+        return ran.code, ran.output
 
     def _own(self, command: str) -> str:
         code, output = self._for_guard(command)

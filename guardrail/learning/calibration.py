@@ -143,7 +143,7 @@ def calibrate(
         elif peak:
             unknown.append(peak)
     if labelled and unknown:
-        tally.counts["left out: no label"] = len(unknown)
+        tally["left out: no label"] = len(unknown)
     peaks = passing if labelled else unknown
     kind = "passing runs" if labelled else "runs"
     asked = f"{false_alarms * 100:g}%"
@@ -165,7 +165,7 @@ def calibrate(
             " If failing runs score higher, fewer passing runs alarm than that, and fewer failures are caught"
             " than with labels."
         )
-    if tally.counts[CUT_SHORT]:
+    if tally[CUT_SHORT]:
         notes.append("Runs cut short may have gone on to higher risks. Runs under `observe` calibrate best.")
     if len({peak.agent for peak in peaks}) > 1:
         notes.append("The rate holds for this mix of agents. To have it for each, calibrate on each alone.")

@@ -3,7 +3,7 @@
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,17 +47,14 @@ class RunFeatures:
         return np.array([checked_risk(model, row) for row in rows])
 
 
-@dataclass(slots=True)
-class Tally:
-    """Runs that were left out or cut short, and why."""
-
-    counts: Counter[str] = field(default_factory=Counter)
+class Tally(Counter[str]):
+    """Runs that were left out or cut short, by the reason."""
 
     def add(self, what: str) -> None:
-        self.counts[what] += 1
+        self[what] += 1
 
     def notes(self) -> list[str]:
-        return [f"{count(runs, 'run')} {what}." for what, runs in self.counts.items()]
+        return [f"{count(runs, 'run')} {what}." for what, runs in self.items()]
 
 
 def agent_of(run: RecordedRun) -> str:

@@ -178,6 +178,19 @@ def test_trials_run_at_once_and_an_async_grader_is_awaited(tmp_path):
     assert ab(experiment(handle, grade), tmp_path, jobs=3).arms["none"].passes == 2
 
 
+def test_async_trials_share_what_a_module_holds_and_one_that_exits_is_only_an_error(tmp_path):
+    both_here = asyncio.Barrier(2)  # like a client's pool, it belongs to one event loop
+
+    async def handle(task, guard):
+        if not task["order"]:
+            sys.exit(3)
+        await both_here.wait()
+        return answering("42", guard)
+
+    arm = ab(experiment(handle, limits={"seconds": 60}), tmp_path, jobs=3).arms["none"]
+    assert (arm.passes, arm.errors, arm.retried) == (2, 1, 0)
+
+
 def test_an_agent_that_hangs_fails_at_the_time_limit(tmp_path):
     ab(experiment(lambda task, guard: time.sleep(2), tasks=TICKETS[:1], limits={"seconds": 0.01}), tmp_path)
     assert [(row["outcome"], row["success"]) for row in rows(tmp_path).values()] == [("time limit", False)]
