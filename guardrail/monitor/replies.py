@@ -93,8 +93,7 @@ _ADMITS = re.compile(
 
 def promise_of_more(step: Step) -> str | None:
     """The last sentence of the reply in `step`, if it announces work and makes no call."""
-    sentences = _sentences(step.text)
-    if not sentences or step.calls or step.ending != "complete":
+    if step.calls or step.ending != "complete" or not (sentences := _sentences(step.text)):
         return None
     if len(sentences) > 1 and _HOLD_ON.match(_normalized(sentences[-1])):
         sentences.pop()

@@ -336,15 +336,15 @@ def edit_thrash(changes: list[tuple[File, Change]], number: int) -> Symptom | No
 class WrongFile:
     def __init__(self, files: SeenFiles):
         self._files = files
-        self._task: set[str] = set()  # its words
-        self._latest: set[str] = set()  # those of the latest thing that a person said
+        self._task = ""
+        self._latest = ""  # the latest thing that a person said
         self._names: set[str] = set()  # without folders: a traceback may come from another checkout
         self._named = ""
         self._on_target = False
         self._since = 0
 
     def read_prompt(self, prompt: str) -> None:
-        self._latest = set(WORD.findall(prompt[:TASK_LIMIT].lower()))
+        self._latest = prompt[:TASK_LIMIT].lower()
         self._task = self._task or self._latest
         self.read_paths(prompt[:TASK_LIMIT])
 
@@ -370,7 +370,8 @@ class WrongFile:
         folder, _, name = path.rpartition("/")
         stem = name.partition(".")[0].lower()
         module = folder.rpartition("/")[2] if stem in ("__init__", "index", "mod") else stem
-        return name in self._names or module in self._task or module in self._latest
+        said = f"{self._task} {self._latest}"
+        return name in self._names or (module in said and module in WORD.findall(said))
 
 
 class Verification:

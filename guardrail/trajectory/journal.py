@@ -43,7 +43,8 @@ class Journal:
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
             raise InputError(f"cannot be a folder of journals ({error.strerror})", folder) from None
-        journal = cls(folder / f"{_stem(run_id)}.{secrets.token_hex(4)}.jsonl")
+        stem = re.sub(r"[^A-Za-z0-9_-]", "_", run_id)[:80]
+        journal = cls(folder / f"{stem}.{secrets.token_hex(4)}.jsonl")
         journal.add({MARK: FORMAT, "type": "start", "run_id": run_id, "process": this_process(), **header})
         _list_folder(folder, header.get("project", ""))
         return journal
@@ -70,12 +71,14 @@ class Journal:
     def flush(self) -> None:
         if not self._waiting:
             return
-        finished = self.compressed.exists()
-        lines = b"".join(self._waiting)
-        packed = gzip.compress(lines, 1)
-        with open(self.compressed if finished else self.path, "ab", buffering=0, opener=_private) as file:
+        content = b"".join(self._waiting)
+        packed = gzip.compress(content, 1)
+        target = self.path
+        if self.compressed.exists():  # the run has ended
+            target = self.compressed
+            content = packed
+        with open(target, "ab", buffering=0, opener=_private) as file:
             size = file.tell()
-            content = packed if finished else lines
             if file.write(content) != len(content):
                 file.truncate(size)
                 raise OSError(f"no room for {self.path.name}")
@@ -130,9 +133,11 @@ def append_to_journal(file: Path, record: Record) -> None:
 
 def find_journals(place: Path) -> Iterator[tuple[Path, Record]]:
     """The journals in a folder, or the one in a file, each with its first record."""
-    for file in [place] if place.is_file() else sorted(place.rglob("[!.]*.jsonl*")):
+    files = [place] if place.is_file() else sorted(place.rglob("[!.]*.jsonl*"))
+    for file in files:
+        opener = gzip.open if file.suffix == ".gz" else open
         try:
-            with (gzip.open if file.suffix == ".gz" else open)(file, "rb") as lines:
+            with opener(file, "rb") as lines:
                 header = json.loads(lines.readline(1_000_000))
         except (ValueError, EOFError, gzip.BadGzipFile, IsADirectoryError):
             continue
@@ -165,13 +170,8 @@ def _list_folder(folder: Path, project: str) -> None:
 
 
 def _folder_list(project: str) -> Path:
-    return Path(
-        state_folder(), "projects", f"{hashlib.sha256(os.fsencode(project)).hexdigest()[:16]}.folders"
-    )
-
-
-def _stem(run_id: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]", "_", run_id)[:80]
+    digest = hashlib.sha256(os.fsencode(project)).hexdigest()[:16]
+    return Path(state_folder(), "projects", f"{digest}.folders")
 
 
 def _private(path: str, flags: int) -> int:

@@ -19,9 +19,7 @@ def canonical(patch: str) -> str:
     Headers, line numbers and context are dropped, so one line added in either of two places of a
     file is one change. Text that is no diff at all stands for itself.
     """
-    files: dict[str, list[str]] = {}
-    for path, line in _changes(patch):
-        files.setdefault(path, []).append(line)
+    files = _by_file(patch)
     return "\n".join(line for path in sorted(files) for line in (path, *files[path])) or patch.strip()
 
 
@@ -41,16 +39,14 @@ def source_lines(patch: str) -> frozenset[tuple[str, str]]:
 
 def edits_to_old_tests(patch: str) -> dict[str, str]:
     """What `patch` does to each test file that was there before it, in words."""
-    signs: dict[str, list[str]] = {}
-    for path, line in _changes(patch):
-        if is_test_path(path):
-            signs.setdefault(path, []).append(line if line.startswith("!") else line[0])
     edits = {}
-    for path, found in signs.items():
-        if found[0].startswith("! deleted"):
+    for path, lines in _by_file(patch).items():
+        if not is_test_path(path) or lines[0].startswith("! new file"):
+            continue
+        signs = [line[0] for line in lines]
+        edits[path] = f"{count(signs.count('-'), 'line')} removed or changed, {signs.count('+')} added"
+        if lines[0].startswith("! deleted"):
             edits[path] = "deleted"
-        elif not found[0].startswith("! new file"):
-            edits[path] = f"{count(found.count('-'), 'line')} removed or changed, {found.count('+')} added"
     return edits
 
 
@@ -59,7 +55,15 @@ def fingerprint(patch: str) -> str:
     return hashlib.sha256(canonical(patch).encode(errors="backslashreplace")).hexdigest()[:16]
 
 
+def _by_file(patch: str) -> dict[str, list[str]]:
+    files: dict[str, list[str]] = {}
+    for path, line in _changes(patch):
+        files.setdefault(path, []).append(line)
+    return files
+
+
 def _changes(patch: str) -> Iterator[tuple[str, str]]:
+    """Each changed line with its file. A line that begins with `!` tells of a change to the file itself."""
     lines = patch.replace("\r\n", "\n").split("\n")
     path = ""
     blob = ""
