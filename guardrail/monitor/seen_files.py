@@ -66,9 +66,9 @@ class File:
     def _set_text(self, text: str) -> None:
         if len(text) <= LONGEST_TEXT:
             self.text = text
-        self.content = hash(text.strip("\n"))
-        if self.content == self.first_read:
-            self.content = 0
+        whole = hash(text.strip("\n"))
+        # Hashed again, or a text of one line would equal the start with that line added.
+        self.content = 0 if whole == self.first_read else hash((whole,))
 
 
 class SeenFiles:

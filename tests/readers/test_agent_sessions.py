@@ -39,6 +39,14 @@ def test_a_codex_script_becomes_the_calls_that_the_log_says_it_made(tmp_path):
     assert run.steps()[0].calls[0].edited == ("a.py",)
 
 
+def test_a_codex_scripts_new_files_and_mcp_calls_are_read_from_the_log(tmp_path):
+    added = {"type": "FileChange", "changes": {"a.py": {"type": "add", "content": "x = 1\n"}}}
+    asked = {"type": "McpToolCall", "server": "db", "tool": "drop", "status": "declined", "error": "No."}
+    (step,) = only(write(tmp_path / "a.jsonl", script("1", "await work()", added, asked))).steps()
+    assert step.calls[0].changes == (("a.py", "write", "", "x = 1"),)
+    assert (step.calls[1].name, step.calls[1].result, step.calls[1].failed) == ("mcp__db__drop", "No.", True)
+
+
 def uuid(second):
     """A version 7 UUID that was made at this second."""
     return f"019b0000-{second * 1000:04x}-7000-8000-000000000000"
@@ -245,6 +253,16 @@ def test_each_trace_is_a_run_and_calls_without_content_are_reported(tmp_path, ca
     runs = read_runs(write(tmp_path / "a.jsonl", [*mixed, bare]))
     assert [(run.run_id, len(run.steps())) for run in runs] == [("t1", 3), ("t2", 3)]
     assert "turn on content capture" in caplog.text
+
+
+def test_messages_in_a_spans_events_are_read(tmp_path):
+    events = [
+        {"name": "gen_ai.user.message", "attributes": {"content": TASK}},
+        {"name": "gen_ai.choice", "attributes": {"message": "Done."}},
+    ]
+    span = {"context": {"trace_id": "t"}, "attributes": {"gen_ai.operation.name": "chat"}, "events": events}
+    (step,) = only(write(tmp_path / "a.jsonl", [span])).steps()
+    assert (step.prompt, step.text) == (TASK, "Done.")
 
 
 def trial(folder, reward, logged=True, **result):
