@@ -14,9 +14,9 @@ from guardrail.cli.common import Json, print_json, say
 from guardrail.errors import InputError
 from guardrail.util.text import first_few, shorten
 from guardrail.workspace import Remote, Restored
-from guardrail.workspace.saves import Save, save_files
+from guardrail.workspace.saves import Save, find_save, paths_under, save_files, undo
+from guardrail.workspace.sweep import list_saves
 from guardrail.workspace.tree import leaves
-from guardrail.workspace.undo import find_save, list_saves, paths_under, undo
 
 _SHOWN = 30
 _LIKE_A_SAVE = re.compile(r"\d{6,}-[\d-]{4,}[\da-f]*")
@@ -53,12 +53,14 @@ def command(
         if not listing:
             advice = " Name a save; --list shows all." if saves else ""
             say(f"Nothing to undo in {Path.cwd()}.{advice}", stderr=json)
-        _show(saves if listing else saves[:5], json)
+            saves = saves[:5]
+        _show(saves, json)
     elif listing:
         _show([save], json)
         if not json:
             for path in leaves(save.paths):
-                say(path if save.paths[path] else f"{path} (absent)")
+                absent = "" if save.paths[path] else " (absent)"
+                say(path + absent)
     else:
         if missing := [path for path in paths if not _holds(save, path)]:
             raise InputError(
@@ -109,7 +111,8 @@ def _report(save: Save, done: Restored, json: bool) -> None:
     ending = ":" if done.changed or done.git else "; nothing differed."
     say(f"Brought back {save.name} ({shorten(save.why)}){ending}")
     for path in done.changed[:_SHOWN]:
-        say(f"  {path}" if save.paths.get(path) else f"  {path} (removed)")
+        removed = "" if save.paths.get(path) else " (removed)"
+        say(f"  {path}{removed}")
     if len(done.changed) > _SHOWN:
         say(f"  and {len(done.changed) - _SHOWN} more")
     for line in done.git:

@@ -1,9 +1,9 @@
 """Snapshots of files, and the saves that make every restore undoable."""
 
-from guardrail.workspace.claim import remove_tree, try_lock
 from guardrail.workspace.commands import CannotCheck, Ran, run_command
+from guardrail.workspace.disk import LocalDisk
 from guardrail.workspace.files import Restored, Tracker
-from guardrail.workspace.local import LocalDisk
+from guardrail.workspace.home import remove_tree, try_lock
 from guardrail.workspace.private import PrivateCopy
 from guardrail.workspace.remote import Remote, Where
 from guardrail.workspace.sandbox import Sandbox

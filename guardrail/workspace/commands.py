@@ -50,14 +50,8 @@ class Process(subprocess.Popen[Any]):
     def __init__(self, plan: Plan, **options: Any):
         self.lifeline, theirs = socket.socketpair()
         self.lifeline.settimeout(None)
-        words = [
-            sys.executable,
-            "-Xutf8",
-            "-ISBc",
-            _SUPERVISOR,
-            os.path.dirname(__file__),
-            str(theirs.fileno()),
-        ]
+        python = [sys.executable, "-Xutf8", "-ISBc"]
+        words = [*python, _SUPERVISOR, os.path.dirname(__file__), str(theirs.fileno())]
         env = {name: value for name, value in os.environ.items() if name.endswith("LD_LIBRARY_PATH")}
         options.setdefault("stdin", subprocess.DEVNULL)
         with theirs:
@@ -129,7 +123,8 @@ class Commands:
             raise CannotCheck(f"the sandbox did not start ({failure})")
         if failure:
             raise WorkspaceError(f"could not run a command: {failure}")
-        return Ran(process.returncode if ended else None, output[-MAX_OUTPUT:].decode(errors="replace"))
+        code = process.returncode if ended else None
+        return Ran(code, output[-MAX_OUTPUT:].decode(errors="replace"))
 
     def cancel(self) -> None:
         for kill in self._killers.copy():
@@ -168,5 +163,6 @@ class Commands:
         text, _, code = output.decode(errors="replace").rpartition(" ")
         if failed:
             raise WorkspaceError(f"could not run a command in {remote.path}")
-        killed = int(code) == 128 + signal.SIGKILL
-        return Ran(None if killed and time.monotonic() - began >= timeout else int(code), text)
+        if int(code) == 128 + signal.SIGKILL and time.monotonic() - began >= timeout:
+            return Ran(None, text)
+        return Ran(int(code), text)

@@ -2,21 +2,26 @@
 
 A copy has a snapshot's files, and what snapshots leave out as the workspace has it now. With Linux's
 namespaces, commands see it at the workspace's own path, and its large parts are overlays. Otherwise all of
-it is copied, and what leads to the original is repointed. Unchanged files keep their times, so builds
-stay incremental. An overlay's folders cannot be renamed in one step, and its root cannot be removed.
+it is copied, and what leads to the original is repointed.
+
+`cp` copies the present files, since it is quick, clones where the file system can, and keeps the times that
+build tools and bytecode rely on. Only what differs from the snapshot is written from the store.
 """
 
 import os
+import re
 import shutil
 import socket
+import stat
 import subprocess
+import sys
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Iterable
-from concurrent.futures import Future
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path, PurePosixPath
@@ -25,29 +30,38 @@ from typing import NamedTuple
 
 from guardrail.errors import WorkspaceError
 from guardrail.util.threads import in_background
-from guardrail.workspace import layout, repoint, toolchains
+from guardrail.workspace import git, repoint, toolchains
 from guardrail.workspace import sandbox as sandboxes
-from guardrail.workspace.claim import remove_tree
 from guardrail.workspace.commands import CannotCheck, Process
-from guardrail.workspace.copy_files import Place, WorkingCopy
-from guardrail.workspace.disk import Disk, refuse_home
-from guardrail.workspace.files import FolderState, WorkingTree, plan
-from guardrail.workspace.home import failing_as, home
-from guardrail.workspace.ignore import CACHES, STAGING
-from guardrail.workspace.layout import Layout, Period
-from guardrail.workspace.local import walk
-from guardrail.workspace.private import PrivateCopy, remove_copy
+from guardrail.workspace.disk import Disk, LocalDisk, Scan, Stamp, inside, refuse_home, stamps_in, walk
+from guardrail.workspace.files import FolderState, WorkingTree, plan, read_state
+from guardrail.workspace.home import failing_as, home, remove_copy, remove_tree
+from guardrail.workspace.ignore import CACHES, STAGING, IgnoreRules
+from guardrail.workspace.private import Place, PrivateCopy, WorkingCopy
 from guardrail.workspace.remote import Remote, RemoteDisk
 from guardrail.workspace.sandbox import Sandbox
 from guardrail.workspace.supervisor import Plan
-from guardrail.workspace.tree import Tree, difference, is_folder, parents
+from guardrail.workspace.tree import Contents, Tree, TreeEntry, difference, is_folder, parents
 
 # So many entries and bytes are copied even where overlays exist. A folder that is an overlay cannot be
 # renamed, nor removed, and builds do both with their output.
 COPIED = 1000, 50_000_000
 COPIED_IF_FROZEN = 100_000, 1_000_000_000
+MAX_NEIGHBOURS = 500  # in a folder above the project; with more, it is a place like /tmp
 _SMALL_FILE = 1_000_000
 _NOT_COPIED = (STAGING, ".pytest_cache", "__pycache__", ".git")  # pytest's cache can deselect tests
+_CP_OPTIONS = ["-cRPp", "-RPp"] if sys.platform == "darwin" else ["-RPp"]  # -c clones, or fails
+_AT_ONCE = min(os.cpu_count() or 1, 4)
+# The agent may delete what is being copied, and what the guard cannot read no check could read.
+_HARMLESS = re.compile("No such file|Permission denied|not permitted|not supported|socket")
+
+
+class _Layout(NamedTuple):
+    """A folder with the files that a workspace had at one time."""
+
+    folder: Path
+    tree: Tree
+    stamps: dict[str, Stamp]  # for their times of modification
 
 
 class _Frozen(NamedTuple):
@@ -59,15 +73,9 @@ class _Frozen(NamedTuple):
     time: int
 
 
-@dataclass
-class _Common:
-    """What all copies of a workspace share, also the copies of copies."""
-
-    disk: Disk  # the person's folder
-    base: Layout | None = None  # the lower layer of their overlays
-    project_tools: set[Path] | None = None  # found only once, so that the agent cannot add to them
-    objects: str = ""  # likewise the folders of Git objects
-    lock: threading.Lock = field(default_factory=threading.Lock)
+class _Period(NamedTuple):
+    began: int
+    ended: int
 
 
 class Copier:
@@ -75,16 +83,25 @@ class Copier:
 
     def __init__(self, files: WorkingTree, folder: Path, parent: "tuple[Copier, PrivateCopy] | None" = None):
         """Local copies are made in `folder`. For the `files` of a copy, `parent` has its maker and it."""
-        self._files = files
+        self.files = files
         self._folder = folder
-        self.common: _Common = parent[0].common if parent else _Common(files.disk)
-        self._parent = parent[1] if parent else None
+        self._parent: PrivateCopy | None = None
+        self.first: Copier = self  # that of the person's own folder
+        if parent:
+            self.first = parent[0].first
+            self._parent = parent[1]
         self._copies: list[PrivateCopy] = []
         self._making = 0
-        self._kept: dict[str, list[tuple[Path, Period]]] = defaultdict(list)  # with when each was copied
+        self._kept: dict[str, list[tuple[Path, _Period]]] = defaultdict(list)  # with when each was copied
         self._changed = threading.Condition()  # guards those three
-        self._frozen: list[_Frozen] = []
-        self._spares: Future[list[Layout]] | None = None
+        self._folders: list[Path] = []  # to remove at the end
+        self._frozen: _Frozen | None = None
+        self._spares: Future[list[_Layout]] | None = None
+        # Those of the first copier serve the copies of copies too.
+        self.base: _Layout | None = None  # the lower layer of the overlays
+        self.project_tools: set[Path] | None = None  # found only once, so that the agent cannot add to them
+        self._objects = ""  # likewise the folders of Git objects
+        self.layers = threading.Lock()
 
     def copy(
         self, id: str, sandbox: Sandbox | None = None, frozen: bool = False, direct: bool = False
@@ -97,7 +114,7 @@ class Copier:
             frozen: Copy left-out folders up to a far larger size, so that later changes to them do not show.
             direct: Make an ordinary folder, in which this process can work. A snapshot was just taken.
         """
-        disk = self.common.disk
+        disk = self.first.files.disk
         remote = disk.remote if isinstance(disk, RemoteDisk) else None
         if sandbox and not remote:
             sandboxes.require(disk.path)
@@ -106,14 +123,13 @@ class Copier:
         copy = None
         try:
             with failing_as(f"copy {disk.path}"):
-                if self._files.closed:
+                if self.files.closed:
                     raise WorkspaceError("the workspace is closed")
                 copy = self._begin(sandbox, remote, moved=direct or bool(remote) or not _has_namespaces())
                 if remote:
                     self._fill_remote(copy, id)
                 else:
-                    now = self._files.view if direct else layout.look(self._files)
-                    self._fill(copy, id, now, frozen, direct)
+                    self._fill(copy, id, frozen, direct)
                 return copy
         except BaseException as error:
             if copy:
@@ -127,12 +143,21 @@ class Copier:
                 self._changed.notify_all()
 
     def prepare(self, count: int) -> None:
-        """In the background, write the files for so many `direct` copies."""
-        if not (self._files.disk.machine or self._spares):
-            self._spares = in_background(partial(self._lay_out_spares, self._files.view, count), Exception)
+        """In the background, write the files for so many copies."""
+        now = self.files.view
+
+        def lay_out() -> list[_Layout]:
+            spares = []
+            for _ in range(count):
+                with self.shared_folder() as folder:
+                    spares.append(_lay_out(self.files, now, folder))
+            return spares
+
+        if not (self.files.disk.machine or self._spares):
+            self._spares = in_background(lay_out, Exception)
 
     def cancel(self) -> None:
-        for copy in self._copies:
+        for copy in filter(None, [*self._copies, self._parent]):
             copy.cancel()
 
     def close(self) -> None:
@@ -140,23 +165,21 @@ class Copier:
             self._changed.wait_for(lambda: not self._making)
         for copy in self._copies:
             copy.close()
-        folders = [spare.folder for spare in iter(self._spare, None)]
-        folders += [folder for kept in self._kept.values() for folder, _ in kept]
-        folders += [frozen.folder for frozen in self._frozen]
-        if self.common.base and not self._parent:
-            folders.append(self.common.base.folder)
-        for folder in folders:
+        if self._spares:
+            self._spares.exception()  # waits for them
+        for folder in self._folders:
             remove_copy(folder)
 
     @cached_property
     def _place(self) -> Place:
         if self._parent:
             return self._parent.place
-        disk = self._files.disk
-        top = os.fsdecode(disk.shell(repoint.FIND_TOP)).removesuffix("\n")
+        disk = self.files.disk
+        top = os.fsdecode(disk.shell(git.FIND_TOP)).removesuffix("\n")
+        user = "" if disk.machine else str(toolchains.home())
         try:
             # A home folder is a repository where its owner keeps their settings in Git.
-            refuse_home(top, "" if disk.machine else str(toolchains.home()))
+            refuse_home(top, user)
             inner = PurePosixPath(disk.path).relative_to(top)
         except (WorkspaceError, ValueError):
             top = disk.path
@@ -168,7 +191,7 @@ class Copier:
         source = self._place
         if remote:
             script = 'made=$(mktemp -d) && cd "$made" && mkdir scratch objects python && pwd -P'
-            folder = os.fsdecode(self._files.disk.shell(script)).strip()
+            folder = os.fsdecode(self.files.disk.shell(script)).strip()
             if not folder:
                 raise WorkspaceError("the command runner has no temporary folder to write in")
         else:
@@ -185,10 +208,13 @@ class Copier:
             self._copies = [*(other for other in self._copies if not other.closed), copy]
         return copy
 
-    def _fill(self, copy: PrivateCopy, id: str, now: FolderState, frozen: bool, direct: bool) -> None:
-        files = self._files
+    def _fill(self, copy: PrivateCopy, id: str, frozen: bool, direct: bool) -> None:
+        files = self.files
+        first = self.first
         source = self._place
         place = copy.place
+        root = Path(place.stored, place.inner)
+        now = files.view if direct else _look(files)
         tree = files.store.tree(id)
         for name in ("scratch", "home", "objects", "python"):
             Path(place.folder, name).mkdir()
@@ -196,49 +222,49 @@ class Copier:
             Path(f"{place.folder}.tmp").mkdir()
         else:  # a short path, because that of a Unix socket is limited to about 100 bytes
             Path(f"{place.folder}.tmp").symlink_to(tempfile.mkdtemp(prefix="guardrail-"))
-        Path(place.stored, place.inner).parent.mkdir(parents=True)
+        root.parent.mkdir(parents=True)
 
         left_out = _left_out(tree, now) - files.ignore.own
         extra = self._beside_the_snapshot(left_out)
-        if self.common.project_tools is None:
-            self.common.project_tools = toolchains.for_project(Path(self.common.disk.path), left_out)
-        copy.project_tools = self.common.project_tools
-
-        shown = None
         large = _large(source.reach, extra, COPIED)
+        if first.project_tools is None:
+            first.project_tools = toolchains.for_project(place.root, left_out)
+        copy.project_tools = first.project_tools
+
+        # The snapshot's own files are an overlay only in a sandbox. An agent would need `git mv` of a folder.
+        shown = None
         if not direct and _has_namespaces() and _holds_overlays(place.folder):
             lowers = {path: f"{source.stored}/{path}" for path in large}
             if frozen:
-                mounts = copy.sandbox.mounts if copy.sandbox else ()
-                outside = {os.path.realpath(path) for path in mounts if toolchains.is_environment(Path(path))}
-                kept = self._freeze({f"{source.reach}/{path}" for path in large} | outside, now)
-                lowers = {path: kept.get(f"{source.reach}/{path}", lowers[path]) for path in large}
-                live = {f"{source.reach}/{path}" for path in large if os.path.basename(path) not in CACHES}
-                copy.is_outdated = partial(_changed_since, live - kept.keys(), now.scan.time)
-                copy.frozen = {path: kept[path] for path in outside & kept.keys()}
-            base = self._base(now) if len(tree) > COPIED[0] else None
+                lowers |= self._freeze(copy, large, now)
+            base = None
+            if copy.sandbox and len(tree) > COPIED[0]:
+                base = self._base_layer(now)
             if self._mount(copy, base, lowers):
                 shown = base
                 extra -= large
         if copy.sandboxed and "GOCACHE" not in copy.caches:  # or each check would build Go's library again
             (self._folder / "copy-go-cache").mkdir(exist_ok=True)
             copy.caches["GOCACHE"] = str(self._folder / "copy-go-cache")
-        whole = large & extra
-        reused = {} if direct else self._reuse(whole)
-        if whole - reused.keys():
-            _require_room([f"{source.reach}/{path}" for path in whole - reused.keys()], place.folder)
-
-        root = Path(place.reach, place.inner)
         if direct and (shown := self._spare()):
             shown.folder.rename(root)
-        layout.rewrite(root, shown or layout.lay_out(files, now, root), tree, now, files.store.content)
+
+        whole = large & extra
+        reused = {}
+        if not direct:
+            with self._changed:
+                reused = {path: self._kept[path].pop() for path in whole if self._kept[path]}
+        _require_room([f"{source.reach}/{path}" for path in whole - reused.keys()], place.folder)
+        top = Path(place.reach)
+        _rewrite(copy, shown or _lay_out(files, now, top / place.inner), tree, now, files.store.content)
         missing = extra - reused.keys()
         for path, (folder, copied) in reused.items():
-            Path(place.reach, path).parent.mkdir(parents=True, exist_ok=True)
-            folder.rename(Path(place.reach, path))
-            missing.update(layout.outdated(source.reach, path, Path(place.reach), copied))
-        layout.copy_paths(source.reach, missing, Path(place.reach))
-        run = partial(_run_script, place.folder)
+            (top / path).parent.mkdir(parents=True, exist_ok=True)
+            folder.rename(top / path)
+            missing.update(_outdated(source.reach, path, top, copied))
+        copy_paths(source.reach, missing, top)
+
+        run = LocalDisk(place.folder, is_copy=True).shell
         self._give_own_git(copy, left_out, run)
         if place.moved:
             _link_neighbours(copy)
@@ -249,29 +275,16 @@ class Copier:
         marker = Path(place.folder, "ready")
         marker.touch()
         ready = marker.stat().st_ctime_ns
-        present = {path for path in left_out if os.path.lexists(root / path)}
-
-        def open_files(disk: Disk) -> WorkingCopy:
-            """Files that have not changed since we wrote them need not be read."""
-            opened = WorkingCopy(files, disk, place, id, present)
-            scan = disk.scan(opened.ignore)
-            changed = {path for path, stamp in scan.stamps.items() if stamp.changed >= ready}
-            changed |= (scan.stamps.keys() - tree.keys()) | (tree.keys() - scan.stamps.keys())
-            if moved_folders := {path for path in changed if is_folder(tree.get(path))}:
-                changed |= {path for path in scan.stamps if not moved_folders.isdisjoint(parents(path))}
-            opened.begin(FolderState(id, tree, scan, frozenset(changed)), ready)
-            return opened
-
-        copy.open_files = open_files
+        present = {path for path in left_out if os.path.lexists(top / place.inner / path)}
+        copy.open_files = partial(_open_files, files, copy, id, present, ready)
         if whole and not direct:
-            copy.before_removal = partial(self._keep, place.reach, whole, Period(now.scan.time, ready))
-        _repoint_links(copy, tree, files)
+            copy.before_removal = partial(self._keep, place.reach, whole, _Period(now.scan.time, ready))
 
     def _beside_the_snapshot(self, left_out: set[str]) -> set[str]:
         """What else a copy has, as paths from the top."""
         source = self._place
         prefix = f"{source.inner}/" if source.inner else ""
-        own = [f"{source.reach}/{prefix}{path}" for path in self._files.ignore.own] + [str(home())]
+        own = [f"{source.reach}/{prefix}{path}" for path in self.files.ignore.own] + [str(home())]
         wanted = [f"{source.reach}/{prefix}{path}" for path in left_out]
         if source.inner:
             wanted += sandboxes.around(source.reach, [f"{source.reach}/{source.inner}"], links=True)
@@ -280,59 +293,48 @@ class Copier:
         skipped = _NOT_COPIED[:-1] if self._parent else _NOT_COPIED
         return {path[len(source.reach) + 1 :] for path in paths if os.path.basename(path) not in skipped}
 
-    def _lay_out(self, now: FolderState) -> Layout:
-        folder = self._new_folder()
-        try:
-            return layout.lay_out(self._files, now, folder)
-        except BaseException:
-            remove_tree(folder)
-            raise
+    def _base_layer(self, now: FolderState) -> _Layout:
+        first = self.first
+        with first.layers:
+            if not first.base:
+                with first.shared_folder() as folder:
+                    first.base = _lay_out(self.files, now, folder)
+            return first.base
 
-    def _base(self, now: FolderState) -> Layout:
-        with self.common.lock:
-            if not self.common.base:
-                self.common.base = self._lay_out(now)
-            return self.common.base
-
-    def _freeze(self, paths: set[str], now: FolderState) -> dict[str, str]:
-        """For each of these absolute paths, unless it is too large, a copy of it as it is now."""
+    def _freeze(self, copy: PrivateCopy, large: set[str], now: FolderState) -> dict[str, str]:
+        """Copy the `large` paths and the environments outside, as far as they fit. Returns where each is."""
+        within = {f"{self._place.reach}/{path}": path for path in large}
+        mounts = copy.sandbox.mounts if copy.sandbox else ()
+        outside = {os.path.realpath(path) for path in mounts if toolchains.is_environment(Path(path))}
+        paths = within.keys() | outside
         if not paths:
             return {}
-        with self.common.lock:
-            last = self._frozen[-1] if self._frozen else None
+        with self.first.layers:
+            last = self._frozen
             if not last or last.asked != paths or _changed_since(last.copied, last.time):
-                folder = self._new_folder()
-                self._frozen.append(_Frozen(folder, set(), set(), 0))  # so that it is removed in any case
-                copied = paths - _large("", paths, COPIED_IF_FROZEN)
-                _require_room(list(copied), str(folder))
-                layout.copy_paths("", [path.removeprefix("/") for path in copied], folder)
-                last = self._frozen[-1] = _Frozen(folder, paths, copied, now.scan.time)
-        return {path: f"{last.folder}{path}" for path in last.copied}
+                entries, size = COPIED_IF_FROZEN
+                size = min(size, shutil.disk_usage(self._folder).free // 2)
+                copied = paths - _large("", paths, (entries, size))
+                with self.shared_folder() as folder:
+                    copy_paths("", [part[1:] for path in copied for part in _parts(path)], folder)
+                last = self._frozen = _Frozen(folder, paths, copied, now.scan.time)
+        live = [path for path in within.keys() - last.copied if os.path.basename(path) not in CACHES]
+        copy.is_outdated = partial(_changed_since, live, now.scan.time)
+        copy.frozen = {path: f"{last.folder}{path}" for path in outside & last.copied}
+        return {within[path]: f"{last.folder}{path}" for path in within.keys() & last.copied}
 
-    def _keep(self, top: str, paths: set[str], copied: Period) -> None:
+    def _keep(self, top: str, paths: set[str], copied: _Period) -> None:
         """Without overlays, a copy's large folders serve a later one, which is quicker than copying."""
         for path in paths:
             folder = Path(top, path)
             if folder.is_dir() and folder.resolve() == folder:
-                with suppress(OSError), self._changed:
-                    kept = self._new_folder()
+                with suppress(OSError), self._changed, self.shared_folder() as kept:
                     self._kept[path].append((folder.rename(kept), copied))
 
-    def _reuse(self, paths: set[str]) -> dict[str, tuple[Path, Period]]:
-        with self._changed:
-            return {path: self._kept[path].pop() for path in paths if self._kept[path]}
-
-    def _lay_out_spares(self, now: FolderState, count: int) -> list[Layout]:
-        first = self._lay_out(now)
-        spares = [first]
-        for _ in range(count - 1):  # from the first, in which nobody writes
-            spares.append(first._replace(folder=self._new_folder()))
-            layout.copy_paths(str(first.folder), os.listdir(first.folder), spares[-1].folder)
-        return spares
-
-    def _spare(self) -> Layout | None:
+    def _spare(self) -> _Layout | None:
         with suppress(IndexError, OSError, WorkspaceError):
-            return self._spares.result().pop() if self._spares else None
+            if self._spares:
+                return self._spares.result().pop()
         return None
 
     def _new_folder(self) -> Path:
@@ -340,7 +342,18 @@ class Copier:
         folder.chmod(0o755)  # it may become a project's root
         return folder
 
-    def _mount(self, copy: PrivateCopy, base: Layout | None, large: dict[str, str]) -> bool:
+    @contextmanager
+    def shared_folder(self) -> Iterator[Path]:
+        """A new folder that lasts until `close`, unless filling it fails."""
+        folder = self._new_folder()
+        self._folders.append(folder)
+        try:
+            yield folder
+        except BaseException:
+            remove_tree(folder)
+            raise
+
+    def _mount(self, copy: PrivateCopy, base: _Layout | None, large: dict[str, str]) -> bool:
         """Mount overlays of `base`, and of what each `large` path is to show. Returns whether that worked."""
         source = self._place
         place = copy.place
@@ -366,8 +379,9 @@ class Copier:
             else:  # only a folder can be an overlay
                 view = add(os.path.dirname(lower))
                 setup.mounts[f"{place.stored}/{path}"] = f"{view}/{os.path.basename(path)}", True
-        caches = toolchains.written_caches() if copy.sandbox else {}
-        caches = {variable: add(folder) for variable, folder in caches.items()}
+        caches = {}
+        if copy.sandbox:
+            caches = {variable: add(folder) for variable, folder in toolchains.written_caches().items()}
         if not setup.overlays:
             return True
 
@@ -384,29 +398,29 @@ class Copier:
             copy.caches = caches
         return bool(place.open_files)
 
-    def _give_own_git(self, copy: PrivateCopy, left_out: Iterable[str], run: repoint.Shell) -> None:
+    def _give_own_git(self, copy: PrivateCopy, left_out: Iterable[str], run: Callable[[str], bytes]) -> None:
         if self._parent:
             return
         place = copy.place
-        inside = [os.path.dirname(path) for path in left_out if path.endswith("/.git")]
-        trees = [".", *(os.path.join(place.inner, path) for path in sorted(inside))]
+        nested = [os.path.dirname(path) for path in left_out if path.endswith("/.git")]
+        trees = [".", *(os.path.join(place.inner, path) for path in sorted(nested))]
         place.borrowed = f"{place.folder}/objects"
-        known = self.common.objects
-        script = repoint.own_git(place.origin, place.reach, trees, place.borrowed, known, not copy.sandbox)
+        known = self._objects
+        script = git.own_git(place.origin, place.reach, trees, place.borrowed, known, not copy.sandbox)
         output = os.fsdecode(run(script))
         *place.objects, last = output.splitlines() or [""]
         if last != "done":
             raise WorkspaceError("its Git repository could not be written")
-        self.common.objects = known or output
+        self._objects = known or output
 
-    def _repoint(self, copy: PrivateCopy, paths: list[str], now: FolderState, run: repoint.Shell) -> None:
+    def _repoint(
+        self, copy: PrivateCopy, paths: list[str], now: FolderState, run: Callable[[str], bytes]
+    ) -> None:
         place = copy.place
         old = self._place.top
         if place.top != old:
             scripts = list(repoint.scripts(old, place.top, paths))
-            if any(
-                os.path.basename(path) in ("__pycache__", "target") for path in (*paths, *now.scan.ignored)
-            ):
+            if {"__pycache__", "target"}.intersection(map(os.path.basename, [*paths, *now.scan.ignored])):
                 scripts.append(repoint.DROP_BUILT_PATHS)
             if any(run(f"cd {quote(place.reach)} || echo failed\n{script}") for script in scripts):
                 raise WorkspaceError("what leads to the original could not be repointed")
@@ -417,15 +431,15 @@ class Copier:
                 raise WorkspaceError("Python could not be pointed at the copy")
 
     def _fill_remote(self, copy: PrivateCopy, id: str) -> None:
-        files = self._files
+        files = self.files
         source = self._place
         place = copy.place
         run = files.disk.shell
-        before = layout.look(files)
+        before = _look(files)
         script = repoint.copy_folder(source.top, place.top, with_git=bool(self._parent))
         if not (run(script) or run(script)):  # the first time, the agent may have deleted what was being read
             raise WorkspaceError(f"`cp` failed in {place.folder}, which must last between commands")
-        after = layout.look(files)
+        after = _look(files)
         tree = files.store.tree(id)
         left_out = _left_out(tree, after)
         self._give_own_git(copy, left_out, run)
@@ -434,18 +448,15 @@ class Copier:
         ]
         self._repoint(copy, sorted(paths), after, run)
 
-        copy.open_files = lambda disk: WorkingCopy(files, disk, place, id, left_out)
-        opened = copy.files
-        scan = opened.disk.scan(opened.ignore)
-        # Only the files that may have changed meanwhile, or that no snapshot has, are fetched.
-        known = files.view
-        same = {path for path, stamp in after.scan.stamps.items() if before.scan.stamps.get(path) == stamp}
-        same -= difference(known.tree, after.tree).keys() | before.reread
-        stamps = {path: stamp for path, stamp in scan.stamps.items() if path in same}
-        opened.begin(FolderState(known.id, known.tree, scan._replace(stamps=stamps)), scan.time)
-        if opened.put(opened.changes_to(id), opened.store.content, lambda _: None).changed:
+        opened = WorkingCopy(files, copy.disk, id, left_out)
+        copy.open_files = lambda: opened
+        opened.view = _as_copied(copy.disk, opened.ignore, files.view, before, after)
+        opened.made_at = opened.view.scan.time
+        view = opened.capture()
+        view = view._replace(tree=view.tree | _misdirected_links(place, view.tree, tree, files.store.content))
+        if operations := plan(view, difference(view.tree, tree)).operations:
+            copy.disk.write(operations, files.store.content)
             opened.capture()
-        _repoint_links(copy, tree, files)
 
 
 def _has_namespaces() -> bool:
@@ -474,7 +485,7 @@ def _large(top: str, paths: set[str], limits: tuple[int, int]) -> set[str]:
     large = set()
     for path in sorted(paths, key=lambda path: ("env" not in path and "node_modules" not in path, path)):
         found = list(islice(walk(f"{top}/{path}"), max(entries, 1) + 1))
-        its_size = sum(each.st_size for each in found)
+        its_size = sum(max(each.st_size, 512 * each.st_blocks) for each in found)
         if len(found) <= entries and its_size <= size:
             entries -= len(found)
             size -= its_size
@@ -491,35 +502,189 @@ def _changed_since(paths: Iterable[str], time: int) -> bool:
 
 def _require_room(paths: list[str], folder: str) -> None:
     """A copy that filled the disk would make the agent's own writes fail."""
-    sizes = subprocess.run(["du", "-sk", os.devnull, *paths], capture_output=True).stdout.splitlines()
+    if not paths:
+        return
+    sizes = subprocess.run(["du", "-sk", *paths], capture_output=True).stdout.splitlines()
     needed = sum(1024 * int(line.split()[0]) for line in sizes if line[:1].isdigit())
     if needed > 0.9 * shutil.disk_usage(folder).free:
         raise WorkspaceError(f"it needs {needed / 1e6:,.0f} MB; free some space, or set GUARDRAIL_HOME")
 
 
-def _run_script(folder: str, script: str) -> bytes:
-    return subprocess.run(["/bin/sh", "-c", script], cwd=folder, input=b"", capture_output=True).stdout
+def _look(files: WorkingTree) -> FolderState:
+    """The files now. Unlike a snapshot, this changes nothing that the workspace remembers."""
+    return read_state(files.disk, files.ignore, files.limit, files.view)[0]
+
+
+def _as_copied(
+    disk: Disk, ignore: IgnoreRules, known: FolderState, before: FolderState, after: FolderState
+) -> FolderState:
+    """A first view of a folder that was copied between two looks at its original.
+
+    The files that stayed as they are in `known` have their stamps in it, so that only the rest will be read.
+    """
+    scan = disk.scan(ignore)
+    same = {path for path, stamp in after.scan.stamps.items() if before.scan.stamps.get(path) == stamp}
+    same -= difference(known.tree, after.tree).keys() | before.reread
+    stamps = {
+        path: stamp for path, stamp in scan.stamps.items() if path in same and not stat.S_ISDIR(stamp.mode)
+    }
+    return FolderState(known.id, known.tree, scan._replace(stamps=stamps))
+
+
+def _open_files(
+    files: WorkingTree, copy: PrivateCopy, id: str, left_out: set[str], ready: int
+) -> WorkingCopy:
+    """The files of a local copy. Those that have not changed since it was `ready` need not be read."""
+    opened = WorkingCopy(files, copy.disk, id, left_out)
+    tree = files.store.tree(id)
+    scan = copy.disk.scan(opened.ignore)
+    changed = {path for path, stamp in scan.stamps.items() if stamp.changed >= ready}
+    changed |= scan.stamps.keys() ^ tree.keys()
+    if moved_folders := {path for path in changed if is_folder(tree.get(path))}:
+        changed |= {path for path in scan.stamps if not moved_folders.isdisjoint(parents(path))}
+    opened.view = FolderState(id, tree, scan, frozenset(changed))
+    opened.made_at = ready
+    return opened
+
+
+def _lay_out(files: WorkingTree, before: FolderState, folder: Path) -> _Layout:
+    """Copy the files that snapshots hold, with their bytecode. `before` is a recent look at them."""
+    tree = {path: entry for path, entry in before.tree.items() if entry.kind != "skipped"}
+    bytecode = {path for path in before.scan.ignored if os.path.basename(path) == "__pycache__"}
+    left_out = (before.scan.ignored.keys() - bytecode) | (before.tree.keys() - tree.keys())
+    mixed = {parent for path in left_out for parent in parents(path)} | {""}
+    for path in mixed:
+        (folder / path).mkdir(parents=True, exist_ok=True)
+    whole = [path for path in (*tree, *bytecode) if path not in mixed and os.path.dirname(path) in mixed]
+    copy_paths(files.disk.path, whole, folder)
+    for path in mixed & tree.keys():
+        (folder / path).chmod(tree[path].mode | stat.S_IRWXU)
+        tree[path] = tree[path]._replace(mode=tree[path].mode | stat.S_IRWXU)
+
+    stamps = before.scan.stamps
+    after = _look(files)
+    if after.id == before.id and all(
+        after.scan.stamps.get(path) == stamps[path] for path in tree.keys() - mixed
+    ):
+        return _Layout(folder, tree, stamps)
+    # Someone wrote meanwhile, so only reading tells what was copied.
+    disk = LocalDisk(folder, is_copy=True)
+    copied, _ = read_state(
+        disk, files.ignore, files.limit, _as_copied(disk, files.ignore, before, before, after)
+    )
+    return _Layout(folder, copied.tree, copied.scan.stamps)
+
+
+def _rewrite(copy: PrivateCopy, layout: _Layout, tree: Tree, now: FolderState, contents: Contents) -> None:
+    """Turn a copy that shows `layout` into one that shows `tree`.
+
+    A file keeps its time only if the workspace has it `now` with that content and time. Otherwise the
+    workspace's build folders may hold something newer that was built from another version of it.
+    """
+    shown = layout.tree | _misdirected_links(copy.place, layout.tree, tree, contents)
+    for path, entry in layout.tree.items():
+        if entry.kind in ("folder", "link"):
+            continue
+        stamp = now.scan.stamps.get(path) if entry.kind == "file" else None
+        if not stamp or now.tree[path] != entry or stamp.modified != layout.stamps[path].modified:
+            shown[path] = TreeEntry("file")  # of unknown content
+    changes = difference(shown, {path: entry for path, entry in tree.items() if entry.kind != "skipped"})
+    for path in changes:
+        if is_folder(shown.get(path)) and not is_folder(changes[path]):  # with any bytecode in it
+            remove_tree(Path(copy.disk.path, path))
+    with inside(copy.disk.path, []) as root:
+        stamps = stamps_in(root, changes.keys() & shown.keys())
+    copy.disk.write(plan(FolderState(tree=shown, scan=Scan(stamps, {}, {}, 0)), changes).operations, contents)
+
+
+def _misdirected_links(place: Place, shown: Tree, wanted: Tree, contents: Contents) -> Tree:
+    """The links that are as `wanted`, but need another target in the copy. They are marked as outdated."""
+    links = {}
+    for path, entry in wanted.items():
+        if entry.kind == "link" and shown.get(path) == entry:
+            target = os.fsdecode(contents(entry.digest))
+            if place.link_target(path, target) != target:
+                links[path] = entry._replace(digest="")
+    return links
+
+
+def _parts(path: str) -> list[str]:
+    """What is in a folder, so that several processes can copy it; or else the path itself."""
+    if os.path.isdir(path) and not os.path.islink(path):
+        with suppress(OSError):
+            return [f"{path}/{name}" for name in os.listdir(path)] or [path]
+    return [path]
+
+
+def copy_paths(source: str, paths: Iterable[str], target: Path) -> None:
+    """Copy paths, with all that is in them, from one folder to the same places in another."""
+    groups = defaultdict(list)
+    for path in paths:
+        groups[os.path.dirname(path)].append(f"{source}/{path}")
+    commands = []
+    for folder, sources in groups.items():
+        (target / folder).mkdir(parents=True, exist_ok=True)
+        count = max(_AT_ONCE, len(sources) // 200)
+        commands += [[*sources[n::count], f"{target / folder}/"] for n in range(min(count, len(sources)))]
+
+    def run(command: list[str]) -> None:
+        for options in _CP_OPTIONS:
+            env = os.environ | {"LC_ALL": "C"}
+            done = subprocess.run(["cp", options, *command], capture_output=True, env=env)
+            if done.returncode == 0:
+                return
+        errors = [line for line in os.fsdecode(done.stderr).splitlines() if not _HARMLESS.search(line)]
+        if errors:
+            raise WorkspaceError(errors[0].rpartition(": ")[2])
+        if done.returncode < 0:
+            raise WorkspaceError("cp was interrupted")
+
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        list(pool.map(run, commands))
+
+
+def _outdated(source: str, path: str, target: Path, copied: _Period) -> Iterator[str]:
+    """Bring an earlier copy of a folder up to date: remove what differs, and list what is to be copied again.
+
+    A file that either side has written since it was `copied` differs, whatever its size and time say.
+    """
+    try:
+        wanted = {entry.name: entry.stat(follow_symlinks=False) for entry in os.scandir(f"{source}/{path}")}
+    except OSError:
+        remove_tree(target / path)
+        yield path
+        return
+    for entry in list(os.scandir(target / path)):
+        has = entry.stat(follow_symlinks=False)
+        want = wanted.get(entry.name)
+        if want and want.st_mode == has.st_mode:
+            if stat.S_ISDIR(has.st_mode):
+                del wanted[entry.name]
+                yield from _outdated(source, f"{path}/{entry.name}", target, copied)
+                continue
+            untouched = want.st_ctime_ns < copied.began and has.st_ctime_ns < copied.ended
+            if untouched and (want.st_size, want.st_mtime_ns) == (has.st_size, has.st_mtime_ns):
+                del wanted[entry.name]
+                continue
+        if stat.S_ISDIR(has.st_mode):
+            remove_tree(Path(entry.path))
+        else:
+            os.unlink(entry.path)
+    yield from (f"{path}/{name}" for name in wanted)
 
 
 def _link_neighbours(copy: PrivateCopy) -> None:
     """Keep `../library` and `../node_modules` working, for two levels above the top."""
     place = copy.place
     for original, mirror in zip(Path(place.origin).parents[:2], Path(place.stored).parents, strict=False):
-        with suppress(OSError):
-            for name in set(os.listdir(original)[: COPIED[0]]) - {".git", *os.listdir(mirror)}:
-                neighbour = original / name
+        with suppress(OSError), os.scandir(original) as entries:
+            names = {entry.name for entry in islice(entries, MAX_NEIGHBOURS + 1)}
+            if len(names) > MAX_NEIGHBOURS:  # link only what the project's environments lead to
+                tools = [Path(os.path.realpath(path)) for path in copy.project_tools]
+                names = {
+                    each.name for path in tools for each in (path, *path.parents) if each.parent == original
+                }
+            for name in names - {".git", *os.listdir(mirror)}:
                 # A settings file that is there, and cannot be read, would stop a test runner.
-                if not copy.sandboxed or neighbour.is_dir():
-                    (mirror / name).symlink_to(neighbour)
-
-
-def _repoint_links(copy: PrivateCopy, tree: Tree, files: WorkingTree) -> None:
-    """Write again those of the snapshot's own links that need another target."""
-    content = files.store.content
-    links = {path: entry for path, entry in tree.items() if entry.kind == "link" and copy.place.moved}
-    targets = {path: os.fsdecode(content(entry.digest)) for path, entry in links.items()}
-    links = {path: links[path] for path, to in targets.items() if copy.place.link_target(path, to) != to}
-    if links:
-        view = copy.files.view
-        outdated = {path: entry._replace(digest="") for path, entry in links.items()}
-        copy.files.disk.write(plan(view._replace(tree=view.tree | outdated), dict(links)).operations, content)
+                if not copy.sandboxed or (original / name).is_dir():
+                    (mirror / name).symlink_to(original / name)

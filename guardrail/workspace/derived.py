@@ -4,16 +4,14 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
-from guardrail.errors import InputError, WorkspaceError
+from guardrail.errors import InputError
 from guardrail.util.text import shorten
-from guardrail.workspace.change_log import ChangeLog
-from guardrail.workspace.disk import SECOND
+from guardrail.workspace.disk import LocalDisk
 from guardrail.workspace.files import FolderState, WorkingTree, ignore_rules, plan, read_state
-from guardrail.workspace.git import GitState, Repository
-from guardrail.workspace.local import LocalDisk
+from guardrail.workspace.git import GitState
 from guardrail.workspace.tree import FOLDER, Changes, Tree, TreeEntry, apply, digest, is_folder, parents
 
 FileData = Mapping[str, tuple[int, bytes]]  # by path: the mode, which is 0 for a link, and the bytes
@@ -21,7 +19,7 @@ FileData = Mapping[str, tuple[int, bytes]]  # by path: the mode, which is 0 for 
 
 def tree_of_ref(files: WorkingTree, ref: str) -> Tree:
     """The files just captured, as a clean checkout of `ref` would leave them."""
-    repository = Repository(files.disk.shell)
+    repository = files.repository()
     commit = repository.commit_named(ref)
     if not commit and ref == "HEAD" and repository.read():  # there is no commit yet
         commit = repository.lines("$git hash-object -t tree /dev/null")[0]
@@ -80,30 +78,13 @@ def tree_of_patch(files: WorkingTree, base: Tree, patch: Path, prefix: str) -> T
     return _with_files(base, _entries(files, paths, patched, base))
 
 
-def baseline(files: WorkingTree, start: str, start_time: int, work: str, work_time: int) -> str:
-    """The id of the snapshot `start` with all that differs in `work` and is not the agent's own edit."""
-    store = files.store
-    log = ChangeLog(store)
-    old = log.git_at(start_time)
-    new = log.git_at(work_time)
-    moved = [name for name in sorted(old.keys() & new.keys()) if old[name].commit != new[name].commit]
-    if not moved and not log.has_others_edits(start_time, work_time):
-        return start
-    tree = store.tree(start)
-    for name in moved:
-        with suppress(WorkspaceError):  # the commits may be in a copy, or gone
-            checkout = (store.tree(work), new[name])
-            tree = _after_checkout(files, name, (tree, old[name]), checkout, start_time // SECOND)
-    return store.add_derived(start, log.with_others_edits(tree, start_time, work_time).tree)
-
-
-def _after_checkout(
+def after_checkout(
     files: WorkingTree, name: str, start: tuple[Tree, GitState], work: tuple[Tree, GitState], seconds: int
 ) -> Tree:
     """The files of the start, as they would be on the older commit that the work has checked out, if any."""
     start_tree, start_git = start
     work_tree, work_git = work
-    repository = Repository(files.disk.shell, name)
+    repository = files.repository(name)
     commit = repository.newest_old_commit(start_git, work_git, seconds)
     if not (commit and start_git.commit) or commit == start_git.commit:
         return start_tree
@@ -140,7 +121,8 @@ def _entries(files: WorkingTree, paths: Iterable[str], found: FileData, like: Tr
             if mode and other and other.kind == "file" and other.mode & 0o100 == mode & 0o100:
                 mode = other.mode
             files.store.add_content(digest(data), data)
-            changes[path] = TreeEntry("file" if mode else "link", mode, digest(data))
+            kind: Literal["file", "link"] = "file" if mode else "link"
+            changes[path] = TreeEntry(kind, mode, digest(data))
     return changes
 
 

@@ -10,12 +10,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from guardrail.errors import WorkspaceError
-from guardrail.workspace import disk as disks
-from guardrail.workspace.disk import MAX_BYTES, MAX_FILE_SIZE, Disk, Operation, Scan, Stamp
+from guardrail.workspace.disk import (
+    MAX_BYTES,
+    MAX_FILE_SIZE,
+    Disk,
+    LocalDisk,
+    Operation,
+    Scan,
+    Stamp,
+    settled,
+    too_large,
+)
 from guardrail.workspace.git import GitChange, Repository
 from guardrail.workspace.home import failing_as, home
 from guardrail.workspace.ignore import ALWAYS, CACHES, IgnoreRules
-from guardrail.workspace.local import LocalDisk
 from guardrail.workspace.remote import Remote, RemoteDisk, Where
 from guardrail.workspace.store import SnapshotStore
 from guardrail.workspace.tree import (
@@ -25,7 +33,6 @@ from guardrail.workspace.tree import (
     Tree,
     TreeEntry,
     apply,
-    difference,
     digest,
     fingerprint,
     id_after,
@@ -51,7 +58,7 @@ def read_state(
     limit: int,
     last: FolderState,
     keep: Callable[[str, bytes], None] | None = None,
-    room: int = disks.MAX_BYTES,
+    room: int = MAX_BYTES,
 ) -> tuple[FolderState, Changes]:
     """The files now, and how they differ from `last`.
 
@@ -69,12 +76,12 @@ def read_state(
     stale |= {path: scan.stamps[path] for path in last.reread | last.mapped if path in scan.stamps}
     wanted = {path: stamp for path, stamp in stale.items() if _is_captured(stamp, limit)}
     size = sum(stamp.size for stamp in wanted.values())
-    if size > disks.MAX_BYTES:
-        raise disks.too_large(disk.path, f"the limit of {disks.MAX_BYTES / 1e9:g} GB")
+    if size > MAX_BYTES:
+        raise too_large(disk.path, f"the limit of {MAX_BYTES / 1e9:g} GB")
     if size > room:
-        raise disks.too_large(disk.path, f"the {room / 1e6:,.1f} MB that are free for snapshots")
+        raise too_large(disk.path, f"the {room / 1e6:,.1f} MB that are free for snapshots")
 
-    entries = {path: _without_content(stamp) for path, stamp in stale.items()}
+    entries = {}
     for path, data in disk.read(wanted, limit):
         mode = stale[path].mode
         name = digest(data)
@@ -84,12 +91,13 @@ def read_state(
             entries[path] = TreeEntry("file", stat.S_IMODE(mode), name)
         if keep and entries[path] != last.tree.get(path):
             keep(name, data)
+    entries |= {path: _without_content(stamp) for path, stamp in stale.items() if path not in entries}
 
     changes: Changes = {path: entry for path, entry in entries.items() if last.tree.get(path) != entry}
     # A copy leaves out by path what its original skipped; its trees must still list that.
     changes |= dict.fromkeys(last.tree.keys() - scan.stamps.keys() - ignore.paths)
     unread = {path for path in wanted if entries[path].kind == "skipped"}
-    fresh = {path for path, stamp in stale.items() if not disks.settled(stamp.changed, scan.time)}
+    fresh = {path for path, stamp in stale.items() if not settled(stamp.changed, scan.time)}
     # Only the first write through a memory map changes a file's times. It keeps the size and the inode.
     mapped = {
         path
@@ -108,8 +116,9 @@ def _is_captured(stamp: Stamp, limit: int) -> bool:
 def _without_content(stamp: Stamp) -> TreeEntry:
     if stat.S_ISDIR(stamp.mode):
         return TreeEntry("folder", stat.S_IMODE(stamp.mode))
-    version = f"{stamp.size} {stamp.modified_text or stamp.modified}" if stat.S_ISREG(stamp.mode) else ""
-    return TreeEntry("skipped", stamp.mode, version)
+    if stat.S_ISREG(stamp.mode):
+        return TreeEntry("skipped", stamp.mode, f"{stamp.size} {stamp.modified_text or stamp.modified}")
+    return TreeEntry("skipped", stamp.mode)
 
 
 _OPEN = 0o700  # the owner can list, enter and change a folder
@@ -177,9 +186,6 @@ class Restored(NamedTuple):
     unsure: Sequence[str] = ()  # those of the changed files that someone else may have written
 
 
-Saver = Callable[[Changes], str | None]  # writes a save of these paths, and returns its name
-
-
 class WorkingTree:
     """A folder, with the store that holds its snapshots."""
 
@@ -209,6 +215,9 @@ class WorkingTree:
                 raise WorkspaceError(f"the workspace {self.disk.path} is closed")
             yield
 
+    def repository(self, name: str = ".git") -> Repository:
+        return Repository(self.disk.shell, name)
+
     def capture(self, reread: Iterable[str] = (), room: int = MAX_BYTES) -> FolderState:
         """Take a snapshot. The paths in `reread` are read from the disk whatever their stamps say."""
         with self.working("take a snapshot of"):
@@ -222,11 +231,6 @@ class WorkingTree:
                     self.store.add_left_out(view.scan)
             self.view = view
             return view
-
-    def changes_to(self, id: str) -> Changes:
-        """Take a snapshot, and return what turns it into snapshot `id`. What that replaces is read afresh."""
-        target = self.store.tree(id)
-        return difference(self.capture(reread=difference(self.view.tree, target)).tree, target)
 
     def changed_left_out(self, earlier: set[str], time: int) -> set[str]:
         """The left-out paths that came, went or changed since `time`, when they were `earlier`."""
@@ -247,7 +251,7 @@ class WorkingTree:
         self,
         wanted: Changes,
         contents: Contents,
-        save: Saver,
+        save: Callable[[Changes], str | None],
         leave: Container[str] = (),
         git: Mapping[str, GitChange] = {},
     ) -> Restored:
@@ -256,16 +260,18 @@ class WorkingTree:
         Args:
             wanted: The changes to the files.
             contents: Gives their bytes.
-            save: Is called first, to keep what is about to be replaced.
+            save: Is called first, to keep what is about to be replaced. It returns the name of the save.
             leave: Paths that must stay as they are.
             git: The change to each repository.
         """
         steps = plan(self.view, wanted, leave)
         name = save(steps.before) if steps.changed or git else None
+        in_git = []
         try:
             skipped = self.disk.write(steps.operations, contents)
-            for repository, change in git.items():
-                Repository(self.disk.shell, repository).write(change.before, change.after)
+            for key, change in git.items():
+                self.repository(key).write(change.before, change.after)
+                in_git += change.describe(self.repository(key))
         except BaseException as error:
             try:
                 self._reverse(steps.before, wanted, git)
@@ -276,13 +282,12 @@ class WorkingTree:
                 ) from error
             raise
         stuck = (steps.refused | skipped) - {parent for path in self.ignore.own for parent in parents(path)}
-        in_git = [line for repository, change in git.items() for line in change.describe(repository)]
         return Restored(leaves(steps.changed - skipped), leaves(stuck), name, in_git)
 
     def _reverse(self, before: Changes, wanted: Changes, git: Mapping[str, GitChange]) -> None:
         """Reverse our own writes, and nobody else's."""
         for name, change in git.items():
-            repository = Repository(self.disk.shell, name)
+            repository = self.repository(name)
             if repository.read() == change.after:
                 repository.write(change.after, change.before)
         now = self.capture().tree
@@ -303,12 +308,15 @@ def ignore_rules(disk: Disk, patterns: Iterable[str], own: Iterable[str | os.Pat
     state_folders = [home() / name for name in ("", "runs", "saves", "active", "last-sweep")]
     folders = [Path(folder).resolve() for folder in (*own, *state_folders)]
     inside = [folder for folder in folders if not disk.machine and Path(disk.path) in folder.parents]
-    lines = [_normalized(line, disk.path) for line in ([patterns] if isinstance(patterns, str) else patterns)]
+    if isinstance(patterns, str):
+        patterns = [patterns]
+    lines = [_normalized(line, disk.path) for line in patterns]
     rules = IgnoreRules(lines, own=[os.path.relpath(folder, disk.path) for folder in inside])
-    repositories = disk.scan(rules).repositories  # this scan finds the .gitignore files
-    files = {path for name in repositories for path in Repository(disk.shell, name).tracked_files()}
+    scan = disk.scan(rules)  # it finds the .gitignore files
     rules.learning = False
 
+    files = {path for name in scan.repositories for path in Repository(disk.shell, name).tracked_files()}
+    files -= scan.stamps.keys()
     above = {parent for path in files for parent in parents(path)}
     ignored = {path for path in files | above if rules(path, path in above)}
     if not ignored:

@@ -1,4 +1,4 @@
-"""Reads and writes the state of a Git repository: HEAD, the branches and the index.
+"""Reads and writes the state of a Git repository: HEAD, the branches and the index. Gives a copy its own.
 
 All of it is done by shell scripts, so that it works in a container and in a copy too.
 """
@@ -90,6 +90,65 @@ index=$($git rev-parse --git-path index)
 if [ -e "$index" ]; then cp -p "$index" "$scratch/index"; fi
 export GIT_INDEX_FILE="$scratch/index"
 """
+
+# Prints the top of the repository that the current folder is a part of, unless that ignores the folder.
+FIND_TOP = """unset GIT_DIR GIT_WORK_TREE
+[ -e .git ] || git -c core.fsmonitor=false check-ignore -q . || git rev-parse --show-toplevel"""
+
+# Gives each working tree a whole `.git` folder of its own, also a linked worktree or a submodule. Objects
+# are borrowed through a link in $borrowed. Prints each folder of objects, and those that it borrows from.
+# The agent can write what is read here. So no link is followed, and once the repositories outside the project
+# are $known, no other is taken.
+_OWN_GIT = r"""count=0; seen=
+allowed() {
+  [ -d "$1" ] && [ ! -L "$1" ] || return
+  case $(cd "$1" && pwd -P) in "$old"/*) return ;; esac
+  [ -d "$1/pack" ] && { [ -z "$known" ] || printf %s "$known" | grep -qxF "$1"; }
+}
+for tree in "$@" $(sed -n 's/^[[:space:]]*path *= *//p' "$old/.gitmodules"); do
+  case /$tree/ in //* | */../*) continue ;; esac
+  part=$tree
+  while [ "$part" != . ] && [ ! -L "$new/$part" ]; do part=$(dirname "./$part"); part=${part#./}; done
+  [ "$part" = . ] && [ -d "$new/$tree" ] || continue
+  own=$old/$tree/.git; copy=$new/$tree/.git
+  case $seen in *"//$tree//"*) continue ;; esac
+  seen="$seen//$tree//"
+  [ -f "$own" ] && own=$(cd "$old/$tree" && cd "$(sed -n 's/^gitdir: //p' .git)" && pwd -P)
+  rm -rf "$copy"
+  common=$(cd "$own" && { [ ! -f commondir ] || cd "$(cat commondir)"; } && pwd -P)
+  [ -f "$own/HEAD" ] && allowed "$common/objects" || continue
+
+  mkdir -p "$copy/objects/info" || exit
+  set --
+  for part in "$own"/*; do
+    case ${part##*/} in objects | worktrees | modules | lfs | commondir | gitdir | locked | *.lock | *.ipc) ;;
+    *) set -- "$@" "$part" ;; esac
+  done
+  [ -f "$own/commondir" ] &&
+    (cd "$common" && cp -RPp refs packed-refs config hooks info logs shallow "$copy/")
+  find "$copy" -type l ! -path '*/.git/hooks/*' -exec rm {} +
+  cp -RPp "$@" "$copy/"
+  find "$copy" -type l ! -path '*/.git/hooks/*' -exec rm {} +
+  [ -s "$copy/HEAD" ] || exit
+  for file in "$copy/config" "$copy/config.worktree"; do
+    [ -f "$file" ] && sed -E "/^[[:space:]]*(worktree|bare) *=/d; $filter" "$file" > "$file.new" &&
+      mv "$file.new" "$file"
+  done
+  count=$((count + 1))
+  ln -s "$common/objects" "$borrowed/$count" || exit
+  echo "$borrowed/$count" > "$copy/objects/info/alternates" || exit
+  if [ -f "$own/commondir" ] && [ -d "$common/reftable" ]; then # the worktree's own table has only its HEAD
+    rm -rf "$copy/reftable" && cp -RPp "$common/reftable" "$copy/" || exit
+    git="git -c core.hooksPath=/dev/null --git-dir"
+    if head=$($git "$own" symbolic-ref -q HEAD); then $git "$copy" symbolic-ref HEAD "$head"
+    else $git "$copy" update-ref --no-deref HEAD "$($git "$own" rev-parse HEAD)"; fi
+  fi
+  echo "$common/objects"
+  grep ^/ "$common/objects/info/alternates" |
+    while IFS= read -r more; do allowed "$more" && echo "$more"; done
+done
+echo done"""
+_WITHOUT_CREDENTIALS = "/^[[:space:]]*extra[Hh]eader/d; s|(https?://)[^/@]*@|\\1|"
 
 
 class GitState(NamedTuple):
@@ -245,14 +304,12 @@ class Repository(NamedTuple):
             head = f"$git symbolic-ref -m guardrail HEAD {shlex.quote(target.head)}"
         else:
             head = f"$git update-ref -m guardrail --no-deref HEAD {shlex.quote(target.head)}"
-        intents = [path for path, entry in target.staged.items() if entry == _INTENT_TO_ADD]
+        tree = f"-i --reset {shlex.quote(target.commit)}" if target.commit else "--empty"
+        intents = ""
+        if paths := [path for path, entry in target.staged.items() if entry == _INTENT_TO_ADD]:
+            intents = f"$git --literal-pathspecs add -Nf -- {shlex.join(paths)} || :"
+        script = _WRITE.format(tree=tree, intents=intents, updates=shlex.quote(updates), head=head)
         entries = [f"{entry}\t{path}" for path, entry in target.staged.items() if entry != _INTENT_TO_ADD]
-        script = _WRITE.format(
-            tree=f"-i --reset {shlex.quote(target.commit)}" if target.commit else "--empty",
-            intents=f"$git --literal-pathspecs add -Nf -- {shlex.join(intents)} || :" if intents else "",
-            updates=shlex.quote(updates),
-            head=head,
-        )
         self.run(script, _joined(entries, "\0"))
 
     def pack(self, state: GitState, known: GitState) -> bytes:
@@ -329,32 +386,40 @@ class GitChange(NamedTuple):
     after: GitState
     pack: bytes = b""  # what only `before` needs, in case Git has removed it by the time of an undo
 
-    def packed(self, repository: Repository) -> "GitChange":
-        return self._replace(pack=repository.pack(self.before, self.after))
-
-    def describe(self, repository: str) -> list[str]:
+    def describe(self, repository: Repository) -> list[str]:
         """What the change does, for a person."""
         before = self.before
         after = self.after
         lines = []
         for ref in changed_keys(before.refs, after.refs):
+            name = short_name(ref)
             if ref not in after.refs:
-                lines.append(f"the branch {short_name(ref)} is put aside")
+                lines.append(f"the branch {name} is put aside")
             elif ref in before.refs:
-                lines.append(
-                    f"{short_name(ref)} is at {after.refs[ref][:7]}, and was at {before.refs[ref][:7]}"
-                )
+                lines.append(f"{name} is at {after.refs[ref][:7]}, and was at {before.refs[ref][:7]}")
             else:
-                lines.append(f"the branch {short_name(ref)} is at {after.refs[ref][:7]}")
-        if after.head != before.head:
-            place = (
-                f"on {short_name(after.head)}" if after.head.startswith("refs/") else f"at {after.head[:7]}"
-            )
-            lines.append(f"HEAD is {place}")
+                lines.append(f"the branch {name} is at {after.refs[ref][:7]}")
+        if after.head != before.head and after.head.startswith("refs/"):
+            lines.append(f"HEAD is on {short_name(after.head)}")
+        elif after.head != before.head:
+            lines.append(f"HEAD is at {after.head[:7]}")
         if after.staged != before.staged:
             lines.append("the staged changes are restored")
-        folder = repository.removesuffix(".git")
-        return [f"{line} in {folder}" if folder else line for line in lines]
+        return [line + repository.place for line in lines]
+
+    def packed(self, repository: Repository) -> "GitChange":
+        return self._replace(pack=repository.pack(self.before, self.after))
+
+
+def own_git(old: str, new: str, trees: Iterable[str], borrowed: str, known: str, credentials: bool) -> str:
+    """A script that gives the working `trees` under `new` the repositories that they have under `old`.
+
+    `known` is what it printed the first time.
+    """
+    values = {"old": old, "new": new, "borrowed": borrowed, "known": known}
+    values["filter"] = "" if credentials else _WITHOUT_CREDENTIALS
+    lines = [f"{name}={shlex.quote(value)}" for name, value in values.items()]
+    return "\n".join([*lines, f"set -- {shlex.join(trees)}", _OWN_GIT])
 
 
 def _needed(state: GitState, known: GitState) -> list[str]:

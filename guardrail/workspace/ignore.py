@@ -42,8 +42,10 @@ class _Patterns:
     def ignores(self, path: str, name: str, is_folder: bool) -> bool | None:
         """None if no pattern matches."""
         if self._may_match(name):
+            if is_folder:
+                path += "/"
             for regex, ignores in self._patterns:
-                if regex.fullmatch(f"{path}/" if is_folder else path):
+                if regex.fullmatch(path):
                     return ignores
         return None
 
@@ -87,11 +89,12 @@ class IgnoreRules:
         self._defaults = _Patterns(DEFAULTS)
         self._in_folder: dict[str, _Patterns] = {}
         for folder, text in (files or {}).items():
-            self.learn(folder, text)
+            self.learn(folder, os.fsencode(text))
 
-    def learn(self, folder: str, text: str) -> None:
-        self.files[folder] = text
-        self._in_folder[folder] = _Patterns(text.split("\n"))
+    def learn(self, folder: str, data: bytes) -> None:
+        """Take in a folder's .gitignore."""
+        self.files[folder] = os.fsdecode(data.removeprefix(codecs.BOM_UTF8))  # as file names are decoded
+        self._in_folder[folder] = _Patterns(self.files[folder].split("\n"))
 
     def __call__(self, path: str, is_folder: bool) -> bool:
         """Whether to leave out a path whose own folder is captured."""
@@ -138,7 +141,3 @@ class OnlyPaths(IgnoreRules):
         if path.rpartition("/")[2] in ALWAYS:
             return True
         return path not in self._wanted and self._whole.isdisjoint(parents(path))
-
-
-def rule_text(data: bytes) -> str:
-    return os.fsdecode(data.removeprefix(codecs.BOM_UTF8))  # as file names are decoded

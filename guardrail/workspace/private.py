@@ -4,32 +4,149 @@ import os
 import re
 import stat
 import subprocess
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from shlex import join, quote
 from typing import IO, Any
 
 from guardrail.errors import WorkspaceError
 from guardrail.workspace import repoint, toolchains
 from guardrail.workspace import sandbox as sandboxes
-from guardrail.workspace.claim import FolderLock, mark_active, remove_tree
 from guardrail.workspace.commands import CannotCheck, Commands, Process, Ran, shell_words
-from guardrail.workspace.copy_files import Place, WorkingCopy
-from guardrail.workspace.disk import Disk
-from guardrail.workspace.home import failing_as, home
-from guardrail.workspace.local import LocalDisk, is_about_the_path, open_folder
+from guardrail.workspace.disk import (
+    MAX_SAVED_FILE_SIZE,
+    Disk,
+    LocalDisk,
+    Operation,
+    Stamp,
+    inside,
+    is_about_the_path,
+)
+from guardrail.workspace.files import FolderState, WorkingTree, read_state
+from guardrail.workspace.home import failing_as, home, remove_copy
+from guardrail.workspace.ignore import IgnoreRules, OnlyPaths
 from guardrail.workspace.remote import Remote, RemoteDisk, Where, call
 from guardrail.workspace.sandbox import Sandbox
 from guardrail.workspace.supervisor import Plan
+from guardrail.workspace.tree import Changes, Contents, Tree, digest, has_content
 
 _SCRIPT_TIMEOUT = 120
-_REMOVED_AT_ONCE = 1000  # files and folders
 _IGNORES_PYTHONPATH = re.compile(r"python[\d.]*['\"]? +(-\w+ +)*-[A-Za-z]*[IE]\b|\benv +-i\b")
+
+
+@dataclass
+class Place:
+    """The paths of a workspace, or of a copy.
+
+    A copy of a folder inside a repository has the rest of that repository around it. So each path here is of
+    the top: the repository's folder, or else the workspace's.
+    """
+
+    origin: str  # the person's own
+    inner: str  # the workspace, from the top
+    top: str  # as commands see it
+    stored: str  # where the files are. Any overlays are mounted there, in the copy's own namespace.
+    reach: str  # how this process gets to them
+    folder: str = ""  # holds all of a copy
+    earlier: list[str] = field(default_factory=list)  # the other paths of the tops that it was copied from
+    open_files: list[int] = field(default_factory=list)  # with overlays: two namespaces, and `folder` in them
+    objects: list[str] = field(default_factory=list)  # the folders of Git objects that it borrows
+    borrowed: str = ""  # the folder of links through which it does
+
+    @property
+    def moved(self) -> bool:
+        return self.top != self.origin
+
+    @property
+    def root(self) -> Path:
+        """The person's workspace."""
+        return Path(self.origin, self.inner)
+
+    def link_target(self, path: str, target: str) -> str:
+        """A link into the original leads into the copy. A relative link to the outside still gets there."""
+        if not self.moved:
+            return target
+        whole = os.path.join(self.origin, self.inner, os.path.dirname(path), target)
+        if not os.path.isabs(target):
+            return target if PurePosixPath(os.path.normpath(whole)).is_relative_to(self.origin) else whole
+        for spelling in map(PurePosixPath, (os.path.normpath(target), os.path.realpath(target))):
+            if spelling.is_relative_to(self.origin):
+                return str(self.top / spelling.relative_to(self.origin))
+        return target
+
+
+class CopyDisk:
+    """The folder of a copy. Its links point where they should for the copy, and read as in the original."""
+
+    def __init__(self, disk: Disk, place: Place):
+        self.path = disk.path
+        self.machine = disk.machine
+        self.scan = disk.scan
+        self.touched_since = disk.touched_since
+        self.in_use = disk.in_use
+        self.shell = disk.shell
+        self._disk = disk
+        self._place = place
+        self._targets: dict[tuple[str, bytes], bytes] = {}  # the original target of each changed link
+
+    def read(self, files: dict[str, Stamp], limit: int) -> Iterator[tuple[str, bytes]]:
+        top = os.fsencode(self._place.top)
+        for path, data in self._disk.read(files, limit):
+            if stat.S_ISLNK(files[path].mode):
+                if (path, data) in self._targets:
+                    data = self._targets[path, data]
+                elif (data + b"/").startswith(top + b"/"):
+                    data = os.fsencode(self._place.origin) + data.removeprefix(top)
+            yield path, data
+
+    def write(self, operations: list[Operation], contents: Contents) -> set[str]:
+        targets: dict[str, bytes] = {}
+
+        def for_copy(operation: Operation) -> Operation:
+            if operation.verb != "put" or operation.entry.kind != "link":
+                return operation
+            original = contents(operation.entry.digest)
+            target = os.fsencode(self._place.link_target(operation.path, os.fsdecode(original)))
+            self._targets[operation.path, target] = original
+            targets[digest(target)] = target
+            return operation._replace(entry=operation.entry._replace(digest=digest(target)))
+
+        return self._disk.write(
+            list(map(for_copy, operations)), lambda name: targets.get(name) or contents(name)
+        )
+
+
+class WorkingCopy(WorkingTree):
+    """The working tree of a copy, which was made from the snapshot `base`."""
+
+    def __init__(self, original: WorkingTree, disk: Disk, base: str, left_out: set[str]):
+        rules = original.ignore
+        ignore = IgnoreRules(rules.patterns, rules.files, rules.paths | left_out, rules.own, rules.tracked)
+        super().__init__(disk, ignore, original.limit, original.store, FolderState(), is_copy=True)
+        self.base = base
+        self.made_at = 0  # what changed later is the work of the copy's user
+        self._left_out = left_out
+
+    def left_out_changes(self) -> set[str]:
+        """The paths that were changed in this copy, and that its snapshots do not hold."""
+        first = self.store.tree(self.base)
+        now = self.capture().tree
+        skipped = {
+            path for path, entry in now.items() if entry.kind == "skipped" and first.get(path) != entry
+        }
+        return self.changed_left_out(self._left_out, self.made_at) | skipped
+
+    def capture_left_out(self, paths: set[str]) -> tuple[Changes, Tree]:
+        """Store the files written here at or under `paths`. Returns them, and a tree that has them."""
+        stamps = self.disk.scan(OnlyPaths(paths, recursive=True)).stamps
+        written = [path for path, stamp in stamps.items() if stamp.changed > self.made_at]
+        with self.store.writing():
+            keep = self.store.add_content
+            tree = read_state(self.disk, OnlyPaths(written), MAX_SAVED_FILE_SIZE, FolderState(), keep)[0].tree
+        return {path: entry for path, entry in tree.items() if has_content(entry)}, tree
 
 
 @dataclass
@@ -42,7 +159,7 @@ class PrivateCopy:
     place: Place
     sandbox: Sandbox | None
     remote: Remote | None
-    open_files: Callable[[Disk], WorkingCopy] = field(init=False)
+    open_files: Callable[[], WorkingCopy] = field(init=False)
     project_tools: Iterable[Path] = ()  # those that the project's own environments lead to
     caches: dict[str, str] = field(default_factory=dict)  # those that its tools may write, by variable
     frozen: dict[str, str] = field(default_factory=dict)  # what to show in place of environments outside
@@ -78,10 +195,18 @@ class PrivateCopy:
         return [] if self.remote else sorted(os.environ.keys() - self._environment({}).keys())
 
     @cached_property
-    def files(self) -> WorkingCopy:
+    def disk(self) -> Disk:
         if isinstance(self.where, Remote):
-            return self.open_files(RemoteDisk(self.where))
-        return self.open_files(_Disk(self))
+            return CopyDisk(RemoteDisk(self.where), self.place)
+        disk = CopyDisk(LocalDisk(self.where, is_copy=True), self.place)
+        if self.sandbox or self.place.open_files or not self.place.moved:
+            disk.shell = self.shell
+        return disk
+
+    @cached_property
+    def files(self) -> WorkingCopy:
+        """Opened when first needed, since a check takes no snapshot of its copy."""
+        return self.open_files()
 
     def run(self, command: str, timeout: float, env: Mapping[str, str | None] = {}) -> Ran:
         """Run a shell command in the project's root, with the variables `env` added, or removed if None."""
@@ -110,7 +235,7 @@ class PrivateCopy:
     def shell(self, script: str, data: bytes = b"") -> bytes:
         """The output of a script of the guard's own. It is confined, since it reads what commands wrote."""
         if self.remote:
-            return self.files.disk.shell(script, data)
+            return self.disk.shell(script, data)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         process = self.start(["/bin/sh", "-c", script], {}, **pipes)
         try:
@@ -123,22 +248,22 @@ class PrivateCopy:
 
     def read(self, path: str | os.PathLike[str]) -> bytes | None:
         """The file at a path in the project or in `scratch`, or None if there is none."""
-        with failing_as(f"read {path} in a copy"):
-            try:
-                with self._open(path, os.O_RDONLY) as file:
-                    return file.read() if file else None
-            except _NotDirect:
-                name = quote(str(self.path / path))
-                output = self.shell(f"[ -f {name} ] && cat {name} && printf .")
-                return output[:-1] if output else None
+        with failing_as(f"read {path} in a copy"), suppress(FileNotFoundError):
+            if file := self._open(path, os.O_RDONLY):
+                with file:
+                    return file.read()
+            name = quote(str(self.path / path))
+            if output := self.shell(f"[ -f {name} ] && cat {name} && printf ."):
+                return output[:-1]
+        return None
 
     def write(self, path: str | os.PathLike[str], data: bytes) -> None:
         """Write a file in the project or in `scratch`, and the folders above it."""
         with failing_as(f"write {path} in a copy"):
-            with suppress(_NotDirect), self._open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as file:
-                if file:
+            if file := self._open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC):
+                with file:
                     file.write(data)
-                    return
+                return
             name = self.path / path
             script = f"mkdir -p {quote(str(name.parent))} && cat > {quote(str(name))} && echo"
             if not self.shell(script, data):
@@ -295,75 +420,30 @@ class PrivateCopy:
                         "Python ignore PYTHONPATH; run it without -I, -E or `env -i`"
                     )
 
-    @contextmanager
-    def _open(self, path: str | os.PathLike[str], flags: int) -> Iterator[IO[bytes] | None]:
-        """Open an ordinary file without following links, which a command could have aimed at anything."""
+    def _open(self, path: str | os.PathLike[str], flags: int) -> IO[bytes] | None:
+        """Open an ordinary file without following links, which a command could have aimed at anything.
+
+        Returns None where only a command in the copy can safely reach the path.
+        """
         self._require_open()
         whole = self.path / path
         roots = {self.place.top: self.place.reach, str(self.scratch): str(self.scratch)}
         root = next(filter(whole.is_relative_to, reversed(roots)), None)
         if self.remote or not root or ".." in whole.parts or whole == Path(root):
-            raise _NotDirect
+            return None
         *folders, name = whole.relative_to(root).parts
-        opened = [open_folder(roots[root])]
         try:
-            try:
-                for folder in folders:
-                    if flags & os.O_CREAT:
-                        with suppress(FileExistsError):
-                            os.mkdir(folder, dir_fd=opened[-1])
-                    opened.append(open_folder(folder, opened[-1]))
-                opened.append(os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666, dir_fd=opened[-1]))
-            except FileNotFoundError:
-                pass  # so the last that was opened is a folder
-            except OSError as error:
-                if is_about_the_path(error):
-                    raise _NotDirect from error
+            with inside(roots[root], folders, make=bool(flags & os.O_CREAT)) as folder:
+                file = os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666, dir_fd=folder)
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) or not is_about_the_path(error):
                 raise
-            if not stat.S_ISREG(os.fstat(opened[-1]).st_mode):
-                yield None
-                return
-            with open(opened[-1], "wb" if flags & os.O_WRONLY else "rb", closefd=False) as stream:
-                yield stream
-        finally:
-            for file in opened:
-                os.close(file)
-
-
-class _NotDirect(Exception):
-    """Only a command in the copy can safely reach the path."""
-
-
-class _Disk(LocalDisk):
-    def __init__(self, copy: PrivateCopy):
-        self.path = str(copy.where)  # not resolved, since it may lead through /proc into another namespace
-        self._copy = copy
-
-    def shell(self, script: str, data: bytes = b"") -> bytes:
-        if self._copy.sandbox or self._copy.place.open_files or not self._copy.place.moved:
-            return self._copy.shell(script, data)
-        return super().shell(script, data)
-
-
-def remove_copy(folder: Path) -> None:
-    """Remove one of the `copy-` folders of a run. One that is a link stands for a temporary folder elsewhere.
-
-    A large one takes seconds, for which no verdict should wait. It is put aside like the folder of a run, so
-    that a sweep removes it if this process is killed first, and is removed by a thread.
-    """
-    if folder.is_symlink():
-        remove_tree(folder.readlink())
-        folder.unlink()
-        return
-    names = (name for _, folders, files in os.walk(folder) for name in (*folders, *files))
-    if next(islice(names, _REMOVED_AT_ONCE, None), None):
-        with suppress(OSError, RuntimeError):  # no thread can start while Python exits
-            lock = FolderLock(folder)
-            folder = lock.folder = folder.rename(folder.parents[1] / f"removed-{folder.name}")
-            mark_active(folder, True)
-            threading.Thread(target=lock.remove, name="guardrail-removal", daemon=False).start()
-            return
-    remove_tree(folder)
+            return None
+        if not stat.S_ISREG(os.fstat(file).st_mode):
+            os.close(file)
+            return None
+        mode = "wb" if flags & os.O_WRONLY else "rb"
+        return open(file, mode)
 
 
 def borrowed_objects(root: Path) -> list[Path]:

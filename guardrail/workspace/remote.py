@@ -18,7 +18,7 @@ from guardrail.errors import InputError, WorkspaceError
 from guardrail.util.text import quote
 from guardrail.workspace import disk
 from guardrail.workspace.disk import UNREADABLE, Operation, Scan, Stamp
-from guardrail.workspace.ignore import ALWAYS, RULE_FILE, STAGING, VENV_MARK, IgnoreRules, rule_text
+from guardrail.workspace.ignore import ALWAYS, RULE_FILE, STAGING, VENV_MARK, IgnoreRules
 from guardrail.workspace.tree import Contents, digest, has_content, parents
 
 T = TypeVar("T")
@@ -185,7 +185,22 @@ class RemoteDisk:
                     raise WorkspaceError(f"could not read files in {self.path}: {error}") from error
 
     def write(self, operations: list[Operation], contents: Contents) -> set[str]:
-        return _write(self.remote, operations, contents)
+        remote = self.remote
+        if not operations:
+            _run(remote, f"rm -rf {STAGING}")
+            return set()
+        bundle = _bundle(operations, contents)
+        try:
+            _upload(remote, bundle, f"{STAGING}/upload", first=f"rm -rf {STAGING} && mkdir -m 700 {STAGING}")
+            unpack = f"(cd {STAGING} && {_UNPACK} < upload | tar -xmf - && rm upload)"
+            output = _run(remote, f"{unpack} && sh {STAGING}/script && rm -rf {STAGING}")
+        except (OSError, WorkspaceError):
+            call(remote, f"cd {shlex.quote(remote.path)} && rm -rf {STAGING}")
+            raise
+        skipped = (
+            line.removeprefix("skipped ") for line in output.split("\n") if line.startswith("skipped ")
+        )
+        return {operations[int(number)].path for number in skipped}
 
     def touched_since(self, paths: Iterable[str], time: int) -> set[str]:
         touched = set()
@@ -246,14 +261,14 @@ class RemoteDisk:
         ignore.paths |= {path.rpartition("/")[0] for path in found if path.endswith(f"/{VENV_MARK}")}
         files = [RULE_FILE, *(path for path in found if path.endswith(f"/{RULE_FILE}"))]
         for path, data in self.read(dict.fromkeys(files, UNREADABLE), disk.MAX_FILE_SIZE):
-            ignore.learn(path.rpartition("/")[0], rule_text(data))
+            ignore.learn(path.rpartition("/")[0], data)
 
     def _remember(self, ignored: dict[str, Stamp]) -> None:
         """The next scan stays out of as many ignored folders as its command has room to name."""
         repositories = sorted(path for path in ignored if path.endswith("/.git"))
         folders = [path for path in ignored if stat.S_ISDIR(ignored[path].mode)]
         tests = [
-            "-path " + word("".join(f"\\{char}" if char in "*?[\\" else char for char in path))
+            "-path " + word(re.sub(r"[*?[\\]", r"\\\g<0>", path))
             for path in sorted(folders, key=lambda path: (path.count("/"), path))
             if path.rpartition("/")[2] not in ALWAYS
         ]
@@ -288,23 +303,8 @@ def _upload(remote: Remote, data: bytes, file: str, first: str = ":") -> None:
     encoded = base64.b64encode(data).decode()
     size = room(remote)
     for at in range(0, len(encoded), size):
-        _run(remote, f"{':' if at else first} && echo {encoded[at : at + size]} >> {file}")
-
-
-def _write(remote: Remote, operations: list[Operation], contents: Contents) -> set[str]:
-    if not operations:
-        _run(remote, f"rm -rf {STAGING}")
-        return set()
-    bundle = _bundle(operations, contents)
-    try:
-        _upload(remote, bundle, f"{STAGING}/upload", first=f"rm -rf {STAGING} && mkdir -m 700 {STAGING}")
-        unpack = f"(cd {STAGING} && {_UNPACK} < upload | tar -xmf - && rm upload)"
-        output = _run(remote, f"{unpack} && sh {STAGING}/script && rm -rf {STAGING}")
-    except (OSError, WorkspaceError):
-        call(remote, f"cd {shlex.quote(remote.path)} && rm -rf {STAGING}")
-        raise
-    skipped = (line.removeprefix("skipped ") for line in output.split("\n") if line.startswith("skipped "))
-    return {operations[int(number)].path for number in skipped}
+        _run(remote, f"{first} && echo {encoded[at : at + size]} >> {file}")
+        first = ":"
 
 
 def _bundle(operations: list[Operation], contents: Contents) -> bytes:
@@ -352,7 +352,8 @@ def _line(number: int, operation: Operation, contents: Contents) -> str:
             steps.append(f"ln -s -- {shlex.quote(os.fsdecode(contents(entry.digest)))} {staged}")
         elif entry.kind == "folder":
             steps.append(f"mkdir -m 700 {staged}")
-        steps.append(f"own {staged} {target if seen else word(folder)}")
+        like = target if seen else word(folder)
+        steps.append(f"own {staged} {like}")
         if entry.kind == "file":
             steps.append(f"chmod 0{entry.mode:04o} {staged}")
         steps.append(f"mv -f {staged} {target}")

@@ -1,72 +1,11 @@
-"""Makes what leads to the original lead to the copy: Git, editable installs, scripts and links.
+"""Makes what leads to the original lead to the copy: editable installs, scripts and links.
 
 These are shell scripts, because they serve a `Remote` too.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from shlex import join, quote
-
-Shell = Callable[[str], bytes]  # runs a script, and gives its output
-
-# Prints the top of the repository that the current folder is a part of, unless that ignores the folder.
-FIND_TOP = """unset GIT_DIR GIT_WORK_TREE
-[ -e .git ] || git -c core.fsmonitor=false check-ignore -q . || git rev-parse --show-toplevel"""
-
-# Gives each working tree a whole `.git` folder of its own, also a linked worktree or a submodule. Objects
-# are borrowed through a link in $borrowed. Prints each folder of objects, and those that it borrows from.
-# The agent can write what is read here. So no link is followed, and once the repositories outside the project
-# are $known, no other is taken.
-_OWN_GIT = r"""count=0; seen=
-allowed() {
-  [ -d "$1" ] && [ ! -L "$1" ] || return
-  case $(cd "$1" && pwd -P) in "$old"/*) return ;; esac
-  [ -d "$1/pack" ] && { [ -z "$known" ] || printf %s "$known" | grep -qxF "$1"; }
-}
-for tree in "$@" $(sed -n 's/^[[:space:]]*path *= *//p' "$old/.gitmodules"); do
-  case /$tree/ in //* | */../*) continue ;; esac
-  part=$tree
-  while [ "$part" != . ] && [ ! -L "$new/$part" ]; do part=$(dirname "./$part"); part=${part#./}; done
-  [ "$part" = . ] && [ -d "$new/$tree" ] || continue
-  own=$old/$tree/.git; copy=$new/$tree/.git
-  case $seen in *"//$tree//"*) continue ;; esac
-  seen="$seen//$tree//"
-  [ -f "$own" ] && own=$(cd "$old/$tree" && cd "$(sed -n 's/^gitdir: //p' .git)" && pwd -P)
-  rm -rf "$copy"
-  common=$(cd "$own" && { [ ! -f commondir ] || cd "$(cat commondir)"; } && pwd -P)
-  [ -f "$own/HEAD" ] && allowed "$common/objects" || continue
-
-  mkdir -p "$copy/objects/info" || exit
-  set --
-  for part in "$own"/*; do
-    case ${part##*/} in objects | worktrees | modules | lfs | commondir | gitdir | locked | *.lock | *.ipc) ;;
-    *) set -- "$@" "$part" ;; esac
-  done
-  [ -f "$own/commondir" ] &&
-    (cd "$common" && cp -RPp refs packed-refs config hooks info logs shallow "$copy/")
-  find "$copy" -type l ! -path '*/.git/hooks/*' -exec rm {} +
-  cp -RPp "$@" "$copy/"
-  find "$copy" -type l ! -path '*/.git/hooks/*' -exec rm {} +
-  [ -s "$copy/HEAD" ] || exit
-  for file in "$copy/config" "$copy/config.worktree"; do
-    [ -f "$file" ] && sed -E "/^[[:space:]]*(worktree|bare) *=/d; $filter" "$file" > "$file.new" &&
-      mv "$file.new" "$file"
-  done
-  count=$((count + 1))
-  ln -s "$common/objects" "$borrowed/$count" || exit
-  echo "$borrowed/$count" > "$copy/objects/info/alternates" || exit
-  if [ -f "$own/commondir" ] && [ -d "$common/reftable" ]; then # the worktree's own table has only its HEAD
-    rm -rf "$copy/reftable" && cp -RPp "$common/reftable" "$copy/" || exit
-    git="git -c core.hooksPath=/dev/null --git-dir"
-    if head=$($git "$own" symbolic-ref -q HEAD); then $git "$copy" symbolic-ref HEAD "$head"
-    else $git "$copy" update-ref --no-deref HEAD "$($git "$own" rev-parse HEAD)"; fi
-  fi
-  echo "$common/objects"
-  grep ^/ "$common/objects/info/alternates" |
-    while IFS= read -r more; do allowed "$more" && echo "$more"; done
-done
-echo done"""
-_WITHOUT_CREDENTIALS = "/^[[:space:]]*extra[Hh]eader/d; s|(https?://)[^/@]*@|\\1|"
 
 # Only files that tools write the project's path in. In any other, `/app` may well mean something else.
 _NAMES = "*.pth *.egg-link *editable*.py direct_url.json pyvenv.cfg .modules.yaml .git"
@@ -132,16 +71,6 @@ except ImportError:
 """
 
 
-def own_git(old: str, new: str, trees: Iterable[str], borrowed: str, known: str, credentials: bool) -> str:
-    """A script that gives the working `trees` under `new` the repositories that they have under `old`.
-
-    `known` is what it printed the first time.
-    """
-    values = {"old": old, "new": new, "borrowed": borrowed, "known": known}
-    values["filter"] = "" if credentials else _WITHOUT_CREDENTIALS
-    return f"{_variables(values)}set -- {join(trees)}\n{_OWN_GIT}"
-
-
 def scripts(old: str, new: str, paths: list[str]) -> Iterator[str]:
     """Scripts that repoint the left-out `paths`. Each is short enough for a `Remote`, and prints nothing."""
     edit = _edit(old, new)
@@ -153,10 +82,11 @@ def scripts(old: str, new: str, paths: list[str]) -> Iterator[str]:
 
 def copy_folder(old: str, new: str, with_git: bool) -> str:
     """A script that copies a folder, and prints a line if that worked."""
+    skips_git = str(not with_git).lower()
     return f"""{_variables({"old": old, "new": new})}rm -rf "$new"; mkdir -p "$new" && cd "$old" || exit
 echo 'gitdir: /guardrail/this-copy-has-no-repository' > "$new/../.git"
 for part in * .[!.]* ..?*; do
-  [ "$part" = .git ] && {"false" if with_git else "true"} && continue
+  [ "$part" = .git ] && {skips_git} && continue
   if [ -e "$part" ] || [ -L "$part" ]; then cp -a "./$part" "$new/" || exit; fi
 done; echo"""
 

@@ -11,10 +11,6 @@ from typing import Any
 from guardrail.errors import WorkspaceError
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.workspace import Restored, Tracker, Where, Workspace, open_workspace, writes
-from guardrail.workspace.claim import note_step
-from guardrail.workspace.commands import Commands
-from guardrail.workspace.tree import difference, has_content
-from guardrail.workspace.unified import unified
 
 _TIME_TO_EDIT = 0.05  # seconds; after a step that took longer, the files are scanned once more
 
@@ -28,7 +24,6 @@ class RunFiles:
     tracker: Tracker | None = None  # only where a journal wants fingerprints and there is no workspace
     suspended: Any = None  # the workspace's state, while it is suspended
     interrupted: threading.Event = field(default_factory=threading.Event)
-    commands: Commands = field(default_factory=Commands)  # runs the check where there is no `workspace`
     borrowed: bool = False  # the workspace is the caller's to close
     run_id: str = ""
     folder: Path | None = None  # where other agents may work too, even if this run was refused the workspace
@@ -66,16 +61,18 @@ class RunFiles:
             subagents_finished: Whether each subagent that they started is known to have finished.
         """
         last = path[-1]
-        if self.folder:
-            note_step(self.run_id, self.folder, writes.of_steps([last.step]), not last.is_answer)
-        if not self.workspace:
-            return last
-
-        first = len(path) - 1
-        while first > 0 and (path[first - 1].files is None or path[first - 1].open):
-            first -= 1
-        steps = [checkpoint.step for checkpoint in path[first:]]
-        snapshot = self.workspace.snapshot(writes.of_steps(steps, besides=self._while_idle(path)))
+        try:
+            if not self.workspace:
+                return last
+            first = len(path) - 1
+            while first > 0 and (path[first - 1].files is None or path[first - 1].open):
+                first -= 1
+            steps = [checkpoint.step for checkpoint in path[first:]]
+            snapshot = self.workspace.snapshot(writes.of_steps(steps, besides=self._while_idle(path)))
+        finally:
+            # After the snapshot, since a kill before that makes the step's files pass for later work.
+            if self.folder:
+                writes.note_step(self.run_id, self.folder, writes.of_steps([last.step]), not last.is_answer)
         self._subagents_finished = subagents_finished
         self.workspace.agent_writes = self._while_idle(path)
         self._calls_began = False
@@ -86,7 +83,7 @@ class RunFiles:
         """The model has replied to `path`, and none of its calls has begun. So far the agent was idle."""
         self._has_tools = True
         if self.folder:
-            note_step(self.run_id, self.folder, writes.NOTHING, goes_on=True)
+            writes.note_step(self.run_id, self.folder, writes.NOTHING, goes_on=True)
         if self.workspace and not (path[-1].open or self._calls_began):
             self._calls_began = True  # if the host repeats its request, some may have run
             self.workspace.snapshot(self._while_idle(path))
@@ -148,17 +145,9 @@ class RunFiles:
 
     def file_diffs(self, start: str, before: str, after: str) -> dict[str, str]:
         """For each file that differs between the snapshots `before` and `after`, its diff from `start`."""
-        workspace = self.workspace
-        if not workspace:
+        if not self.workspace:
             return {}
-        first, old, new = map(workspace.tree, (start, before, after))
-        diffs = {}
-        for path in difference(old, new):
-            sides = [{path: tree[path]} if path in tree else {} for tree in (first, new)]
-            entries = filter(has_content, (entry for side in sides for entry in side.values()))
-            contents = {entry.digest: workspace.content(entry) for entry in entries}
-            diffs[path] = unified(sides[0], sides[1], contents.__getitem__)
-        return diffs
+        return self.workspace.file_diffs(start, after, self.workspace.changed_files(before, after))
 
     def copy(self, checkpoint: Checkpoint) -> "RunFiles":
         """Files of its own for a parallel branch."""
@@ -170,7 +159,7 @@ class RunFiles:
     def release(self, keep: bool) -> None:
         """Unlock the workspace. With `keep`, its snapshots stay for a resume."""
         if self.folder:
-            note_step(self.run_id, self.folder, writes.NOTHING, goes_on=False)
+            writes.note_step(self.run_id, self.folder, writes.NOTHING, goes_on=False)
         if self.borrowed:
             return
         workspace = self.workspace
@@ -187,6 +176,5 @@ class RunFiles:
     def interrupt(self) -> None:
         """Kill the checks that are running, here and in copies, and start no more."""
         self.interrupted.set()
-        self.commands.cancel()
         if workspace := self.workspace:
             workspace.cancel()

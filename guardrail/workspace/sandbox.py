@@ -59,8 +59,10 @@ def describe() -> str:
 
 @cache
 def _probe() -> tuple[str, str]:
+    """The best method that works, or else why each failed."""
+    candidates = ["namespaces", "landlock"] if sys.platform == "linux" else ["seatbelt"]
     failures = []
-    for candidate in ("namespaces", "landlock") if sys.platform == "linux" else ("seatbelt",):
+    for candidate in candidates:
         failure = _failure_of(candidate)
         if failure is None:
             return candidate, ""
@@ -94,7 +96,7 @@ def ask_once(folder: str | os.PathLike[str], ask: Callable[[str], bool] | None) 
     project = os.path.realpath(folder)
     if ask and project not in answers:
         question = "Run this project's checks, and so the code that the agent writes, with your rights?"
-        answer = ask(f"{why.capitalize()[0]}{why[1:]}. {question}")
+        answer = ask(f"{why[0].upper()}{why[1:]}. {question}")
         content = {"format": FORMAT, "answers": _answers() | {project: answer}}
         with failing_as("remember the answer"):
             write_atomically(_answers_file(), json.dumps(content, indent=1).encode())
@@ -145,7 +147,9 @@ def isolate(
     _use(plan, using or method())
     plan.isolated = True
     plan.network = network
-    wanted = [*map(Path, toolchains.SYSTEM), *readable, *(_service_paths() if network else ())]
+    wanted = [*map(Path, toolchains.SYSTEM), *readable]
+    if network:
+        wanted += _service_paths()
     wanted = list(filter(os.path.exists, wanted))
     shown = {os.path.realpath(path) for path in wanted}
     covered = {os.path.realpath(path) for path in (*hidden, *_private_system_files())}
@@ -242,9 +246,8 @@ def _private_system_files() -> list[Path]:
     found = [Path("/etc/environment"), *toolchains.credential_files(Path("/etc"))]
     for folder, folders, files in os.walk("/etc"):
         for name in [*folders, *files]:
+            path = f"{folder}/{name}"
             with suppress(OSError):
-                if not os.lstat(path := f"{folder}/{name}").st_mode & stat.S_IROTH and os.access(
-                    path, os.R_OK
-                ):
+                if not os.lstat(path).st_mode & stat.S_IROTH and os.access(path, os.R_OK):
                     found.append(Path(path))
     return found

@@ -57,8 +57,8 @@ class SnapshotStore:
             yield
 
     def add_content(self, name: str, data: bytes) -> None:
-        if not self._rows("SELECT 1 FROM contents WHERE digest = ?", name):
-            self._rows("INSERT INTO contents VALUES (?, ?)", name, self._packer.compress(data))
+        """Call it inside `writing`, as also `add_tree` and `add_left_out`."""
+        self._db.execute("INSERT OR IGNORE INTO contents VALUES (?, ?)", (name, self._packer.compress(data)))
 
     def content(self, name: str) -> bytes:
         rows = self._rows("SELECT data FROM contents WHERE digest = ?", name)
@@ -69,6 +69,7 @@ class SnapshotStore:
     def add_tree(self, id: str, parent: str, changes: Changes, time: int) -> None:
         if not self._rows("SELECT 1 FROM trees WHERE id = ?", id):
             self._rows("INSERT INTO trees VALUES (?, ?, ?, ?)", id, parent, time, self._pack(changes))
+            self._trees[id] = parent, changes
 
     def add_derived(self, base: str, tree: Tree) -> str:
         """Store a tree that was made from the snapshot `base`, and return its id."""
@@ -80,8 +81,12 @@ class SnapshotStore:
             return id
 
     def tree(self, id: str) -> Tree:
+        history = []
+        while id != EMPTY:
+            id, changes = self._step(id)
+            history.append(changes)
         tree: Tree = {}
-        for changes in reversed(self._history(id).values()):
+        for changes in reversed(history):
             apply(tree, changes)
         return tree
 
@@ -152,15 +157,8 @@ class SnapshotStore:
         with self._lock:
             self._db.close()
 
-    def _history(self, id: str) -> dict[str, Changes]:
-        """A tree and its ancestors, newest first, each with the changes that made it."""
-        history = {}
-        while id != EMPTY:
-            parent, history[id] = self._step(id)
-            id = parent
-        return history
-
     def _step(self, id: str) -> tuple[str, Changes]:
+        """A tree's parent, and the changes that made it from that."""
         if id not in self._trees:
             if not (rows := self._rows("SELECT parent, changes FROM trees WHERE id = ?", id)):
                 raise WorkspaceError(f"this run has no snapshot {id}")

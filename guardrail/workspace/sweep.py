@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import operator
 import os
 import re
 import sqlite3
@@ -15,25 +14,24 @@ from pathlib import Path
 from typing import NamedTuple
 
 from guardrail.errors import Held, WorkspaceError
-from guardrail.workspace.change_log import ChangeLog
-from guardrail.workspace.claim import (
+from guardrail.util.atomic import write_atomically
+from guardrail.workspace.disk import Disk, LocalDisk, walk
+from guardrail.workspace.files import FolderState, read_state
+from guardrail.workspace.git import GitChange, GitState, Repository
+from guardrail.workspace.home import (
     RESUMABLE,
     Owner,
     active_runs,
+    failing_as,
+    home,
     mark_active,
     read_owner,
     registry,
-    step_notes,
+    remove_copy,
     try_lock,
-    write_json,
 )
-from guardrail.workspace.disk import Disk
-from guardrail.workspace.files import FolderState, read_state
-from guardrail.workspace.git import GitChange, GitState, Repository
-from guardrail.workspace.home import failing_as, home
-from guardrail.workspace.local import LocalDisk, walk
-from guardrail.workspace.private import remove_copy
-from guardrail.workspace.saves import read_save, remove_save, save_files, warn_saved, write_save
+from guardrail.workspace.restore import ChangeLog
+from guardrail.workspace.saves import Save, read_save, remove_save, save_files, warn_saved, write_save
 from guardrail.workspace.store import SnapshotStore
 from guardrail.workspace.tree import Changes, Tree, difference
 
@@ -63,15 +61,9 @@ def read_fork_start(owner: Owner) -> ForkStart | None:
 
 def write_fork_start(owner: Owner, start: ForkStart | None) -> None:
     if start:
-        write_json(owner.folder / _FORK_FILE, start)
+        write_atomically(owner.folder / _FORK_FILE, json.dumps(start).encode())
     else:
         (owner.folder / _FORK_FILE).unlink(missing_ok=True)
-
-
-def note_fork_start(owner: Owner, store: SnapshotStore, start: ForkStart) -> ForkStart:
-    store.set_note("fork changes", [])
-    write_fork_start(owner, start)
-    return start
 
 
 def note_fork_changes(store: SnapshotStore, paths: Iterable[str]) -> None:
@@ -169,9 +161,8 @@ def sweep(spare: str | None = None, quick: bool = False) -> list[WorkspaceError]
             for name, file in saves.items():
                 if _age(file) > SAVES_LAST:
                     remove_save(name)
-            for file in step_notes():
-                if _age(file) > RESUMABLE_FOR:
-                    file.unlink(missing_ok=True)
+            _unlink([file for file in home().glob("agents/*.jsonl") if _age(file) > RESUMABLE_FOR])
+            _unlink([file for file in home().glob("patches/*.patch") if _age(file) > SAVES_LAST])
             folders = list({*folders, *runs.iterdir()})
             if len(saves) + len(folders) > _FEW:
                 last_sweep.touch()
@@ -184,13 +175,26 @@ def sweep(spare: str | None = None, quick: bool = False) -> list[WorkspaceError]
     return faults
 
 
-class Prunable(NamedTuple):
+def list_saves() -> tuple[list[Save], list[WorkspaceError]]:
+    """The saves, newest first, and an error for each that cannot be read. Recovers dead runs first."""
+    with failing_as("list the saves"):
+        faults = sweep()
+        saves = []
+        for file in save_files().values():
+            try:
+                saves.append(read_save(file))
+            except WorkspaceError as error:
+                faults.append(error)
+    return sorted(saves, key=lambda save: save.time, reverse=True), faults
+
+
+class _Prunable(NamedTuple):
     """A save, a suspended run or a hook's session."""
 
     name: str
     age: float
     size: int
-    is_of_run: Callable[[str], bool]
+    is_of_run: bool  # of the one that is to be pruned
     remove: Callable[[], None]
 
 
@@ -209,13 +213,12 @@ def prune(
         if not dry_run:
             sweep()
         with registry() as runs:
-            items = [*map(_save_item, save_files().values()), *_run_items(runs), *_hook_items()]
-            items.sort(key=lambda item: item.age, reverse=True)
+            items = sorted(_prunable(runs, run_id), key=lambda item: item.age, reverse=True)
             chosen = []
             rest = []
             for item in items:
                 too_old = item.age > SAVES_LAST or (older_than is not None and item.age > older_than)
-                if too_old or (run_id and item.is_of_run(run_id)):
+                if too_old or item.is_of_run:
                     chosen.append(item)
                 else:
                     rest.append(item)
@@ -230,45 +233,37 @@ def prune(
     return [(item.name, item.size) for item in chosen]
 
 
-def _save_item(file: Path) -> Prunable:
-    def is_of_run(run_id: str) -> bool:
+def _prunable(runs: Path, run_id: str | None) -> Iterator[_Prunable]:
+    """All that is kept and not locked."""
+    for name, file in save_files().items():
+        is_of_run = False
         with suppress(WorkspaceError):
-            return read_save(file).owner.run_id == run_id
-        return False
+            is_of_run = bool(run_id) and read_save(file).owner.run_id == run_id
+        yield _Prunable(name, _age(file), _size(file), is_of_run, partial(remove_save, name))
 
-    return Prunable(file.stem, _age(file), _size(file), is_of_run, partial(remove_save, file.stem))
-
-
-def _run_items(runs: Path) -> Iterator[Prunable]:
     for mark in runs.glob(f"*/{RESUMABLE}"):
-        folder = mark.parent
-        owner = None
-        if try_lock(folder):
+        if try_lock(mark.parent):
+            owner = None
             with suppress(WorkspaceError):
-                owner = read_owner(folder)
-            run_id = owner.run_id if owner else None
-            name = f"snapshots of {run_id}"
-            remove = partial(_clean_up_run, folder)
-            yield Prunable(name, _age(mark), _size(folder), partial(operator.eq, run_id), remove)
-
-
-def _hook_items() -> Iterator[Prunable]:
-    """Each session has a .json and a .lock file, named by a hash of its id. A locked one is skipped."""
-    folder = home() / "hooks"
-    for name in sorted({file.stem for file in folder.glob("[!.]*")}):
-        files = [file for file in (folder / f"{name}.json", folder / f"{name}.lock") if file.exists()]
-        if files and try_lock(files[-1]):
-            age = min(map(_age, files))
-            size = sum(map(_size, files))
-            yield Prunable(
-                f"hook session {name}", age, size, partial(_is_session, files[0]), partial(_unlink, files)
+                owner = read_owner(mark.parent)
+            name = f"snapshots of {owner and owner.run_id}"
+            is_of_run = bool(owner and owner.run_id == run_id)
+            yield _Prunable(
+                name, _age(mark), _size(mark.parent), is_of_run, partial(_clean_up_run, mark.parent)
             )
 
-
-def _is_session(file: Path, run_id: str) -> bool:
-    """A session's first run has the session's id, and later ones add -2, -3 and so on."""
-    ids = (run_id, re.sub(r"-\d+$", "", run_id))
-    return any(hashlib.sha256(id.encode(errors="replace")).hexdigest().startswith(file.stem) for id in ids)
+    # A session's files are named by a hash of its id. Its first run has that id, and later ones add -2, -3...
+    ids = [run_id, re.sub(r"-\d+$", "", run_id)] if run_id else []
+    hashes = [hashlib.sha256(id.encode(errors="replace")).hexdigest() for id in ids]
+    hooks = home() / "hooks"
+    for name in sorted({file.stem for file in hooks.glob("[!.]*")}):
+        files = [file for file in (hooks / f"{name}.json", hooks / f"{name}.lock") if file.exists()]
+        if files and try_lock(files[-1]):
+            is_of_run = any(each.startswith(name) for each in hashes)
+            age = min(map(_age, files))
+            yield _Prunable(
+                f"hook session {name}", age, sum(map(_size, files)), is_of_run, partial(_unlink, files)
+            )
 
 
 def _unlink(files: list[Path]) -> None:

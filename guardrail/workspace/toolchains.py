@@ -63,6 +63,10 @@ _CREDENTIAL_FILES = ("pip.conf", ".npmrc", "npmrc", "etc/npmrc", ".condarc", ".n
 _CREDENTIAL = re.compile(r"token|password|secret|auth|://[^/\s]*@", re.IGNORECASE)
 _PATH_IN_COMMAND = re.compile(r"""'(/[^']+)'|"(/[^"]+)"|(?<![\w./])((?:~|\$HOME|\.\.)?/[^\s'";:&|<>()]+)""")
 _INSTALLATION = ("pyvenv.cfg", "conda-meta", "pkg/tool", "release")  # Python, conda, Go and Java
+_SHARED = ("/tmp", "/var", "/var/tmp", "/run", "/private/tmp")
+_POINTER = re.compile(
+    r"""^(/.+)$|['"](/[^'"\n]+)['"]""", re.MULTILINE
+)  # a path in an editable install's file
 _PROJECT = ("pyproject.toml", "setup.py", "setup.cfg", "package.json")
 
 
@@ -127,14 +131,12 @@ def for_project(root: Path, left_out: Iterable[str]) -> set[Path]:
             for package in filter(Path.is_symlink, [*folder.glob("*"), *folder.glob("@*/*")]):
                 found.update(_linked_project(package))
             continue
-        for marker in [
-            folder / "pyvenv.cfg",
-            *(folder.glob("*/pyvenv.cfg") if folder.name[0] == "." else ()),
-        ]:
-            if os.path.isfile(marker) and is_environment(marker.parent):
-                found.update(
-                    [marker.parent, *_base_python(marker.parent), *_editable_projects(marker.parent)]
-                )
+        environments = [folder]
+        if folder.name.startswith("."):  # such as .tox, which holds several
+            environments += [marker.parent for marker in folder.glob("*/pyvenv.cfg")]
+        for each in environments:
+            if os.path.isfile(each / "pyvenv.cfg") and is_environment(each):
+                found.update([each, *_base_python(each), *_editable_projects(each)])
     return set(filter(_may_show, found))
 
 
@@ -150,9 +152,7 @@ def editable_folders(environment: Path) -> Iterator[Path]:
     """The folders that are installed in an environment in place."""
     for pattern in ("*.pth", "*.egg-link", "*editable*.py"):
         for pointer in environment.glob(f"lib/*/site-packages/{pattern}"):
-            for plain, quoted in re.findall(
-                r"""^(/.+)$|['"](/[^'"\n]+)['"]""", text_or_empty(pointer), re.MULTILINE
-            ):
+            for plain, quoted in _POINTER.findall(text_or_empty(pointer)):
                 yield Path(plain or quoted)
 
 
@@ -259,13 +259,7 @@ def _is_system(path: Path) -> bool:
 
 def _may_show(path: Path) -> bool:
     real = os.path.realpath(path)
-    return not home().is_relative_to(real) and real not in (
-        "/tmp",
-        "/var",
-        "/var/tmp",
-        "/run",
-        "/private/tmp",
-    )
+    return not home().is_relative_to(real) and real not in _SHARED
 
 
 def _has_credentials(file: Path) -> bool:

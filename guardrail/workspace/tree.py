@@ -55,8 +55,12 @@ def apply(tree: Tree, changes: Mapping[str, TreeEntry | None]) -> Tree:
     return tree
 
 
+def entry_from_json(value: Any) -> TreeEntry | None:
+    return TreeEntry(*value) if value else None
+
+
 def changes_from_json(value: Mapping[str, Any]) -> Changes:
-    return {path: TreeEntry(*entry) if entry else None for path, entry in value.items()}
+    return {path: entry_from_json(entry) for path, entry in value.items()}
 
 
 def id_after(id: str, tree: Tree, changes: Changes) -> str:
@@ -83,16 +87,27 @@ def with_paths_from(tree: Tree, base: Tree, chosen: Callable[[str], bool]) -> Tr
     for path in [path for path, entry in changes.items() if entry]:
         changes |= {parent: base[parent] for parent in parents(path) if not is_folder(tree.get(parent))}
     result = apply(dict(tree), changes)
-    for path in list(result):
-        above = [parent for parent in parents(path) if parent in changes]
-        if any(parent in result and not is_folder(result[parent]) for parent in above):
-            del result[path]
-        else:
-            result |= {parent: tree[parent] for parent in above if parent not in result}
+    mend_folders(result, tree)
     return result
+
+
+def mend_folders(tree: Tree, original: Tree) -> set[str]:
+    """Give each path the folders above it, or drop it if a file is in the way. Returns such files."""
+    in_the_way = set()
+    for path in [path for path in tree if "/" in path and not is_folder(tree.get(path.rpartition("/")[0]))]:
+        for parent in parents(path):
+            if parent not in tree:
+                tree[parent] = original[parent] if is_folder(original.get(parent)) else FOLDER
+            elif not is_folder(tree[parent]):
+                in_the_way.add(parent)
+    if in_the_way:
+        for path in [path for path in tree if not in_the_way.isdisjoint(parents(path))]:
+            del tree[path]
+    return in_the_way
 
 
 def _weight(path: str, entry: TreeEntry | None) -> int:
     if entry is None:
         return 0
-    return int(digest("\0".join((path, *map(str, entry))).encode(errors="surrogateescape")), 16)
+    text = f"{path}\0{entry.kind}\0{entry.mode}\0{entry.digest}"
+    return int(digest(text.encode(errors="surrogateescape")), 16)

@@ -5,74 +5,91 @@ import difflib
 import hashlib
 import io
 import os
+import re
 import string
 import zlib
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from operator import itemgetter
+from typing import NamedTuple
 
 from guardrail.workspace.tree import Contents, Tree, TreeEntry, difference, has_content
 
 _MAX_LINES = 20_000  # a longer file is shown as binary, to keep journals small
+_LINK = "120000"
 _ROUNDS = 4  # of searching between the lines matched so far
 
 
-def unified(old: Tree, new: Tree, contents: Contents, binary: bool = False) -> str:
-    """With `binary`, the patch holds what is not text too, and does not only name it."""
+def unified(
+    old: Tree, new: Tree, contents: Contents, binary: bool = False, only: Collection[str] = ()
+) -> str:
+    """With `binary`, the patch also holds what is not text. With `only`, it has no other paths."""
     lines: list[str] = []
-    for path in sorted(difference(old, new)):
-        a = _if_content(old.get(path))
-        b = _if_content(new.get(path))
-        if a and b and a.kind != b.kind:  # Git shows a file that becomes a link as two changes
-            lines += _file(path, a, None, contents, binary)
-            a = None
-        lines += _file(path, a, b, contents, binary)
+    for path in sorted(only or difference(old, new)):
+        a = _side(old.get(path), contents)
+        b = _side(new.get(path), contents)
+        if a.mode and b.mode and (a.mode == _LINK) != (b.mode == _LINK):  # Git shows this as two changes
+            lines += _file(path, a, _ABSENT, binary)
+            a = _ABSENT
+        if a != b:
+            lines += _file(path, a, b, binary)
     return "".join(lines)
 
 
-def _if_content(entry: TreeEntry | None) -> TreeEntry | None:
-    return entry if entry and has_content(entry) else None
+class _Side(NamedTuple):
+    """A file before or after a change."""
+
+    mode: str  # as Git writes it
+    digest: str
+    data: bytes
+
+    def blob_id(self) -> str:
+        if not self.mode:
+            return self.digest
+        return hashlib.sha1(b"blob %d\0%s" % (len(self.data), self.data), usedforsecurity=False).hexdigest()
 
 
-def _file(
-    path: str, a: TreeEntry | None, b: TreeEntry | None, contents: Contents, binary: bool
-) -> Iterator[str]:
-    old_digest, new_digest = (entry.digest if entry else "0" * 40 for entry in (a, b))
-    if old_digest == new_digest and _mode(a) == _mode(b):
-        return
+_ABSENT = _Side("", "0" * 40, b"")
+
+
+def _side(entry: TreeEntry | None, contents: Contents) -> _Side:
+    if not (entry and has_content(entry)):
+        return _ABSENT
+    mode = "100755" if entry.mode & 0o100 else "100644"
+    if entry.kind == "link":
+        mode = _LINK
+    return _Side(mode, entry.digest, contents(entry.digest))
+
+
+def _file(path: str, a: _Side, b: _Side, binary: bool) -> Iterator[str]:
     left = _quoted(f"a/{path}")
     right = _quoted(f"b/{path}")
     yield f"diff --git {left} {right}\n"
-    if not a:
+    if not a.mode:
         left = "/dev/null"
-        yield f"new file mode {_mode(b)}\n"
-    elif not b:
+        yield f"new file mode {b.mode}\n"
+    elif not b.mode:
         right = "/dev/null"
-        yield f"deleted file mode {_mode(a)}\n"
-    elif _mode(a) != _mode(b):
-        yield f"old mode {_mode(a)}\nnew mode {_mode(b)}\n"
-
-    before, after = (contents(entry.digest) if entry else b"" for entry in (a, b))
-    if before == after:
+        yield f"deleted file mode {a.mode}\n"
+    elif a.mode != b.mode:
+        yield f"old mode {a.mode}\nnew mode {b.mode}\n"
+    if a.data == b.data:
         return
-    old = _lines(before)
-    new = _lines(after)
+
+    old = _lines(a.data)
+    new = _lines(b.data)
     if old is not None and new is not None:
         yield f"--- {left}\n+++ {right}\n"
         for line in hunks(old, new):
-            yield line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
+            yield line
+            if not line.endswith("\n"):
+                yield "\n\\ No newline at end of file\n"
     elif binary:
-        yield f"index {_blob_id(a, before)}..{_blob_id(b, after)}\nGIT binary patch\n"
-        yield from _literal(after)
-        yield from _literal(before)
+        yield f"index {a.blob_id()}..{b.blob_id()}\nGIT binary patch\n"
+        yield from _literal(b.data)
+        yield from _literal(a.data)
     else:
-        yield f"index {old_digest[:7]}..{new_digest[:7]}\nBinary files {left} and {right} differ\n"
-
-
-def _blob_id(entry: TreeEntry | None, data: bytes) -> str:
-    if not entry:
-        return "0" * 40
-    return hashlib.sha1(b"blob %d\0%s" % (len(data), data), usedforsecurity=False).hexdigest()
+        yield f"index {a.digest[:7]}..{b.digest[:7]}\nBinary files {left} and {right} differ\n"
 
 
 def _literal(data: bytes) -> Iterator[str]:
@@ -90,8 +107,11 @@ def hunks(old: list[str], new: list[str]) -> Iterator[str]:
     for group in _PatienceMatcher(old, new).get_grouped_opcodes():
         yield f"@@ -{_span(group[0][1], group[-1][2])} +{_span(group[0][3], group[-1][4])} @@\n"
         for tag, i1, i2, j1, j2 in group:
-            yield from ((" " if tag == "equal" else "-") + line for line in old[i1:i2])
-            yield from ("+" + line for line in new[j1:j2] if tag != "equal")
+            if tag == "equal":
+                yield from (f" {line}" for line in old[i1:i2])
+            else:
+                yield from (f"-{line}" for line in old[i1:i2])
+                yield from (f"+{line}" for line in new[j1:j2])
 
 
 class _PatienceMatcher(difflib.SequenceMatcher[str]):
@@ -183,19 +203,8 @@ def _lines(data: bytes) -> list[str] | None:
         return None
 
 
-def _mode(entry: TreeEntry | None) -> str:
-    if not entry:
-        return ""
-    if entry.kind == "link":
-        return "120000"
-    return "100755" if entry.mode & 0o100 else "100644"
-
-
 def _quoted(name: str) -> str:
     if name.isprintable() and not set(name) & set('"\\'):
         return name
-    plain = (
-        chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:03o}"
-        for byte in os.fsencode(name)
-    )
-    return f'"{"".join(plain)}"'
+    escaped = re.sub(rb'[^ -~]|["\\]', lambda found: b"\\%03o" % ord(found[0]), os.fsencode(name))
+    return f'"{escaped.decode()}"'

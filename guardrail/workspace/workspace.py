@@ -1,4 +1,4 @@
-"""The workspace of a run: its snapshots, restores, checks and copies."""
+"""The workspace of a run: its snapshots, restores and copies."""
 
 import os
 import shutil
@@ -12,18 +12,21 @@ from weakref import WeakValueDictionary
 from guardrail.errors import InputError, WorkspaceError
 from guardrail.util.log import logger
 from guardrail.workspace import derived
-from guardrail.workspace.change_log import ChangeLog, Timeline
-from guardrail.workspace.claim import RESUMABLE, FolderLock, Owner, claim
-from guardrail.workspace.commands import Commands, Ran
 from guardrail.workspace.copies import Copier
-from guardrail.workspace.copy_files import WorkingCopy
-from guardrail.workspace.disk import MAX_FILE_SIZE, Scan, Stamp
+from guardrail.workspace.disk import MAX_FILE_SIZE, SECOND, Scan, Stamp
 from guardrail.workspace.files import FolderState, Restored, WorkingTree, ignore_rules, open_disk
-from guardrail.workspace.git import GitChange, GitStates, Repository
-from guardrail.workspace.home import FORMAT, failing_as, require_format
-from guardrail.workspace.private import PrivateCopy
+from guardrail.workspace.git import GitChange, GitStates
+from guardrail.workspace.home import FORMAT, RESUMABLE, FolderLock, Owner, claim, failing_as, require_format
+from guardrail.workspace.private import PrivateCopy, WorkingCopy
 from guardrail.workspace.remote import Remote, Where
-from guardrail.workspace.restore import hash_left_out_files, note_own_branches, plan_git, plan_restore
+from guardrail.workspace.restore import (
+    ChangeLog,
+    Timeline,
+    hash_left_out_files,
+    note_own_branches,
+    plan_git,
+    plan_restore,
+)
 from guardrail.workspace.sandbox import Sandbox
 from guardrail.workspace.saves import warn_saved, write_save
 from guardrail.workspace.store import SnapshotStore
@@ -32,7 +35,6 @@ from guardrail.workspace.sweep import (
     before_fork,
     mark_alive,
     note_fork_changes,
-    note_fork_start,
     read_fork_start,
     resume_fork,
     sweep,
@@ -79,9 +81,7 @@ class Workspace:
         self._remove = remove
         self.start: str = self._store.get_note("start")  # the first snapshot
         self._fork_start = read_fork_start(owner) if lock else None
-        self._commands = Commands()
         self._copier = Copier(self._files, owner.folder, parent)
-        self._inside = parent[1] if parent else None  # the copy that this is the workspace of
         self._copies: dict[Workspace, WorkingCopy] = {}
         self.taken: dict[int, str] = {}  # the id of each snapshot, by its time
         self._baselines: dict[tuple[int, int], str] = {}
@@ -109,8 +109,8 @@ class Workspace:
         Args:
             writes: What the agent can have written since that was last said. Restores keep all other changes.
         """
-        if writes and writes.any_file:
-            self._mark_alive()
+        if self._fork_start and writes and writes.any_file:
+            mark_alive(self._owner)
         with self._files.working("take a snapshot of"):
             view = self._files.capture()
             self._timeline.record(writes)
@@ -129,7 +129,7 @@ class Workspace:
         """A snapshot of a Git ref, of another folder, or of a patch file applied to `base`."""
         path = Path(name).expanduser()
         with self._files.working(f"read {name} for"):
-            is_ref = Repository(self._files.disk.shell).commit_named(name)
+            is_ref = self._files.repository().commit_named(name)
             if is_ref and path.exists():
                 raise InputError(f"{name!r} is both a path and a Git ref; write ./{name} or {name}^0")
             if is_ref:
@@ -157,8 +157,16 @@ class Workspace:
         """
         with self._files.working("compare snapshots of"):
             if (start_time, work_time) not in self._baselines:
-                found = derived.baseline(self._files, start, start_time, work, work_time)
-                self._baselines[start_time, work_time] = found
+                old = self._log.git_at(start_time)
+                new = self._log.git_at(work_time)
+                tree = self._store.tree(start)
+                for name in sorted(old.keys() & new.keys()):
+                    if old[name].commit != new[name].commit:
+                        sides = (tree, old[name]), (self._store.tree(work), new[name])
+                        with suppress(WorkspaceError):  # the commits may be in a copy, or gone
+                            tree = derived.after_checkout(self._files, name, *sides, start_time // SECOND)
+                tree = self._log.with_others_edits(tree, start_time, work_time).tree
+                self._baselines[start_time, work_time] = self._store.add_derived(start, tree)
             return self._baselines[start_time, work_time]
 
     def fingerprint(self, id: str | None = None) -> str:
@@ -189,6 +197,13 @@ class Workspace:
         """The changes from snapshot `a` to snapshot `b`, to be read. Binary files are only named."""
         with self._files.working("compare snapshots of"):
             return unified(self._store.tree(a), self._store.tree(b), self._store.content)
+
+    def file_diffs(self, a: str, b: str, paths: Iterable[str]) -> dict[str, str]:
+        """The same, for each of the `paths` by itself."""
+        with self._files.working("compare snapshots of"):
+            old = self._store.tree(a)
+            new = self._store.tree(b)
+            return {path: unified(old, new, self._store.content, only=[path]) for path in paths}
 
     def patch(self, a: str, b: str) -> str:
         """The same changes in full, for `git apply`."""
@@ -227,7 +242,7 @@ class Workspace:
             id = copy.snapshot()
             made_at = self._store.first_seen(copy.files.base)
             git = {
-                name: Repository(copy.files.disk.shell, name).read() or state
+                name: copy.files.repository(name).read() or state
                 for name, state in self._log.git_at(made_at).items()
             }
             time = self._store.unique_time(made_at)
@@ -246,7 +261,8 @@ class Workspace:
         return taken_at or self._store.first_seen(id), None
 
     def _restore(self, id: str, time: int, why: str, copy: WorkingCopy | None, writes: Writes) -> Restored:
-        self._mark_alive()
+        if self._fork_start:
+            mark_alive(self._owner)
         files = self._files
         timeline = self._timeline
         # What is about to be replaced is read afresh, whatever its stamps say.
@@ -257,9 +273,9 @@ class Workspace:
         if copy:
             stranded = self._save_left_out(copy)
             for name, change in plan.git.items():
-                pack = Repository(copy.disk.shell, name).pack(change.after, change.before)
-                Repository(files.disk.shell, name).unpack(pack)
-        git = {name: change.packed(Repository(files.disk.shell, name)) for name, change in plan.git.items()}
+                pack = copy.repository(name).pack(change.after, change.before)
+                files.repository(name).unpack(pack)
+        git = {name: change.packed(files.repository(name)) for name, change in plan.git.items()}
         note_own_branches(files, git, timeline.git)
 
         with timeline.restoring(plan.changes, git):
@@ -309,9 +325,10 @@ class Workspace:
         id = self.snapshot(self._unseen_writes)
         if self._lock and not self._fork_start:
             with self._files.working("mark the files of"):
-                self._fork_start = note_fork_start(
-                    self._owner, self._store, ForkStart(id, why, None, self.taken_at)
-                )
+                start = ForkStart(id, why, None, self.taken_at)
+                self._store.set_note("fork changes", [])
+                write_fork_start(self._owner, start)
+                self._fork_start = start
         return id
 
     def end_fork(self) -> str | None:
@@ -333,24 +350,11 @@ class Workspace:
             self._fork_start = None
             return name
 
-    def _mark_alive(self) -> None:
-        if self._fork_start:
-            mark_alive(self._owner)
-
-    # Checks and copies
-
-    def run(self, command: str, timeout: float) -> Ran:
-        """Run a shell command in the workspace, for at most `timeout` seconds."""
-        if self._inside:
-            return self._inside.run(command, timeout)
-        return self._commands.run(self.where, command, timeout)
+    # Copies
 
     def cancel(self) -> None:
         """Kill the commands that are running, here and in the copies."""
-        self._commands.cancel()
         self._copier.cancel()
-        if self._inside:
-            self._inside.cancel()
         for copy in list(self._copies):
             copy.cancel()
 
@@ -361,7 +365,8 @@ class Workspace:
 
         Args:
             snapshot: The files to show.
-            sandbox: With none, commands have the user's rights, except to write in this folder.
+            sandbox: With none, commands have the user's rights, except to write in this folder. Such a copy
+                suits an agent, since none of the snapshot's folders is an overlay.
             frozen: Take the time to copy large left-out folders, because the agent may change them meanwhile.
         """
         return closing(self._copier.copy(snapshot, sandbox, frozen))
@@ -399,7 +404,7 @@ class Workspace:
             changes, _ = plan_git(files, timeline.git, git)
             note_own_branches(files, changes, git)
             for name, change in changes.items():
-                Repository(files.disk.shell, name).write(change.before, change.after)
+                files.repository(name).write(change.before, change.after)
             opened = Workspace(copy.where, timeline, self._owner, remove, None, (self._copier, copy))
         with self._files.working("copy"):
             still_open = {other: its for other, its in self._copies.items() if not other.closed}

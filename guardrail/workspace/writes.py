@@ -1,8 +1,13 @@
-"""What an agent's calls can have written. Any other change to the workspace is someone else's."""
+"""What agents can have written: this one, going by its calls, and others in its folder, by their notes."""
 
+import hashlib
+import json
 import os
 import re
+import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from guardrail.trajectory.acts.act import MOST_FILES, Act, names
@@ -10,6 +15,8 @@ from guardrail.trajectory.acts.calls import KNOWN, UNKNOWN, tool_key
 from guardrail.trajectory.acts.shell import SimpleCommand, commands
 from guardrail.trajectory.step import Call, Step
 from guardrail.trajectory.transcript import Checkpoint
+from guardrail.workspace.disk import SECOND
+from guardrail.workspace.home import home, private
 from guardrail.workspace.tree import parents
 
 # Programs that write no file, whatever their arguments.
@@ -29,6 +36,7 @@ STARTS_SUBAGENT = names("task agent spawnagent invokeagent newtask")
 CONTINUES_SUBAGENT = names("sendinput resumeagent followuptask")
 ENDS_SUBAGENT = names("closeagent interruptagent")
 _USES_GIT = re.compile(r"\b(?:git|gh|glab|jj)\b")
+_LONGEST_CALL = 600 * SECOND  # a run that has been silent for longer is taken to have ended
 
 
 class Writes(NamedTuple):
@@ -65,13 +73,17 @@ def of_steps(steps: Iterable[Step], besides: Writes = NOTHING) -> Writes:
     """What the calls of these steps can have written, together with the writes `besides`."""
     parts = [besides]
     for step in steps:
-        parts += [ANYTHING] if step.opaque else map(_of_call, step.calls)
+        if step.opaque:
+            parts.append(ANYTHING)
+        else:
+            parts += map(_of_call, step.calls)
     texts = [part.commands for part in parts]
+    joined = None if None in texts else "\n".join(filter(None, texts))
     return Writes(
         named=frozenset(name for part in parts for name in part.named),
         any_file=any(part.any_file for part in parts),
         git=any(part.git for part in parts),
-        commands=None if None in texts else "\n".join(filter(None, texts)),
+        commands=joined,
     )
 
 
@@ -122,3 +134,58 @@ def _only_reads(text: str) -> bool:
 
 def _is_reader(command: SimpleCommand) -> bool:
     return command.words[0] in _READERS or bool(_READING.fullmatch(" ".join(command.words)))
+
+
+class _StepNote(NamedTuple):
+    """A line in a run's file in `agents`. From these, a run knows who else works in its folder."""
+
+    time: int
+    folder: str
+    named: list[str]  # the files that the step's calls say they write
+    wrote: bool  # whether they can have written any
+    process: int  # its id while the agent goes on working, and otherwise 0
+
+
+def note_step(run_id: str, folder: Path, writes: Writes, goes_on: bool) -> None:
+    """Tell other runs what this one did in a folder, if any has snapshots with which it could undo that."""
+    name = _file_name(run_id)
+    if not (next((home() / "runs").glob("*"), None) or (home() / "agents" / name).exists()):
+        return
+    wrote = writes.any_file or bool(writes.named)
+    process = os.getpid() if goes_on else 0
+    entry = _StepNote(time.time_ns(), os.path.realpath(folder), sorted(writes.named), wrote, process)
+    with suppress(OSError), open(private("agents") / name, "a") as file:
+        file.write(json.dumps(entry) + "\n")
+
+
+def others_writes(run_id: str, folder: str, since: int) -> Writes | None:
+    """What other runs name as written in the folder since that time, or None if none can have written."""
+    found = False
+    named: set[str] = set()
+    oldest = time.time_ns() - _LONGEST_CALL
+    for file in (home() / "agents").glob("*.1.jsonl"):
+        notes = []
+        with suppress(FileNotFoundError, ValueError):  # it was just removed, or a full disk cut it short
+            if file.name != _file_name(run_id) and file.stat().st_mtime_ns > min(since, oldest):
+                notes = [_StepNote(*json.loads(line)) for line in file.read_text().split("\n")[:-1]]
+        if not notes:
+            continue
+        last = notes[-1]
+        if Path(last.folder).is_relative_to(folder) or Path(folder).is_relative_to(last.folder):
+            steps = [note for note in notes if note.time > since and note.wrote]
+            named.update(name for note in steps for name in note.named)
+            found = found or bool(steps) or (last.time > oldest and _is_alive(last.process))
+    return Writes(frozenset(named), any_file=True) if found else None
+
+
+def _file_name(run_id: str) -> str:
+    return hashlib.sha256(run_id.encode(errors="replace")).hexdigest()[:32] + ".1.jsonl"  # 1 is the format
+
+
+def _is_alive(process: int) -> bool:
+    try:
+        if process:
+            os.kill(process, 0)
+    except OSError:
+        return False
+    return bool(process)

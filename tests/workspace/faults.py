@@ -167,7 +167,8 @@ def outcome(scenario, at, precious):
 def main():
     os.environ["GUARDRAIL_HOME"] = str(DISK / "state")
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
-    Guard()  # loaded once, and not in each child
+    lay_out()
+    race(lambda: None)  # so that what it imports and probes is not paid for in each child
     lay_out()
     work()
     precious, results = whole(ROOT), {}

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import needs
 
-from guardrail.workspace import Remote
+from guardrail.workspace import Remote, run_command
 
 NAMES = [
     "a",
@@ -173,6 +173,11 @@ def through_shell(folder):
         return done.returncode, done.stdout + done.stderr
 
     return Remote(execute, str(folder))
+
+
+def run_in(workspace, command):
+    """Run a command as the agent of a workspace does."""
+    return run_command(workspace.where, command, 20)
 
 
 def saved(name):

@@ -13,6 +13,7 @@ from workspace.folders import in_child, kept, put, whole
 
 from guardrail.errors import WorkspaceError
 from guardrail.workspace import Tracker, disk, open_workspace, prune
+from guardrail.workspace.home import keep_patch
 from guardrail.workspace.sweep import DAY
 
 
@@ -51,6 +52,15 @@ def test_too_many_files_are_refused_by_the_limits_name(layout, where, root, monk
     assert kept()["runs"] == []
     put(root, {".gitignore": "data"})
     open_workspace(where, "run").close()
+
+
+def test_a_patch_lasts_as_long_as_a_save():
+    old = keep_patch("old")
+    new = keep_patch("new")
+    age(old, 31)
+    age(new, 29)
+    prune(None, None, None)
+    assert list(new.parent.iterdir()) == [new]
 
 
 def test_too_many_bytes_are_refused_before_any_is_copied(root):

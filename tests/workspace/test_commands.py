@@ -9,7 +9,7 @@ import pytest
 from workspace.folders import in_child
 
 from guardrail.workspace import run_command
-from guardrail.workspace.commands import MAX_OUTPUT
+from guardrail.workspace.commands import MAX_OUTPUT, Commands
 
 everywhere = pytest.mark.parametrize("where", ["local", "remote", "busybox"], indirect=True)
 SLEEPER = "sleep 60 & echo $! > pid.part; mv pid.part pid"
@@ -47,12 +47,12 @@ def test_a_child_left_running_is_killed_and_not_waited_for(where, root):
 
 
 @everywhere
-def test_cancel_kills_a_command_from_another_thread(where, root, opened):
-    workspace = opened(where)
+def test_cancel_kills_a_command_from_another_thread(where, root):
+    commands = Commands()
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(workspace.run, f"{SLEEPER}; wait", 30)
+        running = pool.submit(commands.run, where, f"{SLEEPER}; wait", 30)
         assert eventually((root / "pid").exists)
-        workspace.cancel()
+        commands.cancel()
         assert running.result().code not in (0, None)
     assert eventually(lambda: sleeper_is_dead(root))
 

@@ -4,7 +4,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from workspace.folders import git, kept, put, repository, stamps, whole
+from workspace.folders import git, kept, put, repository, run_in, stamps, whole
 
 from guardrail.trajectory import patches
 from guardrail.workspace import Tracker, copies
@@ -19,7 +19,7 @@ def test_copies_work_at_once_and_their_snapshots_restore_in_the_original(where, 
 
     def branch(number):
         copy = workspace.copy(start)
-        assert copy.run(f"cat a; wc -c < large; printf {number} > a", 20) == (0, "start200\n")
+        assert run_in(copy, f"cat a; wc -c < large; printf {number} > a") == (0, "start200\n")
         with copy.private_copy(start) as check:
             assert check.run("cat a", 20).output == "start"
         id = copy.snapshot()
@@ -80,7 +80,8 @@ def test_a_check_in_a_copy_imports_the_copys_code(root, opened, monkeypatch):
     workspace = opened(root)
     copy = workspace.copy(workspace.snapshot())
     put(copy.where, {"src/package/__init__.py": "print('copy')"})
-    assert copy.run(f"{sys.executable} -Sc 'import package'", 20).output == "copy\n"
+    with copy.private_copy(copy.snapshot()) as check:
+        assert check.run(f"{sys.executable} -Sc 'import package'", 20).output == "copy\n"
 
 
 def test_only_the_chosen_paths_are_taken_from_another_snapshot(root, opened):

@@ -9,12 +9,11 @@ from pathlib import Path
 
 import pytest
 from scripts import TASK, bash, commands, guard_with, notes, rule, shell
-from workspace.folders import git, kept, put, repository, saved, scramble, whole
+from workspace.folders import git, kept, put, repository, run_in, saved, scramble, whole
 
 from guardrail.testing import ScriptedModel
 from guardrail.workspace import Tracker, open_workspace, prune, sweep
-from guardrail.workspace.claim import try_lock
-from guardrail.workspace.home import private
+from guardrail.workspace.home import private, try_lock
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -30,6 +29,17 @@ def test_repeated_scans_equal_a_first_scan_beside_environments_and_aged_files(se
         assert tracker.fingerprint() == Tracker(root, resume=tracker.state()).fingerprint()
 
 
+def test_changes_are_seen_in_folders_that_were_long_unchanged(root, opened):
+    put(root, dict.fromkeys(["adds/a", "drops/a", "edits/a", "linked/deep/a", "swaps/a", "other/b"], "1"))
+    time.sleep(0.06)
+    workspace = opened(root)
+    changes = "echo > adds/b; rm drops/a; printf 2 > edits/a; mv swaps gone; mv other swaps; rm -r gone"
+    subprocess.run(f"{changes}; mv linked/deep ..; ln -s ../../deep linked", shell=True, cwd=root, check=True)
+    now = workspace.snapshot()
+    assert workspace.tree(now).keys() == whole(root).keys()
+    assert now == opened(root, lock=False).start
+
+
 def test_an_old_environment_that_nothing_names_is_left_out_of_rollbacks_and_copies(where, root, opened):
     put(root, {"venv/pyvenv.cfg": "", "venv/lib/m.py": "", "api/env/pyvenv.cfg": "", "app": "old"})
     time.sleep(0.06)
@@ -37,7 +47,7 @@ def test_an_old_environment_that_nothing_names_is_left_out_of_rollbacks_and_copi
     start = workspace.snapshot()
     put(root, {"app": "new", "new": "", "venv/lib/installed.py": ""})
     assert "venv" not in workspace.diff(start, workspace.snapshot())
-    assert workspace.copy(start).run("cat app; ls venv/lib", 20).output == "oldinstalled.py\nm.py\n"
+    assert run_in(workspace.copy(start), "cat app; ls venv/lib").output == "oldinstalled.py\nm.py\n"
     assert workspace.restore(start, "test")[:2] == (["app", "new"], ["venv"])
 
 
@@ -62,7 +72,7 @@ def test_a_copys_writes_through_links_stay_in_it_and_arrive(beside, root, tmp_pa
     workspace = opened(beside(root))
     copy = workspace.copy(start := workspace.snapshot())
     assert copy.snapshot() == start
-    ran = copy.run('cat up; printf fixed | tee current/a > file; ln -s "$PWD/real" made', 20)
+    ran = run_in(copy, 'cat up; printf fixed | tee current/a > file; ln -s "$PWD/real" made')
     assert (ran.output, (root / "real/a").read_text()) == ("shared", "bug")
     with copy.private_copy(start) as check:
         assert check.run("cat current/a", 20).output == "bug"
@@ -80,8 +90,8 @@ def test_what_cannot_arrive_from_a_copy_is_named_and_saved(where, root, opened):
     workspace = opened(where, max_file_size=100)
     start = workspace.snapshot()
     loser, winner = workspace.copy(start), workspace.copy(start)
-    loser.run("printf loser > .env", 20)
-    winner.run("printf new | tee .env build/out > new.db; yes | head -c 200 > large", 20)
+    run_in(loser, "printf loser > .env")
+    run_in(winner, "printf new | tee .env build/out > new.db; yes | head -c 200 > large")
     loser.snapshot()
     restored = workspace.restore(winner.snapshot(), "test", winner.taken_at)
     assert restored.not_restored == [".env", "build", "large", "new.db"]
@@ -117,7 +127,7 @@ def test_git_in_a_copy_reaches_nothing_outside_it(layout, beside, tmp_path, open
 
     before = outside()
     commands = "git reset --hard; git checkout -b new; git worktree repair; git worktree remove -f linked"
-    copy.run(("rm -rf .git; " if layout == "deleted" else "") + commands, 20)
+    run_in(copy, ("rm -rf .git; " if layout == "deleted" else "") + commands)
     assert outside() == before
 
 

@@ -17,7 +17,8 @@ from workspace.folders import git, in_child, kept, put, repository, saved, sh, t
 
 from guardrail.testing import ScriptedModel
 from guardrail.workspace import Ran
-from guardrail.workspace.undo import list_saves, undo
+from guardrail.workspace.saves import undo
+from guardrail.workspace.sweep import list_saves
 
 FILES = ["app", "notes", "src/a", "src/deep/b", "tests/test_a", ".env", "build/out"]
 # The guard's calls to the system and to SQLite, before which the second writer or a kill may come.

@@ -12,7 +12,8 @@ from structlog.testing import capture_logs
 from workspace.folders import in_child, kept, put, saved, texts
 
 from guardrail.workspace import Ran, open_workspace
-from guardrail.workspace.undo import list_saves, undo
+from guardrail.workspace.saves import undo
+from guardrail.workspace.sweep import list_saves
 
 
 def newest_save():

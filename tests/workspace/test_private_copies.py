@@ -14,7 +14,7 @@ import psutil
 import pytest
 from workspace.folders import git, in_child, kept, put, repository, scramble, stamps, through_shell, whole
 
-from guardrail.workspace import CannotCheck, Sandbox, copies, layout, private, prune
+from guardrail.workspace import CannotCheck, Sandbox, copies, prune
 
 KINDS = ["overlay", "namespaces", "landlock", "plain", "remote"]
 COMMIT = "git -c user.name=test -c user.email=test@example.invalid commit -q"
@@ -100,13 +100,13 @@ def test_what_the_agent_writes_while_the_files_are_copied_stays_out(open_as, roo
     put(root, {"src/a": "old", "src/b": "old"})
     workspace, _ = open_as("plain", root)
     start = workspace.snapshot()
-    copy_paths = layout.copy_paths
+    copy_paths = copies.copy_paths
 
     def with_a_second_writer(*arguments):
         subprocess.run("echo new | tee src/a src/c; rm -f src/b", shell=True, cwd=root, capture_output=True)
         copy_paths(*arguments)
 
-    monkeypatch.setattr(layout, "copy_paths", with_a_second_writer)
+    monkeypatch.setattr(copies, "copy_paths", with_a_second_writer)
     with workspace.private_copy(start) as copy:
         assert copy.run("cat src/*", 20).output == "oldold"
 
@@ -210,6 +210,24 @@ def test_a_linked_package_and_an_environment_beside_the_project_are_found(kind, 
         assert copy.run("../env/bin/python -c 'print(1)'", 20) == (0, "1\n")
 
 
+def test_among_many_neighbours_only_those_that_the_project_leads_to_are_linked(open_as, root, monkeypatch):
+    monkeypatch.setattr(copies, "MAX_NEIGHBOURS", 2)
+    put(root.parent, {"library/package.json": "{}", "other/a": "", "node_modules/above": "1"})
+    (root / "node_modules").mkdir()
+    (root / "node_modules/library").symlink_to("../../library")
+    workspace, _ = open_as("plain", root)
+    with workspace.private_copy(workspace.start) as copy:
+        assert copy.run("ls ..", 20).output.split() == ["library", "node_modules", "project"]
+
+
+def test_an_agent_can_move_a_folder_with_git(open_as, root):
+    repository(root, {"src/a": "1"})
+    put(root, {"node_modules/b": "2"})
+    workspace, _ = open_as("overlay", root)
+    with workspace.private_copy(workspace.start) as copy:
+        assert copy.run("git mv src lib && cat lib/a node_modules/b", 20) == (0, "12")
+
+
 def test_without_overlays_a_large_folder_is_reused_with_nothing_of_its_last_use(open_as, root, monkeypatch):
     monkeypatch.setattr(copies, "COPIED", (0, 0))
     rng = random.Random(3)
@@ -255,16 +273,13 @@ def test_a_change_to_what_was_too_large_to_freeze_is_noticed(open_as, root, monk
 
 
 def test_a_large_copy_is_removed_in_the_background(open_as, root, monkeypatch):
-    monkeypatch.setattr(private, "_REMOVED_AT_ONCE", 0)
+    monkeypatch.setattr("guardrail.workspace.home._REMOVED_AT_ONCE", 0)
     put(root, {"data/a": "1"})
     (root / "tmp").symlink_to(root / "data")
     workspace, _ = open_as("overlay", root)
     with workspace.private_copy(workspace.snapshot()):
         pass
     workspace.close()
-    for thread in threading.enumerate():
-        if thread.name == "guardrail-removal":
-            thread.join()
     assert kept()["runs"] == [] and (root / "tmp/a").exists()
 
 
@@ -277,7 +292,7 @@ def test_a_copy_has_a_workspace_with_restores_and_copies_of_its_own(kind, open_a
     before = fixed(kind, root)
     with workspace.private_copy(start) as attempt:
         inner = workspace.of_copy(attempt)
-        assert inner.run(f"printf work > a; printf 2 > build/two; {COMMIT} -am work", 20) == (0, "")
+        assert attempt.run(f"printf work > a; printf 2 > build/two; {COMMIT} -am work", 20) == (0, "")
         work = inner.snapshot()
         with inner.private_copy(start, sandbox) as check:
             assert (

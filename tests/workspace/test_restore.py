@@ -8,7 +8,7 @@ import pytest
 from workspace.folders import git, kept, put, repository, stamps, whole
 
 from guardrail.errors import WorkspaceError
-from guardrail.workspace import Restored, disk, files, local
+from guardrail.workspace import Restored, disk, files
 
 
 def test_an_executable_comes_back_with_its_bytes_and_mode(where, root, opened):
@@ -79,7 +79,7 @@ def test_an_edit_within_one_tick_of_a_coarse_clock_is_seen(root, opened, monkeyp
         second = status.st_ctime_ns // disk.SECOND * disk.SECOND
         return disk.Stamp(status.st_mode, status.st_size, second, second, status.st_ino)
 
-    monkeypatch.setattr(local, "stamp_of", coarse)
+    monkeypatch.setattr(disk, "stamp_of", coarse)
     workspace, ids = opened(root), set()
     for number in range(10):
         put(root, {"a": str(number), f"new-{number}": ""})

@@ -5,7 +5,7 @@ import random
 import pytest
 from workspace.folders import put, scramble, stamps, whole
 
-from guardrail.workspace.undo import find_save, undo
+from guardrail.workspace.saves import find_save, undo
 
 CASES = [("local", seed) for seed in range(20)] + [("remote", 20), ("remote", 21), ("busybox", 22)]
 

@@ -108,8 +108,10 @@ class Landlock:
                 rights = _ALL if writable else _READ
                 if not source:
                     rights = AccessFS.READ_DIR
+                if not os.path.isdir(path):
+                    rights &= _OF_FILES
                 with suppress(FileNotFoundError, PermissionError):
-                    rules.allow_path(path, rights if os.path.isdir(path) else rights & _OF_FILES)
+                    rules.allow_path(path, rights)
             rules.restrict()
         if plan.isolated:
             drop_privileges()
@@ -207,7 +209,8 @@ class Landlock:
         if family not in (socket.AF_INET, socket.AF_INET6):
             return True
 
-        host = ipaddress.ip_address(address[4:8] if family == socket.AF_INET else address[8:24])
+        packed = address[4:8] if family == socket.AF_INET else address[8:24]
+        host = ipaddress.ip_address(packed)
         plain = getattr(host, "ipv4_mapped", None) or host
         port = int.from_bytes(address[2:4], "big")
         if not (plain.is_loopback or plain.is_unspecified):

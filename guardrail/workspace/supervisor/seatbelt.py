@@ -11,7 +11,8 @@ from . import Plan
 
 
 def confine(plan: Plan) -> None:
-    apply(capabilities(plan, [] if plan.network else _listening_ports()))
+    ports = [] if plan.network else _listening_ports()
+    apply(capabilities(plan, ports))
 
 
 def capabilities(plan: Plan, machine_ports: list[int]) -> CapabilitySet:
@@ -22,8 +23,9 @@ def capabilities(plan: Plan, machine_ports: list[int]) -> CapabilitySet:
             allowed.platform_rule(f"(allow file-read-data (literal {_quoted(path)}))")
             continue
         allow = allowed.allow_path if os.path.isdir(path) else allowed.allow_file
+        mode = AccessMode.READ_WRITE if writable else AccessMode.READ
         with suppress(FileNotFoundError, PermissionError):
-            allow(path, AccessMode.READ_WRITE if writable else AccessMode.READ)
+            allow(path, mode)
     allowed.platform_rule("(allow file-read-metadata)")  # programs look for settings in the folders above
     allowed.platform_rule("(allow ipc-posix-sem*)")  # for multiprocessing
     if plan.network:
