@@ -1,15 +1,16 @@
 """Score a recorded run as a live guard would have, and see where each rule would fire."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from guardrail import register
 from guardrail.errors import Held
 from guardrail.guard import Guard
 from guardrail.interventions import context
 from guardrail.interventions.dispatch import decide, plan_action
 from guardrail.interventions.points import locate
 from guardrail.monitor.classifier import Classifier
-from guardrail.monitor.monitor import Reading
+from guardrail.monitor.monitor import Monitor, Reading
 from guardrail.monitor.spend import total_price
 from guardrail.rules.actions import Action
 from guardrail.rules.match import Match
@@ -17,7 +18,7 @@ from guardrail.rules.policy import Policy
 from guardrail.state.history import History
 from guardrail.state.run_state import Plan, RunState
 from guardrail.trajectory.recorded import Intervention, RecordedRun
-from guardrail.trajectory.split import spans
+from guardrail.trajectory.split import Span, parse, prompt_from, spans
 from guardrail.trajectory.step import Step
 from guardrail.trajectory.transcript import Checkpoint
 
@@ -29,7 +30,7 @@ class ScoredRun:
     run: RecordedRun
     policy: Policy
     steps: list[Step] = field(default_factory=list)
-    path: list[Checkpoint] = field(default_factory=list)  # the start, and then each step with its messages
+    path: list[Checkpoint] = field(default_factory=list)  # with `after_step`: the start, and each step
     readings: list[Reading] = field(default_factory=list)
     spent: list[int] = field(default_factory=list)  # tokens so far, after each step
     interventions: list[Intervention] = field(default_factory=list)  # filled in by `replay`
@@ -98,15 +99,19 @@ def score(
     if run.guarded:
         policy = policy.model_copy(update={"tools": run.tools_with(policy.tools)})
 
-    state = RunState.new(History(policy, classifier))
-    history = state.history
     opening, *replies = spans(run.messages)
-    history.take(opening.messages)
     if run.guarded:  # its first step also holds the conversation's earlier turns, which are no steps of it
         first = next((step.messages for step in run.guarded.steps if step.survived), ())
-        if earlier := spans(first)[1:-1]:
-            history.begin_with([message for span in (opening, *earlier) for message in span.messages])
-            del replies[: len(earlier)]
+        for _ in spans(first)[2:]:
+            turn = replies.pop(0)
+            opening.messages += turn.messages
+    state = RunState.new(History(policy, classifier))
+    history = state.history
+    history.begin_with(opening.messages)
+    if not (after_step or ends_in_answer or any(map(register.is_users_signal, policy.signal_names))):
+        _score_without_checkpoints(scored, state, replies)
+        return scored
+
     for span in replies:
         history.advance(span, state.spend, model=run.model)
         if ends_in_answer:
@@ -121,6 +126,24 @@ def score(
     scored.steps = history.steps
     scored.path = history.path
     return scored
+
+
+def _score_without_checkpoints(scored: ScoredRun, state: RunState, replies: Sequence[Span]) -> None:
+    """Only rules need a checkpoint at each step, and making them takes a fifth of the time."""
+    history = state.history
+    monitor = Monitor(history.classifier, history.policy.false_alarms)
+    size = history.size
+    person_texts = history.last.person_texts
+    style = ""
+    for span in replies:
+        step, _, person_texts, style, _ = parse(span, prompt_from(person_texts), style, history.tools)
+        sizes = [message.size for message in span.parsed]
+        reply_size = sum(sizes[: span.replies])
+        state.spend.charge(step.usage, size + reply_size, reply_size)
+        size += sum(sizes)
+        scored.steps.append(step)
+        scored.readings.append(monitor.observe(step))
+        scored.spent.append(state.spend.tokens)
 
 
 def replay(guard: Guard, run: RecordedRun) -> ScoredRun:

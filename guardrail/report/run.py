@@ -11,7 +11,7 @@ from guardrail.monitor.monitor import Reading
 from guardrail.monitor.symptoms import SYMPTOMS
 from guardrail.replay import score
 from guardrail.rules.policy import Policy
-from guardrail.trajectory.dialects import Message, parse_message
+from guardrail.trajectory.dialects import Message, ToolRequest, parse_message
 from guardrail.trajectory.notes import NOTE_MARK
 from guardrail.trajectory.patches import edits_to_old_tests
 from guardrail.trajectory.recorded import Guarded, JournalStep, RecordedRun
@@ -50,14 +50,18 @@ def run_json(run: RecordedRun, policy: Policy, classifier: Classifier) -> Json:
 
 def _log(run: RecordedRun, policy: Policy, classifier: Classifier) -> Json:
     scored = score(run, policy, classifier)
-    between = [checkpoint.messages[checkpoint.length :] for checkpoint in scored.path]
+    opening, *replies = spans(run.messages)
+    before = opening.messages
     steps = []
-    for parent, (checkpoint, reading) in enumerate(zip(scored.path[1:], scored.readings, strict=True)):
-        texts = _texts(checkpoint.step, spans(checkpoint.messages)[-1], between[parent])
+    for parent, (span, step, reading) in enumerate(zip(replies, scored.steps, scored.readings, strict=True)):
+        texts = _texts(step, span, before)
         steps.append({"parent": parent, **texts, **_scores(reading), "reasons": reading.reasons})
+        # A command in a code fence makes no request, and the next message is its output.
+        is_fenced = len(step.calls) > len(_requests(span))
+        before = span.messages[span.replies + is_fenced :]
     return {
         "steps": steps,
-        "after": _said(between[-1]),
+        "after": _said(before),
         "acts": [],
         "attempts": [{**_work(run.patch, None), "kept": True}],
         "threshold": classifier.threshold(policy.false_alarms),
@@ -176,14 +180,16 @@ def _verdict(verdict: Verdict) -> Json:
 
 def _texts(step: Step, span: Span, before: Sequence[Message]) -> Json:
     """A `Step` clips its results, so they are taken from its `span`."""
-    reply = span.parsed[: span.replies]
     results = [result for part in span.parsed for result in (*part.hosted_results, *part.results)]
-    requests = [request for part in reply for request in (*part.hosted_requests, *part.requests)]
-    outputs = [(result := take_result(request, results)) and result.text for request in requests]
-    # A command in a code fence makes no request, and its output is the next message.
-    outputs += [message.text for message in span.parsed[span.replies :][:1]]
+    outputs = [(result := take_result(request, results)) and result.text for request in _requests(span)]
+    outputs += [message.text for message in span.parsed[span.replies :][:1]]  # of a fenced command
     calls = [[_in_full(call), output, call.failed] for call, output in zip(step.calls, outputs, strict=False)]
     return {"move": str(move_of(step)), "before": _said(before), "thought": step.thought, "calls": calls}
+
+
+def _requests(span: Span) -> list[ToolRequest]:
+    reply = span.parsed[: span.replies]
+    return [request for part in reply for request in (*part.hosted_requests, *part.requests)]
 
 
 def _in_full(call: Call) -> str:

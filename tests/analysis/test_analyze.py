@@ -6,7 +6,9 @@ from made_runs import made, parting, saved
 
 from guardrail import Guard, InputError
 from guardrail.analysis import analyze, page, runs, tasks
+from guardrail.replay import replay, score
 from guardrail.testing import ScriptedModel
+from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.recorded import RecordedRun
 
 
@@ -189,6 +191,15 @@ def test_the_earlier_turns_of_a_conversation_are_no_steps_of_its_journal(tmp_pat
         run.step([*turns, {"role": "assistant", "content": "Done."}])
     (profile,) = analyze(tmp_path).runs
     assert (profile.steps, len(profile.moves), list(profile.risks)) == (1, 1, [pytest.approx(run.risk)])
+
+
+def test_a_run_scores_the_same_whether_or_not_rules_are_played(shared):
+    guard = Guard("observe")
+    for run in {run.source: run for run in read_runs(shared / "formats", skip_broken=True)}.values():
+        run.messages = run.messages[:30]
+        plain = score(run, guard.policy, guard.classifier)
+        played = replay(guard, run)
+        assert (plain.steps, plain.readings, plain.spent) == (played.steps, played.readings, played.spent)
 
 
 def test_a_refusal_in_mid_run_is_not_called_an_answer():

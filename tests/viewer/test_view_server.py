@@ -76,3 +76,7 @@ def test_a_fenced_command_has_its_whole_output():
     texts = [("user", "Fix it."), ("assistant", "Look.\n```bash\nls\n```"), ("user", output)]
     (step,) = steps_of(RecordedRun([{"role": role, "content": text} for role, text in texts]))
     assert step["calls"] == [["ls", output, False]]
+    _, second = steps_of(
+        RecordedRun([{"role": role, "content": text} for role, text in [*texts, ("assistant", "Done.")]])
+    )
+    assert "before" not in second
