@@ -22,7 +22,7 @@ from report_picture import FILES, FIX, HIDDEN_TEST, TEST, script, shell
 from starlette.routing import Router
 
 from guardrail import Guard
-from guardrail.server.listener import Listener
+from guardrail.server.access import Listener
 from guardrail.testing import Reply, ScriptedModel, call
 from guardrail.viewer.index import RunIndex
 from guardrail.viewer.page import RunsPage

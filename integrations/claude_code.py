@@ -5,7 +5,7 @@ from typing import Any, Unpack
 from guardrail.guard import Guard
 from guardrail.hook.answer import Hook
 from guardrail.hook.events import STOP_EVENTS, Event
-from guardrail.sessions.config import HostOptions
+from guardrail.sessions.session import HostOptions
 from guardrail.util.threads import in_thread
 
 from . import needs

@@ -16,10 +16,10 @@ from typing import Any, TypeVar, Unpack
 from guardrail.agent.parameters import with_changes
 from guardrail.errors import InputError, Stopped
 from guardrail.guard import Guard
-from guardrail.sessions.apis import Route, calls_model, parse_reply, parse_request, route_of
-from guardrail.sessions.config import OverlayOptions
+from guardrail.sessions.apis import Route, calls_model, parse_request, route_of
 from guardrail.sessions.exchange import Exchange
 from guardrail.sessions.models import require_api
+from guardrail.sessions.session import OverlayOptions
 from guardrail.sessions.streams import StreamGate
 from guardrail.sessions.table import SessionTable
 from guardrail.trajectory import wire
@@ -226,9 +226,7 @@ class ClientCall:
         exchange = self.exchange
         if exchange.replacement or self.is_stream:
             return True
-        exchange.needs_request = False
-        with exchange.config.catch_faults():
-            exchange.receive(parse_reply(self.api, response))
+        exchange.receive(response)
         return not (exchange.needs_request or exchange.replacement)
 
     def _offline_client(self, response: Json) -> Any:

@@ -10,7 +10,7 @@ from guardrail.errors import InputError, unknown
 from guardrail.guard import Guard
 from guardrail.rules.actions import Ability
 from guardrail.sessions.apis import tool_results
-from guardrail.sessions.config import HostConfig, HostOptions
+from guardrail.sessions.session import HostConfig, HostOptions
 from guardrail.trajectory.content import get
 from guardrail.trajectory.dialects import parse_message
 from guardrail.util.threads import in_thread

@@ -9,9 +9,9 @@ from guardrail.agent.parameters import fit, with_changes, without_thinking_edits
 from guardrail.errors import InputError, unknown
 from guardrail.guard import Guard
 from guardrail.run import Answer, NextStep, Run, Stop
-from guardrail.sessions.config import HostConfig, resolve
-from guardrail.sessions.models import ReasoningAuthors, is_refusal, litellm_name, split_name
-from guardrail.sessions.session import Session, closing_text
+from guardrail.sessions.models import is_refusal, litellm_name, split_name
+from guardrail.sessions.overlay import ReasoningAuthors
+from guardrail.sessions.session import HostConfig, Session, closing_text, resolve
 from guardrail.trajectory.content import get
 from guardrail.trajectory.dialects import Message, usage_in
 from guardrail.trajectory.reasoning import lacks_opening_thinking, with_drop_block

@@ -17,10 +17,10 @@ from weakref import WeakKeyDictionary
 
 from guardrail.errors import InputError, Stopped
 from guardrail.guard import Guard
-from guardrail.sessions.apis import HostRequest, parse_reply
-from guardrail.sessions.config import OverlayOptions, Restriction
+from guardrail.sessions.apis import HostRequest, Restriction
 from guardrail.sessions.exchange import Exchange
 from guardrail.sessions.models import litellm_name, require_api, split_name
+from guardrail.sessions.session import OverlayOptions
 from guardrail.sessions.table import SessionTable
 from guardrail.trajectory import wire
 from guardrail.trajectory.content import get, to_json
@@ -151,7 +151,7 @@ class GuardedModelCall:
         )
         counts = {name: to_json(get(usage, name)) for name in _USAGE}
         response = {"output": output, "id": response_id, "usage": counts, "service_tier": tier}
-        await _in_thread(self.exchange.receive, parse_reply("responses", response))
+        await _in_thread(self.exchange.receive, response)
 
     async def fail(self, error: BaseException | None = None) -> bool:
         """Tell the guard that the model raised `error` or gave no response, and return whether to go on."""

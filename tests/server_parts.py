@@ -11,7 +11,7 @@ from starlette.requests import Request
 
 from guardrail import Guard
 from guardrail.server import Server, ServerSettings
-from guardrail.server.listener import Listener
+from guardrail.server.access import Listener
 from guardrail.testing import ScriptedModel
 from guardrail.trajectory import wire
 

@@ -11,7 +11,7 @@ from guardrail.errors import GuardrailError, InputError
 from guardrail.guard import Guard
 from guardrail.hook.answer import Hook
 from guardrail.hook.events import Event
-from guardrail.sessions.config import HostOptions
+from guardrail.sessions.session import HostOptions
 from guardrail.workspace.home import home
 
 _BAD_NEWS = ("guardrail: Rejected", "guardrail: Unchecked")

@@ -24,8 +24,7 @@ from guardrail.cli.reports import PolicyToRead
 from guardrail.cli.runs import ProjectRuns, describe_question, read_index
 from guardrail.errors import InputError, unknown
 from guardrail.guard import Guard
-from guardrail.server.access import Access
-from guardrail.server.listener import page_server
+from guardrail.server.access import Access, page_server
 from guardrail.state.steering import require_person
 from guardrail.util.text import count, shorten
 from guardrail.viewer import actions

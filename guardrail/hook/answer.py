@@ -12,10 +12,8 @@ from guardrail.guard import Guard
 from guardrail.hook.events import STOP_EVENTS, TOOL_EVENTS, Event, latest_model, messages_of, proposed_call
 from guardrail.rules.actions import Ability
 from guardrail.run import Answer, Replace, Run, Stop
-from guardrail.sessions.config import HostConfig, HostOptions, resolve
-from guardrail.sessions.matching import new_session
 from guardrail.sessions.notices import NOT_CHECKED_YET, verdict_lines
-from guardrail.sessions.session import Session, StoppedRun, deny_all
+from guardrail.sessions.session import HostConfig, HostOptions, Session, StoppedRun, deny_all, resolve
 from guardrail.sessions.stores import KEEP_SECONDS, SESSION, VERSION, FileStore
 from guardrail.sessions.table import SessionTable
 from guardrail.trajectory.recorded import Intervention
@@ -92,7 +90,7 @@ class Hook:
             return {}
 
         run = run or self._start_turn(session, notes, event, [], parent)
-        self._table.read_spend(session.shared)
+        self._table.saved.read_spend(session)
         if name == "PreToolUse":
             notes.reviews_known = True
             return _on_proposed_call(session, run, event)
@@ -146,7 +144,7 @@ class Hook:
             with suppress(FileNotFoundError):
                 if lock.stat().st_mtime < time.time() - KEEP_SECONDS:
                     lock.unlink()
-        return self._table.get(key) or new_session(self._table, key, None)
+        return self._table.get(key) or self._table.new_session(key, None)
 
 
 def _on_proposed_call(session: Session, run: Run, event: Event) -> Json:

@@ -1,4 +1,4 @@
-"""Who may use the proxy, and the pages beside it."""
+"""Listens on a port, and decides who may come in to the proxy and the pages beside it."""
 
 import base64
 import hmac
@@ -8,21 +8,27 @@ import secrets
 import socket
 import struct
 import sys
+import threading
+import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 from urllib.parse import urlsplit
 
+import uvicorn
 from starlette.datastructures import Headers
 from starlette.routing import BaseRoute, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from guardrail.errors import InputError
+from guardrail.errors import GuardrailError, InputError
 from guardrail.server.errors import Refused
 
 TOKEN_HEADER = "x-guardrail-token"
 OPEN_PATHS = ("/health", "/healthz")  # a load balancer has no token, and asks by address
+BACKLOG = 2048
+IDLE_SECONDS = 120  # longer than clients keep an idle connection, so that none is closed as it is reused
+SHUTDOWN_SECONDS = 5  # for the replies under way to end
 _NO_SECRET = "open the address that guardrail printed when it started; it has a secret in it"
 _NETLINK_SOCK_DIAG = 4
 _SOCK_DIAG_BY_FAMILY = 20
@@ -126,6 +132,76 @@ class AccessMiddleware:
         if name == b"authorization":
             return self.access.is_token(_secret_in(value.decode("latin-1")))
         return name == TOKEN_HEADER.encode()
+
+
+class Listener:
+    """Listens at `url` from the moment it is made. In a `with` block it serves in a thread.
+
+    Args:
+        app: The application to serve.
+        host: The address to listen on.
+        port: The port to listen on. With 0, a free one.
+    """
+
+    def __init__(self, app: ASGIApp, host: str, port: int):
+        config = uvicorn.Config(
+            app,
+            lifespan="on",
+            loop="asyncio",
+            ws="none",
+            log_config=None,
+            log_level="error",
+            access_log=False,  # a query may hold a key
+            server_header=False,
+            date_header=False,
+            proxy_headers=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=IDLE_SECONDS,
+            timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+        )
+        self._server = uvicorn.Server(config)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            self._socket = socket.create_server((host, port), family=family, backlog=BACKLOG)
+        except (OSError, OverflowError) as error:
+            raise InputError(f"cannot listen on {host}, port {port}: {error}") from error
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+        self._thread = threading.Thread(target=self.run, name="guardrail-server", daemon=True)
+        self.port: int = self._socket.getsockname()[1]
+        self.url = f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+    def run(self) -> None:
+        """Serve until `stop`, or in the main thread until SIGINT or SIGTERM."""
+        with self._socket:
+            self._server.run([self._socket])
+
+    def start(self) -> None:
+        """Serve in a thread, which leaves signals alone."""
+        self._thread.start()
+        while not self._server.started:
+            if not self._thread.is_alive():
+                raise GuardrailError("the server could not start")
+            time.sleep(0.005)
+
+    def stop(self) -> None:
+        """Stop the thread, and wait until the application has shut down."""
+        self._server.should_exit = True
+        self._thread.join()
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+
+def page_server(pages: Sequence[BaseRoute], port: int = 0, access: Access | None = None) -> Listener:
+    """A listener for `pages` alone. Unless `access` has a token, its `url` has a secret in it."""
+    app = AccessMiddleware(access or Access(), pages)
+    listener = Listener(app, app.access.host, port)
+    listener.url += app.page_path
+    return listener
 
 
 class Peer(NamedTuple):

@@ -1,23 +1,27 @@
-"""One guarded request: the loop that `Exchange` asks of an adapter, over HTTP."""
+"""Sends a request on to its provider: as it is, or in the loop that `Exchange` asks of an adapter."""
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+import urllib.request
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 
 import aiohttp
 from multidict import CIMultiDict
 from starlette.requests import Request
+from starlette.types import Send
+from yarl import URL
 
 from guardrail.agent.model import is_retryable
 from guardrail.agent.parameters import with_changes
 from guardrail.errors import GuardrailError
 from guardrail.server.errors import Refused
-from guardrail.server.reply import ClientReply, EventSplitter, data_of, parse_object
-from guardrail.server.upstream import Upstream, request_headers, response_headers
-from guardrail.sessions.apis import dumps, parse_reply
+from guardrail.server.reply import ClientReply, EventSplitter, RawHeaders, data_of, parse_object
+from guardrail.server.settings import ServerSettings
+from guardrail.sessions.apis import dumps
 from guardrail.sessions.exchange import Exchange
 from guardrail.sessions.streams import StreamGate
 from guardrail.trajectory.content import get
@@ -28,42 +32,130 @@ from guardrail.util.log import log_fault
 T = TypeVar("T")
 RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0)  # where the provider does not say how long to wait
 LONGEST_RETRY_DELAY = 120  # the client is told of a longer one
+OWN_PREFIX = "x-guardrail-"
+CONNECT_SECONDS = 30  # there is no other time limit: the client has its own, and hangs up
+# These describe one connection, so a proxy does not pass them on.
+_CONNECTION_HEADERS = frozenset(
+    (
+        *("connection", "keep-alive", "transfer-encoding", "te", "trailer", "upgrade", "expect", "host"),
+        *("proxy-authorization", "proxy-authenticate", "proxy-connection"),
+    )
+)
+_READABLE_ENCODINGS = ("gzip", "deflate", "identity")
 PROGRESS_SECONDS = (3, 20, 60, 120, 300, 600, 1200)  # when the person is told that a check is still running
 
 
-class GuardedCall:
-    """Answers one request to the proxy.
+class Upstream:
+    """The connections to the providers in `settings`. Make it within the event loop."""
 
-    Args:
-        exchange: The guard's side of it.
-        upstream: The way to the provider.
-        request: The client's request.
-        content: Its body, as it was sent.
-        reply: The way back to the client.
-        keep_alive: As in `ServerSettings`.
-    """
+    def __init__(self, settings: ServerSettings):
+        given = {"openai": settings.openai_url, "anthropic": settings.anthropic_url}
+        self._urls = {provider: URL(url) for provider, url in given.items() if url}
+        self._proxies = {  # aiohttp would look them up again for each request
+            provider: urllib.request.getproxies().get(url.scheme)
+            for provider, url in self._urls.items()
+            if not urllib.request.proxy_bypass(url.host or "")
+        }
+        self._keys = settings.keys
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),  # one client's cookies must not reach another
+            skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent", "Content-Type"),
+        )
 
-    def __init__(
+    async def close(self) -> None:
+        await self._session.close()
+
+    def url_for(self, request: Request) -> tuple[URL, str | None]:
+        """Where `request` goes, and through which proxy. Only the end of the path and the query are its."""
+        path = request.scope["raw_path"].decode("latin-1")
+        provider = _provider_of(request.scope["path"], request.headers)
+        if not path.startswith("/") or ".." in request.scope["path"].replace("\\", "/").split("/"):
+            raise Refused(400, "the path leads out of the provider's base URL")
+        if provider not in self._urls:
+            raise Refused(404, f"this server has no address for that API; start it with --{provider}-url")
+        if provider == "openai" and path.startswith("/v1/"):  # its SDK's base URL ends with the version
+            path = path.removeprefix("/v1")
+        base = self._urls[provider]
+        query = "&".join(
+            filter(None, [base.raw_query_string, request.scope["query_string"].decode("latin-1")])
+        )
+        address = str(base.with_query(None).with_fragment(None)).rstrip("/") + path
+        return URL(f"{address}?{query}" if query else address, encoded=True), self._proxies.get(provider)
+
+    async def send(
         self,
-        exchange: Exchange,
-        upstream: Upstream,
         request: Request,
-        content: bytes,
-        reply: ClientReply,
-        keep_alive: float,
-    ):
-        self.exchange = exchange
-        self.reply = reply
-        self.guard_seconds = 0.0
-        self.is_delivered = False  # the client has the reply's last event, and may well hang up now
-        self.answer: Json | None = None  # the response that the guard has accepted for the client
-        self._upstream = upstream
-        self._request = request
-        self._content = content
-        self._keep_alive = keep_alive if exchange.config.guard.policy.rules else None
-        self._retry_delays = list(RETRY_DELAYS)
-        self._has_passed_events = False
-        self._work: asyncio.Future[Any] | None = None
+        headers: CIMultiDict[str],
+        body: bytes | AsyncIterable[bytes] | None,
+        decompress: bool = False,
+    ) -> aiohttp.ClientResponse:
+        """Send `request` on with `headers` and `body`. With `decompress`, the reply is readable."""
+        url, proxy = self.url_for(request)
+        if decompress and "accept-encoding" in headers:
+            accepted = [each.strip() for each in headers["accept-encoding"].split(",")]
+            readable = [each for each in accepted if each.startswith(_READABLE_ENCODINGS)]
+            headers["accept-encoding"] = ", ".join(readable) or "identity"
+        for name in ("authorization", "x-api-key"):
+            given = headers.get(name, "").rpartition(" ")[2]
+            if given in self._keys:
+                headers[name] = headers[name].replace(given, self._keys[given])
+        if url.user is not None and "authorization" in headers:
+            url = url.with_user(None)
+        try:
+            return await self._session.request(
+                request.method,
+                url,
+                headers=headers,
+                data=body,
+                proxy=proxy,
+                allow_redirects=False,
+                auto_decompress=decompress,
+            )
+        except (aiohttp.ClientError, TimeoutError) as error:  # its text may hold the URL, and so a key
+            raise Refused(502, f"no reply from {url.host}:{url.port} ({type(error).__name__})") from error
+
+    async def pass_through(self, request: Request, send: Send, content: bytes | None = None) -> None:
+        """Relay a request and its reply as they are. `content` is the body, if it has been read."""
+        has_body = "transfer-encoding" in request.headers or int(request.headers.get("content-length", 0))
+        streams_body = content is None and has_body
+        is_read = asyncio.Event()
+
+        async def upload() -> AsyncIterator[bytes]:
+            async for chunk in request.stream():
+                yield chunk
+            is_read.set()
+
+        async def relay() -> None:
+            body = upload() if streams_body else content
+            async with await self.send(request, _request_headers(request), body) as response:
+                headers = _response_headers(response)
+                await send({"type": "http.response.start", "status": response.status, "headers": headers})
+                with suppress(aiohttp.ClientError):  # the connection is then closed in mid-reply, as it was
+                    async for chunk in response.content.iter_any():
+                        await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                    await send({"type": "http.response.body", "body": b""})
+
+        await unless_hung_up(request, relay(), is_read if streams_body else None)
+
+
+@dataclass
+class GuardedCall:
+    """Answers one `request` to the proxy, whose body was sent as `content`."""
+
+    exchange: Exchange
+    upstream: Upstream
+    request: Request
+    content: bytes
+    reply: ClientReply
+    keep_alive: float | None  # as in `ServerSettings`
+    guard_seconds: float = 0.0
+    is_delivered: bool = False  # the client has the reply's last event, and may well hang up now
+    answer: Json | None = None  # the response that the guard has accepted for the client
+    _retry_delays: list[float] = field(default_factory=lambda: list(RETRY_DELAYS))
+    _has_passed_events: bool = False
+    _work: asyncio.Future[Any] | None = None
 
     async def run(self) -> None:
         exchange = self.exchange
@@ -98,7 +190,7 @@ class GuardedCall:
     async def _ask_provider(self) -> bool:
         """Make one request, and return whether the client has had its reply."""
         try:
-            response = await self._upstream.send(self._request, *self._outgoing(), decompress=True)
+            response = await self.upstream.send(self.request, *self._outgoing(), decompress=True)
             async with response:
                 is_stream = self.reply.is_stream and response.content_type != "application/json"
                 if response.status == 200 and is_stream:
@@ -118,7 +210,7 @@ class GuardedCall:
         usual = self._retry_delays.pop(0)
         if seconds and seconds > LONGEST_RETRY_DELAY:
             return False
-        with self.reply.kept_alive(self._keep_alive):
+        with self.reply.kept_alive(self.keep_alive):
             await asyncio.sleep(seconds or usual)
         return True
 
@@ -127,18 +219,18 @@ class GuardedCall:
         with self.exchange.config.catch_faults():
             if changes := self.exchange.changes:
                 content = dumps(with_changes(self.exchange.request.body, changes))
-                headers = request_headers(self._request)
+                headers = _request_headers(self.request)
                 for outdated in ("content-length", "content-encoding", "idempotency-key"):
                     headers.popall(outdated, None)
                 betas = ",".join(headers.getall("anthropic-beta", []))
                 if get(changes.get("thinking"), "block_binding") and BETA not in betas:
                     headers["anthropic-beta"] = f"{betas},{BETA}".lstrip(",")
                 return headers, content
-        return request_headers(self._request), self._content
+        return _request_headers(self.request), self.content
 
     async def _relay_whole(self, response: aiohttp.ClientResponse) -> bool:
         exchange = self.exchange
-        headers = response_headers(response, decompressed=True)
+        headers = _response_headers(response, decompressed=True)
         try:
             content = await response.read()
         except aiohttp.ClientError as error:
@@ -151,7 +243,7 @@ class GuardedCall:
             self.answer = body
             if not self.reply.is_stream:
                 self.reply.headers = headers
-            await self._in_guard(self._receive, body)
+            await self._in_guard(exchange.receive, body)
             if exchange.needs_request or exchange.replacement:
                 return False
             if self.reply.started:  # the provider ignored `stream`
@@ -161,15 +253,10 @@ class GuardedCall:
         self.is_delivered = True
         return True
 
-    def _receive(self, body: Json) -> None:
-        self.exchange.needs_request = False
-        with self.exchange.config.catch_faults():
-            self.exchange.receive(parse_reply(self.exchange.request.api, body))
-
     async def _relay_stream(self, response: aiohttp.ClientResponse) -> bool:
         gate: StreamGate[bytes] = StreamGate(self.exchange)
         splitter = EventSplitter()
-        self.reply.headers = response_headers(response, decompressed=True)
+        self.reply.headers = _response_headers(response, decompressed=True)
         try:
             while not gate.has_ended and (chunk := await response.content.readany()):
                 passed = [item for event in splitter.feed(chunk) for item in _add(gate, event)]
@@ -178,8 +265,8 @@ class GuardedCall:
                 if passed:
                     self._has_passed_events = True
                     await self.reply.write(b"".join(passed))
-                elif self._keep_alive:  # only now, so that a silent provider is as silent to the client
-                    await self.reply.ping(self._keep_alive)
+                elif self.keep_alive:  # only now, so that a silent provider is as silent to the client
+                    await self.reply.ping(self.keep_alive)
         except aiohttp.ClientError as error:
             raise Refused(502, "the provider's stream broke off") from error
         if splitter.rest and not gate.has_ended:  # the last event lacks its empty line
@@ -224,9 +311,9 @@ class GuardedCall:
         self._work = work_done
         # Only a real wait earns a ping, since after one the status can no longer tell of an error.
         try:
-            if self._keep_alive and self.reply.is_stream:
-                await asyncio.wait([work_done], timeout=self._keep_alive / 2)
-            with self.reply.kept_alive(None if work_done.done() else self._keep_alive):
+            if self.keep_alive and self.reply.is_stream:
+                await asyncio.wait([work_done], timeout=self.keep_alive / 2)
+            with self.reply.kept_alive(None if work_done.done() else self.keep_alive):
                 return await asyncio.shield(work_done)
         finally:
             self.guard_seconds += time.perf_counter() - started
@@ -254,3 +341,60 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
     with suppress(KeyError, ValueError):
         return parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time()
     return None
+
+
+async def unless_hung_up(
+    request: Request, work: Coroutine[Any, Any, None], is_read: asyncio.Event | None = None
+) -> bool:
+    """Do `work`, and cancel it if the client hangs up. Returns whether it was done.
+
+    If `work` reads the request's body, it sets `is_read` after that.
+    """
+
+    async def hang_up() -> None:
+        if is_read:
+            await is_read.wait()
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+
+    working = asyncio.create_task(work)
+    watching = asyncio.create_task(hang_up())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        watching.cancel()
+        working.cancel()
+    if not working.done():
+        await asyncio.wait([working])
+    if working.cancelled():
+        return False
+    working.result()
+    return True
+
+
+def _provider_of(path: str, headers: Mapping[str, str]) -> str:
+    """Whose API a request is for. Both have routes such as `/v1/models`, so there the headers decide."""
+    if "/v1/messages" in path:
+        return "anthropic"
+    if path.removeprefix("/v1").startswith(("/chat/", "/responses")):
+        return "openai"
+    is_anthropic = "anthropic-version" in headers or "x-api-key" in headers or path.startswith("/api/")
+    return "anthropic" if is_anthropic else "openai"
+
+
+def _request_headers(request: Request) -> CIMultiDict[str]:
+    """The headers of `request` that go on to the provider."""
+    kept = _end_to_end(request.headers.raw)
+    decoded = ((name.decode(), value.decode(errors="replace")) for name, value in kept)
+    return CIMultiDict((name, value) for name, value in decoded if not name.startswith(OWN_PREFIX))
+
+
+def _response_headers(response: aiohttp.ClientResponse, decompressed: bool = False) -> RawHeaders:
+    """The headers of `response` that go on to the client."""
+    outdated = (b"content-length", b"content-encoding") if decompressed else ()
+    return [(name, value) for name, value in _end_to_end(response.raw_headers) if name not in outdated]
+
+
+def _end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> RawHeaders:
+    lowered = ((name.lower(), value) for name, value in headers)
+    return [(name, value) for name, value in lowered if name.decode("latin-1") not in _CONNECTION_HEADERS]

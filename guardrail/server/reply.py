@@ -10,14 +10,14 @@ from contextlib import contextmanager
 from starlette.types import Send
 
 from guardrail.server.errors import Refused
-from guardrail.server.upstream import RawHeaders
 from guardrail.sessions.apis import Api, dumps, loads
-from guardrail.sessions.notices import MARK
+from guardrail.sessions.overlay import NOTICE_MARK
 from guardrail.trajectory import wire
 from guardrail.trajectory.content import get
 from guardrail.trajectory.wire import Json
 from guardrail.util.text import printable
 
+RawHeaders = list[tuple[bytes, bytes]]
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 _PING = wire.sent_event({"type": "ping"})  # Anthropic's own; OpenAI's APIs have none that every client takes
@@ -150,7 +150,7 @@ class NoticeWriter:
         self._usage: Json = {}  # of an opening that was left out
 
     def add(self, sentences: list[str]) -> None:
-        text = "".join(f"{MARK} {printable(' '.join(sentence.split()))}\n\n" for sentence in sentences)
+        text = "".join(f"{NOTICE_MARK} {printable(' '.join(sentence.split()))}\n\n" for sentence in sentences)
         if not text:
             return
         if self._api != "responses":

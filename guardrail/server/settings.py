@@ -8,14 +8,13 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from guardrail.attempts import Cache
-from guardrail.errors import GuardrailError, InputError
+from guardrail.errors import InputError
 from guardrail.guard import Guard
 from guardrail.monitor.shared import SharedSpend
 from guardrail.rules.policy import presets
 from guardrail.run import Run
 from guardrail.trajectory.journal import Journal
 from guardrail.trajectory.step import Usage
-from guardrail.util.log import logger
 from guardrail.workspace import Workspace
 
 
@@ -87,18 +86,14 @@ class PolicyWatcher:
         self.guard = Guard(policy, classifier=classifier)
 
     def changed(self) -> Guard | None:
-        """A new guard if the file has changed and is valid. Otherwise None, and the old one stays."""
+        """A new guard if the file has changed. An invalid one raises once, and the old guard stays."""
         version = self._version()
         if version == self._seen:
             return None
         self._seen = version
-        try:
-            if not self._path.stat().st_size:  # as it is for a moment while an editor saves it
-                raise InputError("the file is empty", self._path)
-            self.guard = Guard(self._policy, classifier=self._classifier)
-        except (GuardrailError, OSError) as error:
-            logger().error("guardrail.policy_not_reloaded", error=str(error))
-            return None
+        if not self._path.stat().st_size:  # as it is for a moment while an editor saves it
+            raise InputError("the file is empty", self._path)
+        self.guard = Guard(self._policy, classifier=self._classifier)
         return self.guard
 
     def _version(self) -> tuple[int, ...] | None:

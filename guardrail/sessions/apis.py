@@ -3,19 +3,26 @@
 import json
 import re
 import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import pydantic_core
 
 from guardrail.agent.parameters import TOKEN_LIMITS
-from guardrail.sessions.config import Restriction
-from guardrail.sessions.session import Sender
+from guardrail.monitor.spend import context_window
+from guardrail.rules.actions import Ability
 from guardrail.trajectory import wire
 from guardrail.trajectory.content import blocks_of, get, to_json
-from guardrail.trajectory.dialects import Message, parse_message, stop_reason_of, usage_in
-from guardrail.trajectory.split import spans
+from guardrail.trajectory.dialects import (
+    CALLER_LIMIT,
+    Message,
+    ending_of,
+    parse_message,
+    stop_reason_of,
+    usage_in,
+)
+from guardrail.trajectory.split import call_in_text, ends_turn, has_open_fence, spans, to_steps
 from guardrail.trajectory.step import Usage
 from guardrail.trajectory.wire import Json
 
@@ -45,6 +52,21 @@ _UNGUARDED = re.compile(
     re.IGNORECASE,
 )
 _PARSED = ("parsed", "parsed_output", "parsed_arguments")  # what an SDK's `parse` adds, and no server takes
+_MARKED = "guardrail_marked"  # on a message to which the guard has added its response's stop reason
+
+
+class Restriction(NamedTuple):
+    """A way of using a host under which some actions are impossible."""
+
+    cause: str
+    cannot: tuple[Ability, ...]
+
+
+class Sender(NamedTuple):
+    """Who sent a request to a server that anyone on the machine can reach."""
+
+    credential: str  # a hash of its key or token
+    user: int | None  # the id of its user, where the system tells
 
 
 @dataclass
@@ -85,11 +107,6 @@ class HostRequest:
     @property
     def server_id(self) -> str | None:
         return self.previous or self.thread
-
-    @property
-    def limits_tokens(self) -> bool:
-        """Whether the caller set a limit on the reply's length."""
-        return any(self.body.get(name) is not None for name in TOKEN_LIMITS)
 
     @property
     def wants_json(self) -> bool:
@@ -163,23 +180,6 @@ def parse_request(route: Route, body: Json) -> HostRequest:
     return request
 
 
-def changed_fields(request: HostRequest, messages: list[Message] | None, previous: str | None) -> Json:
-    """The fields to replace in the body of `request`, so that it sends `messages` (None: its own) and
-    continues the response `previous`."""
-    fields: Json = {}
-    if messages is not None:
-        fields["input" if request.api == "responses" else "messages"] = messages
-    if previous == request.previous:
-        return fields
-    if request.api == "responses":
-        fields["previous_response_id"] = previous
-    elif previous:
-        fields["thread"] = {"type": "continue", "previous_message_id": previous}
-    else:
-        fields["thread"] = {"type": "create"}
-    return fields
-
-
 def parse_reply(api: Api, response: Any) -> ParsedReply:
     """Read a whole `response` of `api`, as JSON or as an SDK's object."""
     if api == "chat":
@@ -190,6 +190,53 @@ def parse_reply(api: Api, response: Any) -> ParsedReply:
         messages = [{"role": "assistant", "content": get(response, "content") or []}]
     sendable = [_sendable(message) for message in to_json(messages) if message]
     return ParsedReply(sendable, get(response, "id"), usage_in(response), stop_reason_of(response), response)
+
+
+def final_step(
+    request: HostRequest, reply: ParsedReply, model: str | None, tools: Mapping[str, Any]
+) -> list[Message]:
+    """The messages of the run's last step if the `reply` of `model` ends the run, and otherwise none."""
+    reason = reply.stop_reason
+    ending = ending_of(reason)
+    if ending == "paused" or not (reply.messages or reason):
+        return []
+    messages = list(reply.messages)
+    if len(spans(messages)) == 1:  # there is no reply among them, but the turn is over
+        if messages:  # such as a changed setting, so the response is not empty
+            reason = "no_reply"
+            ending = "unknown"
+        messages.append({"role": "assistant", "content": ""})
+    if ending == "cut_off" and any(request.body.get(name) is not None for name in TOKEN_LIMITS):
+        reason = CALLER_LIMIT
+    elif ending == "cut_off" and reply.usage:
+        # OpenAI gives the same stop reason for a full context as for a long reply.
+        window = context_window(model or "")
+        if window and reply.usage.input + reply.usage.output >= 0.99 * window:
+            reason = "model_context_window_exceeded"
+    # Without its stop reason, a whole answer with an open fence would be taken to be cut off.
+    if ending != "complete" or (reason and has_open_fence(parse_message(messages[-1]).text)):
+        messages[-1] = with_stop_reason(messages[-1], reason)
+
+    steps = to_steps(messages, tools)
+    if ends_turn(messages):
+        is_command = not request.has_tools and call_in_text(steps[-1].text, "", established=False)
+        return [] if is_command else messages
+    calls = [call for step in steps for call in step.calls if not call.hosted]
+    if request.ends_by_tool and calls and all(call.submits for call in calls):
+        results = dict.fromkeys(call_ids(messages), "(This call was not run.)")
+        return [*messages, *tool_results(request.api, results)]
+    return []
+
+
+def with_stop_reason(message: Message, reason: str | None) -> Message:
+    """`message` with its response's stop `reason`, since a run reads only messages."""
+    return {**message, "finish_reason": reason, _MARKED: True}
+
+
+def without_stop_reason(message: Message) -> Message:
+    if not (isinstance(message, dict) and _MARKED in message):
+        return message
+    return {key: value for key, value in message.items() if key not in ("finish_reason", _MARKED)}
 
 
 def own_reply(request: HostRequest, messages: list[Message]) -> ParsedReply:

@@ -2,7 +2,7 @@
 
 exchange.begin()
 while exchange.needs_request:
-    exchange.receive(parse_reply(api, send(body | exchange.changes)))  # or exchange.fail(status, error)
+    exchange.receive(send(body | exchange.changes))  # or exchange.fail(status, error)
 return exchange.replacement or the last response
 """
 
@@ -15,53 +15,40 @@ from typing import Any
 
 from guardrail.agent.parameters import with_changes, without_thinking_edits
 from guardrail.errors import GuardrailError, InputError, Stopped
-from guardrail.monitor.shared import Spent
-from guardrail.monitor.spend import context_window, price_of
 from guardrail.rules.actions import Ability
 from guardrail.run import Answer, NextStep, Run, Stop
-from guardrail.sessions import matching, notices
+from guardrail.sessions import notices, spending
 from guardrail.sessions.apis import (
     HostRequest,
     ParsedReply,
+    Restriction,
     call_ids,
-    changed_fields,
+    final_step,
     own_reply,
     parse_reply,
     tool_results,
     with_denied_calls,
+    with_stop_reason,
     without_calls,
+    without_stop_reason,
 )
-from guardrail.sessions.config import Restriction, resolve
 from guardrail.sessions.models import REFUSALS, split_name
-from guardrail.sessions.overlay import (
-    CALLS,
-    Overlay,
-    keys_of,
-    last_reply,
-    read_message,
-    with_cache_mark,
-    without_cache_marks,
-)
-from guardrail.sessions.session import CHANGES, Session, StoppedRun, closing_text
-from guardrail.sessions.table import PENDING, SessionTable
+from guardrail.sessions.overlay import CALLS, Overlay, Transcript, keys_of, last_reply
+from guardrail.sessions.session import CHANGES, Session, StoppedRun, closing_text, resolve
+from guardrail.sessions.table import SessionTable
 from guardrail.trajectory.acts import describe
-from guardrail.trajectory.content import CHARACTERS_PER_TOKEN, blocks_of, get, to_json
-from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of, parse_message
+from guardrail.trajectory.content import get, to_json
+from guardrail.trajectory.dialects import Message, ending_of, parse_message
 from guardrail.trajectory.notes import NOTE_MARK, alternating
 from guardrail.trajectory.reasoning import thinking_for, with_drop_block
-from guardrail.trajectory.split import call_in_text, ends_turn, has_open_fence, is_person, spans, to_steps
-from guardrail.trajectory.step import Usage
+from guardrail.trajectory.split import is_person, spans
 from guardrail.trajectory.wire import Json
 from guardrail.util.log import logger
-from guardrail.util.process import processes_behind
-from guardrail.util.text import shared_length
 
 ON_SERVER = Restriction("history kept on the server", ("rollback", "edit_context", "fork"))
 MAX_DENIALS = 5  # replies in a row with no allowed call; the caller's own limits cannot count them
-USUAL_REPLY_TOKENS = 500
 ALL_DENIED = f"{NOTE_MARK} stopped: every call in {MAX_DENIALS} replies in a row was denied"
 NOT_REVIEWED = f"{NOTE_MARK} The model's calls were not run, because the guard could not allow them."
-_MARKED = "guardrail_marked"  # on a message to which the guard has added its response's stop reason
 
 
 class Exchange:
@@ -75,52 +62,37 @@ class Exchange:
         self.replacement: Json | None = None  # the response that the caller gets in place of the provider's
         self.session: Session | None = None
         self.run: Run | None = None
+        self.chosen_model: str | None = None  # by the policy, in place of the request's
         self.is_checking = False  # an answer is waiting for its verdict
 
         self._id = uuid.uuid4().hex
         self._notices: list[str] = []
         self._parent: Session | None = None
-        self._overlay = Overlay()
-        self._on_server: list[Message] = []  # the start of the history, if the server has it
-        self._history: list[Message] = []  # all of it, before the overlay, as the guard reads it
-        self._originals: list[Message] = []  # the same, as the caller gave it
-        self._prefill: list[Message] = []  # the start of a reply, for the model to continue
-        self._to_send: list[Message] | None = None  # None: the request's own messages
-        self._had_notices = False  # which were taken out of the request's messages
-        self._model: str | None = None  # the policy's choice
-        self._previous = request.previous
+        self._transcript = Transcript(request)
         self._denials = 0
-        self._dropped_reasoning = False  # of another model, from `_to_send`
         self._before_nudge: tuple[ParsedReply, Overlay] | None = None  # if a nudge sent the answer back
 
     # What the adapter asks
 
     @property
-    def chosen_model(self) -> str | None:
-        return self._model
-
-    @property
     def changes(self) -> Json:
         """The fields to replace in the request's body. Those that are None are to be left out."""
         request = self.request
-        messages = self._to_send
-        if messages is None and self._had_notices:
-            messages = request.messages
-        changes = changed_fields(request, messages, self._previous)
+        changes = self._transcript.fields()
         if self.adds_usage:
             changes["stream_options"] = {**(request.body.get("stream_options") or {}), "include_usage": True}
-        if self._model:
-            changes["model"] = split_name(self._model)[1]
-            changes |= self.config.quirks.changes(self._model, with_changes(request.body, changes))
+        if self.chosen_model:
+            changes["model"] = split_name(self.chosen_model)[1]
+            changes |= self.config.quirks.changes(self.chosen_model, with_changes(request.body, changes))
 
         thinking = changes.get("thinking", request.body.get("thinking"))
-        if thinking and (self._dropped_reasoning or self._model):
-            changes["thinking"] = thinking_for(thinking, messages or request.messages)
+        if thinking and (self._transcript.dropped_reasoning or self.chosen_model):
+            changes["thinking"] = thinking_for(thinking, self._transcript.to_send or request.messages)
             changes |= without_thinking_edits(with_changes(request.body, changes))
         # Without `thinking`, this turns adaptive thinking on, which another model may not have.
         if request.api == "anthropic" and self.session and self.session.drop_block:
             thinking = changes.get("thinking", thinking)
-            if thinking or not self._model:
+            if thinking or not self.chosen_model:
                 changes["thinking"] = with_drop_block({"thinking": thinking})["thinking"]
         return changes
 
@@ -158,26 +130,23 @@ class Exchange:
         """Show the guard the step that the request completes. Raises `Stopped` if a rule stops the run."""
         request = self.request
         with self.config.catch_faults():
-            self._check_parameters()
-            if request.is_proxied:
-                shown = request.messages
-                request.messages = notices.without_notices(shown)
-                self._had_notices = request.messages != shown
-            if (
-                request.name is None
-                and (name := resolve(self.config.conversation, request.context)) is not None
-            ):
+            if request.body.get("background"):  # its reply is fetched later, by another route
+                self.config.cannot_guard("a request with `background`")
+            if (request.body.get("n") or 1) != 1 and self.reviews_calls:
+                raise InputError("`before` rules cannot see every choice of a request with `n`; ask for one")
+            if request.on_server:
+                request.restrictions.append(ON_SERVER)
+            for restriction in request.restrictions:
+                self.config.report(restriction)
+            name = resolve(self.config.conversation, request.context)
+            if request.name is None and name is not None:
                 request.name = str(name)
-            given = [without_cache_marks(message, request.is_json) for message in request.messages]
-            if given and self._is_prefill(given[-1]):
-                given.pop()
-            self._originals = request.messages[: len(given)]
-            self._prefill = request.messages[len(given) :]
-            self._history = given
+
+            self._transcript.read(self.table.is_paused_reply)
             if request.side:
-                self._begin_side_request(keys_of(given))
+                self._begin_side_request(keys_of(self._transcript.history))
             else:
-                self._begin_step(matching.keys_for(self.table, given))
+                self._begin_step(self.table.keys_for(self._transcript.history))
 
     def wait_for_room(self) -> None:
         """Before a request, for a host that calls `finish`: wait while calls under way may reach a limit."""
@@ -185,16 +154,12 @@ class Exchange:
         if not (session and self.config.has_limits) or self.request.side == "count":
             return
         with self.config.catch_faults():
-            shared = session.shared
-            exceeded_by = self.config.guard.policy.limits.exceeded_by
-            guess = self._spent_on(Usage(self.request.size // CHARACTERS_PER_TOKEN, USUAL_REPLY_TOKENS))
-            shared.reserve(self._id, max(guess, shared.largest_call), exceeded_by)
             if self.request.side:
-                self._require_room_for_side_request(session)
-            elif shared.limit_reached(exceeded_by):
+                self.table.saved.read_spend(session)
+            if spending.reserve(session, self.request, self._answering_model, self._id):
                 with self._locked() as latest:
                     if latest and self.run and not self.run.done:
-                        self._advance(session, self._overlay.apply(self._history))
+                        self._advance(session, self._transcript.edited)
 
     def before_calls(self) -> None:
         """A stream is about to show the caller a call, which it may run before the reply has ended."""
@@ -202,28 +167,29 @@ class Exchange:
             with self.config.catch_faults(), self.session.lock:
                 self.session.before_calls()
 
-    def receive(self, reply: ParsedReply, delivered: bool = False) -> None:
-        """Record the provider's `reply`. A final answer is a step now, since no request will follow it.
+    def receive(self, response: Any, delivered: bool = False) -> None:
+        """Record the provider's whole `response`. A final answer is a step now, as no request will follow it.
 
         With `delivered`, the caller has most of the reply already, so it cannot be sent back.
         """
         self.needs_request = False
-        if self.request.side:
-            with self.config.catch_faults():
+        with self.config.catch_faults():
+            reply = parse_reply(self.request.api, response)
+            if self.request.side:
                 self._receive_side_reply(reply)
-            return
-        with self.config.catch_faults(), self._locked() as session:
-            if session and self.run:
-                self._receive_reply(session, reply, delivered)
                 return
-        self.withhold_denied_calls(reply)
+            with self.config.catch_faults(), self._locked() as session:
+                if session and self.run:
+                    self._receive_reply(session, reply, delivered)
+                    return
+            self.withhold_denied_calls(reply)
 
     def withhold_denied_calls(self, reply: ParsedReply) -> None:
         """For a `reply` that cannot be recorded: replace it, unless the `before` rules allow its calls."""
         if not (self.reviews_calls and call_ids(reply.messages)):
             return
         with self.config.catch_faults():
-            if self.run and not self.run.review([*self._overlay.apply(self._history), *reply.messages]):
+            if self.run and not self.run.review([*self._transcript.edited, *reply.messages]):
                 return
         self.needs_request = False
         self.replacement = self._own_answer(NOT_REVIEWED).response
@@ -273,31 +239,11 @@ class Exchange:
 
     # A request
 
-    def _check_parameters(self) -> None:
-        request = self.request
-        if request.body.get("background"):  # its reply is fetched later, by another route
-            self.config.cannot_guard("a request with `background`")
-        if (request.body.get("n") or 1) != 1 and self.reviews_calls:
-            raise InputError("`before` rules cannot see every choice of a request with `n`; ask for one")
-        if request.on_server:
-            request.restrictions.append(ON_SERVER)
-        for restriction in request.restrictions:
-            self.config.report(restriction)
-
-    def _is_prefill(self, message: Message) -> bool:
-        """Whether the request's last message is the start of a reply, which is not a step."""
-        parsed = read_message(message)
-        holds_more = parsed.requests or parsed.hosted_requests or parsed.hosted_results or parsed.opaque
-        if parsed.role != "assistant" or parsed.item not in (None, "message") or holds_more:
-            return False
-        return not self.request.side and not matching.is_paused_reply(self.table, keys_of([message])[0])
-
     def _begin_step(self, keys: list[str]) -> None:
         request = self.request
         if request.parent_name:
-            self._parent = matching.session_called(self.table, request.parent_name, request.sender)
-            self._parent = self._parent or self._empty_session(request.parent_name)
-        session = matching.acquire_session(self.table, request, keys)
+            self._parent = self.table.shared_by(request.parent_name, request.sender)
+        session = self.table.acquire_for(request, keys)
         try:
             state = session.overlay
             state.request_id = self._id
@@ -305,7 +251,7 @@ class Exchange:
             state.failed = False
             state.awaits_tasks = False
             session.add_sender(request.sender)
-            session.local = (self._history, keys)
+            session.local = (self._transcript.history, keys)
             session.size = request.size
             self.config = session.config
             self._notices = session.notices
@@ -315,84 +261,52 @@ class Exchange:
         finally:
             self.table.release(session)
 
-    def _empty_session(self, name: str) -> Session:
-        """Subagents and side requests share one limit, even if they come before the agent's own request."""
-        session = self.table.acquire(lambda: matching.new_session(self.table, name, self.request.sender))
-        session.add_sender(self.request.sender)
-        self.table.release(session)
-        return session
-
     def _guard_request(self, session: Session, keys: list[str]) -> None:
+        request = self.request
         state = session.overlay
-        given = self._history
+        transcript = self._transcript
+        given = transcript.history
         with self.config.catch_faults():
-            self.run = session.live_run(self.request.context, self._parent)
-            if self.request.name is not None:
-                self.table.read_spend(
-                    self._parent.shared if self._parent and not self.run else session.shared
-                )
-            self._load_history(session, keys)
+            self.run = session.live_run(request.context, self._parent)
+            if request.name is not None:
+                self.table.saved.read_spend(session if self.run else self._parent or session)
+            is_copy = request.from_known_agent and not state.keys and last_reply(keys) is not None
+            if is_copy and (origin := self.table.origin_of(request, keys)):
+                session.inherit_edits(origin)  # a session or a subagent that was forked
+            if request.on_server:
+                keys = transcript.add_server_history(state, self.run.messages if self.run else None)
+            transcript.take_edits(state, keys)
             self._step(session, given)
             return
 
         # After a fault, the edits that were already made still apply, and so do the limits.
-        self._overlay = Overlay(state.keys, state.edits).realigned(keys_of(self._history))
-        state.keys = self._overlay.keys
-        state.edits = self._overlay.edits
-        self._prepare_request(session, self._overlay.apply(self._history))
+        transcript.overlay = Overlay(state.keys, state.edits).realigned(keys_of(transcript.history))
+        state.keys = transcript.overlay.keys
+        state.edits = transcript.overlay.edits
+        self._prepare_request(session, transcript.edited)
         if self.run and not self.run.done:
-            usage = self._take_usage(session)
-            step = session.advance(self._overlay.apply(self._history), False, usage, CHANGES)
-            if isinstance(step, Stop):
-                self._stop(session, session.remember_stop(step))
-
-    def _load_history(self, session: Session, keys: list[str]) -> None:
-        state = session.overlay
-        is_copy = self.request.from_known_agent and not state.keys and last_reply(keys) is not None
-        if is_copy and (origin := matching.origin_of(self.table, self.request, keys)):
-            session.inherit_edits(origin)  # a session or a subagent that was forked
-
-        overlay = Overlay(state.keys, state.edits)
-        if self.request.on_server:
-            if state.unsent:
-                self._previous = state.previous
-                self._history = state.unsent + self._history
-                self._originals = state.unsent + self._originals
-            elif self.run:
-                self._on_server = [*self.run.messages[: state.sent], *state.reply]
-            self._history = self._on_server + self._history
-            self._originals = self._on_server + self._originals
-            keys = keys_of(self._history)
-            if keys != overlay.keys:  # only a retry needs the edits again; the server has the others
-                overlay = Overlay()
-        self._overlay = overlay.realigned(keys)
-        self._keep_added_text(len(state.keys) - 1)
-
-    def _keep_added_text(self, at: int) -> None:
-        """Claude Code joins an interruption to the last results, at `at`, which an edit may have dropped."""
-        edits = dict(self._overlay.edits)
-        if not self.request.from_known_agent or at >= len(self._history) or None in edits.get(at, [None]):
-            return
-        own = parse_message(self._history[at])
-        if not (own.results and is_person(own)):
-            return
-        if not any(own.text in parse_message(sent).text for sent in self._overlay.apply(self._history)):
-            blocks = blocks_of(self._history[at]["content"])
-            text = [block for block in blocks if get(block, "type") != "tool_result"]
-            edits[at] = [*edits[at], {"role": "user", "content": text}]
-            self._overlay.edits = list(edits.items())
+            self._count_step(session, transcript.edited)
 
     def _step(self, session: Session, given: list[Message]) -> None:
         request = self.request
         state = session.overlay
-        if self.run and request.from_known_agent and self._count_summarised_step(session, self.run):
-            return
+        if self.run and request.from_known_agent:
+            # No request holds the step before a compaction. The summary is written, and would show no change.
+            keys = self._transcript.overlay.keys
+            calls = [key for key in keys_of(state.reply) if key[0] == CALLS]
+            if calls and calls[-1] not in keys and state.usage is not None and keys != state.keys:
+                texts = dict.fromkeys(call_ids(state.reply), "(This result is in the summary.)")
+                self._count_step(
+                    session, [*self.run.messages, *state.reply, *tool_results(request.api, texts)]
+                )
+                if not self.needs_request:
+                    return
         if session.stop and not any(map(is_person, spans(given)[-1].parsed)):
             self.run = session.run
             self._stop(session, session.stop)  # it stays stopped until a person speaks
             return
 
-        messages = self._overlay.apply(self._history)
+        messages = self._transcript.edited
         session.record_reasoning(given)
         if self.run is None:
             state.forget_run()
@@ -401,39 +315,28 @@ class Exchange:
             )
             self.config.guard.check_tools(request.tool_names)
         if request.socket:
-            # If each request has a new process, as with curl, the agent is the one that started them both.
-            senders = processes_behind(request.socket)
-            known = session.processes or senders
-            self.run.requested_by(next((each for each in senders if each in known), None))
-            session.processes = senders
+            session.note_process(request.socket)
         if state.denied:
             messages = with_denied_calls(request.api, messages, state.reply, state.denied)
         if state.paused and messages and parse_message(messages[-1]).role == "assistant":
-            messages[-1] = _with_stop_reason(messages[-1], "pause_turn")
+            messages[-1] = with_stop_reason(messages[-1], "pause_turn")
         self._advance(session, messages)
 
-    def _count_summarised_step(self, session: Session, run: Run) -> bool:
-        """Show the run the step before a compaction, which no request holds. True if that stops it."""
-        state = session.overlay
-        keys = self._overlay.keys
-        calls = [key for key in keys_of(state.reply) if key[0] == CALLS]
-        if not calls or calls[-1] in keys or state.usage is None or keys == state.keys:
-            return False
-        results = dict.fromkeys(call_ids(state.reply), "(This result is in the summary.)")
-        messages = [*run.messages, *state.reply, *tool_results(self.request.api, results)]
-        # The summary has been written, and would not show a change.
-        step = session.advance(messages, False, self._take_usage(session), CHANGES)
+    def _count_step(self, session: Session, messages: list[Message]) -> None:
+        """Give the run a step after which nothing can be changed, but at which it may stop."""
+        step = session.advance(messages, False, session.take_usage(), CHANGES)
         if isinstance(step, Stop):
             self._stop(session, session.remember_stop(step))
-        return isinstance(step, Stop)
 
     # A reply
 
     def _receive_reply(self, session: Session, reply: ParsedReply, delivered: bool) -> None:
-        sent = self._overlay.apply(self._history)
+        sent = self._transcript.edited
         calls = call_ids(reply.messages)
         self._record(session, reply)
-        self._count_pending(session, reply.usage)
+        if reply.usage and self.request.is_proxied and self.config.has_limits:
+            spending.count(session, self.request, self._answering_model, reply.usage)
+        self._release_room()
         step = self._final_step(reply)
         if calls or not step or (self.request.has_tools and self.run and not self.run.steps):
             session.before_calls()
@@ -462,9 +365,9 @@ class Exchange:
             return
 
         if self.request.on_server:
-            self._on_server = [*sent, *reply.messages]
-            self._previous = None if self.request.thread else reply.id
-        overlay = replace(self._overlay)
+            self._transcript.on_server = [*sent, *reply.messages]
+            self._transcript.previous = None if self.request.thread else reply.id
+        overlay = replace(self._transcript.overlay)
         session.record_reasoning(step)
         cannot: list[Ability] = ["send_back"] if delivered else []
         result = self._advance(session, [*sent, *step], None if denied else reply, cannot)
@@ -481,40 +384,7 @@ class Exchange:
             self._replace_reply(session, self._own_answer(ALL_DENIED))
 
     def _final_step(self, reply: ParsedReply) -> list[Message]:
-        """The messages of the run's last step if `reply` ends the run, and otherwise none."""
-        request = self.request
-        reason = reply.stop_reason
-        ending = ending_of(reason)
-        if ending == "paused" or not (reply.messages or reason):
-            return []
-        messages = list(reply.messages)
-        if len(spans(messages)) == 1:  # there is no reply among them, but the turn is over
-            if messages:  # such as a changed setting, so the response is not empty
-                reason = "no_reply"
-                ending = "unknown"
-            messages.append({"role": "assistant", "content": ""})
-        if ending == "cut_off" and request.limits_tokens:
-            reason = CALLER_LIMIT
-        elif ending == "cut_off" and self._filled_context(reply.usage):
-            reason = "model_context_window_exceeded"
-        # Without its stop reason, a whole answer with an open fence would be taken to be cut off.
-        if ending != "complete" or (reason and has_open_fence(parse_message(messages[-1]).text)):
-            messages[-1] = _with_stop_reason(messages[-1], reason)
-
-        steps = to_steps(messages, self.config.guard.policy.tools)
-        if ends_turn(messages):
-            is_command = not request.has_tools and call_in_text(steps[-1].text, "", established=False)
-            return [] if is_command else messages
-        calls = [call for step in steps for call in step.calls if not call.hosted]
-        if request.ends_by_tool and calls and all(call.submits for call in calls):
-            results = dict.fromkeys(call_ids(messages), "(This call was not run.)")
-            return [*messages, *tool_results(request.api, results)]
-        return []
-
-    def _filled_context(self, usage: Usage | None) -> bool:
-        """OpenAI gives the same stop reason for a full context as for a long reply."""
-        window = context_window(self._model or self.request.model or "")
-        return bool(usage and window and usage.input + usage.output >= 0.99 * window)
+        return final_step(self.request, reply, self._answering_model, self.config.guard.policy.tools)
 
     def _record(self, session: Session, reply: ParsedReply) -> None:
         state = session.overlay
@@ -522,7 +392,7 @@ class Exchange:
         reply_at = last_reply(keys)
         state.reply = reply.messages
         state.reply_key = None if reply_at is None else keys[reply_at]
-        state.sent = len(self._overlay.apply(self._history))
+        state.sent = len(self._transcript.edited)
         state.usage = reply.usage.record if reply.usage else None
         state.unsent = None
         state.denied = {}
@@ -542,10 +412,10 @@ class Exchange:
         run = self.run
         assert run
         restricted = [name for restriction in self.request.restrictions for name in restriction.cannot]
-        told = notices.Told.of(run)
+        told = notices.Told.of(run) if self.request.from_known_agent else None
         self.is_checking = answer is not None and bool(self.config.guard.policy.verdict_names)
         try:
-            step = session.advance(messages, bool(answer), self._take_usage(session), [*cannot, *restricted])
+            step = session.advance(messages, bool(answer), session.take_usage(), [*cannot, *restricted])
         finally:
             self.is_checking = False
         run.host_model = self.request.model  # only now: the step was made by the model of the request before
@@ -569,10 +439,10 @@ class Exchange:
         elif answer and not isinstance(step, Stop):
             state.withheld[step.newest_step] = to_json(answer.response)
 
-        wanted = [_without_stop_reason(message) for message in wanted]
-        self._overlay.update(self._history, wanted)
-        state.keys = self._overlay.keys
-        state.edits = self._overlay.edits
+        wanted = [without_stop_reason(message) for message in wanted]
+        self._transcript.overlay.update(self._transcript.history, wanted)
+        state.keys = self._transcript.overlay.keys
+        state.edits = self._transcript.overlay.edits
         if isinstance(step, Stop) and run.stopped:
             self._stop(session, session.remember_stop(step))
         elif winner is None:
@@ -590,38 +460,28 @@ class Exchange:
         if reply:
             return reply, len(self._final_step(reply))
         last = spans(step.messages)[-1]  # the response was not saved
-        messages = [_without_stop_reason(message) for message in last.messages[: last.replies]]
+        messages = [without_stop_reason(message) for message in last.messages[: last.replies]]
         return own_reply(self.request, messages), len(last.messages)
 
     def _prepare_request(self, session: Session, wanted: list[Message]) -> None:
-        self._model = None if self.request.side else session.chosen_model
-        known_to_server = shared_length(self._on_server, wanted)
-        edited = self._overlay.apply(self._originals)[known_to_server:]
-        sent = session.reasoning.for_model(edited, self._model)
-        self._dropped_reasoning = sent != edited
-        if (self._model or self.request.model) in self.config.quirks.alternating:
-            sent = alternating(sent)
-        added = len(self._originals + self._prefill) != len(self.request.messages)
-        self._to_send = None
-        if self._overlay.edits or added or self._dropped_reasoning:
-            self._to_send = [*with_cache_mark(sent, self._originals[known_to_server:]), *self._prefill]
+        self.chosen_model = None if self.request.side else session.chosen_model
+        alternates = self._answering_model in self.config.quirks.alternating
+        self._transcript.prepare(wanted, session.reasoning, self.chosen_model, alternates)
         self.needs_request = True
 
     def _stop(self, session: Session, stop: StoppedRun) -> None:
         if stop.reply is None and not self.request.is_proxied:
-            raise Stopped(session.run or self._stand_in_for_stopped_run(session, stop))
+            run = session.run
+            if run is None:  # a store keeps only the id and the outcome of a run that is over
+                run = self.config.guard.watch(run_id=session.run_id, model="", cannot=["workspace"])
+                run.close(stop.outcome)
+            raise Stopped(run)
         answer = {"role": "assistant", "content": stop.reply or f"{NOTE_MARK} {stop.outcome}"}
         self._replace_reply(session, own_reply(self.request, [answer]))
         if self.request.on_server:
-            sent = self._overlay.apply(self._history)
-            session.overlay.unsent = [*sent[len(self._on_server) :], answer]
-            session.overlay.previous = self._previous
-
-    def _stand_in_for_stopped_run(self, session: Session, stop: StoppedRun) -> Run:
-        """A store keeps only the id and the outcome of a run that is over."""
-        run = self.config.guard.watch(run_id=session.run_id, model="", cannot=["workspace"])
-        run.close(stop.outcome)
-        return run
+            sent = self._transcript.edited
+            session.overlay.unsent = [*sent[len(self._transcript.on_server) :], answer]
+            session.overlay.previous = self._transcript.previous
 
     def _own_answer(self, text: str) -> ParsedReply:
         return own_reply(self.request, [{"role": "assistant", "content": text}])
@@ -632,6 +492,10 @@ class Exchange:
         self._record(session, reply)
 
     @property
+    def _answering_model(self) -> str | None:
+        return self.chosen_model or self.request.model
+
+    @property
     def _shows_notices(self) -> bool:
         """A model reads a subagent's reply, and a program may parse any client's."""
         request = self.request
@@ -639,10 +503,10 @@ class Exchange:
             return False
         return request.from_known_agent or not request.wants_json
 
-    def _tell(self, before: notices.Told, run: Run, step: NextStep) -> None:
+    def _tell(self, before: notices.Told | None, run: Run, step: NextStep) -> None:
         if not self._shows_notices:
             return
-        if self.request.from_known_agent:
+        if before:
             self._notices += notices.news(before, run, step)
         elif isinstance(step, Answer) and run.evidence and run.evidence.status == "unchecked":
             self._notices += filter(None, [notices.describe_verdict(run.evidence)])
@@ -651,32 +515,32 @@ class Exchange:
 
     def _add_fillers(self, status: int | None, error: Any) -> bool:
         """A chat template's refusal has no code, and llama.cpp gives it status 500. Only its text tells."""
-        filled = alternating(self._to_send or [])
+        filled = alternating(self._transcript.to_send or [])
         about_roles = status in (400, 422, 500) and re.search(r"\broles?\b", str(error), re.IGNORECASE)
-        if not about_roles or len(filled) == len(self._to_send or []):
+        if not about_roles or len(filled) == len(self._transcript.to_send or []):
             return False
-        self.config.quirks.alternating.add(self._model or self.request.model)
-        self._to_send = filled
+        self.config.quirks.alternating.add(self._answering_model)
+        self._transcript.to_send = filled
         return True
 
     def _recover(self, session: Session, status: int | None, error: Any) -> bool:
         if self.adds_usage and re.search("stream_options|include_usage", str(error)):
             self.config.quirks.streams_usage = False
             return True
-        if self.config.quirks.learn(self._model, self.request.body, error):
+        if self.config.quirks.learn(self.chosen_model, self.request.body, error):
             return True
         run = session.live_run(self.request.context, self._parent)
         if run is None:
             return False
         self.run = run
         if self._before_nudge and status in (400, 413):  # as when the context is full
-            reply, self._overlay = self._before_nudge
+            reply, self._transcript.overlay = self._before_nudge
             logger().warning("guardrail.nudge_refused", status=status)
             run.close("the provider refused a nudge")
-            session.overlay.edits = self._overlay.edits
+            session.overlay.edits = self._transcript.overlay.edits
             self._replace_reply(session, reply)
             return True
-        told = notices.Told.of(run)
+        told = notices.Told.of(run) if self.request.from_known_agent else None
         step = run.request_refused(GuardrailError(f"status {status}: {get(error, 'message') or error}"))
         if step:
             self._tell(told, run, step)
@@ -690,18 +554,16 @@ class Exchange:
         request = self.request
         if last_reply(keys) is None or request.on_server:  # such as a title, which need not wait for a check
             if name := request.parent_name or request.name:
-                self.session = matching.session_called(self.table, name, request.sender)
-                self.session = self.session or self._empty_session(name)
+                self.session = self.table.shared_by(name, request.sender)
             return
-        found = matching.find_session(self.table, request, keys)
+        found = self.table.find(request, keys)
         if found is None:
             return
         session = self.table.acquire(lambda: found)
         try:
             state = session.overlay
             session.add_sender(request.sender)
-            self._overlay = Overlay(state.keys, state.edits).realigned(keys)
-            self._keep_added_text(len(state.keys) - 1)
+            self._transcript.take_edits(state, keys)
             if state.reply_key and state.reply_key in keys[len(state.keys) :] and request.from_known_agent:
                 state.keys = [*state.keys, state.reply_key]  # the reply arrived, so no retry will follow
             self._prepare_request(session, request.messages)
@@ -709,21 +571,12 @@ class Exchange:
         finally:
             self.table.release(session)
 
-    def _require_room_for_side_request(self, session: Session) -> None:
-        """A person may still have the conversation summarised after a stop, or it could never go on."""
-        self.table.read_spend(session.shared)
-        limit = session.shared.limit_reached(self.config.guard.policy.limits.exceeded_by)
-        if limit in ("cost limit", "token limit") and self.request.side != "compaction":
-            raise InputError(f"this request was not sent, since the {limit} is reached")
-
     def _receive_side_reply(self, reply: ParsedReply) -> None:
         session = self.session
         if session is None:
             return
         if reply.usage and self.config.has_limits:
-            spent = self._spent_on(reply.usage)
-            session.shared.largest_call = max(session.shared.largest_call, spent)
-            session.shared.add(spent.cost, spent.tokens)
+            spending.count(session, self.request, self._answering_model, reply.usage)
         self._release_room()
         keys = keys_of(reply.messages)
         summary_at = last_reply(keys) if self.request.side == "compaction" else None
@@ -731,36 +584,6 @@ class Exchange:
             if summary_at is not None:
                 session.overlay.summary_key = keys[summary_at]
             self.table.release(session)
-
-    # Spending
-
-    def _spent_on(self, usage: Usage) -> Spent:
-        policy = self.config.guard.policy
-        cost = 0.0
-        if policy.limits.cost or self.config.within:
-            model = self._model or self.request.model
-            price = price_of(model, usage, policy.prices)
-            if price is None:
-                why = (
-                    "its price is unknown, so its side requests do not count towards the limit; see `prices`"
-                )
-                self.config.guard.warn_once("guardrail.cost_unknown", str(model), model=model, why=why)
-            cost = price or 0.0
-        return Spent(0 if self.request.side else 1, usage.input + usage.output, cost)
-
-    def _count_pending(self, session: Session, usage: Usage | None) -> None:
-        """A run counts a step once its results are in. Its subagents start before that, so it counts now."""
-        if usage and self.request.is_proxied and self.config.has_limits:
-            spent = self._spent_on(usage)
-            session.shared.largest_call = max(session.shared.largest_call, spent)
-            session.shared.join(PENDING + session.key, lambda: spent)
-        self._release_room()
-
-    def _take_usage(self, session: Session) -> Any:
-        usage = session.overlay.usage
-        session.overlay.usage = None
-        session.shared.leave(PENDING + session.key)
-        return usage
 
     def _release_room(self) -> None:
         if self.session and self.config.has_limits:
@@ -770,7 +593,7 @@ class Exchange:
     def _locked(self) -> Iterator[Session | None]:
         """The session, or None if it has had a later request: a stream may be read late."""
         session = self.session
-        if not session or session.overlay.request_id != self._id or self.table.is_outdated(session):
+        if not session or session.overlay.request_id != self._id or self.table.saved.is_outdated(session):
             yield None
             return
         session.lock.acquire()
@@ -778,14 +601,3 @@ class Exchange:
             yield session
         finally:
             self.table.release(session)
-
-
-def _with_stop_reason(message: Message, reason: str | None) -> Message:
-    """`message` with its response's stop `reason`, since a run reads only messages."""
-    return {**message, "finish_reason": reason, _MARKED: True}
-
-
-def _without_stop_reason(message: Message) -> Message:
-    if not (isinstance(message, dict) and _MARKED in message):
-        return message
-    return {key: value for key, value in message.items() if key not in ("finish_reason", _MARKED)}

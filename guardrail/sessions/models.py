@@ -1,14 +1,12 @@
 """What a request needs when the policy gives it to another model than the host's."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from guardrail.agent.parameters import after_refusal, fit, with_changes
 from guardrail.errors import InputError
 from guardrail.trajectory.content import get
-from guardrail.trajectory.dialects import Message
-from guardrail.trajectory.reasoning import fingerprint, without_reasoning
 from guardrail.trajectory.wire import Json
 from guardrail.util.log import logger
 
@@ -84,30 +82,3 @@ class ModelQuirks:
         self._refusals.setdefault(model, []).append(refusal)
         logger().warning("guardrail.parameter_dropped", model=model, parameter=next(iter(changes)))
         return True
-
-
-class ReasoningAuthors:
-    """Knows which model wrote each signed or encrypted piece of reasoning, since no other may be sent it.
-
-    `models` is what it knew before. There and in the methods, None stands for the host's own model.
-    """
-
-    def __init__(self, models: dict[str, str | None] | None = None):
-        self.models = dict(models or {})  # by the reasoning's fingerprint
-
-    def record(self, messages: Iterable[Message], model: str | None) -> None:
-        """Credit `model` with the reasoning in `messages` that has no author yet."""
-        for message in messages:
-            if key := fingerprint(message):
-                self.models.setdefault(key, model)
-
-    def is_foreign(self, message: Message, model: str | None) -> bool:
-        """Whether `message` holds reasoning that `model` did not write."""
-        key = fingerprint(message) if model or self.models else None
-        return key is not None and self.models.get(key) != model
-
-    def for_model(self, messages: Sequence[Message], model: str | None) -> list[Message]:
-        """`messages` without the reasoning that `model` did not write."""
-        if not (model or self.models):
-            return list(messages)
-        return without_reasoning(messages, lambda message: self.is_foreign(message, model))

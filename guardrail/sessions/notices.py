@@ -3,20 +3,15 @@
 The agent keeps them in its transcript. They are taken out of every later request, so no model sees them.
 """
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from guardrail.run import Answer, NextStep, Replace, Run, Stop
-from guardrail.trajectory.content import get
-from guardrail.trajectory.dialects import Message
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.verdict import Verdict
 from guardrail.util.text import count, first_few, shorten
 from guardrail.verdicts import reviewer
 
-MARK = "↩ guardrail:"
-_LINES = re.compile(rf"\A(?:\s*{MARK}[^\n]*)+\n*")
 REASON_LIMIT = 200
 VERDICT_LIMIT = 4000
 FILES_SHOWN = 5
@@ -139,31 +134,3 @@ def _restored(details: Mapping[str, Any]) -> str:
         if details.get(key)
     ]
     return "".join(f" {sentence}" for sentence in (*sentences, *details.get("git", ())))
-
-
-def without_notices(messages: Sequence[Message]) -> list[Message]:
-    """`messages` as they would be had no notice been shown. Those without one are the same objects."""
-    return [kept for message in messages if (kept := _without_notice(message)) is not None]
-
-
-def _without_notice(message: Message) -> Message | None:
-    content = get(message, "content")
-    if get(message, "role") != "assistant" or not (content and isinstance(content, str | list)):
-        return message
-    if not _is_notice(content if isinstance(content, str) else get(content[0], "text")):
-        return message
-    rest: str | list[Message]
-    if isinstance(content, str):
-        rest = _LINES.sub("", content)
-    else:
-        rest = []
-        for block in content:
-            if not _is_notice(get(block, "text")):
-                rest.append(block)
-            elif text := _LINES.sub("", block["text"]):
-                rest.append({**block, "text": text})
-    return {**message, "content": rest} if rest or message.get("tool_calls") else None
-
-
-def _is_notice(text: object) -> bool:
-    return isinstance(text, str) and text.lstrip().startswith(MARK)

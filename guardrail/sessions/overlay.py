@@ -1,15 +1,22 @@
-"""The guard's edits to a list of messages that the host owns, and the keys by which messages are matched."""
+"""Turns the messages that a host owns into those that the provider gets, with the guard's edits."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from typing import Any
 
 from pydantic import BaseModel
 
+from guardrail.sessions.apis import HostRequest
 from guardrail.trajectory.content import blocks_of, get, to_json
 from guardrail.trajectory.dialects import Message, ParsedMessage, parse_message
+from guardrail.trajectory.notes import alternating
+from guardrail.trajectory.reasoning import fingerprint, without_reasoning
+from guardrail.trajectory.split import is_person
+from guardrail.trajectory.wire import Json
+from guardrail.util.text import shared_length
 
 # The first letter of a key.
 ANSWER = "a"  # a reply with no calls
@@ -18,6 +25,8 @@ RESULTS = "r"
 PROMPT = "w"  # a user's or a system's text
 
 CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint")  # Anthropic's and OpenAI's
+NOTICE_MARK = "↩ guardrail:"  # begins a line for the person, which the agent keeps and no model may see
+_NOTICES = re.compile(rf"\A(?:\s*{NOTICE_MARK}[^\n]*)+\n*")
 _MARKABLE = ("text", "input_text", "tool_result")
 
 
@@ -99,6 +108,160 @@ class OverlayState(BaseModel):
         elif self.reply_key and self.keys:  # a plain answer is not unique
             links.add(link(self.keys[-1], self.reply_key))
         return links
+
+
+class ReasoningAuthors:
+    """Knows which model wrote each signed or encrypted piece of reasoning, since no other may be sent it.
+
+    `models` is what it knew before. There and in the methods, None stands for the host's own model.
+    """
+
+    def __init__(self, models: dict[str, str | None] | None = None):
+        self.models = dict(models or {})  # by the reasoning's fingerprint
+
+    def record(self, messages: Iterable[Message], model: str | None) -> None:
+        """Credit `model` with the reasoning in `messages` that has no author yet."""
+        for message in messages:
+            if key := fingerprint(message):
+                self.models.setdefault(key, model)
+
+    def is_foreign(self, message: Message, model: str | None) -> bool:
+        """Whether `message` holds reasoning that `model` did not write."""
+        key = fingerprint(message) if model or self.models else None
+        return key is not None and self.models.get(key) != model
+
+    def for_model(self, messages: Sequence[Message], model: str | None) -> list[Message]:
+        """`messages` without the reasoning that `model` did not write."""
+        if not (model or self.models):
+            return list(messages)
+        return without_reasoning(messages, lambda message: self.is_foreign(message, model))
+
+
+class Transcript:
+    """The messages of one `request`: as the host has them, and as the provider is to get them."""
+
+    def __init__(self, request: HostRequest):
+        self.request = request
+        self.overlay = Overlay()
+        self.history: list[Message] = []  # all of it, before the overlay, as the guard reads it
+        self.on_server: list[Message] = []  # the start of the history, if the server has it
+        self.previous = request.previous  # the response to continue there
+        self.to_send: list[Message] | None = None  # None: the request's own messages
+        self.dropped_reasoning = False  # of another model, from `to_send`
+        self._originals: list[Message] = []  # the history as the caller gave it
+        self._prefill: list[Message] = []  # the start of a reply, for the model to continue
+        self._had_notices = False
+
+    @property
+    def edited(self) -> list[Message]:
+        return self.overlay.apply(self.history)
+
+    def read(self, is_paused_reply: Callable[[str], bool]) -> None:
+        """Find the history in the request. `is_paused_reply` knows the keys of replies that go on."""
+        request = self.request
+        if request.is_proxied:
+            shown = request.messages
+            request.messages = [kept for each in shown if (kept := _without_notice(each)) is not None]
+            self._had_notices = request.messages != shown
+        history = [without_cache_marks(message, request.is_json) for message in request.messages]
+        if history and not request.side:
+            last = read_message(history[-1])
+            holds_more = last.requests or last.hosted_requests or last.hosted_results or last.opaque
+            is_text = last.role == "assistant" and last.item in (None, "message") and not holds_more
+            if is_text and not is_paused_reply(keys_of(history[-1:])[0]):
+                history.pop()
+        self.history = history
+        self._originals = request.messages[: len(history)]
+        self._prefill = request.messages[len(history) :]
+
+    def add_server_history(self, state: OverlayState, run_messages: list[Message] | None) -> list[str]:
+        """Put what the request continues in front of its messages, and return the keys of them all."""
+        if state.unsent:
+            self.previous = state.previous
+        elif run_messages is not None:
+            self.on_server = [*run_messages[: state.sent], *state.reply]
+        before = state.unsent or self.on_server
+        self.history = before + self.history
+        self._originals = before + self._originals
+        return keys_of(self.history)
+
+    def take_edits(self, state: OverlayState, keys: list[str]) -> None:
+        """Apply the edits of the request before to the history, which has `keys`."""
+        if self.request.on_server and keys != state.keys:  # only a retry needs them; the server has the rest
+            self.overlay = Overlay(keys)
+            return
+        self.overlay = Overlay(state.keys, state.edits).realigned(keys)
+
+        # Claude Code joins an interruption to the last results, which an edit may have dropped.
+        at = len(state.keys) - 1
+        edits = dict(self.overlay.edits)
+        if not self.request.from_known_agent or at >= len(self.history) or None in edits.get(at, [None]):
+            return
+        own = parse_message(self.history[at])
+        is_interruption = own.results and is_person(own)
+        if is_interruption and not any(own.text in parse_message(sent).text for sent in self.edited):
+            blocks = blocks_of(self.history[at]["content"])
+            text = [block for block in blocks if get(block, "type") != "tool_result"]
+            edits[at] = [*edits[at], {"role": "user", "content": text}]
+            self.overlay.edits = list(edits.items())
+
+    def prepare(
+        self, wanted: list[Message], reasoning: ReasoningAuthors, model: str | None, alternates: bool
+    ) -> None:
+        """Set `to_send`, so that `model` sees `wanted`. If it `alternates`, it needs the roles in turn."""
+        known_to_server = shared_length(self.on_server, wanted)
+        edited = self.overlay.apply(self._originals)[known_to_server:]
+        sent = reasoning.for_model(edited, model)
+        self.dropped_reasoning = sent != edited
+        if alternates:
+            sent = alternating(sent)
+        added = len(self._originals + self._prefill) != len(self.request.messages)
+        self.to_send = None
+        if self.overlay.edits or added or self.dropped_reasoning:
+            self.to_send = [*with_cache_mark(sent, self._originals[known_to_server:]), *self._prefill]
+
+    def fields(self) -> Json:
+        """What to replace in the request's body."""
+        request = self.request
+        name = "input" if request.api == "responses" else "messages"
+        fields: Json = {}
+        if self.to_send is not None:
+            fields[name] = self.to_send
+        elif self._had_notices:
+            fields[name] = request.messages
+        if self.previous == request.previous:
+            return fields
+        if request.api == "responses":
+            fields["previous_response_id"] = self.previous
+        elif self.previous:
+            fields["thread"] = {"type": "continue", "previous_message_id": self.previous}
+        else:
+            fields["thread"] = {"type": "create"}
+        return fields
+
+
+def _without_notice(message: Message) -> Message | None:
+    """`message` itself if it has no notice, and None if it has nothing else."""
+    content = get(message, "content")
+    if get(message, "role") != "assistant" or not (content and isinstance(content, str | list)):
+        return message
+    if not _is_notice(content if isinstance(content, str) else get(content[0], "text")):
+        return message
+    rest: str | list[Message]
+    if isinstance(content, str):
+        rest = _NOTICES.sub("", content)
+    else:
+        rest = []
+        for block in content:
+            if not _is_notice(get(block, "text")):
+                rest.append(block)
+            elif text := _NOTICES.sub("", block["text"]):
+                rest.append({**block, "text": text})
+    return {**message, "content": rest} if rest or message.get("tool_calls") else None
+
+
+def _is_notice(text: object) -> bool:
+    return isinstance(text, str) and text.lstrip().startswith(NOTICE_MARK)
 
 
 def link(*parts: str) -> str:
@@ -188,9 +351,8 @@ def keys_of(messages: Sequence[Message], known: Sequence[str] = ()) -> list[str]
             calls_key = _key(CALLS, [(request.id, request.name) for request in message.requests])
             keys.append(calls_key)
         elif "compaction" in message.opaque:  # it is all that the next request will share with this one
-            parts = [
-                part for part in (original, *blocks_of(get(original, "content"))) if _is_compaction(part)
-            ]
+            whole = [original, *blocks_of(get(original, "content"))]
+            parts = [part for part in whole if get(part, "type") == "compaction"]
             keys.append(_key(ANSWER, [get(p, "encrypted_content") or get(p, "content") for p in parts]))
         else:
             keys.append(_key(ANSWER if message.role == "assistant" else PROMPT, message.text.strip()))
@@ -203,10 +365,6 @@ def last_reply(keys: Sequence[str]) -> int | None:
     if last and keys[last][0] == ANSWER and keys[last - 1][0] == CALLS:
         return last - 1
     return last
-
-
-def _is_compaction(part: Any) -> bool:
-    return bool(get(part, "type") == "compaction")
 
 
 def _key(kind: str, *parts: object) -> str:

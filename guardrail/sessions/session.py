@@ -1,31 +1,51 @@
-"""A session is one conversation's runs, one after another. It can be saved and resumed in any process."""
+"""A session is one conversation's runs, one after another, under the options that a user gave an adapter.
+
+It can be saved and resumed in any process.
+"""
 
 import os
 import threading
 import uuid
-from collections.abc import Collection, Iterable
-from contextlib import suppress
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypedDict, TypeVar
 from weakref import WeakValueDictionary
 
-from guardrail.errors import InputError, SnapshotsGone, WorkspaceError, too_new
+from guardrail.attempts import Cache
+from guardrail.errors import (
+    GuardrailError,
+    InputError,
+    SnapshotsGone,
+    WorkspaceError,
+    is_host_control_flow,
+    too_new,
+    unknown,
+)
+from guardrail.guard import Guard
 from guardrail.monitor.shared import SharedSpend
 from guardrail.rules.actions import Ability
 from guardrail.run import NextStep, Run, Stop
-from guardrail.sessions.config import HostConfig, resolve
-from guardrail.sessions.models import ReasoningAuthors
-from guardrail.sessions.overlay import OverlayState, link
+from guardrail.sessions.apis import Restriction, Sender
+from guardrail.sessions.models import ModelQuirks
+from guardrail.sessions.overlay import OverlayState, ReasoningAuthors, link
 from guardrail.state.stored import without_files
 from guardrail.trajectory.notes import NOT_RUN, NOTE_MARK
 from guardrail.trajectory.wire import Json
-from guardrail.util.log import logger
-from guardrail.workspace import Workspace
+from guardrail.util.log import log_fault, logger
+from guardrail.util.process import processes_behind
+from guardrail.workspace import Remote, Workspace
+
+T = TypeVar("T")
+PerRun: TypeAlias = T | Callable[[Any], T | None] | None  # a value, or a function of the host's context
 
 FORMAT = 2
 # For a step after which the host cannot ask the model again, or cannot change what it is sent.
 CHANGES: tuple[Ability, ...] = ("nudge", "rollback", "retry", "fork", "edit_context", "switch_model")
 # The name under which the guard sees a call that hands in a structured output. Its own would be unknown.
 OUTPUT_TOOL = "submit"
+PENDING = "reply/"  # begins the name of a source of spending that its run will count at its next step
 MAX_CREDENTIALS = 4  # after a token is refreshed, requests with the old one may still be on their way
 
 _UNAVAILABLE = (WorkspaceError, InputError, OSError)
@@ -34,11 +54,96 @@ _workspace_owners: list["Session"] = []
 _owners_lock = threading.RLock()
 
 
-class Sender(NamedTuple):
-    """Who sent a request to a server that anyone on the machine can reach."""
+class HostOptions(TypedDict, total=False):
+    """The arguments of `Guard.watch` that every adapter takes."""
 
-    credential: str  # a hash of its key or token
-    user: int | None  # the id of its user, where the system tells
+    workspace: PerRun[str | os.PathLike[str] | Remote]
+    journal: str | os.PathLike[str] | None
+    run_id: PerRun[str]
+    task_id: PerRun[str]
+    tags: Any
+
+
+class OverlayOptions(HostOptions, total=False):
+    """Those of an adapter that applies the guard's edits to each request."""
+
+    conversation: PerRun[str]  # its name
+    store: MutableMapping[str, Any] | None  # where named conversations are saved between requests
+
+
+class RunObserver(Protocol):
+    """What a server is told about its runs."""
+
+    def opened(self, run: Run, is_new: bool) -> None:
+        """The run has started, or was resumed from the store."""
+
+    def changed(self, run: Run) -> None:
+        """It may have taken a step, or ended."""
+
+    def degraded(self) -> None:
+        """A run goes on without its workspace or its journal."""
+
+
+def resolve(option: Any, context: Any) -> Any:
+    """The value of `option`, which may be a function of the host's `context`."""
+    return option(context) if callable(option) else option
+
+
+@dataclass(frozen=True)
+class HostConfig:
+    """Refuses unknown options, and a policy that asks for an action in `cannot`."""
+
+    guard: Guard
+    host: str  # its name in messages
+    options: HostOptions
+    cannot: Sequence[Ability] = ()
+    conversation: PerRun[str] = None
+    within: SharedSpend | None = None  # a limit on the cost of all its runs together
+    # Only a server has these. With an observer, a run whose workspace or journal cannot be had goes on.
+    observer: RunObserver | None = None
+    policy_id: str = ""
+    cache: Cache | None = None
+    quirks: ModelQuirks = field(default_factory=ModelQuirks)
+
+    def __post_init__(self) -> None:
+        if extra := sorted(self.options.keys() - HostOptions.__annotations__.keys()):
+            raise InputError(unknown("option", extra[0], HostOptions.__annotations__))
+        self.guard.require(self.host, self.cannot, self.options.get("workspace"))
+
+    @property
+    def has_limits(self) -> bool:
+        return self.guard.policy.limits.any or bool(self.within and self.within.limits_cost)
+
+    def report(self, restriction: Restriction) -> None:
+        """Warn if the policy needs what `restriction` rules out. The agent is running, so it goes on."""
+        try:
+            self.guard.require(restriction.cause, restriction.cannot, self.options.get("workspace"))
+        except InputError as error:
+            self.warn(f"{error}; that action will be held")
+
+    def cannot_guard(self, what: str) -> None:
+        """Refuse `what`, a way to call a model, if it would break a promise of the policy. Otherwise warn."""
+        policy = self.guard.policy
+        if policy.reviews_calls or policy.verdict_names or self.has_limits:
+            raise InputError(f"{what} cannot be guarded, and would escape the policy's rules or limits")
+        self.warn(f"{what} is not guarded")
+
+    def warn(self, message: str) -> None:
+        """Tell the user of something that is not guarded. With `on_error: raise`, `message` is an error."""
+        if self.guard.policy.on_error == "raise":
+            raise InputError(message)
+        warnings.warn(f"guardrail: {message}", stacklevel=2)
+
+    @contextmanager
+    def catch_faults(self) -> Iterator[None]:
+        """Log an unexpected error and let the agent go on, unless the policy says `on_error: raise`."""
+        try:
+            yield
+        except Exception as error:
+            on_purpose = isinstance(error, GuardrailError) or is_host_control_flow(error)
+            if on_purpose or self.guard.policy.on_error == "raise":
+                raise
+            log_fault(self.host, error)
 
 
 class StoppedRun(NamedTuple):
@@ -85,7 +190,7 @@ class Session:
         self.lock = threading.Lock()  # held while the guard works on it
         self.local: Any = None  # the adapter's own, until the run is over
         self.notices: list[str] = []  # for the person, which no reply has carried yet
-        self.processes: tuple[str, ...] = ()  # the one that sent its latest request, then its ancestors
+        self._processes: tuple[str, ...] = ()  # the one that sent its latest request, then its ancestors
         self.links: set[str] = set()  # by which its table finds it
         self.size = 0  # the bytes of its latest request, if a server knows them
         self.version: bytes | None = None  # of its copy in a store or a checkpoint, if there is one
@@ -129,6 +234,14 @@ class Session:
     def update_links(self) -> None:
         names = {link(self.name, credential) for credential in self.credentials if self.name}
         self.links = self.overlay.links() | names
+
+    def note_process(self, socket: int) -> None:
+        """If each request has a new process, as with curl, the agent is the one that started them both."""
+        assert self.run
+        senders = processes_behind(socket)
+        known = self._processes or senders
+        self.run.requested_by(next((each for each in senders if each in known), None))
+        self._processes = senders
 
     def add_sender(self, sender: Sender | None) -> None:
         if sender and sender.credential not in self.credentials:
@@ -202,6 +315,13 @@ class Session:
         step = self.run.advance(messages, final=final, usage=usage, cannot=cannot)
         self.drop_block |= step.drop_block
         return step
+
+    def take_usage(self) -> Any:
+        """The usage of the latest reply, for the run to count from now on."""
+        usage = self.overlay.usage
+        self.overlay.usage = None
+        self.shared.leave(PENDING + self.key)
+        return usage
 
     def before_calls(self) -> None:
         """As `Run.before_calls`, if the run has the workspace. In a private copy no person makes edits."""

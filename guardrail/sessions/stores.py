@@ -1,16 +1,21 @@
-"""Where sessions outlive a process: a SQLite file, Redis for several replicas, or a user's own mapping."""
+"""Keeps sessions beyond a process: in a SQLite file, in Redis for replicas, or in a user's mapping."""
 
 import json
 import os
+import secrets
 import sqlite3
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping, MutableMapping
-from contextlib import closing
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from guardrail.errors import InputError, too_new
+from guardrail.monitor.shared import Spent
+from guardrail.sessions.apis import dumps, loads
+from guardrail.sessions.session import PENDING, HostConfig, Session
+from guardrail.util.log import log_fault
 from guardrail.workspace.home import home
 
 FILE_FORMAT = 1  # of the tables; each session in them has a format of its own
@@ -19,6 +24,7 @@ REDIS_PREFIX = "guardrail:v2"
 KEEP_SECONDS = 7 * 24 * 3600  # after a session's last request
 MAX_STORED = 20_000  # sessions in a file; Redis has its own `maxmemory`
 REDIS_SECONDS = 2  # for a reply
+STORE_PAUSE_SECONDS = 5  # for which a store that failed is left alone
 _SAVES_BETWEEN_PRUNES = 1000
 _REDIS_SCHEMES = ("redis://", "rediss://")
 
@@ -28,6 +34,7 @@ VERSION = "version"  # it changes with every save
 RUN_ID = "run_id"
 
 Parts = Mapping[str, bytes]
+T = TypeVar("T")
 
 
 class Store(Protocol):
@@ -55,6 +62,148 @@ class Store(Protocol):
     def delete(self, key: str) -> None: ...
 
     def close(self) -> None: ...
+
+
+class SavedSessions:
+    """Writes sessions to `store`, if there is one, and reads them back. A fault of the store is only logged.
+
+    While Redis fails, a file in the state folder stands in for it, which replicas on one machine share.
+    """
+
+    def __init__(self, store: Store | None):
+        self.store = store
+        self._spare: Store | None = None
+        self._failed_at = -float("inf")
+
+    @property
+    def works(self) -> bool:
+        return time.monotonic() - self._failed_at > STORE_PAUSE_SECONDS
+
+    @property
+    def is_searchable(self) -> bool:
+        return self.store is not None and self.store.is_searchable
+
+    def find(self, links: Collection[str]) -> list[str]:
+        return [key for keys in self._ask(lambda store: store.find(links)) for key in keys]
+
+    def is_outdated(self, session: Session) -> bool:
+        """Whether another process has gone on with `session`."""
+        return any(self._ask(lambda store: _is_later(store.version(session.key), session.version)))
+
+    def load(self, key: str, config_for: Callable[[str], HostConfig]) -> Session | None:
+        """The session `key`. `config_for` is given the id of the policy that it was saved under."""
+        found = filter(None, self._ask(lambda store: store.load(key)))
+        parts = max(found, key=lambda parts: _count(parts.get(VERSION)), default=None)
+        if parts is None:
+            return None
+        try:
+            saved = loads(parts[SESSION])
+            run = saved.get("run")
+            if run and isinstance(run["checkpoints"], int):
+                run["checkpoints"] = [loads(parts[str(at)]) for at in range(run["checkpoints"])]
+            session = Session(config_for(saved.get("policy")), {**saved, "key": key})
+        except InputError:
+            raise
+        except (ValueError, LookupError, TypeError) as error:  # it is damaged, so a new run replaces it
+            log_fault("store", error)
+            self.delete(key)
+            return None
+        session.version = parts.get(VERSION)
+        session.size = sum(map(len, parts.values()))
+        session.update_links()
+        return session
+
+    def write(self, session: Session) -> bool:
+        """Returns False if another process has saved a later state meanwhile."""
+        results = self._ask(lambda store: (store, _write(store, session)))
+        store, is_latest = next(results, (None, True))
+        if self._spare and store is self.store:
+            with suppress(sqlite3.Error):
+                self._spare.delete(session.key)
+        return is_latest
+
+    def delete(self, key: str) -> None:
+        list(self._ask(lambda store: store.delete(key)))
+
+    def read_spend(self, session: Session) -> None:
+        """Count what other processes have spent on the same request as `session`."""
+        if self.is_searchable and session.config.guard.policy.limits.any:
+            for parts in self._ask(lambda store: store.load(f"spend/{session.shared.key}")):
+                session.shared.report({name: Spent(*json.loads(spent)) for name, spent in parts.items()})
+
+    def write_spend(self, session: Session) -> None:
+        """Each source of spending is a part of its own, so processes that share a request never conflict."""
+        if not (session.name and self.is_searchable and session.config.guard.policy.limits.any):
+            return
+        shared = session.shared
+        lasting = {
+            name: amount for name, amount in shared.unreported().items() if not name.startswith(PENDING)
+        }
+        parts = {name: json.dumps(amount).encode() for name, amount in lasting.items()}
+        if parts and any(list(self._ask(lambda store: store.save(f"spend/{shared.key}", parts, (), None)))):
+            shared.report(lasting)
+
+    def close(self) -> None:
+        for store in filter(None, (self.store, self._spare)):
+            store.close()
+
+    def _ask(self, work: Callable[[Store], T]) -> Iterator[T]:
+        """The result of `work` for the store, if that works, and then for any spare."""
+        if self.store and self.works:
+            try:
+                yield work(self.store)
+            except InputError:
+                raise
+            except Exception as error:
+                self._failed_at = time.monotonic()
+                log_fault("store", error)
+                if isinstance(self.store, RedisStore) and not self._spare:
+                    with suppress(InputError):  # memory alone then holds the sessions
+                        self._spare = open_store(home() / "server", f"{self.store.name}-spare")
+        if self._spare:
+            with suppress(sqlite3.Error):
+                yield work(self._spare)
+
+
+def _write(store: Store, session: Session) -> bool:
+    """Save what has changed. Returns False if another process has saved a later state meanwhile."""
+    saved = session.save()
+    run = saved["run"]
+    checkpoints = run["checkpoints"] if run else []
+    version = f"{_count(session.version) + 1}.{secrets.token_hex(4)}".encode()
+    parts = {
+        VERSION: version,
+        SESSION: dumps({**saved, "run": run and {**run, "checkpoints": len(checkpoints)}}),
+        RUN_ID: dumps(session.run_id),
+    }
+    known = session.stored_checkpoints
+    changed = {
+        str(at): dumps(checkpoint)
+        for at, checkpoint in enumerate(checkpoints)
+        if at >= len(known) or checkpoint is not known[at]
+    }
+    drops_steps = not known or len(checkpoints) < len(known)
+    if drops_steps or not store.save(session.key, parts | changed, session.links, session.version):
+        # It is also written whole where the store has lost it, or has gone back to an earlier state.
+        found = store.version(session.key)
+        if _is_later(found, session.version):
+            return False
+        parts |= {str(at): dumps(checkpoint) for at, checkpoint in enumerate(checkpoints)}
+        if not store.save(session.key, parts, session.links, found, replace=True):
+            return False
+    session.version = version
+    session.stored_checkpoints = checkpoints
+    return True
+
+
+def _count(version: bytes | None) -> int:
+    """How many times a session has been saved. The versions of format 1 do not say."""
+    number, dot, _ = (version or b"").partition(b".")
+    return int(number) if dot else 0
+
+
+def _is_later(stored: bytes | None, own: bytes | None) -> bool:
+    return stored not in (None, own) and _count(stored) >= _count(own)
 
 
 class Stored(NamedTuple):
@@ -210,6 +359,7 @@ class RedisStore:
     def __init__(self, url: str, name: str):
         import redis  # slow to import, and most servers run alone
 
+        self.name = name
         self._prefix = f"{REDIS_PREFIX}:{name}:"
         self._old_prefix = f"guardrail:{name}:"  # format 1 had no version in its keys
         self._conflict = redis.WatchError

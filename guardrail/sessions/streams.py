@@ -86,11 +86,8 @@ class StreamGate(Generic[Item]):
             with exchange.config.catch_faults():
                 exchange.withhold_denied_calls(parse_reply(exchange.request.api, self._assembler.response()))
             return None if exchange.replacement else self._held
-        exchange.needs_request = False
         try:
-            with exchange.config.catch_faults():
-                reply = parse_reply(exchange.request.api, self._assembler.response())
-                exchange.receive(reply, delivered=not self.is_holding)
+            exchange.receive(self._assembler.response(), delivered=not self.is_holding)
         except Stopped:
             if self.is_holding:  # otherwise the caller has the reply, and its next request is stopped
                 raise

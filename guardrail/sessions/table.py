@@ -1,27 +1,34 @@
-"""The sessions of one adapter object or server: the recent ones in memory, and all of them in its store."""
+"""The sessions of one adapter object or server. A request's is found by its name, or else by its messages."""
 
-import json
-import secrets
 import threading
-import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
+from enum import IntEnum
 from typing import Any
 
 from guardrail.errors import InputError
 from guardrail.guard import Guard
-from guardrail.monitor.shared import SharedSpend, Spent
 from guardrail.rules.actions import Ability
-from guardrail.sessions.apis import dumps, loads
-from guardrail.sessions.config import HostConfig, OverlayOptions
-from guardrail.sessions.session import Session
-from guardrail.sessions.stores import RUN_ID, SESSION, VERSION, MappingStore, Store
-from guardrail.util.log import log_fault
+from guardrail.sessions.apis import HostRequest, Sender
+from guardrail.sessions.overlay import ANSWER, CALLS, PROMPT, keys_of, last_reply, link, opening_link
+from guardrail.sessions.session import HostConfig, OverlayOptions, Session
+from guardrail.sessions.stores import MappingStore, SavedSessions, Store
+from guardrail.util.text import shared_length
 
 MAX_SESSIONS = 512  # in memory
 MAX_BYTES = 256 * 2**20  # of their transcripts
-STORE_PAUSE_SECONDS = 5  # for which a store that failed is left alone
-PENDING = "reply/"  # begins the name of a source of spending that its run will count at its next step
+_HEAD = 12  # messages, by which to guess which earlier request a new one extends
+_LONGEST_REPLY = 40  # in messages
+
+
+class Similarity(IntEnum):
+    """How surely a request continues a session."""
+
+    NONE = 0
+    RELATED = 1  # the caller went back, took another reply, reworded the reply, or added replies of its own
+    SAME_REQUEST = 2
+    TRIMMED = 3
+    RETRY = 4
+    NEXT_REQUEST = 5
 
 
 class SessionTable:
@@ -36,9 +43,8 @@ class SessionTable:
     def __init__(self, config: HostConfig, store: Store | None = None, shares_workspace: bool = False):
         self.config = config
         self._configs = {config.policy_id: config}
-        self._store = store
+        self.saved = SavedSessions(store)
         self._shares_workspace = shares_workspace
-        self._store_failed_at = -float("inf")
         self._sessions: dict[str, Session] = {}  # the least recently used first
         self._lock = threading.RLock()
 
@@ -62,10 +68,6 @@ class SessionTable:
         self.config = config
         self._configs[config.policy_id] = config
 
-    @property
-    def store_works(self) -> bool:
-        return time.monotonic() - self._store_failed_at > STORE_PAUSE_SECONDS
-
     # Finding a session
 
     def get(self, key: str) -> Session | None:
@@ -74,9 +76,9 @@ class SessionTable:
             known = self._sessions.pop(key, None)
             if known:  # put last, so that it stays in memory for now
                 self._sessions[key] = known
-        if known and (known.lock.locked() or not self.is_outdated(known)):
+        if known and (known.lock.locked() or not self.saved.is_outdated(known)):
             return known
-        loaded = self._load(key)
+        loaded = self.saved.load(key, lambda policy: self._configs.get(policy, self.config))
         with self._lock:
             if loaded is None or self._sessions.get(key) is not known:
                 return self._sessions.get(key)
@@ -85,25 +87,107 @@ class SessionTable:
             known.set_aside()
         return loaded
 
-    def linked(self, links: Collection[str]) -> list[Session]:
-        """The sessions that have one of `links`."""
-        keys = [key for key, session in self.in_memory().items() if not session.links.isdisjoint(links)]
-        with self._using_store() as store:
-            keys += store.find(links) if store else []
-        found = map(self.get, dict.fromkeys(keys))
-        return [session for session in found if session]
-
     def in_memory(self) -> dict[str, Session]:
         with self._lock:
             return dict(self._sessions)
 
-    def is_outdated(self, session: Session) -> bool:
-        """Whether another process has gone on with `session`."""
-        with self._using_store() as store:
-            return store is not None and _is_later(store.version(session.key), session.version)
-        return False
+    def keys_for(self, messages: list[Any]) -> list[str]:
+        """The keys of a request's `messages`. Those that an earlier request began with are not read again.
+
+        They are also replaced, in place, by that request's objects, which saves memory and comparisons.
+        """
+        head = keys_of(messages[:_HEAD])
+        for session in reversed(self.in_memory().values()):
+            earlier, keys = session.local or ([], [])
+            if keys[:_HEAD] == head:
+                shared = shared_length(earlier, messages)
+                messages[:shared] = earlier[:shared]
+                return keys_of(messages, max(keys[:shared], head, key=len))
+        return keys_of(messages, head)
+
+    def find(self, request: HostRequest, keys: list[str]) -> Session | None:
+        """The session of `request`, whose messages have `keys`. One with a name is made if need be.
+
+        Anyone may know a name. So a sender that the session has not seen must also know its messages.
+        """
+        name = request.name
+        found = None if name is None else self._called(name, request.sender)
+        found = found or _most_similar(self._candidates(request, keys), request, keys)
+        if found or name is None:
+            return found
+        return self.new_session(name, request.sender)
+
+    def shared_by(self, name: str, sender: Sender | None) -> Session:
+        """The session `name`. Its subagents and side requests share its limit, even if they come first."""
+        if found := self._called(name, sender):
+            return found
+        session = self.acquire(lambda: self.new_session(name, sender))
+        session.add_sender(sender)
+        self.release(session)
+        return session
+
+    def new_session(self, name: str, sender: Sender | None) -> Session:
+        session = Session(self.config)
+        session.key = _key_for(name, sender)
+        session.name = name
+        return session
+
+    def origin_of(self, request: HostRequest, keys: list[str]) -> Session | None:
+        """The session that a new one with `keys` was copied from. It has the same calls, and edits."""
+        own = [each for each in self._linked(_links_to(keys, None)) if _is_same_user(each, request.sender)]
+        edited = [each for each in own if each.overlay.edits and _shares_calls(each, keys)]
+        return max(edited, key=lambda session: shared_length(keys, session.overlay.keys), default=None)
+
+    def is_paused_reply(self, key: str) -> bool:
+        """Whether the message with `key` is a reply that a provider paused, and not a caller's prefill."""
+        return any(
+            each.overlay.paused and each.overlay.reply_key == key for each in self._linked([link(key)])
+        )
+
+    def _called(self, name: str, sender: Sender | None) -> Session | None:
+        """The session `name`, if `sender` has already made a request in it."""
+        found = self.get(_key_for(name, sender))
+        if found or sender is None:
+            return found
+        linked = self._linked([link(name, sender.credential)])
+        return next((each for each in linked if each.name == name and _is_same_user(each, sender)), None)
+
+    def _candidates(self, request: HostRequest, keys: list[str]) -> list[Session]:
+        linked = self._linked(_links_to(keys, request.server_id))
+        return [each for each in linked if each.name == request.name and _admits(each, request, keys)]
+
+    def _linked(self, links: Collection[str]) -> list[Session]:
+        keys = [key for key, session in self.in_memory().items() if not session.links.isdisjoint(links)]
+        return list(filter(None, map(self.get, dict.fromkeys(keys + self.saved.find(links)))))
 
     # Working on a session
+
+    def acquire_for(self, request: HostRequest, keys: list[str]) -> Session:
+        """Find or make the session of `request`, whose messages have `keys`, and lock it until `release`."""
+        known = None
+        if request.name is not None:
+            known = self.find(request, keys)
+        elif request.session_key:
+            known = self.get(request.session_key)
+        if known:
+            return self.acquire(lambda: known)
+        found = self._candidates(request, keys)
+
+        def choose() -> Session:
+            best = _most_similar([each for each in found if _is_free(each, keys)], request, keys)
+            if best is None:
+                return Session(self.config)
+            state = best.overlay
+            has_steps = not best.finished and (best.run is None or best.run.steps)
+            if has_steps or state.failed or keys != state.keys or keys[-1][0] != PROMPT or request.server_id:
+                return best
+            # The same prompt again starts another conversation, which shares the edits of any earlier turns.
+            twin = Session(self.config)
+            if last_reply(keys) is not None:
+                twin.inherit_edits(best)
+            return twin
+
+        return self.acquire(choose)
 
     def acquire(self, choose: Callable[[], Session]) -> Session:
         """Lock the session that `choose` finds or makes, until `release`. No two threads choose at once."""
@@ -141,14 +225,13 @@ class SessionTable:
         session.update_links()
 
         keeps = session.is_worth_keeping
-        with self._using_store() as store:
-            if store and (session.name or store.is_searchable):
-                self._write_spend(store, session)
-                if not keeps:
-                    store.delete(session.key)
-                elif session.has_begun and not self._write(store, session):
-                    keeps = False  # the other process's state is loaded at the next request
-                    session.set_aside()
+        if session.name or self.saved.is_searchable:
+            self.saved.write_spend(session)
+            if not keeps:
+                self.saved.delete(session.key)
+            elif session.has_begun and not self.saved.write(session):
+                keeps = False  # the other process's state is loaded at the next request
+                session.set_aside()
         with self._lock:
             if keeps:
                 self._sessions.setdefault(key, session)
@@ -156,19 +239,17 @@ class SessionTable:
                 del self._sessions[key]
             surplus = self._take_surplus()
         for oldest in surplus:
-            self._evict(oldest)
-
-    def read_spend(self, shared: SharedSpend) -> None:
-        """Count in `shared` what other processes have spent on the same request."""
-        with self._using_store() as store:
-            if store and store.is_searchable and self.config.guard.policy.limits.any:
-                parts = store.load(f"spend/{shared.key}")
-                shared.report({name: Spent(*json.loads(spent)) for name, spent in parts.items()})
+            if self.saved.is_searchable and not oldest.version:
+                self.saved.write(oldest)
+            if oldest.version:
+                oldest.set_aside()
+            else:
+                oldest.close()
 
     def close(self, ends_runs: bool = False) -> None:
         """End the runs that no store holds, or with `ends_runs` all of them, without waiting for a check."""
         for session in self.in_memory().values():
-            ends = ends_runs or self._store is None
+            ends = ends_runs or self.saved.store is None
             if ends and session.run and session.lock.locked():
                 session.run.interrupt()
             session.lock.acquire()
@@ -181,8 +262,7 @@ class SessionTable:
             self.release(session)
         with self._lock:
             self._sessions.clear()
-        if self._store:
-            self._store.close()
+        self.saved.close()
 
     def _take_surplus(self) -> list[Session]:
         """Remove the least recently used sessions, as far as memory is past its limits."""
@@ -196,100 +276,85 @@ class SessionTable:
                 size -= session.size
         return surplus
 
-    def _evict(self, session: Session) -> None:
-        with self._using_store() as store:
-            if store and store.is_searchable and not session.version:
-                self._write(store, session)
-        if session.version:
-            session.set_aside()
-        else:
-            session.close()
 
-    # The store
+def _key_for(name: str, sender: Sender | None) -> str:
+    return f"{name}#{sender.credential}#{sender.user}" if sender else name
 
-    @contextmanager
-    def _using_store(self) -> Iterator[Store | None]:
-        """The store, if there is one and it works. Meanwhile, memory alone holds the sessions."""
-        try:
-            yield self._store if self.store_works else None
-        except InputError:
-            raise
-        except Exception as error:
-            self._store_failed_at = time.monotonic()
-            log_fault("store", error)
 
-    def _load(self, key: str) -> Session | None:
-        parts = None
-        with self._using_store() as store:
-            parts = store.load(key) if store else None
-        if not parts:
-            return None
-        try:
-            saved = loads(parts[SESSION])
-            run = saved.get("run")
-            if run and isinstance(run["checkpoints"], int):
-                run["checkpoints"] = [loads(parts[str(at)]) for at in range(run["checkpoints"])]
-            session = Session(self._configs.get(saved.get("policy"), self.config), {**saved, "key": key})
-        except InputError:
-            raise
-        except (ValueError, LookupError, TypeError) as error:  # it is damaged, so a new run replaces it
-            log_fault("store", error)
-            with self._using_store() as store:
-                if store:
-                    store.delete(key)
-            return None
-        session.version = parts.get(VERSION)
-        session.size = sum(map(len, parts.values()))
-        session.update_links()
-        return session
+def _most_similar(sessions: list[Session], request: HostRequest, keys: list[str]) -> Session | None:
+    if request.server_id:
+        return next((each for each in sessions if request.server_id in each.overlay.server_ids), None)
+    best = max(sessions, key=lambda session: _similarity(session, keys), default=None)
+    return best if best and _similarity(best, keys) else None
 
-    def _write(self, store: Store, session: Session) -> bool:
-        """Save what has changed. Returns False if another process has saved a later state meanwhile."""
-        saved = session.save()
-        run = saved["run"]
-        checkpoints = run["checkpoints"] if run else []
-        version = f"{_count(session.version) + 1}.{secrets.token_hex(4)}".encode()
-        parts = {
-            VERSION: version,
-            SESSION: dumps({**saved, "run": run and {**run, "checkpoints": len(checkpoints)}}),
-            RUN_ID: dumps(session.run_id),
-        }
-        known = session.stored_checkpoints
-        changed = {
-            str(at): dumps(checkpoint)
-            for at, checkpoint in enumerate(checkpoints)
-            if at >= len(known) or checkpoint is not known[at]
-        }
-        drops_steps = not known or len(checkpoints) < len(known)
-        if drops_steps or not store.save(session.key, parts | changed, session.links, session.version):
-            # It is also written whole where the store has lost it, or has gone back to an earlier state.
-            found = store.version(session.key)
-            if _is_later(found, session.version):
-                return False
-            parts |= {str(at): dumps(checkpoint) for at, checkpoint in enumerate(checkpoints)}
-            if not store.save(session.key, parts, session.links, found, replace=True):
-                return False
-        session.version = version
-        session.stored_checkpoints = checkpoints
+
+def _is_free(session: Session, keys: list[str]) -> bool:
+    """A session at work is another request's, unless this one answers its latest calls, which are unique."""
+    reply = session.overlay.reply_key or ANSWER
+    return not session.lock.locked() or (reply[0] == CALLS and reply in keys[len(session.overlay.keys) :])
+
+
+def _admits(session: Session, request: HostRequest, keys: list[str]) -> bool:
+    """A new credential is a refreshed token if the request holds what the model has said in the session."""
+    sender = request.sender
+    if not _is_same_user(session, sender):
+        return False
+    if sender is None or sender.credential in session.credentials:
         return True
-
-    def _write_spend(self, store: Store, session: Session) -> None:
-        """Each source of spending is a part of its own, so processes that share a request never conflict."""
-        if not (session.name and store.is_searchable and session.config.guard.policy.limits.any):
-            return
-        spent = session.shared.unreported()
-        lasting = {name: amount for name, amount in spent.items() if not name.startswith(PENDING)}
-        if lasting:
-            parts = {name: json.dumps(amount).encode() for name, amount in lasting.items()}
-            store.save(f"spend/{session.shared.key}", parts, (), None)
-            session.shared.report(lasting)
+    if request.server_id:
+        return request.server_id in session.overlay.server_ids
+    return _shares_calls(session, keys) or _similarity(session, keys) >= Similarity.TRIMMED
 
 
-def _count(version: bytes | None) -> int:
-    """How many times a session has been saved. The versions of format 1 do not say."""
-    number, dot, _ = (version or b"").partition(b".")
-    return int(number) if dot else 0
+def _is_same_user(session: Session, sender: Sender | None) -> bool:
+    return sender is None or None in (sender.user, session.user) or sender.user == session.user
 
 
-def _is_later(stored: bytes | None, own: bytes | None) -> bool:
-    return stored not in (None, own) and _count(stored) >= _count(own)
+def _shares_calls(session: Session, keys: list[str]) -> bool:
+    return any(key[0] == CALLS for key in keys[: shared_length(keys, session.overlay.keys)])
+
+
+def _similarity(session: Session, keys: list[str]) -> Similarity:
+    state = session.overlay
+    before = state.keys
+    reply = state.reply_key
+    reply_at = last_reply(keys)
+    if keys == before:
+        return Similarity.RETRY if state.failed else Similarity.SAME_REQUEST
+    if not before or reply_at is None:
+        return Similarity.NONE
+    if keys[reply_at] == state.summary_key:
+        return Similarity.TRIMMED
+
+    extends = reply_at >= len(before) and keys[: len(before)] == before
+    if keys[reply_at] == reply:
+        if extends:
+            return Similarity.NEXT_REQUEST
+        # Calls and compactions are unique. A plain answer also needs the message that came before it.
+        unique = reply[0] == CALLS or state.paused or before[-1] in keys[max(reply_at - 3, 0) : reply_at]
+        return Similarity.TRIMMED if unique else Similarity.NONE
+
+    if _shares_calls(session, keys) or (extends and reply and reply[0] == CALLS and reply in keys):
+        return Similarity.RELATED
+    adds_one_reply = extends and last_reply(keys[len(before) : reply_at]) is None
+    may_be_reworded = not session.finished and (not reply or CALLS not in (reply[0], keys[reply_at][0]))
+    return Similarity.RELATED if adds_one_reply and may_be_reworded else Similarity.NONE
+
+
+def _links_to(keys: Sequence[str], server_id: str | None) -> set[str]:
+    """The links that the session of a request may have. They only narrow the search."""
+    if server_id:
+        return {link(server_id)}
+    links = {link(*keys)}
+    reply_at = last_reply(keys)
+    if reply_at is None:
+        return links
+    links |= {link(keys[reply_at]), *opening_link(keys)}
+    links |= {link(before, keys[reply_at]) for before in keys[max(reply_at - 3, 0) : reply_at]}
+    # The request before this reply. A reply may hold the results of calls that the provider ran.
+    links |= {link(key) for key in keys[max(reply_at - 3, 0) : reply_at] if key[0] == CALLS}
+    for length in range(reply_at, max(reply_at - _LONGEST_REPLY, 0), -1):
+        links.add(link(*keys[:length]))
+        if keys[length - 1][0] not in (ANSWER, CALLS):
+            break
+    return links

@@ -8,8 +8,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 from guardrail.errors import GuardrailError
 from guardrail.run import Answer, Continue, NextStep, Run, Stop
-from guardrail.sessions.config import HostConfig
-from guardrail.sessions.session import CHANGES, Session, closing_text, deny_all
+from guardrail.sessions.session import CHANGES, HostConfig, Session, closing_text, deny_all
 from guardrail.sessions.table import SessionTable
 from guardrail.trajectory.content import get
 from guardrail.trajectory.split import ends_turn, spans

@@ -7,9 +7,9 @@ from guardrail.agent.parameters import with_changes, without_thinking_edits
 from guardrail.errors import InputError, Stopped
 from guardrail.guard import Guard
 from guardrail.run import Answer, Continue, NextStep, Run, Stop
-from guardrail.sessions.config import HostConfig, HostOptions, Restriction
+from guardrail.sessions.apis import Restriction
 from guardrail.sessions.models import is_refusal, split_name
-from guardrail.sessions.session import Session, closing_text, deny_all
+from guardrail.sessions.session import HostConfig, HostOptions, Session, closing_text, deny_all
 from guardrail.sessions.table import SessionTable
 from guardrail.trajectory.reasoning import thinking_for, with_drop_block
 from guardrail.trajectory.wire import Json

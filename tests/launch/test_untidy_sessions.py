@@ -9,7 +9,7 @@ import pytest
 
 from guardrail import Guard
 from guardrail.server import Server, ServerSettings
-from guardrail.server.agents import recognise
+from guardrail.server.request import recognise
 from guardrail.sessions.apis import parse_reply, tool_results
 from guardrail.sessions.streams import StreamAssembler
 from guardrail.testing import Provider, Reply, call

@@ -16,8 +16,7 @@ from made_runs import made, saved
 from scripts import bash, guard_with, notes, play, rule
 
 from guardrail.experiments.journals import compare_journals
-from guardrail.server.access import Access
-from guardrail.server.listener import page_server
+from guardrail.server.access import Access, page_server
 from guardrail.trajectory.journal import append_to_journal
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.verdict import Result, Verdict

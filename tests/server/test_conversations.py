@@ -168,7 +168,7 @@ def test_a_store_that_loses_its_data_or_dies_costs_a_replica_nothing(redis_serve
 @pytest.mark.parametrize("failure", ["hangs", "goes back", "is down from the start"])
 def test_a_conversation_stays_one_run_while_redis_fails_and_after(failure, named, redis_server, monkeypatch):
     monkeypatch.setattr("guardrail.sessions.stores.REDIS_SECONDS", 0.1)
-    monkeypatch.setattr(table, "STORE_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(stores, "STORE_PAUSE_SECONDS", 0)
     agent = Agent("chat", default_headers={"x-guardrail-run": "r"} if named else {})
     policy = {**NUDGE_AND_LIMIT, "limits": {"steps": 5}}
     with (
@@ -190,6 +190,22 @@ def test_a_conversation_stays_one_run_while_redis_fails_and_after(failure, named
             stored.restore(key, 0, value, replace=True)
         assert agent.finish(server) == "[guardrail] step limit"
     assert ([run.steps for run in server.runs], last_seen(provider).count("Mind.")) == ([5], 1)
+
+
+def test_replicas_on_one_machine_share_a_conversation_while_redis_is_down(redis_server):
+    agent = Agent("chat")
+    policy = {**NUDGE_AND_LIMIT, "limits": {"steps": 5}}
+    with (
+        Provider(endless) as provider,
+        serving(policy, provider, store=redis_server.url) as first,
+        serving(policy, provider, store=redis_server.url) as second,
+    ):
+        redis_server.process.kill()
+        for server in (first, first, second, first):
+            agent.step(server)
+        assert agent.finish(second) == "[guardrail] step limit"
+    assert len({run.run_id for run in first.runs + second.runs}) == 1
+    assert (len(provider.requests), last_seen(provider).count("Mind.")) == (5, 1)
 
 
 def test_a_conversation_under_the_redis_keys_of_format_1_goes_on_and_prune_clears_it(redis_server, tmp_path):
@@ -274,7 +290,7 @@ def test_a_second_agent_or_a_lost_workspace_leaves_a_run_without_files_but_withi
 def test_a_server_that_closes_its_runs_does_not_wait_for_a_check(
     tmp_path, tmp_path_factory, monkeypatch, caplog
 ):
-    monkeypatch.setattr("guardrail.server.listener.SHUTDOWN_SECONDS", 0.1)
+    monkeypatch.setattr("guardrail.server.access.SHUTDOWN_SECONDS", 0.1)
     policy = {
         "check": f"touch {tmp_path}/begun; sleep 30; touch {tmp_path}/ended",
         "check_sandbox": False,

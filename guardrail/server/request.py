@@ -1,0 +1,319 @@
+"""Reads a client's request: its body, who sent it, and what for. It knows Claude Code, Codex and others."""
+
+import gzip
+import hashlib
+import io
+import json
+import os
+import re
+import zlib
+from collections.abc import Mapping, Sequence, ValuesView
+from dataclasses import dataclass, field
+from urllib.parse import unquote
+
+import pydantic_core
+import zstandard
+from starlette.datastructures import Headers
+from starlette.requests import Request
+
+from guardrail.server.access import peer_of
+from guardrail.server.errors import Refused
+from guardrail.server.reply import parse_object
+from guardrail.server.settings import ServerSettings
+from guardrail.sessions.apis import (
+    HostRequest,
+    Route,
+    Sender,
+    Side,
+    parse_request,
+)
+from guardrail.sessions.exchange import Exchange
+from guardrail.sessions.overlay import keys_of, read_message
+from guardrail.trajectory.dialects import Message
+from guardrail.trajectory.readers import tau
+from guardrail.trajectory.split import is_person
+from guardrail.trajectory.wire import Json
+
+MAX_NAME = 200  # characters in the name of a run or a task
+MAX_TAGS = 2000  # characters in all the tags
+MAX_DEPTH = 200  # of a body's JSON, as in pydantic's parser
+TOO_DEEP = f"the request's JSON is nested more than {MAX_DEPTH} deep, so it cannot be guarded"
+_CREDENTIALS = ("authorization", "x-api-key", "api-key")
+MAX_SIMULATIONS = 10_000  # of tau-bench, whose next turn is awaited; nothing says when one has ended
+
+# Without a header that tells, a side request is known by how its instructions or its last message begin.
+_SIDE_INSTRUCTIONS = re.compile(
+    r"^(?:(?P<summary>You are a context summarization agent"
+    r"|You are a helpful AI assistant tasked with summarizing)"
+    r"|You are (?:naming a coding session|a title generator)|Generate a concise, sentence-case title"
+    r"|You are an assistant for performing a web search|You are a security monitor)",
+    re.MULTILINE,
+)
+_SIDE_PROMPT = re.compile(
+    r"^(?:(?P<summary>CRITICAL: Respond with TEXT ONLY)|\[SUGGESTION MODE:"
+    r"|<system-reminder>This is a side question|Web page content:$)",
+    re.MULTILINE,
+)
+_CLAUDE_CODE_SIDES: dict[str, Side] = {"auxiliary": "other", "compaction": "compaction"}
+_CODEX_OWN_THREADS = ("memory_consolidation", "guardian_review", "thread_title", "system")
+_TASK_STARTED = re.compile(
+    r"(?:Command running in background with ID: |Command did not complete .{0,60} background \(ID: "
+    r"|Monitor started \(task |Async agent launched .*?agentId: )(\w+)",
+    re.DOTALL,
+)
+_TASK_ENDED = re.compile(
+    r"<task[-_]id>(\w+)</task[-_]id>(?:(?!<task[-_]id>).)*?<status>(?!running)", re.DOTALL
+)
+
+
+@dataclass
+class RunOptions:
+    """What a request says about its run. It is the context on which the config's options are resolved."""
+
+    run_id: str | None = None
+    task_id: str | None = None
+    tags: dict[str, str | bool] = field(default_factory=dict)
+
+
+@dataclass
+class RequestReader:
+    settings: ServerSettings
+    is_private: bool  # only one agent knows the address, so every request is that agent's
+    has_token: bool  # every client has shown the server's token
+    # Under `one_agent`, once a known agent has called: other clients are programs that it started.
+    ignores_others: bool = False
+    # The run ids of tau-bench's simulations, by a hash of the messages so far. Trials may be alike at first.
+    _simulations: dict[int, list[str]] = field(default_factory=dict)
+
+    def read(self, route: Route, request: Request, body: Json) -> HostRequest | None:
+        """None if it has no transcript, or is from a program that merely shares an agent's base URL."""
+        if not _has_transcript(route, body):
+            return None
+        guarded = self._read_request(route, request, body)
+        if guarded.from_known_agent:
+            self.ignores_others = self.settings.one_agent
+        elif self.ignores_others:
+            return None
+        return None if tau.USER_PROMPT.match(_system_prompt(guarded)) else guarded
+
+    def await_next_turn(self, exchange: Exchange) -> None:
+        """tau-bench does not name a simulation. Its turns get one run id, so `holdout` treats them alike."""
+        run = exchange.run
+        if not (run and run.done and exchange.session and _is_simulation(exchange.request)):
+            return
+        state = exchange.session.overlay
+        self._simulations.setdefault(hash((*state.keys, state.reply_key)), []).append(run.run_id)
+        if len(self._simulations) > MAX_SIMULATIONS:
+            del self._simulations[next(iter(self._simulations))]
+
+    def _read_request(self, route: Route, request: Request, body: Json) -> HostRequest:
+        headers = request.headers
+        options = RunOptions(
+            _header(headers, "x-guardrail-run", MAX_NAME),
+            _header(headers, "x-guardrail-task", MAX_NAME),
+            _tags(_header(headers, "x-guardrail-tags", MAX_TAGS) or ""),
+        )
+        guarded = parse_request(route, body)
+        guarded.context = options
+        guarded.name = options.run_id
+        guarded.is_json = True
+        guarded.is_proxied = True
+        if not self.is_private:
+            credential = hashlib.sha256(repr([headers.get(name) for name in _CREDENTIALS]).encode())
+            peer = peer_of(request.scope)
+            guarded.sender = Sender(credential.hexdigest()[:16], peer.user)
+            guarded.socket = peer.inode if self.settings.journal else None
+            guarded.may_use_workspace = self._may_use_workspace(guarded.sender.user)
+
+        agent = recognise(headers, body, guarded.messages)
+        if agent is None:
+            options.run_id = options.run_id or self._simulation_id(guarded)
+            return guarded
+        guarded.from_known_agent = True
+        guarded.side = guarded.side or agent.side
+        guarded.awaits_tasks = agent.awaits_tasks
+        guarded.name = guarded.name or f"{agent.name}/{agent.session}"
+        if agent.subagent:
+            options.tags["subagent_of"] = guarded.name
+            options.run_id = None
+            guarded.parent_name = guarded.name
+            guarded.name = f"{guarded.name}/{agent.subagent}"
+        return guarded
+
+    def _may_use_workspace(self, user: int | None) -> bool:
+        """Another user's run would read the check's output, and could roll back the owner's files."""
+        folder = self.settings.workspace
+        if self.has_token or user in (None, 0, os.geteuid()) or not isinstance(folder, str | os.PathLike):
+            return True
+        return os.stat(folder).st_uid == user
+
+    def _simulation_id(self, request: HostRequest) -> str | None:
+        if not _is_simulation(request):
+            return None
+        key = hash(tuple(keys_of(request.messages[:-1])))
+        run_ids = self._simulations.pop(key, [])
+        if run_ids[1:]:
+            self._simulations[key] = run_ids[1:]
+        return run_ids[0] if run_ids else None
+
+
+@dataclass(frozen=True)
+class AgentRequest:
+    """What a known agent's request is."""
+
+    name: str
+    session: str
+    subagent: str | None = None  # its id, if a subagent of the session asks
+    side: Side | None = None
+    awaits_tasks: bool = False  # the harness will call the model again when a background task ends
+
+
+def recognise(headers: Mapping[str, str], body: Json, messages: Sequence[Message]) -> AgentRequest | None:
+    """What the request with `headers`, `body` and `messages` is, or None if no known agent sent it."""
+    side: Side | None = None
+    if session := headers.get("x-claude-code-session-id"):
+        if kind := headers.get("x-claude-code-request-class"):
+            side = _CLAUDE_CODE_SIDES.get(kind)
+        elif body.get("max_tokens") == 1:
+            side = "other"
+        else:
+            side = _side_by_wording(body, messages)
+        subagent = headers.get("x-claude-code-agent-id")
+        return AgentRequest("claude-code", session, subagent, side, _awaits_tasks(messages))
+
+    if described := headers.get("x-codex-turn-metadata"):
+        turn = parse_object(described.encode()) or {}
+        thread = turn.get("thread_id") or headers.get("session_id")
+        if not thread:
+            return None
+        kind = str(turn.get("request_kind", "turn"))
+        helper = headers.get("x-openai-subagent")
+        is_own = turn.get("thread_source") in _CODEX_OWN_THREADS
+        if "compact" in kind or helper == "compact":
+            side = "compaction"
+        elif kind != "turn" or is_own or helper not in (None, "collab_spawn", "review"):
+            side = "other"
+        if helper:
+            return AgentRequest("codex", str(turn.get("session_id", thread)), str(thread), side)
+        return AgentRequest("codex", str(thread), side=side)
+
+    if session := headers.get("x-opencode-session-id"):
+        side = _side_by_wording(body, messages)
+        if parent := headers.get("x-opencode-parent-session-id"):
+            return AgentRequest("opencode", parent, session, side)
+        return AgentRequest("opencode", session, side=side)
+    return None
+
+
+def _side_by_wording(body: Json, messages: Sequence[Message]) -> Side | None:
+    matches = []
+    if not body.get("tools"):
+        system = {"role": "system", "content": body.get("system") or body.get("instructions")}
+        openings = map(read_message, (system, *messages[:1]))
+        matches += [_SIDE_INSTRUCTIONS.search(each.text) for each in openings if each.role == "system"]
+    last = next((each for each in map(read_message, reversed(messages)) if each.role != "system"), None)
+    if last:
+        matches.append(_SIDE_PROMPT.search(last.text))
+    for match in filter(None, matches):
+        return "compaction" if match["summary"] else "other"
+    return None
+
+
+def _awaits_tasks(messages: Sequence[Message]) -> bool:
+    """Whether Claude Code has a background task running that it started since a person last spoke."""
+    started: set[str] = set()
+    ended: set[str] = set()
+    for message in map(read_message, reversed(messages)):
+        if is_person(message):
+            break
+        for text in (message.text, *(result.text for result in message.results)):
+            ended.update(_TASK_ENDED.findall(text))
+        started.update(found[1] for result in message.results if (found := _TASK_STARTED.match(result.text)))
+        for call in message.requests:
+            if call.name in ("TaskStop", "KillShell") and isinstance(call.arguments, dict):
+                ended.update(map(str, call.arguments.values()))
+    return bool(started - ended)
+
+
+def _is_simulation(request: HostRequest) -> bool:
+    return request.name is None and bool(tau.AGENT_PROMPT.search(_system_prompt(request)))
+
+
+def _system_prompt(request: HostRequest) -> str:
+    first = read_message(request.messages[0]) if request.messages else None
+    return first.text if first and first.role == "system" else ""
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    """The body of `request` as it was sent. It is refused as soon as it is known to pass `limit` bytes."""
+    _require_size(int(request.headers.get("content-length", 0)), limit)
+    chunks = []
+    size = 0
+    async for chunk in request.stream():
+        chunks.append(chunk)
+        size += len(chunk)
+        _require_size(size, limit)
+    return b"".join(chunks)
+
+
+def decompressed(body: bytes, encoding: str | None, limit: int) -> bytes:
+    """`body` without its `Content-Encoding`. Codex sends zstd."""
+    encoding = (encoding or "identity").lower()
+    try:
+        if encoding == "zstd":
+            body = zstandard.ZstdDecompressor().stream_reader(body, read_across_frames=True).read(limit + 1)
+        elif encoding == "gzip":
+            body = gzip.GzipFile(fileobj=io.BytesIO(body)).read(limit + 1)
+        elif encoding != "identity":
+            raise Refused(415, "a body in this Content-Encoding cannot be guarded; use gzip, zstd or none")
+    except (zstandard.ZstdError, zlib.error, OSError, EOFError):
+        raise Refused(400, f"the request's body is not valid {encoding}") from None
+    _require_size(len(body), limit)
+    return body
+
+
+def _require_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise Refused(413, f"the request's body is larger than the limit of {limit:,} bytes; see --max-body")
+
+
+def parse_body(text: bytes) -> Json | None:
+    """None if it is no JSON object. The provider will say what is wrong with that."""
+    try:
+        body = pydantic_core.from_json(text, cache_strings="keys")
+    except ValueError:
+        try:
+            body = json.loads(text)  # it alone accepts half of a surrogate pair, or deeper nesting
+        except RecursionError:
+            if text.lstrip().startswith(b"{"):
+                raise Refused(400, TOO_DEEP) from None
+            return None
+        except ValueError:
+            return None
+        level = [body]
+        for _ in range(MAX_DEPTH):
+            lists = [each.values() if isinstance(each, dict) else each for each in level]
+            level = [part for each in lists if isinstance(each, list | ValuesView) for part in each]
+        if any(isinstance(each, dict | list) for each in level):
+            raise Refused(400, TOO_DEEP) from None
+    return body if isinstance(body, dict) else None
+
+
+def _has_transcript(route: Route, body: Json) -> bool:
+    if route.api != "responses":
+        return isinstance(body.get("messages"), list | str)
+    is_stored = any(body.get(name) for name in ("previous_response_id", "conversation", "prompt"))
+    return isinstance(body.get("input"), list | str) or (is_stored and body.get("input") is None)
+
+
+def _header(headers: Headers, name: str, limit: int) -> str | None:
+    value = unquote(headers.get(name, "").encode("latin-1")).strip()
+    if len(value) > limit:
+        raise Refused(400, f"the header {name} is longer than the limit of {limit} characters")
+    return value or None
+
+
+def _tags(text: str) -> dict[str, str | bool]:
+    """Read `nightly, team=search`."""
+    pairs = (tag.partition("=") for tag in text.split(","))
+    return {name.strip(): value.strip() if equals else True for name, equals, value in pairs if name.strip()}
