@@ -110,10 +110,12 @@ def answer(
     for arm in filter(None, (control, primary, *also_against)):
         if arm not in arms:
             raise InputError(unknown("arm", arm, arms))
-    design: Design = "paired" if paired else "independent"
+    others = [arm for arm in arms if arm != control]
+    design: Design = "paired"
     if holdouts is not None:
         design = "holdout"
-    others = [arm for arm in arms if arm != control]
+    elif not paired or (others and all(arm in apart for arm in others)):
+        design = "independent"
     pairs = [(arm, control) for arm in others] if holdouts is None else list(holdouts.items())
     pairs += [(arm, rival) for rival in also_against for arm in others if arm not in also_against]
 

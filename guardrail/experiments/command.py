@@ -40,12 +40,9 @@ def run_command(trial: RunningTrial) -> Ended:
     spent = {name: totals[name] for name in ("steps", "tokens", "cost", "estimated")}
     # Plain retries take the attempt's files from its recording.
     whole = SharedStep([], True, None, time.time() - began, trial.site.effects())
-    return Ended(
-        outcome="time limit" if ran.code is None else None,
-        main=_main_run(launch, ran),
-        spent={**spent, "seconds": round(whole.seconds, 3)},
-        recording=Recording(steps=[whole]),
-    )
+    spent["seconds"] = round(whole.seconds, 3)
+    outcome = "time limit" if ran.code is None else None
+    return Ended(outcome, _main_run(launch, ran), spent, Recording(steps=[whole]))
 
 
 def _launch(trial: RunningTrial, scratch: Path) -> tuple[Launch, dict[str, str]]:
@@ -83,7 +80,7 @@ def _run_in_sandbox(trial: RunningTrial, scratch: Path, command: GuardedCommand)
     assert server
     port = server.port
     # The variables are in a file, since a command line can be read by anyone.
-    described = {"words": words, "variables": variables, "port": port if trial.sandbox.isolated else None}
+    described = {"words": words, "variables": variables, "port": port, "isolated": trial.sandbox.isolated}
     (scratch / "command.json").write_text(json.dumps(described), encoding="utf-8")
     line = shlex.join([sys.executable, "-I", shutil.copy(relay.__file__, str(scratch))])
     with socket.create_server(str(scratch / "socket"), family=socket.AF_UNIX) as listener:

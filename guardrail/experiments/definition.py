@@ -89,7 +89,7 @@ class Graders(Section):
         if not isinstance(given, dict):
             return given
         bare: dict[str, Any] = {"command": {}, "golden": (), "rubric": {}, "person": True}
-        return {name: bare.get(name) if value in (None, True) else value for name, value in given.items()}
+        return given | {name: bare.get(name) for name, value in given.items() if value in (None, True)}
 
 
 def _located(path: Any, info: ValidationInfo) -> Path:
@@ -128,9 +128,10 @@ def _policy(source: Any, info: ValidationInfo) -> Any:
     """A preset's name or a path is loaded here. A mapping is left to be read as part of this file."""
     if not isinstance(source, str | os.PathLike):
         return source
-    is_name = isinstance(source, str) and (source in presets() or not re.search(r"[./\\]", source))
+    if not isinstance(source, str) or (source not in presets() and re.search(r"[./\\]", source)):
+        source = _existing(source, info)
     try:
-        return Policy.load(source if is_name else _existing(source, info))
+        return Policy.load(source)
     except InputError as error:
         raise ValueError(str(error)) from None
 

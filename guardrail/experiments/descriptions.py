@@ -22,7 +22,7 @@ _FLAGS = {  # when false, and when true
 }
 _ACTIONS = {
     "nudge": "give the agent a note",
-    "edit_context": "shorten the agent's context",
+    "edit_context": "edit the agent's context",
     "retry": "start again",
     "switch_model": "go on",
     "deny": "deny the call",

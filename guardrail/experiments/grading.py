@@ -171,7 +171,7 @@ def _golden_files(
     """What the agent left at each path that is compared; None where that is no regular file."""
     paths = names or [path for path, entry in task.golden.items() if stat.S_ISREG(entry.mode)]
     found = {path: changes.get(path, task.files.get(path)) for path in paths}
-    return {path: entry if entry and stat.S_ISREG(entry.mode) else None for path, entry in found.items()}
+    return found | {path: None for path, entry in found.items() if entry and not stat.S_ISREG(entry.mode)}
 
 
 def _by_golden(names: tuple[str, ...], task: ExperimentTask, changes: packed.PackedChanges) -> str:
@@ -302,9 +302,10 @@ def _labels_in(file: Path, rows: list[TrialRow]) -> Iterator[tuple[str, TrialRow
     labels = {row.sha256: labeller.verdict(_name(row), row.trial.task) for row in named}
     if set(labels.values()) <= {None}:
         raise InputError("names no task of the arm and the trial in its name", file)
+    grader = "harness" if batch else "person"
     for row in rows:  # arms that share an artifact share its label, so one report serves them all
         if (label := labels.get(row.sha256)) is not None:
-            yield "harness" if batch else "person", row, label
+            yield grader, row, label
 
 
 def _name(row: TrialRow) -> str:

@@ -165,7 +165,8 @@ class Playback:
         attempt = self.source.get(path[-1].number) or self._next_attempt()
         step = attempt.steps[len(path) - 1]
         final = len(path) == len(attempt.steps)
-        self._pay(step, attempt.verdict_cost if final else 0)
+        verdict_cost = attempt.verdict_cost if final else 0
+        self._pay(step, verdict_cost)
         number = state.spend.steps
         self.source[number] = attempt
         if final:

@@ -123,7 +123,9 @@ def compare_recorded(
         notes += _caveats(policy)
         notes += [f"{name}: held back in {count(n, 'trial')} by {why}." for why, n in held[name].items()]
     reusing = {t.arm for t in trials if any(firing.action != "stop" for firing in t.fired)}
-    reusing |= {name for name, p in guarded.items() if bare_name(p.model or "") not in ("", groups[0].host)}
+    # These start with another model than the control, and so with another run.
+    apart = {name for name, p in guarded.items() if bare_name(p.model or "") not in ("", groups[0].host)}
+    reusing |= apart
     if reusing and max(numbers.values()) > 1:
         notes.append(
             "Trials that start again share recorded runs, so their arms have no pass@k beyond k = 1."
@@ -136,6 +138,7 @@ def compare_recorded(
         control=CONTROL,
         name="recorded runs",
         descriptions={CONTROL: UNGUARDED, **told_apart(described, settings)},
+        apart=apart,
         reusing_runs=reusing,
         only_stopping=set(stopping) - reusing,
         notes=dict.fromkeys(notes),

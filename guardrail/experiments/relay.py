@@ -50,7 +50,7 @@ def main(folder: Path) -> int:
         far.connect(str(folder / "socket"))
         return far
 
-    if command["port"]:
+    if command["isolated"]:
         forward(socket.create_server(("127.0.0.1", command["port"])), connect)
     try:
         return subprocess.call(command["words"], env=os.environ | command["variables"])

@@ -15,7 +15,6 @@ import numpy as np
 import scipy
 from numpy.typing import NDArray
 
-from guardrail.errors import InputError
 from guardrail.report import Interval
 
 ALPHA = 0.05
@@ -169,10 +168,6 @@ def detectable_effect(
     tasks: int, trials: int, *, comparisons: int = 1, paired: bool = True, firing: float = 0.2
 ) -> DetectableEffect:
     """The smallest difference in success that is found four times in five. `trials` is for each task."""
-    if not 0 < firing <= 1:
-        raise InputError(
-            f"the share of runs in which a rule fires must be above 0 and at most 1, not {firing}"
-        )
     parting = firing if paired else 1.0
     z = critical(comparisons)
 

@@ -25,7 +25,6 @@ def summarise(plan: ExperimentPlan, store: Store, notes: list[str]) -> Answer:
     order = list(experiment.arms)
     rows = sorted(store.rows.values(), key=lambda row: (order.index(row.trial.arm), row.key))
     apart = [name for name in order[1:] if experiment.leader_of(name) != experiment.control]
-    all_apart = bool(apart) and apart == order[1:]
     trials = []
     for row in rows:
         trial = _priced(row, experiment, policies[row.trial.arm])
@@ -34,7 +33,7 @@ def summarise(plan: ExperimentPlan, store: Store, notes: list[str]) -> Answer:
         trials,
         control=experiment.control,
         name=plan.name,
-        paired=experiment.paired and not all_apart,
+        paired=experiment.paired,
         primary=experiment.primary,
         also_against=[name for name in order[1:] if experiment.arms[name].retries],
         apart=apart,

@@ -53,8 +53,8 @@ class Job:
         policy = experiment.policy_of(arm)
         changes: dict[str, Any] = {}
         if self.task.check and "auto" in policy.checks.values():
-            checks = policy.checks.items()
-            changes["check"] = {name: self.task.check if check == "auto" else check for name, check in checks}
+            automatic = [name for name, check in policy.checks.items() if check == "auto"]
+            changes["check"] = {**policy.checks, **dict.fromkeys(automatic, self.task.check)}
         if experiment.agent.command or experiment.agent.run:  # only the guard can end these at a limit
             lowest = {}
             for name in ("steps", "tokens"):

@@ -128,3 +128,11 @@ def test_the_page_is_written_before_anything_is_printed(runs, tmp_path, quick_cl
     os.close(closed)
     assert "ladder against large" in (tmp_path / "answer.html").read_text()
     assert quick_cli(*words).stdout.startswith("Choose ladder")
+
+
+def test_an_arm_that_starts_with_another_model_is_not_called_the_same_run_as_its_control(tmp_path):
+    rows = [f"t{task},{model},{task % 2}" for task in range(4) for model in "ab"]
+    (file := tmp_path / "runs.csv").write_text("\n".join(["task_id,model,success", *rows]))
+    found = compare_recorded(file, [{"name": "other", "model": "b"}], model="a")
+    assert (found.design, found.comparisons[0].recovered) == ("independent", None)
+    assert "The arms ran apart" in found.html()

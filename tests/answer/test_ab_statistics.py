@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from guardrail import InputError
 from guardrail.experiments.statistics import (
     ByTask,
     critical,
@@ -84,5 +83,3 @@ def test_more_tasks_and_pairing_detect_less_and_more_arms_need_more():
 def test_a_tiny_experiment_is_told_that_it_can_detect_nothing():
     assert "over 100 points" in str(detectable_effect(3, 1))
     assert "fires in 20% of runs cannot do that much" in str(detectable_effect(10, 1))
-    with pytest.raises(InputError, match="above 0"):
-        detectable_effect(3, 1, firing=0)
