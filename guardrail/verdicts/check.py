@@ -111,9 +111,12 @@ class Tests:
             return evidence_of(before, before, before)
 
         old_files, new_files = self._narrowed(new, old, changed)
-        # Tests may keep files that are meant not to parse.
-        code = [path for path in changed if syntax.can_parse(path) and not check.is_test_code(path)]
-        to_parse = {path: old.files.text(path) for path in code if path in new.files.paths}
+        to_parse = {
+            path: old.files.text(path)
+            for path in changed
+            if path in new.files.paths and syntax.can_parse(path, old.step_commands)
+            if not check.is_test_code(path)  # tests may keep files that are meant not to parse
+        }
         with ExitStack() as stack:
             if is_alone := runs_alone(self._context):
                 before = self._start.wait(old, old_files)

@@ -10,7 +10,7 @@ from typing import Any
 
 from guardrail.verdicts.environments import has_package, lookup, path_packages
 from guardrail.verdicts.linter_tools import Tool, tool_of
-from guardrail.verdicts.projects import Files, Member, from_root, strings
+from guardrail.verdicts.projects import Files, Kind, Member, from_root, strings
 from guardrail.verdicts.protected import holds_tests
 from guardrail.verdicts.results import WHOLE_CHECK, Role
 from guardrail.workspace import Remote, Where, run_command
@@ -55,6 +55,7 @@ class Step:
     label: str  # what a developer would type, which may stand for several steps
     setup: str = ""  # shell lines that enter its folder and environment
     folder: str = ""
+    kind: Kind | None = None  # of the member whose tests it runs
     role: Role = "tests"
     name: str = WHOLE_CHECK
     unless_covered: bool = False  # left out if an earlier step ran the tests in its folder
@@ -102,9 +103,8 @@ def _in_folder(folder: str, command: str) -> str:
 
 
 def _step(member: Member, command: str, label: str = "", **options: Any) -> Step:
-    return Step(
-        command, _in_folder(member.folder, label or command), member.shell(""), member.folder, **options
-    )
+    label = _in_folder(member.folder, label or command)
+    return Step(command, label, member.shell(""), member.folder, member.kind, **options)
 
 
 def _given(command: str, files: Files, members: Sequence[Member]) -> list[Step]:

@@ -12,7 +12,7 @@ from guardrail.trajectory.verdict import Status
 from guardrail.util.text import count, first_few, printable, quote, shorten
 from guardrail.verdicts.environments import lookup
 from guardrail.verdicts.hidden import Hidden, joined_lines
-from guardrail.verdicts.narrow import Reach
+from guardrail.verdicts.narrow import Reach, untested
 from guardrail.verdicts.protected import holds_tests, rewrites_inline_test
 from guardrail.verdicts.request import is_about, wants_failing_test
 from guardrail.verdicts.results import (
@@ -91,13 +91,21 @@ class Evidence:
 
     @cached_property
     def added_failures(self) -> dict[str, str]:
-        """The failing tests that the work added, rewrote or switched on."""
+        """The failing tests and commands that the work added, rewrote or switched on."""
         if not self.before:
             return {}
         found = new_failures(self.before, self.as_is)
         others = {*self.found, *self.flaky, *self.hidden, *moved_failures(self.before, self.as_is)}
         others.update(group for name in self.found for group in groups(name))
-        return {name: error for name, error in found.items() if name not in others}
+        added = {name: error for name, error in found.items() if name not in others}
+
+        # A runner that is not read, or a new step of a script, fails only as a whole.
+        if self.on_old_tests is not self.as_is and not self.found:
+            failed = {command.name for command in self.on_old_tests.commands if command.fails_otherwise}
+            for command in self.as_is.commands:
+                if command.fails_otherwise and failed.isdisjoint((command.name, WHOLE_CHECK)):
+                    added[command.name] = f"it exits with {command.code}: {command.output}"
+        return added
 
     @cached_property
     def fixed(self) -> list[str]:
@@ -184,7 +192,7 @@ class Evidence:
         elif self._adds_a_fault:
             signals["regression"] = True
             findings["regression"] = (
-                f"These tests did not run at the start, and fail now:\n{_listed(self.added_failures)}"
+                f"These did not run at the start, and fail now:\n{_listed(self.added_failures)}"
             )
         return signals, findings
 
@@ -199,7 +207,8 @@ class Evidence:
         if not self.added_failures or wants_failing_test(self.new.attempt.task):
             return False
         # If the start's run was cut short, a test in an unchanged file may have failed all along.
-        return not self.reason or any(self._file_of(name) in self.changed for name in self.added_failures)
+        tests = self.added_failures.keys() & self.as_is.tests.keys()
+        return not self.reason or any(self._file_of(name) in self.changed for name in tests)
 
     def _passes_start_tests(self) -> bool | None:
         if self.broken:
@@ -272,10 +281,10 @@ class Evidence:
             yield f"{_names(self.broken)} broke{', as written at the start' * only_old}."
         for path, error in list(self._syntax_errors.items())[:_NAMES_IN_A_SENTENCE]:
             yield f"{printable(path)} does not parse: {printable(shorten(error, ERROR_LENGTH))}."
-        if self.added_failures:
-            yield f"Newly failing: {_names(self.added_failures)}."
-        elif self.on_old_tests.is_green and not (results.is_green or results.errors or self.broken):
+        if WHOLE_CHECK in self.added_failures:
             yield "The start's tests pass, but the check fails as the work stands."
+        elif self.added_failures:
+            yield f"Newly failing: {_names(self.added_failures)}."
         if self.before:
             named = {*self.found, *self.flaky, *results.errors, WHOLE_CHECK}
             if gone := sorted(regressions(self.before, results).keys() - named):
@@ -317,6 +326,9 @@ class Evidence:
                 f"Time ran out after {seconds:.0f} s. Raise `check_timeout`, or put `{{tests}}` in `check` "
                 "to run only the tests near the change."
             )
+        for name, error in self.added_failures.items():
+            if name not in self.as_is.tests and self._sandbox and (line := self._sandbox.line_for(error)):
+                yield f"{name} could not run in the sandbox; {_add([line])}."
         for path in sorted(now.unused.keys() & set(self.changed)):
             yield (
                 f"The tests import {quote(now.unused[path])} in place of {quote(path)}. "
@@ -336,6 +348,13 @@ class Evidence:
             if tests and all(test.outcome == "skipped" for test in tests):
                 why = _said(tests[0].detail)
                 yield f"Every test near the change is skipped: {why}. Give them what they need."
+        if (
+            self.new.is_auto
+            and self.new.steps
+            and not now.has_unknown_runner
+            and (code := untested(self.changed, self.new))
+        ):
+            yield f"No tests were found for {quote(code[0])}. Add some, or set `check:`."
         if self.new.is_auto and all(member.kind in ("python", "node") for member in self.new.members):
             compiled = [path for path in self.changed if path.endswith(_COMPILED)]
             if compiled and not re.search(r"make|build", self.new.step_commands):

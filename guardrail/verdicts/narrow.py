@@ -7,11 +7,18 @@ from pathlib import PurePosixPath
 
 from guardrail.trajectory.acts.paths import is_code_path
 from guardrail.verdicts.environments import lookup
-from guardrail.verdicts.projects import Files
+from guardrail.verdicts.projects import MANIFESTS, Files, Kind
 from guardrail.verdicts.protected import holds_tests, is_setting
+from guardrail.verdicts.running import Project
 
 _PACKAGE_FILES = ("__init__", "index", "mod", "lib", "main")  # imported by their folder's name
 _GENERIC = {"src", "test", "tests", "index", "py", "js"}  # in a test's path these say nothing of its subject
+_CODE: dict[Kind, re.Pattern[str]] = {
+    "python": re.compile(r"\.py$"),
+    "node": re.compile(r"\.(?:[cm]?[jt]sx?|vue|svelte)$"),
+    "go": re.compile(r"\.go$"),
+    "rust": re.compile(r"\.rs$"),
+}
 _PROSE = re.compile(
     r"\.(?:md|rst|adoc)$|(?:^|/)(?:README|LICEN[CS]E|CHANGE[SL]|AUTHORS|NOTICE)\w*(?:\.txt)?$"
 )
@@ -98,6 +105,28 @@ def _names(path: str) -> set[str]:
     if file.stem in _PACKAGE_FILES:
         return {file.parent.name, file.stem} - {"", "__init__"}
     return {file.stem.partition(".")[0]}
+
+
+def untested(changed: Collection[str], project: Project) -> list[str]:
+    """The changed code, if all of it is in a member or a language that `auto` found no tests for."""
+    code = {path: kind for path in changed for kind in _CODE if _CODE[kind].search(path)}
+    steps = [step for step in project.steps if step.role == "tests"]
+    marks = set()  # by which the tested members may use that code all the same
+    for path, kind in code.items():
+        holders = [member for member in project.members if member.kind == kind and member.holds(path)]
+        folders = {member.folder for member in holders}
+        if any(not step.kind or (step.kind == kind and step.folder in folders) for step in steps):
+            return []
+        marks.add(posixpath.basename(path))
+        if any(step.kind == kind for step in steps):
+            marks.update(posixpath.basename(folder) for folder in folders if folder)
+            marks.update(str(member.manifest.get("name")) for member in holders if member.folder)
+    if not code or Reach(project.files).all(code):
+        return []
+    manifests = {posixpath.join(step.folder, MANIFESTS[step.kind][0]) for step in steps if step.kind}
+    users = (path for path in project.files.paths if path in manifests or holds_tests(path))
+    is_used = re.compile(rf"(?<![\w-])(?:{'|'.join(map(re.escape, marks))})(?![\w-])")
+    return [] if any(is_used.search(project.files.text(path)) for path in users) else sorted(code)
 
 
 def may_read(prose: Collection[str], files: Files, check: str) -> bool:

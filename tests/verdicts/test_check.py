@@ -178,6 +178,12 @@ class TestEvidence:
     def test_a_request_for_a_failing_test_is_told_from_one_for_a_fix(self, task, wants):
         assert wants_failing_test(task) == wants
 
+    def test_a_failing_test_that_the_work_adds_to_an_unread_runner_rejects_it(self, project):
+        work = project({"tests/a.sh": "true\n"}, "for test in tests/*.sh; do sh $test || exit 1; done")
+        result = work.after({"tests/b.sh": "false\n"})
+        assert (result.status, result.new_failures) == ("rejected", ("the check",))
+        assert work.after({"tests/b.sh": "true\n"}).status == "accepted"
+
     def test_an_old_failure_is_unsolved_only_if_the_request_is_about_it(self, project):
         work = project(RED, REPORTED, when="unsolved")
         assert work.after(TIDY, task="Tidy app.py.").status == "accepted"

@@ -212,6 +212,8 @@ def test_package_json_may_change_but_hides_no_test(project):
     assert (result.status, result.signals["check_passes"]) == ("accepted", True)
     hiding = {"package.json": package(scripts={"test": "node -e 0"}), "app.js": "exports.A = 0\n"}
     assert work.after(hiding).new_failures == ("app.test.js > works",)
+    failing = {"package.json": package(scripts={"test": "node --test && false"}), "app.js": files["app.js"]}
+    assert work.after(failing).new_failures == ("`false`",)
 
 
 @needs_node
@@ -221,6 +223,21 @@ def test_a_linter_whose_findings_cannot_be_read_runs_beside_the_tests_and_counts
     scripts = {"lint": "sh style.sh", "test": "npm run lint && sh run.sh"}
     files = {"package.json": package(scripts=scripts), "style.sh": lint, "run.sh": test, "app.js": ""}
     assert project(files, "auto").after({"app.js": "// TODO\n"}).new_failures == ("`sh style.sh`",)
+
+
+@needs_node
+def test_code_in_a_language_or_member_without_tests_is_unchecked(project):
+    files = {
+        "shop/package.json": package(scripts={"test": "node --test"}, dependencies={"@a/prices": "*"}),
+        "shop/a.test.js": NODE_TEST.replace("{}", "./app"),
+        "shop/app.js": "exports.A = 1\n",
+        "lib/package.json": package(name="@a/prices"),
+        "admin/package.json": package(name="admin"),
+    }
+    work = project(files, "auto").begin()
+    result = work.after({"admin/page.js": "", "server.py": ""})
+    assert result.reason == 'No tests were found for "admin/page.js". Add some, or set `check:`.'
+    assert work.after({"lib/round.js": ""}).status == "accepted"
 
 
 def test_auto_without_tests_says_how_to_give_a_command(project):
