@@ -106,10 +106,9 @@ def command(
     else:
         for line in outcome.lines():
             say(line)
+        review = outcome.verdict.findings.get("review_passes")  # which the lines have shown
         for reason in outcome.verdict.reasons:
-            if reason not in outcome.verdict.summary and reason != outcome.verdict.findings.get(
-                "review_passes"
-            ):
+            if reason not in outcome.verdict.summary and reason != review:
                 say(f"\n{reason}")
         if spent.tokens:
             say(cost)

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -118,7 +118,8 @@ def command(
     is_plain = not (policy or check or judge or reviewer or attempts or report or no_proxy)
 
     # `rules` guards the agent's steps, and `verdicts` gives the verdict on what it leaves.
-    rules = Policy.load(policy or ("review" if reviewer else DEFAULT_POLICY))
+    usual = "review" if reviewer else DEFAULT_POLICY
+    rules = Policy.load(policy or usual)
     if not rules.check and (rules.reviewer or attempts or report or no_proxy or reviewer):
         rules = changed_policy(rules, check="auto")
     rules = with_verdicts(rules, check=check, judge=judge, reviewer=reviewer or rules.reviewer)
@@ -132,7 +133,7 @@ def command(
         is_interactive = not (attempts or json) and os.isatty(0) and os.isatty(1)
     in_copies = bool(attempts or (parallel_forks(rules) and not is_interactive and not no_proxy))
     if in_copies:
-        _require_headless(agent)
+        agent.require_headless()
         others = [rule for rule in rules.rules if not asks_for_review(rule)]  # only the best is reviewed
         rules = changed_policy(rules, rules=others, reviewer=None)
     if no_proxy:
@@ -188,7 +189,9 @@ def command(
         exit_as(0)
     if outcome.not_installed:
         exit_as(2)
-    exit_as(3 if attempts and outcome.verdict.status == "unchanged" else EXIT_CODES[outcome.verdict.status])
+    if attempts and outcome.verdict.status == "unchanged":
+        exit_as(3)
+    exit_as(EXIT_CODES[outcome.verdict.status])
 
 
 @dataclass
@@ -234,18 +237,6 @@ class _Screen:
             self._kept = None
             for text in kept:
                 tell(text)
-
-
-def _require_headless(agent: AgentCommand) -> None:
-    if agent.is_interactive:
-        raise InputError(
-            f"this {agent.name} command is interactive, and nobody could answer it in a private copy;"
-            f" give it the task, as in `{agent.headless_form}`"
-        )
-    if agent.workspace().resolve() != agent.folder.resolve():
-        raise InputError(
-            f"{agent.name} would leave its private copy for {agent.workspace()}; launch it there"
-        )
 
 
 def _require_no_proxy(policy: Policy, task: str | None, journal: Path | None, in_copies: bool) -> None:
@@ -308,9 +299,12 @@ def _run_in_folder(
             tell(f"See and steer it at {guarded.server.page_url}/view")
         if is_interactive and sys.stderr.isatty():
             stack.enter_context(screen.given_to_agent(guarded.server))
-        status = run_in_foreground(guarded.words, guarded.environment, sys.stderr.fileno() if json else None)
+        stdout = sys.stderr.fileno() if json else None
+        status = run_in_foreground(guarded.words, guarded.environment, stdout)
 
-    ending = _Ending(status, [launch], launch.was_stopped, advice=guarded.advice if launch.runs else None)
+    ending = _Ending(status, [launch], launch.was_stopped)
+    if launch.runs:
+        ending.advice = guarded.advice
     if checker and status >= 0:  # whoever killed the agent does not want to wait for its tests
         ending.own_spend = checker.spend
         try:
@@ -354,49 +348,36 @@ def _run_in_copies(
     patch: Path | None,
     json: bool,
 ) -> _Ending:
-    with interruptible(), _progress() as show:
+    contest = Contest(launch, checker, judge, settings)
+    terminal = console(stderr=True)
+
+    def on_end(worker: Worker) -> None:
+        if not terminal.is_terminal:
+            tell(_row(worker))
+
+    def progress() -> Text:
+        return Text("\n".join([*map(_row, contest.workers), contest.stage]))
+
+    live = Live(console=terminal, get_renderable=progress, transient=True, redirect_stdout=False)
+    live.auto_refresh = terminal.is_terminal
+    with interruptible(), live:
         checker.verifiers.begin(checker.start)
-        contest = Contest(launch, checker, judge, settings, show)
-        outcome = contest.run(attempts, install=not patch)
+        outcome = contest.run(attempts, not patch, on_end)
     winner = contest.winner
     assert winner
     if patch:
         patch.write_bytes(outcome.patch.encode(errors="surrogateescape"))
-        tell(
-            f"Wrote the best change to {patch}."
-            if outcome.patch
-            else f"No change was kept: {patch} is empty."
-        )
+        if outcome.patch:
+            tell(f"Wrote the best change to {patch}.")
+        else:
+            tell(f"No change was kept: {patch} is empty.")
+    output = sys.stderr if json else sys.stdout
     with suppress(OSError):
-        for stream, data in (
-            (sys.stderr, winner.errors),
-            (sys.stderr if json else sys.stdout, winner.output),
-        ):
+        for stream, data in ((sys.stderr, winner.errors), (output, winner.output)):
             stream.buffer.write(data)
             stream.flush()
     was_stopped = winner.launches[0].was_stopped
     return _Ending(winner.exit_code, contest.launches, was_stopped, outcome, checker.spend, in_copies=True)
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[Sequence[Worker], str], None]]:
-    """Gives a function that shows each attempt's state: live in a terminal, and otherwise as it changes."""
-    terminal = console(stderr=True)
-    said: set[str] = set()
-
-    def show(workers: Sequence[Worker], stage: str) -> None:
-        if terminal.is_terminal:
-            live.update(Text("\n".join([*map(_row, workers), stage])))
-            return
-        for worker in workers:
-            if worker.work.done() and worker.name not in said:
-                said.add(worker.name)
-                tell(_row(worker))
-
-    with Live(
-        console=terminal, transient=True, auto_refresh=terminal.is_terminal, redirect_stdout=False
-    ) as live:
-        yield show
 
 
 def _row(worker: Worker) -> str:
@@ -420,7 +401,9 @@ def _summarise(ending: _Ending, policy: Policy, report: Path | None, json: bool)
         spent["saves"].append(outcome.installed.save)
 
     first = ending.launches[0]
-    tokens = f"{'About ' if spent['estimated'] else ''}{spent['tokens']:,} tokens"
+    tokens = f"{spent['tokens']:,} tokens"
+    if spent["estimated"]:
+        tokens = f"About {tokens}"
     if first.upstreams is None:
         cost = "The agent's cost is unknown, since it ran with no proxy."
     elif spent["cost"] is None:
@@ -440,9 +423,8 @@ def _summarise(ending: _Ending, policy: Policy, report: Path | None, json: bool)
         if outcome:
             shown.update(verdict=outcome.verdict.status, evidence=outcome.verdict.as_json())
         if outcome and ending.in_copies:
-            shown.update(
-                outcome.as_json(), patches={name: str(path) for name, path in outcome.patches.items()}
-            )
+            shown.update(outcome.as_json())
+            shown["patches"] = {name: str(path) for name, path in outcome.patches.items()}
         print_json(shown)
     else:
         for line in _lines(ending, spent, cost):

@@ -80,11 +80,7 @@ def command(
     )
     server = Server(settings, port, access, page_routes(journal, watcher.guard))
     if json:
-        addresses = {
-            "url": server.url,
-            "openai_url": server.openai_url,
-            "anthropic_url": server.anthropic_url,
-        }
+        addresses = {name: getattr(server, name) for name in ("url", "openai_url", "anthropic_url")}
         print_json({**addresses, "view_url": f"{server.page_url}/view"})
     else:
         say(f"Guarding with the policy {watcher.guard.policy.name!r}. Point your agent here:")

@@ -5,12 +5,12 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from guardrail.attempts import Attempt, Result, Verdict, best
 from guardrail.errors import Held
@@ -28,8 +28,6 @@ from guardrail.util.redaction import Redactor
 from guardrail.util.text import quote
 from guardrail.util.threads import in_background
 from guardrail.workspace.home import keep_patch
-
-T = TypeVar("T")
 
 ATTEMPT_VARIABLE = "GUARDRAIL_ATTEMPT"
 POLL_SECONDS = 0.02
@@ -107,9 +105,7 @@ class Worker:
         return work
 
     def _run_process(self, launch: Launch, command: GuardedCommand, more_input: str) -> None:
-        variables = {
-            name: value for name, value in command.environment.items() if os.environ.get(name) != value
-        }
+        variables = dict(command.environment.items() - os.environ.items())
         if self.name != "0":
             variables[ATTEMPT_VARIABLE] = self.name
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
@@ -148,14 +144,13 @@ class Worker:
             if latest != progress:
                 progress = latest
                 progressed = now
+            silence = now - progressed
             if self._ending.wait(POLL_SECONDS):
                 self.failure = "The agent was interrupted."
             elif minutes and now - self.began > minutes * 60:
                 self.failure = f"The agent was ended at the time limit of {minutes:g} minutes."
-            elif now - progressed > self._contest.longest_silence():
-                self.failure = (
-                    f"The agent was ended, since it did nothing for {now - progressed:.0f} seconds."
-                )
+            elif silence > self._contest.longest_silence():
+                self.failure = f"The agent was ended, since it did nothing for {silence:.0f} seconds."
 
 
 @dataclass
@@ -166,11 +161,10 @@ class Contest:
     checker: Checker
     judge: Judge | None  # compares the attempts that the checks cannot tell apart
     settings: dict[str, Any]  # for each attempt's server
-    show: Callable[[Sequence[Worker], str], None]  # is called again and again with the workers and the stage
+    stage: str = ""  # what follows the attempts, for the person
     workers: list[Worker] = field(default_factory=list)
     winner: Worker | None = None
     _fork: Fork | None = None  # that a rule has asked for
-    _busy: Future[Any] | None = None  # the choice or the review
 
     def __post_init__(self) -> None:
         self._input = in_background(_piped_input, Exception)
@@ -179,29 +173,38 @@ class Contest:
     def launches(self) -> list[Launch]:
         return [launch for worker in self.workers for launch in worker.launches]
 
-    def run(self, attempts: int | None, install: bool) -> Outcome:
+    def run(self, attempts: int | None, install: bool, on_end: Callable[[Worker], None]) -> Outcome:
         """Make the attempts, choose one, and have it reviewed.
 
         Args:
             attempts: How many. With None there is one, named 0, until a rule of the policy forks.
             install: Whether the best one's files and commits are brought into the folder.
+            on_end: Is called with each worker once it has made its attempt.
         """
-        with ExitStack() as stack, self._ending_workers():
-            for number in range(1, attempts + 1) if attempts else [0]:
-                self._add_worker(str(number), self.template.guard.policy, stack)
-            while not all(worker.work.done() for worker in self.workers) or self._fork_is_due(attempts):
-                if self._fork and self._fork_is_due(attempts):
-                    self._add_branches(self._fork, stack)
-                self.show(self.workers, "")
+        policy = self.template.guard.policy
+        with ExitStack() as copies, ExitStack() as ending:
+            ending.callback(self._end_workers)
+            for number in range(attempts or 0):
+                self._add_worker(str(number + 1), policy, copies)
+            if not attempts:
+                self._add_worker("0", policy, copies)
+            ended: list[Worker] = []
+            while len(ended) < len(self.workers):
                 time.sleep(POLL_SECONDS)
+                for worker in self.workers:
+                    if worker.work.done() and worker not in ended:
+                        ended.append(worker)
+                        on_end(worker)
+                if self._fork and not attempts and len(self.workers) == 1:
+                    self._add_branches(self._fork, copies)
 
-            outcome = self._showing("Choosing the best", self._choose)
-            winner = self.winner = next(
-                each for each in self.workers if each.name == outcome.attempts[0].name
-            )
+            self.stage = "Choosing the best"
+            outcome = self._choose()
+            winner = next(each for each in self.workers if each.name == outcome.attempts[0].name)
+            self.winner = winner
             if not winner.failure:
-                review = partial(self._review, winner, outcome.attempts[0])
-                outcome.attempts[0] = self._showing(f"Reviewing attempt {winner.name}", review)
+                self.stage = f"Reviewing attempt {winner.name}"
+                outcome.attempts[0] = self._review(winner, outcome.attempts[0])
             self._deliver(outcome, winner, install)
             runs = {
                 each.name: [run for own in each.launches for run in own.main_runs] for each in self.workers
@@ -215,12 +218,9 @@ class Contest:
             pipe.write(self._input.result() + more.encode(errors="replace"))
 
     def longest_silence(self) -> float:
-        finished = [
-            each.seconds for each in self.workers if each.state in ("accepted", "unchecked", "rejected")
-        ]
-        longest = (
-            LONGEST_SILENCE if self.template.upstreams else float("inf")
-        )  # with no proxy, no step is seen
+        checked = ("accepted", "unchecked", "rejected")
+        finished = [each.seconds for each in self.workers if each.state in checked]
+        longest = LONGEST_SILENCE if self.template.upstreams else float("inf")  # no proxy sees no step
         if not finished:
             return longest
         return min(max(SILENCE_FACTOR * max(finished), SHORTEST_SILENCE), longest)
@@ -241,9 +241,6 @@ class Contest:
         fork = parallel_forks(self.template.guard.policy).get(event.rule)
         self._fork = self._fork or fork
         return fork is None
-
-    def _fork_is_due(self, attempts: int | None) -> bool:
-        return bool(self._fork) and not attempts and len(self.workers) == 1
 
     def _add_branches(self, fork: Fork, stack: ExitStack) -> None:
         for index in range(fork.branches):
@@ -281,10 +278,8 @@ class Contest:
         worker.start(*self._told(reviewed.task, f"{_REVISE}\n\n{note}"))
         answered = worker.work.result()
         if not worker.failure:
-            revision = replace(
-                reviewed, snapshot=answered.snapshot, answer=answered.answer, verdict=Verdict()
-            )
-            revision = replace(revision, environment=answered.environment)
+            changed = {name: getattr(answered, name) for name in ("snapshot", "answer", "environment")}
+            revision = replace(reviewed, **changed, verdict=Verdict())
             revision = best([revision, reviewed], self.checker.start, self.checker.verifiers, {}).winner
             if revision.snapshot == answered.snapshot and revision.answer == answered.answer:
                 answer = f"{reviewed.answer}\n\nAfter the review:\n{revision.answer}"
@@ -315,9 +310,8 @@ class Contest:
         """The agent's launch with `note` added to its task, and what to add to its standard input."""
         launch = self._launch(self.template.guard.policy)
         arguments = list(launch.command.arguments)
-        if places := [
-            at for at, word in enumerate(arguments) if word.strip() and word.strip() == task.strip()
-        ]:
+        places = [at for at, word in enumerate(arguments) if word.strip() and word.strip() == task.strip()]
+        if places:
             arguments[places[-1]] += f"\n\n{note}"
             return replace(launch, command=replace(launch.command, arguments=arguments)), ""
         if launch.upstreams:  # wherever it gets its task from, the proxy can send it a note
@@ -340,27 +334,13 @@ class Contest:
         if not winner.failure:
             outcome.patches.pop(winner.name, None)
 
-    def _showing(self, stage: str, work: Callable[[], T]) -> T:
-        running = in_background(work, BaseException)
-        self._busy = running
-        self.show(self.workers, stage)  # however quick the stage is, the last attempt's end is shown
-        while not wait([running], POLL_SECONDS).done:
-            self.show(self.workers, stage)
-        return running.result()
-
-    @contextmanager
-    def _ending_workers(self) -> Iterator[None]:
-        """However the block ends, nothing is still running in a copy afterwards."""
-        try:
-            yield
-        finally:
-            while (self._busy and not self._busy.done()) or not all(
-                each.work.done() for each in self.workers
-            ):
-                self.checker.cancel()
-                for worker in self.workers:
-                    worker.end()
-                time.sleep(POLL_SECONDS)
+    def _end_workers(self) -> None:
+        """However the contest ends, nothing may still be running in a copy."""
+        self.checker.cancel()
+        while not all(worker.work.done() for worker in self.workers):
+            for worker in self.workers:
+                worker.end()
+            time.sleep(POLL_SECONDS)
 
 
 def _with_note(policy: Policy, text: str) -> Policy:

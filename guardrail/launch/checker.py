@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from guardrail.agent.caller import Caller
 from guardrail.attempts import Attempt, Context, best, named_selectors
@@ -61,11 +61,6 @@ def with_verdicts(policy: Policy, **keys: Any) -> Policy:
         if key in keys and key not in asked:
             rules.append({**rule, "do": "nudge"})
     return changed_policy(policy, **keys, rules=rules)
-
-
-class Choice(NamedTuple):
-    attempts: list[Attempt]  # the best first
-    why: str = ""  # the first one won
 
 
 @dataclass
@@ -143,8 +138,8 @@ class Checker:
 
     def choose(
         self, attempts: Sequence[Attempt], judge: Judge | None, selectors: Sequence[str] = _SELECTORS
-    ) -> Choice:
-        """Check attempts and put them in order. `judge` compares those that the checks cannot tell apart."""
+    ) -> tuple[list[Attempt], str]:
+        """The checked attempts, best first, and why that won. `judge` compares those that the checks tie."""
         with ThreadPoolExecutor(min(len(attempts), 4), "guardrail-check") as pool:
             try:
                 checked = list(pool.map(lambda work: self.verify(work, ("check", "judge")), attempts))
@@ -152,28 +147,28 @@ class Checker:
                 self.cancel()
                 raise
         leaders, *others = (list(group) for _, group in groupby(sorted(checked, key=_place), _place))
-        losers = [each for group in others for each in self._ranked(group, None, _SELECTORS).attempts]
-        if len(leaders) == 1:
-            status = leaders[0].verdict.status
+        losers = [each for group in others for each in self._ranked(group, None, _SELECTORS)[0]]
+        status = leaders[0].verdict.status
+        if len(leaders) > 1:
+            leaders, why = self._ranked(leaders, judge, selectors)
+        elif not losers:
             why = ""
-            if losers and losers[0].verdict.status == status:
-                why = f"The other {status} attempts were stopped before they had finished."
-            elif losers:
-                why = (
-                    "No other was accepted."
-                    if status == "accepted"
-                    else "The others did worse, or did nothing."
-                )
-            return Choice([*leaders, *losers], why)
-        choice = self._ranked(leaders, judge, selectors)
-        return Choice([*choice.attempts, *losers], choice.why)
+        elif losers[0].verdict.status == status:
+            why = f"The other {status} attempts were stopped before they had finished."
+        elif status == "accepted":
+            why = "No other was accepted."
+        else:
+            why = "The others did worse, or did nothing."
+        return [*leaders, *losers], why
 
     def cancel(self) -> None:
         """From any thread: end the checks, judge and reviewer that are running, and start no more."""
         self.context.files.interrupt()
         self.verifiers.close()
 
-    def _ranked(self, attempts: list[Attempt], judge: Judge | None, names: Sequence[str]) -> Choice:
+    def _ranked(
+        self, attempts: list[Attempt], judge: Judge | None, names: Sequence[str]
+    ) -> tuple[list[Attempt], str]:
         comparison = None
         if judge and attempts[0].verdict.changed:
             comparison = Comparison(judge, self.context.ask, self.context.log)
@@ -188,7 +183,7 @@ class Checker:
             why = f"{comparison.reasons} {why}"
         elif ranking.merged and not ranking.decided_by and len(ranking.leaders) == 1:
             why = "The best ones made the same change."
-        return Choice(ranking.attempts, why)
+        return ranking.attempts, why
 
 
 def has_verdict_on(runs: Sequence[Run], work: Attempt) -> bool:

@@ -61,7 +61,7 @@ class Launch:
             *self.upstreams,
             on_run=self._add_run,
             on_side_call=lambda model, usage: self.side_calls.append((model, usage)),
-            one_agent=type(command) is not AgentCommand,
+            one_agent=bool(command.title),
             close_runs=True,
             **settings,
         )
@@ -89,9 +89,7 @@ class Launch:
         for number, run in enumerate(self.runs.values(), 1):
             name = f"Run {number}" if len(self.runs) > 1 else "Run"
             for made in run.interventions:
-                yield f"{name}, step {made.step}: " + " ".join(
-                    filter(None, (describe(made), outcome_of(made)))
-                )
+                yield f"{name}, step {made.step}: {describe(made)} {outcome_of(made) or ''}".rstrip()
             for held in run.held:
                 yield f"{name}, step {held.step}: {describe_held(held)}"
             if run.stopped:
@@ -112,12 +110,14 @@ def totals_of(*launches: Launch) -> dict[str, Any]:
             costs.append(price_of(model, used, launch.guard.policy.prices))
             tokens += used.input + used.output
     is_known = None not in costs and all(launch.upstreams for launch in launches)
+    made = [each.details for run in runs for each in run.interventions]
+    restores = [each for details in made for each in (details, details.get("kept", {}))]
     return {
         "steps": sum(run.steps for run in runs),
         "tokens": tokens,
         "cost": sum(cost or 0 for cost in costs) if is_known else None,
         "estimated": any(run.estimated for run in runs),
-        "saves": [save for run in runs for save in _saves(run)],
+        "saves": [each["save"] for each in restores if each.get("save")],
         "runs": [_as_json(run) for run in runs],
     }
 
@@ -134,11 +134,6 @@ def _as_json(run: Run) -> dict[str, Any]:
         "interventions": [asdict(made) for made in run.interventions],
         "held": [asdict(held) for held in run.held],
     }
-
-
-def _saves(run: Run) -> Iterator[str]:
-    for made in run.interventions:
-        yield from filter(None, (made.details.get("save"), made.details.get("kept", {}).get("save")))
 
 
 def _past_proxies(environment: dict[str, str]) -> dict[str, str]:

@@ -222,11 +222,9 @@ class NoticeWriter:
         """The events of the notices that the stream has not had yet."""
         for part in self._parts[self._sent :]:
             if self._api == "chat":
-                delta = (
-                    {"content": part["text"]}
-                    if self._sent
-                    else {"role": "assistant", "content": part["text"]}
-                )
+                delta = {"content": part["text"]}
+                if not self._sent:
+                    delta["role"] = "assistant"
                 choice = {"index": 0, "delta": delta, "finish_reason": None}
                 yield {**next_event, "choices": [choice], "usage": None}
             else:

@@ -208,9 +208,9 @@ class Exchange:
         with self.config.catch_faults(), self._locked() as session:
             if not session:
                 return False
-            if self._add_fillers(status, error) or (
-                status in REFUSALS and self._recover(session, status, error)
-            ):
+            if self._add_fillers(status, error):
+                return True
+            if status in REFUSALS and self._recover(session, status, error):
                 return True
             session.overlay.failed = True  # so the same request again counts as a retry
         return False
@@ -296,9 +296,8 @@ class Exchange:
             calls = [key for key in keys_of(state.reply) if key[0] == CALLS]
             if calls and calls[-1] not in keys and state.usage is not None and keys != state.keys:
                 texts = dict.fromkeys(call_ids(state.reply), "(This result is in the summary.)")
-                self._count_step(
-                    session, [*self.run.messages, *state.reply, *tool_results(request.api, texts)]
-                )
+                results = tool_results(request.api, texts)
+                self._count_step(session, [*self.run.messages, *state.reply, *results])
                 if not self.needs_request:
                     return
         if session.stop and not any(map(is_person, spans(given)[-1].parsed)):

@@ -46,7 +46,7 @@ def litellm_name(name: str, own: str) -> tuple[str, bool]:
     if bare == name and own_provider not in _FAMILIES:  # a cloud or a gateway may serve any family
         api = None
     provider = api or own_provider
-    return f"{provider}/{bare}" if provider else bare, provider == own_provider
+    return "/".join(filter(None, (provider, bare))), provider == own_provider
 
 
 def is_refusal(error: Any) -> bool:

@@ -88,11 +88,9 @@ def outcome_of(made: Intervention) -> str | None:
         return f"Went back to attempt {details['kept_attempt']}, {why}.{restored}"
     if "winner" in details:
         kept = f"attempt {details['winner']}" if details["winner"] else "the work from before the attempts"
-        early = (
-            f"The attempts ended early, because {details['ended_early']}. "
-            if "ended_early" in details
-            else ""
-        )
+        early = ""
+        if "ended_early" in details:
+            early = f"The attempts ended early, because {details['ended_early']}. "
         return f"{early}Kept {kept}, and took back the rest.{_restored(details)}"
     return None
 

@@ -226,9 +226,8 @@ def _join(whole: Json, piece: Json) -> None:
 
 def _join_lists(old: Any, new: Any) -> list[Any]:
     """Mistral sends one `content` partly as text and partly as lists of blocks."""
-    blocks, added = (
-        [{"type": "text", "text": part}] if isinstance(part, str) else part for part in (old, new)
-    )
+    blocks = [{"type": "text", "text": old}] if isinstance(old, str) else old
+    added = [{"type": "text", "text": new}] if isinstance(new, str) else new
     for block in added:
         kind = get(block, "type")
         if kind in ("text", "thinking") and get(blocks[-1], "type") == kind:

@@ -58,12 +58,13 @@ class AgentCommand:
     folder: Path
     _temporary: list[Path] = field(default_factory=list, init=False)
 
+    title: ClassVar[str] = ""  # if the guard knows the program
     judge: ClassVar[str | None] = None  # its name as a policy's `judge`, if it can be one
     headless_form: ClassVar[str] = ""  # how to give it one task, for a message
 
     @property
     def name(self) -> str:
-        return Path(self.program[0]).name
+        return self.title or Path(self.program[0]).name
 
     @property
     def home(self) -> Path:
@@ -77,6 +78,15 @@ class AgentCommand:
     def workspace(self) -> Path:
         """The folder that the agent works in."""
         return self.folder
+
+    def require_headless(self) -> None:
+        """Refuse a command that cannot work in a private copy."""
+        if self.is_interactive:
+            cause = f"this {self.name} command is interactive, and nobody could answer it in a private copy"
+            raise InputError(f"{cause}; give it the task, as in `{self.headless_form}`")
+        if self.workspace().resolve() != self.folder.resolve():
+            cause = f"{self.name} would leave its private copy for {self.workspace()}"
+            raise InputError(f"{cause}; launch it there")
 
     def upstreams(self, given: BaseUrls) -> BaseUrls:
         """Where its requests would have gone, unless `given` says otherwise.
@@ -139,18 +149,18 @@ class AgentCommand:
         given = (word.partition("=")[0] for word in self._before_dashes())
         return next((word for word in given if word in names), None)
 
-    def output_of(self, *arguments: str, with_errors: bool = False) -> str:
-        """What the program prints when given `arguments`; `with_errors`, on standard error too."""
+    def output_of(self, *arguments: str, errors: int = subprocess.DEVNULL) -> str:
+        """What the program prints when given `arguments`. `errors` is where its standard error goes."""
+        words = [*self.program, *arguments]
         done = subprocess.run(
-            [*self.program, *arguments],
+            words,
             cwd=self.workspace(),
             env=self.environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
+            input=b"",
+            stdout=subprocess.PIPE,
+            stderr=errors,
         )
-        return done.stdout + done.stderr if with_errors else done.stdout
+        return done.stdout.decode(errors="replace")
 
     def refusal(self, cause: str, advice: str) -> InputError:
         return InputError(f"{self.name} cannot be guarded: {cause}. {advice}")

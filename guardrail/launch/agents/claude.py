@@ -17,12 +17,9 @@ _USE_HOOKS = "`guardrail hook` can still nudge and stop it."
 
 
 class ClaudeCode(AgentCommand):
+    title = "Claude Code"
     judge = "claude"
     headless_form = 'claude -p "TASK"'
-
-    @property
-    def name(self) -> str:
-        return "Claude Code"
 
     @property
     def is_interactive(self) -> bool:
@@ -30,9 +27,8 @@ class ClaudeCode(AgentCommand):
 
     def workspace(self) -> Path:
         if flag := self.flag("-w", "--worktree"):
-            raise self.refusal(
-                f"{flag} makes it work in a new folder", "Make the worktree, and launch in it."
-            )
+            cause = f"{flag} makes it work in a new folder"
+            raise self.refusal(cause, "Make the worktree, and launch in it.")
         return self.folder
 
     def upstreams(self, given: BaseUrls) -> BaseUrls:

@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+import subprocess
 import tomllib
 from functools import cached_property
 from pathlib import Path
@@ -21,12 +22,9 @@ _DEFINE_PROVIDER = "Define a provider with a `base_url` under `model_providers`,
 
 
 class Codex(AgentCommand):
+    title = "Codex"
     judge = "codex"
     headless_form = 'codex exec "TASK"'
-
-    @property
-    def name(self) -> str:
-        return "Codex"
 
     @property
     def is_interactive(self) -> bool:
@@ -133,7 +131,7 @@ class Codex(AgentCommand):
         """A ChatGPT log-in has a URL of its own. Codex is asked, since the log-in may be in a keyring."""
         unattended = not self.is_interactive  # then nobody can log in during the session
         has_key = unattended and self.environment.get("CODEX_API_KEY")
-        status = "" if has_key else self.output_of("login", "status", with_errors=True)
+        status = "" if has_key else self.output_of("login", "status", errors=subprocess.STDOUT)
         if _WITH_API_KEY.search(status) or (unattended and "Logged in" not in status):
             # Only older versions read this variable, but the key of someone who sets it is for that URL.
             return self.environment.get("OPENAI_BASE_URL") or OPENAI_URL

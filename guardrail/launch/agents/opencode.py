@@ -17,11 +17,8 @@ _API_OF_PACKAGE = {
 
 
 class Opencode(AgentCommand):
+    title = "opencode"
     headless_form = 'opencode run "TASK"'
-
-    @property
-    def name(self) -> str:
-        return "opencode"
 
     @property
     def is_interactive(self) -> bool:
