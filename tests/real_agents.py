@@ -1,13 +1,17 @@
 """Runs the real Claude Code, Codex and opencode with an empty home folder, a made-up key and no network."""
 
+import ctypes
+import fcntl
 import functools
 import importlib.util
 import json
 import os
 import shutil
 import socket
+import struct
 import subprocess
 import sys
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import needs
@@ -24,17 +28,26 @@ QUIET = {
     "OPENCODE_DISABLE_LSP_DOWNLOAD": "1",
     "npm_config_offline": "true",
 }
+_CLONE_NEWNET = 0x40000000
+_SET_FLAGS = 0x8914  # SIOCSIFFLAGS
+_IS_UP = 1
 _IN_PACKAGES = {"claude": ("claude_agent_sdk", "_bundled/claude"), "codex": ("codex_cli_bin", "bin/codex")}
 
 
 def offline(test):
-    """Run `test` again in a pytest of its own that has only loopback, so that the provider is inside too."""
+    """Run `test` with only loopback, so that the provider is inside too.
+
+    With the right to make a network namespace, this thread enters one, and what it starts inherits that.
+    Otherwise the test runs again in a pytest of its own, which takes some seconds more.
+    """
 
     @functools.wraps(test)
     def wrapper(**fixtures):
-        if os.environ.get("ONLY_LOOPBACK"):
-            assert "eth0" not in dict(socket.if_nameindex()).values()
-            return test(**fixtures)
+        # With these fixtures the guard has its own process. Here, a pool that it starts would stay inside.
+        with _own_network() if {"agent", "shop"} & fixtures.keys() else nullcontext() as has_entered:
+            if has_entered or os.environ.get("ONLY_LOOPBACK"):
+                assert "eth0" not in dict(socket.if_nameindex()).values()
+                return test(**fixtures)
         needs.bubblewrap()
         name = os.environ["PYTEST_CURRENT_TEST"].removesuffix(" (call)")
         sandbox = ["bwrap", "--unshare-net", "--die-with-parent", "--dev-bind", "/", "/"]
@@ -52,6 +65,24 @@ def offline(test):
         return None
 
     return wrapper
+
+
+@contextmanager
+def _own_network():
+    if sys.platform != "linux":
+        yield False
+        return
+    libc = ctypes.CDLL(None)
+    with open("/proc/thread-self/ns/net") as before:
+        if libc.unshare(_CLONE_NEWNET):
+            yield False
+            return
+        try:
+            with socket.socket() as any_socket:
+                fcntl.ioctl(any_socket, _SET_FLAGS, struct.pack("16sH22x", b"lo", _IS_UP))
+            yield True
+        finally:
+            assert libc.setns(before.fileno(), _CLONE_NEWNET) == 0
 
 
 def program(name):

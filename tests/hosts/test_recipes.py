@@ -56,11 +56,11 @@ def test_the_command_nudges_denies_and_sends_back(tmp_path):
 
 
 @offline
-def test_a_mistyped_flag_does_not_block_it(tmp_path):
+def test_a_mistyped_flag_blocks_the_prompt_so_that_nothing_runs_unguarded(tmp_path):
     agent = RealAgent("claude", tmp_path)
     with Provider([agent.shell("touch allowed"), "Done."]) as provider:
-        assert run_with_hooks(agent, provider, tmp_path, {"rules": RULES}, "--jornal", "x").strip() == "Done."
-    assert (agent.project / "allowed").exists()
+        said = run_with_hooks(agent, provider, tmp_path, {"rules": RULES}, "--jornal", "x")
+    assert ("--jornal" in said, provider.model.seen) == (True, [])
 
 
 @offline

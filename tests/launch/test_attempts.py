@@ -187,7 +187,10 @@ print(f"It handles None.\\nBEST: {2 if 'or ()' in second else 1}" if found else 
     ],
     ids=["fixed", "fixed, with the task in no argument", "disputed", "the revision breaks a test"],
 )
-def test_only_the_winner_is_reviewed_and_it_is_revised_once(shop, revision, task, code, state, kept):
+def test_only_the_winner_is_reviewed_and_it_is_revised_once(
+    shop, monkeypatch, revision, task, code, state, kept
+):
+    monkeypatch.setattr("guardrail.verdicts.proof.ROUNDS", 1)  # flaky findings have tests of their own
     reviewer = json.dumps({"command": str(shop.outside("reviewer", REVIEWER))})
     policy = "--policy", "no-regressions", "--reviewer", reviewer, "--report", "../pr.md"
     ran = launch(
