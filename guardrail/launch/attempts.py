@@ -327,7 +327,9 @@ class Contest:
         outcome.patches = {name: keep_patch(patch) for name, patch in patches.items() if patch}
         if install and not winner.failure:
             try:
-                outcome.installed = workspace.install(winner.copy, f"attempt {winner.name} was installed")
+                snapshot = winner.workspace.snapshot()
+                why = f"attempt {winner.name} was installed"
+                outcome.installed = workspace.restore(snapshot, why, winner.workspace.taken_at)
             except Held as held:
                 outcome.not_installed = str(held)
                 return

@@ -380,6 +380,8 @@ def _apply(root: str, operation: Operation, staging: int, staged: str, contents:
                 os.unlink(name, dir_fd=folder)
             else:
                 _keep_owner(staging, staged, entry, found or os.fstat(folder))
+                if found and entry.kind == "file":
+                    _keep_attributes(f"{root}/{path}", f"{root}/{STAGING}/{staged}", entry.mode)
                 try:
                     os.rename(staged, name, src_dir_fd=staging, dst_dir_fd=folder)
                 except OSError as error:
@@ -442,6 +444,18 @@ def _keep_owner(staging: int, name: str, entry: TreeEntry, like: os.stat_result)
             os.chown(name, like.st_uid, like.st_gid, dir_fd=staging, follow_symlinks=False)
             if entry.kind == "file":
                 os.chmod(name, entry.mode, dir_fd=staging)  # chown clears the set-id bits
+
+
+def _keep_attributes(old: str, new: str, mode: int) -> None:
+    """Give a file the ACL and the user's extended attributes of the one that it replaces."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            for name in os.listxattr(old, follow_symlinks=False):
+                if name.startswith(("user.", "system.posix_acl")):
+                    os.setxattr(
+                        new, name, os.getxattr(old, name, follow_symlinks=False), follow_symlinks=False
+                    )
+                    os.chmod(new, mode)  # an ACL sets the mode too
 
 
 def _remove_bytecode(folder: int, source: str) -> None:

@@ -74,7 +74,11 @@ def read_state(
     known = last.scan.stamps
     stale = {path: stamp for path, stamp in scan.stamps.items() if stamp != known.get(path)}
     stale |= {path: scan.stamps[path] for path in last.reread | last.mapped if path in scan.stamps}
-    wanted = {path: stamp for path, stamp in stale.items() if _is_captured(stamp, limit)}
+    wanted = {
+        path: stamp
+        for path, stamp in stale.items()
+        if stat.S_ISLNK(stamp.mode) or (stat.S_ISREG(stamp.mode) and stamp.size <= limit)
+    }
     size = sum(stamp.size for stamp in wanted.values())
     if size > MAX_BYTES:
         raise too_large(disk.path, f"the limit of {MAX_BYTES / 1e9:g} GB")
@@ -107,10 +111,6 @@ def read_state(
     tree = apply(dict(last.tree), changes) if changes else last.tree
     id = id_after(last.id, last.tree, changes)
     return FolderState(id, tree, scan, frozenset(unread | fresh), last.mapped | mapped), changes
-
-
-def _is_captured(stamp: Stamp, limit: int) -> bool:
-    return stat.S_ISLNK(stamp.mode) or (stat.S_ISREG(stamp.mode) and stamp.size <= limit)
 
 
 def _without_content(stamp: Stamp) -> TreeEntry:

@@ -28,7 +28,8 @@ FORMAT = 2  # 2 added the state of Git, and who changed what
 RESUMABLE = "resumable"  # a file in the folder of a run whose state was taken
 _SHARES = "shares"  # and in that of one which does not lock its workspace
 _REMOVED_AT_ONCE = 150  # files and folders
-_REMOVE = 'rm -rf "$0" || { chmod -R u+rwx "$0"; rm -rf "$0"; }'
+# Removes the folder $0. Files keep their modes, since they may be hard links into a package manager's store.
+REMOVE = r'rm -rf "$0" || { find "$0" -type d ! -perm -700 -exec chmod u+rwx {} \; ; rm -rf "$0"; }'
 
 
 def home() -> Path:
@@ -216,7 +217,7 @@ def remove_copy(folder: Path) -> None:
             folder = folder.rename(folder.parents[1] / f"removed-{folder.name}")
             mark_active(folder, True)
             process = subprocess.Popen(
-                ["/bin/sh", "-c", _REMOVE, folder],
+                ["/bin/sh", "-c", REMOVE, folder],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

@@ -26,7 +26,7 @@ from guardrail.workspace.disk import (
     is_about_the_path,
 )
 from guardrail.workspace.files import FolderState, WorkingTree, read_state
-from guardrail.workspace.home import failing_as, home, remove_copy
+from guardrail.workspace.home import REMOVE, failing_as, home, remove_copy
 from guardrail.workspace.ignore import IgnoreRules, OnlyPaths
 from guardrail.workspace.remote import Remote, RemoteDisk, Where, call
 from guardrail.workspace.sandbox import Sandbox
@@ -293,7 +293,7 @@ class PrivateCopy:
         if self.before_removal:
             self.before_removal()
         if self.remote:
-            call(self.remote, "chmod -R u+rwx {0}; rm -rf {0}".format(quote(self.place.folder)))
+            call(self.remote, join(["sh", "-c", REMOVE, self.place.folder]))
         else:
             remove_copy(Path(f"{self.place.folder}.tmp"))
             remove_copy(Path(self.place.folder))

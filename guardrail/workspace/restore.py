@@ -69,9 +69,6 @@ class ChangeLog:
     def __init__(self, store: SnapshotStore):
         self._store = store
 
-    def add_copy(self, time: int, made_at: int, git: GitStates) -> None:
-        self._store.add_record("copy", time, [made_at, git])
-
     def git_at(self, time: int) -> GitStates:
         if copy := self._copy_at(time):
             return states_from_json(copy[1])
@@ -199,7 +196,7 @@ class Timeline:
         earlier = self.git
         self._read_git()
         if self._made_at:
-            self._log.add_copy(self.taken_at, self._made_at, self._original | self.git)
+            self._store.add_record("copy", self.taken_at, [self._made_at, self._original | self.git])
             return
         if self.git != earlier:
             self._store.add_record("git", self.taken_at, self.git)

@@ -105,7 +105,10 @@ def _literal(data: bytes) -> Iterator[str]:
 
 def hunks(old: list[str], new: list[str]) -> Iterator[str]:
     for group in _PatienceMatcher(old, new).get_grouped_opcodes():
-        yield f"@@ -{_span(group[0][1], group[-1][2])} +{_span(group[0][3], group[-1][4])} @@\n"
+        _, i, _, j, _ = group[0]
+        _, _, i_end, _, j_end = group[-1]
+        # Lines count from 1, and an empty range is named by the line before it.
+        yield f"@@ -{i + (i_end > i)},{i_end - i} +{j + (j_end > j)},{j_end - j} @@\n"
         for tag, i1, i2, j1, j2 in group:
             if tag == "equal":
                 yield from (f" {line}" for line in old[i1:i2])
@@ -159,8 +162,11 @@ def _matches(old: list[str], new: list[str], rounds: int) -> list[tuple[int, int
 
 def _anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
     """The most lines that are in the same order on both sides, from the unique lines if there are any."""
-    in_old = _positions(old)
-    in_new = _positions(new)
+    in_old: dict[str, list[int]] = {}
+    in_new: dict[str, list[int]] = {}
+    for lines, positions in (old, in_old), (new, in_new):
+        for number, line in enumerate(lines):
+            positions.setdefault(line, []).append(number)
     shared = [line for line in in_old if line in in_new]
     unique = [line for line in shared if len(in_old[line]) == len(in_new[line]) == 1]
     pairs = sorted(
@@ -180,17 +186,6 @@ def _anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
         chain.append(last)
         last = previous[last]
     return chain[::-1]
-
-
-def _positions(lines: list[str]) -> dict[str, list[int]]:
-    positions: dict[str, list[int]] = {}
-    for number, line in enumerate(lines):
-        positions.setdefault(line, []).append(number)
-    return positions
-
-
-def _span(first: int, end: int) -> str:
-    return f"{first + (end > first)},{end - first}"
 
 
 def _lines(data: bytes) -> list[str] | None:

@@ -234,20 +234,38 @@ class Workspace:
         """
         with self._files.working("restore"):
             time, copy = self._find(id, taken_at)
-            return self._restore(id, time, why, copy, self._unseen_writes)
+            if self._fork_start:
+                mark_alive(self._owner)
+            files = self._files
+            timeline = self._timeline
+            # What is about to be replaced is read afresh, whatever its stamps say.
+            files.capture(reread=difference(files.view.tree, self._store.tree(id)))
+            timeline.record(self._unseen_writes)
+            plan = plan_restore(files, self._owner.run_id, timeline.git, id, time, from_copy=copy is not None)
+            stranded: set[str] = set()
+            if copy:
+                stranded = self._save_left_out(copy)
+                for name, change in plan.git.items():
+                    pack = copy.repository(name).pack(change.after, change.before)
+                    files.repository(name).unpack(pack)
+            git = {name: change.packed(files.repository(name)) for name, change in plan.git.items()}
+            note_own_branches(files, git, timeline.git)
 
-    def install(self, copy: PrivateCopy, why: str) -> Restored:
-        """Bring in the files and commits of an open copy, as `restore` does. No agent has worked here."""
-        with self._files.working("bring a copy's work into"):
-            id = copy.snapshot()
-            made_at = self._store.first_seen(copy.files.base)
-            git = {
-                name: copy.files.repository(name).read() or state
-                for name, state in self._log.git_at(made_at).items()
-            }
-            time = self._store.unique_time(made_at)
-            self._log.add_copy(time, made_at, git)
-            return self._restore(id, time, why, copy.files, NOTHING)
+            with timeline.restoring(plan.changes, git):
+                done = files.put(
+                    plan.changes,
+                    self._store.content,
+                    lambda paths: self._save(why, paths, git=git),
+                    plan.leave,
+                    git,
+                )
+            if git and done.save:
+                timeline.keep_positions_for(done.save)
+            return done._replace(
+                not_restored=leaves({*done.not_restored, *plan.not_restored, *stranded}),
+                kept=leaves(plan.kept),
+                unsure=sorted(self._log.unsure_since(time).intersection(done.changed)),
+            )
 
     def _find(self, id: str, taken_at: int | None) -> tuple[int, WorkingCopy | None]:
         """When a snapshot was taken, and the open copy in which that was, if it was not here."""
@@ -259,40 +277,6 @@ class Workspace:
                 if times and not copy.closed:
                     return times[-1], files
         return taken_at or self._store.first_seen(id), None
-
-    def _restore(self, id: str, time: int, why: str, copy: WorkingCopy | None, writes: Writes) -> Restored:
-        if self._fork_start:
-            mark_alive(self._owner)
-        files = self._files
-        timeline = self._timeline
-        # What is about to be replaced is read afresh, whatever its stamps say.
-        files.capture(reread=difference(files.view.tree, self._store.tree(id)))
-        timeline.record(writes)
-        plan = plan_restore(files, self._owner.run_id, timeline.git, id, time, from_copy=copy is not None)
-        stranded: set[str] = set()
-        if copy:
-            stranded = self._save_left_out(copy)
-            for name, change in plan.git.items():
-                pack = copy.repository(name).pack(change.after, change.before)
-                files.repository(name).unpack(pack)
-        git = {name: change.packed(files.repository(name)) for name, change in plan.git.items()}
-        note_own_branches(files, git, timeline.git)
-
-        with timeline.restoring(plan.changes, git):
-            done = files.put(
-                plan.changes,
-                self._store.content,
-                lambda paths: self._save(why, paths, git=git),
-                plan.leave,
-                git,
-            )
-        if git and done.save:
-            timeline.keep_positions_for(done.save)
-        return done._replace(
-            not_restored=leaves({*done.not_restored, *plan.not_restored, *stranded}),
-            kept=leaves(plan.kept),
-            unsure=sorted(self._log.unsure_since(time).intersection(done.changed)),
-        )
 
     def _save_left_out(self, copy: WorkingCopy) -> set[str]:
         """Save the changes in a copy that its snapshots do not hold, and return their paths."""
@@ -497,7 +481,11 @@ def open_workspace(
         try:
             store = SnapshotStore(owner.folder)
             if resume:
-                files = WorkingTree(disk, store.rules(), store.get_note("limit"), store, _last_view(store))
+                # With the stamps of the last suspend, a resumed run reads only the files that changed.
+                id, stamps = store.get_note("view") or (store.get_note("start"), {})
+                scan = Scan({path: Stamp(*stamp) for path, stamp in stamps.items()}, {}, {}, 0)
+                view = FolderState(id, store.tree(id), scan)
+                files = WorkingTree(disk, store.rules(), store.get_note("limit"), store, view)
                 resume_fork(owner)
             else:
                 rules = ignore_rules(disk, ignore, own)
@@ -515,10 +503,3 @@ def open_workspace(
             else:
                 held.remove()
             raise
-
-
-def _last_view(store: SnapshotStore) -> FolderState:
-    """With the stamps of the last suspend, a resumed run reads only the files that changed."""
-    id, stamps = store.get_note("view") or (store.get_note("start"), {})
-    known = {path: Stamp(*stamp) for path, stamp in stamps.items()}
-    return FolderState(id, store.tree(id), Scan(known, {}, {}, 0))

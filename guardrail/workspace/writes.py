@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from guardrail.trajectory.acts.act import MOST_FILES, Act, names
 from guardrail.trajectory.acts.calls import KNOWN, UNKNOWN, tool_key
-from guardrail.trajectory.acts.shell import SimpleCommand, commands
+from guardrail.trajectory.acts.shell import commands
 from guardrail.trajectory.step import Call, Step
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.workspace.disk import SECOND
@@ -129,11 +129,10 @@ def _only_reads(text: str) -> bool:
     if re.search(r"[>`]|[$<]\(", re.sub(r"\d?>&\d|[\d&]?> ?/dev/null", "", text)) or not text.strip():
         return False
     act = Act()
-    return all(map(_is_reader, commands(text, act))) and not act.side_effect
-
-
-def _is_reader(command: SimpleCommand) -> bool:
-    return command.words[0] in _READERS or bool(_READING.fullmatch(" ".join(command.words)))
+    for command in commands(text, act):
+        if not (command.words[0] in _READERS or _READING.fullmatch(" ".join(command.words))):
+            return False
+    return not act.side_effect
 
 
 class _StepNote(NamedTuple):
@@ -174,18 +173,13 @@ def others_writes(run_id: str, folder: str, since: int) -> Writes | None:
         if Path(last.folder).is_relative_to(folder) or Path(folder).is_relative_to(last.folder):
             steps = [note for note in notes if note.time > since and note.wrote]
             named.update(name for note in steps for name in note.named)
-            found = found or bool(steps) or (last.time > oldest and _is_alive(last.process))
+            found = found or bool(steps)
+            if last.process and last.time > oldest:
+                with suppress(OSError):
+                    os.kill(last.process, 0)  # it is still alive, so a call may be under way
+                    found = True
     return Writes(frozenset(named), any_file=True) if found else None
 
 
 def _file_name(run_id: str) -> str:
     return hashlib.sha256(run_id.encode(errors="replace")).hexdigest()[:32] + ".1.jsonl"  # 1 is the format
-
-
-def _is_alive(process: int) -> bool:
-    try:
-        if process:
-            os.kill(process, 0)
-    except OSError:
-        return False
-    return bool(process)

@@ -298,10 +298,11 @@ def test_a_private_copys_work_is_installed_beside_a_persons_edit_and_can_be_undo
     opened(root, "another run")
     workspace = opened(root, lock=False)
     with workspace.private_copy(workspace.start) as copy:
+        attempt = workspace.of_copy(copy)
         assert copy.run(f"echo 2 > app; {GIT} commit -qm winner app; echo new > new", 20).code == 0
         put(root, {"version": "by the person"})
         before = state(root)
-        restored = workspace.install(copy, "the best attempt")
+        restored = workspace.restore(attempt.snapshot(), "the best attempt", attempt.taken_at)
     assert (restored.changed, restored.kept, restored.not_restored) == (["app", "new"], ["version"], [])
     assert sh(root, "git log --format=%s; git diff --cached --name-only").split() == [
         "winner",

@@ -159,6 +159,18 @@ def test_a_restore_that_fails_midway_puts_the_files_back(root, opened, monkeypat
     assert whole(root) == before
 
 
+def test_a_restored_file_keeps_its_extended_attributes(root, opened):
+    put(root, {"a": "1"})
+    try:
+        os.setxattr(root / "a", "user.tag", b"red")
+    except (AttributeError, OSError):
+        pytest.skip("this file system has no extended attributes")
+    workspace = opened(root)
+    put(root, {"a": "2"})
+    workspace.restore(workspace.start, "test")
+    assert ((root / "a").read_text(), os.getxattr(root / "a", "user.tag")) == ("1", b"red")
+
+
 def test_an_unknown_snapshot_and_a_closed_workspace_are_named(root, opened):
     workspace = opened(root)
     with pytest.raises(WorkspaceError, match="no snapshot abc"):

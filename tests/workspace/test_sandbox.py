@@ -8,15 +8,16 @@ import subprocess
 import sys
 import tempfile
 import venv
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import needs
 import psutil
 import pytest
-from workspace.folders import git, put, repository, stamps
+from workspace.folders import git, kept, put, repository, stamps
 
 from guardrail.workspace import CannotCheck, Sandbox, sandbox
+from guardrail.workspace.home import FolderLock
 from guardrail.workspace.supervisor import Plan
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -291,16 +292,22 @@ def test_a_user_with_no_privileges_gets_the_best_that_the_kernel_allows(root, ho
     put(root, {"a": "1", **{f"node_modules/{number}": "2" for number in range(5)}})
     put(home, {"notes": "secret"})
     code = f"""
-from guardrail.workspace import Sandbox, copies, open_workspace, sandbox
+from guardrail.workspace import Sandbox, copies, home, open_workspace, sandbox
 copies.COPIED = 0, 0
+home._REMOVED_AT_ONCE = 0
 workspace = open_workspace({str(root)!r}, "run")
 with workspace.private_copy(workspace.snapshot(), Sandbox()) as copy:
     ran = copy.run("cat a node_modules/1 {home}/notes 2>/dev/null; rm a node_modules/1", 30)
-    print(sandbox.method(), *ran, workspace.tree(copy.snapshot()))"""
+    print(sandbox.method(), *ran, workspace.tree(copy.snapshot()))
+workspace.close()"""
     user = ["bwrap", "--unshare-user", "--uid", "1000", "--gid", "1000", *option, "--bind", "/", "/"]
     output = subprocess.check_output([*user, "--dev", "/dev", sys.executable, "-c", code], text=True)
     assert output == f"{expected} 0 12 {{}}\n"
     assert (root / "a").exists() and (root / "node_modules/1").exists()
+    for folder in kept()["runs"]:  # `rm` holds the lock, and goes on after the program has ended
+        with suppress(FileNotFoundError):
+            FolderLock(folder, wait=True).release()
+    assert kept()["runs"] == []
 
 
 def test_the_library_for_macos_accepts_the_rules(tmp_path):
