@@ -9,6 +9,6 @@ extends: default
 check: auto                   # or your own test command
 rules:
   - name: broke-tests         # the agent may fix its change, update the test, or say why the test is outdated
-    when: {final: true, regression: true}
+    when: {final: true, any: [{regression: true}, {added_test_fails: true}]}
     times: 1
     do: nudge

@@ -12,7 +12,7 @@ rules:
     times: 2
     do: nudge
   - name: broke-tests         # the agent may fix its change, update the test, or say why the test is outdated
-    when: {final: true, regression: true}
+    when: {final: true, any: [{regression: true}, {added_test_fails: true}]}
     times: 1
     do: nudge
   - name: unverified          # by the agent's own test runs

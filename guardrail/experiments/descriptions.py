@@ -15,6 +15,7 @@ _FLAGS = {  # when false, and when true
     "final": ("the work is not yet handed in", "the work is handed in"),
     "check_passes": ("the check fails", "the check passes"),
     "regression": ("no test has broken", "a test that passed at the start fails"),
+    "added_test_fails": ("no added test fails", "a test that the work added fails"),
     "unsolved": ("the check shows the request solved", "the check shows the request unsolved"),
     "rejected": ("the judge accepts the work", "the judge rejects the work"),
     "review_passes": ("a finding of the reviewer fails", "no finding of the reviewer fails"),

@@ -242,6 +242,8 @@ def _verdicts_for(policy: Policy, given: str | None, runs: Sequence[KnownRun]) -
             raise InputError(f"several columns give `{source.signal}`; choose one with --verdict: {names}")
     if borrows and "check_passes" in found:
         found["unsolved"] = found["check_passes"]
+    if "regression" in found and "added_test_fails" in wanted:  # the presets test the two together
+        found.setdefault("added_test_fails", found["regression"])
     return found
 
 

@@ -25,8 +25,14 @@ VERDICT_SIGNALS = {
     "regression": VerdictSignal(
         key="check",
         against=True,
-        meaning="under `check`, a test fails now that did not at the start, or a linter has a new finding",
+        meaning="under `check`, a test that passed at the start fails now, or a linter has a new finding",
         advice="Fix what broke them. If the task calls for this very change, update the tests or say why.",
+    ),
+    "added_test_fails": VerdictSignal(
+        key="check",
+        against=True,
+        meaning="under `check`, a test that the work added or switched on fails",
+        advice="Make them pass, or say why they should fail.",
     ),
     "check_passes": VerdictSignal(
         key="check",

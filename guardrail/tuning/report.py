@@ -54,6 +54,7 @@ _REJECTS = {
     "check_passes": "the check fails",
     "unsolved": "the check fails",
     "regression": "a test that passed at the start fails",
+    "added_test_fails": "a test that it added fails",
     "rejected": "the judge rejects it",
     "review_passes": "the reviewer proves a fault",
 }

@@ -79,7 +79,8 @@ class Tests:
             return Result(self.name, "tests", "unchecked", reason=_NO_TESTS, skipped=True)
         changed = list(work.changed_files(start) or ())
         if not changed and not self._tests_unchanged_work(new, old):
-            return Result(self.name, "tests", "unchanged", command=new.command, signals={"regression": False})
+            passed = {"regression": False, "added_test_fails": False}
+            return Result(self.name, "tests", "unchanged", command=new.command, signals=passed)
 
         try:
             result = self._gather(new, old, changed).result(self.name)
@@ -111,12 +112,9 @@ class Tests:
             return evidence_of(before, before, before)
 
         old_files, new_files = self._narrowed(new, old, changed)
-        to_parse = {
-            path: old.files.text(path)
-            for path in changed
-            if path in new.files.paths and syntax.can_parse(path, old.step_commands)
-            if not check.is_test_code(path)  # tests may keep files that are meant not to parse
-        }
+        # Tests may keep files that are meant not to parse.
+        code = [path for path in filter(syntax.can_parse, changed) if not check.is_test_code(path)]
+        to_parse = {path: old.files.text(path) for path in code if new.is_auto and path in new.files.paths}
         with ExitStack() as stack:
             if is_alone := runs_alone(self._context):
                 before = self._start.wait(old, old_files)

@@ -131,8 +131,10 @@ class Evidence:
             reason = None  # nothing is compared with the start
 
         status: Status = "unchecked" if reason else "accepted"
+        failures = self.broken | self._syntax_errors
         if self.context.rejects(signals) or (signals["regression"] and not counted):
             status = "rejected"
+            failures |= self.added_failures
             reason = None
         elif not self.changed and self.before:
             status = "unchanged"
@@ -146,7 +148,7 @@ class Evidence:
             command=self.new.command or self.old.command,
             reason=reason,
             passed=passed,
-            new_failures=tuple(self.broken | self._syntax_errors | self.added_failures),
+            new_failures=tuple(failures),
             old_failures=tuple(self.old_failures),
             fixed=tuple(self.fixed),
             signals=signals,
@@ -167,10 +169,10 @@ class Evidence:
     def _signals(self) -> tuple[dict[str, bool | None], dict[str, str]]:
         """The value of each signal, and what the agent is told under it."""
         passes = self._passes(self.as_is)
-        signals = {"check_passes": passes, "regression": None, "unsolved": None}
+        signals = {"check_passes": passes, "regression": None, "added_test_fails": None, "unsolved": None}
         findings = {}
         if not self.reason:
-            signals["regression"] = False
+            signals.update(regression=False, added_test_fails=False)
         if passes is not None:
             signals["unsolved"] = False
         if passes is False:
@@ -187,13 +189,12 @@ class Evidence:
             signals["regression"] = True
             findings["regression"] = f"These tests passed at the start and fail now:\n{_listed(self.broken)}"
         elif self._syntax_errors:  # as with a linter's new finding
-            findings = dict.fromkeys(signals, f"These files do not parse:\n{_listed(self._syntax_errors)}")
-            signals = {"check_passes": False, "regression": True, "unsolved": True}
-        elif self._adds_a_fault:
-            signals["regression"] = True
-            findings["regression"] = (
-                f"These did not run at the start, and fail now:\n{_listed(self.added_failures)}"
-            )
+            signals.update(check_passes=False, regression=True, unsolved=True)
+            note = f"These files do not parse:\n{_listed(self._syntax_errors)}"
+            findings.update(check_passes=note, regression=note, unsolved=note)
+        if self._adds_a_fault:
+            signals["added_test_fails"] = True
+            findings["added_test_fails"] = f"These are new, and fail:\n{_listed(self.added_failures)}"
         return signals, findings
 
     @property

@@ -98,9 +98,7 @@ class Running:
             parse = partial(syntax.new_errors, place, project.to_parse, project.files, project.members)
             with beside(place, parse) as syntax_errors:
                 results = run_steps(place, project.steps, files, self._seconds_left)
-                # A check that is neither `auto` nor a known runner need not be about code at all.
-                if (project.is_auto or results.is_read) and not results.timed_out:
-                    results.syntax_errors = syntax_errors()
+                results.syntax_errors = syntax_errors()
             results.packages_changed = not isinstance(place, Folder) and place.is_outdated()
             return results
 

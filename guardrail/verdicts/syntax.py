@@ -18,7 +18,6 @@ from guardrail.verdicts.projects import Files, Member, from_root
 _SECONDS = 60
 _MARK = "guardrail-parsing"
 _COMPILE = 'import sys; compile(open(sys.argv[1], "rb").read(), sys.argv[1], "exec")'
-_OTHER_INTERPRETER = re.compile(r"\b(?:docker|podman|ssh|tox|nox|bun|deno|python\d\.\d+)\b")
 # Templates and samples need not parse, and tools take comments in their JSON settings.
 _FREE_FORM = re.compile(r"template|fixture|snippet|sample|[{%]|(?:config|(?:^|/)\.).*\.json$")
 _TRANSPILER = re.compile(r'"[^"\n]*(?:babel|swc|react|jsx|flow-bin|solid-js)[^"\n]*"\s*:')
@@ -26,10 +25,8 @@ _TRANSPILER = re.compile(r'"[^"\n]*(?:babel|swc|react|jsx|flow-bin|solid-js)[^"\
 _FOR_A_BUNDLER = re.compile(r"outside a module|await is only valid|Unexpected token '?(?:export|<)")
 
 
-def can_parse(path: str, check: str) -> bool:
-    if _FREE_FORM.search(path) or _OTHER_INTERPRETER.search(check):
-        return False
-    return path.endswith((".py", ".js", ".mjs", ".cjs", ".json", ".toml"))
+def can_parse(path: str) -> bool:
+    return path.endswith((".py", ".js", ".mjs", ".cjs", ".json", ".toml")) and not _FREE_FORM.search(path)
 
 
 def new_errors(

@@ -9,7 +9,7 @@ import pytest
 from scripts import guard_with, rule
 from structlog.testing import capture_logs
 
-from guardrail import Remote
+from guardrail import Guard, Remote
 from guardrail.attempts import Cache
 from guardrail.verdicts import check, running
 from guardrail.verdicts.protected import rewrites_inline_test
@@ -140,12 +140,11 @@ class TestEvidence:
         result = project(RED, REPORTED).begin().after({})
         assert (result.status, result.old_failures) == ("unchanged", ("test_old.T.test_0",))
 
-    def test_a_new_failing_test_goes_against_the_work_though_the_starts_tests_pass(self, project):
+    def test_a_new_failing_test_is_no_regression_but_has_a_signal_of_its_own(self, project):
         result = project(GREEN, REPORTED).after({**TIDY, "test_new.py": suite("False")})
-        assert result.signals == {"check_passes": False, "regression": True, "unsolved": True}
+        signals = {"check_passes": False, "regression": False, "added_test_fails": True, "unsolved": True}
+        assert (result.status, result.signals) == ("accepted", signals)
         assert (result.passes_start_tests, result.start_tests_passed) == (True, 2)
-        assert (result.status, result.new_failures) == ("rejected", ("test_new.T.test_0",))
-        assert "did not run at the start, and fail now:\n- test_new.T.test_0" in result.findings["regression"]
         assert result.summary == "2 tests pass. Newly failing: test_0."
         assert result.findings["check_passes"].endswith(
             "\n- test_new.T.test_0: AssertionError: False is not true"
@@ -163,7 +162,23 @@ class TestEvidence:
         ids=["in an old file", "does not load", "the first test", "asked for", "an old failure that moved"],
     )
     def test_a_failing_test_that_the_work_brings_rejects_it(self, project, files, edit, task, status):
-        assert project(files, REPORTED, when="unsolved").after(edit, task).status == status
+        result = project(files, REPORTED, when="added_test_fails").after(edit, task)
+        assert (result.status, len(result.new_failures)) == (status, status == "rejected")
+        assert result.signals["unsolved"] == (status == "rejected")
+
+    @pytest.mark.parametrize("preset", ["no-regressions", "verify"])
+    def test_the_presets_send_back_a_failing_test_that_the_work_adds(self, project, preset):
+        work = project(GREEN, REPORTED)
+        work.close()
+        messages = [{"role": "user", "content": "Test more."}, {"role": "assistant", "content": "Done."}]
+        with Guard({"extends": preset, "check": REPORTED}).watch(work.folder) as run:
+            (work.folder / "test_new.py").write_text(suite("False"))
+            note = run.step(messages)[-1]["content"]
+        assert "These are new, and fail:\n- test_new.T.test_0" in note
+        assert (run.evidence.status, run.evidence.checks[0].new_failures) == (
+            "rejected",
+            ("test_new.T.test_0",),
+        )
 
     @pytest.mark.parametrize(
         ("task", "wants"),
@@ -179,7 +194,11 @@ class TestEvidence:
         assert wants_failing_test(task) == wants
 
     def test_a_failing_test_that_the_work_adds_to_an_unread_runner_rejects_it(self, project):
-        work = project({"tests/a.sh": "true\n"}, "for test in tests/*.sh; do sh $test || exit 1; done")
+        work = project(
+            {"tests/a.sh": "true\n"},
+            "for test in tests/*.sh; do sh $test || exit 1; done",
+            when="added_test_fails",
+        )
         result = work.after({"tests/b.sh": "false\n"})
         assert (result.status, result.new_failures) == ("rejected", ("the check",))
         assert work.after({"tests/b.sh": "true\n"}).status == "accepted"
@@ -288,14 +307,16 @@ class TestRegressions:
         assert "test_1 failed once, and then passed." in result.summary
 
     @pytest.mark.parametrize("command", [UNITTEST, REPORTED])
-    def test_a_test_that_was_skipped_at_the_start_must_not_fail_now(self, project, command):
-        skipped = suite("False if hasattr(app, 'B') else self.skipTest('no B')")
-        result = project({**GREEN, "test_b.py": skipped}, command).after({"app.py": "A = B = 1\n"})
-        assert (result.status, result.new_failures) == ("rejected", ("test_b.T.test_0",))
-
-    @pytest.mark.parametrize("command", [UNITTEST, REPORTED])
-    def test_a_test_that_did_not_load_at_the_start_does_not_count(self, project, command):
-        work = project({**GREEN, "test_b.py": "from app import B\n" + suite("True", "False")}, command)
+    @pytest.mark.parametrize(
+        "test",
+        [
+            "from app import B\n" + suite("True", "False"),
+            suite("False if hasattr(app, 'B') else self.skipTest('no B')"),
+        ],
+        ids=["not loaded", "skipped"],
+    )
+    def test_a_test_that_did_not_run_at_the_start_does_not_count(self, project, command, test):
+        work = project({**GREEN, "test_b.py": test}, command)
         assert work.after({"app.py": "A = B = 1\n"}).signals["regression"] is False
         assert work.after({"app.py": "A = B = 2\n"}).new_failures[0] == FIRST[0]
 
@@ -312,7 +333,7 @@ class TestRegressions:
 class TestSyntax:
     def test_a_file_that_no_test_imports_must_still_parse(self, project):
         good = {"tool.py": "A = 1\n", "tool.js": "f()\n", "data.json": "[]", "site.toml": "a = 1"}
-        work = project({**GREEN, **good}, REPORTED)
+        work = project({**GREEN, **good}, "auto")
         result = work.after({**dict.fromkeys(good, "\na = = (\n"), "new tool.py": "return\n"})
         expected = {*good, "new tool.py"} - {name for name in ["tool.js"] if not shutil.which("node")}
         assert (result.status, set(result.new_failures)) == ("rejected", expected)
@@ -320,7 +341,7 @@ class TestSyntax:
         assert result.summary.startswith("2 tests pass. data.json does not parse: Expecting value: line 2")
 
     def test_what_did_not_parse_before_or_is_not_meant_to_is_left_alone(self, project):
-        work = project({**GREEN, "old.py": "print 'a'\n", "tsconfig.json": "{}"}, REPORTED)
+        work = project({**GREEN, "old.py": "print 'a'\n", "tsconfig.json": "{}"}, "auto")
         edits = {
             "old.py": "print 'b'\n",
             "tsconfig.json": "{} // strict",

@@ -213,7 +213,7 @@ def test_package_json_may_change_but_hides_no_test(project):
     hiding = {"package.json": package(scripts={"test": "node -e 0"}), "app.js": "exports.A = 0\n"}
     assert work.after(hiding).new_failures == ("app.test.js > works",)
     failing = {"package.json": package(scripts={"test": "node --test && false"}), "app.js": files["app.js"]}
-    assert work.after(failing).new_failures == ("`false`",)
+    assert work.after(failing).findings["added_test_fails"].endswith("- `false`: it exits with 1")
 
 
 @needs_node
