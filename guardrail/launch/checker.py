@@ -36,7 +36,11 @@ _WHY = {
 }
 # For each key of a policy, a rule that makes its verdict count.
 _RULES: dict[str, dict[str, Any]] = {
-    "check": {"name": "sent-back-by-check", "when": {"final": True, "regression": True}, "times": 1},
+    "check": {
+        "name": "sent-back-by-check",
+        "when": {"final": True, "any": [{"regression": True}, {"added_test_fails": True}]},
+        "times": 1,
+    },
     "judge": {"name": "sent-back-by-judge", "when": {"final": True, "rejected": True}, "times": 1},
     "reviewer": {
         "name": "sent-back-by-review",
