@@ -528,6 +528,16 @@ class Run:
         """
         return could_act_on_answer(self._state, broken)
 
+    def add_discarded_reply(self, usage: Any) -> None:
+        """For adapters: count a reply that the host paid for, and left out of the transcript.
+
+        Args:
+            usage: As for `step`.
+        """
+        state = self._state
+        with self._lock:
+            state.spend.charge_unread(state.model, usage_of(usage), state.history.size)
+
     def add_elapsed(self, seconds: float) -> None:
         """Count time that this run did not see, such as that of steps played from a recording.
 

@@ -23,7 +23,7 @@ from . import needs
 with needs("mini-swe-agent"):
     from minisweagent.agents.default import DefaultAgent
     from minisweagent.environments.local import LocalEnvironment
-    from minisweagent.exceptions import InterruptAgentFlow, Submitted
+    from minisweagent.exceptions import FormatError, InterruptAgentFlow, Submitted
 
 COMMAND_TIMEOUT = 900  # the environment's own limit is meant for the agent, and would cut a snapshot short
 _THINKING_ARGUMENTS = ("thinking", "reasoning_effort")
@@ -95,6 +95,10 @@ class GuardedAgent(DefaultAgent):
             self._submissions.append((self.messages[before], submitted))
             self._guard(run, self._with_results(before, submitted), final=True)
             return []
+        except FormatError as error:
+            run.add_discarded_reply(usage_in(get(error.messages[0].get("extra"), "response")))
+            self._guard(run, self.messages, final=False)  # which ends the run if it is now at a limit
+            raise
         except InterruptAgentFlow:
             raise
         except Exception as error:

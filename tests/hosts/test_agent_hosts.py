@@ -110,6 +110,15 @@ def test_mini_is_guarded_by_its_own_config_alone_with_fenced_commands(tmp_path):
     assert json.loads((tmp_path / "out.json").read_text())["info"]["exit_status"] == "Submitted"
 
 
+def test_in_mini_a_reply_with_a_format_error_counts_towards_the_limits(tmp_path):
+    guard = Guard({"limits": {"steps": 2}})
+    with Provider([bash("true"), "No command here.", "Nor here.", bash(SUBMIT)]) as provider:
+        agent = mini_agent("chat", "local", Job(provider, tmp_path, guard, {}))
+        assert agent.run(TASK)["exit_status"] == "Stopped"
+    run = agent.guarded
+    assert (run.outcome, run.steps, run.estimated, len(provider.requests)) == ("step limit", 2, False, 2)
+
+
 def test_minis_interactive_agent_is_sent_back(tmp_path):
     guard = guard_with({"nudge": "Not yet."}, {"final": True})
     with Provider([bash(f"{SUBMIT}; echo early"), bash(f"{SUBMIT}; echo late")]) as provider:
