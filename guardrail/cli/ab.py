@@ -119,6 +119,7 @@ def command(
                 labels=labels,
                 update_goldens=update_goldens,
                 export_review=export_review,
+                allow_outdated=not gate,  # they would say nothing of today's agent
                 progress=progress,
             )
     if compare:

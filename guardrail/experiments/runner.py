@@ -199,6 +199,7 @@ def ab(
     labels: Sequence[Place] = (),
     update_goldens: bool = False,
     export_review: Place | None = None,
+    allow_outdated: bool = True,
     progress: Progress = lambda jobs, title, total: jobs,
 ) -> Answer:
     """Run or resume an experiment, and compare its arms.
@@ -214,14 +215,17 @@ def ab(
         labels: Review sheets or SWE-bench reports to import grades from.
         update_goldens: Write the golden files from the control's first trial.
         export_review: Where to write a CSV for a person to grade.
+        allow_outdated: Report finished results even if what they ran with has changed since.
         progress: Wraps the jobs as they end, given a title and their number.
     """
     folder = _results_folder(experiment, out)
     has_results = (folder / "trials.jsonl").exists()
     regrade = regrade or bool(labels)
-    changes_results = regrade or playback or update_goldens or export_review
-    plan = load_plan(experiment, has_results and not changes_results)
-    if has_results and not changes_results and (stored := _report_only(plan, Store(folder))):
+    only_reports = (
+        has_results and allow_outdated and not (regrade or playback or update_goldens or export_review)
+    )
+    plan = load_plan(experiment, only_reports)
+    if only_reports and (stored := _report_only(plan, Store(folder))):
         return stored
     notes = []
     if regrade and not Store(folder).rows:
@@ -232,7 +236,7 @@ def ab(
     with open_store(folder, plan.fingerprint()) as store:
         if changed := first_few(plan.changed_inputs(store.inputs), 5):
             cause = f"packages or files have changed since these results ({changed})"
-            if not regrade and Schedule(plan, store).left():
+            if not allow_outdated or (not regrade and Schedule(plan, store).left()):
                 raise InputError(f"{cause}; change it back, or give a new folder with --out", folder)
             notes.append(f"No trial was run, although {cause}. To run them again, give a new --out.")
         if update_goldens:

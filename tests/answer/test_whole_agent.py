@@ -324,6 +324,15 @@ def test_a_changed_package_or_data_file_is_not_mixed_into_results(
     assert named in " ".join(done.stderr.split()) if named else "have changed" not in done.stderr
 
 
+def test_the_gate_does_not_pass_on_trials_that_ran_with_other_data(tmp_path, quick_cli):
+    file = project(tmp_path, "aa")
+    files = dict.fromkeys(["prompt.txt", "data/orders.csv", ".env", "log.txt"], "old")
+    write(tmp_path, {"support.py": READING, **files})
+    write(tmp_path, {"base.json": quick_cli("ab", file, "--json").stdout, "prompt.txt": "new"})
+    done = quick_cli("ab", file, "--gate", tmp_path / "base.json")
+    assert done.returncode == 2 and "prompt.txt" in done.stderr
+
+
 def test_a_script_that_holds_its_agent_may_change_only_its_call_of_ab(tmp_path):
     def run(text, jobs):
         given = f'{{"tasks": {TICKETS[:1]}, "agent": {{"run": handle}}, "graders": grade, "arms": ["none"]}}'
