@@ -95,8 +95,8 @@ class Tuning:
         return (
             f"Each figure is what that policy would have done on these {self.tasks:,} tasks. The best of many"
             " policies looks better than it is, so the choice was also made without a part of the tasks, and"
-            " played on that part. The 95% intervals cover that result too, and a change needs it to show a"
-            " gain."
+            f" played on that part. That solved {_percent(self.held_out_success)}, the better guess"
+            " for new tasks. The 95% intervals cover that result too, and a change needs it to show a gain."
         )
 
     def policy(self, name: str = "tuned") -> str:

@@ -325,7 +325,7 @@ def test_every_named_policy_shows_its_own_figures_and_none_beats_the_recommended
 def test_the_page_claims_no_win_over_models_that_are_over_the_budget_and_no_mix_of_one_model(tmp_path):
     page = tune(save(tmp_path / "runs.csv", three_models()), max_cost=0.021).html()
     assert "Nothing within the budget is shown to beat one model, small alone" in page
-    assert "Random mix" not in page
+    assert "Random mix" not in page and "That solved 50%, the better guess for new tasks" in page
 
 
 def test_neither_the_names_of_tasks_nor_the_order_of_rows_changes_a_result(tuned):
