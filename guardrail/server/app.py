@@ -10,15 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 from weakref import WeakKeyDictionary
 
-from prometheus_client import (
-    CONTENT_TYPE_LATEST,
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    ProcessCollector,
-    generate_latest,
-)
+import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 from starlette.requests import ClientDisconnect, Request
@@ -123,10 +115,13 @@ class Server(Listener):
             await asyncio.to_thread(self._table.close, self._settings.close_runs)
 
     async def _health(self, _: Request) -> JSONResponse:
-        return JSONResponse({"status": "ok", "store": "ok" if self._table.saved.works else "failing"})
+        store = "ok" if self._table.saved.works else "failing"
+        return JSONResponse({"status": "ok", "store": store})
 
     async def _scrape(self, _: Request) -> Response:
-        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(
+            prometheus.generate_latest(self._metrics.registry), media_type=prometheus.CONTENT_TYPE_LATEST
+        )
 
     async def _proxy(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -134,12 +129,16 @@ class Server(Listener):
             if request.headers.get("upgrade", "").lower() == "websocket":  # on 426, Codex goes on over HTTP
                 raise Refused(426, "a WebSocket connection cannot be guarded; use HTTP")
             self._upstream.url_for(request)
-            route = route_of(scope["path"]) if request.method == "POST" else None
-            if route is None:
-                self._refuse_if_unguarded(request)
-                content = None
-            else:
+            path = scope["path"] if request.method == "POST" else ""
+            route = route_of(path)
+            content = None
+            if route:
                 content = await read_body(request, self._settings.max_body)
+            elif calls_model(path) and not self._reader.ignores_others:
+                self._table.config.cannot_guard(f"a request to …/{path.split('/')[-1]:.20}")
+        except InputError as error:
+            await Refused(400, f"{error}; send it straight to the provider").send_early(receive, send)
+            return
         except Refused as refusal:
             await refusal.send_early(receive, send)
             return
@@ -155,17 +154,6 @@ class Server(Listener):
             await refusal.response(scope, receive, send)
         except (ClientDisconnect, asyncio.CancelledError):  # the latter when the server stops in mid-reply
             pass
-
-    def _refuse_if_unguarded(self, request: Request) -> None:
-        if (
-            request.method == "POST"
-            and calls_model(request.scope["path"])
-            and not self._reader.ignores_others
-        ):
-            try:
-                self._table.config.cannot_guard(f"a request to …/{request.scope['path'].split('/')[-1]:.20}")
-            except InputError as error:
-                raise Refused(400, f"{error}; send it straight to the provider") from None
 
     async def _guard(self, route: apis.Route, request: Request, content: bytes, send: Send) -> None:
         text = decompressed(content, request.headers.get("content-encoding"), self._settings.max_body)
@@ -303,9 +291,8 @@ class _Counted(NamedTuple):
 
     @classmethod
     def of(cls, run: Run) -> "_Counted":
-        return cls(
-            len(run.interventions), len(run.held), set(run.verdicts), run.steps, run.tokens, run.cost or 0
-        )
+        cost = run.cost or 0
+        return cls(len(run.interventions), len(run.held), set(run.verdicts), run.steps, run.tokens, cost)
 
 
 class Metrics:
@@ -314,9 +301,9 @@ class Metrics:
     def __init__(self, on_run: Callable[[Run], object] | None = None):
         self._on_run = on_run
         self._counted = WeakKeyDictionary[Run, _Counted]()
-        self.registry = CollectorRegistry()
+        self.registry = prometheus.CollectorRegistry()
         self.registry.register(_Faults())
-        ProcessCollector(registry=self.registry)
+        prometheus.ProcessCollector(registry=self.registry)
         self.requests = self._counter("requests", "Requests for a model's reply.", "api", "status")
         self.runs = self._counter("runs", "Runs that started.")
         self.ended = self._counter("runs_ended", "Runs that ended.", "outcome")
@@ -327,10 +314,10 @@ class Metrics:
         self.verdicts = self._counter("verdicts", "Verdicts on states of the work.", "verdict")
         self.tokens = self._counter("tokens", "Tokens, the guard's own included.")
         self.cost = self._counter("cost_dollars", "Cost, where the price is known.")
-        self.in_flight = Gauge("guardrail_requests_in_flight", "Requests under way.", registry=self.registry)
-        self.latency = self._histogram(
-            "guard_seconds", "Time that a request spent in the guard, checks included."
+        self.in_flight = prometheus.Gauge(
+            "guardrail_requests_in_flight", "Requests under way.", registry=self.registry
         )
+        self.latency = self._histogram("guard_seconds", "A request's time in the guard, checks included.")
         self.duration = self._histogram("request_seconds", "Time from a request to the end of its reply.")
 
     def opened(self, run: Run, is_new: bool) -> None:
@@ -364,11 +351,11 @@ class Metrics:
     def degraded(self) -> None:
         self.degraded_runs.inc()
 
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(f"guardrail_{name}", meaning, labels, registry=self.registry)
+    def _counter(self, name: str, meaning: str, *labels: str) -> prometheus.Counter:
+        return prometheus.Counter(f"guardrail_{name}", meaning, labels, registry=self.registry)
 
-    def _histogram(self, name: str, meaning: str) -> Histogram:
-        return Histogram(f"guardrail_{name}", meaning, buckets=_SECONDS, registry=self.registry)
+    def _histogram(self, name: str, meaning: str) -> prometheus.Histogram:
+        return prometheus.Histogram(f"guardrail_{name}", meaning, buckets=_SECONDS, registry=self.registry)
 
 
 class _Faults(Collector):

@@ -125,19 +125,17 @@ class RequestReader:
             guarded.socket = peer.inode if self.settings.journal else None
             guarded.may_use_workspace = self._may_use_workspace(guarded.sender.user)
 
-        agent = recognise(headers, body, guarded.messages)
-        if agent is None:
+        session, subagent = recognise(headers, guarded) or (None, None)
+        if session is None:
             options.run_id = options.run_id or self._simulation_id(guarded)
             return guarded
         guarded.from_known_agent = True
-        guarded.side = guarded.side or agent.side
-        guarded.awaits_tasks = agent.awaits_tasks
-        guarded.name = guarded.name or f"{agent.name}/{agent.session}"
-        if agent.subagent:
+        guarded.name = guarded.name or session
+        if subagent:
             options.tags["subagent_of"] = guarded.name
             options.run_id = None
             guarded.parent_name = guarded.name
-            guarded.name = f"{guarded.name}/{agent.subagent}"
+            guarded.name = f"{guarded.name}/{subagent}"
         return guarded
 
     def _may_use_workspace(self, user: int | None) -> bool:
@@ -157,29 +155,19 @@ class RequestReader:
         return run_ids[0] if run_ids else None
 
 
-@dataclass(frozen=True)
-class AgentRequest:
-    """What a known agent's request is."""
-
-    name: str
-    session: str
-    subagent: str | None = None  # its id, if a subagent of the session asks
-    side: Side | None = None
-    awaits_tasks: bool = False  # the harness will call the model again when a background task ends
-
-
-def recognise(headers: Mapping[str, str], body: Json, messages: Sequence[Message]) -> AgentRequest | None:
-    """What the request with `headers`, `body` and `messages` is, or None if no known agent sent it."""
-    side: Side | None = None
+def recognise(headers: Mapping[str, str], request: HostRequest) -> tuple[str, str | None] | None:
+    """The session and any subagent, if a known agent sent `request`. Also sets what the request is for."""
     if session := headers.get("x-claude-code-session-id"):
+        side: Side | None
         if kind := headers.get("x-claude-code-request-class"):
             side = _CLAUDE_CODE_SIDES.get(kind)
-        elif body.get("max_tokens") == 1:
+        elif request.body.get("max_tokens") == 1:
             side = "other"
         else:
-            side = _side_by_wording(body, messages)
-        subagent = headers.get("x-claude-code-agent-id")
-        return AgentRequest("claude-code", session, subagent, side, _awaits_tasks(messages))
+            side = _side_by_wording(request.body, request.messages)
+        request.side = request.side or side
+        request.awaits_tasks = _awaits_tasks(request.messages)
+        return f"claude-code/{session}", headers.get("x-claude-code-agent-id")
 
     if described := headers.get("x-codex-turn-metadata"):
         turn = parse_object(described.encode()) or {}
@@ -190,18 +178,18 @@ def recognise(headers: Mapping[str, str], body: Json, messages: Sequence[Message
         helper = headers.get("x-openai-subagent")
         is_own = turn.get("thread_source") in _CODEX_OWN_THREADS
         if "compact" in kind or helper == "compact":
-            side = "compaction"
+            request.side = request.side or "compaction"
         elif kind != "turn" or is_own or helper not in (None, "collab_spawn", "review"):
-            side = "other"
+            request.side = request.side or "other"
         if helper:
-            return AgentRequest("codex", str(turn.get("session_id", thread)), str(thread), side)
-        return AgentRequest("codex", str(thread), side=side)
+            return f"codex/{turn.get('session_id', thread)}", str(thread)
+        return f"codex/{thread}", None
 
     if session := headers.get("x-opencode-session-id"):
-        side = _side_by_wording(body, messages)
+        request.side = request.side or _side_by_wording(request.body, request.messages)
         if parent := headers.get("x-opencode-parent-session-id"):
-            return AgentRequest("opencode", parent, session, side)
-        return AgentRequest("opencode", session, side=side)
+            return f"opencode/{parent}", session
+        return f"opencode/{session}", None
     return None
 
 

@@ -37,11 +37,8 @@ class Steering:
     def paused_in(self) -> Path | None:
         """The folder whose pause holds these runs: this one, one above it, or their project."""
         for folder in (self.journals, *self.journals.parents):
-            with suppress(OSError):
-                owner = (folder / FOLDER / "paused").stat().st_uid
-                # Anyone may write in a folder such as /tmp, so a stranger's pause there does not count.
-                if owner in (os.getuid(), self.journals.stat().st_uid) or folder == self.journals:
-                    return folder
+            if self._is_trusted(folder / FOLDER / "paused"):
+                return folder
         for file in Path(state_folder(), "projects").glob("*.paused"):
             with suppress(FileNotFoundError):  # it has just been resumed
                 project = Path(_read(file)["project"])
@@ -76,7 +73,7 @@ class Steering:
 
     def take(self, journal: Path) -> Iterator[tuple[str, str]]:
         """Remove and yield the commands for a run, oldest first, each as its action and its text."""
-        for file in sorted(self._inbox(journal).glob("command-*.json")):
+        for file in self._files(journal, "command"):
             try:
                 command = _read(file)
             finally:
@@ -114,9 +111,10 @@ class Steering:
                 if "stop" in self.unreceived(journal):
                     return False
                 with suppress(FileNotFoundError):
-                    approved = _read(answer)["approved"] is True
-                    answer.unlink()  # the receipt; it fails if the answer has been withdrawn
-                    return approved
+                    if self._is_trusted(answer):
+                        approved = _read(answer)["approved"] is True
+                        answer.unlink()  # the receipt; it fails if the answer has been withdrawn
+                        return approved
                 time.sleep(POLL_SECONDS)
             return None
         finally:
@@ -156,8 +154,19 @@ class Steering:
         folder = Path(state_folder(), "answers") if question.get("private") else self._inbox(journal)
         return folder / Path(f"answer-{question['id']}.json").name
 
+    def _is_trusted(self, file: Path) -> bool:
+        """Whether it exists, and is no stranger's. Anyone may write in a folder such as /tmp."""
+        try:
+            owner = file.lstat().st_uid
+            return owner in (os.getuid(), 0) or owner == self.journals.stat().st_uid
+        except OSError:
+            return False
+
+    def _files(self, journal: Path, kind: str) -> list[Path]:
+        return sorted(filter(self._is_trusted, self._inbox(journal).glob(f"{kind}-*.json")))
+
     def _contents(self, journal: Path, kind: str) -> Iterator[dict[str, Any]]:
-        for file in sorted(self._inbox(journal).glob(f"{kind}-*.json")):
+        for file in self._files(journal, kind):
             with suppress(FileNotFoundError):  # the run has just taken it
                 yield _read(file)
 

@@ -91,6 +91,7 @@ _TYPE = re.compile(r"(?i:str(?:ing)?|bytes|bool(?:ean)?|int|number|any|text)\??$
 _NO_VALUE = r"\$[A-Z_{(]|[{<]|%[s(]|\*+$|\.\.\.|\[redacted\]|os\.|(?i:none|null|true|false)\b"
 _PLACEHOLDER = re.compile(rf"{_NO_VALUE}|\$[a-z]|\[")
 _CODE = re.compile(r"[A-Za-z_][\w.]*+(?:[(\[](?:$|.*[)\],;:]$)|[,)]+:?$)|[A-Za-z_]+(?:\.[A-Za-z_]+)+;?$|\(")
+_CODE_FOLLOWS = re.compile(r"(?<=;)|(?:\s|\\+n){0,80}[)}=|,?#]")
 _IDENTIFIER = re.compile(r"(?:[a-z]*(?:_[a-z]+)+|[a-z]*(?:[A-Z][a-z]+)+|str|string|bytes|await|new);?")
 
 # These forms leave no doubt. In each, the first group is what comes before the secret.
@@ -255,9 +256,12 @@ def _without_named_value(found: re.Match[str]) -> str:
     value = quoted or bare
     if bare and (_CODE.match(bare) or found.string.startswith((" or ", " if ", " ?? "), found.end())):
         return found[0]
-    # In `password = new_password` the value is a variable. In `PASSWORD=new_password` it is not.
+    # In `password = new_password` the value is a variable. In `--password=new_password` it is not.
+    is_in_code = (
+        sign not in ("=", ": ") or _CODE_FOLLOWS.match(found.string, found.end()) or _TYPE.match(value)
+    )
     may_be_variable = bare and not (whole_name.isupper() and sign == "=")
-    if may_be_variable and (_IDENTIFIER.fullmatch(bare) or bare == whole_name):
+    if may_be_variable and (bare == whole_name or (is_in_code and _IDENTIFIER.fullmatch(bare))):
         return found[0]
     if bare and name in ("token", "Token") and not any(map(str.isdigit, bare)) and sign != "=":
         return found[0]

@@ -108,6 +108,7 @@ def test_the_value_on_a_line_of_settings_is_hidden_even_if_it_looks_like_code(na
         "DB_PASSWORD=«open_sesame» npm test",
         "[client]\nuser = me\npassword = «my_pass_word»",
         "password=«my_pass_word»",
+        "echo 'password: «my_pass_word»' > a.yml; login --password=«openSesame» now",
         "password = «correct horse battery»",
         "host=db user=me pass=«hunter2x» sslmode=off",
         "auth: {user: 'me', pass: '«hunter2x»'}",

@@ -10,7 +10,7 @@ import pytest
 from guardrail import Guard
 from guardrail.server import Server, ServerSettings
 from guardrail.server.request import recognise
-from guardrail.sessions.apis import parse_reply, tool_results
+from guardrail.sessions.apis import HostRequest, parse_reply, tool_results
 from guardrail.sessions.streams import StreamAssembler
 from guardrail.testing import Provider, Reply, call
 from guardrail.trajectory.dialects import parse_message
@@ -63,6 +63,12 @@ def serve():
 
     with ExitStack() as stack:
         yield start
+
+
+def recognised(headers, body, messages):
+    request = HostRequest("anthropic", messages, None, body=body)
+    assert recognise(headers, request)
+    return request
 
 
 def bash(command):
@@ -218,7 +224,7 @@ def user(text):
     ],
 )
 def test_a_lack_of_tools_does_not_make_a_side_request(headers, body, is_side):
-    assert recognise(headers, body, body.get("messages", [user("Hi.")])).side == (
+    assert recognised(headers, body, body.get("messages", [user("Hi.")])).side == (
         "other" if is_side is True else is_side or None
     )
 
@@ -253,4 +259,4 @@ STOP = {"type": "tool_use", "id": "stop", "name": "TaskStop", "input": {"task_id
     ],
 )
 def test_claude_code_waits_for_the_tasks_of_this_turn(messages, waits):
-    assert recognise(CLAUDE, {}, [user("Go."), *messages]).awaits_tasks == waits
+    assert recognised(CLAUDE, {}, [user("Go."), *messages]).awaits_tasks == waits

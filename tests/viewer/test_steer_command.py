@@ -99,6 +99,16 @@ def test_an_agent_cannot_approve_its_own_call_by_a_file_or_by_the_command(tmp_pa
     assert asking.denied == {}
 
 
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can give a file to another user")
+def test_a_strangers_files_in_a_folder_that_anyone_can_write_steer_nothing(tmp_path, cli):
+    live = OpenRun(tmp_path, "live", rule({"step": 2}, {"nudge": "The rule's."})).step()
+    cli("steer", "nudge", tmp_path, "live", "A stranger's.")
+    cli("steer", "pause", tmp_path)
+    for file in (tmp_path / ".steering").rglob("*"):
+        os.chown(file, 65534, 65534)
+    assert notes(live.step().messages) == ["[guardrail] The rule's."]
+
+
 def test_steering_files_of_format_1_are_obeyed_and_newer_ones_are_refused(tmp_path, cli):
     live = OpenRun(tmp_path, "live").step()
     inbox = tmp_path / ".steering" / next(tmp_path.glob("live.*")).stem
