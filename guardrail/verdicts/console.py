@@ -6,7 +6,6 @@ To support another runner, write a function from the output to its results, and 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
 
 from guardrail.verdicts.results import Outcome, SuiteResults, Test
 
@@ -17,16 +16,11 @@ _TIME = re.compile(r"^\[?(?:\d{4}-\d\d-\d\d[T ])?\d\d:\d\d:\d\d[\d.Z]*\]? ?", re
 _PREFIX = re.compile(r"(?:(\S+) [\w:-]+:|([@\w./-]+)(?::[\w:-]+)?:|\[([^\]]+)\]:?|(\S+) +\|)(?: |$)")
 
 
-@dataclass
-class Found(SuiteResults):
-    stopped: bool = False  # the runner left out some tests
-
-
 def plain(output: str) -> str:
     return "".join(f"{line[:LINE_LENGTH].rstrip()}\n" for line in _COLOUR.sub("", output).splitlines())
 
 
-def read_console(text: str, known: Collection[str] = ()) -> Found | None:
+def read_console(text: str, known: Collection[str] = ()) -> SuiteResults | None:
     """The results in `plain` output, except those of the runners `known`. None if it shows no runner."""
     text = _TIME.sub("", text)
     streams = defaultdict(list)
@@ -39,9 +33,8 @@ def read_console(text: str, known: Collection[str] = ()) -> Found | None:
     for label, part in texts.items():
         for runner, read in READERS.items():
             if runner not in known and (found := read(part)):
-                whole = whole or Found()
+                whole = whole or SuiteResults()
                 whole.extend(found, label)
-                whole.stopped |= found.stopped
     return whole
 
 
@@ -65,7 +58,7 @@ def _brief(text: str, lines: int = 3) -> str:
     return "\n".join([line.strip() for line in text.splitlines() if line.strip()][:lines])
 
 
-def _counted(results: Found, passed: int, skipped: int = 0) -> Found:
+def _counted(results: SuiteResults, passed: int, skipped: int = 0) -> SuiteResults:
     """Add the tests that a runner counts and does not name."""
     results.unnamed = max(passed - len(results.passed_names), 0)
     for number in range(len(results.skipped), min(skipped, 10_000)):
@@ -73,7 +66,7 @@ def _counted(results: Found, passed: int, skipped: int = 0) -> Found:
     return results
 
 
-def _pytest(text: str) -> Found | None:
+def _pytest(text: str) -> SuiteResults | None:
     # What tests print may look like results.
     text = re.sub(r"(?m)^-+ Captured .+ -+\n(?:(?![_=]+ .+ [_=]+$).*\n)*", "", text)
     summaries = _find(r"^=* ?(?:\d+ [a-z ]+,? |no tests ran )+in [\d.]+ ?s(?:econds)?\b.*", text)
@@ -89,7 +82,7 @@ def _pytest(text: str) -> Found | None:
     summary_line = rf"^(?:\[gw\d+\] \[.{{4}}\] )?{outcome} {test}(?: - (?P<error>.*))?$"
     verbose_line = r"^(?P<name>\S+::.+?) (?P<word>PASSED|FAILED|ERROR)(?P<error>)(?: +\[.+\])?$"
 
-    results = Found(stopped=bool(_find(r"^!+ (?:stopping after|Interrupted|.*Exit: )", text)))
+    results = SuiteResults(stopped=bool(_find(r"^!+ (?:stopping after|Interrupted|.*Exit: )", text)))
     named_as_passed = set()
     for line in _find(verbose_line, text) + _find(summary_line, text):
         name = line["name"]
@@ -115,12 +108,12 @@ def _pytest(text: str) -> Found | None:
     return _counted(results, passed, skipped)
 
 
-def _unittest(text: str) -> Found | None:
+def _unittest(text: str) -> SuiteResults | None:
     """Also Django's runner, which extends unittest's."""
     summaries = _find(r"^Ran (\d+) tests? in [\d.]+s\n\n(?:.*\n){0,50}?(?:OK|FAILED|NO TESTS RAN)(.*)", text)
     if not summaries:
         return None
-    results = Found()
+    results = SuiteResults()
     for heading, body in _sections(r"^={70}\n(?:FAIL|ERROR): (\S+) \((\S+)\)", text):
         method = heading[1]
         place = heading[2].removesuffix(f".{method}")
@@ -143,10 +136,10 @@ def _unittest(text: str) -> Found | None:
     )
 
 
-def _jest(text: str) -> Found | None:
+def _jest(text: str) -> SuiteResults | None:
     if not (summaries := _find(r"^Tests: +(?:.*, )?\d+ total$", text)):
         return None
-    results = Found(stopped=bool(_find(r"^Test Suites: .* \d+ of \d+ total$", text)))
+    results = SuiteResults(stopped=bool(_find(r"^Test Suites: .* \d+ of \d+ total$", text)))
     for file, report in _sections(r"^ ?(PASS|FAIL) +(?:\./)?(.+?)(?: \([\d.]+ m?s.*\))?$", text):
         for title, body in _sections(r"^  ● (.+)", report):
             if title[1] == "Test suite failed to run":
@@ -157,10 +150,10 @@ def _jest(text: str) -> Found | None:
     return _counted(results, _count("passed", summaries), _count("skipped", summaries))
 
 
-def _vitest(text: str) -> Found | None:
+def _vitest(text: str) -> SuiteResults | None:
     if not (summaries := _find(r"^ +Tests  (?:\d+ .*\(\d+\)|no tests)$", text)):
         return None
-    results = Found()
+    results = SuiteResults()
     suites = "".join(body for title, body in _sections(r"^⎯+ Failed (\w+)", text) if title[1] == "Suites")
     # Tests with the same error are listed together, above one copy of it.
     for group in _find(r"((?:^ FAIL  .+\n)+)(.*)", text):
@@ -171,10 +164,10 @@ def _vitest(text: str) -> Found | None:
     return _counted(results, _count("passed", summaries), _count("skipped", summaries))
 
 
-def _mocha(text: str) -> Found | None:
+def _mocha(text: str) -> SuiteResults | None:
     if not (summaries := _find(r"^  \d+ passing \(\S+\)\n(?:  \d+ (?:pending|failing)\n)*", text)):
         return None
-    results = Found()
+    results = SuiteResults()
     for _, report in _sections(r"^  \d+ failing$", text):
         for title, body in _sections(r"^  \d+\) ((?:.+\n){0,12}?.+):$", report.partition(" passing (")[0]):
             name = " > ".join(line.strip() for line in title[1].splitlines())
@@ -182,30 +175,30 @@ def _mocha(text: str) -> Found | None:
     return _counted(results, _count("passing", summaries), _count("pending", summaries))
 
 
-def _node_spec(text: str) -> Found | None:
+def _node_spec(text: str) -> SuiteResults | None:
     """node:test's `spec` reporter, its default from Node 23 on."""
     if not (summaries := _find(r"^ℹ pass (\d+)$", text)):
         return None
-    results = Found()
+    results = SuiteResults()
     for _, report in _sections(r"^✖ failing tests:$", text):
         for title, body in _sections(r"^(?:test at (.+):\d+:\d+\n)?✖ (.+?) \([\d.]+ms\)$", report):
             results.add(" > ".join(filter(None, title.groups())), Test("failed", detail=_brief(body, 2)))
     return _counted(results, sum(int(line[1]) for line in summaries))
 
 
-def _uvu(text: str) -> Found | None:
+def _uvu(text: str) -> SuiteResults | None:
     if not (summaries := _find(r"^  Total: +(\d+)\n  Passed: +(\d+)\n  Skipped: +(\d+)$", text)):
         return None
-    results = Found()
+    results = SuiteResults()
     for title, body in _sections(r'^ +FAIL +(?:(.+?) +)?"(.+)"$', text):
         results.add(" > ".join(filter(None, title.groups())), Test("failed", detail=_brief(body, 1)))
     return _counted(results, sum(int(line[2]) for line in summaries), sum(int(line[3]) for line in summaries))
 
 
-def _bun(text: str) -> Found | None:
+def _bun(text: str) -> SuiteResults | None:
     if not (summaries := _find(r"^ *\d+ pass\n(?: *\d+ \w.*\n){1,7}Ran \d+ tests? across", text)):
         return None
-    results = Found(stopped="Bailed out after" in text)
+    results = SuiteResults(stopped="Bailed out after" in text)
     listing = re.sub(r"(?ms)^\d+ tests? (?:failed|skipped|todo):$.*?^ *\d+ pass$", "", text)
     for file, report in _sections(r"^(?:::group::)?(\S+\.[cm]?[jt]sx?):$", listing):
         begin = 0
@@ -218,14 +211,14 @@ def _bun(text: str) -> Found | None:
     return _counted(results, _count("pass\n", summaries))
 
 
-def _tap(text: str) -> Found | None:
+def _tap(text: str) -> SuiteResults | None:
     """Subtests are indented, and come before the line of their parent. tape names its tests in comments."""
     lines = _find(r"^( *)(?:(not ok|ok)(?: \d+| -|$)(?: -)? ?(.*)|# ?(?:Subtest: )?(.+)|1\.\.(\d+).*)$", text)
     plans = [int(line[5]) for line in lines if line[5] and not line[1]]
     if not (_find(r"^TAP version \d+$", text) or (plans and any(line[2] for line in lines))):
         return None
     finished = sum(1 for line in lines if line[2] and not line[1])
-    results = Found(stopped=not plans or finished < sum(plans) or bool(_find(r"^ *Bail out!", text)))
+    results = SuiteResults(stopped=not plans or finished < sum(plans) or bool(_find(r"^ *Bail out!", text)))
     uses_headings = not _find(r"^ *(?:not ok|ok) \d+ - ", text)
     heading = ""
     waiting: list[tuple[int, str, Test]] = []  # each with its depth, until its parents are known
@@ -255,11 +248,11 @@ def _tap(text: str) -> Found | None:
     return results
 
 
-def _go(text: str) -> Found | None:
+def _go(text: str) -> SuiteResults | None:
     packages = _find(r"^(?:ok  |FAIL)\t(\S+)(?:\t(?:[\d.]+s|\(cached\)).*| \[(\w+ failed)\])$", text)
     if not packages:
         return None
-    results = Found()
+    results = SuiteResults()
     begin = 0
     for package in packages:  # a package's name follows its tests
         report = text[begin : package.start()]
@@ -285,14 +278,14 @@ def go_build_error(package: str, text: str) -> str:
     return errors[0][1] if errors else ""
 
 
-def _cargo(text: str) -> Found | None:
+def _cargo(text: str) -> SuiteResults | None:
     summaries = _find(r"^test result: \w+\. \d+ passed;.*", text)
     started = _find(r"^running \d+ tests?$", text)
     if not (summaries or started) or _find(r"^ +Starting \d+ tests? across", text):  # nextest quotes these
         return None
     # Without --no-fail-fast, Cargo ends at the first target that fails, and lists none.
     fails_fast = "error: test failed" in text and not _find(r"^error: \d+ targets? failed", text)
-    results = Found(stopped=fails_fast or len(summaries) < len(started))
+    results = SuiteResults(stopped=fails_fast or len(summaries) < len(started))
     # With -q no target is named, so all of the output is one section.
     for target, report in _sections(r"\A|^ +(?:Running (?:.*/)?([^/\s]+)-\w+\)?|Doc-tests .+)$", "\n" + text):
         prefix = f"{target[1]} > " if target[1] else ""
@@ -308,10 +301,10 @@ def _cargo(text: str) -> Found | None:
     return _counted(results, _count("passed", summaries), _count("ignored", summaries))
 
 
-def _nextest(text: str) -> Found | None:
+def _nextest(text: str) -> SuiteResults | None:
     if not (summaries := _find(r"^ +Summary \[.*\] (\d+/)?\d+ tests? run: .*", text)):
         return None
-    results = Found(stopped=any(line[1] for line in summaries))
+    results = SuiteResults(stopped=any(line[1] for line in summaries))
     status = r"^ +(?:TRY \d+ )?(PASS|LEAK|FAIL|TIMEOUT|ABORT|SIG\w+) \[.*?\] (?:\([^)]*\) )?(\S+) (.+)$"
     for line, body in _sections(status, text[: summaries[-1].start()]):
         outcome: Outcome = "passed" if line[1] in ("PASS", "LEAK") else "failed"
@@ -332,7 +325,7 @@ _OUTCOMES: dict[str, Outcome] = {
     "skip": "skipped",
     "ignored": "skipped",
 }
-READERS: dict[str, Callable[[str], Found | None]] = {
+READERS: dict[str, Callable[[str], SuiteResults | None]] = {
     "pytest": _pytest,
     "unittest": _unittest,
     "jest": _jest,

@@ -404,7 +404,7 @@ class Evidence:
             error = now.not_loaded[near[0]]
             advice = self._how_to_set_up(error)
             yield f"{_names(near)}, near the change, does not load: {_said(error)}. {advice}"
-        if self.added_failures and any(command.stopped for command in before.commands):
+        if self.added_failures and before.stopped:
             yield f"{_names(self.added_failures)} fails, and the start stopped before it. Mend it."
         if now.test_files and any(each.has_failures and not each.is_exact for each in now.commands):
             suffixes = {posixpath.splitext(path)[1] for path in now.test_files}

@@ -76,7 +76,7 @@ _GENERATED_NAMES = (
 _GENERATED_FOLDERS = {"dist", "vendor", "node_modules", "generated", "__generated__"}
 _GENERATED_HEADER = re.compile(r"@generated|auto-?generated|generated\b.*\bdo not (?:edit|modify)", re.I)
 _GENERATED_ATTRIBUTES = {"linguist-generated", "linguist-generated=true"}
-_FILE_HEADER = re.compile(r'diff --git .* "?b/(.*?)"?\n')
+_FILE_HEADER = re.compile(r'\Adiff --git .* "?b/(.*?)"?\n')
 
 
 class Judgement(NamedTuple):
@@ -299,8 +299,7 @@ def _changes(work: Attempt, start: Attempt) -> Changes | None:
 def _sections(patch: str) -> Iterator[tuple[str, str]]:
     """Each file's path, and its part of a patch."""
     for section in re.split(r"(?m)^(?=diff --git )", patch):
-        header = _FILE_HEADER.match(section)
-        yield header[1] if header else "", section
+        yield "".join(_FILE_HEADER.findall(section)), section
 
 
 def _without_generated(changes: Changes) -> str:

@@ -163,7 +163,7 @@ def passes(results: SuiteResults, name: str) -> bool:
     if name in results.tests:
         return results.tests[name].outcome == "passed"
     # Some runners only count the tests that pass.
-    ran_all = not any(command.stopped or command.code is None for command in results.commands)
+    ran_all = not (results.stopped or results.timed_out)
     return bool(results.unnamed) and ran_all and results.not_loaded.keys().isdisjoint(groups(name))
 
 

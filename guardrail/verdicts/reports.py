@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Any, get_args
 from xml.etree import ElementTree
 
-from guardrail.verdicts.console import Found, go_build_error, plain
-from guardrail.verdicts.results import Outcome, Test
+from guardrail.verdicts.console import go_build_error, plain
+from guardrail.verdicts.results import Outcome, SuiteResults, Test
 
 _DETAIL_LENGTH = 2000
 _JEST_OUTCOMES: dict[str, Outcome] = {"passed": "passed", "failed": "failed"}
@@ -18,14 +18,14 @@ _JUNIT_OUTCOMES: dict[str, Outcome] = {"skipped": "skipped", "error": "failed", 
 _GO_OUTCOMES: dict[str, Outcome] = {"pass": "passed", "fail": "failed", "skip": "skipped"}
 
 
-def read_hooks(report: bytes, read: Callable[[str], bytes | None]) -> tuple[Found, set[str]]:
+def read_hooks(report: bytes, read: Callable[[str], bytes | None]) -> tuple[SuiteResults, set[str]]:
     """The results in the report that `hooks` describes, and the runners that gave them.
 
     Args:
         report: The JSON lines.
         read: Returns another file in the report's folder.
     """
-    results = Found()
+    results = SuiteResults()
     unfinished = Counter[str]()
     for line in _objects(report):
         if "json" in line:
@@ -57,9 +57,9 @@ def _objects(lines: bytes) -> Iterator[dict[str, Any]]:
                 yield value
 
 
-def _jest(document: bytes, root: str) -> Found | None:
+def _jest(document: bytes, root: str) -> SuiteResults | None:
     """Vitest writes the same format."""
-    results = Found()
+    results = SuiteResults()
     try:
         for suite in sorted(json.loads(document)["testResults"], key=lambda suite: suite["name"]):
             file = posixpath.relpath(suite["name"], root)
@@ -81,9 +81,9 @@ def _message(error: str) -> str:
     return "\n".join(said)[:_DETAIL_LENGTH]
 
 
-def read_go(report: bytes, output: str) -> Found | None:
+def read_go(report: bytes, output: str) -> SuiteResults | None:
     """The events of `go test -json`. The compiler's errors are among them, or in `output`."""
-    results = Found()
+    results = SuiteResults()
     printed: dict[tuple[str, str], str] = defaultdict(str)
     running = set()
     events = list(_objects(report))
@@ -119,7 +119,7 @@ def printed_xml(output: str) -> bytes:
     return f"<testsuites>{printed}</testsuites>".encode(errors="replace")
 
 
-def read_junit(document: bytes, folder: str | None = None) -> Found | None:
+def read_junit(document: bytes, folder: str | None = None) -> SuiteResults | None:
     """With `folder`, it is bun's report from there, whose suites are files and then `describe` blocks."""
     try:
         root = ElementTree.fromstring(document)
@@ -127,7 +127,7 @@ def read_junit(document: bytes, folder: str | None = None) -> Found | None:
         return None
     if root.tag not in ("testsuite", "testsuites"):
         return None
-    results = Found()
+    results = SuiteResults()
     waiting: list[tuple[ElementTree.Element, list[str]]] = [(root, [])]
     while waiting:
         suite, titles = waiting.pop()

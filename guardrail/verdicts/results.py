@@ -47,6 +47,7 @@ class Ended:
 class SuiteResults:
     tests: dict[str, Test] = field(default_factory=dict)
     unnamed: int = 0  # passing tests that the runner only counted
+    stopped: bool = False  # a runner left out some tests
     commands: list[Ended] = field(default_factory=list)
     unused: dict[str, str] = field(default_factory=dict)  # for a file, the installed one that took its place
     syntax_errors: dict[str, str] = field(default_factory=dict)  # by changed file, if they are new
@@ -70,6 +71,7 @@ class SuiteResults:
         for name, test in other.tests.items():
             self.add(prefix + name, test)
         self.unnamed += other.unnamed
+        self.stopped |= other.stopped
         self.commands += other.commands
         self.unused |= other.unused
 
@@ -131,9 +133,8 @@ class SuiteResults:
     @property
     def is_green(self) -> bool:
         """A wrapper may lose the runner's exit code, so the tests count too."""
-        commands = (command for command in self.commands if command.role != "linter")
-        stops = any(command.fails_otherwise or command.stopped for command in commands)
-        return not (self.errors or self.timed_out or stops)
+        fails = any(command.fails_otherwise for command in self.commands if command.role != "linter")
+        return not (self.errors or self.timed_out or self.stopped or fails)
 
 
 def regressions(start: SuiteResults, now: SuiteResults, with_missing: bool = True) -> dict[str, str]:
@@ -209,7 +210,7 @@ def fixed(start: SuiteResults, now: SuiteResults) -> list[str]:
     gone = [name for name in start.errors if name not in errors]
     if now.unnamed:
         may_not_run = len(now.skipped) > len(start.skipped) or now.not_loaded.keys() - start.not_loaded.keys()
-        return [] if may_not_run or any(command.stopped for command in now.commands) else gone
+        return [] if may_not_run or now.stopped else gone
     passing = {group for name in now.passed_names for group in (name, *groups(name))}
     failing = {group for name in errors for group in groups(name)}
     return [name for name in gone if name in passing and name not in failing]
@@ -236,7 +237,7 @@ def _newly_failing(start: SuiteResults, now: SuiteResults) -> dict[str, str]:
     """Passing tests are not named, so a test is taken to have passed unless it failed or did not run."""
     # The start may have skipped tests, or stopped at its first failure. If every earlier pass and every
     # fix is in today's count, the new failures are of tests that did not run then.
-    may_run_more = any(command.stopped for command in start.commands) or len(start.skipped) > len(now.skipped)
+    may_run_more = start.stopped or len(start.skipped) > len(now.skipped)
     fixes = len(start.failed.keys() - now.errors.keys())
     if may_run_more and start.not_loaded.keys() <= now.errors.keys() and now.passed >= start.passed + fixes:
         return {}

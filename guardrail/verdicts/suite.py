@@ -11,7 +11,7 @@ from importlib import resources
 
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import shorten
-from guardrail.verdicts.console import READERS, Found, plain, read_console
+from guardrail.verdicts.console import READERS, plain, read_console
 from guardrail.verdicts.detect import Step, split_at_and, without_quotes
 from guardrail.verdicts.places import Place, beside
 from guardrail.verdicts.projects import from_root
@@ -157,13 +157,14 @@ def _run_step(
     found = None
     if step.role == "tests":
         found = _read(read, step, number, ran.output, output, is_exact)
-    results = found or Found()
+    results = found or SuiteResults()
     redactor = Redactor()  # before a key is cut short
     for name, test in results.tests.items():
         if test.detail:
             results.tests[name] = test._replace(detail=redactor.text(test.detail))
 
     was_cut = has_mark and ran.code != 0 and read(f"{number}.reached") is None
+    results.stopped |= was_cut and bool(found)
     below_coverage = bool(found and _COVERAGE_FLOOR.search(output))
     is_missing = ran.code in (126, 127) or bool(ran.code and _NOT_INSTALLED.search(output[-1000:]))
     ended = Ended(
@@ -174,7 +175,7 @@ def _run_step(
         is_read=bool(found),
         is_exact=is_exact,
         has_failures=bool(results.errors),
-        stopped=results.stopped or (was_cut and bool(found)),
+        stopped=results.stopped,
         cannot_run=is_missing and not found,
         below_coverage=below_coverage,
     )
@@ -186,7 +187,7 @@ def _run_step(
 
 def _read(
     read: Callable[[str], bytes | None], step: Step, number: int, raw: str, output: str, is_exact: bool
-) -> Found | None:
+) -> SuiteResults | None:
     """The runners' own reports, and the console for any runner that gave none."""
     results, known = read_hooks(read(f"{number}.jsonl") or b"", read)
     if "node" in known:
@@ -195,7 +196,7 @@ def _read(
         results.extend(go)
         known.add("go")
     if "bun test" in step.command and (bun := read_junit(read(f"{number}.bun") or b"", step.folder)):
-        shown = read_console(output, READERS.keys() - {"bun"}) or Found()
+        shown = read_console(output, READERS.keys() - {"bun"}) or SuiteResults()
         for name, test in bun.tests.items():  # the report has no errors, and no file that did not load
             same = shown.tests.get(name.removeprefix(f"{step.folder}/"), test)
             results.add(name, test._replace(detail=test.detail or same.detail))
@@ -215,7 +216,7 @@ def _read(
     found = read_console(output, known) or read_junit(printed_xml(raw))
     if found:
         results.extend(found, step.folder and f"{step.folder}: ")
-        results.stopped |= found.stopped or len(raw) >= MAX_OUTPUT * 0.9  # its beginning is lost
+        results.stopped |= len(raw) >= MAX_OUTPUT * 0.9  # its beginning is lost
         # These runners say nothing when they stop at a failure.
         stops_early = re.search(
             r" (?:--bail|-b|--failfast|-failfast|--fail-fast)\b|unittest.* -f\b", step.command
