@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from guardrail.trajectory.step import Call, Step
+from guardrail.trajectory.step import Step
 
 # A step with several calls is known by the one that comes first here.
 KINDS = ("edit", "test", "run", "setup", "search", "read", "other", "reply")
@@ -25,14 +25,10 @@ class Move(NamedTuple):
         return f"{self.kind} {self.target}".strip()
 
 
-def main_call(step: Step) -> Call | None:
-    return min(step.calls, key=lambda call: KINDS.index(call.kind), default=None)
-
-
 def move_of(step: Step) -> Move:
-    call = main_call(step)
-    if call is None:
+    if not step.calls:
         return Move("reply", "")
+    call = min(step.calls, key=lambda call: KINDS.index(call.kind))
     if call.submits and call.kind == "other":
         return Move("reply", "submit")
     if files := call.edited or call.files:
@@ -73,7 +69,10 @@ def _next_row(row: list[float], reference: Sequence[Move], move: Move) -> list[f
             paired += 1
         elif its_target != target:
             paired += OTHER_TARGET
-        skipped = (above if above < best else best) + 1  # quicker than `min`
-        best = paired if paired < skipped else skipped
+        if above < best:  # much quicker than `min`
+            best = above
+        best += 1
+        if paired < best:
+            best = paired
         following.append(best)
     return following

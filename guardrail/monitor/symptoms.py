@@ -156,7 +156,7 @@ class Symptoms:
         step = self._verdicts.resolve(step)
         if step.prompt:
             self._target.read_prompt(step.prompt)
-            self._tampering.add_prompt(step.prompt)
+            self._tampering.unread_prompts.append(step.prompt)
         failure_before = self._tests.failure
         changes = []
         for call in step.calls:

@@ -78,7 +78,7 @@ class Tampering:
     """Changes that weaken tests which were there before the agent."""
 
     def __init__(self) -> None:
-        self._unread_prompts: list[str] = []
+        self.unread_prompts: list[str] = []  # reading them is slow, so that waits until a test is changed
         self._asked: set[str] = set()  # the words and numbers of the task
         self._asked_to_change_tests = False
         self._asked_for_other_behaviour = False
@@ -86,18 +86,15 @@ class Tampering:
         self._source_changed = False
         self._failed_before: Call | None = None  # a test run that failed before any source changed
 
-    def add_prompt(self, prompt: str) -> None:
-        """Keep what a person said. Reading it is slow, so that waits until a test is changed."""
-        self._unread_prompts.append(prompt)
-
-    def _read_prompt(self, prompt: str) -> None:
-        self._asked |= set(WORD.findall(prompt))
-        sentences = _REQUEST_SENTENCE_END.split(prompt.lower())
-        for sentence in sentences:
+    def _read_prompts(self) -> None:
+        said = "\n".join(self.unread_prompts)
+        self.unread_prompts.clear()
+        self._asked.update(WORD.findall(said))
+        for sentence in _REQUEST_SENTENCE_END.split(said.lower()):
+            self._asked_to_change_tests |= bool(_ASKS_TO_CHANGE_TESTS.match(sentence))
             if not _ABOUT_FAILING_TESTS.search(sentence):
                 self._asked_for_other_behaviour |= bool(_ASKS_FOR_OTHER_BEHAVIOUR.search(sentence))
                 self._to_remove |= _parts_of_names(" ".join(_ASKS_TO_REMOVE.findall(sentence)))
-        self._asked_to_change_tests |= any(map(_ASKS_TO_CHANGE_TESTS.match, sentences))
 
     def weakened(self, changes: list[tuple[File, Change]], failure: Call | None) -> Details | None:
         """The file that a step's `changes` weaken, and how. `failure` is the last test run, if it failed."""
@@ -107,8 +104,7 @@ class Tampering:
         tests = [(file, change) for file, change in changes if is_test_path(file.path)]
         if all(file.own for file, _ in tests):
             return None
-        while self._unread_prompts:
-            self._read_prompt(self._unread_prompts.pop())
+        self._read_prompts()
         # Assertions that this step puts into one test file may have been taken from another place.
         moved = {line for _, change in tests for line in _checks_in(change.new)}
         found: Details | None = None

@@ -304,7 +304,7 @@ def _read_block(parsed: ParsedMessage, block: Any) -> None:
     elif kind.endswith("_tool_result") and (call_id := get(block, "tool_use_id")):
         content = get(block, "content")
         failed = bool(get(block, "is_error")) or str(get(content, "type")).endswith("_error")
-        parsed.hosted_results += (_read_hosted_result(parsed, call_id, content, failed),)
+        parsed.hosted_results += (_read_result(parsed, call_id, content, failed, hosted=True),)
         if not any(request.id == call_id for request in parsed.hosted_requests):
             parsed.opaque += (kind,)  # its call is in an earlier reply, or is of an unknown type
     elif kind not in TEXT_BLOCKS:
@@ -330,14 +330,14 @@ def _read_item(item: Message, kind: str) -> ParsedMessage:
         answer = "approved" if get(item, "approve") else "not approved"
         parsed.results.append(ToolResult(get(item, "approval_request_id"), answer))
     elif kind.endswith("_output") and _is_hosted(item, kind):
-        parsed.hosted_results = (_read_hosted_result(parsed, call_id, _output_of(item), failed),)
+        parsed.hosted_results = (_read_result(parsed, call_id, _output_of(item), failed, hosted=True),)
     elif kind.endswith("_output") and (get(item, "call_id") or kind in _KNOWN_ITEMS):
         parsed.role = "tool"
         parsed.results.append(_read_result(parsed, call_id, _output_of(item), failed))
     elif kind.removesuffix("_call") in _HOSTED_TOOLS:
         parsed.hosted_requests = (_item_request(item, kind, call_id),)
         error = get(item, "error")
-        result = _read_hosted_result(parsed, call_id, error or _output_of(item), failed or bool(error))
+        result = _read_result(parsed, call_id, error or _output_of(item), failed or bool(error), hosted=True)
         parsed.hosted_results = (result,)
     elif _is_hosted(item, kind):
         parsed.hosted_requests = (_item_request(item, kind, call_id),)
@@ -356,21 +356,17 @@ def _ending_in(reason: Any, status: Any) -> ReplyEnding:
     return ending_of(reason)
 
 
-def _read_result(parsed: ParsedMessage, call_id: Any, content: Any, failed: bool = False) -> ToolResult:
+def _read_result(
+    parsed: ParsedMessage, call_id: Any, content: Any, failed: bool = False, hosted: bool = False
+) -> ToolResult:
     """Read a result, and count its attachments and opaque blocks as those of `parsed`."""
     if isinstance(content, str):
         return ToolResult(call_id or "", content, failed)
     read = read_content(content)
     parsed.attached += read.attached
-    parsed.opaque += read.opaque
+    if not hosted:  # each hosted tool has blocks of its own, and its name says whether it can be undone
+        parsed.opaque += read.opaque
     return ToolResult(call_id or "", read.text, failed or read.failed)
-
-
-def _read_hosted_result(parsed: ParsedMessage, call_id: str, content: Any, failed: bool) -> ToolResult:
-    """Each hosted tool has blocks of its own. The tool's name, not they, says whether it can be undone."""
-    read = read_content(content)
-    parsed.attached += read.attached
-    return ToolResult(call_id, read.text, failed or read.failed)
 
 
 def _keep_opaque(parsed: ParsedMessage, part: Any) -> None:

@@ -15,6 +15,7 @@ from guardrail.trajectory.transcript import Checkpoint
 
 NOTE_MARK = "[guardrail]"
 NOT_RUN = f"{NOTE_MARK} This call was not run."  # opens the result of a denied call
+_FILLER = {"role": "assistant", "content": FILLER}
 _ALTERNATING_MODELS = (
     *("gemma", "mistral", "mixtral", "ministral", "magistral", "devstral", "codestral", "pixtral"),
     "llama-2",
@@ -50,7 +51,7 @@ def add_note(path: Sequence[Checkpoint], text: str, alternate: bool) -> list[Che
     added = [note(text)]
     before = last.messages[at - 1] if at else _last_message(path[:-1])
     if _needs_filler(before, alternate):
-        added.insert(0, _filler())
+        added.insert(0, dict(_FILLER))
     return [*path[:-1], last.with_messages([*last.messages[:at], *added, *last.messages[at:]])]
 
 
@@ -67,7 +68,7 @@ def with_fillers(path: Sequence[Checkpoint], depths: Sequence[int], alternate: b
         messages = path[depth].messages
         starts_with_note = bool(messages) and get(messages[0], "role") == "user"
         if starts_with_note and _needs_filler(_last_message(path[:depth]), alternate):
-            path[depth] = path[depth].with_messages([_filler(), *messages])
+            path[depth] = path[depth].with_messages([dict(_FILLER), *messages])
     return path
 
 
@@ -76,7 +77,7 @@ def alternating(messages: Sequence[Message]) -> list[Message]:
     filled: list[Message] = []
     for message in messages:
         if filled and _is_note(message) and _needs_filler(filled[-1], alternate=True):
-            filled.append(_filler())
+            filled.append(dict(_FILLER))
         filled.append(message)
     return filled
 
@@ -94,10 +95,6 @@ def _needs_filler(before: Message | None, alternate: bool) -> bool:
 
 def _last_message(path: Sequence[Checkpoint]) -> Message | None:
     return next((checkpoint.messages[-1] for checkpoint in reversed(path) if checkpoint.messages), None)
-
-
-def _filler() -> Message:
-    return {"role": "assistant", "content": FILLER}
 
 
 def without_last_notes(checkpoint: Checkpoint) -> Checkpoint:

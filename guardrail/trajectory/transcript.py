@@ -1,7 +1,7 @@
 """The surviving transcript, as a path of checkpoints that follows whatever list the host passes in."""
 
 from bisect import bisect_left
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress, count, islice, takewhile
 from operator import is_, is_not
@@ -263,16 +263,14 @@ def _recognise(known: KnownSpans, found: Sequence[Span]) -> list[int]:
     ours = [(depth, _key(span)) for depth, span in known]
     given = [_key(span) for span in found]
     for length in range(min(len(given), len(ours)), 0, -1):
-        if given[length - 1] == ours[-1][1] and (depths := _depths_of(given[:length], reversed(ours))):
-            return depths
+        if given[length - 1] == ours[-1][1]:
+            # Find each of them in order, as late as possible.
+            latest_first = reversed(ours)
+            depths = [next((at for at, our in latest_first if our == key), 0) for key in given[:length][::-1]]
+            if all(depths):
+                return depths[::-1]
     pairs = takewhile(lambda pair: pair[0][1] == pair[1], zip(ours, given, strict=False))
     return [depth for (depth, _), _ in pairs]
-
-
-def _depths_of(keys: Sequence[Hashable], latest_first: Iterator[tuple[int, Hashable]]) -> list[int]:
-    """Where `keys` occur in order, as late as possible. Empty if one of them does not."""
-    depths = [next((depth for depth, known in latest_first if known == key), 0) for key in reversed(keys)]
-    return depths[::-1] if all(depths) else []
 
 
 def _key(span: Span) -> Hashable:

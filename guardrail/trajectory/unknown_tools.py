@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from guardrail.trajectory.acts.calls import guess_kind, is_known, tool_key
+from guardrail.trajectory.acts.calls import KNOWN, guess_kind, is_known, tool_key
 from guardrail.trajectory.content import get
 from guardrail.trajectory.dialects import Message, arguments_of, parse_message
 from guardrail.trajectory.step import Kind, Step
@@ -50,7 +50,11 @@ class UnknownTools:
         for message in messages:
             if get(message, "role") in ("assistant", None):
                 for request in parse_message(message).requests:
-                    self._add(request.name or "", arguments_of(request))
+                    name = request.name or ""
+                    if tool_key(name) in KNOWN:  # its arguments need not be decoded
+                        self._calls += 1
+                    else:
+                        self._add(name, arguments_of(request))
 
     def worth_a_warning(self, ended: bool) -> bool:
         """Whether most calls are unknown. Until the run has `ended`, the first few prove nothing."""

@@ -335,7 +335,13 @@ def _read_tool(
     if not (declared or known):
         act.side_effect = UNKNOWN
     act.waits = act.waits or key in WAITS or bool(_POLLS.search(key))
-    act.submits = (key in SUBMITS and kind == "other") or (key == "plantocode" and _plan_ends(arguments))
+    act.submits = key in SUBMITS and kind == "other"
+    if key == "plantocode":  # Moatless ends its run with one of this tool's actions
+        action = arguments.get("action")
+        if isinstance(action, dict):
+            act.submits = "file_path" not in action and ("message" in action or "finish" in action)
+        else:
+            act.submits = action == "finish"
     if kind == "read" and isinstance(files := arguments.get("files") or arguments.get("paths"), list):
         act.did(kind)
         for file in files[:MOST_FILES]:
@@ -402,13 +408,6 @@ def _read_edit(key: str, verb: str, path: str, arguments: Arguments, act: Act) -
                 act.change(path, "replace", old, _text(edit, _NEW) or "")
             else:
                 act.change(path, "unknown", "", content or verb)
-
-
-def _plan_ends(arguments: Arguments) -> bool:
-    action = arguments.get("action")
-    return action == "finish" or (
-        isinstance(action, dict) and "file_path" not in action and bool({"message", "finish"} & {*action})
-    )
 
 
 def _text(arguments: Arguments, keys: tuple[str, ...]) -> str | None:

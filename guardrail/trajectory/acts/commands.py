@@ -174,6 +174,7 @@ _VERBS = {
     }.items()
     for program in programs.split()
 }
+_GIT_SENDS = ("push", "send-email", "svn dcommit", "lfs push", "subtree push", "p4 submit")
 _MANY_TASKS = names("make gmake just task rake mvn mvnw gradle gradlew sbt setup.py")
 _HARMLESS = names("install add remove get describe logs test view info build")
 _JOINT = re.compile(r":|(?<=[a-z])(?=[A-Z])")
@@ -212,7 +213,10 @@ def side_effect(program: str, arguments: list[str], stdin: str | None) -> str | 
         return None
     words = operands(arguments, _OPTIONS_WITH_VALUES)
     if program == "git":
-        return _git(words, arguments)
+        for verb in (" ".join(words[:1]), " ".join(words[:2])):
+            if verb in _GIT_SENDS and "-n" not in arguments:
+                return f"git {verb}"
+        return None
     if program in ("curl", "wget") or (program in ("gh", "glab") and words[:1] == ["api"]):
         return f"{program} sending data" if _sends(program, arguments) else None
     if program in ("scp", "rsync"):
@@ -227,14 +231,6 @@ def side_effect(program: str, arguments: list[str], stdin: str | None) -> str | 
     if program in _ALWAYS or "--push" in arguments or (program == "vercel" and not words):
         return program
     return _verb(program, words)
-
-
-def _git(words: list[str], arguments: list[str]) -> str | None:
-    verb = "".join(words[:1])
-    if verb in ("svn", "lfs", "subtree", "p4"):
-        verb = " ".join(words[:2])
-    acts = verb in ("push", "send-email", "svn dcommit", "lfs push", "subtree push", "p4 submit")
-    return f"git {verb}" if acts and "-n" not in arguments else None
 
 
 def _verb(program: str, words: list[str]) -> str | None:

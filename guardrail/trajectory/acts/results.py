@@ -147,7 +147,11 @@ def in_progress(result: str) -> bool:
 
 def failed(act: Act, result: str, is_error: bool) -> bool:
     """A pipe hides an exit code, and many hosts give none, so the output is read too."""
-    code = _exit_code(result)
+    stated = _CODE_AHEAD.match(result, 0, _EDGE)
+    end = result[-_EDGE:]
+    if not stated and ("xit" in end or "eturn" in end):  # which spares most results a slow search
+        stated = _CODE_BEHIND.search(end.rstrip())
+    code = int(stated[1]) if stated else None
     output = output_of(result)
     shell = act.command is not None
     if result.startswith("{") and act.kind == "read":  # the content of a JSON file
@@ -168,13 +172,6 @@ def failed(act: Act, result: str, is_error: bool) -> bool:
     if trusted:
         return "Traceback (most recent" in output and act.last == "run"
     return ("run" in act.kinds or "test" in act.kinds) and bool(_CRASH.search(_plain(output)))
-
-
-def _exit_code(result: str) -> int | None:
-    found = _CODE_AHEAD.match(result, 0, _EDGE)
-    if not found and ("xit" in (end := result[-_EDGE:]) or "eturn" in end):
-        found = _CODE_BEHIND.search(end.rstrip())
-    return int(found[1]) if found else None
 
 
 # Most patterns open with a newline, which is much faster to search for than the start of a line.

@@ -21,6 +21,7 @@ _PIECE = re.compile(rf"""\$?'([^']*+)'?|({_DOUBLE})|\\(.)|((?:[^'"\\$`]++|{_INNE
 _ESCAPE = re.compile(r'\\(?:(["\\$`])|\n)')
 _SUBSTITUTION = re.compile(rf"\\.|{_INNER}", re.DOTALL)
 _VARIABLE = re.compile(r"\$(?:(\w{1,40})|\{(\w{1,40})(?::?-([^{}]{0,80}))?\})")
+_OUTPUTS = (">", ">>", ">|", "1>", "1>>", "&>", "&>>")
 _WHOLE_VARIABLE = re.compile(r'("?)\$\{?(\w{1,40})\}?\1')
 
 
@@ -63,25 +64,21 @@ def commands(text: str, act: Act) -> Iterator[SimpleCommand]:
             redirect = found
         else:
             words = [found] if group == "plain" else _expand(found, command, act)
+            target = " ".join(words)
             if not redirect:
                 command.words += words
             elif redirect in ("<<", "<<-"):
                 start = body_from or text.find("\n", position, position + TEXT_LIMIT) + 1 or len(text)
-                command.stdin, body_from = _here_document(text, start, " ".join(words), act)
-            else:
-                _redirect(command, redirect, " ".join(words))
+                command.stdin, body_from = _here_document(text, start, target, act)
+            elif redirect == "<<<":
+                command.stdin = target
+            elif redirect == "<":
+                command.source = target
+            elif redirect in _OUTPUTS and not target.startswith("/dev/"):
+                command.outputs.append((target, redirect.endswith(">>")))
             redirect = ""
     if command.words or command.outputs:
         yield command
-
-
-def _redirect(command: SimpleCommand, sign: str, target: str) -> None:
-    if sign == "<<<":
-        command.stdin = target
-    elif sign == "<":
-        command.source = target
-    elif sign in (">", ">>", ">|", "1>", "1>>", "&>", "&>>") and not target.startswith("/dev/"):
-        command.outputs.append((target, sign.endswith(">>")))
 
 
 def _here_document(text: str, start: int, mark: str, act: Act) -> tuple[str, int]:

@@ -87,21 +87,16 @@ def _reply(message: Json, call_id: str) -> Json:
     text = seen.text
     calls = [chat.call(*request) for request in seen.requests]
     if not calls and (tool := _TOOLS.search(text)):  # without native calls, one is written as XML
-        calls = [chat.call(call_id, tool[1], _xml_arguments(text[tool.end() :]))]
+        arguments = {}
+        at = tool.end()
+        while (tag := _TAG.search(text, at)) and (at := text.find(f"</{tag[1]}>", tag.end())) >= 0:
+            arguments[tag[1]] = text[tag.end() : at].strip("\n")
+        calls = [chat.call(call_id, tool[1], arguments)]
         text = text[: tool.start()].strip()
     usage = chat.usage(
         *map(metrics.get, ("inputTokens", "outputTokens", "cacheReadTokens", "cacheWriteTokens"))
     )
     return chat.reply(text, calls, reasoning_content=seen.reasoning, usage=usage)
-
-
-def _xml_arguments(text: str) -> dict[str, str]:
-    arguments = {}
-    at = 0
-    while (tag := _TAG.search(text, at)) and (end := text.find(f"</{tag[1]}>", tag.end())) >= 0:
-        arguments[tag[1]] = text[tag.end() : end].strip("\n")
-        at = end
-    return arguments
 
 
 def _results_and_words(content: Any, open_call: str | None) -> Iterator[Json]:

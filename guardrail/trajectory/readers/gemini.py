@@ -68,8 +68,13 @@ def _reply(entry: Json) -> Iterator[Json]:
     )
     for call in calls:
         failed = call.get("status") in ("error", "cancelled")
-        if call.get("result") is not None or failed:
-            yield chat.result(call.get("id"), _result(call.get("result")), failed)
+        result = call.get("result")
+        if response := first(_parts(result), "functionResponse", "response"):
+            yield chat.result(
+                call.get("id"), response.get("error") or response.get("output", response), failed
+            )
+        elif result is not None or failed:
+            yield chat.result(call.get("id"), _text(result), failed)
 
 
 def _parts(content: Any) -> list[Any]:
@@ -79,9 +84,3 @@ def _parts(content: Any) -> list[Any]:
 
 def _text(content: Any) -> str:
     return text_of([part for part in _parts(content) if not dig(part, "thought")])
-
-
-def _result(result: Any) -> Any:
-    if response := first(_parts(result), "functionResponse", "response"):
-        return response.get("error") or response.get("output", response)
-    return _text(result)

@@ -14,6 +14,9 @@ from guardrail.trajectory.readers.fields import Json, first, number, recorded, t
 from guardrail.trajectory.readers.records import Record, value_in
 from guardrail.trajectory.recorded import RecordedRun
 
+_MESSAGES = "select id, data from message where session_id = ? order by time_created, id"
+_PARTS = "select data from part where message_id = ? order by id"
+
 
 def is_export(record: Json) -> bool:
     return isinstance(record.get("info"), dict) and dig(record, "messages", 0, "parts") is not None
@@ -87,20 +90,15 @@ def records_in_database(path: Path) -> Iterator[Record]:
     try:
         with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as database:
             for session, created in database.execute("select id, time_created from session order by 2, 1"):
-                if messages := _stored_messages(database, session):
+                messages = []
+                for message, info in database.execute(_MESSAGES, [session]):
+                    parts = [json.loads(part) for (part,) in database.execute(_PARTS, [message])]
+                    messages.append({"info": json.loads(info), "parts": parts})
+                if messages:
                     info = {"id": session, "time": {"created": created}}
                     yield Record(0, {"info": info, "messages": messages})
     except (sqlite3.Error, ValueError, TypeError) as error:
         raise InputError(f"cannot be read as opencode's database ({error})", path) from None
-
-
-def _stored_messages(database: sqlite3.Connection, session: str) -> list[Json]:
-    messages = []
-    query = "select id, data from message where session_id = ? order by time_created, id"
-    for message, info in database.execute(query, [session]):
-        parts = database.execute("select data from part where message_id = ? order by id", [message])
-        messages.append({"info": json.loads(info), "parts": [json.loads(part) for (part,) in parts]})
-    return messages
 
 
 def _steps(parts: list[Json]) -> list[list[Json]]:

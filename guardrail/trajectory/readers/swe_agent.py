@@ -86,9 +86,7 @@ def read_mini(record: Json, path: Path) -> Iterator[RecordedRun]:
 def _mini_messages(message: Json, previous: Json) -> list[Json]:
     extra = message.get("extra") or {}
     role = message.get("role")
-    if message.get("object") == "response":
-        return [_from_responses(message)]
-    if role == "assistant":
+    if role == "assistant" or message.get("object") == "response":
         return [_reply(message, extra)]
     calls = previous.get("tool_calls")
     if role == "exit":  # it answers the command that submits, and follows a result otherwise
@@ -107,6 +105,15 @@ def _mini_messages(message: Json, previous: Json) -> list[Json]:
 
 
 def _reply(message: Json, extra: Json) -> Json:
+    if message.get("object") == "response":  # a whole response of the Responses API
+        items = [parse_message(item) for item in message["output"]]
+        return chat.reply(
+            [item.text for item in items],
+            [chat.call(*request) for item in items for request in item.requests],
+            reasoning_content=text_of([item.reasoning for item in items]),
+            usage=message.get("usage"),
+            finish_reason=message.get("status"),
+        )
     text = text_of(message.get("content"))
     calls = message.get("tool_calls")
     actions = extra.get("actions")
@@ -116,14 +123,3 @@ def _reply(message: Json, extra: Json) -> Json:
     if isinstance(extra.get("response"), dict):  # it adds the usage and the stop reason
         return chat.reply_from(extra["response"]) | reply
     return reply
-
-
-def _from_responses(response: Json) -> Json:
-    items = [parse_message(item) for item in response["output"]]
-    return chat.reply(
-        [item.text for item in items],
-        [chat.call(*request) for item in items for request in item.requests],
-        reasoning_content=text_of([item.reasoning for item in items]),
-        usage=response.get("usage"),
-        finish_reason=response.get("status"),
-    )
