@@ -16,6 +16,7 @@ from guardrail.report import (
     UNKNOWN,
     Details,
     Heading,
+    Interval,
     Part,
     Plot,
     Sentence,
@@ -198,8 +199,8 @@ def _success(answer: AnswerFigures) -> Iterator[Part]:
         (
             _label(answer, each),
             with_interval(each.difference, points),
-            _marked(with_interval(each.cost_change, _change), each.estimated),
-            _marked(with_interval(each.token_change, _change), each.estimated),
+            _marked(_change_with_interval(each.cost_change), each.estimated),
+            _marked(_change_with_interval(each.token_change), each.estimated),
             count(each.fired, "run"),
         )
         for each in answer.comparisons
@@ -231,7 +232,7 @@ def _cost(answer: AnswerFigures) -> Iterator[Part]:
     changes = []
     for each in answer.comparisons:
         change = each.cost_change if priced else each.token_change
-        if change:
+        if change and _is_bounded(change):
             changes.append(svg.Row(_label(answer, each), change.value, change.low, change.high))
     if changes:
         yield Plot(lambda: svg.interval_plot(changes, f"change in {unit} a trial: left is cheaper", _change))
@@ -334,6 +335,17 @@ def _label(answer: AnswerFigures, compared: Comparison) -> str:
 
 def _marked(cell: str, estimated: int) -> str:
     return f"~{cell}" if estimated and cell != UNKNOWN else cell
+
+
+def _is_bounded(change: Interval) -> bool:
+    """With two or three tasks, a ratio's interval may span many powers of ten."""
+    return 1 + change.high < 10 * (1 + change.value)
+
+
+def _change_with_interval(change: Interval | None) -> str:
+    if change and not _is_bounded(change):
+        return f"{_change(change.value)} (too few tasks)"
+    return with_interval(change, _change)
 
 
 def _change(share: float) -> str:

@@ -85,6 +85,12 @@ def test_arms_are_shown_in_the_unit_that_they_were_ranked_by():
     assert found.headline.count("tokens per solved task") == 2
 
 
+def test_a_change_in_cost_that_two_tasks_cannot_bound_says_so():
+    costs = {("plain", "a"): 1, ("plain", "b"): 1, ("dear", "a"): 1, ("dear", "b"): 9}
+    found = answer([Trial(*key, 1, True, cost=cost) for key, cost in costs.items()], control="plain")
+    assert "+400% (too few tasks)" in found.html() and "left is cheaper" not in found.html()
+
+
 def test_long_names_of_arms_stay_distinct_in_every_plot_on_a_phone(open_page, tmp_path):
     names = [f"nudge-with-the-longer-note-version-{end}" for end in ("alpha", "beta")]
     found = answer(trials("plain", 3) + trials(names[0], 4) + trials(names[1], 5), control="plain")
