@@ -232,5 +232,7 @@ def _sentence(name: str, event: MutableMapping[str, Any]) -> str:
 
 def tell(text: str) -> None:
     """Print a line of the guard's own on standard error."""
+    if not text.startswith(" "):  # which continues an earlier line
+        text = f"guardrail: {text}"
     with suppress(OSError):  # the terminal may be gone, and the exit status is still the agent's
-        say(text if text.startswith(" ") else f"guardrail: {text}", stderr=True)
+        say(text, stderr=True)

@@ -119,7 +119,8 @@ def record_outcome(
 
 
 def _evidence(check: Result) -> Iterator[str]:
-    yield f"### {_inline(check.name)}: {'skipped' if check.skipped else check.status}"
+    status = "skipped" if check.skipped else check.status
+    yield f"### {_inline(check.name)}: {status}"
     if check.command:
         passed = "" if check.passed is None else f", and {count(check.passed, 'test')} passed"
         yield f"{_code(check.command)} took {check.seconds:.1f} s{passed}."

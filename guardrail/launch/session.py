@@ -109,13 +109,15 @@ def totals_of(*launches: Launch) -> dict[str, Any]:
         for model, used in launch.side_calls:
             costs.append(price_of(model, used, launch.guard.policy.prices))
             tokens += used.input + used.output
-    is_known = None not in costs and all(launch.upstreams for launch in launches)
+    total_cost = None
+    if None not in costs and all(launch.upstreams for launch in launches):
+        total_cost = sum(cost or 0 for cost in costs)
     made = [each.details for run in runs for each in run.interventions]
     restores = [each for details in made for each in (details, details.get("kept", {}))]
     return {
         "steps": sum(run.steps for run in runs),
         "tokens": tokens,
-        "cost": sum(cost or 0 for cost in costs) if is_known else None,
+        "cost": total_cost,
         "estimated": any(run.estimated for run in runs),
         "saves": [each["save"] for each in restores if each.get("save")],
         "runs": [_as_json(run) for run in runs],

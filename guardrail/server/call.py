@@ -82,7 +82,9 @@ class Upstream:
             filter(None, [base.raw_query_string, request.scope["query_string"].decode("latin-1")])
         )
         address = str(base.with_query(None).with_fragment(None)).rstrip("/") + path
-        return URL(f"{address}?{query}" if query else address, encoded=True), self._proxies.get(provider)
+        if query:
+            address += f"?{query}"
+        return URL(address, encoded=True), self._proxies.get(provider)
 
     async def send(
         self,

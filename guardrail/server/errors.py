@@ -22,7 +22,8 @@ class Refused(GuardrailError):
 
     @property
     def body(self) -> Json:
-        kind = _TYPES.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
+        usual = "api_error" if self.status >= 500 else "invalid_request_error"
+        kind = _TYPES.get(self.status, usual)
         return {"type": "error", "error": {"type": kind, "message": f"guardrail: {self}"}}
 
     @property

@@ -303,5 +303,9 @@ def _header(headers: Headers, name: str, limit: int) -> str | None:
 
 def _tags(text: str) -> dict[str, str | bool]:
     """Read `nightly, team=search`."""
-    pairs = (tag.partition("=") for tag in text.split(","))
-    return {name.strip(): value.strip() if equals else True for name, equals, value in pairs if name.strip()}
+    tags: dict[str, str | bool] = {}
+    for tag in text.split(","):
+        name, equals, value = map(str.strip, tag.partition("="))
+        if name:
+            tags[name] = value if equals else True
+    return tags

@@ -245,7 +245,8 @@ def _without_notice(message: Message) -> Message | None:
     content = get(message, "content")
     if get(message, "role") != "assistant" or not (content and isinstance(content, str | list)):
         return message
-    if not _is_notice(content if isinstance(content, str) else get(content[0], "text")):
+    first_text = content if isinstance(content, str) else get(content[0], "text")
+    if not _is_notice(first_text):
         return message
     rest: str | list[Message]
     if isinstance(content, str):
@@ -354,8 +355,10 @@ def keys_of(messages: Sequence[Message], known: Sequence[str] = ()) -> list[str]
             whole = [original, *blocks_of(get(original, "content"))]
             parts = [part for part in whole if get(part, "type") == "compaction"]
             keys.append(_key(ANSWER, [get(p, "encrypted_content") or get(p, "content") for p in parts]))
+        elif message.role == "assistant":
+            keys.append(_key(ANSWER, message.text.strip()))
         else:
-            keys.append(_key(ANSWER if message.role == "assistant" else PROMPT, message.text.strip()))
+            keys.append(_key(PROMPT, message.text.strip()))
     return keys
 
 

@@ -92,7 +92,9 @@ def _in_turn(script: Iterable[Line]) -> Callable[[list[Json]], Line]:
 
 
 def _chat(reply: Reply, number: int, _: list[Json]) -> list[Json]:
-    message: Json = {"role": "assistant", "content": reply.text or (None if reply.calls else "")}
+    message: Json = {"role": "assistant", "content": reply.text or ""}
+    if reply.calls and not reply.text:
+        message["content"] = None
     if reply.thinking:
         message["reasoning_content"] = reply.thinking
     for at, (name, arguments) in enumerate(reply.calls):
