@@ -195,15 +195,18 @@ def _details(own: Figures) -> Iterator[str]:
         shares = ", ".join(f"{mode.name} ({mode.share:.0%})" for mode in recurring)
         significant = sum(mode.significant for mode in own.modes)
         total = sum(mode.points for mode in own.modes)
-        yield f"The commonest divergence points are {shares}. Significant: {significant:,} of {total:,}."
+        yield (
+            f"The commonest ways in which failing runs diverge: {shares}. The divergence is significant in"
+            f" {significant:,} of {count(total, 'task')}."
+        )
 
     held = [effect for effect in own.effects if effect.held]
     for effect in held[:3]:
         direction = "more" if effect.effect > 0 else "less"
         yield (
-            f"Within a task, runs higher in {effect.feature} ({effect.meaning}) pass"
-            f" {direction} often: {points(effect.effect)} points"
-            f" ({points(effect.low)} to {points(effect.high)}) over {effect.tasks:,} tasks."
+            f"Within a task, runs with a higher {effect.feature} pass {direction} often. Their pass rate"
+            f" differs by {points(effect.effect)} points ({points(effect.low)} to {points(effect.high)}),"
+            f" over {effect.tasks:,} tasks. This signal means: {effect.meaning}."
         )
     tested = count(len(own.effects), "signal")
     if held:
