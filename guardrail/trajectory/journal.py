@@ -39,7 +39,7 @@ class Journal:
     def create(cls, folder: str | os.PathLike[str], run_id: str, header: Record) -> "Journal":
         folder = Path(folder).expanduser().resolve()
         try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
+            _make_folder(folder)
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
             raise InputError(f"cannot be a folder of journals ({error.strerror})", folder) from None
@@ -156,6 +156,14 @@ def journal_folders_of(project: Path) -> list[Path]:
     except OSError:
         return []
     return [folder for line in lines if (folder := Path(os.fsdecode(line))).is_dir()]
+
+
+def _make_folder(folder: Path) -> None:
+    """Git is told to ignore a new folder, so that the agent does not commit its own journal."""
+    if not folder.is_dir():
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if any((parent / ".git").exists() for parent in folder.parents):
+            (folder / ".gitignore").write_text("*\n", encoding="utf-8")
 
 
 def _list_folder(folder: Path, project: str) -> None:

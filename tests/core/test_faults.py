@@ -117,6 +117,7 @@ def test_a_journal_that_the_agent_removes_is_written_again_whole(folder, command
     subprocess.run(setup, shell=True, cwd=folder, check=True)
     guard, messages = guard_with(rule({"step": 4}, "nudge")), [TASK]
     model = ScriptedModel([bash("ls"), *map(bash, commands_run), bash("pwd"), "Done."])
+    (folder / "runs").mkdir()  # or Git would ignore it
     run = guard.watch(folder, journal=folder / "runs")
     while not run.done:
         run = guard.resume(json.loads(json.dumps(run.state()))) if resumed else run

@@ -2,6 +2,7 @@ import gzip
 import json
 import os
 import stat
+import subprocess
 import time
 
 import pytest
@@ -179,3 +180,15 @@ def test_prune_removes_journals_by_age_size_or_id_and_nothing_else(journal, cli,
         os.utime(file, (0, time.time() - 3 * 86400))
     assert cli("prune", journal, *options).returncode == 0
     assert sorted(file.name.split(".")[0] for file in journal.iterdir()) == [*left, "own"]
+
+
+def test_git_ignores_a_journal_folder_that_the_guard_makes_even_after_a_rollback(tmp_path, journal):
+    subprocess.run(["git", "init", "-q", tmp_path], check=True)
+    with guard_with(ROLLBACK).watch(tmp_path, journal=journal) as run:
+        model = ScriptedModel(SCRIPT)
+        messages = [TASK]
+        for _ in range(2):
+            messages = run.step(messages + model.step(messages, lambda name, arguments: ""))
+    assert [made.action for made in run.interventions] == ["rollback"]
+    assert len(list(read_runs(journal))) == 1
+    assert subprocess.check_output(["git", "status", "--porcelain"], cwd=tmp_path) == b""
