@@ -171,3 +171,10 @@ def test_a_folder_of_openhands_events_is_one_run_in_numeric_order(tmp_path):
     for number, event in enumerate(logs.openhands_events(), 6):
         write(tmp_path / f"session/events/{number}.json", event)
     assert [step.text for step in only(tmp_path).steps()] == ["Look.", "Test.", "Done."]
+
+
+def test_a_file_that_is_nearly_runs_is_passed_over_with_the_reason(tmp_path, caplog):
+    write(tmp_path / "a.jsonl", [logs.run()])
+    path = write(tmp_path / "b.jsonl", [{"mesages": logs.chat()}])
+    assert ids(tmp_path) == ["r1"]
+    assert caplog.messages == [f"{path}:1: passed over: unknown key 'mesages'; did you mean 'messages'?"]

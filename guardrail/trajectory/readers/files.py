@@ -14,7 +14,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from guardrail.errors import InputError
 from guardrail.trajectory.journal import MARK, is_journal
@@ -131,7 +131,9 @@ def runs_in(path: Path, named: bool, on_broken: OnBroken) -> Iterator[RecordedRu
     if not found:
         is_broken_log = surely_json and any(_RUN_KEY.search(r.head.replace("\0", "")) for r in opening)
         if named or is_broken_log:
-            _refuse(opening, path)
+            raise _refusal(opening, path)
+        if surely_json and opening and plain.is_nearly_run(opening[0].value):
+            warn(f"passed over: {_refusal(opening, path).cause}", path, opening[0].line)
         return
     if not (surely_json or _is_captured(found, path) or isinstance(opening[0].value, dict | list)):
         return  # a document or a program that quotes a run
@@ -174,18 +176,18 @@ def _is_captured(found: Format, path: Path) -> bool:
     return found.printed and path.suffix in _CAPTURES
 
 
-def _refuse(opening: list[Record], path: Path) -> NoReturn:
-    """Raise the error that says why a file holds no runs."""
+def _refusal(opening: list[Record], path: Path) -> InputError:
+    """The error that says why a file holds no runs."""
     if not opening:
-        raise InputError("is empty", path)
+        return InputError("is empty", path)
     start = opening[0]
     if start.fault:
-        raise InputError(start.fault, path, start.line)
+        return InputError(start.fault, path, start.line)
     if is_report(start.value):
-        raise InputError("holds labels, not runs; give it as --labels", path)
+        return InputError("holds labels, not runs; give it as --labels", path)
     errors: list[InputError] = []
     list(_read_whole(start.value, path, start.line, errors.append))
-    raise next(iter(errors), InputError("holds no runs", path))
+    return next(iter(errors), InputError("holds no runs", path))
 
 
 def _read_whole(

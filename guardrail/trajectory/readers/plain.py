@@ -22,6 +22,14 @@ def is_run(record: Json) -> bool:
     return isinstance(messages, list) and (not messages or any(map(is_message, messages[:5])))
 
 
+def is_nearly_run(value: Any) -> bool:
+    """Whether a record that is no run has a list whose key looks like a misspelt `messages`."""
+    if not isinstance(value, dict):
+        return False
+    keys = [key[:40].lower() for key, part in value.items() if isinstance(part, list)]
+    return bool(difflib.get_close_matches("messages", keys[:200], cutoff=0.85))
+
+
 def read_run(record: Json, path: Path) -> Iterator[RecordedRun]:
     if cause := _misspelt(tuple(record)):
         raise InputError(cause)
