@@ -58,7 +58,14 @@ _NAME_END = (
 _QUALIFIER = r"\d{1,2}|v\d|prod|production|staging|dev|test|live|old|new|value|b64|base64"  # as in TOKEN_PROD
 # Test runners print `PASS:`, and every shell has `PWD`.
 _NAME = rf"(?:(?i:{_NAME_END}(?:_(?:{_QUALIFIER}))?)|\b(?:pass|pwd|(?:PASS|Pass)(?==)))"
-_NAMES_A_SECRET = re.compile(rf"{_NAME}$|^(?i:(?:set-)?cookie)$")
+_NAMES_A_SECRET = re.compile(rf"{_NAME}$|^(?i:(?:set-)?cookie|(?:proxy-)?authorization)$")
+# Such a name, as in `stripe_key` or `TOKEN_GITHUB`, is of a secret only if its value looks random.
+_VAGUE_NAME = (
+    r"(?i:key|auth|[_-]pat|\bsig|pass(?:word|code)|secret(?:string)?|token)[sS]?(?:[_-][\w-]{1,30}+)?"
+)
+_HAS_RANDOM_PART = r"(?=[\w+/=:,-]{0,60}?(?=[^\W_]{12})[^\W_]{0,12}?\d[A-Za-z]{1,12}+\d)"
+_RANDOM = rf"{_HAS_RANDOM_PART}[\w+/=%:,-]{{12,2000}}+(?<![,:])(?![(\[]|\.\w)"
+_VAGUE_FIELD = re.compile(rf"{_VAGUE_NAME}$")
 _NAME_HINTS = ("pass", "pw", "secret", "token", "key", "credential")
 _NAMED_VALUE = re.compile(
     rf"""(?P<name>{_NAME}|KEY)
@@ -100,7 +107,20 @@ _WORD = rf"""(?![-$<{{\[])(?:(?<=["'])[^"'\\\n]{{3,200}}(?={_QUOTE})|[^\s"'\\]{{
 _COOKIES = r"""(?![${])(?:[^\s"'\\]|(?<=;) )+"""
 _SAME_COMMAND = r"\b(?:[^\n|;&]|(?<=\\)\n){0,200}?\s"
 _FORMS = {  # by the parts of which a text needs one
-    ("://",): [r"""(://[^\s/:@"']{0,200}:)[^\s/"']{1,200}(?=@[\w\[])"""],
+    ("://",): [
+        r"""(://[^\s/:@"']{0,200}:)[^\s/"']{1,200}(?=@[\w\[])""",
+        rf"(://)(?=[\w-]{{20}}){_HAS_RANDOM_PART}[\w-]{{20,200}}+(?=@\w)",  # a token in place of a user
+    ],
+    ("key", "auth", "_pat", "sig=", "pass", "secret", "token"): [
+        rf"({_VAGUE_NAME}(?:{_QUOTE})?[ ]?[:=][ ]?\[?(?:{_QUOTE})?){_RANDOM}",
+    ],
+    _NAME_HINTS: [
+        # A text after a type, a prefix or a wrapper, or as the default of a variable.
+        rf"({_NAME}(?:(?::[ ][\w&\[\]|. ]{{1,30}})?[ ]?\??=[ ]?(?:[br]|SecretStr\()?|[ ](?:\|\||\?\?)[ ])"
+        rf"(?P<quote>{_QUOTE}))(?!{_NO_VALUE})[^\s\"'\\]{{8,2000}}+(?=(?P=quote))",
+        rf"(\$\{{\w{{0,60}}{_NAME}:?[-=])(?![$\[])[^\s}}]{{4,2000}}+(?=\}})",
+        rf"({_NAME}:[ ][|>]-?\r?\n[ ]{{1,80}}+)(?![$<{{\[])\S{{4,2000}}+(?=\r?\n|$)",  # a block in YAML
+    ],
     ("authorization",): [r"((?i:authorization)\W{1,6}(?i:basic|token|bearer) )[\w.~+/=-]{8,}"],
     ("cookie",): [
         rf"""((?i:cookie)(?:(?:{_QUOTE})?: ?(?:{_QUOTE})?|(?:{_QUOTE})?\]? ?[=,]? ?{_QUOTE})"""
@@ -130,9 +150,9 @@ _FORMS = {  # by the parts of which a text needs one
         rf"((?:(?:\bconfig(?:ure)? set [\w./:-]{{0,99}}{_NAME}|\brequirepass) (?:{_QUOTE})?"
         rf"|#define +\w{{0,60}}{_NAME} +{_QUOTE})){_WORD}",
     ],
-    ("define(", "env(", "set(", "put(", "setdefault(", "property(", "header("): [
+    ("define(", "env(", "environ.get(", "set(", "put(", "setdefault(", "property(", "header("): [
         # The arguments of a function that sets something, as in PHP's define('DB_PASSWORD', '...').
-        rf"((?i:define|env|set|put|setdefault|property|header)\( ?{_QUOTE}[\w.-]{{0,60}}"
+        rf"((?i:define|env|environ\.get|set|put|setdefault|property|header)\( ?{_QUOTE}[\w.-]{{0,60}}"
         rf"(?:{_NAME}|_KEY|_SALT){_QUOTE}, {{0,40}}(?P<quote>{_QUOTE}))"
         rf"(?!{_NO_VALUE}|(?P=quote))[^\n]{{4,2000}}?(?=(?P=quote) ?[,)])",
     ],
@@ -155,8 +175,10 @@ class Redactor:
         return self._cleaned(value, secrets, _STRUCTURE)
 
     def _cleaned(self, value: Any, secrets: Sequence[str], spared: frozenset[str], key: object = None) -> Any:
-        is_named = isinstance(key, str) and isinstance(value, str | int) and _NAMES_A_SECRET.search(key)
-        if is_named and _is_secret(str(key), str(value)):
+        is_named = isinstance(key, str) and _NAMES_A_SECRET.search(key)
+        if is_named and isinstance(value, str | int) and _is_secret(str(key), str(value)):
+            return HIDDEN
+        if isinstance(value, str) and _VAGUE_FIELD.search(str(key)) and re.fullmatch(_RANDOM, value):
             return HIDDEN
         if isinstance(value, str):
             value = self._redact(value) if self._redact and key not in spared else value
@@ -165,9 +187,14 @@ class Redactor:
             return value if cleaned == uncoloured else cleaned
         spared = frozenset() if key in ("input", "arguments") else spared  # a tool's own fields
         if isinstance(value, dict):
-            return {name: self._cleaned(part, secrets, spared, name) for name, part in value.items()}
+            cleaned_fields = {
+                name: self._cleaned(part, secrets, spared, name) for name, part in value.items()
+            }
+            if "value" in value and _NAMES_A_SECRET.search(str(value.get("name") or key)):
+                cleaned_fields["value"] = self._cleaned(cleaned_fields["value"], secrets, spared, "secret")
+            return cleaned_fields
         if isinstance(value, list | tuple):
-            return [self._cleaned(part, secrets, spared) for part in value]
+            return [self._cleaned(part, secrets, spared, is_named and key) for part in value]
         return value
 
 

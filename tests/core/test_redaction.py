@@ -85,6 +85,8 @@ def test_a_key_in_a_command_or_its_output_stays_out_of_the_journal(case, tmp_pat
         "docker run -u 1000:1000 app && curl -u $USER:$PASSWORD localhost && mysql -p shop -P3306",
         "fields = ('password', 'username'); only('password', 'email'); getenv('API_KEY', '')",
         "cookie = request.cookies.get('session')\nCookie: a small file\nENV API_KEY $API_KEY",
+        "PASSWORD_MIN_LENGTH=12 TOKEN_URL=https://a.example/oauth2/token cache_key='user:12345:profile'",
+        "key = sha256digest; auth = md5sum2base64(x); object_key: reports/2024/q1.csv; ssh://git@example.org",
         "commit 8f14e45fceea167a5a36dedd4bea2543a1b2c3d4",
     ],
 )
@@ -127,6 +129,20 @@ def test_the_value_on_a_line_of_settings_is_hidden_even_if_it_looks_like_code(na
         '[{"name": "DB_PASSWORD", "value": "«hunter2x»"}]',
         "CREATE USER me IDENTIFIED BY '«hunter2x»';",
         "machine example.org login me password «hunter2x»",
+        'const apiKey: string = "«open_sesame»";',
+        'API_KEY: Optional[str] = "«open_sesame»"',
+        'password = b"«hunter2x»"; connect(api_key=SecretStr("«hunter2x»"))',
+        'os.environ.get("DB_PASSWORD", "«hunter2x»")',
+        "const password = process.env.DB_PASSWORD || '«hunter2x»';",
+        "  - DB_PASSWORD=${DB_PASSWORD:-«hunter2x»}",
+        "password: |\n  «hunter2x»\nport: 1",
+        "TOKEN_GITHUB=«Xw4Xw4Xw4Xw4» DB_PASSWORD_RO=«Xw4Xw4Xw4Xw4» AZURE_PAT=«Xw4Xw4Xw4Xw4»",
+        "API_KEYS=«Xw4Xw4Xw4Xw4,Xw4Xw4Xw4Xw4»",
+        'stripe_key = "«Xw4Xw4Xw4Xw4»"',
+        '{"auths": {"registry.example": {"auth": "«Xw4Xw4Xw4Xw4==»"}}}',
+        "    client-key-data: «Xw4Xw4Xw4Xw4»",
+        "GET /maps?key=«Xw4Xw4Xw4Xw4»&sig=«Xw4Xw4Xw4Xw4%3D»&page=2",
+        "git clone https://«Xw4Xw4Xw4Xw4Xw4Xw4Xw4»@example.org/shop.git",
     ],
 )
 def test_only_the_secret_is_hidden_in_a_text_and_in_a_calls_arguments(marked):
@@ -139,6 +155,14 @@ def test_only_the_secret_is_hidden_in_a_text_and_in_a_calls_arguments(marked):
 def test_a_password_that_is_a_number_is_hidden():
     fields = {"password": 48151623, "max_tokens": 100000, "secret": True}
     assert Redactor().json(fields) == {**fields, "password": "[redacted]"}
+
+
+def test_a_field_is_hidden_by_the_name_of_its_header_list_or_pair():
+    def fields(secret):
+        pairs = [{"name": "DB_PASSWORD", "value": secret}, {"name": "MODE", "value": "production"}]
+        return {"Authorization": secret, "STRIPE_KEY": secret, "api_key": [secret], "env": pairs}
+
+    assert Redactor().json(fields("Xw4Xw4Xw4Xw4")) == fields("[redacted]")
 
 
 def test_a_value_of_plain_words_is_hidden_by_its_name_and_json_stays_valid():
