@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from genai_prices.types import PriceCalculation, Provider
 
 _PRICING = threading.Lock()  # any thread may read a run's cost
+US_ONLY_SURCHARGE = 0.1  # Anthropic's, on tokens; genai-prices does not list it
 SPEND_SIGNALS = {
     "tokens": "tokens read and written so far, by the provider's count or else estimated",
     "context_tokens": "tokens in the next request",
@@ -154,7 +155,7 @@ def _billed_parts(usage: Usage) -> list[Usage]:
     parts = [usage]
     if fallback:
         parts = [replace(usage, record={**record, "model": fallback})]
-    shared = {key: record.get(key) for key in ("model", "service_tier", "speed")}
+    shared = {key: record.get(key) for key in ("model", "service_tier", "speed", "inference_geo")}
     for entry in iterations:
         declined = fallback and entry.get("model") not in (fallback, None) and entry.get("output_tokens")
         if entry["type"] not in ("message", "fallback_message") or declined:
@@ -215,9 +216,13 @@ def _list_price(listed: "PriceCalculation", usage: Usage) -> float:
         price_context={key: value for key, value in context.items() if value},
     )
     try:
-        return float(price(genai_prices.Usage(**counts)).total_price)
+        billed = price(genai_prices.Usage(**counts))
     except ValueError:  # the details add up to more than the totals
-        return float(price(genai_prices.Usage(**totals)).total_price)
+        billed = price(genai_prices.Usage(**totals))
+    dollars = float(billed.total_price)
+    if record.get("inference_geo") == "us":
+        dollars += US_ONLY_SURCHARGE * float(billed.input_price + billed.output_price)
+    return dollars
 
 
 def _detailed_counts(provider: "Provider", record: dict[str, Any], totals: dict[str, int]) -> dict[str, Any]:

@@ -185,6 +185,9 @@ def usage_of(usage: Any) -> Usage | None:
     parts = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
     read = get(usage, "prompt_tokens") or sum(get(usage, part) or 0 for part in parts)
     written = get(usage, "completion_tokens") or get(usage, "output_tokens") or 0
+    # Gemini's and xAI's Chat APIs bill thinking as output, but count it only in the total.
+    if get(usage, "prompt_tokens") and not any(get(usage, part) for part in parts):
+        written = max(written, (get(usage, "total_tokens") or 0) - read)
     if not (read or written):
         return None
     records = [record, *(record[key] for key in _INPUT_DETAILS if record.get(key))]

@@ -127,3 +127,15 @@ def test_the_model_that_answered_is_charged_unless_the_policy_prices_the_one_tha
     assert cost("my-deployment", response, {"my-deployment": Price(input=1, output=10)}) == 0.016
     assert cost("gpt-5", {"model": "unlisted", "usage": CHAT}) == pytest.approx(listed("gpt-5"))
     assert cost("unlisted", CHAT) is None
+
+
+def test_thinking_that_only_the_total_counts_is_billed_as_output():
+    assert cost("gemini-2.5-pro", {**CHAT, "total_tokens": 12_000}) == listed(
+        "gemini-2.5-pro", output_tokens=3000
+    )
+
+
+def test_inference_that_is_kept_in_the_us_costs_a_tenth_more():
+    usual = listed("claude-opus-4-6")
+    assert cost("claude-opus-4-6", {**CLAUDE, "inference_geo": "us"}) == pytest.approx(1.1 * usual)
+    assert cost("claude-opus-4-6", {**CLAUDE, "inference_geo": "global"}) == usual
