@@ -15,7 +15,10 @@ SAMPLING = (
     *("temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty"),
     *("logit_bias", "logprobs", "top_logprobs"),
 )
-OPTIONAL = (*SAMPLING, "stop", "reasoning", "reasoning_effort", "verbosity", "service_tier", "speed")
+OPTIONAL = (
+    *(*SAMPLING, "stop", "reasoning", "reasoning_effort", "verbosity", "service_tier", "speed"),
+    *("prediction", "prompt_cache_retention", "parallel_tool_calls"),
+)
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 MIN_THINKING_BUDGET = 1024
 THINKING_BUDGET = 16_000  # in place of adaptive thinking, if `max_tokens` has room
@@ -188,7 +191,7 @@ def _for_openai(model: str, version: tuple[int, int] | None, request: Mapping[st
         changes["reasoning_effort"] = effort
 
     if reasons:
-        changes |= dict.fromkeys((*SAMPLING, "stop"))
+        changes |= dict.fromkeys((*SAMPLING, "stop", "prediction"))
     if is_chat and request.get("max_tokens"):
         changes["max_completion_tokens"] = changes.get("max_tokens", request["max_tokens"])
         changes["max_tokens"] = None

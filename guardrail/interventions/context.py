@@ -26,7 +26,7 @@ from guardrail.rules.policy import Agent, Policy
 from guardrail.state.barriers import barrier
 from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.trajectory.acts import asks_person
-from guardrail.trajectory.content import blocks_of, get, is_command_output, read_content, to_json
+from guardrail.trajectory.content import BLANK_IMAGE, blocks_of, get, is_command_output, read_content, to_json
 from guardrail.trajectory.dialects import Message, parse_message
 from guardrail.trajectory.notes import with_fillers
 from guardrail.trajectory.scrub import scrub
@@ -46,10 +46,6 @@ The steps:
 Summarise in at most 300 words what it learned, which files it changed, and what failed."""
 MASK = "[guardrail] Old output removed to save space."
 # A computer call's output has to be an image, so it is masked with one of a single pixel.
-_BLANK_IMAGE = (
-    "data:image/png;base64,"
-    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGP4DwABAQEAsTj2FAAAAABJRU5ErkJggg=="
-)
 _TEXT_OUTPUTS = (
     "function_call_output",
     "custom_tool_call_output",
@@ -209,8 +205,8 @@ def _masked(message: Message, fenced: bool, questions: Collection[str]) -> Messa
         if isinstance(output, str):
             return _masked_field(message, "output")
         return _with_parts(message, "output", [_masked_streams(part) for part in blocks_of(output)])
-    if kind == "computer_call_output" and get(get(message, "output"), "image_url") != _BLANK_IMAGE:
-        return _with(message, "output", {"type": "computer_screenshot", "image_url": _BLANK_IMAGE})
+    if kind == "computer_call_output" and get(get(message, "output"), "image_url") != BLANK_IMAGE:
+        return _with(message, "output", {"type": "computer_screenshot", "image_url": BLANK_IMAGE})
     return message
 
 

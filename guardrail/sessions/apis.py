@@ -13,7 +13,7 @@ from guardrail.agent.parameters import TOKEN_LIMITS
 from guardrail.monitor.spend import context_window
 from guardrail.rules.actions import Ability
 from guardrail.trajectory import wire
-from guardrail.trajectory.content import blocks_of, get, to_json
+from guardrail.trajectory.content import BLANK_IMAGE, blocks_of, get, to_json
 from guardrail.trajectory.dialects import (
     CALLER_LIMIT,
     Message,
@@ -48,6 +48,7 @@ _ROUTES = {  # by the end of the path, since gateways put their own parts before
 # A model is called through these too: batches, legacy completions, hosted agents, and the clouds' own APIs.
 _UNGUARDED = re.compile(
     r"/(batches|completions|complete|sessions|runs|realtime/(calls|client_secrets))$"
+    r"|/(sessions/[^/]+/(events|turns)|submit_tool_outputs|interactions)$"
     r"|/(invoke|invoke-with-response-stream|converse|converse-stream)$|:\w*(rawPredict|generateContent)$",
     re.IGNORECASE,
 )
@@ -224,7 +225,7 @@ def final_step(
     calls = [call for step in steps for call in step.calls if not call.hosted]
     if request.ends_by_tool and calls and all(call.submits for call in calls):
         results = dict.fromkeys(call_ids(messages), "(This call was not run.)")
-        return [*messages, *tool_results(request.api, results)]
+        return [*messages, *tool_results(request.api, results, messages)]
     return []
 
 
@@ -252,16 +253,37 @@ def own_reply(request: HostRequest, messages: list[Message]) -> ParsedReply:
     return parse_reply(request.api, response)
 
 
-def tool_results(api: Api, texts: dict[str, str]) -> list[Message]:
-    """The messages of `api` that give `texts`, by call id, as results."""
+def tool_results(api: Api, texts: dict[str, str], reply: Sequence[Message] = ()) -> list[Message]:
+    """The messages of `api` that give `texts`, by call id, as the results of the calls in `reply`."""
     if api == "chat":
+        if reply and "" in texts and (legacy := get(reply[-1], "function_call")):  # it has no id
+            return [{"role": "function", "name": get(legacy, "name"), "content": texts[""]}]
         return [{"role": "tool", "tool_call_id": call, "content": text} for call, text in texts.items()]
     if api == "responses":
-        return [
-            {"type": "function_call_output", "call_id": call, "output": text} for call, text in texts.items()
-        ]
+        kinds = {call: get(item, "type") for item in reply for call in call_ids([item])}
+        return [_output_item(kinds.get(call), call, text) for call, text in texts.items()]
     results = [{"type": "tool_result", "tool_use_id": call, "content": text} for call, text in texts.items()]
     return [{"role": "user", "content": results}]
+
+
+def _output_item(kind: str | None, call_id: str, text: str) -> Json:
+    """For a call that was not run. The Responses API refuses an output of another `kind` than its call."""
+    item = {"type": f"{kind}_output", "call_id": call_id, "output": text}
+    if kind == "custom_tool_call":
+        return item
+    if kind == "apply_patch_call":
+        return {**item, "status": "failed"}
+    if kind == "shell_call":
+        outcome = {"type": "exit", "exit_code": 1}
+        return {**item, "output": [{"stdout": "", "stderr": text, "outcome": outcome}]}
+    if kind == "computer_call":
+        return {**item, "output": {"type": "computer_screenshot", "image_url": BLANK_IMAGE}}
+    if kind == "local_shell_call":
+        return {**item, "id": call_id}
+    if kind == "mcp_approval_request":
+        refusal = {"approval_request_id": call_id, "approve": False, "reason": text}
+        return {"type": "mcp_approval_response", **refusal}
+    return {**item, "type": "function_call_output"}
 
 
 def call_ids(messages: Sequence[Message]) -> list[str]:
@@ -295,7 +317,7 @@ def with_denied_calls(
             answered = {result.id for parsed in span.parsed for result in parsed.results}
             if not answered.isdisjoint(denied):  # the request is a retry, and has them already
                 return messages
-            added = tool_results(api, denied)
+            added = tool_results(api, denied, reply)
             if api == "anthropic":  # all the results go in one message
                 first = results.pop(0)
                 added = [{**first, "content": [*added[0]["content"], *first["content"]]}]

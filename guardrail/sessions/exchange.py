@@ -32,7 +32,7 @@ from guardrail.sessions.apis import (
     without_calls,
     without_stop_reason,
 )
-from guardrail.sessions.models import REFUSALS, split_name
+from guardrail.sessions.models import is_refusal, split_name
 from guardrail.sessions.overlay import CALLS, Overlay, Transcript, keys_of, last_reply
 from guardrail.sessions.session import CHANGES, Session, StoppedRun, closing_text, resolve
 from guardrail.sessions.table import SessionTable
@@ -210,7 +210,7 @@ class Exchange:
                 return False
             if self._add_fillers(status, error):
                 return True
-            if status in REFUSALS and self._recover(session, status, error):
+            if is_refusal(error, status) and self._recover(session, status, error):
                 return True
             session.overlay.failed = True  # so the same request again counts as a retry
         return False
@@ -296,7 +296,7 @@ class Exchange:
             calls = [key for key in keys_of(state.reply) if key[0] == CALLS]
             if calls and calls[-1] not in keys and state.usage is not None and keys != state.keys:
                 texts = dict.fromkeys(call_ids(state.reply), "(This result is in the summary.)")
-                results = tool_results(request.api, texts)
+                results = tool_results(request.api, texts, state.reply)
                 self._count_step(session, [*self.run.messages, *state.reply, *results])
                 if not self.needs_request:
                     return
@@ -359,7 +359,7 @@ class Exchange:
             session.overlay.denied = denied
             return
         if denied:
-            step = [*reply.messages, *tool_results(self.request.api, denied)]
+            step = [*reply.messages, *tool_results(self.request.api, denied, reply.messages)]
         if not step:
             return
 

@@ -12,7 +12,7 @@ from guardrail.util.log import logger
 
 _FAMILIES = {"openai": re.compile(r"gpt-|chatgpt-|codex-|o\d"), "anthropic": re.compile(r"claude-")}
 # With these, a provider refuses the request itself. The same request would be refused again.
-REFUSALS = (400, 403, 404, 413, 422)
+_REFUSALS = (400, 402, 403, 404, 413, 422)
 
 
 def split_name(name: str) -> tuple[str | None, str]:
@@ -49,9 +49,11 @@ def litellm_name(name: str, own: str) -> tuple[str, bool]:
     return "/".join(filter(None, (provider, bare))), provider == own_provider
 
 
-def is_refusal(error: Any) -> bool:
-    """Whether `error`, an exception of an SDK or a framework, says that the provider refused the request."""
-    return get(error, "status_code") in REFUSALS
+def is_refusal(error: Any, status: int | None = None) -> bool:
+    """Whether the provider refused the request. `error` is an exception, or came in a body with `status`."""
+    status = status or get(error, "status_code")
+    # OpenAI gives 429 to a request that is larger than the model's whole allowance for a minute.
+    return status in _REFUSALS or (status == 429 and "Request too large" in str(error))
 
 
 class ModelQuirks:

@@ -9,6 +9,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 CHARACTERS_PER_TOKEN = 4
+BLANK_IMAGE = (  # for a computer call's result, which must be a screenshot
+    "data:image/png;base64,"
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGP4DwABAQEAsTj2FAAAAABJRU5ErkJggg=="
+)
 SCREENSHOT_TOKENS = 1300  # about what providers charge for 1280 by 800 pixels
 TEXT_BLOCKS = frozenset(("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"))
 IMAGE_BLOCKS = frozenset(("image", "image_url", "input_image", "computer_screenshot"))

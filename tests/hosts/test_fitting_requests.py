@@ -2,8 +2,10 @@
 
 import json
 
+import pydantic
 import pytest
 from host_rows import APIS, TASK, CannedProvider, bash, guard_with, sdk_client, sdk_request, sdk_step
+from openai.types.responses import ResponseInputItem
 from sdk_samples import Case, answer
 from server_parts import post, serving
 
@@ -25,6 +27,7 @@ DENIES = {"rules": [{"before": {"tool": "refund"}, "do": "deny"}]}
     [
         ("gpt-5", {"temperature": 0, "top_p": 1, "input": []}, {"input": []}),
         ("openai:o3", {**CHAT, "max_tokens": 9, "stop": "x"}, {**CHAT, "max_completion_tokens": 9}),
+        ("gpt-5", {**CHAT, "prediction": {"type": "content"}}, CHAT),
         ("gpt-5.2", {"temperature": 0}, {"temperature": 0}),
         (
             "gpt-5.2",
@@ -187,6 +190,8 @@ def test_what_would_escape_a_before_rule_is_refused(host):
         for ask in (
             lambda: openai.responses.create(model="m", input=TASK, background=True),
             lambda: openai.completions.create(model="m", prompt=TASK),
+            lambda: openai.post("/agents/sessions/s/events", cast_to=object, body={}),
+            lambda: openai.post("/threads/t/runs/r/submit_tool_outputs", cast_to=object, body={}),
             lambda: anthropic.messages.batches.create(requests=[]),
         ):
             with pytest.raises(InputError if host == "client" else Exception, match="cannot be guarded"):
@@ -207,3 +212,49 @@ def test_under_a_limit_a_chat_stream_gives_its_usage_and_the_caller_sees_no_extr
         assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == "Done."
     run = server.runs[0] if host == "server" else run_of(stream)
     assert (run.outcome, run.estimated) == ("finished", False)
+
+
+@pytest.mark.parametrize(
+    ("made", "answered_by"),
+    [
+        ({"type": "custom_tool_call", "name": "apply_patch", "input": "prod"}, "custom_tool_call_output"),
+        ({"type": "shell_call", "action": {"commands": ["rm prod"]}}, "shell_call_output"),
+        ({"type": "local_shell_call", "action": {"command": ["rm", "prod"]}}, "local_shell_call_output"),
+        ({"type": "apply_patch_call", "operation": {"path": "prod"}}, "apply_patch_call_output"),
+        ({"type": "computer_call", "action": {"type": "type", "text": "prod"}}, "computer_call_output"),
+        ({"type": "mcp_approval_request", "name": "drop", "arguments": "prod"}, "mcp_approval_response"),
+    ],
+)
+def test_a_denied_call_gets_an_output_of_its_own_kind(made, answered_by):
+    denied = Case("", "responses", [{**made, "id": "call_1", "call_id": "call_1"}]).response()
+    done = Case("", "responses", [answer("responses", "Done.", 2)]).response(2)
+    guard = Guard({"on_error": "raise", "rules": [{"before": {"matches": "prod"}, "do": "deny"}]})
+    with CannedProvider(denied, done) as provider:
+        reply = guard.wrap(sdk_client("responses", provider)).responses.create(model="m", input=TASK)
+    output = provider.requests[1].json["input"][-1]
+    assert (reply.output_text, output["type"]) == ("Done.", answered_by)
+    pydantic.TypeAdapter(ResponseInputItem).validate_python(output)
+
+
+def test_a_denied_legacy_function_call_is_answered_in_the_role_function():
+    made = {"role": "assistant", "content": None, "function_call": {"name": "refund", "arguments": "{}"}}
+    replies = [Case("", "chat", [message]).response() for message in (made, answer("chat", "Done."))]
+    with CannedProvider(*replies) as provider:
+        Guard(DENIES).wrap(sdk_client("chat", provider)).chat.completions.create(model="m", messages=[USER])
+    result = provider.requests[1].json["messages"][-1]
+    assert (result["role"], result["name"]) == ("function", "refund")
+
+
+@pytest.mark.parametrize(("status", "message"), [(402, "More credits."), (429, "Request too large for big.")])
+def test_the_earlier_answer_comes_back_if_the_account_can_never_afford_the_retry(status, message):
+    class Poor(Provider):
+        def _answer(self, request):
+            if request.json["model"] == "big":
+                return status, {"error": {"message": message}}
+            return super()._answer(request)
+
+    retry = {"when": {"final": True}, "times": 1, "do": {"retry": {"model": "big"}}}
+    with Poor(["First."]) as provider:
+        client = Guard({"files": "none", "rules": [retry]}).wrap(sdk_client("chat", provider, max_retries=0))
+        reply = client.chat.completions.create(model="m", messages=[USER])
+    assert reply.choices[0].message.content == "First."
