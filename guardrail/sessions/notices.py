@@ -131,4 +131,6 @@ def _restored(details: Mapping[str, Any]) -> str:
         for key, template in _ABOUT_FILES.items()
         if details.get(key)
     ]
-    return "".join(f" {sentence}" for sentence in (*sentences, *details.get("git", ())))
+    if git := details.get("git"):
+        sentences.append(f"Git: {'; '.join(git)}.")
+    return "".join(f" {sentence}" for sentence in sentences)

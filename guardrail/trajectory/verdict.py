@@ -168,7 +168,7 @@ class Verdict:
         sentences = [] if self.changed else ["No file changed."]
         for check in self.checks:
             found = check.summary or check.reason
-            if found and with_commands and check.command:
+            if found and with_commands and check.command and not check.skipped:
                 sentences.append(f"`{check.command}`: {found}")
             elif found:
                 sentences.append(found)

@@ -22,6 +22,7 @@ from guardrail.verdicts.results import (
     fixed,
     groups,
     moved_failures,
+    moved_passes,
     new_failures,
     regressions,
 )
@@ -287,7 +288,7 @@ class Evidence:
         elif self.added_failures:
             yield f"Newly failing: {_names(self.added_failures)}."
         if self.before:
-            named = {*self.found, *self.flaky, *results.errors, WHOLE_CHECK}
+            named = {*self.found, *self.flaky, *results.errors, *moved_passes(self.before, results), WHOLE_CHECK}
             if gone := sorted(regressions(self.before, results).keys() - named):
                 yield f"{_names(gone)} no longer run{'s' * (len(gone) == 1)}, and would still pass."
         if self.fixed and self.fixed != [WHOLE_CHECK]:
@@ -514,7 +515,8 @@ def _names(names: Collection[str]) -> str:
         if "::" in name:
             name = re.sub(r"^[^\[]*::", "", name)
         elif " > " in name:
-            name = quote(name.partition(" > ")[2], 80)
+            titles = name.split(" > ")[1:]
+            name = quote(" > ".join(titles[-2:]), 80)  # the outer ones are the same for many tests
         elif re.fullmatch(r"[\w.]+\.test\w*", name):
             name = name.rpartition(".")[2]
         return printable(shorten(name, 80))

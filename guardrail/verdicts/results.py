@@ -204,6 +204,17 @@ def moved_failures(start: SuiteResults, now: SuiteResults) -> list[str]:
     return moved
 
 
+def moved_passes(start: SuiteResults, now: SuiteResults) -> list[str]:
+    """The tests of `start` that `now` passes in another file or class."""
+    arrived = Counter(function_name(name) for name in now.passed_names if name not in start.tests)
+    moved = []
+    for name in start.passed_names:
+        if name not in now.tests and arrived[function_name(name)]:
+            arrived[function_name(name)] -= 1
+            moved.append(name)
+    return moved
+
+
 def fixed(start: SuiteResults, now: SuiteResults) -> list[str]:
     """What failed in `start`, and passes in `now`."""
     errors = now.errors

@@ -1,7 +1,7 @@
 """Find changed files that no longer parse. The tests miss those that they do not import.
 
-Code is parsed by the project's own interpreter, since syntax differs between versions. Go and Rust need
-none of this, as their runners compile every file.
+Code is parsed by the project's own interpreter, since syntax differs between versions. Go's runner compiles
+every file but those for other platforms and build tags.
 """
 
 import json
@@ -17,16 +17,17 @@ from guardrail.verdicts.projects import Files, Member, from_root
 
 _SECONDS = 60
 _MARK = "guardrail-parsing"
+_SUFFIXES = (".py", ".js", ".mjs", ".cjs", ".go", ".json", ".toml")
 _COMPILE = 'import sys; compile(open(sys.argv[1], "rb").read(), sys.argv[1], "exec")'
 # Templates and samples need not parse, and tools take comments in their JSON settings.
-_FREE_FORM = re.compile(r"template|fixture|snippet|sample|[{%]|(?:config|(?:^|/)\.).*\.json$")
+_FREE_FORM = re.compile(r"template|fixture|snippet|sample|testdata|[{%]|(?:config|(?:^|/)\.).*\.json$")
 _TRANSPILER = re.compile(r'"[^"\n]*(?:babel|swc|react|jsx|flow-bin|solid-js)[^"\n]*"\s*:')
 # Node says this of modules and of JSX that are meant for a bundler.
 _FOR_A_BUNDLER = re.compile(r"outside a module|await is only valid|Unexpected token '?(?:export|<)")
 
 
 def can_parse(path: str) -> bool:
-    return path.endswith((".py", ".js", ".mjs", ".cjs", ".json", ".toml")) and not _FREE_FORM.search(path)
+    return path.endswith(_SUFFIXES) and not _FREE_FORM.search(path)
 
 
 def new_errors(
@@ -49,11 +50,11 @@ def new_errors(
             errors[path] = error
     manifests = (member.path("package.json") for member in members if member.kind == "node")
     if any(_TRANSPILER.search(files.text(path)) for path in manifests):
-        code = {path: path for path in code if path.endswith(".py")}
+        code = {path: path for path in code if path.endswith((".py", ".go"))}
 
     found = _code_errors(place, code, members)
     copies = {}
-    for number, path in enumerate(found):
+    for number, path in enumerate(filter(earlier.get, found)):  # an empty file is no valid Go
         copy = place.scratch / f"earlier-{number}{posixpath.splitext(path)[1]}"
         place.write(copy, earlier[path].encode())
         copies[path] = str(copy)
@@ -83,6 +84,10 @@ def _code_errors(place: Place, files: Mapping[str, str], members: Sequence[Membe
             holders = [each for each in members if each.kind == "python" and each.holds(path)]
             member = [Member("python", ""), *holders][-1]
             command = f'{member.python} -ISc {shlex.quote(_COMPILE)} "$file"'
+        elif path.endswith(".go"):
+            holders = [each for each in members if each.kind == "go" and each.holds(path)]
+            member = [Member("go", ""), *holders][-1]
+            command = '"$(go env GOROOT)/bin/gofmt" <"$file" >/dev/null'
         lines.append(f"echo {_MARK}; (file={from_root(file)}\n{member.shell(command)})")
     script = place.scratch / "parse.sh"  # many files would make a command too long
     place.write(script, "\n".join(lines).encode(errors="surrogateescape"))
@@ -90,6 +95,8 @@ def _code_errors(place: Place, files: Mapping[str, str], members: Sequence[Membe
 
     errors = {}
     for path, output in zip(files, outputs, strict=False):
+        if in_go := re.search(r"(?m)^<standard input>:(\d+):\d+: (.*)", output):
+            errors[path] = f"{Redactor().text(in_go[2])} (line {in_go[1]})"
         error = re.search(r"(?m)^(?:Syntax|Indentation|Tab)Error: .*", output)
         if error and not _FOR_A_BUNDLER.search(error[0]):
             errors[path] = Redactor().text(error[0])

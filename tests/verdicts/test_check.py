@@ -11,7 +11,7 @@ from structlog.testing import capture_logs
 
 from guardrail import Guard, Remote
 from guardrail.attempts import Cache
-from guardrail.verdicts import check, running
+from guardrail.verdicts import check, evidence, running
 from guardrail.verdicts.protected import rewrites_inline_test
 from guardrail.verdicts.request import wants_failing_test
 from guardrail.workspace import run_command
@@ -252,6 +252,15 @@ class TestRegressions:
         assert result.status == "accepted"
         assert result.summary == "1 test passes. test_1 no longer runs, and would still pass."
 
+    def test_a_test_that_moved_is_not_said_to_be_gone(self, project):
+        result = project(GREEN, REPORTED).after({"test_app.py": None, "test_new.py": suite("app.A == 1")})
+        assert result.summary == "1 test passes. test_1 no longer runs, and would still pass."
+
+    def test_nested_tests_are_named_by_their_inner_titles(self):
+        outer = "cart.js > " + "an outer group > " * 6
+        names = [f"{outer}when empty > is free", f"{outer}when full > is free"]
+        assert evidence._names(names) == '"when empty > is free", "when full > is free"'
+
     def test_a_break_in_a_file_of_settings_is_not_put_back_with_them(self, project):
         reads = {"app.py": "import tomllib\nA = tomllib.load(open('pyproject.toml', 'rb'))['a']\n"}
         work = project({**GREEN, **reads, "pyproject.toml": "a = 1"}, REPORTED)
@@ -339,6 +348,17 @@ class TestSyntax:
         assert (result.status, set(result.new_failures)) == ("rejected", expected)
         assert "- tool.py: SyntaxError: invalid syntax (line 2)" in result.findings["regression"]
         assert result.summary.startswith("2 tests pass. data.json does not parse: Expecting value: line 2")
+
+    @pytest.mark.skipif(not shutil.which("go"), reason="needs go")
+    def test_go_for_another_platform_must_still_parse(self, project):
+        files = {
+            "go.mod": "module shop\n",
+            "shop_test.go": 'package shop\nimport "testing"\nfunc TestShop(t *testing.T) {}\n',
+            "shop_windows.go": "package shop\n",
+        }
+        edits = dict.fromkeys(["shop_windows.go", "new_plan9.go", "testdata/a.go"], "package shop\nfunc (\n")
+        result = project(files, "auto").after(edits)
+        assert (result.status, set(result.new_failures)) == ("rejected", {"shop_windows.go", "new_plan9.go"})
 
     def test_what_did_not_parse_before_or_is_not_meant_to_is_left_alone(self, project):
         work = project({**GREEN, "old.py": "print 'a'\n", "tsconfig.json": "{}"}, "auto")
