@@ -157,7 +157,19 @@ def ends_in_answer(messages: Sequence[Message]) -> bool:
 
 def person_texts_in(messages: Sequence[ParsedMessage]) -> tuple[str, ...]:
     """The text of each of `messages` that a person wrote."""
-    return tuple([message.text for message in messages if is_person(message)])
+    return tuple([_without_context(message.text) for message in messages if is_person(message)])
+
+
+def _without_context(text: str) -> str:
+    """Claude Code joins private notes and Git's log to a request, but they are no part of it."""
+
+    def keep_words(context: re.Match[str]) -> str:
+        return context[0] if _PERSON_BREAKS_IN.search(context[0]) else ""
+
+    words = _CONTEXT.sub(keep_words, text)
+    if words == text:
+        return text
+    return words.strip()
 
 
 def to_steps(messages: Sequence[Message], tools: Mapping[str, Kind] | None = None) -> list[Step]:
@@ -251,6 +263,7 @@ _PREAMBLE = re.compile(
     r"|Tool loaded\.)",
     re.DOTALL,
 )
+_CONTEXT = re.compile(r"^<(system-reminder|local-command-\w+)>.*?</\1>", re.DOTALL | re.MULTILINE)
 _SKILL = "Base directory for this skill:"
 _PERSON_BREAKS_IN = re.compile(
     r"The user sent a new message while you were working|\[Request interrupted by user"

@@ -288,7 +288,13 @@ class Evidence:
         elif self.added_failures:
             yield f"Newly failing: {_names(self.added_failures)}."
         if self.before:
-            named = {*self.found, *self.flaky, *results.errors, *moved_passes(self.before, results), WHOLE_CHECK}
+            named = {
+                *self.found,
+                *self.flaky,
+                *results.errors,
+                *moved_passes(self.before, results),
+                WHOLE_CHECK,
+            }
             if gone := sorted(regressions(self.before, results).keys() - named):
                 yield f"{_names(gone)} no longer run{'s' * (len(gone) == 1)}, and would still pass."
         if self.fixed and self.fixed != [WHOLE_CHECK]:

@@ -3,7 +3,7 @@
 import pytest
 
 from guardrail.trajectory.acts import describe
-from guardrail.trajectory.split import is_notice
+from guardrail.trajectory.split import is_notice, person_texts_in, spans
 
 REMINDER = "<system-reminder>\nThe date has changed.\n</system-reminder>\n"
 COMMAND = (
@@ -43,6 +43,22 @@ def test_what_a_harness_injects_is_no_person(text):
 )
 def test_a_persons_words_count_whatever_is_joined_to_them(text):
     assert not is_notice(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (f"{REMINDER * 2}Use tabs.\n{REMINDER}", "Use tabs."),
+        ("<local-command-stdout>Private</local-command-stdout>\nUse tabs.", "Use tabs."),
+        (f"Strip {REMINDER}", f"Strip {REMINDER}"),
+        (
+            f"{REMINDER}<system-reminder>{MID_TURN}</system-reminder>",
+            f"<system-reminder>{MID_TURN}</system-reminder>",
+        ),
+    ],
+)
+def test_what_claude_code_joins_to_a_request_is_no_part_of_it(text, words):
+    assert person_texts_in(spans([{"role": "user", "content": text}])[0].parsed) == (words,)
 
 
 def blocks(name, result="", **arguments):

@@ -135,8 +135,11 @@ def add_count(agent, *options, more_tests=""):
 
 @uses("claude")
 @offline
-def test_with_no_flags_a_regression_is_sent_back_and_reported_but_never_undone(agent):
-    ran = add_count(agent, more_tests="    def test_failed_all_along(self):\n        self.fail()\n")
+def test_by_default_a_regression_is_sent_back_and_reported_but_never_undone(agent):
+    (agent.project / "CLAUDE.local.md").write_text("A private note.")
+    old_failure = "    def test_failed_all_along(self):\n        self.fail()\n"
+    ran = add_count(agent, "--report", "../pr.md", more_tests=old_failure)
+    assert "## The request\n\n```text\nAdd count.\n```" in (agent.project / "../pr.md").read_text()
     assert (agent.project / "shop.py").read_text() == "def count(prices): return len(prices)\n"
     for shown in (ran.stdout, ran.stderr):
         assert "test_total" in shown.rpartition("Rejected.")[2]
