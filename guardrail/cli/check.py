@@ -53,7 +53,7 @@ def command(
         list[str] | None,
         typer.Argument(help="Git refs, folders or patch files to rank. By default, the working tree."),
     ] = None,
-    since: Annotated[str, typer.Option(metavar="REF", help="The commit to compare with.")] = "HEAD",
+    since: Annotated[str, typer.Option(metavar="REF", help="The commit or branch to start from.")] = "HEAD",
     policy: Annotated[str, typer.Option(help="A preset's name or a YAML file.")] = DEFAULT_POLICY,
     check: Check = None,
     task: Task = None,
@@ -85,7 +85,7 @@ def command(
     with (
         messages_for_a_person(tell, early=False),
         interruptible(),
-        open_checker(folder, chosen, shared, task or "", since, [report]) as checker,
+        open_checker(folder, chosen, shared, task or "", since, [report], attempts=names) as checker,
     ):
         checker.verifiers.begin(checker.start)
         workspace = checker.workspace

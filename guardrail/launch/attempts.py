@@ -255,7 +255,7 @@ class Contest:
         finished = [worker.work.result() for worker in self.workers if not worker.failure]
         failed = [worker.work.result() for worker in self.workers if worker.failure]
         if not finished:
-            return Outcome(failed, "None of them finished.")
+            return Outcome(failed, "None of them finished, so none is installed.")
         if self._fork and len(self.workers) > 1 and "select" in self._fork.model_fields_set:
             judge = Judge.model_validate(self._fork.judge) if self._fork.judge else self.judge
             ranked, why = self.checker.choose(finished, judge, self._fork.select)

@@ -208,6 +208,7 @@ def open_checker(
     since: str | None = None,
     own: Sequence[Path | None] = (),
     is_idle: bool = True,
+    attempts: Sequence[str] = (),
 ) -> Iterator[Checker]:
     """A checker for `folder`. It takes no lock, so an agent may work there meanwhile.
 
@@ -219,12 +220,15 @@ def open_checker(
         since: A Git ref to take as the start, in place of the present files.
         own: Paths that the command writes, which are no part of the work.
         is_idle: Whether no agent will work in the folder itself.
+        attempts: Those to compare with `since`. The start is where they branched from it.
     """
     limits: dict[str, Any] = {"ignore": policy.ignore, "max_file_size": policy.max_file_size}
     paths = [path for path in own if path]
     with closing(open_workspace(folder, "check", own=paths, lock=False, **limits)) as workspace:
         files = RunFiles(folder, workspace=workspace, borrowed=True, **limits)
-        snapshot = workspace.start if since is None else workspace.snapshot_of_ref(since)
+        snapshot = workspace.start
+        if since is not None:
+            snapshot = workspace.snapshot_of_ref(workspace.branch_point(since, attempts))
         start = Attempt(name="start", task=task, files=files, snapshot=snapshot)
         log = RunLog(raise_faults=policy.on_error == "raise")
         spend = SharedSpend(policy.limits.cost, within=shared)

@@ -346,6 +346,12 @@ class Repository(NamedTuple):
             return self.lines(f"$git rev-parse -q --verify --end-of-options {name}")[0]
         return None
 
+    def merge_base(self, commits: Iterable[str]) -> str | None:
+        """None if they share no history, as in a shallow clone."""
+        with suppress(WorkspaceError):
+            return self.lines(f"$git merge-base --octopus {shlex.join(commits)}")[0]
+        return None
+
     def paths_between(self, commit: str, other: str = "") -> list[str]:
         """The workspace's files that differ between two commits, or between one and the working files."""
         options = "-z --name-only --relative --no-renames --no-ext-diff --no-textconv --ignore-submodules"

@@ -3,7 +3,7 @@
 import os
 import shutil
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 from typing import Any
@@ -124,6 +124,21 @@ class Workspace:
         with self._files.working("read a commit of"):
             now = self._files.capture().id
             return self._store.add_derived(now, derived.tree_of_ref(self._files, ref))
+
+    def branch_point(self, ref: str, attempts: Sequence[str]) -> str:
+        """Where `attempts`, or else HEAD, branched from `ref`. They did not break what it gained since.
+
+        It is `ref` itself if an attempt is a folder, a patch or an older commit, which goes back on purpose.
+        """
+        with self._files.working("read a commit of"):
+            repository = self._files.repository()
+            commits = [repository.commit_named(name) for name in (ref, *(attempts or ["HEAD"]))]
+            if not all(commits):
+                return ref
+            base = repository.merge_base(filter(None, commits))
+        if not base or (attempts and base in commits):
+            return ref
+        return base
 
     def snapshot_of(self, name: str, base: str) -> str:
         """A snapshot of a Git ref, of another folder, or of a patch file applied to `base`."""

@@ -56,6 +56,17 @@ def test_committed_work_is_unchanged_until_since_names_the_start(shop):
     assert (accepted.code, accepted.out.split(".")[0], accepted.err) == (0, "Accepted", "")
 
 
+def test_a_branch_is_not_blamed_for_what_main_has_gained_since(shop):
+    shop.shell("git switch -qc tidy && echo '# ok' >> shop.py && git commit -qam Tidy && git switch -q main")
+    shop.shell(f"{shop.GOOD} && echo 'shop.count' >> test_shop.py && git commit -qam Count")
+    assert shop.guardrail("check", "tidy", *UNITTEST).code == 0
+    assert shop.guardrail("check", "HEAD~", *UNITTEST).code == 1
+    shop.shell("git switch -q tidy")
+    assert shop.guardrail("check", "--since", "main", *UNITTEST).out.startswith("Accepted")
+    shop.shell(shop.BAD)
+    assert shop.guardrail("check", "--since", "main", *UNITTEST).code == 1
+
+
 def test_from_a_subfolder_or_a_git_hook_the_whole_project_is_checked(shop, monkeypatch):
     hook = shop.path / ".git/hooks/pre-commit"
     hook.write_text("#!/bin/sh\nguardrail check")
