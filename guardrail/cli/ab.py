@@ -22,6 +22,7 @@ from guardrail.experiments.recorded import compare_recorded
 from guardrail.experiments.runner import ab
 from guardrail.experiments.sites import sandbox_for
 from guardrail.experiments.statistics import detectable_effect
+from guardrail.util.text import count
 
 _ANSWER = {"compare", "html", "gate", "labels"}
 _RUNNING = {"out", "jobs", "scheduler", "no_sandbox"}
@@ -158,7 +159,8 @@ def _size(plan: ExperimentPlan, as_json: bool) -> None:
         sizes = {"trials": trials, "tasks": tasks, "arms": arms, "trials_per_task": experiment.trials}
         print_json({**sizes, "detectable": effect and asdict(effect)})
         return
-    say(f"{trials:,} trials: {tasks:,} tasks x {arms} arms x {experiment.trials:,} each.")
+    grid = f"{count(tasks, 'task')} x {count(arms, 'arm')} x {experiment.trials:,} each"
+    say(f"{count(trials, 'trial')}: {grid}.")
     say(str(effect or "With one arm there is nothing to compare."))
 
 

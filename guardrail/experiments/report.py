@@ -87,6 +87,8 @@ def headline(answer: AnswerFigures) -> str | None:
 
     if best.arm is None:
         advice = f"Stay with {answer.control}" if answer.control in best.tied else "Choose any of them"
+        if answer.design == "holdout":
+            advice = "Keep the holdout"
         tie = f"{listed(best.tied)} tie: these trials do not tell them apart."
         return f"{tie} {advice} for now. {figures(best.tied)}."
     if best.dearer:
@@ -134,7 +136,8 @@ def conclusion(compared: Comparison) -> str:
             size += " (estimated)"
     if needed := compared.needed:
         idle = " No rule fired." if compared.recovered == compared.disrupted == compared.fired == 0 else ""
-        repeats = f", with {needed.trials:,} trials in each arm" if needed.trials != needed.tasks else ""
+        # Under a holdout the arms differ in size, and each has only some of the tasks.
+        repeats = f", with {needed.trials:,} trials of {arm}" if needed.trials > needed.tasks else ""
         return (
             f"{arm}: cannot tell yet. {size}.{idle} To find a difference of {needed.effect * 100:.1f} points"
             f" would take about {count(needed.tasks, 'task')}{repeats}."

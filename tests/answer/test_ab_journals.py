@@ -71,3 +71,9 @@ def test_the_page_never_takes_the_place_of_an_input(tmp_path, quick_cli):
     before = journal.read_bytes()
     ran = quick_cli("ab", "--journals", tmp_path, "--html", journal)
     assert (ran.returncode, journal.read_bytes()) == (2, before) and "already uses that file" in ran.stderr
+
+
+def test_a_holdout_that_cannot_tell_yet_is_kept_and_its_arms_are_not_called_equal(tmp_path):
+    traffic(tmp_path, 24, holdout=0.3, rules=[])
+    page = compare_journals(tmp_path).html()
+    assert "Keep the holdout for now." in page and "tasks." in page and "trials in each arm" not in page
