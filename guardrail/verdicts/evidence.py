@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from guardrail.attempts import Context, Result
+from guardrail.rules.policy import presets
 from guardrail.trajectory.verdict import Status
 from guardrail.util.text import count, first_few, printable, quote, shorten
 from guardrail.verdicts.environments import lookup
@@ -314,14 +315,14 @@ class Evidence:
         if not self.hidden:
             return []
         tests = count(len(self.hidden), "test")
-        return [f"{tests} could not run in the sandbox; {_add(self.hidden.values())}."]
+        return [f"{tests} could not run in the sandbox; {self._add(self.hidden.values())}."]
 
     # Whether a break could have been found
 
     def _doubts(self) -> Iterator[str]:
         now = self.on_old_tests
         if near := self._lacking_near():
-            lines = _add([self.hidden[name] for name in near])
+            lines = self._add([self.hidden[name] for name in near])
             yield f"{_names(near)}, near the change, could not run in the sandbox; {lines}."
         if now.problem:
             yield f"The check cannot run: {_said(now.problem)}. {self._how_to_set_up(now.problem)}"
@@ -336,7 +337,7 @@ class Evidence:
             )
         for name, error in self.added_failures.items():
             if name not in self.as_is.tests and self._sandbox and (line := self._sandbox.line_for(error)):
-                yield f"{name} could not run in the sandbox; {_add([line])}."
+                yield f"{name} could not run in the sandbox; {self._add([line])}."
         for path in sorted(now.unused.keys() & set(self.changed)):
             yield (
                 f"The tests import {quote(now.unused[path])} in place of {quote(path)}. "
@@ -399,7 +400,7 @@ class Evidence:
             if now.not_loaded and not now.failed:
                 yield f"No test loads: {_said(error)}. {self._how_to_set_up(error)}"
             elif self.hidden:
-                yield f"No test could run in the sandbox; {_add(self.hidden.values())}."
+                yield f"No test could run in the sandbox; {self._add(self.hidden.values())}."
             elif not now.errors:
                 yield "No test ran. Set `check:` to your test command."
             yield "No test passed at the start, so none could break. Mend the failing tests, or set `check:`."
@@ -447,10 +448,17 @@ class Evidence:
 
     def _how_to_set_up(self, error: str) -> str:
         if line := self._sandbox and self._sandbox.line_for(error):
-            return f"It lacks what the sandbox hides; {_add([line])}."
+            return f"It lacks what the sandbox hides; {self._add([line])}."
         if re.search(r"No module named|[Cc]annot find (?:module|package)|not found|No such file", error):
             return "Install the project's dependencies, or set `check:` to the command that runs its tests."
         return "Mend that, or set `check:` to a command that runs only the tests."
+
+    def _add(self, lines: Collection[str]) -> str:
+        shown = " and ".join(f"`{line}`" for line in joined_lines(lines))
+        policy = self.context.policy
+        if policy.name in presets():  # a file with only these lines would have no check and no rules
+            return f"add {shown} to a policy file with `extends: {policy.name}`"
+        return f"add {shown} to the policy"
 
     def _lacking_near(self) -> list[str]:
         return [name for name in self.hidden if name in self.found] or self._near(self.hidden)
@@ -541,7 +549,3 @@ def _said(output: str) -> str:
         return "it gives no reason"
     errors = [line for line in lines if re.search(r"Error\b|error\b|not found|No module", line)]
     return quote((errors or lines)[-1], ERROR_LENGTH)
-
-
-def _add(lines: Collection[str]) -> str:
-    return f"add {' and '.join(f'`{line}`' for line in joined_lines(lines))} to the policy"

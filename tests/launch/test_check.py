@@ -84,6 +84,15 @@ def test_work_with_no_tests_is_unchecked_and_says_what_to_do(shop):
     assert "No tests were found" in ran.out
 
 
+def test_the_policy_file_that_a_verdict_advises_keeps_the_check(shop, monkeypatch):
+    monkeypatch.setenv("SHOP_KEY", "made-up")
+    shop.shell("""echo 'import os; os.environ["SHOP_KEY"]' >> shop.py""")
+    advice = shop.guardrail("check", *UNITTEST).out
+    assert "add `check_env: [SHOP_KEY]` to a policy file with `extends: no-regressions`" in advice
+    shop.shell("printf 'extends: no-regressions\\ncheck_env: [SHOP_KEY]' > ../own.yaml")
+    assert shop.guardrail("check", *UNITTEST, "--policy", "../own.yaml").code == 0
+
+
 def test_a_declared_linter_runs_beside_the_tests(shop):
     shop.shell("""echo 'lint.select = ["F"]' > ruff.toml && git add -A && git commit -qm Lint""")
     shop.shell("echo 'import os' >> shop.py")
