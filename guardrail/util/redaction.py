@@ -60,9 +60,10 @@ _QUALIFIER = r"\d{1,2}|v\d|prod|production|staging|dev|test|live|old|new|value|b
 _NAME = rf"(?:(?i:{_NAME_END}(?:_(?:{_QUALIFIER}))?)|\b(?:pass|pwd|(?:PASS|Pass)(?==)))"
 _NAMES_A_SECRET = re.compile(rf"{_NAME}$|^(?i:(?:set-)?cookie|(?:proxy-)?authorization)$")
 # Such a name, as in `stripe_key` or `TOKEN_GITHUB`, is of a secret only if its value looks random.
-_VAGUE_NAME = (
-    r"(?i:key|auth|[_-]pat|\bsig|pass(?:word|code)|secret(?:string)?|token)[sS]?(?:[_-][\w-]{1,30}+)?"
-)
+_VAGUE_WORDS = ("key", "auth", "_pat", "&sig", "password", "passcode", "secret", "token")
+# Each case is spelled out, since a pattern that ignores case is several times slower.
+_VAGUE_CASES = "|".join(f"{word}|{word.title()}|{word.upper()}" for word in _VAGUE_WORDS)
+_VAGUE_NAME = rf"(?:{_VAGUE_CASES})(?:[sS]|String)?(?:[_-][\w-]{{1,30}}+)?"
 _HAS_RANDOM_PART = r"(?=[\w+/=:,-]{0,60}?(?=[^\W_]{12})[^\W_]{0,12}?\d[A-Za-z]{1,12}+\d)"
 _RANDOM = rf"{_HAS_RANDOM_PART}[\w+/=%:,-]{{12,2000}}+(?<![,:])(?![(\[]|\.\w)"
 _VAGUE_FIELD = re.compile(rf"{_VAGUE_NAME}$")
@@ -111,14 +112,20 @@ _FORMS = {  # by the parts of which a text needs one
         r"""(://[^\s/:@"']{0,200}:)[^\s/"']{1,200}(?=@[\w\[])""",
         rf"(://)(?=[\w-]{{20}}){_HAS_RANDOM_PART}[\w-]{{20,200}}+(?=@\w)",  # a token in place of a user
     ],
-    ("key", "auth", "_pat", "sig=", "pass", "secret", "token"): [
+    _VAGUE_WORDS: [
         rf"({_VAGUE_NAME}(?:{_QUOTE})?[ ]?[:=][ ]?\[?(?:{_QUOTE})?){_RANDOM}",
     ],
     _NAME_HINTS: [
         # A text after a type, a prefix or a wrapper, or as the default of a variable.
-        rf"({_NAME}(?:(?::[ ][\w&\[\]|. ]{{1,30}})?[ ]?\??=[ ]?(?:[br]|SecretStr\()?|[ ](?:\|\||\?\?)[ ])"
+        r"((?:password|Password|PASSWORD|secret|Secret|SECRET|token|Token|TOKEN|api_?[kK]ey|API_KEY)"
+        r"(?:_key|_KEY)?"
+        rf"(?:(?::[ ][\w&\[\]|. ]{{1,30}})?[ ]?\??=[ ]?(?:[br]|SecretStr\()?|[ ](?:\|\||\?\?)[ ])"
         rf"(?P<quote>{_QUOTE}))(?!{_NO_VALUE})[^\s\"'\\]{{8,2000}}+(?=(?P=quote))",
+    ],
+    ("${",): [
         rf"(\$\{{\w{{0,60}}{_NAME}:?[-=])(?![$\[])[^\s}}]{{4,2000}}+(?=\}})",
+    ],
+    (": |", ": >"): [
         rf"({_NAME}:[ ][|>]-?\r?\n[ ]{{1,80}}+)(?![$<{{\[])\S{{4,2000}}+(?=\r?\n|$)",  # a block in YAML
     ],
     ("authorization",): [r"((?i:authorization)\W{1,6}(?i:basic|token|bearer) )[\w.~+/=-]{8,}"],
