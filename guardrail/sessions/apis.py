@@ -45,10 +45,10 @@ _ROUTES = {  # by the end of the path, since gateways put their own parts before
     "/v1/messages": Route("anthropic"),
     "/v1/messages/count_tokens": Route("anthropic", "count"),
 }
-# A model is called through these too: batches, legacy completions, hosted agents, and the clouds' own APIs.
+# A model is called through these too: batches, legacy completions, hosted agents, and other APIs.
 _UNGUARDED = re.compile(
     r"/(batches|completions|complete|sessions|runs|realtime/(calls|client_secrets))$"
-    r"|/(sessions/[^/]+/(events|turns)|submit_tool_outputs|interactions)$"
+    r"|/(sessions/[^/]+/(events|turns)|submit_tool_outputs|interactions|api/(chat|generate))$"
     r"|/(invoke|invoke-with-response-stream|converse|converse-stream)$|:\w*(rawPredict|generateContent)$",
     re.IGNORECASE,
 )

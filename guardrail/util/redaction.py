@@ -70,7 +70,7 @@ _VAGUE_FIELD = re.compile(rf"{_VAGUE_NAME}$")
 _NAME_HINTS = ("pass", "pw", "secret", "token", "key", "credential")
 _NAMED_VALUE = re.compile(
     rf"""(?P<name>{_NAME}|KEY)
-    (?P<sign>(?::[ ]str)?(?:\\*["'])?\]?[ \t]{{0,20}}(?:=>|:=|[:=](?![:=]))[ \t]{{0,20}}|>
+    (?P<sign>(?::[ ]str)?(?:\\*["'])?\]?[ \t]{{0,20}}(?:=>|[:?]=|[:=](?![:=]))[ \t]{{0,20}}|>
       |["']?(?:\r?\n|(?:\\+r)?\\+n)?[ ]{{1,40}}value:[ ]  # as Kubernetes sets a variable
       |\\*["'](?:[ ]value=|,\s{{0,40}}\\*"[Vv]alue\\*":[ ]?)(?=\\*["']))  # and XML and JSON do
     (?:(?P<quote>\\*["'])(?![\s,:+)\]}}])(?P<quoted>[^\n]{{1,2000}}?)(?<!\\)(?P=quote)
@@ -146,6 +146,15 @@ _FORMS = {  # by the parts of which a text needs one
         rf"(?:{_QUOTE})?){_WORD}"
     ],
     ("identified by", "password '"): [r"((?:IDENTIFIED BY|(?i:with password)|\bPASSWORD) ')[^'\s%${]+(?=')"],
+    ("auth=(",): [
+        rf"(\bauth=\({_QUOTE}[^\n,]{{1,99}}, ?{_QUOTE}){_WORD}"
+    ],  # as Python's HTTP clients take it
+    ("variable ",): [
+        rf"(\bvariable {_QUOTE}\w{{0,60}}{_NAME}{_QUOTE} \{{[^}}]{{0,300}}?default += {_QUOTE}){_WORD}"
+    ],
+    ("storepass", "keypass"): [
+        rf"((?:-(?:store|key)pass |\b(?:store|key)Password {_QUOTE})){_WORD}"
+    ],  # Java's
     ("machine ",): [rf"(\bmachine \S+\s+login \S+\s+password ){_WORD}"],  # .netrc
     ("--",): [
         rf"(--[a-z-]{{0,30}}(?:{_NAME_END}|pass) (?:{_QUOTE})?)(?=[^\s\\]{{6}}){_WORD}",

@@ -192,6 +192,7 @@ def test_what_would_escape_a_before_rule_is_refused(host):
             lambda: openai.completions.create(model="m", prompt=TASK),
             lambda: openai.post("/agents/sessions/s/events", cast_to=object, body={}),
             lambda: openai.post("/threads/t/runs/r/submit_tool_outputs", cast_to=object, body={}),
+            lambda: openai.post("/api/chat", cast_to=object, body={}),
             lambda: anthropic.messages.batches.create(requests=[]),
         ):
             with pytest.raises(InputError if host == "client" else Exception, match="cannot be guarded"):
