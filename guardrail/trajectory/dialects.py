@@ -186,7 +186,7 @@ def usage_of(usage: Any) -> Usage | None:
     read = get(usage, "prompt_tokens") or sum(get(usage, part) or 0 for part in parts)
     written = get(usage, "completion_tokens") or get(usage, "output_tokens") or 0
     # Gemini's and xAI's Chat APIs bill thinking as output, but count it only in the total.
-    if get(usage, "prompt_tokens") and not any(get(usage, part) for part in parts):
+    if isinstance(get(usage, "prompt_tokens"), int) and not any(get(usage, part) for part in parts):
         written = max(written, (get(usage, "total_tokens") or 0) - read)
     if not (read or written):
         return None
