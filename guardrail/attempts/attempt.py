@@ -86,8 +86,7 @@ class Attempt:
         workspace = self.files.workspace
         if not (workspace and self.snapshot and start.snapshot):
             return None
-        tree = workspace.tree(self.snapshot)
-        return {path: tree.get(path) for path in workspace.changed_files(start.snapshot, self.snapshot)}
+        return workspace.file_changes(start.snapshot, self.snapshot)
 
     def patch(self, start: "Attempt") -> str | None:
         """Its changes since `start`, as a unified diff. None where there are no files."""

@@ -57,7 +57,8 @@ def is_gone(process: str | None) -> bool:
         return True
     except PermissionError:  # it is another user's
         return False
-    return any(each.state == "Z" for each in _lineage(pid)[:1])  # ended, and its parent has not noticed
+    found = _described(pid)
+    return found is not None and found.state == "Z"  # it has ended, and its parent has not noticed
 
 
 def started_by_agent(guard: str | None = None, client: str | None = None, asked: float | None = None) -> bool:
@@ -74,7 +75,7 @@ def started_by_agent(guard: str | None = None, client: str | None = None, asked:
             return True
     if AGENT_VARIABLE in os.environ:
         return True
-    agent = next(iter(_lineage(_local_pid(client or guard))), None)
+    agent = _described(_local_pid(client or guard))
     if agent is None or guard == this_process():
         return False
     younger = list(takewhile(lambda each: each.started >= agent.started and each.pid != agent.pid, own))
@@ -90,7 +91,9 @@ def started_by_agent(guard: str | None = None, client: str | None = None, asked:
         return not is_operator or (has_waited and len(younger) > 1)
 
     # A background job outlives its shell. A person or a service has another terminal or control group.
-    sessions = [job.pid, *(parent.session for parent in _lineage(job.parent)[:1])]
+    sessions = [job.pid]
+    if parent := _described(job.parent):
+        sessions.append(parent.session)
     is_orphan = job.session not in sessions or (job.parent == 1 and agent.parent != 1)
     same_group = _read(job.pid, "cgroup") == _read(agent.pid, "cgroup")
     return has_waited and is_orphan and same_group and own[0].terminal in (0, agent.terminal)
@@ -102,13 +105,21 @@ def _local_pid(process: str | None) -> int:
     return int(number) if machine == _machine() and number.isdecimal() else 0
 
 
+def _described(pid: int) -> Process | None:
+    """None if there is no such process, or no /proc."""
+    fields = _read(pid, "stat").rpartition(b")")[2].decode().split()
+    if not fields:
+        return None
+    started = int(fields[19]) / os.sysconf("SC_CLK_TCK")
+    return Process(pid, fields[0], int(fields[1]), int(fields[3]), int(fields[4]), started)
+
+
 def _lineage(pid: int) -> list[Process]:
     """The process and its ancestors. Empty where there is no /proc."""
     found = []
-    while fields := _read(pid, "stat").rpartition(b")")[2].decode().split():
-        started = int(fields[19]) / os.sysconf("SC_CLK_TCK")
-        found.append(Process(pid, fields[0], int(fields[1]), int(fields[3]), int(fields[4]), started))
-        pid = found[-1].parent
+    while process := _described(pid):
+        found.append(process)
+        pid = process.parent
     return found
 
 

@@ -64,9 +64,8 @@ _CREDENTIAL = re.compile(r"token|password|secret|auth|://[^/\s]*@", re.IGNORECAS
 _PATH_IN_COMMAND = re.compile(r"""'(/[^']+)'|"(/[^"]+)"|(?<![\w./])((?:~|\$HOME|\.\.)?/[^\s'";:&|<>()]+)""")
 _INSTALLATION = ("pyvenv.cfg", "conda-meta", "pkg/tool", "release")  # Python, conda, Go and Java
 _SHARED = ("/tmp", "/var", "/var/tmp", "/run", "/private/tmp")
-_POINTER = re.compile(
-    r"""^(/.+)$|['"](/[^'"\n]+)['"]""", re.MULTILINE
-)  # a path in an editable install's file
+# A path in an editable install's file.
+_POINTER = re.compile(r"""^(/.+)$|['"](/[^'"\n]+)['"]""", re.MULTILINE)
 _PROJECT = ("pyproject.toml", "setup.py", "setup.cfg", "package.json")
 
 

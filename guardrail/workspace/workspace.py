@@ -196,17 +196,21 @@ class Workspace:
         with self._files.working("read a snapshot of"):
             return self._store.content(entry.digest)
 
-    def changed_files(self, a: str, b: str) -> list[str]:
+    def file_changes(self, a: str, b: str) -> Changes:
         """The files and links that differ between two snapshots. A folder that came or went is no change."""
         if a == b:
-            return []
+            return {}
         old = self.tree(a)
         changes = difference(old, self.tree(b))
-        return sorted(
-            path
-            for path, entry in changes.items()
-            if any(side and not is_folder(side) for side in (entry, old.get(path)))
-        )
+        return {
+            path: changes[path]
+            for path in sorted(changes)
+            if any(side and not is_folder(side) for side in (changes[path], old.get(path)))
+        }
+
+    def changed_files(self, a: str, b: str) -> list[str]:
+        """The paths of `file_changes`, in order."""
+        return list(self.file_changes(a, b))
 
     def diff(self, a: str, b: str) -> str:
         """The changes from snapshot `a` to snapshot `b`, to be read. Binary files are only named."""
