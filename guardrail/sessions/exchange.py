@@ -210,7 +210,9 @@ class Exchange:
                 return False
             if self._add_fillers(status, error):
                 return True
-            if is_refusal(error, status) and self._recover(session, status, error):
+            # If the model has answered before, the token has expired. The host renews it and asks again.
+            has_expired = status == 401 and self.chosen_model in (None, session.answered_by)
+            if is_refusal(error, status) and not has_expired and self._recover(session, status, error):
                 return True
             session.overlay.failed = True  # so the same request again counts as a retry
         return False
@@ -333,6 +335,7 @@ class Exchange:
         sent = self._transcript.edited
         calls = call_ids(reply.messages)
         self._record(session, reply)
+        session.answered_by = self.chosen_model
         if reply.usage and self.request.is_proxied and self.config.has_limits:
             spending.count(session, self.request, self._answering_model, reply.usage)
         self._release_room()

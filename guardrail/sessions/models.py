@@ -12,7 +12,7 @@ from guardrail.util.log import logger
 
 _FAMILIES = {"openai": re.compile(r"gpt-|chatgpt-|codex-|o\d"), "anthropic": re.compile(r"claude-")}
 # With these, a provider refuses the request itself. The same request would be refused again.
-_REFUSALS = (400, 402, 403, 404, 413, 422)
+_REFUSALS = (400, 401, 402, 403, 404, 413, 422)
 
 
 def split_name(name: str) -> tuple[str | None, str]:

@@ -189,6 +189,7 @@ class Session:
         # These are not saved.
         self.lock = threading.Lock()  # held while the guard works on it
         self.local: Any = None  # the adapter's own, until the run is over
+        self.answered_by: str | None = None  # as `chosen_model`, for the latest reply
         self.notices: list[str] = []  # for the person, which no reply has carried yet
         self._processes: tuple[str, ...] = ()  # the one that sent its latest request, then its ancestors
         self.links: set[str] = set()  # by which its table finds it

@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import anthropic
 import pytest
 from host_rows import bash, last_seen, shared_http
 from server_parts import Agent, body_for, metric, post, rule, serving
@@ -132,6 +133,19 @@ def test_a_refreshed_token_continues_a_conversation_and_a_stranger_does_not(head
             owner.step(server)
             assert last_seen(provider).count("Mind.") == 1
     assert (server.runs[0].steps, {run.steps for run in server.runs[1:]}) == (3, {0})
+
+
+def test_a_token_that_expires_after_a_change_of_model_is_the_agents_to_renew():
+    agent = Agent("anthropic")
+    policy = {"rules": [rule({"step": 1}, {"switch_model": "strong"})]}
+    with Provider(endless) as provider, serving(policy, provider) as server:
+        agent.step(server)
+        agent.step(server)
+        provider.fail(401)
+        with pytest.raises(anthropic.AuthenticationError):
+            agent.step(server)
+        agent.step(server)
+    assert [request.json["model"] for request in provider.requests[1:]] == ["strong"] * 3
 
 
 def as_another_user(url, body):
