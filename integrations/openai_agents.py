@@ -17,6 +17,7 @@ from weakref import WeakKeyDictionary
 
 from guardrail.errors import InputError, Stopped
 from guardrail.guard import Guard
+from guardrail.monitor.spend import STATED_COST
 from guardrail.sessions.apis import HostRequest, Restriction
 from guardrail.sessions.exchange import Exchange
 from guardrail.sessions.models import litellm_name, require_api, split_name
@@ -138,20 +139,24 @@ class GuardedModelCall:
         changes = self.exchange.changes
         name = self.exchange.chosen_model
         arguments = self.arguments | {key: value for key, value in changes.items() if key in self.arguments}
+        arguments["model_settings"] = replace(arguments["model_settings"], preserve_raw_usage=True)
         if name is None:
             return original(**arguments)
         arguments["model_settings"] = _changed_settings(arguments["model_settings"], changes)
         return getattr(other_model(self.model, name, self.turn.provider), method)(**arguments)
 
-    async def receive(self, output: list[Any], response_id: str | None, usage: Any, tier: Any = None) -> None:
-        """Show the guard a response's `output`, `response_id`, `usage` and service `tier`."""
+    async def receive(self, output: list[Any], response_id: str | None, response: Any) -> None:
+        """Show the guard the `output` and `response_id` of `response`, which is the SDK's or a stream's."""
         gated = {get(tool, "name") for tool in self.arguments["tools"] if get(tool, "needs_approval")}
         self.awaits_approval = any(
             get(item, "name") in gated or item.type == "mcp_approval_request" for item in output
         )
-        counts = {name: to_json(get(usage, name)) for name in _USAGE}
-        response = {"output": output, "id": response_id, "usage": counts, "service_tier": tier}
-        await _in_thread(self.exchange.receive, response)
+        usage = {name: to_json(get(response.usage, name)) for name in _USAGE}
+        raw = get(response, "raw_usage") or get(response, "_agents_sdk_raw_usage") or {}
+        usage |= {name: raw[name] for name in STATED_COST if name in raw}
+        tier = get(response, "service_tier")
+        body = {"output": output, "id": response_id, "usage": usage, "service_tier": tier}
+        await _in_thread(self.exchange.receive, body)
 
     async def fail(self, error: BaseException | None = None) -> bool:
         """Tell the guard that the model raised `error` or gave no response, and return whether to go on."""
@@ -190,7 +195,7 @@ async def _get_response(model: Model, original: Any, *args: Any, **kwargs: Any) 
             if not await call.fail(error):
                 raise
         else:
-            await call.receive(response.output, response.response_id, response.usage)
+            await call.receive(response.output, response.response_id, response)
     if call.exchange.replacement:
         whole: Any = construct_type(type_=Response, value=call.exchange.replacement)
         usage = Usage(requests=1, **{name: get(whole.usage, name) for name in _USAGE})
@@ -230,7 +235,7 @@ async def _stream_response(model: Model, original: Any, *args: Any, **kwargs: An
             await call.fail()
             return
         output = last.response.output or items
-        await call.receive(output, last.response.id, last.response.usage, last.response.service_tier)
+        await call.receive(output, last.response.id, last.response)
         if not (exchange.needs_request or exchange.replacement):
             call.link_output(output)
             for event in (*held, last):

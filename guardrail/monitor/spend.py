@@ -1,12 +1,13 @@
 """What a run has spent, in tokens and dollars. Unlike features, this never rewinds."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeGuard
 
 from guardrail.trajectory.content import CHARACTERS_PER_TOKEN, dig
 from guardrail.trajectory.dialects import usage_of
@@ -22,6 +23,9 @@ SPEND_SIGNALS = {
     "context_tokens": "tokens in the next request",
     "elapsed": "seconds since watching began",
 }
+# The fields of a usage record in which a gateway such as OpenRouter, or xAI, states what it billed.
+STATED_COST = ("cost", "cost_details", "is_byok", "cost_in_usd_ticks")
+TICKS_PER_DOLLAR = 1e10
 # Counts that the providers' extractors in genai-prices miss, and where LangChain, LiteLLM or a response has
 # them. pydantic-ai uses the units' own names.
 _FRAMEWORK_COUNTS = {
@@ -127,14 +131,24 @@ def price_of(model: str | None, usage: Usage, prices: Mapping[str, Price]) -> fl
     Args:
         model: The model that was asked, perhaps after its provider, as in `openai:gpt-5` or `openai/gpt-5`.
         usage: What the call used.
-        prices: Rates by model, which replace those in the offline list of genai-prices.
+        prices: Rates by model. They come first, then a cost that `usage` states, then genai-prices' list.
     """
+    asked = model or ""
+    provider, _, rest = asked.replace(":", "/", 1).partition("/")
+    asked_provider = provider if rest else None
     total = 0.0
     for part in _billed_parts(usage):
-        dollars = _price_of_part(model or "", part, prices)
-        if dollars is None:
+        record = part.record or {}
+        names = [name for name in (record.get("model"), asked) if name and isinstance(name, str)]
+        own_names = names[:1] if record.get("other_model") else [*names, rest]
+        if own := next((prices[name] for name in own_names if name in prices), None):
+            total += own.of(part)
+        elif (stated := _stated_cost(record)) is not None:
+            return stated  # only the first part can have one, and it covers them all
+        elif listed := next(filter(None, (_listed(name, asked_provider) for name in names)), None):
+            total += _list_price(listed, part)
+        else:
             return None
-        total += dollars
     return total
 
 
@@ -165,19 +179,26 @@ def _billed_parts(usage: Usage) -> list[Usage]:
     return parts
 
 
-def _price_of_part(asked: str, usage: Usage, prices: Mapping[str, Price]) -> float | None:
-    record = usage.record or {}
-    names = [name for name in (record.get("model"), asked) if name and isinstance(name, str)]
-    provider, _, rest = asked.replace(":", "/", 1).partition("/")
-    own_names = names[:1] if record.get("other_model") else [*names, rest]
-    for name in own_names:
-        if name in prices:
-            return prices[name].of(usage)
-    asked_provider = provider if rest else None
-    for name in names:
-        if listed := _listed(name, asked_provider):
-            return _list_price(listed, usage)
-    return None
+def _stated_cost(record: Mapping[str, Any]) -> float | None:
+    """The dollars that were billed for a call, if its usage `record` says."""
+    if _is_amount(ticks := record.get("cost_in_usd_ticks")):
+        return ticks / TICKS_PER_DOLLAR
+    cost = record.get("cost")
+    if isinstance(cost, dict):  # Perplexity's
+        cost = cost.get("total_cost")
+    if not _is_amount(cost):
+        return None
+    # With the user's own key for the provider, `cost` is only the gateway's fee. Otherwise it includes this.
+    upstream = dig(record, "cost_details", "upstream_inference_cost")
+    if _is_amount(upstream) and record.get("is_byok", upstream > cost):
+        return cost + upstream
+    if record.get("is_byok"):
+        return None
+    return cost
+
+
+def _is_amount(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
 
 
 @lru_cache

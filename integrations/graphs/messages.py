@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from guardrail.monitor.spend import STATED_COST
 from guardrail.sessions.session import OUTPUT_TOOL
 from guardrail.trajectory.content import blocks_of, get, to_json
 from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of, parse_message, stop_reason_of
@@ -135,11 +136,12 @@ def _usage_of(message: AIMessage) -> Json | None:
     if not message.usage_metadata:
         return None
     metadata = message.response_metadata
-    own = metadata.get("usage") or {}  # Anthropic's
-    extras = {name: metadata.get(name) or get(own, name) for name in _PRICED_BY}
-    usage: Json = to_json(
-        {**message.usage_metadata, **{name: value for name, value in extras.items() if value}}
-    )
+    own = metadata.get("usage") or metadata.get("token_usage")  # Anthropic's or OpenAI's record
+    usage: Json = to_json(message.usage_metadata)
+    for name in (*_PRICED_BY, *STATED_COST):
+        value = metadata.get(name, get(own, name))
+        if value is not None:
+            usage[name] = to_json(value)
     return usage
 
 

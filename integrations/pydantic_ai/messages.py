@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from guardrail.monitor.spend import STATED_COST
 from guardrail.sessions.session import OUTPUT_TOOL
 from guardrail.trajectory.content import get, text_of, to_json
 from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of
@@ -85,7 +86,10 @@ class PydanticAIMessages:
         elif reason == "tool_call":
             reason = "tool_use"
         blocks = [self._named(_reply_block(p)) for p in response.parts if _is_signed_or_no_thinking(p)]
-        usage = {**vars(response.usage), "service_tier": get(response.provider_details, "service_tier")}
+        details = response.provider_details or {}
+        usage = {**vars(response.usage), "service_tier": details.get("service_tier"), "cost": None}
+        if details.keys() & STATED_COST:  # otherwise `cost` is pydantic-ai's own estimate
+            usage["cost"] = float(response.usage.cost or 0)
         return {
             "role": "assistant",
             # pydantic-ai drops items that it does not know, and itself asks again after an empty reply.

@@ -8,12 +8,14 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from host_rows import ROWS, Job, bash, one_row_for_each_adapter
 
 from guardrail import Guard, InputError, Intervention, Reading, register
 from guardrail.testing import Provider
+from guardrail.trajectory import wire
 from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.readers import read_runs
 
@@ -39,6 +41,7 @@ class Play:
         )
         with Provider(lines) as provider:
             provider.fail(*fail)
+            self.provider = provider
             self.requests = provider.requests
             outcome = self.row(
                 Job(provider, self.folder, guard, {"workspace": self.folder, **options}, limit)
@@ -279,10 +282,16 @@ def test_when_the_retry_is_worse_the_first_attempts_files_and_answer_stay(play, 
         assert outcome.answer == "First."
 
 
+@pytest.mark.parametrize("status", [401, 404])
 @each_adapter("retry")
-def test_when_the_provider_refuses_the_retrys_model_the_first_attempts_files_and_answer_stay(play):
+def test_when_the_provider_refuses_the_retrys_model_the_first_attempts_files_and_answer_stay(play, status):
+    def script():
+        yield bash("echo work > a.txt")
+        play.provider.fail(*[status] * 10)
+        yield play.row.answer("First.")
+
     policy = {"rules": [{"when": {"final": True}, "do": {"retry": {"model": "strong"}}}]}
-    outcome = play(policy, bash("echo work > a.txt"), "First.")  # the script has no reply for a third request
+    outcome = play(policy, lines=script())
     assert (play.text(), outcome.answer, outcome.run.outcome) == ("work", "First.", "finished")
     assert models(play)[:3] == ["own", "own", "strong"]
 
@@ -334,6 +343,19 @@ def test_the_hosts_own_model_and_its_usage_give_the_cost(play):
     prices = {name: {"input": 1e6, "output": 1e6} for name in ("m", "gpt-5", "claude-opus-4-8")}
     run = play({"prices": prices}, bash("ls"), "Done.").run
     assert run.cost == run.tokens > 0 and not run.estimated
+
+
+# LangChain drops the cost from a stream and from a Responses reply, and pydantic-ai reads only OpenRouter's.
+@on_rows([row for row in ROWS if re.match(r"(?!pydantic).*chat-(a?sync|remote)|agents-resp", row.name)])
+def test_a_gateways_own_cost_is_the_runs_cost(play, monkeypatch):
+    def billed(usual, *arguments):
+        body = usual(*arguments)
+        body["usage"] |= {"cost": 0.25, "is_byok": True, "cost_details": {"upstream_inference_cost": 5}}
+        return body
+
+    for api, usual in wire.BODIES.items():
+        monkeypatch.setitem(wire.BODIES, api, partial(billed, usual))
+    assert play("observe", bash("ls"), "Done.").run.cost == 10.5
 
 
 @each_adapter()

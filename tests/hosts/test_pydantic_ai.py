@@ -4,12 +4,16 @@ import asyncio
 
 import pydantic
 import pytest
-from host_rows import TASK, Job, bash, guard_with, last_seen, pydantic_agent
-from pydantic_ai import DeferredToolRequests, Tool
+from host_rows import TASK, CannedProvider, Job, bash, guard_with, last_seen, pydantic_agent, sdk_client
+from pydantic_ai import Agent, DeferredToolRequests, Tool
+from pydantic_ai.models.openrouter import OpenRouterModel
+from pydantic_ai.providers.openrouter import OpenRouterProvider
 
 from guardrail import Guard, InputError, Stopped
 from guardrail.integrations import run_of
+from guardrail.integrations.pydantic_ai import GuardrailCapability
 from guardrail.testing import Provider, call
+from guardrail.trajectory import wire
 
 FORK = {"branches": 2, "from": "here", "steps": "end", "end_early": False}
 
@@ -90,3 +94,13 @@ def test_another_apis_model_is_reached_or_else_refused_before_any_request(tmp_pa
         with pytest.raises(InputError, match="pydantic-ai cannot load"):
             agent.run_sync(TASK)
     assert len(provider.requests) == 2
+
+
+def test_the_cost_that_openrouter_states_is_the_runs_cost():
+    body = wire.BODIES["chat"]([{"role": "assistant", "content": "Done."}], 1, "openai/gpt-5", 90, 10)
+    body["usage"] |= {"cost": 0.25, "is_byok": True, "cost_details": {"upstream_inference_cost": 5}}
+    with CannedProvider(body | {"provider": "OpenAI"}) as provider:
+        gateway = OpenRouterProvider(openai_client=sdk_client("chat", provider, is_async=True))
+        model = OpenRouterModel("openai/gpt-5", provider=gateway)
+        result = Agent(model, capabilities=[GuardrailCapability(Guard("observe"))]).run_sync(TASK)
+    assert run_of(result).cost == 5.25

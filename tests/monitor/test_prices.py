@@ -139,3 +139,28 @@ def test_inference_that_is_kept_in_the_us_costs_a_tenth_more():
     usual = listed("claude-opus-4-6")
     assert cost("claude-opus-4-6", {**CLAUDE, "inference_geo": "us"}) == pytest.approx(1.1 * usual)
     assert cost("claude-opus-4-6", {**CLAUDE, "inference_geo": "global"}) == usual
+
+
+@pytest.mark.parametrize(
+    ("stated", "dollars"),
+    [
+        ({"cost": 0.5}, 0.5),
+        ({"cost": 0}, 0),
+        ({"cost": 0.5, "is_byok": False, "cost_details": {"upstream_inference_cost": 0.5}}, 0.5),
+        ({"cost": 0.5, "is_byok": True, "cost_details": {"upstream_inference_cost": 10}}, 10.5),
+        ({"cost": 0.5, "cost_details": {"upstream_inference_cost": 10}}, 10.5),
+        ({"cost": {"request_cost": 0.25, "total_cost": 0.5}}, 0.5),
+        ({"cost_in_usd_ticks": 5_000_000_000}, 0.5),
+    ],
+)
+def test_a_cost_that_the_reply_states_replaces_the_list_price_but_not_the_policys(stated, dollars):
+    assert cost("gpt-5", CHAT | stated) == cost("unlisted", CHAT | stated) == dollars
+    assert cost("gpt-5", CHAT | stated, {"gpt-5": Price(input=1, output=10)}) == 0.016
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [*({"cost": bad} for bad in (None, -1, "free", True, float("nan"))), {"cost": 0, "is_byok": True}],
+)
+def test_a_stated_cost_that_is_no_whole_bill_leaves_the_list_price(stated):
+    assert cost("gpt-5", CHAT | stated) == pytest.approx(listed("gpt-5"))
