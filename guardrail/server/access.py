@@ -56,7 +56,12 @@ class Access:
         """Raise `Refused` unless a request for `path` with `headers` may come in."""
         host = headers.get("host", "")
         origin = headers.get("origin")
-        if not self._is_own_name(_name_in(host)):
+        name = _name_in(host)
+        is_own = is_loopback(name) or name in map(_name_in, self.allowed_hosts)
+        if not (is_own or is_loopback(self.host)):
+            # A page can make only its own name resolve to this machine, so a plain address is safe.
+            is_own = _address(name) is not None or name in (self.host.lower(), socket.gethostname().lower())
+        if not is_own:
             raise Refused(403, "this Host is not the server's own; name it with --allow-host")
         if origin is not None and origin.lower() not in (f"http://{host}".lower(), f"https://{host}".lower()):
             raise Refused(403, "a page of another origin may not use this server")
@@ -66,14 +71,6 @@ class Access:
 
     def is_token(self, text: str) -> bool:
         return bool(self.token) and hmac.compare_digest(text.encode(), str(self.token).encode())
-
-    def _is_own_name(self, name: str) -> bool:
-        if is_loopback(name) or name in map(_name_in, self.allowed_hosts):
-            return True
-        if is_loopback(self.host):
-            return False
-        # A page can make only its own name resolve to this machine, so a plain address is safe.
-        return _address(name) is not None or name in (self.host.lower(), socket.gethostname().lower())
 
 
 class AccessMiddleware:
@@ -108,7 +105,12 @@ class AccessMiddleware:
         except Refused as refusal:
             await refusal.send_early(receive, send)
             return
-        scope["headers"] = [header for header in scope["headers"] if not self._holds_token(*header)]
+        kept = []
+        for name, value in scope["headers"]:
+            has_token = name == b"authorization" and self.access.is_token(_secret_in(value.decode("latin-1")))
+            if not has_token and name != TOKEN_HEADER.encode():
+                kept.append((name, value))
+        scope["headers"] = kept
         await app(scope, receive, send)
 
     def _app_for(self, scope: Scope) -> ASGIApp:
@@ -127,11 +129,6 @@ class AccessMiddleware:
         if self.api_path and peer_of(scope).user not in (None, 0, os.geteuid()):
             raise Refused(403, "this server answers only the user who started it")
         return self._api
-
-    def _holds_token(self, name: bytes, value: bytes) -> bool:
-        if name == b"authorization":
-            return self.access.is_token(_secret_in(value.decode("latin-1")))
-        return name == TOKEN_HEADER.encode()
 
 
 class Listener:
@@ -160,7 +157,11 @@ class Listener:
             timeout_graceful_shutdown=SHUTDOWN_SECONDS,
         )
         self._server = uvicorn.Server(config)
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        family = socket.AF_INET
+        name = host
+        if ":" in host:
+            family = socket.AF_INET6
+            name = f"[{host}]"
         try:
             self._socket = socket.create_server((host, port), family=family, backlog=BACKLOG)
         except (OSError, OverflowError) as error:
@@ -168,7 +169,7 @@ class Listener:
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
         self._thread = threading.Thread(target=self.run, name="guardrail-server", daemon=True)
         self.port: int = self._socket.getsockname()[1]
-        self.url = f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+        self.url = f"http://{name}:{self.port}"
 
     def run(self) -> None:
         """Serve until `stop`, or in the main thread until SIGINT or SIGTERM."""
@@ -233,7 +234,9 @@ def peer_of(scope: Scope) -> Peer:
     if struct.unpack_from("H", answer, 4)[0] != _SOCK_DIAG_BY_FAMILY:
         return Peer()
     user, inode = struct.unpack_from("II", answer, 80)
-    return Peer(user, inode) if inode else Peer(-1)  # a socket that was closed is reported as root's
+    if not inode:  # a socket that was closed is reported as root's
+        return Peer(-1)
+    return Peer(user, inode)
 
 
 def _enter(scope: Scope, prefix: str) -> bool:
@@ -247,8 +250,9 @@ def _enter(scope: Scope, prefix: str) -> bool:
 
 
 def is_loopback(name: str) -> bool:
-    address = _address(name)
-    return address.is_loopback if address else name == "localhost"
+    if address := _address(name):
+        return address.is_loopback
+    return name == "localhost"
 
 
 def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
@@ -259,16 +263,18 @@ def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def _name_in(host: str) -> str:
-    try:
-        return "" if "@" in host else urlsplit(f"//{host}").hostname or ""
-    except ValueError:
-        return ""
+    if "@" not in host:
+        with suppress(ValueError):
+            return urlsplit(f"//{host}").hostname or ""
+    return ""
 
 
 def _secret_in(authorization: str) -> str:
     """A bearer token, as Prometheus sends it, or a password, which is all that a browser can send."""
     scheme, _, value = authorization.partition(" ")
+    if scheme.lower() == "bearer":
+        return value
     if scheme.lower() == "basic":
         with suppress(ValueError):
             return base64.b64decode(value).decode().partition(":")[2]
-    return value if scheme.lower() == "bearer" else ""
+    return ""

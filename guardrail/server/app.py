@@ -83,7 +83,13 @@ class Server(Listener):
         self._notices: list[str] = []  # for the next reply to a known agent
         self._missed: dict[bytes, Missed] = {}  # by the digest of the request
         config = self._config_for(settings.guard)
-        store = open_store(settings.store, _store_name(settings)) if settings.store else None
+        store = None
+        if settings.store:
+            name = "conversations"  # servers share them only if they have the same workspace, or none
+            if isinstance(settings.workspace, str | os.PathLike):
+                path = os.fsencode(os.path.realpath(settings.workspace))
+                name += f"-{hashlib.sha256(path).hexdigest()[:16]}"
+            store = open_store(settings.store, name)
         self._table = SessionTable(config, store)
 
         own = [
@@ -129,13 +135,14 @@ class Server(Listener):
             if request.headers.get("upgrade", "").lower() == "websocket":  # on 426, Codex goes on over HTTP
                 raise Refused(426, "a WebSocket connection cannot be guarded; use HTTP")
             self._upstream.url_for(request)
-            path = scope["path"] if request.method == "POST" else ""
-            route = route_of(path)
+            route = None
             content = None
-            if route:
-                content = await read_body(request, self._settings.max_body)
-            elif calls_model(path) and not self._reader.ignores_others:
-                self._table.config.cannot_guard(f"a request to …/{path.split('/')[-1]:.20}")
+            if request.method == "POST":
+                path = scope["path"]
+                if route := route_of(path):
+                    content = await read_body(request, self._settings.max_body)
+                elif calls_model(path) and not self._reader.ignores_others:
+                    self._table.config.cannot_guard(f"a request to …/{path.split('/')[-1]:.20}")
         except InputError as error:
             await Refused(400, f"{error}; send it straight to the provider").send_early(receive, send)
             return
@@ -171,8 +178,9 @@ class Server(Listener):
 
         exchange = Exchange(self._table, guarded)
         reply = ClientReply(send, route.api, guarded.body, lambda: self._take_notices(exchange))
-        keep_alive = self._settings.keep_alive if exchange.config.guard.policy.rules else None
-        call = GuardedCall(exchange, self._upstream, request, content, reply, keep_alive)
+        call = GuardedCall(exchange, self._upstream, request, content, reply)
+        if exchange.config.guard.policy.rules:
+            call.keep_alive = self._settings.keep_alive
         earlier = self._missed.pop(_digest(guarded, content), None) if self._missed else None
         metrics = self._metrics
         with metrics.in_flight.track_inprogress(), metrics.duration.time():
@@ -180,8 +188,11 @@ class Server(Listener):
         if guarded.side != "count":
             metrics.latency.observe(call.guard_seconds)
             metrics.requests.labels(route.api, reply.status if answered else "hung_up").inc()
-        if guarded.side:
-            self._count_side_request(guarded, call.answer)
+        if guarded.side and (usage := usage_in(call.answer)):
+            metrics.tokens.inc(usage.input + usage.output)
+            metrics.cost.inc(price_of(guarded.model, usage, self._table.config.guard.policy.prices) or 0)
+            if self._settings.on_side_call:
+                self._settings.on_side_call(guarded.model, usage)
         self._reader.await_next_turn(exchange)
         if answered:
             exchange.finish()
@@ -232,15 +243,6 @@ class Server(Listener):
         waiting = [self._notices.pop(0) for _ in range(len(self._notices))]
         return waiting + exchange.take_notices()
 
-    def _count_side_request(self, request: HostRequest, response: Json | None) -> None:
-        usage = usage_in(response)
-        if usage is None:
-            return
-        self._metrics.tokens.inc(usage.input + usage.output)
-        self._metrics.cost.inc(price_of(request.model, usage, self._table.config.guard.policy.prices) or 0)
-        if self._settings.on_side_call:
-            self._settings.on_side_call(request.model, usage)
-
     async def _answer(self, call: GuardedCall, earlier: Missed | None) -> None:
         """Make `call`, unless it repeats an `earlier` request whose reply the client did not wait for."""
         if earlier:
@@ -269,14 +271,6 @@ class Server(Listener):
 def _digest(request: HostRequest, content: bytes) -> bytes:
     """Equal for a request and its retry, and never for two senders."""
     return hashlib.sha256(repr([request.sender, request.name]).encode() + content).digest()
-
-
-def _store_name(settings: ServerSettings) -> str:
-    """Servers share conversations only if they have the same workspace, or none."""
-    if not isinstance(settings.workspace, str | os.PathLike):
-        return "conversations"
-    path = os.fsencode(os.path.realpath(settings.workspace))
-    return f"conversations-{hashlib.sha256(path).hexdigest()[:16]}"
 
 
 class _Counted(NamedTuple):

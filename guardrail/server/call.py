@@ -70,9 +70,15 @@ class Upstream:
     def url_for(self, request: Request) -> tuple[URL, str | None]:
         """Where `request` goes, and through which proxy. Only the end of the path and the query are its."""
         path = request.scope["raw_path"].decode("latin-1")
-        provider = _provider_of(request.scope["path"], request.headers)
-        if not path.startswith("/") or ".." in request.scope["path"].replace("\\", "/").split("/"):
+        decoded = request.scope["path"]
+        if not path.startswith("/") or ".." in decoded.replace("\\", "/").split("/"):
             raise Refused(400, "the path leads out of the provider's base URL")
+        # Both providers have routes such as `/v1/models`, so there the headers decide.
+        only_openai = decoded.removeprefix("/v1").startswith(("/chat/", "/responses"))
+        has_headers = "anthropic-version" in request.headers or "x-api-key" in request.headers
+        provider = "openai"
+        if (has_headers and not only_openai) or "/v1/messages" in decoded or decoded.startswith("/api/"):
+            provider = "anthropic"
         if provider not in self._urls:
             raise Refused(404, f"this server has no address for that API; start it with --{provider}-url")
         if provider == "openai" and path.startswith("/v1/"):  # its SDK's base URL ends with the version
@@ -121,7 +127,6 @@ class Upstream:
     async def pass_through(self, request: Request, send: Send, content: bytes | None = None) -> None:
         """Relay a request and its reply as they are. `content` is the body, if it has been read."""
         has_body = "transfer-encoding" in request.headers or int(request.headers.get("content-length", 0))
-        streams_body = content is None and has_body
         is_read = asyncio.Event()
 
         async def upload() -> AsyncIterator[bytes]:
@@ -129,17 +134,22 @@ class Upstream:
                 yield chunk
             is_read.set()
 
+        body: bytes | AsyncIterable[bytes] | None = content
+        if content is None and has_body:
+            body = upload()
+        else:
+            is_read.set()
+
         async def relay() -> None:
-            body = upload() if streams_body else content
             async with await self.send(request, _request_headers(request), body) as response:
-                headers = _response_headers(response)
+                headers = _end_to_end(response.raw_headers)
                 await send({"type": "http.response.start", "status": response.status, "headers": headers})
                 with suppress(aiohttp.ClientError):  # the connection is then closed in mid-reply, as it was
                     async for chunk in response.content.iter_any():
                         await send({"type": "http.response.body", "body": chunk, "more_body": True})
                     await send({"type": "http.response.body", "body": b""})
 
-        await unless_hung_up(request, relay(), is_read if streams_body else None)
+        await unless_hung_up(request, relay(), is_read)
 
 
 @dataclass
@@ -151,7 +161,7 @@ class GuardedCall:
     request: Request
     content: bytes
     reply: ClientReply
-    keep_alive: float | None  # as in `ServerSettings`
+    keep_alive: float | None = None  # as in `ServerSettings`
     guard_seconds: float = 0.0
     is_delivered: bool = False  # the client has the reply's last event, and may well hang up now
     answer: Json | None = None  # the response that the guard has accepted for the client
@@ -187,7 +197,9 @@ class GuardedCall:
         if exchange.needs_request:
             await asyncio.to_thread(exchange.fail)
         exchange.finish()
-        return None if exchange.needs_request else exchange.replacement or self.answer
+        if exchange.needs_request:
+            return None
+        return exchange.replacement or self.answer
 
     async def _ask_provider(self) -> bool:
         """Make one request, and return whether the client has had its reply."""
@@ -197,7 +209,10 @@ class GuardedCall:
                 is_stream = self.reply.is_stream and response.content_type != "application/json"
                 if response.status == 200 and is_stream:
                     return await self._relay_stream(response)
-                if _asks_for_retry(response) and await self._wait_to_retry(_retry_after(response.headers)):
+                stated = response.headers.get("x-should-retry")  # both providers' SDKs go by this first
+                may_work = stated == "true" or (stated != "false" and is_retryable(response.status))
+                asks_for_retry = may_work and response.status != 200
+                if asks_for_retry and await self._wait_to_retry(_retry_after(response.headers)):
                     return False
                 return await self._relay_whole(response)
         except Refused as refusal:
@@ -232,7 +247,7 @@ class GuardedCall:
 
     async def _relay_whole(self, response: aiohttp.ClientResponse) -> bool:
         exchange = self.exchange
-        headers = _response_headers(response, decompressed=True)
+        headers = _decompressed_headers(response)
         try:
             content = await response.read()
         except aiohttp.ClientError as error:
@@ -258,7 +273,7 @@ class GuardedCall:
     async def _relay_stream(self, response: aiohttp.ClientResponse) -> bool:
         gate: StreamGate[bytes] = StreamGate(self.exchange)
         splitter = EventSplitter()
-        self.reply.headers = _response_headers(response, decompressed=True)
+        self.reply.headers = _decompressed_headers(response)
         try:
             while not gate.has_ended and (chunk := await response.content.readany()):
                 passed = [item for event in splitter.feed(chunk) for item in _add(gate, event)]
@@ -315,7 +330,9 @@ class GuardedCall:
         try:
             if self.keep_alive and self.reply.is_stream:
                 await asyncio.wait([work_done], timeout=self.keep_alive / 2)
-            with self.reply.kept_alive(None if work_done.done() else self.keep_alive):
+            if work_done.done():
+                return work_done.result()
+            with self.reply.kept_alive(self.keep_alive):
                 return await asyncio.shield(work_done)
         finally:
             self.guard_seconds += time.perf_counter() - started
@@ -324,14 +341,6 @@ class GuardedCall:
 def _add(gate: StreamGate[bytes], event: bytes) -> list[bytes]:
     data = data_of(event)
     return gate.add(parse_object(data), event, is_last=data == b"[DONE]")
-
-
-def _asks_for_retry(response: aiohttp.ClientResponse) -> bool:
-    """As both providers' SDKs decide it."""
-    stated = response.headers.get("x-should-retry")
-    if response.status == 200 or stated == "false":
-        return False
-    return stated == "true" or is_retryable(response.status)
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
@@ -374,16 +383,6 @@ async def unless_hung_up(
     return True
 
 
-def _provider_of(path: str, headers: Mapping[str, str]) -> str:
-    """Whose API a request is for. Both have routes such as `/v1/models`, so there the headers decide."""
-    if "/v1/messages" in path:
-        return "anthropic"
-    if path.removeprefix("/v1").startswith(("/chat/", "/responses")):
-        return "openai"
-    is_anthropic = "anthropic-version" in headers or "x-api-key" in headers or path.startswith("/api/")
-    return "anthropic" if is_anthropic else "openai"
-
-
 def _request_headers(request: Request) -> CIMultiDict[str]:
     """The headers of `request` that go on to the provider."""
     kept = _end_to_end(request.headers.raw)
@@ -391,9 +390,9 @@ def _request_headers(request: Request) -> CIMultiDict[str]:
     return CIMultiDict((name, value) for name, value in decoded if not name.startswith(OWN_PREFIX))
 
 
-def _response_headers(response: aiohttp.ClientResponse, decompressed: bool = False) -> RawHeaders:
-    """The headers of `response` that go on to the client."""
-    outdated = (b"content-length", b"content-encoding") if decompressed else ()
+def _decompressed_headers(response: aiohttp.ClientResponse) -> RawHeaders:
+    """The headers of `response` that go on to the client with its decompressed body."""
+    outdated = (b"content-length", b"content-encoding")
     return [(name, value) for name, value in _end_to_end(response.raw_headers) if name not in outdated]
 
 

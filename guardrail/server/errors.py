@@ -28,8 +28,10 @@ class Refused(GuardrailError):
 
     @property
     def response(self) -> JSONResponse:
-        challenge = {"www-authenticate": 'Basic realm="guardrail"'} if self.status == 401 else None
-        return JSONResponse(self.body, self.status, challenge)
+        response = JSONResponse(self.body, self.status)
+        if self.status == 401:
+            response.headers["www-authenticate"] = 'Basic realm="guardrail"'
+        return response
 
     async def send_early(self, receive: Receive, send: Send) -> None:
         """Answer a request whose body may still be coming.

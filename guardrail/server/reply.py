@@ -5,7 +5,7 @@ import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from starlette.types import Send
 
@@ -99,12 +99,10 @@ class ClientReply:
                 await asyncio.sleep(self._written_at + seconds - time.monotonic())
                 await self.ping(seconds)
 
-        pings = asyncio.create_task(ping_always(seconds)) if seconds and self.is_stream else None
-        try:
+        with ExitStack() as stack:
+            if seconds and self.is_stream:
+                stack.callback(asyncio.create_task(ping_always(seconds)).cancel)
             yield
-        finally:
-            if pings:
-                pings.cancel()
 
     async def _write(self, data: bytes, last: bool = False) -> None:
         if not self.started:
@@ -124,9 +122,10 @@ class ClientReply:
         # Within a stream, agents ask again only after errors of these kinds.
         if status >= 500 and self.api == "anthropic":
             error = {**error, "type": "overloaded_error"}
-        elif status >= 500 or status == 429:
-            code = "rate_limit_exceeded" if status == 429 else "server_error"
-            error = {**error, "code": error.get("code") or code}
+        elif status >= 500 and not error.get("code"):
+            error = {**error, "code": "server_error"}
+        elif status == 429 and not error.get("code"):
+            error = {**error, "code": "rate_limit_exceeded"}
 
         if self.api == "responses":  # Codex reads only `response`, and the SDK raises only on `error`
             response: Json = {"object": "response", "status": "failed", "output": [], "error": error}
@@ -144,6 +143,7 @@ class NoticeWriter:
 
     def __init__(self, api: Api):
         self._api = api
+        self._index = "index" if api == "anthropic" else "output_index"
         self._parts: list[Json] = []  # a text block or a message for each time that notices were added
         self._sent = 0  # how many of them the stream has had
         self._has_opened = False  # the stream's opening was sent ahead
@@ -162,10 +162,9 @@ class NoticeWriter:
 
     def in_body(self, content: bytes) -> bytes:
         """`content`, a whole response, with the notices."""
-        response = parse_object(content) if self._parts else None
-        if not response or _PARTS[self._api] not in response:
-            return content
-        return dumps(self._in_response(response))
+        if self._parts and (response := parse_object(content)) and _PARTS[self._api] in response:
+            return dumps(self._in_response(response))
+        return content
 
     def in_stream(self, data: bytes) -> bytes:
         """`data`, the next whole events of the reply's stream, with the notices."""
@@ -233,10 +232,6 @@ class NoticeWriter:
                         yield {**event, self._index: self._sent}
             self._sent += 1
 
-    @property
-    def _index(self) -> str:
-        return "index" if self._api == "anthropic" else "output_index"
-
 
 class EventSplitter:
     """Cuts the chunks of a stream of server-sent events into whole events, and loses no byte."""
@@ -266,4 +261,6 @@ def parse_object(text: bytes) -> Json | None:
         value = loads(text)
     except (ValueError, RecursionError):
         return None
-    return value if isinstance(value, dict) else None
+    if isinstance(value, dict):
+        return value
+    return None

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Mapping, Sequence, ValuesView
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from urllib.parse import unquote
 
@@ -20,13 +20,7 @@ from guardrail.server.access import peer_of
 from guardrail.server.errors import Refused
 from guardrail.server.reply import parse_object
 from guardrail.server.settings import ServerSettings
-from guardrail.sessions.apis import (
-    HostRequest,
-    Route,
-    Sender,
-    Side,
-    parse_request,
-)
+from guardrail.sessions.apis import TRANSCRIPT_FIELDS, HostRequest, Route, Sender, Side, parse_request
 from guardrail.sessions.exchange import Exchange
 from guardrail.sessions.overlay import keys_of, read_message
 from guardrail.trajectory.dialects import Message
@@ -83,18 +77,23 @@ class RequestReader:
     # Under `one_agent`, once a known agent has called: other clients are programs that it started.
     ignores_others: bool = False
     # The run ids of tau-bench's simulations, by a hash of the messages so far. Trials may be alike at first.
-    _simulations: dict[int, list[str]] = field(default_factory=dict)
+    _simulations: dict[int, list[str | None]] = field(default_factory=dict)
 
     def read(self, route: Route, request: Request, body: Json) -> HostRequest | None:
         """None if it has no transcript, or is from a program that merely shares an agent's base URL."""
-        if not _has_transcript(route, body):
+        transcript = body.get(TRANSCRIPT_FIELDS[route.api])
+        is_stored = any(body.get(name) for name in ("previous_response_id", "conversation", "prompt"))
+        only_stored = route.api == "responses" and is_stored and transcript is None
+        if not (isinstance(transcript, list | str) or only_stored):
             return None
         guarded = self._read_request(route, request, body)
         if guarded.from_known_agent:
             self.ignores_others = self.settings.one_agent
         elif self.ignores_others:
             return None
-        return None if tau.USER_PROMPT.match(_system_prompt(guarded)) else guarded
+        if tau.USER_PROMPT.match(_system_prompt(guarded)):
+            return None
+        return guarded
 
     def await_next_turn(self, exchange: Exchange) -> None:
         """tau-bench does not name a simulation. Its turns get one run id, so `holdout` treats them alike."""
@@ -122,12 +121,21 @@ class RequestReader:
             credential = hashlib.sha256(repr([headers.get(name) for name in _CREDENTIALS]).encode())
             peer = peer_of(request.scope)
             guarded.sender = Sender(credential.hexdigest()[:16], peer.user)
-            guarded.socket = peer.inode if self.settings.journal else None
-            guarded.may_use_workspace = self._may_use_workspace(guarded.sender.user)
+            if self.settings.journal:
+                guarded.socket = peer.inode
+            # Another user's run would read the check's output, and could roll back the owner's files.
+            folder = self.settings.workspace
+            is_stranger = not self.has_token and peer.user not in (None, 0, os.geteuid())
+            if is_stranger and isinstance(folder, str | os.PathLike):
+                guarded.may_use_workspace = os.stat(folder).st_uid == peer.user
 
         session, subagent = recognise(headers, guarded) or (None, None)
         if session is None:
-            options.run_id = options.run_id or self._simulation_id(guarded)
+            if _is_simulation(guarded):
+                key = hash(tuple(keys_of(guarded.messages[:-1])))
+                options.run_id, *others = self._simulations.pop(key, [None])
+                if others:
+                    self._simulations[key] = others
             return guarded
         guarded.from_known_agent = True
         guarded.name = guarded.name or session
@@ -137,22 +145,6 @@ class RequestReader:
             guarded.parent_name = guarded.name
             guarded.name = f"{guarded.name}/{subagent}"
         return guarded
-
-    def _may_use_workspace(self, user: int | None) -> bool:
-        """Another user's run would read the check's output, and could roll back the owner's files."""
-        folder = self.settings.workspace
-        if self.has_token or user in (None, 0, os.geteuid()) or not isinstance(folder, str | os.PathLike):
-            return True
-        return os.stat(folder).st_uid == user
-
-    def _simulation_id(self, request: HostRequest) -> str | None:
-        if not _is_simulation(request):
-            return None
-        key = hash(tuple(keys_of(request.messages[:-1])))
-        run_ids = self._simulations.pop(key, [])
-        if run_ids[1:]:
-            self._simulations[key] = run_ids[1:]
-        return run_ids[0] if run_ids else None
 
 
 def recognise(headers: Mapping[str, str], request: HostRequest) -> tuple[str, str | None] | None:
@@ -228,8 +220,8 @@ def _is_simulation(request: HostRequest) -> bool:
 
 
 def _system_prompt(request: HostRequest) -> str:
-    first = read_message(request.messages[0]) if request.messages else None
-    return first.text if first and first.role == "system" else ""
+    opening = map(read_message, request.messages[:1])
+    return "".join(message.text for message in opening if message.role == "system")
 
 
 async def read_body(request: Request, limit: int) -> bytes:
@@ -280,18 +272,11 @@ def parse_body(text: bytes) -> Json | None:
             return None
         level = [body]
         for _ in range(MAX_DEPTH):
-            lists = [each.values() if isinstance(each, dict) else each for each in level]
-            level = [part for each in lists if isinstance(each, list | ValuesView) for part in each]
+            values = [value for each in level if isinstance(each, dict) for value in each.values()]
+            level = values + [item for each in level if isinstance(each, list) for item in each]
         if any(isinstance(each, dict | list) for each in level):
             raise Refused(400, TOO_DEEP) from None
     return body if isinstance(body, dict) else None
-
-
-def _has_transcript(route: Route, body: Json) -> bool:
-    if route.api != "responses":
-        return isinstance(body.get("messages"), list | str)
-    is_stored = any(body.get(name) for name in ("previous_response_id", "conversation", "prompt"))
-    return isinstance(body.get("input"), list | str) or (is_stored and body.get("input") is None)
 
 
 def _header(headers: Headers, name: str, limit: int) -> str | None:

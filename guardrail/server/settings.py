@@ -64,7 +64,13 @@ class ServerSettings:
 
     def __post_init__(self) -> None:
         for url in self.urls:
-            _require_base_url(url)
+            try:
+                parts = urlsplit(url)
+                valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+            except ValueError:
+                valid = False
+            if not valid:  # the message leaves the URL out, since it may hold a password
+                raise InputError("a provider's URL is written like https://host/v1 or http://host:8000/v1")
         if isinstance(self.workspace, str | os.PathLike) and not os.path.isdir(self.workspace):
             raise InputError("the workspace is not a folder", self.workspace)
         if self.journal is not None:
@@ -102,13 +108,3 @@ class PolicyWatcher:
         except OSError:
             return None
         return found.st_mtime_ns, found.st_size, found.st_ino
-
-
-def _require_base_url(url: str) -> None:
-    try:
-        parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid:  # the message leaves the URL out, since it may hold a password
-        raise InputError("a provider's URL is written like https://host/v1 or http://host:8000/v1")

@@ -30,6 +30,7 @@ Api = Literal["chat", "responses", "anthropic"]
 # A request that is no step of a run. It asks for a summary, a count of tokens, or something else, such as
 # a title or a warm cache.
 Side = Literal["compaction", "count", "other"]
+TRANSCRIPT_FIELDS = {"chat": "messages", "responses": "input", "anthropic": "messages"}
 
 
 class Route(NamedTuple):
@@ -156,10 +157,11 @@ def dumps(value: Any) -> bytes:
 
 def parse_request(route: Route, body: Json) -> HostRequest:
     """Read the `body` of a request to `route`."""
-    given = body.get("input" if route.api == "responses" else "messages") or []
-    messages = [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
+    given = body.get(TRANSCRIPT_FIELDS[route.api]) or []
+    if isinstance(given, str):
+        given = [{"role": "user", "content": given}]
     request = HostRequest(
-        route.api, messages, body, body.get("model"), body, side=route.side, ends_by_tool=True
+        route.api, list(given), body, body.get("model"), body, side=route.side, ends_by_tool=True
     )
 
     request.has_tools = bool(body.get("tools") or body.get("functions"))
@@ -189,7 +191,15 @@ def parse_reply(api: Api, response: Any) -> ParsedReply:
         messages = get(response, "output") or []
     else:
         messages = [{"role": "assistant", "content": get(response, "content") or []}]
-    sendable = [_sendable(message) for message in to_json(messages) if message]
+    sendable = [message for message in to_json(messages) if message]
+    for message in sendable:
+        calls = [call.get("function") for call in message.get("tool_calls") or ()]
+        for holder in (message, *calls, *blocks_of(message.get("content"))):
+            if isinstance(holder, dict):
+                for key in _PARSED:
+                    holder.pop(key, None)
+        if not calls:
+            message.pop("tool_calls", None)
     return ParsedReply(sendable, get(response, "id"), usage_in(response), stop_reason_of(response), response)
 
 
@@ -220,8 +230,9 @@ def final_step(
 
     steps = to_steps(messages, tools)
     if ends_turn(messages):
-        is_command = not request.has_tools and call_in_text(steps[-1].text, "", established=False)
-        return [] if is_command else messages
+        if not request.has_tools and call_in_text(steps[-1].text, "", established=False):
+            return []
+        return messages
     calls = [call for step in steps for call in step.calls if not call.hosted]
     if request.ends_by_tool and calls and all(call.submits for call in calls):
         results = dict.fromkeys(call_ids(messages), "(This call was not run.)")
@@ -324,14 +335,3 @@ def with_denied_calls(
             return [*messages[:start], *reply, *added, *results, *messages[end:]]
         end = start
     return messages
-
-
-def _sendable(message: Json) -> Message:
-    calls = [call.get("function") for call in message.get("tool_calls") or ()]
-    for holder in (message, *calls, *blocks_of(message.get("content"))):
-        if isinstance(holder, dict):
-            for key in _PARSED:
-                holder.pop(key, None)
-    if not message.get("tool_calls"):
-        message.pop("tool_calls", None)
-    return message

@@ -33,7 +33,7 @@ from guardrail.sessions.apis import (
     without_stop_reason,
 )
 from guardrail.sessions.models import is_refusal, split_name
-from guardrail.sessions.overlay import CALLS, Overlay, Transcript, keys_of, last_reply
+from guardrail.sessions.overlay import CALLS, Overlay, Transcript, keys_of, last_reply, reply_key_of
 from guardrail.sessions.session import CHANGES, Session, StoppedRun, closing_text, resolve
 from guardrail.sessions.table import SessionTable
 from guardrail.trajectory.acts import describe
@@ -208,7 +208,12 @@ class Exchange:
         with self.config.catch_faults(), self._locked() as session:
             if not session:
                 return False
-            if self._add_fillers(status, error):
+            # A chat template's refusal has no code, and llama.cpp gives it status 500. Only its text tells.
+            sent = self._transcript.to_send or []
+            about_roles = status in (400, 422, 500) and re.search(r"\broles?\b", str(error), re.IGNORECASE)
+            if about_roles and len(filled := alternating(sent)) != len(sent):
+                self.config.quirks.alternating.add(self._answering_model)
+                self._transcript.to_send = filled
                 return True
             # If the model has answered before, the token has expired. The host renews it and asks again.
             has_expired = status == 401 and self.chosen_model in (None, session.answered_by)
@@ -232,8 +237,7 @@ class Exchange:
     def end(self) -> None:
         """Close the run: the host ended it with no final answer, at its own limit or on a tool's output."""
         with self.config.catch_faults(), self._locked() as session:
-            run = session.live_run(self.request.context) if session else None
-            if session and run and not run.answered:
+            if session and (run := session.live_run(self.request.context)) and not run.answered:
                 state = session.overlay
                 if not run.forking and state.reply_key:
                     session.advance([*run.messages, *state.reply], final=False, usage=state.usage)
@@ -276,7 +280,7 @@ class Exchange:
             if is_copy and (origin := self.table.origin_of(request, keys)):
                 session.inherit_edits(origin)  # a session or a subagent that was forked
             if request.on_server:
-                keys = transcript.add_server_history(state, self.run.messages if self.run else None)
+                keys = transcript.add_server_history(state, self.run)
             transcript.take_edits(state, keys)
             self._step(session, given)
             return
@@ -353,7 +357,9 @@ class Exchange:
         run = session.live_run(self.request.context, self._parent) or self.run
         assert run
         self.run = session.run = run
-        denied = run.review([*sent, *reply.messages]) if calls else {}
+        denied = {}
+        if calls:
+            denied = run.review([*sent, *reply.messages])
         if denied and len(denied) < len(set(calls)):
             # The caller gets only the allowed calls. The others return to the reply in the next request.
             api = self.request.api
@@ -372,14 +378,14 @@ class Exchange:
         overlay = replace(self._transcript.overlay)
         session.record_reasoning(step)
         cannot: list[Ability] = ["send_back"] if delivered else []
-        result = self._advance(session, [*sent, *step], None if denied else reply, cannot)
-        nudged = [made.action for made in result.interventions] == ["nudge"]
         self._before_nudge = None
         if denied:
+            self._advance(session, [*sent, *step], None, cannot)
             self._denials += 1
         else:
+            result = self._advance(session, [*sent, *step], reply, cannot)
             self._denials = 0
-            if nudged:
+            if [made.action for made in result.interventions] == ["nudge"]:
                 self._before_nudge = (reply, overlay)
         if self.needs_request and self._denials >= MAX_DENIALS:
             run.close("its calls were denied")
@@ -390,10 +396,8 @@ class Exchange:
 
     def _record(self, session: Session, reply: ParsedReply) -> None:
         state = session.overlay
-        keys = keys_of(reply.messages)
-        reply_at = last_reply(keys)
         state.reply = reply.messages
-        state.reply_key = None if reply_at is None else keys[reply_at]
+        state.reply_key = reply_key_of(reply.messages)
         state.sent = len(self._transcript.edited)
         state.usage = reply.usage.record if reply.usage else None
         state.unsent = None
@@ -414,7 +418,7 @@ class Exchange:
         run = self.run
         assert run
         restricted = [name for restriction in self.request.restrictions for name in restriction.cannot]
-        told = notices.Told.of(run) if self.request.from_known_agent else None
+        told = notices.Told.of(run)
         self.is_checking = answer is not None and bool(self.config.guard.policy.verdict_names)
         try:
             step = session.advance(messages, bool(answer), session.take_usage(), [*cannot, *restricted])
@@ -456,17 +460,18 @@ class Exchange:
         self, step: Answer, latest: ParsedReply | None, withheld: dict[int, Any]
     ) -> tuple[ParsedReply, int]:
         """The reply that gave the answer of `step`, and how many of its messages that accounts for."""
-        reply = latest if step.step == step.newest_step else None
-        if reply is None and step.step in withheld:
+        if latest and step.step == step.newest_step:
+            return latest, len(self._final_step(latest))
+        if step.step in withheld:
             reply = parse_reply(self.request.api, withheld[step.step])
-        if reply:
             return reply, len(self._final_step(reply))
         last = spans(step.messages)[-1]  # the response was not saved
         messages = [without_stop_reason(message) for message in last.messages[: last.replies]]
         return own_reply(self.request, messages), len(last.messages)
 
     def _prepare_request(self, session: Session, wanted: list[Message]) -> None:
-        self.chosen_model = None if self.request.side else session.chosen_model
+        if not self.request.side:
+            self.chosen_model = session.chosen_model
         alternates = self._answering_model in self.config.quirks.alternating
         self._transcript.prepare(wanted, session.reasoning, self.chosen_model, alternates)
         self.needs_request = True
@@ -505,25 +510,15 @@ class Exchange:
             return False
         return request.from_known_agent or not request.wants_json
 
-    def _tell(self, before: notices.Told | None, run: Run, step: NextStep) -> None:
+    def _tell(self, before: notices.Told, run: Run, step: NextStep) -> None:
         if not self._shows_notices:
             return
-        if before:
+        if self.request.from_known_agent:
             self._notices += notices.news(before, run, step)
         elif isinstance(step, Answer) and run.evidence and run.evidence.status == "unchecked":
             self._notices += filter(None, [notices.describe_verdict(run.evidence)])
 
     # A refusal
-
-    def _add_fillers(self, status: int | None, error: Any) -> bool:
-        """A chat template's refusal has no code, and llama.cpp gives it status 500. Only its text tells."""
-        filled = alternating(self._transcript.to_send or [])
-        about_roles = status in (400, 422, 500) and re.search(r"\broles?\b", str(error), re.IGNORECASE)
-        if not about_roles or len(filled) == len(self._transcript.to_send or []):
-            return False
-        self.config.quirks.alternating.add(self._answering_model)
-        self._transcript.to_send = filled
-        return True
 
     def _recover(self, session: Session, status: int | None, error: Any) -> bool:
         if self.adds_usage and re.search("stream_options|include_usage", str(error)):
@@ -542,7 +537,7 @@ class Exchange:
             session.overlay.edits = self._transcript.overlay.edits
             self._replace_reply(session, reply)
             return True
-        told = notices.Told.of(run) if self.request.from_known_agent else None
+        told = notices.Told.of(run)
         step = run.request_refused(GuardrailError(f"status {status}: {get(error, 'message') or error}"))
         if step:
             self._tell(told, run, step)
@@ -580,11 +575,11 @@ class Exchange:
         if reply.usage and self.config.has_limits:
             spending.count(session, self.request, self._answering_model, reply.usage)
         self._release_room()
-        keys = keys_of(reply.messages)
-        summary_at = last_reply(keys) if self.request.side == "compaction" else None
-        if session.lock.acquire(blocking=summary_at is not None):  # otherwise whoever has it will save it
-            if summary_at is not None:
-                session.overlay.summary_key = keys[summary_at]
+        if self.request.side == "compaction" and (summary_key := reply_key_of(reply.messages)):
+            session.lock.acquire()
+            session.overlay.summary_key = summary_key
+            self.table.release(session)
+        elif session.lock.acquire(blocking=False):  # otherwise whoever has it will save it
             self.table.release(session)
 
     def _release_room(self) -> None:

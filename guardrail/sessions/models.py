@@ -39,7 +39,9 @@ def litellm_name(name: str, own: str) -> tuple[str, bool]:
 
     If it is not, the host's address and key must not be used for it.
     """
-    own_provider = own.partition("/")[0] if "/" in own else split_name(own)[0]
+    own_provider = split_name(own)[0]
+    if "/" in own:
+        own_provider = own.partition("/")[0]
     api, bare = split_name(name)
     if bare == name and "/" in name:
         return name, name.partition("/")[0] == own_provider

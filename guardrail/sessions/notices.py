@@ -73,8 +73,10 @@ def describe(made: Intervention) -> str:
         "deny": "Denied a call",
         "ask": "Asked before a call",
     }.get(made.action, made.action)
-    restored = "" if made.action == "fork" else _restored(details)
-    return f"{did} (rule {made.rule}: {reason}).{restored}"
+    sentence = f"{did} (rule {made.rule}: {reason})."
+    if made.action == "fork":
+        return sentence
+    return sentence + _restored(details)
 
 
 def outcome_of(made: Intervention) -> str | None:

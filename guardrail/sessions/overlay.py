@@ -9,7 +9,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from guardrail.sessions.apis import HostRequest
+from guardrail.run import Run
+from guardrail.sessions.apis import TRANSCRIPT_FIELDS, HostRequest
 from guardrail.trajectory.content import blocks_of, get, to_json
 from guardrail.trajectory.dialects import Message, ParsedMessage, parse_message
 from guardrail.trajectory.notes import alternating
@@ -101,8 +102,9 @@ class OverlayState(BaseModel):
 
     def links(self) -> set[str]:
         """Short texts that the next request will have too, to look the conversation up among very many."""
-        links = {link(*self.keys), *opening_link(self.keys)} if self.keys else set()
-        links.update(link(name) for name in (*self.server_ids, self.summary_key) if name)
+        links = {link(name) for name in (*self.server_ids, self.summary_key) if name}
+        if self.keys:
+            links |= {link(*self.keys), *opening_link(self.keys)}
         if self.reply_key and (self.reply_key[0] == CALLS or self.paused):
             links.add(link(self.reply_key))
         elif self.reply_key and self.keys:  # a plain answer is not unique
@@ -127,7 +129,9 @@ class ReasoningAuthors:
 
     def is_foreign(self, message: Message, model: str | None) -> bool:
         """Whether `message` holds reasoning that `model` did not write."""
-        key = fingerprint(message) if model or self.models else None
+        if not (model or self.models):
+            return False
+        key = fingerprint(message)
         return key is not None and self.models.get(key) != model
 
     def for_model(self, messages: Sequence[Message], model: str | None) -> list[Message]:
@@ -174,12 +178,12 @@ class Transcript:
         self._originals = request.messages[: len(history)]
         self._prefill = request.messages[len(history) :]
 
-    def add_server_history(self, state: OverlayState, run_messages: list[Message] | None) -> list[str]:
+    def add_server_history(self, state: OverlayState, run: Run | None) -> list[str]:
         """Put what the request continues in front of its messages, and return the keys of them all."""
         if state.unsent:
             self.previous = state.previous
-        elif run_messages is not None:
-            self.on_server = [*run_messages[: state.sent], *state.reply]
+        elif run:
+            self.on_server = [*run.messages[: state.sent], *state.reply]
         before = state.unsent or self.on_server
         self.history = before + self.history
         self._originals = before + self._originals
@@ -223,7 +227,7 @@ class Transcript:
     def fields(self) -> Json:
         """What to replace in the request's body."""
         request = self.request
-        name = "input" if request.api == "responses" else "messages"
+        name = TRANSCRIPT_FIELDS[request.api]
         fields: Json = {}
         if self.to_send is not None:
             fields[name] = self.to_send
@@ -243,22 +247,23 @@ class Transcript:
 def _without_notice(message: Message) -> Message | None:
     """`message` itself if it has no notice, and None if it has nothing else."""
     content = get(message, "content")
-    if get(message, "role") != "assistant" or not (content and isinstance(content, str | list)):
-        return message
-    first_text = content if isinstance(content, str) else get(content[0], "text")
-    if not _is_notice(first_text):
+    if get(message, "role") != "assistant" or not content:
         return message
     rest: str | list[Message]
-    if isinstance(content, str):
+    if _is_notice(content):
         rest = _NOTICES.sub("", content)
-    else:
+    elif isinstance(content, list) and _is_notice(get(content[0], "text")):
         rest = []
         for block in content:
             if not _is_notice(get(block, "text")):
                 rest.append(block)
             elif text := _NOTICES.sub("", block["text"]):
                 rest.append({**block, "text": text})
-    return {**message, "content": rest} if rest or message.get("tool_calls") else None
+    else:
+        return message
+    if rest or message.get("tool_calls"):
+        return {**message, "content": rest}
+    return None
 
 
 def _is_notice(text: object) -> bool:
@@ -368,6 +373,15 @@ def last_reply(keys: Sequence[str]) -> int | None:
     if last and keys[last][0] == ANSWER and keys[last - 1][0] == CALLS:
         return last - 1
     return last
+
+
+def reply_key_of(messages: Sequence[Message]) -> str | None:
+    """The key of the latest reply in `messages`, if they have one."""
+    keys = keys_of(messages)
+    reply_at = last_reply(keys)
+    if reply_at is None:
+        return None
+    return keys[reply_at]
 
 
 def _key(kind: str, *parts: object) -> str:

@@ -169,7 +169,7 @@ class Session:
     """`saved` is the result of `save`, in this release or an earlier one."""
 
     def __init__(self, config: HostConfig, saved: Json | None = None):
-        saved = upgraded(saved) if saved else {}
+        saved = upgraded(saved or {"format": FORMAT})
         self.config = config
         self.key: str = saved.get("key") or uuid.uuid4().hex
         self.name: str | None = saved.get("name")  # without one, it is recognised by its messages
@@ -348,6 +348,9 @@ class Session:
 
     def save(self) -> Json:
         shared = self.shared
+        run = self._saved_run
+        if not run and self.run and not self.stop:
+            run = self.run.state()
         return {
             "format": FORMAT,
             "key": self.key,
@@ -356,7 +359,7 @@ class Session:
             "user": self.user,
             "run_id": self.run_id,
             "policy": self.config.policy_id,
-            "run": self._saved_run or (self.run.state() if self.run and not self.stop else None),
+            "run": run,
             "has_files": self._has_files,
             "stop": self.stop and list(self.stop),
             "drop_block": self.drop_block,
@@ -434,8 +437,10 @@ class Session:
         return self._watch({**options, "workspace": None, "journal": None}, has_files=False)
 
     def _resume(self, state: Json, context: Any, parent: "Session | None") -> None:
-        workspace = resolve(self.config.options.get("workspace"), context) if self._has_files else None
-        self._claim(workspace)
+        workspace = None
+        if self._has_files:
+            workspace = resolve(self.config.options.get("workspace"), context)
+            self._claim(workspace)
         parent_run = parent.run if parent else None
         self.run = self.config.guard.resume(
             state, workspace=workspace, shared=self.shared, parent=parent_run, cache=self.config.cache
@@ -498,7 +503,8 @@ def upgraded(saved: Json) -> Json:
     notes = dict(saved.get("notes", {}))
     run = saved.get("run")
     new = {**saved, "format": FORMAT, "notes": {}, "has_files": not saved.get("without_workspace")}
-    new["run_id"] = run["run_id"] if run else None
+    if run:
+        new["run_id"] = run["run_id"]
     if "seen" in notes:
         new["name"] = saved.get("key")
         new["notes"] = {name: notes[name] for name in ("turn", "seen", "reviews_known") if name in notes}
@@ -509,7 +515,8 @@ def upgraded(saved: Json) -> Json:
     renamed = {"turn": "request_id", "said": "reply", "reply": "reply_key", "ids": "server_ids"}
     notes.pop("withheld", None)  # they are not numbered, so such an answer is rebuilt from its messages
     new["overlay"] = {renamed.get(name, name): value for name, value in notes.items()}
-    new["name"] = saved.get("key") if notes.get("named") else None
+    if notes.get("named"):
+        new["name"] = saved.get("key")
     if notes and run and run["done"] and (run["steering"]["stopped_by"] or run.get("limit")):
         new["stop"] = [run["outcome"], run["steering"]["reply"]]
     return new

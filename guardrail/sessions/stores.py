@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from contextlib import closing, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -168,14 +169,12 @@ class SavedSessions:
 def _write(store: Store, session: Session) -> bool:
     """Save what has changed. Returns False if another process has saved a later state meanwhile."""
     saved = session.save()
-    run = saved["run"]
-    checkpoints = run["checkpoints"] if run else []
+    checkpoints = []
+    if run := saved["run"]:
+        checkpoints = run["checkpoints"]
+        saved["run"] = {**run, "checkpoints": len(checkpoints)}
     version = f"{_count(session.version) + 1}.{secrets.token_hex(4)}".encode()
-    parts = {
-        VERSION: version,
-        SESSION: dumps({**saved, "run": run and {**run, "checkpoints": len(checkpoints)}}),
-        RUN_ID: dumps(session.run_id),
-    }
+    parts = {VERSION: version, SESSION: dumps(saved), RUN_ID: dumps(session.run_id)}
     known = session.stored_checkpoints
     changed = {
         str(at): dumps(checkpoint)
@@ -235,8 +234,16 @@ def prune(
     """
     if older_than is None:
         older_than = 0 if run_id else KEEP_SECONDS
+    folders = {home() / "server", home() / "hooks"}
+    stores: list[FileStore | RedisStore] = []
+    if place and place.startswith(_REDIS_SCHEMES):
+        stores += RedisStore.all_at(place)
+    elif place:
+        folders.add(Path(place).expanduser())
+    files = [path for folder in sorted(folders) for path in folder.glob("conversations*.sqlite")]
+
     removed = []
-    for store in _stores_at(place):
+    for store in chain(stores, map(FileStore, files)):
         with closing(store):
             for stored in store.listing():
                 stored_run = json.loads(stored.run_id or b"null")
@@ -246,16 +253,6 @@ def prune(
                 if not dry_run:
                     store.delete(stored.key)
     return removed
-
-
-def _stores_at(place: str | None) -> Iterator["FileStore | RedisStore"]:
-    folders = {home() / "server", home() / "hooks"}
-    if place and place.startswith(_REDIS_SCHEMES):
-        yield from RedisStore.all_at(place)
-    elif place:
-        folders.add(Path(place).expanduser())
-    for folder in sorted(folders):
-        yield from map(FileStore, folder.glob("conversations*.sqlite"))
 
 
 class FileStore:
@@ -315,7 +312,9 @@ class FileStore:
             database.execute("delete from links where key = ?", (key,))
             database.executemany("replace into links values (?, ?)", [(link, key) for link in links])
             if self._saves % _SAVES_BETWEEN_PRUNES == 0:
-                self._drop_expired()
+                surplus = "select key from conversations order by saved desc limit -1 offset ?"
+                expired = f"delete from conversations where saved < ? or key in ({surplus})"
+                database.execute(expired, (time.time() - KEEP_SECONDS, MAX_STORED))
             self._saves += 1
         if dropped and "0" not in parts:  # its run is over
             self._empty_log()
@@ -342,11 +341,6 @@ class FileStore:
     def _empty_log(self) -> None:
         """What was deleted stays in the write-ahead log until that is emptied."""
         self._query("pragma wal_checkpoint(truncate)")
-
-    def _drop_expired(self) -> None:
-        surplus = "select key from conversations order by saved desc limit -1 offset ?"
-        oldest = time.time() - KEEP_SECONDS
-        self._query(f"delete from conversations where saved < ? or key in ({surplus})", oldest, MAX_STORED)
 
     def _query(self, statement: str, *values: object) -> list[Any]:
         with self._lock:
@@ -463,8 +457,9 @@ class MappingStore:
             found = self.load(key)
             if found.get(VERSION) != expected:
                 return False
-            merged = parts if replace else {**found, **parts}
-            texts = {name: value.decode() for name, value in merged.items()}
+            if not replace:
+                parts = {**found, **parts}
+            texts = {name: value.decode() for name, value in parts.items()}
             self._mapping[key] = json.dumps({"format": MAPPING_FORMAT, "parts": texts})
             return True
 

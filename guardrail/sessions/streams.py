@@ -61,7 +61,12 @@ class StreamGate(Generic[Item]):
             with self.exchange.config.catch_faults():
                 self.has_ended = self._assembler.add(event)
                 if self.is_holding and not (self._assembler.complete or self.exchange.reviews_calls):
-                    self.is_holding = self._could_act()
+                    # It may yet be a final answer that does not stand. An ordinary text is not held back
+                    # for the rare case that it is cut off later.
+                    tools, text = self._assembler.so_far()
+                    may_be_broken = not text.strip() or text.lstrip().startswith(_MARKUP_OPENINGS)
+                    may_be_answer = all(map(self.exchange.ends_run, tools))
+                    self.is_holding = may_be_answer and (self._holds_answers or may_be_broken)
         if self.is_holding or self.has_ended:  # many callers read no further than the last event
             return []
         passed = self._held
@@ -85,7 +90,9 @@ class StreamGate(Generic[Item]):
             exchange.fail()
             with exchange.config.catch_faults():
                 exchange.withhold_denied_calls(parse_reply(exchange.request.api, self._assembler.response()))
-            return None if exchange.replacement else self._held
+            if exchange.replacement:
+                return None
+            return self._held
         try:
             exchange.receive(self._assembler.response(), delivered=not self.is_holding)
         except Stopped:
@@ -94,14 +101,6 @@ class StreamGate(Generic[Item]):
         if self.is_holding and (exchange.needs_request or exchange.replacement):
             return None
         return self._held
-
-    def _could_act(self) -> bool:
-        """Whether the reply so far may yet be a final answer that does not stand."""
-        tools, text = self._assembler.so_far()
-        if not all(map(self.exchange.ends_run, tools)):
-            return False
-        # An ordinary text is not held back for the rare case that it is cut off later.
-        return self._holds_answers or not text.strip() or text.lstrip().startswith(_MARKUP_OPENINGS)
 
 
 class StreamAssembler:
@@ -162,7 +161,9 @@ class StreamAssembler:
             return {**self._response, "output": self._response.get("output") or parts}
         if self.api == "anthropic":
             return {**self._response, "content": [_with_input(block) for block in parts]}
-        message = {**self._message, "tool_calls": parts} if parts else self._message
+        message = dict(self._message)
+        if parts:
+            message["tool_calls"] = parts
         choice = {"index": 0, "message": message, "finish_reason": self._finish_reason}
         return {**self._response, "object": "chat.completion", "choices": [choice]}
 
@@ -173,18 +174,15 @@ class StreamAssembler:
                 continue
             delta = dict(choice.get("delta") or {})
             for call in delta.pop("tool_calls", None) or ():
-                self._add_call(call)
+                index = call.pop("index", None)
+                started = self._parts.get(index)
+                if started and call.get("id") not in (None, "", started.get("id")):  # all have one index
+                    self._parts[index, len(self._parts)] = self._parts.pop(index)
+                _join(self._parts.setdefault(index, {}), call)
             _join(self._message, delta)
             if choice.get("finish_reason"):
                 self._finish_reason = choice["finish_reason"]
                 self.complete = True
-
-    def _add_call(self, piece: Json) -> None:
-        index = piece.pop("index", None)
-        started = self._parts.get(index)
-        if started and piece.get("id") not in (None, "", started.get("id")):  # all calls under one index
-            self._parts[index, len(self._parts)] = self._parts.pop(index)
-        _join(self._parts.setdefault(index, {}), piece)
 
     def _add_anthropic_event(self, event: Json) -> None:
         kind = event.get("type")
@@ -226,9 +224,12 @@ def _join(whole: Json, piece: Json) -> None:
 
 def _join_lists(old: Any, new: Any) -> list[Any]:
     """Mistral sends one `content` partly as text and partly as lists of blocks."""
-    blocks = [{"type": "text", "text": old}] if isinstance(old, str) else old
-    added = [{"type": "text", "text": new}] if isinstance(new, str) else new
-    for block in added:
+    blocks = old
+    if isinstance(old, str):
+        blocks = [{"type": "text", "text": old}]
+    if isinstance(new, str):
+        new = [{"type": "text", "text": new}]
+    for block in new:
         kind = get(block, "type")
         if kind in ("text", "thinking") and get(blocks[-1], "type") == kind:
             _join(blocks[-1], block)

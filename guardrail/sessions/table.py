@@ -111,8 +111,9 @@ class SessionTable:
         Anyone may know a name. So a sender that the session has not seen must also know its messages.
         """
         name = request.name
-        found = None if name is None else self._called(name, request.sender)
-        found = found or _most_similar(self._candidates(request, keys), request, keys)
+        if name is not None and (found := self._called(name, request.sender)):
+            return found
+        found = _most_similar(self._candidates(request, keys), request, keys)
         if found or name is None:
             return found
         return self.new_session(name, request.sender)
@@ -237,7 +238,14 @@ class SessionTable:
                 self._sessions.setdefault(key, session)
             elif self._sessions.get(key) is session:
                 del self._sessions[key]
-            surplus = self._take_surplus()
+            surplus = []  # the least recently used, as far as memory is past its limits
+            size = sum(each.size for each in self._sessions.values())
+            for old_key, oldest in list(self._sessions.items()):
+                if len(self._sessions) <= MAX_SESSIONS and size <= MAX_BYTES:
+                    break
+                if not oldest.lock.locked():
+                    surplus.append(self._sessions.pop(old_key))
+                    size -= oldest.size
         for oldest in surplus:
             if self.saved.is_searchable and not oldest.version:
                 self.saved.write(oldest)
@@ -264,18 +272,6 @@ class SessionTable:
             self._sessions.clear()
         self.saved.close()
 
-    def _take_surplus(self) -> list[Session]:
-        """Remove the least recently used sessions, as far as memory is past its limits."""
-        surplus = []
-        size = sum(session.size for session in self._sessions.values())
-        for key, session in list(self._sessions.items()):
-            if len(self._sessions) <= MAX_SESSIONS and size <= MAX_BYTES:
-                break
-            if not session.lock.locked():
-                surplus.append(self._sessions.pop(key))
-                size -= session.size
-        return surplus
-
 
 def _key_for(name: str, sender: Sender | None) -> str:
     return f"{name}#{sender.credential}#{sender.user}" if sender else name
@@ -285,7 +281,9 @@ def _most_similar(sessions: list[Session], request: HostRequest, keys: list[str]
     if request.server_id:
         return next((each for each in sessions if request.server_id in each.overlay.server_ids), None)
     best = max(sessions, key=lambda session: _similarity(session, keys), default=None)
-    return best if best and _similarity(best, keys) else None
+    if best and _similarity(best, keys):
+        return best
+    return None
 
 
 def _is_free(session: Session, keys: list[str]) -> bool:
@@ -319,8 +317,10 @@ def _similarity(session: Session, keys: list[str]) -> Similarity:
     before = state.keys
     reply = state.reply_key
     reply_at = last_reply(keys)
+    if keys == before and state.failed:
+        return Similarity.RETRY
     if keys == before:
-        return Similarity.RETRY if state.failed else Similarity.SAME_REQUEST
+        return Similarity.SAME_REQUEST
     if not before or reply_at is None:
         return Similarity.NONE
     if keys[reply_at] == state.summary_key:
@@ -331,14 +331,17 @@ def _similarity(session: Session, keys: list[str]) -> Similarity:
         if extends:
             return Similarity.NEXT_REQUEST
         # Calls and compactions are unique. A plain answer also needs the message that came before it.
-        unique = reply[0] == CALLS or state.paused or before[-1] in keys[max(reply_at - 3, 0) : reply_at]
-        return Similarity.TRIMMED if unique else Similarity.NONE
+        if reply[0] == CALLS or state.paused or before[-1] in keys[max(reply_at - 3, 0) : reply_at]:
+            return Similarity.TRIMMED
+        return Similarity.NONE
 
     if _shares_calls(session, keys) or (extends and reply and reply[0] == CALLS and reply in keys):
         return Similarity.RELATED
     adds_one_reply = extends and last_reply(keys[len(before) : reply_at]) is None
     may_be_reworded = not session.finished and (not reply or CALLS not in (reply[0], keys[reply_at][0]))
-    return Similarity.RELATED if adds_one_reply and may_be_reworded else Similarity.NONE
+    if adds_one_reply and may_be_reworded:
+        return Similarity.RELATED
+    return Similarity.NONE
 
 
 def _links_to(keys: Sequence[str], server_id: str | None) -> set[str]:
