@@ -3,10 +3,9 @@
 import asyncio
 import time
 import urllib.request
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 
 import aiohttp
@@ -15,7 +14,7 @@ from starlette.requests import Request
 from starlette.types import Send
 from yarl import URL
 
-from guardrail.agent.model import is_retryable
+from guardrail.agent.model import is_retryable, retry_after
 from guardrail.agent.parameters import with_changes
 from guardrail.errors import GuardrailError
 from guardrail.server.errors import Refused
@@ -212,7 +211,7 @@ class GuardedCall:
                 stated = response.headers.get("x-should-retry")  # both providers' SDKs go by this first
                 may_work = stated == "true" or (stated != "false" and is_retryable(response.status))
                 asks_for_retry = may_work and response.status != 200
-                if asks_for_retry and await self._wait_to_retry(_retry_after(response.headers)):
+                if asks_for_retry and await self._wait_to_retry(retry_after(response.headers)):
                     return False
                 return await self._relay_whole(response)
         except Refused as refusal:
@@ -341,17 +340,6 @@ class GuardedCall:
 def _add(gate: StreamGate[bytes], event: bytes) -> list[bytes]:
     data = data_of(event)
     return gate.add(parse_object(data), event, is_last=data == b"[DONE]")
-
-
-def _retry_after(headers: Mapping[str, str]) -> float | None:
-    """The seconds that a provider asks to wait. It may also give milliseconds or a date."""
-    with suppress(KeyError, ValueError):
-        return float(headers["retry-after-ms"]) / 1000
-    with suppress(KeyError, ValueError):
-        return float(headers["retry-after"])
-    with suppress(KeyError, ValueError):
-        return parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time()
-    return None
 
 
 async def unless_hung_up(
