@@ -140,7 +140,8 @@ def main() -> None:
 
     rows = []
     for world in (World(120, 3), World(500, 1), World(60, 10), World(120, 3, design="independent", firing=1)):
-        effect = detectable_effect(world.tasks, world.trials, paired=world.design == "paired").effect or 0
+        firing = 0.2 if world.design == "paired" else None
+        effect = detectable_effect(world.tasks, world.trials, firing=firing).effect or 0
         found = replace(world, effect=effect).called_different(n)
         rows.append(
             [f"{world.design}, {world.tasks} tasks × {world.trials}", f"{effect:.1%}", f"{found:.0%}"]

@@ -42,22 +42,22 @@ def takes_model(step: AsyncStepFunction) -> bool:
     return any(parameter.name == "model" and parameter.default is parameter.empty for parameter in parameters)
 
 
-def _with_model(step: Any, model: str | None) -> Any:
-    return partial(step, model=model) if takes_model(step) else step
-
-
 def call_step(step: StepFunction, messages: Sequence[Message], workspace: Any, model: str | None) -> Stepped:
-    return _validated(_with_model(step, model)(list(messages), workspace))
+    if takes_model(step):
+        step = partial(step, model=model)
+    return _validated(step(list(messages), workspace))
 
 
 async def acall_step(
     step: AsyncStepFunction, messages: Sequence[Message], workspace: Any, model: str | None
 ) -> Stepped:
-    step = _with_model(step, model)
-    if inspect.iscoroutinefunction(step):
-        result = step(list(messages), workspace)
+    call: Any = step
+    if takes_model(step):
+        call = partial(step, model=model)
+    if inspect.iscoroutinefunction(call):
+        result = call(list(messages), workspace)
     else:
-        result = await in_thread(step, list(messages), workspace)
+        result = await in_thread(call, list(messages), workspace)
     if inspect.isawaitable(result):
         result = await result
     return _validated(result)
@@ -73,11 +73,21 @@ def _validated(result: Any) -> Stepped:
     return stepped
 
 
-def drive(run: "Run", step: StepFunction, messages: Iterable[Message], max_steps: int | None) -> None:
-    """Call `step` until the run is over, and close it."""
+def drive(
+    run: "Run",
+    step: StepFunction,
+    messages: Iterable[Message],
+    max_steps: int | None = None,
+    *,
+    in_turn: bool = False,
+) -> None:
+    """Call `step` until the run is over, and close it.
+
+    With `in_turn`, the branches of every fork run one after another, and an error in one is raised.
+    """
     messages = list(messages)
     while _may_step(run, max_steps):
-        if parallel := run.parallel_fork(max_steps):
+        if not in_turn and (parallel := run.parallel_fork(max_steps)):
             try:
                 _run_branches(parallel, step)
             finally:
@@ -86,6 +96,8 @@ def drive(run: "Run", step: StepFunction, messages: Iterable[Message], max_steps
         try:
             new = call_step(step, messages, run.workspace, run.model)
         except Exception as error:
+            if in_turn:
+                raise
             messages = run.fail_branch(error)
         else:
             messages = run.step([*messages, *new.messages], final=new.final, usage=new.usage)

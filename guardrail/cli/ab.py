@@ -153,8 +153,8 @@ def _size(plan: ExperimentPlan, as_json: bool) -> None:
     trials = tasks * experiment.trials * arms
     effect = None
     if compared:
-        design: dict[str, Any] = {"comparisons": len(compared), "paired": paired, "firing": experiment.firing}
-        effect = detectable_effect(tasks, experiment.trials, **design)
+        firing = experiment.firing if paired else None
+        effect = detectable_effect(tasks, experiment.trials, comparisons=len(compared), firing=firing)
     if as_json:
         sizes = {"trials": trials, "tasks": tasks, "arms": arms, "trials_per_task": experiment.trials}
         print_json({**sizes, "detectable": effect and asdict(effect)})

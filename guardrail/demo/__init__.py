@@ -10,6 +10,7 @@ from pathlib import Path
 
 from guardrail.demo.shop import SCRIPTS, Task, create
 from guardrail.guard import Guard
+from guardrail.loop import Stepped
 from guardrail.rules.policy import Policy
 from guardrail.run import Run
 from guardrail.testing import ScriptedModel
@@ -51,14 +52,15 @@ def run_task(guard: Guard, task: Task, folder: Path, journal: Path | None = None
     workspace = create(folder)
     steps = []
     models = {name: ScriptedModel(script[task.id]) for name, script in SCRIPTS.items()}
-    messages: list[Message] = [{"role": "user", "content": task.prompt}]
+
+    def step(messages: list[Message], _workspace: Where, model: str) -> Stepped:
+        new = models[model].step(messages, partial(_use_tool, workspace))
+        steps.append((model, to_steps(new)[-1]))
+        usage = {"input_tokens": SYSTEM_TOKENS + _tokens(messages), "output_tokens": _tokens(new[:1])}
+        return Stepped(new, usage=usage)
+
     with guard.watch(workspace, journal=journal, task_id=task.id, check_runner=_shell) as run:
-        while not run.done:
-            model = str(run.model)
-            new = models[model].step(messages, partial(_use_tool, workspace))
-            usage = {"input_tokens": SYSTEM_TOKENS + _tokens(messages), "output_tokens": _tokens(new[:1])}
-            messages = run.step(messages + new, usage=usage)
-            steps.append((model, to_steps(new)[-1]))
+        run.drive(step, [{"role": "user", "content": task.prompt}])
     solved = is_solved(task, workspace)
     run.label(solved)
     return TaskResult(task, run, steps, solved)

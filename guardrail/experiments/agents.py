@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from jinja2 import StrictUndefined, Template
 
@@ -22,7 +22,7 @@ from guardrail.experiments.definition import AgentSettings, Experiment, digest
 from guardrail.experiments.functions import call_users, users_function
 from guardrail.experiments.sites import Site, mini_config
 from guardrail.experiments.tasks import ExperimentTask
-from guardrail.trajectory.content import to_json
+from guardrail.trajectory.content import dig, to_json
 from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.scrub import scrub
 from guardrail.util.redaction import Redactor
@@ -34,13 +34,6 @@ _BRIEFLY = "Write the whole function, without the docstring. Give only code."
 _OUTPUT_LIMIT = 1200
 _NO_CODE = "No python code block was found. Reply with the whole function in one ```python block."
 _SUBMITS = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
-
-
-class TrialAgent(Protocol):
-    """A step may depend only on the messages and the files, so that any arm can go on from another's."""
-
-    def opening(self) -> list[Json]: ...
-    def step(self, messages: list[Json]) -> Stepped: ...
 
 
 @dataclass
@@ -75,7 +68,9 @@ class TrialContext:
         """Run the shell `command` in the sandbox."""
         left = max(0, self.deadline - time.time()) + 1
         ran = self._site.run(command, min(self._experiment.limits.command_seconds, left), self.step)
-        return Ran(ran.code, scrub(ran.output)) if self._experiment.reproducible else ran
+        if self._experiment.reproducible:
+            return Ran(ran.code, scrub(ran.output))
+        return ran
 
     def ask(self, messages: Sequence[Json], *, bash: bool = False) -> Json:
         """The reply of this step's model to `messages`. `bash` offers it that tool."""
@@ -94,27 +89,23 @@ class TrialContext:
         key = digest([self.seed, request])[:32]
         if key not in (self._playback or ()):  # a recording has no API keys, so match without them
             key = digest([self.seed, Redactor().json(request)])[:32]
-        if self._playback is not None and key not in self._playback:
+        if self._playback is None:
+            self.replies[key] = ask()
+        elif key in self._playback:
+            self.replies[key] = self._playback[key]
+        else:
             cause = f"the request at step {self.step} is not in the recording"
             raise ModelError(f"{cause}; `guardrail diff` on the two journals shows where they differ")
-        self.replies[key] = ask() if self._playback is None else self._playback[key]
         return self.replies[key]
 
 
-def make_agent(task: ExperimentTask, where: Where, trial: TrialContext) -> TrialAgent:
-    """The agent that `trial.settings` names, to work on `task` in the workspace `where`."""
-    match trial.settings.kind:
-        case "shell":
-            return _ShellAgent(task, where, trial)
-        case "write-function":
-            return _WriteFunctionAgent(task, where, trial)
-        case "mini-swe-agent":
-            return _MiniSweAgent(task.instruction, trial)
-    return _UserAgent(task, where, trial)
-
-
 @dataclass
-class _ShellAgent:
+class TrialAgent:
+    """The built-in shell agent, from which the other kinds derive.
+
+    A step may depend only on the messages and the files, so that any arm can go on from another's.
+    """
+
     task: ExperimentTask
     where: Where
     trial: TrialContext
@@ -129,7 +120,7 @@ class _ShellAgent:
         return Stepped([reply, *results], final=not results)
 
 
-class _WriteFunctionAgent(_ShellAgent):
+class _WriteFunctionAgent(TrialAgent):
     """For models too small to drive a shell: each reply is the whole function, and is checked at once."""
 
     def opening(self) -> list[Json]:
@@ -157,34 +148,37 @@ class _WriteFunctionAgent(_ShellAgent):
         return Stepped([reply, {"role": "user", "content": result}], final=ran.code == 0)
 
 
-class _UserAgent(_ShellAgent):
+class UserAgent(TrialAgent):
     """`step(messages, workspace)`, as for `Guard.run`. It also gets `trial` and `model`, if it takes them."""
 
     def opening(self) -> list[Json]:
-        prompt = self.trial.settings.prompt
-        system = [{"role": "system", "content": prompt}] if prompt else []
-        return [*system, {"role": "user", "content": self.task.instruction}]
+        texts = {"system": self.trial.settings.prompt, "user": self.task.instruction}
+        return [{"role": role, "content": text} for role, text in texts.items() if text]
 
     def step(self, messages: list[Json]) -> Stepped:
         trial = self.trial
         taken = inspect.signature(users_function(trial.settings.kind)).parameters
-        extra: dict[str, Any] = {"trial": trial} if "trial" in taken else {}
+        extra: dict[str, Any] = {}
+        if "trial" in taken:
+            extra["trial"] = trial
         # The function's own default for `model` stands until a policy chooses another.
-        if (model := taken.get("model")) and (
-            model.default is model.empty or trial.model != trial.settings.model
-        ):
+        model = taken.get("model")
+        if model and (model.default is model.empty or trial.model != trial.settings.model):
             extra["model"] = trial.model
         stepped = call_users(trial.settings.kind, copy.deepcopy(messages), self.where, **extra)
-        new, final, usage = stepped if isinstance(stepped, Stepped) else Stepped(stepped)
+        if not isinstance(stepped, Stepped):
+            stepped = Stepped(stepped)
+        new = stepped.messages
         if not isinstance(new, list) or not new or new[: len(messages)] == messages:
             raise TypeError("a step function must return a list of the new messages alone")
-        return Stepped(to_json(new), final, usage)
+        return stepped._replace(messages=to_json(new))
 
 
-class _MiniSweAgent:
+class _MiniSweAgent(TrialAgent):
     """Also serves as the agent's environment, so that its commands run at the trial's site."""
 
-    def __init__(self, instruction: str, trial: TrialContext):
+    def __init__(self, task: ExperimentTask, where: Where, trial: TrialContext):
+        super().__init__(task, where, trial)
         settings = trial.settings
         if settings.calls == "fenced":
             config = mini_config("mini_textbased.yaml")
@@ -205,15 +199,14 @@ class _MiniSweAgent:
             "model_class": model_class,
             "cost_tracking": "ignore_errors",
         }
-        prompt = {"system_template": "{{prompt}}"} if settings.prompt else {}
-        config = recursive_merge(
-            copy.deepcopy(dict(config)), {"model": model, "agent": prompt}, dict(settings.options)
-        )
-        self.trial = trial
+        config = recursive_merge(copy.deepcopy(dict(config)), {"model": model})
+        if settings.prompt:
+            config["agent"]["system_template"] = "{{prompt}}"
+        config = recursive_merge(config, dict(settings.options))
         self.submitted = False
         environment: Any = self
         self.agent = DefaultAgent(get_model(config=config["model"]), environment, **config["agent"])
-        self.agent.extra_template_vars = {"task": instruction, "prompt": settings.prompt}
+        self.agent.extra_template_vars = {"task": task.instruction, "prompt": settings.prompt}
 
     def opening(self) -> list[Json]:
         templates = {"system": self.agent.config.system_template, "user": self.agent.config.instance_template}
@@ -247,7 +240,9 @@ class _MiniSweAgent:
 
         name = same_provider(str(self.trial.model), str(self.trial.settings.model))
         self.agent.model.config.model_name = name.replace(":", "/", 1)
-        seeded: dict[str, Any] = {} if self.trial.api_seed is None else {"seed": self.trial.api_seed}
+        seeded: Json = {}
+        if self.trial.api_seed is not None:
+            seeded["seed"] = self.trial.api_seed
         try:
             reply = self.agent.model.query([_without(message, "usage") for message in messages], **seeded)
         except FormatError as error:
@@ -256,9 +251,12 @@ class _MiniSweAgent:
             raise ContextFull(str(error)) from error
         except Exception as error:  # mini's models have already retried
             raise ModelError(str(error)) from error
-        extra = reply.get("extra", {})
-        usage = extra["response"].get("usage") if isinstance(extra.get("response"), dict) else None
-        return dict(to_json({**reply, "usage": usage, "extra": {"actions": extra.get("actions", [])}}))
+        usage = dig(reply, "extra", "response", "usage")
+        actions = dig(reply, "extra", "actions") or []
+        return dict(to_json({**reply, "usage": usage, "extra": {"actions": actions}}))
+
+
+BUILT_IN = {"shell": TrialAgent, "write-function": _WriteFunctionAgent, "mini-swe-agent": _MiniSweAgent}
 
 
 def _without(message: Json, key: str) -> Json:

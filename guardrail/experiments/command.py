@@ -13,7 +13,6 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from guardrail import Run
 from guardrail.agent.model import ModelError
 from guardrail.errors import InputError
 from guardrail.experiments import relay
@@ -41,8 +40,12 @@ def run_command(trial: RunningTrial) -> Ended:
     # Plain retries take the attempt's files from its recording.
     whole = SharedStep([], True, None, time.time() - began, trial.site.effects())
     spent["seconds"] = round(whole.seconds, 3)
+    runs = [run for run in launch.runs.values() if run.workspace is not None]
+    if not runs or (ran.code and not runs[-1].stopped):  # this is an error, and not a failed trial
+        did = f"exited with {ran.code}" if ran.code else "asked no model for a step"
+        raise ModelError(f"{launch.command.name} {did}: {shorten(ran.output[-400:], 400)}")
     outcome = "time limit" if ran.code is None else None
-    return Ended(outcome, _main_run(launch, ran), spent, Recording(steps=[whole]))
+    return Ended(outcome, runs[-1], spent, Recording(steps=[whole]))
 
 
 def _launch(trial: RunningTrial, scratch: Path) -> tuple[Launch, dict[str, str]]:
@@ -91,12 +94,3 @@ def _run_in_sandbox(trial: RunningTrial, scratch: Path, command: GuardedCommand)
         finally:
             with suppress(OSError):
                 listener.shutdown(socket.SHUT_RDWR)
-
-
-def _main_run(launch: Launch, ran: Ran) -> Run:
-    """The run that worked in the workspace. A program that failed is an error, and not a failed trial."""
-    runs = [run for run in launch.runs.values() if run.workspace is not None]
-    if not runs or (ran.code and not runs[-1].stopped):
-        did = f"exited with {ran.code}" if ran.code else "asked no model for a step"
-        raise ModelError(f"{launch.command.name} {did}: {shorten(ran.output[-400:], 400)}")
-    return runs[-1]

@@ -17,6 +17,7 @@ from guardrail.errors import InputError, too_new, unknown
 from guardrail.experiments.functions import Function
 from guardrail.rules.policy import Policy, Price, presets
 from guardrail.rules.values import Count, Duration, Names, Positive
+from guardrail.trajectory.content import dig
 from guardrail.util.yaml_file import Invalid, Section, Share
 
 FORMAT = 1
@@ -47,10 +48,6 @@ class CommandGrader(Section):
     expect: str | None = None  # text that a passing output must hold
     timeout: Duration = 60
 
-    @classmethod
-    def expand(cls, given: Any) -> Any:
-        return {} if given is True else super().expand(given)
-
 
 class RubricGrader(Section):
     text: str
@@ -65,7 +62,9 @@ class RubricGrader(Section):
             return given
         if given.get("temperature") is None:
             raise ValueError("give a `temperature`: a number, or `default` for the provider's own")
-        return {**given, "temperature": None} if given["temperature"] == "default" else given
+        if given["temperature"] == "default":
+            return {**given, "temperature": None}
+        return given
 
 
 class Graders(Section):
@@ -78,36 +77,22 @@ class Graders(Section):
     @classmethod
     def expand(cls, given: Any) -> Any:
         """A grader that is only named is used with its defaults."""
-        if callable(given):
-            return {"function": given}
-        given = [given] if isinstance(given, str) else super().expand(given)
-        if isinstance(given, list):
-            parts = [part if isinstance(part, dict) else {str(part): None} for part in given]
-            given = {name: part[name] for part in parts for name in part}
-            if len(given) < len(parts):
-                raise ValueError("a grader is named twice; join two commands with &&")
         if not isinstance(given, dict):
-            return given
+            return super().expand(given)
         bare: dict[str, Any] = {"command": {}, "golden": (), "rubric": {}, "person": True}
         return given | {name: bare.get(name) for name, value in given.items() if value in (None, True)}
 
 
-def _located(path: Any, info: ValidationInfo) -> Path:
-    return Path((info.context or {}).get("folder", "."), os.path.expanduser(str(path).replace("\\", "/")))
-
-
-def _existing(path: Any, info: ValidationInfo) -> Path:
-    found = _located(path, info)
-    if not found.exists():
+def _located(path: Any, info: ValidationInfo, may_be_missing: bool = False) -> Path:
+    found = Path((info.context or {}).get("folder", "."), os.path.expanduser(str(path).replace("\\", "/")))
+    if not (may_be_missing or found.exists()):
         raise ValueError(f"nothing at {found}")
     return found.resolve()
 
 
 def _needed_to_run(path: Any, info: ValidationInfo) -> Path:
     """A path that may be missing once there are results, since reporting them does not need it."""
-    if (info.context or {}).get("has_results"):
-        return _located(path, info).resolve()
-    return _existing(path, info)
+    return _located(path, info, may_be_missing=bool((info.context or {}).get("has_results")))
 
 
 def _kind(kind: Any) -> Any:
@@ -117,11 +102,11 @@ def _kind(kind: Any) -> Any:
 
 
 def _words(command: Any) -> Any:
-    # A command that was copied from a web page may have no-break spaces.
-    words = shlex.split(command.replace("\xa0", " ")) if isinstance(command, str) else command
-    if isinstance(words, list) and not any("{task}" in str(word) for word in words):
+    if isinstance(command, str):
+        command = shlex.split(command.replace("\xa0", " "))  # one from a web page may have no-break spaces
+    if isinstance(command, list) and not any("{task}" in str(word) for word in command):
         raise ValueError("the command needs `{task}`, which stands for the task's instruction")
-    return words
+    return command
 
 
 def _policy(source: Any, info: ValidationInfo) -> Any:
@@ -129,7 +114,7 @@ def _policy(source: Any, info: ValidationInfo) -> Any:
     if not isinstance(source, str | os.PathLike):
         return source
     if not isinstance(source, str) or (source not in presets() and re.search(r"[./\\]", source)):
-        source = _existing(source, info)
+        source = _located(source, info)
     try:
         return Policy.load(source)
     except InputError as error:
@@ -140,7 +125,8 @@ def _named(arms: Any) -> Any:
     """A list of presets names each arm after its own."""
     if isinstance(arms, list) and all(isinstance(arm, str) for arm in arms):
         named = {Path(arm).stem: arm for arm in arms}
-        return named if len(named) == len(arms) else arms
+        if len(named) == len(arms):
+            return named
     if isinstance(arms, dict) and any(isinstance(name, bool) for name in arms):
         raise ValueError("YAML reads on, off, yes and no as true or false; quote such a name")
     return arms
@@ -167,7 +153,9 @@ class TaskSource(Section, coerce_numbers_to_str=True):
             return {"rows": given}
         if isinstance(given, dict) and not given.keys() & {"path", "rows"}:
             raise ValueError("give the `path` of the tasks")
-        return {"path": given} if isinstance(given, str | os.PathLike) else super().expand(given)
+        if isinstance(given, str | os.PathLike):
+            return {"path": given}
+        return super().expand(given)
 
 
 class AgentOverrides(Section, coerce_numbers_to_str=True):
@@ -192,7 +180,9 @@ class AgentSettings(AgentOverrides):
     def expand(cls, given: Any) -> Any:
         if isinstance(given, dict) and "command" in given:
             return {"kind": "command", **given}
-        return {"kind": given} if isinstance(given, str) or callable(given) else super().expand(given)
+        if isinstance(given, str) or callable(given):
+            return {"kind": given}
+        return super().expand(given)
 
     @model_validator(mode="after")
     def _has_its_model(self) -> Self:
@@ -209,7 +199,9 @@ class Arm(AgentOverrides):
     def expand(cls, given: Any) -> Any:
         if given == "none":
             return {}
-        return {"policy": given} if isinstance(given, str | os.PathLike | Policy) else super().expand(given)
+        if isinstance(given, str | os.PathLike | Policy):
+            return {"policy": given}
+        return super().expand(given)
 
 
 class TrialLimits(Section):
@@ -238,8 +230,7 @@ class Experiment(Section, coerce_numbers_to_str=True):
 
     @classmethod
     def expand(cls, given: Any) -> Any:
-        version = given.get("format") if isinstance(given, dict) else None
-        if isinstance(version, int) and version > FORMAT:
+        if isinstance(version := dig(given, "format"), int) and version > FORMAT:
             raise Invalid(too_new(version, FORMAT), "format")
         return super().expand(given)
 
@@ -259,28 +250,29 @@ class Experiment(Section, coerce_numbers_to_str=True):
 
     def policy_of(self, name: str) -> Policy:
         """The policy as that arm runs it, with the agent's prices."""
-        policy = self.arms[name].policy or self._observer()
+        policy = self.arms[name].policy
+        if not policy:  # it only observes, and knows the other arms' tools and prices
+            others = [arm.policy for arm in self.arms.values() if arm.policy]
+            policy = Policy(
+                name="no guard",
+                tools={tool: kind for other in reversed(others) for tool, kind in other.tools.items()},
+                irreversible=tuple(pattern for other in others for pattern in other.irreversible),
+                prices={model: price for other in reversed(others) for model, price in other.prices.items()},
+            )
         agent = self.agent_of(name)
-        prices = {agent.model: agent.prices} if agent.model and agent.prices else {}
+        prices = dict(policy.prices)
+        if agent.model and agent.prices:
+            prices[agent.model] = agent.prices
         # A guard that failed in silence, or held a run out, would look like one that had no effect.
-        changes = {"on_error": "raise", "holdout": 0, "prices": {**policy.prices, **prices}}
-        changes["self_calibrate"] = False  # or a trial would depend on those before it
+        # One that calibrated itself would make a trial depend on those before it.
+        changes = {"on_error": "raise", "holdout": 0, "self_calibrate": False, "prices": prices}
         return policy.model_copy(update=changes)
-
-    def _observer(self) -> Policy:
-        """The policy of an unguarded arm. It has no rules, and knows the others' tools and prices."""
-        policies = [arm.policy for arm in self.arms.values() if arm.policy]
-        tools = {name: kind for policy in reversed(policies) for name, kind in policy.tools.items()}
-        irreversible = tuple(pattern for policy in policies for pattern in policy.irreversible)
-        prices = {name: price for policy in reversed(policies) for name, price in policy.prices.items()}
-        return Policy(name="no guard", tools=tools, irreversible=irreversible, prices=prices)
 
     @property
     def functions(self) -> dict[str, Function]:
         """The user's own functions, by the key that names each."""
-        kind = None if self.agent.kind in KINDS else self.agent.kind
-        named = {"agent": kind, "run": self.agent.run, "function": self.graders.function}
-        return {key: function for key, function in named.items() if function}
+        named = {"agent": self.agent.kind, "run": self.agent.run, "function": self.graders.function}
+        return {key: function for key, function in named.items() if function and function not in KINDS}
 
     def leader_of(self, name: str) -> str | None:
         """The unguarded arm whose steps this one shares until a rule acts: the first with the same agent."""

@@ -6,7 +6,7 @@ from typing import Any
 from guardrail import register
 from guardrail.rules.actions import Action
 from guardrail.rules.conditions import Test
-from guardrail.rules.policy import Policy, Rule
+from guardrail.rules.policy import Policy
 from guardrail.util.text import count, quote, shorten
 
 UNGUARDED = "The agent alone, with no guard."
@@ -34,11 +34,26 @@ _POINTS = {"start": "the start", "good": "the last good step", "best": "the best
 
 def describe_policy(policy: Policy) -> str:
     """A sentence for the first model, the limits and each rule of `policy`."""
-    sentences = [f"Starts with {policy.model}."] if policy.model else []
+    sentences = []
+    if policy.model:
+        sentences.append(f"Starts with {policy.model}.")
     if policy.limits.any:
         limits = policy.limits.model_dump(exclude_none=True)
         sentences.append(f"Limits: {', '.join(f'{name} {value:,}' for name, value in limits.items())}.")
-    sentences += [_rule(rule) for rule in policy.rules if not rule.shadow]
+    for rule in policy.rules:
+        if rule.shadow:
+            continue
+        text = "After any step" if rule.before is None else "Before any call"
+        if rule.before:
+            text = f"Before a call where {_conditions(rule.before)}"
+        elif rule.when:
+            text = f"When {_conditions(rule.when)}"
+        text += f": {', then '.join(map(_action, rule.do))}"
+        if rule.times == 1:
+            text += ", at most once"
+        elif rule.times:
+            text += f", at most {rule.times:,} times"
+        sentences.append(f"{text} (rule {rule.name}).")
     return " ".join(sentences) or "Only watches the agent."
 
 
@@ -76,29 +91,22 @@ def _flattened(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path.lstrip("."), value
 
 
-def _rule(rule: Rule) -> str:
-    tests = _conditions(rule.before or rule.when)
-    if rule.before is not None:
-        when = f"Before a call where {tests}" if tests else "Before any call"
-    else:
-        when = f"When {tests}" if tests else "After any step"
-    times = ""
-    if rule.times:
-        times = ", at most once" if rule.times == 1 else f", at most {rule.times:,} times"
-    return f"{when}: {', then '.join(map(_action, rule.do))}{times} (rule {rule.name})."
-
-
 def _action(action: Action) -> str:
     name = _ACTIONS.get(action.name, action.name)
     if action.rollback:
         to = action.rollback.to
-        name = f"roll back {count(to, 'step')}" if isinstance(to, int) else f"roll back to {_POINTS[to]}"
+        if isinstance(to, int):
+            name = f"roll back {count(to, 'step')}"
+        else:
+            name = f"roll back to {_POINTS[to]}"
         name += " with a note" if action.rollback.note else " with no note"
     elif action.nudge and action.nudge.text:
         name = f"tell the agent {quote(action.nudge.text, 100)}"
     elif action.fork:
         name = f"try {action.fork.branches} branches and keep the best"
-    return f"{name} with {', '.join(action.models)}" if action.models else name
+    if action.models:
+        name += f" with {', '.join(action.models)}"
+    return name
 
 
 def _conditions(tests: Mapping[str, Test]) -> str:

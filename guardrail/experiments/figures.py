@@ -12,7 +12,7 @@ import numpy as np
 from guardrail.analysis.statistics import pass_curves
 from guardrail.experiments import statistics
 from guardrail.experiments.statistics import ByTask, critical, growth_needed, rate
-from guardrail.report import Interval, Table
+from guardrail.report import Interval
 
 GRADUATION_TRIALS = 5  # passes in a row, with no failure, after which a task may graduate
 LARGEST_K = 10
@@ -136,7 +136,12 @@ def summarise(name: str, trials: Sequence[Trial], reuses_runs: bool = False) -> 
     failed = [trial for trial in graded if not trial.success]
     passes = len(graded) - len(failed)
     errors = sum(t.success is None and t.error is not None for t in trials)
-    tasks = _task_results(trials)
+    tasks: dict[str, TaskResult] = {}
+    for trial in trials:
+        known = tasks.get(trial.task, TaskResult(0, 0, trial.kind))
+        if trial.success is not None:
+            known = TaskResult(known.passes + int(trial.success), known.trials + 1, known.kind)
+        tasks[trial.task] = known
     tried = [task for task in tasks.values() if task.trials]
     counts = ByTask(np.array([t.passes for t in tried], float), np.array([t.trials for t in tried], float))
     tokens = Distribution.of(t.tokens for t in graded) if any(t.tokens for t in graded) else None
@@ -146,18 +151,11 @@ def summarise(name: str, trials: Sequence[Trial], reuses_runs: bool = False) -> 
     if tried:
         success = rate(counts, critical())
         # Up to the median task's trials, so that a few tasks with many do not speak for the rest.
-        largest_k = 1 if reuses_runs else LARGEST_K
-        most = min(int(np.median(counts.sizes)), largest_k)
+        most = 1 if reuses_runs else min(int(np.median(counts.sizes)), LARGEST_K)
     curves = pass_curves([(task.trials, task.passes) for task in tried], most)
 
-    graduates = []
-    for task, result in tasks.items():
-        if (
-            result.kind == "capability"
-            and result.passes == result.trials >= GRADUATION_TRIALS
-            and not reuses_runs
-        ):
-            graduates.append(task)
+    unfailed = [task for task, result in tasks.items() if result.passes == result.trials >= GRADUATION_TRIALS]
+    graduates = [task for task in unfailed if tasks[task].kind == "capability" and not reuses_runs]
 
     def per_solved(spent: Distribution | None) -> float | None:
         return spent.mean * len(graded) / passes if spent and passes else None
@@ -189,18 +187,6 @@ def summarise(name: str, trials: Sequence[Trial], reuses_runs: bool = False) -> 
         estimated=sum(trial.estimated for trial in graded),
         unpriced=sum(trial.cost is None for trial in graded),
     )
-
-
-def _task_results(trials: Iterable[Trial]) -> dict[str, TaskResult]:
-    by_task: dict[str, list[Trial]] = defaultdict(list)
-    for trial in trials:
-        by_task[trial.task].append(trial)
-    return {
-        task: TaskResult(
-            sum(bool(t.success) for t in own), sum(t.success is not None for t in own), own[0].kind
-        )
-        for task, own in by_task.items()
-    }
 
 
 # paired: a trial and its control are one run until a rule fires. independent: they share only the task.
@@ -254,21 +240,6 @@ class BestArm:
     dearer: list[str]  # arms that cannot be told from those in success, but cost more
 
 
-@dataclass(frozen=True, slots=True)
-class AnswerFigures:
-    name: str
-    design: Design
-    control: str
-    primary: str | None
-    arms: dict[str, ArmSummary]
-    comparisons: list[Comparison]
-    notes: list[str]
-    tables: list[Table]  # the caller's own, shown last
-    best: BestArm | None  # None where the arms cannot be compared
-    descriptions: dict[str, str]  # what each arm does
-    cost_unit: str
-
-
 def compare(
     arm: Sequence[Trial], control: Sequence[Trial], design: Design, among: int = 1, can_gain: bool = True
 ) -> Comparison:
@@ -291,7 +262,9 @@ def compare(
     z = statistics.critical(among)
     tasks = len(passes[0].sizes)
     difference = interval_at(z)
-    recovered, disrupted = _recovered_and_disrupted(arm, control) if design == "paired" else (None, None)
+    recovered = disrupted = None
+    if design == "paired":
+        recovered, disrupted = _recovered_and_disrupted(arm, control)
     priced = all(trial.cost is not None for trial in (*arm, *control))
     tokens = _by_task(arm, control, lambda trial: trial.tokens)
     spent = tokens
@@ -339,7 +312,9 @@ def best_arm(arms: Mapping[str, ArmSummary], between: Callable[[str, str], Compa
     changes = {name: between(name, cheapest).per_solved_change for name in level if name != cheapest}
     dearer = [name for name, change in changes.items() if change and change.low > 0]
     tied = [name for name in level if name not in dearer]
-    return BestArm(None, tied, dearer) if len(tied) > 1 else BestArm(cheapest, [], dearer)
+    if len(tied) > 1:
+        return BestArm(None, tied, dearer)
+    return BestArm(cheapest, [], dearer)
 
 
 def _by_task(

@@ -4,7 +4,6 @@ A suite runs the same tasks each time, so here, unlike between arms, only the lu
 """
 
 import json
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,7 @@ from guardrail.errors import InputError, too_new
 from guardrail.experiments.answer import FORMAT, Answer
 from guardrail.experiments.figures import TaskResult
 from guardrail.experiments.statistics import ALPHA
+from guardrail.trajectory.readers import Where
 
 MAX_BYTES = 256 * 2**20
 TaskResults = Mapping[str, TaskResult]
@@ -38,7 +38,7 @@ class _StoredAnswer(BaseModel):
     arms: dict[str, _StoredArm]
 
 
-def read_baseline(path: str | os.PathLike[str]) -> Baseline:
+def read_baseline(path: Where) -> Baseline:
     """Read the file at `path`, which holds what `guardrail ab --json` printed."""
     path = Path(path)
     advice = "a baseline is the saved output of `guardrail ab --json`"
@@ -98,16 +98,13 @@ def _regressions(before: TaskResults, now: TaskResults, alpha: float) -> Iterato
     if 0 < len(guarded) < len(changes):
         suites["regression tasks"] = guarded
     for name, suite in suites.items():
-        if suite and (chance := _p_value(list(suite.values()))) <= alpha / len(suites):
+        # Fisher's exact test, stratified by task: the chance of so few passes if nothing had changed.
+        odds = np.ones(1)
+        for old, new in suite.values():
+            odds = np.convolve(odds, chances(old.trials + new.trials, old.passes + new.passes, new.trials))
+        chance = odds[: sum(new.passes for _, new in suite.values()) + 1].sum()
+        if chance <= alpha / len(suites):
             yield f"{name} together {_describe(list(suite.values()))} (p = {chance:.2g})."
-
-
-def _p_value(changes: Sequence[Change]) -> float:
-    """The chance of so few passes if nothing had changed: Fisher's exact test, stratified by task."""
-    odds = np.ones(1)
-    for old, new in changes:
-        odds = np.convolve(odds, chances(old.trials + new.trials, old.passes + new.passes, new.trials))
-    return float(odds[: sum(new.passes for _, new in changes) + 1].sum())
 
 
 def _total(results: Sequence[TaskResult]) -> TaskResult:

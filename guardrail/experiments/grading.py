@@ -9,11 +9,10 @@ import shlex
 import stat
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import dropwhile, zip_longest
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from guardrail.agent.model import Json, Model
@@ -43,13 +42,6 @@ _RUNNERS = {"unittest", "pytest", "_pytest", "conftest", "sitecustomize"}
 CELL = 30_000  # a spreadsheet holds 32,767 characters in one
 
 
-@dataclass
-class Grade:
-    verdicts: dict[str, bool] = field(default_factory=dict)
-    votes: tuple[bool, ...] = ()
-    detail: str = ""
-
-
 def fingerprint(graders: Graders, task: ExperimentTask) -> str:
     """A digest of everything that decides the grades of `task`."""
     ignored: dict[str, Any] = {"person": True, "function": True, "rubric": {"base_url"}}
@@ -62,8 +54,8 @@ def fingerprint(graders: Graders, task: ExperimentTask) -> str:
 
 def grade(
     graders: Graders, task: ExperimentTask, result: TrialResult, sandbox: Sandbox, folder: Path
-) -> Grade:
-    """Run every automatic grader on the `result` of `task`. `folder` is for their temporary files."""
+) -> TrialRow:
+    """The row of `result`, with only the automatic graders' grades. `folder` is for temporary files."""
     assert result.artifact
     run = json.loads(result.artifact)
     changes = result.exact_files
@@ -71,8 +63,8 @@ def grade(
         changes = _stored_files(task, result.artifact)
     if changes is None:
         raise InputError("its files held a key, which was not stored, so they cannot be graded again")
-    grade = Grade()
-    failures = {}
+    failures = {}  # by grader: why it failed the work, or ""
+    votes = []
     if graders.function:
         failures["function"] = _by_function(graders.function, task, result, run)
     if graders.command:
@@ -80,24 +72,19 @@ def grade(
     if graders.golden is not None:
         failures["golden"] = _by_golden(graders.golden, task, changes)
     if graders.rubric:
-        grade.votes = _votes(graders.rubric, task.instruction, run)
-        failures["rubric"] = "" if sum(grade.votes) * 2 > len(grade.votes) else "no majority for a pass"
-    grade.verdicts = {name: not failure for name, failure in failures.items()}
-    grade.detail = next((f"{name}: {failure}" for name, failure in failures.items() if failure), "")
-    return grade
-
-
-def graded(row: TrialRow, grade: Grade | TrialRow, by: str) -> TrialRow:
-    """`row` with the grades of `grade`, and any imported ones. `by` is the graders' fingerprint."""
-    imported = {name: verdict for name, verdict in row.verdicts.items() if name not in AUTOMATIC}
-    return replace(row, graded=by, verdicts=imported | grade.verdicts, votes=grade.votes, detail=grade.detail)
+        votes = _votes(graders.rubric, task.instruction, run)
+        failures["rubric"] = "" if sum(votes) * 2 > len(votes) else "no majority for a pass"
+    verdicts = {name: not failure for name, failure in failures.items()}
+    detail = next((f"{name}: {failure}" for name, failure in failures.items() if failure), "")
+    return replace(result.row, verdicts=verdicts, votes=tuple(votes), detail=detail)
 
 
 def success(row: TrialRow, graders: Graders) -> bool | None:
     """Every grader must pass. A person's grade counts only where `graders` names the person."""
     counted = {name: verdict for name, verdict in row.verdicts.items() if name != "person" or graders.person}
-    awaited = graders.person and "person" not in counted
-    return all(counted.values()) if row.graded and counted and not awaited else None
+    if not (row.graded and counted) or (graders.person and "person" not in counted):
+        return None
+    return all(counted.values())
 
 
 def _stored_files(task: ExperimentTask, artifact: bytes) -> packed.PackedChanges | None:
@@ -113,7 +100,9 @@ def _stored_files(task: ExperimentTask, artifact: bytes) -> packed.PackedChanges
             files[path] = file._replace(
                 text="\n".join(original.get(line, line) for line in file.text.split("\n"))
             )
-    return files if digest(files) == run["exact_files"] else None
+    if digest(files) != run["exact_files"]:
+        return None
+    return files
 
 
 def _by_function(function: Function, task: ExperimentTask, result: TrialResult, run: Json) -> str:
@@ -146,7 +135,11 @@ def _by_command(
     command = (task.test or given).model_copy(update=given.model_dump(exclude_unset=True))
     assert command.run
     if task.hidden:
-        changes = {path: entry for path, entry in changes.items() if not _affects_tests(path)}
+        changes = {
+            path: entry
+            for path, entry in changes.items()
+            if not is_test_path(path) and _RUNNERS.isdisjoint(part.split(".")[0] for part in path.split("/"))
+        }
     folder.mkdir()
     try:
         for layer in (task.files, changes, task.hidden):
@@ -162,7 +155,9 @@ def _by_command(
         return f"timed out after {command.timeout:g} s"
     if ran.code:
         return f"exit {ran.code}: {Redactor().text(ran.output).strip()[-DETAIL:]}"
-    return "" if (command.expect or "") in ran.output else f"the output lacks {command.expect!r}"
+    if command.expect and command.expect not in ran.output:
+        return f"the output lacks {command.expect!r}"
+    return ""
 
 
 def _golden_files(
@@ -175,7 +170,8 @@ def _golden_files(
 
 
 def _by_golden(names: tuple[str, ...], task: ExperimentTask, changes: packed.PackedChanges) -> str:
-    found = _golden_files(names, task, changes)
+    if not (found := _golden_files(names, task, changes)):
+        return "the task has no golden file"
     for path, entry in found.items():
         if path not in task.golden:
             return f"the golden file {path} is missing; --update-goldens writes it"
@@ -188,16 +184,12 @@ def _by_golden(names: tuple[str, ...], task: ExperimentTask, changes: packed.Pac
             pairs = dropwhile(lambda pair: pair[0] == pair[1], zip_longest(*sides, fillvalue=""))
             expected, actual = next(pairs, ("", ""))
             return f"{path} differs, first at:\n-{expected[:DETAIL].rstrip()}\n+{actual[:DETAIL].rstrip()}"
-    return "" if found else "the task has no golden file"
+    return ""
 
 
-def _affects_tests(path: str) -> bool:
-    return is_test_path(path) or any(part.split(".")[0] in _RUNNERS for part in PurePosixPath(path).parts)
-
-
-def _votes(rubric: RubricGrader, instruction: str, run: Json) -> tuple[bool, ...]:
+def _votes(rubric: RubricGrader, instruction: str, run: Json) -> list[bool]:
     """The model sees neither the transcript nor the arm, so a guard's notes cannot sway it."""
-    sampling = {} if rubric.temperature is None else {"temperature": rubric.temperature}
+    sampling = rubric.model_dump(include={"temperature"}, exclude_none=True)
     model = Model(rubric.model, rubric.base_url, sampling)
 
     def ask(prompt: str) -> str:
@@ -205,12 +197,13 @@ def _votes(rubric: RubricGrader, instruction: str, run: Json) -> tuple[bool, ...
 
     config = Judge(model=rubric.model, rubric=rubric.text)
     work = Branch(0, patch=run["patch"], answer=final_answer(run))
-    return tuple(not judge(config, work, instruction, None, ask).rejected for _ in range(rubric.samples))
+    return [not judge(config, work, instruction, None, ask).rejected for _ in range(rubric.samples)]
 
 
 def final_answer(run: Json) -> str:
-    last = [parse_message(message) for message in run["messages"][-1:]]
-    return last[0].text if last and last[0].role == "assistant" else ""
+    if run["messages"] and (last := parse_message(run["messages"][-1])).role == "assistant":
+        return last.text
+    return ""
 
 
 def check_task(plan: ExperimentPlan, task: ExperimentTask, sandbox: Sandbox) -> str:
@@ -266,46 +259,38 @@ def write_predictions(store: Store) -> None:
     batches: dict[str, list[str]] = defaultdict(list)
     for _, row in sorted(store.rows.items()):
         if row.sha256:
+            name = _batch(row)
             patch = json.loads(store.artifact(row))["patch"]
-            prediction = {
-                "instance_id": row.trial.task,
-                "model_name_or_path": _batch(row),
-                "model_patch": patch,
-            }
-            batches[_batch(row)].append(json.dumps(prediction) + "\n")
+            prediction = {"instance_id": row.trial.task, "model_name_or_path": name, "model_patch": patch}
+            batches[name].append(json.dumps(prediction) + "\n")
     for name, lines in batches.items():
         path = store.folder.joinpath("predictions", *name.split("."), "predictions.jsonl")
         write_atomically(path, "".join(lines).encode())
 
 
 def imported(store: Store, files: list[Path]) -> list[TrialRow]:
-    """The rows of `store` that the labels in `files` change. An error in any file changes none."""
-    rows = {key: row for key, row in store.rows.items() if row.sha256}
+    """The rows that these review sheets or harness's reports grade. An error in any file changes none."""
+    rows = [row for row in store.rows.values() if row.sha256]
     changed: dict[tuple[str, int, str], TrialRow] = {}
     for file in files:
-        for grader, row, verdict in _labels_in(file, list(rows.values())):
-            row = changed.get(row.key, row)
-            changed[row.key] = replace(row, verdicts={**row.verdicts, grader: verdict})
+        labeller = Labeller(file)
+        grader = "person"
+        named = rows
+        if batch := re.match(r"[\w-]+\.trial-\d+(?=\.)", file.name):
+            grader = "harness"
+            named = [row for row in rows if _batch(row) == batch[0]]
+        elif unknown := sorted(set(labeller.labels) - set(map(_name, rows))):
+            cause = f"{quote(unknown[0])} is no run_id from this experiment's review sheet"
+            advice = "a harness's report must keep its name, which begins ARM.trial-N."
+            raise InputError(f"{cause}; {advice}", file)
+        labels = {row.sha256: labeller.verdict(_name(row), row.trial.task) for row in named}
+        if set(labels.values()) <= {None}:
+            raise InputError("names no task of the arm and the trial in its name", file)
+        for row in rows:  # arms that share an artifact share its label, so one report serves them all
+            if (label := labels.get(row.sha256)) is not None:
+                verdicts = changed.get(row.key, row).verdicts
+                changed[row.key] = replace(row, verdicts={**verdicts, grader: label})
     return list(changed.values())
-
-
-def _labels_in(file: Path, rows: list[TrialRow]) -> Iterator[tuple[str, TrialRow, bool]]:
-    """The grader, the row and the label of each trial that a review sheet or a harness's report names."""
-    labeller = Labeller(file)
-    batch = re.match(r"[\w-]+\.trial-\d+(?=\.)", file.name)
-    if not batch and (unknown := sorted(set(labeller.labels) - set(map(_name, rows)))):
-        advice = "a harness's report must keep its name, which begins ARM.trial-N."
-        raise InputError(
-            f"{quote(unknown[0])} is no run_id from this experiment's review sheet; {advice}", file
-        )
-    named = [row for row in rows if not batch or _batch(row) == batch[0]]
-    labels = {row.sha256: labeller.verdict(_name(row), row.trial.task) for row in named}
-    if set(labels.values()) <= {None}:
-        raise InputError("names no task of the arm and the trial in its name", file)
-    grader = "harness" if batch else "person"
-    for row in rows:  # arms that share an artifact share its label, so one report serves them all
-        if (label := labels.get(row.sha256)) is not None:
-            yield grader, row, label
 
 
 def _name(row: TrialRow) -> str:

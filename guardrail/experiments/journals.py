@@ -17,13 +17,12 @@ from guardrail.experiments.figures import Firing, Trial
 from guardrail.report import Table, percent
 from guardrail.trajectory.dialects import ParsedMessage, parse_message
 from guardrail.trajectory.journal import find_journals
-from guardrail.trajectory.readers import harbor, read_runs, tau
+from guardrail.trajectory.readers import Where, harbor, read_runs, tau
 from guardrail.trajectory.readers.records import records_in
 from guardrail.trajectory.recorded import Guarded, RecordedRun
 from guardrail.trajectory.split import spans
 from guardrail.util.text import count
 
-Where = str | os.PathLike[str]
 Turns = list[RecordedRun]  # the runs of one conversation, which share a run id
 Said = set[tuple[str, str]]  # a role and its text, or "call" and a call's id
 HELD_OUT = "held out"
@@ -57,14 +56,15 @@ def compare_journals(
     foreign = 0
     for run in read_runs(paths, labels, skip_broken=skip_broken):
         if guarded := run.guarded:
-            found.append(
-                LiveTrial(guarded.holdout, guarded.held_out, _trial(run, guarded, len(found), price))
-            )
+            trial = _trial(run, guarded, len(found), price)
+            found.append(LiveTrial(guarded.holdout, guarded.held_out, trial))
         else:
             foreign += 1
     if not found:
         raise InputError("none of these runs is a journal; for other recordings, use --recorded")
-    notes = [f"Left out: {count(foreign, 'run')} from other logs than journals."] if foreign else []
+    notes = []
+    if foreign:
+        notes.append(f"Left out: {count(foreign, 'run')} from other logs than journals.")
     return compare_live_trials(found, notes)
 
 
@@ -126,37 +126,38 @@ def compare_live_trials(found: Sequence[LiveTrial], notes: Iterable[str] = ()) -
 def _compare_with_harness(
     paths: Where | Iterable[Where], labels: Where, price: float | None, skip_broken: bool
 ) -> Answer:
-    places = [paths] if isinstance(paths, str | os.PathLike) else paths
-    files = dict.fromkeys(file.resolve() for place in places for file, _ in find_journals(Path(place)))
+    if isinstance(paths, str | os.PathLike):
+        paths = [paths]
+    files = dict.fromkeys(file.resolve() for place in paths for file, _ in find_journals(Path(place)))
     if not files:
         raise InputError("found no journals; give the folder that `guardrail serve --journal` wrote to")
     # One file at a time, since a reading of several warns of the run id that a conversation's turns share.
-    conversations = _conversations_of(run for f in files for run in read_runs(f, skip_broken=skip_broken))
+    journals = [run for file in files for run in read_runs(file, skip_broken=skip_broken)]
+    by_id: dict[str, Turns] = defaultdict(list)
+    for run in sorted(journals, key=lambda run: run.started or ""):
+        by_id[run.run_id].append(run)
+    conversations = list(by_id.values())
     results = [run for run in read_runs(labels, skip_broken=skip_broken) if not run.guarded]
     pairs = _join(conversations, results)
     if not pairs:
         advice = "Harbor's agent must send X-Guardrail-Run, and tau-bench's journals must keep their text"
         raise InputError(f"none of these results belongs to one of the journals; {advice}", labels)
-    found = [_whole_trial(turns, result, number, price) for number, (turns, result) in enumerate(pairs)]
+    found = []
+    for number, (turns, result) in enumerate(pairs):  # a conversation counts as one trial
+        runs = [(run, run.guarded) for run in turns if run.guarded]
+        treatments = {(guarded.policy, guarded.holdout, guarded.held_out) for _, guarded in runs}
+        if len(treatments) == 1:
+            _, share, held_out = treatments.pop()
+            whole = reduce(Trial.followed_by, (_trial(run, guarded, number, price) for run, guarded in runs))
+            whole = replace(whole, task=result.task_id or result.run_id, success=result.success)
+            found.append(LiveTrial(share, held_out, whole))
     left_out = {
         "of the harness with no journal": (len(results) - len(pairs), "result"),
         "with no result from the harness": (len(conversations) - len(pairs), "conversation"),
-        "during which the policy changed": (found.count(None), "conversation"),
+        "during which the policy changed": (len(pairs) - len(found), "conversation"),
     }
     notes = [f"Left out: {count(number, noun)} {why}." for why, (number, noun) in left_out.items() if number]
-    return compare_live_trials([row for row in found if row], notes)
-
-
-def _whole_trial(turns: Turns, result: RecordedRun, number: int, price: float | None) -> LiveTrial | None:
-    """The `turns` of a conversation as one trial, or None if they were not all treated alike."""
-    runs = [(run, run.guarded) for run in turns if run.guarded]
-    treatments = {(guarded.policy, guarded.holdout, guarded.held_out) for _, guarded in runs}
-    if len(treatments) > 1:
-        return None
-    _, share, held_out = treatments.pop()
-    whole = reduce(Trial.followed_by, (_trial(run, guarded, number, price) for run, guarded in runs))
-    task = result.task_id or result.run_id
-    return LiveTrial(share, held_out, replace(whole, task=task, success=result.success))
+    return compare_live_trials(found, notes)
 
 
 def _trial(run: RecordedRun, guarded: Guarded, number: int, price: float | None) -> Trial:
@@ -202,15 +203,9 @@ def _is_harness_results(path: Path) -> bool:
     if not path.is_file():  # a pipe can be read only once
         return path.is_dir()
     value = next((record.value for record in records_in(path)), None)
-    first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and (tau.is_run(first) or tau.is_results(first))
-
-
-def _conversations_of(journals: Iterable[RecordedRun]) -> list[Turns]:
-    by_id: dict[str, Turns] = defaultdict(list)
-    for run in sorted(journals, key=lambda run: run.started or ""):
-        by_id[run.run_id].append(run)
-    return list(by_id.values())
+    if isinstance(value, list) and value:
+        value = value[0]
+    return isinstance(value, dict) and (tau.is_run(value) or tau.is_results(value))
 
 
 def _join(conversations: Sequence[Turns], results: Sequence[RecordedRun]) -> list[tuple[Turns, RecordedRun]]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from guardrail.errors import InputError, unknown
 from guardrail.monitor.classifier import load_classifier
@@ -14,13 +14,12 @@ from guardrail.monitor.spend import total_price
 from guardrail.replay import score
 from guardrail.rules.conditions import symptom_names
 from guardrail.rules.policy import Policy
-from guardrail.trajectory.readers import fields, read_runs
+from guardrail.trajectory.readers import Where, fields, read_runs
 from guardrail.trajectory.readers.sheets import SUFFIXES, Outcome, letters, read_outcomes
-from guardrail.trajectory.recorded import Guarded, RecordedRun
+from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.verdict import VERDICT_SIGNALS
 from guardrail.util.text import count, quote
 
-Where = str | os.PathLike[str]
 PERFECT = (
     "`perfect` rejects exactly the runs that failed, as a benchmark's hidden tests would. You do not have"
     " those tests, so this is the ceiling; a real verdict, such as 70%/15%, is what to expect."
@@ -58,22 +57,25 @@ def read_known_runs(
         skip_broken: Pass over broken logs with a warning.
     """
     policy = policy or Policy()
-    given = [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
+    if isinstance(paths, str | os.PathLike):
+        paths = [paths]
+    given = [Path(path) for path in paths]
     sheets = {path.resolve(): path for path in given if path.suffix.lower() in SUFFIXES}
     logs = [path for path in given if path.suffix.lower() not in SUFFIXES]
     if labels and not logs:
         raise InputError("--labels is for logs and journals; a CSV of outcomes has its own success column")
     known = [KnownRun(outcome) for sheet in sheets.values() for outcome in read_outcomes(sheet)]
-    runs = sorted(
-        read_runs(
-            logs, labels, skip_broken=skip_broken, tools=policy.tools, irreversible=policy.irreversible
-        ),
-        key=lambda run: run.run_id,
-    )
+    kinds: dict[str, Any] = {"tools": policy.tools, "irreversible": policy.irreversible}
+    runs = sorted(read_runs(logs, labels, skip_broken=skip_broken, **kinds), key=lambda run: run.run_id)
     known += [KnownRun(_outcome_of(run, policy, price), run) for run in runs]
 
     # Even the runs that an acting policy left alone are no fair sample: they are those without trouble.
-    acting = {run.guarded.policy for run in runs if run.guarded and _was_changed(run, run.guarded)}
+    acting = set()
+    for run in runs:
+        if run.guarded and (actions := [made.action for made in run.guarded.interventions]):
+            only_records_a_verdict = actions == ["stop"] and any(step.final for step in run.steps()[-1:])
+            if not only_records_a_verdict:
+                acting.add(run.guarded.policy)
     unusable: dict[str, Callable[[Outcome, RecordedRun | None], object]] = {
         "without a label": lambda outcome, _: outcome.success is None,
         "under a policy that intervened": lambda _, run: (
@@ -96,17 +98,11 @@ def read_known_runs(
     return known
 
 
-def _was_changed(run: RecordedRun, guarded: Guarded) -> bool:
-    """Whether the guard changed what the agent did. A stop at the final answer only records a verdict."""
-    if [made.action for made in guarded.interventions] != ["stop"]:
-        return bool(guarded.interventions)
-    return not any(step.final for step in run.steps()[-1:])
-
-
 def _outcome_of(run: RecordedRun, policy: Policy, price: float | None) -> Outcome:
     steps = run.steps(policy.tools)
-    verdict = run.guarded.verdict if run.guarded else None
-    signals = verdict.signals if verdict else {}
+    columns = {}
+    if run.guarded and run.guarded.verdict:
+        columns = {name: str(value) for name, value in run.guarded.verdict.signals.items()}
     cost = run.cost
     judge_cost = None
     if price is not None and steps:
@@ -116,11 +112,10 @@ def _outcome_of(run: RecordedRun, policy: Policy, price: float | None) -> Outcom
         cost = run.tokens * price / 1e6
     elif cost is None and steps:
         cost = total_price(run.model, (step.usage for step in steps), policy.prices)
-    elif cost and run.guarded and any(VerdictSource(name).asks_a_model for name in signals):
+    elif cost and run.guarded and any(VerdictSource(name).asks_a_model for name in columns):
         # A judge or a reviewer was asked after the last step, and is paid only by a policy that asks it.
         judge_cost = cost - (run.guarded.steps[-1].cost or 0)
         cost -= judge_cost
-    columns = {name: str(value) for name, value in signals.items()}
     if run.condition:
         columns["condition"] = run.condition
     task = run.task_id or run.run_id
@@ -148,7 +143,9 @@ class VerdictSource:
     @property
     def key(self) -> str | None:
         """The key of a policy that sets up that signal: `check`, `judge` or `reviewer`."""
-        return VERDICT_SIGNALS[self.signal].key if self.signal in VERDICT_SIGNALS else None
+        if self == NO_VERDICT or self.signal not in VERDICT_SIGNALS:
+            return None
+        return VERDICT_SIGNALS[self.signal].key
 
     @property
     def asks_a_model(self) -> bool:
@@ -162,12 +159,15 @@ class VerdictSource:
     def chance(self, outcome: Outcome) -> float | None:
         """The chance that it rejects `outcome`. None if no verdict was recorded."""
         if self.shares:
-            return self.shares[1] if outcome.success else self.shares[0]
+            of_wrong, of_right = self.shares
+            return of_right if outcome.success else of_wrong
         try:
             flag = _flag(outcome.columns.get(self.name))
         except InputError as error:
             raise InputError(f"column {quote(self.name)}: {error.cause}", *(outcome.place or ())) from None
-        return None if flag is None else float(flag != self.says_pass)
+        if flag is None:
+            return None
+        return float(flag != self.says_pass)
 
     def cost(self, outcome: Outcome) -> float | None:
         """What this verdict cost on `outcome`, if that was recorded."""
@@ -187,7 +187,7 @@ class VerdictSource:
 
 def rejecting_value(signal: str) -> bool:
     """The value of `signal` that goes against the work."""
-    return VERDICT_SIGNALS[signal].against if signal in VERDICT_SIGNALS else True
+    return signal not in VERDICT_SIGNALS or VERDICT_SIGNALS[signal].against
 
 
 NO_VERDICT = VerdictSource("none", (0.0, 0.0))
@@ -208,13 +208,13 @@ def verdict_sources(given: str | None, outcomes: Sequence[Outcome]) -> list[Verd
     if not re.fullmatch(r"[\d.,]+%?/[\d.,]+%?", text := "".join(given.split())):
         choices = unknown("verdict", given, [*columns, "perfect", "none"])
         raise InputError(f"{choices} (or give two shares, of wrong and of right work, such as 70%/15%)")
-    wrong, right = (_share(part) for part in text.split("/"))
+    shares = []
+    for part in text.split("/"):  # 70%, 70 or 0.7
+        number = fields.number(part.rstrip("%").replace(",", "."))
+        if number is None or number > 100:
+            raise InputError(f"--verdict: write each share from 0% to 100%, as in 70%/15%, not {quote(part)}")
+        if "%" in part or number > 1:
+            number /= 100
+        shares.append(number)
+    wrong, right = shares
     return [VerdictSource(f"{wrong * 100:g}%/{right * 100:g}%", (wrong, right))]
-
-
-def _share(text: str) -> float:
-    """From 70%, 70 or 0.7."""
-    number = fields.number(text.rstrip("%").replace(",", "."))
-    if number is None or number > 100:
-        raise InputError(f"--verdict: write each share from 0% to 100%, as in 70%/15%, not {quote(text)}")
-    return number / 100 if "%" in text or number > 1 else number

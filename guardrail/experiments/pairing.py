@@ -4,14 +4,14 @@ import json
 import random
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 
 import tenacity
 
-from guardrail import Guard, Intervention, Policy, Run
+from guardrail import Guard, Intervention, Policy, Run, Stepped
 from guardrail.agent.model import ModelError
 from guardrail.attempts import Attempt, best, named_selectors
 from guardrail.errors import InputError
@@ -19,10 +19,11 @@ from guardrail.experiments import grading
 from guardrail.experiments.command import run_command
 from guardrail.experiments.figures import Firing, Trial
 from guardrail.experiments.functions import describe_error
+from guardrail.experiments.grading import AUTOMATIC
 from guardrail.experiments.sandbox import Sandbox
 from guardrail.experiments.sites import open_site
 from guardrail.experiments.store import NOT_STORED, Recording, TrialResult, TrialRow, run_id
-from guardrail.experiments.trials import Job, RunningTrial, TrialGuard, observe, run_steps, run_whole
+from guardrail.experiments.trials import Job, RunningTrial, TrialGuard, run_steps, run_whole
 from guardrail.rules.actions import Action, Stop
 
 TRIES = 3  # of a trial or a grade that ends in an error
@@ -79,8 +80,15 @@ class _JobRunner:
         error = None
         try:
             work = self.job.experiment.graders, self.job.task, result
-            grade = partner or retrying(grading.grade, *work, self.sandbox, self.folder)
-            row = grading.graded(result.row, grade, self.graders)
+            row = partner or retrying(grading.grade, *work, self.sandbox, self.folder)
+            imported = {name: passed for name, passed in result.row.verdicts.items() if name not in AUTOMATIC}
+            row = replace(
+                result.row,
+                graded=self.graders,
+                verdicts=imported | row.verdicts,
+                votes=row.votes,
+                detail=row.detail,
+            )
         except Exception as raised:
             error = raised
             row = replace(result.row, graded=None)
@@ -107,12 +115,14 @@ class _JobRunner:
 
     def _run(self, arm: str) -> TrialResult:
         settings = self.job.experiment.arms[arm]
-        leads = self.job.experiment.leader_of(arm)
-        leader = self._ran(leads) if leads else None
+        leader = None
+        if leads := self.job.experiment.leader_of(arm):
+            leader = self._ran(leads)
         if settings.retries:
             matched = self._ran(settings.retries).row.trial
-            first = _as_arm(leader, arm) if leader else self._attempt(arm)
-            return self._retry(first, matched)
+            if leader:
+                return self._retry(_as_arm(leader, arm), matched)
+            return self._retry(self._attempt(arm), matched)
         if not (leader and leader.recording and settings.policy):
             return self._attempt(arm)
 
@@ -139,13 +149,21 @@ class _JobRunner:
         rules = tuple(rule.model_copy(update={"do": (Action(stop=Stop()),)}) for rule in policy.rules)
         plain = {"rules": rules, "check": None, "files": "none", "holdout": 0, "on_error": "raise"}
         policy = policy.model_copy(update={**plain, "self_calibrate": False})
-        guard = Guard(policy, classifier=self.job.classifiers[policy.classifier], callback=_raise_if_fired)
-        messages = recording.opening
+        steps = iter(recording.steps)
+
+        def step(*_: object) -> Stepped:
+            shared = next(steps)
+            run.add_elapsed(shared.seconds)
+            return shared.as_stepped()
+
+        def raise_if_fired(_: Run, event: object) -> None:
+            if isinstance(event, Intervention):
+                raise _RuleFired
+
+        guard = Guard(policy, classifier=self.job.classifiers[policy.classifier], callback=raise_if_fired)
         try:
-            with guard.watch(history=messages) as run:
-                for step in recording.steps:
-                    run.add_elapsed(step.seconds)
-                    messages = observe(run, messages, step)
+            with guard.watch(history=recording.opening) as run, suppress(StopIteration):
+                run.drive(step, recording.opening)
         except _RuleFired:
             return True
         return False
@@ -160,7 +178,9 @@ class _JobRunner:
         in_money = bool(trial.cost and matched.cost)
 
         def spent(trial: Trial) -> float:
-            return (trial.cost or 0) if in_money else trial.tokens
+            if in_money:
+                return trial.cost or 0
+            return trial.tokens
 
         chance = random.Random(f"{self.job.experiment.seed} {trial.task} {trial.number}")
         made = [first]
@@ -172,7 +192,11 @@ class _JobRunner:
             left -= spent(made[-1].row.trial)
         if passed:
             return _together(made, made[-1])
-        latest_first = [_as_attempt(index, result) for index, result in enumerate(made)][::-1]
+        runs = [json.loads(result.artifact or b"") for result in made]
+        latest_first = [
+            Attempt(index=index, recorded_patch=run["patch"], answer=grading.final_answer(run))
+            for index, run in reversed(list(enumerate(runs)))
+        ]
         ranking = best(latest_first, Attempt(), None, named_selectors(["agreement"]))
         return _together(made, made[ranking.winner.index])
 
@@ -206,19 +230,9 @@ class _RuleFired(BaseException):
     """Ends the run of `_may_act` before it logs a stop that did not really happen."""
 
 
-def _raise_if_fired(_: Run, event: object) -> None:
-    if isinstance(event, Intervention):
-        raise _RuleFired
-
-
 def _as_arm(leader: TrialResult, arm: str) -> TrialResult:
     trial = replace(leader.row.trial, arm=arm)
     return replace(leader, row=replace(leader.row, trial=trial, shared=trial.steps), journal=None)
-
-
-def _as_attempt(index: int, result: TrialResult) -> Attempt:
-    run = json.loads(result.artifact or b"")
-    return Attempt(index=index, recorded_patch=run["patch"], answer=grading.final_answer(run))
 
 
 def _together(made: list[TrialResult], chosen: TrialResult) -> TrialResult:
@@ -236,8 +250,7 @@ def _together(made: list[TrialResult], chosen: TrialResult) -> TrialResult:
     )
     own = (result.recording for result in made if result.recording and not result.row.shared)
     replies = {key: reply for recording in own for key, reply in recording.replies.items()}
-    merged = Recording(replies=replies) if replies else None
-    return replace(chosen, row=row, recording=merged)
+    return replace(chosen, row=row, recording=Recording(replies=replies) if replies else None)
 
 
 def _retrying() -> tenacity.Retrying:

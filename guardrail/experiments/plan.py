@@ -19,9 +19,11 @@ from guardrail.experiments.functions import describe_error, files_opened_by, sou
 from guardrail.experiments.tasks import ExperimentTask, load_tasks
 from guardrail.monitor.classifier import Classifier, load_classifier
 from guardrail.rules.policy import require_price
+from guardrail.trajectory.content import dig
+from guardrail.trajectory.readers import Where
 from guardrail.util import yaml_file
 
-Source = str | os.PathLike[str] | Mapping[str, Any]
+Source = Where | Mapping[str, Any]
 _SIGNATURES = {"agent": ("messages", "workspace"), "run": ("task", "guard"), "function": ("task", "result")}
 
 
@@ -57,10 +59,10 @@ class ExperimentPlan:
         parts["tasks"] = [(t.id, t.instruction, t.files, t.check, t.file, t.instance) for t in self.tasks]
         parts["environment"] = experiment.tasks.environment
         kind = experiment.agent.run or experiment.agent.kind
-        module = self.modules.get("agent")
-        source = module.read_text("utf-8", "replace") if module else ""
-        agent_name = kind if isinstance(kind, str) else getattr(kind, "__qualname__", "")
-        parts["agent"] = [agent_name, source]
+        source = ""
+        if module := self.modules.get("agent"):
+            source = module.read_text("utf-8", "replace")
+        parts["agent"] = [kind if isinstance(kind, str) else getattr(kind, "__qualname__", ""), source]
         parts["arms"] = [self._arm(name) for name in experiment.arms]
         if kind not in KINDS:
             sources = sources_of(kind, experiment.graders.function)
@@ -151,20 +153,31 @@ def _file_digest(path: Path) -> str:
 
 def load_plan(source: Source, has_results: bool = False) -> ExperimentPlan:
     """From a YAML file, or from a mapping with the keys of one. If it `has_results`, it needs no tasks."""
-    file = None if isinstance(source, Mapping) else Path(source)
-    folder = file.parent.resolve() if file else Path.cwd()
+    file = None
+    folder = Path.cwd()
+    if not isinstance(source, Mapping):
+        file = Path(source)
+        folder = file.parent.resolve()
     context = {"folder": folder, "has_results": has_results}
     # The user's modules come first, since they may register names that the policies use.
     for key, function in _read(source, _FunctionsOnly, context).named.items():
-        _import_function(key, function, folder, file)
+        if str(folder) not in sys.path:
+            sys.path.insert(0, str(folder))
+        try:
+            inspect.signature(users_function(function)).bind_partial(*_SIGNATURES[key])
+        except Exception as error:
+            cause = f"{key}: cannot use {function} as a function of ({', '.join(_SIGNATURES[key])})"
+            raise InputError(f"{cause}: {describe_error(error)}", file) from None
     experiment = _read(source, Experiment, context)
     path = experiment.tasks.path
-    tasks = load_tasks(experiment.tasks) if not path or path.exists() else []
+    tasks = []
+    if not path or path.exists():
+        tasks = load_tasks(experiment.tasks)
     if experiment.graders == Graders() and not any(task.instance for task in tasks):
         experiment = experiment.model_copy(update={"graders": Graders(command=CommandGrader())})
     for task in tasks:
-        if cause := _why_unusable(experiment, task):
-            raise InputError(f"task {task.id!r} {cause}", file)
+        if why := _why_unusable(experiment, task):
+            raise InputError(f"task {task.id!r} {why}", file)
     for name in experiment.arms:
         _require_models(experiment, name, file)
     names = {"default", *(arm.policy.classifier for arm in experiment.arms.values() if arm.policy)}
@@ -216,40 +229,24 @@ def _cautions(
 
 
 class _FunctionsOnly(yaml_file.Section):
-    named: dict[str, Any]
+    """The `module:function` names in an experiment's file, by key. The rest is not checked yet."""
+
+    named: dict[str, str]
 
     @classmethod
     def expand(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            given = {}
-        agent = given.get("agent")
-        if not isinstance(agent, dict):
-            agent = {"kind": agent}
-        graders = given.get("graders")
-        if not isinstance(graders, list):
-            graders = [graders]
-        grader = next(
-            (each["function"] for each in graders if isinstance(each, dict) and "function" in each), None
-        )
-        return {"named": {"agent": agent.get("kind"), "run": agent.get("run"), "function": grader}}
+        found = {
+            "agent": dig(given, "agent", "kind") or dig(given, "agent"),
+            "run": dig(given, "agent", "run"),
+            "function": dig(given, "graders", "function"),
+        }
+        return {"named": {key: name for key, name in found.items() if isinstance(name, str) and ":" in name}}
 
 
 def _read(source: Source, model: type[yaml_file.Model], context: dict[str, Any]) -> yaml_file.Model:
     if isinstance(source, Mapping):
         return yaml_file.validate(dict(source), model, context)
     return yaml_file.load(source, model, context)
-
-
-def _import_function(key: str, function: Any, folder: Path, file: Path | None) -> None:
-    if not isinstance(function, str) or ":" not in function:
-        return
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
-    try:
-        inspect.signature(users_function(function)).bind_partial(*_SIGNATURES[key])
-    except Exception as error:
-        wanted = f"a function of ({', '.join(_SIGNATURES[key])})"
-        raise InputError(f"{key}: cannot use {function} as {wanted}: {describe_error(error)}", file) from None
 
 
 def _why_unusable(experiment: Experiment, task: ExperimentTask) -> str | None:

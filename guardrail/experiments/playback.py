@@ -131,8 +131,11 @@ class Playback:
                 state.limit = state.limit or state.limit_reached()
         if state.fork:
             fork.end_branch(state, state.fork, "cut", last=True)
-        ending = f"stopped by {state.stop.rule}" if state.stop else state.limit or ""
-        outcome = "finished" if state.answered else ending
+        outcome = state.limit or ""
+        if state.answered:
+            outcome = "finished"
+        elif state.stop:
+            outcome = f"stopped by {state.stop.rule}"
         for attempt in (*state.retried, state.as_attempt("cut")):
             if not attempt.answered:
                 state.verdicts[attempt.path[-1].number] = _REJECTED
@@ -162,12 +165,29 @@ class Playback:
         state = self.state
         path = state.history.path
         under_way = state.fork
-        attempt = self.source.get(path[-1].number) or self._next_attempt()
+        attempt = self.source.get(path[-1].number)
+        if not attempt:  # a fresh start
+            due = bare_name(state.chosen_model or self.host)
+            attempt = self.unused.pop([each.model for each in self.unused].index(due))
         step = attempt.steps[len(path) - 1]
         final = len(path) == len(attempt.steps)
-        verdict_cost = attempt.verdict_cost if final else 0
-        self._pay(step, verdict_cost)
-        number = state.spend.steps
+
+        # The recorded tokens and cost are added, so that the live run's limits see them.
+        spend = state.spend
+        self.tokens += step.tokens
+        spend.steps += 1
+        spend.tokens = round(self.tokens)
+        number = spend.steps
+        usage = step.checkpoint.step.usage or Usage(round(step.tokens), 0)
+        spend.calls.append(ModelCall(number, None, usage))
+        spend.priced_calls = len(spend.calls)
+        if step.cost is None or spend.priced_cost is None:
+            spend.priced_cost = None
+        elif final:
+            spend.priced_cost += step.cost + attempt.verdict_cost
+        else:
+            spend.priced_cost += step.cost
+
         self.source[number] = attempt
         if final:
             state.verdicts[number] = attempt.verdict
@@ -184,25 +204,6 @@ class Playback:
             decision.apply(state)
         if under_way:
             fork.after_step(state, under_way, step.reading)
-
-    def _next_attempt(self) -> RecordedAttempt:
-        due = bare_name(self.state.chosen_model or self.host)
-        return self.unused.pop(next(at for at, attempt in enumerate(self.unused) if attempt.model == due))
-
-    def _pay(self, step: RecordedStep, verdict_cost: float) -> None:
-        """Add the recorded tokens and cost, so that the live run's limits see them."""
-        spend = self.state.spend
-        self.tokens += step.tokens
-        spend.steps += 1
-        spend.tokens = round(self.tokens)
-        spend.calls.append(
-            ModelCall(spend.steps, None, step.checkpoint.step.usage or Usage(round(step.tokens), 0))
-        )
-        spend.priced_calls = len(spend.calls)
-        if step.cost is None or spend.priced_cost is None:
-            spend.priced_cost = None
-        else:
-            spend.priced_cost += step.cost + verdict_cost
 
     def _plan(self, state: RunState, match: Match, action: Action) -> Plan:
         if not action.stop and any(checkpoint.person_texts for checkpoint in state.history.path[1:]):

@@ -19,7 +19,6 @@ from guardrail.experiments.figures import Trial
 from guardrail.experiments.outcomes import (
     KnownRun,
     VerdictSource,
-    Where,
     read_known_runs,
     rejecting_value,
     verdict_sources,
@@ -29,6 +28,7 @@ from guardrail.monitor.classifier import Classifier, Source, bare_name, load_cla
 from guardrail.rules.actions import Action
 from guardrail.rules.conditions import all_tests
 from guardrail.rules.policy import Limits, Policy
+from guardrail.trajectory.readers import Where
 from guardrail.trajectory.readers.sheets import Outcome
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.verdict import Verdict
@@ -80,7 +80,16 @@ def compare_recorded(
         model: The control's model. By default the first that a policy starts with, or else every model.
         skip_broken: Pass over broken logs with a warning.
     """
-    guarded = _arms(policies)
+    if not policies:
+        raise InputError("name at least one policy to compare, with --policy")
+    guarded: dict[str, Policy] = {}
+    for given in policies:
+        policy = Policy.load(given)
+        file = given if isinstance(given, str | os.PathLike) else None
+        _refuse_guesses(policy, file)
+        if policy.name in (CONTROL, *guarded):
+            raise InputError(f"two arms are named {policy.name!r}; give this policy another `name`", file)
+        guarded[policy.name] = policy
     notes: list[str] = []
     first = next(iter(guarded.values()))
     # The control's calls are read as the first policy reads them, so that their symptoms compare.
@@ -105,7 +114,9 @@ def compare_recorded(
     for group in progress(groups):
         scored: dict[str, dict[str, list[RecordedAttempt]]] = {}
         for name, policy in arms.items():
-            if (key := _way_of_scoring(policy)) not in scored:
+            own_signals = policy.signal_names & {*register.feature.named, *register.symptom.named}
+            key = repr((policy.classifier, policy.false_alarms, policy.tools, sorted(own_signals)))
+            if key not in scored:  # policies that read a run alike share its scores
                 scorer = classifiers[name].without(group.task)
                 scored[key] = {
                     model: [_attempt(each, policy, scorer, names) for each in runs]
@@ -145,26 +156,6 @@ def compare_recorded(
     )
 
 
-def _arms(sources: Sequence[Where | Mapping[str, Any] | Policy]) -> dict[str, Policy]:
-    if not sources:
-        raise InputError("name at least one policy to compare, with --policy")
-    arms: dict[str, Policy] = {}
-    for source in sources:
-        policy = Policy.load(source)
-        file = source if isinstance(source, str | os.PathLike) else None
-        _refuse_guesses(policy, file)
-        if policy.name in (CONTROL, *arms):
-            raise InputError(f"two arms are named {policy.name!r}; give this policy another `name`", file)
-        arms[policy.name] = policy
-    return arms
-
-
-def _way_of_scoring(policy: Policy) -> str:
-    """Equal for policies that read a run alike."""
-    own = policy.signal_names & {*register.feature.named, *register.symptom.named}
-    return repr((policy.classifier, policy.false_alarms, policy.tools, sorted(own)))
-
-
 def _groups(
     known: Sequence[KnownRun], policies: Collection[Policy], host: str | None, seed: int, notes: list[str]
 ) -> list[RunGroup]:
@@ -177,8 +168,8 @@ def _groups(
     for name in filter(None, (host, *(model for policy in policies for model in policy.agent_models))):
         if bare_name(name) not in recorded:
             raise InputError(f"among the recorded runs: {unknown('model', name, recorded)}")
-    candidates = [bare_name(host)] if host else sorted(recorded)
-    needs = {model: _needs(policies, model) for model in candidates}
+    hosts = [model for model in sorted(recorded) if not host or model == bare_name(host)]
+    needs = {model: _needs(policies, model) for model in hosts}
 
     groups: list[RunGroup] = []
     short: list[RunGroup] = []
@@ -298,7 +289,7 @@ def _about_classifier(classifier: Classifier, runs: Sequence[RecordedRun]) -> It
         yield f"The alarm of {classifier.name} is not calibrated for {named}; see `guardrail calibrate`."
 
 
-def _refuse_guesses(policy: Policy, file: str | os.PathLike[str] | None) -> None:
+def _refuse_guesses(policy: Policy, file: Where | None) -> None:
     """Raise if `policy`, read from `file`, does something whose effect no recording shows."""
     if policy.reviews_calls:
         raise InputError("will not guess the effect of a `before` rule: every recorded call was run", file)
@@ -308,9 +299,8 @@ def _refuse_guesses(policy: Policy, file: str | os.PathLike[str] | None) -> None
         if what := _unknowable(policy, action):
             raise InputError(f"rule {rule.name!r}: will not guess the effect of {what}. {_ADVICE}", file)
         if signal := next((name for name in _UNRECORDED if name in dict(all_tests(rule.when))), None):
-            raise InputError(
-                f"rule {rule.name!r}: recordings do not say what `{signal}` was at each step", file
-            )
+            cause = f"recordings do not say what `{signal}` was at each step"
+            raise InputError(f"rule {rule.name!r}: {cause}", file)
 
 
 def _refuse_unknowns(policy: Policy, runs: Sequence[KnownRun], supplied: Collection[str]) -> None:
@@ -334,12 +324,13 @@ def _refuse_unknowns(policy: Policy, runs: Sequence[KnownRun], supplied: Collect
 
 
 def _unknowable(policy: Policy, action: Action) -> str | None:
-    if retry := action.retry:
-        return "a retry with a note or a diff" if retry.note or retry.show_diff else None
-    if rollback := action.rollback:
-        if rollback.to != "start":
-            return f"a rollback with `to: {rollback.to}`"
-        return "a rollback that leaves a note" if rollback.note else None
+    """What in `action` no recording can show, if anything."""
+    if action.retry and (action.retry.note or action.retry.show_diff):
+        return "a retry with a note or a diff"
+    if action.rollback and action.rollback.to != "start":
+        return f"a rollback with `to: {action.rollback.to}`"
+    if action.rollback and action.rollback.note:
+        return "a rollback that leaves a note"
     if fork := action.fork:
         if fork.origin != "start":
             return f"a fork with `from: {fork.origin}`"
@@ -349,7 +340,9 @@ def _unknowable(policy: Policy, action: Action) -> str | None:
             return "a fork that selects by `judge`"
         if "check" in fork.select and policy.check:
             return "a fork that selects by `check`"
-    return None if action.stop or fork else f"`{action.name}`"
+    if action.name not in ("stop", "retry", "rollback", "fork"):
+        return f"`{action.name}`"
+    return None
 
 
 def _caveats(policy: Policy) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """Run an experiment or resume one: find the jobs that are left, and run them in threads or on a cluster."""
 
-import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from guardrail import __version__
-from guardrail.agent.model import Model
+from guardrail.agent.model import Json, Model
 from guardrail.errors import GuardrailError, InputError
 from guardrail.experiments import grading
 from guardrail.experiments.answer import Answer
@@ -24,11 +23,11 @@ from guardrail.experiments.store import Store, TrialResult, TrialRow, open_store
 from guardrail.experiments.summary import summarise
 from guardrail.experiments.tasks import ExperimentTask
 from guardrail.experiments.trials import Job
+from guardrail.trajectory.readers import Where
 from guardrail.util.log import each_warning_once
 from guardrail.util.text import first_few
 
 Slot = tuple[ExperimentTask, int]  # a task, and the number of its trial
-Place = str | os.PathLike[str]
 Progress = Callable[[Iterator[None], str, int], Iterable[None]]  # of the jobs, a title and their number
 
 MAX_FIRST_ERRORS = 8  # jobs that may end in errors before any trial has worked
@@ -53,18 +52,14 @@ class Schedule:
         slots = ((task, number) for number in range(1, experiment.trials + 1) for task in self.plan.tasks)
         if self.regrade:
             return [slot for slot in slots if self.rows(*slot)]
-        return [slot for slot in slots if not self._is_done(*slot)]
-
-    def _is_done(self, task: ExperimentTask, number: int) -> bool:
-        graded = [row for row in self.rows(task, number).values() if row.graded]
-        return len(graded) == len(self.plan.experiment.arms)
+        arms = len(experiment.arms)
+        return [slot for slot in slots if sum(bool(row.graded) for row in self.rows(*slot).values()) < arms]
 
     def job(self, task: ExperimentTask, number: int) -> Job:
         stored = {}
         known = self.rows(task, number)
-        if not self.regrade and not all(
-            self.store.path("artifacts", r, r.owner).exists() for r in known.values()
-        ):
+        artifacts = (self.store.path("artifacts", row, row.owner) for row in known.values())
+        if not self.regrade and not all(map(Path.exists, artifacts)):
             known = {}
         for arm, row in known.items():
             artifact = self.store.artifact(row)
@@ -75,12 +70,13 @@ class Schedule:
                 stored[arm] = TrialResult(row, artifact, self.store.recording(row))
         if not self.regrade and not self._can_pair(stored):
             stored = {}
-        replies = None
-        if recorded := self.playback:
-            rows = (recorded.rows.get((task.id, number, arm)) for arm in self.plan.experiment.arms)
-            replies = {
-                row.trial.arm: kept.replies for row in rows if row and (kept := recorded.recording(row))
-            }
+        replies: dict[str, dict[str, Json]] = {}
+        if self.playback:
+            for arm in self.plan.experiment.arms:
+                replies[arm] = {}
+                played = self.playback.rows.get((task.id, number, arm))
+                if played and (recording := self.playback.recording(played)):
+                    replies[arm] = recording.replies
         return Job(
             self.plan.experiment, self.plan.classifiers, task, number, stored, replies, not self.regrade
         )
@@ -189,16 +185,16 @@ def _on_worker(pickled: bytes, isolated: bool) -> list[TrialResult]:
 
 def ab(
     experiment: Source,
-    out: Place | None = None,
+    out: Where | None = None,
     *,
     jobs: int = 4,
     scheduler: str | None = None,
     sandbox: bool = True,
-    playback: Place | None = None,
+    playback: Where | None = None,
     regrade: bool = False,
-    labels: Sequence[Place] = (),
+    labels: Sequence[Where] = (),
     update_goldens: bool = False,
-    export_review: Place | None = None,
+    export_review: Where | None = None,
     allow_outdated: bool = True,
     progress: Progress = lambda jobs, title, total: jobs,
 ) -> Answer:
@@ -218,7 +214,12 @@ def ab(
         allow_outdated: Report finished results even if what they ran with has changed since.
         progress: Wraps the jobs as they end, given a title and their number.
     """
-    folder = _results_folder(experiment, out)
+    if out:
+        folder = Path(out)
+    elif isinstance(experiment, Mapping):
+        folder = Path(f"{experiment.get('name') or 'experiment'}.results")
+    else:
+        folder = Path(experiment).with_suffix(".results")
     has_results = (folder / "trials.jsonl").exists()
     regrade = regrade or bool(labels)
     only_reports = (
@@ -230,8 +231,8 @@ def ab(
     notes = []
     if regrade and not Store(folder).rows:
         raise InputError("holds no trials to grade; run the experiment first", folder)
-    recorded = Store(Path(playback)) if playback else None
-    if recorded and not recorded.rows:
+    recorded = None
+    if playback and not (recorded := Store(Path(playback))).rows:
         raise InputError("holds no results to play back", playback)
     with open_store(folder, plan.fingerprint()) as store:
         if changed := first_few(plan.changed_inputs(store.inputs), 5):
@@ -244,18 +245,18 @@ def ab(
             notes += [f"Wrote {path}." for path in grading.update_goldens(plan, store)]
             plan = load_plan(experiment)
             regrade = True
-        stale = _has_stale_grades(plan, store)
+        graders = plan.experiment.graders
+        fingerprints = {task.id: grading.fingerprint(graders, task) for task in plan.tasks}
+        stale = any(row.graded not in (None, fingerprints[row.trial.task]) for row in store.rows.values())
         if stale and not regrade:
-            raise InputError(
-                "the graders or the hidden files have changed; --regrade renews the grades", folder
-            )
-        notes += _check_artifacts(
-            store, regrade and (stale or not labels) and bool(plan.experiment.graders.function)
-        )
+            cause = "the graders or the hidden files have changed; --regrade renews the grades"
+            raise InputError(cause, folder)
+        runs_graders = stale or not labels  # importing alone need not pay a rubric's model again
+        notes += _check_artifacts(store, needs_results=regrade and runs_graders and bool(graders.function))
         schedule = Schedule(plan, store, recorded, regrade)
         for row in grading.imported(store, [Path(file) for file in labels]):
             schedule.keep(TrialResult(row))
-        if stale or not labels:  # importing alone need not pay a rubric's model again
+        if runs_graders:
             _work(schedule, jobs, scheduler, sandbox, progress)
         if plan.tasks[0].instance:
             grading.write_predictions(store)
@@ -287,14 +288,6 @@ def _report_only(plan: ExperimentPlan, store: Store) -> Answer | None:
         return None
     store.require(fingerprint, but=excused)
     return summarise(plan, store, notes)
-
-
-def _results_folder(experiment: Source, out: Place | None) -> Path:
-    if out:
-        return Path(out)
-    if isinstance(experiment, Mapping):
-        return Path(f"{experiment.get('name') or 'experiment'}.results")
-    return Path(experiment).with_suffix(".results")
 
 
 def _work(schedule: Schedule, jobs: int, scheduler: str | None, isolated: bool, progress: Progress) -> None:
@@ -332,11 +325,6 @@ def _require_models(schedule: Schedule) -> None:
             raise InputError(
                 "only replies that came through `trial.ask` can be played back", schedule.plan.file
             )
-
-
-def _has_stale_grades(plan: ExperimentPlan, store: Store) -> bool:
-    now = {task.id: grading.fingerprint(plan.experiment.graders, task) for task in plan.tasks}
-    return any(row.graded not in (None, now[row.trial.task]) for row in store.rows.values())
 
 
 def _check_artifacts(store: Store, needs_results: bool) -> Iterator[str]:

@@ -28,8 +28,8 @@ class Cancelled(BaseException):
     """The user interrupted. Like KeyboardInterrupt, `except Exception` does not catch it."""
 
 
-class StepTimedOut(Exception):
-    """A step was still running at its deadline. Its thread has been abandoned."""
+class LimitReached(Exception):
+    """The trial is over, and its work is graded as it stands. The text is its outcome."""
 
 
 class Sandbox:
@@ -115,7 +115,7 @@ class Sandbox:
         while not wait([outcome], 0.2).done:
             self.stop_if_cancelled()
             if time.time() > deadline:
-                raise StepTimedOut
+                raise LimitReached("time limit")
         return outcome.result()
 
     def stop_if_cancelled(self) -> None:

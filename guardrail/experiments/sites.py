@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -66,15 +66,29 @@ class Site(Protocol):
 def open_site(experiment: Experiment, task: ExperimentTask, sandbox: Sandbox, folder: Path) -> Iterator[Site]:
     """A fresh site for `task` in `folder`, which is created now and removed afterwards."""
     folder.mkdir()
-    try:
-        if task.instance:
-            instance = {"docker_image": task.image, **task.instance}
-            with _open_environment(experiment, instance, sandbox, folder) as site:
-                yield site
-        else:
+    with ExitStack() as cleanup:
+        cleanup.callback(remove_tree, folder)
+        if not task.instance:
             yield _FolderSite(folder, task.files, sandbox, experiment.reproducible)
-    finally:
-        remove_tree(folder)
+            return
+        settings = copy.deepcopy(mini_config("benchmarks/swebench.yaml")["environment"])
+        settings |= {"run_args": ["--rm", "--network", "none"], **experiment.tasks.environment}
+        path = settings["cwd"]
+        if experiment.tasks.clones:
+            _check_out(experiment.tasks.clones / task.instance["repo"], task.instance["base_commit"], folder)
+            scratch = tempfile.TemporaryDirectory(prefix="guardrail-", ignore_cleanup_errors=True)
+            if not sandbox.has_namespaces:
+                path = str(folder)
+            environment: Any = _Checkout(sandbox, folder, path, Path(cleanup.enter_context(scratch)))
+        else:
+            from minisweagent.run.benchmarks.swebench import get_sb_environment
+
+            if experiment.reproducible:
+                settings["env"] = {**settings["env"], **REPRODUCIBLE_VARIABLES}
+            instance = {"docker_image": task.image, **task.instance}
+            environment = get_sb_environment({"environment": settings}, instance)
+            cleanup.callback(getattr(environment, "cleanup", lambda: None))
+        yield _ContainerSite(environment, path, sandbox)
 
 
 def sandbox_for(experiment: Experiment, isolated: bool) -> Sandbox:
@@ -130,31 +144,6 @@ def mini_config(name: str) -> Mapping[str, Any]:
     return dict(get_config_from_spec(builtin_config_dir / name))
 
 
-@contextmanager
-def _open_environment(
-    experiment: Experiment, instance: Mapping[str, Any], sandbox: Sandbox, folder: Path
-) -> Iterator["_ContainerSite"]:
-    """Start the environment of the SWE-bench `instance`. A local clone is checked out into `folder`."""
-    settings = copy.deepcopy(mini_config("benchmarks/swebench.yaml")["environment"])
-    settings |= {"run_args": ["--rm", "--network", "none"], **experiment.tasks.environment}
-    path = settings["cwd"]
-    if experiment.tasks.clones:
-        _check_out(experiment.tasks.clones / instance["repo"], instance["base_commit"], folder)
-        with tempfile.TemporaryDirectory(prefix="guardrail-", ignore_cleanup_errors=True) as temporary:
-            path = path if sandbox.has_namespaces else str(folder)
-            yield _ContainerSite(_Checkout(sandbox, folder, path, Path(temporary)), path, sandbox)
-        return
-    if experiment.reproducible:
-        settings["env"] = {**settings["env"], **REPRODUCIBLE_VARIABLES}
-    from minisweagent.run.benchmarks.swebench import get_sb_environment
-
-    environment = get_sb_environment({"environment": settings}, dict(instance))
-    try:
-        yield _ContainerSite(environment, path, sandbox)
-    finally:
-        getattr(environment, "cleanup", lambda: None)()
-
-
 @dataclass
 class _Checkout:
     """A local checkout in the sandbox, used like one of mini-swe-agent's environments."""
@@ -198,17 +187,16 @@ class _ContainerSite:
             self._execute(command, timeout)
 
     def work(self) -> tuple[str, packed.PackedChanges]:
+        def exact_output(command: str) -> bytes:
+            """Through base64, since mini's environments decode output and translate its line ends."""
+            script = f"out=$(mktemp) && ({command}) > $out 2>/dev/null && base64 < $out"
+            return base64.b64decode(self._own(script))
+
         diff = f"git diff-tree -p --binary {self._start} {self._own(_TREE).strip()}"
         try:
-            return self._exact_output(diff).decode(), {}
+            return exact_output(diff).decode(), {}
         except UnicodeDecodeError:  # a prediction is text, and only a binary patch keeps such bytes in it
-            return self._exact_output(f"{_ALL_BINARY} && {diff}").decode(), {}
-
-    def _exact_output(self, command: str) -> bytes:
-        """Through base64, since mini's environments decode output and translate its line ends."""
-        return base64.b64decode(
-            self._own(f"out=$(mktemp) && ({command}) > $out 2>/dev/null && base64 < $out")
-        )
+            return exact_output(f"{_ALL_BINARY} && {diff}").decode(), {}
 
     def _execute(self, command: str, timeout: float) -> Ran:
         self.sandbox.stop_if_cancelled()
@@ -269,4 +257,6 @@ def _normalise(value: Any, ids: dict[str, str], is_output: bool, key: str = "") 
         return [_normalise(part, ids, is_output, key) for part in value]
     if isinstance(value, str) and key in _IDS:
         return ids.get(value, value)
-    return scrub(value) if isinstance(value, str) and is_output and key in _TEXTS else value
+    if isinstance(value, str) and is_output and key in _TEXTS:
+        return scrub(value)
+    return value

@@ -13,23 +13,22 @@ from statistics import NormalDist
 
 import numpy as np
 import scipy
-from numpy.typing import NDArray
 
+from guardrail.analysis.statistics import Floats
 from guardrail.report import Interval
 
 ALPHA = 0.05
 Z_POWER = NormalDist().inv_cdf(0.8)
 DISAGREEMENT = 0.35  # how often two separate attempts at one task are taken to end differently
 SHARED_EFFECT = 0.1  # the correlation taken between the differences in two trials of one task
-Array = NDArray[np.float64]
 
 
 @dataclass(frozen=True, slots=True)
 class ByTask:
     """For each task, the sum of some figure over its trials, and how many trials that is."""
 
-    totals: Array
-    sizes: Array
+    totals: Floats
+    sizes: Floats
 
     @classmethod
     def of(cls, tasks: Iterable[list[float]]) -> "ByTask":
@@ -41,7 +40,7 @@ class ByTask:
         return float(self.totals.sum() / self.sizes.sum())
 
     @property
-    def residuals(self) -> Array:
+    def residuals(self) -> Floats:
         """Each task's contribution to the error of the mean. Their squares add up to its variance."""
         return np.asarray((self.totals - self.mean * self.sizes) / self.sizes.sum())
 
@@ -62,8 +61,7 @@ def paired_difference(arm: ByTask, control: ByTask, z: float, can_gain: bool = T
     varying = np.sum((control.totals % control.sizes > 0) | (arm.totals % arm.sizes > 0))
     unseen = abs(gains.mean) + min(arm.sizes.mean(), 1 + varying) ** -0.5
     reach = min(1.0, max(unseen, np.abs(gains.totals / gains.sizes).max()))
-    most = reach if can_gain else 0
-    return _score_interval(gains, -reach, most, z)
+    return _score_interval(gains, -reach, reach if can_gain else 0, z)
 
 
 def unpaired_difference(arm: ByTask, control: ByTask, z: float) -> Interval:
@@ -72,8 +70,9 @@ def unpaired_difference(arm: ByTask, control: ByTask, z: float) -> Interval:
     second = rate(control, z)
     scale = math.sqrt((arm.residuals @ arm.residuals) * (control.residuals @ control.residuals))
     shared = np.sum((arm.sizes > 0) & (control.sizes > 0))
-    # A few shared tasks correlate strongly by chance, so their correlation is discounted.
-    correlation = arm.residuals @ control.residuals / scale * shared / (shared + 4) if scale else 0.0
+    correlation = 0.0
+    if scale:  # a few shared tasks correlate strongly by chance, so their correlation is discounted
+        correlation = float(arm.residuals @ control.residuals / scale * shared / (shared + 4))
     # Half of Yates's correction: without it, ten held-out runs give a false finding too often.
     coarse = 0.25 / float(min(arm.sizes.sum(), control.sizes.sum()))
 
@@ -98,7 +97,7 @@ def relative_change(arm: ByTask, control: ByTask, comparisons: int = 1) -> Inter
     return Interval(ratio - 1, ratio / factor - 1, ratio * factor - 1)
 
 
-def mean_interval(values: Array, widening: float = 1) -> Interval:
+def mean_interval(values: Floats, widening: float = 1) -> Interval:
     """The t interval of the mean of `values`, one for each of two or more tasks, times `widening`."""
     error = widening * values.std(ddof=1) / math.sqrt(len(values))
     mean = float(values.mean())
@@ -106,10 +105,12 @@ def mean_interval(values: Array, widening: float = 1) -> Interval:
     return Interval(mean, mean - margin, mean + margin)
 
 
-def cost_interval(costs: Array, widening: float = 1) -> Interval:
+def cost_interval(costs: Floats, widening: float = 1) -> Interval:
     """The same on the logarithm of the mean, since a few tasks cost far more than the rest."""
     plain = mean_interval(costs, widening)
-    factor = math.exp((plain.high - plain.value) / plain.value) if plain.value else 1
+    if not plain.value:
+        return Interval(0.0, 0.0, 0.0)
+    factor = math.exp((plain.high - plain.value) / plain.value)
     return Interval(plain.value, plain.value / factor, plain.value * factor)
 
 
@@ -161,14 +162,19 @@ class DetectableEffect:
         size = f"The smallest effect that they can detect is {self.effect * 100:.1f} points (80% power)"
         if self.firing and self.effect > self.firing:
             return f"{size}. A rule that fires in {self.firing:.0%} of runs cannot do that much: add tasks."
-        return f"{size}, if a rule fires in {self.firing:.0%} of runs." if self.firing else f"{size}."
+        if self.firing:
+            return f"{size}, if a rule fires in {self.firing:.0%} of runs."
+        return f"{size}."
 
 
 def detectable_effect(
-    tasks: int, trials: int, *, comparisons: int = 1, paired: bool = True, firing: float = 0.2
+    tasks: int, trials: int, *, comparisons: int = 1, firing: float | None = 0.2
 ) -> DetectableEffect:
-    """The smallest difference in success that is found four times in five. `trials` is for each task."""
-    parting = firing if paired else 1.0
+    """The smallest difference in success that is found four times in five.
+
+    `trials` is for each task. `firing` is the share of runs in which paired arms part, or None if unpaired.
+    """
+    parting = firing or 1.0
     z = critical(comparisons)
 
     def found(effect: float) -> bool:
@@ -177,8 +183,7 @@ def detectable_effect(
         if_none = max(task + effect**2, effect * min(1, effect + trials**-0.5))  # as the interval takes it
         return effect * math.sqrt(tasks) >= z * math.sqrt(if_none) + Z_POWER * math.sqrt(task)
 
-    smallest = boundary(found, 1, 0) if found(1) else None
-    return DetectableEffect(smallest, firing if paired else None)
+    return DetectableEffect(boundary(found, 1, 0) if found(1) else None, firing)
 
 
 def growth_needed(interval_at: Callable[[float], Interval], z: float) -> tuple[float, float]:
@@ -189,10 +194,13 @@ def growth_needed(interval_at: Callable[[float], Interval], z: float) -> tuple[f
 
     def margin(z: float) -> float:
         interval = interval_at(z)
-        return interval.value - interval.low if interval.value >= 0 else interval.high - interval.value
+        if interval.value >= 0:
+            return interval.value - interval.low
+        return interval.high - interval.value
 
-    observed = abs(interval_at(z).value)
-    effect = observed if observed >= 0.01 else min(0.05, margin(z))
+    effect = abs(interval_at(z).value)
+    if effect < 0.01:
+        effect = min(0.05, margin(z))
     # Having r times the tasks narrows an interval just as dividing its z by the root of r does.
     reached = boundary(lambda z: margin(z) <= effect, 1e-3, z)
     return effect, ((z + Z_POWER) / reached) ** 2

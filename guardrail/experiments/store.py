@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
-from guardrail import __version__
+from guardrail import Stepped, __version__
 from guardrail.agent.model import Json
 from guardrail.errors import InputError, too_new
 from guardrail.experiments.definition import digest
 from guardrail.experiments.figures import Trial
 from guardrail.experiments.packed import PackedChanges
 from guardrail.trajectory.journal import append_to_journal
+from guardrail.trajectory.step import Usage
 from guardrail.util.atomic import write_atomically
 from guardrail.util.redaction import Redactor
 from guardrail.workspace import try_lock
@@ -37,6 +38,9 @@ class SharedStep(NamedTuple):
     usage: tuple[Any, ...] | None  # the fields of a Usage
     seconds: float
     effects: Any
+
+    def as_stepped(self) -> Stepped:
+        return Stepped(self.messages, self.final, Usage(*self.usage) if self.usage else None)
 
 
 @dataclass(frozen=True)
@@ -115,7 +119,6 @@ class Store:
         self._complete_bytes = 0  # bytes of trials.jsonl before a line that a crash cut off
         if self.fingerprint and self._lines.exists():
             self._read_rows()
-            self._upgrade()
 
     @property
     def has_work(self) -> bool:
@@ -124,8 +127,8 @@ class Store:
 
     def require(self, fingerprint: dict[str, str], but: Collection[str] = ()) -> None:
         """Refuse a `fingerprint` that differs from that of the stored trials, `but` for those parts."""
-        known = self.fingerprint if self.has_work else {}
-        if changed := [part for part in known if part not in but and known[part] != fingerprint.get(part)]:
+        changed = [part for part, old in self.fingerprint.items() if old != fingerprint.get(part)]
+        if self.has_work and (changed := [part for part in changed if part not in but]):
             cause = f"the experiment's definition has changed since these results ({', '.join(changed)})"
             raise InputError(f"{cause}; change it back, or give a new folder with --out", self.folder)
         if not self.fingerprint and self.folder.exists() and any(self.folder.glob("[!.]*")):
@@ -163,7 +166,11 @@ class Store:
                         write_atomically(path, content)
                     else:
                         path.unlink(missing_ok=True)
-            self._label(row, self.rows.get(row.key))
+            success = row.trial.success
+            known = self.rows.get(row.key)
+            journal = self.path("journals", row)
+            if success is not None and not (known and known.trial.success == success) and journal.exists():
+                append_to_journal(journal, {"type": "label", "success": success})
             with self._lines.open("a") as lines:
                 lines.write(json.dumps(_ROW.dump_python(row, exclude_defaults=True)) + "\n")
             self.rows[row.key] = row
@@ -184,18 +191,6 @@ class Store:
             return None
         data = json.loads(gzip.decompress(path.read_bytes()))
         return Recording(**{**data, "steps": [SharedStep(*step) for step in data["steps"]]})
-
-    def _label(self, row: TrialRow, known: TrialRow | None) -> None:
-        path = self.path("journals", row)
-        success = row.trial.success
-        if success is not None and success != (known and known.trial.success) and path.exists():
-            append_to_journal(path, {"type": "label", "success": success})
-
-    def _upgrade(self) -> None:
-        """The first release counted an alarm as trouble, so its rows do not say which symptom came first."""
-        if any(row.trial.trouble == "alarm" for row in self.rows.values()):
-            for key, row in self.rows.items():
-                self.rows[key] = replace(row, trial=replace(row.trial, trouble=None, trouble_step=None))
 
     def _write_header(self) -> None:
         header = {
@@ -231,6 +226,10 @@ class Store:
                     cause = "not a trial; delete the line to run it again"
                     raise InputError(cause, self._lines, number) from None
                 self._complete_bytes += len(line)
+        # The first release counted an alarm as trouble, so its rows do not say which symptom came first.
+        if any(row.trial.trouble == "alarm" for row in self.rows.values()):
+            for key, row in self.rows.items():
+                self.rows[key] = replace(row, trial=replace(row.trial, trouble=None, trouble_step=None))
 
 
 @contextmanager

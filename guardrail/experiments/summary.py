@@ -7,14 +7,14 @@ from dataclasses import replace
 from guardrail.experiments.answer import Answer, answer
 from guardrail.experiments.definition import Experiment
 from guardrail.experiments.descriptions import UNGUARDED, describe_policy, differences, told_apart
-from guardrail.experiments.figures import Trial
 from guardrail.experiments.grading import success
 from guardrail.experiments.plan import ExperimentPlan
 from guardrail.experiments.store import Store, TrialRow
 from guardrail.report import Table
-from guardrail.rules.policy import Policy
 from guardrail.trajectory.step import Usage
 from guardrail.util.text import count
+
+_RETRIES = "No guard. The agent starts again, until it has spent as much as {}."
 
 
 def summarise(plan: ExperimentPlan, store: Store, notes: list[str]) -> Answer:
@@ -27,8 +27,26 @@ def summarise(plan: ExperimentPlan, store: Store, notes: list[str]) -> Answer:
     apart = [name for name in order[1:] if experiment.leader_of(name) != experiment.control]
     trials = []
     for row in rows:
-        trial = _priced(row, experiment, policies[row.trial.arm])
-        trials.append(replace(trial, kind=kinds.get(trial.task, trial.kind)))
+        trial = row.trial
+        policy = policies[trial.arm]
+        # The agent's `prices` may change after a run, so they are applied now, if only that model was called.
+        prices = experiment.agent_of(trial.arm).prices
+        cost = trial.cost
+        if prices and not policy.agent_models and (cost is None or not policy.guard_agents):
+            cost = prices.of(Usage(trial.tokens - row.output_tokens, row.output_tokens, *row.cache_tokens))
+        kind = kinds.get(trial.task, trial.kind)
+        trials.append(replace(trial, cost=cost, success=success(row, experiment.graders), kind=kind))
+
+    unshown = {"base_url", "env", "prices"}  # the first two may hold keys
+    agents = {name: experiment.agent_of(name).model_dump(exclude=unshown) for name in order}
+    descriptions = dict.fromkeys(order, UNGUARDED)
+    for name, arm in experiment.arms.items():
+        if arm.policy:
+            descriptions[name] = describe_policy(arm.policy)
+        if arm.retries:
+            descriptions[name] = _RETRIES.format(arm.retries)
+        elif own := differences(agents[name], agents.values()):
+            descriptions[name] += f" The agent has {own}."
     return answer(
         trials,
         control=experiment.control,
@@ -37,33 +55,11 @@ def summarise(plan: ExperimentPlan, store: Store, notes: list[str]) -> Answer:
         primary=experiment.primary,
         also_against=[name for name in order[1:] if experiment.arms[name].retries],
         apart=apart,
-        descriptions=told_apart({name: _description(experiment, name) for name in order}, settings),
+        descriptions=told_apart(descriptions, settings),
         notes=[*notes, *_notes(plan, store, rows)],
         tables=_graders(experiment, rows),
         cost_unit=experiment.cost_unit,
     )
-
-
-def _description(experiment: Experiment, name: str) -> str:
-    arm = experiment.arms[name]
-    if arm.retries:
-        return f"No guard. The agent starts again, until it has spent as much as {arm.retries}."
-    text = describe_policy(arm.policy) if arm.policy else UNGUARDED
-    unshown = {"base_url", "env", "prices"}  # the first two may hold keys
-    agents = {each: experiment.agent_of(each).model_dump(exclude=unshown) for each in experiment.arms}
-    if own := differences(agents[name], agents.values()):
-        text += f" The agent has {own}."
-    return text
-
-
-def _priced(row: TrialRow, experiment: Experiment, policy: Policy) -> Trial:
-    """The agent's `prices` may change after a run, so they are applied now, if only that model was called."""
-    trial = row.trial
-    prices = experiment.agent_of(trial.arm).prices
-    cost = trial.cost
-    if prices and not policy.agent_models and (cost is None or not policy.guard_agents):
-        cost = prices.of(Usage(trial.tokens - row.output_tokens, row.output_tokens, *row.cache_tokens))
-    return replace(trial, cost=cost, success=success(row, experiment.graders))
 
 
 def _notes(plan: ExperimentPlan, store: Store, rows: list[TrialRow]) -> Iterator[str]:
@@ -84,8 +80,9 @@ def _notes(plan: ExperimentPlan, store: Store, rows: list[TrialRow]) -> Iterator
     if unseen and experiment.agent.run:
         yield f"In {count(unseen, 'trial')} the guard saw no step. Give `guard` to the agent's adapter."
     if any(row.graded and success(row, experiment.graders) is None for row in rows):
-        harness = f"run the SWE-bench harness on each file under {store.folder / 'predictions'}"
-        task = "fill in the sheet of --export-review" if experiment.graders.person else harness
+        task = f"run the SWE-bench harness on each file under {store.folder / 'predictions'}"
+        if experiment.graders.person:
+            task = "fill in the sheet of --export-review"
         yield f"Some trials have no grade yet: {task}, then import them with --regrade --labels FILE."
     yield from _idle_retries(experiment, store)
     yield from plan.cautions

@@ -83,16 +83,10 @@ def load_tasks(source: TaskSource) -> list[ExperimentTask]:
     found = {task.id: task for task in read}
     if not found:
         raise InputError("holds no tasks", source.path)
-    chosen = _matching(found, source.only, source) if source.only else set(found)
-    chosen -= _matching(found, source.skip, source)
-    marked = _matching(found, source.regression, source)
-    tasks = []
-    for task in found.values():
-        if task.id in marked:
-            task = replace(task, kind="regression")
-        if task.id in chosen:
-            tasks.append(task)
-    tasks = tasks[source.offset :][: source.limit]
+    chosen = _matching(found, source.only or list(found), source) - _matching(found, source.skip, source)
+    for name in _matching(found, source.regression, source):
+        found[name] = replace(found[name], kind="regression")
+    tasks = [task for task in found.values() if task.id in chosen][source.offset :][: source.limit]
     if not tasks:
         raise InputError(f"no task is left of the {len(found)} here", source.path)
     return tasks
@@ -121,21 +115,16 @@ def _folders(path: Path) -> Iterator[ExperimentTask]:
             raise InputError("not UTF-8 text; save it as UTF-8", folder / INSTRUCTION) from None
         if not instruction:
             raise InputError("the instruction is empty", folder / INSTRUCTION)
-        settings = folder / "task.yaml"
-        given = yaml_file.load(settings, _TaskFile) if settings.exists() else _TaskFile()
-        parts = {name: _tree(folder / name) for name in ("files", "hidden", "solution", "golden")}
-        yield ExperimentTask(folder.name, instruction, folder=folder, **{**parts, **dict(given)})
-
-
-def _tree(folder: Path) -> PackedFiles:
-    """Modes as git keeps them, so that a task is the same in every checkout."""
-    if not folder.is_dir():
-        return {}
-    tree = {}
-    for path, entry in packed.read(folder).items():
-        permissions = 0o755 if entry.mode & stat.S_IXUSR else 0o644
-        tree[path] = entry._replace(mode=stat.S_IFMT(entry.mode) | permissions)
-    return tree
+        parts: dict[str, Any] = {}
+        if (folder / "task.yaml").exists():
+            parts.update(yaml_file.load(folder / "task.yaml", _TaskFile))
+        for part in ("files", "hidden", "solution", "golden"):
+            if (folder / part).is_dir():
+                parts[part] = packed.read(folder / part)
+                for name, file in parts[part].items():  # modes as git keeps them, alike in every checkout
+                    permissions = 0o755 if file.mode & stat.S_IXUSR else 0o644
+                    parts[part][name] = file._replace(mode=stat.S_IFMT(file.mode) | permissions)
+        yield ExperimentTask(folder.name, instruction, folder=folder, **parts)
 
 
 def _sheet_rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
@@ -170,8 +159,9 @@ def _rows(rows: Iterable[tuple[int | None, Any]], path: Path | None) -> Iterator
             if task.id in seen:
                 raise ValueError(f"task {task.id!r} is repeated; it is also {seen[task.id]}")
         except ValueError as error:
-            cause = str(error) if line else f"task number {position}: {error}"
-            raise InputError(cause, path, line) from None
+            if line:
+                raise InputError(str(error), path, line) from None
+            raise InputError(f"task number {position}: {error}", path) from None
         seen[task.id] = f"on line {line}" if line else f"task number {position}"
         yield task
 
@@ -233,13 +223,11 @@ def _first_assertions(test: str) -> str:
     check = next((n for n in module.body if isinstance(n, ast.FunctionDef) and n.name == "check"), None)
     if check is None:
         raise ValueError("it defines no check(candidate)")
-    asserting = [index for index, statement in enumerate(check.body) if _asserts(statement)]
+    asserting = []
+    for index, statement in enumerate(check.body):
+        tested = [node.test for node in ast.walk(statement) if isinstance(node, ast.Assert)]
+        if not all(isinstance(each, ast.Constant) for each in tested):
+            asserting.append(index)
     if asserting:
         del check.body[asserting[:VISIBLE_ASSERTIONS][-1] + 1 :]
     return ast.unparse(module)
-
-
-def _asserts(statement: ast.stmt) -> bool:
-    return any(
-        isinstance(n, ast.Assert) and not isinstance(n.test, ast.Constant) for n in ast.walk(statement)
-    )

@@ -10,13 +10,13 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from guardrail import Guard, Intervention, Reading, Run
+from guardrail import Guard, Intervention, Reading, Run, Stepped, loop
 from guardrail.agent.model import ContextFull, Json
-from guardrail.experiments.agents import TrialAgent, TrialContext, make_agent
+from guardrail.experiments.agents import BUILT_IN, TrialContext, UserAgent
 from guardrail.experiments.definition import Experiment, digest
 from guardrail.experiments.figures import Firing, Trial
 from guardrail.experiments.functions import call_users
-from guardrail.experiments.sandbox import Sandbox, StepTimedOut
+from guardrail.experiments.sandbox import LimitReached, Sandbox
 from guardrail.experiments.sites import Site, normalise, open_site
 from guardrail.experiments.store import NOT_STORED, Recording, SharedStep, TrialResult, TrialRow, run_id
 from guardrail.experiments.tasks import ExperimentTask
@@ -25,7 +25,6 @@ from guardrail.rules.policy import Policy
 from guardrail.trajectory.content import get, to_json
 from guardrail.trajectory.dialects import parse_message, usage_of
 from guardrail.trajectory.journal import find_journals
-from guardrail.trajectory.step import Usage
 from guardrail.util.redaction import Redactor
 from guardrail.workspace import prune
 
@@ -44,8 +43,8 @@ class Job:
     task: ExperimentTask
     number: int
     stored: Mapping[str, TrialResult]  # by arm: those that have run already
-    playback: Mapping[str, Mapping[str, Json]] | None = None  # by arm: recorded replies
-    runs_agents: bool = True  # False only grades
+    playback: Mapping[str, Mapping[str, Json]]  # by arm: recorded replies; empty unless they are played back
+    runs_agents: bool  # False only grades
 
     def policy_of(self, arm: str, sandbox: Sandbox) -> Policy:
         """That arm's policy for this task."""
@@ -78,7 +77,9 @@ class TrialGuard(Guard):
         self._name = name
 
     def watch(self, workspace: Any = None, **options: Any) -> Run:
-        name = f"{self._name}-{len(self.runs) + 1}" if self.runs else self._name
+        name = self._name
+        if self.runs:
+            name += f"-{len(self.runs) + 1}"
         given = {key: value for key, value in options.items() if value is not None}
         run = super().watch(workspace, **{"run_id": name, **self.options, **given})
         self.runs.append(run)
@@ -157,12 +158,18 @@ class RunningTrial:
         job = self.job
         patch, files = self.site.work()
         names = {"run_id": name, "task_id": job.task.id, "trial": job.number, "condition": self.arm}
-        messages = to_json(main.messages) if main else []
-        record = Redactor().json({**names, "messages": messages})
+        record = Redactor().json({**names, "messages": to_json(main.messages) if main else []})
         if job.experiment.agent.run:
-            record |= _returned_as_json(ended.returned)
+            record["returned"] = ended.returned is not NOT_STORED
+            # The result is stored only if it would come back the same, so that a later grade is true too.
+            with suppress(TypeError, ValueError, RecursionError):
+                stored = Redactor().json(json.loads(json.dumps(ended.returned)))
+                if repr(stored) == repr(ended.returned):
+                    record["result"] = stored
         # A SWE-bench patch comes from a sandbox with no keys, and the harness must apply it as it is.
-        record["patch"] = patch if job.task.instance else Redactor().text(patch)
+        if not job.task.instance:
+            patch = Redactor().text(patch)
+        record["patch"] = patch
         record["files"] = {
             path: file and file._replace(text=Redactor().text(file.text)) for path, file in files.items()
         }
@@ -171,9 +178,23 @@ class RunningTrial:
         artifact = json.dumps(record, indent=1).encode()
 
         nothing = Trial(self.arm, job.task.id, job.number, None, kind=job.task.kind, retried=self.retried)
-        trial = reduce(Trial.followed_by, [_figures(nothing, run) for run in self.guard.runs] or [nothing])
-        outcome = ended.outcome or _outcome(main)
-        trial = replace(trial, outcome=outcome, **ended.spent)
+        each_run = [
+            replace(
+                nothing,
+                steps=run.steps,
+                tokens=run.tokens,
+                cost=run.cost,
+                seconds=round(run.elapsed, 3),
+                fired=tuple(Firing(made.step, made.rule, made.action) for made in run.interventions),
+                estimated=run.estimated,
+            )
+            for run in self.guard.runs
+        ]
+        outcome = ended.outcome
+        if main and not outcome:
+            outcome = f"stopped by {main.stopped_by}" if main.stopped_by else main.outcome
+        trial = reduce(Trial.followed_by, each_run or [nothing])
+        trial = replace(trial, outcome=outcome or "finished", **ended.spent)
         if self.guard.trouble:
             trial = replace(trial, trouble=self.guard.trouble[0], trouble_step=self.guard.trouble[1])
         usages = [run.usage for run in self.guard.runs]
@@ -186,38 +207,6 @@ class RunningTrial:
             cache_tokens=(sum(usage.cached for usage in usages), sum(usage.cache_write for usage in usages)),
         )
         return TrialResult(row, artifact, ended.recording, self.journal, ended.returned, files)
-
-
-def _outcome(run: Run | None) -> str:
-    if not run:
-        return "finished"
-    if run.stopped_by:
-        return f"stopped by {run.stopped_by}"
-    return run.outcome or "finished"
-
-
-def _figures(trial: Trial, run: Run) -> Trial:
-    return replace(
-        trial,
-        steps=run.steps,
-        tokens=run.tokens,
-        cost=run.cost,
-        seconds=round(run.elapsed, 3),
-        outcome=_outcome(run),
-        fired=tuple(Firing(made.step, made.rule, made.action) for made in run.interventions),
-        estimated=run.estimated,
-    )
-
-
-def _returned_as_json(value: Any) -> Json:
-    """The value is stored only if it would come back the same, so that a later grade is true too."""
-    if value is NOT_STORED:
-        return {"returned": False}
-    with suppress(TypeError, ValueError, RecursionError):
-        stored = Redactor().json(json.loads(json.dumps(value)))
-        if repr(stored) == repr(value):
-            return {"returned": True, "result": stored}
-    return {"returned": True}
 
 
 def run_whole(trial: RunningTrial) -> Ended:
@@ -235,8 +224,8 @@ def run_whole(trial: RunningTrial) -> Ended:
         ended.returned = trial.sandbox.unless_cancelled(
             lambda: call_users(function, task, trial.guard), deadline
         )
-    except StepTimedOut:
-        ended.outcome = "time limit"
+    except LimitReached as limit:
+        ended.outcome = str(limit)
     except Exception as error:
         stopped = any(run.stopped for run in trial.guard.runs[-1:])  # some hosts can only stop by raising
         if not stopped:
@@ -248,81 +237,78 @@ def run_whole(trial: RunningTrial) -> Ended:
 
 
 def run_steps(trial: RunningTrial) -> Ended:
-    """The experiment runs the agent's loop, so that arms can share steps."""
+    """The guard runs the agent's loop. Until a rule acts, each step is taken over from the trial's leader."""
     job = trial.job
     experiment = job.experiment
+    limits = experiment.limits
     settings = experiment.agent_of(trial.arm)
     stream = (trial.retry, None if experiment.paired else trial.arm)
-    playback = None if job.playback is None else job.playback.get(trial.arm, {})
+    playback = job.playback.get(trial.arm)
     context = TrialContext(job.task.id, job.number, settings, experiment, trial.site, stream, playback)
-    agent = make_agent(job.task, trial.site.where, context)
+    agent = BUILT_IN.get(str(settings.kind), UserAgent)(job.task, trial.site.where, context)
     leader = trial.leader
-    recording = leader.recording if leader and leader.recording else Recording(agent.opening())
-    messages = recording.opening
+    recording = Recording(agent.opening())
+    if leader and leader.recording:
+        recording = leader.recording
+    can_lead = not experiment.arms[trial.arm].policy  # only an unguarded run's steps are shared
     steps: list[SharedStep] = []
     ended = Ended()
-
     run = trial.guard.watch(
-        trial.site.where, model=settings.model, history=messages, check_runner=trial.site.check
+        trial.site.where, model=settings.model, history=recording.opening, check_runner=trial.site.check
     )
     context.request = run.request
+
+    def leaders_step(leader: TrialResult) -> SharedStep:
+        if len(steps) == len(recording.steps):
+            raise LimitReached(leader.row.trial.outcome)
+        shared = recording.steps[len(steps)]
+        began = time.time()
+        trial.site.repeat(shared.effects)
+        run.add_elapsed(shared.seconds - (time.time() - began))  # as if it had waited
+        ended.shared += 1
+        return shared
+
+    def own_step(messages: list[Json]) -> SharedStep:
+        if len(steps) >= limits.steps:
+            raise LimitReached("step limit")
+        if limits.tokens and _tokens(run, steps) >= limits.tokens:
+            raise LimitReached("token limit")
+        if run.elapsed >= limits.seconds:
+            raise LimitReached("time limit")
+        began = time.time()
+        context.deadline = began - run.elapsed + limits.seconds
+        stepped = trial.sandbox.unless_cancelled(lambda: agent.step(messages), context.deadline + GRACE)
+        new = list(stepped.messages)
+        if experiment.reproducible:
+            new = normalise(new, context.step)
+        usage = usage_of(stepped.usage or next(filter(None, (get(each, "usage") for each in new)), None))
+        effects = trial.site.effects() if can_lead else None
+        return SharedStep(new, stepped.final, astuple(usage) if usage else None, time.time() - began, effects)
+
+    def step(messages: list[Json], _workspace: Any) -> Stepped:
+        trial.sandbox.stop_if_cancelled()
+        context.step += 1
+        context.model = run.model
+        if leader and recording.steps and not (run.interventions or run.forking):
+            steps.append(leaders_step(leader))
+        else:
+            steps.append(own_step(messages))
+        return steps[-1].as_stepped()
+
     try:
-        while not (run.done or run.answered):
-            trial.sandbox.stop_if_cancelled()
-            context.step += 1
-            context.model = run.model
-            if leader and recording.steps and not (run.interventions or run.forking):
-                if len(steps) == len(recording.steps):
-                    ended.outcome = leader.row.trial.outcome
-                    break
-                steps.append(recording.steps[len(steps)])
-                began = time.time()
-                trial.site.repeat(steps[-1].effects)
-                run.add_elapsed(steps[-1].seconds - (time.time() - began))  # as if it had waited
-                ended.shared += 1
-            elif limit := _limit_reached(experiment, run, steps):
-                ended.outcome = limit
-                break
-            else:
-                context.deadline = time.time() - run.elapsed + experiment.limits.seconds
-                steps.append(_take_step(trial, agent, context, messages))
-            messages = observe(run, messages, steps[-1])
+        loop.drive(run, step, recording.opening, in_turn=True)
     except ContextFull:
         ended.outcome = "context full"
-    except StepTimedOut:
-        ended.outcome = "time limit"
+    except LimitReached as limit:
+        ended.outcome = str(limit)
     finally:
         trial.retried = context.retried
     run.close(ended.outcome or "finished")
-
-    shareable = [] if experiment.arms[trial.arm].policy else steps  # only an unguarded run can lead
-    ended.recording = Recording(recording.opening, shareable, context.replies)
     ended.spent = {"steps": len(steps), "tokens": _tokens(run, steps)}
+    if not can_lead:
+        steps.clear()
+    ended.recording = Recording(recording.opening, steps, context.replies)
     return ended
-
-
-def _take_step(
-    trial: RunningTrial, agent: TrialAgent, context: TrialContext, messages: list[Json]
-) -> SharedStep:
-    began = time.time()
-    experiment = trial.job.experiment
-    new, final, given = trial.sandbox.unless_cancelled(lambda: agent.step(messages), context.deadline + GRACE)
-    new = list(new)
-    if experiment.reproducible:
-        new = normalise(new, context.step)
-    usage = usage_of(given or next(filter(None, (get(message, "usage") for message in new)), None))
-    tokens = astuple(usage) if usage else None
-    effects = None if experiment.arms[trial.arm].policy else trial.site.effects()
-    return SharedStep(new, final, tokens, time.time() - began, effects)
-
-
-def _limit_reached(experiment: Experiment, run: Run, steps: list[SharedStep]) -> str | None:
-    limits = experiment.limits
-    if len(steps) >= limits.steps:
-        return "step limit"
-    if limits.tokens and _tokens(run, steps) >= limits.tokens:
-        return "token limit"
-    return "time limit" if run.elapsed >= limits.seconds else None
 
 
 def _tokens(run: Run, steps: list[SharedStep]) -> int:
@@ -331,9 +317,3 @@ def _tokens(run: Run, steps: list[SharedStep]) -> int:
         step.usage for step in steps if step.usage and parse_message(step.messages[0]).role != "assistant"
     )
     return run.tokens + sum(usage[0] + usage[1] for usage in lost)
-
-
-def observe(run: Run, messages: list[Json], step: SharedStep) -> list[Json]:
-    """Give `run` one more `step` after `messages`, and return the transcript to go on with."""
-    usage = Usage(*step.usage) if step.usage else None
-    return run.step([*messages, *step.messages], final=step.final, usage=usage)

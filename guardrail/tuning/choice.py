@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from guardrail.experiments.statistics import Z_POWER, Array, critical, mean_interval
+from guardrail.analysis.statistics import Floats
+from guardrail.experiments.statistics import Z_POWER, critical, mean_interval
 from guardrail.report import Interval
 from guardrail.tuning.ladders import Candidate, Ladder, Mask, Player, Rung, TaskResults
 from guardrail.tuning.table import OutcomeTable
@@ -37,7 +38,7 @@ class Goal:
     def allows(self, cost: float) -> bool:
         return self.max_cost is None or cost <= self.max_cost * (1 + _ROUNDING)
 
-    def score(self, success: Array | float, cost: Array | float) -> Array:
+    def score(self, success: Floats | float, cost: Floats | float) -> Floats:
         if self.value is None:
             return np.asarray(success)
         return np.asarray(self.value * success - cost)
@@ -195,7 +196,7 @@ def _tasks_needed(seen: Interval, tasks: int) -> int | None:
     return max(math.ceil(tasks * growth), MIN_TASKS)
 
 
-def _best_mix(success: Array, cost: Array, budget: float) -> Array:
+def _best_mix(success: Floats, cost: Floats, budget: float) -> Floats:
     """Each model's share of the tasks. At most two are above zero."""
     budget = max(budget, cost.min())
     extra = cost[None, :] - cost[:, None]  # of the second model over the first

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from guardrail.analysis.statistics import Floats
 from guardrail.experiments.outcomes import NO_VERDICT, VerdictSource
-from guardrail.experiments.statistics import Array
 from guardrail.tuning.table import Indices, ModelRuns, OutcomeTable
 
 MAX_TRIES = 5  # of one model
@@ -47,8 +47,8 @@ class Ladder:
 class TaskResults(NamedTuple):
     """The expected success and cost of each task."""
 
-    success: Array
-    cost: Array
+    success: Floats
+    cost: Floats
 
 
 class Candidate(NamedTuple):
@@ -62,10 +62,10 @@ class Candidate(NamedTuple):
 class _RungOutcomes(NamedTuple):
     """Each array has a value for each run."""
 
-    success: Array  # as the last rung
-    cost: Array
-    kept: Array  # it succeeded, and was accepted
-    moves_on: Array
+    success: Floats  # as the last rung
+    cost: Floats
+    kept: Floats  # it succeeded, and was accepted
+    moves_on: Floats
 
 
 class Player:
@@ -78,7 +78,7 @@ class Player:
         success = np.zeros(self.table.tasks)
         cost = np.zeros(self.table.tasks)
         # For each model and run: the chance that its attempts so far all moved on, and this run is next.
-        waiting: dict[str, Array] = {}
+        waiting: dict[str, Floats] = {}
         for position, rung in enumerate(ladder.rungs, 1):
             runs = self.table.models[rung.model]
             outcomes = self._outcomes(rung, ladder.verdict)
@@ -152,7 +152,7 @@ class Player:
         return _RungOutcomes(finished * runs.success, cost, accepted * runs.success, 1 - accepted)
 
 
-def _stopped(rung: Rung, runs: ModelRuns) -> tuple[Array, Array]:
+def _stopped(rung: Rung, runs: ModelRuns) -> tuple[Floats, Floats]:
     """For each run: 1 if it ends before `rung` gives it up, and the share of its cost spent by then."""
     if not rung.stops or runs.steps is None:
         return np.ones(len(runs.task)), np.ones(len(runs.task))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from guardrail.errors import InputError, unknown
-from guardrail.experiments.outcomes import NO_VERDICT, PERFECT, Where, read_known_runs
+from guardrail.experiments.outcomes import NO_VERDICT, PERFECT, read_known_runs
 from guardrail.experiments.statistics import ByTask, cost_interval, critical, rate
 from guardrail.monitor.classifier import SHIPPED, load_classifier
 from guardrail.report import (
@@ -29,6 +29,7 @@ from guardrail.report import (
     svg,
     with_interval,
 )
+from guardrail.trajectory.readers import Where
 from guardrail.tuning.choice import (
     CHOICE_WIDENING,
     MIN_TASKS,

@@ -9,9 +9,9 @@ from statistics import fmean
 import numpy as np
 from numpy.typing import NDArray
 
+from guardrail.analysis.statistics import Floats
 from guardrail.errors import InputError, unknown
 from guardrail.experiments.outcomes import NO_VERDICT, KnownRun, VerdictSource, verdict_sources
-from guardrail.experiments.statistics import Array
 from guardrail.monitor.classifier import Classifier
 from guardrail.replay import score
 from guardrail.rules.policy import Policy
@@ -25,8 +25,8 @@ Indices = NDArray[np.intp]
 class StepCurves:
     """What a log knows of each step of a run."""
 
-    risks: Array
-    spent: Array  # the share of the run's cost so far
+    risks: Floats
+    spent: Floats  # the share of the run's cost so far
 
 
 @dataclass(frozen=True)
@@ -34,16 +34,16 @@ class ModelRuns:
     """One model's runs, in the order of their tasks. Each array has a value for each run."""
 
     task: Indices
-    success: Array
-    cost: Array
-    steps: Array | None  # None unless every run has them
+    success: Floats
+    cost: Floats
+    steps: Floats | None  # None unless every run has them
     curves: list[StepCurves] | None
-    rejection: dict[VerdictSource, Array]  # the chance of it
-    verdict_cost: dict[VerdictSource, Array]
+    rejection: dict[VerdictSource, Floats]  # the chance of it
+    verdict_cost: dict[VerdictSource, Floats]
     following: Indices  # the next run of the same task, in a circle
     repeats: int  # the runs that nearly every task has
 
-    def by_task(self, values: Array) -> Array:
+    def by_task(self, values: Floats) -> Floats:
         """The mean of `values` over each task's runs."""
         if self.task[-1] + 1 == len(self.task):
             return values
@@ -175,7 +175,7 @@ def _model_runs(
         curves = [_curves(each, classifier) for each in known]
         steps = [len(curve.risks) for curve in curves]
 
-    def cost_of(source: VerdictSource) -> Array:
+    def cost_of(source: VerdictSource) -> Floats:
         if verdict_cost is not None and source != NO_VERDICT:
             return np.full(len(outcomes), verdict_cost)
         return _filled([source.cost(outcome) for outcome in outcomes], 0)
@@ -193,7 +193,7 @@ def _model_runs(
     )
 
 
-def _filled(values: list[float | None], default: float) -> Array:
+def _filled(values: list[float | None], default: float) -> Floats:
     """Each unknown value becomes the mean of the others, or `default` if there are none."""
     mean = fmean([value for value in values if value is not None] or [default])
     return np.array([mean if value is None else value for value in values])

@@ -77,7 +77,7 @@ def test_a_change_in_tokens_that_is_the_same_in_every_task_is_certain():
 def test_more_tasks_and_pairing_detect_less_and_more_arms_need_more():
     usual = detectable_effect(120, 3).effect
     assert detectable_effect(480, 3).effect < usual < detectable_effect(120, 3, comparisons=5).effect
-    assert usual < detectable_effect(120, 3, paired=False).effect
+    assert usual < detectable_effect(120, 3, firing=None).effect
 
 
 def test_a_tiny_experiment_is_told_that_it_can_detect_nothing():

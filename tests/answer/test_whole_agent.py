@@ -335,7 +335,8 @@ def test_the_gate_does_not_pass_on_trials_that_ran_with_other_data(tmp_path, qui
 
 def test_a_script_that_holds_its_agent_may_change_only_its_call_of_ab(tmp_path):
     def run(text, jobs):
-        given = f'{{"tasks": {TICKETS[:1]}, "agent": {{"run": handle}}, "graders": grade, "arms": ["none"]}}'
+        functions = '"agent": {"run": handle}, "graders": {"function": grade}'
+        given = f'{{"tasks": {TICKETS[:1]}, {functions}, "arms": ["none"]}}'
         lines = [
             "from guardrail.experiments import ab",
             f"TEXT = {text!r}",

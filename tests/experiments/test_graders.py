@@ -138,9 +138,8 @@ def test_a_person_grades_a_blind_sheet_and_each_grader_is_compared_with_them(tmp
 
     sheet = tmp_path / "review.csv"
     with Provider(script) as provider:
-        waiting = ab(
-            file := experiment(tmp_path, provider, graders=["command", "person"]), export_review=sheet
-        )
+        file = experiment(tmp_path, provider, graders={"command": True, "person": True})
+        waiting = ab(file, export_review=sheet)
     assert set(verdicts(tmp_path / "e.results").values()) == {None}
     assert any("--export-review" in note for note in waiting.notes)
     lines = list(csv.DictReader(sheet.read_text("utf-8-sig").splitlines(True)))

@@ -152,7 +152,7 @@ def test_cancelling_parallel_branches_leaves_no_process_and_no_copy(folder):
         _, errors = interrupt(process)
     assert process.returncode == 130 and "Traceback" not in errors
     until(lambda: not sleeping(7301), 5)
-    assert not os.listdir(os.path.join(os.environ["GUARDRAIL_HOME"], "runs"))
+    until(lambda: not os.listdir(os.path.join(os.environ["GUARDRAIL_HOME"], "runs")), 30)  # `rm` may go on
 
 
 def test_the_policy_chooses_the_model_and_the_cost_is_reported(folder):
