@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
 from importlib import import_module
+from itertools import pairwise
 from typing import Any
 from urllib.parse import quote, quote_plus
 
@@ -51,13 +52,13 @@ _PRIVATE_KEY_FOOTER = re.compile(r"(?=-----END [A-Z0-9 ]{0,30}PRIVATE KEY)")
 
 # A value is also hidden for the name that it is given, as in a settings file, a header or an option.
 _NAME_END = (
-    r"(?:pass(?:word|wd|phrase)|[_;-]p(?:ass|wd?)|(?:db|ssh|require)pass|secret|token|credentials?"
+    r"(?:pass(?:words?|wd|phrase)|[_;-]p(?:ass|wd?)|(?:db|ssh|require)pass|secret|token|credentials?"
     r"|secret[_-]?key[_-]?base"
-    r"|(?:api|access|secret|private|auth|signing|encryption|master|account|license|app)[_-]?key)"
+    r"|(?:api|access|secret|private|auth|signing|encryption|master|account|license|app)[_-]?keys?)"
 )
 _QUALIFIER = r"\d{1,2}|v\d|prod|production|staging|dev|test|live|old|new|value|b64|base64"  # as in TOKEN_PROD
 # Test runners print `PASS:`, and every shell has `PWD`.
-_NAME = rf"(?:(?i:{_NAME_END}(?:_(?:{_QUALIFIER}))?)|\b(?:pass|pwd|(?:PASS|Pass)(?==)))"
+_NAME = rf"(?:(?i:{_NAME_END}(?:_(?:{_QUALIFIER}))?)|\b(?:pass|pwd|(?:PASS|Pass)(?==))|SECRETS)"
 _NAMES_A_SECRET = re.compile(rf"{_NAME}$|^(?i:(?:set-)?cookie|(?:proxy-)?authorization)$")
 # Such a name, as in `stripe_key` or `TOKEN_GITHUB`, is of a secret only if its value looks random.
 _VAGUE_WORDS = ("key", "auth", "_pat", "&sig", "password", "passcode", "secret", "token")
@@ -121,6 +122,11 @@ _FORMS = {  # by the parts of which a text needs one
         r"(?:_key|_KEY)?"
         rf"(?:(?::[ ][\w&\[\]|. ]{{1,30}})?[ ]?\??=[ ]?(?:[br]|SecretStr\()?|[ ](?:\|\||\?\?)[ ])"
         rf"(?P<quote>{_QUOTE}))(?!{_NO_VALUE})[^\s\"'\\]{{8,2000}}+(?=(?P=quote))",
+        # A list of them, and a row of a table. In a table's head, the next cell is a plain word.
+        rf"((?i:passwords|api_?keys)(?:{_QUOTE})?[ ]?[:=][ ]?\[\s{{0,40}}(?P<quote>{_QUOTE}))"
+        rf"(?!{_NO_VALUE})[^\]]{{4,2000}}(?=(?P=quote),?\s{{0,40}}\])",
+        rf"(?m)(^[| ]{{0,9}}[\w.-]{{0,60}}{_NAME}(?: {{0,80}}\| {{1,9}}|\t))"
+        rf"(?!{_NO_VALUE})(?=[^\s|]{{0,99}}[A-Za-z]\d)[^\s|]{{6,2000}}+(?= {{0,80}}(?:\||\r?$))",
     ],
     ("${",): [
         rf"(\$\{{\w{{0,60}}{_NAME}:?[-=])(?![$\[])[^\s}}]{{4,2000}}+(?=\}})",
@@ -157,7 +163,8 @@ _FORMS = {  # by the parts of which a text needs one
     ],  # Java's
     ("machine ",): [rf"(\bmachine \S+\s+login \S+\s+password ){_WORD}"],  # .netrc
     ("--",): [
-        rf"(--[a-z-]{{0,30}}(?:{_NAME_END}|pass) (?:{_QUOTE})?)(?=[^\s\\]{{6}}){_WORD}",
+        rf"(--[a-z-]{{0,30}}(?:{_NAME_END}|pass)(?: (?:{_QUOTE})?|{_QUOTE}, ?{_QUOTE}))"
+        rf"(?=[^\s\\]{{6}}){_WORD}",
     ],
     ("env ", "set -", "config set", "configure set", "requirepass", "#define"): [
         # A name and a value with only a space between them, as in a Dockerfile, a shell or a C header.
@@ -210,8 +217,18 @@ class Redactor:
                 cleaned_fields["value"] = self._cleaned(cleaned_fields["value"], secrets, spared, "secret")
             return cleaned_fields
         if isinstance(value, list | tuple):
-            return [self._cleaned(part, secrets, spared, is_named and key) for part in value]
+            parts = []
+            for before, part in pairwise([None, *value]):
+                name = is_named and key
+                if _is_option(before) and not _is_option(part):  # as in a command's arguments
+                    name = before
+                parts.append(self._cleaned(part, secrets, spared, name))
+            return parts
         return value
+
+
+def _is_option(word: object) -> bool:
+    return isinstance(word, str) and word.startswith("--")
 
 
 def _without_secrets(text: str, secrets: Sequence[str]) -> str:
@@ -226,13 +243,13 @@ def _without_secrets(text: str, secrets: Sequence[str]) -> str:
     for secret in secrets:
         text = text.replace(secret, HIDDEN)
     # The patterns are slow, so each is tried only on a text that has a part of it.
-    lower = text.lower()
-    if any(hint in lower for hint in _KEY_HINTS):
+    has = text.lower().__contains__
+    if any(map(has, _KEY_HINTS)):
         text = _KEY.sub(HIDDEN, text)
-    if any(hint in lower for hint in _NAME_HINTS):
+    if any(map(has, _NAME_HINTS)):
         text = _NAMED_VALUE.sub(_without_named_value, _without_settings(text))
     for hints, forms in _FORMS.items():
-        if any(hint in lower for hint in hints):
+        if any(map(has, hints)):
             for form in forms:
                 text = re.sub(form, rf"\1{HIDDEN}", text)
     return _LONG_WORD.sub(lambda word: _without_vendor_key(word[0]), text)

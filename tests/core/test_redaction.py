@@ -87,6 +87,8 @@ def test_a_key_in_a_command_or_its_output_stays_out_of_the_journal(case, tmp_pat
         "cookie = request.cookies.get('session')\nCookie: a small file\nENV API_KEY $API_KEY",
         "PASSWORD_MIN_LENGTH=12 TOKEN_URL=https://a.example/oauth2/token cache_key='user:12345:profile'",
         "key = sha256digest; auth = md5sum2base64(x); object_key: reports/2024/q1.csv; ssh://git@example.org",
+        "| password | email |\n| api_key | string |\ntoken\t12345678\nsecrets: inherit\napi_keys = []",
+        "run(['gh', '--with-token', '--verbose']); passwords = load_passwords(path)",
         "commit 8f14e45fceea167a5a36dedd4bea2543a1b2c3d4",
     ],
 )
@@ -147,6 +149,11 @@ def test_the_value_on_a_line_of_settings_is_hidden_even_if_it_looks_like_code(na
         '{"auths": {"registry.example": {"auth": "«Xw4Xw4Xw4Xw4==»"}}}',
         "    client-key-data: «Xw4Xw4Xw4Xw4»",
         "GET /maps?key=«Xw4Xw4Xw4Xw4»&sig=«Xw4Xw4Xw4Xw4%3D»&page=2",
+        "API_KEYS=«abcdefgh,ijklmnop»\nSECRETS=«open_sesame»\nADMIN_PASSWORDS='«open sesame»'",
+        'settings = {"api_keys": ["«abcdefgh", "ijklmnop»"], "port": 1}',
+        "run(['mysql', '--password', '«open_sesame»', 'shop'])",
+        "| name | value |\n| DB_PASSWORD | «hunter2x» |",
+        " smtp_password | «hunter2x»\nAPI_TOKEN\t«hunter2x»",
         "git clone https://«Xw4Xw4Xw4Xw4Xw4Xw4Xw4»@example.org/shop.git",
     ],
 )
@@ -168,6 +175,11 @@ def test_a_field_is_hidden_by_the_name_of_its_header_list_or_pair():
         return {"Authorization": secret, "STRIPE_KEY": secret, "api_key": [secret], "env": pairs}
 
     assert Redactor().json(fields("Xw4Xw4Xw4Xw4")) == fields("[redacted]")
+
+
+def test_an_argument_is_hidden_by_the_option_before_it():
+    words = ["mysql", "--password", "open_sesame", "--with-token", "--verbose", "shop"]
+    assert Redactor().json({"args": words}) == {"args": [*words[:2], "[redacted]", *words[3:]]}
 
 
 def test_a_value_of_plain_words_is_hidden_by_its_name_and_json_stays_valid():
