@@ -86,8 +86,8 @@ class Score:
     def add(self, features: Mapping[str, float], new_terms: Collection[str]) -> float:
         """The risk after one more step."""
         weights = self._weights
-        known = sorted(weights.words.keys() & new_terms)  # a fixed order, so that every process sums alike
-        self._word_sum += sum(map(weights.words.__getitem__, known))
+        # `fsum` gives the same sum in any order, and a set's order differs between processes.
+        self._word_sum += math.fsum(filter(None, map(weights.words.get, new_terms)))
         self._terms_used += len(new_terms)
         odds = weights.bias + self._word_sum * word_scale(self._terms_used)
         levels = map(math.log1p, map(features.__getitem__, weights.features))

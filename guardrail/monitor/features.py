@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import repeat
 from typing import Any
 
@@ -119,7 +120,7 @@ class Features:
 
     def __init__(self) -> None:
         self.counts = Counts()
-        self.new_terms: set[str] = set()  # the words and pairs that the latest step was the first to use
+        self.new_terms = frozenset[str]()  # the words and pairs that the latest step was the first to use
         self._terms: set[str] = set()
         self._verdicts = LateVerdicts()
         self._seen_calls: set[int] = set()
@@ -307,7 +308,8 @@ def facts(counted: Mapping[str, Any]) -> dict[tuple[str, ...], str]:
     return found
 
 
-def terms(thought: str) -> set[str]:
+@lru_cache(maxsize=256)  # runs of one task say many of the same things
+def terms(thought: str) -> frozenset[str]:
     """The plain words of a thought, and their pairs. Paths, numbers and code are neither."""
     if len(thought) > 2 * THOUGHT_ENDS:
         thought = f"{thought[:THOUGHT_ENDS]} - {thought[-THOUGHT_ENDS:]}"
@@ -323,7 +325,7 @@ def terms(thought: str) -> set[str]:
         if before:
             found.add(f"{before} {word}")
         before = word
-    return found
+    return frozenset(found)
 
 
 def _call_and_result(call: Call) -> int:

@@ -114,6 +114,7 @@ _TAKE_COMMANDS = SHELLS | SCRIPTS | {"run", "exec", "execute", "runtest", "runte
 _AMBIGUOUS = frozenset(("write", "create", "insert", "replace", "edit", "list"))  # a database has these too
 _SEARCH_AND_REPLACE = re.compile(r"^(?:[-<]{3,9} SEARCH>?|={3,9}|[+>]{3,9} REPLACE>?)$\n?", re.MULTILINE)
 _IN_BACKGROUND = ("run_in_background", "is_background", "background")  # arguments of shell tools
+_LARGEST_CACHED = 20_000  # characters in a call and its result
 
 
 def describe(
@@ -128,6 +129,28 @@ def describe(
         is_error: Whether the host marked the result as an error.
         tools: The kinds of a user's own tools. A `run` tool that takes a command is read as a shell.
     """
+    size = len(result or "")
+    for value in arguments.values():
+        size += len(value) if isinstance(value, str) else _LARGEST_CACHED
+    if size < _LARGEST_CACHED:
+        return _describe_cached(name, tuple(arguments.items()), result, is_error, tuple(tools.items()))
+    return _describe(name, arguments, result, is_error, tools)
+
+
+@lru_cache(maxsize=256)  # runs of one task make many of the same calls, with the same results
+def _describe_cached(
+    name: str,
+    arguments: tuple[tuple[str, str], ...],
+    result: str | None,
+    is_error: bool,
+    tools: tuple[tuple[str, Kind], ...],
+) -> Call:
+    return _describe(name, dict(arguments), result, is_error, dict(tools))
+
+
+def _describe(
+    name: str, arguments: Arguments, result: str | None, is_error: bool, tools: Mapping[str, Kind]
+) -> Call:
     name = name or ""
     text = result or ""
     act = _read_call(name, arguments, clip(text), tools)
@@ -458,14 +481,17 @@ def show(call: Call) -> str:
 def call_key(call: Call) -> int:
     """Equal for calls that differ only in comments, explanations, time limits or the order of arguments."""
     if call.command:
-        command = _flat(call.command, 0).strip()
-        if "\n" in command or command.startswith("# "):
-            lines = (line.rstrip() for line in command.split("\n") if not line.lstrip().startswith("# "))
-            command = "\n".join(lines)
-        return hash((command, _flat(call.arguments.get("workdir") or call.arguments.get("cwd") or "", 0)))
+        folder = call.arguments.get("workdir") or call.arguments.get("cwd") or ""
+        return hash((_without_comments(_flat(call.command, 0)), _flat(folder, 0)))
     relevant = {key: value for key, value in call.arguments.items() if key not in _IGNORED_ARGUMENTS}
     asked = relevant or call.arguments
     return hash((call.name, frozenset((key, _flat(value, _DEPTH)) for key, value in asked.items())))
+
+
+@lru_cache(maxsize=256)  # several signals ask for a call's key at each step
+def _without_comments(command: str) -> str:
+    lines = command.strip().split("\n")
+    return "\n".join(line.rstrip() for line in lines if not line.lstrip().startswith("# "))
 
 
 def _flat(value: Any, depth: int) -> str:

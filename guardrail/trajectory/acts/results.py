@@ -1,6 +1,7 @@
 """Whether a call failed, from its exit code and from what a program or a test runner printed."""
 
 import re
+from functools import lru_cache
 from itertools import islice
 
 from guardrail.trajectory.acts.act import Act
@@ -127,6 +128,7 @@ def unescape(text: str) -> str:
     return _ESCAPED.sub(character, text)
 
 
+@lru_cache(maxsize=256)  # several signals ask for it at each step
 def output_of(result: str) -> str:
     """A result without the lines that its host puts first."""
     if wrapper := _WRAPPER.match(result, 0, _EDGE):
