@@ -155,13 +155,14 @@ NEW_HELP = "--config <key=value>\n Deprecated.\n --profile <NAME>\n Layer <name>
 
 
 def test_a_codex_that_deprecates_overrides_gets_a_temporary_copy_of_the_users_profile(command, tmp_path):
-    own = 'model = "é😀\\n"\nhooks = [{on = true, at = 1.5}]\n[projects."/a.b"]\ntrust_level = "trusted"'
+    own = 'model = "é😀\\n\\u007f"\nhooks = [{on = true, at = 1.5, most = inf, day = 2026-01-02}]\n'
+    own += '[projects."/a.b"]\ntrust_level = "trusted"'
     files = {"home/.codex/config.toml": PROVIDER, "home/.codex/work.config.toml": own}
     made = command("codex exec -p work hi", files, output=NEW_HELP)
     flag, name, *rest = made.pointed_at(SERVER, tmp_path).arguments
     assert (flag, rest) == ("--profile", ["exec", "hi"])
     written = tmp_path / f"home/.codex/{name}.config.toml"
-    ours = {"model_providers": {"mine": {"base_url": f"{SERVER}/v1"}}}
+    ours = {"model_providers": {"mine": {"name": "mine", "base_url": f"{SERVER}/v1"}}}
     assert tomllib.loads(written.read_text()) == tomllib.loads(own) | ours
     assert written.stat().st_mode & 0o77 == 0
     made.close()
@@ -176,7 +177,9 @@ def test_a_codex_that_deprecates_overrides_gets_a_temporary_copy_of_the_users_pr
         ("codex exec --ignore-user-config", NEW_HELP, "-c"),
         ("env CODEX_HOME=inside codex exec", NEW_HELP, "-c"),
         ("codex", NEW_HELP, "-c"),
-        ("codex", NEW_HELP.partition("Deprecated")[2], "--no-daemon"),
+        ("codex", NEW_HELP.partition("Deprecated")[2], "--profile"),
+        ("codex", f"{NEW_HELP}\n --no-daemon", "--no-daemon"),
+        ("codex --no-daemon", f"{NEW_HELP}\n --no-daemon", "-c"),
     ],
 )
 def test_codex_keeps_the_override_where_a_profile_would_not_do(command, tmp_path, line, output, flag):

@@ -11,6 +11,7 @@ from typing import Any
 
 from guardrail.errors import InputError
 from guardrail.launch.agents.base import OPENAI_URL, AgentCommand, AgentInvocation, BaseUrls
+from guardrail.trajectory.content import dig
 
 CHATGPT_URL = "https://chatgpt.com/backend-api/codex"
 SYSTEM_FOLDER = Path("/etc/codex")
@@ -57,17 +58,19 @@ class Codex(AgentCommand):
         return BaseUrls(openai=OPENAI_URL)
 
     def pointed_at(self, server: str, scratch: Path) -> AgentInvocation:
+        url = f"{server}/v1"
+        local = []  # the shared background server would not use our URL
+        if self.is_interactive and "--no-daemon" in self._help and not self.flag("--no-daemon"):
+            local.append("--no-daemon")
         # Codex saves a person's choices, such as a model or a trusted folder, in the profile that is in use.
         # Ours is temporary, so there `-c` is better for as long as it exists.
         saves_choices = self.is_interactive or self.flag("--trust")
-        if not (saves_choices and "--config" in self._help) and (profile := self._profile(f"{server}/v1")):
-            local = ["--no-daemon"] if self.is_interactive else []
+        if not (saves_choices and "--config" in self._help) and (profile := self._profile(url)):
             return AgentInvocation([*local, *profile, *self.without(*_PROFILE)], {})
         # Ours follows the user's last `-c`: some versions drop those before a subcommand that has its own.
-        # Any `-c` also keeps Codex from handing the session to its shared background server.
         at = max((option.end for option in self.options(*_CONFIG)), default=0)
-        ours = ["-c", self._url_setting(f"{server}/v1")]
-        return AgentInvocation([*self.arguments[:at], *ours, *self.arguments[at:]], {})
+        ours = ["-c", self._url_setting(url)]
+        return AgentInvocation([*local, *self.arguments[:at], *ours, *self.arguments[at:]], {})
 
     def program_with_provider(self, given: BaseUrls) -> list[str]:
         words = [*self.program, *self.words_of(*_CONFIG, *_PROFILE)]
@@ -89,7 +92,12 @@ class Codex(AgentCommand):
             return None
         name = f"guardrail-{secrets.token_hex(8)}"
         path = self._home / f"{name}.config.toml"
-        settings = _merged(self._own_profile, _override(self._url_setting(url)))
+        settings = _override(self._url_setting(url))
+        if own := self.option(*_PROFILE):
+            settings = _merged(_read(self._home / f"{own}.config.toml"), settings)
+        # Before it saves a choice, Codex checks the profile by itself, and a provider must have a name.
+        for key, provider in settings.get("model_providers", {}).items():
+            provider["name"] = dig(self._config, "model_providers", key, "name") or key
         self._temporary.append(path)
         try:
             self._home.mkdir(parents=True, exist_ok=True)
@@ -111,11 +119,6 @@ class Codex(AgentCommand):
     @property
     def _home(self) -> Path:
         return self.folder / (self.environment.get("CODEX_HOME") or self.home / ".codex")
-
-    @property
-    def _own_profile(self) -> dict[str, Any]:
-        name = self.option(*_PROFILE)
-        return _read(self._home / f"{name}.config.toml") if name else {}
 
     @property
     def _provider_name(self) -> str:
@@ -194,7 +197,9 @@ def _toml(value: Any) -> str:
         return "{" + ", ".join(_assignments(value)) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(_toml, value)) + "]"
-    return json.dumps(value, ensure_ascii=False, default=str)
+    if isinstance(value, str | bool):
+        return json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
+    return str(value)  # a number, a date or a time
 
 
 def _merged(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
