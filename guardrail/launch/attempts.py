@@ -20,9 +20,10 @@ from guardrail.launch.report import Outcome, record_outcome
 from guardrail.launch.session import GuardedCommand, Launch
 from guardrail.monitor.monitor import Reading
 from guardrail.rules.actions import Fork
-from guardrail.rules.conditions import could_hold, symptom_names
+from guardrail.rules.conditions import could_hold
 from guardrail.rules.policy import Judge, Policy, Rule
 from guardrail.run import Run
+from guardrail.state.signals import Signals
 from guardrail.trajectory.recorded import Intervention
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import quote
@@ -36,6 +37,7 @@ POLL_SECONDS = 0.02
 LONGEST_SILENCE = 1800.0
 SHORTEST_SILENCE = 60.0
 SILENCE_FACTOR = 5
+_COUNTED_ON_DEMAND = ("cost", "attempt", "attempt_step", "sent_back")
 _REVISE = (
     "[guardrail] You have worked on this task, and your changes are in the files. Do not make them again."
 )
@@ -299,11 +301,10 @@ class Contest:
         rules = [rule for rule in self.checker.context.policy.rules if asks_for_review(rule)]
         signals: dict[str, Any] = {}  # with no proxy, nothing is known that would rule a review out
         for run in worker.launches[0].main_runs[-1:]:
-            reading = run.reading
-            signals = {name: name in reading.symptoms for name in symptom_names()} | dict(reading.features)
-            signals |= {"risk": reading.risk, "alarm": reading.alarm, "step": run.steps, "tokens": run.tokens}
-            signals |= {"cost": run.cost, "elapsed": run.elapsed}
-        signals |= work.verdict.signals
+            state = run._state  # noqa: SLF001 (a run's signals are not public)
+            at_end = Signals(state, state.signals(run.reading))
+            signals = {name: at_end.get(name) for name in (*at_end.values, *_COUNTED_ON_DEMAND)}
+        signals |= {"final": True, **work.verdict.signals}
         return any(could_hold(rule.when, signals.get, lambda name: name not in signals) for rule in rules)
 
     def _told(self, task: str, note: str) -> tuple[Launch, str]:

@@ -203,9 +203,18 @@ def test_only_the_winner_is_reviewed_and_it_is_revised_once(
     assert shop.shell("git status --porcelain") == " M shop.py\n"
 
 
-@pytest.mark.parametrize(("risk", "is_reviewed"), [("above", False), ("below", True)])
-def test_a_rule_can_spend_the_reviewer_only_on_a_risky_winner(shop, risk, is_reviewed):
-    rule = {"when": {"final": True, "risk": {risk: 0.999}, "review_passes": False}, "do": "nudge"}
+@pytest.mark.parametrize(
+    ("condition", "is_reviewed"),
+    [
+        ({"risk": {"above": 0.999}}, False),
+        ({"risk": {"below": 0.999}}, True),
+        ({"context_tokens": {"above": 100_000}}, False),
+        ({"attempt": {"above": 1}}, False),
+        ({"cost": {"below": 1}}, True),
+    ],
+)
+def test_a_rule_can_spend_the_reviewer_only_on_some_winners(shop, condition, is_reviewed):
+    rule = {"when": {"final": True, **condition, "review_passes": False}, "do": "nudge"}
     policy = {"reviewer": {"command": "true"}, "check": "true", "rules": [rule]}
     options = "--attempts", 1, "--policy", shop.outside("risky.yaml", json.dumps(policy)), "--json"
     checks = launch(shop, model({1: shop.GOOD}), *options).json["evidence"]["checks"]
