@@ -13,14 +13,15 @@ from typing import Annotated, Any
 import structlog
 import typer
 
-from guardrail.cli.common import Json, print_json, replacing, require_output, say
+from guardrail.cli.common import Inputs, Json, print_json, replacing, require_output, say
 from guardrail.errors import InputError
 from guardrail.launch.checker import DEFAULT_POLICY, EXIT_CODES, changed_policy, open_checker, with_verdicts
-from guardrail.launch.report import Outcome
+from guardrail.launch.report import REPORT_OPENING, Outcome
 from guardrail.monitor.shared import SharedSpend
 from guardrail.rules.policy import Policy, require_price
 from guardrail.util.text import dollars
 from guardrail.verdicts.projects import MANIFESTS
+from guardrail.workspace.home import keep_patch
 from guardrail.workspace.sandbox import ask_once
 
 Check = Annotated[
@@ -77,7 +78,7 @@ def command(
     )
     chosen = with_max_cost(chosen, max_cost)
     require_task(chosen, task)
-    require_output(report, [policy, *names])
+    require_replaceable(report, REPORT_OPENING, [policy, *names])
     folder = _project_around(Path.cwd()) if chosen.check == "auto" else Path.cwd()
     settle_sandbox(chosen, folder)
 
@@ -157,10 +158,40 @@ def has_person() -> bool:
     return os.isatty(0) and os.isatty(2)
 
 
+def require_replaceable(path: Path | None, opening: str, inputs: Inputs) -> None:
+    """As `require_output`. A file that is there must begin with `opening`, as an earlier output does."""
+    require_output(path, inputs)
+    if path and (held := _text_in(path)) and not held.startswith(opening):
+        raise InputError("this file holds something else, which would be lost; name another", path)
+
+
 def write_report(path: Path | None, outcome: Outcome, cost: str) -> None:
+    if path and not _text_in(path).startswith(REPORT_OPENING):  # it was written while the command ran
+        _keep(path)
     with replacing(path, ()) as file:
         if file:
             file.write(outcome.markdown(cost))
+
+
+def write_patch(path: Path, patch: str) -> None:
+    if _text_in(path) != patch:  # a person's own patch looks like an earlier one of ours
+        _keep(path)
+    path.write_bytes(patch.encode(errors="surrogateescape"))
+    if patch:
+        tell(f"Wrote the best change to {path}.")
+    else:
+        tell(f"No change was kept: {path} is empty.")
+
+
+def _keep(path: Path) -> None:
+    if held := _text_in(path):
+        tell(f"What {path} held is kept in {keep_patch(held)}")
+
+
+def _text_in(path: Path) -> str:
+    if not path.is_file():
+        return ""
+    return path.read_bytes().decode(errors="surrogateescape")
 
 
 @contextmanager

@@ -151,6 +151,31 @@ def test_bad_input_is_refused_with_its_cause(shop, arguments, cause):
     assert cause in ran.err
 
 
+@pytest.mark.parametrize("words", ["check --report", "launch --report", "launch --patch"])
+@pytest.mark.parametrize("name", ["shop.py", "notes.md", "../link.md"])
+def test_an_output_never_replaces_a_file_of_another_kind(shop, words, name):
+    shop.shell("echo mine > notes.md && ln -s shop/notes.md ../link.md")
+    before = shop.text(name)
+    agent = ["--no-proxy", "--", "sh", "-c", shop.GOOD] * words.startswith("launch")
+    ran = shop.guardrail(*words.split(), name, *UNITTEST, *agent)
+    assert (ran.code, shop.text(name)) == (2, before)
+    assert "name another" in ran.err
+
+
+@pytest.mark.parametrize(
+    ("option", "before", "meanwhile"),
+    [("--patch", "diff --git a/mine b/mine\n", "true"), ("--report", "", "echo mine > pr.md")],
+)
+def test_what_an_output_replaces_is_kept_and_the_command_can_be_run_again(shop, option, before, meanwhile):
+    (shop.path / "pr.md").write_text(before)
+    words = ["launch", option, "pr.md", "--no-proxy", *UNITTEST, "--", "sh", "-c"]
+    ran = shop.guardrail(*words, f"{shop.GOOD}; {meanwhile}")
+    assert "mine" in Path(re.search(r"held is kept in (\S+)", ran.err)[1]).read_text()
+    again = shop.guardrail(*words, shop.GOOD)
+    assert (ran.code, again.code, "held is kept" in again.err) == (0, 0, False)
+    assert "shop.py" in shop.text("pr.md")
+
+
 def test_the_github_recipe_compares_with_the_merge_base(shop, tmp_path):
     # After the branch left it, the base gained a test that the branch's code would fail.
     shop.shell(f"git switch -qc work && {shop.GOOD} && git commit -qam Count && git switch -q main")
