@@ -73,7 +73,9 @@ def _guarded_copy(original: Any, sdk: ModuleType, table: SessionTable) -> Any:
         route = route_of(bare_path)
         if route and isinstance(arguments.get("body"), dict):
             call = ClientCall(table, sdk, original, route, path, arguments)
-            return call.arun() if is_async else call.run()
+            if is_async:
+                return call.arun()
+            return call.run()
         if route or calls_model(bare_path):
             table.config.cannot_guard(f"a request to {bare_path}")
         return original.post(path, **arguments)
@@ -96,8 +98,12 @@ def _guarded_copy(original: Any, sdk: ModuleType, table: SessionTable) -> Any:
         table.config.cannot_guard("a WebSocket connection")
         return original.responses.connect(*args, **kwargs)
 
-    client.post = apost if is_async else post
-    client.close = aclose if is_async else close
+    if is_async:
+        client.post = apost
+        client.close = aclose
+    else:
+        client.post = post
+        client.close = close
     client.copy = copy
     client.with_options = copy
     _rebuild_resources(client)
@@ -147,7 +153,7 @@ class ClientCall:
                 result = self._post()
                 if self._must_load():
                     result.read()
-                response = result.parse() if hasattr(result, "http_response") else result
+                response = _parsed(result)
             except BaseException as error:
                 if not self._recover(error):
                     raise
@@ -166,7 +172,7 @@ class ClientCall:
                 result = await self._post()
                 if self._must_load():
                     await result.read()
-                response = result.parse() if hasattr(result, "http_response") else result
+                response = _parsed(result)
                 if inspect.isawaitable(response):
                     response = await response
             except BaseException as error:
@@ -191,7 +197,9 @@ class ClientCall:
             options = {**options, "extra_json": with_changes(self.extra_body, overridden)}
         if get(changes.get("thinking"), "block_binding"):
             options = {**options, "headers": _with_beta(self.client, options.get("headers", {}))}
-        client = self._offline_client(exchange.replacement) if exchange.replacement else self.client
+        client = self.client
+        if exchange.replacement:
+            client = self._offline_client(exchange.replacement)
         return client.post(self.path, **{**self.arguments, "body": body, "options": options})
 
     def _recover(self, error: BaseException) -> bool:
@@ -246,6 +254,13 @@ class ClientCall:
         http_client = getattr(httpx2, f"{prefix}Client")(transport=transport)
         client_type = getattr(self.sdk, f"{prefix}{name}")
         return client_type(api_key="none", base_url=self.client.base_url, http_client=http_client)
+
+
+def _parsed(result: Any) -> Any:
+    """The response in `result`, which is a raw one if the caller asked for that."""
+    if hasattr(result, "http_response"):
+        return result.parse()
+    return result
 
 
 def _with_beta(client: Any, headers: Json) -> Json:
@@ -331,7 +346,9 @@ class StreamTap:
             yield each
 
     def _passed(self, event: Any) -> list[Any]:
-        return [event] if self._finished else self._gate.add(event, event)
+        if self._finished:
+            return [event]
+        return self._gate.add(event, event)
 
     def _finish(self) -> list[Any]:
         """Give the guard the reply, once, and return the events that were held back."""

@@ -115,8 +115,9 @@ class GuardrailMiddleware(AgentMiddleware[GuardrailState, Any]):
         return response
 
     def _latest_call(self, state: GuardrailState) -> ModelCallInfo | None:
-        reply = _last_reply(state)
-        return dict(self._calls.copy()).get(reply.id) if reply else None
+        if reply := _last_reply(state):
+            return dict(self._calls.copy()).get(reply.id)
+        return None
 
 
 class ReviewingMiddleware(GuardrailMiddleware):
@@ -159,18 +160,18 @@ def _state_update(state: GuardrailState, step: GraphUpdate, **update: Any) -> Up
     if step.record:
         update["guardrail"] = step.record
     if step.messages:
-        cleared = [] if step.kept else [RemoveMessage(id=REMOVE_ALL_MESSAGES)]
-        update["messages"] = [*cleared, *step.messages[step.kept :]]
-        update |= _structured_response(state, step.messages[-1].id)
+        update["messages"] = step.messages[step.kept :]
+        if not step.kept:
+            update["messages"].insert(0, RemoveMessage(id=REMOVE_ALL_MESSAGES))
+
+        # Keep each branch's structured response, and restore the one of the branch that now stands.
+        answers = dict(state.get("guardrail_answers", {}))
+        if state.get("structured_response") is not None:
+            answers[state["messages"][-1].id or ""] = state["structured_response"]
+        if answers:
+            update["guardrail_answers"] = answers
+            update["structured_response"] = answers.get(step.messages[-1].id)
     return update or None
-
-
-def _structured_response(state: GuardrailState, last_id: str) -> dict[str, Any]:
-    """Keep each branch's structured response, and restore the one of the branch that ends in `last_id`."""
-    answers = dict(state.get("guardrail_answers", {}))
-    if state.get("structured_response") is not None:
-        answers[state["messages"][-1].id or ""] = state["structured_response"]
-    return {"guardrail_answers": answers, "structured_response": answers.get(last_id)} if answers else {}
 
 
 def _with_drop_block(request: ModelRequest[Any]) -> ModelRequest[Any]:

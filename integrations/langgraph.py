@@ -49,7 +49,9 @@ def reroute(graph: Graph, model: str, end: str) -> None:
     def target(source: str, to: Any) -> Any:
         if to == model:
             return NODE
-        return END_NODE if source == model and to == end else to
+        if source == model and to == end:
+            return END_NODE
+        return to
 
     def choices(source: str, are_nodes: bool, chosen: Any) -> list[Any]:
         """What a conditional edge chose: nodes or keys of its path map, and perhaps Sends."""
@@ -115,7 +117,9 @@ def without_denied(withheld: WithheldCalls) -> Any:
         for field in ("tool_calls", "content")
         if isinstance(parts := get(reply, field), list)
     }
-    return {**reply, **changes} if isinstance(reply, dict) else reply.model_copy(update=changes)
+    if isinstance(reply, dict):
+        return {**reply, **changes}
+    return reply.model_copy(update=changes)
 
 
 def with_denied(messages: list[Any], withheld: WithheldCalls) -> list[Any]:

@@ -153,7 +153,9 @@ class GuardedAgent(DefaultAgent):
         return results
 
     def _watch(self) -> Run:
-        require_reachable(self.guard.policy.agent_models, self.model.config)
+        names = self.guard.policy.agent_models
+        if names and not hasattr(self.model.config, "model_name"):
+            raise InputError(f"the policy asks for {names[0]!r}, but the agent's model has no `model_name`")
         options = dict(self._options)
         for name in options.keys() - {"check_runner"}:  # which is a function itself
             options[name] = resolve(options[name], self)
@@ -194,7 +196,7 @@ class GuardedAgent(DefaultAgent):
 
     def _submission(self, messages: list[dict[str, Any]]) -> Submitted | None:
         """What the last reply in `messages` submitted."""
-        last = last_reply(messages)
+        last = next(filter(_is_reply, reversed(messages)), None)
         return next((submitted for reply, submitted in self._submissions if reply is last), None)
 
     def _with_results(self, reply_at: int, submitted: Submitted) -> list[dict[str, Any]]:
@@ -267,19 +269,8 @@ def parts_of(message: Json) -> list[Message]:
     return [{key: value for key, value in item.items() if key != "extra"} for item in items]
 
 
-def last_reply(messages: Sequence[Json]) -> Json | None:
-    """The latest of the agent's `messages` that the model wrote."""
-    return next(filter(_is_reply, reversed(messages)), None)
-
-
 def _is_reply(message: Json) -> bool:
     return "actions" in message.get("extra", {})
-
-
-def require_reachable(names: Sequence[str], config: Any) -> None:
-    """Refuse the models `names` if the agent's model, whose config is `config`, has no name to change."""
-    if names and not hasattr(config, "model_name"):
-        raise InputError(f"the policy asks for {names[0]!r}, but the agent's model has no `model_name`")
 
 
 def for_model(messages: list[Json], name: str | None, authors: ReasoningAuthors) -> list[Json]:

@@ -75,7 +75,9 @@ def guarded_config(
         if isinstance(model := config.model or data.agent.model, Model):
             hook(model)
         current_turn.set(GuardedTurn(table, data.agent, data.context, config.model_provider))
-        return await given if inspect.isawaitable(given) else given
+        if inspect.isawaitable(given):
+            return await given
+        return given
 
     return replace(
         config, call_model_input_filter=before_model, model_provider=HookedProvider(config.model_provider)
@@ -131,9 +133,6 @@ class GuardedModelCall:
         self.exchange: Exchange = Exchange(turn.table, request)
         _latest_calls[get_model_run_owner()] = self
 
-    async def begin(self) -> None:
-        await _in_thread(self.exchange.begin)
-
     def ask(self, method: str, original: Any) -> Any:
         """Call `method` of the model that is to reply. `original` is that method of the agent's own."""
         changes = self.exchange.changes
@@ -187,7 +186,7 @@ def hook(model: Any) -> Model:
 async def _get_response(model: Model, original: Any, *args: Any, **kwargs: Any) -> Any:
     if (call := _guarded_call(model, args, kwargs)) is None:
         return await original(*args, **kwargs)
-    await call.begin()
+    await _in_thread(call.exchange.begin)
     while call.exchange.needs_request:
         try:
             response = await call.ask("get_response", original)
@@ -211,7 +210,7 @@ async def _stream_response(model: Model, original: Any, *args: Any, **kwargs: An
                 yield event
         return
     exchange = call.exchange
-    await call.begin()
+    await _in_thread(call.exchange.begin)
     while exchange.needs_request:
         items = []
         held = []

@@ -5,10 +5,11 @@ import os
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import wait
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from guardrail import register
@@ -60,7 +61,9 @@ class Caller:
         def limit_reached() -> str | None:
             if unpriced and shared.limits_cost:
                 return f"cost limit, as {unpriced[0]} has no price; add one under `prices`"
-            return "cost limit" if shared.dollars_left <= 0 else None
+            if shared.dollars_left <= 0:
+                return "cost limit"
+            return None
 
         return cls(redactor, charge, limit_reached, lambda: shared.dollars_left, interrupted)
 
@@ -78,7 +81,11 @@ class Caller:
         if agent.is_program and copy:
             return self._run_program(agent, prompt, copy, deadline)
         if agent.is_program:
-            with _empty_folder() as copy:
+            with (
+                tempfile.TemporaryDirectory() as folder,
+                closing(open_workspace(folder, "judge")) as workspace,
+                workspace.private_copy(workspace.snapshot()) as copy,
+            ):
                 return self._run_program(agent, prompt, copy, deadline)
         if isinstance(agent, Reviewer) and copy:
             return self._run_shell_agent(agent, prompt, copy, deadline)
@@ -108,22 +115,20 @@ class Caller:
         messages = shell.opening(prompt, calls)
         for _ in range(MAX_STEPS):
             self._require_room(agent, deadline)
-            reply = self._next_reply(agent.name, messages, calls, deadline - time.monotonic())
+            timeout = deadline - time.monotonic()
+            reply: Json
+            if calls == "fenced":
+                transcript = "\n\n".join(f"{message['role']}:\n{message['content']}" for message in messages)
+                reply = {"role": "assistant", "content": self._complete(agent.name, transcript, timeout)}
+            else:
+                ask = partial(Model(agent.name, timeout=timeout).ask, messages, bash=True)
+                reply = call_within(timeout, agent.name, ask, self.interrupted)
+                self.charge(agent.name, usage_of(reply["usage"]) or estimate(str(messages), str(reply)))
             results = shell.results(reply, calls, execute)
             if not results:
                 return parse_message(reply).text
             messages += [reply, *results]
         raise ModelError(f"{agent.name}: it had not finished after {MAX_STEPS} steps")
-
-    def _next_reply(self, name: str, messages: list[Json], calls: shell.Calls, timeout: float) -> Json:
-        if calls == "fenced":
-            transcript = "\n\n".join(f"{message['role']}:\n{message['content']}" for message in messages)
-            return {"role": "assistant", "content": self._complete(name, transcript, timeout)}
-        reply = call_within(
-            timeout, name, lambda: Model(name, timeout=timeout).ask(messages, bash=True), self.interrupted
-        )
-        self.charge(name, usage_of(reply["usage"]) or estimate(str(messages), str(reply)))
-        return reply
 
     def _run_program(self, agent: Agent, prompt: str, copy: PrivateCopy, deadline: float) -> str:
         if os.environ.get(ROLE):
@@ -199,14 +204,6 @@ class _GrowingFile:
 
     @property
     def text(self) -> str:
-        return self._path.read_bytes().decode(errors="replace") if self._path.exists() else ""
-
-
-@contextmanager
-def _empty_folder() -> Iterator[PrivateCopy]:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        closing(open_workspace(folder, "judge")) as workspace,
-        workspace.private_copy(workspace.snapshot()) as copy,
-    ):
-        yield copy
+        if self._path.exists():
+            return self._path.read_bytes().decode(errors="replace")
+        return ""

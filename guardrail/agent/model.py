@@ -57,9 +57,11 @@ def same_provider(name: str, like: str) -> str:
     """A policy's model `name` with its provider, which must be that of the agent's own model, `like`."""
     provider = like.partition(":")[0]
     own = name.partition(":")[0]
-    if own in PROVIDERS and own != provider:
+    if own == provider:
+        return name
+    if own in PROVIDERS:
         raise InputError(f"the policy names {name}, but the agent calls only {provider}'s API")
-    return name if own == provider else f"{provider}:{name}"
+    return f"{provider}:{name}"
 
 
 def is_retryable(status: int) -> bool:
@@ -93,7 +95,9 @@ class Model:
                 raise InputError(f"set {variable}, or give the base URL of a server that needs no key")
             key = "unused"
         client = _client(self.provider, url, key)
-        return client.with_options(timeout=self.timeout) if self.timeout else client
+        if self.timeout:
+            return client.with_options(timeout=self.timeout)
+        return client
 
     def ask(
         self,

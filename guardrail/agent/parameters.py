@@ -78,8 +78,8 @@ def _for_claude(family: str, version: tuple[int, int], request: Mapping[str, Any
     changes["speed"] = None  # few models have the fast mode, and it costs more
 
     forces_tool = get(request.get("tool_choice"), "type") in ("any", "tool")
-    first_to_refuse = (5, 1) if family in ("fable", "mythos") else (5, 5)
-    if forces_tool and version >= first_to_refuse and family != "haiku":
+    refuses_that = version >= (5, 5) or (version >= (5, 1) and family in ("fable", "mythos"))
+    if forces_tool and refuses_that and family != "haiku":
         changes["tool_choice"] = {"type": "auto"}
     thinking = _claude_thinking(family, version, {**request, **changes})
     changes["thinking"] = thinking
@@ -106,7 +106,13 @@ def _for_claude(family: str, version: tuple[int, int], request: Mapping[str, Any
     if version < (4, 6):
         changes |= _without_context_edits(request, "compact")
     if version < (4, 8) and "system" in request and "messages" in request:
-        changes["messages"] = _without_system_role(request["messages"])
+        changes["messages"] = []  # it takes no system message within a conversation, so the user says it
+        for message in request["messages"]:
+            if get(message, "role") != "system":
+                changes["messages"].append(message)
+            elif text := text_of(get(message, "content")):
+                reminder = f"<system-reminder>\n{text}\n</system-reminder>"
+                changes["messages"].append({"role": "user", "content": reminder})
     return changes
 
 
@@ -117,7 +123,9 @@ def _claude_token_limit(family: str, version: tuple[int, int]) -> int:
         return 32_000
     if version >= (3, 7):
         return 64_000
-    return 8192 if version >= (3, 5) else 4096
+    if version >= (3, 5):
+        return 8192
+    return 4096
 
 
 def _claude_thinking(family: str, version: tuple[int, int], request: Mapping[str, Any]) -> Json | None:
@@ -128,8 +136,9 @@ def _claude_thinking(family: str, version: tuple[int, int], request: Mapping[str
     if kind in ("disabled", "between_tools"):
         if family == "sonnet" and version >= (5, 5):
             return {"type": "between_tools"}
-        always_thinks = family in ("fable", "mythos") or (family == "opus" and version >= (5, 5))
-        return None if always_thinks else {"type": "disabled"}
+        if family in ("fable", "mythos") or (family == "opus" and version >= (5, 5)):  # it always thinks
+            return None
+        return {"type": "disabled"}
 
     others = {name: value for name, value in thinking.items() if name not in ("type", "budget_tokens")}
     if version >= (4, 7) or (version == (4, 6) and kind == "adaptive"):
@@ -140,17 +149,6 @@ def _claude_thinking(family: str, version: tuple[int, int], request: Mapping[str
     if budget >= max_tokens or get(request.get("tool_choice"), "type") in ("any", "tool"):
         return {"type": "disabled"}
     return {"type": "enabled", "budget_tokens": budget, **others}
-
-
-def _without_system_role(messages: Sequence[Any]) -> list[Any]:
-    """Only recent models take a system message within a conversation. Others get its text from the user."""
-    kept = []
-    for message in messages:
-        if get(message, "role") != "system":
-            kept.append(message)
-        elif text := text_of(get(message, "content")):
-            kept.append({"role": "user", "content": f"<system-reminder>\n{text}\n</system-reminder>"})
-    return kept
 
 
 def _without_context_edits(request: Mapping[str, Any], prefix: str) -> Json:
@@ -206,8 +204,10 @@ def _openai_efforts(model: str, version: tuple[int, int] | None) -> Sequence[str
         return ()
     if "-chat" in model:
         return ("medium",)
+    if "-pro" in model and version == (5, 0):
+        return ("high",)
     if "-pro" in model:
-        return ("high",) if version == (5, 0) else ("medium", "high", "xhigh")
+        return ("medium", "high", "xhigh")
     if "-codex" in model and version < (5, 3):
         return ("low", "medium", "high")
     if version == (5, 0):
@@ -217,7 +217,9 @@ def _openai_efforts(model: str, version: tuple[int, int] | None) -> Sequence[str
     if version < (5, 6):
         return ("none", "low", "medium", "high", "xhigh")
     always_reasons = version >= (6, 0) and not re.search(r"gpt-6-sol|-luna|-terra", model)
-    return EFFORTS[2:] if always_reasons else ("none", *EFFORTS[2:])
+    if always_reasons:
+        return EFFORTS[2:]
+    return ("none", *EFFORTS[2:])
 
 
 def _openai_token_limit(model: str, version: tuple[int, int] | None) -> int:
@@ -227,7 +229,9 @@ def _openai_token_limit(model: str, version: tuple[int, int] | None) -> int:
         return 16_384
     if version >= (5, 0):
         return 128_000
-    return 32_768 if version == (4, 1) else 4096
+    if version == (4, 1):
+        return 32_768
+    return 4096
 
 
 def _nearest_effort(asked: str | None, efforts: Sequence[str]) -> str | None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from guardrail.agent.model import Json, ModelError
 from guardrail.rules.policy import Agent
+from guardrail.trajectory.content import get
 from guardrail.trajectory.dialects import usage_of
 from guardrail.trajectory.step import Usage
 
@@ -113,10 +114,10 @@ class ClaudeCode(Command):
 
     def read(self, line: str) -> None:
         record = next(_records(line), {})
-        event = record.get("event") if record.get("type") == "stream_event" else None
-        if event and event["type"] == "message_start":
+        event = record.get("event", {})
+        if get(event, "type") == "message_start":
             self.message = event["message"]
-        elif event and event["type"] == "message_delta":
+        elif get(event, "type") == "message_delta":
             counts = {key: count for key, count in event["usage"].items() if count is not None}
             if usage := usage_of({**self.message["usage"], **counts}):
                 self.charges.append(Charge(self.message["model"], usage))

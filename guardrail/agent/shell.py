@@ -48,7 +48,9 @@ def results(
         return [{"role": "user", "content": blocks}]
     if calls == "fenced" and (fence := fenced_call(seen.text, "", established=False)):
         return [{"role": "user", "content": observation(execute(fence[1]))}]
-    return [{"role": "user", "content": _CUT_OFF}] if seen.cut_off else []
+    if seen.cut_off:
+        return [{"role": "user", "content": _CUT_OFF}]
+    return []
 
 
 def observation(ran: Ran) -> str:

@@ -79,7 +79,11 @@ def command(
     chosen = with_max_cost(chosen, max_cost)
     require_task(chosen, task)
     require_replaceable(report, REPORT_OPENING, [policy, *names])
-    folder = _project_around(Path.cwd()) if chosen.check == "auto" else Path.cwd()
+    folder = Path.cwd()
+    if chosen.check == "auto":  # go up to the nearest manifest, or else to the top of the repository
+        marks = [".git", *(name for group in MANIFESTS.values() for name in group)]
+        places = (folder, *folder.parents)
+        folder = next((place for place in places if any((place / name).exists() for name in marks)), folder)
     settle_sandbox(chosen, folder)
 
     shared = SharedSpend()
@@ -119,15 +123,6 @@ def command(
     raise typer.Exit(EXIT_CODES[status])
 
 
-def _project_around(folder: Path) -> Path:
-    """The nearest folder with a manifest, or else the top of the repository."""
-    marks = [".git", *(name for names in MANIFESTS.values() for name in names)]
-    for place in (folder, *folder.parents):
-        if any((place / name).exists() for name in marks):
-            return place
-    return folder
-
-
 def with_max_cost(policy: Policy, max_cost: float | None) -> Policy:
     """`policy` with the limit of `--max-cost`. A judge or reviewer whose cost is unknown is refused."""
     if max_cost is not None:
@@ -140,9 +135,9 @@ def with_max_cost(policy: Policy, max_cost: float | None) -> Policy:
 
 
 def require_task(policy: Policy, task: str | None) -> None:
-    if (policy.judge or policy.reviewer) and not (task and task.strip()):
-        role = "judge" if policy.judge else "reviewer"
-        raise InputError(f"the {role} must know what was asked for; give the request as --task TEXT")
+    for role, agent in (("judge", policy.judge), ("reviewer", policy.reviewer)):
+        if agent and not (task and task.strip()):
+            raise InputError(f"the {role} must know what was asked for; give the request as --task TEXT")
 
 
 def settle_sandbox(policy: Policy, folder: Path) -> None:
@@ -258,7 +253,9 @@ def _sentence(name: str, event: MutableMapping[str, Any]) -> str:
     details = [event.get(key) for key in ("error", "reason", "model", "parameter", "paths", "fix", "add")]
     shown = [", ".join(each) if isinstance(each, list) else str(each) for each in details if each]
     text = ": ".join([subject.rstrip("."), *shown]).rstrip(".") + "."
-    return f"{text} To get them back: {event['recover']}" if "recover" in event else text
+    if "recover" in event:
+        text += f" To get them back: {event['recover']}"
+    return text
 
 
 def tell(text: str) -> None:

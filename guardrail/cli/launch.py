@@ -128,7 +128,9 @@ def command(
     rules = with_max_cost(rules, max_cost)
     urls = BaseUrls(openai_url, anthropic_url)
     rules = _with_same_program(rules, agent, urls)
-    verdicts = rules if rules.files == "none" else with_verdicts(rules, check=rules.check)
+    verdicts = rules
+    if rules.files != "none":
+        verdicts = with_verdicts(rules, check=rules.check)
 
     is_interactive = agent.is_interactive
     if is_interactive is None:
@@ -138,9 +140,11 @@ def command(
         agent.require_headless()
         others = [rule for rule in rules.rules if not asks_for_review(rule)]  # only the best is reviewed
         rules = changed_policy(rules, rules=others, reviewer=None)
+    upstreams = None
     if no_proxy:
         _require_no_proxy(verdicts, task, journal, in_copies)
-    upstreams = None if no_proxy else agent.upstreams(urls)
+    else:
+        upstreams = agent.upstreams(urls)
     settle_sandbox(verdicts, folder)
 
     screen = _Screen()

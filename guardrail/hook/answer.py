@@ -67,7 +67,9 @@ class Hook:
                 return self._answer(session, notes, event)
             finally:
                 session.notes = asdict(notes) if notes.turn else {}
-        return _permission("deny", deny_all([""])[""]) if name == "PreToolUse" else {}
+        if name == "PreToolUse":  # after a fault
+            return _permission("deny", deny_all([""])[""])
+        return {}
 
     def close(self) -> None:
         """Leave the open runs in the store."""
@@ -83,7 +85,7 @@ class Hook:
             notes.turn = 0
             return _verdict_of(run)
         if name == "UserPromptSubmit" and not (event.is_notification and (run or session.stop)):
-            return self._on_prompt(session, notes, event)
+            return self._on_prompt(session, notes, run, event)
         if stop := session.stop or (parent and parent.stop):  # calls that were under way still report
             return _stop(stop, event)
         if run is None and name in STOP_EVENTS:
@@ -96,10 +98,9 @@ class Hook:
             return _on_proposed_call(session, run, event)
         return _on_step(session, notes, run, event)
 
-    def _on_prompt(self, session: Session, notes: Notes, event: Event) -> Json:
+    def _on_prompt(self, session: Session, notes: Notes, run: Run | None, event: Event) -> Json:
         prompt = {"role": "user", "content": event.prompt}
-        run = None if session.finished else session.run
-        if run and run.guard.policy.turns == "many":
+        if run and not run.done and run.guard.policy.turns == "many":
             session.overlay.awaits_tasks = False
             session.advance([*run.messages, prompt], final=False)
             return {}
@@ -195,14 +196,17 @@ def _on_step(session: Session, notes: Notes, run: Run, event: Event) -> Json:
 
 
 def _verdict_of(run: Run | None) -> Json:
-    lines = verdict_lines(run.evidence) if run else []
-    return {"systemMessage": printable("guardrail: " + "\n".join(lines))} if lines else {}
+    if not (run and run.evidence):
+        return {}
+    return {"systemMessage": printable("guardrail: " + "\n".join(verdict_lines(run.evidence)))}
 
 
 def _stop(stop: StoppedRun, event: Event) -> Json:
     reason = stop.reply or f"guardrail: {stop.outcome}"
-    denial = _permission("deny", reason) if event.hook_event_name == "PreToolUse" else {}
-    return {"continue": False, "stopReason": reason, **denial}
+    output = {"continue": False, "stopReason": reason}
+    if event.hook_event_name == "PreToolUse":
+        return output | _permission("deny", reason)
+    return output
 
 
 def _permission(decision: str, reason: str) -> Json:

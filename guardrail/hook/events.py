@@ -55,7 +55,9 @@ class Event(ToolUse):
     @property
     def session(self) -> str:
         """The session's id, extended for a subagent so that it gets its own run."""
-        return f"{self.session_id}.{self.agent_id}" if self.agent_id else self.session_id
+        if self.agent_id:
+            return f"{self.session_id}.{self.agent_id}"
+        return self.session_id
 
     @property
     def transcript(self) -> str | None:
@@ -88,7 +90,18 @@ def messages_of(event: Event, seen: list[str]) -> list[Json]:
     if event.hook_event_name == "UserPromptSubmit":
         return [{"role": "user", "content": event.prompt}]
     if event.hook_event_name in STOP_EVENTS:
-        return [_final_reply(event)]
+        # Older versions do not pass the answer on, and an empty one would read as a broken reply.
+        answer = event.last_assistant_message
+        if answer is None:
+            return [{"role": "assistant", "content": "(final answer)"}]
+        # The payload has only its text. Its other blocks and stop reason are in the transcript.
+        for last in _read_replies(event.transcript)[-1:]:
+            if not _call_ids(last) and text_of(last["content"]).split() == answer.split():
+                if last["stop_reason"] == "max_tokens":  # which Claude Code sets
+                    last["stop_reason"] = CALLER_LIMIT
+                return [last]
+        return [{"role": "assistant", "content": answer}]
+
     uses = event.tool_calls if event.hook_event_name == "PostToolBatch" else [event]
     if not (uses := [use for use in uses if use.tool_use_id not in seen]):
         return []
@@ -114,24 +127,14 @@ def latest_model(event: Event) -> str | None:
     return next((name for name in reversed(names) if name and name != "<synthetic>"), None)
 
 
-def _final_reply(event: Event) -> Json:
-    """The payload has only the answer's text. Its other blocks and stop reason are in the transcript."""
-    answer = event.last_assistant_message
-    if answer is None:  # older versions do not pass it on, and an empty one would read as a broken reply
-        return {"role": "assistant", "content": "(final answer)"}
-    for reply in _read_replies(event.transcript)[-1:]:
-        if not _call_ids(reply) and text_of(reply["content"]).split() == answer.split():
-            at_limit = reply["stop_reason"] == "max_tokens"  # which Claude Code sets
-            return {**reply, "stop_reason": CALLER_LIMIT} if at_limit else reply
-    return {"role": "assistant", "content": answer}
-
-
 def _call(use: ToolUse, call_id: str) -> Json:
     return {"type": "tool_use", "id": call_id, "name": use.tool_name, "input": use.tool_input or {}}
 
 
 def _result(use: ToolUse) -> Json:
-    content = use.tool_response if use.error is None else use.error
+    content = use.error
+    if content is None:
+        content = use.tool_response
     # PostToolBatch has what the model was shown, but PostToolUse has the tool's own record.
     if isinstance(content, dict) and "stdout" in content:
         content = "\n".join(str(content[key]) for key in ("stdout", "stderr") if content.get(key))

@@ -99,11 +99,12 @@ class Worker:
             work = replace(work, answer=self.output.decode(errors="replace").strip())
         if self.failure:
             found = Result("agent", "agent", "rejected", self.failure)
-            work = replace(work, verdict=Verdict(checks=(found,), name=self.name))
-        elif len(self.launches) == 1:
+            self.state = "failed"
+            return replace(work, verdict=Verdict(checks=(found,), name=self.name))
+        if len(self.launches) == 1:
             self.state = "being checked"
             work = checker.verify(work, ["check"])
-        self.state = "failed" if self.failure else work.verdict.status
+        self.state = work.verdict.status
         return work
 
     def _run_process(self, launch: Launch, command: GuardedCommand, more_input: str) -> None:
@@ -259,7 +260,9 @@ class Contest:
         if not finished:
             return Outcome(failed, "None of them finished, so none is installed.")
         if self._fork and len(self.workers) > 1 and "select" in self._fork.model_fields_set:
-            judge = Judge.model_validate(self._fork.judge) if self._fork.judge else self.judge
+            judge = self.judge
+            if self._fork.judge:
+                judge = Judge.model_validate(self._fork.judge)
             ranked, why = self.checker.choose(finished, judge, self._fork.select)
         else:
             ranked, why = self.checker.choose(finished, self.judge)
@@ -324,9 +327,11 @@ class Contest:
         workspace = self.checker.workspace
         start = str(self.checker.start.snapshot)
         patches = {each.name: workspace.patch(start, str(each.snapshot)) for each in outcome.attempts}
-        outcome.patch = "" if winner.failure else patches[winner.name]
         outcome.patches = {name: keep_patch(patch) for name, patch in patches.items() if patch}
-        if install and not winner.failure:
+        if winner.failure:
+            return
+        outcome.patch = patches[winner.name]
+        if install:
             try:
                 snapshot = winner.workspace.snapshot()
                 why = f"attempt {winner.name} was installed"
@@ -334,8 +339,7 @@ class Contest:
             except Held as held:
                 outcome.not_installed = str(held)
                 return
-        if not winner.failure:
-            outcome.patches.pop(winner.name, None)
+        outcome.patches.pop(winner.name, None)
 
     def _end_workers(self) -> None:
         """However the contest ends, nothing may still be running in a copy."""

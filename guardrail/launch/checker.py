@@ -137,8 +137,10 @@ class Checker:
         counted = self.context.policy.counted_verdicts
         signals = [name for name in counted if VERDICT_SIGNALS[name].key in keys]
         work = self.verifiers.verify_all(work, self.start, signals)
-        changed = work.verdict.changed if work.verdict.checks else work.changed_files(self.start) != {}
-        return replace(work, verdict=replace(work.verdict, name=work.name, changed=changed))
+        verdict = replace(work.verdict, name=work.name)
+        if not verdict.checks:
+            verdict = replace(verdict, changed=work.changed_files(self.start) != {})
+        return replace(work, verdict=verdict)
 
     def choose(
         self, attempts: Sequence[Attempt], judge: Judge | None, selectors: Sequence[str] = _SELECTORS

@@ -34,7 +34,11 @@ def run_in_foreground(words: Sequence[str], environment: Mapping[str, str], stdo
         child = subprocess.Popen(words, env=environment, stdout=stdout, close_fds=False)
         for number in early:
             child.send_signal(number)
-        child.returncode = _wait(child.pid)
+        while os.WIFSTOPPED(status := os.waitpid(child.pid, os.WUNTRACED)[1]):
+            if _has_terminal():  # the agent suspended itself on Ctrl-Z, and the shell waits for this process
+                signal.raise_signal(signal.SIGTSTP)
+                os.kill(child.pid, signal.SIGCONT)
+        child.returncode = os.waitstatus_to_exitcode(status)
         return child.returncode
     finally:
         for number, handler in before.items():
@@ -47,15 +51,9 @@ def exit_as(status: int) -> NoReturn:
     if -status in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
-    sys.exit(status if status >= 0 else 128 - status)  # as a shell reports it, and with no core dump
-
-
-def _wait(pid: int) -> int:
-    while os.WIFSTOPPED(status := os.waitpid(pid, os.WUNTRACED)[1]):
-        if _has_terminal():  # the agent suspended itself on Ctrl-Z, and the shell waits for this process
-            signal.raise_signal(signal.SIGTSTP)
-            os.kill(pid, signal.SIGCONT)
-    return os.waitstatus_to_exitcode(status)
+    if status < 0:
+        status = 128 - status  # as a shell reports a signal, and with no core dump
+    sys.exit(status)
 
 
 def _has_terminal() -> bool:

@@ -18,6 +18,7 @@ from guardrail.workspace import Restored
 
 REPORT_OPENING = "# guardrail: "
 NAMES_SHOWN = 30  # in each list of a report
+_ABOUT_FINDING = {"quote": "The request says", "error": "The error", "dispute": "The author"}
 _ACTIVE = re.compile(r"(?P<code>(?<!`)`[^`]+`(?!`))|(?P<markup>[\\`*<\[&]|^[#>+=~-])|@|:(?=//)|www(?=\.)")
 
 
@@ -131,7 +132,11 @@ def _evidence(check: Result) -> Iterator[str]:
     if check.kind == "judge":
         yield _inline(check.details.get("reasons", ""))
     if check.kind == "review":
-        yield from _findings(check)
+        for finding in check.details.get("findings", ()):
+            yield f"**{finding['state'].capitalize()}:** {_code(finding['test'])}"
+            for key, title in _ABOUT_FINDING.items():
+                if finding.get(key):
+                    yield f"- {title}: {_inline(finding[key])}"
         return
     groups = {
         "New failures": check.new_failures,
@@ -143,20 +148,14 @@ def _evidence(check: Result) -> Iterator[str]:
             yield f"{title}:\n\n{_list([_code(name) for name in names])}"
 
 
-def _findings(review: Result) -> Iterator[str]:
-    for finding in review.details.get("findings", ()):
-        yield f"**{finding['state'].capitalize()}:** {_code(finding['test'])}"
-        for title, key in (("The request says", "quote"), ("The error", "error"), ("The author", "dispute")):
-            if finding.get(key):
-                yield f"- {title}: {_inline(finding[key])}"
-
-
 def _changed_files(patch: str) -> Iterator[str]:
     for section in re.split(r"(?m)^diff --git ", patch)[1:]:
         header, _, hunks = section.partition("\n@@")
         path = re.split(r' "?b/', header.partition("\n")[0])[-1].removesuffix('"')
-        size = "+{} -{}".format(hunks.count("\n+"), hunks.count("\n-"))
-        yield f"{_code(path)} ({size})" if hunks else _code(path)
+        line = _code(path)
+        if hunks:
+            line += " (+{} -{})".format(hunks.count("\n+"), hunks.count("\n-"))
+        yield line
 
 
 def _list(items: Sequence[str]) -> str:
@@ -173,7 +172,9 @@ def _inline(text: str) -> str:
     def harmless(found: re.Match[str]) -> str:
         if found["code"]:
             return found[0]
-        return f"\\{found[0]}" if found["markup"] else f"{found[0]}\N{ZERO WIDTH SPACE}"
+        if found["markup"]:
+            return f"\\{found[0]}"
+        return f"{found[0]}\N{ZERO WIDTH SPACE}"
 
     return _ACTIVE.sub(harmless, printable(" ".join(text.split())))
 

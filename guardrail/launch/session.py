@@ -67,7 +67,13 @@ class Launch:
         )
         with Server(served, port, routes=routes, private=True) as server:
             arguments, variables, advice = command.pointed_at(server.url, scratch)
-            environment = _past_proxies({**environment, **variables})
+            environment |= variables
+            # The server is reached directly. It uses any proxy itself, on the way to the provider.
+            if any(name.lower() in _PROXY_VARIABLES for name in environment):
+                direct = environment.get("no_proxy") or environment.get("NO_PROXY")
+                if direct != "*":
+                    direct = ",".join(filter(None, (direct, "127.0.0.1")))
+                environment |= {"no_proxy": direct, "NO_PROXY": direct}
             yield GuardedCommand([*command.program, *arguments], environment, server, advice)
 
     def _add_run(self, run: Run) -> None:
@@ -136,13 +142,3 @@ def _as_json(run: Run) -> dict[str, Any]:
         "interventions": [asdict(made) for made in run.interventions],
         "held": [asdict(held) for held in run.held],
     }
-
-
-def _past_proxies(environment: dict[str, str]) -> dict[str, str]:
-    """The server is reached directly. It uses the proxy itself, on the way to the provider."""
-    if not any(name.lower() in _PROXY_VARIABLES for name in environment):
-        return environment
-    direct = environment.get("no_proxy") or environment.get("NO_PROXY")
-    if direct != "*":
-        direct = ",".join(filter(None, (direct, "127.0.0.1")))
-    return environment | {"no_proxy": direct, "NO_PROXY": direct}

@@ -18,7 +18,13 @@ with needs("langgraph"):
 
 # In the `additional_kwargs` of a reply that stands in for the error with which a provider refused a request.
 REFUSED = "guardrail_refused"
-_ROLES = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
+_ROLES = {
+    "human": "user",
+    "ai": "assistant",
+    "AIMessageChunk": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
 _PRICED_BY = ("service_tier", "speed", "inference_geo", "server_tool_use", "iterations")
 _CALL_BLOCKS = ("tool_use", "tool_call", "tool_call_chunk", "invalid_tool_call")  # `tool_calls` has them too
 _READ_ELSEWHERE = ("tool_calls", "parsed", "reasoning", "reasoning_content")  # of `additional_kwargs`
@@ -84,7 +90,7 @@ class LangChainMessages:
 def _as_dict(message: BaseMessage, limits_tokens: bool) -> Message:
     """A Chat Completions message, with the rest of LangChain's fields under `langchain`."""
     fields = to_json(message.model_dump(exclude={"content", "artifact"}))
-    role = "tool" if message.type in ("tool", "function") else _ROLES.get(message.type, "system")
+    role = _ROLES.get(message.type, "system")
     converted = {"role": fields.get("role") or role, "content": to_json(message.content)}
     if message.type == "tool":
         converted.update(tool_call_id=fields["tool_call_id"], status=fields["status"])
@@ -102,7 +108,8 @@ def _reply_fields(message: AIMessage, fields: Json, limits_tokens: bool) -> Json
     listed = {call["id"] for call in calls}
     blocks: list[Any] = []
     for block in blocks_of(fields.get("content")):
-        block = block["value"] if get(block, "type") == "non_standard" else block
+        if get(block, "type") == "non_standard":
+            block = block["value"]
         blocks += _readable_blocks(block)
         if get(block, "type"):  # `tool_calls` lacks some, such as a request for approval
             requests = parse_message(block).requests
@@ -149,20 +156,22 @@ def _readable_blocks(block: Any) -> list[Any]:
     """A block, which may be LangChain's own, Anthropic's or a Responses item, in Anthropic's form."""
     kind = get(block, "type")
     extras = get(block, "extras") or {}
-    if kind == "reasoning":
-        return [{"type": "thinking", "thinking": block.get("reasoning", "")}] if "signature" in extras else []
+    if kind == "reasoning" and "signature" in extras:
+        return [{"type": "thinking", "thinking": block.get("reasoning", "")}]
     if kind == "server_tool_call":
         return [_hosted_call(block.get("id"), extras.get("tool_name") or block["name"], block.get("args"))]
     if kind == "server_tool_result":
         return [_hosted_result(block["tool_call_id"], block.get("output"), block.get("status") == "error")]
     if not kind:
         return [block]
-    if kind in _CALL_BLOCKS:
+    if kind == "reasoning" or kind in _CALL_BLOCKS:
         return []
     item = parse_message(block)
     hosted = [_hosted_call(*request) for request in item.hosted_requests]
     hosted += [_hosted_result(*result) for result in (*item.hosted_results, *item.results)]
-    return [*hosted, block] if item.opaque else hosted
+    if item.opaque:
+        hosted.append(block)
+    return hosted
 
 
 def _hosted_call(call_id: str, name: str, arguments: Any) -> Json:
@@ -174,5 +183,6 @@ def _hosted_result(call_id: str, output: Any, failed: bool) -> Json:
 
 
 def _chat_call(call_id: str | None, name: str | None, arguments: Any) -> Json:
-    text = arguments if isinstance(arguments, str) else json.dumps(to_json(arguments))
-    return {"id": call_id, "function": {"name": name, "arguments": text}}
+    if not isinstance(arguments, str):
+        arguments = json.dumps(to_json(arguments))
+    return {"id": call_id, "function": {"name": name, "arguments": arguments}}

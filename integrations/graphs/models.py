@@ -95,7 +95,7 @@ def _changed(model: Any, changes: Json) -> Any:
     known = {name: value for name, value in changes.items() if name in type(model).model_fields}
     if "max_completion_tokens" in changes:  # LangChain itself sends `max_tokens` under that name
         known.pop("max_tokens", None)
-    return model.model_copy(update=known) if known else model
+    return model.model_copy(update=known)
 
 
 def _provider_of(model: Any) -> str:

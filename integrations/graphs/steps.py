@@ -103,17 +103,19 @@ class GraphGuard:
             else:
                 route, wanted = _step(session, run, given, final, at_recursion_limit=left <= lap)
 
-            messages = state["messages"] if wanted == given else converter.write(wanted)
-            if messages:
-                link(messages[-1], run)
+            messages = None
+            kept = 0
+            if wanted != given:
+                messages = converter.write(wanted)
+                if wanted[: len(given)] == given:
+                    kept = len(given)
+            for last in (messages or state["messages"])[-1:]:
+                link(last, run)
             if route == "end" and not (run.answered or _has_thread()):  # nothing can continue it
                 run.close()
             record = self._save(session)
             record.update({"left": left, "lap": lap, "ended": route == "end"})
             record["spent"] = left if route == "wait" else 0
-            if wanted == given:
-                return GraphUpdate(route, record)
-            kept = len(given) if wanted[: len(given)] == given else 0
             return GraphUpdate(route, record, messages, kept)
         return GraphUpdate("end" if final else "model")
 

@@ -158,12 +158,14 @@ class GuardedAgentRun(AbstractCapability[Any]):
             request.model = self._models.get(name) or other_model(request.model, name)
             changes = self.config.quirks.changes(name, parameters)
 
-        foreign = [self.session.reasoning.is_foreign(reasoning_of(one), name) for one in request.messages]
-        if any(foreign):
-            pairs = zip(request.messages, foreign, strict=True)
-            request.messages = [without_thinking(one) if drops else one for one, drops in pairs]
+        dropped_reasoning = False
+        request.messages = list(request.messages)
+        for at, message in enumerate(request.messages):
+            if self.session.reasoning.is_foreign(reasoning_of(message), name):
+                request.messages[at] = without_thinking(message)
+                dropped_reasoning = True
         if thinking := (parameters | changes).get("thinking"):
-            if name or any(foreign):
+            if name or dropped_reasoning:
                 thinking = thinking_for(thinking, PydanticAIMessages().read(request.messages))
             if self.session.drop_block:
                 thinking = with_drop_block({"thinking": thinking})["thinking"]
@@ -243,8 +245,7 @@ def other_model(model: Any, name: str) -> Any:
 
 def reasoning_of(message: Any) -> Json:
     """The signed or encrypted reasoning in `message`, in a form that `ReasoningAuthors` reads."""
-    parts = message.parts if isinstance(message, ModelResponse) else ()
-    thoughts = [part for part in parts if isinstance(part, ThinkingPart)]
+    thoughts = [part for part in message.parts if isinstance(part, ThinkingPart)]
     bound = [part for part in thoughts if part.signature or (part.id or "").startswith("rs_")]  # or stored
     return {"content": [{"type": "thinking", "id": part.id, "signature": part.signature} for part in bound]}
 

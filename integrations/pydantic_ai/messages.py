@@ -76,16 +76,23 @@ class PydanticAIMessages:
         self._originals.append((part, message, converted))  # which also keeps its identity from being reused
         return part, message
 
-    def _named(self, block: Json) -> Json:
-        return {**block, "name": OUTPUT_TOOL} if block.get("name") in self.output_tools else block
-
     def _reply(self, response: Any) -> Json:
         reason = get(response.provider_details, "finish_reason") or response.finish_reason
         if self.limits_tokens and ending_of(reason) == "cut_off" and not response.tool_calls:
             reason = CALLER_LIMIT
         elif reason == "tool_call":
             reason = "tool_use"
-        blocks = [self._named(_reply_block(p)) for p in response.parts if _is_signed_or_no_thinking(p)]
+        blocks = []
+        reasoning = ""
+        for part in response.parts:
+            is_thinking = isinstance(part, types.ThinkingPart)
+            if is_thinking and (not part.signature or part.provider_name == "openai"):
+                reasoning += part.content
+                continue
+            block = _reply_block(part)
+            if block.get("name") in self.output_tools:
+                block["name"] = OUTPUT_TOOL
+            blocks.append(block)
         details = response.provider_details or {}
         usage = {**vars(response.usage), "service_tier": details.get("service_tier"), "cost": None}
         if details.keys() & STATED_COST:  # otherwise `cost` is pydantic-ai's own estimate
@@ -94,14 +101,10 @@ class PydanticAIMessages:
             "role": "assistant",
             # pydantic-ai drops items that it does not know, and itself asks again after an empty reply.
             "content": blocks or [{"type": "dropped"}],
-            "reasoning": "".join(p.content for p in response.parts if not _is_signed_or_no_thinking(p)),
+            "reasoning": reasoning,
             "usage": to_json(usage),
             "finish_reason": reason,
         }
-
-
-def _is_signed_or_no_thinking(part: Any) -> bool:
-    return not isinstance(part, types.ThinkingPart) or bool(part.signature and part.provider_name != "openai")
 
 
 def _reply_block(part: Any) -> Json:
@@ -122,8 +125,7 @@ def _request_part(part: Any) -> Json:
         status = "success" if part.outcome == "success" else "error"
         return {"role": "tool", "tool_call_id": part.tool_call_id, "content": _result(part), "status": status}
     if isinstance(part, types.UserPromptPart):
-        items = [part.content] if isinstance(part.content, str) else part.content
-        return {"role": "user", "content": _blocks(items)}
+        return {"role": "user", "content": _blocks(part.content)}
     if isinstance(part, types.SystemPromptPart):
         return {"role": "system", "content": part.content}
     if isinstance(part, types.RetryFeedbackPart):  # the framework's words, and not a person's
@@ -136,6 +138,8 @@ def _result(part: Any) -> Any:
 
 
 def _blocks(items: Sequence[Any]) -> Any:
+    if isinstance(items, str):
+        return items
     if len(items) == 1 and isinstance(items[0], str):
         return items[0]
     return [_block(item) for item in items if not isinstance(item, types.CachePoint)]

@@ -39,8 +39,9 @@ def recognise(words: Sequence[str], environment: Mapping[str, str], folder: Path
     if not shutil.which(program, path=variables.get("PATH")):
         raise InputError(f"there is no program {words[0]!r} to run")
 
-    candidates = words if Path(words[0]).name in _RUNNERS else words[:1]
-    for at, word in enumerate(candidates, 1):
+    for at, word in enumerate(words, 1):
         if agent := _AGENTS.get(Path(word).name.partition("@")[0]):
             return agent(words[:at], words[at:], variables, folder)
+        if Path(words[0]).name not in _RUNNERS:
+            break
     return AgentCommand(words[:1], words[1:], variables, folder)

@@ -4,6 +4,7 @@ import re
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -166,7 +167,7 @@ class AgentCommand:
         return InputError(f"{self.name} cannot be guarded: {cause}. {advice}")
 
     def _before_dashes(self) -> Sequence[str]:
-        return self.arguments[: self.arguments.index("--")] if "--" in self.arguments else self.arguments
+        return list(takewhile(lambda word: word != "--", self.arguments))
 
     def _from_variables(self, provider: str) -> str | None:
         names = [name for name in _VARIABLES[provider] if self.environment.get(name)]

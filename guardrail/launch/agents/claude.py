@@ -60,16 +60,21 @@ class ClaudeCode(AgentCommand):
         return AgentInvocation(["--settings", str(path), *self.without("--settings")], variables, advice)
 
     def program_with_provider(self, given: BaseUrls) -> list[str]:
-        variables = ["env", f"{BASE_URL}={given.anthropic}"] if given.anthropic else []
-        return [*variables, *self.program, *self.words_of("--settings", "--setting-sources")]
+        words = [*self.program, *self.words_of("--settings", "--setting-sources")]
+        if given.anthropic:
+            return ["env", f"{BASE_URL}={given.anthropic}", *words]
+        return words
 
     def _settings_variables(self) -> dict[str, str]:
         """The variables that its settings lay over the environment."""
         variables: dict[str, str] = {}
         if self.environment.get("CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST"):  # they cannot choose the provider
             return variables
-        user = [self._config_folder / "settings.json"] if "user" in self._sources else []
-        files = map(_read, [self._state_file, *user, *self._project_files])
+        paths = [self._state_file]
+        if "user" in self._sources:
+            folder = self.environment.get("CLAUDE_CONFIG_DIR") or self.home / ".claude"
+            paths.append(self.folder / folder / "settings.json")
+        files = map(_read, [*paths, *self._project_files])
         for settings in (*files, self._flag_settings, *map(_read, _managed_files())):
             variables |= _variables_in(settings)
         return variables
@@ -90,7 +95,9 @@ class ClaudeCode(AgentCommand):
         if self.flag("--restricted"):
             return []
         chosen = self.option("--setting-sources")
-        return ["user", "project", "local"] if chosen is None else chosen.replace(" ", "").split(",")
+        if chosen is None:
+            return ["user", "project", "local"]
+        return chosen.replace(" ", "").split(",")
 
     @property
     def _project_files(self) -> list[Path]:
@@ -103,10 +110,6 @@ class ClaudeCode(AgentCommand):
             ("local", repository / ".claude/settings.local.json"),
         ]
         return [path for source, path in files if source in self._sources]
-
-    @property
-    def _config_folder(self) -> Path:
-        return self.folder / (self.environment.get("CLAUDE_CONFIG_DIR") or self.home / ".claude")
 
     @property
     def _state_file(self) -> Path:

@@ -48,10 +48,10 @@ class Codex(AgentCommand):
             raise self.refusal(
                 f"its provider {name!r} has no base URL that can be replaced", _DEFINE_PROVIDER
             )
-        if self._url_in(self._managed):
+        if dig(self._managed, *self._url_key):
             cause = f"{SYSTEM_FOLDER / 'managed_config.toml'} sets its base URL, and nothing may override it"
             raise self.refusal(cause, "An administrator can point that URL at `guardrail serve`.")
-        if url := given.openai or self._url_in(self._config):
+        if url := given.openai or dig(self._config, *self._url_key):
             return BaseUrls(openai=url)
         if name == "openai" or provider.get("requires_openai_auth"):
             return BaseUrls(openai=self._url_for_login())
@@ -108,9 +108,7 @@ class Codex(AgentCommand):
         return ["--profile", name]
 
     def _url_setting(self, url: str) -> str:
-        name = self._provider_name
-        key = "openai_base_url" if name == "openai" else f"model_providers.{name}.base_url"
-        return f"{key}={json.dumps(url)}"
+        return f"{'.'.join(self._url_key)}={json.dumps(url)}"
 
     @cached_property
     def _help(self) -> str:
@@ -124,11 +122,11 @@ class Codex(AgentCommand):
     def _provider_name(self) -> str:
         return str(self._config.get("model_provider") or "openai")
 
-    def _url_in(self, config: dict[str, Any]) -> str | None:
+    @property
+    def _url_key(self) -> tuple[str, ...]:
         if self._provider_name == "openai":
-            return config.get("openai_base_url")
-        provider: dict[str, str] = (config.get("model_providers") or {}).get(self._provider_name) or {}
-        return provider.get("base_url")
+            return ("openai_base_url",)
+        return ("model_providers", self._provider_name, "base_url")
 
     def _url_for_login(self) -> str:
         """A ChatGPT log-in has a URL of its own. Codex is asked, since the log-in may be in a keyring."""
@@ -203,8 +201,8 @@ def _toml(value: Any) -> str:
 
 
 def _merged(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(lower)
+    merged = lower | upper
     for key, value in upper.items():
-        both_tables = isinstance(value, dict) and isinstance(lower.get(key), dict)
-        merged[key] = _merged(lower[key], value) if both_tables else value
+        if isinstance(value, dict) and isinstance(lower.get(key), dict):
+            merged[key] = _merged(lower[key], value)
     return merged

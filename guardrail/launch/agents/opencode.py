@@ -9,6 +9,7 @@ from guardrail.errors import InputError
 from guardrail.launch.agents.base import ANTHROPIC_URL, OPENAI_URL, AgentCommand, AgentInvocation, BaseUrls
 
 _INLINE = "OPENCODE_CONFIG_CONTENT"
+_USUAL_URLS = {"openai": OPENAI_URL, "anthropic": f"{ANTHROPIC_URL}/v1"}
 _API_OF_PACKAGE = {
     "@ai-sdk/openai": "openai",
     "@ai-sdk/openai-compatible": "openai",
@@ -33,9 +34,8 @@ class Opencode(AgentCommand):
         name = self._provider_name
         provider = (self._config.get("provider") or {}).get(name) or {}
         url = (provider.get("options") or {}).get("baseURL")
-        if not url and name in ("openai", "anthropic"):
-            usual = OPENAI_URL if name == "openai" else f"{ANTHROPIC_URL}/v1"
-            url = self.environment.get(f"{name.upper()}_BASE_URL") or usual
+        if not url and name in _USUAL_URLS:
+            url = self.environment.get(f"{name.upper()}_BASE_URL") or _USUAL_URLS[name]
         api = _API_OF_PACKAGE.get(provider.get("npm") or f"@ai-sdk/{name}")
         if api == "openai" and (given.openai or url):
             return BaseUrls(openai=given.openai or url)
