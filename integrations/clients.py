@@ -41,24 +41,22 @@ def wrap(guard: Guard, client: Client, **options: Unpack[OverlayOptions]) -> Cli
         client: A client of the `openai` or `anthropic` package.
         options: See `OverlayOptions`. Those that are functions are given the request's body.
     """
-    sdk = _sdk_of(client)
+    for name in ("openai", "anthropic"):
+        # Anthropic's cloud clients have no public base class in common.
+        if isinstance(client, getattr(sys.modules.get(f"{name}._base_client"), "BaseClient", ())):
+            sdk = sys.modules[name]
+            break
+    else:
+        kind = type(client)
+        raise InputError(
+            f"guard.wrap takes an OpenAI or Anthropic client, not a {kind.__module__}.{kind.__name__}; "
+            "for another provider with the same API, wrap OpenAI(base_url=...)"
+        )
     require_api(guard.policy.agent_models, sdk.__name__, f"this {type(client).__name__} client")
     if "/deployments/" in str(getattr(client, "base_url", "")):
         guard.require("a client for one Azure deployment", ["switch_model"], options.get("workspace"))
     guarded: Client = _guarded_copy(client, sdk, SessionTable.for_options(guard, "a wrapped client", options))
     return guarded
-
-
-def _sdk_of(client: object) -> ModuleType:
-    for name in ("openai", "anthropic"):
-        # Anthropic's cloud clients have no public base class in common.
-        if isinstance(client, getattr(sys.modules.get(f"{name}._base_client"), "BaseClient", ())):
-            return sys.modules[name]
-    kind = type(client)
-    raise InputError(
-        f"guard.wrap takes an OpenAI or Anthropic client, not a {kind.__module__}.{kind.__name__}; "
-        "for another provider with the same API, wrap OpenAI(base_url=...)"
-    )
 
 
 def _guarded_copy(original: Any, sdk: ModuleType, table: SessionTable) -> Any:
@@ -106,20 +104,16 @@ def _guarded_copy(original: Any, sdk: ModuleType, table: SessionTable) -> Any:
         client.close = close
     client.copy = copy
     client.with_options = copy
-    _rebuild_resources(client)
-    if hasattr(client, "responses"):
-        client.responses.connect = connect
-    return client
-
-
-def _rebuild_resources(client: Any) -> None:
-    """A resource keeps the `post` that its client had. Cloud clients make theirs before it is replaced."""
+    # A resource keeps the `post` that its client had. Cloud clients make theirs before it is replaced.
     for name, resource in list(vars(client).items()):
         if not hasattr(resource, "_post"):
             continue
         if getattr(resource, "_client", None) is not client:
             raise InputError(f"guard.wrap cannot guard this client: its `{name}` belongs to another client")
         setattr(client, name, type(resource)(client))
+    if hasattr(client, "responses"):
+        client.responses.connect = connect
+    return client
 
 
 class ClientCall:

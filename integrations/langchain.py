@@ -100,9 +100,16 @@ class GuardrailMiddleware(AgentMiddleware[GuardrailState, Any]):
         model, messages = self._switcher.prepare(request.model, request.messages, record)
         if model is not request.model or messages is not request.messages:
             request = request.override(model=model, messages=messages)
-        if record.get("conversation", {}).get("drop_block"):
-            return _with_drop_block(request)
-        return request
+        if not (record.get("conversation", {}).get("drop_block") and hasattr(model, "betas")):
+            return request
+
+        # Let Anthropic drop thinking that an edit has unbound.
+        settings = request.model_settings
+        thinking = settings.get("thinking") or get(model, "thinking")
+        betas = settings.get("betas") or model.betas or [BETA]
+        wanted = with_drop_block({"thinking": thinking, "betas": betas})
+        model = model.model_copy(update=wanted)  # its own `thinking` outranks a request's
+        return request.override(model=model, model_settings={**settings, **wanted})
 
     def _record_call(self, request: ModelRequest[Any], response: Any) -> Any:
         places = (request.model, request.model_settings, get(request.model, "model_kwargs"))
@@ -172,15 +179,3 @@ def _state_update(state: GuardrailState, step: GraphUpdate, **update: Any) -> Up
             update["guardrail_answers"] = answers
             update["structured_response"] = answers.get(step.messages[-1].id)
     return update or None
-
-
-def _with_drop_block(request: ModelRequest[Any]) -> ModelRequest[Any]:
-    """The request, changed to let Anthropic drop thinking that an edit has unbound."""
-    model = request.model
-    settings = request.model_settings
-    if not hasattr(model, "betas"):
-        return request
-    thinking, betas = (settings.get(name) or getattr(model, name, None) for name in ("thinking", "betas"))
-    wanted = with_drop_block({"thinking": thinking, "betas": betas or [BETA]})
-    model = model.model_copy(update=wanted)  # its own `thinking` outranks a request's
-    return request.override(model=model, model_settings={**settings, **wanted})

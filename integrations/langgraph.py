@@ -11,7 +11,7 @@ from guardrail.guard import Guard
 from guardrail.rules.actions import Ability
 from guardrail.sessions.apis import tool_results
 from guardrail.sessions.session import HostConfig, HostOptions
-from guardrail.trajectory.content import get
+from guardrail.trajectory.content import first_field, get
 from guardrail.trajectory.dialects import parse_message
 from guardrail.util.threads import in_thread
 
@@ -254,8 +254,8 @@ class GuardNodes:
     def before_model(self, state: GuardNodeState) -> Command[Any]:
         if send := get(state, "guardrail_relay"):  # a node that a Send reaches does not get the state
             return Command(update={"guardrail_sends": [send]}, goto=NODE)
-        final = self._answers_reach_node and _is_reply(state["messages"])
-        return self._step(state, final)
+        is_reply = first_field(next(reversed(state["messages"]), None), "role", "type") in ("ai", "assistant")
+        return self._step(state, final=self._answers_reach_node and is_reply)
 
     def before_end(self, state: GuardNodeState) -> Command[Any]:
         return self._step(state, final=True)
@@ -343,10 +343,6 @@ def _swap_messages(send: Send, old: list[Any], new: list[Any]) -> Send | None:
     fields = arg if isinstance(arg, dict) else vars(arg)
     fields["messages"] = [*messages[:start], *new]
     return Send(send.node, arg, timeout=send.timeout)
-
-
-def _is_reply(messages: list[Any]) -> bool:
-    return bool(messages) and (get(messages[-1], "role") or get(messages[-1], "type")) in ("ai", "assistant")
 
 
 def _runnable(node: Any) -> RunnableLambda[Any, Any]:

@@ -10,7 +10,6 @@ from guardrail.errors import InputError, unknown
 from guardrail.guard import Guard
 from guardrail.run import Answer, NextStep, Run, Stop
 from guardrail.sessions.models import is_refusal, litellm_name, split_name
-from guardrail.sessions.overlay import ReasoningAuthors
 from guardrail.sessions.session import HostConfig, Session, closing_text, resolve
 from guardrail.trajectory.content import get
 from guardrail.trajectory.dialects import Message, usage_in
@@ -93,7 +92,13 @@ class GuardedAgent(DefaultAgent):
             added: list[dict[str, Any]] = super().step()
         except Submitted as submitted:
             self._submissions.append((self.messages[before], submitted))
-            self._guard(run, self._with_results(before, submitted), final=True)
+            messages = list(self.messages)
+            if len(messages) == before + 1:  # a step cannot be sent back without its results
+                reply = messages[before]
+                output = {"output": submitted.messages[0]["content"], "returncode": 0, "exception_info": ""}
+                outputs = [output for _ in reply["extra"]["actions"]]
+                messages += self.model.format_observation_messages(reply, outputs, self.get_template_vars())
+            self._guard(run, messages, final=True)
             return []
         except FormatError as error:
             run.add_discarded_reply(usage_in(get(error.messages[0].get("extra"), "response")))
@@ -119,7 +124,13 @@ class GuardedAgent(DefaultAgent):
         name = self._session.chosen_model
         messages = self.messages
         config = self.model.config
-        self.messages = for_model(messages, name, self._session.reasoning)
+        authors = self._session.reasoning
+        self.messages = []  # without the reasoning that another model wrote
+        for message in messages:
+            if message.get("object") == "response":
+                self.messages.append({**message, "output": authors.for_model(message["output"], name)})
+            else:
+                self.messages += authors.for_model([message], name)
         self.model.config = switched_config(config, name, self.messages, self.messages != messages)
         length = len(self.messages)
         try:
@@ -128,7 +139,7 @@ class GuardedAgent(DefaultAgent):
             messages += self.messages[length:]
             self.messages = messages
             self.model.config = config
-        self._session.reasoning.record(parts_of(reply), name)
+        authors.record(parts_of(reply), name)
         return reply
 
     def execute_actions(self, message: dict[str, Any]) -> list[dict[str, Any]]:
@@ -199,16 +210,6 @@ class GuardedAgent(DefaultAgent):
         last = next(filter(_is_reply, reversed(messages)), None)
         return next((submitted for reply, submitted in self._submissions if reply is last), None)
 
-    def _with_results(self, reply_at: int, submitted: Submitted) -> list[dict[str, Any]]:
-        """A submission leaves its step with no results, and a step cannot be sent back without them."""
-        if len(self.messages) > reply_at + 1:
-            return list(self.messages)
-        reply = self.messages[reply_at]
-        output = {"output": submitted.messages[0]["content"], "returncode": 0, "exception_info": ""}
-        outputs = [output for _ in reply["extra"]["actions"]]
-        results = self.model.format_observation_messages(reply, outputs, self.get_template_vars())
-        return [*self.messages, *results]
-
     def _finish(self) -> None:
         """Close the run. If a limit of the host's ended it in a fork or a retry, keep the best attempt."""
         if self.guarded is None:
@@ -271,17 +272,6 @@ def parts_of(message: Json) -> list[Message]:
 
 def _is_reply(message: Json) -> bool:
     return "actions" in message.get("extra", {})
-
-
-def for_model(messages: list[Json], name: str | None, authors: ReasoningAuthors) -> list[Json]:
-    """The agent's `messages` without the reasoning that, by `authors`, the model `name` did not write."""
-    kept = []
-    for message in messages:
-        if message.get("object") == "response":
-            kept.append({**message, "output": authors.for_model(message["output"], name)})
-        else:
-            kept += authors.for_model([message], name)
-    return kept
 
 
 def switched_config(config: Any, name: str | None, messages: list[Json], dropped_reasoning: bool) -> Any:

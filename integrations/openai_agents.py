@@ -7,7 +7,7 @@ itself, since a wrapper would change the settings that the SDK derives from the 
 
 import copy
 import inspect
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import aclosing
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -25,7 +25,6 @@ from guardrail.sessions.session import OverlayOptions
 from guardrail.sessions.table import SessionTable
 from guardrail.trajectory import wire
 from guardrail.trajectory.content import get, to_json
-from guardrail.trajectory.wire import Json
 from guardrail.util.threads import in_thread
 
 from . import link, needs
@@ -119,12 +118,21 @@ class GuardedModelCall:
         self.model = model
         self.arguments = arguments
         self.awaits_approval = False
-        require_reachable(turn.table.config.guard.policy.agent_models, model)
+        names = [name for name in turn.table.config.guard.policy.agent_models if not name.startswith(_ROUTED)]
+        if _is_openai(model):
+            require_api(names, "openai", "an OpenAI model of the Agents SDK (try 'litellm/PROVIDER/NAME')")
+        elif names and not isinstance(getattr(model, "model", None), str):
+            kind = type(model).__name__
+            raise InputError(f"the policy asks for {names[0]!r}, but this {kind} has no `model`")
+
         request = HostRequest("responses", list(arguments["input"]), turn.context, get(model, "model"))
         request.previous = arguments.get("previous_response_id")
         request.thread = arguments.get("conversation_id")
         request.tool_names = [name for tool in arguments["tools"] if (name := get(tool, "name"))]
-        request.body = _parameters(model, arguments)
+        settings = {name: to_json(get(arguments["model_settings"], name)) for name in _SETTINGS}
+        request.body = {name: value for name, value in settings.items() if value is not None}
+        if isinstance(model, OpenAIChatCompletionsModel):
+            request.body |= {"messages": [], "tools": bool(arguments["tools"])}
         if turn.agent.tool_use_behavior != "run_llm_again":
             request.restrictions.append(ENDS_BY_TOOL)
         earlier = _latest_calls.get(get_model_run_owner())
@@ -138,10 +146,17 @@ class GuardedModelCall:
         changes = self.exchange.changes
         name = self.exchange.chosen_model
         arguments = self.arguments | {key: value for key, value in changes.items() if key in self.arguments}
-        arguments["model_settings"] = replace(arguments["model_settings"], preserve_raw_usage=True)
+        settings = replace(arguments["model_settings"], preserve_raw_usage=True)  # for a gateway's own cost
+        arguments["model_settings"] = settings
         if name is None:
             return original(**arguments)
-        arguments["model_settings"] = _changed_settings(arguments["model_settings"], changes)
+
+        fields = {key: value for key, value in changes.items() if key in _SETTINGS}
+        if "reasoning_effort" in changes:
+            fields["reasoning"] = changes["reasoning_effort"] and {"effort": changes["reasoning_effort"]}
+        if limit := changes.get("max_completion_tokens"):
+            fields["extra_args"] = {**(settings.extra_args or {}), "max_completion_tokens": limit}
+        arguments["model_settings"] = replace(settings, **fields)
         return getattr(other_model(self.model, name, self.turn.provider), method)(**arguments)
 
     async def receive(self, output: list[Any], response_id: str | None, response: Any) -> None:
@@ -265,38 +280,11 @@ def _guarded_call(model: Model, args: Any, kwargs: Any) -> GuardedModelCall | No
     return GuardedModelCall(turn, model, arguments)
 
 
-def _parameters(model: Model, arguments: dict[str, Any]) -> Json:
-    """The settings of a call, by the names that the provider's API has for them."""
-    settings = arguments["model_settings"]
-    parameters = {name: to_json(get(settings, name)) for name in _SETTINGS}
-    if isinstance(model, OpenAIChatCompletionsModel):
-        parameters |= {"messages": [], "tools": bool(arguments["tools"])}
-    return {name: value for name, value in parameters.items() if value is not None}
-
-
-def _changed_settings(settings: Any, changes: Json) -> Any:
-    fields = {name: value for name, value in changes.items() if name in _SETTINGS}
-    if "reasoning_effort" in changes:
-        fields["reasoning"] = changes["reasoning_effort"] and {"effort": changes["reasoning_effort"]}
-    if limit := changes.get("max_completion_tokens"):
-        fields["extra_args"] = {**(settings.extra_args or {}), "max_completion_tokens": limit}
-    return replace(settings, **fields)
-
-
 async def _in_thread(work: Any, *args: Any) -> Any:
     try:
         return await in_thread(work, *args)
     except Stopped as stop:
         raise AgentStopped(stop.run) from None
-
-
-def require_reachable(names: Sequence[str], model: Any) -> None:
-    """Refuse any of the models `names` that cannot take the place of the agent's `model`."""
-    names = [name for name in names if not name.startswith(_ROUTED)]
-    if _is_openai(model):
-        require_api(names, "openai", "an OpenAI model of the Agents SDK (try 'litellm/PROVIDER/NAME')")
-    elif names and not isinstance(getattr(model, "model", None), str):
-        raise InputError(f"the policy asks for {names[0]!r}, but this {type(model).__name__} has no `model`")
 
 
 def other_model(model: Any, name: str, provider: Any) -> Any:

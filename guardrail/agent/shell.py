@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Literal
 
 from guardrail.agent.model import Json
-from guardrail.trajectory.dialects import ToolRequest, arguments_of, parse_message
+from guardrail.trajectory.dialects import arguments_of, parse_message
 from guardrail.trajectory.split import fenced_call
 from guardrail.workspace import Ran
 
@@ -21,6 +21,7 @@ _HOW = {
     "fenced": "To run a command, put it in one ```bash block; its output comes back in the next message."
     " When the task is done, reply without a block.",
 }
+_NO_SUCH_TOOL = 'Error: the only tool is bash, and its arguments are {"command": "..."}.'
 _CUT_OFF = "Format error: your reply hit the length limit before it ran a command. Be brief."
 
 
@@ -39,9 +40,15 @@ def results(
     denied = denied or {}
     seen = parse_message(reply)
     if seen.requests:
-        outputs = [
-            (request.id, denied.get(request.id) or _answer(request, execute)) for request in seen.requests
-        ]
+        outputs = []
+        for request in seen.requests:
+            command = arguments_of(request).get("command")
+            if denial := denied.get(request.id):
+                outputs.append((request.id, denial))
+            elif request.name == "bash" and isinstance(command, str):
+                outputs.append((request.id, observation(execute(command))))
+            else:
+                outputs.append((request.id, _NO_SUCH_TOOL))
         if "tool_calls" in reply:
             return [{"role": "tool", "tool_call_id": id_, "content": text} for id_, text in outputs]
         blocks = [{"type": "tool_result", "tool_use_id": id_, "content": text} for id_, text in outputs]
@@ -63,10 +70,3 @@ def observation(ran: Ran) -> str:
         code = 124  # as `timeout` gives
         output += "\nThe command timed out, and was killed."
     return f"<returncode>{code}</returncode>\n<output>\n{output}</output>"
-
-
-def _answer(request: ToolRequest, execute: Execute) -> str:
-    command = arguments_of(request).get("command")
-    if request.name != "bash" or not isinstance(command, str):
-        return 'Error: the only tool is bash, and its arguments are {"command": "..."}.'
-    return observation(execute(command))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import cast
 
 from guardrail.guard import Guard
-from guardrail.hook.events import STOP_EVENTS, TOOL_EVENTS, Event, latest_model, messages_of, proposed_call
+from guardrail.hook.events import STOP_EVENTS, TOOL_EVENTS, Event, latest_model, messages_of
 from guardrail.rules.actions import Ability
 from guardrail.run import Answer, Replace, Run, Stop
 from guardrail.sessions.notices import NOT_CHECKED_YET, verdict_lines
@@ -84,8 +84,16 @@ class Hook:
             session.stop = None
             notes.turn = 0
             return _verdict_of(run)
-        if name == "UserPromptSubmit" and not (event.is_notification and (run or session.stop)):
-            return self._on_prompt(session, notes, run, event)
+        is_from_task = event.prompt.lstrip().startswith("<task-notification>")  # and not from a person
+        if name == "UserPromptSubmit" and not (is_from_task and (run or session.stop)):
+            prompt = {"role": "user", "content": event.prompt}
+            if run and not run.done and run.guard.policy.turns == "many":
+                session.overlay.awaits_tasks = False
+                session.advance([*run.messages, prompt], final=False)
+                return {}
+            session.close()  # the person interrupted it, or wrote while it waited for a background task
+            self._start_turn(session, notes, event, [prompt], None)
+            return _verdict_of(run)
         if stop := session.stop or (parent and parent.stop):  # calls that were under way still report
             return _stop(stop, event)
         if run is None and name in STOP_EVENTS:
@@ -97,16 +105,6 @@ class Hook:
             notes.reviews_known = True
             return _on_proposed_call(session, run, event)
         return _on_step(session, notes, run, event)
-
-    def _on_prompt(self, session: Session, notes: Notes, run: Run | None, event: Event) -> Json:
-        prompt = {"role": "user", "content": event.prompt}
-        if run and not run.done and run.guard.policy.turns == "many":
-            session.overlay.awaits_tasks = False
-            session.advance([*run.messages, prompt], final=False)
-            return {}
-        session.close()  # the person interrupted it, or wrote while it waited for a background task
-        self._start_turn(session, notes, event, [prompt], None)
-        return _verdict_of(run)
 
     def _start_turn(
         self, session: Session, notes: Notes, event: Event, history: list[Json], parent: Session | None
@@ -156,7 +154,8 @@ def _on_proposed_call(session: Session, run: Run, event: Event) -> Json:
         questions.append(question)
         return True
 
-    denied = run.review([*run.messages, proposed_call(event)], approve=leave_to_claude_code)
+    proposed = {"role": "assistant", "content": [event.as_block(event.tool_use_id)]}
+    denied = run.review([*run.messages, proposed], approve=leave_to_claude_code)
     if run.stopped_by and isinstance(step := run.close(), Stop):
         return _stop(session.remember_stop(step), event)
     if denied:
@@ -179,7 +178,9 @@ def _on_step(session: Session, notes: Notes, run: Run, event: Event) -> Json:
 
     run.host_model = latest_model(event) or run.host_model
     session.overlay.awaits_tasks = False
-    step = session.advance([*run.messages, *new], final=event.is_final)
+    # A Stop while background tasks run is a pause.
+    is_final = name == "SubagentStop" or (name == "Stop" and not event.background_tasks)
+    step = session.advance([*run.messages, *new], final=is_final)
     if isinstance(step, Stop):
         return _stop(session.remember_stop(step), event) | _verdict_of(run)
     if isinstance(step, Replace) and name in STOP_EVENTS:

@@ -27,6 +27,9 @@ class ToolUse(BaseModel):
     tool_response: Any = None
     error: Any = None
 
+    def as_block(self, call_id: str) -> Json:
+        return {"type": "tool_use", "id": call_id, "name": self.tool_name, "input": self.tool_input or {}}
+
 
 class Event(ToolUse):
     hook_event_name: str
@@ -67,23 +70,6 @@ class Event(ToolUse):
         beside = f"{self.transcript_path.removesuffix('.jsonl')}/subagents/agent-{self.agent_id}.jsonl"
         return self.agent_transcript_path or beside
 
-    @property
-    def is_final(self) -> bool:
-        """Whether it hands in the work. A Stop while background tasks run is a pause."""
-        return self.hook_event_name == "SubagentStop" or (
-            self.hook_event_name == "Stop" and not self.background_tasks
-        )
-
-    @property
-    def is_notification(self) -> bool:
-        """Whether its prompt reports on a background task, and so is not a person's."""
-        return self.prompt.lstrip().startswith("<task-notification>")
-
-
-def proposed_call(event: Event) -> Json:
-    """The reply that holds the one call of a PreToolUse `event`."""
-    return {"role": "assistant", "content": [_call(event, event.tool_use_id)]}
-
 
 def messages_of(event: Event, seen: list[str]) -> list[Json]:
     """The messages of `event`, without the calls whose ids are in `seen`. Adds the new ids to `seen`."""
@@ -110,7 +96,7 @@ def messages_of(event: Event, seen: list[str]) -> list[Json]:
     reply: Json = next(replies, {"content": [], "usage": None})
     others = [block for block in reply["content"] if get(block, "type") != "tool_use"]
     seen += ids
-    calls = [_call(use, call_id) for call_id, use in zip(ids, uses, strict=True)]
+    calls = [use.as_block(call_id) for call_id, use in zip(ids, uses, strict=True)]
     results = [
         {"type": "tool_result", "tool_use_id": call_id, **_result(use)}
         for call_id, use in zip(ids, uses, strict=True)
@@ -125,10 +111,6 @@ def latest_model(event: Event) -> str | None:
     """The model of the latest reply in the transcript of `event`. No payload names it."""
     names = [reply["model"] for reply in _read_replies(event.transcript)]
     return next((name for name in reversed(names) if name and name != "<synthetic>"), None)
-
-
-def _call(use: ToolUse, call_id: str) -> Json:
-    return {"type": "tool_use", "id": call_id, "name": use.tool_name, "input": use.tool_input or {}}
 
 
 def _result(use: ToolUse) -> Json:

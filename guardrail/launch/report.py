@@ -68,7 +68,14 @@ class Outcome:
             parts += ["## The request", _block(winner.task)]
         if winner.answer:
             parts += ["## The author's answer", _block(winner.answer)]
-        parts += ["## What changed", _list(list(_changed_files(self.patch))) or "No file changed."]
+        files = []
+        for section in re.split(r"(?m)^diff --git ", self.patch)[1:]:
+            header, _, hunks = section.partition("\n@@")
+            line = _code(re.split(r' "?b/', header.partition("\n")[0])[-1].removesuffix('"'))
+            if hunks:
+                line += " (+{} -{})".format(hunks.count("\n+"), hunks.count("\n-"))
+            files.append(line)
+        parts += ["## What changed", _list(files) or "No file changed."]
         if self.verdict.checks:
             parts.append("## Checks")
         for check in self.verdict.checks:
@@ -146,16 +153,6 @@ def _evidence(check: Result) -> Iterator[str]:
     for title, names in groups.items():
         if names:
             yield f"{title}:\n\n{_list([_code(name) for name in names])}"
-
-
-def _changed_files(patch: str) -> Iterator[str]:
-    for section in re.split(r"(?m)^diff --git ", patch)[1:]:
-        header, _, hunks = section.partition("\n@@")
-        path = re.split(r' "?b/', header.partition("\n")[0])[-1].removesuffix('"')
-        line = _code(path)
-        if hunks:
-            line += " (+{} -{})".format(hunks.count("\n+"), hunks.count("\n-"))
-        yield line
 
 
 def _list(items: Sequence[str]) -> str:

@@ -173,7 +173,12 @@ class Server(Listener):
             await self._upstream.pass_through(request, send, content)
             return
         guarded.size = len(text)
-        self._reload_policy()
+        try:
+            if self._settings.reload and (guard := self._settings.reload()):
+                self._table.use(self._config_for(guard))
+                logger().warning("guardrail.policy_reloaded", policy=guard.policy.name)
+        except (GuardrailError, OSError) as error:
+            logger().error("guardrail.policy_not_reloaded", error=str(error))
         self._restrict_models(guarded)
 
         exchange = Exchange(self._table, guarded)
@@ -217,14 +222,6 @@ class Server(Listener):
             policy_id=hashlib.sha256(guard.policy.model_dump_json().encode()).hexdigest()[:16],
             cache=settings.cache,
         )
-
-    def _reload_policy(self) -> None:
-        try:
-            if self._settings.reload and (guard := self._settings.reload()):
-                self._table.use(self._config_for(guard))
-                logger().warning("guardrail.policy_reloaded", policy=guard.policy.name)
-        except (GuardrailError, OSError) as error:
-            logger().error("guardrail.policy_not_reloaded", error=str(error))
 
     def _restrict_models(self, request: HostRequest) -> None:
         """One policy serves both providers' APIs, but a model of the one cannot answer on the other."""

@@ -110,8 +110,11 @@ class RequestReader:
         options = RunOptions(
             _header(headers, "x-guardrail-run", MAX_NAME),
             _header(headers, "x-guardrail-task", MAX_NAME),
-            _tags(_header(headers, "x-guardrail-tags", MAX_TAGS) or ""),
         )
+        for tag in (_header(headers, "x-guardrail-tags", MAX_TAGS) or "").split(","):  # nightly, team=search
+            name, equals, value = map(str.strip, tag.partition("="))
+            if name:
+                options.tags[name] = value if equals else True
         guarded = parse_request(route, body)
         guarded.context = options
         guarded.name = options.run_id
@@ -284,13 +287,3 @@ def _header(headers: Headers, name: str, limit: int) -> str | None:
     if len(value) > limit:
         raise Refused(400, f"the header {name} is longer than the limit of {limit} characters")
     return value or None
-
-
-def _tags(text: str) -> dict[str, str | bool]:
-    """Read `nightly, team=search`."""
-    tags: dict[str, str | bool] = {}
-    for tag in text.split(","):
-        name, equals, value = map(str.strip, tag.partition("="))
-        if name:
-            tags[name] = value if equals else True
-    return tags

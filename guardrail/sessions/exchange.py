@@ -425,12 +425,19 @@ class Exchange:
         finally:
             self.is_checking = False
         run.host_model = self.request.model  # only now: the step was made by the model of the request before
-        self._tell(told, run, step)
-        self._follow(session, run, step, answer)
+        self._follow(session, run, told, step, answer)
         return step
 
-    def _follow(self, session: Session, run: Run, step: NextStep, answer: ParsedReply | None) -> None:
-        """Make the overlay give the messages of `step`, and decide what is sent next."""
+    def _follow(
+        self, session: Session, run: Run, told: notices.Told, step: NextStep, answer: ParsedReply | None
+    ) -> None:
+        """Tell the person of `step`, make the overlay give its messages, and decide what is sent next."""
+        if self._shows_notices:
+            if self.request.from_known_agent:
+                self._notices += notices.news(told, run, step)
+            elif isinstance(step, Answer) and run.evidence and run.evidence.status == "unchecked":
+                self._notices.append(notices.describe_verdict(run.evidence))
+
         state = session.overlay
         wanted = step.messages
         winner = None
@@ -510,14 +517,6 @@ class Exchange:
             return False
         return request.from_known_agent or not request.wants_json
 
-    def _tell(self, before: notices.Told, run: Run, step: NextStep) -> None:
-        if not self._shows_notices:
-            return
-        if self.request.from_known_agent:
-            self._notices += notices.news(before, run, step)
-        elif isinstance(step, Answer) and run.evidence and run.evidence.status == "unchecked":
-            self._notices += filter(None, [notices.describe_verdict(run.evidence)])
-
     # A refusal
 
     def _recover(self, session: Session, status: int | None, error: Any) -> bool:
@@ -540,8 +539,7 @@ class Exchange:
         told = notices.Told.of(run)
         step = run.request_refused(GuardrailError(f"status {status}: {get(error, 'message') or error}"))
         if step:
-            self._tell(told, run, step)
-            self._follow(session, run, step, None)
+            self._follow(session, run, told, step, None)
         return step is not None
 
     # A side request

@@ -102,10 +102,8 @@ def describe_held(held: Intervention) -> str:
     return f"No {held.action} by rule {held.rule}, because {held.held}."
 
 
-def describe_verdict(verdict: Verdict | None) -> str | None:
+def describe_verdict(verdict: Verdict) -> str:
     """The status of the work that stands and its evidence. If it is unchecked, also what to do."""
-    if verdict is None:
-        return None
     text = verdict.describe()
     if verdict.status == "unchecked":
         advice = [check.reason for check in verdict.checks if check.reason and check.reason not in text]
@@ -119,7 +117,7 @@ def verdict_lines(verdict: Verdict | None) -> list[str]:
     """`describe_verdict`, and then a reviewer's findings with the commands that apply them."""
     if verdict is None:
         return []
-    lines = [describe_verdict(verdict) or ""]
+    lines = [describe_verdict(verdict)]
     for check in verdict.checks:
         if check.kind == "review":
             lines += reviewer.lines(check)

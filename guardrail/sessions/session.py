@@ -260,7 +260,13 @@ class Session:
                 self._claim(self.workspace)
         except _UNAVAILABLE as error:
             if self.config.observer:
-                self._go_on_without_files(error, parent)
+                state = self._saved_run or (self.run and self.run.state())
+                assert state
+                self.set_aside()
+                self._has_files = False
+                self.workspace = None
+                self._resume(without_files(state), None, parent)
+                self._report_loss(error)
             elif isinstance(error, SnapshotsGone):  # the host went back to a run that has ended since
                 logger().warning("guardrail.not_resumed", error=str(error))
                 self._saved_run = None
@@ -449,15 +455,6 @@ class Session:
         if self.config.observer:
             self.config.observer.opened(self.run, is_new=False)
 
-    def _go_on_without_files(self, error: Exception, parent: "Session | None") -> None:
-        state = self._saved_run or (self.run and self.run.state())
-        assert state
-        self.set_aside()
-        self._has_files = False
-        self.workspace = None
-        self._resume(without_files(state), None, parent)
-        self._report_loss(error)
-
     def _report_loss(self, error: Exception) -> None:
         assert self.config.observer
         self.config.observer.degraded()
@@ -473,23 +470,21 @@ class Session:
         with _owners_lock:
             self.workspace = workspace
             for other in list(_workspace_owners):
-                if other is not self and other.workspace == workspace:
-                    self._take_workspace_from(other)
+                if other is self or other.workspace != workspace:
+                    continue
+                if not other.finished:
+                    worked_meanwhile = self.key in other.displaced and other.run and other.run.steps
+                    if worked_meanwhile or not other.lock.acquire(blocking=False):
+                        advice = "give each conversation its own: `workspace` may be a function"
+                        raise WorkspaceError(f"two runs at once need the workspace {workspace}; {advice}")
+                    try:
+                        other.suspend()
+                    finally:
+                        other.lock.release()
+                    self.displaced = {other.key, *other.displaced} - {self.key}
+                _workspace_owners.remove(other)
             if self not in _workspace_owners:
                 _workspace_owners.append(self)
-
-    def _take_workspace_from(self, other: "Session") -> None:
-        if not other.finished:
-            worked_meanwhile = self.key in other.displaced and other.run and other.run.steps
-            if worked_meanwhile or not other.lock.acquire(blocking=False):
-                advice = "give each conversation its own: `workspace` may be a function"
-                raise WorkspaceError(f"two runs at once need the workspace {self.workspace}; {advice}")
-            try:
-                other.suspend()
-            finally:
-                other.lock.release()
-            self.displaced = {other.key, *other.displaced} - {self.key}
-        _workspace_owners.remove(other)
 
 
 def upgraded(saved: Json) -> Json:

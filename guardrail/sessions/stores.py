@@ -27,6 +27,7 @@ MAX_STORED = 20_000  # sessions in a file; Redis has its own `maxmemory`
 REDIS_SECONDS = 2  # for a reply
 STORE_PAUSE_SECONDS = 5  # for which a store that failed is left alone
 _SAVES_BETWEEN_PRUNES = 1000
+_EMPTY_LOG = "pragma wal_checkpoint(truncate)"  # what was deleted stays in the write-ahead log until then
 _REDIS_SCHEMES = ("redis://", "rediss://")
 
 # The names of a session's parts. Its steps are further parts, named by number.
@@ -237,7 +238,9 @@ def prune(
     folders = {home() / "server", home() / "hooks"}
     stores: list[FileStore | RedisStore] = []
     if place and place.startswith(_REDIS_SCHEMES):
-        stores += RedisStore.all_at(place)
+        with closing(RedisStore(place, "")) as first:
+            keys = first.client.scan_iter(f"{REDIS_PREFIX}:*:conversation:*")
+            stores += [RedisStore(place, name) for name in {key.decode().split(":")[2] for key in keys}]
     elif place:
         folders.add(Path(place).expanduser())
     files = [path for folder in sorted(folders) for path in folder.glob("conversations*.sqlite")]
@@ -317,13 +320,13 @@ class FileStore:
                 database.execute(expired, (time.time() - KEEP_SECONDS, MAX_STORED))
             self._saves += 1
         if dropped and "0" not in parts:  # its run is over
-            self._empty_log()
+            self._query(_EMPTY_LOG)
         return True
 
     def delete(self, key: str) -> None:
         with self._lock:
             if self._database.execute("delete from conversations where key = ?", (key,)).rowcount:
-                self._empty_log()
+                self._query(_EMPTY_LOG)
 
     def listing(self) -> list[Stored]:
         rows = self._query(
@@ -337,10 +340,6 @@ class FileStore:
     def close(self) -> None:
         with self._lock:
             self._database.close()
-
-    def _empty_log(self) -> None:
-        """What was deleted stays in the write-ahead log until that is emptied."""
-        self._query("pragma wal_checkpoint(truncate)")
 
     def _query(self, statement: str, *values: object) -> list[Any]:
         with self._lock:
@@ -364,12 +363,6 @@ class RedisStore:
             self.client.ping()
         except (redis.RedisError, ValueError) as error:  # the message leaves out the URL, and so its password
             raise InputError(f"cannot use the Redis store ({type(error).__name__})") from None
-
-    @classmethod
-    def all_at(cls, url: str) -> list["RedisStore"]:
-        with closing(cls(url, "")) as store:
-            keys = store.client.scan_iter(f"{REDIS_PREFIX}:*:conversation:*")
-            return [cls(url, name) for name in {key.decode().split(":")[2] for key in keys}]
 
     def find(self, links: Collection[str]) -> list[str]:
         names = [f"{prefix}link:{link}" for prefix in (self._prefix, self._old_prefix) for link in links]

@@ -160,7 +160,11 @@ class StreamAssembler:
         if self.api == "responses":  # some servers leave the items out of the last event
             return {**self._response, "output": self._response.get("output") or parts}
         if self.api == "anthropic":
-            return {**self._response, "content": [_with_input(block) for block in parts]}
+            blocks = [dict(part) for part in parts]
+            for block in blocks:
+                with suppress(ValueError):  # it was cut off, or the block has no input
+                    block["input"] = json.loads(block.pop("partial_json", ""))
+            return {**self._response, "content": blocks}
         message = dict(self._message)
         if parts:
             message["tool_calls"] = parts
@@ -236,10 +240,3 @@ def _join_lists(old: Any, new: Any) -> list[Any]:
         else:
             blocks.append(block)
     return list(blocks)
-
-
-def _with_input(block: Json) -> Json:
-    block = dict(block)
-    with suppress(ValueError):  # it was cut off, or the block has no input
-        block["input"] = json.loads(block.pop("partial_json", ""))
-    return block

@@ -175,7 +175,13 @@ class SessionTable:
         found = self._candidates(request, keys)
 
         def choose() -> Session:
-            best = _most_similar([each for each in found if _is_free(each, keys)], request, keys)
+            free = []
+            for each in found:
+                # One at work is another request's, unless this one answers its latest, unique calls.
+                reply = each.overlay.reply_key or ANSWER
+                if not each.lock.locked() or (reply[0] == CALLS and reply in keys[len(each.overlay.keys) :]):
+                    free.append(each)
+            best = _most_similar(free, request, keys)
             if best is None:
                 return Session(self.config)
             state = best.overlay
@@ -284,12 +290,6 @@ def _most_similar(sessions: list[Session], request: HostRequest, keys: list[str]
     if best and _similarity(best, keys):
         return best
     return None
-
-
-def _is_free(session: Session, keys: list[str]) -> bool:
-    """A session at work is another request's, unless this one answers its latest calls, which are unique."""
-    reply = session.overlay.reply_key or ANSWER
-    return not session.lock.locked() or (reply[0] == CALLS and reply in keys[len(session.overlay.keys) :])
 
 
 def _admits(session: Session, request: HostRequest, keys: list[str]) -> bool:

@@ -18,13 +18,7 @@ with needs("langgraph"):
 
 # In the `additional_kwargs` of a reply that stands in for the error with which a provider refused a request.
 REFUSED = "guardrail_refused"
-_ROLES = {
-    "human": "user",
-    "ai": "assistant",
-    "AIMessageChunk": "assistant",
-    "tool": "tool",
-    "function": "tool",
-}
+_ROLES = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
 _PRICED_BY = ("service_tier", "speed", "inference_geo", "server_tool_use", "iterations")
 _CALL_BLOCKS = ("tool_use", "tool_call", "tool_call_chunk", "invalid_tool_call")  # `tool_calls` has them too
 _READ_ELSEWHERE = ("tool_calls", "parsed", "reasoning", "reasoning_content")  # of `additional_kwargs`
@@ -90,7 +84,7 @@ class LangChainMessages:
 def _as_dict(message: BaseMessage, limits_tokens: bool) -> Message:
     """A Chat Completions message, with the rest of LangChain's fields under `langchain`."""
     fields = to_json(message.model_dump(exclude={"content", "artifact"}))
-    role = _ROLES.get(message.type, "system")
+    role = "tool" if message.type in ("tool", "function") else _ROLES.get(message.type, "system")
     converted = {"role": fields.get("role") or role, "content": to_json(message.content)}
     if message.type == "tool":
         converted.update(tool_call_id=fields["tool_call_id"], status=fields["status"])

@@ -10,7 +10,7 @@ from guardrail.errors import GuardrailError
 from guardrail.run import Answer, Continue, NextStep, Run, Stop
 from guardrail.sessions.session import CHANGES, HostConfig, Session, closing_text, deny_all
 from guardrail.sessions.table import SessionTable
-from guardrail.trajectory.content import get
+from guardrail.trajectory.content import dig, first_field, get
 from guardrail.trajectory.split import ends_turn, spans
 from guardrail.trajectory.wire import Json
 
@@ -96,8 +96,12 @@ class GraphGuard:
             if run is None:
                 history = given[:-1] if final else given
                 run = session.start_run(history, context, model="")
-            else:
-                _tell_host_model(session, run, given, call)
+            elif call and call.model:  # a graph's model is known only once it has been called
+                run.host_model = call.model
+            elif not session.chosen_model:
+                replies = (message for message in reversed(given) if message.get("role") == "assistant")
+                metadata = dig(next(replies, None), "langchain", "response_metadata")
+                run.host_model = first_field(metadata, "model_name", "model") or run.host_model
             if host_ended:
                 route, wanted = _close(session, run, given)
             else:
@@ -150,12 +154,16 @@ class GraphGuard:
         visit = record.get("visit") or uuid.uuid4().hex
         session = self._table.take(visit) or Session(self.config, record.get("conversation"))
         session.local = session.local or LangChainMessages()
-        with session.lock, _without_graph_callbacks():
+        with session.lock:
+            # A LangChain model that the guard calls would inherit the graph's callbacks, and join its stream.
+            token = var_child_runnable_config.set({**get_config(), "callbacks": None})
             try:
                 yield session
             except Exception:  # after `interrupt()` in a callback, the node runs again from `record`
                 self._keep(visit, session)
                 raise
+            finally:
+                var_child_runnable_config.reset(token)
 
     def _save(self, session: Session) -> GraphRecord:
         self._suspend_in_thread(session)
@@ -176,16 +184,6 @@ class GraphGuard:
 
 def _has_thread() -> bool:
     return "thread_id" in get_config()["configurable"]
-
-
-def _tell_host_model(session: Session, run: Run, given: list[Any], call: ModelCallInfo | None) -> None:
-    """A graph's model is known only once it has been called: from the request, or else from the reply."""
-    if call and call.model:
-        run.host_model = call.model
-    elif not session.chosen_model:
-        replies = (message for message in reversed(given) if message.get("role") == "assistant")
-        metadata = get(get(next(replies, None), "langchain"), "response_metadata")
-        run.host_model = get(metadata, "model_name") or get(metadata, "model") or run.host_model
 
 
 def _step(
@@ -225,13 +223,3 @@ def _close(session: Session, run: Run, given: list[Any]) -> tuple[Route, list[An
     if isinstance(step, Answer):
         return "end", step.messages
     return "end", [*step.messages, given[-1]]
-
-
-@contextmanager
-def _without_graph_callbacks() -> Iterator[None]:
-    """A LangChain model that the guard calls would inherit the graph's callbacks, and so join its stream."""
-    token = var_child_runnable_config.set({**get_config(), "callbacks": None})
-    try:
-        yield
-    finally:
-        var_child_runnable_config.reset(token)

@@ -1,5 +1,6 @@
 """A capability for pydantic-ai's `Agent`."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Unpack
 
@@ -230,9 +231,12 @@ def other_model(model: Any, name: str) -> Any:
     """The model `name`. If its provider is that of the agent's `model`, it has the same client."""
     api, bare = split_name(name)
     prefix, _, rest = name.partition(":")
-    if api is None and rest and _is_provider(prefix):
-        api = prefix
-        bare = rest
+    if api is None and rest:
+        with suppress(ValueError):  # the prefix is no provider
+            with suppress(ImportError):
+                infer_provider_class(prefix)
+            api = prefix
+            bare = rest
     # A cloud's or a gateway's client may serve a family that is named without a prefix.
     same = api in (None, model.system) or (bare == name and model.system not in ("openai", "anthropic"))
     try:
@@ -259,13 +263,3 @@ def without_thinking(response: Any) -> Any:
         elif not isinstance(part, ThinkingPart):
             parts.append(part)
     return replace(response, parts=parts)
-
-
-def _is_provider(name: str) -> bool:
-    try:
-        infer_provider_class(name)
-    except ValueError:
-        return False
-    except ImportError:
-        pass
-    return True

@@ -40,7 +40,8 @@ class PydanticAIMessages:
                 convert = _request_part
             for part in parts:
                 if id(part) not in self._cache:
-                    self._remember(part, message, convert(part))
+                    self._cache[id(part)] = {**convert(part), SOURCE: len(self._originals)}
+                    self._originals.append((part, message, self._cache[id(part)]))
                 converted.append(self._cache[id(part)])
         return converted
 
@@ -56,10 +57,6 @@ class PydanticAIMessages:
             else:
                 messages.append(replace(message, parts=[part]))
         return messages
-
-    def _remember(self, part: Any, message: Any, converted: Json) -> None:
-        self._cache[id(part)] = converted = {**converted, SOURCE: len(self._originals)}
-        self._originals.append((part, message, converted))
 
     def _original(self, converted: Message) -> tuple[Any, Any]:
         if SOURCE in converted:

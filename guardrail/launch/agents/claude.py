@@ -43,8 +43,14 @@ class ClaudeCode(AgentCommand):
                 raise self.refusal(f"with {switch} it calls that cloud's own API", _USE_HOOKS)
         if variables.get("ANTHROPIC_UNIX_SOCKET"):
             raise self.refusal("with ANTHROPIC_UNIX_SOCKET it calls no base URL", _USE_HOOKS)
-        if not given.anthropic:
-            self._require_trust()
+        # Before a person trusts a folder, it sends no key to a URL that the folder names. `-p` asks nobody.
+        naming = [path for path in self._project_files if BASE_URL in _variables_in(_read(path))]
+        if naming and self.is_interactive and not given.anthropic:
+            projects = _read(self._state_file).get("projects") or {}
+            known = (projects.get(str(folder)) or {} for folder in (self.folder, *self.folder.parents))
+            if not any(project.get("hasTrustDialogAccepted") for project in known):
+                cause = f"{naming[-1]} sets {BASE_URL}, and you have not yet trusted this folder"
+                raise self.refusal(cause, "Run `claude` here once, or name the URL with --anthropic-url.")
         return BaseUrls(anthropic=given.anthropic or variables.get(BASE_URL) or ANTHROPIC_URL)
 
     def pointed_at(self, server: str, scratch: Path) -> AgentInvocation:
@@ -78,17 +84,6 @@ class ClaudeCode(AgentCommand):
         for settings in (*files, self._flag_settings, *map(_read, _managed_files())):
             variables |= _variables_in(settings)
         return variables
-
-    def _require_trust(self) -> None:
-        """Before a person trusts a folder, Claude Code sends no key to a URL that the folder names."""
-        naming = [path for path in self._project_files if BASE_URL in _variables_in(_read(path))]
-        if not (naming and self.is_interactive):  # with `-p` it asks nobody
-            return
-        projects = _read(self._state_file).get("projects") or {}
-        known = (projects.get(str(folder)) or {} for folder in (self.folder, *self.folder.parents))
-        if not any(project.get("hasTrustDialogAccepted") for project in known):
-            cause = f"{naming[-1]} sets {BASE_URL}, and you have not yet trusted this folder"
-            raise self.refusal(cause, "Run `claude` here once, or name the URL with --anthropic-url.")
 
     @property
     def _sources(self) -> list[str]:
