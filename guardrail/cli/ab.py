@@ -26,7 +26,7 @@ from guardrail.util.text import count
 
 _ANSWER = {"compare", "html", "gate", "labels"}
 _RUNNING = {"out", "jobs", "scheduler", "no_sandbox"}
-_OPTIONS = {  # of each mode
+_OPTIONS = {  # of each mode; any other is refused
     "recorded": _ANSWER | {"policy", "classifier", "out_of_fold", "price", "verdict", "model", "skip_broken"},
     "journals": _ANSWER | {"price", "skip_broken"},
     "dry_run": _ANSWER | _RUNNING,
@@ -75,7 +75,12 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Find out whether a policy helps your agent."""
-    mode = _mode(context)
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    given = {name for name, source in sources.items() if source and source.name == "COMMANDLINE"}
+    mode = next((name for name in _OPTIONS if name in given), "experiment")
+    if ignored := sorted(given - _OPTIONS[mode] - {mode, "paths", "as_json"}):
+        other = "an experiment's file" if mode == "experiment" else f"--{mode}"
+        raise InputError(f"--{ignored[0]} does not go with {other}".replace("_", "-"))
     if len(paths) > 1 and not (recorded or journals):
         raise InputError("give one experiment's file; for runs on disk, add --recorded or --journals")
     labels = labels or []
@@ -90,8 +95,8 @@ def command(
     if html:
         html.parent.mkdir(parents=True, exist_ok=True)
     require_output(html, [*paths, *labels, *(policy or ()), classifier, gate])
-    baseline = read_baseline(gate) if gate else None
-    label_file = labels[0] if labels else None
+    baseline = read_baseline(gate) if gate else None  # before any trial is paid for
+    label_file = next(iter(labels), None)
     if recorded:
         answer = compare_recorded(
             paths,
@@ -133,22 +138,13 @@ def command(
         raise typer.Exit(1)
 
 
-def _mode(context: typer.Context) -> str:
-    """An option that the mode would ignore is refused."""
-    sources = {name: context.get_parameter_source(name) for name in context.params}
-    given = {name for name, source in sources.items() if source and source.name == "COMMANDLINE"}
-    mode = next((name for name in _OPTIONS if name in given), "experiment")
-    if ignored := sorted(given - _OPTIONS[mode] - {mode, "paths", "as_json"}):
-        other = "an experiment's file" if mode == "experiment" else f"--{mode}"
-        raise InputError(f"--{ignored[0]} does not go with {other}".replace("_", "-"))
-    return mode
-
-
 def _size(plan: ExperimentPlan, as_json: bool) -> None:
     experiment = plan.experiment
     tasks = len(plan.tasks)
     arms = len(experiment.arms)
-    compared = [experiment.primary] if experiment.primary else list(experiment.arms)[1:]
+    compared = list(experiment.arms)[1:]
+    if experiment.primary:
+        compared = [experiment.primary]
     paired = all(experiment.leader_of(arm) == experiment.control for arm in compared)
     trials = tasks * experiment.trials * arms
     effect = None

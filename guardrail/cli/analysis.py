@@ -93,7 +93,9 @@ def dpo(
     elif contexts.total():
         say(f"Wrote {count(contexts.total(), 'pair')} to {out}, {contexts['exact']:,} with an exact context.")
     else:
-        needs = "share their context exactly and then" if exact else "at some step"
+        needs = "at some step"
+        if exact:
+            needs = "share their context exactly and then"
         say(f"Wrote no pairs to {out}: no passing and failing run of one task and agent {needs} differ.")
 
 
@@ -110,8 +112,9 @@ def rewards(
     """A reward for every step: the fall in the risk of failure."""
     steps = 0
     with replacing(out, [*runs, labels, policy, classifier]) as file:
-        sheet = csv.writer(file) if file and out.suffix.lower() == ".csv" else None
-        if sheet:
+        sheet = None
+        if file and out.suffix.lower() == ".csv":
+            sheet = csv.writer(file)
             sheet.writerow(REWARD_COLUMNS)
         read = read_with_progress(runs, labels, skip_broken, policy)
         for row in analysis.export_rewards(read, policy=policy, classifier=classifier):

@@ -4,7 +4,7 @@ import json
 import os
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any, TextIO, TypeVar
@@ -52,6 +52,11 @@ def console(stderr: bool = False) -> Console:
 
 def say(text: str = "", style: str | None = None, stderr: bool = False) -> None:
     console(stderr).print(printable(text), style=style, soft_wrap=True)
+
+
+def noted(text: str, **notes: object) -> str:
+    """`text`, and in brackets the name of each note that is true, as in "a.py (removed)"."""
+    return text + "".join(f" ({name})" for name, holds in notes.items() if holds)
 
 
 def show_table(title: str, columns: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
@@ -127,7 +132,13 @@ def require_output(path: Path | None, inputs: Inputs) -> None:
         return
     target = path.resolve()
     used = [Path(other).resolve() for other in inputs if other]
-    if target in used or (any(map(target.is_relative_to, used)) and _holds_runs(target)):
+    is_input = target in used
+    if not is_input and target.is_file() and any(map(target.is_relative_to, used)):
+        from guardrail.trajectory.readers import read_runs  # slow to import, and seldom needed
+
+        with suppress(InputError):
+            is_input = next(read_runs([target]), None) is not None
+    if is_input:
         raise InputError("this command already uses that file; name another for the output", path)
     if path.is_dir():
         raise InputError("is a folder", path)
@@ -142,18 +153,9 @@ def replacing(path: Path | None, inputs: Inputs) -> Iterator[TextIO | None]:
         yield None
         return
     require_output(path, inputs)
-    is_device = path.exists() and not path.is_file()  # such as /dev/stdout, which is never replaced
-    with (
-        nullcontext(path) if is_device else atomic_path(path.resolve()) as draft,
-        draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-    ):
+    if path.exists() and not path.is_file():  # a device, such as /dev/stdout, is never replaced
+        target: AbstractContextManager[Path] = nullcontext(path)
+    else:
+        target = atomic_path(path.resolve())
+    with target as draft, draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         yield file
-
-
-def _holds_runs(path: Path) -> bool:
-    from guardrail.trajectory.readers import read_runs  # slow to import, and seldom needed
-
-    try:
-        return path.is_file() and next(read_runs([path]), None) is not None
-    except InputError:
-        return False

@@ -13,7 +13,6 @@ import typer
 from guardrail.cli.common import Json, print_json, say
 from guardrail.demo import POLICY, TaskResult, guards, run_task
 from guardrail.demo.shop import TASKS
-from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.verdict import Verdict
 
 INTRODUCTION = f"""\
@@ -88,10 +87,15 @@ def _show_run(number: int, result: TaskResult) -> None:
             continue
         say(f'     {model:<7} edits {" and ".join(edited)}\n{"":13}"{step.text}"')
         edited = []
-        made = actions.get(at)
-        say(f"     guard   {_finding(run.verdicts.get(at))}", "yellow" if made else "green")
-        if made:
-            say(f"{'':13}{_effect(made)}", "yellow")
+        finding = f"     guard   {_finding(run.verdicts.get(at))}"
+        if not (made := actions.get(at)):
+            say(finding, "green")
+            continue
+        effect = "Sends the answer back, with the error."
+        if made.action != "nudge":
+            files = " and ".join(made.details["files"])
+            effect = f"Undoes the edits to {files}. Retries on {made.details['model']}."
+        say(f"{finding}\n{'':13}{effect}", "yellow")
 
 
 def _finding(verdict: Verdict | None) -> str:
@@ -101,13 +105,6 @@ def _finding(verdict: Verdict | None) -> str:
         return "No test broke."
     broken = re.findall(r"(?m)^- \S*\.(test_\w+):", verdict.reasons[0])
     return f"Runs the tests: {', '.join(broken)} passed before, and fails now."
-
-
-def _effect(made: Intervention) -> str:
-    if made.action == "nudge":
-        return "Sends the answer back, with the error."
-    files = " and ".join(made.details["files"])
-    return f"Undoes the edits to {files}. Retries on {made.details['model']}."
 
 
 def _show_comparison(results: dict[str, list[TaskResult]]) -> None:

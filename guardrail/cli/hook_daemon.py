@@ -74,18 +74,14 @@ def _start(name: str, command: Command) -> None:
         if os.fork() == 0:
             try:
                 locked.close()
-                _detach()
+                # Claude Code waits for a hook's pipes to close, and may signal its process group.
+                os.setsid()
+                nowhere = os.open(os.devnull, os.O_RDWR)
+                for descriptor in range(3):
+                    os.dup2(nowhere, descriptor)
                 _serve(listener, os.path.abspath(name), command)
             finally:
                 os._exit(0)
-
-
-def _detach() -> None:
-    """Claude Code waits for a hook's pipes to close, and may signal its process group."""
-    os.setsid()
-    nowhere = os.open(os.devnull, os.O_RDWR)
-    for descriptor in range(3):
-        os.dup2(nowhere, descriptor)
 
 
 def _serve(listener: socket.socket, path: str, command: Command) -> None:

@@ -71,8 +71,10 @@ def calibrate(
 ) -> None:
     """Keep a classifier's weights, and reset its alarm thresholds from your agent's runs."""
     guard = Guard(policy, classifier=classifier)
+    rate = guard.policy.false_alarms
     try:
-        rate = guard.policy.false_alarms if false_alarms is None else float(yaml_file.percent(false_alarms))
+        if false_alarms is not None:
+            rate = float(yaml_file.percent(false_alarms))
     except ValueError:
         raise InputError(f"--false-alarms is a share, such as 0.1 or 10%, not {false_alarms!r}") from None
     _require_classifier_file(out)
@@ -127,7 +129,9 @@ def evaluate(
         guard = Guard(guard.policy.model_copy(update={"judge": config}), classifier=guard.classifier)
         show(learning.evaluate_judge(read, guard).report(), as_json)
         return
-    training = read_with_progress(train_on, labels, skip_broken, guard.policy) if train_on else None
+    training = None
+    if train_on:
+        training = read_with_progress(train_on, labels, skip_broken, guard.policy)
     evaluation = learning.evaluate(read, guard.classifier, train_on=training, tools=guard.policy.tools)
     show(evaluation.report(), as_json)
 

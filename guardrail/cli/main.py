@@ -108,14 +108,15 @@ def _options(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. `arguments` are the words after `guardrail`, by default those of this process."""
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments is None:
+        arguments = sys.argv[1:]
     structlog.configure(
         wrapper_class=structlog.make_filtering_bound_logger("warning"),
         logger_factory=lambda *_: structlog.PrintLogger(sys.stderr),
     )
     words = [word for word in arguments if not word.startswith("-")]
     try:
-        build(words[:1])(arguments, "guardrail")
+        build(words[:1])(list(arguments), "guardrail")
     except SystemExit as end:
         is_hook = next((word for word in words if word in COMMANDS), None) == "hook"
         if is_hook and end.code == 2 and not sys.stdin.isatty():

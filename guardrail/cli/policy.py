@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from guardrail import register
-from guardrail.cli.common import Json, print_json, say, show_table
+from guardrail.cli.common import Json, noted, print_json, say, show_table
 from guardrail.guard import Guard
 from guardrail.monitor.features import FEATURES
 from guardrail.monitor.symptoms import SYMPTOMS
@@ -28,8 +28,10 @@ def check(
         if json:
             print_json(policy.model_dump(mode="json", by_alias=True, exclude_none=True))
             continue
-        needs = "; needs a workspace" if policy.needs_workspace else ""
-        say(f"{source}: valid{needs}")
+        if policy.needs_workspace:
+            say(f"{source}: valid; needs a workspace")
+        else:
+            say(f"{source}: valid")
         if policy.check and not policy.check_sandbox:
             say("  Its check runs the agent's code with your rights; `check_sandbox: true` isolates it.")
         for rule in policy.rules:
@@ -38,8 +40,7 @@ def check(
             else:
                 when = f"before a call, {in_words(rule.before) or 'always'}"
             do = ", then ".join(action.name for action in rule.do)
-            shadow = " (shadow)" if rule.shadow else ""
-            say(f"  {rule.name}: {when} -> {do}{shadow}")
+            say(noted(f"  {rule.name}: {when} -> {do}", shadow=rule.shadow))
         if blocking := policy.blocking_tools(dict.fromkeys([*policy.irreversible, *UNRESTRICTED])):
             say(f"These tools block a rollback, retry or fork: {', '.join(blocking)}.")
             say(
@@ -56,8 +57,12 @@ def schema(json: Json = False) -> None:
 @command.command("list")
 def list_names(json: Json = False) -> None:
     """List the presets, and the names that a policy can use."""
+    summaries = {}
+    for name, path in presets().items():
+        opening_comment = path.read_text("utf-8").partition("\n#\n")[0]
+        summaries[name] = " ".join(line.lstrip("# ") for line in opening_comment.splitlines())
     names = {
-        "presets": {name: _summary(path.read_text("utf-8")) for name, path in presets().items()},
+        "presets": summaries,
         "signals": register.SIGNALS,
         "before": register.CALL_TESTS,
         "features": FEATURES,
@@ -69,7 +74,3 @@ def list_names(json: Json = False) -> None:
     for kind, meanings in names.items():
         show_table(kind.capitalize(), ["name", "meaning"], meanings.items())
     return say(f"To copy a preset, see {next(iter(presets().values())).parent}")
-
-
-def _summary(preset: str) -> str:
-    return " ".join(line.lstrip("# ") for line in preset.partition("\n#\n")[0].splitlines())

@@ -39,13 +39,8 @@ def command(
     """Score recorded runs step by step, and show where each rule would fire."""
     guard = Guard(policy or "default", classifier=classifier)
     replayed = []
-    read = read_runs(
-        runs,
-        labels,
-        skip_broken=skip_broken,
-        tools=guard.policy.tools,
-        irreversible=guard.policy.irreversible,
-    )
+    kinds: dict[str, Any] = {"tools": guard.policy.tools, "irreversible": guard.policy.irreversible}
+    read = read_runs(runs, labels, skip_broken=skip_broken, **kinds)
     if not run:
         read = progress(read, "Scoring runs")
     for recorded in read:
@@ -79,8 +74,11 @@ class _Replayed(NamedTuple):
     @classmethod
     def of(cls, scored: ScoredRun, simulated: bool) -> "_Replayed":
         run = scored.run
-        acted = set(map(_name, run.guarded.interventions)) if run.guarded else None
-        would_act = set(map(_name, scored.interventions)) if simulated else None
+        acted = would_act = None
+        if run.guarded:
+            acted = set(map(_name, run.guarded.interventions))
+        if simulated:
+            would_act = set(map(_name, scored.interventions))
         day = (run.started or "")[:10]
         alarmed = scored.alarm_step is not None
         symptoms = {name for _, name in scored.symptoms}
@@ -110,20 +108,20 @@ def _summary(runs: list[_Replayed], guard: Guard) -> Report:
     by_model = defaultdict(list)
     by_day = defaultdict(list)
     for run in runs:
-        mark = "" if guard.classifier.knows(run.model) else " *"
-        by_model[run.model + mark].append(run)
+        if guard.classifier.knows(run.model):
+            by_model[run.model].append(run)
+        else:
+            by_model[f"{run.model} *"].append(run)
         by_day[run.day].append(run)
 
     kinds = ", ".join(f"{totals[label]:,} {LABELS[label]}" for label in labels)
     steps = count(sum(run.steps for run in runs), "step")
+    rate = f"{guard.policy.false_alarms * 100:g}%"
+    of_models = alarms(by_model) + alarms({"all": runs})
     parts: list[Part] = [
         Sentence(f"Scored {count(len(runs), 'run')} ({kinds}), {steps}."),
-        Sentence(
-            f"Classifier {guard.classifier.name}, at {guard.policy.false_alarms * 100:g}% false alarms."
-        ),
-        Table(
-            "Runs that alarm, by model", ["model", "runs", *columns], alarms(by_model) + alarms({"all": runs})
-        ),
+        Sentence(f"Classifier {guard.classifier.name}, at {rate} false alarms."),
+        Table("Runs that alarm, by model", ["model", "runs", *columns], of_models),
     ]
     if any(name.endswith(" *") for name in by_model):
         advice = "so that rate may not hold: see `guardrail calibrate`"

@@ -10,7 +10,6 @@ import typer
 
 from guardrail import Guard, Intervention, Reading, Run, Stepped
 from guardrail.agent import shell
-from guardrail.agent.model import Json as Message
 from guardrail.agent.model import Model, same_provider
 from guardrail.cli.check import Check, MaxCost, interruptible, messages_for_a_person, tell, with_max_cost
 from guardrail.cli.common import ClassifierName, Json, PolicyName, print_json, say
@@ -18,7 +17,7 @@ from guardrail.errors import InputError
 from guardrail.experiments.sandbox import Sandbox
 from guardrail.launch.checker import EXIT_CODES, with_verdicts
 from guardrail.rules.policy import Policy
-from guardrail.trajectory.dialects import parse_message
+from guardrail.trajectory.dialects import Message, parse_message
 from guardrail.util.text import shorten
 from guardrail.workspace import Ran
 from guardrail.workspace.private import borrowed_objects
@@ -85,8 +84,9 @@ def command(
         ) as run:
             run.drive(partial(agent.step, run), messages, max_steps=max_steps)
 
-    last = parse_message(run.messages[-1])
-    answer = last.text if last.role == "assistant" else None
+    answer = None
+    if (last := parse_message(run.messages[-1])).role == "assistant":
+        answer = last.text
     evidence = run.evidence
     if as_json:
         names = ("run_id", "outcome", "steps", "tokens", "cost", "estimated", "risk")
@@ -160,9 +160,8 @@ class _Agent:
                 try:
                     answer = input().strip().lower()
                 except EOFError:
-                    raise InputError(
-                        "no answer on standard input; --yes runs commands without asking"
-                    ) from None
+                    cause = "no answer on standard input; --yes runs commands without asking"
+                    raise InputError(cause) from None
                 if answer not in ("y", "yes"):
                     return Ran(126, "The user did not allow this command, so it was not run.")
 
@@ -181,8 +180,9 @@ class _Agent:
 
 def _show_event(run: Run, event: Reading | Intervention) -> None:
     if isinstance(event, Reading):
-        names = ["alarm", *event.symptoms] if event.alarm else event.symptoms
-        signs = "".join(f", {name}" for name in names)
-        say(f"step {run.steps}: risk {event.risk:.0%}{signs}", "cyan", stderr=True)
+        line = f"step {run.steps}: risk {event.risk:.0%}"
+        if event.alarm:
+            line += ", alarm"
+        say(", ".join([line, *event.symptoms]), "cyan", stderr=True)
     else:
         say(f"{event.action} by rule {event.rule}: {event.reason}", "bold yellow", stderr=True)

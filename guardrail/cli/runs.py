@@ -19,7 +19,7 @@ from guardrail.errors import InputError, unknown
 from guardrail.guard import Guard
 from guardrail.report import UNKNOWN, Part, Report, Sentence, Table
 from guardrail.sessions import stores
-from guardrail.trajectory.journal import Record, find_journals
+from guardrail.trajectory.journal import find_journals
 from guardrail.trajectory.readers.fields import warn
 from guardrail.trajectory.readers.labels import Labeller
 from guardrail.util.home import project_of
@@ -40,6 +40,9 @@ from guardrail.viewer.summary import (
 
 MANY_BYTES = 50_000_000
 MOST_NAMED = 3  # runs that are named under a finding
+LABELS = {"pass": True, "fail": False}
+LIVE_FOR = 86400  # an unfinished journal written this recently may belong to a live run
+_BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 ProjectRuns = Annotated[
     list[Path] | None,
     typer.Argument(
@@ -92,9 +95,8 @@ def list_runs(
     parts: list[Part] = []
     for run in chosen:
         for call in map(describe_question, run.questions):
-            parts.append(
-                Sentence(f"{run.run_id} waits for `guardrail steer approve` or `deny`: {call}", "finding")
-            )
+            text = f"{run.run_id} waits for `guardrail steer approve` or `deny`: {call}"
+            parts.append(Sentence(text, "finding"))
     for folder in paused:
         text = f"Interventions are paused in {folder}. `guardrail steer resume` allows them again."
         parts.append(Sentence(text, "finding"))
@@ -109,12 +111,9 @@ def list_runs(
         parts.append(Sentence(f"No run matches, out of {len(found):,}."))
     elif index.project:
         searched = ", ".join(map(str, session_folders()))
-        parts += [
-            Sentence(f"There are no runs of {index.project}: no journal, and no session in {searched}."),
-            Sentence(
-                "Name a folder of logs, or make a journal: `guardrail launch --journal runs -- claude`."
-            ),
-        ]
+        text = f"There are no runs of {index.project}: no journal, and no session in {searched}."
+        advice = "Name a folder of logs, or make a journal: `guardrail launch --journal runs -- claude`."
+        parts += [Sentence(text), Sentence(advice)]
     else:
         parts.append(Sentence("There are no runs here."))
     show(Report("Runs", parts, data), as_json)
@@ -130,8 +129,10 @@ def read_index(
     for place in places or ():
         if not place.exists():
             raise InputError("no such file or folder", place)
-    project = None if places else Path(project_of("."))
-    index = RunIndex(places or (), guard, project)
+    if places:
+        index = RunIndex(places, guard)
+    else:
+        index = RunIndex((), guard, Path(project_of(".")))
     found = index.refresh(_with_progress)
     for fault in index.faults:
         if places and not skip_broken:
@@ -191,7 +192,9 @@ def _findings(
 
 
 def _name(run: RunOverview) -> str:
-    return f"{quote(run.prompt, 70)} ({_short_id(run)})" if run.prompt else run.run_id
+    if not run.prompt:
+        return run.run_id
+    return f"{quote(run.prompt, 70)} ({_short_id(run)})"
 
 
 def _short_id(run: RunOverview) -> str:
@@ -267,9 +270,6 @@ def _marked(amount: str, estimated: int) -> str:
     return f"~{amount}" if estimated else amount
 
 
-LABELS = {"pass": True, "fail": False}
-
-
 def label(
     journals: Annotated[Path, typer.Argument(help="A folder of journals, or one journal.")],
     words: Annotated[
@@ -284,47 +284,39 @@ def label(
         raise InputError("give run ids and then pass or fail, or else --labels")
     headers = dict(find_journals(journals))
     # Every run is found before any is labelled, so that a mistyped id changes nothing.
-    given = _from_file(headers, labels) if labels else _from_words(headers, words or [], journals)
+    given = {}
+    if labels:
+        labeller = Labeller(labels)
+        for file, header in headers.items():
+            if (success := labeller.verdict(header["run_id"], header.get("task_id"))) is not None:
+                given[file] = success
+        if not given:
+            raise InputError("none of its ids is the run id or the task id of one of these journals", labels)
+        labeller.report()
+    elif words:
+        *run_ids, word = words
+        if not run_ids or word.lower() not in LABELS:
+            raise InputError(f"give run ids and then pass or fail, not {shorten(' '.join(words))!r}")
+        files: dict[str, list[Path]] = defaultdict(list)
+        for file, header in headers.items():
+            files[header["run_id"]].append(file)
+        for run_id in run_ids:
+            if run_id not in files:
+                raise InputError(unknown("run", run_id, list(files)[-2000:])[:400], journals)
+            if len(same := files[run_id]) > 1:
+                cause = f"{len(same)} runs have the id {run_id!r}; name one's file, such as {same[-1]}"
+                raise InputError(cause, journals)
+            given[same[0]] = LABELS[word.lower()]
+
     for file, success in given.items():
         label_journal(file, success)
         run_id = headers[file]["run_id"]
-        word = "pass" if success else "fail"
         if json:
             print_json({"run_id": run_id, "success": success, "file": str(file)})
+        elif success:
+            say(f"{run_id}: pass")
         else:
-            say(f"{run_id}: {word}")
-
-
-def _from_words(headers: Mapping[Path, Record], words: Sequence[str], journals: Path) -> dict[Path, bool]:
-    *run_ids, word = words
-    if not run_ids or word.lower() not in LABELS:
-        raise InputError(f"give run ids and then pass or fail, not {shorten(' '.join(words))!r}")
-    files: dict[str, list[Path]] = defaultdict(list)
-    for file, header in headers.items():
-        files[header["run_id"]].append(file)
-    for run_id in run_ids:
-        if run_id not in files:
-            raise InputError(unknown("run", run_id, list(files)[-2000:])[:400], journals)
-        if len(same := files[run_id]) > 1:
-            cause = f"{len(same)} runs have the id {run_id!r}; name one's file, such as {same[-1]}"
-            raise InputError(cause, journals)
-    return {files[run_id][0]: LABELS[word.lower()] for run_id in run_ids}
-
-
-def _from_file(headers: Mapping[Path, Record], labels: Path) -> dict[Path, bool]:
-    labeller = Labeller(labels)
-    given = {}
-    for file, header in headers.items():
-        if (success := labeller.verdict(header["run_id"], header.get("task_id"))) is not None:
-            given[file] = success
-    if not given:
-        raise InputError("none of its ids is the run id or the task id of one of these journals", labels)
-    labeller.report()
-    return given
-
-
-_BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
-LIVE_FOR = 86400  # an unfinished journal written this recently may belong to a live run
+            say(f"{run_id}: fail")
 
 
 def prune(
@@ -365,7 +357,7 @@ def _unwanted(
     now = time.time()
     for file in sorted(found, key=lambda file: -file.stat().st_mtime):
         idle = now - file.stat().st_mtime
-        kept = kept + file.stat().st_size
+        kept += file.stat().st_size
         past_limit = (age is not None and idle > age) or (size is not None and kept > size)
         if run_id is not None:
             if found[file]["run_id"] == run_id and (past_limit or (age is None and size is None)):

@@ -67,7 +67,10 @@ def command(
         raise InputError(
             f"{needs} needs the agent's folder: pass --workspace, or say `files: none` in the policy"
         )
-    urls = _provider_urls(openai_url, anthropic_url)
+    # If any URL is given, no other is assumed, so that a gateway's key cannot go to a provider.
+    flags = {"openai": openai_url, "anthropic": anthropic_url}
+    variables = {name: os.environ.get(f"{name.upper()}_BASE_URL") or None for name in PROVIDERS}
+    urls = next((given for given in (flags, variables) if any(given.values())), dict(PROVIDERS))
     settings = ServerSettings(
         watcher.guard,
         urls["openai"],
@@ -90,23 +93,12 @@ def command(
         if journal:
             say(f"See and steer its runs at {server.page_url}/view")
     sys.stdout.flush()
-    _allow_more_connections()
-    gc.freeze()  # or each full collection would walk all that was imported, in the middle of a request
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # uvicorn raises it again once it has stopped
-    with suppress(KeyboardInterrupt):
-        server.run()
-
-
-def _allow_more_connections() -> None:
-    """Each stream takes two file descriptors, and a shell often allows only 256 or 1,024."""
+    # Each stream takes two file descriptors, and a shell often allows only 256 or 1,024.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
     if 0 <= soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
-def _provider_urls(openai_url: str | None, anthropic_url: str | None) -> dict[str, str | None]:
-    """If any URL is given, no other is assumed, so that a gateway's key cannot go to a provider."""
-    flags = {"openai": openai_url, "anthropic": anthropic_url}
-    variables = {name: os.environ.get(f"{name.upper()}_BASE_URL") or None for name in PROVIDERS}
-    return next((urls for urls in (flags, variables) if any(urls.values())), dict(PROVIDERS))
+    gc.freeze()  # or each full collection would walk all that was imported, in the middle of a request
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # uvicorn raises it again once it has stopped
+    with suppress(KeyboardInterrupt):
+        server.run()

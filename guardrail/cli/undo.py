@@ -5,12 +5,13 @@ import re
 import shlex
 import subprocess
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from guardrail.cli.common import Json, print_json, say
+from guardrail.cli.common import Json, noted, print_json, say
 from guardrail.errors import InputError
 from guardrail.util.text import first_few, shorten
 from guardrail.workspace import Remote, Restored
@@ -51,22 +52,24 @@ def command(
         for fault in faults:
             say(str(fault), stderr=True)
         if not listing:
-            advice = " Name a save; --list shows all." if saves else ""
-            say(f"Nothing to undo in {Path.cwd()}.{advice}", stderr=json)
+            text = f"Nothing to undo in {Path.cwd()}."
+            if saves:
+                text += " Name a save; --list shows all."
+            say(text, stderr=json)
             saves = saves[:5]
         _show(saves, json)
     elif listing:
         _show([save], json)
         if not json:
             for path in leaves(save.paths):
-                absent = "" if save.paths[path] else " (absent)"
-                say(path + absent)
+                say(noted(path, absent=not save.paths[path]))
     else:
         if missing := [path for path in paths if not _holds(save, path)]:
-            raise InputError(
-                f"{save.name} does not hold {missing[0]}; see `guardrail undo {save.name} --list`"
-            )
-        where = _runner(through, to or save.owner.path) if through else to
+            advice = f"see `guardrail undo {save.name} --list`"
+            raise InputError(f"{save.name} does not hold {missing[0]}; {advice}")
+        where: str | Remote | None = to
+        if through:
+            where = Remote(partial(_run_through, through), to or save.owner.path)
         _report(save, undo(save, where, only=[_in_workspace(save, path) for path in paths]), json)
 
 
@@ -93,14 +96,9 @@ def _holds(save: Save, path: str) -> bool:
     return bool(paths_under(save, [_in_workspace(save, path)]))
 
 
-def _runner(prefix: str, path: str) -> Remote:
-    def execute(command: str) -> tuple[int, str]:
-        done = subprocess.run(
-            [*shlex.split(prefix), command], capture_output=True, text=True, errors="replace"
-        )
-        return done.returncode, done.stdout + done.stderr
-
-    return Remote(execute, path)
+def _run_through(runner: str, command: str) -> tuple[int, str]:
+    done = subprocess.run([*shlex.split(runner), command], capture_output=True, text=True, errors="replace")
+    return done.returncode, done.stdout + done.stderr
 
 
 def _report(save: Save, done: Restored, json: bool) -> None:
@@ -111,8 +109,7 @@ def _report(save: Save, done: Restored, json: bool) -> None:
     ending = ":" if done.changed or done.git else "; nothing differed."
     say(f"Brought back {save.name} ({shorten(save.why)}){ending}")
     for path in done.changed[:_SHOWN]:
-        removed = "" if save.paths.get(path) else " (removed)"
-        say(f"  {path}{removed}")
+        say(noted(f"  {path}", removed=not save.paths.get(path)))
     if len(done.changed) > _SHOWN:
         say(f"  and {len(done.changed) - _SHOWN} more")
     for line in done.git:
@@ -129,10 +126,8 @@ def _show(saves: list[Save], json: bool) -> None:
         return
     for save in saves:  # not a table, which would fold the names that people must paste
         owner = save.owner
-        undone = " (undone)" if save.undone else ""
-        remote = " (remote)" if owner.machine else ""
-        say(f"{save.name}  {shorten(save.why)}{undone}", style="bold")
-        say(f"  run {owner.run_id} in {owner.path}{remote}")
+        say(noted(f"{save.name}  {shorten(save.why)}", undone=save.undone), style="bold")
+        say(noted(f"  run {owner.run_id} in {owner.path}", remote=owner.machine))
         held = leaves(save.paths)
         if save.git:
             held.insert(0, "Git's commits and index")

@@ -57,8 +57,10 @@ def view(
         print_json({"url": listener.url, "runs": len(found)})
     else:
         say(f"Showing {count(len(found), 'run')} at {listener.url}")
-        password = "The browser asks for a password: give the token. " if token else ""
-        say(f"{password}Ctrl-C stops this.")
+        advice = "Ctrl-C stops this."
+        if token:
+            advice = f"The browser asks for a password: give the token. {advice}"
+        say(advice)
     sys.stdout.flush()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # uvicorn raises it again once it has stopped
     with suppress(KeyboardInterrupt):

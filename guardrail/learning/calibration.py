@@ -57,7 +57,7 @@ def peak_of(run: RecordedRun, number: int, classifier: Classifier, tally: Tally,
         if run.guarded.classifier.rpartition("@")[2] != classifier.identity.rpartition("@")[2]:
             tally.add(f"left out: numbers only, from {run.guarded.classifier} and not {classifier.identity}")
             return None
-        last = run.guarded.interventions[0].step if run.guarded.interventions else len(run.guarded.steps)
+        last = min((made.step for made in run.guarded.interventions), default=len(run.guarded.steps))
         risk = max((step.risk for step in run.guarded.steps[:last]), default=0.0)
         return Peak(risk, task_of(run, number), agent_of(run), run.model)
     if not (example := to_example(run, number, tools)):
@@ -142,17 +142,18 @@ def calibrate(
             passing.append(peak)
         elif peak:
             unknown.append(peak)
-    if labelled and unknown:
-        tally["left out: no label"] = len(unknown)
-    peaks = passing if labelled else unknown
-    kind = "passing runs" if labelled else "runs"
+    peaks = unknown
+    kind = "runs"
+    if labelled:
+        peaks = passing
+        kind = "passing runs"
+        if unknown:
+            tally["left out: no label"] = len(unknown)
     asked = f"{false_alarms * 100:g}%"
     needed = runs_needed(false_alarms)
     if len(peaks) < needed:
-        lack = (
-            f"too few runs: {asked} false alarms needs at least {needed} {kind}, and there are {len(peaks)}."
-        )
-        raise InputError(" ".join([lack, *tally.notes()]))
+        lack = f"{asked} false alarms needs at least {needed} {kind}, and there are {len(peaks)}."
+        raise InputError(" ".join(["too few runs:", lack, *tally.notes()]))
     spread = 2 * (false_alarms * (1 - false_alarms) / (len(peaks) + 2)) ** 0.5
     notes = [
         *tally.notes(),

@@ -125,26 +125,30 @@ def evaluate(
 
     left_out = ScorerComparison(examples)
     if len({example.agent for example in training} | set(left_out.agents)) > 1 and not left_out.pooled:
-        left_out.add(CLASSIFIER, _without_agent(left_out, training, _from_scratch))
+        left_out.add(CLASSIFIER, _without_agent(left_out, training, lambda some, _: fit(some)))
         left_out.add(STEP_COUNT, step_counts(examples), probability=False)
         left_out.add(SIX, _without_agent(left_out, training, _classic))
 
     measured = sorted(place for places in comparison.agents.values() for place in places)
     peaks = [Peak.of(examples[i], curves[i].max()) for i in measured if examples[i].success]
+    risks = np.array([curves[i][-1] for i in measured])
+    failed = comparison.failed[measured]
+    bins = np.minimum(risks * BINS, BINS - 1).astype(int)
+    reliability = []
+    for number in sorted(set(bins.tolist())):
+        inside = bins == number
+        means = (round(float(values[inside].mean()), 4) for values in (risks, failed))
+        reliability.append(Bin(number / BINS, (number + 1) / BINS, int(inside.sum()), *means))
     return Evaluation(
         loaded.identity,
         len(examples),
         sum(map(len, comparison.mixed.values())),
         comparison.scores(),
         left_out.scores(),
-        _reliability([curves[i] for i in measured], [examples[i] for i in measured]),
+        reliability,
         {name: alarm_rates(peaks, loaded.threshold(r), r, together=False) for name, r in RATES.items()},
         (*tally.notes(), *comparison.notes()),
     )
-
-
-def _from_scratch(examples: Sequence[RunFeatures], fold: int) -> Model:
-    return fit(examples)
 
 
 def _classic(examples: Sequence[RunFeatures], fold: int) -> Model:
@@ -163,15 +167,3 @@ def _without_agent(comparison: ScorerComparison, training: Sequence[RunFeatures]
         for place in places:
             curves[place] = comparison.examples[place].risks(fitted[key][comparison.examples[place].fold])
     return curves
-
-
-def _reliability(curves: Curves, examples: Sequence[RunFeatures]) -> list[Bin]:
-    risks = np.array([curve[-1] for curve in curves])
-    failed = np.array([not example.success for example in examples])
-    bins = np.minimum(risks * BINS, BINS - 1).astype(int)
-    rows = []
-    for number in sorted(set(bins.tolist())):
-        inside = bins == number
-        means = (round(float(values[inside].mean()), 4) for values in (risks, failed))
-        rows.append(Bin(number / BINS, (number + 1) / BINS, int(inside.sum()), *means))
-    return rows

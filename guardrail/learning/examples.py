@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
+from guardrail.analysis.statistics import Floats
 from guardrail.errors import InputError
 from guardrail.learning.loop_rules import LOOP_RULES
 from guardrail.monitor.classifier import Classifier, Model, Score, Weights, fold_of
@@ -20,7 +20,6 @@ from guardrail.trajectory.step import Kind
 from guardrail.util.text import count
 
 CUT_SHORT = "read only up to the first intervention"
-Floats = NDArray[np.float64]
 Tools = Mapping[str, Kind] | None
 _NO_CLASSIFIER = Classifier("none", lambda features: 0)  # each model to be compared gives its own risks
 

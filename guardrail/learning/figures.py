@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from guardrail.learning.examples import Floats, RunFeatures, by_agent
+from guardrail.analysis.statistics import Floats
+from guardrail.learning.examples import RunFeatures, by_agent
 from guardrail.report import UNKNOWN, Interval, Table
 
 Flags = NDArray[np.bool_]
@@ -172,7 +173,11 @@ class ScorerComparison:
                 own["brier"][:] = np.nan
         groups = [group for groups in self.mixed.values() for group in groups]
         over_tasks = within_task(curves, self.failed, self._counts, groups)
-        self.means[scorer] = _mean(list(each.values())) | {"auroc_task": over_tasks}
+        means = {}
+        for name in own:
+            stack = np.array([figures[name] for figures in each.values()])
+            means[name] = ratio(np.nansum(stack, axis=0), np.isfinite(stack).sum(axis=0))
+        self.means[scorer] = means | {"auroc_task": over_tasks}
 
     def scores(self) -> dict[str, Scores]:
         def estimates(figures: Figures) -> Estimates:
@@ -189,13 +194,9 @@ class ScorerComparison:
             return [f"No agent has {enough}, so they are pooled, which rewards telling one from another."]
         if rest := len(self.examples) - sum(map(len, self.agents.values())):
             return [f"The figures leave out {rest} runs, of agents without {enough}."]
-        few = min(self.failed.sum(), (~self.failed).sum()) < ENOUGH
-        return [f"With fewer than {enough}, the figures are unreliable."] if few else []
-
-
-def _mean(agents: Sequence[Mapping[str, Floats]]) -> Figures:
-    stacks = {name: np.array([figures[name] for figures in agents]) for name in agents[0]}
-    return {name: ratio(np.nansum(s, axis=0), np.isfinite(s).sum(axis=0)) for name, s in stacks.items()}
+        if min(self.failed.sum(), (~self.failed).sum()) < ENOUGH:
+            return [f"With fewer than {enough}, the figures are unreliable."]
+        return []
 
 
 def figures_table(title: str, figures: Sequence[str], scorers: Mapping[str, Estimates]) -> Table:

@@ -12,7 +12,8 @@ from joblib import Parallel, delayed
 from scipy import sparse
 from scipy.special import expit
 
-from guardrail.learning.examples import Floats, RunFeatures, by_agent
+from guardrail.analysis.statistics import Floats
+from guardrail.learning.examples import RunFeatures, by_agent
 from guardrail.monitor.classifier import DIGITS, FOLDS, Estimator, Model, Weights, word_scale
 from guardrail.monitor.features import FEATURES
 
@@ -68,16 +69,10 @@ def fit(
     slopes = rest[: len(FEATURES)] * scale
     bias = intercept - (slopes + times * start_slopes) @ typical
     kept = [name for name in FEATURES if name in names or name in start.features]
-    own = Weights(
-        float(bias),
-        {name: slope for name, slope in zip(FEATURES, slopes.tolist(), strict=True) if name in kept},
-        {
-            name: round(mean, DIGITS)
-            for name, mean in zip(FEATURES, typical.tolist(), strict=True)
-            if name in kept
-        },
-        dict(zip(learned, rest[len(FEATURES) :].tolist(), strict=True)),
-    )
+    features = {name: slope for name, slope in zip(FEATURES, slopes.tolist(), strict=True) if name in kept}
+    means = {name: round(mean, DIGITS) for name, mean in zip(FEATURES, typical.tolist(), strict=True)}
+    word_weights = dict(zip(learned, rest[len(FEATURES) :].tolist(), strict=True))
+    own = Weights(float(bias), features, {name: means[name] for name in kept}, word_weights)
     return own.plus(replace(start, bias=0.0), times)
 
 
@@ -134,7 +129,9 @@ def run_weights(examples: Sequence[RunFeatures]) -> Floats:
             continue
         for side in sides:
             weights[side] = total * worth[side] / worth[side].sum()
-    return weights * worth.sum() / weights.sum() if weights.any() else worth
+    if not weights.any():
+        return worth
+    return np.asarray(weights * worth.sum() / weights.sum())
 
 
 def vocabulary(examples: Sequence[RunFeatures]) -> list[str]:
@@ -168,7 +165,7 @@ def word_rows(examples: Sequence[RunFeatures], terms: Sequence[str]) -> sparse.c
         for end in prefix_ends(example):
             new = list(chain.from_iterable(example.terms[done : end + 1]))
             known += [column[term] for term in column.keys() & new]
-            used = used + len(new)
+            used += len(new)
             done = end + 1
             columns.append(np.sort(np.array(known, dtype=np.int32)))
             scales.append(word_scale(used))

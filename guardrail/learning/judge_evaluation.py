@@ -11,6 +11,7 @@ import scipy
 
 from guardrail.agent.caller import Caller
 from guardrail.agent.model import ModelError
+from guardrail.analysis.statistics import mean_or_none
 from guardrail.errors import InputError, too_new
 from guardrail.guard import Guard
 from guardrail.learning.calibration import peak_of
@@ -144,15 +145,13 @@ def evaluate_judge(runs: Iterable[RecordedRun], guard: Guard) -> JudgeEvaluation
         except ModelError as error:
             errors[str(error)] += 1
             if errors.total() == FAILURES_IN_A_ROW == len(judged) + 1:
-                raise InputError(
-                    f"the judge gave no verdict on the first {FAILURES_IN_A_ROW} runs: {error}"
-                ) from None
+                cause = f"the judge gave no verdict on the first {FAILURES_IN_A_ROW} runs"
+                raise InputError(f"{cause}: {error}") from None
         judged.append(JudgedRun(peak.task, run.success, rejected, peak.risk > threshold))
     failing = [run for run in judged if not run.success]
     passing = [run for run in judged if run.success]
     if not (failing and passing):
         raise InputError(" ".join(["measuring a judge needs both passing and failing runs.", *tally.notes()]))
-    cost_per_run = sum(model.costs) / len(model.costs) if model.costs else None
     return JudgeEvaluation(
         judge=policy.judge.name,
         failing=len(failing),
@@ -160,7 +159,7 @@ def evaluate_judge(runs: Iterable[RecordedRun], guard: Guard) -> JudgeEvaluation
         unknown=errors.total(),
         caught={name: _rate(failing, test) for name, test in _TURNS_DOWN.items()},
         false_alarms={name: _rate(passing, test) for name, test in _TURNS_DOWN.items()},
-        cost_per_run=cost_per_run,
+        cost_per_run=mean_or_none(model.costs),
         cached=model.hits,
         notes=tally.notes() + [f"No verdict, for example: {error}" for error, _ in errors.most_common(1)],
     )

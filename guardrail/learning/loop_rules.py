@@ -27,7 +27,10 @@ def openhands(steps: Sequence[Step]) -> int | None:
         new = [_Exchange(hash((step.thought, _asked(c))), hash(c.result), c.failed) for c in step.calls]
         for pair in new or [_Exchange(hash(step.thought), None)]:
             pairs = [*pairs[1 - WINDOW // 2 :], pair]
-            if _stuck(pairs):
+            acted = [each for each in pairs if each.observation is not None]
+            errs = _cycles([each.action for each in acted], 1, 3) and all(each.error for each in acted[-3:])
+            talks = pair.observation is None and _cycles(pairs, 1, 3)
+            if errs or talks or _cycles(acted, 1, 4) or _cycles(acted, 2, 3):
                 return number
     return None
 
@@ -43,13 +46,6 @@ def gemini_cli(steps: Sequence[Step]) -> int | None:
 
 
 LOOP_RULES = {"OpenHands loop rule": openhands, "Gemini CLI loop rule": gemini_cli}
-
-
-def _stuck(pairs: Sequence[_Exchange]) -> bool:
-    acted = [pair for pair in pairs if pair.observation is not None]
-    errs = _cycles([pair.action for pair in acted], 1, 3) and all(pair.error for pair in acted[-3:])
-    talks = pairs[-1].observation is None and _cycles(pairs, 1, 3)
-    return errs or talks or _cycles(acted, 1, 4) or _cycles(acted, 2, 3)
 
 
 def _cycles(items: Sequence[object], length: int, times: int) -> bool:

@@ -52,9 +52,13 @@ def train(
         tools: The kinds of your own tools, as in a policy's `tools`.
     """
     before = load_classifier(classifier)
-    start = None if from_scratch or estimator is not None else before
-    if start and not isinstance(start.model, Weights):
-        raise InputError(f"{start.name} has no weights to start from: pass from_scratch=True")
+    earlier = Training()
+    started_from = None
+    if not from_scratch and estimator is None:
+        if not isinstance(before.model, Weights):
+            raise InputError(f"{before.name} has no weights to start from: pass from_scratch=True")
+        earlier = before.training
+        started_from = before.identity
     if estimator is not None and not hasattr(estimator, "predict_proba"):
         raise InputError(f"{type(estimator).__name__} has no predict_proba, so it gives no risk")
     tally = Tally()
@@ -66,9 +70,9 @@ def train(
     def fitter(some: Sequence[RunFeatures], fold: int | None) -> Model:
         if estimator is not None:
             return fit_estimator(some, estimator)
-        if not start:
+        if from_scratch:
             return fit(some)
-        origin = start.folds[fold] if start.folds and fold is not None else start
+        origin = before.folds[fold] if before.folds and fold is not None else before
         assert isinstance(origin.model, Weights)
         return fit(some, origin.model)
 
@@ -76,7 +80,14 @@ def train(
     curves = [example.risks(folds[example.fold]) for example in examples]
     peaks = [Peak.of(e, curve.max()) for e, curve in zip(examples, curves, strict=True) if e.success]
     parts = tuple(Classifier(name, model) for model in folds)
-    fitted = Classifier(name, fitter(examples, None), training=_training(examples, start), folds=parts)
+    training = Training(
+        runs=len(examples),
+        passed=len(peaks),
+        models=tuple(sorted({example.model or "" for example in examples}.union(earlier.models))),
+        started_from=started_from,
+        tasks=earlier.tasks | {task_key(example.task) for example in examples},
+    )
+    fitted = Classifier(name, fitter(examples, None), training=training, folds=parts)
 
     comparison = ScorerComparison(examples)
     rival = f"{before.name} (before)"
@@ -85,17 +96,6 @@ def train(
     comparison.add(STEP_COUNT, step_counts(examples), probability=False)
     notes = (*tally.notes(), *comparison.notes())
     return Trained(with_thresholds(fitted, peaks), comparison.scores(), _conclusion(comparison, rival), notes)
-
-
-def _training(examples: Sequence[RunFeatures], start: Classifier | None) -> Training:
-    earlier = start.training if start else Training()
-    return Training(
-        runs=len(examples),
-        passed=sum(bool(example.success) for example in examples),
-        models=tuple(sorted({example.model or "" for example in examples}.union(earlier.models))),
-        started_from=start.identity if start else None,
-        tasks=earlier.tasks | {task_key(example.task) for example in examples},
-    )
 
 
 def _conclusion(comparison: ScorerComparison, rival: str) -> tuple[str, ...]:

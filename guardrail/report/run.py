@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
 
 from guardrail.monitor.classifier import SHIPPED, Classifier, load_classifier
 from guardrail.monitor.divergence import move_of
@@ -18,9 +17,9 @@ from guardrail.trajectory.recorded import Guarded, JournalStep, RecordedRun
 from guardrail.trajectory.split import Span, spans, take_result
 from guardrail.trajectory.step import Call, Step
 from guardrail.trajectory.verdict import Verdict
+from guardrail.trajectory.wire import Json
 from guardrail.util.redaction import Redactor
 
-Json = dict[str, Any]
 _BETWEEN_STEPS = {"role": "system", "content": ""}  # keeps two replies in a row from being read as one
 
 

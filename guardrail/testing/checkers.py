@@ -7,7 +7,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Sequence
-from itertools import cycle
+from itertools import cycle, pairwise
 from typing import Any
 
 from guardrail.errors import GuardrailError
@@ -56,7 +56,8 @@ def check_chat(messages: Sequence[Any], *, alternate: bool = False) -> None:
         _need(content is not None or instead or role == "function", at, "a message has no content")
     _need(not waiting, len(messages) - 1, f"no results for {waiting}")
     if alternate:
-        turns = [(at, m["role"]) for at, m in enumerate(listed) if _is_turn(m)]
+        spoken = [(at, message["role"]) for at, message in enumerate(listed) if not message.get("tool_calls")]
+        turns = [(at, role) for at, role in spoken if role in ("user", "assistant")]
         for (at, role), expected in zip(turns, cycle(("user", "assistant"))):
             _need(role == expected, at, "the roles user and assistant must alternate")
 
@@ -67,7 +68,7 @@ def check_responses(items: Sequence[Any]) -> None:
     waiting: list[str] = []  # calls that the caller must answer
     has_references = any(item.get("type") == "item_reference" for item in listed)  # one may be a call
     ids: set[str] = set()
-    for at, item in enumerate(listed):
+    for at, (item, after) in enumerate(pairwise([*listed, {"role": "user"}])):
         kind = item.get("type") or "message"
         own_id = item.get("id") or ""
         if kind != "local_shell_call_output":  # its id is that of its call
@@ -80,7 +81,6 @@ def check_responses(items: Sequence[Any]) -> None:
             _need(item.get("content") is not None, at, "a message has no content")
             _need(role == "assistant" or not waiting, at, f"a message comes before the outputs of {waiting}")
         elif kind == "reasoning":
-            after = listed[at + 1] if at + 1 < len(listed) else {"role": "user"}
             own = after.get("role", "assistant") == "assistant" and not _is_output(after)
             if _SCRIPTED_REASONING.match(own_id):
                 own = own and (after.get("id") or own_id).endswith(own_id)
@@ -127,7 +127,13 @@ def check_anthropic(messages: Sequence[Any], *, thinking: bool = False, drop_blo
     _need(len(ids) == len(set(ids)), last, "a tool_use id is used twice")
     marks = sum(bool(block.get("cache_control")) for message in listed for block in blocks(message))
     _need(marks <= MAX_CACHE_MARKS, last, f"{marks} cache_control marks; at most {MAX_CACHE_MARKS}")
-    if thinking and (opening := _opening_of_open_turn(listed)) is not None:
+    opening = None  # of the open turn: the first reply since the user last spoke alone
+    for at, message in enumerate(listed[:-1]):
+        if _of_type(message, "tool_use"):
+            opening = opening or at
+        elif message["role"] == "assistant":
+            opening = None
+    if thinking and opening is not None and listed[-1]["role"] != "assistant":
         first = blocks(listed[opening])[0]
         _need(first["type"] in THINKING, opening, "an open tool turn lacks its opening thinking block")
     if fault := broken_binding(listed, drop_block):
@@ -168,19 +174,6 @@ def _check_order(messages: list[Json], at: int) -> None:
         _need(only_results, at, "only tool results may answer a programmatic tool call")
 
 
-def _is_turn(message: Json) -> bool:
-    return message["role"] in ("user", "assistant") and not message.get("tool_calls")
-
-
-def _opening_of_open_turn(messages: list[Json]) -> int | None:
-    """The first reply since the user last spoke alone. Neighbouring user messages count as one."""
-    opening = None
-    for at, message in enumerate(messages[:-1]):
-        if message["role"] == "assistant":
-            opening = (opening or at) if _of_type(message, "tool_use") else None
-    return opening if messages[-1]["role"] != "assistant" else None
-
-
 def _of_type(message: Json, kind: str) -> list[Json]:
     return [block for block in blocks(message) if block.get("type") == kind]
 
@@ -206,7 +199,9 @@ def blocks(message: Json) -> list[Json]:
     content = message.get("content") or []
     if isinstance(content, str):
         return [{"type": "text", "text": content}]
-    return content if isinstance(content, list) else [content]
+    if isinstance(content, list):
+        return content
+    return [content]
 
 
 def sign(messages: list[Json], thought: str) -> str:

@@ -85,23 +85,26 @@ class Provider:
         read = len(json.dumps(messages)) // 4
         written = len(json.dumps(reply)) // 4
         body = wire.BODIES[dialect](reply, next(self._numbers), sent.get("model", ""), read, written)
-        if dialect == "responses":
-            self._stored[body["id"]] = self._stored[_conversation(sent)] = messages + reply
-        elif sent.get("thread"):
+        if dialect == "responses" or sent.get("thread"):
             self._stored[body["id"]] = messages + reply
+        if dialect == "responses" and _conversation(sent):
+            self._stored[_conversation(sent)] = messages + reply
         if sent.get("stream"):
             return 200, wire.events(dialect, body, sent)
         return 200, body
 
     def _checked(self, dialect: Dialect, sent: Json, headers: Mapping[str, str]) -> list[Json]:
-        messages: list[Json] = sent["input" if dialect == "responses" else "messages"]
         if dialect == "chat":
+            messages: list[Json] = sent["messages"]
             check_chat(messages, alternate=self.alternate)
         elif dialect == "responses":
-            new = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-            check_responses(messages := self._history(sent) + new)
+            new = sent["input"]
+            if isinstance(new, str):
+                new = [{"role": "user", "content": new}]
+            messages = self._history(sent) + new
+            check_responses(messages)
         else:
-            messages = self._history(sent) + messages
+            messages = self._history(sent) + sent["messages"]
             thinking = sent.get("thinking") or {}
             behavior = (thinking.get("block_binding") or {}).get("prefix_mismatch_behavior")
             if behavior and _BINDING_BETA not in headers.get("anthropic-beta", ""):
@@ -116,11 +119,14 @@ class Provider:
 
     def _history(self, sent: Json) -> list[Json]:
         thread = sent.get("thread") or {}
-        if previous := sent.get("previous_response_id") or thread.get("previous_message_id"):
-            if previous not in self._stored:
-                raise InvalidTranscript(f"no such previous response: {previous}")
-            return self._stored.pop(previous) if thread else self._stored[previous]  # a thread goes on once
-        return self._stored.get(_conversation(sent), []) if _conversation(sent) else []
+        previous = sent.get("previous_response_id") or thread.get("previous_message_id")
+        if not previous:
+            return self._stored.get(_conversation(sent), [])
+        if previous not in self._stored:
+            raise InvalidTranscript(f"no such previous response: {previous}")
+        if thread:  # which goes on only once
+            return self._stored.pop(previous)
+        return self._stored[previous]
 
 
 class _Server(ThreadingHTTPServer):
@@ -140,11 +146,14 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {name.lower(): value for name, value in self.headers.items()}
         status, answer = self.server.answer(Received(self.path, headers, body))
         self.send_response(status)
-        content_type = "application/json" if isinstance(answer, dict) else "text/event-stream"
-        self.send_header("content-type", content_type)
+        if isinstance(answer, dict):
+            self.send_header("content-type", "application/json")
+            pieces: Iterable[bytes] = [json.dumps(answer).encode()]
+        else:
+            self.send_header("content-type", "text/event-stream")
+            pieces = map(wire.sent_event, answer)
         self.send_header("retry-after-ms", "1")
         self.end_headers()
-        pieces = [json.dumps(answer).encode()] if isinstance(answer, dict) else map(wire.sent_event, answer)
         with contextlib.suppress(ConnectionError):  # a client may leave in mid-stream
             self.wfile.writelines(pieces)
 

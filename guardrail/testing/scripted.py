@@ -48,7 +48,7 @@ class ScriptedModel:
     def __init__(self, script: Script, dialect: Dialect = "chat"):
         self.dialect = dialect
         self.seen: list[list[Json]] = []  # the messages of each call so far
-        self._script = script if callable(script) else _in_turn(script)
+        self._script = script if callable(script) else iter(script)
         self._numbers = itertools.count(1)
 
     def reply(self, messages: Sequence[Any], dialect: Dialect | None = None) -> list[Json]:
@@ -60,9 +60,15 @@ class ScriptedModel:
         """
         given = to_json(list(messages))
         self.seen.append(given)
-        line = self._script(given)
-        if not isinstance(line, Reply):
-            line = Reply(line) if isinstance(line, str) else Reply(calls=[line])
+        line: Line | None
+        if callable(self._script):
+            line = self._script(given)
+        elif (line := next(self._script, None)) is None:
+            raise GuardrailError("the scripted model has no reply left")
+        if isinstance(line, str):
+            line = Reply(line)
+        elif not isinstance(line, Reply):
+            line = Reply(calls=[line])
         return _WRITERS[dialect or self.dialect](line, next(self._numbers), given)
 
     def step(
@@ -77,18 +83,20 @@ class ScriptedModel:
         """
         _CHECKERS[self.dialect](messages, **options)
         reply = self.reply(messages)
-        return reply + _RESULTS[self.dialect](reply, execute)
-
-
-def _in_turn(script: Iterable[Line]) -> Callable[[list[Json]], Line]:
-    lines = iter(script)
-
-    def answer(_: list[Json]) -> Line:
-        if (line := next(lines, None)) is None:
-            raise GuardrailError("the scripted model has no reply left")
-        return line
-
-    return answer
+        if self.dialect == "chat":
+            calls = [{"id": made["id"], **made["function"]} for made in reply[0].get("tool_calls", ())]
+        elif self.dialect == "responses":
+            calls = [{**item, "id": item["call_id"]} for item in reply if item["type"] == "function_call"]
+        else:
+            calls = [block for block in reply[0]["content"] if block["type"] == "tool_use"]
+        results: list[Json] = []
+        for made in calls:
+            arguments = made["input"] if "input" in made else json.loads(made["arguments"])
+            output = execute(made["name"], arguments) or "(no output)"
+            results.append(_RESULTS[self.dialect](made["id"], output))
+        if results and self.dialect == "anthropic":
+            results = [{"role": "user", "content": results}]
+        return reply + results
 
 
 def _chat(reply: Reply, number: int, _: list[Json]) -> list[Json]:
@@ -132,37 +140,12 @@ def _anthropic(reply: Reply, number: int, messages: list[Json]) -> list[Json]:
     return [{"role": "assistant", "content": content}]
 
 
-def _chat_results(reply: list[Json], execute: Callable[[str, Json], str]) -> list[Json]:
-    return [
-        {"role": "tool", "tool_call_id": made["id"], "content": _result(made["function"], execute)}
-        for made in reply[0].get("tool_calls", ())
-    ]
-
-
-def _responses_results(reply: list[Json], execute: Callable[[str, Json], str]) -> list[Json]:
-    return [
-        {"type": "function_call_output", "call_id": item["call_id"], "output": _result(item, execute)}
-        for item in reply
-        if item["type"] == "function_call"
-    ]
-
-
-def _anthropic_results(reply: list[Json], execute: Callable[[str, Json], str]) -> list[Json]:
-    results = [
-        {"type": "tool_result", "tool_use_id": block["id"], "content": _result(block, execute)}
-        for block in reply[0]["content"]
-        if block["type"] == "tool_use"
-    ]
-    return [{"role": "user", "content": results}] if results else []
-
-
-def _result(made: Json, execute: Callable[[str, Json], str]) -> str:
-    arguments = made["input"] if "input" in made else json.loads(made["arguments"])
-    return execute(made["name"], arguments) or "(no output)"
-
-
 _WRITERS = {"chat": _chat, "responses": _responses, "anthropic": _anthropic}
-_RESULTS = {"chat": _chat_results, "responses": _responses_results, "anthropic": _anthropic_results}
+_RESULTS: dict[str, Callable[[str, str], Json]] = {
+    "chat": lambda call_id, text: {"role": "tool", "tool_call_id": call_id, "content": text},
+    "responses": lambda call_id, text: {"type": "function_call_output", "call_id": call_id, "output": text},
+    "anthropic": lambda call_id, text: {"type": "tool_result", "tool_use_id": call_id, "content": text},
+}
 _CHECKERS: dict[str, Callable[..., None]] = {
     "chat": check_chat,
     "responses": check_responses,

@@ -110,7 +110,9 @@ class CrossValidation:
         # With few tasks a wide search is erratic, and a narrow one may still show a clear gain.
         narrow = (self.choose(goal, family) for family in (is_plain_retries, is_step_limit))
         options = [best, *(choice for choice in narrow if choice and goal.allows(choice.costs[-1]))]
-        rivals = [single, self.alone(current)] if current else [single]
+        rivals = [single]
+        if current:
+            rivals.append(self.alone(current))
         rivals = [rival for rival in rivals if goal.allows(rival.costs[-1])]
         if not rivals:
             return Recommendation(best, is_change=True)
@@ -118,13 +120,19 @@ class CrossValidation:
             if not is_single(option.ladder) and all(self._beats(option, rival, goal) for rival in rivals):
                 return Recommendation(option, is_change=True)
 
-        kept = single if self._beats(single, rivals[-1], goal) else rivals[-1]
+        kept = rivals[-1]
+        if self._beats(single, kept, goal):
+            kept = single
         if current and kept.ladder.rungs[0].model != current:
             return Recommendation(kept, is_change=True)
         if best.ladder == kept.ladder:
             return Recommendation(kept, is_change=False)
-        needed = _tasks_needed(gain(goal, best.held_out, kept.held_out, CHANGE_WIDENING), self.table.tasks)
-        return Recommendation(kept, False, best, needed)
+        seen = gain(goal, best.held_out, kept.held_out, CHANGE_WIDENING)
+        if seen.value <= 0:
+            return Recommendation(kept, False, best)
+        # So many times the tasks would show a gain of that size four times in five.
+        growth = ((seen.value - seen.low) / critical() * (critical() + Z_POWER) / seen.value) ** 2
+        return Recommendation(kept, False, best, max(math.ceil(self.table.tasks * growth), MIN_TASKS))
 
     def at_budgets(self, budgets: int) -> list[Choice]:
         """The choices for that many budgets, from the cheapest model's cost up."""
@@ -186,14 +194,6 @@ def is_step_limit(ladder: Ladder) -> bool:
 def gain(goal: Goal, played: TaskResults, rival: TaskResults, widening: float = 1) -> Interval:
     """How much better `played` is than `rival` for `goal`: in success, or in earnings a task."""
     return mean_interval(goal.score(*played) - goal.score(*rival), widening)
-
-
-def _tasks_needed(seen: Interval, tasks: int) -> int | None:
-    """The tasks that would show a gain of the size `seen` four times in five."""
-    if seen.value <= 0:
-        return None
-    growth = ((seen.value - seen.low) / critical() * (critical() + Z_POWER) / seen.value) ** 2
-    return max(math.ceil(tasks * growth), MIN_TASKS)
 
 
 def _best_mix(success: Floats, cost: Floats, budget: float) -> Floats:

@@ -145,8 +145,8 @@ class Player:
     def _work_out(self, rung: Rung, verdict: VerdictSource) -> _RungOutcomes:
         runs = self.table.models[rung.model]
         finished, spent = _stopped(rung, runs)
-        accepted = finished * (1 - runs.rejection[verdict]) if verdict != NO_VERDICT else finished
-        cost = runs.cost * spent if self.table.in_dollars else runs.cost
+        accepted = finished * (1 - runs.rejection.get(verdict, 0))
+        cost = runs.cost * spent if self.table.cost_unit == "dollars" else runs.cost
         # To keep the best attempt, a live run asks for a verdict on the last one too.
         cost = cost + finished * runs.verdict_cost.get(verdict, 0)
         return _RungOutcomes(finished * runs.success, cost, accepted * runs.success, 1 - accepted)

@@ -15,7 +15,7 @@ EXTRA_STEPS = 100_000
 def policy_text(ladder: Ladder, name: str, classifier: str, comments: Sequence[str]) -> str:
     """The YAML of the policy `name`, under `comments`. `classifier` is written if a rung stops by risk."""
     rungs = ladder.rungs
-    key = None if ladder.verdict == NO_VERDICT else ladder.verdict.key
+    verdict = ladder.verdict
     lines = []
     for comment in comments:
         lines += [*_comment(comment), "#"]
@@ -25,21 +25,30 @@ def policy_text(ladder: Ladder, name: str, classifier: str, comments: Sequence[s
         lines += _yaml(model=rungs[0].model)
     if any(rung.stop_risk is not None for rung in rungs):
         lines += _yaml(classifier=classifier)
-    if key == "judge":
-        judge = ladder.verdict.name.partition(":")[2].strip()
+    if verdict.key == "judge":
+        judge = verdict.name.partition(":")[2].strip() or rungs[-1].model or "gpt-5-mini"
+        if judge.startswith("claude"):
+            judge = f"anthropic:{judge}"
+        elif not judge.startswith(("openai:", "anthropic:")):
+            judge = f"openai:{judge}"
         lines += _comment(
-            f"The figures hold for the judge whose verdicts were recorded as {ladder.verdict.name}."
+            f"The figures hold for the judge whose verdicts were recorded as {verdict.name}."
             " Name its model here, and give it the same instructions."
         )
-        lines += _yaml(judge=_with_provider(judge or rungs[-1].model or "gpt-5-mini"))
-    elif key == "reviewer":
-        lines += _comment(
-            f"The figures hold for the reviewer whose verdicts were recorded as {ladder.verdict.name}."
-        )
+        lines += _yaml(judge=judge)
+    elif verdict.key == "reviewer":
+        recorded = f"whose verdicts were recorded as {verdict.name}"
+        lines += _comment(f"The figures hold for the reviewer {recorded}.")
         lines += _yaml(reviewer="codex", check="auto")
-    elif key == "check":
+    elif verdict.key == "check":
+        assumed = f"agrees with the recorded column {verdict.name}"
+        if verdict.shares:
+            wrong, right = verdict.shares
+            assumed = f"fails {wrong:.0%} of wrong work and {right:.0%} of right work"
+            assumed += ", independently at each attempt"
         lines += _comment(
-            f"`auto` finds the project's own tests; a command may stand here. {_assumed(ladder)}"
+            "`auto` finds the project's own tests; a command may stand here."
+            f" The figures assume that the check {assumed}."
         )
         lines += _yaml(check="auto")
     if len(rungs) > 1:
@@ -55,36 +64,15 @@ def _rules(ladder: Ladder) -> Iterator[dict[str, Any]]:
             tests["too-long"] = {"final": False, "attempt_step": {"above": rung.stop_after - 1}}
         if rung.stop_risk is not None:
             tests["too-risky"] = {"final": False, "risk": {"above": rung.stop_risk}}
-        is_last = attempt == len(ladder.rungs)
-        if not is_last and ladder.verdict != NO_VERDICT:
-            tests["turned-down"] = {
-                "final": True,
-                ladder.verdict.signal: rejecting_value(ladder.verdict.signal),
-            }
         action: str | dict[str, Any] = "stop"
-        if not is_last:
+        if attempt < len(ladder.rungs):
             model = ladder.rungs[attempt].model
             action = {"retry": {"model": model}} if model else "retry"
+            if ladder.verdict != NO_VERDICT:
+                signal = ladder.verdict.signal
+                tests["turned-down"] = {"final": True, signal: rejecting_value(signal)}
         for why, when in tests.items():
             yield {"name": f"attempt-{attempt}-{why}", "when": {"attempt": attempt, **when}, "do": action}
-
-
-def _assumed(ladder: Ladder) -> str:
-    verdict = ladder.verdict
-    if not verdict.shares:
-        return f"The figures assume that the check agrees with the recorded column {verdict.name}."
-    wrong, right = verdict.shares
-    return (
-        f"The figures assume that the check fails {wrong:.0%} of wrong work and {right:.0%} of right work,"
-        " independently at each attempt."
-    )
-
-
-def _with_provider(model: str) -> str:
-    if model.startswith(("openai:", "anthropic:")):
-        return model
-    provider = "anthropic" if model.startswith("claude") else "openai"
-    return f"{provider}:{model}"
 
 
 def _comment(text: str) -> list[str]:

@@ -59,6 +59,11 @@ _REJECTS = {
     "rejected": "the judge rejects it",
     "review_passes": "the reviewer proves a fault",
 }
+# For each unit of cost: how the table heads and writes it, and how a sentence gives a cost and a value.
+_COST_COLUMN = {"dollars": "Cost a task", "attempts": "Attempts"}
+_AMOUNT: dict[str, svg.Format] = {"dollars": dollars, "attempts": number}
+_COST: dict[str, svg.Format] = {"dollars": dollars, "attempts": "{:.2f} attempts".format}
+_VALUE: dict[str, svg.Format] = {"dollars": dollars, "attempts": "{:g} attempts".format}
 
 
 @dataclass(frozen=True)
@@ -88,7 +93,7 @@ class Tuning:
     notes: list[str]
     goal: Goal
     tasks: int
-    in_dollars: bool
+    cost_unit: str
     classifier: str
 
     @property
@@ -96,7 +101,7 @@ class Tuning:
         return (
             f"Each figure is what that policy would have done on these {self.tasks:,} tasks. The best of many"
             " policies looks better than it is, so the choice was also made without a part of the tasks, and"
-            f" played on that part. That solved {_percent(self.held_out_success)}, the better guess"
+            f" played on that part. That solved {self.held_out_success:.0%}, the better guess"
             " for new tasks. The 95% intervals cover that result too, and a change needs it to show a gain."
         )
 
@@ -136,11 +141,10 @@ class Tuning:
             lead = with_interval(forecast.lead, points)
             if forecast.description.endswith(self.recommended.description) and not forecast.lead.value:
                 lead = UNKNOWN  # it is the recommendation itself
-            cost = with_interval(forecast.cost, self._amount)
-            return [forecast.description, with_interval(forecast.success, _percent), cost, lead]
+            cost = with_interval(forecast.cost, _AMOUNT[self.cost_unit])
+            return [forecast.description, with_interval(forecast.success, "{:.0%}".format), cost, lead]
 
-        cost_column = "Cost a task" if self.in_dollars else "Attempts"
-        columns = ["Policy", "Solved", cost_column, "Lead, points"]
+        columns = ["Policy", "Solved", _COST_COLUMN[self.cost_unit], "Lead, points"]
         recommended = replace(self.recommended, description=f"Recommended: {self.recommended.description}")
         compared = [row(forecast) for forecast in (recommended, *self._shown_baselines)]
         parts: list[Part] = [
@@ -162,20 +166,13 @@ class Tuning:
         itself = f"Random mix: 100% {self.recommended.description.removesuffix(' alone')}"
         return [forecast for forecast in self.baselines if forecast.description != itself]
 
-    @property
-    def cost_unit(self) -> str:
-        return "dollars" if self.in_dollars else "attempts"
-
-    def _amount(self, cost: float) -> str:
-        return dollars(cost) if self.in_dollars else number(cost)
-
     def _plot(self) -> str:
+        amount = _AMOUNT[self.cost_unit]
+
         def point(forecast: Forecast) -> svg.Point:
             label = forecast.description.removesuffix(" alone") if forecast.kind == "alone" else forecast.kind
-            figures = f"{_percent(forecast.success.value)} at {self._amount(forecast.cost.value)}"
-            return svg.Point(
-                label, forecast.cost.value, forecast.success.value, f"{forecast.description}: {figures}"
-            )
+            tip = f"{forecast.description}: {forecast.success.value:.0%} at {amount(forecast.cost.value)}"
+            return svg.Point(label, forecast.cost.value, forecast.success.value, tip)
 
         return svg.frontier_plot(
             chosen=point(self.recommended),
@@ -186,7 +183,7 @@ class Tuning:
             baselines=[point(forecast) for forecast in self._shown_baselines if forecast.kind != "alone"],
             budget=self.goal.max_cost,
             title=f"{self.cost_unit} a task",
-            show=self._amount,
+            show=amount,
         )
 
 
@@ -236,7 +233,7 @@ def tune(
         raise InputError(" ".join([unknown("model", current, table.models), *notes]))
     if table.tasks < 2:
         raise InputError(f"one task is too few; run each model on the same {ENOUGH_TASKS} tasks or more")
-    if not table.in_dollars and value is not None and value <= 1:
+    if table.cost_unit == "attempts" and value is not None and value <= 1:
         raise InputError(" ".join([f"--value {value:g} does not pay for one attempt.", *notes]))
 
     goal = Goal(max_cost, value)
@@ -252,17 +249,17 @@ def tune(
     simple = {kind: best for kind, family in families.items() if (best := validation.choose(goal, family))}
     at_budgets = validation.at_budgets(BUDGETS)
     if not is_single(found.choice.ladder):  # recommend nothing that another row beats on both figures
-        better = [
-            each for each in (*at_budgets, *simple.values()) if validation.dominates(each, found.choice)
-        ]
-        scores = [goal.score(*validation.player.play(each.ladder)).mean() for each in better]
-        if better:
+        rows = (*at_budgets, *simple.values())
+        if better := [each for each in rows if validation.dominates(each, found.choice)]:
+            scores = [goal.score(*validation.player.play(each.ladder)).mean() for each in better]
             found = found._replace(choice=better[int(np.argmax(scores))])
 
     forecasts = _Forecasts(validation, found.choice)
     recommended = forecasts.of("recommended", found.choice)
     alone = [forecasts.of("alone", validation.alone(model)) for model in table.models]
-    baselines = [forecasts.mix()] if len(alone) > 1 else []
+    baselines = []
+    if len(alone) > 1:
+        baselines.append(forecasts.mix())
     baselines += [forecasts.of(kind, choice, f"{kind.capitalize()}: ") for kind, choice in simple.items()]
     baselines += sorted(alone, key=lambda forecast: -forecast.success.value)
     strong = [each for each in simple.values() if any(validation.dominates(each, o) for o in at_budgets)]
@@ -286,7 +283,7 @@ def tune(
         notes=[note for note in dict.fromkeys(notes) if note != PERFECT],
         goal=goal,
         tasks=table.tasks,
-        in_dollars=table.in_dollars,
+        cost_unit=table.cost_unit,
         classifier=os.fspath(classifier),
     )
 
@@ -306,16 +303,19 @@ def describe(ladder: Ladder) -> str:
     if ladder.verdict == NO_VERDICT:
         return text
     signal = ladder.verdict.signal
-    is_column = not ladder.verdict.shares and ladder.verdict.name != signal
-    named = f" ({shorten(ladder.verdict.name, 60)})" if is_column else ""
-    return f"{text} when {_REJECTS.get(signal, f'`{signal}` holds')}{named}"
+    text += " when " + _REJECTS.get(signal, f"`{signal}` holds")
+    if not ladder.verdict.shares and ladder.verdict.name != signal:  # a column with a name of its own
+        text += f" ({shorten(ladder.verdict.name, 60)})"
+    return text
 
 
 def _rung(rung: Rung) -> str:
     name = shorten(rung.model, 80) or "your model"
     if rung.stop_risk is not None:
         return f"{name} until its risk passes {rung.stop_risk:.0%}"
-    return name if rung.stop_after is None else f"{name} for at most {count(rung.stop_after, 'step')}"
+    if rung.stop_after is not None:
+        return f"{name} for at most {count(rung.stop_after, 'step')}"
+    return name
 
 
 class _Forecasts:
@@ -360,8 +360,7 @@ def _covering(own: Interval, held_out: Interval) -> Interval:
 def _premises(table: OutcomeTable, goal: Goal) -> str:
     aim = "solve the most tasks"
     if goal.value is not None:
-        worth = dollars(goal.value) if table.in_dollars else f"{goal.value:g} attempts"
-        aim = f"earn the most, if a solved task is worth {worth}"
+        aim = f"earn the most, if a solved task is worth {_VALUE[table.cost_unit](goal.value)}"
     budget = "no budget"
     if goal.max_cost is not None:
         budget = f"a budget of {_spent(goal.max_cost, table)} on average"
@@ -392,13 +391,15 @@ def _conclusion(
         rival = next(each for each in baselines if each.kind == "alone")  # the one that solves most
         if current is not None:
             rival = next(each for each in baselines if each.description == describe(Ladder((Rung(current),))))
-        cost = _spent(rival.cost.value, table).removesuffix(" a task")
-        yield f"{result}, against {_percent(rival.success.value)} at {cost} for {rival.description}."
+        cost = _COST[table.cost_unit](rival.cost.value)
+        yield f"{result}, against {rival.success.value:.0%} at {cost} for {rival.description}."
     else:
         nothing = "Nothing"
         if not all(goal.allows(baseline.cost.value) for baseline in baselines):
             nothing += " within the budget"
-        kept = "one model" if current is None else "what you do now"
+        kept = "one model"
+        if current is not None:
+            kept = "what you do now"
         yield f"{nothing} is shown to beat {kept}, {result}. No change is recommended."
     if is_single(ladder):
         return
@@ -424,7 +425,7 @@ def _why_not_another(goal: Goal, own: Forecast, others: list[Forecast], table: O
 
 
 def _figures(forecast: Forecast, table: OutcomeTable) -> str:
-    return f"{_percent(forecast.success.value)} solved at {_spent(forecast.cost.value, table)}"
+    return f"{forecast.success.value:.0%} solved at {_spent(forecast.cost.value, table)}"
 
 
 def _to_collect(table: OutcomeTable, found: Recommendation) -> Iterator[str]:
@@ -435,7 +436,9 @@ def _to_collect(table: OutcomeTable, found: Recommendation) -> Iterator[str]:
             f" Run the models on about {found.tasks_needed - tasks:,} more tasks."
         )
     elif tasks < ENOUGH_TASKS:
-        aim = "recommend a change" if tasks < MIN_TASKS else "see a small gain"
+        aim = "see a small gain"
+        if tasks < MIN_TASKS:
+            aim = "recommend a change"
         more = count(ENOUGH_TASKS - tasks, "more task")
         yield f"{tasks} tasks are too few to {aim}. Run each model on {more}."
     if len(table.models) == 1:
@@ -450,9 +453,5 @@ def _to_collect(table: OutcomeTable, found: Recommendation) -> Iterator[str]:
         )
 
 
-def _percent(share: float) -> str:
-    return f"{share:.0%}"
-
-
 def _spent(cost: float, table: OutcomeTable) -> str:
-    return f"{dollars(cost)} a task" if table.in_dollars else f"{cost:.2f} attempts a task"
+    return f"{_COST[table.cost_unit](cost)} a task"

@@ -55,7 +55,7 @@ class OutcomeTable:
     tasks: int
     models: dict[str, ModelRuns]
     verdicts: list[VerdictSource]
-    in_dollars: bool  # if no cost was recorded, each attempt costs 1
+    cost_unit: str  # "dollars" or, if no cost was recorded, "attempts"
     most_used: str | None  # the model behind most of the runs, if one clearly is
 
 
@@ -77,7 +77,9 @@ def build_table(
             raise InputError(unknown("model", name, by_model))
     names = sorted(set(models or by_model))
     priced = {each.outcome.model for each in known if each.outcome.cost is not None}.intersection(names)
+    cost_unit = "dollars"
     if not priced:
+        cost_unit = "attempts"
         notes.append(
             "No costs are recorded, so each attempt costs 1, and --max-cost and --value are in attempts."
             " For dollars, add a column `cost` to a CSV, or give --price for logs."
@@ -111,7 +113,7 @@ def build_table(
     most_used = None
     if first in names and not any(number * 2 > most for _, number in others):
         most_used = first
-    return OutcomeTable(len(tasks), arrays, verdicts, bool(priced), most_used)
+    return OutcomeTable(len(tasks), arrays, verdicts, cost_unit, most_used)
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -172,7 +174,9 @@ def _model_runs(
     steps = [outcome.steps for outcome in outcomes]
     curves = None
     if all(each.run for each in known):
-        curves = [_curves(each, classifier) for each in known]
+        # By weights that never saw the task, where the classifier was trained on it.
+        scores = (score(run, Policy(), classifier.without(run.task_id)) for _, run in known if run)
+        curves = [StepCurves(np.array(s.risk), np.array(s.spent) / max(s.spent[-1], 1)) for s in scores]
         steps = [len(curve.risks) for curve in curves]
 
     def cost_of(source: VerdictSource) -> Floats:
@@ -197,10 +201,3 @@ def _filled(values: list[float | None], default: float) -> Floats:
     """Each unknown value becomes the mean of the others, or `default` if there are none."""
     mean = fmean([value for value in values if value is not None] or [default])
     return np.array([mean if value is None else value for value in values])
-
-
-def _curves(known: KnownRun, classifier: Classifier) -> StepCurves:
-    assert known.run
-    # Weights that never saw the task, where the classifier was trained on it.
-    scored = score(known.run, Policy(), classifier.without(known.run.task_id))
-    return StepCurves(np.array(scored.risk), np.array(scored.spent) / max(scored.spent[-1], 1))

@@ -42,8 +42,10 @@ def _sent(run: RunOverview, what: str, effect: str) -> str:
             f"nobody received the {what}, because the run's process has ended."
             " It takes effect only if the run is resumed"
         )
-    silence = " It has been silent for a while, and may have died." if run.state == "unfinished" else ""
-    return f"The {what} is sent, and not received yet. {effect}, if there is one.{silence}"
+    sent = f"The {what} is sent, and not received yet. {effect}, if there is one."
+    if run.state == "unfinished":
+        return f"{sent} It has been silent for a while, and may have died."
+    return sent
 
 
 def answer(run: RunOverview, question_id: str, approved: bool) -> str:
@@ -85,8 +87,10 @@ def _steering(run: RunOverview) -> Steering:
 def label_journal(file: Path, success: bool) -> None:
     """Label the run in the journal, and in the record from which its last model's alarm is calibrated."""
     append_to_journal(file, {"type": "label", "success": success})
+    if not file.exists():  # its run has just ended, and the journal has been compressed
+        return
     model = ""
-    for record in records_in(file) if file.exists() else ():
+    for record in records_in(file):
         if dig(record.value, "type") == "step":
             model = record.value.get("model") or ""
         elif entry := dig(record.value, "calibrations", model, "entry"):

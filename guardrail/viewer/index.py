@@ -10,13 +10,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from guardrail import __version__
 from guardrail.errors import InputError
 from guardrail.guard import Guard
 from guardrail.state.steering import Steering
-from guardrail.trajectory.readers import read_log
+from guardrail.trajectory.readers import Where, read_log
 from guardrail.trajectory.readers.files import log_names_in
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.util.atomic import write_atomically
@@ -51,12 +50,7 @@ class RunIndex:
         project: A folder whose runs are looked for, wherever they are kept.
     """
 
-    def __init__(
-        self,
-        places: Iterable[str | os.PathLike[str]],
-        guard: Guard | None = None,
-        project: Path | None = None,
-    ):
+    def __init__(self, places: Iterable[Where], guard: Guard | None = None, project: Path | None = None):
         self.places = [Path(place).expanduser().resolve() for place in places]
         self.project = project
         self.guard = guard or Guard("observe")
@@ -84,7 +78,11 @@ class RunIndex:
                     logs[file] = self._read(Path(file), stamps[file])
             finally:  # so that Ctrl-C does not lose what has been read
                 self._logs = logs
-                self._save_if_due()
+                if self._unsaved and time.time() - self._saved_at > SAVE_SECONDS:
+                    with suppress(OSError):  # without a saved index, the next start is only slower
+                        _save(private(FOLDER) / self._name, logs)
+                    self._saved_at = time.time()
+                    self._unsaved = False
             # A journal that is being compressed has two files for a moment, and one key.
             runs = list({run.key: run for log in self._logs.values() for run in log.runs}.values())
         for run in runs:
@@ -93,13 +91,6 @@ class RunIndex:
                 run.questions = steering.questions(Path(run.file))
                 run.unreceived = steering.unreceived(Path(run.file))
         return runs
-
-    def _save_if_due(self) -> None:
-        if self._unsaved and time.time() - self._saved_at > SAVE_SECONDS:
-            with suppress(OSError):  # without a saved index, the next start is only slower
-                _save(private(FOLDER) / self._name, self._logs)
-            self._saved_at = time.time()
-            self._unsaved = False
 
     @property
     def faults(self) -> list[str]:
@@ -137,7 +128,10 @@ class RunIndex:
             self._searched_at = time.time()
         files = [str(_present_name(Path(file))) for file in self._project_logs]
         for place in self.places:
-            files += log_names_in(place) if place.is_dir() else [str(_present_name(place))]
+            if place.is_dir():
+                files += log_names_in(place)
+            else:
+                files.append(str(_present_name(place)))
         stamps = {}
         for file in files:
             with suppress(FileNotFoundError):
@@ -151,7 +145,9 @@ class RunIndex:
         for position, run in enumerate(runs):
             key = name if run.guarded else f"{_digest(str(path))}-{position}"
             log.runs.append(summarise(run, key, position, stamp[0], self.guard))
-        return log if path.exists() else IndexedLog(stamp)
+        if not path.exists():  # it was renamed while it was read, which is no fault
+            return IndexedLog(stamp)
+        return log
 
 
 def forget_removed_logs() -> None:
@@ -195,17 +191,12 @@ def _save(saved: Path, logs: dict[str, IndexedLog]) -> None:
 def _load(saved: Path) -> dict[str, IndexedLog]:
     """An index that is missing or damaged is empty, and is made again."""
     try:
-        rows = json.loads(saved.read_bytes())["logs"]
-        return {
-            file: IndexedLog((written, size), [_summary(run) for run in runs])
-            for file, ((written, size), runs) in rows.items()
-        }
+        logs = {}
+        for file, ((written, size), runs) in json.loads(saved.read_bytes())["logs"].items():
+            for fields in runs:
+                for name, kind in (("fired", Fired), ("held", Fired), ("models", ModelShare)):
+                    fields[name] = [kind(*values) for values in fields[name]]
+            logs[file] = IndexedLog((written, size), [RunOverview(**fields) for fields in runs])
+        return logs
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return {}
-
-
-def _summary(fields: dict[str, Any]) -> RunOverview:
-    for name in ("fired", "held"):
-        fields[name] = [Fired(*fired) for fired in fields[name]]
-    fields["models"] = [ModelShare(*share) for share in fields["models"]]
-    return RunOverview(**fields)

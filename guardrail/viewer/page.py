@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, validate_call
 from starlette.concurrency import run_in_threadpool
@@ -19,13 +18,13 @@ from guardrail.report import render
 from guardrail.report.run import run_json
 from guardrail.server.errors import Refused
 from guardrail.trajectory.journal import append_to_journal
+from guardrail.trajectory.wire import Json
 from guardrail.util.text import printable
 from guardrail.viewer import actions
 from guardrail.viewer.actions import PageLabels
 from guardrail.viewer.index import RunIndex
 from guardrail.viewer.summary import STATES, RunFilter, RunOverview, findings, remedy, totals
 
-Json = dict[str, Any]
 Handler = Callable[..., Json]
 MAX_BODY = 100_000
 MAX_FAULTS = 100
@@ -34,6 +33,10 @@ HEADERS = {
     "x-content-type-options": "nosniff",
     "content-security-policy": "frame-ancestors 'none'",  # another page could lay a trap over Approve
 }
+PEEKING = (
+    "This answer changes as runs arrive, and at times will look sure by chance."
+    " Decide at a number of runs that you chose beforehand."
+)
 _OBJECT = TypeAdapter(Json)
 _query = validate_call
 _command = validate_call(config=ConfigDict(strict=True))
@@ -92,11 +95,41 @@ class RunsPage:
 
     @_query
     def holdout(self, **filters: str) -> Json:
-        from guardrail.viewer.holdout import holdout_answer  # SciPy would delay the first page by seconds
+        """The `comparisons` of `guardrail ab --journals` so far, and `notes`, which say why if none."""
+        # NumPy and SciPy would delay the first page by seconds.
+        from guardrail.experiments.figures import Firing, Trial
+        from guardrail.experiments.journals import LiveTrial, compare_live_trials
 
         # A choice by rule or by state depends on what the guard did, and would bias the comparison.
         fair = {name: value for name, value in filters.items() if name in ("since", "until", "tag")}
-        return holdout_answer(_filter(fair).apply(self._refreshed()))
+        trials = []
+        for number, run in enumerate(_filter(fair).apply(self._refreshed())):
+            if run.policy is None:
+                continue
+            trial = Trial(
+                run.policy,
+                run.task_id or run.run_id,
+                number,
+                run.success,
+                run.steps,
+                run.tokens,
+                run.cost,
+                outcome=run.outcome or "unfinished",
+                fired=tuple(Firing(made.step, made.rule, made.action) for made in (*run.fired, *run.held)),
+                estimated=run.estimated,
+            )
+            trials.append(LiveTrial(run.holdout, run.held_out, trial))
+        try:
+            answer = compare_live_trials(trials)
+        except InputError as error:
+            return {"comparisons": [], "notes": [f"Not known yet: {error}."]}
+        comparisons = [
+            {"verdict": comparison.verdict, "sentence": sentence}
+            for comparison, sentence in zip(answer.comparisons, answer.sentences, strict=True)
+        ]
+        if comparisons:
+            answer.notes.append(PEEKING)
+        return {"comparisons": comparisons, "notes": answer.notes}
 
     @_command
     def label(self, key: str, success: bool) -> Json:
@@ -111,8 +144,9 @@ class RunsPage:
             raise InputError("this run has no such intervention")
         record = {"step": step, "rule": rule, "action": action, "call_id": call_id, "wrong": wrong}
         append_to_journal(Path(run.file), {"type": "mark", **record})
-        message = "Marked as wrong." if wrong else "The mark is removed."
-        return {"message": message}
+        if wrong:
+            return {"message": "Marked as wrong."}
+        return {"message": "The mark is removed."}
 
     @_command
     def nudge(self, key: str, text: str) -> Json:
@@ -154,17 +188,15 @@ class RunsPage:
 def page_routes(journal: Path | None, guard: Guard) -> list[BaseRoute]:
     """The page for a server whose `guard` writes in the folder `journal`. With None, it says why not."""
     if journal is None:
-        return [
-            Route("/view", PlainTextResponse("This page needs journals: start with --journal FOLDER.", 404))
-        ]
+        refusal = PlainTextResponse("This page needs journals: start with --journal FOLDER.", 404)
+        return [Route("/view", refusal)]
     return RunsPage(RunIndex([journal], guard)).routes
 
 
 def _filter(query: dict[str, str]) -> RunFilter:
+    names = ("since", "until", "rule", "state", "text", "problem", "model")
+    texts = {name: query.get(name) for name in names}
     tags = [query["tag"]] if query.get("tag") else []
-    texts = {
-        name: query.get(name) for name in ("since", "until", "rule", "state", "text", "problem", "model")
-    }
     return RunFilter(tags=tags, held=bool(query.get("held")), **texts)
 
 
@@ -186,8 +218,17 @@ def _route(handler: Handler, method: str) -> Route:
 
     async def endpoint(request: Request) -> Response:
         try:
-            arguments = await _body(request) if method == "POST" else dict(request.query_params)
-            return await run_in_threadpool(respond, arguments)
+            if method == "GET":
+                return await run_in_threadpool(respond, dict(request.query_params))
+            # Only JSON is taken, which a form on another site cannot send.
+            if request.headers.get("content-type", "").partition(";")[0].strip() != "application/json":
+                raise Refused(415, "the body must be JSON")
+            content = b""
+            async for chunk in request.stream():
+                content += chunk
+                if len(content) > MAX_BODY:
+                    raise Refused(413, f"the body is over {MAX_BODY:,} bytes")
+            return await run_in_threadpool(respond, _OBJECT.validate_json(content))
         except Refused as refusal:
             return refusal.response
         except ValidationError as error:
@@ -197,15 +238,3 @@ def _route(handler: Handler, method: str) -> Route:
             return Refused(400, printable(str(error))).response
 
     return Route(f"/view/{handler.__name__}", endpoint, methods=[method])
-
-
-async def _body(request: Request) -> Json:
-    """Only JSON is taken, which a form on another site cannot send."""
-    if request.headers.get("content-type", "").partition(";")[0].strip() != "application/json":
-        raise Refused(415, "the body must be JSON")
-    content = b""
-    async for chunk in request.stream():
-        content += chunk
-        if len(content) > MAX_BODY:
-            raise Refused(413, f"the body is over {MAX_BODY:,} bytes")
-    return _OBJECT.validate_json(content)

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
@@ -21,8 +20,28 @@ _OPENING = 50  # records in which a session names its folder
 
 def logs_of_project(project: Path) -> list[str]:
     """The files of every run that worked in the folder `project`, or below it."""
-    logs = [file for file in _sessions(project) if _worked_in(file, project)]
-    logs += _journals_inside(project)
+    claude, codex = session_folders()
+    # Claude Code names a folder after the path, and cuts a long name short.
+    folder_name = re.sub("[^A-Za-z0-9]", "-", str(project))
+    sessions = []
+    for folder in sorted(claude.glob(folder_name[:200] + "*")):
+        sessions += sorted(folder.rglob("*.jsonl"))
+    sessions += sorted(codex.glob("*sessions/**/rollout-*.jsonl*"))
+    logs = []
+    for session in sessions:
+        try:
+            worked_here = _working_folder(session).is_relative_to(project)
+        except (LookupError, InputError):
+            worked_here = session.parent.name == folder_name
+        if worked_here:
+            logs.append(session)
+
+    for parent, folders, files in os.walk(project):
+        logs += [Path(parent, name) for name in sorted(files) if _JOURNAL_NAME.fullmatch(name)]
+        if "experiment.json" in files:  # `guardrail ab` names its journals after their trials
+            logs += sorted(Path(parent).glob("journals/*/[!.]*.jsonl.gz"))
+        goes_deeper = len(Path(parent).relative_to(project).parts) < _DEPTH
+        folders[:] = sorted(name for name in folders if goes_deeper and name not in _NOT_SEARCHED)
     for folder in journal_folders_of(project):
         logs += [file for file, start in find_journals(folder) if start.get("project") == str(project)]
     return list(dict.fromkeys(map(str, logs)))
@@ -35,25 +54,6 @@ def session_folders() -> tuple[Path, Path]:
     return claude / "projects", codex
 
 
-def _sessions(project: Path) -> Iterator[Path]:
-    claude, codex = session_folders()
-    # Claude Code names a folder after the path, and cuts a long name short.
-    for folder in sorted(claude.glob(_as_folder_name(project)[:200] + "*")):
-        yield from sorted(folder.rglob("*.jsonl"))
-    yield from sorted(codex.glob("*sessions/**/rollout-*.jsonl*"))
-
-
-def _as_folder_name(project: Path) -> str:
-    return re.sub("[^A-Za-z0-9]", "-", str(project))
-
-
-def _worked_in(session: Path, project: Path) -> bool:
-    try:
-        return _working_folder(session).is_relative_to(project)
-    except (LookupError, InputError):
-        return session.parent.name == _as_folder_name(project)
-
-
 @lru_cache(maxsize=100_000)
 def _working_folder(session: Path) -> Path:
     for record in islice(records_in(session), _OPENING):
@@ -62,12 +62,3 @@ def _working_folder(session: Path) -> Path:
             with suppress(OSError, ValueError):
                 return Path(folder).resolve()
     raise LookupError  # which is not cached, since the session may only just have begun
-
-
-def _journals_inside(project: Path) -> Iterator[Path]:
-    for parent, folders, files in os.walk(project):
-        yield from (Path(parent, name) for name in sorted(files) if _JOURNAL_NAME.fullmatch(name))
-        if "experiment.json" in files:  # `guardrail ab` names its journals after their trials
-            yield from sorted(Path(parent).glob("journals/*/[!.]*.jsonl.gz"))
-        too_deep = len(Path(parent).relative_to(project).parts) >= _DEPTH
-        folders[:] = [] if too_deep else sorted(name for name in folders if name not in _NOT_SEARCHED)

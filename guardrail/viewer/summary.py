@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 from guardrail.errors import InputError, unknown
 from guardrail.guard import Guard
@@ -17,6 +17,7 @@ from guardrail.replay import ScoredRun, score
 from guardrail.trajectory.content import dig
 from guardrail.trajectory.notes import NOTE_MARK
 from guardrail.trajectory.recorded import Guarded, Intervention, RecordedRun
+from guardrail.trajectory.wire import Json
 from guardrail.util.process import is_gone
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import count, shorten
@@ -69,7 +70,7 @@ class RunOverview:
     prompt: str  # the beginning of the request
     agent: str | None
     model: str | None
-    tags: dict[str, Any]
+    tags: Json
     started: float  # seconds since the epoch; where a log does not say, when its file was written
     written: float
     success: bool | None
@@ -86,7 +87,7 @@ class RunOverview:
     held_out: bool = False
     outcome: str | None = None
     stopped: bool = False
-    evidence: dict[str, Any] | None = None  # the verdict on the work that stands, as `check --json` has it
+    evidence: Json | None = None  # the verdict on the work that stands, as `check --json` has it
     attempt: str | None = None  # its place among those of `launch --attempts`, in words
     not_chosen: bool = False
     fired: Sequence[Fired] = ()
@@ -94,7 +95,7 @@ class RunOverview:
     process: str | None = None  # the one that took its last step
     client: str | None = None  # the agent's own, if `process` is a proxy
     # These two change while the journal does not.
-    questions: list[dict[str, Any]] = field(default_factory=list)  # what it is waiting to be told
+    questions: list[Json] = field(default_factory=list)  # what it is waiting to be told
     unreceived: list[str] = field(default_factory=list)  # a person's commands that it has not taken yet
 
     @property
@@ -114,12 +115,15 @@ class RunOverview:
     def state(self) -> State:
         if self.questions:
             return "waiting"
+        if self.is_open and (time.time() - self.written > LIVE_SECONDS or self.process_gone):
+            return "unfinished"
         if self.is_open:
-            silent = time.time() - self.written > LIVE_SECONDS
-            return "unfinished" if silent or self.process_gone else "running"
+            return "running"
         if self.stopped:
             return "stopped"
-        return "crashed" if (self.outcome or "").startswith("raised") else "finished"
+        if (self.outcome or "").startswith("raised"):
+            return "crashed"
+        return "finished"
 
     @property
     def status(self) -> str | None:
@@ -128,15 +132,14 @@ class RunOverview:
     @property
     def verdict(self) -> str | None:
         """The label if there is one, and otherwise the status of the work."""
-        if self.success is None:
-            return self.status
-        return "pass" if self.success else "fail"
+        return {True: "pass", False: "fail", None: self.status}[self.success]
 
     @property
     def attention(self) -> tuple[int, str]:
         """How soon a person should look, from 0, and why."""
         state = self.state
         undecided = self.success is None and not self.not_chosen
+        problems = ", ".join(_IN_SHORT.get(name, name) for name in self.problems)
         cases = (
             (state == "waiting", "needs approval"),
             (state == "running" and self.alarm, "high risk"),
@@ -146,17 +149,14 @@ class RunOverview:
             (undecided and self.process_gone, "its process has ended"),
             (undecided and state == "unfinished", "no recent step"),
             (undecided and self.status in ("rejected", "unchecked"), f"work {self.status}"),
-            (
-                undecided and bool(self.problems),
-                ", ".join(_IN_SHORT.get(name, name) for name in self.problems),
-            ),
+            (undecided and bool(problems), problems),
             (undecided and self.alarm, "high risk"),
             (self.success is False, ""),
             (undecided, ""),
         )
         return next(((rank, why) for rank, (holds, why) in enumerate(cases) if holds), (len(cases), ""))
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Json:
         return {
             **vars(self),
             "started": _iso(self.started),
@@ -220,8 +220,10 @@ def _add_journal(row: RunOverview, run: RecordedRun, guarded: Guarded) -> None:
     row.process = guarded.process
     row.client = guarded.client
     if (launch := guarded.launch) and len(launch.attempts) > 1:
-        row.not_chosen = launch.own > 0
-        place = "not chosen" if row.not_chosen else f"the best of {len(launch.attempts)}"
+        place = f"the best of {len(launch.attempts)}"
+        if launch.own > 0:
+            row.not_chosen = True
+            place = "not chosen"
         row.attempt = f"attempt {launch.attempts[launch.own].name}, {place}"
     if guarded.verdict:
         row.evidence = {**guarded.verdict.as_json(), "description": guarded.verdict.describe()}
@@ -259,12 +261,8 @@ def _add_scores(row: RunOverview, scored: ScoredRun) -> None:
         row.risk = round(scored.readings[-1].risk, 3)
         row.alarm = scored.readings[-1].alarm
     is_subagent = run.agent == "claude-code" and "/" in run.run_id  # it answers to its parent
-    row.problems = _problems(
-        [
-            (list(reading.symptoms), not is_subagent and step.final and says_done(step))
-            for step, reading in zip(scored.steps, scored.readings, strict=True)
-        ]
-    )
+    said_done = [not is_subagent and step.final and says_done(step) for step in scored.steps]
+    row.problems = _problems([(r.symptoms, done) for r, done in zip(scored.readings, said_done, strict=True)])
 
     shares = []
     for step in scored.steps:
@@ -275,7 +273,9 @@ def _add_scores(row: RunOverview, scored: ScoredRun) -> None:
             shares.append(ModelShare(run.model, 1, 0, None))
     costs = [share.cost for share in shares if share.tokens]
     listed = None if None in costs else _known_sum(costs)
-    row.cost = listed if run.cost is None else run.cost
+    row.cost = run.cost
+    if run.cost is None:
+        row.cost = listed
     row.models = _by_model(shares)
     if len(row.models) > 1 and listed:
         # Where the log gives its own total, the price list only says how that is shared.
@@ -289,10 +289,12 @@ def _add_scores(row: RunOverview, scored: ScoredRun) -> None:
 
 def _known_sum(costs: Iterable[float | None]) -> float | None:
     known = [cost for cost in costs if cost is not None]
-    return sum(known) if known else None
+    if not known:
+        return None
+    return sum(known)
 
 
-def _problems(steps: Sequence[tuple[Sequence[str], bool]]) -> list[str]:
+def _problems(steps: Sequence[tuple[Iterable[str], bool]]) -> list[str]:
     """From the symptoms of each step, and whether the agent said there that it was done."""
     anywhere = {name for symptoms, _ in steps for name in symptoms}
     at_done = {name for symptoms, done in steps if done for name in symptoms}
@@ -354,29 +356,35 @@ class RunFilter:
             raise InputError(unknown("state", self.state, STATES))
         if self.problem and self.problem not in PROBLEMS:
             raise InputError(unknown("problem", self.problem, PROBLEMS))
-        earliest = _time_in(self.since) if self.since else float("-inf")
-        latest = _time_in(self.until) if self.until else float("inf")
-        chosen = [run for run in runs if earliest <= run.started < latest and self._matches(run)]
+        if self.since:
+            earliest = _time_in(self.since)
+            runs = [run for run in runs if run.started >= earliest]
+        if self.until:
+            latest = _time_in(self.until)
+            runs = [run for run in runs if run.started < latest]
+        chosen = filter(self._matches, runs)
         return sorted(chosen, key=lambda run: (run.attention[0], -run.started, run.run_id, run.key))
 
     def _matches(self, run: RunOverview) -> bool:
-        decisions = (*run.fired, *run.held) if self.held else run.fired
-        if self.rule and not any(decision.rule == self.rule for decision in decisions):
-            return False
+        rules = {decision.rule for decision in run.fired}
+        if self.held:
+            rules.update(decision.rule for decision in run.held)
         models = [share.model or "" for share in run.models]
+        for wanted, own in ((self.rule, rules), (self.model, models), (self.problem, run.problems)):
+            if wanted and wanted not in own:
+                return False
         names = (run.run_id, run.task_id or "", run.prompt, *models)
         if self.text and not any(self.text.casefold() in name.casefold() for name in names):
             return False
-        if self.model and self.model not in models:
-            return False
-        if self.state and run.state != self.state:
-            return False
-        if self.problem and self.problem not in run.problems:
-            return False
-        return all(_has_tag(run, tag) for tag in self.tags)
+        for tag in self.tags:
+            name, _, value = tag.partition("=")
+            has_value = name in run.tags and value in (str(run.tags[name]), json.dumps(run.tags[name]))
+            if not (has_value or tag in run.tags):
+                return False
+        return not self.state or run.state == self.state
 
 
-def totals(runs: Sequence[RunOverview]) -> dict[str, Any]:
+def totals(runs: Sequence[RunOverview]) -> Json:
     """The sums over `runs`, and the same for each rule and each model."""
     states = Counter[str](run.state for run in runs)
     models = []
@@ -395,20 +403,15 @@ def totals(runs: Sequence[RunOverview]) -> dict[str, Any]:
     }
 
 
-def findings(runs: Sequence[RunOverview]) -> list[dict[str, Any]]:
+def findings(runs: Sequence[RunOverview]) -> list[Json]:
     """Each of the PROBLEMS that some of `runs` have, with a sentence, the runs' ids and their cost."""
     found = []
     for name, wording in PROBLEMS.items():
-        affected = [run for run in runs if name in run.problems]
-        if affected:
-            found.append(
-                {
-                    "problem": name,
-                    "sentence": f"{len(affected):,} of {count(len(runs), 'run')} {wording}.",
-                    "run_ids": [run.run_id for run in affected],
-                    "cost": sum(run.cost or 0 for run in affected),
-                }
-            )
+        if affected := [run for run in runs if name in run.problems]:
+            sentence = f"{len(affected):,} of {count(len(runs), 'run')} {wording}."
+            run_ids = [run.run_id for run in affected]
+            cost = sum(run.cost or 0 for run in affected)
+            found.append({"problem": name, "sentence": sentence, "run_ids": run_ids, "cost": cost})
     return found
 
 
@@ -437,7 +440,7 @@ def _counts(runs: Sequence[RunOverview]) -> dict[str, int]:
     }
 
 
-def _by_rule(runs: Iterable[RunOverview]) -> list[dict[str, Any]]:
+def _by_rule(runs: Iterable[RunOverview]) -> list[Json]:
     counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for run in runs:
         for name, decisions in (("fired", run.fired), ("held", run.held)):
@@ -451,13 +454,6 @@ def _by_rule(runs: Iterable[RunOverview]) -> list[dict[str, Any]]:
         {"rule": rule, "action": action, **{name: counted[name] for name in names}}
         for (rule, action), counted in sorted(counts.items(), key=lambda item: (-item[1]["fired"], item[0]))
     ]
-
-
-def _has_tag(run: RunOverview, tag: str) -> bool:
-    name, _, wanted = tag.partition("=")
-    if tag in run.tags:
-        return True
-    return name in run.tags and wanted in (str(run.tags[name]), json.dumps(run.tags[name]))
 
 
 def _time_in(text: str) -> float:
