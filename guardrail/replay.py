@@ -8,7 +8,7 @@ from guardrail.errors import Held
 from guardrail.guard import Guard
 from guardrail.interventions import context
 from guardrail.interventions.dispatch import decide, plan_action
-from guardrail.interventions.points import locate
+from guardrail.interventions.rollback import locate
 from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.monitor import Monitor, Reading
 from guardrail.monitor.spend import total_price

@@ -10,9 +10,9 @@ from guardrail import loop, register
 from guardrail.agent.parameters import fit, with_changes, without_thinking_edits
 from guardrail.attempts import Attempt
 from guardrail.errors import InputError
-from guardrail.interventions import fork, person, retry
+from guardrail.interventions import fork, retry
 from guardrail.interventions.dispatch import could_act_on_answer
-from guardrail.interventions.intervener import Intervener
+from guardrail.interventions.intervener import STOPPED, Intervener, ask_person, asks_to_stop
 from guardrail.interventions.parallel import ParallelFork, prepare_copies, running_branch
 from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.monitor import Reading
@@ -312,7 +312,7 @@ class Run:
             if approve:
                 approved: bool | None = approve(question)
             else:
-                approved = person.ask(state, self._call_back, self._recorder, question, timeout)
+                approved = ask_person(state, self._call_back, self._recorder, question, timeout)
             state.limit = state.limit or self._stop_from_outside()  # it may have come during the wait
             return False if state.limit else approved
 
@@ -323,8 +323,8 @@ class Run:
 
     def _stop_from_outside(self) -> str | None:
         """The outcome for this run, if a person has asked to stop it, or its parent is stopped."""
-        if person.asks_to_stop(self._recorder):
-            return person.STOPPED
+        if asks_to_stop(self._recorder):
+            return STOPPED
         if self.parent and self.parent.stopped:
             return self.parent.outcome
         return self.parent._stop_from_outside() if self.parent else None  # noqa: SLF001 (the same class)
@@ -434,7 +434,7 @@ class Run:
             with self._log.catch("fork"):
                 self._record_result("fork", fork.end_branch(state, state.fork, "cut", last=True))
         self._keep_best_attempt()
-        cut_short = state.limit not in (None, person.STOPPED) and not state.evidence
+        cut_short = state.limit not in (None, STOPPED) and not state.evidence
         if cut_short or any(made.action == "fork" for made in state.interventions):
             run_checks(state)
 

@@ -10,9 +10,16 @@ from dataclasses import replace
 
 from guardrail.attempts import Attempt, Ending, Ranking, best, named_selectors
 from guardrail.errors import Held
-from guardrail.interventions.points import CHECK_UNKNOWN, locate, path_to
 from guardrail.interventions.retry import best_not_kept, require_room
-from guardrail.interventions.rollback import about_files, left_behind, restore_details, what_was_tried
+from guardrail.interventions.rollback import (
+    CHECK_UNKNOWN,
+    about_files,
+    left_behind,
+    locate,
+    path_to,
+    restore_details,
+    what_was_tried,
+)
 from guardrail.monitor.monitor import Reading
 from guardrail.rules.actions import Fork
 from guardrail.rules.match import Match

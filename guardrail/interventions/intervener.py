@@ -1,19 +1,27 @@
 """Carry out what the rules and a person decide, with the callback's consent, and record it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
+from contextvars import copy_context
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
 from guardrail.errors import Held
-from guardrail.interventions import before, person
-from guardrail.interventions.dispatch import decide, plan_action
+from guardrail.interventions import before
+from guardrail.interventions.dispatch import decide, plan_action, require_reply_possible
 from guardrail.monitor.monitor import Reading
 from guardrail.rules.actions import Action
 from guardrail.rules.match import Match
 from guardrail.state.history import NO_READING
 from guardrail.state.recorder import Recorder
 from guardrail.state.run_state import Plan, RunState
+from guardrail.state.steering import Steering
 from guardrail.trajectory.dialects import Message
 from guardrail.trajectory.recorded import Intervention
+from guardrail.util.threads import in_background
+
+STOPPED = "stopped by a person"
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,7 @@ class Intervener:
                 self.call_back(reading)
         before.after_step(state)
         with state.log.catch("steering"):
-            for made in person.obey(state, self.recorder, messages):
+            for made in _obey(state, self.recorder, messages):
                 self._record(state, made)
         incomplete = reading is NO_READING or (state.files.can_restore and not state.history.last.files)
         with state.log.catch("step") as fault:
@@ -65,7 +73,7 @@ class Intervener:
         """Carry out the first action that is due and possible, unless the callback objects."""
 
         def planner(state: RunState, match: Match, action: Action) -> Plan:
-            if person.is_paused(self.recorder):
+            if _is_paused(self.recorder):
                 raise Held("interventions are paused")
             if state.held_out:
                 return Plan({}, lambda: None)
@@ -117,3 +125,58 @@ class Intervener:
         else:
             state.interventions.append(made)
         self.recorder.decision(state, made, logged)
+
+
+def _is_paused(recorder: Recorder) -> bool:
+    return recorder.journal is not None and Steering(recorder.journal.path.parent).paused
+
+
+def asks_to_stop(recorder: Recorder) -> bool:
+    """Whether a person's stop is waiting to be carried out."""
+    journal = recorder.journal
+    return journal is not None and "stop" in Steering(journal.path.parent).unreceived(journal.path)
+
+
+def _obey(state: RunState, recorder: Recorder, messages: Sequence[Message]) -> Iterator[Intervention]:
+    """Carry out the commands from `guardrail steer` or the page. No budget, holdout or pause applies."""
+    if not recorder.journal:
+        return
+    for action, text in Steering(recorder.journal.path.parent).take(recorder.journal.path):
+        made = Intervention(state.spend.steps, action, "person", "a person asked for it", {"text": text})
+        try:
+            if action == "stop":
+                state.limit = STOPPED
+            else:
+                require_reply_possible(state)
+                state.history.adopt(messages)
+                state.add_note(text)
+                state.ledger.acted_at = state.spend.steps  # so that no rule undoes it at once
+        except Held as held:
+            made = replace(made, held=str(held))
+        yield made
+
+
+def ask_person(
+    state: RunState,
+    callback: Callable[[Intervention], object],
+    recorder: Recorder,
+    question: Intervention,
+    timeout: float,
+) -> bool | None:
+    """Whether a call is approved; None if nobody answered in time.
+
+    The callback is asked first, and only True approves. If it returns None, a person may answer.
+    """
+    pending = in_background(partial(copy_context().run, callback, question), BaseException)
+    if not wait([pending], timeout).done:
+        return None
+    if pending.result() is not None:
+        return pending.result() is True
+    if not recorder.journal:
+        return None
+    recorder.log.event("warning", "guardrail.waiting_for_approval", reason=question.reason, seconds=timeout)
+    recorder.flush()
+    about = recorder.log.redacted({"rule": question.rule, "reason": question.reason, **question.details})
+    private = isinstance(state.files.where, Path) or recorder.agent_process is not None
+    steering = Steering(recorder.journal.path.parent)
+    return steering.ask(recorder.journal.path, {**about, "client": recorder.agent_process}, timeout, private)

@@ -5,8 +5,14 @@ from dataclasses import replace
 
 from guardrail.attempts import Attempt, Ranking, best, named_selectors
 from guardrail.errors import Held, OverLimit
-from guardrail.interventions.points import locate, path_to
-from guardrail.interventions.rollback import about_files, left_behind, restore_details, what_was_tried
+from guardrail.interventions.rollback import (
+    about_files,
+    left_behind,
+    locate,
+    path_to,
+    restore_details,
+    what_was_tried,
+)
 from guardrail.monitor.spend import price_of
 from guardrail.rules.actions import Retry, SwitchModel
 from guardrail.rules.match import Match

@@ -1,19 +1,23 @@
-"""Take messages and files back together."""
+"""Go back to an earlier checkpoint, with messages and files together. Retries and forks begin so too."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from guardrail.errors import Held
-from guardrail.interventions.points import locate, path_to
+from guardrail.attempts import Result, best, named_selectors
+from guardrail.attempts.verifiers import joint_signal, with_test_counts
+from guardrail.errors import Held, PastBarrier
 from guardrail.rules.actions import Rollback
 from guardrail.rules.match import Match, quote_call, quote_output
 from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.trajectory.step import Step
+from guardrail.trajectory.transcript import Checkpoint
 from guardrail.util.text import first_few, quote
 from guardrail.workspace import Restored
 
 CALLS_SHOWN = 5
 PATHS_SHOWN = 8
 _GO_ON = "Go on from here with a different approach."
+CHECK_UNKNOWN = "the check cannot run, so it is unknown whether the work is good"
 
 
 def plan(state: RunState, match: Match, options: Rollback) -> Plan:
@@ -90,3 +94,106 @@ def restore_details(restored: Restored | None) -> Details:
 
 def _listed(paths: Sequence[str]) -> str:
     return first_few(paths, PATHS_SHOWN, quote)
+
+
+def locate(state: RunState, match: Match, point: str | int) -> int:
+    """The depth to return to. It is never before the user's last message, nor across a barrier."""
+    path = state.history.path
+    here = len(path) - 1
+    if point == "here":
+        return here
+    earliest = max((depth for depth, checkpoint in enumerate(path) if checkpoint.person_texts), default=0)
+    candidates = [depth for depth in range(earliest, here) if _can_return_to(path[depth], state)]
+    if isinstance(point, int):
+        wanted = here - point
+    elif point == "start" or not candidates:
+        wanted = 0
+    elif point == "best":
+        wanted = _best(state, candidates)
+    else:
+        wanted = _good(state, candidates, _onset(path, match))
+    if wanted == here or not candidates:
+        return here
+    depth = max((depth for depth in candidates if depth <= wanted), default=candidates[0])
+    if cause := state.barrier_in(path[depth + 1 :]):
+        raise PastBarrier(cause)
+    state.files.require_restorable(path[depth])
+    return depth
+
+
+def path_to(path: Sequence[Checkpoint], depth: int) -> list[Checkpoint]:
+    """The path as far as `depth`. If that drops a summary, the steps that it replaced come back."""
+    summarised = max((at for at in range(depth + 1) if path[at].summary), default=0)
+    kept = list(path[: summarised + 1])
+    kept += [checkpoint.before_summary or checkpoint for checkpoint in path[summarised + 1 : depth + 1]]
+    return [*kept[:-1], replace(kept[-1], final=False)]
+
+
+def _can_return_to(checkpoint: Checkpoint, state: RunState) -> bool:
+    has_files = checkpoint.files is not None or state.files.workspace is None
+    return has_files and not (checkpoint.open or checkpoint.is_answer or checkpoint.summarised_by_host)
+
+
+def _onset(path: Sequence[Checkpoint], match: Match) -> int | None:
+    """The step at which the symptom or the alarm began, if there is one."""
+    onsets = [symptom.since for symptom in (match.symptoms or match.reading.symptoms).values()]
+    if match.on_risk and path[-1].alarm:
+        onsets.append(1 + max((depth for depth, c in enumerate(path) if not c.alarm), default=0))
+    return min(onsets, default=None)
+
+
+def _good(state: RunState, candidates: Sequence[int], onset: int | None) -> int:
+    """The latest checkpoint at which the check passes, or else the last one before the trouble began."""
+    path = state.history.path
+    before_trouble = (onset or 1) - 1
+    if not (state.policy.check and state.files.workspace):
+        return before_trouble
+
+    depth = len(path) - 1
+    now = _results_at(state, depth)
+    passes = joint_signal(now, "check_passes")
+    if passes is None:
+        raise Held(CHECK_UNKNOWN)
+    if passes:  # so only steps that changed no file may be undone
+        while onset and depth > before_trouble and path[depth - 1].files == path[depth].files:
+            depth -= 1
+        return depth
+
+    results = now
+    for earlier in reversed(candidates):
+        if any(result.timed_out for result in results):  # a check that hangs may hang on every state
+            break
+        results = _results_at(state, earlier)
+        if joint_signal(results, "check_passes"):
+            return earlier
+    return before_trouble
+
+
+def _best(state: RunState, candidates: Sequence[int]) -> int:
+    """The checkpoint with no regression at which most tests pass; of equals, the latest."""
+    path = state.history.path
+    here = len(path) - 1
+    start = state.start
+    attempts = []
+    for depth in (here, *reversed(candidates)):
+        attempt = state.attempt_at(path[: depth + 1])
+        results = state.verifiers.results("check", attempt, start)
+        if any(result.timed_out for result in results):  # a check that hangs may hang on every state
+            break
+        attempt = with_test_counts(attempt, results)
+        regression = joint_signal(results, "regression")
+        if attempt.passed is None or regression is None:
+            if depth == here:
+                raise Held(CHECK_UNKNOWN)
+        elif not regression:
+            attempts.append(attempt)
+            if attempt.passed:  # no earlier state can do better
+                break
+    if not attempts:
+        raise Held("the check timed out, or every checkpoint has a regression")
+    ranking = best(attempts, start, state.verifiers, named_selectors(["check"]))
+    return len(ranking.winner.path) - 1
+
+
+def _results_at(state: RunState, depth: int) -> Sequence[Result]:
+    return state.verifiers.results("check", state.attempt_at(state.history.path[: depth + 1]), state.start)
