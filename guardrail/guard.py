@@ -172,7 +172,8 @@ class Guard(GuardSettings):
             cache: As given to `watch`.
         """
         state = stored.upgraded(state)
-        workspace = state["where"] if workspace is None else workspace
+        if workspace is None:
+            workspace = state["where"]
         has_files = "workspace" not in state["cannot"]
         if has_files and not state["done"]:
             self.require("this host", workspace=workspace)
@@ -309,7 +310,9 @@ class Guard(GuardSettings):
 def _shared_spend(given: SharedSpend | None, parent: Run | None) -> SharedSpend:
     if given:
         return given
-    return parent.shared if parent else SharedSpend()
+    if parent:
+        return parent.shared
+    return SharedSpend()
 
 
 def _open_workspace(state: RunState, journal: Journal | None) -> None:

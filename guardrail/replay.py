@@ -151,7 +151,9 @@ def replay(guard: Guard, run: RecordedRun) -> ScoredRun:
 
     The run goes on as recorded whatever fires. Only context edits are made, which change the tokens.
     """
-    journaled = [step for step in run.guarded.steps if step.survived] if run.guarded else []
+    journaled = []
+    if run.guarded:
+        journaled = [step for step in run.guarded.steps if step.survived]
     verdicts = {number: step.verdict for number, step in enumerate(journaled, 1) if step.verdict}
     interventions: list[Intervention] = []
 

@@ -186,7 +186,9 @@ class Run:
             return Answer(*common, step=state.history.last.number)
         if state.outcome is not None:
             return Stop(*common, state.outcome, self.reply)
-        return Replace(*common) if replaced else Continue(*common)
+        if replaced:
+            return Replace(*common)
+        return Continue(*common)
 
     async def astep(self, messages: Iterable[Message], **options: Any) -> list[Message]:
         """Run `step` in a thread, so that no snapshot, check or model call blocks the event loop.
@@ -232,10 +234,14 @@ class Run:
         if not action.custom:
             return action
         chosen = register.action.named[action.custom](self)
-        return None if chosen is None else yaml_file.validate(chosen, Action)
+        if chosen is None:
+            return None
+        return yaml_file.validate(chosen, Action)
 
     def _call_back(self, event: Reading | Intervention) -> object:
-        return self.guard.callback(self, event) if self.guard.callback else None
+        if not self.guard.callback:
+            return None
+        return self.guard.callback(self, event)
 
     def _end_if_over(self) -> None:
         state = self._state
@@ -314,7 +320,9 @@ class Run:
             else:
                 approved = ask_person(state, self._call_back, self._recorder, question, timeout)
             state.limit = state.limit or self._stop_from_outside()  # it may have come during the wait
-            return False if state.limit else approved
+            if state.limit:
+                return False
+            return approved
 
         with self._lock:
             self._reopen_workspace()
@@ -332,7 +340,9 @@ class Run:
     def _current_state(self) -> RunState:
         """In the thread or task of a parallel branch, that branch's state."""
         branch = running_branch.get()
-        return branch if branch and branch.spend is self._state.spend else self._state
+        if branch and branch.spend is self._state.spend:
+            return branch
+        return self._state
 
     # Letting the guard own the loop
 
@@ -488,7 +498,9 @@ class Run:
     def _end(self, outcome: str) -> None:
         state = self._state
         state.fork = None
-        state.outcome = f"stopped by rule {state.stop.rule}" if state.stop else state.limit or outcome
+        state.outcome = state.limit or outcome
+        if state.stop:
+            state.outcome = f"stopped by rule {state.stop.rule}"
         try:
             self._recorder.verdicts(state)
             self._recorder.end(state)
@@ -518,7 +530,9 @@ class Run:
         if state.chosen_model and arguments.get("thinking"):
             arguments["thinking"] = thinking_for(arguments["thinking"], arguments.get("messages", ()))
             arguments = with_changes(arguments, without_thinking_edits(arguments))
-        return reasoning.with_drop_block(arguments) if state.drop_block else arguments
+        if state.drop_block:
+            return reasoning.with_drop_block(arguments)
+        return arguments
 
     def could_act_on_answer(self, broken: bool = False) -> bool:
         """Whether the guard might send back or replace a final answer now. If not, a host may stream it.
@@ -644,12 +658,16 @@ class Run:
 
     @property
     def stopped_by(self) -> str | None:
-        return self._state.stop.rule if self._state.stop else None
+        if not self._state.stop:
+            return None
+        return self._state.stop.rule
 
     @property
     def reply(self) -> str | None:
         """The last reply that the stopping rule gives, if it gives one."""
-        return self._state.stop.reply if self._state.stop else None
+        if not self._state.stop:
+            return None
+        return self._state.stop.reply
 
     @property
     def interventions(self) -> Sequence[Intervention]:

@@ -269,7 +269,9 @@ def _first_byte(a: Sequence[Message], b: Sequence[Message]) -> ByteDifference | 
 def _as_text(value: Any) -> str:
     if value is _ABSENT:
         return ""
-    return value if isinstance(value, str) else json.dumps(value)
+    if isinstance(value, str):
+        return value
+    return json.dumps(value)
 
 
 def _first_field(a: Any, b: Any, path: str) -> tuple[str, str, str]:
@@ -301,7 +303,9 @@ def _source(
         return "metadata"
     if path[-1] in _IDS and "input" not in path:
         # The calls' ids were equal, so results with other ids came back in another order.
-        return "order" if views[0].results else "call_id"
+        if views[0].results:
+            return "order"
+        return "call_id"
     if any(seen.role == "assistant" for seen in views):
         return "model"
     kinds = {volatile_at(text[max(at - 200, 0) : at + 200], min(at, 200)) for text in texts}

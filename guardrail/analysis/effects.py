@@ -250,7 +250,9 @@ def _limit(passing: Sequence[Profile], value: Measure, share: float) -> float:
     if not values:
         return math.inf
     limit = values[min(int(share * len(passing)), len(values) - 1)]
-    return int(limit) if limit == int(limit) else math.ceil(limit * 1000) / 1000
+    if limit == int(limit):
+        return int(limit)
+    return math.ceil(limit * 1000) / 1000
 
 
 def _share(runs: Sequence[Profile], fires: Callable[[Profile], bool]) -> float:

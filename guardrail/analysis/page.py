@@ -88,7 +88,9 @@ def _rows(task: TaskRuns) -> list[int]:
 
 def _diverging_steps(task: TaskRuns) -> list[StepAtColumn]:
     """The passing and the failing step to show side by side."""
-    return [task.points[0].passing[0], task.points[0].failing[0]] if task.points else []
+    if not task.points:
+        return []
+    return [task.points[0].passing[0], task.points[0].failing[0]]
 
 
 def _drawings(tasks: Sequence[TaskRuns], signals: Sequence[str]) -> list[Markup]:
@@ -190,4 +192,6 @@ def _drawing(task: TaskRuns, rows: Sequence[int], signals: Sequence[str]) -> Jso
 def _rounded(value: float | None) -> float | None:
     if value is None or not math.isfinite(value):  # JSON has no NaN or infinity
         return None
-    return int(value) if value == int(value) else float(f"{value:.3g}")
+    if value == int(value):
+        return int(value)
+    return float(f"{value:.3g}")

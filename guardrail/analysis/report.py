@@ -386,7 +386,9 @@ def _link(task: TaskRuns) -> Link:
 
 
 def _if_cost_is_estimated(own: Figures) -> str:
-    return " (estimated)" if any(run.journal and run.estimated and run.cost for run in own.runs) else ""
+    if any(run.journal and run.estimated and run.cost for run in own.runs):
+        return " (estimated)"
+    return ""
 
 
 def _figures_json(own: Figures) -> dict[str, Any]:

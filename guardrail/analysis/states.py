@@ -68,11 +68,17 @@ def convergence(runs: Sequence[Profile]) -> Convergence:
 def course(one: Path, other: Path, traced: bool = True) -> str:
     """Steps that change no file do not count, so a slower run has not diverged."""
     if not traced:
-        return "same_end" if one[-1] == other[-1] else "different_end"
+        if one[-1] == other[-1]:
+            return "same_end"
+        return "different_end"
     if one[-1] == other[-1]:
-        return "identical" if one == other else "absorbed"
+        if one == other:
+            return "identical"
+        return "absorbed"
     shared = shared_length(one, other)
-    return "reconverged" if set(one[shared:]) & set(other[shared:]) else "sustained"
+    if set(one[shared:]) & set(other[shared:]):
+        return "reconverged"
+    return "sustained"
 
 
 def _path(run: Profile, traced: bool) -> Path | None:
@@ -88,7 +94,9 @@ def _stake(one: bool | None, other: bool | None) -> str:
         return "unlabelled"
     if one != other:
         return "fatal"
-    return "benign" if one else "both_failed"
+    if one:
+        return "benign"
+    return "both_failed"
 
 
 def _attractors(known: Sequence[tuple[Path, bool | None]]) -> list[Attractor]:

@@ -20,7 +20,9 @@ TIE = 1 + 1e-7  # chances this close are equal but for rounding
 
 def mean_or_none(values: Iterable[float]) -> float | None:
     known = list(values)
-    return fmean(known) if known else None
+    if not known:
+        return None
+    return fmean(known)
 
 
 @lru_cache(maxsize=4096)
@@ -71,8 +73,10 @@ def holm(ps: Sequence[float]) -> list[float]:
 
 def discovery_cutoff(ps: Sequence[float], level: float) -> float:
     """The largest p that is a finding, by Benjamini and Hochberg; 0 if none is."""
-    findings = int(np.sum(scipy.stats.false_discovery_control(ps) <= level)) if ps else 0
-    return level * findings / len(ps) if findings else 0.0
+    if not ps:
+        return 0.0
+    findings = int(np.sum(scipy.stats.false_discovery_control(ps) <= level))
+    return level * findings / len(ps)
 
 
 def pass_hat_k(runs: int, passes: int, k: int) -> float:

@@ -59,7 +59,9 @@ class StepAtColumn:
 
     @property
     def move(self) -> Move | None:
-        return self.run.moves[self.index] if self.index < len(self.run.moves) else None
+        if self.index < len(self.run.moves):
+            return self.run.moves[self.index]
+        return None
 
     @property
     def kind(self) -> str:
@@ -72,7 +74,9 @@ class StepAtColumn:
     def number(self) -> int:
         """The step's number in its run. A journal's numbers count its abandoned steps too."""
         numbers = self.run.numbers or range(1, len(self.run.moves) + 1)
-        return numbers[self.index] if self.index < len(numbers) else numbers[-1] + 1
+        if self.index < len(numbers):
+            return numbers[self.index]
+        return numbers[-1] + 1
 
 
 @dataclass(frozen=True, slots=True)

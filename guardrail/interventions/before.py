@@ -76,7 +76,7 @@ def _why_denied(
     """Why the call must not run, or None if it may."""
     call = describe(request.name, arguments_of(request), None, False, state.policy.tools)
     for rule in state.policy.rules:
-        match = _match(state, rule, call, repeated) if state.ledger.may_act(rule) else None
+        match = _match(state, rule, call, repeated)
         if match is None:
             continue
         stage = state.ledger.stage_of(rule)
@@ -95,7 +95,7 @@ def _why_denied(
 
 
 def _match(state: RunState, rule: Rule, call: Call, repeated: bool) -> Match | None:
-    if rule.before is None:
+    if rule.before is None or not state.ledger.may_act(rule):
         return None
     about_call: dict[str, Any] = {
         "tool": call.name,
@@ -113,7 +113,9 @@ def _match(state: RunState, rule: Rule, call: Call, repeated: bool) -> Match | N
     signals = Signals(state, state.signals(reading))
 
     def value_of(name: str) -> Any:
-        return about_call[name] if is_about_call(name) else signals.get(name)
+        if is_about_call(name):
+            return about_call[name]
+        return signals.get(name)
 
     tests = matching(rule.before, value_of)
     if tests is None:
@@ -127,7 +129,9 @@ def _carry_out(
 ) -> str | None:
     reason = f"Rule {match.rule.name}: {match.reason}."
     if action.deny:
-        return match.fill(action.deny.text) if action.deny.text else reason
+        if action.deny.text:
+            return match.fill(action.deny.text)
+        return reason
     if action.ask:
         approved = approve(made, action.ask.timeout)
         if approved:
@@ -159,7 +163,9 @@ def _by_value(value: Any) -> Any:
         return {key: _by_value(part) for key, part in value.items() if part is not None}
     if isinstance(value, list):
         return [_by_value(part) for part in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -72,7 +72,9 @@ def plan(state: RunState, options: EditContext) -> Plan:
     if breaks_binding and (options.bound_thinking == "hold" or "drop_block" in state.cannot):
         raise Held("thinking blocks are bound to the messages that it would change")
     # The provider had cached up to the latest reply, and must read again all that follows the first change.
-    forfeited = tokens(sum(checkpoint.size for checkpoint in path[changed[0] : -1])) if changed else 0
+    forfeited = 0
+    if changed:
+        forfeited = tokens(sum(checkpoint.size for checkpoint in path[changed[0] : -1]))
     if restates:
         path = state.with_note(path, f"A reminder of the task, as it was given:\n{state.task[:TASK_LIMIT]}")
 
@@ -176,7 +178,9 @@ def masked(checkpoint: Checkpoint, tools: Mapping[str, Kind]) -> Checkpoint:
         questions = {request.id for request in requests if asks_person(request.name, tools)}
     messages = [_masked(message, checkpoint.style == "fenced", questions) for message in own]
     unchanged = all(new is old for new, old in zip(messages, own, strict=True))
-    return checkpoint if unchanged else checkpoint.with_messages([*messages, *after])
+    if unchanged:
+        return checkpoint
+    return checkpoint.with_messages([*messages, *after])
 
 
 def is_signed(checkpoint: Checkpoint) -> bool:
@@ -214,10 +218,14 @@ def _masked_block(block: Any, questions: Collection[str]) -> Any:
     kind = get(block, "type")
     content = get(block, "content")
     if kind in ("tool_result", "mcp_tool_result"):
-        return block if get(block, "tool_use_id") in questions else _masked_field(block, "content")
+        if get(block, "tool_use_id") in questions:
+            return block
+        return _masked_field(block, "content")
     if kind in ("bash_code_execution_tool_result", "code_execution_tool_result"):
         shorter = _masked_streams(content)
-        return block if shorter is content else _with(block, "content", shorter)
+        if shorter is content:
+            return block
+        return _with(block, "content", shorter)
     return block
 
 
@@ -238,7 +246,9 @@ def _masked_field(holder: Any, key: str) -> Any:
 def _with_parts(holder: Any, key: str, parts: list[Any]) -> Any:
     """`holder` itself if `parts` are the very ones that it has under `key`."""
     same = all(new is old for new, old in zip(parts, blocks_of(get(holder, key)), strict=True))
-    return holder if same else _with(holder, key, parts)
+    if same:
+        return holder
+    return _with(holder, key, parts)
 
 
 def _with(holder: Any, key: str, value: object) -> Any:

@@ -97,7 +97,9 @@ def _start_next_branch(state: RunState, fork: ForkState) -> Details:
 
 def model_of(state: RunState, fork: ForkState, index: int) -> str | None:
     models = fork.options.models
-    return state.policy.resolve_model(models[(index - 1) % len(models)]) if models else fork.first.model
+    if models:
+        return state.policy.resolve_model(models[(index - 1) % len(models)])
+    return fork.first.model
 
 
 def _require_room(state: RunState, fork: ForkState, index: int) -> None:
@@ -136,8 +138,10 @@ def after_step(state: RunState, fork: ForkState, reading: Reading) -> Details | 
         return end_branch(state, fork, ending or "cut", last=True)
     if not (ending or state.history.last.open or within_budget(state, fork, [next_length])):
         ending = "cut"
+    if not ending:
+        return None
     refused = state.history.last.step.ending == "stopped"  # the model is not asked again
-    return end_branch(state, fork, ending, last=refused) if ending else None
+    return end_branch(state, fork, ending, last=refused)
 
 
 def ending_of(state: RunState, fork: ForkState, reading: Reading) -> Ending | None:
@@ -151,15 +155,21 @@ def ending_of(state: RunState, fork: ForkState, reading: Reading) -> Ending | No
         return None
     if (state.answered or length >= LOOP_GRACE) and (ending := _own_ending(state, reading)):
         return ending
-    return "steps" if isinstance(fork.options.steps, int) and length >= fork.options.steps else None
+    if isinstance(fork.options.steps, int) and length >= fork.options.steps:
+        return "steps"
+    return None
 
 
 def _own_ending(state: RunState, reading: Reading) -> Ending | None:
     """How the attempt ended by its own doing. The first attempt is judged like any branch."""
     if state.answered:
         unusable = "broken_reply" in reading.symptoms or state.history.last.step.ending == "stopped"
-        return "hopeless" if unusable else "finished"
-    return "hopeless" if "loop" in reading.symptoms else None
+        if unusable:
+            return "hopeless"
+        return "finished"
+    if "loop" in reading.symptoms:
+        return "hopeless"
+    return None
 
 
 def passed_barrier(state: RunState, fork: ForkState) -> bool:
@@ -177,7 +187,8 @@ def within_budget(state: RunState, fork: ForkState, running: Sequence[int]) -> b
 
 def end_branch(state: RunState, fork: ForkState, ending: Ending, last: bool = False) -> Details | None:
     """Start the next branch, unless this was the `last`. Returns the fork's details if it is over."""
-    ending = "barrier" if passed_barrier(state, fork) else ending
+    if passed_barrier(state, fork):
+        ending = "barrier"
     try:
         attempt = tested(state, fork, state.as_attempt(ending))
         fork.branches.append(attempt)

@@ -40,7 +40,9 @@ def plan(state: RunState, match: Match, options: Retry) -> Plan:
         attempt = state.as_attempt()
         path = path_to(history.path, depth)
         path[-1] = without_last_notes(path[-1])
-        diff = attempt.patch(state.attempt_at(path)) if options.show_diff else None
+        diff = None
+        if options.show_diff:
+            diff = attempt.patch(state.attempt_at(path))
         restored = state.files.restore(path[-1], f"retry by rule {match.rule.name}")
         lines = left_behind(restored)
         if isinstance(options.note, str):

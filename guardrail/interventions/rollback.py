@@ -36,10 +36,12 @@ def plan(state: RunState, match: Match, options: Rollback) -> Plan:
     state.require_extra_steps(len(undone))
 
     def apply() -> Details:
-        closing = match.fill(options.text) if options.text else _GO_ON
+        closing = match.fill(options.text or _GO_ON)
         lesson = what_was_tried(undone, match)
         restored = state.files.restore(path[-1], f"rollback by rule {match.rule.name}")
-        lines = [lesson, *about_files(restored), closing] if options.note else left_behind(restored)
+        lines = left_behind(restored)
+        if options.note:
+            lines = [lesson, *about_files(restored), closing]
         state.switch_to(state.with_note(path, *lines))
         state.ledger.extra_steps += len(undone)
         return restore_details(restored)
@@ -69,8 +71,9 @@ def what_was_tried(undone: Sequence[Step], match: Match) -> str:
 def about_files(restored: Restored | None) -> list[str]:
     if restored is None:
         return ["No files were restored."]
-    put_back = [f"Files put back as they were: {_listed(restored.changed)}."] if restored.changed else []
-    return put_back + left_behind(restored)
+    if not restored.changed:
+        return left_behind(restored)
+    return [f"Files put back as they were: {_listed(restored.changed)}.", *left_behind(restored)]
 
 
 def left_behind(restored: Restored | None) -> list[str]:

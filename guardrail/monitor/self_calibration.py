@@ -70,7 +70,9 @@ class Calibration:
 
     def with_risk(self, risk: float) -> "Calibration":
         """After a step with this risk. Steps that are later undone count too, since they could alarm."""
-        return replace(self, peak=risk) if self.peak is None or risk > self.peak else self
+        if self.peak is None or risk > self.peak:
+            return replace(self, peak=risk)
+        return self
 
     def remember(self, **fields: Any) -> None:
         """Add `fields` to this run's entry in the record."""

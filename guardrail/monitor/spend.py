@@ -211,7 +211,9 @@ def _listed(model: str, asked_provider: str | None) -> "PriceCalculation | None"
     for name, provider_id in ways:
         with suppress(LookupError):
             found = genai_prices.calc_price(genai_prices.Usage(), name, provider_id=provider_id)
-            return found if found.model_price.input_mtok is not None else None
+            if found.model_price.input_mtok is None:
+                return None
+            return found
     return None
 
 

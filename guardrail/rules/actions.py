@@ -64,7 +64,9 @@ def known_agent(name: str, judges: bool = True) -> str:
 def _flag_or_template(note: bool | str) -> bool | str:
     if isinstance(note, str) and note.lower() in ("true", "false"):
         return note.lower() == "true"
-    return note if isinstance(note, bool) else checked_template(note)
+    if isinstance(note, bool):
+        return note
+    return checked_template(note)
 
 
 def _selector(name: str) -> str:
@@ -240,7 +242,9 @@ class Action(Section, json_schema_extra=_short_forms):
         options = self.retry or self.switch_model
         if options and options.model:
             return (options.model,)
-        return self.fork.models if self.fork else ()
+        if not self.fork:
+            return ()
+        return self.fork.models
 
     @property
     def host_needs(self) -> list[str]:

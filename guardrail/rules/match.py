@@ -61,7 +61,9 @@ class Match:
             return "\n".join(texts)
         if texts:
             return " ".join(texts)
-        return self.fill(_AT_RISK) if self.on_risk else self.fill(_NOTICED)
+        if self.on_risk:
+            return self.fill(_AT_RISK)
+        return self.fill(_NOTICED)
 
     @property
     def _findings(self) -> dict[str, str]:
@@ -78,7 +80,9 @@ class Match:
         )
 
     def reply(self, action: Action) -> str | None:
-        return self.fill(action.stop.reply) if action.stop and action.stop.reply else None
+        if action.stop and action.stop.reply:
+            return self.fill(action.stop.reply)
+        return None
 
     def _clause(self, name: str) -> str:
         if symptom := self.symptoms.get(name):
@@ -98,15 +102,21 @@ class Match:
                 return f"its arguments hold {' or '.join(map(quote, test.contains or ()))}"
             if not test.equals:
                 return ""
-            return "it cannot be undone" if name == "irreversible" else "the same call was made before"
+            if name == "irreversible":
+                return "it cannot be undone"
+            return "the same call was made before"
         if name == "agrees" and not register.is_users_signal(name):
-            return "an earlier attempt agrees" if self.signals[name] else "no earlier attempt agrees"
+            if self.signals[name]:
+                return "an earlier attempt agrees"
+            return "no earlier attempt agrees"
         if name == "sent_back":
             return ""
         if name in ("alarm", "risk") and self.on_risk:
             return fill("the risk of failure is {risk} ({reasons})", self._values())
         if name == "final":
-            return "the work was handed in" if self.signals[name] else ""
+            if self.signals[name]:
+                return "the work was handed in"
+            return ""
         if name in ("alarm", *symptom_names()):  # their absence explains nothing
             return ""
         return f"{name} is {_number(self.signals[name])}"
@@ -147,4 +157,6 @@ def quote_output(call: Call, limit: int = QUOTE_LIMIT) -> str:
 
 
 def _number(value: float) -> str:
-    return f"{value:.0f}" if abs(value) >= 100 else f"{round(value, 2):g}"
+    if abs(value) >= 100:
+        return f"{value:.0f}"
+    return f"{round(value, 2):g}"

@@ -141,7 +141,9 @@ class Agent(Section, json_schema_extra=lambda schema: allow_short_forms(schema, 
     @field_validator("model")
     @classmethod
     def _known(cls, name: str | None) -> str | None:
-        return None if name is None else known_agent(name, judges=cls is Judge)
+        if name is None:
+            return None
+        return known_agent(name, judges=cls is Judge)
 
     @model_validator(mode="after")
     def _one_of_them(self) -> Self:
@@ -165,7 +167,9 @@ class Agent(Section, json_schema_extra=lambda schema: allow_short_forms(schema, 
         """`claude` or `codex`, if it is one of them. A name that the user registered comes first."""
         first = self.name.partition(":")[0]
         registered = self.name in register.model.named or self.name in register.judge.named
-        return first if first in PROGRAMS and not registered else None
+        if first in PROGRAMS and not registered:
+            return first
+        return None
 
     @property
     def program_model(self) -> str:
@@ -311,20 +315,26 @@ class Policy(Section, coerce_numbers_to_str=True):
         return list(dict.fromkeys(agent.name for agent in self.guard_agents if not agent.is_program))
 
     def judge_of(self, fork: Fork) -> Judge | None:
-        return Judge(model=fork.judge, timeout=fork.timeout) if fork.judge else self.judge
+        if fork.judge:
+            return Judge(model=fork.judge, timeout=fork.timeout)
+        return self.judge
 
     @property
     def checks(self) -> Mapping[str, str]:
         """Each check's command, or `auto`, by its name."""
+        if not self.check:
+            return {}
         if isinstance(self.check, str):
-            return {"tests": self.check} if self.check else {}
-        return self.check or {}
+            return {"tests": self.check}
+        return self.check
 
     @property
     def verdict_names(self) -> set[str]:
         """The verdicts that its rules test. A review needs `regression` too, to judge a revision."""
         names = {name for rule in self.rules for name, _ in rule.tests if is_verdict(name)}
-        return names | {"regression"} if "review_passes" in names else names
+        if "review_passes" in names:
+            return names | {"regression"}
+        return names
 
     @property
     def counted_verdicts(self) -> set[str]:
@@ -364,7 +374,9 @@ class Policy(Section, coerce_numbers_to_str=True):
                 return f"{action.name} in rule {rule.name!r}"
         if self.check:
             return "`check`"
-        return "`files: always`" if self.files == "always" else None
+        if self.files == "always":
+            return "`files: always`"
+        return None
 
     @property
     def signal_names(self) -> set[str]:
@@ -395,14 +407,18 @@ class Policy(Section, coerce_numbers_to_str=True):
             return {name: cls._commands(command) for name, command in check.items()}
         if isinstance(check, list | tuple):
             raise ValueError("give one command, or several by name, as in {tests: auto, types: mypy src}")
-        return str(check).lower() if isinstance(check, bool) else check  # the shell's true and false
+        if isinstance(check, bool):  # the shell's true and false
+            return str(check).lower()
+        return check
 
     @field_validator("tools", mode="before")
     @classmethod
     def _one_tool_for_each_key(cls, tools: Any) -> Any:
         if isinstance(tools, Mapping):
             return {name: kind for key, kind in tools.items() for name in names(key)}
-        return {} if tools is None else tools
+        if tools is None:
+            return {}
+        return tools
 
     @field_validator("files", mode="before")
     @classmethod
@@ -433,7 +449,9 @@ class Policy(Section, coerce_numbers_to_str=True):
             if name in given[:index]:
                 raise Invalid(f"two rules are named {name!r}", index, "name")
         own = {name: rule.model_copy(update={"name": name}) for rule, name in zip(rules, given, strict=True)}
-        inherited = cls.load(info.data["extends"]).rules if info.data.get("extends") else ()
+        inherited: tuple[Rule, ...] = ()
+        if info.data.get("extends"):
+            inherited = cls.load(info.data["extends"]).rules
         replaced = [own.pop(rule.name, rule) for rule in inherited]
         return (*own.values(), *replaced)
 

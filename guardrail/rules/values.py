@@ -21,7 +21,9 @@ def number(value: Any) -> Any:
     """Read `200k`, `2m`, `200,000`, `$2.50` and `10%`. Anything else is left for pydantic to judge."""
     if isinstance(value, bool):
         raise ValueError(f"should be a number, not {str(value).lower()}")
-    found = _NUMBER.fullmatch(value.strip()) if isinstance(value, str) else None
+    found = None
+    if isinstance(value, str):
+        found = _NUMBER.fullmatch(value.strip())
     if not (found and (found[1] or found[2])) or found[1].startswith("0,"):
         return percent(value)
     return round(float(re.sub("[, ]", "", found[1]) + (found[2] or "")) * _SCALE[found[3].lower()], 9)
@@ -38,7 +40,9 @@ def listed(value: Any) -> Any:
     """One item may be written without a list around it, and no items as nothing."""
     if value is None:
         return []
-    return value if isinstance(value, list | tuple) else [value]
+    if isinstance(value, list | tuple):
+        return value
+    return [value]
 
 
 def names(value: Any) -> Any:

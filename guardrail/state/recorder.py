@@ -178,7 +178,9 @@ class Recorder:
         return list(self.log.redactor.json(kept))
 
     def _texts(self, fields: dict[str, Any]) -> dict[str, Any]:
-        return self.log.redacted(fields) if self.keeps_text else {}
+        if not self.keeps_text:
+            return {}
+        return self.log.redacted(fields)
 
     def _verdict(self, verdict: Verdict) -> Record:
         """Its texts are redacted, or left out if they may not or cannot be kept."""
@@ -204,4 +206,6 @@ def _clipped(value: Any) -> Any:
         return Redactor().text(value[:reach])[:half] + GAP + Redactor().text(value[-reach:])[-half:]
     if isinstance(value, dict):
         return {key: _clipped(part) for key, part in value.items()}
-    return [_clipped(part) for part in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_clipped(part) for part in value]
+    return value

@@ -215,8 +215,10 @@ class RunState:
 
     @property
     def confidence(self) -> float | None:
+        if not self.answered:
+            return None
         last = self.history.last
-        return self.confidences.get(last.number, 1 - last.risk) if self.answered else None
+        return self.confidences.get(last.number, 1 - last.risk)
 
     def attempt_at(self, path: Sequence[Checkpoint], answered: bool = False) -> Attempt:
         """The work up to the end of `path`, with any verdict that it already has."""

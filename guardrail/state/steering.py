@@ -127,7 +127,9 @@ class Steering:
             for question in self._contents(journal, "question")
             if question["deadline"] > time.time() and not is_gone(question.get("process"))
         ]
-        return [] if waiting and "stop" in self.unreceived(journal) else waiting
+        if waiting and "stop" in self.unreceived(journal):
+            return []
+        return waiting
 
     def answer(self, journal: Path, question_id: str, approved: bool) -> bool:
         """Returns whether the run received the answer. If it did not, the answer is withdrawn."""

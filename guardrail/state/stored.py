@@ -191,7 +191,9 @@ def _load_checkpoint(stored: Json) -> Any:
 
 
 def _load_stop(stored: Json) -> RuleStop | None:
-    return RuleStop(*stored["stop"]) if stored["stop"] else None
+    if not stored["stop"]:
+        return None
+    return RuleStop(*stored["stop"])
 
 
 # Earlier formats

@@ -169,7 +169,9 @@ def _image_source(block: Any) -> str:
     source = get(block, "source") or get(block, "image_url") or block
     if not isinstance(source, str):
         source = str(first_field(source, "data", "base64", "url", "file_id", "image", "path") or "")
-    return source.partition(",")[2] if source.startswith("data:") else source
+    if source.startswith("data:"):
+        return source.partition(",")[2]
+    return source
 
 
 def _image_tokens(block: Any, source: str) -> int:

@@ -216,7 +216,9 @@ def usage_in(response: Any) -> Usage | None:
 
 
 def _as_record(usage: Any) -> Any:
-    return dict(usage) if isinstance(usage, dict) else to_json(usage)
+    if isinstance(usage, dict):
+        return dict(usage)
+    return to_json(usage)
 
 
 def _count(records: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> int:

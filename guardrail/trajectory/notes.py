@@ -105,4 +105,6 @@ def without_last_notes(checkpoint: Checkpoint) -> Checkpoint:
             del kept[at]
         elif get(kept[at], "role") != "system":
             break
-    return checkpoint if len(kept) == len(checkpoint.messages) else checkpoint.with_messages(kept)
+    if len(kept) == len(checkpoint.messages):
+        return checkpoint
+    return checkpoint.with_messages(kept)

@@ -164,7 +164,9 @@ def _without_context(text: str) -> str:
     """Claude Code joins private notes and Git's log to a request, but they are no part of it."""
 
     def keep_words(context: re.Match[str]) -> str:
-        return context[0] if _PERSON_BREAKS_IN.search(context[0]) else ""
+        if not _PERSON_BREAKS_IN.search(context[0]):
+            return ""
+        return context[0]
 
     words = _CONTEXT.sub(keep_words, text)
     if words == text:
@@ -189,7 +191,9 @@ def to_steps(messages: Sequence[Message], tools: Mapping[str, Kind] | None = Non
 def prompt_from(person_texts: Sequence[str]) -> str:
     """`person_texts` as one text. If it is too long, the latest part comes first: hosts put the task last."""
     joined = "\n".join(person_texts)
-    return joined if len(joined) <= TASK_LIMIT else "\n".join(reversed(person_texts))
+    if len(joined) <= TASK_LIMIT:
+        return joined
+    return "\n".join(reversed(person_texts))
 
 
 def _continues(span: Span, parsed: ParsedMessage) -> bool:
@@ -218,7 +222,9 @@ def _ending(reply: ParsedMessage, calls: Sequence[Call], span: Span) -> ReplyEnd
             content = get(span.messages[span.replies - 1], "content")
             last = blocks_of(content)[-1:]
             ends_in_text = isinstance(content, str) or any(get(b, "type") in TEXT_BLOCKS for b in last)
-            return "complete" if ends_in_text and all(call.hosted for call in calls) else "paused"
+            if ends_in_text and all(call.hosted for call in calls):
+                return "complete"
+            return "paused"
     return "complete"
 
 

@@ -82,7 +82,9 @@ class Step:
 
     @property
     def thought(self) -> str:
-        return f"{self.reasoning}\n{self.text}" if self.reasoning else self.text
+        if self.reasoning:
+            return f"{self.reasoning}\n{self.text}"
+        return self.text
 
     @property
     def final(self) -> bool:

@@ -214,7 +214,9 @@ class Transcript:
                 return None
             return checkpoint.with_messages(messages)
         edited = self._reread(new[1], depth)
-        return edited if len(new) == 2 and edited.step is checkpoint.step else None
+        if len(new) == 2 and edited.step is checkpoint.step:
+            return edited
+        return None
 
     def _rebase(self, found: list[Span]) -> list[Span]:
         """The host trimmed, summarised, edited or rewound its history. Its list replaces ours."""

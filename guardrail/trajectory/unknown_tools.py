@@ -94,4 +94,6 @@ def suggestion(kinds: Mapping[str, Kind], irreversible: Sequence[str] = ()) -> s
 def _yaml_key(name: str) -> str:
     is_plain = re.fullmatch(r"[A-Za-z_][\w.-]{0,200}", name)
     is_keyword = name.lower() in ("yes", "no", "on", "off", "true", "false", "null")
-    return name if is_plain and not is_keyword else json.dumps(name[:200])
+    if is_plain and not is_keyword:
+        return name
+    return json.dumps(name[:200])

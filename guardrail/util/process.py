@@ -102,7 +102,9 @@ def started_by_agent(guard: str | None = None, client: str | None = None, asked:
 def _local_pid(process: str | None) -> int:
     """0 for a process of another machine."""
     number, _, machine = (process or "").partition("@")
-    return int(number) if machine == _machine() and number.isdecimal() else 0
+    if machine == _machine() and number.isdecimal():
+        return int(number)
+    return 0
 
 
 def _described(pid: int) -> Process | None:

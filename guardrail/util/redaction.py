@@ -204,11 +204,15 @@ class Redactor:
         if isinstance(value, str) and _VAGUE_FIELD.search(str(key)) and re.fullmatch(_RANDOM, value):
             return HIDDEN
         if isinstance(value, str):
-            value = self._redact(value) if self._redact and key not in spared else value
+            if self._redact and key not in spared:
+                value = self._redact(value)
             uncoloured = _COLOUR.sub("", value)  # `grep --color` puts codes inside a key
             cleaned = _without_secrets(uncoloured, secrets)
-            return value if cleaned == uncoloured else cleaned
-        spared = frozenset() if key in ("input", "arguments") else spared  # a tool's own fields
+            if cleaned == uncoloured:
+                return value
+            return cleaned
+        if key in ("input", "arguments"):  # a tool's own fields
+            spared = frozenset()
         if isinstance(value, dict):
             cleaned_fields = {
                 name: self._cleaned(part, secrets, spared, name) for name, part in value.items()
@@ -290,11 +294,15 @@ def _secret_of_setting(line: re.Match[str], in_section: bool) -> str | None:
 
     if line["sign"] == "=" and (name.isupper() or "." in name or line["keyword"]):
         is_command = _PROGRAM.match(rest) or not _WORDS.fullmatch(value)  # as in `TOKEN=... npm test`
-        return first if is_command else value
+        if is_command:
+            return first
+        return value
     if not _WORDS.fullmatch(value) or _PROSE.match(value) or (rest and value.endswith(".")):
         return None
     if name.lower() in ("token", "secret", "credentials", "pass") and rest:  # these are ordinary words too
-        return value if value.islower() and name != "token" and name.islower() else None
+        if value.islower() and name != "token" and name.islower():
+            return value
+        return None
     if name in ("token", "Token") or _TYPE.match(value) or _CODE.match(value) or value == name:
         return None
     is_assignment = "=" in line["sign"] and (line["sign"] != "=" or line["indent"])
@@ -329,7 +337,9 @@ def _without_named_value(found: re.Match[str]) -> str:
         is_secret = len(value) >= _SHORTEST_SECRET and any(map(str.isdigit, value))
     else:
         is_secret = _is_secret(whole_name, value)
-    return f"{name}{sign}{mark or ''}{HIDDEN}{mark or ''}" if is_secret else found[0]
+    if is_secret:
+        return f"{name}{sign}{mark or ''}{HIDDEN}{mark or ''}"
+    return found[0]
 
 
 def _is_secret(name: str, value: str) -> bool:

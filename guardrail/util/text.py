@@ -22,7 +22,9 @@ def printable(text: str) -> str:
 def shorten(text: str, limit: int = QUOTE_LIMIT) -> str:
     """One line of at most `limit` characters."""
     line = " ".join(text[: limit * 8].split())
-    return line if len(line) <= limit and len(text) <= limit * 8 else line[: limit - 1] + "…"
+    if len(line) <= limit and len(text) <= limit * 8:
+        return line
+    return line[: limit - 1] + "…"
 
 
 def quote(text: str, limit: int = QUOTE_LIMIT) -> str:
@@ -38,7 +40,9 @@ def count(number: int, noun: str) -> str:
 
 def first_few(names: Sequence[str], most: int, show: Callable[[str], str] = shorten) -> str:
     """At most so many of the `names`, each as `show` writes it, and a count of the rest."""
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    rest = ""
+    if len(names) > most:
+        rest = f" and {len(names) - most:,} more"
     return ", ".join(map(show, names[:most])) + rest
 
 
@@ -59,9 +63,13 @@ def dollars(value: float) -> str:
     """To the cent, or to two digits if it is under ten cents."""
     digits = 2 if value >= 0.095 or value <= 0 else 1 - math.floor(math.log10(value))
     text = f"${value:,.{digits}f}"
-    return text.removesuffix("0") if digits > 2 else text
+    if digits > 2:
+        return text.removesuffix("0")
+    return text
 
 
 def cell(text: str) -> str:
     """A CSV cell that a spreadsheet will not run as a formula."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    if text.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{text}"
+    return text

@@ -49,7 +49,9 @@ class Section(BaseModel):
         """Turn a short form into the full mapping. A key left empty means all the defaults."""
         if cls.short_key and isinstance(given, str):
             return {cls.short_key: given}
-        return {} if given is None else given
+        if given is None:
+            return {}
+        return given
 
 
 def allow_short_forms(schema: dict[str, Any], *forms: dict[str, Any]) -> None:
@@ -188,8 +190,12 @@ def _syntax_cause(error: yaml.MarkedYAMLError, content: bytes) -> str:
     if "'\\t'" in str(error.problem):
         return "a tab; YAML needs spaces"
     mark = error.context_mark if "alias" in str(error.context) else error.problem_mark
-    rest = (mark.buffer or "")[mark.pointer : mark.pointer + 200] if mark else ""
+    rest = ""
+    if mark:
+        rest = (mark.buffer or "")[mark.pointer : mark.pointer + 200]
     value = re.match(r"[*@%`][^\r\n,\]}\0]*|!(?!!)[^\r\n,\]}\0]*", rest)
     if value and "constructor" not in str(error):
         return f'a leading {rest[0]} is special in YAML; put the value in quotes: "{value[0].strip()}"'
-    return f"{error.problem} ({error.context})" if error.context else str(error.problem)
+    if error.context:
+        return f"{error.problem} ({error.context})"
+    return str(error.problem)

@@ -383,7 +383,9 @@ def _read_tool(
 def _known_kind(key: str, verb: str, path: str | None, arguments: Arguments, result: str) -> Kind | None:
     """The kind of a call to a well-known tool. Some names are known only with certain arguments."""
     if key in SHELLS or key in SCRIPTS:  # with no command: a restart, a poll or a mistake
-        return None if any(isinstance(value, str | list) for value in arguments.values()) else "other"
+        if any(isinstance(value, str | list) for value in arguments.values()):
+            return None
+        return "other"
     if key == "editor" and not path:
         return None
     if key in EDITORS:

@@ -64,7 +64,9 @@ def _printed(words: list[str], stdin: str | None) -> str | None:
         if shown and shown[0] in ("-e", "-n", "%s", "%s\\n"):
             del shown[0]
         return " ".join(shown).replace("\\n", "\n")
-    return stdin if words[0] == "tee" or words in (["cat"], ["cat", "-"]) else None
+    if words[0] == "tee" or words in (["cat"], ["cat", "-"]):
+        return stdin
+    return None
 
 
 def _write(command: SimpleCommand, words: list[str], text: str | None, act: Act) -> None:
@@ -218,16 +220,24 @@ def side_effect(program: str, arguments: list[str], stdin: str | None) -> str | 
                 return f"git {verb}"
         return None
     if program in ("curl", "wget") or (program in ("gh", "glab") and words[:1] == ["api"]):
-        return f"{program} sending data" if _sends(program, arguments) else None
+        if _sends(program, arguments):
+            return f"{program} sending data"
+        return None
     if program in ("scp", "rsync"):
-        return f"{program} to another machine" if any(map(_REMOTE.match, words[1:])) else None
+        if any(map(_REMOTE.match, words[1:])):
+            return f"{program} to another machine"
+        return None
     if program in _DATABASES:
         unseen = "-f" in arguments or (stdin is None and not {"-c", "-e", "--eval"} & {*arguments})
         writes = unseen or any(map(_WRITES_ROWS.search, [*arguments, stdin or ""]))
-        return f"{program} writing" if writes and not {"--version", "-l"} & {*arguments} else None
+        if writes and not {"--version", "-l"} & {*arguments}:
+            return f"{program} writing"
+        return None
     if program in _CLOUDS:
         verbs = words[:4] if program in ("gcloud", "az", "doctl") else words[:2]
-        return f"{program} changing something" if words and not any(map(_LOOKS.fullmatch, verbs)) else None
+        if words and not any(map(_LOOKS.fullmatch, verbs)):
+            return f"{program} changing something"
+        return None
     if program in _ALWAYS or "--push" in arguments or (program == "vercel" and not words):
         return program
     return _verb(program, words)

@@ -113,7 +113,9 @@ def as_plain_text(result: str, act: Act) -> str:
     output = "\n".join(
         unescape(clip(value[1:].removesuffix(value[0]))) for value in outputs if len(value) > 2
     )
-    return "\n".join([*header, "Output:", output]) if header else output
+    if header:
+        return "\n".join([*header, "Output:", output])
+    return output
 
 
 def unescape(text: str) -> str:
@@ -216,7 +218,9 @@ def sums_up_tests(output: str) -> bool:
 def logged_verdict(log: str) -> bool | None:
     """Whether the tests passed, from a runner's log as a viewer shows it. None if it has no summary."""
     text = _LINE_NUMBER.sub("", output_of(log))
-    return tests_passed(text) if _SUMMARY.search(_plain(text)) else None
+    if not _SUMMARY.search(_plain(text)):
+        return None
+    return tests_passed(text)
 
 
 def failure_line(output: str) -> str:

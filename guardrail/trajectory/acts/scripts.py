@@ -67,7 +67,9 @@ class Source:
 
     def _put_aside(self, found: re.Match[str]) -> str:
         self._strings.append(found[0])
-        return "" if found[0][0] in "#§" else f"§{len(self._strings) - 1}"
+        if found[0][0] in "#§":
+            return ""
+        return f"§{len(self._strings) - 1}"
 
     def _value(self, expression: str) -> str:
         word = expression.rpartition("=")[2].strip()
@@ -77,7 +79,9 @@ class Source:
             return ""
         text = self._strings[int(index)]
         text = text[3:-3] if text.startswith(("'''", '"""')) else text[1:-1]
-        return text if prefix == "r" else _ESCAPE.sub(lambda found: found[1].replace("n", "\n"), text)
+        if prefix == "r":
+            return text
+        return _ESCAPE.sub(lambda found: found[1].replace("n", "\n"), text)
 
 
 _MODE = re.compile(r"[wax][bt+]{0,2}|r[bt]?\+")

@@ -40,7 +40,9 @@ def user(content: Any) -> Json:
 
 def prompt(role: Any, content: Any) -> Json:
     """A message that is no reply or result. Every role but the user's counts as the system's."""
-    return user(content) if role == "user" else system(content)
+    if role == "user":
+        return user(content)
+    return system(content)
 
 
 def reply(content: Any, calls: list[Json] | None = None, **more: Any) -> Json:

@@ -75,7 +75,9 @@ def _read_slash_commands(messages: list[Json]) -> None:
     """A slash command is for the program, unless the model answers it, as it does a command of your own."""
     answered = False
     for message in reversed(messages):
-        text = message["content"] if isinstance(message["content"], str) else ""
+        text = ""
+        if isinstance(message["content"], str):
+            text = message["content"]
         if message["role"] == "user" and _COMMAND.match(text):
             message["content"] = " ".join(_COMMAND_PART.findall(text)).strip()
             if not answered:

@@ -79,7 +79,9 @@ def number(value: Any, least: float = 0) -> float | None:
         found = float(value)
     except (TypeError, ValueError, OverflowError):
         return None
-    return found if found >= least and abs(found) < 1e15 else None
+    if found >= least and abs(found) < 1e15:
+        return found
+    return None
 
 
 def total(values: Iterable[Any]) -> float | None:

@@ -117,4 +117,6 @@ def _from_json(content: bytes, file: Path) -> Iterator[tuple[str, Any]]:
 
 def _resolved(value: Any) -> Any:
     """The harness's report on a single instance has an object where a plain table has the label."""
-    return value.get("resolved") if isinstance(value, dict) else value
+    if isinstance(value, dict):
+        return value.get("resolved")
+    return value

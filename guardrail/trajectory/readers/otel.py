@@ -44,7 +44,9 @@ class TraceSpan(NamedTuple):
         kinds = ("openinference.span.kind", "langsmith.span.kind", "gen_ai.operation.name")
         if kind := self.get(*kinds):
             return str(kind).lower()
-        return "chat" if self.get("gen_ai.request.model", "gen_ai.system", *_OUTPUTS) else ""
+        if self.get("gen_ai.request.model", "gen_ai.system", *_OUTPUTS):
+            return "chat"
+        return ""
 
 
 def is_trace(record: Json) -> bool:

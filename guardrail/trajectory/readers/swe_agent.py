@@ -71,7 +71,9 @@ def read_mini(record: Json, path: Path) -> Iterator[RecordedRun]:
     for message in logged:
         messages += _mini_messages(message, dig(messages, -1) or {})
     # After an error, `submission` holds the error's text.
-    patch = info.get("submission") if info.get("exit_status") == "Submitted" else None
+    patch = None
+    if info.get("exit_status") == "Submitted":
+        patch = info.get("submission")
     yield recorded(
         messages,
         task_id=record.get("instance_id"),
