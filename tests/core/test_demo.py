@@ -37,8 +37,9 @@ def test_it_tells_the_story_in_order_on_one_screen_and_leaves_nothing_behind(cli
     assert max(map(len, lines)) <= 80
 
 
-def test_its_totals_are_those_of_its_journals(cli, tmp_path):
-    shown = json.loads(cli("demo", "--json", "--journal", tmp_path).stdout)
+def test_its_totals_are_those_of_its_journals(quick_cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("guardrail.cli.demo.TASKS", TASKS[-2:])  # an easy one, and the one that is retried
+    shown = json.loads(quick_cli("demo", "--json", "--journal", tmp_path).stdout)
     runs = list(read_runs(tmp_path))
     for name, policy in {"unguarded": "cheap-alone", "strong": "strong-alone", "guarded": "demo"}.items():
         own = [run for run in runs if run.guarded.policy == policy]

@@ -18,6 +18,7 @@ from experiments.trial_kit import (
 )
 from structlog.testing import capture_logs
 
+from guardrail.agent.model import ModelError
 from guardrail.experiments import ab
 from guardrail.testing import Provider
 from guardrail.trajectory.readers import read_runs
@@ -148,15 +149,37 @@ def test_a_note_says_when_plain_retries_are_only_the_control_again(tmp_path):
 
 def test_plain_retries_that_never_pass_cost_the_same_on_average(tmp_path):
     reply = "{'role': 'assistant', 'content': 'No. ' * 50 * len(messages)}"
-    (tmp_path / "giving_up.py").write_text(f"def step(messages, workspace):\n    return [{reply}]\n")
+    (tmp_path / "giving_up.py").write_text(
+        f"step = lambda messages, _: [{reply}]\ngrade = lambda *_: False\n"
+    )
     policy = {"rules": [{"when": {"final": True}, "do": {"nudge": "Go on."}, "times": 1}]}
     arms = {"control": "none", "nudge": {"policy": policy}, "retries": {"retries": "nudge"}}
-    ab(experiment(tmp_path, None, ["hard"], arms=arms, trials=10, agent={"kind": "giving_up:step"}))
+    tasks = [{"task_id": "hard", "instruction": "This one is hard."}]  # with no check, no attempt passes
+    own = {"agent": {"kind": "giving_up:step"}, "graders": {"function": "giving_up:grade"}}
+    ab(experiment(tmp_path, None, [], tasks=tasks, arms=arms, trials=10, **own))
     spent = {
         arm: [r["tokens"] for r in rows(tmp_path / "e.results").values() if r["arm"] == arm] for arm in arms
     }
     assert sum(spent["nudge"]) > 2.5 * sum(spent["control"])
     assert abs(sum(spent["retries"]) / sum(spent["nudge"]) - 1) < 0.1
+
+
+def test_branches_run_in_turn_and_a_fault_in_one_is_an_error_and_no_lost_branch(tmp_path):
+    folders = []
+
+    def step(messages, workspace, trial):
+        folders.append(workspace)
+        if trial.step == 3:
+            raise ModelError("the provider is down")
+        return [{"role": "assistant", "content": "Done."}]
+
+    fork = {"from": "start", "branches": 3, "steps": "end", "parallel": True}
+    policy = {"rules": [{"when": {"final": True}, "do": {"fork": fork}, "times": 1}]}
+    given = {"tasks": [{"task_id": "t", "instruction": "Do it."}], "agent": step}
+    given["graders"] = {"function": lambda *_: True}
+    given["arms"] = {"control": "none", "fork": {"policy": policy}}
+    assert ab(given, tmp_path / "out").arms["fork"].errors == 1
+    assert len(folders) == 3 and len(set(folders)) == 1
 
 
 def test_a_step_of_your_own_that_hangs_meets_the_time_limit_and_one_that_exits_is_an_error(tmp_path):

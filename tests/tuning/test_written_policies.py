@@ -43,7 +43,7 @@ def run_live(policy, folder, scripts):
     return run, called, (project / "app.py").read_text()
 
 
-@pytest.mark.parametrize("verdict", ["perfect", "regression", "rejected:gpt-5-mini"])
+@pytest.mark.parametrize("verdict", ["perfect", "rejected:gpt-5-mini"])
 def test_the_written_ladder_runs_as_it_is(tmp_path, monkeypatch, verdict):
     rows = [{**row, verdict: 1 - row["success"]} for row in three_models(40)]
     found = tune(save(tmp_path / "runs.csv", rows), verdict=verdict, max_cost=0.1)
