@@ -48,7 +48,7 @@ def command(
             continue
         scored = replay(guard, recorded)
         simulated = policy is not None or not recorded.guarded  # the default policy had no part in a journal
-        replayed.append(_Replayed.of(scored, simulated))
+        replayed.append(_RunSummary.of(scored, simulated))
         if as_json:
             print_json(_as_json(scored, simulated))
         elif run is not None:
@@ -59,7 +59,7 @@ def command(
         show(_summary(replayed, guard))
 
 
-class _Replayed(NamedTuple):
+class _RunSummary(NamedTuple):
     """The little that a summary needs of a run."""
 
     label: bool | None
@@ -72,7 +72,7 @@ class _Replayed(NamedTuple):
     would_act: set[str] | None  # None unless the rules were simulated
 
     @classmethod
-    def of(cls, scored: ScoredRun, simulated: bool) -> "_Replayed":
+    def of(cls, scored: ScoredRun, simulated: bool) -> "_RunSummary":
         run = scored.run
         acted = would_act = None
         if run.guarded:
@@ -87,7 +87,7 @@ class _Replayed(NamedTuple):
         )
 
 
-def _summary(runs: list[_Replayed], guard: Guard) -> Report:
+def _summary(runs: list[_RunSummary], guard: Guard) -> Report:
     totals = Counter(run.label for run in runs)
     labels = [label for label in LABELS if totals[label]]
     columns = [f"of {LABELS[label]}" for label in labels]
@@ -99,7 +99,7 @@ def _summary(runs: list[_Replayed], guard: Guard) -> Report:
             among = counts[label, True] + counts[label, False]
             yield f"{counts[label, True] / among:.0%} ({counts[label, True]:,})" if among else UNKNOWN
 
-    def alarms(groups: Mapping[str, list[_Replayed]]) -> list[list[str]]:
+    def alarms(groups: Mapping[str, list[_RunSummary]]) -> list[list[str]]:
         return [
             [name or "(not recorded)", f"{len(own):,}", *shares((run.label, run.alarmed) for run in own)]
             for name, own in sorted(groups.items())

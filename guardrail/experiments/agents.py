@@ -16,7 +16,7 @@ from jinja2 import StrictUndefined, Template
 
 from guardrail import Stepped
 from guardrail.agent import shell
-from guardrail.agent.model import ContextFull, Json, Model, ModelError, same_provider
+from guardrail.agent.model import ContextFull, Model, ModelError, same_provider
 from guardrail.experiments import packed
 from guardrail.experiments.definition import AgentSettings, Experiment, digest
 from guardrail.experiments.functions import call_users, users_function
@@ -25,6 +25,7 @@ from guardrail.experiments.tasks import ExperimentTask
 from guardrail.trajectory.content import dig, to_json
 from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.scrub import scrub
+from guardrail.trajectory.wire import Json
 from guardrail.util.redaction import Redactor
 from guardrail.workspace import Ran, Where
 

@@ -17,7 +17,7 @@ from guardrail.agent.model import ModelError
 from guardrail.errors import InputError
 from guardrail.experiments import relay
 from guardrail.experiments.store import Recording, SharedStep
-from guardrail.experiments.trials import Ended, RunningTrial
+from guardrail.experiments.trials import Ending, RunningTrial
 from guardrail.launch.agents import recognise
 from guardrail.launch.agents.base import AgentCommand, BaseUrls
 from guardrail.launch.session import GuardedCommand, Launch, totals_of
@@ -27,7 +27,7 @@ from guardrail.workspace import Ran
 _KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN", "OPENAI_API_KEY")
 
 
-def run_command(trial: RunningTrial) -> Ended:
+def run_command(trial: RunningTrial) -> Ending:
     """The program keeps its own transcript, so it shares no steps with another arm."""
     began = time.time()
     with tempfile.TemporaryDirectory(prefix="guardrail-") as scratch:
@@ -45,7 +45,7 @@ def run_command(trial: RunningTrial) -> Ended:
         did = f"exited with {ran.code}" if ran.code else "asked no model for a step"
         raise ModelError(f"{launch.command.name} {did}: {shorten(ran.output[-400:], 400)}")
     outcome = "time limit" if ran.code is None else None
-    return Ended(outcome, runs[-1], spent, Recording(steps=[whole]))
+    return Ending(outcome, runs[-1], spent, Recording(steps=[whole]))
 
 
 def _launch(trial: RunningTrial, scratch: Path) -> tuple[Launch, dict[str, str]]:

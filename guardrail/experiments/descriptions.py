@@ -57,7 +57,7 @@ def describe_policy(policy: Policy) -> str:
     return " ".join(sentences) or "Only watches the agent."
 
 
-def told_apart(descriptions: Mapping[str, str], settings: Mapping[str, Any]) -> dict[str, str]:
+def with_differences(descriptions: Mapping[str, str], settings: Mapping[str, Any]) -> dict[str, str]:
     """Where arms have the same description, add each one's `settings` that differ among them."""
     found = dict(descriptions)
     for name, text in descriptions.items():

@@ -15,7 +15,7 @@ from itertools import dropwhile, zip_longest
 from pathlib import Path
 from typing import Any
 
-from guardrail.agent.model import Json, Model
+from guardrail.agent.model import Model
 from guardrail.errors import GuardrailError, InputError
 from guardrail.experiments import packed
 from guardrail.experiments.definition import CommandGrader, Graders, RubricGrader, digest
@@ -29,6 +29,7 @@ from guardrail.rules.policy import Judge
 from guardrail.trajectory.acts import is_test_path
 from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.readers.labels import Labeller
+from guardrail.trajectory.wire import Json
 from guardrail.util.atomic import write_atomically
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import cell, quote

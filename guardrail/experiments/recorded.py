@@ -14,7 +14,7 @@ from typing import Any
 from guardrail import register
 from guardrail.errors import Held, InputError, unknown
 from guardrail.experiments.answer import Answer, answer
-from guardrail.experiments.descriptions import UNGUARDED, describe_policy, told_apart
+from guardrail.experiments.descriptions import UNGUARDED, describe_policy, with_differences
 from guardrail.experiments.figures import Trial
 from guardrail.experiments.outcomes import (
     KnownRun,
@@ -148,7 +148,7 @@ def compare_recorded(
         trials,
         control=CONTROL,
         name="recorded runs",
-        descriptions={CONTROL: UNGUARDED, **told_apart(described, settings)},
+        descriptions={CONTROL: UNGUARDED, **with_differences(described, settings)},
         apart=apart,
         reusing_runs=reusing,
         only_stopping=set(stopping) - reusing,

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from guardrail import __version__
-from guardrail.agent.model import Json, Model
+from guardrail.agent.model import Model
 from guardrail.errors import GuardrailError, InputError
 from guardrail.experiments import grading
 from guardrail.experiments.answer import Answer
@@ -24,6 +24,7 @@ from guardrail.experiments.summary import summarise
 from guardrail.experiments.tasks import ExperimentTask
 from guardrail.experiments.trials import Job
 from guardrail.trajectory.readers import Where
+from guardrail.trajectory.wire import Json
 from guardrail.util.log import each_warning_once
 from guardrail.util.text import first_few
 

@@ -22,6 +22,7 @@ from guardrail.experiments.tasks import ExperimentTask
 from guardrail.trajectory.acts import is_test_path
 from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.scrub import scrub
+from guardrail.trajectory.wire import Json
 from guardrail.util.text import shorten
 from guardrail.workspace import Ran, Remote, Where, remove_tree
 
@@ -168,7 +169,7 @@ class _ContainerSite:
         self.sandbox = sandbox
         self.where = Remote(self._for_guard, path)
         self._commands: list[tuple[str, float]] = []
-        self._start = self._own(_TREE).strip()
+        self._start = self._run_git(_TREE).strip()
 
     def run(self, command: str, timeout: float, step: int) -> Ran:
         self._commands.append((command, timeout))
@@ -190,9 +191,9 @@ class _ContainerSite:
         def exact_output(command: str) -> bytes:
             """Through base64, since mini's environments decode output and translate its line ends."""
             script = f"out=$(mktemp) && ({command}) > $out 2>/dev/null && base64 < $out"
-            return base64.b64decode(self._own(script))
+            return base64.b64decode(self._run_git(script))
 
-        diff = f"git diff-tree -p --binary {self._start} {self._own(_TREE).strip()}"
+        diff = f"git diff-tree -p --binary {self._start} {self._run_git(_TREE).strip()}"
         try:
             return exact_output(diff).decode(), {}
         except UnicodeDecodeError:  # a prediction is text, and only a binary patch keeps such bytes in it
@@ -219,7 +220,7 @@ class _ContainerSite:
             return 124, ran.output
         return ran.code, ran.output
 
-    def _own(self, command: str) -> str:
+    def _run_git(self, command: str) -> str:
         code, output = self._for_guard(command)
         if code:
             raise WorkspaceError(f"git failed in the environment: {shorten(output)}")
@@ -235,7 +236,7 @@ def _check_out(repository: Path, commit: str, folder: Path) -> None:
             raise WorkspaceError(f"cannot check out {commit} of {repository}: {shorten(done.stderr)}")
 
 
-def normalise(messages: list[dict[str, Any]], step: int) -> list[dict[str, Any]]:
+def normalise(messages: list[Json], step: int) -> list[Json]:
     """For reproducible mode: one step's messages, with its call ids numbered and its tool output scrubbed."""
     views = [parse_message(message) for message in messages]
     requests = [request for seen in views for request in seen.requests]

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from guardrail.experiments.answer import Answer, answer
 from guardrail.experiments.definition import Experiment
-from guardrail.experiments.descriptions import UNGUARDED, describe_policy, differences, told_apart
+from guardrail.experiments.descriptions import UNGUARDED, describe_policy, differences, with_differences
 from guardrail.experiments.grading import success
 from guardrail.experiments.plan import ExperimentPlan
 from guardrail.experiments.store import Store, TrialRow
@@ -55,7 +55,7 @@ def summarise(plan: ExperimentPlan, store: Store, notes: list[str]) -> Answer:
         primary=experiment.primary,
         also_against=[name for name in order[1:] if experiment.arms[name].retries],
         apart=apart,
-        descriptions=told_apart(descriptions, settings),
+        descriptions=with_differences(descriptions, settings),
         notes=[*notes, *_notes(plan, store, rows)],
         tables=_graders(experiment, rows),
         cost_unit=experiment.cost_unit,

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from guardrail import Guard, Intervention, Reading, Run, Stepped, loop
-from guardrail.agent.model import ContextFull, Json
+from guardrail.agent.model import ContextFull
 from guardrail.experiments.agents import BUILT_IN, TrialContext, UserAgent
 from guardrail.experiments.definition import Experiment, digest
 from guardrail.experiments.figures import Firing, Trial
@@ -25,6 +25,7 @@ from guardrail.rules.policy import Policy
 from guardrail.trajectory.content import get, to_json
 from guardrail.trajectory.dialects import parse_message, usage_of
 from guardrail.trajectory.journal import find_journals
+from guardrail.trajectory.wire import Json
 from guardrail.util.redaction import Redactor
 from guardrail.workspace import prune
 
@@ -104,7 +105,7 @@ class TrialGuard(Guard):
 
 
 @dataclass
-class Ended:
+class Ending:
     """What the trial's guard does not know of the agent's work."""
 
     outcome: str | None = None  # a limit that was not the guard's
@@ -133,7 +134,7 @@ class RunningTrial:
     def workspace(self) -> Path:
         return self.folder / "workspace"
 
-    def run(self, agent: Callable[["RunningTrial"], Ended]) -> TrialResult:
+    def run(self, agent: Callable[["RunningTrial"], Ending]) -> TrialResult:
         job = self.job
         journals = self.folder / "journals"
         policy = job.policy_of(self.arm, self.sandbox)
@@ -141,7 +142,7 @@ class RunningTrial:
         names = {"journal": journals, "task_id": job.task.id, "tags": {"arm": self.arm, "trial": job.number}}
         self.guard = TrialGuard(policy, job.classifiers[policy.classifier], name, **names)
         with open_site(job.experiment, job.task, self.sandbox, self.workspace) as self.site:
-            ended = Ended()
+            ended = Ending()
             try:
                 ended = agent(self)
             finally:
@@ -154,7 +155,7 @@ class RunningTrial:
                         file.unlink()
             return self._result(name, main, ended)
 
-    def _result(self, name: str, main: Run | None, ended: Ended) -> TrialResult:
+    def _result(self, name: str, main: Run | None, ended: Ending) -> TrialResult:
         job = self.job
         patch, files = self.site.work()
         names = {"run_id": name, "task_id": job.task.id, "trial": job.number, "condition": self.arm}
@@ -209,7 +210,7 @@ class RunningTrial:
         return TrialResult(row, artifact, ended.recording, self.journal, ended.returned, files)
 
 
-def run_whole(trial: RunningTrial) -> Ended:
+def run_whole(trial: RunningTrial) -> Ending:
     """The user's function runs the whole agent, under an adapter with the trial's guard."""
     job = trial.job
     function = job.experiment.agent.run
@@ -218,7 +219,7 @@ def run_whole(trial: RunningTrial) -> Ended:
     if not job.task.fields:
         task["workspace"] = trial.workspace
     began = time.time()
-    ended = Ended()
+    ended = Ending()
     try:
         deadline = began + job.experiment.limits.seconds
         ended.returned = trial.sandbox.unless_cancelled(
@@ -236,7 +237,7 @@ def run_whole(trial: RunningTrial) -> Ended:
     return ended
 
 
-def run_steps(trial: RunningTrial) -> Ended:
+def run_steps(trial: RunningTrial) -> Ending:
     """The guard runs the agent's loop. Until a rule acts, each step is taken over from the trial's leader."""
     job = trial.job
     experiment = job.experiment
@@ -252,7 +253,7 @@ def run_steps(trial: RunningTrial) -> Ended:
         recording = leader.recording
     can_lead = not experiment.arms[trial.arm].policy  # only an unguarded run's steps are shared
     steps: list[SharedStep] = []
-    ended = Ended()
+    ended = Ending()
     run = trial.guard.watch(
         trial.site.where, model=settings.model, history=recording.opening, check_runner=trial.site.check
     )

@@ -20,7 +20,7 @@ from guardrail.trajectory.readers.files import log_names_in
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.util.atomic import write_atomically
 from guardrail.viewer.project import logs_of_project
-from guardrail.viewer.summary import Fired, ModelShare, RunOverview, summarise
+from guardrail.viewer.summary import ModelShare, RuleAction, RunOverview, summarise
 from guardrail.workspace.home import home, private
 
 FOLDER = "index"
@@ -194,7 +194,7 @@ def _load(saved: Path) -> dict[str, IndexedLog]:
         logs = {}
         for file, ((written, size), runs) in json.loads(saved.read_bytes())["logs"].items():
             for fields in runs:
-                for name, kind in (("fired", Fired), ("held", Fired), ("models", ModelShare)):
+                for name, kind in (("fired", RuleAction), ("held", RuleAction), ("models", ModelShare)):
                     fields[name] = [kind(*values) for values in fields[name]]
             logs[file] = IndexedLog((written, size), [RunOverview(**fields) for fields in runs])
         return logs

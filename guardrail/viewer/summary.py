@@ -39,7 +39,7 @@ _IN_SHORT = {"failing": "tests failed", "untested": "edits untested", "weakened"
 _PROGRAMS = {"claude-code": "claude", "codex": "codex", "opencode": "opencode"}
 
 
-class Fired(NamedTuple):
+class RuleAction(NamedTuple):
     """A rule's action, carried out or held."""
 
     step: int
@@ -90,8 +90,8 @@ class RunOverview:
     evidence: Json | None = None  # the verdict on the work that stands, as `check --json` has it
     attempt: str | None = None  # its place among those of `launch --attempts`, in words
     not_chosen: bool = False
-    fired: Sequence[Fired] = ()
-    held: Sequence[Fired] = ()
+    fired: Sequence[RuleAction] = ()
+    held: Sequence[RuleAction] = ()
     process: str | None = None  # the one that took its last step
     client: str | None = None  # the agent's own, if `process` is a proxy
     # These two change while the journal does not.
@@ -320,8 +320,8 @@ def _by_model(shares: Iterable[ModelShare]) -> list[ModelShare]:
     return sums
 
 
-def _fired(decisions: Sequence[Intervention]) -> list[Fired]:
-    return [Fired(d.step, d.rule, d.action, bool(d.details.get("marked_wrong"))) for d in decisions]
+def _fired(decisions: Sequence[Intervention]) -> list[RuleAction]:
+    return [RuleAction(d.step, d.rule, d.action, bool(d.details.get("marked_wrong"))) for d in decisions]
 
 
 @dataclass(frozen=True)
