@@ -171,13 +171,19 @@ def require_room(state: RunState, steps: Sequence[Checkpoint], finished: bool, m
         return
     numbers = {checkpoint.number for checkpoint in steps}
     share = 1 if finished else 0.5
-    usages = [call.usage for call in spend.calls if call.step in numbers]
-    priced = usages if state.limits_cost else []
-    dollars = sum(price_of(model or state.host_model, usage, state.policy.prices) or 0 for usage in priced)
+    calls = [call for call in spend.calls if call.step in numbers]
+    model = model or state.host_model
+    dollars = 0.0
+    if state.limits_cost:
+        for call in calls:
+            usage = call.usage
+            if call.model != model:  # the record names the model that made the call, and may state its cost
+                usage = replace(usage, record=None)
+            dollars += price_of(model, usage, state.policy.prices) or 0
     total = state.shared.total
     passed = limits.exceeded_by(
         cost=total.cost + share * dollars,
-        tokens=total.tokens + share * sum(usage.input + usage.output for usage in usages),
+        tokens=total.tokens + share * sum(call.usage.input + call.usage.output for call in calls),
         steps=total.steps + share * len(steps),
         seconds=spend.elapsed * (1 + share * len(steps) / spend.steps),
     )

@@ -182,6 +182,19 @@ def test_an_attempt_that_cannot_finish_within_the_limits_does_not_start(do, limi
     assert ["could not finish within" in held.held for held in run.held] == [True] * (steps == 2)
 
 
+@pytest.mark.parametrize("stated", [{"model": "small"}, {"cost": 0.001}])
+def test_the_next_attempt_is_priced_for_its_own_model_whatever_the_last_reply_states(stated):
+    def step(messages, _, model):
+        return Stepped(two_steps(messages, None).messages, usage={**USAGE, **stated})
+
+    retry = rule({"final": True}, {"retry": {"model": "gpt-5-pro"}}, times=1)
+    prices = {"small": {"input": 1, "output": 1}}
+    guard = guard_with(retry, limits={"cost": 0.02}, prices=prices, files="none")
+    run = guard.run(step, [TASK], model="small")
+    assert (run.outcome, run.steps) == ("finished", 2)
+    assert "could not finish within" in run.held[0].held
+
+
 def test_a_step_that_cannot_be_read_counts_and_leaves_the_journal_readable(tmp_path):
     with guard_with(limits={"steps": 3}, on_error="log").watch(journal=tmp_path) as run:
         messages = run.step([TASK, *endless([TASK], None).messages], usage=USAGE)
