@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import structlog
 import typer
 
-from guardrail.cli.common import Inputs, Json, print_json, replacing, require_output, say
+from guardrail.cli.common import Json, print_json, replacing, require_output, say
 from guardrail.errors import InputError
 from guardrail.launch.checker import DEFAULT_POLICY, EXIT_CODES, changed_policy, open_checker, with_verdicts
 from guardrail.launch.report import REPORT_OPENING, Outcome
@@ -78,7 +78,7 @@ def command(
     )
     chosen = with_max_cost(chosen, max_cost)
     require_task(chosen, task)
-    require_replaceable(report, REPORT_OPENING, [policy, *names])
+    require_output(report, [policy, *names])
     folder = Path.cwd()
     if chosen.check == "auto":  # go up to the nearest manifest, or else to the top of the repository
         marks = [".git", *(name for group in MANIFESTS.values() for name in group)]
@@ -153,15 +153,8 @@ def has_person() -> bool:
     return os.isatty(0) and os.isatty(2)
 
 
-def require_replaceable(path: Path | None, opening: str, inputs: Inputs) -> None:
-    """As `require_output`. A file that is there must begin with `opening`, as an earlier output does."""
-    require_output(path, inputs)
-    if path and (held := _text_in(path)) and not held.startswith(opening):
-        raise InputError("this file holds something else, which would be lost; name another", path)
-
-
 def write_report(path: Path | None, outcome: Outcome, cost: str) -> None:
-    if path and not _text_in(path).startswith(REPORT_OPENING):  # it was written while the command ran
+    if path and not _text_in(path).startswith(REPORT_OPENING):  # an earlier report need not be kept
         _keep(path)
     with replacing(path, ()) as file:
         if file:

@@ -26,7 +26,6 @@ from guardrail.cli.check import (
     Task,
     interruptible,
     messages_for_a_person,
-    require_replaceable,
     require_task,
     settle_sandbox,
     tell,
@@ -34,7 +33,7 @@ from guardrail.cli.check import (
     write_patch,
     write_report,
 )
-from guardrail.cli.common import ClassifierName, MaxBody, Port, console, print_json
+from guardrail.cli.common import ClassifierName, MaxBody, Port, console, print_json, require_output
 from guardrail.cli.serve import AnthropicUrl, JournalFolder, OpenAIUrl, Workspace
 from guardrail.errors import InputError, WorkspaceError
 from guardrail.guard import Guard
@@ -51,7 +50,7 @@ from guardrail.launch.checker import (
     with_verdicts,
 )
 from guardrail.launch.process import exit_as, run_in_foreground
-from guardrail.launch.report import REPORT_OPENING, Outcome, record_outcome
+from guardrail.launch.report import Outcome, record_outcome
 from guardrail.launch.session import Launch, totals_of
 from guardrail.monitor.shared import SharedSpend
 from guardrail.rules.policy import Judge, Policy
@@ -113,8 +112,8 @@ def command(
     folder = (workspace or agent.workspace()).resolve()
     if not folder.is_dir():
         raise InputError("the workspace is not a folder", folder)
-    require_replaceable(report, REPORT_OPENING, [policy, patch])
-    require_replaceable(patch, "diff --git ", [policy])
+    require_output(report, [policy, patch])
+    require_output(patch, [policy])
     if patch:
         attempts = attempts or 1
     is_plain = not (policy or check or judge or reviewer or attempts or report or no_proxy)

@@ -152,14 +152,12 @@ def test_bad_input_is_refused_with_its_cause(shop, arguments, cause):
 
 
 @pytest.mark.parametrize("words", ["check --report", "launch --report", "launch --patch"])
-@pytest.mark.parametrize("name", ["shop.py", "notes.md", "../link.md"])
-def test_an_output_never_replaces_a_file_of_another_kind(shop, words, name):
-    shop.shell("echo mine > notes.md && ln -s shop/notes.md ../link.md")
-    before = shop.text(name)
+def test_a_file_that_an_output_replaces_is_kept_first(shop, words):
+    shop.shell("echo mine > notes.md")
     agent = ["--no-proxy", "--", "sh", "-c", shop.GOOD] * words.startswith("launch")
-    ran = shop.guardrail(*words.split(), name, *UNITTEST, *agent)
-    assert (ran.code, shop.text(name)) == (2, before)
-    assert "name another" in ran.err
+    ran = shop.guardrail(*words.split(), "notes.md", *UNITTEST, *agent)
+    assert Path(re.search(r"held is kept in (\S+)", ran.err)[1]).read_text() == "mine\n"
+    assert shop.text("notes.md").startswith(("# guardrail: ", "diff --git "))
 
 
 @pytest.mark.parametrize(
