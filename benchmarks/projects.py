@@ -1,12 +1,13 @@
 """Verdicts on published projects, with no configuration: one harmless edit and several breaks in each.
 
 Each FOLDER holds Git checkouts that are set up as their developers do, and is reported apart. Beside the
-project NAME, NAME.sh has the command that runs its own tests, with no linter or coverage floor. That command
-alone, with no guard, decides what is a break: a seeded change to one line of source on which it fails. The
-breaks are kept in NAME.breaks.json.
+project NAME, NAME.sh has the command that runs all its tests (in Go, with `-count=1`), with no linter or
+coverage floor. That command alone, with no guard, decides what is a break: a seeded change to one line of
+source on which it fails. The breaks are kept in NAME.breaks.json.
 
 The wait is the time that the final answer is held after the harmless edit, once the start has been tested.
-It is compared with one run of NAME.sh, and is measured only with `--jobs 1`.
+It is compared with a run of NAME.sh after an edit of the same kind, with the caches that earlier runs left.
+The two take turns, and their medians count. They are timed only with `--jobs 1`.
 """
 
 import argparse
@@ -76,11 +77,29 @@ def edited(text, edit):
     return "\n".join(lines)
 
 
+def harmless(path, text):
+    """An edit that no cache has seen."""
+    number = random.randrange(10**9)
+    gap = "\n\n" if path.endswith(".py") else ""
+    return f"{text}{gap}{COMMENTS[Path(path).suffix]} Comment {number} changes nothing.\n"
+
+
 def own_suite(project, limit):
+    """With no bytecode, which Python takes as current after a break of the same size in the same second."""
     command = project.with_name(f"{project.name}.sh").read_text()
     began = time.perf_counter()
     ran = run_command(project, f"export PYTHONDONTWRITEBYTECODE=1\n{command}", limit)
     return ran, time.perf_counter() - began
+
+
+def own_seconds(project, path):
+    """What a developer waits after a harmless edit, with nothing of the guard's around the command."""
+    with restored(project / path) as text:
+        (project / path).write_bytes(harmless(path, text).encode())
+        began = time.perf_counter()
+        command = ["bash", f"{project}.sh"]
+        subprocess.run(command, cwd=project, stdin=subprocess.DEVNULL, capture_output=True, check=True)
+        return time.perf_counter() - began
 
 
 def candidates(project, changes):
@@ -137,11 +156,13 @@ def verdict(project, cache, path, change):
         messages = run.step(messages + model.step(messages, lambda *_: str(file.write_bytes(changed))))
         began = time.perf_counter()
         run.step(messages + model.step(messages, str))
+        seconds = time.perf_counter() - began
         tests, *linters = run.evidence.checks
         return {
             "status": run.evidence.status,
             "named": any(name != "the check" and not name.startswith("`") for name in tests.new_failures),
-            "seconds": time.perf_counter() - began,
+            "seconds": seconds,
+            "parts": ", ".join(f"{check.name} {check.seconds:.2f}" for check in run.evidence.checks),
             "has_linter": any(not linter.skipped for linter in linters),
             "command": tests.command,
             "summary": run.evidence.summary,
@@ -151,12 +172,24 @@ def verdict(project, cache, path, change):
 def measure(options, project):
     breaks = find_breaks(project, max(options.breaks, 1))
     path = breaks[0]["path"] if breaks else sources(project)[0]
-    comment = f"{COMMENTS[Path(path).suffix]} This comment changes nothing.\n"
-    gap = "\n\n" if path.endswith(".py") else ""
     cache = Cache()
-    row = {"project": project, "harmless": verdict(project, cache, path, lambda text: text + gap + comment)}
+    row = {"project": project}
+    change = partial(harmless, path)
     if options.jobs == 1:
-        row["own_seconds"] = own_suite(project, 600)[1]
+        own_seconds(project, path)  # fills the caches
+        own = []
+        verdicts = []
+        for _ in range(options.repeats):
+            own.append(own_seconds(project, path))
+            Cache.recent.clear()  # so that each is a first request, which tests its own start
+            cache = Cache()
+            verdicts.append(verdict(project, cache, path, change))
+        verdicts.sort(key=lambda each: each["seconds"])
+        not_accepted = [each for each in verdicts if each["status"] != "accepted"]
+        row["harmless"] = (not_accepted or [verdicts[len(verdicts) // 2]])[0]
+        row["own_seconds"] = statistics.median_high(own)
+    else:
+        row["harmless"] = verdict(project, cache, path, change)
     row["breaks"] = [
         verdict(project, cache, edit["path"], partial(edited, edit=edit)) for edit in breaks[: options.breaks]
     ]
@@ -164,12 +197,12 @@ def measure(options, project):
 
 
 def show(row):
-    harmless = row["harmless"]
-    heading = f"{row['project'].name}: `{harmless['command']}`"
+    first = row["harmless"]
+    heading = f"{row['project'].name}: `{first['command']}`"
     if "own_seconds" in row:
-        heading += f", waits {harmless['seconds']:.2f} s / {row['own_seconds']:.2f} s"
+        heading += f", waits {first['seconds']:.2f} s / {row['own_seconds']:.2f} s ({first['parts']})"
     print(heading)
-    for label, each in [("harmless", harmless), *(("break", each) for each in row["breaks"])]:
+    for label, each in [("harmless", first), *(("break", each) for each in row["breaks"])]:
         print(f"  {label}: {each['status']}. {each['summary'][:400]}", flush=True)
 
 
@@ -201,6 +234,7 @@ def main():
     parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="the projects to run; by default, all")
     parser.add_argument("--breaks", type=int, default=3, help="for each project")
+    parser.add_argument("--repeats", type=int, default=3, help="of each timing")
     parser.add_argument("--jobs", type=int, default=1, help="how many projects run at once")
     options = parser.parse_args()
     folders = [folder.absolute() for folder in options.folders]
