@@ -1,7 +1,9 @@
 """Runs a shell command in a workspace, with a time limit, and then kills any process that it left."""
 
+import atexit
 import marshal
 import os
+import re
 import secrets
 import selectors
 import shlex
@@ -10,10 +12,11 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from guardrail.errors import WorkspaceError
 from guardrail.util.threads import in_background
@@ -23,9 +26,7 @@ from guardrail.workspace.supervisor import Plan
 
 MAX_OUTPUT = 1_000_000  # bytes; the end is kept
 _GRACE = 10  # seconds for a runner to report a time-out
-_SUPERVISOR = (
-    "import sys; sys.path += sys.argv[1:2]; from supervisor.main import main; main(int(sys.argv[2]))"
-)
+_SUPERVISOR = "import sys; sys.path += sys.argv[1:2]; from supervisor import main; main.{}({})"
 
 _REMOTE = """cd {path} 2>&1 || exit
 {{ $(command -v setsid) timeout -s KILL {timeout} "$(command -v bash || echo sh)" -c {command} {mark} 2>&1 &
@@ -44,34 +45,123 @@ class Ran(NamedTuple):
     output: str
 
 
+class Lifeline:
+    """The guard's end of the socket to a supervisor, which ends all that its program started."""
+
+    def __init__(self) -> None:
+        self.socket, self.theirs = socket.socketpair()
+        self.socket.settimeout(None)
+        self.theirs.setblocking(True)
+
+    def send(self, plan: Plan) -> None:
+        self.theirs.close()
+        self.socket.sendall(marshal.dumps(vars(plan)))
+
+    def kill(self) -> None:
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> tuple[int, str]:
+        """Kill the program, and wait until all of it is gone. Returns its exit code, and any failure."""
+        self.kill()
+        said = b""
+        with self.socket, suppress(OSError):
+            while not re.search(rb"\0\d+\n", said) and (chunk := self.socket.recv(10_000)):
+                said += chunk
+        failure, _, code = said.decode(errors="replace").partition("\0")
+        return int(code or -signal.SIGKILL), failure
+
+
 class Process(subprocess.Popen[Any]):
-    """A program under a supervisor, which ends all that the program started. `options` are those of Popen."""
+    """A program under a supervisor that is a child of this process. `options` are those of Popen."""
 
     def __init__(self, plan: Plan, **options: Any):
-        self.lifeline, theirs = socket.socketpair()
-        self.lifeline.settimeout(None)
-        python = [sys.executable, "-Xutf8", "-ISBc"]
-        words = [*python, _SUPERVISOR, os.path.dirname(__file__), str(theirs.fileno())]
-        env = {name: value for name, value in os.environ.items() if name.endswith("LD_LIBRARY_PATH")}
+        self._lifeline = Lifeline()
         options.setdefault("stdin", subprocess.DEVNULL)
-        with theirs:
-            theirs.setblocking(True)
-            passed = [theirs.fileno(), *plan.namespaces]
-            super().__init__(words, env=env, pass_fds=passed, start_new_session=True, **options)
-        self.lifeline.sendall(marshal.dumps(vars(plan)))
+        with self._lifeline.theirs as theirs:
+            super().__init__(**_supervisor("supervise", theirs, *plan.namespaces), **options)
+        self._lifeline.send(plan)
 
     def kill(self) -> None:
         """End the program, and all that it started."""
-        with suppress(OSError):
-            self.lifeline.shutdown(socket.SHUT_WR)
+        self._lifeline.kill()
 
     def close(self) -> str:
         """Kill it, and wait until all of it is gone. Returns why it could not be started, if it could not."""
         self.kill()
         self.wait()
-        with self.lifeline, suppress(OSError):
-            return self.lifeline.recv(10_000, socket.MSG_DONTWAIT).decode(errors="replace")
-        return ""
+        return self._lifeline.close()[1]
+
+
+class _ForkServer:
+    """Forks a supervisor for each command. Starting Python each time costs more than most commands do."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running: tuple[socket.socket, subprocess.Popen[bytes]] | None = None
+        atexit.register(self._stop)
+
+    def fork(self, files: list[int]) -> None:
+        with self._lock:
+            if not (self._ask(files) or self._ask(files)):  # something may have killed the last server
+                raise OSError("its supervisor did not start")
+
+    def _ask(self, files: list[int]) -> bool:
+        if not self._running:
+            ours, theirs = socket.socketpair()
+            ours.settimeout(None)
+            theirs.setblocking(True)
+            streams: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+            with theirs:
+                self._running = ours, subprocess.Popen(**_supervisor("serve", theirs), cwd="/", **streams)
+        with suppress(OSError):
+            socket.send_fds(self._running[0], [b"."], files)
+            if self._running[0].recv(1):
+                return True
+        self._stop()
+        return False
+
+    def _stop(self) -> None:
+        if self._running:
+            requests, server = self._running
+            self._running = None
+            requests.close()
+            server.kill()
+            server.wait()
+
+
+# By process and user: a fork of the guard needs its own, and so does a program that has given up root.
+_servers: dict[tuple[int, int], _ForkServer] = {}
+
+
+def _supervisor(function: str, channel: socket.socket, *files: int) -> dict[str, Any]:
+    """The arguments for Popen that call a function of the supervisor's with a socket."""
+    code = _SUPERVISOR.format(function, channel.fileno())
+    return {
+        "args": [sys.executable, "-Xutf8", "-ISBc", code, os.path.dirname(__file__)],
+        "env": {name: value for name, value in os.environ.items() if name.endswith("LD_LIBRARY_PATH")},
+        "pass_fds": [channel.fileno(), *files],
+        "start_new_session": True,
+    }
+
+
+def start_plan(plan: Plan) -> tuple[Lifeline, IO[bytes]]:
+    """Start a program with no input. Returns its lifeline, and a pipe that has both its streams."""
+    owner = os.getpid(), os.geteuid()
+    server = _servers.get(owner) or _servers.setdefault(owner, _ForkServer())
+    lifeline = Lifeline()
+    output, theirs = os.pipe()
+    try:
+        server.fork([lifeline.theirs.fileno(), theirs, *plan.namespaces])
+        lifeline.send(plan)
+    except BaseException:
+        lifeline.theirs.close()
+        lifeline.socket.close()
+        os.close(output)
+        raise
+    finally:
+        os.close(theirs)
+    return lifeline, open(output, "rb", buffering=0)
 
 
 def shell_words(command: str) -> list[str]:
@@ -98,15 +188,14 @@ class Commands:
     def run_plan(self, plan: Plan, timeout: float) -> Ran:
         """Run a program on this machine, confined as the plan says."""
         with failing_as("run a command"):
-            process = Process(plan, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-        assert process.stdout
-        pipe = process.stdout.fileno()
+            lifeline, stream = start_plan(plan)
+        pipe = stream.fileno()
         output = bytearray()
         deadline = time.monotonic() + timeout
-        with process.stdout, self._cancellable(process.kill), selectors.DefaultSelector() as selector:
+        with stream, self._cancellable(lifeline.kill), selectors.DefaultSelector() as selector:
             try:
                 selector.register(pipe, selectors.EVENT_READ)
-                selector.register(process.lifeline, selectors.EVENT_READ)  # it closes with the supervisor
+                selector.register(lifeline.socket, selectors.EVENT_READ)  # for the exit code
                 ended = False
                 while not ended and (left := deadline - time.monotonic()) > 0:
                     for ready, _ in selector.select(min(left, 60)):
@@ -115,16 +204,15 @@ class Commands:
                         output += chunk
                     del output[:-MAX_OUTPUT]
             finally:
-                selector.unregister(process.lifeline)
-                failure = process.close()
+                selector.unregister(lifeline.socket)
+                code, failure = lifeline.close()
             if selector.select(0):
                 output += os.read(pipe, MAX_OUTPUT)
         if failure and plan.method:
             raise CannotCheck(f"the sandbox did not start ({failure})")
         if failure:
             raise WorkspaceError(f"could not run a command: {failure}")
-        code = process.returncode if ended else None
-        return Ran(code, output[-MAX_OUTPUT:].decode(errors="replace"))
+        return Ran(code if ended else None, output[-MAX_OUTPUT:].decode(errors="replace"))
 
     def cancel(self) -> None:
         for kill in self._killers.copy():

@@ -20,7 +20,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
@@ -32,7 +32,7 @@ from guardrail.errors import WorkspaceError
 from guardrail.util.threads import in_background
 from guardrail.workspace import git, repoint, toolchains
 from guardrail.workspace import sandbox as sandboxes
-from guardrail.workspace.commands import CannotCheck, Process
+from guardrail.workspace.commands import CannotCheck, start_plan
 from guardrail.workspace.disk import Disk, LocalDisk, Scan, Stamp, inside, refuse_home, stamps_in, walk
 from guardrail.workspace.files import FolderState, WorkingTree, plan, read_state
 from guardrail.workspace.home import failing_as, home, remove_copy, remove_tree
@@ -385,11 +385,9 @@ class Copier:
         if not setup.overlays:
             return True
 
-        process = Process(setup, stdout=subprocess.DEVNULL)
-        try:
-            _, place.open_files, _, _ = socket.recv_fds(process.lifeline, 10_000, 3)
-        finally:
-            process.close()
+        lifeline, output = start_plan(setup)
+        with output, closing(lifeline):
+            _, place.open_files, _, _ = socket.recv_fds(lifeline.socket, 10_000, 3)
         if place.open_files:
             for file in place.open_files:
                 os.set_inheritable(file, False)

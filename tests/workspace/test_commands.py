@@ -67,6 +67,20 @@ def test_a_command_dies_with_the_process_that_ran_it(root):
     assert eventually(lambda: sleeper_is_dead(root))
 
 
+def test_commands_go_on_after_the_process_that_starts_them_is_killed(root):
+    server = int(run_command(root, "ps -o ppid= -p $PPID", 20).output)
+    assert int(run_command(root, f"ps -o ppid= -p {server}", 20).output) == os.getpid()
+    os.kill(server, signal.SIGKILL)
+    assert eventually(lambda: Path(f"/proc/{server}/stat").read_text().split()[2] == "Z")
+    assert run_command(root, "echo again; exit 3", 20) == (3, "again\n")
+
+
+def test_a_command_gets_no_open_file_of_an_earlier_or_a_parallel_one(root):
+    with ThreadPoolExecutor(4) as pool:
+        listed = set(pool.map(lambda _: run_command(root, "ls /proc/$$/fd; :", 20).output, range(12)))
+    assert listed == {"0\n1\n2\n"}
+
+
 def test_only_the_end_of_a_flood_is_kept(where):
     output = run_command(where, "yes | head -c 5000000; echo end", 30).output
     assert output.endswith("y\nend\n")

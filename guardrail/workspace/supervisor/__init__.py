@@ -1,7 +1,7 @@
 """The program that stands between the guard and each command: it confines the command, and cleans up.
 
-It starts once for every command, so it is loaded as a package of its own, without the rest of guardrail. It
-uses relative imports, and few modules of the standard library.
+It starts or forks for every command, so it is loaded as a package of its own, without the rest of guardrail.
+It uses relative imports, and few modules of the standard library.
 """
 
 import ctypes

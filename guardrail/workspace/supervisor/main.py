@@ -1,7 +1,8 @@
 """Starts the command of a plan, and kills all that it started when it ends or the guard is gone.
 
 The guard holds the other end of a socket, the lifeline. It sends the plan on it, and reads from it why a
-command could not be confined. When the lifeline closes, even because the guard was killed, the command dies.
+command could not be confined, and then a NUL and a line with its exit code. When the lifeline closes, even
+because the guard was killed, the command dies.
 """
 
 import marshal
@@ -17,26 +18,51 @@ _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _MARK = "GUARDRAIL_SUPERVISOR"  # where orphans cannot be adopted, they are found by this variable
 
 
-def main(lifeline: int) -> None:
+def serve(channel: int) -> None:
+    """Fork a supervisor for each request, until the guard is gone. No plan passes through this process."""
+    import socket
+
+    requests = socket.socket(fileno=channel)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that none has to be waited for
+    while files := socket.recv_fds(requests, 1, 4)[1]:
+        requests.send(b".")  # macOS may drop files whose sender closes them before they arrive
+        if not os.fork():
+            requests.close()
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            os.setsid()
+            lifeline, output, *inherited = files
+            os.dup2(output, 1)
+            os.dup2(output, 2)
+            os.close(output)
+            supervise(lifeline, inherited)
+        for file in files:
+            os.close(file)
+
+
+def supervise(lifeline: int, inherited: list[int] | None = None) -> None:
+    """`inherited` are the plan's namespaces, if they have other numbers here than in the guard."""
     os.set_inheritable(lifeline, False)
     plan = Plan([], {}, "")
     try:
         with open(lifeline, "rb", closefd=False) as stream:
             vars(plan).update(marshal.load(stream))
         sys.path += plan.libraries
+        plan.namespaces = inherited or plan.namespaces
         if plan.method == "namespaces":
             namespaces.enter(plan)
         if not plan.words:
             namespaces.mount_overlays(plan, lifeline)
             os._exit(0)
-        os._exit(_supervise(plan, lifeline))
+        code = _run(plan, lifeline)
+        os.write(lifeline, b"\0%d\n" % code)
+        os._exit(code)
     except Exception as error:  # in this process, or in its child before the command began
         os.write(lifeline, (str(error) or repr(error)).encode(errors="replace"))
     finally:
         os._exit(126)
 
 
-def _supervise(plan: Plan, lifeline: int) -> int:
+def _run(plan: Plan, lifeline: int) -> int:
     if _LINUX:
         call("prctl", 36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER: daemons become our children
     else:
