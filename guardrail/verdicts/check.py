@@ -1,5 +1,6 @@
 """The tests' verifier. It decides which runs of a check a verdict needs, and makes no more than those."""
 
+import re
 import time
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
@@ -22,6 +23,7 @@ from guardrail.verdicts.suite import NEAR_TESTS
 from guardrail.workspace import CannotCheck, Sandbox
 
 SLOW_SECONDS = 10.0  # in a suite that takes longer, the tests near the change go first
+_COMPILER_SETTINGS = re.compile(r"(?i)package\.json$|jest|babel|swcrc|transform|preprocess")
 _NO_TESTS = "No tests were found. Set `check:` to your test command."
 
 
@@ -123,10 +125,13 @@ class Tests:
             else:
                 self._start.run(old, old_files)
 
-            work = self._runner.start(replace(new, to_parse=to_parse), new_files, before)
+            as_start = "jest" in self._runner.caches and self._compiles_as_start(new, changed)
+            project = replace(new, to_parse=to_parse, compiles_as_start=as_start)
+            work = self._runner.start(project, new_files, before)
             stack.callback(work.cancel)
             # The rest is done while the tests run, so that it adds nothing to the wait.
             work.wait_for_copy()
+            work.poll()  # this thread would otherwise slow the one that starts them
             environment = self._start.environment(new)
             before = before or self._start.known(old, old_files)
             work.limit = self._runner.limit(before)
@@ -143,6 +148,22 @@ class Tests:
         if not (new_files or evidence.flaky):
             self._start.remember(new, as_is)
         return replace(evidence, is_narrowed=bool(new_files))
+
+    def _compiles_as_start(self, new: Project, changed: list[str]) -> bool:
+        """Jest's cache notices a change to a file itself, but not to its compiler or the types it uses."""
+        settings = "\n".join(
+            new.files.text(path) for path in new.files.paths if _COMPILER_SETTINGS.search(path)
+        )
+        if re.search(r"ts-jest|jest-preset-angular|macro|preval|codegen|inline-import", settings):
+            return False
+        for path in changed:
+            if is_prose(path):
+                continue
+            name = re.escape(re.sub(r"(?:/index)?\.\w+$", "", path).rpartition("/")[2])
+            is_named = re.search(rf"""/{name}(?:\.\w+)?["'`]""", settings)
+            if is_named or _COMPILER_SETTINGS.search(path) or not re.search(r"\.[cm]?[jt]sx?$", path):
+                return False
+        return not self._start.packages_changed(new)
 
     def _start_stands_for(
         self, new: Project, old: Project, changed: list[str], check: CheckFiles

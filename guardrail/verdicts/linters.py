@@ -34,6 +34,7 @@ from guardrail.verdicts.linter_tools import (
 from guardrail.verdicts.places import Folder, Place, open_place
 from guardrail.verdicts.projects import Files, Member, find_members, from_root
 from guardrail.workspace import CannotCheck, Ran, Remote
+from guardrail.workspace.copies import ToolCaches
 
 Settings = Mapping[str, str | None]  # the text that each file is to have, or None to remove it
 
@@ -64,6 +65,7 @@ class Linter:
     member: Member
     optional: bool  # the policy does not name it, so it is skipped if it cannot run
     _places: list[Place] = field(default_factory=list)
+    _caches: dict[str, Path] = field(default_factory=dict)  # as its run on the start left them
     _closed: threading.Event = field(default_factory=threading.Event)
 
     @property
@@ -160,7 +162,8 @@ class Linter:
         timeout = self.context.policy.check_timeout
         try:
             attempt = _with_files(attempt, settings)
-            with open_place(self.context, attempt, [self.member], agent_works=not changed) as place:
+            caches = ToolCaches(self._caches, are_written=not changed)
+            with open_place(self.context, attempt, [self.member], not changed, caches) as place:
                 self._places.append(place)
                 if self._closed.is_set():
                     raise Held("the request is over")

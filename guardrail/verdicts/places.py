@@ -28,6 +28,7 @@ from guardrail.workspace import (
     run_command,
 )
 from guardrail.workspace.commands import Commands
+from guardrail.workspace.copies import ToolCaches
 from guardrail.workspace.remote import call
 from guardrail.workspace.run_files import RunFiles
 from guardrail.workspace.sandbox import is_secret, method
@@ -75,7 +76,11 @@ Place = PrivateCopy | Folder
 
 @contextmanager
 def open_place(
-    context: Context, attempt: Attempt, members: Sequence[Member] = (), agent_works: bool = False
+    context: Context,
+    attempt: Attempt,
+    members: Sequence[Member] = (),
+    agent_works: bool = False,
+    caches: ToolCaches | None = None,
 ) -> Iterator[Place]:
     """A place that has the files of `attempt`. Raises `CannotCheck` if there is none.
 
@@ -84,6 +89,7 @@ def open_place(
         attempt: Its snapshot is what the commands see; with none, they see the files as they are.
         members: Those whose tools will run.
         agent_works: The agent goes on meanwhile, so what it installs must not reach the place.
+        caches: Those that tools in a sandbox start from, or leave.
     """
     policy = context.policy
     frozen = agent_works and not context.folder_is_idle
@@ -98,7 +104,8 @@ def open_place(
         if context.check_runner:
             yield _for_runner(stack, context.check_runner, attempt)
         elif workspace and snapshot and (policy.check_sandbox or agent_works or not _is_present(attempt)):
-            yield stack.enter_context(workspace.private_copy(snapshot, sandbox_for(context, members), frozen))
+            sandbox = sandbox_for(context, members)
+            yield stack.enter_context(workspace.private_copy(snapshot, sandbox, frozen, caches))
         else:
             yield _in_place(stack, _where(attempt))
 

@@ -5,7 +5,6 @@ import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any, get_args
 from xml.etree import ElementTree
 
@@ -51,10 +50,13 @@ def read_hooks(report: bytes, read: Callable[[str], bytes | None]) -> tuple[Suit
 
 def _objects(lines: bytes) -> Iterator[dict[str, Any]]:
     """The last line is cut short if the runner was killed, and Go prints some errors as plain text."""
-    for line in lines.splitlines():
-        with suppress(ValueError, RecursionError):
-            if isinstance(value := json.loads(line), dict):
-                yield value
+    for line in lines.decode(errors="replace").split("\n"):
+        try:
+            value = json.loads(line)
+        except (ValueError, RecursionError):
+            continue
+        if isinstance(value, dict):
+            yield value
 
 
 def _jest(document: bytes, root: str) -> SuiteResults | None:
@@ -92,8 +94,10 @@ def read_go(report: bytes, output: str) -> SuiteResults | None:
         package = str(event.get("Package"))
         test = str(event.get("Test", ""))
         action = event.get("Action")
-        if action == "output" and not re.match(r" *(?:===|---) ", text := str(event.get("Output"))):
-            printed[package, test] = (printed[package, test] + text.lstrip(" "))[:_DETAIL_LENGTH]
+        if action == "output":
+            text = str(event.get("Output")).lstrip(" ")
+            if not text.startswith(("=== ", "--- ")):
+                printed[package, test] = (printed[package, test] + text)[:_DETAIL_LENGTH]
         elif action == "run":
             running.add((package, test))
         elif action in _GO_OUTCOMES and test:

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Self
 
 from guardrail.attempts import Attempt, Context
@@ -21,6 +22,7 @@ from guardrail.verdicts.places import Folder, Place, beside, open_place, runs_al
 from guardrail.verdicts.projects import Files, Member, find_members
 from guardrail.verdicts.results import SuiteResults
 from guardrail.verdicts.suite import run_steps
+from guardrail.workspace.copies import ToolCaches
 
 PROGRESS_SECONDS = 5.0
 LONGEST_START = 900.0  # seconds, unless the policy sets `check_timeout`
@@ -37,6 +39,7 @@ class Project:
     steps: list[Step]
     is_auto: bool
     to_parse: Mapping[str, str] = field(default_factory=dict)  # changed files, each with its earlier text
+    compiles_as_start: bool = False  # what Jest made of an unchanged file at the start is still right
 
     @classmethod
     def of(cls, context: Context, attempt: Attempt, check: str) -> Self:
@@ -70,6 +73,7 @@ class Running:
         limit: In seconds, from when its turn comes. It may be lowered later.
         files: The test files to run, if not all.
         agent_works: As for `open_place`.
+        caches: Likewise.
         then: Is given the results in the run's thread, before anyone else.
     """
 
@@ -81,6 +85,7 @@ class Running:
         limit: float,
         files: Collection[str],
         agent_works: bool,
+        caches: ToolCaches,
         then: Callable[[SuiteResults], None] | None,
     ):
         self.limit = limit
@@ -106,7 +111,7 @@ class Running:
             try:
                 with turn:
                     self._raise_if_stopped(project)
-                    with open_place(context, project.attempt, project.members, agent_works) as place:
+                    with open_place(context, project.attempt, project.members, agent_works, caches) as place:
                         results = run_in(place)
                 self._raise_if_stopped(project)
                 if then:
@@ -159,6 +164,7 @@ class Runner:
         self._context = context
         self._name = name
         self._turns: dict[int, threading.Lock] = defaultdict(threading.Lock)  # by workspace
+        self.caches: dict[str, Path] = {}  # as the last run of the start left them
 
     def limit(self, before: SuiteResults | None) -> float:
         """The time for a run: what the policy sets, or else what the start's own time calls for."""
@@ -177,8 +183,16 @@ class Runner:
         agent_works: bool = False,
         then: Callable[[SuiteResults], None] | None = None,
     ) -> Running:
+        """Only a run of the start has `then`, and only such a run leaves its caches to others."""
+        if then:
+            self.caches.pop("jest", None)
+            caches = ToolCaches(self.caches, are_written=True)
+        elif project.compiles_as_start:
+            caches = ToolCaches(self.caches)
+        else:
+            caches = ToolCaches({tool: path for tool, path in self.caches.copy().items() if tool != "jest"})
         turn = self._turns[id(project.attempt.files)] if runs_alone(self._context) else nullcontext()
-        return Running(self._context, project, turn, self.limit(before), files, agent_works, then)
+        return Running(self._context, project, turn, self.limit(before), files, agent_works, caches, then)
 
     def run(self, project: Project, files: Collection[str], before: SuiteResults | None) -> SuiteResults:
         running = self.start(project, files, before)

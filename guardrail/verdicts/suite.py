@@ -49,8 +49,8 @@ except ImportError:
 _NODE_TEST = b'module.exports = require("./report.cjs").nodeTestReporter;\n'
 
 # The options are for a pytest that the hook does not reach: it then names every test, and goes on after a
-# failure. With no report from a runner, JUnit files that the command wrote are collected. The sleep makes
-# them newer than the stamp, whatever the resolution of the clock.
+# failure. With no report from a runner, JUnit files that the command wrote are collected. The pause makes
+# them newer than the stamp, whatever the resolution of the clock. A known runner takes longer to start.
 _SCRIPT = r"""guardrail={scratch}
 export GUARDRAIL_REPORT="$guardrail/{number}.jsonl" GUARDRAIL_ROOT="$(pwd -P)" GUARDRAIL_FILES={files}
 unset GUARDRAIL_REPORTING NODE_TEST_CONTEXT
@@ -58,7 +58,7 @@ unset GUARDRAIL_REPORTING NODE_TEST_CONTEXT
 export NODE_OPTIONS="--require \"$guardrail/report.cjs\" $NODE_OPTIONS"
 export GUARDRAIL_ADDOPTS="$PYTEST_ADDOPTS"
 export PYTEST_ADDOPTS="-rpfEs --maxfail=0 --continue-on-collection-errors $PYTEST_ADDOPTS"
-: >"$guardrail/{number}.stamp"; sleep 0.02
+: >"$guardrail/{number}.stamp"; {pause}
 (
 {command}
 )
@@ -143,6 +143,7 @@ def _run_step(
         number=number,
         files=shlex.quote(listed),
         setup=step.setup,
+        pause=":" if is_exact else "sleep 0.02",
         command=command,
         places=shlex.join([".", *dict.fromkeys(outside)]),
     )
@@ -249,6 +250,8 @@ def _asking_for_reports(command: str, number: int) -> str:
     start = r"(?:^|(?<=[;&(\n])) *(?:\w+=\S* +)*"  # of a command
     command = _edit(command, r"\bPYTHONPATH=(?!\s)", '"$guardrail":')
     command = _edit(command, r"\bNODE_OPTIONS=(?!\s)", '"--require $guardrail/report.cjs "')
+    # Go's cache of results misses a change that reaches a test only through a program that the test runs.
+    command = _edit(command, rf"{start}go test\b", " -count=1")
     command = _edit(command, rf"{start}go test\b(?![^;&\n]*[|>])", f' -json >>"$guardrail/{number}.go"')
     if "fail-fast" not in command:
         command = _edit(command, rf"{start}cargo (?:\+\S+ )?(?:test|nextest run)\b", " --no-fail-fast")

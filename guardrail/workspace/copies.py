@@ -46,6 +46,7 @@ from guardrail.workspace.tree import Contents, Tree, TreeEntry, difference, is_f
 # So many entries and bytes are copied even where overlays exist. A folder that is an overlay cannot be
 # renamed, nor removed, and builds do both with their output.
 COPIED = 1000, 50_000_000
+COPIED_OF_ENVIRONMENTS = 200, 50_000_000  # for a check, which installs nothing
 COPIED_IF_FROZEN = 100_000, 1_000_000_000
 MAX_NEIGHBOURS = 500  # in a folder above the project; with more, it is a place like /tmp
 _SMALL_FILE = 1_000_000
@@ -78,6 +79,16 @@ class _Period(NamedTuple):
     ended: int
 
 
+class ToolCaches(NamedTuple):
+    """What Go and Jest cached in one sandboxed copy, for later copies to start from.
+
+    Each of those writes in a layer of its own, so that no work can change what another is tested with.
+    """
+
+    folders: dict[str, Path]  # under "go" and "jest"
+    are_written: bool = False  # this copy's own caches are put in `folders` when it closes
+
+
 class Copier:
     """Makes copies of one folder: the workspace, or a copy of it. Several threads may use it at once."""
 
@@ -104,7 +115,12 @@ class Copier:
         self.layers = threading.Lock()
 
     def copy(
-        self, id: str, sandbox: Sandbox | None = None, frozen: bool = False, direct: bool = False
+        self,
+        id: str,
+        sandbox: Sandbox | None = None,
+        frozen: bool = False,
+        direct: bool = False,
+        caches: ToolCaches | None = None,
     ) -> PrivateCopy:
         """A copy at the snapshot `id`, which the caller closes.
 
@@ -113,6 +129,7 @@ class Copier:
             sandbox: What confines its commands.
             frozen: Copy left-out folders up to a far larger size, so that later changes to them do not show.
             direct: Make an ordinary folder, in which this process can work. A snapshot was just taken.
+            caches: Those that its tools start from, or leave.
         """
         disk = self.first.files.disk
         remote = disk.remote if isinstance(disk, RemoteDisk) else None
@@ -129,7 +146,7 @@ class Copier:
                 if remote:
                     self._fill_remote(copy, id)
                 else:
-                    self._fill(copy, id, frozen, direct)
+                    self._fill(copy, id, frozen, direct, caches or ToolCaches({}))
                 return copy
         except BaseException as error:
             if copy:
@@ -208,7 +225,7 @@ class Copier:
             self._copies = [*(other for other in self._copies if not other.closed), copy]
         return copy
 
-    def _fill(self, copy: PrivateCopy, id: str, frozen: bool, direct: bool) -> None:
+    def _fill(self, copy: PrivateCopy, id: str, frozen: bool, direct: bool, caches: ToolCaches) -> None:
         files = self.files
         first = self.first
         source = self._place
@@ -226,26 +243,36 @@ class Copier:
 
         left_out = _left_out(tree, now) - files.ignore.own
         extra = self._beside_the_snapshot(left_out)
-        large = _large(source.reach, extra, COPIED)
+        has_overlays = not direct and _has_namespaces() and _holds_overlays(place.folder)
+        large = set()
+        if has_overlays and copy.sandbox:
+            environments = {path for path in extra if _is_environment(Path(source.reach, path))}
+            large = _large(source.reach, environments, COPIED_OF_ENVIRONMENTS)
+        large |= _large(source.reach, extra - large, COPIED)
+        earlier = {} if caches.are_written else caches.folders.copy()
+        earlier = {tool: folder for tool, folder in earlier.items() if folder.is_dir()}
         if first.project_tools is None:
             first.project_tools = toolchains.for_project(place.root, left_out)
         copy.project_tools = first.project_tools
 
         # The snapshot's own files are an overlay only in a sandbox. An agent would need `git mv` of a folder.
         shown = None
-        if not direct and _has_namespaces() and _holds_overlays(place.folder):
+        if has_overlays:
             lowers = {path: f"{source.stored}/{path}" for path in large}
             if frozen:
                 lowers |= self._freeze(copy, large, now)
             base = None
             if copy.sandbox and len(tree) > COPIED[0]:
                 base = self._base_layer(now)
-            if self._mount(copy, base, lowers):
+            if self._mount(copy, base, lowers, earlier):
                 shown = base
                 extra -= large
-        if copy.sandboxed and "GOCACHE" not in copy.caches:  # or each check would build Go's library again
-            (self._folder / "copy-go-cache").mkdir(exist_ok=True)
-            copy.caches["GOCACHE"] = str(self._folder / "copy-go-cache")
+        if copy.sandboxed and "GOCACHE" not in copy.caches:
+            go_cache = Path(place.folder, "GOCACHE")
+            copy.caches["GOCACHE"] = str(go_cache)
+            go_cache.mkdir(exist_ok=True)
+            if "go" in earlier:  # or each check would build Go's library again
+                copy_paths(str(earlier["go"]), os.listdir(earlier["go"]), go_cache)
         if direct and (shown := self._spare()):
             shown.folder.rename(root)
 
@@ -278,7 +305,9 @@ class Copier:
         present = {path for path in left_out if os.path.lexists(top / place.inner / path)}
         copy.open_files = partial(_open_files, files, copy, id, present, ready)
         if whole and not direct:
-            copy.before_removal = partial(self._keep, place.reach, whole, _Period(now.scan.time, ready))
+            copy.before_removal.append(partial(self._keep, place.reach, whole, _Period(now.scan.time, ready)))
+        if copy.sandboxed and caches.are_written:
+            copy.before_removal.append(partial(self._keep_caches, place.folder, caches.folders))
 
     def _beside_the_snapshot(self, left_out: set[str]) -> set[str]:
         """What else a copy has, as paths from the top."""
@@ -331,6 +360,19 @@ class Copier:
                 with suppress(OSError), self._changed, self.shared_folder() as kept:
                     self._kept[path].append((folder.rename(kept), copied))
 
+    def _keep_caches(self, folder: str, kept: dict[str, Path]) -> None:
+        """Jest's cache is in /tmp, and is valid only for a project at the same path."""
+        with suppress(OSError):
+            go_cache = Path(folder, "GOCACHE")
+            if not go_cache.is_symlink() and os.listdir(go_cache):
+                with self.shared_folder() as target:
+                    kept["go"] = go_cache.rename(target)
+            if _has_namespaces() and (found := list(Path(f"{folder}.tmp").glob("jest_*"))):
+                with self.shared_folder() as target:
+                    for each in found:
+                        each.rename(target / each.name)
+                    kept["jest"] = target
+
     def _spare(self) -> _Layout | None:
         with suppress(IndexError, OSError, WorkspaceError):
             if self._spares:
@@ -353,35 +395,47 @@ class Copier:
             remove_tree(folder)
             raise
 
-    def _mount(self, copy: PrivateCopy, base: _Layout | None, large: dict[str, str]) -> bool:
-        """Mount overlays of `base`, and of what each `large` path is to show. Returns whether that worked."""
+    def _mount(
+        self, copy: PrivateCopy, base: _Layout | None, large: dict[str, str], earlier: dict[str, Path]
+    ) -> bool:
+        """Mount overlays of `base`, of what each `large` path is to show, and of tools' `earlier` caches.
+
+        Returns whether that worked.
+        """
         source = self._place
         place = copy.place
         setup = Plan([], {}, place.folder)
         setup.method = "namespaces"
         setup.namespaces = source.open_files[:2]
 
-        def add(lower: str, target: str = "", upper: str = "") -> str:
+        def add(lowers: list[str], target: str = "", upper: str = "") -> str:
             layer = Path(place.folder, "layers", str(len(setup.overlays)))
             for name in ("upper", "work"):
                 (layer / name).mkdir(parents=True)
             target = target or str(layer / "view")
-            setup.overlays.append((lower, upper or str(layer / "upper"), str(layer / "work"), target))
+            setup.overlays.append((lowers, upper or str(layer / "upper"), str(layer / "work"), target))
             return target
 
         if base:
             root = Path(place.stored, place.inner)
             root.mkdir()
-            add(str(base.folder), str(root), upper=str(root))
+            add([str(base.folder)], str(root), upper=str(root))
         for path, lower in large.items():
             if os.path.isdir(f"{source.reach}/{path}"):
-                add(lower, f"{place.stored}/{path}")
+                add([lower], f"{place.stored}/{path}")
             else:  # only a folder can be an overlay
-                view = add(os.path.dirname(lower))
+                view = add([os.path.dirname(lower)])
                 setup.mounts[f"{place.stored}/{path}"] = f"{view}/{os.path.basename(path)}", True
         caches = {}
         if copy.sandbox:
-            caches = {variable: add(folder) for variable, folder in toolchains.written_caches().items()}
+            layers = {variable: [folder] for variable, folder in toolchains.written_caches().items()}
+            if "go" in earlier:
+                layers.setdefault("GOCACHE", []).insert(0, str(earlier["go"]))
+            for variable, lowers in layers.items():
+                Path(place.folder, variable).mkdir()
+                caches[variable] = add(lowers, upper=f"{place.folder}/{variable}")
+            if "jest" in earlier:
+                add([str(earlier["jest"])], f"{place.folder}.tmp", upper=f"{place.folder}.tmp")
         if not setup.overlays:
             return True
 
@@ -475,6 +529,10 @@ def _left_out(tree: Tree, now: FolderState) -> set[str]:
     paths = {path for path, entry in tree.items() if entry.kind == "skipped"}
     paths |= now.scan.ignored.keys() - tree.keys()
     return {path for path in paths if "/" not in path or is_folder(tree.get(os.path.dirname(path)))}
+
+
+def _is_environment(folder: Path) -> bool:
+    return folder.name == "node_modules" or toolchains.is_environment(folder)
 
 
 def _large(top: str, paths: set[str], limits: tuple[int, int]) -> set[str]:

@@ -4,8 +4,10 @@ import os
 import re
 import stat
 import subprocess
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -164,10 +166,12 @@ class PrivateCopy:
     caches: dict[str, str] = field(default_factory=dict)  # those that its tools may write, by variable
     frozen: dict[str, str] = field(default_factory=dict)  # what to show in place of environments outside
     is_outdated: Callable[[], bool] = lambda: False  # whether what was too large to freeze has changed since
-    before_removal: Callable[[], None] | None = None
+    before_removal: list[Callable[[], None]] = field(default_factory=list)
     closed: bool = False
     _commands: Commands = field(default_factory=Commands)
     _processes: list[Process] = field(default_factory=list)
+    _plans: dict[Hashable, Plan] = field(default_factory=dict)  # by the variables and programs that they show
+    _planning: threading.Lock = field(default_factory=threading.Lock)
 
     @property
     def path(self) -> Path:
@@ -290,8 +294,8 @@ class PrivateCopy:
             files.closed = True
         for file in self.place.open_files:
             os.close(file)
-        if self.before_removal:
-            self.before_removal()
+        for keep in self.before_removal:
+            keep()
         if self.remote:
             call(self.remote, join(["sh", "-c", REMOVE, self.place.folder]))
         else:
@@ -361,9 +365,22 @@ class PrivateCopy:
         return env | toolchains.locations() | self.caches
 
     def _plan(self, words: list[str], added: Mapping[str, str | None]) -> Plan:
+        """Finding the toolchains is slow, so commands that need the same ones share the answer."""
         self._require_open()
+        words = list(map(self._repointed, words))
+        env = self._environment(added)
+        programs = toolchains.named_programs(" ".join(words), env, self.place.root)
+        key = frozenset(env.items()), frozenset(programs)
+        with self._planning:
+            if key not in self._plans:
+                self._plans[key] = self._new_plan(words, env)
+        plan = copy(self._plans[key])
+        plan.words = words
+        return plan
+
+    def _new_plan(self, words: list[str], env: dict[str, str]) -> Plan:
         place = self.place
-        plan = Plan(list(map(self._repointed, words)), self._environment(added), str(self.path))
+        plan = Plan(words, env, str(self.path))
         plan.namespaces = place.open_files[:2]
         writable = {place.top: place.stored, str(self.scratch): str(self.scratch)}
         if self.sandbox and self.sandboxed:
@@ -386,7 +403,8 @@ class PrivateCopy:
         readable = []
         hidden = [toolchains.home(), home(), *map(Path, place.earlier)]
         for path in {*found, *self.project_tools}:
-            if any(Path(os.path.realpath(path)).is_relative_to(top) for top in tops):
+            real = os.path.realpath(path)
+            if any(sandboxes.is_within(real, top) for top in tops):
                 if not place.moved:  # an install may know the project by another name
                     plan.links |= sandboxes.links_on_the_way(path)
             else:

@@ -157,7 +157,7 @@ def isolate(
 
     if plan.method != "namespaces":
         for path in {*shown, "/proc"}:
-            inside = [each for each in covered if _is_within(each, path)]
+            inside = [each for each in covered if is_within(each, path)]
             plan.mounts |= {each: (each, False) for each in around(path, inside)}
             if inside and not any(map(os.path.isdir, inside)):
                 plan.mounts[path] = "", False  # its names can be listed
@@ -200,7 +200,7 @@ def _use(plan: Plan, name: str) -> None:
 
 def around(path: str, left_out: Collection[str], links: bool = False) -> Iterator[str]:
     """The fewest paths that cover all of `path` but `left_out`. Links are listed only with `links`."""
-    inside = [each for each in left_out if _is_within(each, path)]
+    inside = [each for each in left_out if is_within(each, path)]
     if not inside:
         yield path
     elif path not in inside:
@@ -224,7 +224,7 @@ def links_on_the_way(path: Path) -> dict[str, str]:
     return found
 
 
-def _is_within(path: str, folder: str) -> bool:
+def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 

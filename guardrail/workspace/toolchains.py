@@ -111,7 +111,7 @@ def for_command(command: str, env: Mapping[str, str], root: Path) -> set[Path]:
             found.add(folder)
             found.update(_installation(folder))
             found.update(path for link in _links_out(folder) for path in _program(link))
-    for program in _named_programs(command, env, root):
+    for program in named_programs(command, env, root):
         found.update(_program(program))
     for environment in python_environments(command, env, root):
         found.update([environment, *_base_python(environment), *_editable_projects(environment)])
@@ -143,7 +143,7 @@ def python_environments(command: str, env: Mapping[str, str], root: Path) -> set
     """The virtual and conda environments that a command may use."""
     folders = _paths(env, "VIRTUAL_ENV", "CONDA_PREFIX", "UV_PROJECT_ENVIRONMENT")
     folders += [folder.parent for folder in _paths(env, "PATH")]
-    folders += [program.parent.parent for program in _named_programs(command, env, root)]
+    folders += [program.parent.parent for program in named_programs(command, env, root)]
     return set(filter(is_environment, folders))
 
 
@@ -157,7 +157,7 @@ def editable_folders(environment: Path) -> Iterator[Path]:
 
 def credential_files(folder: Path) -> list[Path]:
     """The files in a shown folder that stay hidden."""
-    settings = [folder / name for name in _CREDENTIAL_FILES]
+    settings = [folder / name for name in _CREDENTIAL_FILES if os.path.lexists(f"{folder}/{name}")]
     return [*filter(_has_credentials, settings), *filter(os.path.isfile, folder.glob(".env*"))]
 
 
@@ -185,7 +185,7 @@ def _links_out(programs: Path) -> Iterator[Path]:
                     yield Path(entry)
 
 
-def _named_programs(command: str, env: Mapping[str, str], root: Path) -> Iterator[Path]:
+def named_programs(command: str, env: Mapping[str, str], root: Path) -> Iterator[Path]:
     for match in _PATH_IN_COMMAND.finditer(command):
         name = os.path.expanduser(match[match.lastindex or 0].replace("$HOME", "~"))
         program = Path(os.path.normpath(root / name))

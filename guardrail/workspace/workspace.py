@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 from guardrail.errors import InputError, WorkspaceError
 from guardrail.util.log import logger
 from guardrail.workspace import derived
-from guardrail.workspace.copies import Copier
+from guardrail.workspace.copies import Copier, ToolCaches
 from guardrail.workspace.disk import MAX_FILE_SIZE, SECOND, Scan, Stamp
 from guardrail.workspace.files import FolderState, Restored, WorkingTree, ignore_rules, open_disk
 from guardrail.workspace.git import GitChange, GitStates
@@ -362,7 +362,11 @@ class Workspace:
             copy.cancel()
 
     def private_copy(
-        self, snapshot: str, sandbox: Sandbox | None = None, frozen: bool = False
+        self,
+        snapshot: str,
+        sandbox: Sandbox | None = None,
+        frozen: bool = False,
+        caches: ToolCaches | None = None,
     ) -> AbstractContextManager[PrivateCopy]:
         """A copy at a snapshot, in which to run commands. It is removed at the end of the block.
 
@@ -371,8 +375,9 @@ class Workspace:
             sandbox: With none, commands have the user's rights, except to write in this folder. Such a copy
                 suits an agent, since none of the snapshot's folders is an overlay.
             frozen: Take the time to copy large left-out folders, because the agent may change them meanwhile.
+            caches: Those that its tools start from, or leave.
         """
-        return closing(self._copier.copy(snapshot, sandbox, frozen))
+        return closing(self._copier.copy(snapshot, sandbox, frozen, caches=caches))
 
     def prepare_copies(self, count: int) -> None:
         """Begin, in the background, on the files for so many calls of `copy`."""

@@ -6,6 +6,7 @@ import socket
 import subprocess
 
 import pytest
+from needs import confine_by, sandbox
 from scripts import guard_with, rule
 from structlog.testing import capture_logs
 
@@ -566,3 +567,63 @@ class TestWhatTheSandboxHides:
         assert work.after(TIDY).summary == "1 test passes."
         probes = "self.skipTest('needs Redis') or socket.create_connection(address)"
         assert "`check_network: true`" in work.after({"test_app.py": suite("True", other, probes)}).reason
+
+
+def needs(program):
+    return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed")
+
+
+class TestToolCaches:
+    JEST = {
+        "package.json": json.dumps({"jest": {"transform": {r"\.js$": "./compile.js"}}}),
+        "compile.js": 'module.exports = {process: (code) => ({code: code.replace("ONE", "1")})}\n',
+        "app.js": "module.exports = ONE\n",
+        "other.js": "",
+        "app.test.js": 'test("one", () => expect(require("./app")).toBe(1))\n',
+    }
+
+    @staticmethod
+    def seen_by_each_run(monkeypatch, command):
+        seen = []
+        run_steps = running.run_steps
+
+        def look_and_run(place, *rest):
+            seen.append(place.run(command, 20).output)
+            return run_steps(place, *rest)
+
+        monkeypatch.setattr(running, "run_steps", look_and_run)
+        return seen
+
+    @needs("jest")
+    def test_jest_starts_from_the_starts_cache_and_never_from_that_of_other_work(self, project, monkeypatch):
+        sandbox()
+        work = project({**self.JEST, "other.js": "// start"}, "jest -i; cp other.js /tmp/jest_*/").begin()
+        seen = self.seen_by_each_run(monkeypatch, "cat /tmp/jest_*/other.js")
+        assert [work.after({"other.js": f"// {n}"}).status for n in (1, 2)] == ["accepted"] * 2
+        assert seen == ["// start", "// start"]
+
+    @needs("jest")
+    @pytest.mark.parametrize("name", ["app.js", "compile.js"])
+    def test_jests_cache_hides_no_change_to_a_file_or_to_its_compiler(self, project, name):
+        work = project(self.JEST, "jest -i").begin()
+        edit = self.JEST[name].replace('"1"', '"2"').replace("= ONE", "= 222")
+        assert work.after({name: edit}).new_failures == ("app.test.js > one",)
+
+    @needs("go")
+    @pytest.mark.parametrize("method", ["namespaces", "landlock"])
+    def test_go_starts_from_the_starts_cache_and_still_runs_every_test(self, project, monkeypatch, method):
+        confine_by(method, monkeypatch)
+        test = """package shop
+import ("os/exec"; "testing")
+func TestScript(t *testing.T) { if exec.Command("sh", "price.sh").Run() != nil { t.Fail() } }
+"""
+        files = {
+            "go.mod": "module shop\n\ngo 1.19\n",
+            "shop_test.go": test,
+            "price.sh": "exit 0\n",
+            "who": "start",
+        }
+        work = project(files, 'cat who >> "$GOCACHE/who"; go test ./...').begin()
+        seen = self.seen_by_each_run(monkeypatch, 'cat "$GOCACHE/who"')
+        assert work.after({"price.sh": "exit 1\n", "who": "work"}).new_failures == ("shop > TestScript",)
+        assert seen == ["start", "start"]

@@ -132,6 +132,8 @@ class PytestReporter:
 def pytest_configure(config: Any) -> None:
     if hasattr(config, "workerinput") or not begin("pytest"):
         return
+    if getattr(config.option, "reportchars", "") == "pfEs":  # listing each passing test is slow
+        config.option.reportchars = "fEs"
     config.option.maxfail = 0
     config.option.continue_on_collection_errors = True
     if FILES:

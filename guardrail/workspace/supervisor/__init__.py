@@ -24,8 +24,8 @@ class Plan:
         self.mounts: dict[str, tuple[str, bool]] = {}
         self.links: dict[str, str] = {}  # symbolic links to make, with their targets
         self.namespaces: list[int] = []  # open files of the namespaces to start from
-        # For each: the lower folder, the upper one, a folder for the kernel's use, and where to mount it.
-        self.overlays: list[tuple[str, str, str, str]] = []
+        # For each: the lower folders, the upper one, a folder for the kernel's use, and where to mount it.
+        self.overlays: list[tuple[list[str], str, str, str]] = []
         self.libraries: list[str] = []  # where to import the libraries for Landlock and Seatbelt from
 
     def may_write(self, path: str) -> bool:

@@ -55,12 +55,12 @@ def mount_overlays(plan: Plan, lifeline: int) -> None:
     """Send back the namespaces and the plan's folder as open files. The mounts last as long as those."""
     import socket
 
-    for lower, upper, work, target in plan.overlays:
+    for lowers, upper, work, target in plan.overlays:
         # Open files stand in for the paths, in which a comma or a colon would be misread.
-        layers = [f"/proc/self/fd/{os.open(path, os.O_PATH)}" for path in (lower, upper, work)]
-        options = "lowerdir={},upperdir={},workdir={},userxattr,volatile".format(*layers)
+        layers = [f"/proc/self/fd/{os.open(path, os.O_PATH)}" for path in (upper, work, *lowers)]
+        options = f"upperdir={layers[0]},workdir={layers[1]},lowerdir={':'.join(layers[2:])}"
         os.makedirs(target, exist_ok=True)
-        _mount("overlay", target, options)
+        _mount("overlay", target, f"{options},userxattr,volatile")
         for layer in layers:
             os.close(int(os.path.basename(layer)))
     for target, (source, _) in plan.mounts.items():
