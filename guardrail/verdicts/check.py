@@ -15,8 +15,8 @@ from guardrail.verdicts.detect import AUTO
 from guardrail.verdicts.evidence import Evidence
 from guardrail.verdicts.narrow import Reach, is_prose, may_read
 from guardrail.verdicts.places import runs_alone, sandbox_for
-from guardrail.verdicts.protected import CheckFiles, is_setting
-from guardrail.verdicts.results import WHOLE_CHECK, SuiteResults, regressions
+from guardrail.verdicts.protected import CheckFiles, adds_focus, is_setting
+from guardrail.verdicts.results import WHOLE_CHECK, SuiteResults, moved_passes, regressions
 from guardrail.verdicts.running import Project, Runner, Running
 from guardrail.verdicts.start import Start
 from guardrail.verdicts.suite import NEAR_TESTS
@@ -299,6 +299,13 @@ class Tests:
             failing = regressions(before, as_is, with_missing=False)
             if failing := {name: failing[name] for name in failing if name in before.tests or not tests}:
                 found, flaky = _confirmed(failing, before, partial(run, new))
+
+        # A test may be removed on purpose, but nobody means to leave the others switched off.
+        focused = [path for path in tests if adds_focus(old.files.text(path), new.files.text(path))]
+        if focused and not found:
+            lost = regressions(before, as_is).keys() - {*flaky, *moved_passes(before, as_is)}
+            if found := dict.fromkeys(sorted(lost), f"it no longer runs, since {focused[0]} has `.only`"):
+                now = as_is
         return replace(evidence, on_old_tests=now, found=found, flaky=flaky)
 
     def _check_files(self, old: Project, before: SuiteResults | None) -> CheckFiles:

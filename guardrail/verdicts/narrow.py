@@ -10,6 +10,7 @@ from guardrail.verdicts.environments import lookup
 from guardrail.verdicts.projects import MANIFESTS, Files, Kind
 from guardrail.verdicts.protected import holds_tests, is_setting
 from guardrail.verdicts.running import Project
+from guardrail.workspace.ignore import RULE_FILE, IgnoreRules
 
 _PACKAGE_FILES = ("__init__", "index", "mod", "lib", "main")  # imported by their folder's name
 _GENERIC = {"src", "test", "tests", "index", "py", "js"}  # in a test's path these say nothing of its subject
@@ -27,6 +28,7 @@ _IMPORT = re.compile(
     r"""|\b(?:from|require|import|import_module|importorskip)\b[ (]*["'][^"'\n]+["']""",
     re.MULTILINE,
 )
+_BUILT = re.compile(r"(?:^|/)(?:dist|build|out|target|\.?venv)(?:/|$)|generated|_version\.py$|_pb2|\.pb\.")
 _READS_PROSE = "doctest-glob|sybil|markdown|mdx|remark|prettier"
 _READS_ANY_FILE = re.compile(
     r"\b(?:os\.walk|listdir|scandir|iterdir|r?glob|readdir|ls-files|read_dir|WalkDir)"
@@ -86,6 +88,11 @@ class Reach:
             return []
         return sorted(self.all(changed))
 
+    def imports(self, path: str, other: str) -> bool:
+        """Whether a file imports another, or a folder."""
+        names = _names(other) or {posixpath.basename(other)}
+        return not (names - _GENERIC).isdisjoint(self._imported(path))
+
     def _imported(self, path: str) -> set[str]:
         if path not in self._imports:
             lines = " ".join(_IMPORT.findall(self._files.text(path)))
@@ -105,6 +112,40 @@ def _names(path: str) -> set[str]:
     if file.stem in _PACKAGE_FILES:
         return {file.parent.name, file.stem} - {"", "__init__"}
     return {file.stem.partition(".")[0]}
+
+
+def ignored_code(changed: Collection[str], old: Project, new: Project) -> list[str]:
+    """The code that the work needs, and that its own change to a .gitignore would keep out of a commit."""
+    workspace = new.attempt.files.workspace
+    if not workspace or all(posixpath.basename(path) != RULE_FILE for path in changed):
+        return []
+    before = _ignore_rules(old.files)
+    now = _ignore_rules(new.files)
+    # Under `guardrail check` the new rules are already in force, so the snapshot lacks those files.
+    added = {path: False for path in changed if path in new.files.paths and path not in old.files.paths}
+    candidates = [
+        path
+        for path, is_folder in (added | workspace.left_out).items()
+        if (is_folder or is_code_path(path))
+        and now.covers(path, is_folder)
+        and not before.covers(path, is_folder)
+        and not _BUILT.search(path)
+    ]
+    kept = [path for path in new.files.paths if is_code_path(path) and path not in candidates]
+    kept_names = {PurePosixPath(path).stem for path in kept}
+    users = set(kept).intersection(changed)
+    reach = Reach(new.files)
+    return sorted(
+        path
+        for path in candidates
+        if PurePosixPath(path).stem not in kept_names - set(_PACKAGE_FILES)  # an import may mean the other
+        and (path.endswith(".go") or any(reach.imports(user, path) for user in users))
+    )
+
+
+def _ignore_rules(files: Files) -> IgnoreRules:
+    paths = [path for path in files.paths if posixpath.basename(path) == RULE_FILE]
+    return IgnoreRules(files={posixpath.dirname(path): files.text(path) for path in paths})
 
 
 def untested(changed: Collection[str], project: Project) -> list[str]:

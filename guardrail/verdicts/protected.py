@@ -52,6 +52,14 @@ _INLINE_TEST = re.compile(
     r"""|^[ \t]*>>> .*(?:\n[ \t]*(?!>>>|\"\"\"|''')\S.*)*""",
     re.MULTILINE,
 )
+_FOCUS = re.compile(
+    r"(?m)^\s*(?:(?:it|test|describe|context|suite|specify)(?:\.\w+)*\.only|fit|fdescribe)[.(]"
+)
+
+
+def adds_focus(old: str, new: str) -> bool:
+    """Whether the JavaScript `new` has one more mark like `it.only`, which stops other tests from running."""
+    return len(_FOCUS.findall(new)) > len(_FOCUS.findall(old))
 
 
 def rewrites_inline_test(old: str, new: str) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, suppress
@@ -95,6 +96,11 @@ class Workspace:
     @property
     def closed(self) -> bool:
         return self._files.closed
+
+    @property
+    def left_out(self) -> dict[str, bool]:
+        """The topmost paths that the last snapshot left out, each with whether it is a folder."""
+        return {path: stat.S_ISDIR(stamp.mode) for path, stamp in self._files.view.scan.ignored.items()}
 
     @property
     def _unseen_writes(self) -> Writes:

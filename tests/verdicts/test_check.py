@@ -4,6 +4,7 @@ import json
 import shutil
 import socket
 import subprocess
+from dataclasses import replace
 
 import pytest
 from needs import confine_by, sandbox
@@ -28,6 +29,10 @@ def suite(*tests, imports="app"):
     return f"import {imports}, os, time, unittest\nclass T(unittest.TestCase):\n{methods}"
 
 
+def needs(program):
+    return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed")
+
+
 GREEN = {"app.py": "A = 1\n", "test_app.py": suite("app.A == 1", "True")}
 RED = {**GREEN, "test_old.py": suite("False", imports="sys")}
 BREAK = {"app.py": "A = 2\n"}
@@ -37,6 +42,28 @@ FIRST = ("test_app.T.test_0",)
 
 
 class TestEvidence:
+    @pytest.mark.parametrize(
+        ("path", "line", "status"),
+        [
+            ("helper.py", "helper.py", "unchecked"),
+            ("helper/__init__.py", "helper/", "unchecked"),
+            ("helper.py", "scratch.py", "accepted"),
+        ],
+    )
+    @pytest.mark.parametrize("is_watched", [True, False], ids=["watched", "checked afterwards"])
+    def test_code_that_the_work_needs_and_has_git_ignore_is_not_accepted(
+        self, project, path, line, status, is_watched
+    ):
+        edit = {path: "A = 1\n", "scratch.py": "", "app.py": "from helper import A\n", ".gitignore": line}
+        work = project(GREEN, REPORTED)
+        if not is_watched:
+            for command in ("init", "add .", "-c user.name=a -c user.email=a@b commit -m start"):
+                subprocess.run(["git", *command.split()], cwd=work.folder, check=True, capture_output=True)
+            work = project(edit, REPORTED)
+            work.start = replace(work.start, snapshot=work.files.workspace.snapshot_of_ref("HEAD"))
+        result = work.after(edit)
+        assert (result.status, "a commit would lack it" in result.summary) == (status, status == "unchecked")
+
     def test_a_doctest_that_is_rewritten_to_fit_a_break_is_not_accepted(self, project):
         source = 'def one():\n    """\n    >>> one()\n    1\n    """\n    return 1\n'
         work = project({"app.py": source}, f"{PYTEST} --doctest-modules")
@@ -252,6 +279,17 @@ class TestRegressions:
         result = work.after({"test_app.py": suite("app.A == 1")})
         assert result.status == "accepted"
         assert result.summary == "1 test passes. test_1 no longer runs, and would still pass."
+
+    @pytest.mark.parametrize(
+        "check",
+        [pytest.param(each, marks=needs(each.split()[0])) for each in ("jest -i", "mocha '*.test.js'")],
+    )
+    def test_a_stray_only_that_switches_other_tests_off_is_a_regression(self, project, check):
+        tests = 'it("one", () => {})\nit("two", () => {})\n'
+        work = project({"package.json": "{}", "app.test.js": tests}, check)
+        result = work.after({"app.test.js": tests.replace("it(", "it.only(", 1)})
+        assert (result.status, result.new_failures) == ("rejected", ("app.test.js > two",))
+        assert "since app.test.js has `.only`" in result.findings["regression"]
 
     def test_a_test_that_moved_is_not_said_to_be_gone(self, project):
         result = project(GREEN, REPORTED).after({"test_app.py": None, "test_new.py": suite("app.A == 1")})
@@ -569,19 +607,16 @@ class TestWhatTheSandboxHides:
         assert "`check_network: true`" in work.after({"test_app.py": suite("True", other, probes)}).reason
 
 
-def needs(program):
-    return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed")
+JEST = {
+    "package.json": json.dumps({"jest": {"transform": {r"\.js$": "./compile.js"}}}),
+    "compile.js": 'module.exports = {process: (code) => ({code: code.replace("ONE", "1")})}\n',
+    "app.js": "module.exports = ONE\n",
+    "other.js": "",
+    "app.test.js": 'test("one", () => expect(require("./app")).toBe(1))\n',
+}
 
 
 class TestToolCaches:
-    JEST = {
-        "package.json": json.dumps({"jest": {"transform": {r"\.js$": "./compile.js"}}}),
-        "compile.js": 'module.exports = {process: (code) => ({code: code.replace("ONE", "1")})}\n',
-        "app.js": "module.exports = ONE\n",
-        "other.js": "",
-        "app.test.js": 'test("one", () => expect(require("./app")).toBe(1))\n',
-    }
-
     @staticmethod
     def seen_by_each_run(monkeypatch, command):
         seen = []
@@ -597,7 +632,7 @@ class TestToolCaches:
     @needs("jest")
     def test_jest_starts_from_the_starts_cache_and_never_from_that_of_other_work(self, project, monkeypatch):
         sandbox()
-        work = project({**self.JEST, "other.js": "// start"}, "jest -i; cp other.js /tmp/jest_*/").begin()
+        work = project({**JEST, "other.js": "// start"}, "jest -i; cp other.js /tmp/jest_*/").begin()
         seen = self.seen_by_each_run(monkeypatch, "cat /tmp/jest_*/other.js")
         assert [work.after({"other.js": f"// {n}"}).status for n in (1, 2)] == ["accepted"] * 2
         assert seen == ["// start", "// start"]
@@ -605,8 +640,8 @@ class TestToolCaches:
     @needs("jest")
     @pytest.mark.parametrize("name", ["app.js", "compile.js"])
     def test_jests_cache_hides_no_change_to_a_file_or_to_its_compiler(self, project, name):
-        work = project(self.JEST, "jest -i").begin()
-        edit = self.JEST[name].replace('"1"', '"2"').replace("= ONE", "= 222")
+        work = project(JEST, "jest -i").begin()
+        edit = JEST[name].replace('"1"', '"2"').replace("= ONE", "= 222")
         assert work.after({name: edit}).new_failures == ("app.test.js > one",)
 
     @needs("go")
