@@ -181,7 +181,9 @@ class Tests:
             return before
         # A command of the agent's may have cured a failure from outside the project.
         is_same = before.environment and before.environment == self._start.environment(new)
-        return before if is_same and (changed or before.is_green) else None
+        if is_same and (changed or before.is_green):
+            return before
+        return None
 
     def _narrowed(self, new: Project, old: Project, changed: list[str]) -> tuple[list[str], list[str]]:
         """The test files for `{tests}` at the start and now, or none for the whole suite."""

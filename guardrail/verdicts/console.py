@@ -233,7 +233,9 @@ def _tap(text: str) -> SuiteResults | None:
         outcome = "skipped" if directive else _OUTCOMES[line[2]]
         block = text[line.end() : min(end, line.end() + 10 * LINE_LENGTH)]
         said = _find(r"^ *(?:error|message|expected|actual|found|wanted): +(?:[|>]-?\n)?(.+)", block)
-        detail = directive[0].strip() if directive else "\n".join(each[0].strip() for each in said[:3])
+        detail = "\n".join(each[0].strip() for each in said[:3])
+        if directive:
+            detail = directive[0].strip()
 
         depth = len(line[1])
         children = []
@@ -260,7 +262,9 @@ def _go(text: str) -> SuiteResults | None:
         logs = {heading[1]: body for heading, body in _sections(r"^=== \w+ +(\S+)\n", report)}  # with -v
         for heading, body in _sections(r"^ *--- (PASS|FAIL|SKIP): (\S+) \(.*\n", report):
             said = _find(r"^(?: +(?! |--- )|panic: ).+", logs.get(heading[2], body))
-            detail = _brief("\n".join(line[0] for line in said)) if heading[1] != "PASS" else ""
+            detail = ""
+            if heading[1] != "PASS":
+                detail = _brief("\n".join(line[0] for line in said))
             results.add(f"{package[1]} > {heading[2]}", Test(_OUTCOMES[heading[1].lower()], detail=detail))
         if package[2]:
             results.add(package[1], Test("not_loaded", detail=go_build_error(package[1], text) or package[2]))

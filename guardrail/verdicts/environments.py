@@ -56,7 +56,9 @@ def path_packages(where: Where | None) -> list[Path]:
     python = shutil.which("python") or shutil.which("python3")
     if not python:
         return []
-    folder = Path(where or ".").expanduser().absolute() if not isinstance(where, Remote) else Path()
+    folder = Path()
+    if not isinstance(where, Remote):
+        folder = Path(where or ".").expanduser().absolute()
     if is_environment(prefix := Path(python).parent.parent) and prefix.is_relative_to(folder):
         return list(prefix.glob("lib/*/site-packages"))
     added = [Path(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]

@@ -236,13 +236,17 @@ class Evidence:
             is_floor = command.below_coverage and not command.has_failures and self.is_narrowed
             if command.code and not (is_old_lint or is_floor or (only_excused and command.has_failures)):
                 return False
-        return None if only_excused and self._lacking_near() else True
+        if only_excused and self._lacking_near():
+            return None
+        return True
 
     def _start_tests_passed(self) -> int:
         """It ranks attempts, so for a narrowed run, which differs among them, it is the gain on the start."""
 
         def passed(results: SuiteResults) -> int:
-            return results.passed if results.is_read else int(results.is_green and results.has_evidence)
+            if results.is_read:
+                return results.passed
+            return int(results.is_green and results.has_evidence)
 
         now = passed(self.on_old_tests)
         if not self.before:
@@ -251,7 +255,9 @@ class Evidence:
             now -= sum(
                 1 for name in self.as_is.passed_names if self._is_new_file(self.as_is.tests[name].file)
             )
-        return now - passed(self.before) if "{tests}" in self.old.command else now
+        if "{tests}" in self.old.command:
+            now -= passed(self.before)
+        return now
 
     def _is_new_file(self, path: str) -> bool:
         return path in self.changed and path not in self.old.files.paths
@@ -501,7 +507,7 @@ class Evidence:
             if found := next((folder + place for folder in folders if folder + place in paths), None):
                 return found
         packages = [folder for folder in self._go_tests if places[0].endswith(f"/{folder}")]
-        return self._go_tests[max(packages, key=len)] if packages else self._go_tests.get("", "")
+        return self._go_tests.get(max(packages, key=len, default=""), "")
 
     @cached_property
     def _sandbox(self) -> Hidden | None:

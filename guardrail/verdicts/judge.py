@@ -322,7 +322,9 @@ def _quoted_within(text: str, limit: int) -> str:
     text = Redactor().text(text)  # before a cut can halve a key
     keep = limit
     while True:
-        cut = text if len(text) <= keep else text[: keep // 2] + GAP + text[len(text) - keep // 2 :]
+        cut = text
+        if len(text) > keep:
+            cut = text[: keep // 2] + GAP + text[len(text) - keep // 2 :]
         quoted = _quoted(cut)
         if len(quoted) <= limit or keep <= 0:
             return quoted

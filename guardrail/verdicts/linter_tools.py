@@ -114,7 +114,9 @@ def _read_go_vet(output: str, code: int) -> Report:
 def _read_clippy(output: str, code: int) -> Report:
     findings = {}  # a file that is part of two targets is reported twice
     for each in _json_values(output):
-        message = each["message"] if each["reason"] == "compiler-message" else {"spans": []}
+        if each["reason"] != "compiler-message":
+            continue
+        message = each["message"]
         for span in message["spans"]:
             if span["is_primary"]:
                 name = message["code"]["code"] if message["code"] else "compile"

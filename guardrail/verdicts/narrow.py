@@ -167,7 +167,9 @@ def untested(changed: Collection[str], project: Project) -> list[str]:
     manifests = {posixpath.join(step.folder, MANIFESTS[step.kind][0]) for step in steps if step.kind}
     users = (path for path in project.files.paths if path in manifests or holds_tests(path))
     is_used = re.compile(rf"(?<![\w-])(?:{'|'.join(map(re.escape, marks))})(?![\w-])")
-    return [] if any(is_used.search(project.files.text(path)) for path in users) else sorted(code)
+    if any(is_used.search(project.files.text(path)) for path in users):
+        return []
+    return sorted(code)
 
 
 def may_read(prose: Collection[str], files: Files, check: str) -> bool:

@@ -266,7 +266,7 @@ def _own_failures(
     if on_version.unnamed:
         names += on_work.not_loaded
     if not on_version.is_read:
-        names = [WHOLE_CHECK] if not on_work.is_read else list(on_work.errors)
+        names = list(on_work.errors) if on_work.is_read else [WHOLE_CHECK]
 
     found = []
     has_run = not on_version.is_read or bool(on_version.unnamed)

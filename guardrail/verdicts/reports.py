@@ -106,8 +106,8 @@ def read_go(report: bytes, output: str) -> SuiteResults | None:
             results.add(f"{package} > {test}", Test(_GO_OUTCOMES[action], detail=detail))
         elif action == "fail" and not re.search("^FAIL$", printed[package, ""], re.MULTILINE):
             # It did not build, or died before its last test.
-            said = [text for (place, _), text in printed.items() if place == package and "panic: " in text]
-            detail = said[0] if said else go_build_error(package, output) or printed[package, ""]
+            panics = (text for (place, _), text in printed.items() if place == package and "panic: " in text)
+            detail = next(panics, "") or go_build_error(package, output) or printed[package, ""]
             results.add(package, Test("not_loaded", detail=detail.strip()))
     broken = re.findall(r"(?m)^FAIL\t(\S+) \[\w+ failed\]$", report.decode(errors="replace") + output)
     results.tests |= {name: Test("not_loaded", detail=go_build_error(name, output)) for name in broken}

@@ -274,4 +274,6 @@ def _family(name: str, test: Test) -> str:
         return test.file
     if "[" in name:
         return name.partition("[")[0]
-    return re.sub(r"[\da-f]*\d[\da-f]*", "0", name) if " > " in name else name
+    if " > " in name:
+        return re.sub(r"[\da-f]*\d[\da-f]*", "0", name)
+    return name

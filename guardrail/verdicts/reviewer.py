@@ -1,6 +1,5 @@
 """The reviewer: another agent, which must show each fault in the work with a test."""
 
-import hashlib
 import re
 import shlex
 import time
@@ -20,6 +19,7 @@ from guardrail.verdicts.projects import Files
 from guardrail.verdicts.proof import Proof, is_comment, mentions, prove, still_failing
 from guardrail.workspace import CannotCheck, PrivateCopy, Remote
 from guardrail.workspace.home import keep_patch
+from guardrail.workspace.tree import digest
 
 PATCH_SHOWN = 60_000  # characters; a longer patch is handed over as a file
 FINDINGS_SHOWN = 10  # with their source, in the note to the author
@@ -329,4 +329,4 @@ def _fenced(text: str) -> str:
 
 
 def _hash(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+    return digest(text.encode(errors="replace"))[:16]

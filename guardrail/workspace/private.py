@@ -73,7 +73,8 @@ class Place:
             return target
         whole = os.path.join(self.origin, self.inner, os.path.dirname(path), target)
         if not os.path.isabs(target):
-            return target if PurePosixPath(os.path.normpath(whole)).is_relative_to(self.origin) else whole
+            stays_inside = PurePosixPath(os.path.normpath(whole)).is_relative_to(self.origin)
+            return target if stays_inside else whole
         for spelling in map(PurePosixPath, (os.path.normpath(target), os.path.realpath(target))):
             if spelling.is_relative_to(self.origin):
                 return str(self.top / spelling.relative_to(self.origin))

@@ -241,7 +241,9 @@ class RemoteDisk:
         lines = 2 * disk.MAX_PATHS
         output = self.shell(_FORMAT + _SCAN.format(pruned=pruned, repositories=repositories, lines=lines))
         preamble, *records = os.fsdecode(output.removesuffix(b"\n")).split("\n//")
-        end = records.pop() if records and records[-1].startswith("end ") else None
+        end = None
+        if records and records[-1].startswith("end "):
+            end = records.pop()
         if not records or end not in (None, "end 0", "end 1"):  # 1 is for a path that was unreadable, or went
             raise WorkspaceError(f"could not list {self.path}: `find` or `stat` failed")
         time, user, versions = preamble.split("\n", 2)
@@ -279,7 +281,9 @@ class RemoteDisk:
 def _time(text: str) -> int:
     """Nanoseconds from stat's `%Z %z`: the first gives the seconds, and the second their fraction."""
     found = re.match(r"(\d+)(?: [^.]{19}\.(\d{9}))?", text)
-    return int(found[1]) * disk.SECOND + int(found[2] or 0) if found else 0
+    if not found:
+        return 0
+    return int(found[1]) * disk.SECOND + int(found[2] or 0)
 
 
 _PRELUDE = """export TZ=UTC0 LC_ALL=C

@@ -133,7 +133,9 @@ def save_dead_fork(owner: Owner) -> None:
 def _changes_since(owner: Owner, store: SnapshotStore, tree: Tree) -> tuple[Changes, Changes]:
     """From `tree`: the paths that the fork changed, and the other files that have changed since."""
     noted = store.get_note("fork changes")  # the first release kept no such note
-    paths = store.ever_changed(store.get_note("start")) if noted is None else set(noted)
+    if noted is None:
+        noted = store.ever_changed(store.get_note("start"))
+    paths = set(noted)
     if not owner.machine:
         with suppress(WorkspaceError):
             now, _ = read_state(LocalDisk(owner.path), store.rules(), store.get_note("limit"), FolderState())
