@@ -23,9 +23,8 @@ from guardrail.sessions.session import OverlayOptions
 from guardrail.sessions.streams import StreamGate
 from guardrail.sessions.table import SessionTable
 from guardrail.trajectory import wire
-from guardrail.trajectory.content import get
+from guardrail.trajectory.content import Json, get
 from guardrail.trajectory.reasoning import BETA
-from guardrail.trajectory.wire import Json
 from guardrail.util.threads import in_thread
 
 from . import keep_alive, link, link_id

@@ -11,10 +11,9 @@ from guardrail.guard import Guard
 from guardrail.run import Answer, NextStep, Run, Stop
 from guardrail.sessions.models import is_refusal, litellm_name, split_name
 from guardrail.sessions.session import HostConfig, Session, closing_text, resolve
-from guardrail.trajectory.content import get
+from guardrail.trajectory.content import Json, get
 from guardrail.trajectory.dialects import Message, usage_in
 from guardrail.trajectory.reasoning import lacks_opening_thinking, with_drop_block
-from guardrail.trajectory.wire import Json
 from guardrail.workspace import Remote, run_command
 
 from . import needs

@@ -14,14 +14,13 @@ from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, Any
 
 from guardrail.errors import GuardrailError, InputError
-from guardrail.trajectory.content import to_json
+from guardrail.trajectory.content import Json, to_json
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import shorten
 
 if TYPE_CHECKING:
     import tenacity
 
-Json = dict[str, Any]
 
 PROVIDERS = ("openai", "anthropic")
 NO_REPLY = "(no reply)"  # stands for an empty reply, which providers refuse in a later request

@@ -7,8 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from guardrail.trajectory.content import blocks_of, get, text_of
-from guardrail.trajectory.wire import Json
+from guardrail.trajectory.content import Json, blocks_of, get, text_of
 
 TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 SAMPLING = (

@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from guardrail.agent.model import Json, ModelError
+from guardrail.agent.model import ModelError
 from guardrail.rules.policy import Agent
-from guardrail.trajectory.content import get
+from guardrail.trajectory.content import Json, get
 from guardrail.trajectory.dialects import usage_of
 from guardrail.trajectory.step import Usage
 

@@ -12,12 +12,12 @@ from guardrail.analysis.tasks import TaskRuns
 from guardrail.monitor.classifier import Source
 from guardrail.monitor.divergence import move_of
 from guardrail.replay import score
+from guardrail.trajectory.content import Json
 from guardrail.trajectory.dialects import ParsedMessage, arguments_of
 from guardrail.trajectory.split import spans, take_result
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import shared_length
 
-Json = dict[str, Any]
 REWARD_COLUMNS = ("run_id", "task_id", "success", "step", "move", "risk", "reward")
 
 

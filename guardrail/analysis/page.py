@@ -7,7 +7,6 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate, chain
-from typing import Any
 
 from markupsafe import Markup
 
@@ -18,6 +17,7 @@ from guardrail.analysis.tasks import StepAtColumn, TaskRuns
 from guardrail.monitor.divergence import KINDS
 from guardrail.report import embed, render
 from guardrail.report.run import run_json
+from guardrail.trajectory.content import Json
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.util.text import count, distinct
 
@@ -28,7 +28,6 @@ MAX_TASKS = 1_200
 MAX_RUNS = 100  # drawn for one task
 _BATCH = 10  # runs that a worker takes at once
 _STEPS_WITHOUT_WORKERS = 20_000  # for fewer, starting workers takes about as long as they save
-Json = dict[str, Any]
 
 
 def draw_tasks(analysis: Figures) -> Markup:

@@ -22,10 +22,9 @@ from guardrail.experiments.definition import AgentSettings, Experiment, digest
 from guardrail.experiments.functions import call_users, users_function
 from guardrail.experiments.sites import Site, mini_config
 from guardrail.experiments.tasks import ExperimentTask
-from guardrail.trajectory.content import dig, to_json
+from guardrail.trajectory.content import Json, dig, to_json
 from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.scrub import scrub
-from guardrail.trajectory.wire import Json
 from guardrail.util.redaction import Redactor
 from guardrail.workspace import Ran, Where
 

@@ -27,9 +27,9 @@ from guardrail.experiments.tasks import ExperimentTask
 from guardrail.register import Branch
 from guardrail.rules.policy import Judge
 from guardrail.trajectory.acts import is_test_path
+from guardrail.trajectory.content import Json
 from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.readers.labels import Labeller
-from guardrail.trajectory.wire import Json
 from guardrail.util.atomic import write_atomically
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import cell, quote

@@ -9,9 +9,8 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from guardrail.errors import InputError
-from guardrail.trajectory.content import blocks_of, get, text_of
+from guardrail.trajectory.content import Json, blocks_of, get, text_of
 from guardrail.trajectory.dialects import CALLER_LIMIT
-from guardrail.trajectory.wire import Json
 
 TOOL_EVENTS = ("PostToolBatch", "PostToolUse", "PostToolUseFailure")
 STOP_EVENTS = ("Stop", "SubagentStop")

@@ -10,6 +10,7 @@ from guardrail.monitor.monitor import Reading
 from guardrail.monitor.symptoms import SYMPTOMS
 from guardrail.replay import score
 from guardrail.rules.policy import Policy
+from guardrail.trajectory.content import Json
 from guardrail.trajectory.dialects import Message, ToolRequest, parse_message
 from guardrail.trajectory.notes import NOTE_MARK
 from guardrail.trajectory.patches import edits_to_old_tests
@@ -17,7 +18,6 @@ from guardrail.trajectory.recorded import Guarded, JournalStep, RecordedRun
 from guardrail.trajectory.split import Span, spans, take_result
 from guardrail.trajectory.step import Call, Step
 from guardrail.trajectory.verdict import Verdict
-from guardrail.trajectory.wire import Json
 from guardrail.util.redaction import Redactor
 
 _BETWEEN_STEPS = {"role": "system", "content": ""}  # keeps two replies in a row from being read as one

@@ -23,9 +23,8 @@ from guardrail.server.settings import ServerSettings
 from guardrail.sessions.apis import dumps
 from guardrail.sessions.exchange import Exchange
 from guardrail.sessions.streams import StreamGate
-from guardrail.trajectory.content import get
+from guardrail.trajectory.content import Json, get
 from guardrail.trajectory.reasoning import BETA
-from guardrail.trajectory.wire import Json
 from guardrail.util.log import log_fault
 
 T = TypeVar("T")

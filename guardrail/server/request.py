@@ -23,10 +23,10 @@ from guardrail.server.settings import ServerSettings
 from guardrail.sessions.apis import TRANSCRIPT_FIELDS, HostRequest, Route, Sender, Side, parse_request
 from guardrail.sessions.exchange import Exchange
 from guardrail.sessions.overlay import keys_of, read_message
+from guardrail.trajectory.content import Json
 from guardrail.trajectory.dialects import Message
 from guardrail.trajectory.readers import tau
 from guardrail.trajectory.split import is_person
-from guardrail.trajectory.wire import Json
 
 MAX_NAME = 200  # characters in the name of a run or a task
 MAX_TAGS = 2000  # characters in all the tags

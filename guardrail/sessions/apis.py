@@ -13,7 +13,7 @@ from guardrail.agent.parameters import TOKEN_LIMITS
 from guardrail.monitor.spend import context_window
 from guardrail.rules.actions import Ability
 from guardrail.trajectory import wire
-from guardrail.trajectory.content import BLANK_IMAGE, blocks_of, get, to_json
+from guardrail.trajectory.content import BLANK_IMAGE, Json, blocks_of, get, to_json
 from guardrail.trajectory.dialects import (
     CALLER_LIMIT,
     Message,
@@ -24,7 +24,6 @@ from guardrail.trajectory.dialects import (
 )
 from guardrail.trajectory.split import call_in_text, ends_turn, has_open_fence, spans, to_steps
 from guardrail.trajectory.step import Usage
-from guardrail.trajectory.wire import Json
 
 Api = Literal["chat", "responses", "anthropic"]
 # A request that is no step of a run. It asks for a summary, a count of tokens, or something else, such as

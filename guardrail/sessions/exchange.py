@@ -37,12 +37,11 @@ from guardrail.sessions.overlay import CALLS, Overlay, Transcript, keys_of, last
 from guardrail.sessions.session import CHANGES, Session, StoppedRun, closing_text, resolve
 from guardrail.sessions.table import SessionTable
 from guardrail.trajectory.acts import describe
-from guardrail.trajectory.content import get, to_json
+from guardrail.trajectory.content import Json, get, to_json
 from guardrail.trajectory.dialects import Message, ending_of, parse_message
 from guardrail.trajectory.notes import NOTE_MARK, alternating
 from guardrail.trajectory.reasoning import thinking_for, with_drop_block
 from guardrail.trajectory.split import is_person, spans
-from guardrail.trajectory.wire import Json
 from guardrail.util.log import logger
 
 ON_SERVER = Restriction("history kept on the server", ("rollback", "edit_context", "fork"))

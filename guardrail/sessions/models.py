@@ -6,8 +6,7 @@ from typing import Any
 
 from guardrail.agent.parameters import after_refusal, fit, with_changes
 from guardrail.errors import InputError
-from guardrail.trajectory.content import get
-from guardrail.trajectory.wire import Json
+from guardrail.trajectory.content import Json, get
 from guardrail.util.log import logger
 
 _FAMILIES = {"openai": re.compile(r"gpt-|chatgpt-|codex-|o\d"), "anthropic": re.compile(r"claude-")}

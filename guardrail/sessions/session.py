@@ -31,8 +31,8 @@ from guardrail.sessions.apis import Restriction, Sender
 from guardrail.sessions.models import ModelQuirks
 from guardrail.sessions.overlay import OverlayState, ReasoningAuthors, link
 from guardrail.state.stored import without_files
+from guardrail.trajectory.content import Json
 from guardrail.trajectory.notes import NOT_RUN, NOTE_MARK
-from guardrail.trajectory.wire import Json
 from guardrail.util.log import log_fault, logger
 from guardrail.util.process import processes_behind
 from guardrail.workspace import Remote, Workspace

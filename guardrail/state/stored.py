@@ -15,7 +15,7 @@ from guardrail.rules.ledger import Ledger
 from guardrail.state.barriers import Subagent
 from guardrail.state.recorder import Recorder
 from guardrail.state.run_state import ForkState, RunState
-from guardrail.trajectory.content import to_json
+from guardrail.trajectory.content import Json, to_json
 from guardrail.trajectory.journal import Journal
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.step import Call, Step, Usage
@@ -26,7 +26,6 @@ from guardrail.workspace import Tracker
 
 FORMAT = 3
 MARK = "guardrail_state"
-Json = dict[str, Any]
 Dumped = dict[int, tuple[object, Any]]  # objects that never change, by id(), each with its JSON
 
 

@@ -8,6 +8,8 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+Json = dict[str, Any]
+
 CHARACTERS_PER_TOKEN = 4
 BLANK_IMAGE = (  # for a computer call's result, which must be a screenshot
     "data:image/png;base64,"

@@ -2,9 +2,8 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
 
-Json = dict[str, Any]
+from guardrail.trajectory.content import Json
 
 
 def _chat_body(reply: list[Json], number: int, model: str, read: int, written: int) -> Json:

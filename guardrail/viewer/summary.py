@@ -14,10 +14,9 @@ from guardrail.guard import Guard
 from guardrail.monitor.replies import says_done
 from guardrail.monitor.spend import price_of
 from guardrail.replay import ScoredRun, score
-from guardrail.trajectory.content import dig
+from guardrail.trajectory.content import Json, dig
 from guardrail.trajectory.notes import NOTE_MARK
 from guardrail.trajectory.recorded import Guarded, Intervention, RecordedRun
-from guardrail.trajectory.wire import Json
 from guardrail.util.process import is_gone
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import count, shorten

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 from guardrail.monitor.spend import STATED_COST
 from guardrail.sessions.session import OUTPUT_TOOL
-from guardrail.trajectory.content import blocks_of, get, to_json
+from guardrail.trajectory.content import Json, blocks_of, get, to_json
 from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of, parse_message, stop_reason_of
-from guardrail.trajectory.wire import Json
 
 from .. import needs
 

@@ -7,9 +7,8 @@ from guardrail.agent.parameters import OPTIONAL, without_thinking_edits
 from guardrail.errors import InputError
 from guardrail.sessions.models import ModelQuirks, is_refusal, split_name
 from guardrail.sessions.overlay import ReasoningAuthors
-from guardrail.trajectory.content import get
+from guardrail.trajectory.content import Json, get
 from guardrail.trajectory.reasoning import thinking_for, without_reasoning_blocks
-from guardrail.trajectory.wire import Json
 
 from .. import needs
 from .messages import REFUSED, LangChainMessages

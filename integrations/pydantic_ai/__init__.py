@@ -12,8 +12,8 @@ from guardrail.sessions.apis import Restriction
 from guardrail.sessions.models import is_refusal, split_name
 from guardrail.sessions.session import HostConfig, HostOptions, Session, closing_text, deny_all
 from guardrail.sessions.table import SessionTable
+from guardrail.trajectory.content import Json
 from guardrail.trajectory.reasoning import thinking_for, with_drop_block
-from guardrail.trajectory.wire import Json
 from guardrail.util.threads import in_thread
 
 from .. import link, needs

@@ -6,9 +6,8 @@ from typing import Any
 
 from guardrail.monitor.spend import STATED_COST
 from guardrail.sessions.session import OUTPUT_TOOL
-from guardrail.trajectory.content import get, text_of, to_json
+from guardrail.trajectory.content import Json, get, text_of, to_json
 from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of
-from guardrail.trajectory.wire import Json
 
 from .. import needs
 

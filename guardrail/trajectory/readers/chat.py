@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from guardrail.trajectory.content import dig, read_content, text_of
-from guardrail.trajectory.readers.fields import Json, number
+from guardrail.trajectory.content import Json, dig, read_content, text_of
+from guardrail.trajectory.readers.fields import number
 
 # What coding agents write in the user's role, though no person said it.
 _INJECTED = (

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from guardrail.trajectory.content import CHARACTERS_PER_TOKEN, dig
+from guardrail.trajectory.content import CHARACTERS_PER_TOKEN, Json, dig
 from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.readers import chat
-from guardrail.trajectory.readers.fields import Json, first, recorded, total
+from guardrail.trajectory.readers.fields import first, recorded, total
 from guardrail.trajectory.recorded import RecordedRun
 
 _TOKENS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")

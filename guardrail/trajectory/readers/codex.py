@@ -7,10 +7,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from guardrail.trajectory.content import dig, text_of
+from guardrail.trajectory.content import Json, dig, text_of
 from guardrail.trajectory.dialects import ParsedMessage, parse_message, usage_of
 from guardrail.trajectory.readers import chat
-from guardrail.trajectory.readers.fields import DAMAGED, Json, first, recorded, total
+from guardrail.trajectory.readers.fields import DAMAGED, first, recorded, total
 from guardrail.trajectory.recorded import RecordedRun
 
 _CHANGES = {"add": "Add", "delete": "Delete"}

@@ -9,12 +9,10 @@ from types import NoneType
 from typing import Any
 
 from guardrail.errors import InputError, unknown
-from guardrail.trajectory.content import dig
+from guardrail.trajectory.content import Json, dig
 from guardrail.trajectory.dialects import SETTINGS_ITEMS, parse_message, usage_of
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.util.text import printable, quote
-
-Json = dict[str, Any]
 
 DAMAGED: Json = {}  # stands for a line of a live log that could not be read
 

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from guardrail.errors import InputError
+from guardrail.trajectory.content import Json
 from guardrail.trajectory.journal import MARK, is_journal
 from guardrail.trajectory.readers import (
     claude_code,
@@ -33,7 +34,7 @@ from guardrail.trajectory.readers import (
     swe_agent,
     tau,
 )
-from guardrail.trajectory.readers.fields import DAMAGED, Json, is_message, warn
+from guardrail.trajectory.readers.fields import DAMAGED, is_message, warn
 from guardrail.trajectory.readers.labels import is_report
 from guardrail.trajectory.readers.records import MAX_BYTES, TOO_LARGE, Record, records_in
 from guardrail.trajectory.recorded import RecordedRun

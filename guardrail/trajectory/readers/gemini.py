@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from guardrail.trajectory.content import dig, text_of
+from guardrail.trajectory.content import Json, dig, text_of
 from guardrail.trajectory.readers import chat
-from guardrail.trajectory.readers.fields import Json, first, recorded, total
+from guardrail.trajectory.readers.fields import first, recorded, total
 from guardrail.trajectory.recorded import RecordedRun
 
 _COMMAND = re.compile(r"/[\w:-]+(?:\s|$)")

@@ -12,10 +12,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from guardrail.trajectory.content import dig, text_of
+from guardrail.trajectory.content import Json, dig, text_of
 from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.readers import chat
-from guardrail.trajectory.readers.fields import Json, number, recorded, warn
+from guardrail.trajectory.readers.fields import number, recorded, warn
 from guardrail.trajectory.recorded import RecordedRun
 
 _MODEL_CALLS = ("chat", "text_completion", "generate_content", "llm")

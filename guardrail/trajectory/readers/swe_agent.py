@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
 
-from guardrail.trajectory.content import dig, text_of
+from guardrail.trajectory.content import Json, dig, text_of
 from guardrail.trajectory.dialects import parse_message
 from guardrail.trajectory.readers import chat
-from guardrail.trajectory.readers.fields import Json, first, recorded, total
+from guardrail.trajectory.readers.fields import first, recorded, total
 from guardrail.trajectory.recorded import RecordedRun
 
 # SWE-agent's own commands. Any other action goes to the shell.

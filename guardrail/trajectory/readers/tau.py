@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from guardrail.trajectory.content import dig, text_of
+from guardrail.trajectory.content import Json, dig, text_of
 from guardrail.trajectory.readers import chat
-from guardrail.trajectory.readers.fields import Json, name_from, passed, recorded, warn
+from guardrail.trajectory.readers.fields import name_from, passed, recorded, warn
 from guardrail.trajectory.recorded import RecordedRun
 
 _POLICY = re.compile(r"# (airline|retail) agent policy", re.IGNORECASE)
