@@ -105,7 +105,7 @@ allowed() {
   case $(cd "$1" && pwd -P) in "$old"/*) return ;; esac
   [ -d "$1/pack" ] && { [ -z "$known" ] || printf %s "$known" | grep -qxF "$1"; }
 }
-for tree in "$@" $(sed -n 's/^[[:space:]]*path *= *//p' "$old/.gitmodules"); do
+for tree in "$@" $([ -f "$old/.gitmodules" ] && sed -n 's/^[[:space:]]*path *= *//p' "$old/.gitmodules"); do
   case /$tree/ in //* | */../*) continue ;; esac
   part=$tree
   while [ "$part" != . ] && [ ! -L "$new/$part" ]; do part=$(dirname "./$part"); part=${part#./}; done
@@ -114,7 +114,7 @@ for tree in "$@" $(sed -n 's/^[[:space:]]*path *= *//p' "$old/.gitmodules"); do
   case $seen in *"//$tree//"*) continue ;; esac
   seen="$seen//$tree//"
   [ -f "$own" ] && own=$(cd "$old/$tree" && cd "$(sed -n 's/^gitdir: //p' .git)" && pwd -P)
-  rm -rf "$copy"
+  if [ -e "$copy" ] || [ -L "$copy" ]; then rm -rf "$copy"; fi
   common=$(cd "$own" && { [ ! -f commondir ] || cd "$(cat commondir)"; } && pwd -P)
   [ -f "$own/HEAD" ] && allowed "$common/objects" || continue
 
@@ -124,9 +124,10 @@ for tree in "$@" $(sed -n 's/^[[:space:]]*path *= *//p' "$old/.gitmodules"); do
     case ${part##*/} in objects | worktrees | modules | lfs | commondir | gitdir | locked | *.lock | *.ipc) ;;
     *) set -- "$@" "$part" ;; esac
   done
-  [ -f "$own/commondir" ] &&
+  if [ -f "$own/commondir" ]; then
     (cd "$common" && cp -RPp refs packed-refs config hooks info logs shallow "$copy/")
-  find "$copy" -type l ! -path '*/.git/hooks/*' -exec rm {} +
+    find "$copy" -type l ! -path '*/.git/hooks/*' -exec rm {} +
+  fi
   cp -RPp "$@" "$copy/"
   find "$copy" -type l ! -path '*/.git/hooks/*' -exec rm {} +
   [ -s "$copy/HEAD" ] || exit
@@ -144,7 +145,7 @@ for tree in "$@" $(sed -n 's/^[[:space:]]*path *= *//p' "$old/.gitmodules"); do
     else $git "$copy" update-ref --no-deref HEAD "$($git "$own" rev-parse HEAD)"; fi
   fi
   echo "$common/objects"
-  grep ^/ "$common/objects/info/alternates" |
+  [ -f "$common/objects/info/alternates" ] && grep ^/ "$common/objects/info/alternates" |
     while IFS= read -r more; do allowed "$more" && echo "$more"; done
 done
 echo done"""
