@@ -36,7 +36,7 @@ _LINTER = re.compile(
     r"\b(?:\w*lint\w*|xo|(?:semi|ts-)?standard|prettier|biome|oxfmt|dprint|tsd|tstyche|tsgo|attw|knip|flow"
     r"|vue-tsc|svelte-check|size-limit|cspell|jshint|jscs)\b(?![./-])|\btsc\b.*--noEmit"
 )
-_LINTER_SCRIPT = re.compile(r"lint|format|prettier|type-?check|types$|typescript|style")
+_LINTER_SCRIPT = re.compile(r"lint|format|prettier|type[-:]?check|check[-:]?type|types$|typescript|style")
 _NEEDS_A_REGISTRY = re.compile(
     r"\b(?:audit|aud|snyk|codecov|coveralls|(?:npm|pnpm|yarn|bun) (?:install|i|ci))(?: |$)"
 )

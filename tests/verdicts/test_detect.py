@@ -113,6 +113,13 @@ def test_a_script_is_taken_apart_so_that_a_linter_stops_no_test(folder):
     ]
 
 
+@pytest.mark.parametrize("name", ["typecheck", "check:type:ts", "check-types-js", "type:check"])
+def test_a_script_that_checks_types_is_no_build_for_the_tests_to_wait_for(folder, name):
+    scripts = {"test": f"jest && npm run {name}", name: "tsc -p tsconfig.ts.json"}
+    steps = steps_of({"package.json": package(scripts=scripts)}, folder)
+    assert [step[1:] for step in steps] == [("jest", "tests"), ("tsc -p tsconfig.ts.json", "linter")]
+
+
 @pytest.mark.parametrize(
     ("marker", "command"),
     [
