@@ -103,9 +103,16 @@ class Worker:
             return replace(work, verdict=Verdict(checks=(found,), name=self.name))
         if len(self.launches) == 1:
             self.state = "being checked"
-            work = checker.verify(work, ["check"])
+            work = self._checked(work)
         self.state = work.verdict.status
         return work
+
+    def _checked(self, work: Attempt) -> Attempt:
+        """What the agent installed or built is in no snapshot, so its work is checked from its own copy."""
+        shared = work.files
+        own = replace(shared, where=self.workspace.where, workspace=self.workspace)
+        work = replace(work, files=own, environment=work.environment or f"attempt {self.name}")
+        return replace(self._contest.checker.verify(work, ["check"]), files=shared)
 
     def _run_process(self, launch: Launch, command: GuardedCommand, more_input: str) -> None:
         variables = dict(command.environment.items() - os.environ.items())

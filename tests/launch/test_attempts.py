@@ -306,3 +306,13 @@ def test_with_no_tests_a_policys_judge_gives_the_verdict_and_each_attempt_and_th
     ran = shop.guardrail("launch", *options, *by_attempt(shop.GOOD, "exit 1"))
     assert ran.code == 0
     assert all(text in ran.err for text in ("Attempt 1: ", "Attempt 2: failed", "change to ../a.patch"))
+
+
+def test_with_no_proxy_an_attempt_is_checked_with_what_it_installed(shop):
+    shop.shell("mkdir deps && touch deps/__init__.py && echo deps >> .gitignore && git commit -qam Deps")
+    use = "echo 'import deps.money' >> shop.py"
+    agents = by_attempt(use, f"touch deps/money.py && {use}")
+    ran = shop.guardrail("launch", "--no-proxy", "--attempts", "2", "--json", *UNITTEST, *agents)
+    statuses = [(each["name"], each["status"]) for each in ran.json["attempts"]]
+    assert statuses == [("2", "accepted"), ("1", "rejected")]
+    assert "deps/money.py" in ran.err
