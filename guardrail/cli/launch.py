@@ -273,6 +273,8 @@ def _with_same_program(policy: Policy, agent: AgentCommand, urls: BaseUrls) -> P
 def _introduce(launch: Launch, folder: Path, about_check: str) -> None:
     if launch.upstreams is None:
         tell(f"Running {launch.command.name} in {folder} with no proxy. Its work is checked when it exits.")
+        if any(action.goes_back for _, action in launch.guard.policy.actions()):
+            tell("Warning: with no proxy, the policy undoes and retries nothing. Use --attempts.")
         tell(about_check)
         return
     hosts = dict.fromkeys(urlsplit(url).netloc.rpartition("@")[2] for url in launch.upstreams if url)

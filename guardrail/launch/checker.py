@@ -98,7 +98,7 @@ class Checker:
         if not self.context.policy.check:
             return "No check runs."
         tests = self.commands(Tests)
-        commands = ", ".join(f"`{command}`" for command in (*tests, *self.commands(Linter)))
+        commands = ", ".join(f"`{command}`" for command in dict.fromkeys([*tests, *self.commands(Linter)]))
         sentences = []
         if not tests and "auto" in self.context.policy.checks.values():
             sentences.append("No tests were found. Name a test command with --check.")

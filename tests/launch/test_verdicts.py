@@ -98,6 +98,12 @@ def test_with_no_proxy_the_work_is_checked_at_exit(shop, script, check, code, ve
     assert (ran.code, ran.json["verdict"], ran.json["cost"]) == (code, verdict, None)
 
 
+@pytest.mark.parametrize(("policy", "is_told"), [("retry", True), ("no-regressions", False)])
+def test_with_no_proxy_a_policy_that_would_retry_says_that_it_cannot(shop, policy, is_told):
+    ran = shop.guardrail("launch", "--no-proxy", "--policy", policy, *UNITTEST, "--", "true")
+    assert ("undoes and retries nothing" in ran.err) == is_told
+
+
 def test_with_no_tests_only_a_plain_launch_keeps_the_agents_exit_code(shop):
     shop.shell("git rm -q test_shop.py Makefile")
     plain = launch(shop, [bash(shop.GOOD), "Done."])
