@@ -11,7 +11,7 @@ from guardrail.errors import InputError
 from guardrail.util.text import shorten
 from guardrail.workspace.disk import LocalDisk
 from guardrail.workspace.files import FolderState, WorkingTree, ignore_rules, plan, read_state
-from guardrail.workspace.git import GitState
+from guardrail.workspace.git import GitState, GitStates, Repository
 from guardrail.workspace.tree import FOLDER, Changes, Tree, TreeEntry, apply, digest, is_folder, parents
 
 FileData = Mapping[str, tuple[int, bytes]]  # by path: the mode, which is 0 for a link, and the bytes
@@ -27,9 +27,27 @@ def tree_of_ref(files: WorkingTree, ref: str) -> Tree:
         if not repository.read():
             raise InputError(f"{ref!r} cannot be looked up: Git finds no repository at {files.disk.path}")
         raise InputError(f"{ref!r} is no commit, branch or tag of the repository at {files.disk.path}")
+    return _with_files(files.view.tree, _changes_to(files, repository, commit))
+
+
+def _changes_to(files: WorkingTree, repository: Repository, commit: str) -> Changes:
+    """What a clean checkout of `commit` would change, also in the submodules that are checked out."""
     tree = files.view.tree
     paths = repository.paths_between(commit)
-    return _with_files(tree, _entries(files, paths, repository.checked_out(commit, paths), tree))
+    changes = _entries(files, paths, repository.checked_out(commit, paths), tree)
+    pinned = repository.submodules(commit)
+    for name in sorted(pinned.keys() | repository.submodules().keys()):
+        inner = files.repository(name)
+        if name not in pinned:
+            added = [path for path in tree if path.startswith(inner.folder) and not is_folder(tree[path])]
+            changes = dict.fromkeys(added) | changes
+        elif inner.read():
+            if not inner.commit_named(pinned[name]):
+                raise InputError(
+                    f"the submodule {inner.folder} lacks the commit {pinned[name]}; fetch it there"
+                )
+            changes |= _changes_to(files, inner, pinned[name])
+    return changes
 
 
 def tree_of_folder(files: WorkingTree, folder: Path, prefix: str) -> Tree:
@@ -104,6 +122,17 @@ def after_checkout(
     above = {parent for path in changes for parent in parents(path)}
     kept = [path for path in above if is_folder(work_tree.get(path))]
     return _with_files(tree, {path: work_tree[path] for path in kept if is_folder(tree.get(path, FOLDER))})
+
+
+def moves_submodule(files: WorkingTree, name: str, start: GitStates, work: GitStates, seconds: int) -> bool:
+    """Whether a submodule is at another commit than its project had named. That is an edit of the project."""
+    for outer in (start.keys() & work.keys()) - {name}:
+        repository = files.repository(outer)
+        if name.startswith(repository.folder):
+            commit = repository.newest_old_commit(start[outer], work[outer], seconds)
+            if pinned := repository.submodules(commit).get(name):
+                return pinned != work[name].commit
+    return False
 
 
 def _entries(files: WorkingTree, paths: Iterable[str], found: FileData, like: Tree) -> Changes:

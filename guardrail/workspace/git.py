@@ -5,6 +5,7 @@ All of it is done by shell scripts, so that it works in a container and in a cop
 
 import io
 import os
+import re
 import shlex
 import tarfile
 from collections.abc import Callable, Iterable, Mapping
@@ -364,6 +365,15 @@ class Repository(NamedTuple):
         return [
             self.folder + path for path in self.paths(script) if not (path in absent or path.endswith("/"))
         ]
+
+    def submodules(self, commit: str = "") -> dict[str, str]:
+        """The commit of each submodule that `commit`, or else the index, names, by the path of its `.git`."""
+        listing = f"ls-tree -r -z {commit}" if commit else "ls-files -s -z"
+        found = (
+            re.match(r"(?s)160000 (?:commit )?(\w+)[^\t]*\t(.*)", each)
+            for each in self.paths(f"$git {listing}")
+        )
+        return {f"{self.folder}{link[2]}/.git": link[1] for link in found if link}
 
     def checked_out(self, commit: str, paths: Iterable[str]) -> dict[str, tuple[int, bytes]]:
         """The mode (0 for a link) and bytes of the paths that `commit` has, as a checkout writes them."""

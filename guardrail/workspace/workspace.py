@@ -181,11 +181,13 @@ class Workspace:
                 old = self._log.git_at(start_time)
                 new = self._log.git_at(work_time)
                 tree = self._store.tree(start)
+                seconds = start_time // SECOND
                 for name in sorted(old.keys() & new.keys()):
                     if old[name].commit != new[name].commit:
                         sides = (tree, old[name]), (self._store.tree(work), new[name])
                         with suppress(WorkspaceError):  # the commits may be in a copy, or gone
-                            tree = derived.after_checkout(self._files, name, *sides, start_time // SECOND)
+                            if not derived.moves_submodule(self._files, name, old, new, seconds):
+                                tree = derived.after_checkout(self._files, name, *sides, seconds)
                 tree = self._log.with_others_edits(tree, start_time, work_time).tree
                 self._baselines[start_time, work_time] = self._store.add_derived(start, tree)
             return self._baselines[start_time, work_time]

@@ -56,6 +56,29 @@ def test_committed_work_is_unchanged_until_since_names_the_start(shop):
     assert (accepted.code, accepted.out.split(".")[0], accepted.err) == (0, "Accepted", "")
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "echo 'RATE = 2' > lib/rate.py",
+        "git -C lib checkout -q doubled",
+        "git -C lib checkout -q doubled && git commit -qam Bump",
+    ],
+)
+def test_a_change_in_a_submodule_is_a_change_of_the_project(shop, change):
+    shop.shell(
+        "git init -qb main ../lib && cd ../lib && echo __pycache__ > .gitignore && echo 'RATE = 1' > rate.py"
+        " && git add -A && git commit -qm One && git switch -qc doubled"
+        " && echo 'RATE = 2' > rate.py && git commit -qam Two && git switch -q main"
+    )
+    shop.shell("git -c protocol.file.allow=always submodule -q add ../lib lib")
+    shop.shell("printf 'from lib.rate import RATE\\ndef total(x): return RATE * sum(x)\\n' > shop.py")
+    shop.shell("git commit -qam Rates && git tag start")
+    assert shop.guardrail("check", *UNITTEST).out.startswith("Unchanged")
+    assert shop.guardrail("launch", "--no-proxy", "--json", *UNITTEST, "--", "sh", "-c", change).code == 1
+    assert shop.guardrail("check", "--since", "start", *UNITTEST).code == 1
+    assert shop.guardrail("check", "--since", "start~", "start", *UNITTEST).code == 0
+
+
 def test_a_branch_is_not_blamed_for_what_main_has_gained_since(shop):
     shop.shell("git switch -qc tidy && echo '# ok' >> shop.py && git commit -qam Tidy && git switch -q main")
     shop.shell(f"{shop.GOOD} && echo 'shop.count' >> test_shop.py && git commit -qam Count")
