@@ -43,6 +43,11 @@ _NEEDS_A_REGISTRY = re.compile(
 _BUILDS = re.compile(r"\b(?:build|tsc|tsup|tsdown|rollup|unbuild|babel|esbuild|webpack|tshy|rimraf|clean)\b")
 _SHARES_STATE = re.compile(r"(?:^|&&)\s*(?:cd|export|set|source|\.) |;|\|\||[(`]|(?<![&>])&(?![&>])")
 _NODE_RUNNER = re.compile(r"\b(?:jest|vitest|_?mocha|ava|tape?|bun test)\b| --test\b")
+_MAKE_RULE = re.compile(r"(?m)^([\w./][\w./ -]*):(?!=)([^#\n]*).*\n?((?:\t.*\n?)*)")
+_GENERATED = re.compile(r"\w[./]\w|gen|proto|compile|build")  # a file, or a task that makes some
+_INSTALLS = re.compile(
+    r"\b(?:install|sync|venv|virtualenv|docker|curl|wget|[sb]dist\w*|(?:-m|uv|poetry|pdm|hatch) build)\b(?!/)"
+)
 _REMOTE_PYTHON = '"$(command -v python || echo python3)"'
 _TEST_SCRIPTS = ("test", "test:unit", "test:ci", "tests")
 
@@ -129,12 +134,15 @@ def _given(command: str, files: Files, members: Sequence[Member]) -> list[Step]:
 def _automatic(files: Files, members: Sequence[Member], where: Where | None) -> list[Step]:
     steps: list[Step] = []
     for member in members:
+        found = []
         if member.kind == "python":
-            steps += _python(member, files, members, where)
+            found = list(_python(member, files, members, where))
         elif member.kind == "rust" and not member.is_listed:
-            steps.append(_step(member, "cargo test --workspace --no-fail-fast"))
+            found = [_step(member, "cargo test --workspace --no-fail-fast")]
         elif member.kind == "go" and any(path.endswith("_test.go") for path in _own(member, files, members)):
-            steps.append(_step(member, "go test ./..."))
+            found = [_step(member, "go test ./...")]
+        if found:
+            steps += [*_generators(member, files), *found]
     steps += _node(files, members)
 
     if "pom.xml" in files.paths:
@@ -145,6 +153,33 @@ def _automatic(files: Files, members: Sequence[Member], where: Where | None) -> 
     elif not steps and re.search(r"(?m)^test\s*:(?!=)", files.text("Makefile")):
         steps += _given("make test", files, members)
     return steps
+
+
+def _generators(member: Member, files: Files) -> list[Step]:
+    """A step for the files that `make test` generates first. Without it the tests would meet stale ones."""
+    rules = {
+        target: (needs.split(), recipe)
+        for targets, needs, recipe in _MAKE_RULE.findall(_makefile(member, files))
+        for target in targets.split()
+    }
+    installers = [target for target, (_, recipe) in rules.items() if _INSTALLS.search(recipe)]
+    needed, _ = rules.get("test", ([], ""))
+    targets = [
+        each for each in needed if each in rules and each not in installers and _GENERATED.search(each)
+    ]
+    if not targets:
+        return []
+    # The times of a copy's files do not say what is stale, so all is made again, but nothing is installed.
+    options = [f"--old-file={target}" for target in installers]
+    command = shlex.join(["make", "--always-make", *options, *targets])
+    return [_step(member, command, shlex.join(["make", *targets]), role="build")]
+
+
+def _makefile(member: Member, files: Files) -> str:
+    """With its long lines joined, and its plain variables filled in."""
+    text = files.text(member.path("Makefile")).replace("\\\n", " ")
+    values = dict(re.findall(r"(?m)^(\w+) *[:?]?= *(.*)", text))
+    return re.sub(r"\$\((\w+)\)", lambda found: values.get(found[1], found[0]), text)
 
 
 def _inner(member: Member, members: Sequence[Member]) -> list[Member]:
@@ -263,11 +298,8 @@ def _declared(member: Member, files: Files) -> Iterator[str]:
         for line in strings(lookup(task, "cmd") or lookup(task, "shell") or task):
             yield variables + re.sub(r"\{args:?([^{}]*)\}", r"\1", line).strip()
 
-    makefile = files.text(member.path("Makefile"))
-    if recipe := re.search(r"(?m)^test *:(?!=).*\n((?:\t.*\n?)+)", makefile):
-        values = dict(re.findall(r"(?m)^(\w+) *[:?]?= *(.*)", makefile))
-        text = re.sub(r"\$\((\w+)\)", lambda found: values.get(found[1], found[0]), recipe[1])
-        lines = text.replace("\\\n", " ").strip().splitlines()
+    if recipe := re.search(r"(?m)^test *:(?!=).*\n((?:\t.*\n?)+)", _makefile(member, files)):
+        lines = recipe[1].strip().splitlines()
         if len(lines) == 1:  # with more, the first may be only a part of the suite
             yield lines[0].lstrip("@")
 

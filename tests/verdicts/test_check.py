@@ -42,6 +42,16 @@ FIRST = ("test_app.T.test_0",)
 
 
 class TestEvidence:
+    @needs("make")
+    @pytest.mark.parametrize(("schema", "status"), [("A = 2\n", "rejected"), ("A = 1  # tidy\n", "accepted")])
+    def test_what_make_generates_for_the_tests_is_generated_again(self, project, schema, status):
+        makefile = (
+            "OUT = app.py\ntest: lint $(OUT)\n\tpython -m unittest\nlint:\n\tfalse\n"
+            "$(OUT): schema.txt tools\n\tcp schema.txt app.py\ntools:\n\tfalse install\n"
+        )
+        files = {**GREEN, "Makefile": makefile, "schema.txt": "A = 1\n", ".gitignore": "app.py\n"}
+        assert project(files, "auto").after({"schema.txt": schema}).status == status
+
     @pytest.mark.parametrize(
         ("path", "line", "status"),
         [
