@@ -44,6 +44,11 @@ _TEST_FILE = re.compile(
 )
 _TEST_FOLDERS = {"test", "tests", "testing", "spec", "specs", "__tests__"}
 _DATA_FOLDERS = {"testdata", "__snapshots__", "__fixtures__", "__mocks__"}
+# Expected output, which some runners keep beside the code. A package may be called `snapshots` too.
+_EXPECTED = re.compile(
+    r"\.(?:snap|ambr|golden)$|\.approved\.\w+$|(?:^|/)snap_test\w*\.py$|(?:^|/)__\w+_snapshots__/"
+    r"|(?:^|/)(?:snapshots|goldens?)/.*\.(?:txt|json|ya?ml|xml|svg|png|out)$"
+)
 # Tests that stand in a source file: a Rust test function, a Rust doc test, and a Python doctest.
 _INLINE_TEST = re.compile(
     r"^[ \t]*#\[[\w:]*test\b.*\}$"
@@ -126,7 +131,7 @@ class CheckFiles:
         return any(fnmatch(name, pattern) for pattern in _SETTINGS)
 
     def _lies_among_tests(self, file: PurePosixPath) -> bool:
-        if not _DATA_FOLDERS.isdisjoint(file.parts):
+        if not _DATA_FOLDERS.isdisjoint(file.parts) or _EXPECTED.search(str(file)):
             return True
         if file.suffix == ".go" or self._test_folders.isdisjoint(parents(str(file))):
             return False

@@ -41,6 +41,20 @@ LIBRARY = {".gitignore": "deps\n", "deps/lib.py": "A = 1\n", "app.py": "from dep
 FIRST = ("test_app.T.test_0",)
 
 
+@pytest.mark.parametrize(
+    ("path", "status"),
+    [
+        ("snapshots/a.txt", "rejected"),
+        ("src/a.snap", "rejected"),
+        ("test_app.approved.txt", "rejected"),
+        ("snapshots/models.py", "accepted"),
+    ],
+)
+def test_an_updated_snapshot_outside_a_test_folder_hides_no_break(project, path, status):
+    files = {**GREEN, path: "1", "test_app.py": suite(f"str(app.A) == open({path!r}).read()")}
+    assert project(files, REPORTED).after({**BREAK, path: "2"}).status == status
+
+
 class TestEvidence:
     @needs("make")
     @pytest.mark.parametrize(("schema", "status"), [("A = 2\n", "rejected"), ("A = 1  # tidy\n", "accepted")])
