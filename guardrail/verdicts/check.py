@@ -262,7 +262,8 @@ class Tests:
             return self._project(new.attempt.with_paths_from(old.attempt, set(paths).__contains__))
 
         check = self._check_files(old, before)
-        tests = [path for path in evidence.changed if check.is_test_code(path)]
+        followers = check.following_a_move(evidence.changed, new.files)
+        tests = [path for path in evidence.changed if check.is_test_code(path) and path not in followers]
         settings = [path for path in evidence.changed if check.changes_settings(path, new.files)]
         edited = [path for path in tests if path in old.files.paths or is_setting(path)]
         # New tests beside the old ones call for no run of their own, as long as the runner names each.
@@ -274,6 +275,9 @@ class Tests:
             project = put_back([*tests, *settings])
             now = run(project)
         found = regressions(before, now)
+        for name in moved_passes(before, now):
+            if before.tests[name].file in followers:
+                found.pop(name, None)
 
         limit = self._runner.limit(before)
         if now.timed_out and not found and not before.timed_out and limit > 2 * before.seconds + 1:

@@ -6,9 +6,11 @@ import re
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatch
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import PurePosixPath
 from typing import Any
 
+from guardrail.trajectory.acts.paths import is_code_path
 from guardrail.verdicts.environments import lookup
 from guardrail.verdicts.projects import Files
 from guardrail.workspace.tree import parents
@@ -57,6 +59,7 @@ _INLINE_TEST = re.compile(
     r"""|^[ \t]*>>> .*(?:\n[ \t]*(?!>>>|\"\"\"|''')\S.*)*""",
     re.MULTILINE,
 )
+_IMPORTS = re.compile(r"(?:from|import|use) ")
 _FOCUS = re.compile(
     r"(?m)^\s*(?:(?:it|test|describe|context|suite|specify)(?:\.\w+)*\.only|fit|fdescribe)[.(]"
 )
@@ -122,6 +125,31 @@ class CheckFiles:
     def is_part(self, path: str, now: Files) -> bool:
         """Whether a changed file is put back, to run the tests as they were."""
         return self.is_test_code(path) or self.changes_settings(path, now)
+
+    def following_a_move(self, changed: Collection[str], now: Files) -> set[str]:
+        """The tests whose only edit is to name moved code by its new path. Each may have moved too."""
+        code = [path for path in changed if is_code_path(path) and not self.is_test_code(path)]
+        gone = [path for path in code if path not in now.paths]
+        added = [path for path in code if path not in self._start.paths]
+        if not (gone and added):
+            return set()
+        words = {
+            re.escape(word) for path in (*gone, *added) for word in posixpath.splitext(path)[0].split("/")
+        }
+        places = re.compile(rf"[./]*\b(?:{'|'.join(sorted(words, key=len, reverse=True))})\b[./]*")
+
+        def by_content(files: Files) -> dict[tuple[str, ...], str]:
+            found = {}
+            for path in changed:
+                if path in files.paths and is_code_path(path) and path not in code:
+                    lines = places.sub("", files.text(path)).splitlines()
+                    imports = sorted(filter(_IMPORTS.match, lines))  # a formatter keeps these in order
+                    found[(*imports, *filterfalse(_IMPORTS.match, lines))] = path
+            return found
+
+        old = by_content(self._start)
+        new = by_content(now)
+        return {path for content in old.keys() & new.keys() for path in (old[content], new[content])}
 
     def changes_settings(self, path: str, now: Files) -> bool:
         """Whether a changed file has other settings for the runner than it had at the start."""

@@ -55,6 +55,16 @@ def test_an_updated_snapshot_outside_a_test_folder_hides_no_break(project, path,
     assert project(files, REPORTED).after({**BREAK, path: "2"}).status == status
 
 
+@pytest.mark.parametrize("name", ["test_app.py", "test_core.py"])
+@pytest.mark.parametrize(
+    ("value", "expected", "status"), [(1, 1, "accepted"), (2, 1, "rejected"), (2, 2, "rejected")]
+)
+def test_a_test_may_follow_moved_code_if_nothing_else_in_it_changes(project, name, value, expected, status):
+    edit = {"app.py": None, "test_app.py": None, "shop/core.py": f"A = {value}\n"}
+    edit[name] = suite(f"shop.core.A == {expected}", "True", imports="shop.core")
+    assert project(GREEN, REPORTED).after(edit).status == status
+
+
 class TestEvidence:
     @needs("make")
     @pytest.mark.parametrize(("schema", "status"), [("A = 2\n", "rejected"), ("A = 1  # tidy\n", "accepted")])
