@@ -9,11 +9,12 @@ from pathlib import Path
 
 from guardrail.attempts import Context, Result
 from guardrail.rules.policy import presets
+from guardrail.trajectory.acts.paths import is_code_path
 from guardrail.trajectory.verdict import Status
 from guardrail.util.text import count, first_few, printable, quote, shorten
 from guardrail.verdicts.environments import lookup
 from guardrail.verdicts.hidden import Hidden, joined_lines
-from guardrail.verdicts.narrow import Reach, ignored_code, untested
+from guardrail.verdicts.narrow import Reach, ignored_code, is_prose, untested
 from guardrail.verdicts.protected import holds_tests, rewrites_inline_test
 from guardrail.verdicts.request import is_about, wants_failing_test
 from guardrail.verdicts.results import (
@@ -445,7 +446,13 @@ class Evidence:
         others -= {command.folder, ""}
         inside = f"{command.folder}/" if command.folder else ""
         elsewhere = tuple(f"{folder}/" for folder in others if not inside.startswith(f"{folder}/"))
-        return not self.changed or not all(path.startswith(elsewhere) for path in self.changed)
+        rest = [path for path in self.changed if not path.startswith(elsewhere)]
+        if inside and rest and not any(path.startswith(inside) for path in rest):
+            # So is the root's own code. Any other file there may be a setting that the members share.
+            passing = set(map(self._file_of, self.as_is.passed_names))
+            if all(is_code_path(path) or is_prose(path) for path in rest):
+                return passing.isdisjoint(self._reach.all(rest))
+        return not self.changed or bool(rest)
 
     def _changes_dependencies(self) -> bool:
         if self.before and self.before.packages_changed:

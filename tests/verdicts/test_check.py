@@ -696,3 +696,12 @@ func TestScript(t *testing.T) { if exec.Command("sh", "price.sh").Run() != nil {
         seen = self.seen_by_each_run(monkeypatch, 'cat "$GOCACHE/who"')
         assert work.after({"price.sh": "exit 1\n", "who": "work"}).new_failures == ("shop > TestScript",)
         assert seen == ["start", "start"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "status"),
+    [(TIDY, "accepted"), ({**TIDY, "web/a.js": "1"}, "unchecked"), ({**TIDY, "shared.ini": ""}, "unchecked")],
+)
+def test_a_member_that_cannot_run_leaves_the_roots_code_to_the_roots_tests(project, edit, status):
+    files = {**GREEN, "web/package.json": json.dumps({"scripts": {"test": "not-installed"}})}
+    assert project(files, "auto").after(edit).status == status
