@@ -31,6 +31,8 @@ _RUNNER = re.compile(
     r"(?:pytest|py\.test|unittest|manage\.py test|runtests\.py|jest|vitest|_?mocha|--test|go test)"
     r"(?: (?:2>&1|[^;&|\n])*)?"
 )
+# A frame of Python's own or of an installed package, with its line of source.
+_PYTHON_FRAME = re.compile(r'(?m)^  File "(?:<frozen |.*/lib/python).*\n(?:    .*\n)*')
 _REWRITES = re.compile(r" (?:--fix|--write|-w)\b")
 _REPORT_LINE = re.compile(r"^guardrail-report: (.+)\n?", re.MULTILINE)
 
@@ -281,6 +283,7 @@ def _edit(command: str, pattern: str, addition: str | None) -> str:
 
 def _last_lines(redactor: Redactor, output: str) -> str:
     """With the first error before them, which a long stack or a list of advice may have pushed out."""
-    lines = [line for line in output.splitlines()[-200:] if line.strip() and not re.match(r"\s+at ", line)]
+    last = _PYTHON_FRAME.sub("", "\n".join(output.splitlines()[-200:]))
+    lines = [line for line in last.splitlines() if line.strip() and not re.match(r"\s+at ", line)]
     errors = [line for line in lines[:-8] if re.search(r"\wError:|\bError:|^error\b", line)]
     return "\n".join(shorten(redactor.text(line), _LINE_LENGTH) for line in [*errors[:1], *lines[-8:]])

@@ -65,6 +65,15 @@ def test_a_test_may_follow_moved_code_if_nothing_else_in_it_changes(project, nam
     assert project(GREEN, REPORTED).after(edit).status == status
 
 
+def test_a_runner_that_crashes_is_quoted_without_the_frames_of_libraries(project):
+    start = "import json, unittest\njson.load(open('settings.txt'))\nunittest.main('test_app')\n"
+    files = {**GREEN, "run.py": start, "settings.txt": "1"}
+    note = project(files, "python run.py").after({"settings.txt": "x"}).findings["regression"]
+    assert "JSONDecodeError: Expecting value" in note
+    assert "run.py" in note
+    assert "decoder.py" not in note
+
+
 class TestEvidence:
     @needs("make")
     @pytest.mark.parametrize(("schema", "status"), [("A = 2\n", "rejected"), ("A = 1  # tidy\n", "accepted")])
