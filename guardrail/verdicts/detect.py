@@ -19,7 +19,8 @@ AUTO = "auto"
 _ROOT = Member("python", "")  # with no environment, it adds nothing to a command
 _VARIABLES = r"(?:[A-Za-z_]\w*=\S* +)*"
 _PYTHON_TESTS = re.compile(
-    rf"({_VARIABLES})(?:(?:uv|poetry|pdm|hatch|pipenv) run +)?(?:coverage run (?:-\S+ +)*?|python[\d.]* +)?"
+    rf"({_VARIABLES})(?:(?:uv|poetry|pdm|hatch|pipenv) run +|(?:[\w.-]+/)*bin/)?"
+    r"(?:coverage run (?:-\S+ +)*?|python[\d.]* +)?"
     r"(?:(?:-m +)?(pytest|py\.test|unittest)|([\w./]*(?:runtests|run_tests)\.py|[\w./]*manage\.py +test))"
     r"((?: +[^$;&|<>{}`]*)?)"
 )
@@ -299,9 +300,10 @@ def _declared(member: Member, files: Files) -> Iterator[str]:
             yield variables + re.sub(r"\{args:?([^{}]*)\}", r"\1", line).strip()
 
     if recipe := re.search(r"(?m)^test *:(?!=).*\n((?:\t.*\n?)+)", _makefile(member, files)):
-        lines = recipe[1].strip().splitlines()
+        lines = [line.strip().lstrip("@") for line in recipe[1].splitlines()]
+        lines = [line for line in lines if line and not re.fullmatch(r"#.*|echo [^;&|]*", line)]
         if len(lines) == 1:  # with more, the first may be only a part of the suite
-            yield lines[0].lstrip("@")
+            yield lines[0]
 
 
 def _node(files: Files, members: Sequence[Member]) -> list[Step]:

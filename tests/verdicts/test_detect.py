@@ -81,6 +81,7 @@ def folder(tmp_path, monkeypatch):
         ({"setup.py": "", "test.py": "TestCase"}, ["-m unittest"]),
         ({"setup.py": "", "tests.py": "def test_a(): pass"}, ["-m pytest -q tests.py"]),
         ({"setup.py": "", "test.py": "print('hello')"}, []),
+        ({"Makefile": 'test:\n\t@echo "-> Tests"\n\t.venv/bin/pytest tests\n', **TEST}, ["-m pytest tests"]),
         ({"Makefile": "test: all\n"}, ["make test"]),
         ({"package.json": package(scripts={"test": "jest"}), **TEST}, ["pytest -q", "jest"]),
         ({"package.json": package(), "a.test.ts": "import 'bun:test'"}, ["bun test"]),
