@@ -294,6 +294,8 @@ def _is_declared(tool: Tool, files: Files, member: Member) -> bool:
         return any("clippy" in text for text in texts)
     if lookup(member.manifest, "tool", tool.name) is not None:
         return True
+    if tool is PYRIGHT and _uses_basedpyright(files, member):
+        return True
     if tool is MYPY and "mypy" in files.data(member.path("setup.cfg")):
         return True
     for group in ("dev", "lint", "typing"):
@@ -324,7 +326,14 @@ def _usual_command(tool: Tool, files: Files, member: Member) -> str:
         return " ".join([program, *map(shlex.quote, _mypy_targets(files, member))])
     if tool is TSC and '"references"' in files.text(member.path("tsconfig.json")):
         return "tsc --build"
+    if tool is PYRIGHT and _uses_basedpyright(files, member):
+        return "basedpyright"
     return tool.usual_command
+
+
+def _uses_basedpyright(files: Files, member: Member) -> bool:
+    """It reads pyright's settings too, so those do not tell the two apart."""
+    return bool(re.search(r"""["'.]basedpyright\b""", files.text(member.path("pyproject.toml"))))
 
 
 def _mypy_targets(files: Files, member: Member) -> list[str]:

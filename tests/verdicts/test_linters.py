@@ -213,6 +213,8 @@ def test_each_old_finding_excuses_only_itself(after, new):
         ({"Cargo.toml": "[package]", "package.json": "{}"}, []),
         ({"shop/__init__.py": "", "tests/__init__.py": "", "setup.cfg": "[mypy]"}, ["mypy shop"]),
         ({"src/a.py": "", "pyproject.toml": '[dependency-groups]\ndev = ["mypy>=1"]'}, ["mypy src"]),
+        ({"pyproject.toml": '[dependency-groups]\ndev = ["basedpyright"]\n[tool.pyright]'}, ["basedpyright"]),
+        ({"pyproject.toml": "[tool.basedpyright]"}, ["basedpyright"]),
         ({"a.py": "", "mypy.ini": "[mypy]\nfiles = a.py"}, ["mypy"]),
         ({"a.py": "", "Makefile": "lint:\n\truff format .\n\t@mypy --strict a.py"}, ["mypy --strict a.py"]),
         ({"a.py": "", ".pre-commit-config.yaml": "    - id: ruff-check"}, ["ruff check ."]),
