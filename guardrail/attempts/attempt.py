@@ -68,7 +68,9 @@ class Attempt:
 
     @property
     def risk(self) -> float:
-        return self.path[-1].risk if self.path else 0.0
+        if not self.path:
+            return 0.0
+        return self.path[-1].risk
 
     @property
     def files_key(self) -> str | None:

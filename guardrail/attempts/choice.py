@@ -171,7 +171,9 @@ def agreement(attempts: Sequence[Attempt], start: Attempt) -> list[float]:
 
 def _tests_score(attempt: Attempt) -> float:
     """All that pass are equal, so that adding tests wins nothing."""
-    return math.inf if attempt.passed else attempt.tests_passed
+    if attempt.passed:
+        return math.inf
+    return attempt.tests_passed
 
 
 _BUILT_IN: dict[str, Selector] = {

@@ -64,7 +64,9 @@ class Cache:
 
     def get(self, key: str, kind: type[T]) -> T | None:
         adapter: TypeAdapter[T] = _adapter_for(kind)  # type: ignore[arg-type]
-        return adapter.validate_python(self.values[key]) if key in self.values else None
+        if key not in self.values:
+            return None
+        return adapter.validate_python(self.values[key])
 
     def once(self, key: str, kind: type[T], compute: Callable[[], T]) -> T:
         """The value under `key`. Of threads that ask for a missing one, the first computes it."""
@@ -174,7 +176,9 @@ class Verifiers:
         if work.files.can_restore and not work.snapshot:
             raise Held("the files were not captured")
         # Only a check depends on the files alone. Other results are kept in the attempt's verdict.
-        files = (work.files_key or work.files.fingerprint(None)) if key == "check" else None
+        files = None
+        if key == "check":
+            files = work.files_key or work.files.fingerprint(None)
         if not files:
             return self._run(key, work, start)
         name = f"{key} {files} {work.environment} {start.files_key}"

@@ -68,7 +68,9 @@ class Tests:
         """What passed on `start` and does not on `work`, with each error. None if that cannot be told."""
         changed = list(work.changed_files(start) or ())
         evidence = self._gather(self._project(work), self._project(start), changed)
-        return None if evidence.reason and not evidence.broken else evidence.broken
+        if evidence.reason and not evidence.broken:
+            return None
+        return evidence.broken
 
     def __call__(self, work: Attempt, start: Attempt) -> Result:
         began = time.monotonic()
@@ -231,7 +233,9 @@ class Tests:
                 running.limit = before.seconds / 10  # with no run beside it, it adds to the wait
             try:
                 self._runner.wait(running, before, is_work_done)
-                return running.future.result() if running.future.done() else None
+                if not running.future.done():
+                    return None
+                return running.future.result()
             finally:
                 running.cancel()
 

@@ -69,7 +69,9 @@ class Step:
     @property
     def linter(self) -> Tool | None:
         """The linter that it runs, if the guard can read that one's findings."""
-        return tool_of(self.command) if self.role == "linter" else None
+        if self.role != "linter":
+            return None
+        return tool_of(self.command)
 
 
 def plan(check: str, files: Files, members: Sequence[Member], where: Where | None) -> list[Step]:
@@ -105,7 +107,9 @@ def without_quotes(command: str) -> str:
 
 
 def _in_folder(folder: str, command: str) -> str:
-    return f"cd {shlex.quote(folder)} && {command}" if folder else command
+    if folder:
+        return f"cd {shlex.quote(folder)} && {command}"
+    return command
 
 
 def _step(member: Member, command: str, label: str = "", **options: Any) -> Step:
@@ -356,7 +360,9 @@ def _script_run_by(command: str, member: Member) -> str | None:
     found = _RUNS_SCRIPT.fullmatch(command)
     if not found or (found[1] == "bun" and not found[2]):  # `bun test` is bun's own runner
         return None
-    return found[3] if found[3] in _scripts(member) else None
+    if found[3] not in _scripts(member):
+        return None
+    return found[3]
 
 
 def _script_steps(member: Member, script: str, files: Files) -> list[Step]:

@@ -203,7 +203,9 @@ class Evidence:
     @property
     def _syntax_errors(self) -> dict[str, str]:
         """Where tests broke, they tell of the error themselves."""
-        return {} if self.broken else self.as_is.syntax_errors
+        if self.broken:
+            return {}
+        return self.as_is.syntax_errors
 
     @cached_property
     def _adds_a_fault(self) -> bool:
@@ -229,7 +231,9 @@ class Evidence:
         if results.errors.keys() - self.hidden.keys() - set(self.flaky) and results.timed_out:
             return False
         if results.timed_out:
-            return False if WHOLE_CHECK in self.broken else None
+            if WHOLE_CHECK in self.broken:
+                return False
+            return None
         excused = {*self.hidden, *self.flaky, *left_out}
         only_excused = bool(results.errors) and results.errors.keys() <= excused
         for command in results.commands:
@@ -309,7 +313,9 @@ class Evidence:
             verb = "was" if len(self.fixed) == 1 else "were"
             yield f"{_names(self.fixed)} {verb} fixed."
         if self.old_failures and self.old_failures != [WHOLE_CHECK]:
-            none_broke = "No test broke; " if self.changed and not (self.broken or self.reason) else ""
+            none_broke = ""
+            if self.changed and not (self.broken or self.reason):
+                none_broke = "No test broke; "
             yield f"{none_broke}{_names(self.old_failures)} still fail{'s' * (len(self.old_failures) == 1)}."
         if self.flaky:
             yield f"{_names(self.flaky)} failed once, and then passed."

@@ -271,7 +271,9 @@ def declared_commands(files: Files, members: Sequence[Member]) -> Iterator[tuple
 def _scripts(files: Files, member: Member) -> list[str]:
     """The single commands in a member's package.json and Makefile that need nothing filled in."""
     scripts = lookup(member.manifest, "scripts") if member.kind == "node" else None
-    lines = strings(list(scripts.values())) if isinstance(scripts, dict) else []
+    lines = []
+    if isinstance(scripts, dict):
+        lines = strings(list(scripts.values()))
     lines += re.findall(r"(?m)^\t@?(.*)", files.text(member.path("Makefile")))
     commands = [command.strip() for line in lines if "cd " not in line for command in line.split("&&")]
     return [command for command in commands if not re.search(r"[$\\]| (?:-w|--watch|--select)\b", command)]

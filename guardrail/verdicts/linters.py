@@ -70,7 +70,9 @@ class Linter:
 
     @property
     def label(self) -> str:
-        return self.name if self.optional else self.tool.name
+        if self.optional:
+            return self.name
+        return self.tool.name
 
     def __call__(self, work: Attempt, start: Attempt) -> Result:
         began = time.monotonic()

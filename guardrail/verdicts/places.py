@@ -57,7 +57,9 @@ class Folder:
             code, data = call(self.where, f"cat {shlex.quote(str(self.where.path / path))}")
             return None if code else data
         file = self.where / path
-        return file.read_bytes() if file.is_file() and not file.is_symlink() else None
+        if file.is_file() and not file.is_symlink():
+            return file.read_bytes()
+        return None
 
     def write(self, path: Path, data: bytes) -> None:
         if not isinstance(self.where, Remote):
@@ -146,7 +148,9 @@ def secret_variables(context: Context) -> list[str]:
 
 def _where(attempt: Attempt) -> Where:
     where = attempt.files.where or "."
-    return where if isinstance(where, Remote) else Path(where).expanduser().absolute()
+    if isinstance(where, Remote):
+        return where
+    return Path(where).expanduser().absolute()
 
 
 def _is_present(attempt: Attempt) -> bool:

@@ -91,7 +91,9 @@ class Files:
                 value = {name: dict(parser[name]) for name in parser.sections()}
         except (ValueError, RecursionError, yaml.YAMLError, configparser.Error):
             return {}
-        return value if isinstance(value, dict) else {}
+        if not isinstance(value, dict):
+            return {}
+        return value
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,9 @@ class Member:
     @property
     def python(self) -> str:
         """The interpreter, for use in `shell`."""
-        return "python" if self.environment or shutil.which("python") else "python3"
+        if self.environment or shutil.which("python"):
+            return "python"
+        return "python3"
 
     def path(self, name: str) -> str:
         """The path in the project of one of the member's files."""
@@ -140,7 +144,9 @@ class Member:
 
 def from_root(path: str) -> str:
     """A path as an absolute shell word, for a script that is in the project's root, wherever that is."""
-    return shlex.quote(path) if os.path.isabs(path) else f'"$PWD"/{shlex.quote(path)}'
+    if os.path.isabs(path):
+        return shlex.quote(path)
+    return f'"$PWD"/{shlex.quote(path)}'
 
 
 def find_members(files: Files, where: Where | None) -> list[Member]:
@@ -159,7 +165,9 @@ def find_members(files: Files, where: Where | None) -> list[Member]:
             if _SAMPLES.search(folder) and not is_listed:
                 continue
             manifest = {} if kind == "go" else files.data(posixpath.join(folder, names[0]))
-            environment = _environment(where, folder, manifest) if kind == "python" else None
+            environment = None
+            if kind == "python":
+                environment = _environment(where, folder, manifest)
             manager = _package_manager(files, folder) if kind == "node" else ""
             members.append(Member(kind, folder, manifest, environment, manager, is_listed))
     return members

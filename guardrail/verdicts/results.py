@@ -122,7 +122,9 @@ class SuiteResults:
     def problem(self) -> str | None:
         """Why the check could not run at all."""
         missing = [command for command in self.commands if command.cannot_run and command.role == "tests"]
-        return missing[0].output if missing and not self.is_read else None
+        if missing and not self.is_read:
+            return missing[0].output
+        return None
 
     @property
     def has_evidence(self) -> bool:
@@ -221,7 +223,9 @@ def fixed(start: SuiteResults, now: SuiteResults) -> list[str]:
     gone = [name for name in start.errors if name not in errors]
     if now.unnamed:
         may_not_run = len(now.skipped) > len(start.skipped) or now.not_loaded.keys() - start.not_loaded.keys()
-        return [] if may_not_run or now.stopped else gone
+        if may_not_run or now.stopped:
+            return []
+        return gone
     passing = {group for name in now.passed_names for group in (name, *groups(name))}
     failing = {group for name in errors for group in groups(name)}
     return [name for name in gone if name in passing and name not in failing]

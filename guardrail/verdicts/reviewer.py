@@ -119,7 +119,9 @@ def lines(result: Result) -> list[str]:
     """What a person is shown of a review, beyond its summary."""
     shown = []
     for finding in result.details.get("findings", ()):
-        about = f" The request says {quote(finding['quote'], 300)}." if finding["quote"] else ""
+        about = ""
+        if finding["quote"]:
+            about = f" The request says {quote(finding['quote'], 300)}."
         shown.append(f"{printable(finding['test'])}: {finding['state']}.{about}")
     for label, key in (("To keep the reviewer's tests", "keep_tests"), ("To apply its fix", "apply_fix")):
         if command := result.details.get(key):

@@ -126,7 +126,9 @@ class Running:
 
     @property
     def seconds(self) -> float:
-        return time.monotonic() - self._began if self._began else 0.0
+        if not self._began:
+            return 0.0
+        return time.monotonic() - self._began
 
     def wait_for_copy(self) -> None:
         """Wait briefly for its files to be copied. From then on, nothing that the agent does reaches it."""
@@ -147,7 +149,9 @@ class Running:
                 pass
 
     def _seconds_left(self) -> float:
-        return 0.0 if self._is_cancelled else self.limit - self.seconds
+        if self._is_cancelled:
+            return 0.0
+        return self.limit - self.seconds
 
     def _raise_if_stopped(self, project: Project) -> None:
         if self._is_cancelled or project.attempt.files.interrupted.is_set():
@@ -208,7 +212,9 @@ class Runner:
         tests = "the tests"
         if before and before.is_read:
             tests = count(len(before.tests) + before.unnamed, "test")
-        expected = round(before.seconds) if before and not before.timed_out else None
+        expected = None
+        if before and not before.timed_out:
+            expected = round(before.seconds)
 
         told = time.monotonic()
         while not (running.poll() or enough() or interrupted.is_set()):

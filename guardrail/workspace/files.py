@@ -276,7 +276,9 @@ class WorkingTree:
             try:
                 self._reverse(steps.before, wanted, git)
             except (OSError, WorkspaceError):
-                advice = f"; `guardrail undo {name}` brings the files back" if name else ""
+                advice = ""
+                if name:
+                    advice = f"; `guardrail undo {name}` brings the files back"
                 raise WorkspaceError(
                     f"a restore of {self.disk.path} stopped midway ({error}){advice}"
                 ) from error
@@ -300,7 +302,9 @@ class WorkingTree:
 
 
 def open_disk(where: Where) -> Disk:
-    return RemoteDisk(where) if isinstance(where, Remote) else LocalDisk(where)
+    if isinstance(where, Remote):
+        return RemoteDisk(where)
+    return LocalDisk(where)
 
 
 def ignore_rules(disk: Disk, patterns: Iterable[str], own: Iterable[str | os.PathLike[str]]) -> IgnoreRules:

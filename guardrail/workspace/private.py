@@ -188,7 +188,9 @@ class PrivateCopy:
     def where(self) -> Where:
         """Where this process finds the files. With an overlay, no program can be started there."""
         path = str(Path(self.place.reach, self.place.inner))
-        return replace(self.remote, path=path) if self.remote else path
+        if self.remote:
+            return replace(self.remote, path=path)
+        return path
 
     @property
     def sandboxed(self) -> bool:
@@ -197,7 +199,9 @@ class PrivateCopy:
     @property
     def hidden_variables(self) -> list[str]:
         """The names of the user's variables that commands do not get."""
-        return [] if self.remote else sorted(os.environ.keys() - self._environment({}).keys())
+        if self.remote:
+            return []
+        return sorted(os.environ.keys() - self._environment({}).keys())
 
     @cached_property
     def disk(self) -> Disk:

@@ -133,15 +133,21 @@ class RunFiles:
             self.workspace.begin_fork(why)
 
     def end_fork(self) -> str | None:
-        return self.workspace.end_fork() if self.workspace else None
+        if not self.workspace:
+            return None
+        return self.workspace.end_fork()
 
     def fingerprint(self, snapshot: str | None) -> str | None:
         if self.workspace:
             return self.workspace.fingerprint(snapshot)
-        return self.tracker.fingerprint() if self.tracker else None
+        if not self.tracker:
+            return None
+        return self.tracker.fingerprint()
 
     def diff(self, old: str | None, new: str | None) -> str | None:
-        return self.workspace.diff(old, new) if self.workspace and old and new else None
+        if self.workspace and old and new:
+            return self.workspace.diff(old, new)
+        return None
 
     def file_diffs(self, start: str, before: str, after: str) -> dict[str, str]:
         """For each file that differs between the snapshots `before` and `after`, its diff from `start`."""

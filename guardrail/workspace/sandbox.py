@@ -49,7 +49,9 @@ def method() -> str:
 
 def problem() -> str | None:
     """Why no sandbox can be had, if none can."""
-    return None if method() else f"no sandbox can be had on this machine ({_probe()[1]})"
+    if method():
+        return None
+    return f"no sandbox can be had on this machine ({_probe()[1]})"
 
 
 def describe() -> str:

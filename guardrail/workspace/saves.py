@@ -59,7 +59,9 @@ class Save:
     def agent_positions(self) -> list[str]:
         """Where the run itself has put HEAD since. An undo may move it from these, and from no other."""
         file = self.file.with_suffix(".heads")
-        return os.fsdecode(file.read_bytes()).splitlines() if file.exists() else []
+        if not file.exists():
+            return []
+        return os.fsdecode(file.read_bytes()).splitlines()
 
     @contextmanager
     def contents(self) -> Iterator[Contents]:

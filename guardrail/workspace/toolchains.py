@@ -268,6 +268,8 @@ def _has_credentials(file: Path) -> bool:
 def text_or_empty(file: Path) -> str:
     """The text of a settings file, which may be missing or unreadable."""
     try:
-        return file.read_text(errors="replace") if file.is_file() else ""
+        if not file.is_file():
+            return ""
+        return file.read_text(errors="replace")
     except OSError:
         return ""

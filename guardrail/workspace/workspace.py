@@ -105,7 +105,9 @@ class Workspace:
     @property
     def _unseen_writes(self) -> Writes:
         """While branches run in copies, no agent works here."""
-        return self.agent_writes if all(copy.closed for copy in self._copies) else NOTHING
+        if all(copy.closed for copy in self._copies):
+            return self.agent_writes
+        return NOTHING
 
     # Snapshots
 

@@ -178,7 +178,9 @@ def others_writes(run_id: str, folder: str, since: int) -> Writes | None:
                 with suppress(OSError):
                     os.kill(last.process, 0)  # it is still alive, so a call may be under way
                     found = True
-    return Writes(frozenset(named), any_file=True) if found else None
+    if not found:
+        return None
+    return Writes(frozenset(named), any_file=True)
 
 
 def _file_name(run_id: str) -> str:

@@ -149,7 +149,9 @@ def join_pytest(config: Any) -> None:
 
 def file_of(test: Any) -> str:
     file = getattr(sys.modules.get(type(test).__module__), "__file__", None)
-    return relative(file) if file and not relative(file).startswith("..") else ""
+    if file and not relative(file).startswith(".."):
+        return relative(file)
+    return ""
 
 
 def cases(suite: Any) -> Iterator[Any]:

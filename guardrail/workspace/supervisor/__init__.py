@@ -31,7 +31,9 @@ class Plan:
     def may_write(self, path: str) -> bool:
         while path not in self.mounts and path != "/":
             path = os.path.dirname(path)
-        return self.mounts[path][1] if path in self.mounts else not self.isolated
+        if path in self.mounts:
+            return self.mounts[path][1]
+        return not self.isolated
 
 
 @cache
