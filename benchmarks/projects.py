@@ -145,12 +145,12 @@ def wait_for_the_start():
             thread.join(900)
 
 
-def verdict(project, cache, path, change):
+def verdict(guard, project, cache, path, change):
     """One guarded request. Those that share a `cache` test their start only once."""
     file = project / path
     model = ScriptedModel([call("bash", command=f"edit {path}"), "Done."])
     messages = [{"role": "user", "content": "Make the change."}]
-    with restored(file) as text, Guard("no-regressions").watch(project, cache=cache) as run:
+    with restored(file) as text, guard.watch(project, cache=cache) as run:
         wait_for_the_start()
         changed = change(text).encode()
         messages = run.step(messages + model.step(messages, lambda *_: str(file.write_bytes(changed))))
@@ -173,6 +173,10 @@ def measure(options, project):
     breaks = find_breaks(project, max(options.breaks, 1))
     path = breaks[0]["path"] if breaks else sources(project)[0]
     cache = Cache()
+    guard = Guard("no-regressions")
+    if options.tests_only:
+        command = project.with_name(f"{project.name}.sh").read_text().strip()
+        guard = Guard({"extends": "no-regressions", "check": command})
     row = {"project": project}
     change = partial(harmless, path)
     if options.jobs == 1:
@@ -183,15 +187,16 @@ def measure(options, project):
             own.append(own_seconds(project, path))
             Cache.recent.clear()  # so that each is a first request, which tests its own start
             cache = Cache()
-            verdicts.append(verdict(project, cache, path, change))
+            verdicts.append(verdict(guard, project, cache, path, change))
         verdicts.sort(key=lambda each: each["seconds"])
         not_accepted = [each for each in verdicts if each["status"] != "accepted"]
         row["harmless"] = (not_accepted or [verdicts[len(verdicts) // 2]])[0]
         row["own_seconds"] = statistics.median_high(own)
     else:
-        row["harmless"] = verdict(project, cache, path, change)
+        row["harmless"] = verdict(guard, project, cache, path, change)
     row["breaks"] = [
-        verdict(project, cache, edit["path"], partial(edited, edit=edit)) for edit in breaks[: options.breaks]
+        verdict(guard, project, cache, edit["path"], partial(edited, edit=edit))
+        for edit in breaks[: options.breaks]
     ]
     return row
 
@@ -235,6 +240,7 @@ def main():
     parser.add_argument("--only", nargs="+", metavar="NAME", help="the projects to run; by default, all")
     parser.add_argument("--breaks", type=int, default=3, help="for each project")
     parser.add_argument("--repeats", type=int, default=3, help="of each timing")
+    parser.add_argument("--tests-only", action="store_true", help="check with NAME.sh, not `auto`")
     parser.add_argument("--jobs", type=int, default=1, help="how many projects run at once")
     options = parser.parse_args()
     folders = [folder.absolute() for folder in options.folders]
