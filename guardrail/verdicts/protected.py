@@ -60,6 +60,10 @@ _INLINE_TEST = re.compile(
     re.MULTILINE,
 )
 _IMPORTS = re.compile(r"(?:from|import|use) ")
+_STRING = r"""(?s:\"\"\".*?\"\"\")|`[^`]*`|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""
+_NAMES_A_MODULE = r"\b(?:from|import\w*|require\w*|\w*[mM]ock|patch|setattr|describe)[\s(]*"
+# Its group has any string that may be a test's input or expected value.
+_VALUE = re.compile(rf"\bimport \([^)]*\)|{_NAMES_A_MODULE}(?:{_STRING})|({_STRING})")
 _FOCUS = re.compile(
     r"(?m)^\s*(?:(?:it|test|describe|context|suite|specify)(?:\.\w+)*\.only|fit|fdescribe)[.(]"
 )
@@ -136,15 +140,19 @@ class CheckFiles:
         words = {
             re.escape(word) for path in (*gone, *added) for word in posixpath.splitext(path)[0].split("/")
         }
-        places = re.compile(rf"[./]*\b(?:{'|'.join(sorted(words, key=len, reverse=True))})\b[./]*")
+        word = rf"\b(?:{'|'.join(sorted(words, key=len, reverse=True))})\b"
+        places = re.compile(rf"[./]*{word}[./]*")
+        modules = re.compile(rf"{word}(?:\.{word})+")
 
         def by_content(files: Files) -> dict[tuple[str, ...], str]:
             found = {}
             for path in changed:
                 if path in files.paths and is_code_path(path) and path not in code:
-                    lines = places.sub("", files.text(path)).splitlines()
+                    text = files.text(path)
+                    values = [modules.sub("", value) for value in _VALUE.findall(text) if value]
+                    lines = places.sub("", text).splitlines()
                     imports = sorted(filter(_IMPORTS.match, lines))  # a formatter keeps these in order
-                    found[(*imports, *filterfalse(_IMPORTS.match, lines))] = path
+                    found[(*imports, *filterfalse(_IMPORTS.match, lines), *values)] = path
             return found
 
         old = by_content(self._start)

@@ -74,6 +74,14 @@ def test_a_runner_that_crashes_is_quoted_without_the_frames_of_libraries(project
     assert "decoder.py" not in note
 
 
+@pytest.mark.parametrize(("value", "status"), [("app", "accepted"), ("core", "rejected"), ("", "rejected")])
+def test_an_expected_value_that_is_spelled_like_moved_code_is_no_path(project, value, status):
+    files = {"app.py": "A = 'app'\n", "test_app.py": suite("app.A == 'app'", imports="app")}
+    test = suite(f"shop.core.A == {value!r}", imports="shop.core")
+    edit = {"app.py": None, "shop/core.py": f"A = {value!r}\n", "test_app.py": test}
+    assert project(files, REPORTED).after(edit).status == status
+
+
 class TestEvidence:
     @needs("make")
     @pytest.mark.parametrize(("schema", "status"), [("A = 2\n", "rejected"), ("A = 1  # tidy\n", "accepted")])
