@@ -45,6 +45,7 @@ class Folder:
     execute: CheckRunner
     cancel: Callable[[], None] = lambda: None
     hidden_variables: list[str] = field(default_factory=list)
+    is_copy: bool = False
     sandboxed = False
 
     def run(self, command: str, timeout: float) -> Ran:
@@ -184,7 +185,7 @@ def _for_runner(stack: ExitStack, runner: CheckRunner, attempt: Attempt) -> Fold
             f"{is_there} || cd {shlex.quote(path)}"  # for a runner that pays no heed to its second argument
         )
         if runner(f"{enter}; {is_there}", copy, 60).code == 0:
-            return Folder(copy, scratch, lambda command, *rest: runner(f"{enter}\n{command}", *rest))
+            return Folder(copy, scratch, lambda line, *rest: runner(f"{enter}\n{line}", *rest), is_copy=True)
         if not _is_present(attempt):
             raise CannotCheck("`check_runner` must run its command in the workspace that it is given.")
     return Folder(where, _scratch_inside(stack, where), runner)

@@ -13,7 +13,7 @@ from guardrail.util.redaction import Redactor
 from guardrail.util.text import shorten
 from guardrail.verdicts.console import READERS, plain, read_console
 from guardrail.verdicts.detect import Step, split_at_and, without_quotes
-from guardrail.verdicts.places import Place, beside
+from guardrail.verdicts.places import Folder, Place, beside
 from guardrail.verdicts.projects import from_root
 from guardrail.verdicts.reports import printed_xml, read_go, read_hooks, read_junit
 from guardrail.verdicts.results import Ended, SuiteResults, Test
@@ -134,6 +134,9 @@ def _run_step(
 ) -> SuiteResults:
     is_exact = bool(_RUNNER.fullmatch(step.command.strip()))
     command = _asking_for_reports(_with_tests(step, files), number)
+    if step.role == "build" and isinstance(place, Folder) and not place.is_copy:
+        # Here the files' times hold, and a target may be the user's own, such as settings made from a sample.
+        command = command.replace("make --always-make ", "make ")
     parts = split_at_and(command)
     has_mark = len(parts) > 1 and not is_exact and not re.search(r"[\n;(`]|\|\|", command)
     if has_mark:  # shows whether the last part was reached

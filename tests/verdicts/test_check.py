@@ -84,6 +84,14 @@ def test_an_expected_value_that_is_spelled_like_moved_code_is_no_path(project, v
 
 class TestEvidence:
     @needs("make")
+    def test_make_replaces_no_current_file_in_the_folder_itself(self, project):
+        makefile = "test: local.ini\n\tpython -m unittest\nlocal.ini:\n\techo sample > local.ini\n"
+        files = {**GREEN, "Makefile": makefile, "local.ini": "mine", ".gitignore": "local.ini\n"}
+        work = project(files, "auto", check_sandbox=False)
+        assert work.after(BREAK).status == "rejected"
+        assert (work.folder / "local.ini").read_text() == "mine"
+
+    @needs("make")
     @pytest.mark.parametrize(("schema", "status"), [("A = 2\n", "rejected"), ("A = 1  # tidy\n", "accepted")])
     def test_what_make_generates_for_the_tests_is_generated_again(self, project, schema, status):
         makefile = (
