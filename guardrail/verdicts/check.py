@@ -1,5 +1,6 @@
 """The tests' verifier. It decides which runs of a check a verdict needs, and makes no more than those."""
 
+import posixpath
 import re
 import time
 from collections.abc import Callable, Collection
@@ -15,6 +16,7 @@ from guardrail.verdicts.detect import AUTO
 from guardrail.verdicts.evidence import Evidence
 from guardrail.verdicts.narrow import Reach, is_prose, may_read
 from guardrail.verdicts.places import runs_alone, sandbox_for
+from guardrail.verdicts.projects import Files
 from guardrail.verdicts.protected import CheckFiles, adds_focus, is_setting
 from guardrail.verdicts.results import WHOLE_CHECK, SuiteResults, moved_passes, regressions
 from guardrail.verdicts.running import Project, Runner, Running
@@ -158,6 +160,7 @@ class Tests:
         )
         if re.search(r"ts-jest|jest-preset-angular|macro|preval|codegen|inline-import", settings):
             return False
+        settings += _loaded_by_compiler(new.files)
         for path in changed:
             if is_prose(path):
                 continue
@@ -326,6 +329,24 @@ class Tests:
 
     def _project(self, attempt: Attempt) -> Project:
         return Project.of(self._context, attempt, self._check)
+
+
+def _loaded_by_compiler(files: Files) -> str:
+    """The text of the scripts that a compiler's settings load, at any depth, such as a plugin's helpers."""
+    waiting = [path for path in files.paths if _COMPILER_SETTINGS.search(path)]
+    texts = {}
+    while waiting:
+        if (path := waiting.pop()) in texts:
+            continue
+        texts[path] = files.text(path)
+        text = texts[path]
+        if path.endswith("package.json"):  # its `main` would lead to all the code
+            text = "".join(re.findall(r'(?s)"(?:jest|babel)"\s*:\s*\{.*', text))
+        for name in re.findall(r"""["'`](?:<rootDir>/|(?=\.\.?/))([\w./-]+)""", text):
+            target = posixpath.normpath(posixpath.join(posixpath.dirname(path), name))
+            endings = ("", ".js", ".cjs", ".ts", "/index.js")
+            waiting += [target + ending for ending in endings if target + ending in files.paths]
+    return "\n".join(texts.values())
 
 
 def _confirmed(

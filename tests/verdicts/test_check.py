@@ -703,6 +703,13 @@ class TestToolCaches:
         edit = JEST[name].replace('"1"', '"2"').replace("= ONE", "= 222")
         assert work.after({name: edit}).new_failures == ("app.test.js > one",)
 
+    @needs("jest")
+    def test_jests_cache_hides_no_change_to_what_its_compiler_loads(self, project):
+        compiler = JEST["compile.js"].replace('"1"', 'require("./lib/values")')
+        files = {**JEST, "compile.js": compiler, "lib/values.js": 'module.exports = require("../one.js")'}
+        work = project({**files, "one.js": "module.exports = 1"}, "jest -i").begin()
+        assert work.after({"one.js": "module.exports = 2"}).new_failures == ("app.test.js > one",)
+
     @needs("go")
     @pytest.mark.parametrize("method", ["namespaces", "landlock"])
     def test_go_starts_from_the_starts_cache_and_still_runs_every_test(self, project, monkeypatch, method):
