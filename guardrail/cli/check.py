@@ -16,7 +16,7 @@ import typer
 from guardrail.cli.common import Json, print_json, replacing, require_output, say
 from guardrail.errors import InputError
 from guardrail.launch.checker import DEFAULT_POLICY, EXIT_CODES, changed_policy, open_checker, with_verdicts
-from guardrail.launch.report import REPORT_OPENING, Outcome
+from guardrail.launch.report import Outcome
 from guardrail.monitor.shared import SharedSpend
 from guardrail.rules.policy import Policy, require_price
 from guardrail.util.text import dollars
@@ -154,7 +154,7 @@ def has_person() -> bool:
 
 
 def write_report(path: Path | None, outcome: Outcome, cost: str) -> None:
-    if path and not _text_in(path).startswith(REPORT_OPENING):  # an earlier report need not be kept
+    if path and _text_in(path) != outcome.markdown(cost):  # a person may have added to an earlier report
         _keep(path)
     with replacing(path, ()) as file:
         if file:

@@ -16,7 +16,6 @@ from guardrail.util.text import count, first_few, printable
 from guardrail.verdicts import reviewer
 from guardrail.workspace import Restored
 
-REPORT_OPENING = "# guardrail: "
 NAMES_SHOWN = 30  # in each list of a report
 _ABOUT_FINDING = {"quote": "The request says", "error": "The error", "dispute": "The author"}
 _ACTIVE = re.compile(r"(?P<code>(?<!`)`[^`]+`(?!`))|(?P<markup>[\\`*<\[&]|^[#>+=~-])|@|:(?=//)|www(?=\.)")
@@ -63,7 +62,7 @@ class Outcome:
     def markdown(self, cost: str) -> str:
         """The report. `cost` is a sentence on what the work and its verdict cost."""
         winner = self.attempts[0]
-        parts = [f"{REPORT_OPENING}{self.verdict.status}", _inline(self.verdict.summary)]
+        parts = [f"# guardrail: {self.verdict.status}", _inline(self.verdict.summary)]
         if winner.task:
             parts += ["## The request", _block(winner.task)]
         if winner.answer:

@@ -176,11 +176,13 @@ def test_bad_input_is_refused_with_its_cause(shop, arguments, cause):
 
 @pytest.mark.parametrize("words", ["check --report", "launch --report", "launch --patch"])
 def test_a_file_that_an_output_replaces_is_kept_first(shop, words):
-    shop.shell("echo mine > notes.md")
+    shop.shell("echo '# guardrail: mine' > notes.md")
     agent = ["--no-proxy", "--", "sh", "-c", shop.GOOD] * words.startswith("launch")
     ran = shop.guardrail(*words.split(), "notes.md", *UNITTEST, *agent)
-    assert Path(re.search(r"held is kept in (\S+)", ran.err)[1]).read_text() == "mine\n"
-    assert shop.text("notes.md").startswith(("# guardrail: ", "diff --git "))
+    assert Path(re.search(r"held is kept in (\S+)", ran.err)[1]).read_text() == "# guardrail: mine\n"
+    assert shop.text("notes.md").startswith(
+        ("# guardrail: accepted", "# guardrail: unchanged", "diff --git ")
+    )
 
 
 @pytest.mark.parametrize(
@@ -193,7 +195,8 @@ def test_what_an_output_replaces_is_kept_and_the_command_can_be_run_again(shop, 
     ran = shop.guardrail(*words, f"{shop.GOOD}; {meanwhile}")
     assert "mine" in Path(re.search(r"held is kept in (\S+)", ran.err)[1]).read_text()
     again = shop.guardrail(*words, shop.GOOD)
-    assert (ran.code, again.code, "held is kept" in again.err) == (0, 0, False)
+    assert (ran.code, again.code) == (0, 0)
+    assert option == "--report" or "held is kept" not in again.err  # reports differ in their times
     assert "shop.py" in shop.text("pr.md")
 
 
