@@ -36,7 +36,8 @@ def _changes_to(files: WorkingTree, repository: Repository, commit: str) -> Chan
     paths = repository.paths_between(commit)
     changes = _entries(files, paths, repository.checked_out(commit, paths), tree)
     pinned = repository.submodules(commit)
-    for name in sorted(pinned.keys() | repository.submodules().keys()):
+    present = repository.submodules()
+    for name in sorted(pinned.keys() | present.keys()):
         inner = files.repository(name)
         if name not in pinned:
             added = [path for path in tree if path.startswith(inner.folder) and not is_folder(tree[path])]
@@ -47,6 +48,11 @@ def _changes_to(files: WorkingTree, repository: Repository, commit: str) -> Chan
                     f"the submodule {inner.folder} lacks the commit {pinned[name]}; fetch it there"
                 )
             changes |= _changes_to(files, inner, pinned[name])
+        elif present.get(name, pinned[name]) != pinned[name]:
+            raise InputError(
+                f"the submodule {inner.folder} has changed, and is not checked out; "
+                "run `git submodule update --init`"
+            )
     return changes
 
 

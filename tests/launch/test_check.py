@@ -79,6 +79,16 @@ def test_a_change_in_a_submodule_is_a_change_of_the_project(shop, change):
     assert shop.guardrail("check", "--since", "start~", "start", *UNITTEST).code == 0
 
 
+def test_a_changed_submodule_that_is_not_checked_out_is_not_called_unchanged(shop):
+    pin = "git update-index --add --cacheinfo 160000,{},lib && git commit -qm Pin"
+    shop.shell(f"mkdir lib && {pin.format('1' * 40)}")
+    assert shop.guardrail("check", *UNITTEST).out.startswith("Unchanged")
+    shop.shell(pin.format("2" * 40))
+    ran = shop.guardrail("check", "--since", "HEAD~", *UNITTEST)
+    assert ran.code == 2
+    assert "git submodule update --init" in ran.err
+
+
 def test_a_branch_is_not_blamed_for_what_main_has_gained_since(shop):
     shop.shell("git switch -qc tidy && echo '# ok' >> shop.py && git commit -qam Tidy && git switch -q main")
     shop.shell(f"{shop.GOOD} && echo 'shop.count' >> test_shop.py && git commit -qam Count")
