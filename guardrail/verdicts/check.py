@@ -1,7 +1,5 @@
 """The tests' verifier. It decides which runs of a check a verdict needs, and makes no more than those."""
 
-import posixpath
-import re
 import time
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
@@ -14,9 +12,8 @@ from guardrail.trajectory.verdict import CHECK_SIGNALS
 from guardrail.verdicts import syntax
 from guardrail.verdicts.detect import AUTO
 from guardrail.verdicts.evidence import Evidence
-from guardrail.verdicts.narrow import Reach, is_prose, may_read
+from guardrail.verdicts.narrow import Reach, is_prose, may_change_compiler, may_read
 from guardrail.verdicts.places import runs_alone, sandbox_for
-from guardrail.verdicts.projects import Files
 from guardrail.verdicts.protected import CheckFiles, adds_focus, is_setting
 from guardrail.verdicts.results import WHOLE_CHECK, SuiteResults, moved_passes, regressions
 from guardrail.verdicts.running import Project, Runner, Running
@@ -25,7 +22,6 @@ from guardrail.verdicts.suite import NEAR_TESTS
 from guardrail.workspace import CannotCheck, Sandbox
 
 SLOW_SECONDS = 10.0  # in a suite that takes longer, the tests near the change go first
-_COMPILER_SETTINGS = re.compile(r"(?i)package\.json$|jest|babel|swcrc|transform|preprocess")
 _NO_TESTS = "No tests were found. Set `check:` to your test command."
 
 
@@ -129,7 +125,11 @@ class Tests:
             else:
                 self._start.run(old, old_files)
 
-            as_start = "jest" in self._runner.caches and self._compiles_as_start(new, changed)
+            as_start = (
+                "jest" in self._runner.caches
+                and not may_change_compiler(changed, new.files)
+                and not self._start.packages_changed(new)
+            )
             project = replace(new, to_parse=to_parse, compiles_as_start=as_start)
             work = self._runner.start(project, new_files, before)
             stack.callback(work.cancel)
@@ -152,23 +152,6 @@ class Tests:
         if not (new_files or evidence.flaky):
             self._start.remember(new, as_is)
         return replace(evidence, is_narrowed=bool(new_files))
-
-    def _compiles_as_start(self, new: Project, changed: list[str]) -> bool:
-        """Jest's cache notices a change to a file itself, but not to its compiler or the types it uses."""
-        settings = "\n".join(
-            new.files.text(path) for path in new.files.paths if _COMPILER_SETTINGS.search(path)
-        )
-        if re.search(r"ts-jest|jest-preset-angular|macro|preval|codegen|inline-import", settings):
-            return False
-        settings += _loaded_by_compiler(new.files)
-        for path in changed:
-            if is_prose(path):
-                continue
-            name = re.escape(re.sub(r"(?:/index)?\.\w+$", "", path).rpartition("/")[2])
-            is_named = re.search(rf"""/{name}(?:\.\w+)?["'`]""", settings)
-            if is_named or _COMPILER_SETTINGS.search(path) or not re.search(r"\.[cm]?[jt]sx?$", path):
-                return False
-        return not self._start.packages_changed(new)
 
     def _start_stands_for(
         self, new: Project, old: Project, changed: list[str], check: CheckFiles
@@ -329,24 +312,6 @@ class Tests:
 
     def _project(self, attempt: Attempt) -> Project:
         return Project.of(self._context, attempt, self._check)
-
-
-def _loaded_by_compiler(files: Files) -> str:
-    """The text of the scripts that a compiler's settings load, at any depth, such as a plugin's helpers."""
-    waiting = [path for path in files.paths if _COMPILER_SETTINGS.search(path)]
-    texts = {}
-    while waiting:
-        if (path := waiting.pop()) in texts:
-            continue
-        texts[path] = files.text(path)
-        text = texts[path]
-        if path.endswith("package.json"):  # its `main` would lead to all the code
-            text = "".join(re.findall(r'(?s)"(?:jest|babel)"\s*:\s*\{.*', text))
-        for name in re.findall(r"""["'`](?:<rootDir>/|(?=\.\.?/))([\w./-]+)""", text):
-            target = posixpath.normpath(posixpath.join(posixpath.dirname(path), name))
-            endings = ("", ".js", ".cjs", ".ts", "/index.js")
-            waiting += [target + ending for ending in endings if target + ending in files.paths]
-    return "\n".join(texts.values())
 
 
 def _confirmed(

@@ -33,6 +33,7 @@ _READS_PROSE = "doctest-glob|sybil|markdown|mdx|remark|prettier"
 _READS_ANY_FILE = re.compile(
     r"\b(?:os\.walk|listdir|scandir|iterdir|r?glob|readdir|ls-files|read_dir|WalkDir)"
 )
+_COMPILER_SETTINGS = re.compile(r"(?i)package\.json$|jest|babel|swcrc|transform|preprocess")
 
 
 def is_prose(path: str) -> bool:
@@ -194,3 +195,37 @@ def may_read(prose: Collection[str], files: Files, check: str) -> bool:
         if names_it.search(text) or (holds_tests(path) and _READS_ANY_FILE.search(text)):
             return True
     return False
+
+
+def may_change_compiler(changed: Collection[str], files: Files) -> bool:
+    """Jest's cache notices a change to a file itself, but not to its compiler or the types it uses."""
+    settings = "\n".join(files.text(path) for path in files.paths if _COMPILER_SETTINGS.search(path))
+    if re.search(r"ts-jest|jest-preset-angular|macro|preval|codegen|inline-import", settings):
+        return True
+    settings += _loaded_by_compiler(files)
+    for path in changed:
+        if is_prose(path):
+            continue
+        name = re.escape(re.sub(r"(?:/index)?\.\w+$", "", path).rpartition("/")[2])
+        is_named = re.search(rf"""/{name}(?:\.\w+)?["'`]""", settings)
+        if is_named or _COMPILER_SETTINGS.search(path) or not re.search(r"\.[cm]?[jt]sx?$", path):
+            return True
+    return False
+
+
+def _loaded_by_compiler(files: Files) -> str:
+    """The text of the scripts that a compiler's settings load, at any depth, such as a plugin's helpers."""
+    waiting = [path for path in files.paths if _COMPILER_SETTINGS.search(path)]
+    texts = {}
+    while waiting:
+        if (path := waiting.pop()) in texts:
+            continue
+        texts[path] = files.text(path)
+        text = texts[path]
+        if path.endswith("package.json"):  # its `main` would lead to all the code
+            text = "".join(re.findall(r'(?s)"(?:jest|babel)"\s*:\s*\{.*', text))
+        for name in re.findall(r"""["'`](?:<rootDir>/|(?=\.\.?/))([\w./-]+)""", text):
+            target = posixpath.normpath(posixpath.join(posixpath.dirname(path), name))
+            endings = ("", ".js", ".cjs", ".ts", "/index.js")
+            waiting += [target + ending for ending in endings if target + ending in files.paths]
+    return "\n".join(texts.values())
