@@ -16,6 +16,7 @@ import shutil
 import signal
 import sys
 import threading
+import time
 from functools import partial
 from pathlib import Path
 
@@ -156,11 +157,15 @@ def outcome(scenario, at, precious):
     BALLAST.unlink(missing_ok=True)
     with contextlib.chdir(ROOT), contextlib.redirect_stdout(io.StringIO()):
         undo.command()
+        recovered = whole(ROOT) == precious
+        if kept()["runs"]:  # a child that was just being started holds the run's lock for a moment
+            time.sleep(2)
+            undo.command()
     return {
         "at": at,
         "code": code,
         "disturbed": disturbed,
-        "ok": whole(ROOT) == precious and not kept()["runs"],
+        "ok": recovered and whole(ROOT) == precious and not kept()["runs"],
     }
 
 
