@@ -154,16 +154,17 @@ def has_person() -> bool:
 
 
 def write_report(path: Path | None, outcome: Outcome, cost: str) -> None:
-    if path and _text_in(path) != outcome.markdown(cost):  # a person may have added to an earlier report
-        _keep(path)
+    if not path:
+        return
+    report = outcome.markdown(cost)
+    _keep_if_different(path, report)
     with replacing(path, ()) as file:
         if file:
-            file.write(outcome.markdown(cost))
+            file.write(report)
 
 
 def write_patch(path: Path, patch: str) -> None:
-    if _text_in(path) != patch:  # a person's own patch looks like an earlier one of ours
-        _keep(path)
+    _keep_if_different(path, patch)
     path.write_bytes(patch.encode(errors="surrogateescape"))
     if patch:
         tell(f"Wrote the best change to {path}.")
@@ -171,15 +172,13 @@ def write_patch(path: Path, patch: str) -> None:
         tell(f"No change was kept: {path} is empty.")
 
 
-def _keep(path: Path) -> None:
-    if held := _text_in(path):
-        tell(f"What {path} held is kept in {keep_patch(held)}")
-
-
-def _text_in(path: Path) -> str:
+def _keep_if_different(path: Path, text: str) -> None:
+    """Save the file that `text` will replace. Even an earlier output may hold a person's additions."""
     if not path.is_file():
-        return ""
-    return path.read_bytes().decode(errors="surrogateescape")
+        return
+    held = path.read_bytes().decode(errors="surrogateescape")
+    if held and held != text:
+        tell(f"What {path} held is kept in {keep_patch(held)}")
 
 
 @contextmanager
