@@ -42,22 +42,22 @@ def takes_model(step: AsyncStepFunction) -> bool:
     return any(parameter.name == "model" and parameter.default is parameter.empty for parameter in parameters)
 
 
+def _with_model(step: Any, model: str | None) -> Any:
+    return partial(step, model=model) if takes_model(step) else step
+
+
 def call_step(step: StepFunction, messages: Sequence[Message], workspace: Any, model: str | None) -> Stepped:
-    if takes_model(step):
-        step = partial(step, model=model)
-    return _validated(step(list(messages), workspace))
+    return _validated(_with_model(step, model)(list(messages), workspace))
 
 
 async def acall_step(
     step: AsyncStepFunction, messages: Sequence[Message], workspace: Any, model: str | None
 ) -> Stepped:
-    call: Any = step
-    if takes_model(step):
-        call = partial(step, model=model)
-    if inspect.iscoroutinefunction(call):
-        result = call(list(messages), workspace)
+    step = _with_model(step, model)
+    if inspect.iscoroutinefunction(step):
+        result = step(list(messages), workspace)
     else:
-        result = await in_thread(call, list(messages), workspace)
+        result = await in_thread(step, list(messages), workspace)
     if inspect.isawaitable(result):
         result = await result
     return _validated(result)

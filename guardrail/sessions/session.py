@@ -470,21 +470,23 @@ class Session:
         with _owners_lock:
             self.workspace = workspace
             for other in list(_workspace_owners):
-                if other is self or other.workspace != workspace:
-                    continue
-                if not other.finished:
-                    worked_meanwhile = self.key in other.displaced and other.run and other.run.steps
-                    if worked_meanwhile or not other.lock.acquire(blocking=False):
-                        advice = "give each conversation its own: `workspace` may be a function"
-                        raise WorkspaceError(f"two runs at once need the workspace {workspace}; {advice}")
-                    try:
-                        other.suspend()
-                    finally:
-                        other.lock.release()
-                    self.displaced = {other.key, *other.displaced} - {self.key}
-                _workspace_owners.remove(other)
+                if other is not self and other.workspace == workspace:
+                    self._take_workspace_from(other)
             if self not in _workspace_owners:
                 _workspace_owners.append(self)
+
+    def _take_workspace_from(self, other: "Session") -> None:
+        if not other.finished:
+            worked_meanwhile = self.key in other.displaced and other.run and other.run.steps
+            if worked_meanwhile or not other.lock.acquire(blocking=False):
+                advice = "give each conversation its own: `workspace` may be a function"
+                raise WorkspaceError(f"two runs at once need the workspace {self.workspace}; {advice}")
+            try:
+                other.suspend()
+            finally:
+                other.lock.release()
+            self.displaced = {other.key, *other.displaced} - {self.key}
+        _workspace_owners.remove(other)
 
 
 def upgraded(saved: Json) -> Json:
