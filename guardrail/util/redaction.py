@@ -69,6 +69,9 @@ _HAS_RANDOM_PART = r"(?=[\w+/=:,-]{0,60}?(?=[^\W_]{12})[^\W_]{0,12}?\d[A-Za-z]{1
 _RANDOM = rf"{_HAS_RANDOM_PART}[\w+/=%:,-]{{12,2000}}+(?<![,:])(?![(\[]|\.\w)"
 _VAGUE_FIELD = re.compile(rf"{_VAGUE_NAME}$")
 _NAME_HINTS = ("pass", "pw", "secret", "token", "key", "credential")
+# Those words are common in code and prose. This much quicker pattern finds whether one is given a value.
+_HINT = "|".join(_NAME_HINTS)
+_HINT_WITH_VALUE = re.compile(rf"""(?:{_HINT})[\w-]{{0,30}}+(?:[\\"'\]>]|\s{{0,80}}+(?:[:=?]|value:))""")
 _NAMED_VALUE = re.compile(
     rf"""(?P<name>{_NAME}|KEY)
     (?P<sign>(?::[ ]str)?(?:\\*["'])?\]?[ \t]{{0,20}}(?:=>|[:?]=|[:=](?![:=]))[ \t]{{0,20}}|>
@@ -102,6 +105,29 @@ _PLACEHOLDER = re.compile(rf"{_NO_VALUE}|\$[a-z]|\[")
 _CODE = re.compile(r"[A-Za-z_][\w.]*+(?:[(\[](?:$|.*[)\],;:]$)|[,)]+:?$)|[A-Za-z_]+(?:\.[A-Za-z_]+)+;?$|\(")
 _CODE_FOLLOWS = re.compile(r"(?<=;)|(?:\s|\\+n){0,80}[)}=|,?#]")
 _IDENTIFIER = re.compile(r"(?:[a-z]*(?:_[a-z]+)+|[a-z]*(?:[A-Z][a-z]+)+|str|string|bytes|await|new);?")
+
+# A YAML list of secrets, in a block or in brackets. `secrets:` usually lists only their names.
+_LIST = re.compile(
+    r"""(?P<name>(?i:passwords|api[_-]?keys|(?:access|api|auth)[_-]?tokens):)
+    (?P<items>(?:\r?\n(?:[ \t]{0,9}\d+[\t→]|[+-])?[ ]{0,80}-[ ][^\r\n]{1,2000}+)++
+      |[ ]\[[^\]\[\n]{4,2000}\])""",
+    re.VERBOSE,
+)
+_BLOCK_ITEM = re.compile(rf"""(-[ ]["']?)(?!{_NO_VALUE}|- |[\w-]+:\s)[^\s"']{{4,}}+(?:[ ]+[^\s"'#]++)*""")
+_FLOW_ITEM = re.compile(rf"""((?:\[|,)[ ]*["']?)(?!{_NO_VALUE}|[\w.]+\()[^\s"',\]]{{4,}}+""")
+# The head of a table, as a CSV file or a database's shell has it. In code, a space follows each comma.
+_TITLE = r"""(?:\w[\w .-]{0,40}+|"\w[\w .-]{0,40}+")"""
+_TABLE_HEAD = re.compile(
+    rf"""(?P<start>{_LINE_START})(?P<titles>\ufeff?{_TITLE}(?P<separator>[,;\t]){_TITLE}(?:(?P=separator){_TITLE})*+
+    |[| ]{{0,80}}+(?:{_TITLE}[ ]*+\|[ ]*+)++(?:{_TITLE}[ ]*+)?)\r?""",
+    re.VERBOSE,
+)
+# Alone, `pass` is a count of tests, and `token` is a parser's.
+_SECRET_TITLE = re.compile(
+    r"(?:pass(?:word|wd|phrase)|secret|token(?<=\w[ _-]token)|(?:api|secret|private|secret.access)[ _-]?key)"
+    r'"? *+(?:[,;\t|\r\n]|$)'
+)
+_RULER = re.compile(rf"{_LINE_START}[\s|+:=-]+")
 
 # These forms leave no doubt. In each, the first group is what comes before the secret.
 _QUOTE = r"""\\*["']"""
@@ -206,7 +232,9 @@ class Redactor:
         if isinstance(value, str):
             if self._redact and key not in spared:
                 value = self._redact(value)
-            uncoloured = _COLOUR.sub("", value)  # `grep --color` puts codes inside a key
+            uncoloured = value
+            if "\x1b" in value or "\\" in value:  # `grep --color` puts codes inside a key
+                uncoloured = _COLOUR.sub("", value)
             cleaned = _without_secrets(uncoloured, secrets)
             if cleaned == uncoloured:
                 return value
@@ -247,11 +275,17 @@ def _without_secrets(text: str, secrets: Sequence[str]) -> str:
     for secret in secrets:
         text = text.replace(secret, HIDDEN)
     # The patterns are slow, so each is tried only on a text that has a part of it.
-    has = text.lower().__contains__
+    lowered = text.lower()
+    has = lowered.__contains__
     if any(map(has, _KEY_HINTS)):
         text = _KEY.sub(HIDDEN, text)
     if any(map(has, _NAME_HINTS)):
-        text = _NAMED_VALUE.sub(_without_named_value, _without_settings(text))
+        if _HINT_WITH_VALUE.search(lowered):
+            text = _NAMED_VALUE.sub(_without_named_value, _without_settings(text))
+        if _SECRET_TITLE.search(lowered):
+            text = _without_columns(text)
+    if any(map(has, ("passwords:", "keys:", "tokens:"))):
+        text = _LIST.sub(_without_items, text)
     for hints, forms in _FORMS.items():
         if any(map(has, hints)):
             for form in forms:
@@ -309,6 +343,45 @@ def _secret_of_setting(line: re.Match[str], in_section: bool) -> str | None:
     if is_assignment and not (rest or in_section):
         return None
     return value
+
+
+def _without_items(found: re.Match[str]) -> str:
+    item = _FLOW_ITEM if found["items"].startswith(" [") else _BLOCK_ITEM
+    return found["name"] + item.sub(rf"\1{HIDDEN}", found["items"])
+
+
+def _without_columns(text: str) -> str:
+    """Hide each cell of a table whose column is named as a secret."""
+    lines = text.split("\n")
+    head = None
+    for number, (line, following) in enumerate(pairwise([*lines, ""])):
+        if head and (row := _row_without_secrets(line, head)):
+            lines[number] = row
+        elif head := _TABLE_HEAD.fullmatch(line):
+            is_head = head["separator"] or _RULER.fullmatch(following)  # with bars, any row looks like one
+            if not (is_head and _SECRET_TITLE.search(line.lower())):
+                head = None
+    return "\n".join(lines)
+
+
+def _row_without_secrets(line: str, head: re.Match[str]) -> str | None:
+    """None if the line is no row of that table."""
+    if _RULER.fullmatch(line):
+        return line
+    start = ""
+    if head["start"] and (found := re.match(_LINE_START, line)):
+        start = found[0]
+    separator = head["separator"] or "|"
+    titles = head["titles"].split(separator)
+    cell = rf"""[{separator}]("[^"]*+"[^{separator}]*+|[^{separator}]*+)"""
+    cells = re.findall(cell, separator + line.removeprefix(start))
+    if len(cells) != len(titles):
+        return None
+    for column, title in enumerate(titles):
+        value = cells[column].strip(' "\r')
+        if _SECRET_TITLE.search(title.lower()) and _is_secret("", value):
+            cells[column] = cells[column].replace(value, HIDDEN)
+    return start + separator.join(cells)
 
 
 def _is_count(name: str, value: str) -> bool:
