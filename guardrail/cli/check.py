@@ -102,7 +102,7 @@ def command(
 
     status = outcome.verdict.status
     spent = shared.total
-    cost = f"{spent.tokens:,} tokens, {dollars(spent.cost)} at list prices."
+    cost = f"{spent.tokens:,} tokens, {dollars(spent.cost)} at API prices."
     if not spent.tokens:
         cost = "No model call was counted."
     write_report(report, outcome, cost)

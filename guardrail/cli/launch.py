@@ -412,7 +412,7 @@ def _summarise(ending: _Ending, policy: Policy, report: Path | None, json: bool)
     elif spent["cost"] is None:
         cost = f"{tokens}, cost unknown (a policy can give `prices`)."
     else:
-        cost = f"{tokens}, ${spent['cost']:.2f} at list prices."
+        cost = f"{tokens}, ${spent['cost']:.2f} at API prices."
     if outcome:
         write_report(report, outcome, cost)
 

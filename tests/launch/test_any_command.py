@@ -41,7 +41,7 @@ def test_a_command_keeps_its_input_output_and_exit_code(cli, tmp_path):
     assert (ran.returncode, ran.stdout) == (7, "Hello. typed\n")
     assert "No tests were found. Name a test command with --check. It only nudges." in ran.stderr
     assert "1 run, 1 step, 0 interventions." in ran.stderr
-    assert "$0.00 at list prices" in ran.stderr
+    assert "$0.00 at API prices" in ran.stderr
     assert not list(tmp_path.iterdir())
 
 

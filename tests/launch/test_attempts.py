@@ -81,7 +81,7 @@ def test_attempts_run_at_once_and_the_best_lands_with_its_commit_and_can_be_undo
     assert {"best", "attempts", "patches"} < set(ran.json)
     assert ("Attempt 2 is done." in ran.err, "Attempt 1 is done." in ran.err) == (True, False)
     assert shop.shell("git log --format=%s; git status --porcelain") == "Count\nStart\n"
-    assert all(part in shop.text("../pr.md") for part in ("Add count.", "Attempt 2 is done.", "list prices"))
+    assert all(part in shop.text("../pr.md") for part in ("Add count.", "Attempt 2 is done.", "API prices"))
 
     assert shop.guardrail("undo", *ran.json["saves"]).code == 0
     assert (shop.text(), shop.shell("git log --format=%s")) == (before, "Start\n")
