@@ -142,8 +142,8 @@ def _score_without_checkpoints(scored: ScoredRun, state: RunState, replies: Sequ
         state.spend.charge(step.usage, size + reply_size, reply_size)
         size += sum(sizes)
         scored.steps.append(step)
-        scored.readings.append(monitor.observe(step))
         scored.spent.append(state.spend.tokens)
+    scored.readings = monitor.observe_all(scored.steps)
 
 
 def replay(guard: Guard, run: RecordedRun) -> ScoredRun:

@@ -41,8 +41,8 @@ Job = TypeVar("Job")
 Done = TypeVar("Done")
 
 FIRST_STEP = 5  # the first step at which a suggested rule may act: rates mean little before it
-_BATCH = 4_000_000  # bytes of runs that a worker takes at once
-_MIN_BATCHES = 10  # with fewer, starting workers takes longer than the work
+_BATCH = 4_000_000  # bytes of packed runs that a worker takes at once
+_MIN_BATCHES = 4  # with fewer, starting workers takes longer than the work
 _MAX_WORKERS = 8  # a single process reads the runs, and cannot keep more workers busy
 
 
@@ -179,19 +179,21 @@ class SpooledRuns:
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._ends = [0]
+        self._compressor = zstandard.ZstdCompressor(level=-1)
         self._lock = threading.Lock()
         weakref.finalize(self, self._file.close)
 
-    def add(self, packed: bytes) -> int:
+    def add(self, run: RecordedRun) -> bytes:
+        """Keep `run`, and give it in its packed form, which is also the cheapest to send to a worker."""
+        packed = self._compressor.compress(pickle.dumps(run))
         self._ends.append(self._ends[-1] + self._file.write(packed))
-        return len(self._ends) - 2
+        return packed
 
     def unredacted(self, profile: Profile) -> RecordedRun:
         start, end = self._ends[profile.place : profile.place + 2]
         with self._lock:
             self._file.seek(start)
-            run: RecordedRun = pickle.loads(zstandard.decompress(self._file.read(end - start)))
-        return run
+            return _unpack(self._file.read(end - start))
 
     def step(self, profile: Profile, index: int) -> Step:
         """One step of a run, redacted. This is much faster than redacting and parsing the whole run."""
@@ -210,25 +212,25 @@ def action_text(step: Step) -> str:
 
 
 def collect(runs: Iterable[RecordedRun], profiler: Profiler) -> tuple[list[Profile], SpooledRuns]:
-    batches = _batches(runs)
+    spool = SpooledRuns()
+    batches = _batches(map(spool.add, runs))
     first = list(islice(batches, _MIN_BATCHES))
     done = parallel_map(partial(_profile, profiler), chain(first, batches), len(first) == _MIN_BATCHES)
     profiles = []
-    spool = SpooledRuns()
     shared = cache(lambda move: Move(move.kind, Redactor().text(move.target)))  # equal moves share memory
-    for profile, packed in chain.from_iterable(done):
-        profile.place = spool.add(packed)
+    for place, profile in enumerate(chain.from_iterable(done)):
+        profile.place = place
         profile.moves = list(map(shared, profile.moves))
         profiles.append(profile)
     return profiles, spool
 
 
-def _batches(runs: Iterable[RecordedRun]) -> Iterator[list[bytes]]:
+def _batches(packed_runs: Iterable[bytes]) -> Iterator[list[bytes]]:
     batch = []
     size = 0
-    for run in runs:
-        batch.append(pickle.dumps(run))
-        size += len(batch[-1])
+    for packed in packed_runs:
+        batch.append(packed)
+        size += len(packed)
         if size >= _BATCH:
             yield batch
             batch = []
@@ -237,8 +239,13 @@ def _batches(runs: Iterable[RecordedRun]) -> Iterator[list[bytes]]:
         yield batch
 
 
-def _profile(profiler: Profiler, batch: list[bytes]) -> list[tuple[Profile, bytes]]:
-    return [(profiler.profile(pickle.loads(run)), zstandard.compress(run, 1)) for run in batch]
+def _profile(profiler: Profiler, batch: list[bytes]) -> list[Profile]:
+    return [profiler.profile(_unpack(packed)) for packed in batch]
+
+
+def _unpack(packed: bytes) -> RecordedRun:
+    run: RecordedRun = pickle.loads(zstandard.decompress(packed))
+    return run
 
 
 def parallel_map(work: Callable[[Job], Done], jobs: Iterable[Job], worthwhile: bool) -> Iterator[Done]:

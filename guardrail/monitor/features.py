@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import repeat
 from typing import Any
 
 from guardrail.trajectory.acts import call_key, output_of, show
@@ -64,6 +63,7 @@ ASSURANCES = _phrases(
     "confirms, confirmed, verified, reproduced, pass, passes, passed, as expected, works, correctly, "
     "successfully, exactly, clear, perfect, simple, straightforward, root cause, the bug"
 )
+_PHRASES = HEDGES | HYPOTHESES | ASSURANCES
 BRANCHES = ("if", "elif", "else", "for", "while")
 GUARDS = ("try", "except", "catch", "hasattr", "getattr", "isinstance", "instanceof", "typeof")
 PHASES = {"read": 0, "search": 0, "edit": 1, "test": 2}
@@ -187,12 +187,13 @@ class Features:
         said = terms(step.thought)
         self.new_terms = said - self._terms
         self._terms |= self.new_terms
-        hedges = len(said & HEDGES)
+        phrases = said & _PHRASES
+        hedges = len(phrases & HEDGES)
         counts.hedges += hedges
         counts.hedging_steps += hedges > 0
         counts.recent_hedges = FADE * counts.recent_hedges + (1 - FADE) * hedges
-        counts.hypotheses += len(said & HYPOTHESES)
-        counts.assurances += len(said & ASSURANCES)
+        counts.hypotheses += len(phrases & HYPOTHESES)
+        counts.assurances += len(phrases & ASSURANCES)
 
     def _count_call(self, call: Call) -> None:
         counts = self.counts
@@ -314,16 +315,17 @@ def terms(thought: str) -> frozenset[str]:
     if len(thought) > 2 * THOUGHT_ENDS:
         thought = f"{thought[:THOUGHT_ENDS]} - {thought[-THOUGHT_ENDS:]}"
     pieces = thought.lower().replace("'", "").replace("’", "").split()
-    bare = map(str.strip, pieces, repeat('.,:;!?()*"'))
-    found = set()
+    found = []
     before = ""
-    for word in bare:
+    for word in pieces:
         if not word.isalpha():
-            before = ""
-            continue
-        found.add(word)
+            word = word.strip('.,:;!?()*"')
+            if not word.isalpha():
+                before = ""
+                continue
+        found.append(word)
         if before:
-            found.add(f"{before} {word}")
+            found.append(f"{before} {word}")
         before = word
     return frozenset(found)
 

@@ -1,6 +1,6 @@
 """Steps in, a Reading out."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -39,11 +39,18 @@ class Monitor:
 
     def observe(self, step: Step, final: bool | None = None) -> Reading:
         """For the symptoms, `final` overrides `step.final`. The risk depends on the step alone."""
-        features = self._features.observe(step)
-        terms = self._features.new_terms
         if final is None:
             final = step.final
-        symptoms = self._symptoms.observe(step, final)
+        return self._reading(step, self._symptoms.observe(step, final))
+
+    def observe_all(self, steps: Sequence[Step]) -> list[Reading]:
+        """The same as `observe` for each step. One kind of work at a time stays in the processor's cache."""
+        symptoms = [self._symptoms.observe(step, step.final) for step in steps]
+        return list(map(self._reading, steps, symptoms))
+
+    def _reading(self, step: Step, symptoms: Mapping[str, Symptom]) -> Reading:
+        features = self._features.observe(step)
+        terms = self._features.new_terms
         if not isinstance(self._model, Weights):
             risk = checked_risk(self._model, features)
             return Reading(risk, risk > self.threshold, features, symptoms, terms=terms)

@@ -188,6 +188,8 @@ class Symptoms:
             found["broken_reply"] = Symptom(number, {"seen": OwnWords(fault)})
             if not step.calls:  # nothing ran, so no result was repeated
                 del found["loop"]
+        if not any(found.values()):
+            return {}
         return {name: symptom for name in SYMPTOMS if (symptom := found.get(name))}
 
     def _take(self, call: Call) -> list[tuple[File, Change]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 Kind = Literal["read", "search", "edit", "test", "run", "setup", "question", "other"]
@@ -18,6 +19,9 @@ RESULT_HEAD = 1500
 RESULT_TAIL = 1000
 TASK_LIMIT = 4000
 GAP = "\n[...]\n"
+# Every step is asked whether it is final, and these are twice as quick as a generator.
+_SUBMITS = attrgetter("submits")
+_HOSTED = attrgetter("hosted")
 
 
 How = Literal["write", "replace", "delete", "restore", "undo", "unknown"]
@@ -89,7 +93,7 @@ class Step:
     @property
     def final(self) -> bool:
         """Whether the reply, by its own content, hands in the work."""
-        return self.ends_turn or any(call.submits for call in self.calls)
+        return any(map(_SUBMITS, self.calls)) or self.ends_turn
 
     @property
     def answer(self) -> str:
@@ -100,7 +104,7 @@ class Step:
     @property
     def ends_turn(self) -> bool:
         """Whether the reply leaves nothing for the caller to run, and nothing for the provider to resume."""
-        return self.ending != "paused" and all(call.hosted for call in self.calls)
+        return self.ending != "paused" and all(map(_HOSTED, self.calls))
 
     @property
     def empty(self) -> bool:

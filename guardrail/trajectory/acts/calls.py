@@ -484,16 +484,16 @@ def call_key(call: Call) -> int:
     """Equal for calls that differ only in comments, explanations, time limits or the order of arguments."""
     if call.command:
         folder = call.arguments.get("workdir") or call.arguments.get("cwd") or ""
-        return hash((_without_comments(_flat(call.command, 0)), _flat(folder, 0)))
+        return _command_key(_flat(call.command, 0), _flat(folder, 0))
     relevant = {key: value for key, value in call.arguments.items() if key not in _IGNORED_ARGUMENTS}
     asked = relevant or call.arguments
     return hash((call.name, frozenset((key, _flat(value, _DEPTH)) for key, value in asked.items())))
 
 
 @lru_cache(maxsize=256)  # several signals ask for a call's key at each step
-def _without_comments(command: str) -> str:
-    lines = command.strip().split("\n")
-    return "\n".join(line.rstrip() for line in lines if not line.lstrip().startswith("# "))
+def _command_key(command: str, folder: str) -> int:
+    lines = [line.rstrip() for line in command.strip().split("\n") if not line.lstrip().startswith("# ")]
+    return hash((*lines, folder))
 
 
 def _flat(value: Any, depth: int) -> str:

@@ -21,6 +21,7 @@ MAX_BLANK_LINES = 100_000
 TOO_LARGE = f"larger than the limit of {MAX_BYTES // 1_000_000} MB"
 _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH}"
 _NOT_SPACE = re.compile(r"[^ \t\r\n\ufeff]")
+_BUFFER = 1 << 18  # a line is often a whole run
 _DECODER = json.JSONDecoder()
 
 
@@ -36,7 +37,7 @@ class Record(NamedTuple):
 def records_in(path: Path) -> Iterator[Record]:
     """A fault is a record too, since whether it matters depends on the format."""
     try:
-        with path.open("rb") as file:
+        with open(path, "rb", _BUFFER) as file:
             yield from _records(unpacked(file), path)
     except (OSError, EOFError) as error:
         raise InputError(getattr(error, "strerror", None) or str(error), path) from None
@@ -167,7 +168,7 @@ def unpacked(file: io.BufferedReader) -> io.BufferedReader:
     """The content of a plain, gzip or zstd file. Reading raises EOFError at a cut, and OSError at damage."""
     for magic, decompressor in _DECOMPRESSORS.items():
         if file.peek(len(magic)).startswith(magic):
-            return io.BufferedReader(_Blocks(_unpack(file, decompressor)), 1 << 16)
+            return io.BufferedReader(_Blocks(_unpack(file, decompressor)), _BUFFER)
     return file
 
 
