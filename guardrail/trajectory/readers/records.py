@@ -37,7 +37,7 @@ class Record(NamedTuple):
 def records_in(path: Path) -> Iterator[Record]:
     """A fault is a record too, since whether it matters depends on the format."""
     try:
-        with open(path, "rb", _BUFFER) as file:
+        with io.BufferedReader(io.FileIO(path), _BUFFER) as file:
             yield from _records(unpacked(file), path)
     except (OSError, EOFError) as error:
         raise InputError(getattr(error, "strerror", None) or str(error), path) from None
