@@ -37,8 +37,8 @@ class Record(NamedTuple):
 def records_in(path: Path) -> Iterator[Record]:
     """A fault is a record too, since whether it matters depends on the format."""
     try:
-        with io.BufferedReader(io.FileIO(path), _BUFFER) as file:
-            yield from _records(unpacked(file), path)
+        with path.open("rb", buffering=0) as file:
+            yield from _records(unpacked(io.BufferedReader(file, _BUFFER)), path)
     except (OSError, EOFError) as error:
         raise InputError(getattr(error, "strerror", None) or str(error), path) from None
 
