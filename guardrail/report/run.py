@@ -1,6 +1,7 @@
 """One run as the JSON that `run_viewer.js` draws, for the reports and for `guardrail view`."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import asdict
 
@@ -100,6 +101,7 @@ def _journal(run: RecordedRun, guarded: Guarded, policy: Policy, given: Classifi
     decisions = sorted((*guarded.interventions, *guarded.held), key=lambda decision: decision.step)
     data = {
         "guarded": True,
+        "ended": guarded.outcome is not None,
         "steps": steps,
         "after": _said(run.messages[sum(len(step.messages) for step in guarded.steps if step.survived) :]),
         "acts": [asdict(decision) for decision in decisions],
@@ -125,7 +127,10 @@ def _heads(guarded: Guarded) -> dict[int, bool]:
     kept = max((step.number for step in guarded.steps if step.survived), default=0)
     parents = {step.parent for step in guarded.steps}
     numbers = [*(step.number for step in guarded.steps), 0]
-    return {number: number == kept for number in numbers if number == kept or number not in parents}
+    heads = [number for number in numbers if number == kept or number not in parents]
+    # In the order in which they began, so that an attempt keeps its number when it wins and goes on.
+    heads.sort(key=lambda head: [*(step.number for step in guarded.path_to(head)), math.inf])
+    return {head: head == kept for head in heads}
 
 
 def _attempts(run: RecordedRun, guarded: Guarded) -> list[Json]:

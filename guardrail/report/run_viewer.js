@@ -13,6 +13,7 @@ const DECIDERS = {
 };
 const STATUS_IS_GOOD = { accepted: true, rejected: false };
 const DIFF_LINES = 3000;
+const NO_CHOICE = "the fork has made no choice yet";
 const ENDINGS = {
   barrier: "it could not be undone", finished: "gave an answer", steps: "used all its steps", forked: "under way at the fork",
   cut: "cut short", hopeless: "looped or broke", stopped: "stopped by a rule", raised: "raised an error",
@@ -44,8 +45,8 @@ class RunViewer {
       byId(id).setAttribute("aria-disabled", String(!run.steps[to - 1]));
       byId(id).onclick = () => run.steps[to - 1] && this.onChoose(to, true);
     }
-    redraw(byId("step"), [run.name, number, step, after, step || run.after], () =>
-      step ? [stepHeading(step, number), stepSignals(run, step), stepText(run, step), spoken(after)] : [make("p", {}, run.leftOut ?? "This run has no steps."), spoken(run.after)]);
+    redraw(byId("step"), [run.name, number, step, after, step || run.after, awaitsChoice(run, Infinity)], () =>
+      step ? [stepHeading(run, step, number), stepSignals(run, step), stepText(run, step), spoken(after)] : [make("p", {}, run.leftOut ?? "This run has no steps."), spoken(run.after)]);
     if (!moved) return;
     for (let group = entry?.closest("details"); group; group = group.parentNode.closest("details")) group.open = true;
     reveal(byId("tree"), entry);
@@ -61,7 +62,7 @@ class RunViewer {
     byId("acts-part").hidden = !run.acts.length;
     fill(byId("risk-note"), [
       run.steps.some((step) => step.alarm) && "Ringed steps are above the alarm. ",
-      run.steps.some((step) => step.abandoned) && "Dashed steps were abandoned. ",
+      run.steps.some((step) => step.abandoned) && `Dashed steps were ${awaitsChoice(run, Infinity) ? "set aside" : "abandoned"}. `,
       run.unexplained && `Reasons for the risk need the classifier that scored this run, ${run.unexplained}: give it as --classifier.`,
     ]);
   }
@@ -105,6 +106,7 @@ class RunViewer {
       const branch = attempt.steps.map((step) => this.branchEndingAt(step)).findLast(Boolean);
       return card(run, attempt, name, run.live ? "under way" : "kept", [about, branch && `${capital(branchText(branch))}. `, whyKept(run, attempt)]);
     }
+    if (awaitsChoice(run, last)) return card(run, attempt, name, "set aside", [about, `${capital(NO_CHOICE)}.`]);
     const passed = this.branchEndingAt(last)?.passed;
     return card(run, { ...attempt, passed }, name, "abandoned", [about, `${capital(this.whyAbandoned(last) ?? "another attempt was kept")}.`]);
   }
@@ -205,7 +207,8 @@ class RunViewer {
     const attempt = (first) => {
       const [list, last] = follow(first, true);
       const why = this.whyAbandoned(last);
-      return make("li", {}, make("details", { open: "", "data-key": `abandoned-${first}` }, make("summary", {}, "Abandoned", why && `: ${why}`), list));
+      const title = awaitsChoice(this.run, last) ? `Set aside: ${NO_CHOICE}` : ["Abandoned", why && `: ${why}`];
+      return make("li", {}, make("details", { open: "", "data-key": `abandoned-${first}` }, make("summary", {}, title), list));
     };
     return follow(0, false)[0];
   }
@@ -248,8 +251,15 @@ function branchText({ index, ending, passed, model }) {
   return `${index ? `branch ${index} of the fork` : "the first attempt"} (${facts.filter(Boolean).join(", ")})`;
 }
 
-function stepHeading(step, number) {
-  const parts = [`Step ${number}${step.abandoned ? " (abandoned)" : ""}`, step.move, `risk ${step.risk}%`, step.model];
+// Whether the attempt that reached this step still competes in a fork.
+function awaitsChoice({ acts, ended }, number) {
+  const fork = acts.findLast((act) => act.action === "fork" && !act.held);
+  return !ended && Boolean(fork) && !fork.details.attempts && number >= fork.step;
+}
+
+function stepHeading(run, step, number) {
+  const dropped = awaitsChoice(run, Infinity) ? " (set aside)" : " (abandoned)";
+  const parts = [`Step ${number}${step.abandoned ? dropped : ""}`, step.move, `risk ${step.risk}%`, step.model];
   return make("h3", {}, parts.filter(Boolean).join(" · "));
 }
 

@@ -374,3 +374,19 @@ def test_the_figures_on_the_page_are_those_of_the_runs(view, journals):
         ["mine", "2", "8", "8,800", "$0.016", "unheard-of", "1", "1", "1,100", "unknown"]
     )
     assert page.inner_text("#findings").startswith("2 of 3 runs repeated the same calls")
+
+
+def test_a_fork_abandons_nothing_before_it_chooses_and_its_attempts_keep_their_numbers(view, journals):
+    fork = rule({"step": 1}, {"fork": {"from": "start", "steps": 1, "branches": 3}})
+    live = OpenRun(journals, "forking", fork, files="none").step(3)
+    page = view()
+    page.get_by_role("link", name="forking").click()
+    expect(page.locator(".attempt h4").first).to_have_text("Attempt 1 (set aside)")
+    page.locator('#tree [data-step="2"]').click()
+    expect(page.locator("#step h3")).to_contain_text("Step 2 (set aside)")
+    assert not re.search("abandoned|was kept", page.inner_text("#run-body"), re.IGNORECASE)
+    live.step(2).run.close()
+    expect(page.locator(".attempt h4")).to_have_text(
+        ["Attempt 1 (abandoned)", "Attempt 2 (kept)", "Attempt 3 (abandoned)", "Attempt 4 (abandoned)"]
+    )
+    assert "Branch 1 of the fork" in page.locator(".attempt").nth(1).inner_text()
