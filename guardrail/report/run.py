@@ -44,8 +44,13 @@ def run_json(run: RecordedRun, policy: Policy, classifier: Classifier) -> Json:
         for step in data["steps"]
     ]
     data["id"] = run.run_id
-    data["request"] = run.request
+    data["request"] = own_request(run)
     return dict(Redactor().json(data))
+
+
+def own_request(run: RecordedRun) -> str:
+    """The request, without the review's findings that `launch` may have added to it."""
+    return run.request.partition(f"\n\n{NOTE_MARK}")[0]
 
 
 def _log(run: RecordedRun, policy: Policy, classifier: Classifier) -> Json:
@@ -61,6 +66,7 @@ def _log(run: RecordedRun, policy: Policy, classifier: Classifier) -> Json:
         before = span.messages[span.replies + is_fenced :]
     return {
         "steps": steps,
+        "later_requests": [step.prompt for step in scored.steps[1:] if step.prompt],
         "after": _said(before),
         "acts": [],
         "attempts": [{**_work(run.patch, None), "kept": True}],
@@ -98,9 +104,13 @@ def _journal(run: RecordedRun, guarded: Guarded, policy: Policy, given: Classifi
             if explains:
                 steps[number - 1]["reasons"] = reading.reasons
 
+    # The transcript may begin with the turns before this run.
+    standing = sum(step.survived for step in guarded.steps)
+    later = run.steps()[-standing:][1:]
     decisions = sorted((*guarded.interventions, *guarded.held), key=lambda decision: decision.step)
     data = {
         "guarded": True,
+        "later_requests": [step.prompt for step in later if standing and step.prompt],
         "ended": guarded.outcome is not None,
         "steps": steps,
         "after": _said(run.messages[sum(len(step.messages) for step in guarded.steps if step.survived) :]),

@@ -14,8 +14,8 @@ from guardrail.guard import Guard
 from guardrail.monitor.replies import says_done
 from guardrail.monitor.spend import price_of
 from guardrail.replay import ScoredRun, score
+from guardrail.report.run import own_request
 from guardrail.trajectory.content import Json, dig
-from guardrail.trajectory.notes import NOTE_MARK
 from guardrail.trajectory.recorded import Guarded, Intervention, RecordedRun
 from guardrail.util.process import is_gone
 from guardrail.util.redaction import Redactor
@@ -181,7 +181,7 @@ def summarise(run: RecordedRun, key: str, position: int, written: float, guard: 
         written: When that file was last written.
         guard: Scores and prices a log that is not a journal.
     """
-    request = run.request.partition(f"\n\n{NOTE_MARK}")[0]  # `launch` adds a review's findings to the task
+    request = own_request(run)
     row = RunOverview(
         key=key,
         file=run.source,

@@ -390,3 +390,20 @@ def test_a_fork_abandons_nothing_before_it_chooses_and_its_attempts_keep_their_n
         ["Attempt 1 (abandoned)", "Attempt 2 (kept)", "Attempt 3 (abandoned)", "Attempt 4 (abandoned)"]
     )
     assert "Branch 1 of the fork" in page.locator(".attempt").nth(1).inner_text()
+
+
+def test_the_request_has_all_that_the_user_said_and_nothing_that_the_guard_said(view, journals):
+    script = [bash("ls"), "Done.", bash("rm b.txt"), "Deleted."]
+    live = OpenRun(journals, "talk", rule({"step": 1}, "nudge"), script=script, turns="many")
+    live.messages = [{"role": "user", "content": "Fix a.txt.\n\n[guardrail] A reviewer found a fault."}]
+    live.step(2).messages.append({"role": "user", "content": "Now delete b.txt."})
+    live.step(2)
+    log = made(["ls"], None, "log")
+    log.messages = [*log.messages, live.messages[-4], *live.messages[-3:]]
+    saved(journals / "log.jsonl", [log])
+    page = view()
+    for name in ("log", "talk"):
+        page.goto(f"{view.server.url}#run={name}")
+        expect(page.locator("#run-head h2")).to_contain_text(name)
+        expect(page.locator("#later-requests")).to_have_text("Now delete b.txt.")
+    assert page.inner_text("#request") == "Fix a.txt."
