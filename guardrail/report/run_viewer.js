@@ -345,10 +345,12 @@ function changes(run, { patch, old_tests }) {
   }
   if (!patch) return make("p", {}, `No file ${run.live ? "has" : "was"} changed.`);
   const lines = patch.trimEnd().split(/\r?\n/);
-  const style = (line) => (/^(diff |index |--- |\+\+\+ |@@)/.test(line) ? "header" : { "+": "added", "-": "removed" }[line[0]]);
+  // A removed comment of SQL or Lua also begins with "--- ".
+  const namesFile = (i) => /^--- .*\n\+\+\+ .*\n@@/.test(lines.slice(Math.max(i, 0), i + 3).join("\n"));
+  const style = (line, i) => (/^(diff |index |@@)/.test(line) || namesFile(i) || namesFile(i - 1) ? "header" : { "+": "added", "-": "removed" }[line[0]]);
   return [
-    Object.entries(old_tests).map(([path, what]) => make("p", { class: "notice bad" }, make("b", {}, "An old test was edited: "), `${path} (${what}).`)),
-    make("pre", { class: "diff", tabindex: 0, "data-key": "diff" }, lines.slice(0, DIFF_LINES).map((line) => make("span", { class: style(line) }, line + "\n"))),
+    Object.entries(old_tests).map(([path, what]) => make("p", { class: "notice bad" }, make("b", {}, "An old test file was edited: "), `${path} (${what}).`)),
+    make("pre", { class: "diff", tabindex: 0, "data-key": "diff" }, lines.slice(0, DIFF_LINES).map((line, i) => make("span", { class: style(line, i) }, line + "\n"))),
     lines.length > DIFF_LINES && make("p", { class: "muted" }, `These are the first ${figure(DIFF_LINES)} of ${figure(lines.length)} lines.`),
   ];
 }

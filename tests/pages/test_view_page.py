@@ -216,7 +216,7 @@ def test_a_run_opens_with_its_request_evidence_and_diff_and_each_attempt_has_its
     expect(first.locator(".added")).to_have_text(["+wrong", "+pass"])
     expect(second.locator(".added")).to_have_text(["+right"])
     assert re.search(
-        r"(?s)abandoned.*By mine.*rejected.*old test was edited: tests/test_a.py", first.inner_text()
+        r"(?s)abandoned.*By mine.*rejected.*old test file was edited: tests/test_a.py", first.inner_text()
     )
     assert re.search(r"(?s)kept.*By large. It won because.*accepted", second.inner_text())
     assert first.bounding_box()["y"] == second.bounding_box()["y"]
@@ -324,7 +324,9 @@ def test_the_attempts_of_a_launch_stand_side_by_side_and_lead_to_each_other(view
     assert "None is no list" in page.inner_text("#verdicts")
     best, other = page.locator(".attempt").all()
     assert re.search(r"(?s)Attempt 2 .the best.*Why it came first: No other was accepted", best.inner_text())
-    assert re.search(r"(?s)not chosen.*test_total.*old test was edited: test_shop.py", other.inner_text())
+    assert re.search(
+        r"(?s)not chosen.*test_total.*old test file was edited: test_shop.py", other.inner_text()
+    )
     other.get_by_role("link").click()
     expect(page.locator("#work")).to_contain_text("This attempt was not chosen")
     expect(page.locator("#diff .added")).to_have_text(["+    pass"])
@@ -407,3 +409,12 @@ def test_the_request_has_all_that_the_user_said_and_nothing_that_the_guard_said(
         expect(page.locator("#run-head h2")).to_contain_text(name)
         expect(page.locator("#later-requests")).to_have_text("Now delete b.txt.")
     assert page.inner_text("#request") == "Fix a.txt."
+
+
+def test_changed_lines_that_look_like_a_header_are_shown_as_changes(view, journals):
+    patch = "--- a/q.sql\n+++ b/q.sql\n@@ -1,2 +1,2 @@\n--- old note\n+++ count\n select 1;\n"
+    saved(journals / "log.jsonl", [made(["ls"], None, "log", patch=patch)])
+    page = view()
+    page.get_by_role("link", name="log").click()
+    expect(page.locator("#diff .removed")).to_have_text(["--- old note"])
+    expect(page.locator("#diff .added")).to_have_text(["+++ count"])
