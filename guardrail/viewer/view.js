@@ -17,15 +17,10 @@ const viewer = new RunViewer(
 );
 
 async function request(path, options) {
-  const slow = setTimeout(() => path.startsWith("holdout") || showProblem(SILENT), PATIENCE_MS);
-  try {
-    const response = await fetch(BASE + path, { ...options, signal: AbortSignal.timeout(GIVE_UP_MS) });
-    const body = await response.json();
-    if (!response.ok) throw Object.assign(new Error(body.error.message.replace(/^guardrail: /, "")), { refused: true });
-    return body;
-  } finally {
-    clearTimeout(slow);
-  }
+  const response = await fetch(BASE + path, { ...options, signal: AbortSignal.timeout(GIVE_UP_MS) });
+  const body = await response.json();
+  if (!response.ok) throw Object.assign(new Error(body.error.message.replace(/^guardrail: /, "")), { refused: true });
+  return body;
 }
 
 function showProblem(problem) {
@@ -54,11 +49,13 @@ async function update() {
   const turn = ++shown.turn, at = address.read();
   const query = at.run ? { key: at.run, version: shown.version } : { ...queryOf(at), rows: at.rows ?? FIRST_ROWS };
   let news, problem;
+  const slow = setTimeout(() => showProblem(SILENT), PATIENCE_MS);
   try {
     news = await request(`${at.run ? "run" : "runs"}?${new URLSearchParams(query)}`);
   } catch (error) {
     problem = error.refused ? error.message : SILENT;
   }
+  clearTimeout(slow);
   await shown.pressed;
   if (turn !== shown.turn) return;
   showProblem(problem);
@@ -305,7 +302,8 @@ function drawRun({ summary, run, version }) {
 function showStep() {
   if (!shown.run) return;
   const { steps } = shown.run, wanted = Number(address.read().step);
-  if (address.read().step && !steps[wanted - 1]) fill(byId("status"), `This run has no step ${address.read().step}.`);
+  const missing = address.read().step && !steps[wanted - 1] ? `This run has no step ${address.read().step}.` : null;
+  redraw(byId("not-found"), missing, () => missing && make("p", { class: "notice plain" }, missing));
   viewer.show(shown.run, steps[wanted - 1] ? wanted : steps.findLastIndex((step) => !step.abandoned) + 1 || steps.length);
 }
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import signal
 import threading
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -418,3 +419,25 @@ def test_changed_lines_that_look_like_a_header_are_shown_as_changes(view, journa
     page.get_by_role("link", name="log").click()
     expect(page.locator("#diff .removed")).to_have_text(["--- old note"])
     expect(page.locator("#diff .added")).to_have_text(["+++ count"])
+
+
+def test_an_unknown_step_is_named_only_while_the_address_has_it(view, journals):
+    finished(journals, "short")
+    page = view()
+    page.goto(f"{view.server.url}#run=short&step=99")
+    expect(page.get_by_text("This run has no step 99")).to_be_in_viewport()
+    page.locator('#tree [data-step="1"]').click()
+    expect(page.get_by_text("has no step")).to_have_count(0)
+
+
+def test_a_run_that_hangs_is_not_blamed_on_the_server(view, journals):
+    with in_own_process(journals, "asking = Asking(journal)") as process:
+        page = view()
+        approve = page.get_by_role("button", name="Approve")
+        expect(approve).to_be_enabled()
+        process.send_signal(signal.SIGSTOP)
+        page.evaluate("""() => new MutationObserver(() => (window.blamed = true))
+          .observe(document.getElementById("offline"), { childList: true })""")
+        approve.click()
+        expect(page.locator("#status")).to_contain_text("Not done: nobody received the answer")
+        assert not page.evaluate("window.blamed")
