@@ -24,7 +24,7 @@ from guardrail.viewer.summary import ModelShare, RuleAction, RunOverview, summar
 from guardrail.workspace.home import home, private
 
 FOLDER = "index"
-FORMAT = 3
+FORMAT = 4
 SAVE_SECONDS = 15  # the least time between two saves
 SEARCH_SECONDS = 5  # the least time between two searches for a project's logs
 

@@ -86,6 +86,7 @@ class RunOverview:
     held_out: bool = False
     outcome: str | None = None
     stopped: bool = False
+    unanswered: bool = False  # it was closed in mid-work, as when `launch`'s agent dies
     evidence: Json | None = None  # the verdict on the work that stands, as `check --json` has it
     attempt: str | None = None  # its place among those of `launch --attempts`, in words
     not_chosen: bool = False
@@ -148,6 +149,7 @@ class RunOverview:
             (undecided and self.process_gone, "its process has ended"),
             (undecided and state == "unfinished", "no recent step"),
             (undecided and self.status in ("rejected", "unchecked"), f"work {self.status}"),
+            (undecided and self.unanswered, "ended with no final answer"),
             (undecided and bool(problems), problems),
             (undecided and self.alarm, "high risk"),
             (self.success is False, ""),
@@ -244,6 +246,8 @@ def _add_journal(row: RunOverview, run: RecordedRun, guarded: Guarded) -> None:
         row.risk = round(last.risk, 3)
         row.alarm = last.alarm
         row.model = last.model or run.model
+        if guarded.outcome not in (None, "finished"):
+            row.unanswered = not all(step.final for step in run.steps()[-1:])
         # An answer that was sent back is not the run's, and an accepted one has been tested by the guard.
         done = guarded.outcome == "finished" and row.status not in ("accepted", "unchanged")
         done = done and all(map(says_done, run.steps()[-1:]))

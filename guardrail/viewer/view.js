@@ -281,7 +281,7 @@ function drawRun({ summary, run, version }) {
     summary.task_id && `task ${summary.task_id}`, summary.models.filter((share) => share.steps).map((share) => share.model).join(" and "), count(summary.steps, "step"),
     `${figure(summary.tokens)} tokens${summary.cost === null ? "" : `, ${dollars(summary.cost)}`}${summary.estimated ? " (estimated)" : ""}`,
     summary.policy && `policy ${summary.policy}${summary.held_out ? " (held out)" : ""}`,
-    summary.outcome !== "finished" && summary.outcome, `started ${timeOf(summary.started)}`,
+    summary.outcome !== "finished" && summary.outcome, summary.unanswered && "no final answer", `started ${timeOf(summary.started)}`,
     open && `last step ${timeOf(summary.written)}`, summary.state === "unfinished" && summary.attention,
     ...Object.entries(summary.tags).map(([name, value]) => (value === true ? name : `${name}=${typeof value === "string" ? value : JSON.stringify(value)}`)),
   ];

@@ -441,3 +441,12 @@ def test_a_run_that_hangs_is_not_blamed_on_the_server(view, journals):
         approve.click()
         expect(page.locator("#status")).to_contain_text("Not done: nobody received the answer")
         assert not page.evaluate("window.blamed")
+
+
+def test_a_run_that_was_closed_in_mid_work_says_so(view, journals):
+    OpenRun(journals, "cut").step(2).run.close()
+    OpenRun(journals, "talk", script=["Done."], turns="many").step().run.close()
+    page = view()
+    expect(page.locator("#runs [data-name=State] small")).to_have_text(["ended with no final answer", ""])
+    page.get_by_role("link", name="cut").click()
+    expect(page.locator("#run-head")).to_contain_text("no final answer")
