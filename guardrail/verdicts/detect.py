@@ -5,8 +5,9 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from guardrail.verdicts.environments import has_package, lookup, path_packages
 from guardrail.verdicts.linter_tools import Tool, tool_of
@@ -30,7 +31,7 @@ _RUNS_SCRIPT = re.compile(
 )
 _RUNS_PROGRAM = re.compile(r"^(?:npx|bunx|(?:pnpm|yarn)(?: exec| run)?) +")
 _RUNS_MEMBERS = re.compile(
-    r"\b(?:turbo|lerna|nx|wsrun|moon)\b|\bpnpm\b.* (?:-r|--recursive|--filter|-F)\b|--workspaces?\b| -ws?\b"
+    r"\b(?:turbo|lerna|nx|wsrun|moon)\b|\bpnpm\b.* (?:-r|--recursive|--filter|-F)\b|--workspaces?\b| --?ws?\b"
     r"|\byarn workspaces?\b|\bbun\b.* --filter\b"
 )
 _LINTER = re.compile(
@@ -44,13 +45,20 @@ _NEEDS_A_REGISTRY = re.compile(
 _BUILDS = re.compile(r"\b(?:build|tsc|tsup|tsdown|rollup|unbuild|babel|esbuild|webpack|tshy|rimraf|clean)\b")
 _SHARES_STATE = re.compile(r"(?:^|&&)\s*(?:cd|export|set|source|\.) |;|\|\||[(`]|(?<![&>])&(?![&>])")
 _NODE_RUNNER = re.compile(r"\b(?:jest|vitest|_?mocha|ava|tape?|bun test)\b| --test\b")
-_MAKE_RULE = re.compile(r"(?m)^([\w./][\w./ -]*):(?!=)([^#\n]*).*\n?((?:\t.*\n?)*)")
+_MAKE_RULE = re.compile(r"(?m)^([\w./][\w./ \t-]*)::?(?![:=])([^#\n]*).*\n?((?:(?:[\t#].*)?\n|\t.*)*)")
+_DOES_NOTHING = re.compile(r"|#.*|echo [^;&|>]*")
 _GENERATED = re.compile(r"\w[./]\w|gen|proto|compile|build")  # a file, or a task that makes some
+_GENERATOR = re.compile(
+    r"gen(?:erate)?(?:\b|_)|\b(?:protoc|grpc_tools|sqlc|wire|swag|stringer|msgfmt|compilemessages)\b"
+)
+_RUNS_TESTS = re.compile(r"\b(?:py\.?test|unittest|run_?tests|nextest|gotestsum|tox|nox)\b| test(?: |$)")
 _INSTALLS = re.compile(
     r"\b(?:install|sync|venv|virtualenv|docker|curl|wget|[sb]dist\w*|(?:-m|uv|poetry|pdm|hatch) build)\b(?!/)"
 )
 _REMOTE_PYTHON = '"$(command -v python || echo python3)"'
 _TEST_SCRIPTS = ("test", "test:unit", "test:ci", "tests")
+_BUILD_SCRIPTS = ("build", "compile")
+_OUT_DIR = re.compile(r'(?m)^[^/\n]*"outDir"\s*:\s*"(?:\./)?([\w-]+)')  # unless it is in a comment
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,7 @@ class Step:
     role: Role = "tests"
     name: str = WHOLE_CHECK
     unless_covered: bool = False  # left out if an earlier step ran the tests in its folder
+    in_place: str = ""  # what runs in place of `command` in the user's own folder
 
     @property
     def linter(self) -> Tool | None:
@@ -72,6 +81,13 @@ class Step:
         if self.role != "linter":
             return None
         return tool_of(self.command)
+
+
+class _Rule(NamedTuple):
+    """How a Makefile makes one target."""
+
+    needs: list[str]
+    recipe: list[str]  # without comments, and lines that only print
 
 
 def plan(check: str, files: Files, members: Sequence[Member], where: Where | None) -> list[Step]:
@@ -155,36 +171,56 @@ def _automatic(files: Files, members: Sequence[Member], where: Where | None) -> 
         steps.append(_step(_ROOT, f"{maven} -B -fae test"))
     elif "gradlew" in files.paths:
         steps.append(_step(_ROOT, "./gradlew cleanTest test --continue"))
-    elif not steps and re.search(r"(?m)^test\s*:(?!=)", files.text("Makefile")):
+    elif not steps and "test" in _make_rules(_ROOT, files):
         steps += _given("make test", files, members)
     return steps
 
 
-def _generators(member: Member, files: Files) -> list[Step]:
-    """A step for the files that `make test` generates first. Without it the tests would meet stale ones."""
-    rules = {
-        target: (needs.split(), recipe)
-        for targets, needs, recipe in _MAKE_RULE.findall(_makefile(member, files))
-        for target in targets.split()
-    }
-    installers = [target for target, (_, recipe) in rules.items() if _INSTALLS.search(recipe)]
-    needed, _ = rules.get("test", ([], ""))
-    targets = [
-        each for each in needed if each in rules and each not in installers and _GENERATED.search(each)
-    ]
-    if not targets:
-        return []
-    # The times of a copy's files do not say what is stale, so all is made again, but nothing is installed.
-    options = [f"--old-file={target}" for target in installers]
-    command = shlex.join(["make", "--always-make", *options, *targets])
-    return [_step(member, command, shlex.join(["make", *targets]), role="build")]
+def _generators(member: Member, files: Files) -> Iterator[Step]:
+    """Steps for the files that `make test` generates first. Without them the tests would meet stale ones."""
+    rules = _make_rules(member, files)
+    installers = [target for target, rule in rules.items() if any(map(_INSTALLS.search, rule.recipe))]
+    generating = set(filter(_GENERATED.search, rules)).difference(installers)
+
+    def make(targets: list[str]) -> Step:
+        # A copy's file times do not say what is stale, so all is made again, but nothing is installed.
+        # In the user's folder they do, and a target may be their own, such as settings made from a sample.
+        words = shlex.join([*(f"--old-file={target}" for target in installers), *targets])
+        label = shlex.join(["make", *targets])
+        return _step(member, f"make --always-make {words}", label, role="build", in_place=f"make {words}")
+
+    test = rules.get("test", _Rule([], []))
+    if targets := [each for each in test.needs if each in generating]:
+        yield make(targets)
+    parts = (part for line in test.recipe for part in _parts(line))
+    for part in takewhile(lambda part: not _RUNS_TESTS.search(part), parts):
+        if inner := re.fullmatch(r"(?:make|\$[({]MAKE[)}])((?: +\w[\w./-]*)+)", part):
+            if targets := [each for each in inner[1].split() if each in generating]:
+                yield make(targets)
+        elif _GENERATOR.search(part) and not _INSTALLS.search(part) and not re.search(r"\$|^rm ", part):
+            yield _step(member, part, role="build")
 
 
-def _makefile(member: Member, files: Files) -> str:
-    """With its long lines joined, and its plain variables filled in."""
+def _make_rules(member: Member, files: Files) -> dict[str, _Rule]:
+    """Those of the member's Makefile by target, with long lines joined and plain variables filled in."""
     text = files.text(member.path("Makefile")).replace("\\\n", " ")
     values = dict(re.findall(r"(?m)^(\w+) *[:?]?= *(.*)", text))
-    return re.sub(r"\$\((\w+)\)", lambda found: values.get(found[1], found[0]), text)
+    text = re.sub(r"\$\((\w+)\)", lambda found: values.get(found[1], found[0]), text)
+    rules: dict[str, _Rule] = {}
+    for targets, needs, recipe in _MAKE_RULE.findall(text):
+        lines = [line.strip().lstrip("@+-") for line in recipe.splitlines()]
+        for target in targets.split():
+            rule = rules.setdefault(target, _Rule([], []))  # a target may be named in several places
+            rule.needs.extend(needs.split())
+            rule.recipe.extend(line for line in lines if not _DOES_NOTHING.fullmatch(without_quotes(line)))
+    return rules
+
+
+def _parts(line: str) -> list[str]:
+    """The commands of a line that can run apart from each other."""
+    if _SHARES_STATE.search(line):
+        return [line]
+    return split_at_and(line)
 
 
 def _inner(member: Member, members: Sequence[Member]) -> list[Member]:
@@ -303,11 +339,9 @@ def _declared(member: Member, files: Files) -> Iterator[str]:
         for line in strings(lookup(task, "cmd") or lookup(task, "shell") or task):
             yield variables + re.sub(r"\{args:?([^{}]*)\}", r"\1", line).strip()
 
-    if recipe := re.search(r"(?m)^test *:(?!=).*\n((?:\t.*\n?)+)", _makefile(member, files)):
-        lines = [line.strip().lstrip("@") for line in recipe[1].splitlines()]
-        lines = [line for line in lines if line and not re.fullmatch(r"#.*|echo [^;&|]*", line)]
-        if len(lines) == 1:  # with more, the first may be only a part of the suite
-            yield lines[0]
+    recipe = _make_rules(member, files).get("test", _Rule([], [])).recipe
+    if len(recipe) == 1:  # with more, the first may be only a part of the suite
+        yield recipe[0]
 
 
 def _node(files: Files, members: Sequence[Member]) -> list[Step]:
@@ -410,8 +444,7 @@ def _commands(member: Member, script: str, callers: tuple[str, ...]) -> Iterator
         if "$npm_" in text or "${npm_" in text:
             yield f"{member.manager} run {shlex.quote(name)}", name
             continue
-        parts = [text] if _SHARES_STATE.search(text) else split_at_and(text)
-        for part in parts:
+        for part in _parts(text):
             inner = _script_run_by(part, member)
             if inner and inner not in (script, *callers):
                 yield from _commands(member, inner, (script, *callers))
@@ -441,18 +474,27 @@ def _builds(member: Member, steps: Sequence[Step], members: Sequence[Member], fi
             imports.search(files.text(path)) for path in tests
         ):
             needed.append(member)
-    builds = (
-        step for each in needed if _built_folder(each, files) for step in _script_steps(each, "build", files)
-    )
+    builds = (step for each in needed if _built_folder(each, files) for step in _build_steps(each, files))
     return [replace(step, role="build") for step in builds if step.role != "linter"]
 
 
+def _build_steps(member: Member, files: Files) -> list[Step]:
+    """Its own script. With none, a workspace's TypeScript is often compiled from the top."""
+    if script := next((name for name in _BUILD_SCRIPTS if name in _scripts(member)), None):
+        return _script_steps(member, script, files)
+    if _OUT_DIR.search(files.text(member.path("tsconfig.json"))):
+        return [_step(member, "tsc")]
+    return []
+
+
 def _built_folder(member: Member, files: Files) -> str | None:
-    """The folder that a package is imported from, if its `build` script makes that."""
-    if "build" not in _scripts(member):
+    """The folder that a package is imported from or tested in, if its build makes that."""
+    if not _build_steps(member, files):
         return None
     entries = str([member.manifest.get(key) for key in ("main", "module", "exports", "bin")])
-    for folder in re.findall(r"'(?:\./)?([\w-]+)/", entries):
+    compiled = _OUT_DIR.findall(files.text(member.path("tsconfig.json")))
+    tested = [folder for folder in compiled if re.search(rf"\b{folder}/", _scripts(member).get("test", ""))]
+    for folder in [*re.findall(r"'(?:\./)?([\w-]+)/", entries), *tested]:
         if not any(path.startswith(member.path(f"{folder}/")) for path in files.paths):
             return str(folder)
     return None

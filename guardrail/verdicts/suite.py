@@ -134,9 +134,8 @@ def _run_step(
 ) -> SuiteResults:
     is_exact = bool(_RUNNER.fullmatch(step.command.strip()))
     command = _asking_for_reports(_with_tests(step, files), number)
-    if step.role == "build" and isinstance(place, Folder) and not place.is_copy:
-        # Here the files' times hold, and a target may be the user's own, such as settings made from a sample.
-        command = command.replace("make --always-make ", "make ")
+    if step.in_place and isinstance(place, Folder) and not place.is_copy:
+        command = step.in_place
     parts = split_at_and(command)
     has_mark = len(parts) > 1 and not is_exact and not re.search(r"[\n;(`]|\|\|", command)
     if has_mark:  # shows whether the last part was reached

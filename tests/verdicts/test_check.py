@@ -101,6 +101,15 @@ class TestEvidence:
         files = {**GREEN, "Makefile": makefile, "schema.txt": "A = 1\n", ".gitignore": "app.py\n"}
         assert project(files, "auto").after({"schema.txt": schema}).status == status
 
+    @needs("make")
+    @pytest.mark.parametrize("first", ["@sh gen.sh\n\n# then\n\t", "sh gen.sh && ", "$(MAKE) app.py\n\t"])
+    def test_a_generator_in_the_recipe_of_make_test_runs_first(self, project, first):
+        makefile = f"test:\n\tfalse lint\n\t{first}{REPORTED}\n\tfalse gen report\napp.py:\n\tsh gen.sh\n"
+        files = {**GREEN, "Makefile": makefile, "gen.sh": "cp schema.txt app.py", "schema.txt": "A = 1\n"}
+        work = project(files, "auto")
+        assert work.after({"schema.txt": TIDY["app.py"]}).status == "accepted"
+        assert work.after({"schema.txt": BREAK["app.py"]}).status == "rejected"
+
     @pytest.mark.parametrize(
         ("path", "line", "status"),
         [

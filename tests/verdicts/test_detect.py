@@ -83,6 +83,12 @@ def folder(tmp_path, monkeypatch):
         ({"setup.py": "", "test.py": "print('hello')"}, []),
         ({"Makefile": 'test:\n\t@echo "-> Tests"\n\t.venv/bin/pytest tests\n', **TEST}, ["-m pytest tests"]),
         ({"Makefile": "test: all\n"}, ["make test"]),
+        ({"Makefile": "check test:: all\n"}, ["make test"]),
+        ({"Makefile": "test := all\n"}, []),
+        (
+            {"Makefile": "test:\n\tgo generate\n\tgo test\n", "go.mod": "", "a_test.go": ""},
+            ["generate", "./..."],
+        ),
         ({"package.json": package(scripts={"test": "jest"}), **TEST}, ["pytest -q", "jest"]),
         ({"package.json": package(), "a.test.ts": "import 'bun:test'"}, ["bun test"]),
         ({"package.json": package(config={"test": "jest"}), "node_modules/a/package.json": "{}"}, []),
@@ -206,6 +212,24 @@ def test_every_member_of_a_workspace_is_built_and_tested(project):
     assert work.after({"p/shop/index.js": "\n"}).status == "accepted"
     assert work.after({"p/a/index.js": "\n"}).status == "unchecked"
     assert work.after({"p/lib/a.js": "exports.A = 0\n"}).new_failures == ("p/shop/a.test.js > works",)
+
+
+@pytest.mark.skipif(not shutil.which("tsc"), reason="tsc is not installed")
+@pytest.mark.parametrize("build", [{"compile": "tsc"}, {}], ids=["by a script", "from the top"])
+def test_typescript_is_compiled_before_tests_that_run_its_output(project, build):
+    settings = package(compilerOptions={"rootDir": "src", "outDir": "lib", "module": "commonjs"})
+    test = "import { A } from './a'\nif (!A) throw Error('no A')\n"
+    files = {
+        ".gitignore": "lib\n",
+        "package.json": package(workspaces=["p/*"], scripts={"test": "npm run --ws test"}),
+        "p/shop/package.json": package(scripts={**build, "test": "node lib/check.js"}),
+        "p/shop/tsconfig.json": settings,
+        "p/shop/src/a.ts": "export const A: number = 1\n",
+        "p/shop/src/check.ts": test,
+        "p/shop/lib/check.js": "// built earlier\n",
+    }
+    result = project(files, "auto").after({"p/shop/src/a.ts": "export const A: number = 0\n"})
+    assert result.new_failures == ("`cd p/shop && node lib/check.js`",)
 
 
 @needs_node
