@@ -14,7 +14,7 @@ from guardrail.trajectory.verdict import Status
 from guardrail.util.text import count, first_few, printable, quote, shorten
 from guardrail.verdicts.environments import lookup
 from guardrail.verdicts.hidden import Hidden, joined_lines
-from guardrail.verdicts.narrow import Reach, ignored_code, is_prose, untested
+from guardrail.verdicts.narrow import Reach, ignored_code, is_prose, stranded_code, untested
 from guardrail.verdicts.protected import holds_tests, rewrites_inline_test
 from guardrail.verdicts.request import is_about, wants_failing_test
 from guardrail.verdicts.results import (
@@ -360,6 +360,11 @@ class Evidence:
             yield (
                 f"The work needs {quote(path)} and has Git ignore it, so a commit would lack it. "
                 "Take it out of .gitignore."
+            )
+        for path in stranded_code(self.changed, self.old, self.new):
+            yield (
+                f"The work needs {quote(path)} from an ignored folder, so a commit or a patch would lack it. "
+                "Move it, or take that folder out of .gitignore."
             )
         for path in self._rewritten_inline_tests():
             yield (

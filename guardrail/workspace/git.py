@@ -253,6 +253,13 @@ class Repository(NamedTuple):
             return [self.folder + path for path in self.paths("$git ls-files -z --recurse-submodules")]
         return []
 
+    def ignored(self, paths: Iterable[str]) -> list[str]:
+        """Those of these files that `git add .` would pass over now."""
+        with suppress(WorkspaceError):
+            options = "-z --others --ignored --exclude-per-directory=.gitignore"
+            return self.paths(f"$git --literal-pathspecs ls-files {options} -- {shlex.join(paths)}")
+        return []
+
     def branches_in_other_worktrees(self, now: GitState) -> list[str]:
         listed = self.lines("$git worktree list --porcelain")
         branches = [line.removeprefix("branch ") for line in listed if line.startswith("branch ")]

@@ -4,7 +4,7 @@ import os
 import shutil
 import stat
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,9 @@ from guardrail.workspace import derived
 from guardrail.workspace.copies import Copier, ToolCaches
 from guardrail.workspace.disk import MAX_FILE_SIZE, SECOND, Scan, Stamp
 from guardrail.workspace.files import FolderState, Restored, WorkingTree, ignore_rules, open_disk
-from guardrail.workspace.git import GitChange, GitStates
+from guardrail.workspace.git import GitChange, GitStates, Repository
 from guardrail.workspace.home import FORMAT, RESUMABLE, FolderLock, Owner, claim, failing_as, require_format
+from guardrail.workspace.ignore import OnlyPaths
 from guardrail.workspace.private import PrivateCopy, WorkingCopy
 from guardrail.workspace.remote import Remote, Where
 from guardrail.workspace.restore import (
@@ -101,6 +102,14 @@ class Workspace:
     def left_out(self) -> dict[str, bool]:
         """The topmost paths that the last snapshot left out, each with whether it is a folder."""
         return {path: stat.S_ISDIR(stamp.mode) for path, stamp in self._files.view.scan.ignored.items()}
+
+    def stranded(self, paths: Collection[str]) -> list[str]:
+        """Those of these left-out files that are there, and that a commit or a copy's snapshot would lack."""
+        stamps = self._files.disk.scan(OnlyPaths(paths)).stamps
+        present = sorted(path for path in paths if path in stamps)
+        if self._files.is_copy or not present:
+            return present
+        return Repository(self._files.disk.shell, ".git").ignored(present)
 
     @property
     def _unseen_writes(self) -> Writes:

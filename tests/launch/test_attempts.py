@@ -316,3 +316,12 @@ def test_with_no_proxy_an_attempt_is_checked_with_what_it_installed(shop):
     statuses = [(each["name"], each["status"]) for each in ran.json["attempts"]]
     assert statuses == [("2", "accepted"), ("1", "rejected")]
     assert "deps/money.py" in ran.err
+
+
+def test_an_attempt_whose_new_code_would_stay_in_its_copy_loses(shop):
+    shop.shell("echo lib/ >> .gitignore && git commit -qam Ignore")
+    add = "mkdir {0} && touch {0}/money.py && echo 'import {0}.money' >> shop.py"
+    agents = by_attempt(add.format("lib"), add.format("parts"))
+    ran = shop.guardrail("launch", "--no-proxy", "--attempts", "2", "--json", *UNITTEST, *agents)
+    statuses = [(each["name"], each["status"]) for each in ran.json["attempts"]]
+    assert statuses == [("2", "accepted"), ("1", "unchecked")]

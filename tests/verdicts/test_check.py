@@ -132,6 +132,27 @@ class TestEvidence:
         result = work.after(edit)
         assert (result.status, "a commit would lack it" in result.summary) == (status, status == "unchecked")
 
+    @pytest.mark.parametrize(
+        ("edit", "status"),
+        [
+            ({"shop/page.py": "from .lib import cart\n"}, "unchecked"),
+            ({"page.py": "import shop.lib.cart as cart\n"}, "unchecked"),
+            ({"shop/pages/a.js": "require('../lib/cart.js')\n"}, "unchecked"),
+            ({"shop/pages/a.ts": "import { A } from '@/lib/cart'\n"}, "unchecked"),
+            ({"shop/page.py": "from .lib import cart\n", ".gitignore": ""}, "accepted"),
+            (
+                {"shop/page.py": "from .lib import cart\n", "Makefile": "all:\n\tgen -o shop/lib\n"},
+                "accepted",
+            ),
+            ({"shop/page.py": "import lib.installed\n"}, "accepted"),
+        ],
+    )
+    def test_new_code_in_a_folder_that_git_already_ignores_is_not_accepted(self, project, edit, status):
+        work = project({**GREEN, ".gitignore": "lib/\n"}, REPORTED)
+        subprocess.run(["git", "init", "-q"], cwd=work.folder, check=True)
+        result = work.after({"shop/lib/cart.py": "", "shop/lib/cart.js": "", **edit})
+        assert (result.status, "from an ignored folder" in result.summary) == (status, status == "unchecked")
+
     def test_a_doctest_that_is_rewritten_to_fit_a_break_is_not_accepted(self, project):
         source = 'def one():\n    """\n    >>> one()\n    1\n    """\n    return 1\n'
         work = project({"app.py": source}, f"{PYTEST} --doctest-modules")
