@@ -201,6 +201,7 @@ def _best_mix(success: Floats, cost: Floats, budget: float) -> Floats:
     budget = max(budget, cost.min())
     extra = cost[None, :] - cost[:, None]  # of the second model over the first
     second_share = np.clip((budget - cost[:, None]) / np.where(extra > 0, extra, np.inf), 0, 1)
+    second_share = second_share.round(9)  # or a model's own cost as the budget leaves a sliver for another
     solved = success[:, None] + second_share * (success[None, :] - success[:, None])
     solved[cost > budget * (1 + _ROUNDING)] = -1
     first, second = np.unravel_index(solved.argmax(), solved.shape)

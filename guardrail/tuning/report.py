@@ -25,6 +25,7 @@ from guardrail.report import (
     Table,
     listed,
     number,
+    percent,
     points,
     svg,
     with_interval,
@@ -335,8 +336,11 @@ class _Forecasts:
 
     def mix(self) -> Forecast:
         shares, own, held_out = self._validation.mix(self._recommended.costs)
-        parts = " and ".join(f"{share:.0%} {_rung(Rung(model))}" for model, share in shares.items())
-        forecast = self._forecast(own, held_out, CHOICE_WIDENING)
+        parts = " and ".join(f"{percent(share)} {_rung(Rung(model))}" for model, share in shares.items())
+        if len(shares) == 1:  # it is that model alone, so it must show the same figures
+            forecast = self.of("mix", self._validation.alone(*shares))
+        else:
+            forecast = self._forecast(own, held_out, CHOICE_WIDENING)
         return replace(forecast, kind="mix", description=f"Random mix: {parts}")
 
     def _forecast(self, own: TaskResults, held_out: TaskResults, widening: float) -> Forecast:
@@ -400,16 +404,25 @@ def _conclusion(
         kept = "one model"
         if current is not None:
             kept = "what you do now"
-        yield f"{nothing} is shown to beat {kept}, {result}. No change is recommended."
+        ahead = [each for each in baselines if each.kind != "mix" and each.lead.high < 0]
+        ahead = [each for each in ahead if goal.allows(each.cost.value)]
+        if ahead and goal.value is None:  # a lead is in success alone
+            yield (
+                f"No change is recommended from {kept}, {result}. It is behind {_name(ahead[0])}, but a"
+                f" change needs more: a clear lead in cross-validation on {MIN_TASKS} tasks or more, and for"
+                " a ladder also over the best single model."
+            )
+        else:
+            yield f"{nothing} is shown to beat {kept}, {result}. No change is recommended."
     if is_single(ladder):
         return
     for baseline in baselines:
-        ahead = "is ahead of" if baseline.lead.low > 0 else "is not shown to be ahead of"
+        stands = "is ahead of" if baseline.lead.low > 0 else "is not shown to be ahead of"
         lead = f"{with_interval(baseline.lead, points)} points"
         if baseline.kind == "mix":
-            yield f"It {ahead} the best random mix of two models within the same cost: {lead}."
+            yield f"It {stands} the best random mix of two models within the same cost: {lead}."
         elif baseline.kind == "retries" and not is_plain_retries(ladder):
-            yield f"It {ahead} the best plain retries, at {_spent(baseline.cost.value, table)}: {lead}."
+            yield f"It {stands} the best plain retries, at {_spent(baseline.cost.value, table)}: {lead}."
 
 
 def _why_not_another(goal: Goal, own: Forecast, others: list[Forecast], table: OutcomeTable) -> Iterator[str]:
@@ -417,11 +430,16 @@ def _why_not_another(goal: Goal, own: Forecast, others: list[Forecast], table: O
         return round(float(goal.score(forecast.success.value, forecast.cost.value)), 9)
 
     best = max((each for each in (own, *others) if each is own or goal.allows(each.cost.value)), key=merit)
-    if best is not own:
+    if _figures(best, table) != _figures(own, table):
         yield (
-            f"Another policy did better on these tasks, with {_figures(best, table)}: {best.description}."
+            f"Another policy did better on these tasks, with {_figures(best, table)}: {_name(best)}."
             " That could be luck, since it is the best of many that were tried."
         )
+
+
+def _name(forecast: Forecast) -> str:
+    """Its description, without the table's word for its kind."""
+    return forecast.description.removeprefix(f"{forecast.kind.capitalize()}: ")
 
 
 def _figures(forecast: Forecast, table: OutcomeTable) -> str:

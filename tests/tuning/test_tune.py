@@ -316,7 +316,8 @@ def test_every_named_policy_shows_its_own_figures_and_none_beats_the_recommended
         if row["kind"] != "mix":
             assert figures == by_hand(re.findall(r"m\d", row["description"]))
         if figures[0] > own[0] + 1e-9 and figures[1] <= 0.1:
-            assert "did better on these tasks" in found["recommendation"]
+            if f"{figures[0]:.0%}" != f"{own[0]:.0%}":  # as the page shows them
+                assert "did better on these tasks" in found["recommendation"]
             assert figures[1] > own[1] or len(found["ladder"]) == 1
     within = [row["success"]["value"] for row in found["frontier"] if row["cost"]["value"] <= own[1] + 1e-9]
     assert max(within) >= own[0], "the best at this cost is no worse than the recommendation"
@@ -348,3 +349,27 @@ def test_a_reviewers_recorded_verdicts_are_read_and_paid_for(tuned):
     found = tuned(rows, max_cost=0.1)
     assert (found["ladder"], found["verdict"]) == (["small", "medium"], "review_passes")
     assert (found["success"]["value"], found["cost"]["value"]) == pytest.approx((0.75, 0.075))
+
+
+def test_no_change_is_not_called_unbeaten_when_the_table_shows_it_behind(tuned):
+    rows = [{"task_id": t, "model": m, "success": int(m == "b"), "cost": 1} for t in range(12) for m in "ab"]
+    found = tuned(rows, current="a")
+    leads = {each["description"]: each["lead"]["high"] for each in found["baselines"]}
+    assert not found["change"] and leads["b alone"] < 0
+    assert "is shown to beat" not in found["recommendation"]
+    assert "It is behind b alone, but a change needs more" in found["recommendation"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_mix_of_one_model_has_that_models_figures(tuned, seed):
+    mix, *others = tuned(noisy(seed, 30, runs=3), current="a")["baselines"]
+    model = re.fullmatch(r"Random mix: 100% (\w)", mix["description"])[1]
+    alone = next(each for each in others if each["description"] == f"{model} alone")
+    assert [mix[key] for key in ("success", "cost", "lead")] == [
+        alone[key] for key in ("success", "cost", "lead")
+    ]
+
+
+def test_a_policy_that_shows_the_same_figures_is_not_said_to_do_better(tuned):
+    found = tuned(noisy(3, 30, runs=3), current="a", value=1)
+    assert "did better" not in found["recommendation"]
