@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from guardrail.analysis.alignment import MAX_STEPS
-from guardrail.analysis.effects import Effect, policy_text
+from guardrail.analysis.effects import LEVEL, Effect, policy_text
 from guardrail.analysis.figures import Figures
 from guardrail.analysis.modes import contrast
 from guardrail.analysis.page import draw_tasks
@@ -128,8 +128,14 @@ class Analysis(Figures):
     def _summary(self, name: str) -> list[str]:
         own = self.by_agent[name]
         reliability = _reliability(name or "The agent", own)
-        if handed_over := sum(run.started_by == name for run in self.runs if name):
-            reliability += f" That leaves out {count(handed_over, 'run')} that another model had to finish."
+        if handed_over := sum(run.started_by == name and run.success is not None for run in self.runs):
+            # Its hard runs are the ones that are missing, so the first rate flatters it.
+            passed = own.correctness.passed
+            begun = passed + own.correctness.failed + handed_over
+            reliability += (
+                f" That leaves out {count(handed_over, 'run')} that another model had to finish. With them,"
+                f" it passed {passed:,} of {begun:,} ({passed / begun:.0%}) by itself."
+            )
         return [reliability, _signs_of_failure(own)]
 
 
@@ -299,8 +305,8 @@ def _effect_parts(own: Figures) -> Iterator[Part]:
     yield Heading("Effects of signals", level=3)
     yield Sentence(
         "An effect is the pass rate of a task's runs above a signal's median, minus that of the rest. It"
-        " holds up if it passes a corrected test and appears in both halves of the tasks. Intervals are not"
-        " corrected.",
+        f" holds up if its corrected p is at most {LEVEL}, and it appears in both halves of the tasks."
+        " Intervals are not corrected.",
         "method",
     )
     yield Plot(lambda: svg.interval_plot(rows, "change in pass rate, in points; a triangle held up"))

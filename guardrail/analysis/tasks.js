@@ -242,6 +242,7 @@ async function followAddress() {
   const missing = [
     at.task && !taskNames.includes(at.task) && `This page does not draw the task ${at.task}, so it shows its first task. `,
     at.run && at.run !== run.id && `This page has no run ${at.run} of this task, so it shows ${run.id}. `,
+    at.step && whole.steps.length > 0 && !whole.steps[at.step - 1] && `This run has no step ${at.step}. `,
   ].filter(Boolean);
   fill(byId("not-found"), missing);
   if (missing.length) {

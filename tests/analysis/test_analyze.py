@@ -182,7 +182,9 @@ def test_a_pass_that_another_model_made_after_a_retry_is_not_the_first_models(tm
     found = analyze(tmp_path)
     passes = {agent["agent"]: agent["correctness"]["passed"] for agent in found.to_json()["agents"]}
     assert passes == {"small": 0, "small, then large": 1}
-    assert found.findings[0].endswith("That leaves out 1 run that another model had to finish.")
+    assert found.findings[0].endswith(
+        "That leaves out 1 run that another model had to finish. With them, it passed 0 of 2 (0%) by itself."
+    )
 
 
 def test_the_earlier_turns_of_a_conversation_are_no_steps_of_its_journal(tmp_path):

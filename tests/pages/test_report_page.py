@@ -195,7 +195,8 @@ def test_focus_follows_a_link_and_back_returns_to_it(show):
 def test_an_unknown_task_or_run_in_the_address_is_named(show):
     page = show(parting())
     expect(page.locator("#not-found")).to_be_empty()
-    for address, words in (("task=task&run=gone", "no run gone"), ("task=other", "not draw the task other")):
+    unknown = {"task=task&run=gone": "no run gone", "task=other": "the task other", "step=99": "no step 99"}
+    for address, words in unknown.items():
         page.goto(f"{page.url.partition('#')[0]}#{address}")
         expect(page.locator("#not-found")).to_contain_text(words)
         expect(page.locator("#not-found")).to_be_in_viewport()
@@ -230,3 +231,11 @@ def test_the_figures_on_the_page_are_those_of_the_runs(show):
         ["steps", "2.5", "4.5", "7"],
         ["cost in dollars", "0.15", "0.35", "0.6"],
     ]
+
+
+def test_the_menu_of_tasks_counts_no_unlabelled_run_as_failed(show):
+    labels = {"a": [True, False, None], "b": [None, None]}
+    page = show(
+        [made(["ls"], ok, f"{task}{i}", task) for task in labels for i, ok in enumerate(labels[task])]
+    )
+    expect(page.locator("#task-choice option")).to_have_text(["a · 1 of 2 pass", "b · no labels"])
