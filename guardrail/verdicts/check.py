@@ -15,7 +15,7 @@ from guardrail.verdicts.evidence import Evidence
 from guardrail.verdicts.narrow import Reach, is_prose, may_change_compiler, may_read
 from guardrail.verdicts.places import runs_alone, sandbox_for
 from guardrail.verdicts.protected import CheckFiles, adds_focus, is_setting
-from guardrail.verdicts.results import WHOLE_CHECK, SuiteResults, moved_passes, regressions
+from guardrail.verdicts.results import NO_LONGER_RUNS, WHOLE_CHECK, SuiteResults, moved_passes, regressions
 from guardrail.verdicts.running import Project, Runner, Running
 from guardrail.verdicts.start import Start
 from guardrail.verdicts.suite import NEAR_TESTS
@@ -253,8 +253,10 @@ class Tests:
 
         check = self._check_files(old, before)
         followers = check.following_a_move(evidence.changed, new.files)
-        tests = [path for path in evidence.changed if check.is_test_code(path) and path not in followers]
-        settings = [path for path in evidence.changed if check.changes_settings(path, new.files)]
+        moved = check.moved_settings(evidence.changed, new.files) if followers else set()
+        rest = [path for path in evidence.changed if path not in moved]
+        tests = [path for path in rest if check.is_test_code(path) and path not in followers]
+        settings = [path for path in rest if check.changes_settings(path, new.files)]
         edited = [path for path in tests if path in old.files.paths or is_setting(path)]
         # New tests beside the old ones call for no run of their own, as long as the runner names each.
         is_named = as_is.is_read and not as_is.unnamed
@@ -266,7 +268,9 @@ class Tests:
             now = run(project)
         found = regressions(before, now)
         for name in moved_passes(before, now):
-            if before.tests[name].file in followers:
+            # Go and Rust name a test after its package or module, and give no file.
+            file = before.tests[name].file
+            if file in followers or (not file and found.get(name) == NO_LONGER_RUNS):
                 found.pop(name, None)
 
         limit = self._runner.limit(before)

@@ -395,13 +395,14 @@ class Evidence:
     def _rewritten_inline_tests(self) -> Iterator[str]:
         """The source files in which the work changed a test that ran at the start."""
         ran = self.before.passed_names if self.before else ()
+        # A test may have moved to another file.
+        kept = "\n".join(self.new.files.text(path) for path in self.changed if path.endswith((".py", ".rs")))
         for path in self.changed:
             has_doctests = path.endswith(".py") and any(name.startswith(f"{path}::") for name in ran)
             is_source = not holds_tests(path) and "tests" not in path.split("/")
-            if is_source and (path.endswith(".rs") or has_doctests):
-                old = self.old.files.text(path)
-                if rewrites_inline_test(old, self.new.files.text(path)):
-                    yield path
+            has_tests = is_source and (path.endswith(".rs") or has_doctests)
+            if has_tests and rewrites_inline_test(self.old.files.text(path), kept):
+                yield path
 
     def _doubts_of_a_red_run(self) -> Iterator[str]:
         now = self.on_old_tests

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatch
 from functools import cached_property
-from itertools import filterfalse
+from itertools import filterfalse, product
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -135,11 +135,14 @@ class CheckFiles:
         code = [path for path in changed if is_code_path(path) and not self.is_test_code(path)]
         gone = [path for path in code if path not in now.paths]
         added = [path for path in code if path not in self._start.paths]
-        if not (gone and added):
+        names = [posixpath.splitext(path)[0] for path in (*gone, *added) if gone and added]
+        for path in changed:
+            both = {_package_name(self._start, path), _package_name(now, path)}
+            if len(both) == 2 and all(both):
+                names += both
+        if not names:
             return set()
-        words = {
-            re.escape(word) for path in (*gone, *added) for word in posixpath.splitext(path)[0].split("/")
-        }
+        words = {re.escape(word) for name in names for word in name.split("/") if word}
         word = rf"\b(?:{'|'.join(sorted(words, key=len, reverse=True))})\b"
         places = re.compile(rf"[./]*{word}[./]*")
         modules = re.compile(rf"{word}(?:\.{word})+")
@@ -158,6 +161,21 @@ class CheckFiles:
         old = by_content(self._start)
         new = by_content(now)
         return {path for content in old.keys() & new.keys() for path in (old[content], new[content])}
+
+    def moved_settings(self, changed: Collection[str], now: Files) -> set[str]:
+        """The settings, at both their places, of a package that has moved to a new folder as a whole."""
+
+        def only_in(files: Files, other: Files) -> dict[str, tuple[str, Any]]:
+            found = {}
+            for path in filter(is_setting, changed):
+                folder, name = posixpath.split(path)
+                if folder and not any(each.startswith(f"{folder}/") for each in other.paths):
+                    found[path] = (name, _test_tables(files, path) if name in _TABLES else files.text(path))
+            return found
+
+        old = only_in(self._start, now)
+        new = only_in(now, self._start)
+        return {path for pair in product(old, new) if old[pair[0]] == new[pair[1]] for path in pair}
 
     def changes_settings(self, path: str, now: Files) -> bool:
         """Whether a changed file has other settings for the runner than it had at the start."""
@@ -191,6 +209,16 @@ class CheckFiles:
 
 def _language(path: str) -> str:
     return re.sub(r"^\.[cm]?[jt]sx?$", ".js", posixpath.splitext(path)[1])
+
+
+def _package_name(files: Files, path: str) -> str:
+    """The name by which code imports the Go module or Rust crate of a manifest. Empty for any other file."""
+    name = posixpath.basename(path)
+    if name == "go.mod":
+        return "".join(re.findall(r"(?m)^module\s+(\S+)", files.text(path)))
+    if name == "Cargo.toml":
+        return str(lookup(files.data(path), "package", "name") or "").replace("-", "_")
+    return ""
 
 
 def _test_tables(files: Files, path: str) -> list[Any]:

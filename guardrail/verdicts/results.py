@@ -179,9 +179,7 @@ def regressions(start: SuiteResults, now: SuiteResults, with_missing: bool = Tru
             elif with_missing:
                 found[name] = f"{NO_LONGER_RUNS}: {now.tests.get(name, Test('skipped')).detail}".rstrip(": ")
     if with_missing:
-        commands |= {
-            name: NO_LONGER_RUNS for name, gone in before.items() if gone.code == 0 and not gone.is_read
-        }
+        commands |= dict.fromkeys(_missing_commands(start, now), NO_LONGER_RUNS)
     return found or commands
 
 
@@ -271,6 +269,25 @@ def _missing(start: SuiteResults, now: SuiteResults) -> Iterable[str]:
             renamed[family] -= 1
         else:
             yield name
+
+
+def _missing_commands(start: SuiteResults, now: SuiteResults) -> Iterable[str]:
+    """Commands that stood for tests and passed, and are gone. One may have moved with its package."""
+
+    def only_in(results: SuiteResults, other: SuiteResults) -> list[Ended]:
+        names = {command.name for command in other.commands}
+        unread = (each for each in results.commands if not each.is_read and each.role != "build")
+        return [each for each in unread if each.code == 0 and each.name not in names]
+
+    def anywhere(command: Ended) -> str:
+        return command.name.replace(command.folder, "", 1)
+
+    arrived = Counter(map(anywhere, only_in(now, start)))
+    for command in only_in(start, now):
+        if arrived[anywhere(command)]:
+            arrived[anywhere(command)] -= 1
+        else:
+            yield command.name
 
 
 def _family(name: str, test: Test) -> str:

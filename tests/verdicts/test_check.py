@@ -65,6 +65,58 @@ def test_a_test_may_follow_moved_code_if_nothing_else_in_it_changes(project, nam
     assert project(GREEN, REPORTED).after(edit).status == status
 
 
+def moved(files, old, new):
+    """The edit that renames a folder."""
+    inside = {path: text for path, text in files.items() if path.startswith(old)}
+    return dict.fromkeys(inside) | {path.replace(old, new, 1): text for path, text in inside.items()}
+
+
+@needs("go")
+@pytest.mark.parametrize(("value", "status"), [(1, "accepted"), (2, "rejected")])
+@pytest.mark.parametrize("renamed", ["module", "folder"])
+def test_go_tests_follow_a_renamed_module_or_folder(project, renamed, value, status):
+    code = "package cart\nconst A = {}\n"
+    test = (
+        'package cart_test\nimport "testing"\nimport "{}"\n'
+        "func TestA(t *testing.T) {{ if cart.A != 1 {{ t.Fail() }} }}\n"
+    )
+    files = {"go.mod": "module a.test/shop\n", "cart/a.go": code.format(1)}
+    files["cart/a_test.go"] = test.format("a.test/shop/cart")
+    edit = {"go.mod": "module b.test/us/store\n", "cart/a.go": code.format(value)}
+    edit["cart/a_test.go"] = test.format("b.test/us/store/cart")
+    if renamed == "folder":
+        edit = moved(files, "cart/", "internal/cart/") | {"internal/cart/a.go": code.format(value)}
+        edit["internal/cart/a_test.go"] = test.format("a.test/shop/internal/cart")
+    assert project(files, "auto").after(edit).status == status
+
+
+@needs("cargo")
+@pytest.mark.parametrize(
+    ("value", "expected", "status"), [(1, 1, "accepted"), (2, 1, "rejected"), (2, 2, "unchecked")]
+)
+def test_rust_tests_follow_their_code_to_another_module_and_crate_name(project, value, expected, status):
+    manifest = '[package]\nname = "{}"\nversion = "0.1.0"\nedition = "2021"\n'
+    code = "pub const A: u8 = {};\n#[test]\nfn is_right() {{\n    assert_eq!(A, {});\n}}\n"
+    outer = "#[test]\nfn is_positive() {{ assert!({}::A > 0) }}\n"
+    files = {"Cargo.toml": manifest.format("shop"), "src/lib.rs": code.format(1, 1)}
+    edit = {"Cargo.toml": manifest.format("web-store"), "src/lib.rs": "mod cart;\npub use cart::A;\n"}
+    edit |= {"src/cart.rs": code.format(value, expected), "tests/it.rs": outer.format("web_store")}
+    assert project({**files, "tests/it.rs": outer.format("shop")}, "auto").after(edit).status == status
+
+
+@needs("node")
+@pytest.mark.parametrize("script", ["node --test", "node a.test.js"])
+@pytest.mark.parametrize(("value", "status"), [(1, "accepted"), (0, "rejected")])
+def test_a_member_of_a_workspace_may_move_with_its_tests(project, script, value, status):
+    files = {"package.json": json.dumps({"workspaces": ["p/*"]})}
+    for name in ("admin", "shop"):
+        files[f"p/{name}/package.json"] = json.dumps({"name": name, "scripts": {"test": script}})
+        files[f"p/{name}/a.js"] = "exports.A = 1\n"
+        files[f"p/{name}/a.test.js"] = f"if (!require('./a').A) throw Error('no A in {len(name)}')\n"
+    edit = moved(files, "p/shop/", "p/store/") | {"p/store/a.js": f"exports.A = {value}\n"}
+    assert project(files, "auto").after(edit).status == status
+
+
 def test_a_runner_that_crashes_is_quoted_without_the_frames_of_libraries(project):
     start = "import json, unittest\njson.load(open('settings.txt'))\nunittest.main('test_app')\n"
     files = {**GREEN, "run.py": start, "settings.txt": "1"}
