@@ -522,12 +522,14 @@ class TestRegressions:
 class TestSyntax:
     def test_a_file_that_no_test_imports_must_still_parse(self, project):
         good = {"tool.py": "A = 1\n", "tool.js": "f()\n", "data.json": "[]", "site.toml": "a = 1"}
+        good |= {"boot.sh": "true\n", "compose.yml": "a: 1\n"}
         work = project({**GREEN, **good}, "auto")
-        result = work.after({**dict.fromkeys(good, "\na = = (\n"), "new tool.py": "return\n"})
+        edits = dict.fromkeys(good, "\na = = (\n") | {"new tool.py": "return\n", "compose.yml": "a: [1\n"}
+        result = work.after(edits)
         expected = {*good, "new tool.py"} - {name for name in ["tool.js"] if not shutil.which("node")}
         assert (result.status, set(result.new_failures)) == ("rejected", expected)
         assert "- tool.py: SyntaxError: invalid syntax (line 2)" in result.findings["regression"]
-        assert result.summary.startswith("2 tests pass. data.json does not parse: Expecting value: line 2")
+        assert "data.json does not parse: Expecting value: line 2" in result.summary
 
     @pytest.mark.skipif(not shutil.which("go"), reason="needs go")
     def test_go_for_another_platform_must_still_parse(self, project):
@@ -540,12 +542,32 @@ class TestSyntax:
         result = project(files, "auto").after(edits)
         assert (result.status, set(result.new_failures)) == ("rejected", {"shop_windows.go", "new_plan9.go"})
 
+    @needs("cargo")
+    def test_rust_for_another_platform_must_still_parse(self, project):
+        files = {
+            "Cargo.toml": '[package]\nname = "shop"\nversion = "0.1.0"\nedition = "2021"\n',
+            "src/lib.rs": "#[cfg(windows)]\nmod windows;\n#[test]\nfn works() {}\n",
+            "src/windows.rs": "",
+        }
+        work = project(files, "auto")
+        right = '//! Docs\nmod far;\nuse winapi::Gone;\nasync fn f() -> Gone { include!("table.rs") }\n'
+        assert work.after({"src/windows.rs": right, "src/table.rs": "[1, 2]"}).status == "accepted"
+        result = work.after({"src/windows.rs": "\nfn f() { let = 1; }\n", "src/table.rs": None})
+        assert (result.status, result.new_failures) == ("rejected", ("src/windows.rs",))
+        assert "expected pattern, found `=`" in result.summary
+        assert "(line 2)" in result.summary
+
     def test_what_did_not_parse_before_or_is_not_meant_to_is_left_alone(self, project):
         work = project({**GREEN, "old.py": "print 'a'\n", "tsconfig.json": "{}"}, "auto")
         edits = {
             "old.py": "print 'b'\n",
             "tsconfig.json": "{} // strict",
             "tests/bad.py": "def (",
+            "chart/pod.yaml": "{{- if .Values.on }}\na: 1\n{{- end }}\n",
+            "stack.yml": "a: !Ref b\n---\nc:\t${{ d }}\n",
+            "application.yml": "version: @project.version@\n",
+            "clean.sh": "shopt -s extglob\nls !(a)\n",
+            "prompt.sh": "#!/bin/zsh\nfor a (1 2) echo $a\n",
             "templates/model.py": "class {{ name }}: pass",
             "view.js": "export const view = <p>Hello</p>\n",
         }
