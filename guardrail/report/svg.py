@@ -20,6 +20,7 @@ _WIDTHS = {"on-desktop": 690, "on-phone": 270}
 _FRONTIER_HEIGHT = 320
 _LETTER = 8
 _LINE = 13
+_CLEAR = 18  # between a label and any point but its own
 
 _DASHES = ("", "7 4", "2 4", "10 4 2 4")
 _UP = "M0 -7l7 12h-14z"
@@ -125,6 +126,7 @@ def frontier_plot(
 
     labels = [(chosen.label, left, y(success.high))]
     labels += [(p.label, x(p.x), y(p.y)) for p in (*baselines, *models)]
+    labels += [("", x(p.x), y(p.y)) for p in frontier]
     marks += [_tag("g", screen, *_labels_that_fit(labels, width)) for screen, width in _WIDTHS.items()]
     keys = (
         "▲ recommended, with its intervals",
@@ -137,19 +139,25 @@ def frontier_plot(
 
 
 def _labels_that_fit(labels: Sequence[tuple[str, float, float]], room: int) -> Iterator[Markup]:
-    """Each label beside its point, unless it would cover another point or an earlier label."""
+    """Each label beside its point, unless it would cover an earlier label, or seem to name another point."""
     pixels = [(across * room / 100, down * _FRONTIER_HEIGHT / 100) for _, across, down in labels]
-    taken = [(x - 4, x + 4, y) for x, y in pixels]
+    taken: list[tuple[float, float, float]] = []
     for (label, across, down), (x, y) in zip(labels, pixels, strict=True):
+        if not label:
+            continue
+        others = [(at[0] - _CLEAR, at[0] + _CLEAR, at[1]) for at in pixels if math.dist(at, (x, y)) > 2]
         width = _LETTER * len(label)
         sides = [(x + 11, "11", ""), (x - 11 - width, "-11", "end")]
         for dy, (left, dx, style) in [(dy, side) for dy in (0, -_LINE, _LINE) for side in sides]:
             covers = any(
-                left < end and start < left + width and abs(y + dy - at) < _LINE for start, end, at in taken
+                left < end and start < left + width and abs(y + dy - at) < _LINE
+                for start, end, at in taken + others
             )
             if not covers and 0 < left < room - width:
                 taken.append((left, left + width, y + dy))
                 yield _tag("text", style, label, x=across, y=down, dx=dx, dy=str(dy))
+                if dy:  # off its point's level, it needs a line to that point
+                    yield _tag("svg", "", _tag("path", "leader", d=f"M0 0L{dx} {dy}"), x=across, y=down)
                 break
 
 

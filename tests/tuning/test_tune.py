@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 import yaml
-from browser import chromium
+from browser import DESKTOP, PHONE, chromium
 from tuning.outcome_kit import noisy, save, three_models
 
 from guardrail import InputError
@@ -373,3 +373,35 @@ def test_a_mix_of_one_model_has_that_models_figures(tuned, seed):
 def test_a_policy_that_shows_the_same_figures_is_not_said_to_do_better(tuned):
     found = tuned(noisy(3, 30, runs=3), current="a", value=1)
     assert "did better" not in found["recommendation"]
+
+
+def test_each_label_in_the_plot_is_beside_its_own_point_or_has_a_line_to_it(tmp_path):
+    draw = random.Random(0)
+    models = {f"model-{m}": (draw.uniform(0.3, 0.7), 10 ** draw.uniform(-1.5, 0)) for m in range(24)}
+    rows = [
+        {"task_id": task, "model": model, "success": int(task < 50 * share), "cost": cost}
+        for task in range(50)
+        for model, (share, cost) in models.items()
+    ]
+    (path := tmp_path / "best.html").write_text(tune(save(tmp_path / "runs.csv", rows)).html())
+    nearest = """() => {
+      const middle = (node) => {
+        const box = node.getBoundingClientRect();
+        return { x: box.x + box.width / 2, y: box.y + box.height / 2, reach: box.width / 2 };
+      };
+      const marks = [...document.querySelectorAll(".mark")].map((n) => [n.textContent, middle(n)]);
+      const shown = [...document.querySelectorAll(".chart text")].filter((n) => n.getClientRects().length);
+      return shown.filter((n) => n.textContent.startsWith("model")).map((n) => {
+        const { x, y, reach } = middle(n);
+        const beside = marks.filter(([, at]) => Math.abs(at.y - y) < 6 && Math.abs(at.x - x) < reach + 15);
+        const isLed = Boolean(n.nextElementSibling?.querySelector(".leader"));
+        const areOwn = beside.every(([tip]) => tip.startsWith(`${n.textContent} `) || !tip.includes("alone"));
+        return [n.textContent, areOwn && (isLed || beside.length > 0)];
+      });
+    }"""
+    with chromium() as browser:
+        for screen in (DESKTOP, PHONE):
+            page = browser.new_page(**screen)
+            page.goto(path.as_uri())
+            labels = dict(page.evaluate(nearest))
+            assert len(labels) > 2 and [label for label, is_clear in labels.items() if not is_clear] == []
