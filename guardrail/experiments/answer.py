@@ -300,7 +300,7 @@ def _conclusion(compared: Comparison) -> str:
 
 
 def _method(answer: Answer) -> str:
-    text = _DESIGNS[answer.design]
+    text = _DESIGNS[answer.design] if answer.comparisons else ""
     compared = (each for each in answer.comparisons if each.against == answer.control and each.difference)
     if answer.design == "paired" and (apart := [each.arm for each in compared if each.recovered is None]):
         text += f" That does not hold for {listed(apart)}, which shared no steps with the control."
@@ -309,7 +309,7 @@ def _method(answer: Answer) -> str:
         text += f"; those of differences are widened for {len(answer.comparisons)} comparisons"
         if answer.primary:
             text += f", except that of the primary arm, {answer.primary}"
-    return f"{text}."
+    return f"{text}.".lstrip()
 
 
 def _gaps(arms: Collection[ArmSummary]) -> Iterator[str]:

@@ -157,6 +157,8 @@ def load_plan(source: Source, has_results: bool = False) -> ExperimentPlan:
     folder = Path.cwd()
     if not isinstance(source, Mapping):
         file = Path(source)
+        if (file / "trials.jsonl").exists():
+            raise InputError("these are results; give the experiment's YAML file, and this as --out", file)
         folder = file.parent.resolve()
     context = {"folder": folder, "has_results": has_results}
     # The user's modules come first, since they may register names that the policies use.

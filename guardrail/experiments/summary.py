@@ -14,7 +14,7 @@ from guardrail.report import Table
 from guardrail.trajectory.step import Usage
 from guardrail.util.text import count
 
-_RETRIES = "No guard. The agent starts again, until it has spent as much as {}."
+_RETRIES = "No guard. The agent starts again until a check passes, within what {} spent on average."
 
 
 def summarise(plan: ExperimentPlan, store: Store, notes: list[str]) -> Answer:

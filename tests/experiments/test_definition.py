@@ -97,3 +97,9 @@ def test_check_tasks_names_a_task_that_cannot_tell_work_from_none(tmp_path):
 def test_an_option_of_another_mode_is_refused(flags):
     with pytest.raises(InputError, match="does not go with"):
         command("ab", "e.yaml", *flags)
+
+
+def test_a_folder_of_results_is_not_taken_for_an_experiment(tmp_path):
+    (tmp_path / "trials.jsonl").touch()
+    with pytest.raises(InputError, match="these are results; give the experiment's YAML file"):
+        load_plan(tmp_path)

@@ -135,6 +135,7 @@ def test_plain_retries_spend_the_matched_arms_extra_tokens_and_hear_nothing_from
     assert (retries["success"], retries["steps"], len(retries["fired"])) == (True, 5 + 5 + 2, 2)
     assert retries["tokens"] < found["hard", "fork"]["tokens"]
     assert commands_in(artifact(tmp_path / "out", "retries", "hard")["messages"]) == [SOLVE]
+    assert "until a check passes, within what fork spent" in answer.descriptions["retries"]
     assert len(answer.comparisons) == 3
     assert "nothing left to retry with" not in str(answer.notes)
 

@@ -98,3 +98,8 @@ def test_long_names_of_arms_stay_distinct_in_every_plot_on_a_phone(open_page, tm
     page = open_page(path.as_uri(), **PHONE)
     for plot in page.locator(".plot:visible").all_text_contents():
         assert names[0] in plot and names[1] in plot
+
+
+def test_a_single_arm_is_not_said_to_share_steps_with_a_control():
+    page = answer(trials("plain", 3), control="plain").html()
+    assert "nothing to compare plain with" in page and "Each trial and its control" not in page
