@@ -105,7 +105,7 @@ class RunViewer {
     ];
     if (attempt.kept) {
       const branch = attempt.steps.map((step) => this.branchEndingAt(step)).findLast(Boolean);
-      return card(run, attempt, name, run.live ? "under way" : "kept", [about, branch && `${capital(branchText(branch))}. `, whyKept(run, attempt)]);
+      return card(run, attempt, name, run.live ? "under way" : "kept", [about, branch && `${capital(branchText(branch))}. `, !awaitsChoice(run, Infinity) && whyKept(run, attempt)]);
     }
     if (awaitsChoice(run, last)) return card(run, attempt, name, "set aside", [about, `${capital(NO_CHOICE)}.`]);
     const passed = this.branchEndingAt(last)?.passed;

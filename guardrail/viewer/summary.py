@@ -226,6 +226,8 @@ def _add_journal(row: RunOverview, run: RecordedRun, guarded: Guarded) -> None:
             row.not_chosen = True
             place = "not chosen"
         row.attempt = f"attempt {launch.attempts[launch.own].name}, {place}"
+    elif "attempt" in run.tags:  # until `launch` has ranked them, nothing else tells them apart
+        row.attempt = f"attempt {run.tags['attempt']}"
     if guarded.verdict:
         row.evidence = {**guarded.verdict.as_json(), "description": guarded.verdict.describe()}
 

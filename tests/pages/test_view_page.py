@@ -450,3 +450,26 @@ def test_a_run_that_was_closed_in_mid_work_says_so(view, journals):
     expect(page.locator("#runs [data-name=State] small")).to_have_text(["ended with no final answer", ""])
     page.get_by_role("link", name="cut").click()
     expect(page.locator("#run-head")).to_contain_text("no final answer")
+
+
+def test_the_attempts_of_a_launch_can_be_told_apart_while_they_run(view, journals):
+    for number in ("1", "2"):
+        OpenRun(journals, f"0000000{number}", tags={"attempt": number}).step()
+    page = view(**PHONE)
+    expect(page.locator("#runs a")).to_have_text(["Fix the bug in a.txt."] * 2)
+    assert sorted(page.locator("#runs [data-name=State] small").all_inner_texts()) == [
+        "attempt 1",
+        "attempt 2",
+    ]
+
+
+def test_a_second_fork_does_not_give_the_first_ones_reason_for_its_branch(view, journals):
+    fork = {"fork": {"from": "here", "steps": 1, "branches": 2}}
+    live = OpenRun(journals, "twice", rule({"step": {"at_least": 1}}, fork, cooldown=0), files="none")
+    while len(live.run.interventions) < 2:
+        live.step()
+    page = view()
+    page.get_by_role("link", name="twice").click()
+    under_way = page.locator(".attempt", has_text="(under way)")
+    expect(under_way).to_be_visible()
+    assert not re.search("It won|No check told", under_way.inner_text())
