@@ -428,7 +428,7 @@ class GitChange(NamedTuple):
         elif after.head != before.head:
             lines.append(f"HEAD is at {after.head[:7]}")
         if after.staged != before.staged:
-            lines.append("the staged changes are restored")
+            lines.append("the staged changes are put in place")
         return [line + repository.place for line in lines]
 
     def packed(self, repository: Repository) -> "GitChange":

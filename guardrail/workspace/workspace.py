@@ -55,6 +55,8 @@ from guardrail.workspace.tree import (
 from guardrail.workspace.unified import unified
 from guardrail.workspace.writes import ANYTHING, NOTHING, Writes
 
+_FILES_NAMED = 5
+
 
 class Workspace:
     """Made by `open_workspace`, or by `copy`. A copy has no lock, and makes no saves.
@@ -329,7 +331,10 @@ class Workspace:
             return paths
         if files:
             name = write_save(self._owner, why, files, tree, self._store.content, aside=True)
-            warn_saved(why, leaves(files), name)
+            named = leaves(files)
+            if len(named) > _FILES_NAMED:  # as after a build
+                named = sorted(paths)
+            warn_saved(why, named, name)
         return paths
 
     def _save(
