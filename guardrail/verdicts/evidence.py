@@ -14,7 +14,9 @@ from guardrail.trajectory.verdict import Status
 from guardrail.util.text import count, first_few, printable, quote, shorten
 from guardrail.verdicts.environments import lookup
 from guardrail.verdicts.hidden import Hidden, joined_lines
+from guardrail.verdicts.linter_tools import TSC, declared_commands, tool_of
 from guardrail.verdicts.narrow import Reach, ignored_code, is_prose, stranded_code, untested
+from guardrail.verdicts.projects import unmet_requirements
 from guardrail.verdicts.protected import holds_tests, rewrites_inline_test
 from guardrail.verdicts.request import is_about, wants_failing_test
 from guardrail.verdicts.results import (
@@ -190,7 +192,8 @@ class Evidence:
 
         if self.broken:
             signals["regression"] = True
-            findings["regression"] = f"These tests passed at the start and fail now:\n{_listed(self.broken)}"
+            errors = self.broken | dict.fromkeys(self._linted_builds(), "its errors are listed below")
+            findings["regression"] = f"These tests passed at the start and fail now:\n{_listed(errors)}"
         elif self._syntax_errors:  # as with a linter's new finding
             signals.update(check_passes=False, regression=True, unsolved=True)
             note = f"These files do not parse:\n{_listed(self._syntax_errors)}"
@@ -199,6 +202,20 @@ class Evidence:
             signals["added_test_fails"] = True
             findings["added_test_fails"] = f"These are new, and fail:\n{_listed(self.added_failures)}"
         return signals, findings
+
+    def _linted_builds(self) -> list[str]:
+        """The broken builds by tsc whose errors the linter gives, since it runs the same command."""
+        builds = [
+            step
+            for step in self.old.steps
+            if step.name in self.broken and step.role == "build" and tool_of(step.command) is TSC
+        ]
+        # The linter goes by the start's settings.
+        if not (builds and self.old.is_auto) or any(path.endswith(".json") for path in self.changed):
+            return []
+        declared = declared_commands(self.old.files, self.old.members)
+        linted = {(member.folder, command) for member, _, command in declared}
+        return [step.name for step in builds if (step.folder, step.command) in linted]
 
     @property
     def _syntax_errors(self) -> dict[str, str]:
@@ -356,6 +373,8 @@ class Evidence:
                 f"The tests import {quote(now.unused[path])} in place of {quote(path)}. "
                 "Install the project in editable mode, as with `pip install -e .`."
             )
+        for wanted, installed in self._unmet_requirements():
+            yield f"The work asks for {quote(wanted)}, but the tests ran with {installed}. Install it first."
         for path in ignored_code(self.changed, self.old, self.new):
             yield (
                 f"The work needs {quote(path)} and has Git ignore it, so a commit would lack it. "
@@ -391,6 +410,15 @@ class Evidence:
             compiled = [path for path in self.changed if path.endswith(_COMPILED)]
             if compiled and not re.search(r"make|build", self.new.step_commands):
                 yield f"The tests do not rebuild {quote(compiled[0])}. Set a `check:` that builds first."
+
+    def _unmet_requirements(self) -> Iterator[tuple[str, str]]:
+        """`auto` installs nothing, where a check of the user's may."""
+        where = self.new.attempt.files.where
+        if not self.new.is_auto or self.context.check_runner or isinstance(where, Remote):
+            return
+        root = Path(where or ".").expanduser().absolute()
+        for member in self.new.members:
+            yield from unmet_requirements(member, self.old.files, self.new.files, root)
 
     def _rewritten_inline_tests(self) -> Iterator[str]:
         """The source files in which the work changed a test that ran at the start."""

@@ -16,8 +16,9 @@ from typing import Any, Literal, Self
 import yaml
 
 from guardrail.attempts import Attempt
-from guardrail.verdicts.environments import lookup, python_environment
+from guardrail.verdicts.environments import lookup, path_packages, python_environment
 from guardrail.workspace import Remote, Where, run_command
+from guardrail.workspace.toolchains import text_or_empty
 from guardrail.workspace.tree import parents
 
 Kind = Literal["python", "node", "rust", "go"]
@@ -34,6 +35,9 @@ _LOCK_FILES |= {"bun.lock": "bun", "bun.lockb": "bun", "bunfig.toml": "bun"}
 _SAMPLES = re.compile(
     r"(?:^|/)(?:[._].*|tests?|testdata|fixtures?|examples?|samples?|demos?|templates?|docs?|bench\w*|vendor"
     r"|third_party|node_modules|site-packages|fuzz|playground|\{.*)(?:/|$)"
+)
+_REQUIREMENT = re.compile(
+    r"((?:@[\w.-]+/)?\w[\w.-]*)(?:\[[\w, -]*\])? *(?:@|(?=[=>~]))(==|>=|~=|[~^]?) *(\d+(?:\.\d+)*)(?:,[^;]*)?"
 )
 _LIST_FILES = r"""find . -maxdepth 6 \( -name '.?*' -o -name node_modules -o -name site-packages \) -prune \
 -o -type f -print 2>/dev/null"""
@@ -171,6 +175,49 @@ def find_members(files: Files, where: Where | None) -> list[Member]:
             manager = _package_manager(files, folder) if kind == "node" else ""
             members.append(Member(kind, folder, manifest, environment, manager, is_listed))
     return members
+
+
+def unmet_requirements(member: Member, old: Files, new: Files, root: Path) -> Iterator[tuple[str, str]]:
+    """Each requirement that the work changed and did not install, with the version that is there instead."""
+    before = _requirements(member, old)
+    for text, (name, operator, version) in _requirements(member, new).items():
+        if text in before or not (installed := _installed_version(member, name, root)):
+            continue
+        wanted = [int(part) for part in version.split(".")]
+        found = [int(part) for part in re.findall(r"\d+", installed)][: len(wanted)]
+        found += [0] * (len(wanted) - len(found))
+        equal_parts = {">=": 0, "^": 1, "~=": 1, "~": 2}.get(operator, len(wanted))
+        if found < wanted or found[:equal_parts] != wanted[:equal_parts]:
+            yield text, installed
+
+
+def _requirements(member: Member, files: Files) -> dict[str, tuple[str, ...]]:
+    """The name, operator and version of what the code needs to run, by its text. Only the plain ones."""
+    lines = []
+    if member.kind == "python":
+        lines = strings(lookup(files.data(member.path("pyproject.toml")), "project", "dependencies"))
+        lines += files.text(member.path("requirements.txt")).splitlines()
+    elif member.kind == "node":
+        table = files.data(member.path("package.json")).get("dependencies")
+        if isinstance(table, dict):
+            lines = [f"{name}@{version}" for name, version in table.items()]
+    found = (_REQUIREMENT.fullmatch(re.split(r" #|\\", line)[0].strip()) for line in lines)
+    return {each[0]: each.groups() for each in found if each}
+
+
+def _installed_version(member: Member, name: str, root: Path) -> str | None:
+    if member.kind == "node":
+        places = (root / each / "node_modules" for each in (member.folder, *parents(member.folder), ""))
+        texts = (text_or_empty(place / name / "package.json") for place in places)
+        found = re.search(r'"version"\s*:\s*"(\d[\w.+-]*)"', next(filter(None, texts), ""))
+        return found[1] if found else None
+    if member.environment:
+        folders = list((root / member.environment).glob("lib/*/site-packages"))
+    else:
+        folders = path_packages(root)
+    record = re.compile(rf"(?i){re.sub(r'[-_.]+', '[_.]', name)}-(\d[\w.+]*)\.dist-info")
+    records = (record.fullmatch(path.name) for folder in folders for path in folder.glob("*.dist-info"))
+    return next((each[1] for each in records if each), None)
 
 
 def strings(value: Any) -> list[str]:

@@ -318,6 +318,27 @@ def test_with_no_proxy_an_attempt_is_checked_with_what_it_installed(shop):
     assert "deps/money.py" in ran.err
 
 
+def test_an_attempt_that_upgrades_a_package_is_checked_against_its_own_copy(shop):
+    packages = ".venv/lib/python3/site-packages"
+    shop.shell(
+        f"{sys.executable} -m venv --without-pip .venv && mkdir -p {packages}/money-1.0.dist-info && "
+        "echo money==1.0 > requirements.txt && git add requirements.txt && git commit -qm Money"
+    )
+    ask = "echo money==2.0 > requirements.txt"
+    install = f"rmdir {packages}/money-1.0.dist-info && mkdir {packages}/money-2.0.dist-info"
+    agents = by_attempt(ask, f"{ask} && {install}")
+    ran = shop.guardrail("launch", "--no-proxy", "--attempts", "2", "--json", *agents)
+    statuses = [(each["name"], each["status"]) for each in ran.json["attempts"]]
+    assert statuses == [("2", "accepted"), ("1", "unchecked")]
+
+
+def test_what_the_winner_built_is_named_by_its_folder(shop):
+    shop.shell("echo out/ >> .gitignore && git commit -qam Ignore")
+    build = f"{shop.GOOD} && mkdir out && cd out && touch a.o b.o c.o d.o e.o f.o"
+    ran = shop.guardrail("launch", "--no-proxy", "--attempts", "1", *UNITTEST, "--", "sh", "-c", build)
+    assert "left-out files of the winning branch: out." in ran.err
+
+
 def test_an_attempt_whose_new_code_would_stay_in_its_copy_loses(shop):
     shop.shell("echo lib/ >> .gitignore && git commit -qam Ignore")
     add = "mkdir {0} && touch {0}/money.py && echo 'import {0}.money' >> shop.py"

@@ -11,7 +11,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from guardrail.verdicts.detect import AUTO, describe_steps, plan
-from guardrail.verdicts.projects import Files, find_members
+from guardrail.verdicts.projects import Files, find_members, unmet_requirements
 from guardrail.verdicts.protected import CheckFiles
 
 TEST = {"tests/test_a.py": "def test_a(): pass\n"}
@@ -174,6 +174,36 @@ def test_the_projects_own_environment_is_found(folder, place, files):
     assert folder / member.environment == own
 
 
+@pytest.mark.parametrize(
+    ("wanted", "is_met"),
+    [
+        ("Web.Kit[fast]==5.1.0  # pinned", True),
+        ("web-kit==5.2", False),
+        ("web-kit==4.2.1 \\", False),
+        ("web-kit>=4", True),
+        ("web-kit >= 5.10, <6", False),
+        ("web-kit==4.2; python_version < '3'", True),
+        ("absent==1", True),
+        ("^5.0.3", True),
+        ("^4.0.0", False),
+        ("~5.0.0", False),
+        ("5.1.1", False),
+        ("^4.0.0 || ^5.0.0", True),
+        ("workspace:*", True),
+    ],
+)
+def test_a_changed_requirement_is_compared_with_what_is_installed(folder, wanted, is_met):
+    environment(folder / ".venv", "web_kit-5.1.dist-info")
+    (folder / "node_modules/@web/kit").mkdir(parents=True)
+    (folder / "node_modules/@web/kit/package.json").write_text(package(version="5.1.0"))
+    files = in_memory({"p/a/package.json": package(dependencies={"@web/kit": wanted})})
+    if "=" in wanted:
+        files = in_memory({"requirements.txt": wanted, **TEST})
+    (member,) = find_members(files, folder)
+    assert any(unmet_requirements(member, in_memory({}), files, folder)) != is_met
+    assert not any(unmet_requirements(member, files, files, folder))
+
+
 def test_the_guards_own_python_is_never_picked(folder, monkeypatch):
     monkeypatch.setenv("PATH", "/usr/bin:/bin")
     (folder / "test_a.py").write_text("def test_a(): pass\n")
@@ -230,6 +260,21 @@ def test_typescript_is_compiled_before_tests_that_run_its_output(project, build)
     }
     result = project(files, "auto").after({"p/shop/src/a.ts": "export const A: number = 0\n"})
     assert result.new_failures == ("`cd p/shop && node lib/check.js`",)
+
+
+@pytest.mark.skipif(not shutil.which("tsc"), reason="tsc is not installed")
+@pytest.mark.parametrize("cause", ["code", "settings"])
+def test_an_error_of_a_build_by_tsc_is_told_once(project, cause):
+    files = {
+        "package.json": package(scripts={"test": "tsc && node --test"}),
+        "tsconfig.json": package(compilerOptions={"strict": False}),
+        "a.ts": "export const A: number = null\n",
+        "b.test.js": "",
+    }
+    edit = {"a.ts": "export const A: number = 'a'\n"}
+    if cause == "settings":
+        edit = {"tsconfig.json": package(compilerOptions={"strict": True})}
+    assert project(files, "auto").verdict(edit).findings["regression"].count("TS2322") == 1
 
 
 @needs_node
