@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import zstandard
 
@@ -37,8 +37,8 @@ class Record(NamedTuple):
 def records_in(path: Path) -> Iterator[Record]:
     """A fault is a record too, since whether it matters depends on the format."""
     try:
-        with path.open("rb", buffering=0) as file:
-            yield from _records(unpacked(io.BufferedReader(file, _BUFFER)), path)
+        with path.open("rb", _BUFFER) as file:
+            yield from _records(unpacked(cast(io.BufferedReader, file)), path)
     except (OSError, EOFError) as error:
         raise InputError(getattr(error, "strerror", None) or str(error), path) from None
 
