@@ -357,6 +357,8 @@ def _run_in_copies(
 ) -> _Ending:
     contest = Contest(launch, checker, judge, settings)
     terminal = console(stderr=True)
+    if journal := settings["journal"]:
+        tell(f"To see and steer the attempts: guardrail view {shlex.quote(str(journal))}")
 
     def on_end(worker: Worker) -> None:
         if not terminal.is_terminal:
@@ -412,7 +414,7 @@ def _summarise(ending: _Ending, policy: Policy, report: Path | None, json: bool)
     elif spent["cost"] is None:
         cost = f"{tokens}, cost unknown (a policy can give `prices`)."
     else:
-        cost = f"{tokens}, ${spent['cost']:.2f} at API prices."
+        cost = f"{tokens}, {dollars(spent['cost'])} at API prices."
     if outcome:
         write_report(report, outcome, cost)
 

@@ -1,6 +1,7 @@
 """`guardrail launch` leaves the terminal, signals and exit code to the command, and says what it did."""
 
 import os
+import re
 import pty
 import select
 import signal
@@ -41,7 +42,7 @@ def test_a_command_keeps_its_input_output_and_exit_code(cli, tmp_path):
     assert (ran.returncode, ran.stdout) == (7, "Hello. typed\n")
     assert "No tests were found. Name a test command with --check. It only nudges." in ran.stderr
     assert "1 run, 1 step, 0 interventions." in ran.stderr
-    assert "$0.00 at API prices" in ran.stderr
+    assert re.search(r"\$0\.000+[1-9]\d? at API prices", ran.stderr)
     assert not list(tmp_path.iterdir())
 
 

@@ -92,7 +92,8 @@ def test_attempts_run_at_once_and_the_best_lands_with_its_commit_and_can_be_undo
 @pytest.mark.parametrize("text", [True, False], ids=["with text", "numbers only"])
 def test_each_attempts_journal_holds_all_the_attempts_and_why_one_won(shop, text):
     options = "--policy", shop.outside("p.yaml", f"journal_text: {text}"), "--journal", "../journals"
-    launch(shop, model({1: shop.BAD, 2: shop.GOOD}), "--attempts", 2, *UNITTEST, *options)
+    ran = launch(shop, model({1: shop.BAD, 2: shop.GOOD}), "--attempts", 2, *UNITTEST, *options)
+    assert "guardrail view ../journals" in ran.err
     loser, winner = sorted(read_runs("../journals"), key=lambda run: run.tags["attempt"])
     assert (loser.guarded.verdict.status, winner.guarded.verdict.status) == ("rejected", "accepted")
     result = loser.guarded.launch
