@@ -1,8 +1,8 @@
 """`guardrail launch` leaves the terminal, signals and exit code to the command, and says what it did."""
 
 import os
-import re
 import pty
+import re
 import select
 import signal
 import subprocess
