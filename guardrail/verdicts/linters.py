@@ -7,7 +7,7 @@ import shlex
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 from fnmatch import fnmatch
@@ -32,7 +32,7 @@ from guardrail.verdicts.linter_tools import (
     with_report,
 )
 from guardrail.verdicts.places import Folder, Place, open_place
-from guardrail.verdicts.projects import Files, Member, find_members, from_root
+from guardrail.verdicts.projects import MANIFESTS, Files, Member, find_members, from_root
 from guardrail.workspace import CannotCheck, Ran, Remote
 from guardrail.workspace.copies import ToolCaches
 
@@ -64,6 +64,7 @@ class Linter:
     tool: Tool
     member: Member
     optional: bool  # the policy does not name it, so it is skipped if it cannot run
+    takes_new_members: bool = False  # it also reads those that the work adds, and that declare its tool
     _places: list[Place] = field(default_factory=list)
     _caches: dict[str, Path] = field(default_factory=dict)  # as its run on the start left them
     _closed: threading.Event = field(default_factory=threading.Event)
@@ -78,7 +79,7 @@ class Linter:
         began = time.monotonic()
         changed = list(work.changed_files(start) or ())
         if not changed:  # an answer to a question does not wait for the start's result
-            return replace(self._result([], [], []), status="unchanged", summary="")
+            return replace(self.result([], [], []), status="unchanged", summary="")
         known = self.context.cache.get(self._key(start), Linted)
         if self.optional and known and known.problem and not known.findings:
             return self._unchecked(known.problem)  # nothing could be compared, so no answer waits for it
@@ -86,23 +87,31 @@ class Linter:
         old_files = Files.of_attempt(start)
         files = Files.of_attempt(work)
         settings = self._start_settings(changed, old_files, files)
+        added: list[Finding] = []
         if not (settings or any(path.endswith(self.tool.suffixes) for path in changed)):
             before = now = self.at_start(start)
         else:
-            now = self._run(work, start, changed, settings)
+            now = self.read(work, start, changed, settings)
+            added = list(self._in_new_members(work, start, changed, old_files, files))
+            now = replace(
+                now, findings=(*now.findings, *(each for each in added if each not in now.findings))
+            )
             before = self.at_start(start)
         new, old, fixed = compare(before.findings, now.findings, old_files, files)
         if settings and any(each.code in self.tool.setup_codes for each in new):
-            still_found = self._run(work, start, changed, {}).findings
+            still_found = self.read(work, start, changed, {}).findings
             new = [each for each in new if each.code not in self.tool.setup_codes or each in still_found]
 
         # If the tool stopped early at the start, what it finds now may have been there all along.
         problem = before.problem if new else now.problem
-        result = self._unchecked(problem) if problem else self._result(new, old, fixed)
+        result = self._unchecked(problem) if problem else self.result(new, old, fixed)
+        if any(each in added for each in new):  # its own command and folder would mislead
+            whole = replace(self, name=self.tool.name, command=self.tool.name)
+            result = replace(whole.result(new, old, fixed), name=self.name)
         return replace(result, seconds=time.monotonic() - began)
 
     def at_start(self, start: Attempt) -> Linted:
-        return self.context.cache.once(self._key(start), Linted, partial(self._run, start, start, [], {}))
+        return self.context.cache.once(self._key(start), Linted, partial(self.read, start, start, [], {}))
 
     def begin(self, start: Attempt) -> None:
         """Read the start while the agent works, unless that could get in the agent's way."""
@@ -113,6 +122,25 @@ class Linter:
         self._closed.set()
         for place in self._places:
             place.cancel()
+
+    def _in_new_members(
+        self, work: Attempt, start: Attempt, changed: Sequence[str], old_files: Files, files: Files
+    ) -> Iterator[Finding]:
+        """The findings in packages that the start lacks, and that no linter was made for."""
+        manifests = [path for path in changed if posixpath.basename(path) in MANIFESTS[self.tool.kind]]
+        folders = {posixpath.dirname(path) for path in manifests if _is_in_new_package(path, old_files)}
+        if not (self.takes_new_members and folders):
+            return
+        # Code that has moved there brings its old findings, which another linter may have seen.
+        old_lines = {line.strip() for path in changed for line in old_files.text(path).split("\n")}
+        members = find_members(files, self.context.files.where)
+        for member, tool, command in declared_commands(files, members):
+            if tool is self.tool and member.folder in folders:
+                linter = replace(self, name=member.folder, command=command, member=member, _caches={})
+                found = linter.read(work, start, changed, {}).findings
+                if all(each.code not in tool.setup_codes for each in found):  # else it is not installed yet
+                    own = (each for each in found if each.line and member.holds(each.path))
+                    yield from (each for each in own if _line_of(each, files) not in old_lines)
 
     def _key(self, start: Attempt) -> str:
         return f"linter {self.name} {self.command} {start.snapshot}"
@@ -160,7 +188,7 @@ class Linter:
             archives[self._key(start)] = place.read(place.scratch / "cache.tar") or b""
         return ran, (place.read(place.scratch / "report") or b"").decode(errors="replace")
 
-    def _run(self, attempt: Attempt, start: Attempt, changed: Sequence[str], settings: Settings) -> Linted:
+    def read(self, attempt: Attempt, start: Attempt, changed: Sequence[str], settings: Settings) -> Linted:
         timeout = self.context.policy.check_timeout
         try:
             attempt = _with_files(attempt, settings)
@@ -207,7 +235,7 @@ class Linter:
         result = Result(self.name, "linter", "unchecked", command=self.command, reason=reason)
         return replace(result, signals=dict.fromkeys(CHECK_SIGNALS), skipped=self.optional)
 
-    def _result(self, new: list[Finding], old: list[Finding], fixed: list[Finding]) -> Result:
+    def result(self, new: list[Finding], old: list[Finding], fixed: list[Finding]) -> Result:
         signals = {"regression": bool(new), "check_passes": not new, "unsolved": bool(new)}
         summary = f"{self.label} finds nothing new."
         findings = {}
@@ -268,7 +296,9 @@ def verifiers(context: Context, start: Attempt) -> list[Linter]:
             name = command if same else tool.name
             if member.folder:
                 name += f" in {member.folder}"
-            linters.append(Linter(context, name, command, tool, member, optional=True))
+            is_first = AUTO in checks and all(linter.tool is not tool for linter in linters)
+            linter = Linter(context, name, command, tool, member, optional=True, takes_new_members=is_first)
+            linters.append(linter)
     return linters
 
 
@@ -345,6 +375,10 @@ def compare(
         new = still_new
         gone = [each for group in unmatched.values() for each in group]
     return new, sorted(old), sorted(gone)
+
+
+def _line_of(found: Finding, files: Files) -> str:
+    return "".join(files.text(found.path).split("\n")[found.line - 1 : found.line]).strip()
 
 
 def _describe(found: Finding) -> str:

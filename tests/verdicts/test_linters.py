@@ -114,6 +114,29 @@ def test_a_new_finding_rejects_though_the_settings_silence_it_and_an_old_one_tha
     assert result.new_failures[0] in result.findings["regression"]
 
 
+@pytest.mark.parametrize(
+    ("code", "places"),
+    [
+        ("export const fresh: string = 1;\n", ["p/new/a.ts:1:"]),
+        ("export const fresh = 1;\n", []),
+        ('export const old: number = "a";\n', []),
+        ('import { a } from "not-installed";\nexport const fresh: string = a;\n', []),
+    ],
+    ids=["wrong", "right", "moved", "not set up"],
+)
+def test_a_package_that_the_work_adds_is_read_too(lint, code, places):
+    def member(name, text):
+        return {f"p/{name}/package.json": "{}", f"p/{name}/tsconfig.json": "{}", f"p/{name}/a.ts": text}
+
+    if not (shutil.which("tsc") or os.environ.get("CI")):
+        pytest.skip("needs tsc")
+    files = member("a", "") | member("b", 'export const old: number = "a";\n')
+    results = lint(
+        {"package.json": '{"workspaces": ["p/*"]}', **files}, {**member("new", code), "p/b/a.ts": ""}
+    )
+    assert [each.split()[0] for result in results for each in result.new_failures] == places
+
+
 def test_old_findings_of_a_named_linter_do_not_fail_the_check(lint):
     check = {"lint": "ruff check --select F --output-format concise ."}
     (result,) = lint({"a.py": "import os\nimport re\n"}, {"a.py": "x = 1\nimport os\n"}, check)
