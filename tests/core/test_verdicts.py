@@ -297,3 +297,14 @@ def test_the_ladder_preset_uses_the_stronger_model_or_says_how_to_name_one(folde
         True,
     )
     assert ("`stronger_model: NAME`" in str(logs)) == (stronger is None)
+
+
+def test_a_run_that_is_suspended_between_steps_is_still_checked(project):
+    guard = guard_with(rule(NOT_DONE, "nudge", cooldown=0, times=2), check=CHECK)
+    model = ScriptedModel([FIX, "Done.", bash("echo more >> b.txt"), "Done again.", "It cannot be done."])
+    messages = [TASK]
+    with guard.watch(project, history=messages) as run:
+        while not run.done:
+            run.suspend()
+            messages = run.step(messages + model.step(messages, shell(project)))
+    assert (made(run), run.evidence.status) == ([(2, "nudge"), (4, "nudge")], "rejected")
