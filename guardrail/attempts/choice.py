@@ -77,11 +77,8 @@ def best(
         selectors: By name, in order.
     """
     ranking = Ranking(list(attempts))
-    for name, about in VERDICT_SIGNALS.items():
-        # A reviewer finds something in nearly all work, so its findings discard no attempt.
-        if not verifiers or name not in verifiers.policy.verdict_names or about.key == "reviewer":
-            continue
-        if len(ranking.leaders) > 1:
+    for name in _deciding_signals(verifiers):
+        if verifiers and len(ranking.leaders) > 1:
             for position, attempt in enumerate(ranking.leaders):
                 if _can_verify(attempt, name):
                     ranking.leaders[position] = verifiers.verify(attempt, start, name)
@@ -92,6 +89,18 @@ def best(
         if len(ranking.leaders) > 1:
             ranking.keep_highest(name, selector(ranking.leaders, start))
     return ranking
+
+
+def verified(attempt: Attempt, start: Attempt, verifiers: Verifiers) -> Attempt:
+    """The attempt with the verdicts by which `best` would rank it, as far as the first that rejects it."""
+    signals = [name for name in _deciding_signals(verifiers) if _can_verify(attempt, name)]
+    return verifiers.verify_all(attempt, start, signals)
+
+
+def _deciding_signals(verifiers: Verifiers | None) -> list[str]:
+    """A reviewer finds something in nearly all work, so its findings discard no attempt."""
+    tested = verifiers.policy.verdict_names if verifiers else ()
+    return [name for name, about in VERDICT_SIGNALS.items() if name in tested and about.key != "reviewer"]
 
 
 def _can_verify(attempt: Attempt, signal: str) -> bool:

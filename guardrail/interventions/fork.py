@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from guardrail.attempts import Attempt, Ending, Ranking, best, named_selectors
+from guardrail.attempts.choice import verified
 from guardrail.errors import Held
 from guardrail.interventions.retry import best_not_kept, require_room
 from guardrail.interventions.rollback import (
@@ -220,6 +221,14 @@ def _origin(state: RunState, fork: ForkState) -> Attempt:
 def wins_at_once(state: RunState, fork: ForkState, attempt: Attempt) -> bool:
     if attempt.ending == "barrier":
         return True
+    if not _ends_search(state, fork, attempt):
+        return False
+    attempt = verified(attempt, state.start, state.verifiers)
+    state.keep_verdict(attempt)
+    return attempt.verdict.status != "rejected"
+
+
+def _ends_search(state: RunState, fork: ForkState, attempt: Attempt) -> bool:
     if fork.options.stop_on_agreement and agrees(state, attempt, fork.attempts, fork.origin):
         return True
     if fork.options.end_early and attempt.passed and fork.base.files is not None:
@@ -303,6 +312,7 @@ def _candidates(fork: ForkState) -> list[Attempt]:
 def _rank(state: RunState, fork: ForkState) -> Ranking:
     options = fork.options
     attempts = sorted(_candidates(fork), key=lambda a: (_PREFERRED.index(a.ending), not a.index, a.index))
+    attempts = [state.with_verdict(attempt) for attempt in attempts]
     viable = [each for each in attempts if each.passed or each.ending not in ("hopeless", "stopped")]
     config = state.policy.judge_of(options)
     judge = Comparison(config, state.ask, state.log) if config else None

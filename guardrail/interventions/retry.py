@@ -130,9 +130,7 @@ def best_not_kept(state: RunState, held: Held) -> Details:
 def _rank(state: RunState, attempts: Sequence[Attempt]) -> Ranking:
     """Where no verdict or test tells them apart, a finished attempt wins, and then the first one given."""
     start = state.start
-    attempts = [
-        replace(each, verdict=state.verdicts.get(each.path[-1].number, each.verdict)) for each in attempts
-    ]
+    attempts = [state.with_verdict(attempt) for attempt in attempts]
     attempts.sort(key=lambda attempt: not attempt.answered)
     if CHECK_SIGNALS & state.policy.verdict_names:
         attempts = [state.verifiers.test(attempt, start) for attempt in attempts]

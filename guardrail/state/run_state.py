@@ -280,6 +280,10 @@ class RunState:
             if number not in self.new_verdicts:
                 self.new_verdicts.append(number)
 
+    def with_verdict(self, attempt: Attempt) -> Attempt:
+        """The attempt with what has been found about it since it was set aside."""
+        return replace(attempt, verdict=self.verdicts.get(attempt.path[-1].number, attempt.verdict))
+
     @cached_property
     def counts_verdicts(self) -> bool:
         """Whether any verdict can reject the work. Every step asks, so it is worked out once."""

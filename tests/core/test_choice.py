@@ -25,6 +25,18 @@ def test_the_policys_judge_outvotes_two_attempts_that_agree(do):
     assert (run.messages[-1]["content"], run.evidence.status) == ("42", "accepted")
 
 
+@pytest.mark.parametrize("early", [{"end_early": True}, {"end_early": False, "stop_on_agreement": True}])
+def test_a_branch_that_the_judge_rejects_does_not_end_the_fork_early(folder, early):
+    judged = []
+    register.judge("knows")(lambda attempt: judged.append(attempt.answer) or attempt.answer == "42")
+    fork = {"fork": {**FORK, "branches": 3, **early}}
+    guard = guard_with(rule({"final": True, "rejected": True}, fork, times=1), judge="knows", check=CHECK)
+    script = [line for answer in ("39", "40", "41", "42") for line in (write("right"), answer)]
+    run, _ = play(guard, script, folder)
+    assert (run.messages[-1]["content"], run.evidence.status) == ("42", "accepted")
+    assert len(judged) == len(set(judged))
+
+
 @pytest.mark.parametrize(
     ("steps", "script"),
     [
