@@ -224,12 +224,18 @@ class Session:
         return bool(not self.finished or has_edits or shares or self.stop or self.notes)
 
     @property
+    def has_steps(self) -> bool:
+        """Whether its run has taken a step, be that in this process or in another."""
+        if self._saved_run:
+            return len(self._saved_run["checkpoints"]) > 1  # the first is the start
+        return bool(self.run and self.run.steps)
+
+    @property
     def has_begun(self) -> bool:
         """False while its first request awaits a reply. Nothing is lost if a retry of that begins anew."""
         state = self.overlay
-        has_steps = self.run and self.run.steps
         return bool(
-            self.name or state.reply_key or state.failed or state.edits or self.workspace or has_steps
+            self.name or state.reply_key or state.failed or state.edits or self.workspace or self.has_steps
         )
 
     def update_links(self) -> None:

@@ -185,7 +185,7 @@ class SessionTable:
             if best is None:
                 return Session(self.config)
             state = best.overlay
-            has_steps = not best.finished and (best.run is None or best.run.steps)
+            has_steps = not best.finished and best.has_steps
             if has_steps or state.failed or keys != state.keys or keys[-1][0] != PROMPT or request.server_id:
                 return best
             # The same prompt again starts another conversation, which shares the edits of any earlier turns.
