@@ -138,6 +138,7 @@ def test_replicas_take_turns_on_many_conversations_at_once(api, named, redis_ser
             sum(metric(s, f"{name}_total") for s in servers) for name in ("runs", "steps", "interventions")
         ]
     assert totals == [4, 16, 4] and not provider.refused
+    assert sorted(json.dumps(seen).count("Mind.") for seen in provider.model.seen) == [0] * 4 + [1] * 12
 
 
 def test_the_same_prompt_on_another_replica_is_another_conversation(redis_server):
@@ -149,7 +150,6 @@ def test_the_same_prompt_on_another_replica_is_another_conversation(redis_server
     ):
         replies = [[agents[0].step(first), agents[1].step(second)] for _ in range(5)]
     assert replies == [[None, None]] * 4 + [["[guardrail] step limit"] * 2]
-    assert sorted(json.dumps(seen).count("Mind.") for seen in provider.model.seen) == [0] * 4 + [1] * 12
     with redis.Redis.from_url(redis_server.url) as stored:
         assert all(stored.ttl(key) > 0 and key.startswith(b"guardrail:v2:") for key in stored.scan_iter())
 
