@@ -247,12 +247,13 @@ def _python(member: Member, files: Files, members: Sequence[Member], where: Wher
         return
 
     wants_pytest = settings is not None or any(path.endswith("conftest.py") for path in code)
+    is_django = member.path("manage.py") in files.paths
     variables = ""
     if declared := next(filter(None, map(_PYTHON_TESTS.fullmatch, _declared(member, files))), None):
         variables = declared[1]
         program = declared[3] or f"-m {declared[2].replace('py.test', 'pytest')}"
         arguments = program + _COVERAGE_OPTION.sub("", declared[4])
-    elif member.path("manage.py") in files.paths and not wants_pytest:
+    elif is_django and settings is None and not (wants_pytest and _has_pytest(member, where)):
         arguments = "manage.py test --noinput"
     elif member.path("tests/runtests.py") in files.paths:
         variables = "PYTHONPATH=. "

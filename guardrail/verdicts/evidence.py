@@ -14,8 +14,9 @@ from guardrail.trajectory.verdict import Status
 from guardrail.util.text import count, first_few, printable, quote, shorten
 from guardrail.verdicts.environments import lookup
 from guardrail.verdicts.hidden import Hidden, joined_lines
+from guardrail.verdicts.imports import broken_imports, ignored_code, stranded_code
 from guardrail.verdicts.linter_tools import TSC, declared_commands, tool_of
-from guardrail.verdicts.narrow import Reach, ignored_code, is_prose, stranded_code, untested
+from guardrail.verdicts.narrow import Reach, is_prose, untested
 from guardrail.verdicts.projects import unmet_requirements
 from guardrail.verdicts.protected import holds_tests, rewrites_inline_test
 from guardrail.verdicts.request import is_about, wants_failing_test
@@ -136,7 +137,7 @@ class Evidence:
             reason = None  # nothing is compared with the start
 
         status: Status = "unchecked" if reason else "accepted"
-        failures = self.broken | self._syntax_errors
+        failures = self.broken | self._broken_files
         if self.context.rejects(signals) or (signals["regression"] and not counted):
             status = "rejected"
             failures |= self.added_failures
@@ -194,9 +195,9 @@ class Evidence:
             signals["regression"] = True
             errors = self.broken | dict.fromkeys(self._linted_builds(), "its errors are listed below")
             findings["regression"] = f"These tests passed at the start and fail now:\n{_listed(errors)}"
-        elif self._syntax_errors:  # as with a linter's new finding
+        elif self._broken_files:  # as with a linter's new finding
             signals.update(check_passes=False, regression=True, unsolved=True)
-            note = f"These files do not parse:\n{_listed(self._syntax_errors)}"
+            note = f"These files are broken:\n{_listed(self._broken_files)}"
             findings.update(check_passes=note, regression=note, unsolved=note)
         if self._adds_a_fault:
             signals["added_test_fails"] = True
@@ -217,12 +218,16 @@ class Evidence:
         linted = {(member.folder, command) for member, _, command in declared}
         return [step.name for step in builds if (step.folder, step.command) in linted]
 
-    @property
-    def _syntax_errors(self) -> dict[str, str]:
-        """Where tests broke, they tell of the error themselves."""
-        if self.broken:
+    @cached_property
+    def _broken_files(self) -> dict[str, str]:
+        """Files that no test loads, and what is wrong with each. Tests that broke tell of it themselves."""
+        if self.broken or not self.new.is_auto:
             return {}
-        return self.as_is.syntax_errors
+        imports = broken_imports(self.changed, self.old.files, self.new.files)
+        return {
+            **{path: f"imports {lost}, which is gone" for path, lost in imports.items()},
+            **{path: f"does not parse: {error}" for path, error in self.as_is.syntax_errors.items()},
+        }
 
     @cached_property
     def _adds_a_fault(self) -> bool:
@@ -310,8 +315,8 @@ class Evidence:
         elif self.broken:
             only_old = results.is_green and self.on_old_tests is not results
             yield f"{_names(self.broken)} broke{', as written at the start' * only_old}."
-        for path, error in list(self._syntax_errors.items())[:_NAMES_IN_A_SENTENCE]:
-            yield f"{printable(path)} does not parse: {printable(shorten(error, ERROR_LENGTH))}."
+        for path, fault in list(self._broken_files.items())[:_NAMES_IN_A_SENTENCE]:
+            yield f"{printable(path)} {printable(shorten(fault, ERROR_LENGTH))}."
         if WHOLE_CHECK in self.added_failures:
             yield "The start's tests pass, but the check fails as the work stands."
         elif self.added_failures:

@@ -2,8 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Collection, Sequence
-from itertools import filterfalse
+from collections.abc import Callable, Collection
 from pathlib import PurePosixPath
 
 from guardrail.trajectory.acts.paths import is_code_path
@@ -11,12 +10,10 @@ from guardrail.verdicts.environments import lookup
 from guardrail.verdicts.projects import MANIFESTS, Files, Kind
 from guardrail.verdicts.protected import holds_tests, is_setting
 from guardrail.verdicts.running import Project
-from guardrail.workspace.ignore import RULE_FILE, IgnoreRules
-from guardrail.workspace.tree import parents
 
-_PACKAGE_FILES = ("__init__", "index", "mod", "lib", "main")  # imported by their folder's name
+PACKAGE_FILES = ("__init__", "index", "mod", "lib", "main")  # imported by their folder's name
 _GENERIC = {"src", "test", "tests", "index", "py", "js"}  # in a test's path these say nothing of its subject
-_CODE: dict[Kind, re.Pattern[str]] = {
+CODE: dict[Kind, re.Pattern[str]] = {
     "python": re.compile(r"\.py$"),
     "node": re.compile(r"\.(?:[cm]?[jt]sx?|vue|svelte)$"),
     "go": re.compile(r"\.go$"),
@@ -30,12 +27,6 @@ _IMPORT = re.compile(
     r"""|\b(?:from|require|import|import_module|importorskip)\b[ (]*["'][^"'\n]+["']""",
     re.MULTILINE,
 )
-_BUILT = re.compile(r"(?:^|/)(?:dist|build|out|target|\.?venv)(?:/|$)|generated|_version\.py$|_pb2|\.pb\.")
-_NOT_WRITTEN = re.compile(rf"{_BUILT.pattern}|(?:^|/)(?:\.[^/]*|node_modules|deps|vendor|gen)(?:/|$)")
-_BUILD_SETTINGS = re.compile(r"(?:^|/)(?:package\.json|tsconfig[^/]*\.json|[Mm]akefile|buf\.gen\.yaml)$")
-_PYTHON_IMPORT = re.compile(r"(?m)^[ \t]*(?:from[ \t]+(\.*)([\w.]*)[ \t]+)?import[ \t]+(\([^)]*\)|[^#\n]*)")
-# A relative path, or one after an alias for a folder of the project, as in "@/lib/cart" and "$lib/cart".
-_NODE_IMPORT = re.compile(r"""\b(?:from|require|import)[ (]*["'](?:([@~]/|\$)|(?=\.\.?/))([^"'\n]+)["']""")
 _READS_PROSE = "doctest-glob|sybil|markdown|mdx|remark|prettier"
 _READS_ANY_FILE = re.compile(
     r"\b(?:os\.walk|listdir|scandir|iterdir|r?glob|readdir|ls-files|read_dir|WalkDir)"
@@ -117,95 +108,14 @@ def _names(path: str) -> set[str]:
         return set()
     if file.suffix == ".go":
         return {file.parent.name} - {""}
-    if file.stem in _PACKAGE_FILES:
+    if file.stem in PACKAGE_FILES:
         return {file.parent.name, file.stem} - {"", "__init__"}
     return {file.stem.partition(".")[0]}
 
 
-def ignored_code(changed: Collection[str], old: Project, new: Project) -> list[str]:
-    """The code that the work needs, and that its own change to a .gitignore would keep out of a commit."""
-    workspace = new.attempt.files.workspace
-    if not workspace or all(posixpath.basename(path) != RULE_FILE for path in changed):
-        return []
-    before = _ignore_rules(old.files)
-    now = _ignore_rules(new.files)
-    # Under `guardrail check` the new rules are already in force, so the snapshot lacks those files.
-    added = {path: False for path in changed if path in new.files.paths and path not in old.files.paths}
-    candidates = [
-        path
-        for path, is_folder in (added | workspace.left_out).items()
-        if (is_folder or is_code_path(path))
-        and now.covers(path, is_folder)
-        and not before.covers(path, is_folder)
-        and not _BUILT.search(path)
-    ]
-    kept = [path for path in new.files.paths if is_code_path(path) and path not in candidates]
-    kept_names = {PurePosixPath(path).stem for path in kept}
-    users = set(kept).intersection(changed)
-    reach = Reach(new.files)
-    return sorted(
-        path
-        for path in candidates
-        if PurePosixPath(path).stem not in kept_names - set(_PACKAGE_FILES)  # an import may mean the other
-        and (path.endswith(".go") or any(reach.imports(user, path) for user in users))
-    )
-
-
-def stranded_code(changed: Collection[str], old: Project, new: Project) -> list[str]:
-    """The code that the work begins to import from a folder that was ignored already, as `lib` often is."""
-    workspace = new.attempt.files.workspace
-    if not workspace:
-        return []
-    folders = [path for path, is_folder in workspace.left_out.items() if is_folder]
-    imported = {file for path in changed for file in _imported_files(path, new.files)}
-    wanted: list[str] = []
-    for folder in filterfalse(_NOT_WRITTEN.search, folders):
-        inside = [file for file in imported if file.startswith(f"{folder}/")]
-        if inside and not _is_provided(folder, old.files, new.files):
-            wanted += inside
-    return workspace.stranded(wanted) if wanted else []
-
-
-def _is_provided(folder: str, old: Files, new: Files) -> bool:
-    """Whether a project has a way to fill an ignored folder: a build names it, or the start used it too."""
-    name = posixpath.basename(folder)
-    names_it = re.compile(rf"""(?m)[\s"'/=]{re.escape(name)}(?:[\s/]|["'](?!\s*:)|$)""")
-    builds = (path for path in new.paths if _BUILD_SETTINGS.search(path))
-    if any(names_it.search(new.text(path)) for path in builds):
-        return True
-    users = (path for path in old.paths if is_code_path(path) and name in old.text(path))
-    return any(file.startswith(f"{folder}/") for path in users for file in _imported_files(path, old))
-
-
-def _imported_files(path: str, files: Files) -> set[str]:
-    """The paths that the imports of a Python or JavaScript file may stand for."""
-    here = posixpath.dirname(path)
-    roots = {"", "src", *parents(path)}
-    modules = []
-    endings: Sequence[str] = ()
-    if _CODE["python"].search(path):
-        endings = (".py", "/__init__.py")
-        for dots, package, names in _PYTHON_IMPORT.findall(files.text(path)):
-            bases = [posixpath.join(here, "../" * (len(dots) - 1))] if dots else roots
-            dotted = [package, *(f"{package}.{name}" for name in re.findall(r"[\w.]+", names))]
-            modules += [(base, each.strip(".").replace(".", "/")) for base in bases for each in dotted]
-    elif _CODE["node"].search(path):
-        suffixes = (".js", ".jsx", ".mjs", ".cjs", ".ts", ".tsx", ".mts", ".vue", ".svelte")
-        endings = [index + suffix for index in ("", "/index") for suffix in suffixes]
-        for alias, name in _NODE_IMPORT.findall(files.text(path)):
-            module = name.removesuffix(posixpath.splitext(name)[1]) if _CODE["node"].search(name) else name
-            modules += [(base, module) for base in (roots if alias else [here])]
-    return {posixpath.normpath(posixpath.join(*module)) + ending for module in modules for ending in endings}
-
-
-def _ignore_rules(files: Files) -> IgnoreRules:
-    paths = [path for path in files.paths if posixpath.basename(path) == RULE_FILE]
-    return IgnoreRules(files={posixpath.dirname(path): files.text(path) for path in paths})
-
-
 def untested(changed: Collection[str], project: Project) -> list[str]:
     """The changed code, if all of it is in a member or a language that `auto` found no tests for."""
-    code = {path: kind for path in changed for kind in _CODE if _CODE[kind].search(path)}
+    code = {path: kind for path in changed for kind in CODE if CODE[kind].search(path)}
     steps = [step for step in project.steps if step.role == "tests"]
     marks = set()  # by which the tested members may use that code all the same
     for path, kind in code.items():

@@ -42,7 +42,11 @@ _FOR_A_BUNDLER = re.compile(r"outside a module|await is only valid|Unexpected to
 
 
 def can_parse(path: str) -> bool:
-    return path.endswith(_SUFFIXES) and not _FREE_FORM.search(path)
+    return path.endswith(_SUFFIXES) and not is_free_form(path)
+
+
+def is_free_form(path: str) -> bool:
+    return bool(_FREE_FORM.search(path))
 
 
 def new_errors(

@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 from dataclasses import replace
+from typing import ClassVar
 
 import pytest
 from needs import confine_by, sandbox
@@ -519,6 +520,53 @@ class TestRegressions:
         assert work.after({"a.txt": "good too\n"}).summary == "The check passes."
 
 
+class TestImports:
+    SHOP: ClassVar = {
+        **GREEN,
+        "shop/__init__.py": "",
+        "shop/tax.py": "RATE = 2\ndef tax(x):\n    return x * RATE\n",
+        "web/tax.js": "export const tax = 2\n",
+    }
+    RENAMED: ClassVar = {"shop/tax.py": "def vat(x):\n    return x * 2\n"}
+
+    @pytest.mark.parametrize(
+        ("path", "text", "edits", "lost"),
+        [
+            ("cli.py", "from shop.tax import RATE", RENAMED, "RATE from shop/tax.py"),
+            ("shop/bill.py", "def bill():\n    from .tax import tax as t", RENAMED, "tax from shop/tax.py"),
+            ("scripts/run.py", "import os, shop.tax", {"shop/tax.py": None}, "shop/tax.py"),
+            ("shop/a/b.py", "from .. import tax", {"shop/tax.py": None}, "shop/tax.py"),
+            ("shop/bill.py", "from shop.tax import *", {"shop/tax.py": None}, "shop/tax.py"),
+            ("web/app.mjs", "import {\n  tax,\n} from './tax.js'", {"web/tax.js": None}, "web/tax.js"),
+            ("bin/run.js", "const { tax } = require('../web/tax')", {"web/tax.js": None}, "web/tax.js"),
+        ],
+    )
+    def test_a_file_that_no_test_loads_must_still_find_its_imports(self, project, path, text, edits, lost):
+        result = project({**self.SHOP, path: text}, "auto").after(edits)
+        assert (result.status, result.new_failures) == ("rejected", (path,))
+        assert f"{path} imports {lost}, which is gone." in result.summary
+
+    @pytest.mark.parametrize(
+        ("text", "edits"),
+        [
+            ("from shop.tax import RATE", {**RENAMED, "cli.py": "from shop.tax import vat"}),
+            ("from shop.tax import RATE", {"shop/tax.py": "from shop.rates import RATE, tax"}),
+            ("from shop.tax import RATE", {"shop/tax.py": "from shop.rates import *"}),
+            ("from shop.tax import RATE", {"shop/tax.py": "def __getattr__(name): ..."}),
+            ("from shop.tax import RATE", {"shop/tax.py": None, "shop/tax/__init__.py": "RATE = 2"}),
+            ("from shop.tax import RATE", {"shop/tax.py": None, ".gitignore": "/shop/tax.py"}),
+            ("from shop import tax", {"shop/tax.py": None, "shop/__init__.py": "tax = 2"}),
+            ("from tax import RATE\nfrom other.shop.tax import RATE", RENAMED),
+            ("try:\n    from shop.tax import RATE\nexcept ImportError:\n    pass", RENAMED),
+            ("'from shop.tax import RATE'", RENAMED),
+            ("", {**RENAMED, "v1/shop/__init__.py": "", "v1/run.py": "from shop.tax import RATE"}),
+            ("", {"web/tax.js": None, "web/tax.ts": "", "web/app.ts": "import './tax.js'"}),
+        ],
+    )
+    def test_an_import_that_may_still_work_is_left_alone(self, project, text, edits):
+        assert project({**self.SHOP, "cli.py": text}, "auto").after(edits).status != "rejected"
+
+
 class TestSyntax:
     def test_a_file_that_no_test_imports_must_still_parse(self, project):
         good = {"tool.py": "A = 1\n", "tool.js": "f()\n", "data.json": "[]", "site.toml": "a = 1"}
@@ -528,7 +576,7 @@ class TestSyntax:
         result = work.after(edits)
         expected = {*good, "new tool.py"} - {name for name in ["tool.js"] if not shutil.which("node")}
         assert (result.status, set(result.new_failures)) == ("rejected", expected)
-        assert "- tool.py: SyntaxError: invalid syntax (line 2)" in result.findings["regression"]
+        assert "tool.py: does not parse: SyntaxError: invalid syntax" in result.findings["regression"]
         assert "data.json does not parse: Expecting value: line 2" in result.summary
 
     @pytest.mark.skipif(not shutil.which("go"), reason="needs go")

@@ -62,6 +62,7 @@ def folder(tmp_path, monkeypatch):
         ({"pytest.ini": "", **TEST}, ["-m pytest -q"]),
         ({"tests/test_a.py": "TestCase"}, ["-m unittest discover -s tests"]),
         ({"manage.py": "", "shop/tests.py": ""}, ["manage.py test --noinput"]),
+        ({"manage.py": "", "shop/tests.py": "", "conftest.py": ""}, ["manage.py test --noinput"]),
         ({"manage.py": "", "shop/tests.py": "", "pytest.ini": "python_files = tests.py"}, ["-m pytest -q"]),
         (
             {"Makefile": "CODE = src\ntest:\n\tpytest --cov --doctest-modules $(CODE)\n", **TEST},

@@ -1,0 +1,208 @@
+"""Find imports that the tests do not show to be broken: of what the work removed, or of what Git ignores."""
+
+import ast
+import posixpath
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from itertools import filterfalse
+from pathlib import PurePosixPath
+
+from guardrail.trajectory.acts.paths import is_code_path
+from guardrail.verdicts.narrow import CODE, PACKAGE_FILES, Reach
+from guardrail.verdicts.projects import Files
+from guardrail.verdicts.running import Project
+from guardrail.verdicts.syntax import is_free_form
+from guardrail.workspace.ignore import RULE_FILE, IgnoreRules
+from guardrail.workspace.tree import parents
+
+_BUILT = re.compile(r"(?:^|/)(?:dist|build|out|target|\.?venv)(?:/|$)|generated|_version\.py$|_pb2|\.pb\.")
+_NOT_WRITTEN = re.compile(rf"{_BUILT.pattern}|(?:^|/)(?:\.[^/]*|node_modules|deps|vendor|gen)(?:/|$)")
+_BUILD_SETTINGS = re.compile(r"(?:^|/)(?:package\.json|tsconfig[^/]*\.json|[Mm]akefile|buf\.gen\.yaml)$")
+_PYTHON_IMPORT = re.compile(r"(?m)^[ \t]*(?:from[ \t]+(\.*)([\w.]*)[ \t]+)?import[ \t]+(\([^)]*\)|[^#\n]*)")
+# A relative path, or one after an alias for a folder of the project, as in "@/lib/cart" and "$lib/cart".
+_NODE_IMPORT = re.compile(r"""\b(?:from|require|import)[ (]*["'](?:([@~]/|\$)|(?=\.\.?/))([^"'\n]+)["']""")
+_DEFINITION = re.compile(r"(?m)^(?:(?:async def|def|class) +(?=\w)|(?=\w+ *(?::.*)?=))(\w+)")
+_COMPUTES_NAMES = re.compile(r"import \*|(?m:^def __getattr__)|\b(?:globals|locals|vars|exec)\(|sys\.modules")
+# Only at the top of a file, since one further in may be optional, or part of a comment or a string.
+_NODE_TOP_IMPORT = re.compile(
+    r"""(?m)^(?:(?:import|export)\b[\w\s{},*$]*?(?:from)? *|(?:const|let|var) [\w\s{},:$]+= *require\()"""
+    r"""["'](\.\.?/[^"'\n]+)["']"""
+)
+
+
+def broken_imports(changed: Collection[str], old: Files, new: Files) -> dict[str, str]:
+    """Each file that still imports a module or a name that the work removed, and what that is.
+
+    It errs towards finding nothing: an import that is guarded, or a name that may be computed, is left alone.
+    """
+    # A file that is no longer in Git may be generated from now on.
+    ignores_more = any(posixpath.basename(path) == RULE_FILE for path in changed)
+    found: dict[str, str] = {}
+    for path in changed:
+        is_removed = path not in new.paths
+        if path not in old.paths or (is_removed and (ignores_more or _has_successor(path, new))):
+            continue
+        if CODE["python"].search(path):
+            found.update(_python_importers(path, old, new))
+        elif CODE["node"].search(path) and is_removed:
+            found.update(_node_importers(path, new))
+    return {path: lost for path, lost in found.items() if not is_free_form(path)}
+
+
+def _has_successor(path: str, files: Files) -> bool:
+    """Whether its module is still there in another form, such as a folder, or a file in another language."""
+    module = _module(path)
+    return any(each.startswith((f"{module}.", f"{module}/")) for each in files.paths)
+
+
+def _module(path: str) -> str:
+    return re.sub(r"/__init__\.py$|/index\.(?!py)\w+$|\.\w+$", "", path)
+
+
+def _python_importers(path: str, old: Files, new: Files) -> Iterator[tuple[str, str]]:
+    module = _module(path)
+    package, name = posixpath.split(module)
+    if path in new.paths:
+        text = new.text(path)
+        lost = set(_DEFINITION.findall(old.text(path))).difference(re.findall(r"\w+", text))
+        if not lost or _COMPUTES_NAMES.search(text):
+            return
+        targets = {f"{module}/{each}" for each in lost if not _has_successor(f"{module}/{each}.py", new)}
+    else:
+        # Without a package around it, an installed module of that name may take its place.
+        parent = f"{package}/__init__.py"
+        if parent not in new.paths or _COMPUTES_NAMES.search(new.text(parent)):
+            return
+        lost = {name}
+        targets = {module}
+    for importer in new.paths:
+        if importer.endswith(".py") and any(each in new.text(importer) for each in lost):
+            for target in targets.intersection(_required_by(importer, new)):
+                what = f"{posixpath.basename(target)} from {path}" if path in new.paths else path
+                yield importer, what
+
+
+def _required_by(path: str, files: Files) -> Iterator[str]:
+    """What a Python file cannot do without, each as a path with no suffix: a module, or a name inside one."""
+    waiting: list[ast.AST] = []
+    with suppress(SyntaxError, ValueError, RecursionError):  # it may be for a later Python
+        waiting.append(ast.parse(files.text(path)))
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                module = _resolve(alias.name, 0, path, files)
+                yield from (module, *parents(module))
+        elif isinstance(node, ast.ImportFrom):
+            module = _resolve(node.module or "", node.level, path, files)
+            yield from (module, *parents(module))
+            # A name that a package defines need not be a module of it.
+            defined = re.findall(r"\w+", files.text(f"{module}/__init__.py"))
+            yield from (f"{module}/{alias.name}" for alias in node.names if alias.name not in defined)
+        elif not isinstance(node, ast.Try | ast.If | ast.With):
+            waiting += ast.iter_child_nodes(node)
+
+
+def _resolve(name: str, level: int, importer: str, files: Files) -> str:
+    """The path, with no suffix, of the module that an import names. Empty if it is not the project's."""
+    parts = name.split(".")
+    if level:
+        return posixpath.normpath(posixpath.join(importer, "../" * level, *parts))
+    for root in (*parents(importer), "", "src"):
+        top = posixpath.join(root, parts[0])
+        is_there = f"{top}.py" in files.paths or f"{top}/__init__.py" in files.paths
+        if is_there and f"{root}/__init__.py" not in files.paths:
+            return posixpath.join(root, *parts)
+    return ""
+
+
+def _node_importers(path: str, files: Files) -> Iterator[tuple[str, str]]:
+    module = _module(path)
+    for importer in filter(CODE["node"].search, files.paths):
+        if posixpath.basename(module) in files.text(importer):
+            for name in _NODE_TOP_IMPORT.findall(files.text(importer)):
+                target = posixpath.normpath(posixpath.join(posixpath.dirname(importer), name))
+                if CODE["node"].sub("", target).removesuffix("/index") == module:
+                    yield importer, path
+
+
+def ignored_code(changed: Collection[str], old: Project, new: Project) -> list[str]:
+    """The code that the work needs, and that its own change to a .gitignore would keep out of a commit."""
+    workspace = new.attempt.files.workspace
+    if not workspace or all(posixpath.basename(path) != RULE_FILE for path in changed):
+        return []
+    before = _ignore_rules(old.files)
+    now = _ignore_rules(new.files)
+    # Under `guardrail check` the new rules are already in force, so the snapshot lacks those files.
+    added = {path: False for path in changed if path in new.files.paths and path not in old.files.paths}
+    candidates = [
+        path
+        for path, is_folder in (added | workspace.left_out).items()
+        if (is_folder or is_code_path(path))
+        and now.covers(path, is_folder)
+        and not before.covers(path, is_folder)
+        and not _BUILT.search(path)
+    ]
+    kept = [path for path in new.files.paths if is_code_path(path) and path not in candidates]
+    kept_names = {PurePosixPath(path).stem for path in kept}
+    users = set(kept).intersection(changed)
+    reach = Reach(new.files)
+    return sorted(
+        path
+        for path in candidates
+        if PurePosixPath(path).stem not in kept_names - set(PACKAGE_FILES)  # an import may mean the other
+        and (path.endswith(".go") or any(reach.imports(user, path) for user in users))
+    )
+
+
+def stranded_code(changed: Collection[str], old: Project, new: Project) -> list[str]:
+    """The code that the work begins to import from a folder that was ignored already, as `lib` often is."""
+    workspace = new.attempt.files.workspace
+    if not workspace:
+        return []
+    folders = [path for path, is_folder in workspace.left_out.items() if is_folder]
+    imported = {file for path in changed for file in _imported_files(path, new.files)}
+    wanted: list[str] = []
+    for folder in filterfalse(_NOT_WRITTEN.search, folders):
+        inside = [file for file in imported if file.startswith(f"{folder}/")]
+        if inside and not _is_provided(folder, old.files, new.files):
+            wanted += inside
+    return workspace.stranded(wanted) if wanted else []
+
+
+def _is_provided(folder: str, old: Files, new: Files) -> bool:
+    """Whether a project has a way to fill an ignored folder: a build names it, or the start used it too."""
+    name = posixpath.basename(folder)
+    names_it = re.compile(rf"""(?m)[\s"'/=]{re.escape(name)}(?:[\s/]|["'](?!\s*:)|$)""")
+    builds = (path for path in new.paths if _BUILD_SETTINGS.search(path))
+    if any(names_it.search(new.text(path)) for path in builds):
+        return True
+    users = (path for path in old.paths if is_code_path(path) and name in old.text(path))
+    return any(file.startswith(f"{folder}/") for path in users for file in _imported_files(path, old))
+
+
+def _imported_files(path: str, files: Files) -> set[str]:
+    """The paths that the imports of a Python or JavaScript file may stand for."""
+    here = posixpath.dirname(path)
+    roots = {"", "src", *parents(path)}
+    modules = []
+    endings: Sequence[str] = ()
+    if CODE["python"].search(path):
+        endings = (".py", "/__init__.py")
+        for dots, package, names in _PYTHON_IMPORT.findall(files.text(path)):
+            bases = [posixpath.join(here, "../" * (len(dots) - 1))] if dots else roots
+            dotted = [package, *(f"{package}.{name}" for name in re.findall(r"[\w.]+", names))]
+            modules += [(base, each.strip(".").replace(".", "/")) for base in bases for each in dotted]
+    elif CODE["node"].search(path):
+        suffixes = (".js", ".jsx", ".mjs", ".cjs", ".ts", ".tsx", ".mts", ".vue", ".svelte")
+        endings = [index + suffix for index in ("", "/index") for suffix in suffixes]
+        for alias, name in _NODE_IMPORT.findall(files.text(path)):
+            module = name.removesuffix(posixpath.splitext(name)[1]) if CODE["node"].search(name) else name
+            modules += [(base, module) for base in (roots if alias else [here])]
+    return {posixpath.normpath(posixpath.join(*module)) + ending for module in modules for ending in endings}
+
+
+def _ignore_rules(files: Files) -> IgnoreRules:
+    paths = [path for path in files.paths if posixpath.basename(path) == RULE_FILE]
+    return IgnoreRules(files={posixpath.dirname(path): files.text(path) for path in paths})
