@@ -11,11 +11,18 @@ from importlib import resources
 
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import shorten
-from guardrail.verdicts.console import READERS, plain, read_console
 from guardrail.verdicts.detect import Step, split_at_and, without_quotes
 from guardrail.verdicts.places import Folder, Place, beside
 from guardrail.verdicts.projects import from_root
-from guardrail.verdicts.reports import printed_xml, read_go, read_hooks, read_junit
+from guardrail.verdicts.reports import (
+    READERS,
+    plain,
+    printed_xml,
+    read_console,
+    read_go,
+    read_hooks,
+    read_junit,
+)
 from guardrail.verdicts.results import Ended, SuiteResults, Test
 from guardrail.workspace.commands import MAX_OUTPUT
 

@@ -4,8 +4,7 @@ import shutil
 
 import pytest
 
-from guardrail.verdicts.console import read_console
-from guardrail.verdicts.reports import printed_xml, read_junit
+from guardrail.verdicts.reports import printed_xml, read_console, read_junit
 from guardrail.verdicts.results import fixed, regressions
 
 PYTEST = {
