@@ -20,7 +20,6 @@ from guardrail.state.agreement import update_confidence
 from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.trajectory.notes import without_last_notes
 from guardrail.trajectory.transcript import Checkpoint
-from guardrail.trajectory.verdict import CHECK_SIGNALS
 from guardrail.util.text import printable, shared_length
 
 DIFF_LIMIT = 6000  # characters of the earlier attempt's diff that `show_diff` shows
@@ -132,7 +131,7 @@ def _rank(state: RunState, attempts: Sequence[Attempt]) -> Ranking:
     start = state.start
     attempts = [state.with_verdict(attempt) for attempt in attempts]
     attempts.sort(key=lambda attempt: not attempt.answered)
-    if CHECK_SIGNALS & state.policy.verdict_names:
+    if state.policy.check:
         attempts = [state.verifiers.test(attempt, start) for attempt in attempts]
     ranking = best(attempts, start, state.verifiers, named_selectors(["check"]))
     for attempt in ranking.attempts:

@@ -25,6 +25,16 @@ def test_the_policys_judge_outvotes_two_attempts_that_agree(do):
     assert (run.messages[-1]["content"], run.evidence.status) == ("42", "accepted")
 
 
+@pytest.mark.parametrize("do", ["retry", {"fork": {**FORK, "end_early": False}}])
+def test_of_attempts_that_the_judge_rejects_the_one_that_passes_the_check_is_kept(folder, do):
+    register.judge("never")(lambda attempt: False)
+    times = 2 if do == "retry" else 1
+    rejected = rule({"final": True, "rejected": True}, do, cooldown=0, times=times)
+    script = [write("a"), "First.", write("right"), "Second.", write("c"), "Third."]
+    run, _ = play(guard_with(rejected, judge="never", check=CHECK), script, folder)
+    assert (run.messages[-1]["content"], (folder / "a.txt").read_text()) == ("Second.", "right\n")
+
+
 @pytest.mark.parametrize("early", [{"end_early": True}, {"end_early": False, "stop_on_agreement": True}])
 def test_a_branch_that_the_judge_rejects_does_not_end_the_fork_early(folder, early):
     judged = []
