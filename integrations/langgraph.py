@@ -231,7 +231,7 @@ def switchable(chat_model: Any, guard: Guard) -> RunnableLambda[Any, Any]:
             return switcher.after_error(own, record, failed["error"]) or choose(messages)
 
         call = RunnableLambda(lambda _: sent) | model
-        if not record.get("model"):
+        if not (record.get("model") or record.get("retries")):
             return call
         guarded = call.with_fallbacks([RunnableLambda(recover)], exception_key="error")
         return RunnableLambda(lambda _: {}) | guarded

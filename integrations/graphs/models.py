@@ -55,13 +55,13 @@ class ModelSwitcher:
     def after_error(self, model: Any, record: GraphRecord, error: Exception) -> AIMessage | None:
         """What to do when the model that `prepare` gave for `model` raised `error`.
 
-        Returns None to ask again without a parameter. If the policy's model was refused, it returns a reply
-        that says so to the guard's next node. Any other error is raised again.
+        Returns None to ask again without a parameter. If the policy's model or a retry was refused, it
+        returns a reply that says so to the guard's next node. Any other error is raised again.
         """
         name = record.get("model")
-        if not (name and is_refusal(error)):
+        if not ((name or record.get("retries")) and is_refusal(error)):
             raise error
-        if self._quirks.learn(name, _parameters(self._switch(model, name)), error):
+        if name and self._quirks.learn(name, _parameters(self._switch(model, name)), error):
             return None
         return AIMessage("", additional_kwargs={REFUSED: str(error)})
 

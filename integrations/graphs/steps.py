@@ -35,6 +35,7 @@ class GraphRecord(TypedDict, total=False):
     spent: int  # while less than this is left, the graph waits
     ended: bool  # the graph has gone to its end, though with `turns: many` the run goes on
     model: str | None  # the policy's choice for the next call
+    retries: bool  # the next call is the first of a retry, which is taken back if the provider refuses it
 
 
 class ModelCallInfo(NamedTuple):
@@ -118,6 +119,9 @@ class GraphGuard:
                 run.close()
             record = self._save(session)
             record.update({"left": left, "lap": lap, "ended": route == "end"})
+            record["retries"] = "retry" in (
+                made.action for made in run.interventions if made.step == run.steps
+            )
             record["spent"] = left if route == "wait" else 0
             return GraphUpdate(route, record, messages, kept)
         return GraphUpdate("end" if final else "model")

@@ -296,6 +296,17 @@ def test_when_the_provider_refuses_the_retrys_model_the_first_attempts_files_and
     assert models(play)[:3] == ["own", "own", "strong"]
 
 
+@each_adapter("retry", but="langgraph")  # there, your own node calls the model
+def test_when_the_provider_refuses_a_retry_on_the_same_model_the_first_attempt_stays(play):
+    def script():
+        yield bash("echo work > a.txt")
+        play.provider.fail(*[400] * 10)
+        yield play.row.answer("First.")
+
+    outcome = play({"rules": [{"when": {"final": True}, "do": "retry"}]}, lines=script())
+    assert (play.text(), outcome.answer, outcome.run.outcome) == ("work", "First.", "finished")
+
+
 @each_adapter("rollback")
 def test_what_a_person_writes_while_the_model_thinks_survives_a_rollback(play):
     def script():
