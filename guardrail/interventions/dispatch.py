@@ -75,6 +75,8 @@ def plan_action(state: RunState, match: Match, action: Action) -> Plan:
     if "workspace" in state.cannot and state.policy.files != "none":
         raise Held("this run has no workspace")
     if not state.files.can_restore and state.policy.files != "none":
+        if state.policy.takes_snapshots:
+            raise Held("this run began under a policy that took no snapshots")
         raise Held("the policy takes no snapshots; a custom action needs `files: always`")
     if action.rollback:
         return rollback.plan(state, match, action.rollback)

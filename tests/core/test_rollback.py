@@ -186,3 +186,13 @@ def test_only_a_policy_that_rewinds_takes_snapshots_or_locks(folder):
         with Guard("rollback").watch(folder), pytest.raises(WorkspaceError):
             Guard("rollback").watch(folder)
     Guard("rollback").watch(folder).close()
+
+
+def test_a_run_that_began_with_no_snapshots_says_so_when_a_later_policy_wants_one(folder):
+    model = ScriptedModel([bash("echo work > a.txt"), "Done."])
+    with guard_with().watch(folder) as run:
+        messages = run.step([TASK, *model.step([TASK], shell(folder))])
+        state = run.state()
+    with guard_with(rule({"final": True}, "retry")).resume(state) as run:
+        run.step(messages + model.step(messages, shell(folder)))
+    assert [held.held for held in run.held] == ["this run began under a policy that took no snapshots"]
