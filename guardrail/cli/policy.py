@@ -14,6 +14,9 @@ from guardrail.rules.conditions import in_words
 from guardrail.rules.policy import Policy, presets
 from guardrail.rules.values import PLACEHOLDERS
 from guardrail.trajectory.acts.calls import UNRESTRICTED
+from guardrail.trajectory.verdict import VERDICT_SIGNALS
+
+_USUAL_SIGNALS = {"check": "regression", "judge": "rejected", "reviewer": "review_passes"}
 
 command = typer.Typer(help="Validate a policy, print its JSON Schema, or list presets and names.")
 
@@ -34,6 +37,10 @@ def check(
             say(f"{source}: valid")
         if policy.check and not policy.check_sandbox:
             say("  Its check runs the agent's code with your rights; `check_sandbox: true` isolates it.")
+        asked = {VERDICT_SIGNALS[name].key for name in policy.counted_verdicts}
+        for key, signal in _USUAL_SIGNALS.items():
+            if getattr(policy, key) and key not in asked:
+                say(f"  Its {key} sends no work back, since no rule tests a verdict such as `{signal}`.")
         for rule in policy.rules:
             if rule.before is None:
                 when = in_words(rule.when) or "always"

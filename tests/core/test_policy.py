@@ -132,6 +132,13 @@ def test_the_command_line_checks_lists_and_describes_policies(tmp_path, cli):
     assert "fork-and-select" in json.loads(cli("policy", "list", "--json").stdout)["presets"]
 
 
+def test_the_command_line_names_a_judge_or_check_that_no_rule_asks(tmp_path, cli):
+    (file := tmp_path / "p.yaml").write_text("extends: retry\njudge: openai:gpt-5-mini\n")
+    shown = cli("policy", "check", file).stdout
+    assert "Its judge sends no work back, since no rule tests a verdict such as `rejected`." in shown
+    assert "Its check" not in shown
+
+
 def test_the_schema_accepts_what_the_loader_does(cli):
     import jsonschema
 
