@@ -93,7 +93,19 @@ def _start_next_branch(state: RunState, fork: ForkState) -> Details:
     state.switch_to(start_of_branch(state, fork, state.branch, restored))
     state.chosen_model = fork.first.model  # which wrote those messages
     state.use_model(model_of(state, fork, state.branch))
-    return restore_details(restored)
+    return _add_restore(fork, restored)
+
+
+def _add_restore(fork: ForkState, restored: Restored | None) -> Details:
+    """The details of this restore, with the paths of the fork's earlier ones. Any may be a person's edit."""
+    details = restore_details(restored)
+    for key in ("files", "unsure", "others_edits"):
+        if earlier := fork.restored.get(key):
+            details[key] = sorted({*earlier, *details.get(key, ())})
+    if "git" in fork.restored:  # where an earlier restore left a branch is no longer true
+        details.setdefault("git", [])
+    fork.restored = details
+    return details
 
 
 def model_of(state: RunState, fork: ForkState, index: int) -> str | None:
@@ -274,7 +286,7 @@ def conclude(state: RunState, fork: ForkState, winner: Attempt | None = None) ->
         "attempts": [_summary(fork, a) for a in fork.attempts if a.index or fork.length(a)],
         "merged": [[attempt.index for attempt in group] for group in ranking.merged],
         "decided_by": ranking.decided_by,
-        **restore_details(restored),
+        **_add_restore(fork, restored),
         **not_installed,
     }
     if ranking.reasons:

@@ -50,6 +50,7 @@ class ForkState:
     lesson: str  # what each branch is told about the first attempt
     hints: Sequence[str]
     branches: list[Attempt] = field(default_factory=list)
+    restored: Details = field(default_factory=dict)  # what its restores did so far, to be told at its end
 
     @property
     def base(self) -> Checkpoint:

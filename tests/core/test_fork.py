@@ -6,6 +6,7 @@ import pytest
 from scripts import DIALECTS, TASK, bash, commands, guard_with, made, notes, play, rule, shell
 
 from guardrail import register
+from guardrail.sessions.notices import outcome_of
 from guardrail.testing import ScriptedModel, call
 
 CHECK = "grep -q right a.txt"
@@ -210,3 +211,18 @@ def test_a_run_resumed_at_every_step_goes_as_one_that_never_was(tmp_path, dialec
         whole.tokens,
     )
     assert (tmp_path / "resumed/a.txt").read_text() == "right\n"
+
+
+def test_a_fork_names_every_file_that_it_took_back_and_not_where_git_was_on_the_way(folder):
+    commit = "git add -A; git -c user.name=T -c user.email=t@example.com commit -qm"
+    shell(folder)("bash", {"command": f"git init -q; {commit} Start"})
+    script = [
+        bash(f"touch first; {commit} First"),
+        bash("touch second"),
+        bash(f"echo right > a.txt; {commit} Won"),
+    ]
+    run, _ = play(guard_with(fork(branches=2), check=CHECK), [*script, "Done."], folder)
+    assert (
+        outcome_of(run.interventions[0])
+        == "Kept attempt 2, and took back the rest. Files restored: first, second."
+    )
