@@ -24,7 +24,7 @@ from guardrail.trajectory.verdict import Verdict
 from guardrail.util import yaml_file
 from guardrail.workspace import Tracker
 
-FORMAT = 3
+FORMAT = 4
 MARK = "guardrail_state"
 Dumped = dict[int, tuple[object, Any]]  # objects that never change, by id(), each with its JSON
 
@@ -103,6 +103,7 @@ def dump(state: RunState, recorder: Recorder, dumped: Dumped) -> Json:
         "calls_made": sorted(state.calls_made),
         "where": where,
         "workspace": workspace,
+        "has_tools": files._has_tools,  # noqa: SLF001 (stored with the rest of the run)
         "tracker": files.tracker and files.tracker.state(),
         "journal": journal and str(journal.path),
         "journal_backup": journal and b64encode(journal.backup).decode(),
@@ -156,6 +157,8 @@ def load(stored: Json, state: RunState, recorder: Recorder) -> None:
     if stored["journal"]:
         recorder.journal = Journal.resume(Path(stored["journal"]), b64decode(stored["journal_backup"]))
     state.files.suspended = stored["workspace"]
+    # Without it, a person's edit before a new attempt's first call would pass for the agent's.
+    state.files._has_tools = stored["has_tools"]  # noqa: SLF001
     if stored["tracker"] and state.files.where is not None:
         with state.log.catch("workspace"):
             state.files.tracker = Tracker(state.files.where, resume=stored["tracker"])
@@ -209,6 +212,8 @@ def upgraded(given: object) -> Json:
         _from_format_1(stored)
     if stored[MARK] == 2:
         _from_format_2(stored)
+    if stored[MARK] == 3:
+        _from_format_3(stored)
     return stored
 
 
@@ -256,3 +261,10 @@ def _from_format_2(stored: Json) -> None:
     for name, default in (("confidences", {}), ("calibrations", {}), ("journal_backup", "")):
         stored.setdefault(name, default)
     stored[MARK] = 3
+
+
+def _from_format_3(stored: Json) -> None:
+    stored["has_tools"] = False
+    if stored["fork"]:
+        stored["fork"]["restored"] = {}
+    stored[MARK] = 4

@@ -7,6 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import get_args
 
+import pytest
 import typer
 from scripts import commands, guard_with, shell
 
@@ -181,11 +182,13 @@ def test_a_run_of_format_2_resumes_during_a_retry_and_keeps_the_better_attempt()
     assert (run.messages[-1]["content"], run.model, run.verdict.accepted) == ("First answer.", "small", False)
 
 
-def test_a_run_of_format_3_resumes_during_a_retry_and_is_stored_as_it_was():
+@pytest.mark.parametrize("number", ["3", "4"])
+def test_a_run_of_format_3_or_4_resumes_during_a_retry_and_is_stored_as_format_4(number):
     register.judge("strict")(lambda attempt: "Not good enough.")
-    sample = json.loads((FORMAT_1.with_name("3") / "run-state.json").read_text())
+    sample = json.loads((FORMAT_1.with_name(number) / "run-state.json").read_text())
+    latest = json.loads((FORMAT_1.with_name("4") / "run-state.json").read_text())
     run = guard_with(files="none", judge="strict").resume(sample)
-    assert json.loads(json.dumps(run.state())) == sample  # or else a new format is due
+    assert json.loads(json.dumps(run.state())) == latest  # or else a new format is due
     run.close()
     assert (run.messages[-1]["content"], run.model) == ("First answer.", "small")
     assert [(check.name, check.status) for check in run.evidence.checks] == [("judge", "rejected")]

@@ -196,3 +196,18 @@ def test_a_run_that_began_with_no_snapshots_says_so_when_a_later_policy_wants_on
     with guard_with(rule({"final": True}, "retry")).resume(state) as run:
         run.step(messages + model.step(messages, shell(folder)))
     assert [held.held for held in run.held] == ["this run began under a policy that took no snapshots"]
+
+
+def test_a_resumed_run_keeps_what_a_person_writes_before_a_retrys_first_call(folder):
+    guard = guard_with(rule({"final": True}, "retry", cooldown=0, times=2))
+    model = ScriptedModel([bash("echo work > a.txt"), "Done.", "Nothing to do."])
+    with guard.watch(folder, history=[TASK]) as run:
+        run.before_calls()
+        messages = run.step([TASK, *model.step([TASK], shell(folder))])
+        state = run.state()
+    with guard.resume(state) as run:
+        messages = run.step(messages + model.step(messages, shell(folder)))
+        (folder / "theirs").write_text("mine")
+        run.step(messages + model.step(messages, shell(folder)))
+        assert made(run) == [(2, "retry"), (3, "retry")]
+        assert (folder / "theirs").exists()
