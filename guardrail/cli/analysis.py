@@ -79,7 +79,10 @@ def dpo(
     skip_broken: SkipBroken = False,
     as_json: Json = False,
 ) -> None:
-    """Preference pairs for TRL's DPO trainer, from the steps at which passing and failing runs diverge."""
+    """Preference pairs for TRL's DPO trainer.
+
+    They come from the steps at which passing and failing runs diverge.
+    """
     if out.suffix.lower() == ".csv":
         raise InputError("conversations do not fit in CSV; name a .jsonl file", out)
     contexts = Counter(exact=0, aligned=0)

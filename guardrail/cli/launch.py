@@ -55,6 +55,7 @@ from guardrail.launch.session import Launch, totals_of
 from guardrail.monitor.shared import SharedSpend
 from guardrail.rules.policy import Judge, Policy
 from guardrail.server import Server
+from guardrail.server.settings import require_url
 from guardrail.util.text import count, dollars
 from guardrail.verdicts.check import Tests
 from guardrail.verdicts.linters import Linter
@@ -144,6 +145,8 @@ def command(
         _require_no_proxy(verdicts, task, journal, in_copies)
     else:
         upstreams = agent.upstreams(urls)
+        for url in filter(None, upstreams):
+            require_url(url)
     settle_sandbox(verdicts, folder)
 
     screen = _Screen()

@@ -64,13 +64,7 @@ class ServerSettings:
 
     def __post_init__(self) -> None:
         for url in self.urls:
-            try:
-                parts = urlsplit(url)
-                valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-            except ValueError:
-                valid = False
-            if not valid:  # the message leaves the URL out, since it may hold a password
-                raise InputError("a provider's URL is written like https://host/v1 or http://host:8000/v1")
+            require_url(url)
         if isinstance(self.workspace, str | os.PathLike) and not os.path.isdir(self.workspace):
             raise InputError("the workspace is not a folder", self.workspace)
         if self.journal is not None:
@@ -79,6 +73,17 @@ class ServerSettings:
     @property
     def urls(self) -> Sequence[str]:
         return [url for url in (self.openai_url, self.anthropic_url) if url is not None]
+
+
+def require_url(url: str) -> None:
+    """Raise `InputError` unless `url` can be a provider's base URL."""
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:  # the message leaves the URL out, since it may hold a password
+        raise InputError("a provider's URL is written like https://host/v1 or http://host:8000/v1")
 
 
 class PolicyWatcher:

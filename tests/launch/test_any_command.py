@@ -115,3 +115,9 @@ def test_ctrl_c_in_a_terminal_reaches_the_command_once(tmp_path):
         read_until(b"Nothing was guarded")
     os.close(screen)
     os.close(terminal)
+
+
+def test_a_wrong_url_is_refused_before_anything_is_said_to_be_guarded(shop):
+    ran = shop.guardrail("launch", "--openai-url", "localhost:1", "--", "true")
+    assert (ran.code, ran.err.count("\n")) == (2, 1)
+    assert ran.err.startswith("a provider's URL is written like")
