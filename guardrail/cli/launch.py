@@ -310,9 +310,11 @@ def _run_in_folder(
         if is_interactive and sys.stderr.isatty():
             stack.enter_context(screen.given_to_agent(guarded.server))
         stdout = sys.stderr.fileno() if json else None
-        status = run_in_foreground(guarded.words, guarded.environment, stdout)
+        status, was_interrupted = run_in_foreground(guarded.words, guarded.environment, stdout)
 
-    ending = _Ending(status, [launch], launch.was_stopped)
+    ending = _Ending(status, [launch], launch.was_stopped or was_interrupted)
+    if was_interrupted and not (status or is_interactive):
+        tell("The agent was interrupted, so its work may be unfinished.")
     if launch.runs:
         ending.advice = guarded.advice
     if checker and status >= 0:  # whoever killed the agent does not want to wait for its tests

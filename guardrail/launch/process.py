@@ -6,21 +6,31 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 _FROM_KEYS = (signal.SIGINT, signal.SIGQUIT)
-_FORWARDED = (*_FROM_KEYS, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_ENDING = (*_FROM_KEYS, signal.SIGTERM, signal.SIGHUP)
+_FORWARDED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
 
 
-def run_in_foreground(words: Sequence[str], environment: Mapping[str, str], stdout: int | None = None) -> int:
-    """Run the command `words` with `environment`. Returns its exit code, or minus the signal that ended it.
+class Exited(NamedTuple):
+    status: int  # the exit code, or minus the signal that ended it
+    was_interrupted: bool  # it was asked to end. Some agents then exit with 0, though their work is not done.
+
+
+def run_in_foreground(
+    words: Sequence[str], environment: Mapping[str, str], stdout: int | None = None
+) -> Exited:
+    """Run the command `words` with `environment`.
 
     `stdout` is a file descriptor to give it in place of this process's.
     """
     child: subprocess.Popen[bytes] | None = None
     early: list[int] = []
+    received: set[int] = set()
 
     def forward(number: int, _: object = None) -> None:
+        received.add(number)
         if child is None:
             early.append(number)
         elif not (number in _FROM_KEYS and _has_terminal()):  # the terminal has signalled the child too
@@ -39,14 +49,14 @@ def run_in_foreground(words: Sequence[str], environment: Mapping[str, str], stdo
                 signal.raise_signal(signal.SIGTSTP)
                 os.kill(child.pid, signal.SIGCONT)
         child.returncode = os.waitstatus_to_exitcode(status)
-        return child.returncode
+        return Exited(child.returncode, not received.isdisjoint(_ENDING))
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
 
 
 def exit_as(status: int) -> NoReturn:
-    """End this process with `status`, the result of `run_in_foreground`."""
+    """End this process with `status`, as in `Exited`."""
     sys.stdout.flush()
     if -status in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(-status, signal.SIG_DFL)

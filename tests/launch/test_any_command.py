@@ -94,6 +94,16 @@ def test_signals_sent_to_the_launcher_reach_the_command(tmp_path):
     assert launcher.returncode == -signal.SIGTERM
 
 
+def test_an_interrupted_agent_that_exits_with_0_is_no_success(tmp_path):
+    agent = "trap 'exit 0' TERM; echo ready; while :; do sleep 0.05; done"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
+    with subprocess.Popen([*LAUNCH, "--", "sh", "-c", agent], cwd=tmp_path, text=True, **pipes) as launcher:
+        assert launcher.stdout.readline() == "ready\n"
+        launcher.terminate()
+        assert "its work may be unfinished" in launcher.communicate()[1]
+    assert launcher.returncode == 1
+
+
 def test_ctrl_c_in_a_terminal_reaches_the_command_once(tmp_path):
     def read_until(text):
         seen = b""
