@@ -479,7 +479,7 @@ class Run:
         """Unlock the workspace, and keep its snapshots for `Guard.resume` or the next `step`."""
         with self._lock, self._log.catch("workspace"):
             if not self.done:
-                self._state.verifiers.suspend()
+                self._state.verifiers.close()
                 self._state.files.release(keep=True)
 
     def __enter__(self) -> Self:

@@ -125,11 +125,6 @@ class Verifiers:
             if isinstance(verifier, Background):
                 verifier.close()
 
-    def suspend(self) -> None:
-        """As `close`, for a run that goes on. A verifier may read from the old workspace, so none is kept."""
-        self.close()
-        self._made.clear()
-
     def verify(self, work: Attempt, start: Attempt, signal: str) -> Attempt:
         """`work`, with `signal` in its verdict."""
         key = VERDICT_SIGNALS[signal].key

@@ -103,7 +103,7 @@ def dump(state: RunState, recorder: Recorder, dumped: Dumped) -> Json:
         "calls_made": sorted(state.calls_made),
         "where": where,
         "workspace": workspace,
-        "has_tools": files._has_tools,  # noqa: SLF001 (stored with the rest of the run)
+        "has_tools": files.has_tools,
         "tracker": files.tracker and files.tracker.state(),
         "journal": journal and str(journal.path),
         "journal_backup": journal and b64encode(journal.backup).decode(),
@@ -158,7 +158,7 @@ def load(stored: Json, state: RunState, recorder: Recorder) -> None:
         recorder.journal = Journal.resume(Path(stored["journal"]), b64decode(stored["journal_backup"]))
     state.files.suspended = stored["workspace"]
     # Without it, a person's edit before a new attempt's first call would pass for the agent's.
-    state.files._has_tools = stored["has_tools"]  # noqa: SLF001
+    state.files.has_tools = stored["has_tools"]
     if stored["tracker"] and state.files.where is not None:
         with state.log.catch("workspace"):
             state.files.tracker = Tracker(state.files.where, resume=stored["tracker"])

@@ -77,6 +77,7 @@ class Linter:
 
     def __call__(self, work: Attempt, start: Attempt) -> Result:
         began = time.monotonic()
+        self._closed.clear()  # the run may only have been suspended
         changed = list(work.changed_files(start) or ())
         if not changed:  # an answer to a question does not wait for the start's result
             return replace(self.result([], [], []), status="unchanged", summary="")
@@ -120,8 +121,8 @@ class Linter:
 
     def close(self) -> None:
         self._closed.set()
-        for place in self._places:
-            place.cancel()
+        while self._places:
+            self._places.pop().cancel()
 
     def _in_new_members(
         self, work: Attempt, start: Attempt, changed: Sequence[str], old_files: Files, files: Files
@@ -200,7 +201,7 @@ class Linter:
                 ran, report = self._execute(place, start, changed)
         except CannotCheck as error:
             return Linted(problem=str(error))
-        if self._closed.is_set():  # nothing is remembered of a run that was cut short
+        if all(each is not place for each in self._places):  # it was cut short, so nothing is remembered
             raise Held("the request is over")
         if ran.code is None:
             return Linted(problem=f"It took more than {timeout:g} seconds. Raise `check_timeout`.")

@@ -65,7 +65,8 @@ class Files:
             return cls((), lambda path: b"")
         entries = workspace.tree(attempt.snapshot).items()
         tree = {path: entry for path, entry in entries if entry.kind == "file"}
-        return cls(tree, lambda path: workspace.content(tree[path]))
+        # A run that is suspended opens its workspace anew, so it is looked up at each read.
+        return cls(tree, lambda path: (attempt.files.workspace or workspace).content(tree[path]))
 
     @classmethod
     def of_folder(cls, where: Where | None) -> Self:

@@ -27,7 +27,7 @@ class RunFiles:
     borrowed: bool = False  # the workspace is the caller's to close
     run_id: str = ""
     folder: Path | None = None  # where other agents may work too, even if this run was refused the workspace
-    _has_tools: bool = False
+    has_tools: bool = False  # the agent has made a call, so it writes only during its calls
     _calls_began: bool = False  # since the last step
     _subagents_finished: bool = False  # at the last step
     _captured_at: float = 0.0
@@ -81,7 +81,7 @@ class RunFiles:
 
     def before_calls(self, path: Sequence[Checkpoint]) -> None:
         """The model has replied to `path`, and none of its calls has begun. So far the agent was idle."""
-        self._has_tools = True
+        self.has_tools = True
         if self.folder:
             writes.note_step(self.run_id, self.folder, writes.NOTHING, goes_on=True)
         if self.workspace and not (path[-1].open or self._calls_began):
@@ -89,7 +89,7 @@ class RunFiles:
             self.workspace.snapshot(self._while_idle(path))
 
     def _while_idle(self, path: Sequence[Checkpoint]) -> writes.Writes:
-        if not (self._has_tools or path[-1].style):
+        if not (self.has_tools or path[-1].style):
             return writes.ANYTHING  # it has made no call, so its program may apply the text of its replies
         return writes.between_calls(path, self._subagents_finished)
 

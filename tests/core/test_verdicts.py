@@ -308,3 +308,15 @@ def test_a_run_that_is_suspended_between_steps_is_still_checked(project):
             run.suspend()
             messages = run.step(messages + model.step(messages, shell(project)))
     assert (made(run), run.evidence.status) == ([(2, "nudge"), (4, "nudge")], "rejected")
+
+
+def test_a_run_that_is_suspended_between_steps_is_still_linted(project):
+    check = {"lint": f"{sys.executable} -m ruff check --select F401 ."}
+    guard = guard_with(rule({"final": True, "regression": True}, "nudge", times=1), check=check)
+    model = ScriptedModel([bash("echo import os > new.py"), "Done.", "Done again."])
+    messages = [TASK]
+    with guard.watch(project, history=messages) as run:
+        while not run.done:
+            run.suspend()
+            messages = run.step(messages + model.step(messages, shell(project)))
+    assert run.evidence.status == "rejected" and "F401" in json.dumps(run.evidence.as_json())
