@@ -1,5 +1,6 @@
 """Ask verifiers about an attempt, remember their results, and join them into its verdict."""
 
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -7,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, ClassVar, Protocol, TypeVar, runtime_checkable
+from typing import Any, ClassVar, Protocol, TypeGuard, TypeVar, runtime_checkable
 
 from pydantic import TypeAdapter
 
@@ -23,7 +24,7 @@ from guardrail.trajectory.verdict import (
     goes_against,
 )
 from guardrail.util.log import RunLog
-from guardrail.workspace import PrivateCopy, Ran, Where
+from guardrail.workspace import PrivateCopy, Ran, Remote, Where
 from guardrail.workspace.run_files import RunFiles
 
 Verifier = Callable[[Attempt, Attempt], Result]  # of the work and the start
@@ -89,6 +90,10 @@ class Context:
     check_runner: CheckRunner | None = None
     progress: dict[str, str] = field(default_factory=dict)  # by check: how far the one being waited for is
     folder_is_idle: bool = False  # no agent works in it, so its installed packages stay as they are
+
+    def checks_locally(self, where: Where | None) -> TypeGuard[str | os.PathLike[str] | None]:
+        """Whether the guard itself runs the checks of that folder, on this machine."""
+        return not (self.check_runner or isinstance(where, Remote))
 
     def rejects(self, signals: Mapping[str, bool | None]) -> bool:
         """Whether any of these signals that the policy tests goes against the work."""

@@ -19,7 +19,7 @@ RESULT_HEAD = 1500
 RESULT_TAIL = 1000
 TASK_LIMIT = 4000
 GAP = "\n[...]\n"
-# Every step is asked whether it is final, and these are twice as quick as a generator.
+# Every step is asked whether it is final, and these are quicker than a generator.
 _SUBMITS = attrgetter("submits")
 _HOSTED = attrgetter("hosted")
 

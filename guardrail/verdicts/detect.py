@@ -240,14 +240,14 @@ def _python(member: Member, files: Files, members: Sequence[Member], where: Wher
     tests = sorted(filter(holds_tests, code), key=len)
     # A file called test.py or tests.py may be any script, and pytest collects it only if it is named.
     lone = [path for path in tests if posixpath.basename(path) in ("test.py", "tests.py")]
-    if lone == tests and member.path("manage.py") not in files.paths:
+    is_django = member.path("manage.py") in files.paths
+    if lone == tests and not is_django:
         tests = [path for path in lone if re.search(r"TestCase|def test", files.text(path))]
     settings = _pytest_settings(member, files)
     if not tests and not (code and re.search("python_files|doctest", str(settings))):
         return
 
     wants_pytest = settings is not None or any(path.endswith("conftest.py") for path in code)
-    is_django = member.path("manage.py") in files.paths
     variables = ""
     if declared := next(filter(None, map(_PYTHON_TESTS.fullmatch, _declared(member, files))), None):
         variables = declared[1]

@@ -32,7 +32,6 @@ from guardrail.verdicts.results import (
     regressions,
 )
 from guardrail.verdicts.running import Project
-from guardrail.workspace import Remote
 
 TESTS_IN_A_NOTE = 8
 ERROR_LENGTH = 240
@@ -419,7 +418,7 @@ class Evidence:
     def _unmet_requirements(self) -> Iterator[tuple[str, str]]:
         """`auto` installs nothing, where a check of the user's may."""
         where = self.new.attempt.files.where
-        if not self.new.is_auto or self.context.check_runner or isinstance(where, Remote):
+        if not (self.new.is_auto and self.context.checks_locally(where)):
             return
         root = Path(where or ".").expanduser().absolute()
         for member in self.new.members:
@@ -564,7 +563,7 @@ class Evidence:
     @cached_property
     def _sandbox(self) -> Hidden | None:
         where = self.context.files.where
-        if self.context.check_runner or isinstance(where, Remote):
+        if not self.context.checks_locally(where):
             return None
         return Hidden(self.context.policy, self.as_is, Path(where or ".").absolute())
 

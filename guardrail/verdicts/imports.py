@@ -3,8 +3,9 @@
 import ast
 import posixpath
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import filterfalse
 from pathlib import PurePosixPath
 
@@ -36,15 +37,15 @@ def broken_imports(changed: Collection[str], old: Files, new: Files) -> dict[str
 
     It errs towards finding nothing: an import that is guarded, or a name that may be computed, is left alone.
     """
-    # A file that is no longer in Git may be generated from now on.
-    ignores_more = any(posixpath.basename(path) == RULE_FILE for path in changed)
+    ignores_more = _changes_ignore_rules(changed)  # a file that has left Git may be generated from now on
+    required_by = cache(lambda importer: set(_required_by(importer, new)))
     found: dict[str, str] = {}
     for path in changed:
         is_removed = path not in new.paths
         if path not in old.paths or (is_removed and (ignores_more or _has_successor(path, new))):
             continue
         if CODE["python"].search(path):
-            found.update(_python_importers(path, old, new))
+            found.update(_python_importers(path, old, new, required_by))
         elif CODE["node"].search(path) and is_removed:
             found.update(_node_importers(path, new))
     return {path: lost for path, lost in found.items() if not is_free_form(path)}
@@ -60,7 +61,9 @@ def _module(path: str) -> str:
     return re.sub(r"/__init__\.py$|/index\.(?!py)\w+$|\.\w+$", "", path)
 
 
-def _python_importers(path: str, old: Files, new: Files) -> Iterator[tuple[str, str]]:
+def _python_importers(
+    path: str, old: Files, new: Files, required_by: Callable[[str], set[str]]
+) -> Iterator[tuple[str, str]]:
     module = _module(path)
     package, name = posixpath.split(module)
     if path in new.paths:
@@ -78,7 +81,7 @@ def _python_importers(path: str, old: Files, new: Files) -> Iterator[tuple[str, 
         targets = {module}
     for importer in new.paths:
         if importer.endswith(".py") and any(each in new.text(importer) for each in lost):
-            for target in targets.intersection(_required_by(importer, new)):
+            for target in targets & required_by(importer):
                 what = f"{posixpath.basename(target)} from {path}" if path in new.paths else path
                 yield importer, what
 
@@ -130,7 +133,7 @@ def _node_importers(path: str, files: Files) -> Iterator[tuple[str, str]]:
 def ignored_code(changed: Collection[str], old: Project, new: Project) -> list[str]:
     """The code that the work needs, and that its own change to a .gitignore would keep out of a commit."""
     workspace = new.attempt.files.workspace
-    if not workspace or all(posixpath.basename(path) != RULE_FILE for path in changed):
+    if not workspace or not _changes_ignore_rules(changed):
         return []
     before = _ignore_rules(old.files)
     now = _ignore_rules(new.files)
@@ -161,10 +164,13 @@ def stranded_code(changed: Collection[str], old: Project, new: Project) -> list[
     workspace = new.attempt.files.workspace
     if not workspace:
         return []
-    folders = [path for path, is_folder in workspace.left_out.items() if is_folder]
+    left_out = (path for path, is_folder in workspace.left_out.items() if is_folder)
+    folders = list(filterfalse(_NOT_WRITTEN.search, left_out))
+    if not folders:
+        return []
     imported = {file for path in changed for file in _imported_files(path, new.files)}
     wanted: list[str] = []
-    for folder in filterfalse(_NOT_WRITTEN.search, folders):
+    for folder in folders:
         inside = [file for file in imported if file.startswith(f"{folder}/")]
         if inside and not _is_provided(folder, old.files, new.files):
             wanted += inside
@@ -201,6 +207,10 @@ def _imported_files(path: str, files: Files) -> set[str]:
             module = name.removesuffix(posixpath.splitext(name)[1]) if CODE["node"].search(name) else name
             modules += [(base, module) for base in (roots if alias else [here])]
     return {posixpath.normpath(posixpath.join(*module)) + ending for module in modules for ending in endings}
+
+
+def _changes_ignore_rules(changed: Collection[str]) -> bool:
+    return any(posixpath.basename(path) == RULE_FILE for path in changed)
 
 
 def _ignore_rules(files: Files) -> IgnoreRules:

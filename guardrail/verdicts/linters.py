@@ -33,7 +33,7 @@ from guardrail.verdicts.linter_tools import (
 )
 from guardrail.verdicts.places import Folder, Place, open_place
 from guardrail.verdicts.projects import MANIFESTS, Files, Member, find_members, from_root
-from guardrail.workspace import CannotCheck, Ran, Remote
+from guardrail.workspace import CannotCheck, Ran
 from guardrail.workspace.copies import ToolCaches
 
 Settings = Mapping[str, str | None]  # the text that each file is to have, or None to remove it
@@ -116,7 +116,7 @@ class Linter:
 
     def begin(self, start: Attempt) -> None:
         """Read the start while the agent works, unless that could get in the agent's way."""
-        if not (self.context.check_runner or isinstance(self.context.files.where, Remote)):
+        if self.context.checks_locally(self.context.files.where):
             in_background(partial(self.at_start, start), Exception)
 
     def close(self) -> None:
@@ -128,9 +128,11 @@ class Linter:
         self, work: Attempt, start: Attempt, changed: Sequence[str], old_files: Files, files: Files
     ) -> Iterator[Finding]:
         """The findings in packages that the start lacks, and that no linter was made for."""
+        if not self.takes_new_members:
+            return
         manifests = [path for path in changed if posixpath.basename(path) in MANIFESTS[self.tool.kind]]
         folders = {posixpath.dirname(path) for path in manifests if _is_in_new_package(path, old_files)}
-        if not (self.takes_new_members and folders):
+        if not folders:
             return
         # Code that has moved there brings its old findings, which another linter may have seen.
         old_lines = {line.strip() for path in changed for line in old_files.text(path).split("\n")}

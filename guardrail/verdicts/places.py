@@ -97,7 +97,7 @@ def open_place(
     policy = context.policy
     frozen = agent_works and not context.folder_is_idle
     with ExitStack() as stack:
-        is_local = not (context.check_runner or isinstance(attempt.files.where, Remote))
+        is_local = context.checks_locally(attempt.files.where)
         if policy.check_sandbox and is_local and not attempt.snapshot:  # as with `files: none`
             opened = stack.enter_context(closing(open_workspace(_where(attempt), "check", lock=False)))
             attempt = Attempt(files=RunFiles(opened.where, workspace=opened), snapshot=opened.start)
@@ -137,7 +137,7 @@ def sandbox_for(context: Context, members: Sequence[Member]) -> Sandbox | None:
 def runs_alone(context: Context) -> bool:
     """Whether two runs of a check would share ports or services, and so must take turns."""
     policy = context.policy
-    is_own = context.check_runner or isinstance(context.files.where, Remote)
+    is_own = not context.checks_locally(context.files.where)
     return bool(is_own or policy.check_network or not policy.check_sandbox or method() != "namespaces")
 
 

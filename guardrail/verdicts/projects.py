@@ -123,6 +123,12 @@ class Member:
         """The path in the project of one of the member's files."""
         return posixpath.join(self.folder, name)
 
+    def site_packages(self, root: Path) -> list[Path]:
+        """Where a Python member's packages are installed, if the project is at `root`."""
+        if self.environment:
+            return list((root / self.environment).glob("lib/*/site-packages"))
+        return path_packages(root)
+
     def relative(self, path: str) -> str:
         """The reverse: a path in the project, as a shell word for a command in the member's folder."""
         if not posixpath.isabs(path):
@@ -212,10 +218,7 @@ def _installed_version(member: Member, name: str, root: Path) -> str | None:
         texts = (text_or_empty(place / name / "package.json") for place in places)
         found = re.search(r'"version"\s*:\s*"(\d[\w.+-]*)"', next(filter(None, texts), ""))
         return found[1] if found else None
-    if member.environment:
-        folders = list((root / member.environment).glob("lib/*/site-packages"))
-    else:
-        folders = path_packages(root)
+    folders = member.site_packages(root)
     record = re.compile(rf"(?i){re.sub(r'[-_.]+', '[_.]', name)}-(\d[\w.+]*)\.dist-info")
     records = (record.fullmatch(path.name) for folder in folders for path in folder.glob("*.dist-info"))
     return next((each[1] for each in records if each), None)

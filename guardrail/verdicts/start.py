@@ -13,11 +13,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from guardrail.attempts import Context
-from guardrail.verdicts.environments import path_packages
 from guardrail.verdicts.evidence import Evidence
 from guardrail.verdicts.results import SuiteResults
 from guardrail.verdicts.running import Project, Runner, Running
-from guardrail.workspace import CannotCheck, Remote
+from guardrail.workspace import CannotCheck
 
 _RECENT_KEPT = 8
 # What running tests or tools leaves behind, and no test reads.
@@ -38,7 +37,7 @@ class Start:
         self._lock = threading.RLock()
         self._packages: str | None = None  # as they were when the request began
         self._root: Path | None = None  # of a project whose environment can be seen from here
-        if not (context.check_runner or isinstance(context.files.where, Remote)):
+        if context.checks_locally(context.files.where):
             self._root = Path(context.files.where or ".").expanduser().absolute()
 
     def begin(self, old: Project) -> None:
@@ -152,10 +151,8 @@ def _installed(root: Path, project: Project) -> str:
     for member in project.members:
         if member.kind == "node":
             folders.add(root / member.folder / "node_modules")
-        elif member.environment:
-            folders.update((root / member.environment).glob("lib/*/site-packages"))
-        elif member.kind == "python":
-            folders.update(path_packages(root))
+        elif member.environment or member.kind == "python":
+            folders.update(member.site_packages(root))
     return _hash(entry for folder in sorted(folders) for entry in _entries(folder, "", (), depth=2))
 
 
