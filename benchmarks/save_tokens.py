@@ -12,8 +12,7 @@ from collections import Counter, defaultdict
 import structlog
 
 from guardrail import Guard
-from guardrail.trajectory.content import CHARACTERS_PER_TOKEN
-from guardrail.trajectory.dialects import parse_message
+from guardrail.trajectory.messages import CHARACTERS_PER_TOKEN, parse_message
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.split import spans

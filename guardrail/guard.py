@@ -17,7 +17,7 @@ from guardrail.attempts.verifiers import CheckRunner
 from guardrail.errors import InputError, WorkspaceError
 from guardrail.loop import AsyncStepFunction, StepFunction, takes_model
 from guardrail.monitor.classifier import load_classifier
-from guardrail.monitor.shared import SharedSpend
+from guardrail.monitor.spend import SharedSpend
 from guardrail.rules.actions import Ability
 from guardrail.rules.policy import STRONGER, Policy, require_price
 from guardrail.run import Callback, GuardSettings, Run
@@ -25,9 +25,8 @@ from guardrail.state import steering, stored
 from guardrail.state.history import History
 from guardrail.state.recorder import Recorder
 from guardrail.state.run_state import RunState
-from guardrail.trajectory.content import to_json
-from guardrail.trajectory.dialects import Message
 from guardrail.trajectory.journal import Journal
+from guardrail.trajectory.messages import Message, to_json
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.util.home import project_of
 from guardrail.util.log import RunLog, logger

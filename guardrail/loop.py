@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from guardrail.errors import InputError
 from guardrail.interventions.parallel import ParallelFork, running_branch
-from guardrail.trajectory.dialects import Message
+from guardrail.trajectory.messages import Message
 from guardrail.util.threads import POLL_SECONDS, in_thread
 
 if TYPE_CHECKING:  # `Run.drive` calls this module

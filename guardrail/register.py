@@ -13,7 +13,7 @@ from guardrail.errors import InputError
 from guardrail.monitor.features import FEATURES
 from guardrail.monitor.spend import SPEND_SIGNALS
 from guardrail.monitor.symptoms import SYMPTOMS, Wording
-from guardrail.trajectory.dialects import Message
+from guardrail.trajectory.messages import Message
 from guardrail.trajectory.step import Step
 from guardrail.trajectory.verdict import VERDICT_SIGNALS
 

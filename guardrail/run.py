@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from guardrail import loop, register
-from guardrail.agent.parameters import fit, with_changes, without_thinking_edits
+from guardrail.agent.parameters import fit, without_thinking_edits
 from guardrail.attempts import Attempt
 from guardrail.errors import InputError
 from guardrail.interventions import fork, retry
@@ -17,7 +17,7 @@ from guardrail.interventions.parallel import ParallelFork, prepare_copies, runni
 from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.monitor import Reading
 from guardrail.monitor.self_calibration import Calibration
-from guardrail.monitor.shared import SharedSpend
+from guardrail.monitor.spend import SharedSpend
 from guardrail.rules.actions import Ability, Action
 from guardrail.rules.policy import Policy, require_price
 from guardrail.state import stored
@@ -26,7 +26,7 @@ from guardrail.state.recorder import Recorder
 from guardrail.state.run_state import Details, RunState
 from guardrail.state.signals import complete_verdict, run_checks
 from guardrail.trajectory import reasoning
-from guardrail.trajectory.dialects import Message, usage_of
+from guardrail.trajectory.messages import Message, usage_of, with_changes
 from guardrail.trajectory.reasoning import thinking_for
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.split import ends_in_answer

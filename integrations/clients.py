@@ -13,7 +13,6 @@ from itertools import islice
 from types import ModuleType, NoneType
 from typing import Any, TypeVar, Unpack
 
-from guardrail.agent.parameters import with_changes
 from guardrail.errors import InputError, Stopped
 from guardrail.guard import Guard
 from guardrail.sessions.apis import Route, calls_model, parse_request, route_of
@@ -23,7 +22,7 @@ from guardrail.sessions.session import OverlayOptions
 from guardrail.sessions.streams import StreamGate
 from guardrail.sessions.table import SessionTable
 from guardrail.trajectory import wire
-from guardrail.trajectory.content import Json, get
+from guardrail.trajectory.messages import Json, get, with_changes
 from guardrail.trajectory.reasoning import BETA
 from guardrail.util.threads import in_thread
 

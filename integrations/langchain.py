@@ -7,7 +7,7 @@ from typing import Annotated, Any, NotRequired, Unpack
 from guardrail.errors import InputError
 from guardrail.guard import Guard
 from guardrail.sessions.session import HostConfig, HostOptions
-from guardrail.trajectory.content import get
+from guardrail.trajectory.messages import get
 from guardrail.trajectory.reasoning import BETA, with_drop_block
 from guardrail.util.threads import in_thread
 

@@ -11,8 +11,7 @@ from guardrail.guard import Guard
 from guardrail.rules.actions import Ability
 from guardrail.sessions.apis import tool_results
 from guardrail.sessions.session import HostConfig, HostOptions
-from guardrail.trajectory.content import first_field, get
-from guardrail.trajectory.dialects import parse_message
+from guardrail.trajectory.messages import first_field, get, parse_message
 from guardrail.util.threads import in_thread
 
 from . import needs

@@ -5,14 +5,13 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from guardrail.agent.parameters import fit, with_changes, without_thinking_edits
+from guardrail.agent.parameters import fit, without_thinking_edits
 from guardrail.errors import InputError, unknown
 from guardrail.guard import Guard
 from guardrail.run import Answer, NextStep, Run, Stop
 from guardrail.sessions.models import is_refusal, litellm_name, split_name
 from guardrail.sessions.session import HostConfig, Session, closing_text, resolve
-from guardrail.trajectory.content import Json, get
-from guardrail.trajectory.dialects import Message, usage_in
+from guardrail.trajectory.messages import Json, Message, get, usage_in, with_changes
 from guardrail.trajectory.reasoning import lacks_opening_thinking, with_drop_block
 from guardrail.workspace import Remote, run_command
 

@@ -24,7 +24,7 @@ from guardrail.sessions.models import litellm_name, require_api, split_name
 from guardrail.sessions.session import OverlayOptions
 from guardrail.sessions.table import SessionTable
 from guardrail.trajectory import wire
-from guardrail.trajectory.content import get, to_json
+from guardrail.trajectory.messages import get, to_json
 from guardrail.util.threads import in_thread
 
 from . import link, needs

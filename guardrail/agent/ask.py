@@ -11,8 +11,7 @@ from guardrail import register
 from guardrail.agent.model import NO_REPLY, Model, ModelError, retrying
 from guardrail.errors import Held
 from guardrail.rules.match import quote_call, quote_output
-from guardrail.trajectory.content import CHARACTERS_PER_TOKEN
-from guardrail.trajectory.dialects import parse_message, usage_of
+from guardrail.trajectory.messages import CHARACTERS_PER_TOKEN, parse_message, usage_of
 from guardrail.trajectory.step import Step, Usage
 from guardrail.util.text import quote
 from guardrail.util.threads import POLL_SECONDS, in_background

@@ -18,11 +18,9 @@ from guardrail.agent.ask import call_within, complete, estimate
 from guardrail.agent.model import Model, ModelError
 from guardrail.agent.programs import ROLE, Command, marked, program_for
 from guardrail.errors import Held
-from guardrail.monitor.shared import SharedSpend
-from guardrail.monitor.spend import Price, price_of
+from guardrail.monitor.spend import Price, SharedSpend, price_of
 from guardrail.rules.policy import Agent, Reviewer
-from guardrail.trajectory.content import Json
-from guardrail.trajectory.dialects import parse_message, usage_of
+from guardrail.trajectory.messages import Json, parse_message, usage_of
 from guardrail.trajectory.step import Usage
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import printable, shorten

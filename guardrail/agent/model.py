@@ -14,7 +14,7 @@ from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, Any
 
 from guardrail.errors import GuardrailError, InputError
-from guardrail.trajectory.content import Json, to_json
+from guardrail.trajectory.messages import Json, to_json
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import shorten
 

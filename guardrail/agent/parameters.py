@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from guardrail.trajectory.content import Json, blocks_of, get, text_of
+from guardrail.trajectory.messages import Json, blocks_of, get, text_of, with_changes
 
 TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 SAMPLING = (
@@ -64,12 +64,6 @@ def after_refusal(request: Mapping[str, Any], error: Any) -> Json:
         if is_named and request.get(name) is not None:
             return {name: None}
     return {}
-
-
-def with_changes(request: Mapping[str, Any], changes: Json) -> Json:
-    """A copy of `request` with the fields in `changes` replaced, or left out where they are None."""
-    changed = {**request, **changes}
-    return {name: value for name, value in changed.items() if name not in changes or value is not None}
 
 
 def _for_claude(family: str, version: tuple[int, int], request: Mapping[str, Any]) -> Json:

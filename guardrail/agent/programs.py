@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 from guardrail.agent.model import ModelError
 from guardrail.rules.policy import Agent
-from guardrail.trajectory.content import Json, get
-from guardrail.trajectory.dialects import usage_of
+from guardrail.trajectory.messages import Json, get, usage_of
 from guardrail.trajectory.step import Usage
 
 ROLE = "GUARDRAIL_ROLE"  # set for a program that the guard starts, so that no guard starts inside it

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Literal
 
-from guardrail.trajectory.content import Json
-from guardrail.trajectory.dialects import arguments_of, parse_message
+from guardrail.trajectory.messages import Json, arguments_of, parse_message
 from guardrail.trajectory.split import fenced_call
 from guardrail.workspace import Ran
 

@@ -13,14 +13,13 @@ from guardrail.analysis.runs import File, PolicySource, Profiler, action_text, r
 from guardrail.analysis.states import COURSES, convergence
 from guardrail.errors import InputError, unknown
 from guardrail.report import Report, Sentence, Table
-from guardrail.trajectory.content import to_json
-from guardrail.trajectory.dialects import Message, parse_message
-from guardrail.trajectory.notes import NOTE_MARK
+from guardrail.trajectory.messages import Message, parse_message, to_json
 from guardrail.trajectory.readers import checking_tools, read_runs
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.scrub import volatile_at
 from guardrail.trajectory.split import is_person, spans
 from guardrail.trajectory.step import Step
+from guardrail.trajectory.transcript import NOTE_MARK
 from guardrail.util.text import count, shared_length, shorten
 
 SOURCES = {

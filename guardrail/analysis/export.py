@@ -12,8 +12,7 @@ from guardrail.analysis.tasks import TaskRuns
 from guardrail.monitor.classifier import Source
 from guardrail.monitor.divergence import move_of
 from guardrail.replay import score
-from guardrail.trajectory.content import Json
-from guardrail.trajectory.dialects import ParsedMessage, arguments_of
+from guardrail.trajectory.messages import Json, ParsedMessage, arguments_of
 from guardrail.trajectory.split import spans, take_result
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import shared_length

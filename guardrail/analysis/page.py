@@ -17,7 +17,7 @@ from guardrail.analysis.tasks import StepAtColumn, TaskRuns
 from guardrail.monitor.divergence import KINDS
 from guardrail.report import embed, render
 from guardrail.report.run import run_json
-from guardrail.trajectory.content import Json
+from guardrail.trajectory.messages import Json
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.util.text import count, distinct
 

@@ -25,7 +25,7 @@ from guardrail.monitor.symptoms import SYMPTOMS
 from guardrail.replay import ScoredRun, score
 from guardrail.rules.match import show_call
 from guardrail.rules.policy import Policy
-from guardrail.trajectory.content import to_json
+from guardrail.trajectory.messages import to_json
 from guardrail.trajectory.patches import fingerprint
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.recorded import Guarded, RecordedRun

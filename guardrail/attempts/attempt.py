@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from guardrail.register import Branch
-from guardrail.trajectory.dialects import Message
+from guardrail.trajectory.messages import Message
 from guardrail.trajectory.step import Step
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.trajectory.verdict import Verdict

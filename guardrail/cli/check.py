@@ -17,7 +17,7 @@ from guardrail.cli.common import Json, print_json, replacing, require_output, sa
 from guardrail.errors import InputError
 from guardrail.launch.checker import DEFAULT_POLICY, EXIT_CODES, changed_policy, open_checker, with_verdicts
 from guardrail.launch.report import Outcome
-from guardrail.monitor.shared import SharedSpend
+from guardrail.monitor.spend import SharedSpend
 from guardrail.rules.policy import Policy, require_price
 from guardrail.util.text import dollars
 from guardrail.verdicts.projects import MANIFESTS

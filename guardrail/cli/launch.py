@@ -52,7 +52,7 @@ from guardrail.launch.checker import (
 from guardrail.launch.process import exit_as, run_in_foreground
 from guardrail.launch.report import Outcome, record_outcome
 from guardrail.launch.session import Launch, totals_of
-from guardrail.monitor.shared import SharedSpend
+from guardrail.monitor.spend import SharedSpend
 from guardrail.rules.policy import Judge, Policy
 from guardrail.server import Server
 from guardrail.server.settings import require_url

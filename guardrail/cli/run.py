@@ -17,7 +17,7 @@ from guardrail.errors import InputError
 from guardrail.experiments.sandbox import Sandbox
 from guardrail.launch.checker import EXIT_CODES, with_verdicts
 from guardrail.rules.policy import Policy
-from guardrail.trajectory.dialects import Message, parse_message
+from guardrail.trajectory.messages import Message, parse_message
 from guardrail.util.text import shorten
 from guardrail.workspace import Ran
 from guardrail.workspace.private import borrowed_objects

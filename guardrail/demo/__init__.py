@@ -14,8 +14,7 @@ from guardrail.loop import Stepped
 from guardrail.rules.policy import Policy
 from guardrail.run import Run
 from guardrail.testing import ScriptedModel
-from guardrail.trajectory.content import CHARACTERS_PER_TOKEN
-from guardrail.trajectory.dialects import Message
+from guardrail.trajectory.messages import CHARACTERS_PER_TOKEN, Message
 from guardrail.trajectory.split import to_steps
 from guardrail.trajectory.step import Step
 from guardrail.workspace import Ran, Where, run_command

@@ -22,8 +22,7 @@ from guardrail.experiments.definition import AgentSettings, Experiment, digest
 from guardrail.experiments.functions import call_users, users_function
 from guardrail.experiments.sites import Site, mini_config
 from guardrail.experiments.tasks import ExperimentTask
-from guardrail.trajectory.content import Json, dig, to_json
-from guardrail.trajectory.dialects import parse_message
+from guardrail.trajectory.messages import Json, dig, parse_message, to_json
 from guardrail.trajectory.scrub import scrub
 from guardrail.util.redaction import Redactor
 from guardrail.workspace import Ran, Where

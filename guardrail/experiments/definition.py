@@ -17,7 +17,7 @@ from guardrail.errors import InputError, too_new, unknown
 from guardrail.experiments.functions import Function
 from guardrail.rules.policy import Policy, Price, presets
 from guardrail.rules.values import Count, Duration, Names, Positive
-from guardrail.trajectory.content import dig
+from guardrail.trajectory.messages import dig
 from guardrail.util.yaml_file import Invalid, Section, Share
 
 FORMAT = 1

@@ -27,8 +27,7 @@ from guardrail.experiments.tasks import ExperimentTask
 from guardrail.register import Branch
 from guardrail.rules.policy import Judge
 from guardrail.trajectory.acts import is_test_path
-from guardrail.trajectory.content import Json
-from guardrail.trajectory.dialects import parse_message
+from guardrail.trajectory.messages import Json, parse_message
 from guardrail.trajectory.readers.labels import Labeller
 from guardrail.util.atomic import write_atomically
 from guardrail.util.redaction import Redactor

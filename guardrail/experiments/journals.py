@@ -15,8 +15,8 @@ from guardrail.errors import InputError
 from guardrail.experiments.answer import Answer, answer
 from guardrail.experiments.figures import Firing, Trial
 from guardrail.report import Table, percent
-from guardrail.trajectory.dialects import ParsedMessage, parse_message
 from guardrail.trajectory.journal import find_journals
+from guardrail.trajectory.messages import ParsedMessage, parse_message
 from guardrail.trajectory.readers import Where, harbor, read_runs, tau
 from guardrail.trajectory.readers.records import records_in
 from guardrail.trajectory.recorded import Guarded, RecordedRun

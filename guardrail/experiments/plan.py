@@ -19,7 +19,7 @@ from guardrail.experiments.functions import describe_error, files_opened_by, sou
 from guardrail.experiments.tasks import ExperimentTask, load_tasks
 from guardrail.monitor.classifier import Classifier, load_classifier
 from guardrail.rules.policy import require_price
-from guardrail.trajectory.content import dig
+from guardrail.trajectory.messages import dig
 from guardrail.trajectory.readers import Where
 from guardrail.util import yaml_file
 

@@ -23,7 +23,7 @@ from guardrail.experiments.store import Store, TrialResult, TrialRow, open_store
 from guardrail.experiments.summary import summarise
 from guardrail.experiments.tasks import ExperimentTask
 from guardrail.experiments.trials import Job
-from guardrail.trajectory.content import Json
+from guardrail.trajectory.messages import Json
 from guardrail.trajectory.readers import Where
 from guardrail.util.log import each_warning_once
 from guardrail.util.text import first_few

@@ -20,8 +20,7 @@ from guardrail.experiments.definition import Experiment
 from guardrail.experiments.sandbox import Sandbox
 from guardrail.experiments.tasks import ExperimentTask
 from guardrail.trajectory.acts import is_test_path
-from guardrail.trajectory.content import Json
-from guardrail.trajectory.dialects import parse_message
+from guardrail.trajectory.messages import Json, parse_message
 from guardrail.trajectory.scrub import scrub
 from guardrail.util.text import shorten
 from guardrail.workspace import Ran, Remote, Where, remove_tree

@@ -18,8 +18,8 @@ from guardrail.errors import InputError, too_new
 from guardrail.experiments.definition import digest
 from guardrail.experiments.figures import Trial
 from guardrail.experiments.packed import PackedChanges
-from guardrail.trajectory.content import Json
 from guardrail.trajectory.journal import append_to_journal
+from guardrail.trajectory.messages import Json
 from guardrail.trajectory.step import Usage
 from guardrail.util.atomic import write_atomically
 from guardrail.util.redaction import Redactor

@@ -22,9 +22,8 @@ from guardrail.experiments.store import NOT_STORED, Recording, SharedStep, Trial
 from guardrail.experiments.tasks import ExperimentTask
 from guardrail.monitor.classifier import Classifier
 from guardrail.rules.policy import Policy
-from guardrail.trajectory.content import Json, get, to_json
-from guardrail.trajectory.dialects import parse_message, usage_of
 from guardrail.trajectory.journal import find_journals
+from guardrail.trajectory.messages import Json, get, parse_message, to_json, usage_of
 from guardrail.util.redaction import Redactor
 from guardrail.workspace import prune
 

@@ -16,7 +16,7 @@ from guardrail.sessions.notices import NOT_CHECKED_YET, verdict_lines
 from guardrail.sessions.session import HostConfig, HostOptions, Session, StoppedRun, deny_all, resolve
 from guardrail.sessions.stores import KEEP_SECONDS, SESSION, VERSION, FileStore
 from guardrail.sessions.table import SessionTable
-from guardrail.trajectory.content import Json
+from guardrail.trajectory.messages import Json
 from guardrail.trajectory.recorded import Intervention
 from guardrail.util.text import printable
 from guardrail.workspace.home import private

@@ -9,8 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from guardrail.errors import InputError
-from guardrail.trajectory.content import Json, blocks_of, get, text_of
-from guardrail.trajectory.dialects import CALLER_LIMIT
+from guardrail.trajectory.messages import CALLER_LIMIT, Json, blocks_of, get, text_of
 
 TOOL_EVENTS = ("PostToolBatch", "PostToolUse", "PostToolUseFailure")
 STOP_EVENTS = ("Stop", "SubagentStop")

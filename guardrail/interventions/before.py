@@ -15,11 +15,11 @@ from guardrail.state.run_state import RunState
 from guardrail.state.signals import Signals
 from guardrail.trajectory.acts import describe
 from guardrail.trajectory.acts.calls import UNKNOWN
-from guardrail.trajectory.dialects import Message, ToolRequest, arguments_of
-from guardrail.trajectory.notes import NOT_RUN
+from guardrail.trajectory.messages import Message, ToolRequest, arguments_of
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.split import Span, spans
 from guardrail.trajectory.step import Call, Step
+from guardrail.trajectory.transcript import NOT_RUN
 
 Approve = Callable[[Intervention, float], bool | None]  # a question and a time limit in; None if unanswered
 Record = Callable[[Intervention], None]

@@ -26,12 +26,19 @@ from guardrail.rules.policy import Agent, Policy
 from guardrail.state.barriers import barrier
 from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.trajectory.acts import asks_person
-from guardrail.trajectory.content import BLANK_IMAGE, blocks_of, get, is_command_output, read_content, to_json
-from guardrail.trajectory.dialects import Message, parse_message
-from guardrail.trajectory.notes import with_fillers
+from guardrail.trajectory.messages import (
+    BLANK_IMAGE,
+    Message,
+    blocks_of,
+    get,
+    is_command_output,
+    parse_message,
+    read_content,
+    to_json,
+)
 from guardrail.trajectory.scrub import scrub
 from guardrail.trajectory.step import TASK_LIMIT, Kind, Step
-from guardrail.trajectory.transcript import Checkpoint
+from guardrail.trajectory.transcript import Checkpoint, with_fillers
 from guardrail.util.text import quote
 
 SUMMARY_LIMIT = 4000

@@ -17,7 +17,7 @@ from guardrail.state.history import NO_READING
 from guardrail.state.recorder import Recorder
 from guardrail.state.run_state import Plan, RunState
 from guardrail.state.steering import Steering
-from guardrail.trajectory.dialects import Message
+from guardrail.trajectory.messages import Message
 from guardrail.trajectory.recorded import Intervention
 from guardrail.util.threads import in_background
 

@@ -9,7 +9,7 @@ from guardrail.attempts import Attempt, Ending
 from guardrail.interventions import fork as forks
 from guardrail.monitor.monitor import Reading
 from guardrail.state.run_state import Details, ForkState, RunState
-from guardrail.trajectory.dialects import Message
+from guardrail.trajectory.messages import Message
 from guardrail.util.threads import in_background
 
 # Scores a branch's step and applies stop rules, given its messages, `final` and `usage`.

@@ -18,8 +18,7 @@ from guardrail.rules.actions import Retry, SwitchModel
 from guardrail.rules.match import Match
 from guardrail.state.agreement import update_confidence
 from guardrail.state.run_state import Details, Plan, RunState
-from guardrail.trajectory.notes import without_last_notes
-from guardrail.trajectory.transcript import Checkpoint
+from guardrail.trajectory.transcript import Checkpoint, without_last_notes
 from guardrail.util.text import printable, shared_length
 
 DIFF_LIMIT = 6000  # characters of the earlier attempt's diff that `show_diff` shows

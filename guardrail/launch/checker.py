@@ -10,7 +10,7 @@ from typing import Any
 
 from guardrail.agent.caller import Caller
 from guardrail.attempts import Attempt, Context, best, named_selectors
-from guardrail.monitor.shared import SharedSpend
+from guardrail.monitor.spend import SharedSpend
 from guardrail.rules.policy import Judge, Policy
 from guardrail.run import Run
 from guardrail.trajectory.verdict import VERDICT_SIGNALS, Status

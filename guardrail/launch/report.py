@@ -9,8 +9,8 @@ from typing import Any
 from guardrail.attempts import Attempt, Result, Verdict
 from guardrail.launch.checker import Checker
 from guardrail.run import Run
-from guardrail.trajectory.content import to_json
 from guardrail.trajectory.journal import append_to_journal, find_journals
+from guardrail.trajectory.messages import to_json
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import count, first_few, printable
 from guardrail.verdicts import reviewer

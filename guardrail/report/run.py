@@ -11,13 +11,12 @@ from guardrail.monitor.monitor import Reading
 from guardrail.monitor.symptoms import SYMPTOMS
 from guardrail.replay import score
 from guardrail.rules.policy import Policy
-from guardrail.trajectory.content import Json
-from guardrail.trajectory.dialects import Message, ToolRequest, parse_message
-from guardrail.trajectory.notes import NOTE_MARK
+from guardrail.trajectory.messages import Json, Message, ToolRequest, parse_message
 from guardrail.trajectory.patches import edits_to_old_tests
 from guardrail.trajectory.recorded import Guarded, JournalStep, RecordedRun
 from guardrail.trajectory.split import Span, spans, take_result
 from guardrail.trajectory.step import Call, Step
+from guardrail.trajectory.transcript import NOTE_MARK
 from guardrail.trajectory.verdict import Verdict
 from guardrail.util.redaction import Redactor
 

@@ -36,8 +36,7 @@ from guardrail.sessions.models import split_name
 from guardrail.sessions.session import HostConfig
 from guardrail.sessions.stores import open_store
 from guardrail.sessions.table import SessionTable
-from guardrail.trajectory.content import Json
-from guardrail.trajectory.dialects import usage_in
+from guardrail.trajectory.messages import Json, usage_in
 from guardrail.util.log import faults, logger
 
 THREADS = 256  # a run that waits for a check or a judge takes one

@@ -15,7 +15,6 @@ from starlette.types import Send
 from yarl import URL
 
 from guardrail.agent.model import is_retryable, retry_after
-from guardrail.agent.parameters import with_changes
 from guardrail.errors import GuardrailError
 from guardrail.server.errors import Refused
 from guardrail.server.reply import ClientReply, EventSplitter, RawHeaders, data_of, parse_object
@@ -23,7 +22,7 @@ from guardrail.server.settings import ServerSettings
 from guardrail.sessions.apis import dumps
 from guardrail.sessions.exchange import Exchange
 from guardrail.sessions.streams import StreamGate
-from guardrail.trajectory.content import Json, get
+from guardrail.trajectory.messages import Json, get, with_changes
 from guardrail.trajectory.reasoning import BETA
 from guardrail.util.log import log_fault
 

@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse
 from starlette.types import Receive, Send
 
 from guardrail.errors import GuardrailError
-from guardrail.trajectory.content import Json
+from guardrail.trajectory.messages import Json
 
 DRAIN_SECONDS = 30
 _TYPES = {401: "authentication_error", 403: "permission_error", 413: "request_too_large"}

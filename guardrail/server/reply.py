@@ -13,7 +13,7 @@ from guardrail.server.errors import Refused
 from guardrail.sessions.apis import Api, dumps, loads
 from guardrail.sessions.overlay import NOTICE_MARK
 from guardrail.trajectory import wire
-from guardrail.trajectory.content import Json, get
+from guardrail.trajectory.messages import Json, get
 from guardrail.util.text import printable
 
 RawHeaders = list[tuple[bytes, bytes]]

@@ -23,8 +23,7 @@ from guardrail.server.settings import ServerSettings
 from guardrail.sessions.apis import TRANSCRIPT_FIELDS, HostRequest, Route, Sender, Side, parse_request
 from guardrail.sessions.exchange import Exchange
 from guardrail.sessions.overlay import keys_of, read_message
-from guardrail.trajectory.content import Json
-from guardrail.trajectory.dialects import Message
+from guardrail.trajectory.messages import Json, Message
 from guardrail.trajectory.readers import tau
 from guardrail.trajectory.split import is_person
 

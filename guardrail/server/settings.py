@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from guardrail.attempts import Cache
 from guardrail.errors import InputError
 from guardrail.guard import Guard
-from guardrail.monitor.shared import SharedSpend
+from guardrail.monitor.spend import SharedSpend
 from guardrail.rules.policy import presets
 from guardrail.run import Run
 from guardrail.trajectory.journal import Journal

@@ -13,13 +13,17 @@ from guardrail.agent.parameters import TOKEN_LIMITS
 from guardrail.monitor.spend import context_window
 from guardrail.rules.actions import Ability
 from guardrail.trajectory import wire
-from guardrail.trajectory.content import BLANK_IMAGE, Json, blocks_of, get, to_json
-from guardrail.trajectory.dialects import (
+from guardrail.trajectory.messages import (
+    BLANK_IMAGE,
     CALLER_LIMIT,
+    Json,
     Message,
+    blocks_of,
     ending_of,
+    get,
     parse_message,
     stop_reason_of,
+    to_json,
     usage_in,
 )
 from guardrail.trajectory.split import call_in_text, ends_turn, has_open_fence, spans, to_steps

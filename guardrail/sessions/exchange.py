@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from guardrail.agent.parameters import with_changes, without_thinking_edits
+from guardrail.agent.parameters import without_thinking_edits
 from guardrail.errors import GuardrailError, InputError, Stopped
 from guardrail.rules.actions import Ability
 from guardrail.run import Answer, NextStep, Run, Stop
@@ -37,11 +37,10 @@ from guardrail.sessions.overlay import CALLS, Overlay, Transcript, keys_of, last
 from guardrail.sessions.session import CHANGES, Session, StoppedRun, closing_text, resolve
 from guardrail.sessions.table import SessionTable
 from guardrail.trajectory.acts import describe
-from guardrail.trajectory.content import Json, get, to_json
-from guardrail.trajectory.dialects import Message, ending_of, parse_message
-from guardrail.trajectory.notes import NOTE_MARK, alternating
+from guardrail.trajectory.messages import Json, Message, ending_of, get, parse_message, to_json, with_changes
 from guardrail.trajectory.reasoning import thinking_for, with_drop_block
 from guardrail.trajectory.split import is_person, spans
+from guardrail.trajectory.transcript import NOTE_MARK, alternating
 from guardrail.util.log import logger
 
 ON_SERVER = Restriction("history kept on the server", ("rollback", "edit_context", "fork"))

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from guardrail.agent.parameters import after_refusal, fit, with_changes
+from guardrail.agent.parameters import after_refusal, fit
 from guardrail.errors import InputError
-from guardrail.trajectory.content import Json, get
+from guardrail.trajectory.messages import Json, get, with_changes
 from guardrail.util.log import logger
 
 _FAMILIES = {"openai": re.compile(r"gpt-|chatgpt-|codex-|o\d"), "anthropic": re.compile(r"claude-")}

@@ -11,11 +11,10 @@ from pydantic import BaseModel
 
 from guardrail.run import Run
 from guardrail.sessions.apis import TRANSCRIPT_FIELDS, HostRequest
-from guardrail.trajectory.content import Json, blocks_of, get, to_json
-from guardrail.trajectory.dialects import Message, ParsedMessage, parse_message
-from guardrail.trajectory.notes import alternating
+from guardrail.trajectory.messages import Json, Message, ParsedMessage, blocks_of, get, parse_message, to_json
 from guardrail.trajectory.reasoning import fingerprint, without_reasoning
 from guardrail.trajectory.split import is_person
+from guardrail.trajectory.transcript import alternating
 from guardrail.util.text import shared_length
 
 # The first letter of a key.

@@ -24,15 +24,15 @@ from guardrail.errors import (
     unknown,
 )
 from guardrail.guard import Guard
-from guardrail.monitor.shared import SharedSpend
+from guardrail.monitor.spend import SharedSpend
 from guardrail.rules.actions import Ability
 from guardrail.run import NextStep, Run, Stop
 from guardrail.sessions.apis import Restriction, Sender
 from guardrail.sessions.models import ModelQuirks
 from guardrail.sessions.overlay import OverlayState, ReasoningAuthors, link
 from guardrail.state.stored import without_files
-from guardrail.trajectory.content import Json
-from guardrail.trajectory.notes import NOT_RUN, NOTE_MARK
+from guardrail.trajectory.messages import Json
+from guardrail.trajectory.transcript import NOT_RUN, NOTE_MARK
 from guardrail.util.log import log_fault, logger
 from guardrail.util.process import processes_behind
 from guardrail.workspace import Remote, Workspace

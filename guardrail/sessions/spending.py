@@ -1,11 +1,10 @@
 """Holds the requests that are under way at once, such as subagents' and side requests, to one limit."""
 
 from guardrail.errors import InputError
-from guardrail.monitor.shared import Spent
-from guardrail.monitor.spend import price_of
+from guardrail.monitor.spend import Spent, price_of
 from guardrail.sessions.apis import HostRequest
 from guardrail.sessions.session import PENDING, Session
-from guardrail.trajectory.content import CHARACTERS_PER_TOKEN
+from guardrail.trajectory.messages import CHARACTERS_PER_TOKEN
 from guardrail.trajectory.step import Usage
 
 USUAL_REPLY_TOKENS = 500

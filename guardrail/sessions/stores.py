@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from guardrail.errors import InputError, too_new
-from guardrail.monitor.shared import Spent
+from guardrail.monitor.spend import Spent
 from guardrail.sessions.apis import dumps, loads
 from guardrail.sessions.session import PENDING, HostConfig, Session
 from guardrail.util.log import log_fault

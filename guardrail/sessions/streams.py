@@ -10,8 +10,7 @@ from typing import Any, Generic, TypeVar
 from guardrail.errors import Stopped
 from guardrail.sessions.apis import Api, parse_reply
 from guardrail.sessions.exchange import Exchange
-from guardrail.trajectory.content import Json, get, text_of, to_json
-from guardrail.trajectory.dialects import parse_message
+from guardrail.trajectory.messages import Json, get, parse_message, text_of, to_json
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 _SENT_WHOLE = ("role", "type", "id", "name")  # some servers repeat these in every chunk

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from guardrail.rules.policy import Policy
 from guardrail.trajectory.acts.calls import tool_key
-from guardrail.trajectory.notes import NOT_RUN
 from guardrail.trajectory.step import Call
-from guardrail.trajectory.transcript import Checkpoint
+from guardrail.trajectory.transcript import NOT_RUN, Checkpoint
 from guardrail.workspace.writes import CONTINUES_SUBAGENT, ENDS_SUBAGENT, STARTS_SUBAGENT
 
 _SUBAGENT_TOOLS = STARTS_SUBAGENT | CONTINUES_SUBAGENT | ENDS_SUBAGENT

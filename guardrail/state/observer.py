@@ -11,7 +11,7 @@ from guardrail.state.barriers import subagents_finished
 from guardrail.state.history import NO_READING
 from guardrail.state.recorder import Recorder
 from guardrail.state.run_state import RunState
-from guardrail.trajectory.dialects import Message, usage_of
+from guardrail.trajectory.messages import Message, usage_of
 from guardrail.trajectory.step import Step
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.trajectory.unknown_tools import ADVICE, UnknownTools

@@ -11,9 +11,8 @@ from typing import Any
 from guardrail.monitor.monitor import Reading
 from guardrail.state.history import NO_READING
 from guardrail.state.run_state import Details, RunState
-from guardrail.trajectory.content import to_json
-from guardrail.trajectory.dialects import Message, parse_message
 from guardrail.trajectory.journal import Journal, Record
+from guardrail.trajectory.messages import Message, parse_message, to_json
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.step import GAP
 from guardrail.trajectory.verdict import Verdict

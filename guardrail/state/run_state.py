@@ -12,17 +12,15 @@ from guardrail.attempts.verifiers import CheckRunner
 from guardrail.errors import OverBudget
 from guardrail.monitor.monitor import Reading
 from guardrail.monitor.self_calibration import Calibration
-from guardrail.monitor.shared import SharedSpend, Spent
-from guardrail.monitor.spend import Spend, price_of
+from guardrail.monitor.spend import SharedSpend, Spend, Spent, price_of
 from guardrail.rules.actions import Ability, Fork
 from guardrail.rules.ledger import Ledger
 from guardrail.rules.policy import Policy
 from guardrail.state.barriers import Subagent, barrier
 from guardrail.state.history import History
-from guardrail.trajectory import notes
 from guardrail.trajectory.reasoning import without_reasoning
 from guardrail.trajectory.recorded import Intervention
-from guardrail.trajectory.transcript import Checkpoint
+from guardrail.trajectory.transcript import Checkpoint, add_note, needs_alternation
 from guardrail.trajectory.verdict import Verdict
 from guardrail.util.log import RunLog
 from guardrail.verdicts.request import is_question
@@ -314,13 +312,13 @@ class RunState:
             return self.policy.alternate_roles
         if not self.model:  # commands in code fences are typical of small models behind such servers
             return self.history.last.style == "fenced"
-        return notes.needs_alternation(self.model)
+        return needs_alternation(self.model)
 
     def with_note(self, path: Sequence[Checkpoint], *lines: str) -> list[Checkpoint]:
         """`path` with a note from the guard at its end, if there are any `lines`."""
         if not lines:
             return list(path)
-        return notes.add_note(path, "\n".join(lines), self.alternates)
+        return add_note(path, "\n".join(lines), self.alternates)
 
     def add_note(self, text: str) -> None:
         self.history.amend(self.with_note(self.history.path, text)[-1])

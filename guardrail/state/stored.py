@@ -15,8 +15,8 @@ from guardrail.rules.ledger import Ledger
 from guardrail.state.barriers import Subagent
 from guardrail.state.recorder import Recorder
 from guardrail.state.run_state import ForkState, RunState
-from guardrail.trajectory.content import Json, to_json
 from guardrail.trajectory.journal import Journal
+from guardrail.trajectory.messages import Json, to_json
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.step import Call, Step, Usage
 from guardrail.trajectory.transcript import Checkpoint

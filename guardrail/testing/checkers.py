@@ -11,7 +11,7 @@ from itertools import cycle, pairwise
 from typing import Any
 
 from guardrail.errors import GuardrailError
-from guardrail.trajectory.content import Json, to_json
+from guardrail.trajectory.messages import Json, to_json
 
 MAX_CACHE_MARKS = 4
 _SCRIPTED_REASONING = re.compile(r"rs_scripted_\d+$")

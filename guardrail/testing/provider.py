@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 from guardrail.testing.checkers import InvalidTranscript, check_anthropic, check_chat, check_responses
 from guardrail.testing.scripted import Dialect, Script, ScriptedModel
 from guardrail.trajectory import wire
-from guardrail.trajectory.content import Json
+from guardrail.trajectory.messages import Json
 
 _DIALECTS: dict[str, Dialect] = {
     "/v1/chat/completions": "chat",

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from guardrail.errors import GuardrailError
 from guardrail.testing.checkers import check_anthropic, check_chat, check_responses, sign
-from guardrail.trajectory.content import Json, to_json
+from guardrail.trajectory.messages import Json, to_json
 
 Dialect = Literal["chat", "responses", "anthropic"]
 

@@ -8,8 +8,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from guardrail.trajectory.content import blocks_of, get, to_json
-from guardrail.trajectory.dialects import THINKING, Message, parse_message
+from guardrail.trajectory.messages import THINKING, Message, blocks_of, get, parse_message, to_json
 
 _FIELDS = ("thinking_blocks", "reasoning_details")  # where LiteLLM and OpenRouter keep it
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from guardrail.trajectory.dialects import Message
+from guardrail.trajectory.messages import Message
 from guardrail.trajectory.split import person_texts_in, spans, to_steps
 from guardrail.trajectory.step import Kind, Step
 from guardrail.trajectory.verdict import Verdict

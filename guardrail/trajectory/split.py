@@ -11,14 +11,16 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from guardrail.trajectory.acts import asks_person, describe
-from guardrail.trajectory.content import TEXT_BLOCKS, blocks_of, get
-from guardrail.trajectory.dialects import (
+from guardrail.trajectory.messages import (
+    TEXT_BLOCKS,
     Message,
     ParsedMessage,
     ToolRequest,
     ToolResult,
     arguments_of,
+    blocks_of,
     ending_of,
+    get,
     parse_message,
 )
 from guardrail.trajectory.step import TASK_LIMIT, Call, Kind, ReplyEnding, Step

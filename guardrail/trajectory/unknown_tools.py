@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from guardrail.trajectory.acts.calls import KNOWN, guess_kind, is_known, tool_key
-from guardrail.trajectory.content import get
-from guardrail.trajectory.dialects import Message, arguments_of, parse_message
+from guardrail.trajectory.messages import Message, arguments_of, get, parse_message
 from guardrail.trajectory.step import Kind, Step
 
 FEWEST_CALLS = 3  # before which a live run is not judged, unless it ends

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from guardrail.trajectory.content import Json
+from guardrail.trajectory.messages import Json
 
 
 def _chat_body(reply: list[Json], number: int, model: str, read: int, written: int) -> Json:

@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import partial
 
 from guardrail.attempts import Attempt, Context, Result
-from guardrail.trajectory.acts.paths import is_code_path
+from guardrail.trajectory.acts.paths import is_code_path, is_prose
 from guardrail.trajectory.verdict import CHECK_SIGNALS
 from guardrail.verdicts import syntax
 from guardrail.verdicts.detect import AUTO
 from guardrail.verdicts.evidence import Evidence
-from guardrail.verdicts.narrow import Reach, is_prose, may_change_compiler, may_read
+from guardrail.verdicts.narrow import Reach, may_change_compiler, may_read
 from guardrail.verdicts.places import runs_alone, sandbox_for
 from guardrail.verdicts.protected import CheckFiles, adds_focus, is_setting
 from guardrail.verdicts.results import NO_LONGER_RUNS, WHOLE_CHECK, SuiteResults, moved_passes, regressions

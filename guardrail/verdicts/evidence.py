@@ -9,14 +9,14 @@ from pathlib import Path
 
 from guardrail.attempts import Context, Result
 from guardrail.rules.policy import presets
-from guardrail.trajectory.acts.paths import is_code_path
+from guardrail.trajectory.acts.paths import is_code_path, is_prose
 from guardrail.trajectory.verdict import Status
 from guardrail.util.text import count, first_few, printable, quote, shorten
 from guardrail.verdicts.environments import lookup
 from guardrail.verdicts.hidden import Hidden, joined_lines
 from guardrail.verdicts.imports import broken_imports, ignored_code, stranded_code
 from guardrail.verdicts.linter_tools import TSC, declared_commands, tool_of
-from guardrail.verdicts.narrow import Reach, is_prose, untested
+from guardrail.verdicts.narrow import Reach, untested
 from guardrail.verdicts.projects import unmet_requirements
 from guardrail.verdicts.protected import holds_tests, rewrites_inline_test
 from guardrail.verdicts.request import is_about, wants_failing_test

@@ -18,7 +18,7 @@ from guardrail.attempts.verifiers import Ask
 from guardrail.errors import Held
 from guardrail.rules.policy import Judge
 from guardrail.trajectory.acts.paths import is_code_path
-from guardrail.trajectory.content import CHARACTERS_PER_TOKEN
+from guardrail.trajectory.messages import CHARACTERS_PER_TOKEN
 from guardrail.trajectory.step import GAP, Step
 from guardrail.util.log import RunLog
 from guardrail.util.redaction import Redactor

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection
 from pathlib import PurePosixPath
 
-from guardrail.trajectory.acts.paths import is_code_path
+from guardrail.trajectory.acts.paths import is_code_path, is_prose
 from guardrail.verdicts.environments import lookup
 from guardrail.verdicts.projects import MANIFESTS, Files, Kind
 from guardrail.verdicts.protected import holds_tests, is_setting
@@ -19,9 +19,6 @@ CODE: dict[Kind, re.Pattern[str]] = {
     "go": re.compile(r"\.go$"),
     "rust": re.compile(r"\.rs$"),
 }
-_PROSE = re.compile(
-    r"\.(?:md|rst|adoc)$|(?:^|/)(?:README|LICEN[CS]E|CHANGE[SL]|AUTHORS|NOTICE)\w*(?:\.txt)?$"
-)
 _IMPORT = re.compile(
     r"""^[ \t]*(?:from[ \t]+\S+[ \t]+)?import[ \t]+(?:\([^)]*\)|.*)|^[ \t]*(?:pub )?(?:use|mod) .*"""
     r"""|\b(?:from|require|import|import_module|importorskip)\b[ (]*["'][^"'\n]+["']""",
@@ -32,10 +29,6 @@ _READS_ANY_FILE = re.compile(
     r"\b(?:os\.walk|listdir|scandir|iterdir|r?glob|readdir|ls-files|read_dir|WalkDir)"
 )
 _COMPILER_SETTINGS = re.compile(r"(?i)package\.json$|jest|babel|swcrc|transform|preprocess")
-
-
-def is_prose(path: str) -> bool:
-    return bool(_PROSE.search(path))
 
 
 class Reach:

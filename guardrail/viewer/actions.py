@@ -12,8 +12,8 @@ from pathlib import Path
 from guardrail.errors import InputError
 from guardrail.monitor.self_calibration import add_to_record
 from guardrail.state.steering import Steering
-from guardrail.trajectory.content import dig
 from guardrail.trajectory.journal import append_to_journal
+from guardrail.trajectory.messages import dig
 from guardrail.trajectory.readers.labels import Labeller, read_labels, write_labels
 from guardrail.trajectory.readers.records import records_in
 from guardrail.viewer.index import RunIndex

@@ -17,8 +17,8 @@ from guardrail.guard import Guard
 from guardrail.report import render
 from guardrail.report.run import run_json
 from guardrail.server.errors import Refused
-from guardrail.trajectory.content import Json
 from guardrail.trajectory.journal import append_to_journal
+from guardrail.trajectory.messages import Json
 from guardrail.util.text import printable
 from guardrail.viewer import actions
 from guardrail.viewer.actions import PageLabels

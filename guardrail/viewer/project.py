@@ -8,8 +8,8 @@ from itertools import islice
 from pathlib import Path
 
 from guardrail.errors import InputError
-from guardrail.trajectory.content import dig
 from guardrail.trajectory.journal import find_journals, journal_folders_of
+from guardrail.trajectory.messages import dig
 from guardrail.trajectory.readers.records import records_in
 
 _JOURNAL_NAME = re.compile(r".+\.[0-9a-f]{8}\.jsonl(?:\.gz)?")

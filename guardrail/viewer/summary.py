@@ -11,11 +11,11 @@ from typing import Literal, NamedTuple, get_args
 
 from guardrail.errors import InputError, unknown
 from guardrail.guard import Guard
-from guardrail.monitor.replies import says_done
 from guardrail.monitor.spend import price_of
+from guardrail.monitor.symptoms import says_done
 from guardrail.replay import ScoredRun, score
 from guardrail.report.run import own_request
-from guardrail.trajectory.content import Json, dig
+from guardrail.trajectory.messages import Json, dig
 from guardrail.trajectory.recorded import Guarded, Intervention, RecordedRun
 from guardrail.util.process import is_gone
 from guardrail.util.redaction import Redactor

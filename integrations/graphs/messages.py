@@ -7,8 +7,17 @@ from typing import Any, NamedTuple
 
 from guardrail.monitor.spend import STATED_COST
 from guardrail.sessions.session import OUTPUT_TOOL
-from guardrail.trajectory.content import Json, blocks_of, get, to_json
-from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of, parse_message, stop_reason_of
+from guardrail.trajectory.messages import (
+    CALLER_LIMIT,
+    Json,
+    Message,
+    blocks_of,
+    ending_of,
+    get,
+    parse_message,
+    stop_reason_of,
+    to_json,
+)
 
 from .. import needs
 

@@ -7,7 +7,7 @@ from guardrail.agent.parameters import OPTIONAL, without_thinking_edits
 from guardrail.errors import InputError
 from guardrail.sessions.models import ModelQuirks, is_refusal, split_name
 from guardrail.sessions.overlay import ReasoningAuthors
-from guardrail.trajectory.content import Json, get
+from guardrail.trajectory.messages import Json, get
 from guardrail.trajectory.reasoning import thinking_for, without_reasoning_blocks
 
 from .. import needs

@@ -10,7 +10,7 @@ from guardrail.errors import GuardrailError
 from guardrail.run import Answer, Continue, NextStep, Run, Stop
 from guardrail.sessions.session import CHANGES, HostConfig, Session, closing_text, deny_all
 from guardrail.sessions.table import SessionTable
-from guardrail.trajectory.content import Json, dig, first_field, get
+from guardrail.trajectory.messages import Json, dig, first_field, get
 from guardrail.trajectory.split import ends_turn, spans
 
 from .. import link, needs

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Unpack
 
-from guardrail.agent.parameters import with_changes, without_thinking_edits
+from guardrail.agent.parameters import without_thinking_edits
 from guardrail.errors import InputError, Stopped
 from guardrail.guard import Guard
 from guardrail.run import Answer, Continue, NextStep, Run, Stop
@@ -12,7 +12,7 @@ from guardrail.sessions.apis import Restriction
 from guardrail.sessions.models import is_refusal, split_name
 from guardrail.sessions.session import HostConfig, HostOptions, Session, closing_text, deny_all
 from guardrail.sessions.table import SessionTable
-from guardrail.trajectory.content import Json
+from guardrail.trajectory.messages import Json, with_changes
 from guardrail.trajectory.reasoning import thinking_for, with_drop_block
 from guardrail.util.threads import in_thread
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from guardrail.monitor.spend import STATED_COST
 from guardrail.sessions.session import OUTPUT_TOOL
-from guardrail.trajectory.content import Json, get, text_of, to_json
-from guardrail.trajectory.dialects import CALLER_LIMIT, Message, ending_of
+from guardrail.trajectory.messages import CALLER_LIMIT, Json, Message, ending_of, get, text_of, to_json
 
 from .. import needs
 

@@ -6,7 +6,7 @@ from made_runs import made, parting, saved
 
 from guardrail import InputError
 from guardrail.analysis import diff
-from guardrail.trajectory.notes import note
+from guardrail.trajectory.transcript import note
 
 
 def printing(output, dialect="chat"):

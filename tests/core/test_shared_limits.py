@@ -7,7 +7,7 @@ import pytest
 from scripts import TASK, bash, guard_with, play, rule, shell
 
 from guardrail import InputError
-from guardrail.monitor.shared import SharedSpend, Spent
+from guardrail.monitor.spend import SharedSpend, Spent
 from guardrail.rules.policy import Limits
 from guardrail.run import Answer, Replace
 from guardrail.testing import ScriptedModel

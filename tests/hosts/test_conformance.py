@@ -16,7 +16,7 @@ from host_rows import ROWS, Job, bash, one_row_for_each_adapter
 from guardrail import Guard, InputError, Intervention, Reading, register
 from guardrail.testing import Provider
 from guardrail.trajectory import wire
-from guardrail.trajectory.dialects import parse_message
+from guardrail.trajectory.messages import parse_message
 from guardrail.trajectory.readers import read_runs
 
 

@@ -33,7 +33,7 @@ from guardrail import Guard, Policy
 from guardrail.hook.events import Event
 from guardrail.integrations import run_of
 from guardrail.rules.policy import presets
-from guardrail.trajectory.dialects import ending_of
+from guardrail.trajectory.messages import ending_of
 
 SLOW = ("mini", "pydantic", "langgraph", "agents-responses-stream")
 EMPTIED_BY_LANGCHAIN = ("chat-field-hologram", "chat-annotations")  # the guard sees an empty reply

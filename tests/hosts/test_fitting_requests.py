@@ -10,9 +10,10 @@ from sdk_samples import Case, answer
 from server_parts import post, serving
 
 from guardrail import Guard, InputError
-from guardrail.agent.parameters import after_refusal, fit, with_changes
+from guardrail.agent.parameters import after_refusal, fit
 from guardrail.integrations import run_of
 from guardrail.testing import Provider
+from guardrail.trajectory.messages import with_changes
 
 USER = {"role": "user", "content": TASK}
 ADAPTIVE = {"type": "adaptive"}

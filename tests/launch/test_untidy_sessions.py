@@ -13,7 +13,7 @@ from guardrail.server.request import recognise
 from guardrail.sessions.apis import HostRequest, parse_reply, tool_results
 from guardrail.sessions.streams import StreamAssembler
 from guardrail.testing import Provider, Reply, call
-from guardrail.trajectory.dialects import parse_message
+from guardrail.trajectory.messages import parse_message
 
 PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "anthropic": "/v1/messages"}
 CLAUDE = {"x-claude-code-session-id": "one"}

@@ -9,7 +9,7 @@ from scripts import DIALECTS, TASK, bash, guard_with, made, rule
 
 from guardrail import Guard
 from guardrail.testing import ScriptedModel, call
-from guardrail.trajectory.dialects import parse_message
+from guardrail.trajectory.messages import parse_message
 from guardrail.trajectory.split import to_steps
 
 TO_START = {"rollback": {"to": "start"}}

@@ -15,7 +15,7 @@ from sdk_samples import CASES, INVENTED
 
 from guardrail import Guard, Policy
 from guardrail.testing import ScriptedModel, check_anthropic, check_chat, check_responses
-from guardrail.trajectory.dialects import ending_of, stop_reason_of
+from guardrail.trajectory.messages import ending_of, stop_reason_of
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.split import to_steps
 

@@ -5,7 +5,7 @@ from scripts import DIALECTS, TASK, bash, guard_with, rule
 
 from guardrail.testing import ScriptedModel
 from guardrail.trajectory import split
-from guardrail.trajectory.dialects import parse_message
+from guardrail.trajectory.messages import parse_message
 
 
 def play(guard, dialect, steps, edit):

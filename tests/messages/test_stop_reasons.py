@@ -2,7 +2,7 @@ import pytest
 from scripts import TASK, guard_with, made, rule
 
 from guardrail import Guard
-from guardrail.trajectory.dialects import usage_of
+from guardrail.trajectory.messages import usage_of
 from guardrail.trajectory.step import Usage
 
 SEARCH = {"type": "server_tool_use", "id": "s1", "name": "web_search", "input": {"query": "tides"}}

@@ -5,7 +5,7 @@ import pytest
 
 from guardrail.monitor.spend import price_of
 from guardrail.rules.policy import Price
-from guardrail.trajectory.dialects import usage_of
+from guardrail.trajectory.messages import usage_of
 
 CLAUDE = {"input_tokens": 9000, "output_tokens": 700}
 CHAT = {"prompt_tokens": 9000, "completion_tokens": 700}

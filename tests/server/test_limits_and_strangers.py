@@ -18,7 +18,7 @@ from starlette.routing import Route
 
 from guardrail import Guard
 from guardrail.errors import InputError
-from guardrail.monitor.shared import SharedSpend
+from guardrail.monitor.spend import SharedSpend
 from guardrail.server import Server, ServerSettings
 from guardrail.server.access import Access
 from guardrail.sessions import stores

@@ -11,7 +11,7 @@ from typing import Any
 
 from guardrail.errors import InputError
 from guardrail.launch.agents.base import OPENAI_URL, AgentCommand, AgentInvocation, BaseUrls
-from guardrail.trajectory.content import dig
+from guardrail.trajectory.messages import dig
 
 CHATGPT_URL = "https://chatgpt.com/backend-api/codex"
 SYSTEM_FOLDER = Path("/etc/codex")

@@ -15,7 +15,7 @@ from guardrail.trajectory.acts import results
 from guardrail.trajectory.acts.act import EFFORT, MOST_FILES, TEXT_LIMIT, Act, names, read_patch
 from guardrail.trajectory.acts.commands import read_command
 from guardrail.trajectory.acts.scripts import Snippet, read_script
-from guardrail.trajectory.content import blocks_of
+from guardrail.trajectory.messages import blocks_of
 from guardrail.trajectory.step import Call, Change, Kind, clip
 
 

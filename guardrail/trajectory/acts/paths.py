@@ -16,6 +16,9 @@ _TEST_NAME = re.compile(
     r"|(?:^Test[A-Z]\w*|Tests?|TestCase|IT|Spec)\.(?:java|kt|scala|groovy|cs|php|swift)$"
 )
 _SCRATCH_NAME = re.compile(r"(?:repro(?:duce|duction)?|debug|scratch|tmp|temp|verify)(?:[_\d-]|\.\w+$)")
+_PROSE = re.compile(
+    r"\.(?:md|rst|adoc)$|(?:^|/)(?:README|LICEN[CS]E|CHANGE[SL]|AUTHORS|NOTICE)\w*(?:\.txt)?$"
+)
 _NAME = re.compile(r"(?![./]*$|[-+])[^\x00-\x1f*?$`{}<>|;=\"]+")
 
 
@@ -29,6 +32,10 @@ def is_test_path(path: str) -> bool:
 def is_code_path(path: str) -> bool:
     _, dot, extension = path.rpartition(".")
     return bool(dot) and extension in _CODE
+
+
+def is_prose(path: str) -> bool:
+    return bool(_PROSE.search(path))
 
 
 def is_scratch_path(path: str) -> bool:

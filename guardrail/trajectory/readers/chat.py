@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from guardrail.trajectory.content import Json, dig, read_content, text_of
+from guardrail.trajectory.messages import Json, dig, read_content, text_of
 from guardrail.trajectory.readers.fields import number
 
 # What coding agents write in the user's role, though no person said it.

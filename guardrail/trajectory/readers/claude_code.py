@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from guardrail.trajectory.content import CHARACTERS_PER_TOKEN, Json, dig
-from guardrail.trajectory.dialects import parse_message
+from guardrail.trajectory.messages import CHARACTERS_PER_TOKEN, Json, dig, parse_message
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import first, recorded, total
 from guardrail.trajectory.recorded import RecordedRun

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from guardrail.trajectory.content import Json, dig, text_of
-from guardrail.trajectory.dialects import parse_message
+from guardrail.trajectory.messages import Json, dig, parse_message, text_of
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import first, recorded, total
 from guardrail.trajectory.readers.records import value_in

@@ -7,8 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from guardrail.trajectory.content import Json, dig, text_of
-from guardrail.trajectory.dialects import ParsedMessage, parse_message, usage_of
+from guardrail.trajectory.messages import Json, ParsedMessage, dig, parse_message, text_of, usage_of
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import DAMAGED, first, recorded, total
 from guardrail.trajectory.recorded import RecordedRun

@@ -9,8 +9,7 @@ from types import NoneType
 from typing import Any
 
 from guardrail.errors import InputError, unknown
-from guardrail.trajectory.content import Json, dig
-from guardrail.trajectory.dialects import SETTINGS_ITEMS, parse_message, usage_of
+from guardrail.trajectory.messages import SETTINGS_ITEMS, Json, dig, parse_message, usage_of
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.util.text import printable, quote
 

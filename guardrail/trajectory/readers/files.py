@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from guardrail.errors import InputError
-from guardrail.trajectory.content import Json
 from guardrail.trajectory.journal import MARK, is_journal
+from guardrail.trajectory.messages import Json
 from guardrail.trajectory.readers import (
     claude_code,
     cline,

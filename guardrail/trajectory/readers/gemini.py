@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from guardrail.trajectory.content import Json, dig, text_of
+from guardrail.trajectory.messages import Json, dig, text_of
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import first, recorded, total
 from guardrail.trajectory.recorded import RecordedRun

@@ -13,7 +13,7 @@ from typing import Any
 
 from guardrail.errors import InputError
 from guardrail.trajectory.acts import describe
-from guardrail.trajectory.content import Json, blocks_of, dig, read_content, text_of
+from guardrail.trajectory.messages import Json, blocks_of, dig, read_content, text_of
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import first, name_from, passed, recorded, total, warn
 from guardrail.trajectory.readers.records import value_in

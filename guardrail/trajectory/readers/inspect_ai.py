@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError
-from guardrail.trajectory.content import Json, blocks_of, dig, text_of
+from guardrail.trajectory.messages import Json, blocks_of, dig, text_of
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import name_from, number, passed, recorded, total
 from guardrail.trajectory.readers.records import MAX_BYTES, TOO_LARGE, Record, unpacked, values_in

@@ -8,8 +8,8 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from guardrail.errors import InputError, too_new
-from guardrail.trajectory.content import Json
 from guardrail.trajectory.journal import FORMAT, MARK
+from guardrail.trajectory.messages import Json
 from guardrail.trajectory.readers.fields import DAMAGED, check_messages, label_from, number
 from guardrail.trajectory.recorded import Guarded, Intervention, JournalStep, LaunchResult, RecordedRun
 from guardrail.trajectory.verdict import Verdict

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError, too_new
-from guardrail.trajectory.content import dig
+from guardrail.trajectory.messages import dig
 from guardrail.trajectory.readers.fields import label_from, warn
 from guardrail.trajectory.readers.records import values_in
 from guardrail.trajectory.readers.sheets import label_rows, read_content

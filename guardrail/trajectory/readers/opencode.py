@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError
-from guardrail.trajectory.content import Json, dig, text_of
+from guardrail.trajectory.messages import Json, dig, text_of
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import first, number, recorded, total
 from guardrail.trajectory.readers.records import Record, value_in

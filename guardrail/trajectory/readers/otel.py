@@ -12,8 +12,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from guardrail.trajectory.content import Json, dig, text_of
-from guardrail.trajectory.dialects import parse_message
+from guardrail.trajectory.messages import Json, dig, parse_message, text_of
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import number, recorded, warn
 from guardrail.trajectory.recorded import RecordedRun

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError, unknown
-from guardrail.trajectory.content import Json
+from guardrail.trajectory.messages import Json
 from guardrail.trajectory.readers.fields import is_message, recorded
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.util.text import quote

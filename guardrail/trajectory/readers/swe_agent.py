@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
 
-from guardrail.trajectory.content import Json, dig, text_of
-from guardrail.trajectory.dialects import parse_message
+from guardrail.trajectory.messages import Json, dig, parse_message, text_of
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import first, recorded, total
 from guardrail.trajectory.recorded import RecordedRun

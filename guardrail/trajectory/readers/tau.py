@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from guardrail.trajectory.content import Json, dig, text_of
+from guardrail.trajectory.messages import Json, dig, text_of
 from guardrail.trajectory.readers import chat
 from guardrail.trajectory.readers.fields import name_from, passed, recorded, warn
 from guardrail.trajectory.recorded import RecordedRun
