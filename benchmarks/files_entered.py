@@ -3,7 +3,8 @@
     python benchmarks/files_entered.py
 
 A scripted model breaks a test and answers. The guard checks the work, retries, and accepts the second
-attempt. The count is of the second such run, so that what runs only on import is left out.
+attempt. The count is of the second such run, so that what runs only on import is left out. So is the scripted
+provider's own work.
 """
 
 import json
@@ -66,7 +67,8 @@ def main() -> None:
 
     def trace(frame, event, _):
         file = frame.f_code.co_filename
-        if event == "call" and file.startswith(SOURCE) and "/testing/" not in file:
+        is_providers = any("/testing/" in each.f_code.co_filename for each in (frame, frame.f_back or frame))
+        if event == "call" and file.startswith(SOURCE) and not is_providers:
             entered[Path(file).relative_to(SOURCE)].add(frame.f_code.co_name)
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -25,7 +25,7 @@ from guardrail import Guard
 from guardrail.attempts import Cache
 from guardrail.testing import ScriptedModel, call
 from guardrail.trajectory.readers import read_runs
-from guardrail.verdicts.suite import run_steps
+from guardrail.verdicts.running import run_steps
 
 CHECK = "cd tests && PYTHONPATH=.. {python}/bin/python runtests.py --parallel 1 --noinput {apps}"
 

@@ -14,7 +14,7 @@ from sklearn.metrics import roc_auc_score
 
 from guardrail.learning.examples import agent_of, to_example
 from guardrail.monitor.classifier import FOLDS, fold_of, load_classifier
-from guardrail.state.agreement import AGREEMENT, Work, inputs
+from guardrail.state.signals import AGREEMENT, Work, inputs
 from guardrail.trajectory.readers import read_runs
 
 ENOUGH = 20  # passing runs, and failing runs, with another attempt at their task

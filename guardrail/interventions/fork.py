@@ -24,8 +24,8 @@ from guardrail.interventions.rollback import (
 from guardrail.monitor.monitor import Reading
 from guardrail.rules.actions import Fork
 from guardrail.rules.match import Match
-from guardrail.state.agreement import agrees, update_confidence
 from guardrail.state.run_state import Details, ForkState, Plan, RunState
+from guardrail.state.signals import agrees, update_confidence
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.trajectory.verdict import Verdict
 from guardrail.verdicts.judge import Comparison

@@ -16,8 +16,8 @@ from guardrail.interventions.rollback import (
 from guardrail.monitor.spend import price_of
 from guardrail.rules.actions import Retry, SwitchModel
 from guardrail.rules.match import Match
-from guardrail.state.agreement import update_confidence
 from guardrail.state.run_state import Details, Plan, RunState
+from guardrail.state.signals import update_confidence
 from guardrail.trajectory.transcript import Checkpoint, without_last_notes
 from guardrail.util.text import printable, shared_length
 

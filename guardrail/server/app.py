@@ -24,9 +24,8 @@ from guardrail.guard import Guard
 from guardrail.monitor.spend import price_of
 from guardrail.run import Run
 from guardrail.server.access import Access, AccessMiddleware, Listener, is_loopback
-from guardrail.server.call import GuardedCall, Upstream, unless_hung_up
 from guardrail.server.errors import Refused
-from guardrail.server.reply import ClientReply
+from guardrail.server.relay import ClientReply, GuardedCall, Upstream, unless_hung_up
 from guardrail.server.request import RequestReader, decompressed, parse_body, read_body
 from guardrail.server.settings import ServerSettings
 from guardrail.sessions import apis

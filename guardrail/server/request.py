@@ -18,7 +18,7 @@ from starlette.requests import Request
 
 from guardrail.server.access import peer_of
 from guardrail.server.errors import Refused
-from guardrail.server.reply import parse_object
+from guardrail.server.relay import parse_object
 from guardrail.server.settings import ServerSettings
 from guardrail.sessions.apis import TRANSCRIPT_FIELDS, HostRequest, Route, Sender, Side, parse_request
 from guardrail.sessions.exchange import Exchange

@@ -3,15 +3,25 @@
 import posixpath
 import re
 import shlex
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from guardrail.verdicts.environments import has_package, lookup, path_packages
+from guardrail.attempts import Attempt, Context
 from guardrail.verdicts.linter_tools import Tool, tool_of
-from guardrail.verdicts.projects import Files, Kind, Member, from_root, strings
+from guardrail.verdicts.projects import (
+    Files,
+    Kind,
+    Member,
+    find_members,
+    from_root,
+    has_package,
+    lookup,
+    path_packages,
+    strings,
+)
 from guardrail.verdicts.protected import holds_tests
 from guardrail.verdicts.results import WHOLE_CHECK, Role
 from guardrail.workspace import Remote, Where, run_command
@@ -499,3 +509,37 @@ def _built_folder(member: Member, files: Files) -> str | None:
         if not any(path.startswith(member.path(f"{folder}/")) for path in files.paths):
             return str(folder)
     return None
+
+
+@dataclass(frozen=True)
+class Project:
+    """One state of the files, and how a check runs on it."""
+
+    attempt: Attempt
+    files: Files
+    members: list[Member]
+    steps: list[Step]
+    is_auto: bool
+    to_parse: Mapping[str, str] = field(default_factory=dict)  # changed files, each with its earlier text
+    compiles_as_start: bool = False  # what Jest made of an unchanged file at the start is still right
+
+    @classmethod
+    def of(cls, context: Context, attempt: Attempt, check: str) -> Self:
+        where = context.files.where
+        if attempt.files.workspace and attempt.snapshot:
+            files = Files.of_attempt(attempt)
+        else:
+            files = Files.of_folder(where)
+        members = find_members(files, where)
+        steps = plan(check, files, members, where)
+        if context.policy.takes_snapshots:  # then such a linter is a verifier of its own
+            steps = [step for step in steps if not step.linter]
+        return cls(attempt, files, members, steps, check == AUTO)
+
+    @property
+    def command(self) -> str:
+        return describe_steps(self.steps)
+
+    @property
+    def step_commands(self) -> str:
+        return " ".join(step.command for step in self.steps)

@@ -12,12 +12,12 @@ from guardrail.rules.policy import presets
 from guardrail.trajectory.acts.paths import is_code_path, is_prose
 from guardrail.trajectory.verdict import Status
 from guardrail.util.text import count, first_few, printable, quote, shorten
-from guardrail.verdicts.environments import lookup
+from guardrail.verdicts.detect import Project
 from guardrail.verdicts.hidden import Hidden, joined_lines
 from guardrail.verdicts.imports import broken_imports, ignored_code, stranded_code
 from guardrail.verdicts.linter_tools import TSC, declared_commands, tool_of
 from guardrail.verdicts.narrow import Reach, untested
-from guardrail.verdicts.projects import unmet_requirements
+from guardrail.verdicts.projects import lookup, unmet_requirements
 from guardrail.verdicts.protected import holds_tests, rewrites_inline_test
 from guardrail.verdicts.request import is_about, wants_failing_test
 from guardrail.verdicts.results import (
@@ -31,7 +31,6 @@ from guardrail.verdicts.results import (
     new_failures,
     regressions,
 )
-from guardrail.verdicts.running import Project
 
 TESTS_IN_A_NOTE = 8
 ERROR_LENGTH = 240

@@ -10,9 +10,9 @@ from itertools import filterfalse
 from pathlib import PurePosixPath
 
 from guardrail.trajectory.acts.paths import is_code_path
+from guardrail.verdicts.detect import Project
 from guardrail.verdicts.narrow import CODE, PACKAGE_FILES, Reach
 from guardrail.verdicts.projects import Files
-from guardrail.verdicts.running import Project
 from guardrail.verdicts.syntax import is_free_form
 from guardrail.workspace.ignore import RULE_FILE, IgnoreRules
 from guardrail.workspace.tree import parents

@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from guardrail.verdicts.environments import lookup
-from guardrail.verdicts.projects import Files, Kind, Member, strings
+from guardrail.verdicts.projects import Files, Kind, Member, lookup, strings
 
 
 class Finding(NamedTuple):

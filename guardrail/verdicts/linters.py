@@ -21,7 +21,6 @@ from guardrail.util.redaction import Redactor
 from guardrail.util.text import count, first_few, quote, shorten
 from guardrail.util.threads import in_background
 from guardrail.verdicts.detect import AUTO, script_linters
-from guardrail.verdicts.environments import lookup
 from guardrail.verdicts.linter_tools import (
     CLIPPY,
     MYPY,
@@ -32,7 +31,7 @@ from guardrail.verdicts.linter_tools import (
     with_report,
 )
 from guardrail.verdicts.places import Folder, Place, open_place
-from guardrail.verdicts.projects import MANIFESTS, Files, Member, find_members, from_root
+from guardrail.verdicts.projects import MANIFESTS, Files, Member, find_members, from_root, lookup
 from guardrail.workspace import CannotCheck, Ran
 from guardrail.workspace.copies import ToolCaches
 

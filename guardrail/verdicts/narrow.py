@@ -6,10 +6,9 @@ from collections.abc import Callable, Collection
 from pathlib import PurePosixPath
 
 from guardrail.trajectory.acts.paths import is_code_path, is_prose
-from guardrail.verdicts.environments import lookup
-from guardrail.verdicts.projects import MANIFESTS, Files, Kind
+from guardrail.verdicts.detect import Project
+from guardrail.verdicts.projects import MANIFESTS, Files, Kind, lookup
 from guardrail.verdicts.protected import holds_tests, is_setting
-from guardrail.verdicts.running import Project
 
 PACKAGE_FILES = ("__init__", "index", "mod", "lib", "main")  # imported by their folder's name
 _GENERIC = {"src", "test", "tests", "index", "py", "js"}  # in a test's path these say nothing of its subject

@@ -11,8 +11,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from guardrail.trajectory.acts.paths import is_code_path
-from guardrail.verdicts.environments import lookup
-from guardrail.verdicts.projects import Files
+from guardrail.verdicts.projects import Files, lookup
 from guardrail.workspace.tree import parents
 
 # These are code that a runner loads before the tests, or that can stand in for the runner.

@@ -30,7 +30,7 @@ from typing import NamedTuple
 
 from guardrail.errors import WorkspaceError
 from guardrail.util.threads import in_background
-from guardrail.workspace import git, repoint, toolchains
+from guardrail.workspace import git, repoint
 from guardrail.workspace import sandbox as sandboxes
 from guardrail.workspace.commands import CannotCheck, start_plan
 from guardrail.workspace.disk import Disk, LocalDisk, Scan, Stamp, inside, refuse_home, stamps_in, walk
@@ -39,7 +39,13 @@ from guardrail.workspace.home import failing_as, home, remove_copy, remove_tree
 from guardrail.workspace.ignore import CACHES, STAGING, IgnoreRules
 from guardrail.workspace.private import Place, PrivateCopy, WorkingCopy
 from guardrail.workspace.remote import Remote, RemoteDisk
-from guardrail.workspace.sandbox import Sandbox
+from guardrail.workspace.sandbox import (
+    Sandbox,
+    is_environment,
+    toolchains_for_project,
+    user_home,
+    written_caches,
+)
 from guardrail.workspace.supervisor import Plan
 from guardrail.workspace.tree import Contents, Tree, TreeEntry, difference, is_folder, parents
 
@@ -193,7 +199,7 @@ class Copier:
             return self._parent.place
         disk = self.files.disk
         top = os.fsdecode(disk.shell(git.FIND_TOP)).removesuffix("\n")
-        user = "" if disk.machine else str(toolchains.home())
+        user = "" if disk.machine else str(user_home())
         try:
             # A home folder is a repository where its owner keeps their settings in Git.
             refuse_home(top, user)
@@ -252,7 +258,7 @@ class Copier:
         earlier = {} if caches.are_written else caches.folders.copy()
         earlier = {tool: folder for tool, folder in earlier.items() if folder.is_dir()}
         if first.project_tools is None:
-            first.project_tools = toolchains.for_project(place.root, left_out)
+            first.project_tools = toolchains_for_project(place.root, left_out)
         copy.project_tools = first.project_tools
 
         # The snapshot's own files are an overlay only in a sandbox. An agent would need `git mv` of a folder.
@@ -334,7 +340,7 @@ class Copier:
         """Copy the `large` paths and the environments outside, as far as they fit. Returns where each is."""
         within = {f"{self._place.reach}/{path}": path for path in large}
         mounts = copy.sandbox.mounts if copy.sandbox else ()
-        outside = {os.path.realpath(path) for path in mounts if toolchains.is_environment(Path(path))}
+        outside = {os.path.realpath(path) for path in mounts if is_environment(Path(path))}
         paths = within.keys() | outside
         if not paths:
             return {}
@@ -428,7 +434,7 @@ class Copier:
                 setup.mounts[f"{place.stored}/{path}"] = f"{view}/{os.path.basename(path)}", True
         caches = {}
         if copy.sandbox:
-            layers = {variable: [folder] for variable, folder in toolchains.written_caches().items()}
+            layers = {variable: [folder] for variable, folder in written_caches().items()}
             if "go" in earlier:
                 layers.setdefault("GOCACHE", []).insert(0, str(earlier["go"]))
             for variable, lowers in layers.items():
@@ -532,7 +538,7 @@ def _left_out(tree: Tree, now: FolderState) -> set[str]:
 
 
 def _is_environment(folder: Path) -> bool:
-    return folder.name == "node_modules" or toolchains.is_environment(folder)
+    return folder.name == "node_modules" or is_environment(folder)
 
 
 def _large(top: str, paths: set[str], limits: tuple[int, int]) -> set[str]:

@@ -15,7 +15,7 @@ from shlex import join, quote
 from typing import IO, Any
 
 from guardrail.errors import WorkspaceError
-from guardrail.workspace import repoint, toolchains
+from guardrail.workspace import repoint
 from guardrail.workspace import sandbox as sandboxes
 from guardrail.workspace.commands import CannotCheck, Commands, Process, Ran, shell_words
 from guardrail.workspace.disk import (
@@ -31,7 +31,17 @@ from guardrail.workspace.files import FolderState, WorkingTree, read_state
 from guardrail.workspace.home import REMOVE, failing_as, home, remove_copy
 from guardrail.workspace.ignore import IgnoreRules, OnlyPaths
 from guardrail.workspace.remote import Remote, RemoteDisk, Where, call
-from guardrail.workspace.sandbox import Sandbox
+from guardrail.workspace.sandbox import (
+    Sandbox,
+    credential_files,
+    editable_folders,
+    is_toolchain_variable,
+    named_programs,
+    python_environments,
+    toolchain_locations,
+    toolchains_for_command,
+    user_home,
+)
 from guardrail.workspace.supervisor import Plan
 from guardrail.workspace.tree import Changes, Contents, Tree, digest, has_content
 
@@ -334,7 +344,7 @@ class PrivateCopy:
         env = dict(os.environ)
         if self.sandbox:
             for name in os.environ.keys() - set(self.sandbox.env):
-                if sandboxes.is_secret(name) or (self.sandboxed and not toolchains.is_needed(name)):
+                if sandboxes.is_secret(name) or (self.sandboxed and not is_toolchain_variable(name)):
                     del env[name]
         if self.sandbox and self.sandboxed:
             env = self._sandbox_variables(self.sandbox) | env
@@ -354,7 +364,7 @@ class PrivateCopy:
         return env
 
     def _sandbox_variables(self, sandbox: Sandbox) -> dict[str, str]:
-        user = str(toolchains.home())
+        user = str(user_home())
         own_home = user
         temporary = "/tmp"
         if sandboxes.method() != "namespaces":
@@ -367,14 +377,14 @@ class PrivateCopy:
                 env[name] = own_home + os.environ[name].removeprefix(user)
         if not sandbox.network:  # or these would try to bring the environment up to date first
             env |= {"UV_NO_SYNC": "1", "UV_OFFLINE": "1", "CARGO_NET_OFFLINE": "true"}
-        return env | toolchains.locations() | self.caches
+        return env | toolchain_locations() | self.caches
 
     def _plan(self, words: list[str], added: Mapping[str, str | None]) -> Plan:
         """Finding the toolchains is slow, so commands that need the same ones share the answer."""
         self._require_open()
         words = list(map(self._repointed, words))
         env = self._environment(added)
-        programs = toolchains.named_programs(" ".join(words), env, self.place.root)
+        programs = named_programs(" ".join(words), env, self.place.root)
         key = frozenset(env.items()), frozenset(programs)
         with self._planning:
             if key not in self._plans:
@@ -389,7 +399,7 @@ class PrivateCopy:
         plan.namespaces = place.open_files[:2]
         writable = {place.top: place.stored, str(self.scratch): str(self.scratch)}
         if self.sandbox and self.sandboxed:
-            found = toolchains.for_command(" ".join(plan.words), plan.env, place.root)
+            found = toolchains_for_command(" ".join(plan.words), plan.env, place.root)
             self._isolate(plan, self.sandbox, writable, found)
         else:
             repositories = [str(objects.parent) for objects in self._outside(place.objects)]
@@ -406,7 +416,7 @@ class PrivateCopy:
         place = self.place
         tops = [place.top, *place.earlier]
         readable = []
-        hidden = [toolchains.home(), home(), *map(Path, place.earlier)]
+        hidden = [user_home(), home(), *map(Path, place.earlier)]
         for path in {*found, *self.project_tools}:
             real = os.path.realpath(path)
             if any(sandboxes.is_within(real, top) for top in tops):
@@ -414,13 +424,13 @@ class PrivateCopy:
                     plan.links |= sandboxes.links_on_the_way(path)
             else:
                 readable.append(path)
-                hidden += toolchains.credential_files(path)
+                hidden += credential_files(path)
         readable += self._outside([*sandbox.mounts, self._hook, *place.objects])
         writable[plan.env["HOME"]] = f"{place.folder}/home"
         writable["/tmp"] = self._temporary
         writable |= {folder: folder for folder in self.caches.values()}
         if sandboxes.method() != "namespaces":  # the tools must find their folders from the other home
-            user = toolchains.home()
+            user = user_home()
             for path in readable:
                 if path.is_relative_to(user) and not path.is_relative_to(home()):
                     plan.links[f"{place.folder}/home/{path.relative_to(user)}"] = str(path)
@@ -435,8 +445,8 @@ class PrivateCopy:
         return [path for path in whole if not path.resolve().is_relative_to(self.place.top)]
 
     def _require_no_install_outside(self, command: str, env: Mapping[str, str]) -> None:
-        for environment in toolchains.python_environments(command, env, self.place.root):
-            for project in toolchains.editable_folders(environment):
+        for environment in python_environments(command, env, self.place.root):
+            for project in editable_folders(environment):
                 if project.resolve().is_relative_to(self.place.origin):
                     raise CannotCheck(
                         f"the check would import the original files, through {environment}, since it makes "

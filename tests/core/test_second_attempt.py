@@ -3,7 +3,7 @@
 import pytest
 from scripts import TASK, bash, guard_with, made, play, rule, shell
 
-from guardrail.state.agreement import Work, overlap, risk_given
+from guardrail.state.signals import Work, overlap, risk_given
 from guardrail.testing import ScriptedModel
 
 UNTIL_AGREED = rule({"final": True, "agrees": False}, "retry", times=3, cooldown=0)

@@ -110,7 +110,7 @@ def checked_by(command):
 def test_a_slow_check_shows_progress_and_then_its_verdict_and_the_model_sees_neither(
     serve, api, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("guardrail.server.call.PROGRESS_SECONDS", (0.1, 0.2))
+    monkeypatch.setattr("guardrail.server.relay.PROGRESS_SECONDS", (0.1, 0.2))
     script = [bash("touch a"), "Done.", "Again."]
     server, provider, _ = serve(checked_by("sleep 0.5; test -e a"), script, workspace=tmp_path)
     session = Session(server, api)

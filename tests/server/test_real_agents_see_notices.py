@@ -12,7 +12,7 @@ from guardrail.testing import Provider, Reply
 @pytest.mark.parametrize("name", ["claude", "codex"])
 @offline
 def test_an_agent_shows_progress_and_the_verdict_and_the_model_sees_neither(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("guardrail.server.call.PROGRESS_SECONDS", (0.1,))
+    monkeypatch.setattr("guardrail.server.relay.PROGRESS_SECONDS", (0.1,))
     agent = RealAgent(name, tmp_path)
     policy = {
         "check": "sleep 0.4; test -e right",

@@ -114,7 +114,7 @@ def test_a_long_verdict_is_filled_with_pings_that_the_sdk_ignores(api):
 
 @each_api
 def test_after_a_ping_a_rate_limit_is_retried_and_a_lasting_error_is_an_event(api, monkeypatch):
-    monkeypatch.setattr("guardrail.server.call.RETRY_DELAYS", (0,))
+    monkeypatch.setattr("guardrail.server.relay.RETRY_DELAYS", (0,))
     gate, limited = threading.Event(), whole(429, {"error": {"type": "rate_limit_error", "message": "Slow."}})
     two = streamed(*events_of(api, "Two."))
     replies = stalling(api, "One.", gate), limited, two, stalling(api, "One.", gate), limited, limited
@@ -212,14 +212,14 @@ def after_a_ping(api, *replies):
 
 @pytest.mark.parametrize("header", [("retry-after", "0.3"), ("retry-after-ms", "300")])
 def test_after_a_ping_the_server_waits_as_long_as_the_provider_asks(header, monkeypatch):
-    monkeypatch.setattr("guardrail.server.call.RETRY_DELAYS", (0,))
+    monkeypatch.setattr("guardrail.server.relay.RETRY_DELAYS", (0,))
     times = after_a_ping("anthropic", whole(429, {}, header), streamed(*events_of("anthropic", "Two.")))
     assert times[1] - times[0] >= 0.3
 
 
 @each_api
 def test_after_a_ping_a_held_stream_that_breaks_off_is_asked_for_again(api, monkeypatch):
-    monkeypatch.setattr("guardrail.server.call.RETRY_DELAYS", (0,))
+    monkeypatch.setattr("guardrail.server.relay.RETRY_DELAYS", (0,))
     two = events_of(api, "Two.")
     assert len(after_a_ping(api, streamed(*two[:2], OSError()), streamed(*two))) == 2
 

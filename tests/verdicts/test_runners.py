@@ -4,8 +4,7 @@ import shutil
 
 import pytest
 
-from guardrail.verdicts.reports import printed_xml, read_console, read_junit
-from guardrail.verdicts.results import fixed, regressions
+from guardrail.verdicts.results import fixed, printed_xml, read_console, read_junit, regressions
 
 PYTEST = {
     "app.py": "A, B = 1, 0\n",
