@@ -5,7 +5,7 @@ import sys
 
 def main() -> None:
     arguments = sys.argv[1:]
-    if arguments[:1] == ["hook"] and "--help" not in arguments and not sys.stdin.isatty():
+    if arguments[:1] == ["hook"] and {"--help", "-h"}.isdisjoint(arguments) and not sys.stdin.isatty():
         from guardrail.cli import hook_daemon
 
         hook_daemon.run(_run_command, arguments)

@@ -75,6 +75,7 @@ def build(names: Collection[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(
         cls=_GroupedHelp,
         no_args_is_help=True,
+        context_settings={"help_option_names": ["--help", "-h"]},
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,  # the boxed help prints a type, <bool>, after every flag
@@ -118,6 +119,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         build(words[:1])(list(arguments), "guardrail")
     except SystemExit as end:
+        if words[:1] == ["launch"] and "--" not in arguments and hasattr(end.__context__, "option_name"):
+            print("Put -- before the agent's command: guardrail launch -- claude -p hi", file=sys.stderr)
         is_hook = next((word for word in words if word in COMMANDS), None) == "hook"
         if is_hook and end.code == 2 and not sys.stdin.isatty():
             # After a mistyped flag, this code blocks a prompt or a call. At a Stop it would loop the agent.

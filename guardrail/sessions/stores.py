@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import sqlite3
 import threading
@@ -217,9 +218,13 @@ def open_store(place: str | os.PathLike[str], name: str) -> Store:
     """The store called `name` at `place`, which is a folder or a Redis URL."""
     if str(place).startswith(_REDIS_SCHEMES):
         return RedisStore(str(place), name)
-    if "://" in str(place):
+    return FileStore(_folder(place) / f"{name}.sqlite")
+
+
+def _folder(place: str | os.PathLike[str]) -> Path:
+    if re.search(r"^\s*rediss?(:|//)|^\w+:/|://", str(place), re.IGNORECASE):
         raise InputError("a store is a folder, or a URL that begins with redis:// or rediss://")
-    return FileStore(Path(place).expanduser() / f"{name}.sqlite")
+    return Path(place).expanduser()
 
 
 def prune(
@@ -242,7 +247,7 @@ def prune(
             keys = first.client.scan_iter(f"{REDIS_PREFIX}:*:conversation:*")
             stores += [RedisStore(place, name) for name in {key.decode().split(":")[2] for key in keys}]
     elif place:
-        folders.add(Path(place).expanduser())
+        folders.add(_folder(place))
     files = [path for folder in sorted(folders) for path in folder.glob("conversations*.sqlite")]
 
     removed = []

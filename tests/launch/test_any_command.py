@@ -71,6 +71,9 @@ def test_a_command_that_never_calls_the_guard_is_reported(shop):
         (["--policy", "retyr", "--", "touch", "started"], "retry"),
         (["--openai-url", "localhost:8000", "--", "touch", "started"], "https://host/v1"),
         (["--workspace", "absent", "--", "touch", "started"], "not a folder"),
+        (["touch", "-a", "started"], "Put -- before the agent's command"),
+        (["--store", "redis:/x", "--", "touch", "started"], "begins with redis://"),
+        (["--store", "redis//host", "--", "touch", "started"], "begins with redis://"),
     ],
 )
 def test_bad_input_is_refused_before_the_command_starts(shop, arguments, cause):
@@ -78,6 +81,12 @@ def test_bad_input_is_refused_before_the_command_starts(shop, arguments, cause):
     assert ran.code == 2
     assert cause in ran.err
     assert not (shop.path / "started").exists()
+
+
+@pytest.mark.parametrize("words", [[], ["launch"], ["hook"]])
+def test_h_shows_the_help(cli, words):
+    ran = cli(*words, "-h", input="")
+    assert (ran.returncode, ran.stdout[:6]) == (0, "Usage:")
 
 
 def test_signals_sent_to_the_launcher_reach_the_command(tmp_path):
