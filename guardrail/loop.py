@@ -16,6 +16,8 @@ from guardrail.util.threads import POLL_SECONDS, in_thread
 if TYPE_CHECKING:  # `Run.drive` calls this module
     from guardrail.run import Run
 
+STEP_LIMIT = "step limit"
+
 
 class Stepped(NamedTuple):
     """What a step function may return in place of its new messages.
@@ -101,7 +103,7 @@ def drive(
             messages = run.fail_branch(error)
         else:
             messages = run.step([*messages, *new.messages], final=new.final, usage=new.usage)
-    run.close("finished" if run.answered else "step limit")
+    run.close("finished" if run.answered else STEP_LIMIT)
 
 
 async def adrive(
@@ -109,7 +111,7 @@ async def adrive(
 ) -> None:
     """`drive` for asyncio. The run is closed however this ends."""
     messages = list(messages)
-    outcome = "step limit"
+    outcome = STEP_LIMIT
     try:
         while _may_step(run, max_steps):
             if parallel := run.parallel_fork(max_steps):

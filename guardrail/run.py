@@ -24,7 +24,7 @@ from guardrail.state import stored
 from guardrail.state.observer import Observer
 from guardrail.state.recorder import Recorder
 from guardrail.state.run_state import Details, RunState
-from guardrail.state.signals import complete_verdict, run_checks
+from guardrail.state.signals import Signals, complete_verdict, run_checks
 from guardrail.trajectory import reasoning
 from guardrail.trajectory.messages import Message, usage_of, with_changes
 from guardrail.trajectory.reasoning import thinking_for
@@ -431,12 +431,12 @@ class Run:
         with self._lock:
             if not self.done:
                 try:
-                    self._settle_work()
+                    self._settle_work(outcome)
                 finally:
                     self._end(outcome)
             return self._next_step(self.messages, (), replaced=True)
 
-    def _settle_work(self) -> None:
+    def _settle_work(self, outcome: str) -> None:
         """Put the best attempt in place, and check it if a limit kept it from reaching an answer."""
         state = self._state
         self._reopen_workspace()
@@ -444,8 +444,8 @@ class Run:
             with self._log.catch("fork"):
                 self._record_result("fork", fork.end_branch(state, state.fork, "cut", last=True))
         self._keep_best_attempt()
-        cut_short = state.limit not in (None, STOPPED) and not state.evidence
-        if cut_short or any(made.action == "fork" for made in state.interventions):
+        cut_short = state.limit not in (None, STOPPED) or outcome == loop.STEP_LIMIT
+        if (cut_short and not state.evidence) or any(made.action == "fork" for made in state.interventions):
             run_checks(state)
 
     def interrupt(self) -> None:
@@ -686,6 +686,13 @@ class Run:
     def reading(self) -> Reading:
         """What the monitor makes of the steps so far."""
         return self._observer.reading
+
+    @property
+    def signals(self) -> dict[str, float | None]:
+        """At the last step, the signals that need no verdict and no other attempt."""
+        found = Signals(self._state, self._state.signals(self.reading))
+        names = (*found.values, "cost", "attempt", "attempt_step", "sent_back")
+        return {name: found.get(name) for name in names}
 
     @property
     def risk(self) -> float:

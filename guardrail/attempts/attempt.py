@@ -37,7 +37,7 @@ class Attempt:
     """It refers to no run, so any attempt can be verified and ranked. The start of the work is one too."""
 
     name: str = "."
-    task: str = ""  # all that the user asked for
+    task: str = ""  # all that the user asked for since the start
     path: Sequence[Checkpoint] = ()  # its steps and messages; empty if the guard did not see them
     answer: str | None = None
     model: str | None = None  # that the policy chose for it

@@ -124,7 +124,7 @@ class Checker:
         if not runs:
             return work
         seen = runs[-1].attempt
-        task = work.task or "\n\n".join(dict.fromkeys(run.attempt.task for run in runs))
+        task = work.task or _all_requests(runs)
         work = replace(work, task=task, path=seen.path, answer=seen.answer, environment=seen.environment)
         if any(run.stopped for run in runs):
             work = replace(work, ending="stopped")
@@ -193,8 +193,15 @@ class Checker:
 
 
 def has_verdict_on(runs: Sequence[Run], work: Attempt) -> bool:
-    """Whether the guard's rules have had their say on these very files."""
-    return len(runs) == 1 and runs[0].answered and runs[0].attempt.snapshot == work.snapshot
+    """Whether the guard's rules have had their say on these very files, and not only on the last turn."""
+    if len(runs) != 1 or not runs[0].answered:
+        return False
+    return (runs[0].attempt.snapshot, runs[0].attempt.task) == (work.snapshot, _all_requests(runs))
+
+
+def _all_requests(runs: Sequence[Run]) -> str:
+    tasks = ("\n\n".join(text for each in run.attempt.path for text in each.person_texts) for run in runs)
+    return "\n\n".join(dict.fromkeys(tasks))
 
 
 def _place(attempt: Attempt) -> tuple[int, bool]:

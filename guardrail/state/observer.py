@@ -58,6 +58,8 @@ class Observer:
             elif not new_steps and len(history.last.person_texts) > len(previous.person_texts):
                 state.environment_may_have_changed()
                 _snapshot(state)  # a user who writes may have changed files too
+                if state.policy.turns == "many" and previous.is_answer and state.outcome is None:
+                    state.verifiers.begin(state.start)
         for span in new_steps:
             latest = span is new_steps[-1]
             history.advance(span, state.spend, usage_of(usage) if latest else None, state.model)

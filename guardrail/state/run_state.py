@@ -225,7 +225,7 @@ class RunState:
         number = self.branch if self.fork else self.ledger.retries + 1
         attempt = Attempt(
             name=str(number),
-            task="\n\n".join(text for checkpoint in path for text in checkpoint.person_texts),
+            task="\n\n".join(text for each in path[self._turn_start(path) :] for text in each.person_texts),
             path=list(path),
             model=self.chosen_model,
             files=self.files,
@@ -247,8 +247,18 @@ class RunState:
 
     @property
     def start(self) -> Attempt:
-        """The work as it was before the first step."""
-        return replace(self.attempt_at(self.history.path[:1]), name="start", environment="")
+        """The work as it was before the first step of this turn."""
+        path = self.history.path
+        return replace(self.attempt_at(path[: self._turn_start(path) + 1]), name="start", environment="")
+
+    def _turn_start(self, path: Sequence[Checkpoint]) -> int:
+        """The depth at which the user last replied to an answer with changed files, and so let them stand."""
+        start = 0
+        for depth, each in enumerate(path if self.policy.turns == "many" else ()):
+            replied = each.person_texts and (each.step.ends_turn or each.handed_in)
+            if replied and each.files not in (None, path[start].files):
+                start = depth
+        return start
 
     @property
     def asks_person(self) -> bool:

@@ -1,5 +1,7 @@
 """Which attempt is kept, and what is said of it. The models are scripted."""
 
+import asyncio
+
 import pytest
 from scripts import TASK, bash, guard_with, made, play, rule, shell
 
@@ -66,6 +68,43 @@ def test_work_that_a_limit_cut_short_is_checked(folder):
     )
     run, _ = play(guard, [write("wrong"), "Done."], folder)
     assert (run.outcome, run.evidence.status) == ("step limit", "rejected")
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_work_that_max_steps_cut_short_is_checked(folder, is_async):
+    guard = guard_with(rule({"final": True, "check_passes": False}, "nudge"), check=CHECK)
+    model = ScriptedModel([write("wrong"), "Done."])
+    start = guard.arun if is_async else guard.run
+    run = start(lambda sent, where: model.step(sent, shell(where)), [TASK], workspace=folder, max_steps=1)
+    if is_async:
+        run = asyncio.run(run)
+    assert (run.outcome, run.evidence.status) == ("step limit", "rejected")
+
+
+@pytest.mark.parametrize(
+    ("start", "turns", "statuses"),
+    [
+        ("right", [write("wrong"), bash("ls"), bash("touch b")], ["rejected", "unchanged", "unchecked"]),
+        ("wrong", [write("right"), write("wrong")], ["accepted", "rejected"]),
+    ],
+    ids=["let stand", "fixed, then broken"],
+)
+def test_each_of_many_turns_is_checked_against_its_own_start(folder, start, turns, statuses):
+    (folder / "a.txt").write_text(f"{start}\n")
+    guard = guard_with(
+        rule({"final": True, "regression": True}, "nudge", shadow=True), check=CHECK, turns="many"
+    )
+    model = ScriptedModel([line for work in turns for line in (work, "Done.")])
+    messages = []
+    found = []
+    with guard.watch(folder) as run:
+        for number in range(len(turns)):
+            messages.append({"role": "user", "content": f"Request {number}."})
+            for _ in range(2):
+                messages = run.step(messages + model.step(messages, shell(folder)))
+            found.append(run.evidence.status)
+    assert found == statuses
+    assert "Request 0" not in run.attempt.task  # a judge sees the requests that go with the changes
 
 
 def test_a_step_says_what_the_host_does_next():
