@@ -301,6 +301,8 @@ def _run_in_folder(
     if checker and checker.commands(Tests) and is_interactive:
         screen.told_of_check.wait(EARLY_SECONDS)
 
+    if not is_interactive:  # its answer may be piped
+        settings["on_notice"] = tell
     routes = page_routes(settings["journal"], launch.guard)
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="guardrail-")))
@@ -381,6 +383,8 @@ def _run_in_copies(
     assert winner
     if patch:
         write_patch(patch, outcome.patch)
+    for notice in winner.notices:
+        tell(notice)
     output = sys.stderr if json else sys.stdout
     with suppress(OSError):
         for stream, data in ((sys.stderr, winner.errors), (output, winner.output)):

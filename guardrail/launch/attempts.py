@@ -23,7 +23,6 @@ from guardrail.rules.actions import Fork
 from guardrail.rules.conditions import could_hold
 from guardrail.rules.policy import Judge, Policy, Rule
 from guardrail.run import Run
-from guardrail.state.signals import Signals
 from guardrail.trajectory.recorded import Intervention
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import quote
@@ -37,7 +36,6 @@ POLL_SECONDS = 0.02
 LONGEST_SILENCE = 1800.0
 SHORTEST_SILENCE = 60.0
 SILENCE_FACTOR = 5
-_COUNTED_ON_DEMAND = ("cost", "attempt", "attempt_step", "sent_back")
 _REVISE = (
     "[guardrail] You have worked on this task, and your changes are in the files. Do not make them again."
 )
@@ -66,6 +64,7 @@ class Worker:
         self.failure: str | None = None  # why it loses, whatever its files are
         self.output = b""  # its standard output
         self.errors = b""
+        self.notices: list[str] = []  # the guard's, for the person
         self.work: Future[Attempt] = Future()
         self._contest = contest
         self._ending = threading.Event()
@@ -88,7 +87,7 @@ class Worker:
     def _run(self, launch: Launch, more_input: str) -> Attempt:
         checker = self._contest.checker
         settings = {"workspace": self.workspace, "tags": {"attempt": self.name}, **self._contest.settings}
-        with launch.serving(self.copy.scratch, **settings) as command:
+        with launch.serving(self.copy.scratch, on_notice=self.notices.append, **settings) as command:
             self.state = "working"
             self._run_process(launch, command, more_input)
         self.seconds = time.monotonic() - self.began
@@ -311,9 +310,7 @@ class Contest:
         rules = [rule for rule in self.checker.context.policy.rules if asks_for_review(rule)]
         signals: dict[str, Any] = {}  # with no proxy, nothing is known that would rule a review out
         for run in worker.launches[0].main_runs[-1:]:
-            state = run._state  # noqa: SLF001 (a run's signals are not public)
-            at_end = Signals(state, state.signals(run.reading))
-            signals = {name: at_end.get(name) for name in (*at_end.values, *_COUNTED_ON_DEMAND)}
+            signals = run.signals
         signals |= {"final": True, **work.verdict.signals}
         return any(could_hold(rule.when, signals.get, lambda name: name not in signals) for rule in rules)
 

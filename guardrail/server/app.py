@@ -182,6 +182,7 @@ class Server(Listener):
         exchange = Exchange(self._table, guarded)
         reply = ClientReply(send, route.api, guarded.body, lambda: self._take_notices(exchange))
         call = GuardedCall(exchange, self._upstream, request, content, reply)
+        call.shows_progress = not self._settings.on_notice
         if exchange.config.guard.policy.rules:
             call.keep_alive = self._settings.keep_alive
         earlier = self._missed.pop(_digest(guarded, content), None) if self._missed else None
@@ -233,10 +234,12 @@ class Server(Listener):
 
     def _take_notices(self, exchange: Exchange) -> list[str]:
         request = exchange.request
-        if not request.from_known_agent or request.side or request.parent_name:
-            return exchange.take_notices()
-        waiting = [self._notices.pop(0) for _ in range(len(self._notices))]
-        return waiting + exchange.take_notices()
+        notices = exchange.take_notices()
+        if request.from_known_agent and not (request.side or request.parent_name):
+            notices[:0] = [self._notices.pop(0) for _ in range(len(self._notices))]
+        while notices and self._settings.on_notice:
+            self._settings.on_notice(notices.pop(0))
+        return notices
 
     async def _answer(self, call: GuardedCall, earlier: Missed | None) -> None:
         """Make `call`, unless it repeats an `earlier` request whose reply the client did not wait for."""
@@ -244,7 +247,7 @@ class Server(Listener):
             with call.reply.kept_alive(self._settings.keep_alive):
                 response = await asyncio.shield(earlier.response)
             if response:
-                call.reply.take_notices = earlier.exchange.take_notices
+                call.reply.take_notices = lambda: self._take_notices(earlier.exchange)
                 await call.reply.send_response(response)
                 return
         await call.run()

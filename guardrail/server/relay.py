@@ -412,6 +412,7 @@ class GuardedCall:
     content: bytes
     reply: ClientReply
     keep_alive: float | None = None  # as in `ServerSettings`
+    shows_progress: bool = True
     guard_seconds: float = 0.0
     is_delivered: bool = False  # the client has the reply's last event, and may well hang up now
     answer: Json | None = None  # the response that the guard has accepted for the client
@@ -567,7 +568,7 @@ class GuardedCall:
         for seconds in PROGRESS_SECONDS:
             await asyncio.sleep(started + seconds - time.monotonic())
             run = self.exchange.run
-            if run and self.exchange.is_checking:
+            if run and self.exchange.is_checking and self.shows_progress:
                 sentence = f"Checking the work ({seconds:g} s so far). {run.progress or ''}"
                 await self.reply.show_progress(opening, sentence)
 

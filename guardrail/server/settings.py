@@ -41,6 +41,7 @@ class ServerSettings:
         shared: A limit on the cost of all its runs and side requests, which others may draw on too.
         cache: Results of checks, as for `Guard.watch`.
         keys: Real keys, by the stand-ins that an agent was given. The provider gets the real ones.
+        on_notice: Called with each line for the person, which then stays out of the replies.
     """
 
     guard: Guard
@@ -61,6 +62,7 @@ class ServerSettings:
     shared: SharedSpend | None = None
     cache: Cache | None = None
     keys: Mapping[str, str] = field(default_factory=dict, repr=False)
+    on_notice: Callable[[str], object] | None = None
 
     def __post_init__(self) -> None:
         for url in self.urls:

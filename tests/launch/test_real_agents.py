@@ -141,8 +141,7 @@ def test_by_default_a_regression_is_sent_back_and_reported_but_never_undone(agen
     ran = add_count(agent, "--report", "../pr.md", more_tests=old_failure)
     assert "## The request\n\n```text\nAdd count.\n```" in (agent.project / "../pr.md").read_text()
     assert (agent.project / "shop.py").read_text() == "def count(prices): return len(prices)\n"
-    for shown in (ran.stdout, ran.stderr):
-        assert "test_total" in shown.rpartition("Rejected.")[2]
+    assert "test_total" in ran.stderr.rpartition("Rejected.")[2]
     assert ran.returncode == 1
     assert "guardrail undo" not in ran.stderr
 
@@ -152,7 +151,7 @@ def test_by_default_a_regression_is_sent_back_and_reported_but_never_undone(agen
 def test_the_retry_preset_undoes_an_attempt_that_breaks_a_test(agent):
     ran = add_count(agent, "--policy", "retry")
     assert (ran.returncode, (agent.project / "shop.py").read_text().count("def ")) == (0, 2), ran.stderr
-    assert "guardrail: Took back 3 steps" in ran.stdout  # among the agent's own events
+    assert "guardrail: Took back 3 steps" in ran.stderr and "↩" not in ran.stdout
     assert not list(agent.home.glob(".codex/guardrail-*"))
     save = ran.stderr.partition("replaced: guardrail undo ")[2].split()[0]
     assert agent.guardrail("undo", save).returncode == 0

@@ -31,6 +31,26 @@ def test_json_has_the_documented_keys_and_rejected_work_exits_1(shop):
     assert "test_total" in ran.json["evidence"]["summary"]
 
 
+@pytest.mark.parametrize("options", [[], ["--attempts", 1]])
+def test_notices_stay_out_of_a_headless_agents_answer(shop, options):
+    ran = launch(shop, [bash(shop.GOOD), "Done."], "--check", "no-such-program", *options)
+    assert (ran.code, ran.out) == (3, "Done.\n")
+    assert "guardrail: Unchecked." in ran.err
+
+
+def test_the_exit_code_covers_all_of_many_turns(shop):
+    policy = shop.outside("policy.yaml", "extends: no-regressions\nturns: many")
+    *python, program = shop.agent
+    more = (
+        'if reply["content"] == "Bye.": break\n        messages.append({"role": "user", "content": "More."})'
+    )
+    program = program.replace("break", f"{more}\n        continue")
+    script = [bash(shop.BAD), "Done.", "It stays.", bash("echo '# A note.' >> shop.py"), "Bye."]
+    ran = launch(shop, script, "--policy", policy, "--json", agent=[*python, program])
+    assert (ran.code, ran.json["verdict"], len(ran.json["runs"])) == (1, "rejected", 1)
+    assert ran.json["runs"][0]["evidence"]["status"] != "rejected"
+
+
 def test_the_suite_runs_once_on_the_start_and_once_on_the_work_and_no_log_event_is_shown(shop, tmp_path):
     policy = shop.outside("policy.yaml", "extends: no-regressions\ncheck_sandbox: false")
     with Provider([]) as counter:  # a check in a copy can leave no other trace
