@@ -127,6 +127,9 @@ def _fault(message: Any, any_role: bool) -> str | None:
     if not isinstance(message, dict):
         return f"should be an object, not {quote(str(message), 40)}"
     role = message.get("role")
+    has_texts = isinstance(message.get("content"), str) and isinstance(message.get("tool_call_id"), str)
+    if role == "tool" and has_texts and len(message) == 3:  # most results, which need not be parsed
+        return None
     if not any_role and role is not None and role not in _ROLES:
         return unknown("role", str(role)[:40], _ROLES)
     if role is None and not (is_message(message) or (any_role and isinstance(message.get("type"), str))):

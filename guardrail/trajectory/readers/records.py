@@ -1,16 +1,19 @@
 """The JSON values in a plain or compressed file: JSON Lines, or documents that span many lines."""
 
 import codecs
+import gc
 import io
 import json
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import zstandard
+from pydantic_core import from_json
 
 from guardrail.errors import InputError
 from guardrail.util.text import quote
@@ -107,6 +110,9 @@ def _spans_lines(first: bytes, second: bytes) -> bool:
 
 
 def values_in(content: bytes, line: int = 1) -> Iterator[Record]:
+    if record := _only_value(content, line):
+        yield record
+        return
     text = ""
     at = 0
     try:
@@ -133,6 +139,16 @@ def values_in(content: bytes, line: int = 1) -> Iterator[Record]:
     yield Record(line, fault=fault, head=content[:100_000].decode("utf-8-sig", "ignore").lstrip())
 
 
+def _only_value(content: bytes, line: int) -> Record | None:
+    """The usual case, by a quicker decoder. Python's own takes what that refuses, and words the faults."""
+    if content.startswith((b"{", b"[")):
+        with suppress(ValueError):
+            value = from_json(content, cache_strings="keys")
+            if not _too_deep(value):
+                return Record(line, value, len(content))
+    return None
+
+
 def _cause(error: json.JSONDecodeError) -> str:
     if error.msg.startswith("Unterminated") or not error.doc[error.pos :].strip():
         return "it breaks off before its end"
@@ -145,14 +161,11 @@ def _cause(error: json.JSONDecodeError) -> str:
 
 def _too_deep(value: Any) -> bool:
     level = [value]  # the values at one depth
-    for _ in range(MAX_DEPTH + 1):
-        holders = [part for part in level if type(part) is dict or type(part) is list]
-        if not holders:
+    for _ in range(MAX_DEPTH):
+        level = gc.get_referents(*level)  # what the lists and dicts among them hold, without a loop in Python
+        if not level:
             return False
-        level = []
-        for holder in holders:
-            level += holder.values() if type(holder) is dict else holder
-    return True
+    return any(isinstance(part, dict | list) for part in level)
 
 
 FREE_BYTES = 64_000_000
