@@ -1,7 +1,8 @@
 """Align the steps of a task's runs: Needleman-Wunsch, one run at a time, against all before it."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 from statistics import median
 
 import numpy as np
@@ -43,24 +44,20 @@ class _Alignment:
         self.order = np.empty(0, np.int64)
         self._runs = 0
         self._kinds = np.zeros((len(KINDS), most), np.int64)
-        self._moves: defaultdict[Move, Counter[int]] = defaultdict(Counter)
+        self._moves: defaultdict[Move, dict[int, int]] = defaultdict(dict)  # runs, by column
 
     def add(self, path: Sequence[Move]) -> list[int]:
         """The column of each step, at the least cost summed over the runs so far."""
         kinds = [KINDS.index(move.kind) for move in path]
+        seen = [self._moves[move] for move in path]
         same_move = np.zeros((len(path), len(self.order)), np.int64)
-        for row, move in zip(same_move, path, strict=True):
-            if seen := self._moves[move]:
-                row[list(seen)] = list(seen.values())
-        by_kind = self._kinds[:, self.order]
-        filled = by_kind.sum(axis=0)
-        same_kind = by_kind[kinds]
-        paired = (
-            OTHER_KIND * (filled - same_kind)
-            + OTHER_TARGET * (same_kind - same_move[:, self.order])
-            + GAP * (self._runs - filled)
-        )
-        places, steps = _cheapest(paired, skip=GAP * filled, insert=GAP * self._runs)
+        rows = np.repeat(np.arange(len(path)), list(map(len, seen)))
+        same_move[rows, list(chain.from_iterable(seen))] = list(chain.from_iterable(map(dict.values, seen)))
+        same_kind = self._kinds[:, self.order]
+        filled = same_kind.sum(axis=0)
+        paired = OTHER_KIND * (filled - same_kind) + OTHER_TARGET * same_kind + GAP * (self._runs - filled)
+        apart = GAP * filled + GAP * self._runs  # to skip the column, and give the step a new one
+        places, steps = _cheapest((paired - apart)[kinds] - OTHER_TARGET * same_move[:, self.order])
         old = places >= 0
         order = np.cumsum(~old) + len(self.order) - 1  # each new column gets the next number
         order[old] = self.order[places[old]]
@@ -68,28 +65,28 @@ class _Alignment:
         self.order = order
         self._runs += 1
         self._kinds[kinds, own] += 1
-        for move, column in zip(path, own, strict=True):
-            self._moves[move][column] += 1
+        for runs, column in zip(seen, own, strict=True):
+            runs[column] = runs.get(column, 0) + 1
         return own
 
 
-def _cheapest(paired: Grid, skip: Grid, insert: int) -> tuple[Grid, Grid]:
-    """The column and the step at each position of the cheapest alignment, with -1 for a gap."""
-    # The cost of skipping every column so far is subtracted. A skip then costs 0, and the one
-    # dependency along a row becomes a running minimum, which NumPy takes in a single call.
-    paired = paired - skip
+def _cheapest(paired: Grid) -> tuple[Grid, Grid]:
+    """The column and the step at each position of the cheapest alignment, with -1 for a gap.
+
+    `paired` is what each pair costs beyond the two gaps that it saves. A gap then costs 0, and the one
+    dependency along a row becomes a running minimum, which NumPy takes in a single call.
+    """
     step, column = paired.shape
     cost = np.zeros((step + 1, column + 1), np.int64)
-    for above, row, pair in zip(cost, cost[1:], paired, strict=False):
-        np.add(above, insert, out=row)
-        np.minimum(row[1:], above[:-1] + pair, out=row[1:])
-        np.minimum.accumulate(row, out=row)
+    above = cost[0, 1:]
+    for diagonal, row, pair in zip(cost[:-1, :-1], cost[1:, 1:], paired, strict=True):
+        above = np.minimum.accumulate(np.minimum(above, diagonal + pair), out=row)
     columns = []
     steps = []
     while step or column:  # gaps win ties, so they fall late and a shared opening stays together
         here = cost.item(step, column)
         skipped = column > 0 and here == cost.item(step, column - 1)
-        inserted = not skipped and here == cost.item(step - 1, column) + insert
+        inserted = not skipped and here == cost.item(step - 1, column)
         if skipped:
             steps.append(-1)
         else:

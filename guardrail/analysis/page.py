@@ -11,14 +11,13 @@ from itertools import accumulate, chain
 from markupsafe import Markup
 
 from guardrail.analysis.figures import Figures
-from guardrail.analysis.runs import Profiler, parallel_map
+from guardrail.analysis.runs import Profiler, parallel_map, unpack
 from guardrail.analysis.states import START
 from guardrail.analysis.tasks import StepAtColumn, TaskRuns
 from guardrail.monitor.divergence import KINDS
 from guardrail.report import embed, render
-from guardrail.report.run import run_json
+from guardrail.report.run import runs_json
 from guardrail.trajectory.messages import Json
-from guardrail.trajectory.recorded import RecordedRun
 from guardrail.util.text import count, distinct
 
 DRAWING_BYTES = 7_000_000
@@ -114,11 +113,11 @@ def _texts(analysis: Figures, tasks: Sequence[TaskRuns], room: int) -> tuple[lis
     lines: list[Markup] = []
     size = 0
 
-    def batches() -> Iterator[list[RecordedRun]]:
+    def batches() -> Iterator[list[bytes]]:
         for start in range(0, len(runs), _BATCH):
             if size > room:
                 return
-            yield [analysis.spool.unredacted(run) for run in runs[start : start + _BATCH]]
+            yield [analysis.spool.packed(run) for run in runs[start : start + _BATCH]]
 
     is_large = sum(run.steps for run in runs) > _STEPS_WITHOUT_WORKERS
     encoded = parallel_map(partial(_encode, analysis.profiler), batches(), is_large)
@@ -132,11 +131,10 @@ def _texts(analysis: Figures, tasks: Sequence[TaskRuns], room: int) -> tuple[lis
     return lines, bisect_right(ends, len(lines))
 
 
-def _encode(profiler: Profiler, runs: Sequence[RecordedRun]) -> list[tuple[Markup, Markup]]:
+def _encode(profiler: Profiler, batch: Sequence[bytes]) -> list[tuple[Markup, Markup]]:
     """Each run as JSON, and the same compressed."""
     encoded = []
-    for run in runs:
-        plain = embed(run_json(run, profiler.policy, profiler.classifier))
+    for plain in map(embed, runs_json(map(unpack, batch), profiler.policy, profiler.classifier)):
         compressed = gzip.compress(plain.encode(), 6, mtime=0)
         encoded.append((plain, Markup(base64.b64encode(compressed).decode())))
     return encoded

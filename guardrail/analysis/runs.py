@@ -19,7 +19,7 @@ from joblib import Parallel, cpu_count, delayed
 
 from guardrail import register
 from guardrail.errors import InputError, unknown
-from guardrail.monitor.classifier import Classifier, Source, load_classifier
+from guardrail.monitor.classifier import Source, load_classifier
 from guardrail.monitor.divergence import Move, move_of
 from guardrail.monitor.symptoms import SYMPTOMS
 from guardrail.replay import ScoredRun, score
@@ -106,7 +106,8 @@ class Profiler:
 
     def __init__(self, policy: PolicySource, classifier: Source | None = None):
         self.policy = Policy() if policy is None else Policy.load(policy)
-        self.classifier: Classifier = load_classifier(classifier or self.policy.classifier)
+        # It is sent with every job, and its folds would make it six times as large.
+        self.classifier = replace(load_classifier(classifier or self.policy.classifier), folds=())
         self._registered = dict(register.feature.named)
 
     def profile(self, run: RecordedRun) -> Profile:
@@ -189,11 +190,14 @@ class SpooledRuns:
         self._ends.append(self._ends[-1] + self._file.write(packed))
         return packed
 
-    def unredacted(self, profile: Profile) -> RecordedRun:
+    def packed(self, profile: Profile) -> bytes:
         start, end = self._ends[profile.place : profile.place + 2]
         with self._lock:
             self._file.seek(start)
-            return _unpack(self._file.read(end - start))
+            return self._file.read(end - start)
+
+    def unredacted(self, profile: Profile) -> RecordedRun:
+        return unpack(self.packed(profile))
 
     def step(self, profile: Profile, index: int) -> Step:
         """One step of a run, redacted. This is much faster than redacting and parsing the whole run."""
@@ -240,10 +244,14 @@ def _batches(packed_runs: Iterable[bytes]) -> Iterator[list[bytes]]:
 
 
 def _profile(profiler: Profiler, batch: list[bytes]) -> list[Profile]:
-    return [profiler.profile(_unpack(packed)) for packed in batch]
+    profiles = [profiler.profile(unpack(packed)) for packed in batch]
+    shared: dict[Move, Move] = {}  # a move is slow to pickle, so equal ones go back as one
+    for profile in profiles:
+        profile.moves = list(map(shared.setdefault, profile.moves, profile.moves))
+    return profiles
 
 
-def _unpack(packed: bytes) -> RecordedRun:
+def unpack(packed: bytes) -> RecordedRun:
     run: RecordedRun = pickle.loads(zstandard.decompress(packed))
     return run
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
 from guardrail.monitor.classifier import SHIPPED, Classifier, load_classifier
@@ -31,6 +31,15 @@ def run_json(run: RecordedRun, policy: Policy, classifier: Classifier) -> Json:
         policy: Gives the kinds of tools, and the rate of false alarms.
         classifier: Scores a log. It also explains the risks of a journal that it scored.
     """
+    return runs_json([run], policy, classifier)[0]
+
+
+def runs_json(runs: Iterable[RecordedRun], policy: Policy, classifier: Classifier) -> list[Json]:
+    """`run_json` for each. What they have in common is redacted once."""
+    return list(Redactor().json([_unredacted(run, policy, classifier) for run in runs]))
+
+
+def _unredacted(run: RecordedRun, policy: Policy, classifier: Classifier) -> Json:
     if run.guarded:
         data = _journal(run, run.guarded, policy, classifier)
     else:
@@ -44,7 +53,7 @@ def run_json(run: RecordedRun, policy: Policy, classifier: Classifier) -> Json:
     ]
     data["id"] = run.run_id
     data["request"] = own_request(run)
-    return dict(Redactor().json(data))
+    return data
 
 
 def own_request(run: RecordedRun) -> str:

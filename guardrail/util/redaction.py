@@ -221,9 +221,10 @@ class Redactor:
         """A copy with every text cleaned. `redact` does not see the fields that give a message its shape."""
         names = filter(_SECRET_NAME.search, os.environ)
         secrets = [spelling for name in names for spelling in _spellings(os.environ[name])]
-        return self._cleaned(value, secrets, _STRUCTURE)
+        # Texts come again, above all in several runs of one task.
+        return self._cleaned(value, cache(lambda text: _without_secrets(text, secrets)), _STRUCTURE)
 
-    def _cleaned(self, value: Any, secrets: Sequence[str], spared: frozenset[str], key: object = None) -> Any:
+    def _cleaned(self, value: Any, clean: Redact, spared: frozenset[str], key: object = None) -> Any:
         is_named = isinstance(key, str) and _NAMES_A_SECRET.search(key)
         if is_named and isinstance(value, str | int) and _is_secret(str(key), str(value)):
             return HIDDEN
@@ -235,18 +236,16 @@ class Redactor:
             uncoloured = value
             if "\x1b" in value or "\\" in value:  # `grep --color` puts codes inside a key
                 uncoloured = _COLOUR.sub("", value)
-            cleaned = _without_secrets(uncoloured, secrets)
+            cleaned = clean(uncoloured)
             if cleaned == uncoloured:
                 return value
             return cleaned
         if key in ("input", "arguments"):  # a tool's own fields
             spared = frozenset()
         if isinstance(value, dict):
-            cleaned_fields = {
-                name: self._cleaned(part, secrets, spared, name) for name, part in value.items()
-            }
+            cleaned_fields = {name: self._cleaned(part, clean, spared, name) for name, part in value.items()}
             if "value" in value and _NAMES_A_SECRET.search(str(value.get("name") or key)):
-                cleaned_fields["value"] = self._cleaned(cleaned_fields["value"], secrets, spared, "secret")
+                cleaned_fields["value"] = self._cleaned(cleaned_fields["value"], clean, spared, "secret")
             return cleaned_fields
         if isinstance(value, list | tuple):
             parts = []
@@ -254,7 +253,7 @@ class Redactor:
                 name = is_named and key
                 if _is_option(before) and not _is_option(part):  # as in a command's arguments
                     name = before
-                parts.append(self._cleaned(part, secrets, spared, name))
+                parts.append(self._cleaned(part, clean, spared, name))
             return parts
         return value
 
