@@ -132,17 +132,22 @@ def _score_without_checkpoints(scored: ScoredRun, state: RunState, replies: Sequ
     """Only rules need a checkpoint at each step, and making them takes a fifth of the time."""
     history = state.history
     monitor = Monitor(history.classifier, history.policy.false_alarms)
+    spend = state.spend
     size = history.size
     person_texts = history.last.person_texts
     style = ""
     for span in replies:
         step, _, person_texts, style, _ = parse(span, prompt_from(person_texts), style, history.tools)
-        sizes = [message.size for message in span.parsed]
-        reply_size = sum(sizes[: span.replies])
-        state.spend.charge(step.usage, size + reply_size, reply_size)
-        size += sum(sizes)
+        for message in span.parsed[: span.replies]:
+            size += message.size
+        if step.usage:
+            spend.charge(step.usage, size)
+        else:  # no price is asked for, so the estimate need not be split into read and written
+            spend.tokens += spend.context_tokens(size)
+        for message in span.parsed[span.replies :]:
+            size += message.size
         scored.steps.append(step)
-        scored.spent.append(state.spend.tokens)
+        scored.spent.append(spend.tokens)
     scored.readings = monitor.observe_all(scored.steps)
 
 

@@ -48,7 +48,7 @@ class Weights:
     typical: dict[str, float] = field(default_factory=dict)  # mean of log(1 + feature): where reasons start
     words: dict[str, float] = field(default_factory=dict)
 
-    def reasons(self, features: Mapping[str, float], counts: Mapping[str, Any]) -> tuple[str, ...]:
+    def reasons(self, features: Mapping[str, float], counts: Sequence[Any]) -> tuple[str, ...]:
         """The few facts about a run that raise its risk most above a typical run's."""
         raised = {
             name: weight * (math.log1p(features[name]) - self.typical.get(name, 0))

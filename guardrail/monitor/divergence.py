@@ -28,7 +28,9 @@ class Move(NamedTuple):
 def move_of(step: Step) -> Move:
     if not step.calls:
         return Move("reply", "")
-    call = min(step.calls, key=lambda call: KINDS.index(call.kind))
+    call = step.calls[0]
+    if len(step.calls) > 1:
+        call = min(step.calls, key=lambda call: KINDS.index(call.kind))
     if call.submits and call.kind == "other":
         return Move("reply", "submit")
     if files := call.edited or call.files:

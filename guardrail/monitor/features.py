@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 from guardrail.trajectory.acts import call_key, output_of, show
@@ -75,12 +76,13 @@ LONG_OUTPUT = 2400  # just short of where a result is clipped
 DAMPING = 3  # added to the number of calls, so that one search at the start is not a share of 100%
 TIMING_AT_END = 120  # a program prints its timing within so many characters of its output's end
 
-_KEYWORD = re.compile(rf"\W({'|'.join(BRANCHES + GUARDS)})\b")
+# A pattern that opens with letters is the quicker, so each word looks back for what comes before it.
+_KEYWORD = re.compile("|".join(rf"{word}(?<=\W{word})\b" for word in BRANCHES + GUARDS))
 _NUMBER = re.compile(r"0x[\da-f]+|\d+")
 _FAILING = re.compile(r"(\d{1,6}) fail|[Ff]ailures[=:] ?(\d{1,6})")
 
 
-@dataclass
+@dataclass(slots=True)
 class Counts:
     """What a run has done so far. Calls that only wait for a job are counted apart, as `polls`."""
 
@@ -113,6 +115,9 @@ class Counts:
     tested: int = 0
     check_failed: int = 0
     futile_edits: int = 0
+
+
+snapshot = attrgetter(*(field.name for field in fields(Counts)))  # much quicker than a copy
 
 
 class Features:
@@ -164,22 +169,22 @@ class Features:
             "reread_rate": counts.rereads / (counts.reads or 1),
             "errors": counts.errors,
             "error_rate": counts.errors / calls,
-            "errors_in_a_row": max(0, counts.errors_in_a_row - 2),
+            "errors_in_a_row": counts.errors_in_a_row - 2 if counts.errors_in_a_row > 2 else 0,
             "repeated_calls": counts.repeats,
             "repeat_rate": counts.repeats / calls,
-            "repeats_in_a_row": max(0, counts.repeats_in_a_row - 2),
+            "repeats_in_a_row": counts.repeats_in_a_row - 2 if counts.repeats_in_a_row > 2 else 0,
             "arc": counts.pairs_in_order / (counts.phase_pairs or 1),
             "steps_before_edit": counts.steps_before_edit,
             "edits": counts.edits,
             "edit_dispersion": len(self._edited) / (counts.edits or 1),
-            "rewrites": max(0, counts.most_edits - 3),
+            "rewrites": counts.most_edits - 3 if counts.most_edits > 3 else 0,
             "branches_written": counts.branches,
             "guards_written": counts.guards,
             "test_runs": counts.test_runs,
             "test_timing": counts.test_step_sum / (counts.test_runs or 1) / counts.steps,
             "tested": counts.tested,
             "check_failed": counts.check_failed,
-            "futile_edits": max(0, counts.futile_edits - 1),
+            "futile_edits": counts.futile_edits - 1 if counts.futile_edits > 1 else 0,
         }
 
     def _count_words(self, step: Step) -> None:
@@ -187,13 +192,14 @@ class Features:
         said = terms(step.thought)
         self.new_terms = said - self._terms
         self._terms |= self.new_terms
-        phrases = said & _PHRASES
-        hedges = len(phrases & HEDGES)
-        counts.hedges += hedges
-        counts.hedging_steps += hedges > 0
-        counts.recent_hedges = FADE * counts.recent_hedges + (1 - FADE) * hedges
-        counts.hypotheses += len(phrases & HYPOTHESES)
-        counts.assurances += len(phrases & ASSURANCES)
+        counts.recent_hedges *= FADE
+        if phrases := said & _PHRASES:
+            hedges = len(phrases & HEDGES)
+            counts.hedges += hedges
+            counts.hedging_steps += hedges > 0
+            counts.recent_hedges += (1 - FADE) * hedges
+            counts.hypotheses += len(phrases & HYPOTHESES)
+            counts.assurances += len(phrases & ASSURANCES)
 
     def _count_call(self, call: Call) -> None:
         counts = self.counts
@@ -220,6 +226,8 @@ class Features:
                 self._first_runs[asked] = call
                 return False
             if first := self._first_runs[asked]:
+                if first.result == call.result:
+                    return True
                 self._seen_calls.add(_call_and_result(first))
                 self._first_runs[asked] = None
         key = _call_and_result(call)
@@ -274,12 +282,12 @@ class Features:
         self._edited_since_failure = False
 
 
-def facts(counted: Mapping[str, Any]) -> dict[tuple[str, ...], str]:
+def facts(counted: Sequence[Any]) -> dict[tuple[str, ...], str]:
     """What happened in a run, in words, by the features that each fact raises or lowers.
 
-    `counted` holds the fields of `Counts`. A feature that would tell a person nothing has no fact.
+    `counted` is a `snapshot` of `Counts`. A feature that would tell a person nothing has no fact.
     """
-    counts = Counts(**counted)
+    counts = Counts(*counted)
     steps = count(counts.steps, "step")
     calls = count(counts.calls, "call")
     if counts.polls:

@@ -6,9 +6,11 @@ from functools import partial
 
 from guardrail.errors import InputError
 from guardrail.monitor.classifier import Classifier, RiskFunction, Score, Weights
-from guardrail.monitor.features import Features
+from guardrail.monitor.features import Features, snapshot
 from guardrail.monitor.symptoms import Symptom, Symptoms
 from guardrail.trajectory.step import Step
+
+Counted = tuple[Mapping[str, float], Collection[str], Sequence[object]]  # features, new terms and counts
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,21 +43,24 @@ class Monitor:
         """For the symptoms, `final` overrides `step.final`. The risk depends on the step alone."""
         if final is None:
             final = step.final
-        return self._reading(step, self._symptoms.observe(step, final))
+        return self._reading(self._symptoms.observe(step, final), self._count(step))
 
     def observe_all(self, steps: Sequence[Step]) -> list[Reading]:
         """The same as `observe` for each step. One kind of work at a time stays in the processor's cache."""
         symptoms = [self._symptoms.observe(step, step.final) for step in steps]
-        return list(map(self._reading, steps, symptoms))
+        counted = list(map(self._count, steps))
+        return list(map(self._reading, symptoms, counted))
 
-    def _reading(self, step: Step, symptoms: Mapping[str, Symptom]) -> Reading:
-        features = self._features.observe(step)
-        terms = self._features.new_terms
+    def _count(self, step: Step) -> Counted:
+        return self._features.observe(step), self._features.new_terms, snapshot(self._features.counts)
+
+    def _reading(self, symptoms: Mapping[str, Symptom], counted: Counted) -> Reading:
+        features, terms, counts = counted
         if not isinstance(self._model, Weights):
             risk = checked_risk(self._model, features)
             return Reading(risk, risk > self.threshold, features, symptoms, terms=terms)
         risk = self._score.add(features, terms)
-        explain = partial(self._model.reasons, features, vars(self._features.counts).copy())
+        explain = partial(self._model.reasons, features, counts)
         return Reading(risk, risk > self.threshold, features, symptoms, explain, terms)
 
 

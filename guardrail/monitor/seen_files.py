@@ -31,6 +31,7 @@ class File:
     text: str | None = None  # the content itself, where the agent wrote all of it
     first_read: int | None = None  # a hash of what reading it gave, before any change
     earlier: dict[int, int] = field(default_factory=dict)  # each content, and the step that left it
+    shown: str = ""  # by the first read since it last changed, whose lines are hashed only if another comes
     lines: set[int] = field(default_factory=set)  # hashes of the lines read since it last changed
     added: set[int] = field(default_factory=set)  # hashes of the lines that the agent put in a test
     checks: int = 0  # the most assertions seen in it
@@ -44,6 +45,18 @@ class File:
     def is_source(self) -> bool:
         """Code that was there before the agent, and is no test."""
         return not self.own and is_source_path(self.path)
+
+    def read(self, output: str) -> bool:
+        """Note the lines that a read showed, and say whether all had been seen."""
+        if not self.shown:
+            self.shown = output
+            return False
+        self.lines = self.lines or set(map(hash, self.shown.splitlines()))
+        lines = set(map(hash, output.splitlines()))
+        seen = bool(lines) and lines <= self.lines
+        if len(self.lines) < MOST_LINES:
+            self.lines |= lines
+        return seen
 
     def apply(self, change: Change, number: int) -> None:
         """Follow the content through `change`, which step `number` made."""
@@ -104,6 +117,7 @@ class SeenFiles:
         file.own = file.own or is_new
         file.changed = True
         file.deleted = change.how == "delete"
+        file.shown = ""
         file.lines.clear()
         return file
 

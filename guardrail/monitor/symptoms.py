@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from guardrail.monitor.features import LateVerdicts
-from guardrail.monitor.seen_files import MOST_CONTENTS, MOST_LINES, File, SeenFiles, keep_latest, paths_in
+from guardrail.monitor.seen_files import MOST_CONTENTS, File, SeenFiles, keep_latest, paths_in
 from guardrail.monitor.tampering import WORD, Tampering, note_read, tests_dropped
 from guardrail.trajectory.acts import Change, call_key, changes_of, is_test_path, output_of, show
 from guardrail.trajectory.acts.paths import is_code_path, is_scratch_path
@@ -312,11 +312,7 @@ class WastedOrientation:
         self._looks[look] = None
         keep_latest(self._looks, MOST_REMEMBERED)
         if call.kind == "read" and len(call.files) == 1:
-            seen = self._files.get(call.files[0]).lines
-            lines = set(map(hash, output.splitlines()))
-            stale = stale or (bool(lines) and lines <= seen)
-            if len(seen) < MOST_LINES:
-                seen |= lines
+            stale = self._files.get(call.files[0]).read(output) or stale
         return stale
 
 

@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+from pydantic_core import from_json
+
 from guardrail.trajectory.step import ReplyEnding, Usage
 
 Json = dict[str, Any]
@@ -439,12 +441,19 @@ def arguments_of(request: ToolRequest) -> Mapping[str, Any]:
     arguments = request.arguments
     if isinstance(arguments, str):
         try:
-            arguments = json.loads(arguments or "{}")
+            arguments = _decoded(arguments or "{}")
         except (ValueError, RecursionError):
             return {"input": request.arguments}
     if arguments is None or isinstance(arguments, dict):
         return arguments or {}
     return {"input": request.arguments}
+
+
+def _decoded(text: str) -> Any:
+    try:
+        return from_json(text, cache_strings="keys")
+    except (ValueError, TypeError):  # the slower decoder also takes half of a surrogate pair
+        return json.loads(text)
 
 
 def _read_reply(message: Message, read: Callable[[str], Any]) -> ParsedMessage:
@@ -458,8 +467,9 @@ def _read_reply(message: Message, read: Callable[[str], Any]) -> ParsedMessage:
         parsed.usage = usage_in(message)
     reason = read("finish_reason") or read("stop_reason")
     status = read("status")
-    parsed.ending = _ending_in(reason, status)
-    parsed.has_stop_reason = bool(reason) or status == "completed"
+    if reason or status:
+        parsed.ending = _ending_in(reason, status)
+        parsed.has_stop_reason = bool(reason) or status == "completed"
     if refusal := read("refusal"):
         parsed.text = parsed.text or refusal
         parsed.ending = "stopped"

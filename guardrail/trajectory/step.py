@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 Kind = Literal["read", "search", "edit", "test", "run", "setup", "question", "other"]
@@ -19,9 +18,6 @@ RESULT_HEAD = 1500
 RESULT_TAIL = 1000
 TASK_LIMIT = 4000
 GAP = "\n[...]\n"
-# Every step is asked whether it is final, and these are quicker than a generator.
-_SUBMITS = attrgetter("submits")
-_HOSTED = attrgetter("hosted")
 
 
 How = Literal["write", "replace", "delete", "restore", "undo", "unknown"]
@@ -93,7 +89,10 @@ class Step:
     @property
     def final(self) -> bool:
         """Whether the reply, by its own content, hands in the work."""
-        return any(map(_SUBMITS, self.calls)) or self.ends_turn
+        for call in self.calls:  # every step is asked several times, and `any` is slower
+            if call.submits:
+                return True
+        return self.ends_turn
 
     @property
     def answer(self) -> str:
@@ -104,7 +103,10 @@ class Step:
     @property
     def ends_turn(self) -> bool:
         """Whether the reply leaves nothing for the caller to run, and nothing for the provider to resume."""
-        return self.ending != "paused" and all(map(_HOSTED, self.calls))
+        for call in self.calls:
+            if not call.hosted:
+                return False
+        return self.ending != "paused"
 
     @property
     def empty(self) -> bool:

@@ -483,8 +483,8 @@ def show(call: Call) -> str:
 def call_key(call: Call) -> int:
     """Equal for calls that differ only in comments, explanations, time limits or the order of arguments."""
     if call.command:
-        folder = call.arguments.get("workdir") or call.arguments.get("cwd") or ""
-        return _command_key(_flat(call.command, 0), _flat(folder, 0))
+        folder = call.arguments.get("workdir") or call.arguments.get("cwd")
+        return _command_key(_flat(call.command, 0), _flat(folder, 0) if folder else "")
     relevant = {key: value for key, value in call.arguments.items() if key not in _IGNORED_ARGUMENTS}
     asked = relevant or call.arguments
     return hash((call.name, frozenset((key, _flat(value, _DEPTH)) for key, value in asked.items())))

@@ -146,7 +146,12 @@ def still_running(result: str) -> bool:
 
 def in_progress(result: str) -> bool:
     """Whether a result is only the status of a job that has not finished."""
-    return len(result) <= _EDGE and bool(_IN_PROGRESS.search(result))
+    if len(result) > _EDGE:
+        return False
+    lowered = result.lower()
+    return ("stat" in lowered or "phase" in lowered or "still" in lowered) and bool(
+        _IN_PROGRESS.search(result)
+    )
 
 
 def failed(act: Act, result: str, is_error: bool) -> bool:
@@ -192,13 +197,14 @@ _FAILED = re.compile(
 )
 _COUNTED = re.compile(r" (?:failed|failing|errors?|exceptions|failures?)\b")
 _COUNT = re.compile(r"(?:[\n=:,]|  ) ?[1-9]\d{0,6}(?: tests?)?$")
-_PASSED = re.compile(r"\n(?:OK\b|ok\s|PASS\b|test result: ok|.{0,12}BUILD SUCCESS)|\d (?:passed|passing)\b")
+_PASSED = re.compile(r"\n(?:OK\b|ok\s|PASS\b|test result: ok|.{0,12}BUILD SUCCESS)")
+_COUNTED_PASSES = re.compile(r" pass(?<=\d pass)(?:ed|ing)\b")
 _SUMMARY = re.compile(
     r"\n(?:[= ]{0,80}+\d+ (?:passed|failed).{0,200} in \d|Ran \d+ tests? in |test result: "
     r"| {0,9}Tests:? {1,9}\d+ (?:passed|failed)|.{0,12}Tests run: \d|  \d+ passing \("
     r"|(?:ok  |FAIL)\t\S{1,200}\t)"
 )
-_LINE_NUMBER = re.compile(r"^ {0,8}\d{1,7}(?:[\t→]|: ?| \| )", re.MULTILINE)
+_LINE_NUMBER = re.compile(r"\n {0,8}\d{1,7}(?:[\t→]|: ?| \| )")
 _COLOUR = re.compile(r"\x1b\[[\d;]{0,20}m")
 
 
@@ -207,7 +213,7 @@ def tests_passed(output: str) -> bool | None:
     output = _plain(output)
     if _counted_failures(output) or _FAILED.search(output):
         return False
-    return bool(_PASSED.search(output)) or None
+    return bool(_PASSED.search(output) or _COUNTED_PASSES.search(output)) or None
 
 
 def sums_up_tests(output: str) -> bool:
@@ -217,7 +223,7 @@ def sums_up_tests(output: str) -> bool:
 
 def logged_verdict(log: str) -> bool | None:
     """Whether the tests passed, from a runner's log as a viewer shows it. None if it has no summary."""
-    text = _LINE_NUMBER.sub("", output_of(log))
+    text = _LINE_NUMBER.sub("\n", f"\n{output_of(log)}")[1:]
     if not _SUMMARY.search(_plain(text)):
         return None
     return tests_passed(text)

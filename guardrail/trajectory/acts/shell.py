@@ -17,6 +17,9 @@ _TOKEN = re.compile(
     |(?P<word>(?:[^\s'"\\;&|<>()`$]++|'[^']*+'?|{_DOUBLE}|\\.?|{_INNER}|\$)++))?""",
     re.VERBOSE | re.DOTALL,
 )
+# Most words need no thought, and are taken several at once. Each is short enough to cost an effort of 1.
+_PLAIN_WORDS = re.compile(r"(?: ?[-A-Za-z0-9_./=:,*+@%]{1,90}+(?![^ \n])){1,20}+")
+_PLAINLY_QUOTED = re.compile(r"""'[^']*+'|"[^"\\$`]*+\"""")
 _PIECE = re.compile(rf"""\$?'([^']*+)'?|({_DOUBLE})|\\(.)|((?:[^'"\\$`]++|{_INNER}|\$(?!'))++)""", re.DOTALL)
 _ESCAPE = re.compile(r'\\(?:(["\\$`])|\n)')
 _SUBSTITUTION = re.compile(rf"\\.|{_INNER}", re.DOTALL)
@@ -42,7 +45,14 @@ def commands(text: str, act: Act) -> Iterator[SimpleCommand]:
     redirect = ""
     position = 0
     body_from = 0  # where the next here-document of this line begins
-    while position < len(text) and (token := _TOKEN.match(text, position, position + TEXT_LIMIT)):
+    while position < len(text):
+        if not redirect and act.effort >= 20 and (plain := _PLAIN_WORDS.match(text, position)):
+            words = plain[0].split()
+            command.words += words
+            act.effort -= len(words)
+            position = plain.end()
+        if position == len(text) or not (token := _TOKEN.match(text, position, position + TEXT_LIMIT)):
+            break
         size = token.end() - position
         position = token.end()
         group = token.lastgroup
@@ -94,6 +104,8 @@ def _here_document(text: str, start: int, mark: str, act: Act) -> tuple[str, int
 
 def _expand(word: str, command: SimpleCommand, act: Act) -> list[str]:
     """What `word` stands for, without its quotes and with the variables that are known."""
+    if _PLAINLY_QUOTED.fullmatch(word) and act.can_read(1):
+        return [word[1:-1]]
     if (whole := _WHOLE_VARIABLE.fullmatch(word)) and (values := act.variables.get(whole[2])):
         return values if whole[1] else " ".join(values).split()
     parts = []
