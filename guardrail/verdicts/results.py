@@ -15,6 +15,7 @@ from xml.etree import ElementTree
 
 WHOLE_CHECK = "the check"  # stands for a test's name where no single test can be named
 NO_LONGER_RUNS = "passed at the start, and is now skipped or missing"
+_MAY_FAIL = "may fail"  # the detail that the hook gives a non-strict xfail that passed
 _SEPARATOR = re.compile(r"::| > |\.")  # between a file, class or package and the tests in it
 
 Outcome = Literal["passed", "failed", "skipped", "not_loaded"]  # the last is for a file, class or package
@@ -269,7 +270,7 @@ def _missing(start: SuiteResults, now: SuiteResults) -> Iterable[str]:
     # Some names differ in every run, since they hold a port, a time or a random value.
     renamed = Counter(_family(name, now.tests[name]) for name in now.passed_names if name not in start.tests)
     for name in start.passed_names:
-        if _is(now, name, "passed") or _is(now, name, "failed"):
+        if _is(now, name, "passed") or _is(now, name, "failed") or start.tests[name].detail == _MAY_FAIL:
             continue
         family = _family(name, start.tests[name])
         if name not in now.tests and renamed[family]:

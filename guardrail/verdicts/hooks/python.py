@@ -118,6 +118,8 @@ class PytestReporter:
             if test["outcome"] != "failed":
                 test.update(self.describe(report, report.outcome))
             test["faults"] = test.get("faults", 0) + report.failed
+        elif hasattr(report, "wasxfail"):  # it passed, and is not strict
+            test["detail"] = "may fail"
         if report.when == "teardown" or report.when == "???":  # the second is for a worker that crashed
             self.finished += 1
             record(**self.running.pop(report.nodeid))
