@@ -14,7 +14,14 @@ from guardrail.trajectory.verdict import Status
 from guardrail.util.text import count, first_few, printable, quote, shorten
 from guardrail.verdicts.detect import Project
 from guardrail.verdicts.hidden import Hidden, joined_lines
-from guardrail.verdicts.imports import broken_imports, ignored_code, stranded_code
+from guardrail.verdicts.imports import (
+    broken_imports,
+    dropped_packages,
+    ignored_code,
+    package_to_install,
+    stale_output,
+    stranded_code,
+)
 from guardrail.verdicts.linter_tools import TSC, declared_commands, tool_of
 from guardrail.verdicts.narrow import Reach, untested
 from guardrail.verdicts.projects import lookup, unmet_requirements
@@ -31,6 +38,7 @@ from guardrail.verdicts.results import (
     new_failures,
     regressions,
 )
+from guardrail.verdicts.syntax import new_conflicts
 
 TESTS_IN_A_NOTE = 8
 ERROR_LENGTH = 240
@@ -60,7 +68,17 @@ class Evidence:
 
     @cached_property
     def broken(self) -> dict[str, str]:
-        return {name: error for name, error in self.found.items() if name not in self.hidden}
+        excused = self.hidden.keys() | self._uninstalled.keys()
+        return {name: error for name, error in self.found.items() if name not in excused}
+
+    @cached_property
+    def _uninstalled(self) -> dict[str, str]:
+        """The failures that may only lack a package that the work declares, each with that package."""
+        errors = {each.name: each.output for each in self.as_is.commands if each.fails_otherwise}
+        errors |= new_failures(self.before or self.as_is, self.as_is) | self.found
+        project = (self.new.members, self.old.files, self.new.files, self._root)
+        packages = {error: package_to_install(error, *project) for error in set(errors.values())}
+        return {name: packages[error] for name, error in errors.items() if packages[error]}
 
     @cached_property
     def hidden(self) -> dict[str, str]:
@@ -109,7 +127,7 @@ class Evidence:
             for command in self.as_is.commands:
                 if command.fails_otherwise and failed.isdisjoint((command.name, WHOLE_CHECK)):
                     added[command.name] = f"it exits with {command.code}: {command.output}"
-        return added
+        return {name: error for name, error in added.items() if name not in self._uninstalled}
 
     @cached_property
     def fixed(self) -> list[str]:
@@ -222,7 +240,9 @@ class Evidence:
         if self.broken or not self.new.is_auto:
             return {}
         imports = broken_imports(self.changed, self.old.files, self.new.files)
+        conflicts = new_conflicts(self.changed, self.old.files, self.new.files)
         return {
+            **{path: "has Git's conflict markers" for path, is_sure in conflicts if is_sure},
             **{path: f"imports {lost}, which is gone" for path, lost in imports.items()},
             **{path: f"does not parse: {error}" for path, error in self.as_is.syntax_errors.items()},
         }
@@ -246,7 +266,8 @@ class Evidence:
 
     def _passes(self, results: SuiteResults, left_out: Collection[str] = ()) -> bool | None:
         """Whether the check exits 0, but for the tests `left_out` and what is no fault of the work."""
-        if results.problem or not results.commands:
+        only_uninstalled = self._uninstalled and not (self.broken or self.added_failures)
+        if results.problem or not results.commands or only_uninstalled:
             return None
         if results.errors.keys() - self.hidden.keys() - set(self.flaky) and results.timed_out:
             return False
@@ -354,6 +375,8 @@ class Evidence:
 
     def _doubts(self) -> Iterator[str]:
         now = self.on_old_tests
+        for package in self._uninstalled.values():
+            yield f"The work asks for {quote(package)}, which the tests lack. Install it first."
         if near := self._lacking_near():
             lines = self._add([self.hidden[name] for name in near])
             yield f"{_names(near)}, near the change, could not run in the sandbox; {lines}."
@@ -376,8 +399,11 @@ class Evidence:
                 f"The tests import {quote(now.unused[path])} in place of {quote(path)}. "
                 "Install the project in editable mode, as with `pip install -e .`."
             )
-        for wanted, installed in self._unmet_requirements():
-            yield f"The work asks for {quote(wanted)}, but the tests ran with {installed}. Install it first."
+        yield from self._doubts_of_packages()
+        for path, _ in new_conflicts(self.changed, self.old.files, self.new.files):
+            yield f"{quote(path)} has what may be a conflict marker of Git's. Remove it, unless it is meant."
+        for path in stale_output(self.changed, self.new):
+            yield f"{quote(path)} is still used, but the work removed its source. Delete it, and check again."
         for path in ignored_code(self.changed, self.old, self.new):
             yield (
                 f"The work needs {quote(path)} and has Git ignore it, so a commit would lack it. "
@@ -414,14 +440,20 @@ class Evidence:
             if compiled and not re.search(r"make|build", self.new.step_commands):
                 yield f"The tests do not rebuild {quote(compiled[0])}. Set a `check:` that builds first."
 
-    def _unmet_requirements(self) -> Iterator[tuple[str, str]]:
+    @property
+    def _root(self) -> Path:
+        return Path(str(self.new.attempt.files.where or ".")).expanduser().absolute()
+
+    def _doubts_of_packages(self) -> Iterator[str]:
         """`auto` installs nothing, where a check of the user's may."""
         where = self.new.attempt.files.where
         if not (self.new.is_auto and self.context.checks_locally(where)):
             return
-        root = Path(where or ".").expanduser().absolute()
         for member in self.new.members:
-            yield from unmet_requirements(member, self.old.files, self.new.files, root)
+            for wanted, there in unmet_requirements(member, self.old.files, self.new.files, self._root):
+                yield f"The work asks for {quote(wanted)}, but the tests ran with {there}. Install it first."
+            for package, path in dropped_packages(member, self.old, self.new, self._root):
+                yield f"The work drops {quote(package)}, which {quote(path)} imports. Declare it again."
 
     def _rewritten_inline_tests(self) -> Iterator[str]:
         """The source files in which the work changed a test that ran at the start."""

@@ -1,18 +1,25 @@
-"""Find imports that the tests do not show to be broken: of what the work removed, or of what Git ignores."""
+"""Find imports that the tests do not show to be broken: of what is removed, ignored or not installed."""
 
 import ast
 import posixpath
 import re
+import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import filterfalse
-from pathlib import PurePosixPath
+from itertools import filterfalse, product
+from pathlib import Path, PurePosixPath
 
-from guardrail.trajectory.acts.paths import is_code_path
+from guardrail.trajectory.acts.paths import is_code_path, is_source_path
 from guardrail.verdicts.detect import Project
 from guardrail.verdicts.narrow import CODE, PACKAGE_FILES, Reach
-from guardrail.verdicts.projects import Files
+from guardrail.verdicts.projects import (
+    Files,
+    Member,
+    dependencies,
+    installed_modules,
+    installed_version,
+)
 from guardrail.verdicts.syntax import is_free_form
 from guardrail.workspace.ignore import RULE_FILE, IgnoreRules
 from guardrail.workspace.tree import parents
@@ -28,8 +35,16 @@ _COMPUTES_NAMES = re.compile(r"import \*|(?m:^def __getattr__)|\b(?:globals|loca
 # Only at the top of a file, since one further in may be optional, or part of a comment or a string.
 _NODE_TOP_IMPORT = re.compile(
     r"""(?m)^(?:(?:import|export)\b[\w\s{},*$]*?(?:from)? *|(?:const|let|var) [\w\s{},:$]+= *require\()"""
-    r"""["'](\.\.?/[^"'\n]+)["']"""
+    r"""["']([^"'\n]+)["']"""
 )
+# As Python, Node, the test runners and the type checkers say it.
+_NOT_FOUND = re.compile(
+    r"(?:[Mm]odule named|find (?:module|package)|(?:file for|path to) module|load url"
+    r"""|resolve import|effect import of|not installed for|^Import) ["']?([\w@][\w./@-]*)"""
+)
+_IN_NODE = "assert buffer crypto events fs http https os path process punycode querystring stream url util"
+# Code may have these without declaring them.
+_BUILT_IN = {"python": [*sys.stdlib_module_names, "setuptools"], "node": _IN_NODE.split()}
 
 
 def broken_imports(changed: Collection[str], old: Files, new: Files) -> dict[str, str]:
@@ -47,7 +62,10 @@ def broken_imports(changed: Collection[str], old: Files, new: Files) -> dict[str
         if CODE["python"].search(path):
             found.update(_python_importers(path, old, new, required_by))
         elif CODE["node"].search(path) and is_removed:
-            found.update(_node_importers(path, new))
+            module = _module(path)
+            users = (each for each in new.paths if CODE["node"].search(each))
+            near = (each for each in users if posixpath.basename(module) in new.text(each))
+            found.update((each, path) for each in near if module in required_by(each))
     return {path: lost for path, lost in found.items() if not is_free_form(path)}
 
 
@@ -87,7 +105,15 @@ def _python_importers(
 
 
 def _required_by(path: str, files: Files) -> Iterator[str]:
-    """What a Python file cannot do without, each as a path with no suffix: a module, or a name inside one."""
+    """What a file cannot do without, each as a path with no suffix: a module, or a name inside one."""
+    if CODE["node"].search(path):
+        for name in _NODE_TOP_IMPORT.findall(files.text(path)):
+            if name.startswith("."):
+                target = posixpath.normpath(posixpath.join(posixpath.dirname(path), name))
+                yield CODE["node"].sub("", target).removesuffix("/index")
+            else:
+                yield from parents(f"/{name}/")
+        return
     waiting: list[ast.AST] = []
     with suppress(SyntaxError, ValueError, RecursionError):  # it may be for a later Python
         waiting.append(ast.parse(files.text(path)))
@@ -108,7 +134,7 @@ def _required_by(path: str, files: Files) -> Iterator[str]:
 
 
 def _resolve(name: str, level: int, importer: str, files: Files) -> str:
-    """The path, with no suffix, of the module that an import names. Empty if it is not the project's."""
+    """The path, with no suffix, of the module that an import names. Absolute if it is not the project's."""
     parts = name.split(".")
     if level:
         return posixpath.normpath(posixpath.join(importer, "../" * level, *parts))
@@ -117,17 +143,64 @@ def _resolve(name: str, level: int, importer: str, files: Files) -> str:
         is_there = f"{top}.py" in files.paths or f"{top}/__init__.py" in files.paths
         if is_there and f"{root}/__init__.py" not in files.paths:
             return posixpath.join(root, *parts)
+    return posixpath.join("/", *parts)
+
+
+def package_to_install(error: str, members: Sequence[Member], old: Files, new: Files, root: Path) -> str:
+    """A package that the work declares and did not install, if that may be why an import has this error."""
+    for module, member in product(_NOT_FOUND.findall(error), members):
+        is_own = any(_resolve(module, 0, member.path("src/"), files)[0] != "/" for files in (old, new))
+        # Until a Python package is installed, nothing says which modules it has.
+        may_be_any = member.kind == "python" and not is_own
+        for package, _ in sorted(dependencies(member, new).items() - dependencies(member, old).items()):
+            is_named = f"{module}/".startswith(f"{package.removeprefix('@types/')}/")
+            if (is_named or may_be_any) and not installed_version(member, package, root):
+                return package
     return ""
 
 
-def _node_importers(path: str, files: Files) -> Iterator[tuple[str, str]]:
-    module = _module(path)
-    for importer in filter(CODE["node"].search, files.paths):
-        if posixpath.basename(module) in files.text(importer):
-            for name in _NODE_TOP_IMPORT.findall(files.text(importer)):
-                target = posixpath.normpath(posixpath.join(posixpath.dirname(importer), name))
-                if CODE["node"].sub("", target).removesuffix("/index") == module:
-                    yield importer, path
+def dropped_packages(member: Member, old: Project, new: Project, root: Path) -> Iterator[tuple[str, str]]:
+    """Each package that a member no longer declares, with a file of its code that cannot do without it."""
+    files = new.files
+    kept = dependencies(member, files)
+    for package, is_needed in dependencies(member, old.files).items():
+        if not is_needed or package in kept or package in _BUILT_IN[member.kind]:
+            continue
+        sources = filter(is_source_path, filter(CODE[member.kind].search, filter(member.holds, files.paths)))
+        for module, path in product(installed_modules(member, package, root), sources):
+            if module in files.text(path) and f"/{module}" in _required_by(path, files):
+                holders = [each for each in new.members if each.kind == member.kind and each.holds(path)]
+                others = ((each, name) for each in holders for name in dependencies(each, files))
+                if not any(module in installed_modules(*other, root, depth=2) for other in others):
+                    yield package, path
+
+
+def stale_output(changed: Collection[str], new: Project) -> list[str]:
+    """The ignored files that were compiled from TypeScript that the work removed, and that are still used."""
+    files = new.files
+    workspace = new.attempt.files.workspace
+    removed = [path for path in changed if path not in files.paths and re.search(r"\.[cm]?tsx?$", path)]
+    if not (workspace and removed):
+        return []
+    folders = [path for path, is_folder in workspace.left_out.items() if is_folder]
+
+    def outputs(source: str) -> set[str]:
+        module = posixpath.splitext(source)[0]
+        places = [module]
+        for folder in folders:
+            inside = posixpath.relpath(module, posixpath.dirname(folder) or ".")
+            tails = () if inside.startswith("../") else (inside, inside.partition("/")[2])
+            places += [posixpath.join(folder, form, tail) for form in ("", "cjs", "esm") for tail in tails]
+        return {place + suffix for place in places for suffix in (".js", ".cjs", ".mjs")}
+
+    code = list(filter(CODE["node"].search, files.paths))
+    used = {file for path in code for file in _imported_files(path, files)}
+    for member in new.members:
+        named = re.findall(r"[\w./-]+\.[cm]?js\b", files.text(member.path("package.json")))
+        used.update(posixpath.normpath(member.path(name)) for name in named)
+    wanted = {file for path in removed for file in outputs(path) if path in used or file in used}
+    wanted = wanted.difference(files.paths, *map(outputs, set(code).intersection(changed)))
+    return workspace.stranded(wanted) if wanted else []
 
 
 def ignored_code(changed: Collection[str], old: Project, new: Project) -> list[str]:

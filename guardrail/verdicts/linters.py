@@ -21,6 +21,7 @@ from guardrail.util.redaction import Redactor
 from guardrail.util.text import count, first_few, quote, shorten
 from guardrail.util.threads import in_background
 from guardrail.verdicts.detect import AUTO, script_linters
+from guardrail.verdicts.imports import package_to_install
 from guardrail.verdicts.linter_tools import (
     CLIPPY,
     MYPY,
@@ -101,6 +102,15 @@ class Linter:
         if settings and any(each.code in self.tool.setup_codes for each in new):
             still_found = self.read(work, start, changed, {}).findings
             new = [each for each in new if each.code not in self.tool.setup_codes or each in still_found]
+
+        # A package that is not installed leaves the types of a whole file unknown.
+        root = Path(str(self.context.files.where or ".")).expanduser().absolute()
+        lacks = partial(package_to_install, members=[self.member], old=old_files, new=files, root=root)
+        lacking = {each.path: package for each in new if (package := lacks(each.message))}
+        new = [each for each in new if each.path not in lacking]
+        if lacking and not new:
+            reason = f"{self.label} lacks {quote(min(lacking.values()))}. Install it first."
+            return replace(self._unchecked(reason), reason=reason, skipped=False)
 
         # If the tool stopped early at the start, what it finds now may have been there all along.
         problem = before.problem if new else now.problem

@@ -46,6 +46,9 @@ _SAMPLES = re.compile(
 _REQUIREMENT = re.compile(
     r"((?:@[\w.-]+/)?\w[\w.-]*)(?:\[[\w, -]*\])? *(?:@|(?=[=>~]))(==|>=|~=|[~^]?) *(\d+(?:\.\d+)*)(?:,[^;]*)?"
 )
+_DECLARING = {"python": ["pyproject.toml", "setup.cfg", "Pipfile"], "node": ["package.json"]}
+_REQUIREMENTS_FILE = re.compile(r"(?:[\w.-]*requirements|requirements/)[\w.-]*\.(?:txt|in)")
+_SETUP_LIST = re.compile(r"""(?i)(\w*require\w*) *= *[\[{]((?:"[^"\n]*"|'[^'\n]*'|[^\]}"'])*)""")
 _LIST_FILES = r"""find . -maxdepth 6 \( -name '.?*' -o -name node_modules -o -name site-packages \) -prune \
 -o -type f -print 2>/dev/null"""
 # Tools that would fetch or install something before they run a command, or wait for a person.
@@ -195,7 +198,7 @@ def unmet_requirements(member: Member, old: Files, new: Files, root: Path) -> It
     """Each requirement that the work changed and did not install, with the version that is there instead."""
     before = _requirements(member, old)
     for text, (name, operator, version) in _requirements(member, new).items():
-        if text in before or not (installed := _installed_version(member, name, root)):
+        if text in before or not (installed := installed_version(member, name, root)):
             continue
         wanted = [int(part) for part in version.split(".")]
         found = [int(part) for part in re.findall(r"\d+", installed)][: len(wanted)]
@@ -219,7 +222,55 @@ def _requirements(member: Member, files: Files) -> dict[str, tuple[str, ...]]:
     return {each[0]: each.groups() for each in found if each}
 
 
-def _installed_version(member: Member, name: str, root: Path) -> str | None:
+def dependencies(member: Member, files: Files) -> dict[str, bool]:
+    """The packages that a Python or JavaScript member declares in any group, and whether it needs each."""
+    names = _DECLARING.get(member.kind, ())
+    listed = [each for name in names for each in _listed(files.data(member.path(name)))]
+    if member.kind == "python":
+        for group, text in _SETUP_LIST.findall(files.text(member.path("setup.py"))):
+            listed += [(group, line) for line in re.findall(r"""["'](.*?)["']""", text)]
+        for path in filter(member.holds, files.paths):
+            if _REQUIREMENTS_FILE.fullmatch(path.removeprefix(member.path(""))):
+                listed.append((path, files.text(path)))
+        listed = [(group, _normal(text)) for group, text in listed]
+    found: dict[str, bool] = {}
+    for group, text in listed:
+        for name in re.findall(r"(?m)^ *((?:@[\w.-]+/)?[A-Za-z][\w.-]*)(?![^\s\[(<>=~!;@])", text):
+            found[name] = found.get(name) or not re.search("optional|extra|peer", group)
+    return found
+
+
+def _listed(table: Mapping[str, Any], group: str = "") -> Iterator[tuple[str, str]]:
+    """Each part of a manifest that names packages, one a line, after the keys that lead to it."""
+    for key, value in table.items():
+        is_group = re.search(r"(?i)dependenc|_require", str(key))
+        if group and not isinstance(value, list) and "\n" not in str(value):
+            yield group, str(key)
+        elif isinstance(value, dict):
+            yield from _listed(value, key if is_group or key in ("packages", "dev-packages") else "")
+        elif group or is_group:
+            yield f"{group} {key}", "\n".join(strings(value))
+
+
+def installed_modules(member: Member, name: str, root: Path, depth: int = 0) -> set[str]:
+    """The names by which a package is imported, as `yaml` for PyYAML, and to `depth` those that it brings."""
+    folders = member.site_packages(root) if member.kind == "python" else []
+    modules = set()
+    for info in (path for folder in folders for path in folder.glob("*.dist-info")):
+        if _normal(info.name.partition("-")[0]) == name:
+            modules.update(re.findall(r"(?m)^(\w+)(?:/.*)?\.(?:py|\S*so),", text_or_empty(info / "RECORD")))
+            needs = re.findall(r"(?m)^Requires-Dist: ([\w.-]+)[^;\n]*$", text_or_empty(info / "METADATA"))
+            for each in needs if depth else ():
+                modules |= installed_modules(member, _normal(each), root, depth - 1)
+    return modules or {name}
+
+
+def _normal(text: str) -> str:
+    """With each name of a Python package in one spelling."""
+    return re.sub(r"\b[-.]\b", "_", text.lower())
+
+
+def installed_version(member: Member, name: str, root: Path) -> str | None:
     if member.kind == "node":
         places = (root / each / "node_modules" for each in (member.folder, *parents(member.folder), ""))
         texts = (text_or_empty(place / name / "package.json") for place in places)

@@ -9,10 +9,11 @@ import posixpath
 import re
 import shlex
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import yaml
 
+from guardrail.trajectory.acts.paths import is_prose, is_test_path
 from guardrail.util.redaction import Redactor
 from guardrail.verdicts.places import Place
 from guardrail.verdicts.projects import Files, Member, from_root
@@ -39,6 +40,25 @@ _FREE_FORM = re.compile(r"template|fixture|snippet|sample|testdata|[{%]|(?:confi
 _TRANSPILER = re.compile(r'"[^"\n]*(?:babel|swc|react|jsx|flow-bin|solid-js)[^"\n]*"\s*:')
 # Node says this of modules and of JSX that are meant for a bundler.
 _FOR_A_BUNDLER = re.compile(r"outside a module|await is only valid|Unexpected token '?(?:export|<)")
+# Git puts a label after these, unlike an underline. Edit formats that borrow them have one in capitals.
+_MARKER = re.compile(r"(?m)^(?:<{7}|>{7}) (?![<>]|(?!HEAD)[A-Z]+\s)\S.*")
+_CONFLICT = re.compile(r"(?ms)^<{7} .*?^={7}\r?$.*?^>{7} ")
+_FENCED = re.compile(r"(?ms)^(```+|~~~+).*?^\1")
+_TEST_DATA = re.compile(r"fixture|\.(?:snap|ambr|golden|patch|diff)$")
+
+
+def new_conflicts(changed: Collection[str], old: Files, new: Files) -> Iterator[tuple[str, bool]]:
+    """Each file with a new conflict marker of Git's, and whether that is surely a mistake."""
+    for path in changed:
+        text = new.text(path)
+        if is_prose(path) and re.search(r"(?i)conflict|\bmerg", text):
+            text = _FENCED.sub("", text)
+        markers = set(_MARKER.findall(text))
+        if not markers or "\0" in text or is_test_path(path) or _TEST_DATA.search(path):
+            continue
+        moved = [each for each in changed if each not in new.paths]
+        if markers.difference(*(_MARKER.findall(old.text(each)) for each in (path, *moved))):
+            yield path, bool(_CONFLICT.search(text)) and not re.search(r"(?i)(?<!on )conflict", text)
 
 
 def can_parse(path: str) -> bool:

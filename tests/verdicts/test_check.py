@@ -567,6 +567,94 @@ class TestImports:
         assert project({**self.SHOP, "cli.py": text}, "auto").after(edits).status != "rejected"
 
 
+class TestDependencies:
+    YAML: ClassVar = {"app.py": "import yamlish\nA = 1\n"}
+    DECLARED: ClassVar = {"requirements.txt": "PyYamlish\n"}
+
+    @pytest.mark.parametrize(
+        ("edits", "status", "failures"),
+        [
+            ({**YAML, **DECLARED}, "unchecked", ()),
+            ({"test_new.py": suite("True", imports="yamlish"), **DECLARED}, "unchecked", ()),
+            ({**YAML, "requirements.txt": "pytest\n"}, "rejected", FIRST),
+            ({"app.py": None, **DECLARED}, "rejected", FIRST),
+            ({**YAML, **DECLARED, "lib.py": "B = 2\n"}, "rejected", ("test_lib.T.test_0",)),
+        ],
+    )
+    def test_a_new_one_that_is_not_installed_excuses_only_its_import(self, project, edits, status, failures):
+        files = {"app.py": "A = 1\n", "test_app.py": suite("app.A == 1"), "lib.py": "B = 1\n"}
+        work = project(
+            {**files, "test_lib.py": suite("lib.B == 1", imports="lib")}, REPORTED, when="unsolved"
+        )
+        result = work.after(edits)
+        assert (result.status, result.new_failures) == (status, failures)
+        assert ("Install it first." in result.summary) == (status == "unchecked")
+
+    @needs("node")
+    @pytest.mark.parametrize(("name", "status"), [("@web/kit", "unchecked"), ("@web/other", "rejected")])
+    def test_in_javascript_it_must_have_the_name_that_is_imported(self, project, name, status):
+        manifest = {"scripts": {"test": "node a.test.js"}}
+        files = {"package.json": json.dumps(manifest), "a.js": "", "a.test.js": "require('./a')"}
+        declared = json.dumps({**manifest, "devDependencies": {name: "latest"}})
+        edits = {"package.json": declared, "a.js": "require('@web/kit/cart')"}
+        assert project(files, "auto").after(edits).status == status
+
+    def test_one_that_is_dropped_is_still_installed_for_the_tests(self, project):
+        files = {**GREEN, "app.py": "import yaml\nA = 1\n", "requirements.txt": "PyYAML>=6\n"}
+        result = project(files, "auto").after({"requirements.txt": ""})
+        assert result.status == "unchecked"
+        assert 'drops "pyyaml", which "app.py" imports' in result.reason
+
+    @needs("node")
+    def test_output_that_outlives_its_source_proves_nothing(self, project):
+        files = {
+            ".gitignore": "lib\n",
+            "package.json": json.dumps({"scripts": {"test": "node a.test.js"}}),
+            "a.test.js": "require('./lib/a')",
+            **dict.fromkeys(["src/a.ts", "src/b.ts", "lib/a.js", "lib/b.js"], ""),
+        }
+        work = project(files, "auto")
+        subprocess.run(["git", "init", "-q"], cwd=work.folder, check=True)
+        assert work.after({"src/b.ts": None, "src/a.ts": None, "src/a.tsx": ""}).status == "accepted"
+        result = work.after({"src/a.tsx": None})
+        assert (result.status, result.reason[:24]) == ("unchecked", '"lib/a.js" is still used')
+
+
+class TestConflicts:
+    BLOCK = "<<<<<<< HEAD\na\n=======\nb\n>>>>>>> topic\n"
+
+    def test_markers_are_found_in_any_text(self, project):
+        work = project(GREEN, "auto")
+        assert work.after({"page.html": "a\n>>>>>>> topic\n"}).status == "unchecked"
+        assert work.after({"page.html": f"<h1>A conflict</h1>\n{self.BLOCK}"}).status == "unchecked"
+        edits = {
+            "page.html": self.BLOCK.replace("\n", "\r\n"),
+            "add.sql": f"{self.BLOCK}ON CONFLICT DO NOTHING",
+            "README.md": f"```sh\n{self.BLOCK}```\n",
+        }
+        result = work.after(edits)
+        assert (result.status, set(result.new_failures)) == ("rejected", set(edits))
+
+    def test_those_that_are_meant_or_old_are_left_alone(self, project):
+        work = project({**GREEN, "old.txt": self.BLOCK, "moves.txt": self.BLOCK}, "auto")
+        edits = {
+            "old.txt": f"More.\n{self.BLOCK}",
+            "moves.txt": None,
+            "moved.txt": self.BLOCK,
+            "tests/data/a.txt": self.BLOCK.replace("topic", "a"),
+            "merging.md": f"To merge:\n```\n{self.BLOCK.replace('topic', 'b')}```\n",
+            "index.rst": "Install\n=======\n\nOptions\n<<<<<<<\n\nDetails\n>>>>>>>\n",
+            "prompt.txt": "<<<<<<< SEARCH\na\n=======\nb\n>>>>>>> REPLACE\n",
+        }
+        assert work.after(edits).status == "accepted"
+
+
+def test_a_test_that_may_fail_is_no_regression(project):
+    test = "import app, pytest\n@pytest.mark.xfail\ndef test_racy(): assert app.A == 1\ndef test_b(): pass\n"
+    result = project({**GREEN, "test_app.py": test}, PYTEST).after(BREAK)
+    assert (result.status, result.summary) == ("accepted", "1 test passes.")
+
+
 class TestSyntax:
     def test_a_file_that_no_test_imports_must_still_parse(self, project):
         good = {"tool.py": "A = 1\n", "tool.js": "f()\n", "data.json": "[]", "site.toml": "a = 1"}

@@ -10,7 +10,9 @@ import sys
 import pytest
 from structlog.testing import capture_logs
 
-from guardrail.verdicts.detect import AUTO, describe_steps, plan
+from guardrail.attempts import Attempt
+from guardrail.verdicts.detect import AUTO, Project, describe_steps, plan
+from guardrail.verdicts.imports import dropped_packages
 from guardrail.verdicts.projects import Files, find_members, unmet_requirements
 from guardrail.verdicts.protected import CheckFiles
 
@@ -203,6 +205,49 @@ def test_a_changed_requirement_is_compared_with_what_is_installed(folder, wanted
     (member,) = find_members(files, folder)
     assert any(unmet_requirements(member, in_memory({}), files, folder)) != is_met
     assert not any(unmet_requirements(member, files, files, folder))
+
+
+PY = {"requirements.txt": "Web.Kit>=5\n", "app.py": "from wk.cart import A\n"}
+JS = {
+    "p/a/package.json": package(dependencies={"@web/kit": "5"}),
+    "p/a/a.ts": "import A from '@web/kit/cart'",
+}
+NO_PY = {"requirements.txt": ""}
+NO_JS = {"p/a/package.json": "{}"}
+
+
+@pytest.mark.parametrize(
+    ("files", "edits", "is_lost"),
+    [
+        (PY, NO_PY, True),
+        (PY, {**NO_PY, "app.py": "try:\n    import wk\nexcept ImportError:\n    pass"}, False),
+        (PY, {**NO_PY, "app.py": "", "test_app.py": "import wk"}, False),
+        (PY, {**NO_PY, "wk.py": ""}, False),
+        (PY, {"requirements.txt": "frame"}, False),
+        (PY, {"requirements.txt": "plugin"}, True),
+        (PY, {**NO_PY, "requirements/base.in": "web-kit"}, False),
+        (PY, {**NO_PY, "pyproject.toml": "[project.optional-dependencies]\nweb = ['web-kit[a]']"}, False),
+        (PY, {**NO_PY, "pyproject.toml": "[tool.poetry.group.a.dependencies]\nweb-kit = '5'"}, False),
+        (PY, {**NO_PY, "setup.py": "setup(install_requires=['a[b]',\n'web-kit'])"}, False),
+        (PY, {**NO_PY, "setup.cfg": "[options]\ninstall_requires =\n  a\n  web-kit"}, False),
+        (PY, {**NO_PY, "Pipfile": "[packages]\nweb-kit = '*'"}, False),
+        ({**PY, **NO_PY, "setup.py": "extras_require={'a': ['web-kit']}"}, {"setup.py": ""}, False),
+        (JS, NO_JS, True),
+        (JS, {**NO_JS, "p/b/package.json": JS["p/a/package.json"]}, True),
+        (JS, {**NO_JS, "package.json": JS["p/a/package.json"]}, False),
+        (JS, {"p/a/package.json": package(peerDependencies={"@web/kit": "5"})}, False),
+        (JS, {**NO_JS, "p/a/a.ts": "try {\n  require('@web/kit')\n} catch {}"}, False),
+    ],
+)
+def test_a_dropped_package_matters_if_the_code_needs_it_and_nothing_brings_it(folder, files, edits, is_lost):
+    infos = ("web_kit-5.dist-info", "frame-1.dist-info", "plugin-1.dist-info")
+    packages = environment(folder / ".venv", *infos) / "lib/python3/site-packages"
+    (packages / infos[0] / "RECORD").write_text("wk/__init__.py,,\n")
+    (packages / infos[1] / "METADATA").write_text("Requires-Dist: Web-Kit>=5\n")
+    (packages / infos[2] / "METADATA").write_text("Requires-Dist: Web-Kit; extra == 'web'\n")
+    states = (in_memory(files), in_memory(files | edits))
+    old, new = (Project(Attempt(), each, find_members(each, folder), [], True) for each in states)
+    assert any(any(dropped_packages(member, old, new, folder)) for member in new.members) == is_lost
 
 
 def test_the_guards_own_python_is_never_picked(folder, monkeypatch):

@@ -114,6 +114,15 @@ def test_a_new_finding_rejects_though_the_settings_silence_it_and_an_old_one_tha
     assert result.new_failures[0] in result.findings["regression"]
 
 
+@pytest.mark.parametrize(("other", "status"), [("", "unchecked"), ("const b: string = 1;", "rejected")])
+def test_a_new_dependency_that_is_not_installed_is_no_finding(lint, other, status):
+    if not (shutil.which("tsc") or os.environ.get("CI")):
+        pytest.skip("needs tsc")
+    edits = {"package.json": '{"dependencies": {"kit": "1"}}', "a.ts": 'export * from "kit";', "b.ts": other}
+    (result,) = lint({**CASES["tsc"][0], "a.ts": ""}, edits)
+    assert (result.status, result.skipped, len(result.new_failures)) == (status, False, int(bool(other)))
+
+
 @pytest.mark.parametrize(
     ("code", "places"),
     [
