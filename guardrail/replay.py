@@ -1,6 +1,6 @@
 """Score a recorded run as a live guard would have, and see where each rule would fire."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from guardrail import register
@@ -11,16 +11,17 @@ from guardrail.interventions.dispatch import decide, plan_action
 from guardrail.interventions.rollback import locate
 from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.monitor import Monitor, Reading
-from guardrail.monitor.spend import total_price
+from guardrail.monitor.spend import Spend, total_price
 from guardrail.rules.actions import Action
 from guardrail.rules.match import Match
 from guardrail.rules.policy import Policy
 from guardrail.state.history import History
 from guardrail.state.run_state import Plan, RunState
+from guardrail.trajectory.messages import Message
 from guardrail.trajectory.recorded import Intervention, RecordedRun
 from guardrail.trajectory.split import Span, parse, prompt_from, spans
-from guardrail.trajectory.step import Step
-from guardrail.trajectory.transcript import Checkpoint
+from guardrail.trajectory.step import Kind, Step
+from guardrail.trajectory.transcript import Checkpoint, Transcript
 
 
 @dataclass
@@ -105,13 +106,14 @@ def score(
         for _ in spans(first)[2:]:
             turn = replies.pop(0)
             opening.messages += turn.messages
+    if not (after_step or ends_in_answer or any(map(register.is_users_signal, policy.signal_names))):
+        _read_without_checkpoints(scored, opening.messages, replies, policy.tools)
+        scored.readings = Monitor(classifier, policy.false_alarms).observe_all(scored.steps)
+        return scored
+
     state = RunState.new(History(policy, classifier))
     history = state.history
     history.begin_with(opening.messages)
-    if not (after_step or ends_in_answer or any(map(register.is_users_signal, policy.signal_names))):
-        _score_without_checkpoints(scored, state, replies)
-        return scored
-
     for span in replies:
         history.advance(span, state.spend, model=run.model)
         if ends_in_answer:
@@ -128,16 +130,18 @@ def score(
     return scored
 
 
-def _score_without_checkpoints(scored: ScoredRun, state: RunState, replies: Sequence[Span]) -> None:
+def _read_without_checkpoints(
+    scored: ScoredRun, opening: Sequence[Message], replies: Sequence[Span], tools: Mapping[str, Kind]
+) -> None:
     """Only rules need a checkpoint at each step, and making them takes a fifth of the time."""
-    history = state.history
-    monitor = Monitor(history.classifier, history.policy.false_alarms)
-    spend = state.spend
-    size = history.size
-    person_texts = history.last.person_texts
+    start = Transcript(tools)
+    start.begin_with(opening)
+    size = start.size
+    person_texts = start.last.person_texts
+    spend = Spend()
     style = ""
     for span in replies:
-        step, _, person_texts, style, _ = parse(span, prompt_from(person_texts), style, history.tools)
+        step, _, person_texts, style, _ = parse(span, prompt_from(person_texts), style, tools)
         for message in span.parsed[: span.replies]:
             size += message.size
         if step.usage:
@@ -148,7 +152,6 @@ def _score_without_checkpoints(scored: ScoredRun, state: RunState, replies: Sequ
             size += message.size
         scored.steps.append(step)
         scored.spent.append(spend.tokens)
-    scored.readings = monitor.observe_all(scored.steps)
 
 
 def replay(guard: Guard, run: RecordedRun) -> ScoredRun:

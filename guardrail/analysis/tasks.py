@@ -193,8 +193,12 @@ def tasks_of(profiles: Iterable[Profile], pool_agents: bool) -> list[TaskRuns]:
         groups.setdefault(key, []).append(run)
     keys = sorted(groups)
     steps = sum(len(run.moves) for runs in groups.values() for run in runs)
-    studied = parallel_map(_compare_runs, [groups[key] for key in keys], steps > _STEPS_WITHOUT_WORKERS)
-    tasks = [TaskRuns(key[0], key[1], groups[key], *found) for key, found in zip(keys, studied, strict=True)]
+    moves = ([run.moves for run in groups[key]] for key in keys)
+    tasks = []
+    # The tests stay here, so that no worker has to load SciPy.
+    for key, grid in zip(keys, parallel_map(align, moves, steps > _STEPS_WITHOUT_WORKERS), strict=True):
+        runs = groups[key]
+        tasks.append(TaskRuns(key[0], key[1], runs, grid, compare_columns(runs, grid), convergence(runs)))
     for task, name in zip(tasks, distinct(task.task_id for task in tasks), strict=True):
         task.key = name
     cutoff = discovery_cutoff([task.least_p for task in tasks if task.can_show], LEVEL)
@@ -203,11 +207,6 @@ def tasks_of(profiles: Iterable[Profile], pool_agents: bool) -> list[TaskRuns]:
         task.points = _points(task, cutoff)
     # Lower precision, so that rounding errors do not decide the order of equal p values.
     return sorted(tasks, key=lambda task: (not task.mixed, np.float32(task.least_p), -len(task.runs)))
-
-
-def _compare_runs(runs: Sequence[Profile]) -> tuple[Grid, ColumnTests, Convergence]:
-    grid = align([run.moves for run in runs])
-    return grid, compare_columns(runs, grid), convergence(runs)
 
 
 def _points(task: TaskRuns, cutoff: float) -> list[DivergencePoint]:

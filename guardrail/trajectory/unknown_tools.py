@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from guardrail.trajectory.acts.calls import KNOWN, guess_kind, is_known, tool_key
-from guardrail.trajectory.messages import Message, arguments_of, get, parse_message
+from guardrail.trajectory.messages import Message, arguments_of, blocks_of, get, parse_message
 from guardrail.trajectory.step import Kind, Step
 
 FEWEST_CALLS = 3  # before which a live run is not judged, unless it ends
@@ -47,13 +47,17 @@ class UnknownTools:
     def add_messages(self, messages: Iterable[Message]) -> None:
         """Count the calls in `messages`, which is much cheaper than cutting them into steps."""
         for message in messages:
-            if get(message, "role") in ("assistant", None):
-                for request in parse_message(message).requests:
-                    name = request.name or ""
-                    if tool_key(name) in KNOWN:  # its arguments need not be decoded
-                        self._calls += 1
-                    else:
-                        self._add(name, arguments_of(request))
+            if get(message, "role") not in ("assistant", None):
+                continue
+            calls = get(message, "tool_calls")
+            if calls and not blocks_of(get(message, "content")) and all(map(_names_known_tool, calls)):
+                self._calls += len(calls)  # the usual reply, which need not be parsed
+                continue
+            for request in parse_message(message).requests:
+                if tool_key(request.name or "") in KNOWN:  # its arguments need not be decoded
+                    self._calls += 1
+                else:
+                    self._add(request.name or "", arguments_of(request))
 
     def worth_a_warning(self, ended: bool) -> bool:
         """Whether most calls are unknown. Until the run has `ended`, the first few prove nothing."""
@@ -73,6 +77,10 @@ class UnknownTools:
             self.kinds.setdefault(name, "run")
         else:
             self.kinds.setdefault(name, guess_kind(name))
+
+
+def _names_known_tool(call: object) -> bool:
+    return tool_key(get(get(call, "function"), "name") or "") in KNOWN
 
 
 def suggestion(kinds: Mapping[str, Kind], irreversible: Sequence[str] = ()) -> str:

@@ -146,6 +146,14 @@ def test_nesting_past_the_limit_is_refused(refusal, depth):
     assert refusal(CLEAN + nested) == (4, "nested deeper than the limit of 100")
 
 
+def test_half_of_a_surrogate_pair_is_read_in_a_line_and_in_arguments(read):
+    call = {"id": "1", "function": {"name": "bash", "arguments": json.dumps({"command": "cat \ud83d"})}}
+    reply = {"role": "assistant", "content": "cut at \ud83d", "tool_calls": [call]}
+    (run,) = read(json.dumps({"messages": [reply]}).encode())
+    (step,) = run.steps()
+    assert (step.text, step.calls[0].command) == ("cut at \ud83d", "cat \ud83d")
+
+
 def test_nesting_at_the_limit_is_read(read):
     assert len(read(b'{"messages": [], "tags": ' + b"[" * 99 + b"]" * 99 + b"}")) == 1
 
