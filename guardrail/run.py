@@ -24,7 +24,7 @@ from guardrail.state import stored
 from guardrail.state.observer import Observer
 from guardrail.state.recorder import Recorder
 from guardrail.state.run_state import Details, RunState
-from guardrail.state.signals import Signals, complete_verdict, run_checks
+from guardrail.state.signals import Signals, check_all_turns, complete_verdict, run_checks
 from guardrail.trajectory import reasoning
 from guardrail.trajectory.messages import Message, usage_of, with_changes
 from guardrail.trajectory.reasoning import thinking_for
@@ -447,6 +447,7 @@ class Run:
         cut_short = state.limit not in (None, STOPPED) or outcome == loop.STEP_LIMIT
         if (cut_short and not state.evidence) or any(made.action == "fork" for made in state.interventions):
             run_checks(state)
+        check_all_turns(state)
 
     def interrupt(self) -> None:
         """From any thread: kill the check that is running. No other starts before the next step."""

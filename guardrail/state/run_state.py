@@ -252,11 +252,14 @@ class RunState:
         return replace(self.attempt_at(path[: self._turn_start(path) + 1]), name="start", environment="")
 
     def _turn_start(self, path: Sequence[Checkpoint]) -> int:
-        """The depth at which the user last replied to an answer with changed files, and so let them stand."""
+        """The depth at which the user last replied to an answer with changed files, and so let them stand.
+
+        An agent that asks a question has not finished, and nothing was sent back to it.
+        """
         start = 0
         for depth, each in enumerate(path if self.policy.turns == "many" else ()):
             replied = each.person_texts and (each.step.ends_turn or each.handed_in)
-            if replied and each.files not in (None, path[start].files):
+            if replied and each.files not in (None, path[start].files) and not is_question(each.step.text):
                 start = depth
         return start
 

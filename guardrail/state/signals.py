@@ -11,7 +11,7 @@ from guardrail.attempts.choice import answer_words
 from guardrail.rules.conditions import is_verdict, matching
 from guardrail.state.run_state import RunState
 from guardrail.trajectory.patches import changed_lines, source_lines
-from guardrail.trajectory.verdict import CHECK_SIGNALS
+from guardrail.trajectory.verdict import CHECK_SIGNALS, Verdict
 
 
 class Signals:
@@ -61,6 +61,19 @@ def run_checks(state: RunState) -> None:
     """Give the present work the verdict of the policy's `check`, though no rule has asked for it."""
     for name in CHECK_SIGNALS & state.policy.counted_verdicts:
         _verdict_signal(state, name)
+
+
+def check_all_turns(state: RunState) -> None:
+    """Unless the last turn was rejected, check all turns as one, since the run's diff holds them all."""
+    if not state.evidence or state.evidence.status == "rejected" or len(state.start.path) == 1:
+        return
+    path = state.history.path
+    start = replace(state.attempt_at(path[:1]), name="start", environment="")
+    task = "\n\n".join(text for each in path for text in each.person_texts)
+    attempt = replace(state.as_attempt(), task=task, verdict=Verdict())
+    for name in CHECK_SIGNALS & state.policy.counted_verdicts:
+        attempt = state.verifiers.verify(attempt, start, name)
+    state.keep_verdict(attempt)
 
 
 def _verdict_signal(state: RunState, name: str) -> bool | None:

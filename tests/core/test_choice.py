@@ -82,19 +82,23 @@ def test_work_that_max_steps_cut_short_is_checked(folder, is_async):
 
 
 @pytest.mark.parametrize(
-    ("start", "turns", "statuses"),
+    ("start", "turns", "answer", "statuses"),
     [
-        ("right", [write("wrong"), bash("ls"), bash("touch b")], ["rejected", "unchanged", "unchecked"]),
-        ("wrong", [write("right"), write("wrong")], ["accepted", "rejected"]),
+        ("right", ["wrong", "wrong"], "Done.", ["rejected", "unchanged", "rejected"]),
+        ("wrong", ["right", "wrong"], "Done.", ["accepted", "rejected", "rejected"]),
+        ("wrong", ["right", "right"], "Done.", ["accepted", "unchanged", "accepted"]),
+        ("right", ["wrong", "wrong"], "Which name do you want?", ["rejected", "rejected", "rejected"]),
     ],
-    ids=["let stand", "fixed, then broken"],
+    ids=["let stand", "fixed, then broken", "fixed, then left", "unfinished"],
 )
-def test_each_of_many_turns_is_checked_against_its_own_start(folder, start, turns, statuses):
+def test_each_turn_is_checked_against_its_own_start_and_at_the_end_all_as_one(
+    folder, start, turns, answer, statuses
+):
     (folder / "a.txt").write_text(f"{start}\n")
     guard = guard_with(
         rule({"final": True, "regression": True}, "nudge", shadow=True), check=CHECK, turns="many"
     )
-    model = ScriptedModel([line for work in turns for line in (work, "Done.")])
+    model = ScriptedModel([line for text in turns for line in (write(text), answer)])
     messages = []
     found = []
     with guard.watch(folder) as run:
@@ -103,8 +107,9 @@ def test_each_of_many_turns_is_checked_against_its_own_start(folder, start, turn
             for _ in range(2):
                 messages = run.step(messages + model.step(messages, shell(folder)))
             found.append(run.evidence.status)
-    assert found == statuses
-    assert "Request 0" not in run.attempt.task  # a judge sees the requests that go with the changes
+    assert [*found, run.evidence.status] == statuses
+    # A judge sees the requests that go with the changes.
+    assert ("Request 0" in run.attempt.task) == answer.endswith("?")
 
 
 def test_a_step_says_what_the_host_does_next():

@@ -48,7 +48,7 @@ def test_the_exit_code_covers_all_of_many_turns(shop):
     script = [bash(shop.BAD), "Done.", "It stays.", bash("echo '# A note.' >> shop.py"), "Bye."]
     ran = launch(shop, script, "--policy", policy, "--json", agent=[*python, program])
     assert (ran.code, ran.json["verdict"], len(ran.json["runs"])) == (1, "rejected", 1)
-    assert ran.json["runs"][0]["evidence"]["status"] != "rejected"
+    assert ran.json["runs"][0]["evidence"]["status"] == "rejected"
 
 
 def test_the_suite_runs_once_on_the_start_and_once_on_the_work_and_no_log_event_is_shown(shop, tmp_path):
