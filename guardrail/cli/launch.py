@@ -302,7 +302,7 @@ def _run_in_folder(
         screen.told_of_check.wait(EARLY_SECONDS)
 
     if not is_interactive:  # its answer may be piped
-        settings["on_notice"] = tell
+        settings["on_notice"] = lambda notice: _tell_notice(launch, notice)
     routes = page_routes(settings["journal"], launch.guard)
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="guardrail-")))
@@ -334,6 +334,13 @@ def _run_in_folder(
     elif launch.main_runs and launch.main_runs[-1].evidence:
         ending.outcome = Outcome([launch.main_runs[-1].attempt])
     return ending
+
+
+def _tell_notice(launch: Launch, notice: str) -> None:
+    """A verdict is left to the summary, which would repeat it."""
+    verdicts = [line.strip() for run in launch.main_runs[-1:] for line in Outcome([run.attempt]).lines()]
+    if notice.strip() not in verdicts:
+        tell(notice)
 
 
 def _check_at_exit(launch: Launch, checker: Checker, is_interactive: bool) -> Outcome:
@@ -384,7 +391,7 @@ def _run_in_copies(
     if patch:
         write_patch(patch, outcome.patch)
     for notice in winner.notices:
-        tell(notice)
+        _tell_notice(winner.launches[0], notice)
     output = sys.stderr if json else sys.stdout
     with suppress(OSError):
         for stream, data in ((sys.stderr, winner.errors), (output, winner.output)):

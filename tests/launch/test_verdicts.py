@@ -35,7 +35,7 @@ def test_json_has_the_documented_keys_and_rejected_work_exits_1(shop):
 def test_notices_stay_out_of_a_headless_agents_answer(shop, options):
     ran = launch(shop, [bash(shop.GOOD), "Done."], "--check", "no-such-program", *options)
     assert (ran.code, ran.out) == (3, "Done.\n")
-    assert "guardrail: Unchecked." in ran.err
+    assert ran.err.count("guardrail: Unchecked.") == 1
 
 
 def test_the_exit_code_covers_all_of_many_turns(shop):
