@@ -6,6 +6,7 @@ lines and takes away the old, so the sum can be followed through edits without e
 
 import re
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from guardrail.trajectory.acts.paths import CODE, is_source_path
@@ -128,11 +129,12 @@ def keep_latest(table: dict[Any, Any], most: int) -> None:
         del table[next(iter(table))]
 
 
-def paths_in(text: str) -> list[str]:
+@lru_cache(maxsize=256)  # runs of one task share its text, and many of its failures
+def paths_in(text: str) -> tuple[str, ...]:
     """The code files that a text names. Finding the extension first is much the faster way."""
     found: dict[str, None] = {}
     for extension in _EXTENSION.finditer(text):
         before = text[max(extension.start() - 200, 0) : extension.start()]
         if stem := _PATH_BACKWARDS.match(before[::-1]):
             found[stem[0][::-1].removeprefix("./") + extension[0]] = None
-    return list(found)
+    return tuple(found)

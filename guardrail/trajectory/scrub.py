@@ -1,6 +1,7 @@
 """Take out of a text what differs between two runs of the same command."""
 
 import re
+from functools import lru_cache
 
 _REACH = 200  # no volatile text is longer
 _MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
@@ -60,6 +61,7 @@ def scrub(text: str) -> str:
     return _VOLATILE.sub(lambda found: f"<{found.lastgroup}>", text)
 
 
+@lru_cache(maxsize=256)  # the result of a repeated command is compared several times
 def scrub_ids(text: str) -> str:
     """As `scrub`, and also without the ids, process numbers and durations that change with every call.
 

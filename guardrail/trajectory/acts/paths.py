@@ -22,7 +22,7 @@ _PROSE = re.compile(
 _NAME = re.compile(r"(?![./]*$|[-+])[^\x00-\x1f*?$`{}<>|;=\"]+")
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=256)  # a run names the same few files again and again
 def is_test_path(path: str) -> bool:
     """Whether the file is a test, or lies among tests."""
     *folders, name = path[-LONGEST_PATH:].replace("\\", "/").split("/")
@@ -38,22 +38,26 @@ def is_prose(path: str) -> bool:
     return bool(_PROSE.search(path))
 
 
+@lru_cache(maxsize=256)
 def is_scratch_path(path: str) -> bool:
     """Whether the file looks like a throwaway: straight in /tmp, or named as one."""
     folder, _, name = path.rpartition("/")
     return folder in ("/tmp", "/var/tmp") or bool(_SCRATCH_NAME.match(name))
 
 
+@lru_cache(maxsize=256)
 def is_source_path(path: str) -> bool:
     """Whether the file is part of the program itself: code that is neither a test nor a throwaway."""
     return is_code_path(path) and not is_test_path(path) and not is_scratch_path(path)
 
 
+@lru_cache(maxsize=256)
 def tidy(path: str, folder: str = "") -> str:
     """The path as seen from where the call began, with no `.` or `..` in it."""
     return posixpath.normpath(posixpath.join(folder, path))
 
 
+@lru_cache(maxsize=256)
 def is_file_name(word: str) -> bool:
     """Whether a word can be the plain name of a file: no option, pattern, variable or device."""
     return len(word) <= LONGEST_PATH and bool(_NAME.fullmatch(word)) and not word.startswith("/dev/")

@@ -229,6 +229,7 @@ def logged_verdict(log: str) -> bool | None:
     return tests_passed(text)
 
 
+@lru_cache(maxsize=256)  # a failure often comes again
 def failure_line(output: str) -> str:
     """The last line that tells of a failure, or else the end of the output."""
     output = _plain(output)

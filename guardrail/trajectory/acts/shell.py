@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from guardrail.trajectory.acts.act import TEXT_LIMIT, Act
 from guardrail.trajectory.acts.paths import LONGEST_PATH
@@ -165,6 +166,7 @@ _PREFIXES: dict[str, tuple[str, int]] = {
 _FIRST_WORDS = frozenset(prefix.split()[0] for prefix in _PREFIXES)
 
 
+@lru_cache(maxsize=256)
 def program_of(word: str) -> str:
     name = word[-LONGEST_PATH:].rpartition("/")[2].removesuffix(".exe")
     return "python" if _PYTHON.fullmatch(name) else name
