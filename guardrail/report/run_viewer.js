@@ -58,7 +58,7 @@ class RunViewer {
     const outline = run.steps.map(({ parent, move, risk, abandoned, verdict }) => [parent, move, risk, abandoned, verdict]);
     redraw(byId("tree"), [run.name, outline, run.acts], () => this.attemptTree());
     redraw(byId("acts"), [run.name, run.acts, run.steps.length], () => run.acts.map((act, i) => this.actItem(act, i)));
-    redraw(byId("work"), [run.name, run.request, run.later_requests, run.attempts, run.launch, run.acts, run.live], () => run.attempts && this.work());
+    redraw(byId("work"), [run.name, run.request, run.later_requests, run.attempts, run.launch, run.acts, run.live, run.ended], () => run.attempts && this.work());
     byId("acts-part").hidden = !run.acts.length;
     fill(byId("risk-note"), [
       run.steps.some((step) => step.alarm) && "Ringed steps are above the alarm. ",
@@ -76,13 +76,15 @@ class RunViewer {
     let whose = run.live ? " so far" : "";
     if (rivals) whose = ` of attempt ${own.name} (${launch.own ? "not chosen" : "the best"})`;
     else if (attempts.length > 1) whose = ` of attempt ${attempts.indexOf(kept) + 1} (${run.live ? "under way" : "kept"})`;
+    // Until a conversation is closed, a verdict may cover less than the diff does.
+    const turn = run.guarded && !run.ended && run.later_requests.length > 0 ? ", for the latest turn only" : "";
     const sideBySide = (title, cards) => [make("h3", {}, title), make("div", { class: "attempts" }, cards)];
     return [
       rivals && launch.own > 0 && make("p", { class: "notice plain" }, `This attempt was not chosen, so its changes were not installed. Attempt ${launch.attempts[0].name} came first.`),
       make("h3", {}, "Request"),
       run.request ? make("blockquote", { id: "request", tabindex: 0 }, run.request) : make("p", {}, "The request was not recorded."),
       run.later_requests.length > 0 && [make("h4", {}, "The user then said"), make("blockquote", { id: "later-requests", tabindex: 0 }, run.later_requests.join("\n\n"))],
-      make("h3", {}, `Evidence${whose}`), make("div", { id: "verdicts" }, evidence(run, work)),
+      make("h3", {}, `Evidence${whose}${turn}`), make("div", { id: "verdicts" }, evidence(run, work)),
       make("h3", {}, `Changes${whose}`), make("div", { id: "diff" }, changes(run, work)),
       rivals && sideBySide("Attempts, side by side", launch.attempts.map((attempt, place) => this.launchedCard(attempt, place))),
       attempts.length > 1 && sideBySide(rivals ? "Tries within this attempt" : "Attempts, side by side", attempts.map((attempt, i) => this.attemptCard(attempt, `${rivals ? "try" : "attempt"} ${i + 1}`))),

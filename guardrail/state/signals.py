@@ -11,7 +11,7 @@ from guardrail.attempts.choice import answer_words
 from guardrail.rules.conditions import is_verdict, matching
 from guardrail.state.run_state import RunState
 from guardrail.trajectory.patches import changed_lines, source_lines
-from guardrail.trajectory.verdict import CHECK_SIGNALS, Verdict
+from guardrail.trajectory.verdict import CHECK_SIGNALS
 
 
 class Signals:
@@ -70,7 +70,9 @@ def check_all_turns(state: RunState) -> None:
     path = state.history.path
     start = replace(state.attempt_at(path[:1]), name="start", environment="")
     task = "\n\n".join(text for each in path for text in each.person_texts)
-    attempt = replace(state.as_attempt(), task=task, verdict=Verdict())
+    # The judge and the reviewer are not asked again, so what they said stays.
+    others = {name: value for name, value in state.evidence.signals.items() if name not in CHECK_SIGNALS}
+    attempt = replace(state.as_attempt(), task=task, verdict=replace(state.evidence, signals=others))
     for name in CHECK_SIGNALS & state.policy.counted_verdicts:
         attempt = state.verifiers.verify(attempt, start, name)
     state.keep_verdict(attempt)

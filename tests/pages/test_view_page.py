@@ -410,6 +410,9 @@ def test_the_request_has_all_that_the_user_said_and_nothing_that_the_guard_said(
         expect(page.locator("#run-head h2")).to_contain_text(name)
         expect(page.locator("#later-requests")).to_have_text("Now delete b.txt.")
     assert page.inner_text("#request") == "Fix a.txt."
+    expect(page.locator("#work")).to_contain_text("for the latest turn only")
+    live.run.close()
+    expect(page.locator("#work")).not_to_contain_text("latest turn")
 
 
 def test_changed_lines_that_look_like_a_header_are_shown_as_changes(view, journals):

@@ -307,6 +307,7 @@ def test_each_request_that_changes_files_gets_one_review(project):
     script = ["Hello.", thanks, work(WRONG), "Done.", "DISPUTE test_floor: no.", thanks, "You are welcome."]
     run = play(project, FINDS, script, turns="many")
     assert (reviews(project), len(made(run)), run.evidence.status) == (1, 1, "accepted")
+    assert [check.name for check in run.evidence.checks] == ["tests", "review"]
     run = play(project, FINDS, [work(RIGHT), "Done.", more, work(WRONG + "# More.\n"), "Done."], turns="many")
     assert (reviews(project), made(run)) == (3, [(4, "nudge")])
 
