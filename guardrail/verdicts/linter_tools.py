@@ -37,11 +37,9 @@ def _json_values(output: str) -> list[Any]:
 
 
 def _read_mypy(output: str, code: int) -> Report:
-    findings = [
-        Finding(each["file"], max(each["line"], 0), each["code"] or "error", each["message"])
-        for each in _json_values(output)
-        if each["severity"] == "error"
-    ]
+    """Before 1.11, which many projects pin, mypy writes no JSON. Every version has this form."""
+    lines = re.findall(r"(?m)^(\S.*?):(?:(\d+):)?(?:\d+:)* error: (.*?)(?:  \[([\w-]+)\])?$", output)
+    findings = [Finding(path, int(line or 0), name or "error", text) for path, line, text, name in lines]
     return Report(findings, complete=code < 2)
 
 
@@ -148,7 +146,7 @@ MYPY = Tool(
     kind="python",
     program="mypy",
     usual_command="mypy",
-    report_flags="--output json",
+    report_flags="--no-pretty --no-color-output --show-error-codes",
     read=_read_mypy,
     suffixes=_PYTHON,
     settings=("mypy.ini", ".mypy.ini"),

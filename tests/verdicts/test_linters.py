@@ -12,7 +12,7 @@ from guardrail import Policy
 from guardrail.attempts import Attempt, Context
 from guardrail.util.log import RunLog
 from guardrail.verdicts import linters
-from guardrail.verdicts.linter_tools import Finding, declared_commands, tool_of, with_report
+from guardrail.verdicts.linter_tools import MYPY, Finding, declared_commands, tool_of, with_report
 from guardrail.verdicts.projects import Files, find_members
 from guardrail.workspace import open_workspace
 from guardrail.workspace.run_files import RunFiles
@@ -165,6 +165,14 @@ def test_a_declared_linter_that_is_not_installed_says_so(lint):
     assert (result.skipped, result.reason) == (True, "mypy was skipped. It is not installed.")
 
 
+def test_mypys_findings_are_read_however_its_settings_lay_them_out(lint):
+    layout = ("pretty", "show_error_end", "show_absolute_path", "show_error_context", "hide_error_codes")
+    files = {"mypy.ini": "[mypy]\n" + "".join(f"{name} = True\n" for name in layout), "a b.py": ""}
+    (result,) = lint(files, {"a b.py": "def f() -> int:\n    return [1]\n"}, {"types": "mypy ."})
+    found = 'a b.py:2: Incompatible return value type (got "list[int]", expected "int") [return-value]'
+    assert result.new_failures == (found,)
+
+
 def test_a_type_checker_that_stops_at_an_old_syntax_error_accepts_nothing(lint):
     files = {"a.py": "def broken(:\n", "b.py": ""}
     (result,) = lint(files, {"b.py": 'x: int = "a"\n'}, {"types": "mypy a.py b.py"})
@@ -268,8 +276,8 @@ def test_auto_runs_only_what_the_project_declares(tmp_path, files, commands):
 @pytest.mark.parametrize(
     ("command", "changed"),
     [
-        ("uv run --frozen mypy src", "uv run --frozen mypy --output json src"),
-        (".venv/bin/python -m mypy --pretty", ".venv/bin/python -m mypy --output json"),
+        ("uv run --frozen mypy src", f"uv run --frozen mypy {MYPY.report_flags} src"),
+        (".venv/bin/python -m mypy --pretty", f".venv/bin/python -m mypy {MYPY.report_flags}"),
         ("npx eslint --fix -f stylish .", "npx eslint --format json ."),
         ("cargo clippy -- -D warnings", "cargo clippy --message-format json -- -D warnings --cap-lints warn"),
         ("ruff check . && pytest", None),
