@@ -92,11 +92,14 @@ def real_steps(runs: Sequence[Sequence[Span]]) -> None:
 def long_run(steps: Sequence[Sequence[Any]]) -> None:
     """The very same steps are timed at both depths."""
     timed, filler = steps[:100], steps[100:2000]
-    late, early = (
-        [sum(list(step_times([TASK], [*filler[:n], *timed]))[n:]) / 100 for _ in range(3)]
-        for n in (1900, 100)
-    )
-    report("Step 2,000, to step 200", min(late), min(early), 1.5)
+
+    def mean_after(count: int) -> float:
+        list(step_times([TASK], filler))  # so that the caches have forgotten the timed steps
+        return statistics.mean(list(step_times([TASK], [*filler[:count], *timed]))[count:])
+
+    late = min(mean_after(1900) for _ in range(3))
+    early = min(mean_after(100) for _ in range(3))
+    report("Step 2,000, to step 200", late, early, 1.5)
     held = []
     for count in (200, 2000):
         tracemalloc.start()
