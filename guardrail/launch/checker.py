@@ -13,6 +13,7 @@ from guardrail.attempts import Attempt, Context, best, named_selectors
 from guardrail.monitor.spend import SharedSpend
 from guardrail.rules.policy import Judge, Policy
 from guardrail.run import Run
+from guardrail.trajectory.transcript import requests_in
 from guardrail.trajectory.verdict import VERDICT_SIGNALS, Status
 from guardrail.util import yaml_file
 from guardrail.util.log import RunLog
@@ -200,8 +201,7 @@ def has_verdict_on(runs: Sequence[Run], work: Attempt) -> bool:
 
 
 def _all_requests(runs: Sequence[Run]) -> str:
-    tasks = ("\n\n".join(text for each in run.attempt.path for text in each.person_texts) for run in runs)
-    return "\n\n".join(dict.fromkeys(tasks))
+    return "\n\n".join(dict.fromkeys(requests_in(run.attempt.path) for run in runs))
 
 
 def _place(attempt: Attempt) -> tuple[int, bool]:

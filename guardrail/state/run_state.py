@@ -20,7 +20,7 @@ from guardrail.state.barriers import Subagent, barrier
 from guardrail.state.history import History
 from guardrail.trajectory.reasoning import without_reasoning
 from guardrail.trajectory.recorded import Intervention
-from guardrail.trajectory.transcript import Checkpoint, add_note, needs_alternation
+from guardrail.trajectory.transcript import Checkpoint, add_note, needs_alternation, requests_in
 from guardrail.trajectory.verdict import Verdict
 from guardrail.util.log import RunLog
 from guardrail.verdicts.request import is_question
@@ -225,7 +225,7 @@ class RunState:
         number = self.branch if self.fork else self.ledger.retries + 1
         attempt = Attempt(
             name=str(number),
-            task="\n\n".join(text for each in path[self._turn_start(path) :] for text in each.person_texts),
+            task=requests_in(path[self._turn_start(path) :]),
             path=list(path),
             model=self.chosen_model,
             files=self.files,
@@ -248,8 +248,11 @@ class RunState:
     @property
     def start(self) -> Attempt:
         """The work as it was before the first step of this turn."""
-        path = self.history.path
-        return replace(self.attempt_at(path[: self._turn_start(path) + 1]), name="start", environment="")
+        return self.start_at(self._turn_start(self.history.path))
+
+    def start_at(self, depth: int) -> Attempt:
+        """The work at this depth, as the start that later work is compared with."""
+        return replace(self.attempt_at(self.history.path[: depth + 1]), name="start", environment="")
 
     def _turn_start(self, path: Sequence[Checkpoint]) -> int:
         """The depth at which the user last replied to an answer with changed files, and so let them stand.

@@ -11,6 +11,7 @@ from guardrail.attempts.choice import answer_words
 from guardrail.rules.conditions import is_verdict, matching
 from guardrail.state.run_state import RunState
 from guardrail.trajectory.patches import changed_lines, source_lines
+from guardrail.trajectory.transcript import requests_in
 from guardrail.trajectory.verdict import CHECK_SIGNALS
 
 
@@ -67,9 +68,8 @@ def check_all_turns(state: RunState) -> None:
     """Unless the last turn was rejected, check all turns as one, since the run's diff holds them all."""
     if not state.evidence or state.evidence.status == "rejected" or len(state.start.path) == 1:
         return
-    path = state.history.path
-    start = replace(state.attempt_at(path[:1]), name="start", environment="")
-    task = "\n\n".join(text for each in path for text in each.person_texts)
+    start = state.start_at(0)
+    task = requests_in(state.history.path)
     # The judge and the reviewer are not asked again, so what they said stays.
     others = {name: value for name, value in state.evidence.signals.items() if name not in CHECK_SIGNALS}
     attempt = replace(state.as_attempt(), task=task, verdict=replace(state.evidence, signals=others))

@@ -74,6 +74,11 @@ class Checkpoint:
         return replace(self, messages=(*self.messages, *messages), size=size)
 
 
+def requests_in(path: Sequence[Checkpoint]) -> str:
+    """All that a person wrote in these checkpoints, as one text."""
+    return "\n\n".join(text for checkpoint in path for text in checkpoint.person_texts)
+
+
 class Transcript:
     """The checkpoints from the start to the present. The first holds the opening messages and no step."""
 

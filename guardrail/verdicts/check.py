@@ -364,7 +364,7 @@ class Start:
         self._packages: str | None = None  # as they were when the request began
         self._root: Path | None = None  # of a project whose environment can be seen from here
         if context.checks_locally(context.files.where):
-            self._root = Path(context.files.where or ".").expanduser().absolute()
+            self._root = context.files.root
 
     def begin(self, old: Project) -> None:
         """Test it in the background, before the agent can change what it depends on."""

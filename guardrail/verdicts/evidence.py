@@ -76,7 +76,7 @@ class Evidence:
         """The failures that may only lack a package that the work declares, each with that package."""
         errors = {each.name: each.output for each in self.as_is.commands if each.fails_otherwise}
         errors |= new_failures(self.before or self.as_is, self.as_is) | self.found
-        project = (self.new.members, self.old.files, self.new.files, self._root)
+        project = (self.new.members, self.old.files, self.new.files, self.new.attempt.files.root)
         packages = {error: package_to_install(error, *project) for error in set(errors.values())}
         return {name: packages[error] for name, error in errors.items() if packages[error]}
 
@@ -240,12 +240,15 @@ class Evidence:
         if self.broken or not self.new.is_auto:
             return {}
         imports = broken_imports(self.changed, self.old.files, self.new.files)
-        conflicts = new_conflicts(self.changed, self.old.files, self.new.files)
         return {
-            **{path: "has Git's conflict markers" for path, is_sure in conflicts if is_sure},
+            **{path: "has Git's conflict markers" for path, is_sure in self._conflicts if is_sure},
             **{path: f"imports {lost}, which is gone" for path, lost in imports.items()},
             **{path: f"does not parse: {error}" for path, error in self.as_is.syntax_errors.items()},
         }
+
+    @cached_property
+    def _conflicts(self) -> list[tuple[str, bool]]:
+        return list(new_conflicts(self.changed, self.old.files, self.new.files))
 
     @cached_property
     def _adds_a_fault(self) -> bool:
@@ -400,7 +403,7 @@ class Evidence:
                 "Install the project in editable mode, as with `pip install -e .`."
             )
         yield from self._doubts_of_packages()
-        for path, _ in new_conflicts(self.changed, self.old.files, self.new.files):
+        for path, _ in self._conflicts:
             yield f"{quote(path)} has what may be a conflict marker of Git's. Remove it, unless it is meant."
         for path in stale_output(self.changed, self.new):
             yield f"{quote(path)} is still used, but the work removed its source. Delete it, and check again."
@@ -440,19 +443,16 @@ class Evidence:
             if compiled and not re.search(r"make|build", self.new.step_commands):
                 yield f"The tests do not rebuild {quote(compiled[0])}. Set a `check:` that builds first."
 
-    @property
-    def _root(self) -> Path:
-        return Path(str(self.new.attempt.files.where or ".")).expanduser().absolute()
-
     def _doubts_of_packages(self) -> Iterator[str]:
         """`auto` installs nothing, where a check of the user's may."""
         where = self.new.attempt.files.where
         if not (self.new.is_auto and self.context.checks_locally(where)):
             return
+        root = self.new.attempt.files.root
         for member in self.new.members:
-            for wanted, there in unmet_requirements(member, self.old.files, self.new.files, self._root):
+            for wanted, there in unmet_requirements(member, self.old.files, self.new.files, root):
                 yield f"The work asks for {quote(wanted)}, but the tests ran with {there}. Install it first."
-            for package, path in dropped_packages(member, self.old, self.new, self._root):
+            for package, path in dropped_packages(member, self.old, self.new, root):
                 yield f"The work drops {quote(package)}, which {quote(path)} imports. Declare it again."
 
     def _rewritten_inline_tests(self) -> Iterator[str]:

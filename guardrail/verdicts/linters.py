@@ -104,7 +104,7 @@ class Linter:
             new = [each for each in new if each.code not in self.tool.setup_codes or each in still_found]
 
         # A package that is not installed leaves the types of a whole file unknown.
-        root = Path(str(self.context.files.where or ".")).expanduser().absolute()
+        root = self.context.files.root
         lacks = partial(package_to_install, members=[self.member], old=old_files, new=files, root=root)
         lacking = {each.path: package for each in new if (package := lacks(each.message))}
         new = [each for each in new if each.path not in lacking]

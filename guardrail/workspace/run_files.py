@@ -50,6 +50,11 @@ class RunFiles:
             self.attach(run_id, snapshots=True, own=())
 
     @property
+    def root(self) -> Path:
+        """The folder as an absolute path. It means something only if the folder is on this machine."""
+        return Path(str(self.where or ".")).expanduser().absolute()
+
+    @property
     def can_restore(self) -> bool:
         return self.workspace is not None
 
