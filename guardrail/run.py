@@ -43,6 +43,8 @@ from guardrail.workspace import Where
 class _StepResult:
     messages: list[Message]
     interventions: Sequence[Intervention]  # those made at this step
+    settled: Sequence[Intervention]  # earlier forks and retries, of which an attempt was kept at this step
+    held: Sequence[Intervention]  # the actions that were due at this step, and not carried out
     newest_step: int  # the number of the latest step that the run has read, whether or not it stands
     drop_block: bool  # requests to Anthropic now need what `Run.request` adds
 
@@ -161,7 +163,8 @@ class Run:
 
     def _advance(self, state: RunState, given: list[Message], final: bool | None, usage: Any) -> NextStep:
         was_forking = self.forking
-        made_before = len(state.interventions)
+        earlier = list(state.interventions)
+        held_before = len(state.held)
         try:
             reading = self._process(state, given, final, usage)
         except Exception:
@@ -171,17 +174,26 @@ class Run:
             with self._log.catch("fork"):
                 state.history.adopt(given)
                 self._record_result("fork", fork.after_step(state, state.fork, reading))
-        acted = reading and (was_forking or state.stop or len(state.interventions) > made_before)
+        acted = reading and (was_forking or state.stop or len(state.interventions) > len(earlier))
 
         last = state.history.last.number
         self._end_if_over()  # which may bring an earlier, better attempt back
         replaced = bool(acted) or state.history.last.number != last
         messages = self.messages if replaced else given
-        return self._next_step(messages, state.interventions[made_before:], replaced and messages != given)
+        return self._next_step(messages, earlier, state.held[held_before:], replaced and messages != given)
 
-    def _next_step(self, messages: list[Message], made: Sequence[Intervention], replaced: bool) -> NextStep:
+    def _next_step(
+        self,
+        messages: list[Message],
+        earlier: Sequence[Intervention],
+        held: Sequence[Intervention] = (),
+        replaced: bool = True,
+    ) -> NextStep:
+        """`earlier` are the interventions as they were before this step."""
         state = self._state
-        common = (messages, made, state.spend.steps, state.drop_block)
+        made = state.interventions[len(earlier) :]
+        settled = [now for now, was in zip(state.interventions, earlier, strict=False) if now is not was]
+        common = (messages, made, settled, held, state.spend.steps, state.drop_block)
         if state.answered and not state.stop:  # a limit does not take away a final answer that stands
             return Answer(*common, step=state.history.last.number)
         if state.outcome is not None:
@@ -390,6 +402,7 @@ class Run:
                 return None
             self._reopen_workspace()
             model = state.model
+            earlier = list(state.interventions)
             if state.fork and state.chosen_model and not fork.passed_barrier(state, state.fork):
                 self.fail_branch(error)
             elif restored := retry.take_back(state):
@@ -401,7 +414,7 @@ class Run:
                 return None
             why = f"the provider refused the request to {model}, so the run goes on without that change"
             self._log.event("warning", "guardrail.request_refused", why=why, error=str(error))
-            return self._next_step(self.messages, (), replaced=True)
+            return self._next_step(self.messages, earlier)
 
     def parallel_fork(self, max_steps: int | None) -> ParallelFork | None:
         """For a loop that can run branches at once, before each step: the fork that has just begun."""
@@ -429,12 +442,13 @@ class Run:
             outcome: What `run.outcome` and the journal say, unless a rule stopped the run.
         """
         with self._lock:
+            earlier = list(self.interventions)
             if not self.done:
                 try:
                     self._settle_work(outcome)
                 finally:
                     self._end(outcome)
-            return self._next_step(self.messages, (), replaced=True)
+            return self._next_step(self.messages, earlier)
 
     def _settle_work(self, outcome: str) -> None:
         """Put the best attempt in place, and check it if a limit kept it from reaching an answer."""

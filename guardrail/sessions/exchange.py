@@ -416,23 +416,20 @@ class Exchange:
         run = self.run
         assert run
         restricted = [name for restriction in self.request.restrictions for name in restriction.cannot]
-        told = notices.Told.of(run)
         self.is_checking = answer is not None and bool(self.config.guard.policy.verdict_names)
         try:
             step = session.advance(messages, bool(answer), session.take_usage(), [*cannot, *restricted])
         finally:
             self.is_checking = False
         run.host_model = self.request.model  # only now: the step was made by the model of the request before
-        self._follow(session, run, told, step, answer)
+        self._follow(session, run, step, answer)
         return step
 
-    def _follow(
-        self, session: Session, run: Run, told: notices.Told, step: NextStep, answer: ParsedReply | None
-    ) -> None:
+    def _follow(self, session: Session, run: Run, step: NextStep, answer: ParsedReply | None) -> None:
         """Tell the person of `step`, make the overlay give its messages, and decide what is sent next."""
         if self._shows_notices:
             if self.request.from_known_agent:
-                self._notices += notices.news(told, run, step)
+                self._notices += notices.news(run, step)
             elif isinstance(step, Answer) and run.evidence and run.evidence.status == "unchecked":
                 self._notices.append(notices.describe_verdict(run.evidence))
 
@@ -534,10 +531,9 @@ class Exchange:
             session.overlay.edits = self._transcript.overlay.edits
             self._replace_reply(session, reply)
             return True
-        told = notices.Told.of(run)
         step = run.request_refused(GuardrailError(f"status {status}: {get(error, 'message') or error}"))
         if step:
-            self._follow(session, run, told, step, None)
+            self._follow(session, run, step, None)
         return step is not None
 
     # A side request

@@ -4,7 +4,7 @@ The agent keeps them in its transcript. They are taken out of every later reques
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from guardrail.run import Answer, NextStep, Replace, Run, Stop
 from guardrail.trajectory.recorded import Intervention
@@ -28,29 +28,20 @@ _ABOUT_FILES = {
 _TOLD = ("rollback", "retry", "fork", "switch_model")  # without a notice, the screen would mislead
 
 
-class Told(NamedTuple):
-    """How far a run had come before a step."""
-
-    interventions: list[Intervention]
-    held: int
-    forking: bool
-
-    @classmethod
-    def of(cls, run: Run) -> "Told":
-        return cls(list(run.interventions), len(run.held), run.forking)
-
-
-def news(before: Told, run: Run, step: NextStep) -> list[str]:
-    """What the person should know of `step`, which `run` has taken since `before`."""
-    sentences: list[str | None] = []
-    if before.forking and run.forking and isinstance(step, Replace):
+def news(run: Run, step: NextStep) -> list[str]:
+    """What the person should know of `step`, which `run` has just taken."""
+    sentences = list(map(outcome_of, step.settled))
+    if (
+        run.forking
+        and isinstance(step, Replace)
+        and all(made.action != "fork" for made in step.interventions)
+    ):
         sentences.append(NEXT_BRANCH)
-    for made in run.interventions:
-        if made in step.interventions and made.action in _TOLD:
+    for made in step.interventions:
+        if made.action in _TOLD:
             sentences.append(describe(made))
-        if made not in before.interventions:
-            sentences.append(outcome_of(made))
-    sentences += [describe_held(held) for held in run.held[before.held :] if held.action in _TOLD]
+        sentences.append(outcome_of(made))
+    sentences += [describe_held(held) for held in step.held if held.action in _TOLD]
     if isinstance(step, Answer | Stop):
         sentences += verdict_lines(run.evidence)
     return [sentence for sentence in sentences if sentence]
