@@ -20,16 +20,11 @@ LONGEST_ARGUMENT = 131_000  # bytes; Linux refuses more
 _SETTINGS = {".claude", ".codex", ".mcp.json", "AGENTS.md", "AGENTS.override.md", "CLAUDE.md"}
 
 # A program's own settings may point it at this process's proxy, which must know it from a guarded agent.
-_MARK = f"guardrail-{secrets.token_hex(8)}"
+OWN_MARK = f"guardrail-{secrets.token_hex(8)}"
 
 
 def marked(prompt: str) -> str:
-    return f"{prompt}\n\n(Reference: {_MARK})\n"
-
-
-def is_own_request(body: bytes) -> bool:
-    """Whether a request to the proxy comes from a judge or a reviewer that this process started."""
-    return _MARK.encode() in body
+    return f"{prompt}\n\n(Reference: {OWN_MARK})\n"
 
 
 def is_agent_setting(path: str) -> bool:

@@ -60,8 +60,6 @@ def review(state: RunState, messages: Sequence[Message], approve: Approve, recor
 
 def after_step(state: RunState) -> None:
     """Forget the reviews of the step that has now run, and warn if its calls had none."""
-    if not state.policy.reviews_calls:
-        return
     own = [call for call in state.reviewed if call.startswith(f"{state.branch} ")]
     if not (own or state.stop or state.limit or all(call.hosted for call in state.history.last.step.calls)):
         why = "a call ran unseen by the `before` rules; pass each reply to `run.review` first"

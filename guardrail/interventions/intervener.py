@@ -37,7 +37,8 @@ class Intervener:
         with state.log.catch("callback") as callback_fault:
             if reading is not NO_READING:
                 self.call_back(reading)
-        before.after_step(state)
+        if state.policy.reviews_calls:
+            before.after_step(state)
         with state.log.catch("steering"):
             for made in _obey(state, self.recorder, messages):
                 self._record(state, made)

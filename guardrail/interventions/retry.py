@@ -83,12 +83,13 @@ def keep_best(state: RunState) -> Details | None:
 
     latest = state.as_attempt()
     attempts = [latest, *(attempt for attempt in reversed(earlier) if _can_replace(state, attempt.path))]
-    ranking = Ranking([latest])
+    kept = latest
+    details: Details = {"decided_by": None}
     if len(attempts) > 1 and not (latest.answered and (latest.verdict.accepted or state.asks_person)):
         ranking = _rank(state, attempts)
-    kept = ranking.winner
+        kept = ranking.winner
+        details["decided_by"] = ranking.decided_by
     update_confidence(state, kept, attempts, state.attempt_origin)
-    details: Details = {"decided_by": ranking.decided_by}
     if kept.path is latest.path:
         return details
 

@@ -1,6 +1,6 @@
 """Follow the host's messages: parse, score, snapshot and journal each new step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from guardrail.state.barriers import subagents_finished
 from guardrail.state.history import NO_READING
 from guardrail.state.recorder import Recorder
 from guardrail.state.run_state import RunState
+from guardrail.trajectory.acts.calls import is_known
 from guardrail.trajectory.messages import Message, usage_of
 from guardrail.trajectory.step import Step
 from guardrail.trajectory.transcript import Checkpoint
@@ -38,7 +39,7 @@ class Observer:
         self._recorder = recorder
         self._warn_once = warn_once
         self._call_back = call_back
-        self._unknown_tools = UnknownTools(state.policy.tools, state.history.steps, state.policy.irreversible)
+        self._unknown_tools = _count_unknown_tools(state, state.history.steps)
         if state.model != "":  # otherwise the host names it later
             self._calibrate(state)
         self.update_reading(state)
@@ -110,11 +111,22 @@ class Observer:
             state.history.threshold = state.calibrations[model].threshold
 
     def _warn_of_unknown_tools(self, state: RunState, step: Step) -> None:
+        if self._unknown_tools:
+            self._unknown_tools.add(step)
+        else:
+            self._unknown_tools = _count_unknown_tools(state, [step])
         unknown = self._unknown_tools
-        unknown.add(step)
-        if unknown.worth_a_warning(step.final) and "unknown tools" not in state.log.logged:
+        if unknown and unknown.worth_a_warning(step.final) and "unknown tools" not in state.log.logged:
             state.log.logged.add("unknown tools")
             self._warn_once("guardrail.unknown_tools", unknown.as_yaml(), why=ADVICE, add=unknown.as_yaml())
+
+
+def _count_unknown_tools(state: RunState, new: Sequence[Step]) -> UnknownTools | None:
+    """A count of the run's calls, if one in the `new` steps is to an unknown tool. Most runs need none."""
+    policy = state.policy
+    if all(is_known(call.name, call.arguments, policy.tools) for step in new for call in step.calls):
+        return None
+    return UnknownTools(policy.tools, state.history.steps, policy.irreversible)
 
 
 def _snapshot(state: RunState) -> None:

@@ -200,10 +200,7 @@ class Evidence:
         if passes is False:
             failure = f"The check {quote(self.new.command)} fails:\n{self._failure()}"
             findings["check_passes"] = failure
-            task = self.new.attempt.task
-            is_new = self.broken or not self.before
-            is_asked = self.added_failures or is_about(task, list(self.as_is.errors), failure)
-            if is_new or (is_asked and not wants_failing_test(task)):
+            if self.broken or not self.before or self._is_asked_to_mend(failure):
                 signals["unsolved"] = True
                 findings["unsolved"] = failure
 
@@ -219,6 +216,12 @@ class Evidence:
             signals["added_test_fails"] = True
             findings["added_test_fails"] = f"These are new, and fail:\n{_listed(self.added_failures)}"
         return signals, findings
+
+    def _is_asked_to_mend(self, failure: str) -> bool:
+        """Whether the request wants these failures gone, though none of them is a regression."""
+        task = self.new.attempt.task
+        is_subject = self.added_failures or is_about(task, list(self.as_is.errors), failure)
+        return bool(is_subject) and not wants_failing_test(task)
 
     def _linted_builds(self) -> list[str]:
         """The broken builds by tsc whose errors the linter gives, since it runs the same command."""

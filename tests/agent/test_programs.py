@@ -14,7 +14,7 @@ from scripts import bash, guard_with, play, rule
 from guardrail import InputError, Policy, register
 from guardrail.agent.caller import Caller
 from guardrail.agent.model import ModelError
-from guardrail.agent.programs import is_own_request
+from guardrail.agent.programs import OWN_MARK
 from guardrail.errors import Held
 from guardrail.rules.policy import Agent
 from guardrail.testing import Provider
@@ -37,7 +37,7 @@ def running(word):
 def test_a_command_gets_the_prompt_as_text_however_it_is_quoted(command):
     prompt = 'It\'s "$(echo run)" `echo run`;  *\nA second line \\n.'
     reply = ask(command, prompt)
-    assert reply.startswith(prompt) and is_own_request(reply.encode())
+    assert reply.startswith(prompt) and OWN_MARK in reply
 
 
 def test_a_prompt_that_is_too_long_for_an_argument_still_arrives_on_standard_input():
@@ -133,7 +133,7 @@ def test_the_users_own_program_judges_with_no_hooks_and_its_cost_counts(name, mo
 
     assert run.evidence.summary.endswith("It lacks a test.")
     (request,) = (each for each in provider.requests if b"+mine" in each.body)
-    assert request.json["model"] == model and is_own_request(request.body)
+    assert request.json["model"] == model and OWN_MARK.encode() in request.body
     read = len(json.dumps(provider.model.seen[0])) // 4
     assert read < run.guard_tokens == run.cost < read + 100
     assert not list(agent.home.rglob("projects/*/*.jsonl")) + list(agent.home.rglob("rollout-*"))
