@@ -7,13 +7,14 @@ import secrets
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
 
 from guardrail import loop
-from guardrail.attempts import Cache
-from guardrail.attempts.verifiers import CheckRunner
+from guardrail.attempts import Cache, Context, Verifiers
+from guardrail.attempts.verifiers import CheckRunner, SetUp
 from guardrail.errors import InputError, WorkspaceError
 from guardrail.loop import AsyncStepFunction, StepFunction, takes_model
 from guardrail.monitor.classifier import load_classifier
@@ -32,6 +33,7 @@ from guardrail.util.home import project_of
 from guardrail.util.log import RunLog, logger
 from guardrail.util.redaction import Redact, Redactor
 from guardrail.util.threads import in_thread
+from guardrail.verdicts import check, judge, reviewer
 from guardrail.workspace import Remote, Where, Workspace
 from guardrail.workspace.run_files import RunFiles
 
@@ -125,7 +127,7 @@ class Guard(GuardSettings):
         if state.model != "":
             require_price(policy, state.model, state.limits_cost)
         state.history.begin_with(list(history))
-        state.set_up_verifiers(cache or Cache(), check_runner)
+        _set_up_verifiers(state, cache or Cache(), check_runner)
         if journal is not None:
             folder = state.files.where if isinstance(state.files.where, Path) else "."
             header = {
@@ -181,7 +183,7 @@ class Guard(GuardSettings):
         resumed.draw_on(_shared_spend(shared, parent))
         resumed.shared.held_out = resumed.held_out
         if not state["done"]:
-            resumed.set_up_verifiers(cache or Cache(state["results"]), check_runner)
+            _set_up_verifiers(resumed, cache or Cache(state["results"]), check_runner)
             resumed.files.reopen(state["run_id"])
         return Run(self, resumed, recorder, parent)
 
@@ -304,6 +306,27 @@ class Guard(GuardSettings):
             files.folder = where
         state = RunState.new(History(policy, self.classifier, passing), files, log)
         return state, Recorder(log, policy.journal_text)
+
+
+def verifiers_for(context: Context, has_files: bool = True) -> Verifiers:
+    """The verifiers of `context.policy`. A run that has no files of its own gets no check.
+
+    A new kind of verifier is a file in `verdicts`, and a line here.
+    """
+    by_key: dict[str, SetUp] = {}
+    if context.policy.check and has_files:
+        by_key["check"] = partial(check.verifiers, context)
+    if context.policy.judge:
+        by_key["judge"] = lambda _: judge.verifiers(context)
+    if context.policy.reviewer and has_files:
+        by_key["reviewer"] = lambda _: reviewer.verifiers(context)
+    return Verifiers(context.policy, by_key, context.log, context.cache, context.progress)
+
+
+def _set_up_verifiers(state: RunState, cache: Cache, check_runner: CheckRunner | None) -> None:
+    if state.computes_verdicts:
+        context = Context(state.policy, state.files, state.log, state.ask, cache, check_runner)
+        state.verifiers = verifiers_for(context, has_files="workspace" not in state.cannot)
 
 
 def _shared_spend(given: SharedSpend | None, parent: Run | None) -> SharedSpend:

@@ -10,6 +10,7 @@ from typing import Any
 
 from guardrail.agent.caller import Caller
 from guardrail.attempts import Attempt, Context, best, named_selectors
+from guardrail.guard import verifiers_for
 from guardrail.monitor.spend import SharedSpend
 from guardrail.rules.policy import Judge, Policy
 from guardrail.run import Run
@@ -20,7 +21,6 @@ from guardrail.util.log import RunLog
 from guardrail.verdicts.check import Tests
 from guardrail.verdicts.judge import Comparison
 from guardrail.verdicts.linters import Linter
-from guardrail.verdicts.verifiers import for_policy
 from guardrail.workspace import Workspace, open_workspace, sandbox
 from guardrail.workspace.run_files import RunFiles
 
@@ -78,13 +78,13 @@ class Checker:
     spend: SharedSpend  # on its own judge and reviewer
 
     def __post_init__(self) -> None:
-        self.verifiers = for_policy(self.context)
+        self.verifiers = verifiers_for(self.context)
         self._started_at = self.workspace.taken_at
 
     def use(self, policy: Policy) -> None:
         """Go by another policy. Call it before anything is checked."""
         self.context = replace(self.context, policy=policy)
-        self.verifiers = for_policy(self.context)
+        self.verifiers = verifiers_for(self.context)
 
     def commands(self, kind: type[Tests | Linter]) -> list[str]:
         """What the policy's checks of this kind run."""

@@ -7,8 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from guardrail.agent.caller import Caller
-from guardrail.attempts import Attempt, Cache, Context, Ending, RuleStop, Verifiers
-from guardrail.attempts.verifiers import CheckRunner
+from guardrail.attempts import Attempt, Ending, RuleStop, Verifiers
 from guardrail.errors import OverBudget
 from guardrail.monitor.monitor import Reading
 from guardrail.monitor.self_calibration import Calibration
@@ -24,7 +23,6 @@ from guardrail.trajectory.transcript import Checkpoint, add_note, needs_alternat
 from guardrail.trajectory.verdict import Verdict
 from guardrail.util.log import RunLog
 from guardrail.verdicts.request import is_question
-from guardrail.verdicts.verifiers import for_policy
 from guardrail.workspace.run_files import RunFiles
 
 Details = dict[str, Any]
@@ -114,11 +112,6 @@ class RunState:
         )
         state.draw_on(state.shared)
         return state
-
-    def set_up_verifiers(self, cache: Cache, check_runner: CheckRunner | None) -> None:
-        if self.computes_verdicts:
-            context = Context(self.policy, self.files, self.log, self.ask, cache, check_runner)
-            self.verifiers = for_policy(context, has_files="workspace" not in self.cannot)
 
     @property
     def computes_verdicts(self) -> bool:

@@ -15,12 +15,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from guardrail.attempts import Attempt, Context, Result
+from guardrail.attempts import Attempt, Context, Result, Verifier
 from guardrail.trajectory.acts.paths import is_code_path, is_prose
 from guardrail.trajectory.verdict import CHECK_SIGNALS
 from guardrail.verdicts import syntax
-from guardrail.verdicts.detect import AUTO, Project
+from guardrail.verdicts.detect import AUTO, Project, find_linters
 from guardrail.verdicts.evidence import Evidence
+from guardrail.verdicts.linters import Linter
 from guardrail.verdicts.narrow import Reach, may_change_compiler, may_read
 from guardrail.verdicts.places import runs_alone, sandbox_for
 from guardrail.verdicts.protected import CheckFiles, adds_focus, is_setting
@@ -30,6 +31,15 @@ from guardrail.workspace import CannotCheck, Sandbox
 
 SLOW_SECONDS = 10.0  # in a suite that takes longer, the tests near the change go first
 _NO_TESTS = "No tests were found. Set `check:` to your test command."
+
+
+def verifiers(context: Context, start: Attempt) -> list[Verifier]:
+    """One for each of the policy's checks, and for each linter that those find at the start."""
+    found = [Linter(context, *command) for command in find_linters(context, start)]
+    taken = {linter.name for linter in found if not linter.optional}
+    checks = context.policy.checks.items()
+    tests = [Tests(context, name, check) for name, check in checks if name not in taken]
+    return [*tests, *found]
 
 
 class Tests:

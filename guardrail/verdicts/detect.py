@@ -1,4 +1,4 @@
-"""Turn a check into steps: for `auto`, the commands with which each member's developers run its tests."""
+"""Find what a check runs: for `auto`, the commands with which each member's developers test and lint it."""
 
 import posixpath
 import re
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from guardrail.attempts import Attempt, Context
-from guardrail.verdicts.linter_tools import Tool, tool_of
+from guardrail.verdicts.linter_tools import Tool, declared_commands, tool_of
 from guardrail.verdicts.projects import (
     Files,
     Kind,
@@ -108,7 +108,7 @@ def plan(check: str, files: Files, members: Sequence[Member], where: Where | Non
     return [replace(step, name=f"`{_in_folder(step.folder, step.command)}`") for step in steps]
 
 
-def script_linters(check: str, files: Files, members: Sequence[Member]) -> list[Step]:
+def _script_linters(check: str, files: Files, members: Sequence[Member]) -> list[Step]:
     """The steps of `check` that run a known linter, as `npm test` often does."""
     steps = _node(files, members) if check == AUTO else _given(check, files, members)
     return [step for step in steps if step.linter]
@@ -543,3 +543,53 @@ class Project:
     @property
     def step_commands(self) -> str:
         return " ".join(step.command for step in self.steps)
+
+
+class LintCommand(NamedTuple):
+    """A linter that a policy's checks call for."""
+
+    name: str
+    command: str
+    tool: Tool
+    member: Member
+    optional: bool = False  # the policy does not name it, so it is skipped if it cannot run
+    takes_new_members: bool = False  # it also reads those that the work adds, and that declare its tool
+
+
+def find_linters(context: Context, start: Attempt) -> list[LintCommand]:
+    """The policy's checks that are linters, those that its checks run, and for `auto` those declared."""
+    if not context.policy.takes_snapshots:  # then no finding can be told from an old one
+        return []
+    files = Files.of_attempt(start)
+    members = find_members(files, context.files.where)
+    roots = {member.kind: member for member in members if not member.folder}
+    linters = []
+    for name, given in context.policy.checks.items():
+        command = given
+        if script := re.fullmatch(r"(?:npm run|(?:pnpm|yarn|bun)(?: run)?) (\S+)", given):
+            command = str(lookup(files.data("package.json"), "scripts", script[1]))
+        if tool := tool_of(command):
+            member = roots.get(tool.kind, Member(tool.kind, ""))
+            linters.append(LintCommand(name, command, tool, member))
+
+    checks = context.policy.checks.values()
+    packages = {member.folder: member for member in members if member.kind == "node"}
+    steps = [step for check in checks for step in _script_linters(check, files, members)]
+    found = [(packages[step.folder], step.linter, step.command) for step in steps if step.linter]
+    if AUTO in checks:
+        taken = {(member.folder, tool) for member, tool, _ in found}
+        taken |= {(member.folder, linter.tool) for member in members for linter in linters}
+        found += [
+            each for each in declared_commands(files, members) if (each[0].folder, each[1]) not in taken
+        ]
+
+    for member, tool, command in found:
+        same = [linter for linter in linters if (linter.tool, linter.member) == (tool, member)]
+        if all(linter.command != command for linter in same):
+            name = command if same else tool.name
+            if member.folder:
+                name += f" in {member.folder}"
+            is_first = AUTO in checks and all(linter.tool is not tool for linter in linters)
+            linter = LintCommand(name, command, tool, member, optional=True, takes_new_members=is_first)
+            linters.append(linter)
+    return linters

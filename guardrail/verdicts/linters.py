@@ -20,7 +20,6 @@ from guardrail.trajectory.verdict import CHECK_SIGNALS, Status
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import count, first_few, quote, shorten
 from guardrail.util.threads import in_background
-from guardrail.verdicts.detect import AUTO, script_linters
 from guardrail.verdicts.imports import package_to_install
 from guardrail.verdicts.linter_tools import (
     CLIPPY,
@@ -28,11 +27,10 @@ from guardrail.verdicts.linter_tools import (
     Finding,
     Tool,
     declared_commands,
-    tool_of,
     with_report,
 )
 from guardrail.verdicts.places import Folder, Place, open_place
-from guardrail.verdicts.projects import MANIFESTS, Files, Member, find_members, from_root, lookup
+from guardrail.verdicts.projects import MANIFESTS, Files, Member, find_members, from_root
 from guardrail.workspace import CannotCheck, Ran
 from guardrail.workspace.copies import ToolCaches
 
@@ -56,15 +54,15 @@ class Linted:
 
 @dataclass(frozen=True)
 class Linter:
-    """A verifier that runs `command` in `member`."""
+    """A verifier that runs `command` in `member`. After `context`, its fields are a `LintCommand`'s."""
 
     context: Context
     name: str
     command: str
     tool: Tool
     member: Member
-    optional: bool  # the policy does not name it, so it is skipped if it cannot run
-    takes_new_members: bool = False  # it also reads those that the work adds, and that declare its tool
+    optional: bool
+    takes_new_members: bool
     _places: list[Place] = field(default_factory=list)
     _caches: dict[str, Path] = field(default_factory=dict)  # as its run on the start left them
     _closed: threading.Event = field(default_factory=threading.Event)
@@ -273,45 +271,6 @@ class Linter:
             signals=signals,
             findings=findings,
         )
-
-
-def verifiers(context: Context, start: Attempt) -> list[Linter]:
-    """The policy's checks that are linters, those that its checks run, and for `auto` those declared."""
-    if not context.policy.takes_snapshots:  # then no finding can be told from an old one
-        return []
-    files = Files.of_attempt(start)
-    members = find_members(files, context.files.where)
-    roots = {member.kind: member for member in members if not member.folder}
-    linters = []
-    for name, given in context.policy.checks.items():
-        command = given
-        if script := re.fullmatch(r"(?:npm run|(?:pnpm|yarn|bun)(?: run)?) (\S+)", given):
-            command = str(lookup(files.data("package.json"), "scripts", script[1]))
-        if tool := tool_of(command):
-            member = roots.get(tool.kind, Member(tool.kind, ""))
-            linters.append(Linter(context, name, command, tool, member, optional=False))
-
-    checks = context.policy.checks.values()
-    packages = {member.folder: member for member in members if member.kind == "node"}
-    steps = [step for check in checks for step in script_linters(check, files, members)]
-    found = [(packages[step.folder], step.linter, step.command) for step in steps if step.linter]
-    if AUTO in checks:
-        taken = {(member.folder, tool) for member, tool, _ in found}
-        taken |= {(member.folder, linter.tool) for member in members for linter in linters}
-        found += [
-            each for each in declared_commands(files, members) if (each[0].folder, each[1]) not in taken
-        ]
-
-    for member, tool, command in found:
-        same = [linter for linter in linters if (linter.tool, linter.member) == (tool, member)]
-        if all(linter.command != command for linter in same):
-            name = command if same else tool.name
-            if member.folder:
-                name += f" in {member.folder}"
-            is_first = AUTO in checks and all(linter.tool is not tool for linter in linters)
-            linter = Linter(context, name, command, tool, member, optional=True, takes_new_members=is_first)
-            linters.append(linter)
-    return linters
 
 
 def _is_in_new_package(path: str, old_files: Files) -> bool:

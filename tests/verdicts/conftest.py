@@ -8,10 +8,10 @@ import pytest
 
 from guardrail import Policy
 from guardrail.attempts import Attempt, Context
+from guardrail.guard import verifiers_for
 from guardrail.util.log import RunLog
 from guardrail.verdicts import running
 from guardrail.verdicts.check import Tests
-from guardrail.verdicts.verifiers import for_policy
 from guardrail.workspace.run_files import RunFiles
 
 
@@ -55,7 +55,7 @@ class Project:
 
     def verdict(self, files):
         """That of all the policy's checks, with its linters."""
-        return for_policy(self.context).verify_all(self.edited(files), self.start).verdict
+        return verifiers_for(self.context).verify_all(self.edited(files), self.start).verdict
 
     def close(self):
         self.tests.close()

@@ -12,7 +12,9 @@ from guardrail import Policy
 from guardrail.attempts import Attempt, Context
 from guardrail.util.log import RunLog
 from guardrail.verdicts import linters
+from guardrail.verdicts.detect import find_linters
 from guardrail.verdicts.linter_tools import MYPY, Finding, declared_commands, tool_of, with_report
+from guardrail.verdicts.linters import Linter
 from guardrail.verdicts.projects import Files, find_members
 from guardrail.workspace import open_workspace
 from guardrail.workspace.run_files import RunFiles
@@ -89,7 +91,7 @@ def lint(tmp_path, monkeypatch):
             run_files = RunFiles(tmp_path, workspace=workspace)
             start = Attempt(files=run_files, snapshot=workspace.snapshot())
             context = Context(policy, run_files, RunLog(), None)
-            found = linters.verifiers(context, start)
+            found = [Linter(context, *command) for command in find_linters(context, start)]
             for linter in found:  # as while the agent works, so that the work is read with its cache
                 linter.at_start(start)
             write(tmp_path, edits)
