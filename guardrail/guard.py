@@ -19,8 +19,8 @@ from guardrail.errors import InputError, WorkspaceError
 from guardrail.loop import AsyncStepFunction, StepFunction, takes_model
 from guardrail.monitor.classifier import load_classifier
 from guardrail.monitor.spend import SharedSpend
-from guardrail.rules.actions import Ability
 from guardrail.rules.policy import STRONGER, Policy, require_price
+from guardrail.rules.rule import Ability
 from guardrail.run import Callback, GuardSettings, Run
 from guardrail.state import steering, stored
 from guardrail.state.history import History

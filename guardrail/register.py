@@ -12,7 +12,6 @@ from typing import Any, Generic, TypeVar
 from guardrail.errors import InputError
 from guardrail.monitor.features import FEATURES
 from guardrail.monitor.spend import SPEND_SIGNALS
-from guardrail.monitor.symptoms import SYMPTOMS, Wording
 from guardrail.trajectory.messages import Message
 from guardrail.trajectory.step import Step
 from guardrail.trajectory.verdict import VERDICT_SIGNALS
@@ -100,12 +99,3 @@ selector: Registry[Selector] = Registry("selector", SELECTORS)
 action: Registry[CustomAction] = Registry("action", _FIRST_ACTIONS)
 judge: Registry[JudgeFunction] = Registry("judge", ())
 model: Registry[Model] = Registry("model", ())
-
-
-def is_users_signal(name: str) -> bool:
-    return name in feature.named or name in symptom.named
-
-
-def built_in_symptoms() -> dict[str, Wording]:
-    """Those whose names no signal of the user's has taken."""
-    return {name: wording for name, wording in SYMPTOMS.items() if not is_users_signal(name)}

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from guardrail import register
 from guardrail.errors import Held
 from guardrail.guard import Guard
 from guardrail.interventions import context
@@ -12,9 +11,9 @@ from guardrail.interventions.rollback import locate
 from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.monitor import Monitor, Reading
 from guardrail.monitor.spend import Spend, total_price
-from guardrail.rules.actions import Action
 from guardrail.rules.match import Match
 from guardrail.rules.policy import Policy
+from guardrail.rules.rule import Action, is_users_signal
 from guardrail.state.history import History
 from guardrail.state.run_state import Plan, RunState
 from guardrail.trajectory.messages import Message
@@ -106,7 +105,7 @@ def score(
         for _ in spans(first)[2:]:
             turn = replies.pop(0)
             opening.messages += turn.messages
-    if not (after_step or ends_in_answer or any(map(register.is_users_signal, policy.signal_names))):
+    if not (after_step or ends_in_answer or any(map(is_users_signal, policy.signal_names))):
         _read_without_checkpoints(scored, opening.messages, replies, policy.tools)
         scored.readings = Monitor(classifier, policy.false_alarms).observe_all(scored.steps)
         return scored

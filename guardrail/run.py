@@ -18,8 +18,8 @@ from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.monitor import Reading
 from guardrail.monitor.self_calibration import Calibration
 from guardrail.monitor.spend import SharedSpend
-from guardrail.rules.actions import Ability, Action
 from guardrail.rules.policy import Policy, require_price
+from guardrail.rules.rule import Ability, Action
 from guardrail.state import stored
 from guardrail.state.observer import Observer
 from guardrail.state.recorder import Recorder

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypedDict, Unpack, cast
 
 from guardrail.errors import InputError, unknown
 from guardrail.guard import Guard
-from guardrail.rules.actions import Ability
+from guardrail.rules.rule import Ability
 from guardrail.sessions.apis import tool_results
 from guardrail.sessions.session import HostConfig, HostOptions
 from guardrail.trajectory.messages import first_field, get, parse_message

@@ -10,8 +10,8 @@ from guardrail.cli.common import Json, noted, print_json, say, show_table
 from guardrail.guard import Guard
 from guardrail.monitor.features import FEATURES
 from guardrail.monitor.symptoms import SYMPTOMS
-from guardrail.rules.conditions import in_words
 from guardrail.rules.policy import Policy, presets
+from guardrail.rules.rule import in_words
 from guardrail.rules.values import PLACEHOLDERS
 from guardrail.trajectory.acts.calls import UNRESTRICTED
 from guardrail.trajectory.verdict import VERDICT_SIGNALS

@@ -3,10 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from guardrail import register
-from guardrail.rules.actions import Action
-from guardrail.rules.conditions import Test
 from guardrail.rules.policy import Policy
+from guardrail.rules.rule import Action, Test, built_in_symptoms, is_users_signal
 from guardrail.util.text import count, quote, shorten
 
 UNGUARDED = "The agent alone, with no guard."
@@ -114,7 +112,7 @@ def _conditions(tests: Mapping[str, Test]) -> str:
 
 
 def _clauses(name: str, test: Test) -> Iterator[str]:
-    symptoms = register.built_in_symptoms()
+    symptoms = built_in_symptoms()
     if test.of:
         # In brackets, since each has its own "and" and "or".
         yield "either " + " or ".join(f"({_conditions(tests)})" for tests in test.of)
@@ -128,7 +126,7 @@ def _clauses(name: str, test: Test) -> Iterator[str]:
         yield "no answer has been sent back"
     elif name in symptoms:
         yield f"there is no {name}"
-    elif name in _FLAGS and not register.is_users_signal(name):
+    elif name in _FLAGS and not is_users_signal(name):
         yield _FLAGS[name][bool(test.equals)]
     else:
         bounds = {"": test.equals, "at least ": test.at_least, "above ": test.above, "below ": test.below}

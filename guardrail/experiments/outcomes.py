@@ -12,8 +12,8 @@ from guardrail.errors import InputError, unknown
 from guardrail.monitor.classifier import load_classifier
 from guardrail.monitor.spend import total_price
 from guardrail.replay import score
-from guardrail.rules.conditions import symptom_names
 from guardrail.rules.policy import Policy
+from guardrail.rules.rule import symptom_names
 from guardrail.trajectory.readers import Where, fields, read_runs
 from guardrail.trajectory.readers.sheets import SUFFIXES, Outcome, letters, read_outcomes
 from guardrail.trajectory.recorded import RecordedRun

@@ -24,7 +24,7 @@ from guardrail.experiments.sandbox import Sandbox
 from guardrail.experiments.sites import open_site
 from guardrail.experiments.store import NOT_STORED, Recording, TrialResult, TrialRow, run_id
 from guardrail.experiments.trials import Job, RunningTrial, TrialGuard, run_steps, run_whole
-from guardrail.rules.actions import Action, Stop
+from guardrail.rules.rule import Action, Stop
 
 TRIES = 3  # of a trial or a grade that ends in an error
 MAX_ATTEMPTS = 64  # in an arm of plain retries

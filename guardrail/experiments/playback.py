@@ -17,9 +17,9 @@ from guardrail.monitor.classifier import Classifier, bare_name
 from guardrail.monitor.monitor import Reading
 from guardrail.monitor.spend import ModelCall
 from guardrail.replay import score
-from guardrail.rules.actions import Action
 from guardrail.rules.match import Match
 from guardrail.rules.policy import Policy
+from guardrail.rules.rule import Action
 from guardrail.state.history import NO_READING, History
 from guardrail.state.run_state import Plan, RunState
 from guardrail.trajectory.readers.sheets import Outcome

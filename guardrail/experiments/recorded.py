@@ -25,9 +25,8 @@ from guardrail.experiments.outcomes import (
 )
 from guardrail.experiments.playback import Playback, RecordedAttempt, from_outcome, from_run, runs_needed
 from guardrail.monitor.classifier import Classifier, Source, bare_name, load_classifier
-from guardrail.rules.actions import Action
-from guardrail.rules.conditions import all_tests
 from guardrail.rules.policy import Limits, Policy
+from guardrail.rules.rule import Action, all_tests
 from guardrail.trajectory.readers import Where
 from guardrail.trajectory.readers.sheets import Outcome
 from guardrail.trajectory.recorded import RecordedRun

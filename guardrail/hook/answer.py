@@ -10,7 +10,7 @@ from typing import cast
 
 from guardrail.guard import Guard
 from guardrail.hook.events import STOP_EVENTS, TOOL_EVENTS, Event, latest_model, messages_of
-from guardrail.rules.actions import Ability
+from guardrail.rules.rule import Ability
 from guardrail.run import Answer, Replace, Run, Stop
 from guardrail.sessions.notices import NOT_CHECKED_YET, verdict_lines
 from guardrail.sessions.session import HostConfig, HostOptions, Session, StoppedRun, deny_all, resolve

@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from guardrail.attempts import RuleStop
-from guardrail.rules.actions import Action
-from guardrail.rules.conditions import is_about_call, matching
 from guardrail.rules.match import Match
-from guardrail.rules.policy import Rule
+from guardrail.rules.rule import Action, Rule, is_about_call, matching
 from guardrail.state.history import NO_READING
 from guardrail.state.run_state import RunState
 from guardrail.state.signals import Signals

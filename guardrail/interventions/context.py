@@ -20,9 +20,9 @@ from typing import Any
 from guardrail.agent.ask import UNTRUSTED, digest
 from guardrail.agent.model import ModelError
 from guardrail.errors import Held
-from guardrail.rules.actions import EditContext
 from guardrail.rules.match import show_call
 from guardrail.rules.policy import Agent, Policy
+from guardrail.rules.rule import EditContext
 from guardrail.state.barriers import barrier
 from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.trajectory.acts import asks_person

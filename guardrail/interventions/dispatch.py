@@ -3,14 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from guardrail import register
 from guardrail.attempts import RuleStop
 from guardrail.errors import Held, OverBudget, OverLimit
 from guardrail.interventions import context, fork, nudge, retry, rollback
 from guardrail.monitor.monitor import Reading
-from guardrail.rules.actions import Action
-from guardrail.rules.conditions import could_hold
 from guardrail.rules.match import Match
+from guardrail.rules.rule import Action, Lookup, Rule, Test, could_hold, is_users_signal, matching
 from guardrail.state.run_state import Plan, RunState
 from guardrail.state.signals import Signals
 from guardrail.trajectory.recorded import Intervention
@@ -124,7 +122,7 @@ def decide(
     ledger = state.ledger
     signals = Signals(state, values)
     stops_only = stops_only or state.fork is not None
-    for rule, tests, stage, written in ledger.due(policy, state.spend.steps, signals.get, stops_only):
+    for rule, tests, stage, written in _due(state, signals.get, stops_only):
         action = written if rule.shadow else resolve(written)
         if action is None:
             continue
@@ -146,6 +144,30 @@ def decide(
         else:
             yield Decision(match, stage, action, plan)
             return
+
+
+def _due(
+    state: RunState, value: Lookup, stops_only: bool
+) -> Iterator[tuple[Rule, dict[str, Test], int, Action]]:
+    """The actions to try, in order, each with its rule, the tests that hold, and its place in `do`.
+
+    With `stops_only`, only rules whose next action is a stop are looked at.
+    """
+    ledger = state.ledger
+    step = state.spend.steps
+    if step <= ledger.acted_at:
+        return
+    for rule in state.policy.rules:
+        first = ledger.stage_of(rule)
+        if not ledger.is_ready(rule, step) or (stops_only and not rule.do[first].stop):
+            continue
+        tests = matching(rule.when, value)
+        if tests is None:
+            continue
+        for stage in range(first, len(rule.do)):
+            yield rule, tests, stage, rule.do[stage]
+            if stops_only or rule.shadow:
+                break
 
 
 # These are seen in calls and their results, so an answer has none of them.
@@ -172,7 +194,7 @@ def could_act_on_answer(state: RunState, broken: bool) -> bool:
     }
     if not ledger.sent_back and policy.turns == "one":  # no earlier answer can be repeated
         known["loop"] = 0
-    known = {name: value for name, value in known.items() if not register.is_users_signal(name)}
+    known = {name: value for name, value in known.items() if not is_users_signal(name)}
     has_budget = ledger.interventions < policy.budget.interventions
     for rule in policy.rules:
         actions = rule.do[ledger.stage_of(rule) :]

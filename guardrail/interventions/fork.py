@@ -22,8 +22,8 @@ from guardrail.interventions.rollback import (
     what_was_tried,
 )
 from guardrail.monitor.monitor import Reading
-from guardrail.rules.actions import Fork
 from guardrail.rules.match import Match
+from guardrail.rules.rule import Fork
 from guardrail.state.run_state import Details, ForkState, Plan, RunState
 from guardrail.state.signals import agrees, update_confidence
 from guardrail.trajectory.transcript import Checkpoint

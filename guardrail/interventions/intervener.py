@@ -11,8 +11,8 @@ from guardrail.errors import Held
 from guardrail.interventions import before
 from guardrail.interventions.dispatch import decide, plan_action, require_reply_possible
 from guardrail.monitor.monitor import Reading
-from guardrail.rules.actions import Action
 from guardrail.rules.match import Match
+from guardrail.rules.rule import Action
 from guardrail.state.history import NO_READING
 from guardrail.state.recorder import Recorder
 from guardrail.state.run_state import Plan, RunState

@@ -3,9 +3,9 @@
 from guardrail.agent.ask import UNTRUSTED, digest
 from guardrail.agent.model import ModelError
 from guardrail.errors import Held
-from guardrail.rules.actions import Nudge
 from guardrail.rules.match import Match
 from guardrail.rules.policy import Agent
+from guardrail.rules.rule import Nudge
 from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.util.text import quote
 

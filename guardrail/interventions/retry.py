@@ -14,8 +14,8 @@ from guardrail.interventions.rollback import (
     what_was_tried,
 )
 from guardrail.monitor.spend import price_of
-from guardrail.rules.actions import Retry, SwitchModel
 from guardrail.rules.match import Match
+from guardrail.rules.rule import Retry, SwitchModel
 from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.state.signals import update_confidence
 from guardrail.trajectory.transcript import Checkpoint, without_last_notes

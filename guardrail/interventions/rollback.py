@@ -6,8 +6,8 @@ from dataclasses import replace
 from guardrail.attempts import Result, best, named_selectors
 from guardrail.attempts.verifiers import joint_signal, with_test_counts
 from guardrail.errors import Held, PastBarrier
-from guardrail.rules.actions import Rollback
 from guardrail.rules.match import Match, quote_call, quote_output
+from guardrail.rules.rule import Rollback
 from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.trajectory.step import Step
 from guardrail.trajectory.transcript import Checkpoint

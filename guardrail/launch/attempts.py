@@ -19,9 +19,8 @@ from guardrail.launch.checker import Checker, changed_policy
 from guardrail.launch.report import Outcome, record_outcome
 from guardrail.launch.session import GuardedCommand, Launch
 from guardrail.monitor.monitor import Reading
-from guardrail.rules.actions import Fork
-from guardrail.rules.conditions import could_hold
-from guardrail.rules.policy import Judge, Policy, Rule
+from guardrail.rules.policy import Judge, Policy
+from guardrail.rules.rule import Fork, Rule, could_hold
 from guardrail.run import Run
 from guardrail.trajectory.recorded import Intervention
 from guardrail.util.redaction import Redactor

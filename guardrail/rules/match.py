@@ -5,12 +5,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from guardrail import register
 from guardrail.monitor.monitor import Reading
 from guardrail.monitor.symptoms import OwnWords, Symptom
-from guardrail.rules.actions import Action
-from guardrail.rules.conditions import Test, is_about_call, is_verdict, symptom_names
-from guardrail.rules.policy import Rule
+from guardrail.rules.rule import (
+    Action,
+    Rule,
+    Test,
+    built_in_symptoms,
+    is_about_call,
+    is_users_signal,
+    is_verdict,
+    symptom_names,
+)
 from guardrail.rules.values import fill
 from guardrail.trajectory.step import Call, Step
 from guardrail.trajectory.verdict import VERDICT_SIGNALS
@@ -54,7 +60,7 @@ class Match:
 
     @property
     def default_nudge(self) -> str:
-        known = register.built_in_symptoms()
+        known = built_in_symptoms()
         texts = [fill(known[n].nudge, self._values(s)) for n, s in self.symptoms.items() if n in known]
         if found := self._findings:
             texts += [f"{text}\n{VERDICT_SIGNALS[name].advice}" for name, text in found.items()]
@@ -86,7 +92,7 @@ class Match:
 
     def _clause(self, name: str) -> str:
         if symptom := self.symptoms.get(name):
-            if wording := register.built_in_symptoms().get(name):
+            if wording := built_in_symptoms().get(name):
                 return fill(wording.reason, self._values(symptom))
             if symptom.details:
                 return f"{name}: {quote(str(symptom.details['seen']))}"
@@ -105,7 +111,7 @@ class Match:
             if name == "irreversible":
                 return "it cannot be undone"
             return "the same call was made before"
-        if name == "agrees" and not register.is_users_signal(name):
+        if name == "agrees" and not is_users_signal(name):
             if self.signals[name]:
                 return "an earlier attempt agrees"
             return "no earlier attempt agrees"

@@ -15,8 +15,15 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, mo
 from guardrail import register
 from guardrail.errors import Held, InputError, too_new, unknown
 from guardrail.monitor.spend import price_of
-from guardrail.rules.actions import PROGRAMS, Action, AgentModel, Fork, known_agent
-from guardrail.rules.conditions import Test, When, all_tests, is_about_call, is_verdict
+from guardrail.rules.rule import (
+    PROGRAMS,
+    Action,
+    AgentModel,
+    Fork,
+    Rule,
+    is_verdict,
+    known_agent,
+)
 from guardrail.rules.values import Count, Duration, Names, Number, Paths, Positive, listed, names
 from guardrail.trajectory.acts import blocks_rollback
 from guardrail.trajectory.step import Kind, Usage
@@ -27,52 +34,6 @@ from guardrail.util.yaml_file import Invalid, Section, Share, allow_short_forms,
 FORMAT = 1
 STRONGER = "stronger_model"  # in an action, stands for the value of the key of that name
 Dollars = Annotated[Number, Field(ge=0)]
-
-
-class Rule(Section):
-    name: str = ""
-    when: When = Field(default_factory=dict)
-    before: When | None = None  # in place of `when`: the rule sees each call before it runs
-    do: Annotated[tuple[Action, ...], BeforeValidator(listed, list[Action] | Action), Field(min_length=1)]
-    cooldown: Count = 5
-    times: Positive | None = None
-    shadow: bool = False
-
-    @model_validator(mode="after")
-    def _after_a_step_or_before_a_call(self) -> Self:
-        if self.before is not None and self.when:
-            raise Invalid("a rule has `when` or `before`, not both; `before` can test any signal", "when")
-        if self.before is None and "when" not in self.model_fields_set:
-            raise Invalid("a rule needs `when`, or `before` to see calls before they run")
-        if name := next((name for name, _ in all_tests(self.when) if is_about_call(name)), None):
-            raise Invalid(
-                f"{name!r} tests a call before it runs; write `before` in place of `when`", "when", name
-            )
-        for index, action in enumerate(self.do):
-            if self.before is not None and not (action.deny or action.ask or action.stop):
-                raise Invalid(f"a `before` rule can deny, ask or stop, but not {action.name}", "do", index)
-            if self.before is None and (action.deny or action.ask):
-                raise Invalid(
-                    f"{action.name} acts before a call; write `before` in place of `when`", "do", index
-                )
-        return self
-
-    @property
-    def tests(self) -> Iterator[tuple[str, Test]]:
-        return all_tests(self.before or self.when)
-
-    @property
-    def sends_back(self) -> bool:
-        """Whether it is written to refuse a final answer."""
-        at_finish = any(
-            name in ("final", "broken_reply", "promised_more", "false_success") and test.equals
-            for name, test in all_tests(self.when)
-        )
-        return at_finish and not all(action.stop for action in self.do)
-
-    @property
-    def tests_a_verdict(self) -> bool:
-        return any(is_verdict(name) for name, _ in self.tests)
 
 
 class Budget(Section):

@@ -11,7 +11,7 @@ import pydantic_core
 
 from guardrail.agent.parameters import TOKEN_LIMITS
 from guardrail.monitor.spend import context_window
-from guardrail.rules.actions import Ability
+from guardrail.rules.rule import Ability
 from guardrail.trajectory import wire
 from guardrail.trajectory.messages import (
     BLANK_IMAGE,

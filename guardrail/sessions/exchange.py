@@ -15,7 +15,7 @@ from typing import Any
 
 from guardrail.agent.parameters import without_thinking_edits
 from guardrail.errors import GuardrailError, InputError, Stopped
-from guardrail.rules.actions import Ability
+from guardrail.rules.rule import Ability
 from guardrail.run import Answer, NextStep, Run, Stop
 from guardrail.sessions import notices, spending
 from guardrail.sessions.apis import (

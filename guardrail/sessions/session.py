@@ -25,7 +25,7 @@ from guardrail.errors import (
 )
 from guardrail.guard import Guard
 from guardrail.monitor.spend import SharedSpend
-from guardrail.rules.actions import Ability
+from guardrail.rules.rule import Ability
 from guardrail.run import NextStep, Run, Stop
 from guardrail.sessions.apis import Restriction, Sender
 from guardrail.sessions.models import ModelQuirks

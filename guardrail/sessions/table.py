@@ -7,7 +7,7 @@ from typing import Any
 
 from guardrail.errors import InputError
 from guardrail.guard import Guard
-from guardrail.rules.actions import Ability
+from guardrail.rules.rule import Ability
 from guardrail.sessions.apis import HostRequest, Sender
 from guardrail.sessions.overlay import ANSWER, CALLS, PROMPT, keys_of, last_reply, link, opening_link
 from guardrail.sessions.session import HostConfig, OverlayOptions, Session

@@ -10,6 +10,7 @@ from guardrail.monitor.monitor import Monitor, Reading
 from guardrail.monitor.spend import Spend
 from guardrail.monitor.symptoms import Symptom
 from guardrail.rules.policy import Policy
+from guardrail.rules.rule import built_in_symptoms, is_users_signal
 from guardrail.trajectory.split import Span
 from guardrail.trajectory.step import Step, Usage
 from guardrail.trajectory.transcript import Checkpoint, Transcript
@@ -38,7 +39,7 @@ class History(Transcript):
         self._symptoms = {
             name: f for name, f in register.symptom.named.items() if name in policy.signal_names
         }
-        self._no_symptoms = dict.fromkeys([*register.built_in_symptoms(), *self._symptoms], 0.0)
+        self._no_symptoms = dict.fromkeys([*built_in_symptoms(), *self._symptoms], 0.0)
         self.threshold = classifier.threshold(policy.false_alarms)  # a live run may calibrate its own
         self._observed: int  # steps that the monitor has seen
         self._version: int  # of the transcript that they were on
@@ -108,9 +109,7 @@ class History(Transcript):
         if not (self._features or self._symptoms or self._divergence):
             return reading
         steps = self.steps[:depth]
-        symptoms = {
-            name: seen for name, seen in reading.symptoms.items() if not register.is_users_signal(name)
-        }
+        symptoms = {name: seen for name, seen in reading.symptoms.items() if not is_users_signal(name)}
         features = {name: float(feature(steps)) for name, feature in self._features.items()}
         if self._divergence:
             features["divergence"] = self._divergence.observe(checkpoint.step)

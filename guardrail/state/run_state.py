@@ -12,9 +12,8 @@ from guardrail.errors import OverBudget
 from guardrail.monitor.monitor import Reading
 from guardrail.monitor.self_calibration import Calibration
 from guardrail.monitor.spend import SharedSpend, Spend, Spent, price_of
-from guardrail.rules.actions import Ability, Fork
-from guardrail.rules.ledger import Ledger
 from guardrail.rules.policy import Policy
+from guardrail.rules.rule import Ability, Fork, Rule
 from guardrail.state.barriers import Subagent, barrier
 from guardrail.state.history import History
 from guardrail.trajectory.reasoning import without_reasoning
@@ -33,6 +32,43 @@ class Plan(NamedTuple):
 
     details: Details
     apply: Callable[[], Details | None]
+
+
+@dataclass(slots=True)
+class Ledger:
+    """What the rules have done: their cooldowns, their escalation, and what is spent of the budget."""
+
+    interventions: int = 0
+    extra_steps: int = 0
+    retries: int = 0
+    sent_back: int = 0  # final answers that an action did not let stand
+    acted_at: int = 0  # the step of the latest intervention
+    fired: dict[str, int] = field(default_factory=dict)  # by rule: how often
+    stage: dict[str, int] = field(default_factory=dict)  # by rule: its next action
+    cooldown_until: dict[str, int] = field(default_factory=dict)  # by rule: the last step of its cooldown
+
+    def stage_of(self, rule: Rule) -> int:
+        """The place in `do` of the rule's next action. A resumed run's policy may have a shorter list."""
+        return min(self.stage.get(rule.name, 0), len(rule.do) - 1)
+
+    def is_ready(self, rule: Rule, step: int) -> bool:
+        """Whether the rule's `when` is to be tested at this step."""
+        return rule.before is None and step > self.cooldown_until.get(rule.name, 0) and self.may_act(rule)
+
+    def may_act(self, rule: Rule) -> bool:
+        return rule.times is None or self.fired.get(rule.name, 0) < rule.times
+
+    def spend(self, rule: Rule, stage: int, step: int) -> None:
+        self.interventions += 1
+        self.acted_at = step
+        self.escalate(rule, stage)
+
+    def escalate(self, rule: Rule, stage: int) -> None:
+        self.fired[rule.name] = self.fired.get(rule.name, 0) + 1
+        self.stage[rule.name] = min(stage + 1, len(rule.do) - 1)
+
+    def start_cooldown(self, rule: Rule, step: int) -> None:
+        self.cooldown_until[rule.name] = step + rule.cooldown
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from guardrail.attempts import Attempt
 from guardrail.attempts.choice import answer_words
-from guardrail.rules.conditions import is_verdict, matching
+from guardrail.rules.rule import is_verdict, matching
 from guardrail.state.run_state import RunState
 from guardrail.trajectory.patches import changed_lines, source_lines
 from guardrail.trajectory.transcript import requests_in

@@ -10,11 +10,10 @@ from guardrail.attempts import Attempt, RuleStop
 from guardrail.errors import InputError, too_new
 from guardrail.monitor.self_calibration import Calibration
 from guardrail.monitor.spend import ModelCall, Spend
-from guardrail.rules.actions import Fork
-from guardrail.rules.ledger import Ledger
+from guardrail.rules.rule import Fork
 from guardrail.state.barriers import Subagent
 from guardrail.state.recorder import Recorder
-from guardrail.state.run_state import ForkState, RunState
+from guardrail.state.run_state import ForkState, Ledger, RunState
 from guardrail.trajectory.journal import Journal
 from guardrail.trajectory.messages import Json, to_json
 from guardrail.trajectory.recorded import Intervention

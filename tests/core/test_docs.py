@@ -13,7 +13,7 @@ import yaml
 from experiments import trial_kit
 
 from guardrail import Guard, Policy
-from guardrail.rules import actions, policy
+from guardrail.rules import policy, rule
 from guardrail.testing import Provider, call
 
 ROOT = Path(__file__).parents[2]
@@ -112,11 +112,11 @@ def test_every_policy_key_is_documented():
     page = (ROOT / "docs/policies.md").read_text()
     sections = (
         policy.Policy,
-        policy.Rule,
-        actions.Nudge,
-        actions.Rollback,
-        actions.EditContext,
-        actions.Fork,
+        rule.Rule,
+        rule.Nudge,
+        rule.Rollback,
+        rule.EditContext,
+        rule.Fork,
     )
     keys = [field.alias or name for section in sections for name, field in section.model_fields.items()]
     assert [key for key in (*keys, *policy.presets()) if f"`{key}`" not in page] == []

@@ -15,8 +15,8 @@ from guardrail import Policy, Run, register
 from guardrail.cli.main import build
 from guardrail.experiments.definition import Experiment
 from guardrail.monitor.features import FEATURES
-from guardrail.rules.conditions import symptom_names
 from guardrail.rules.policy import presets
+from guardrail.rules.rule import symptom_names
 from guardrail.rules.values import PLACEHOLDERS
 from guardrail.sessions.table import OverlayOptions
 from guardrail.testing import ScriptedModel
