@@ -10,7 +10,7 @@ from guardrail import loop, register
 from guardrail.agent.parameters import fit, without_thinking_edits
 from guardrail.attempts import Attempt
 from guardrail.errors import InputError
-from guardrail.interventions import fork, retry
+from guardrail.interventions import fork, rollback
 from guardrail.interventions.dispatch import could_act_on_answer
 from guardrail.interventions.intervener import STOPPED, Intervener, ask_person, asks_to_stop
 from guardrail.interventions.parallel import ParallelFork, prepare_copies, running_branch
@@ -288,7 +288,7 @@ class Run:
         with self._log.catch("retry"):
             only_revised = all(attempt.ending == "revised" for attempt in state.retried)
             action = "nudge" if only_revised else "retry"
-            self._record_result(action, retry.keep_best(state))
+            self._record_result(action, rollback.keep_best(state))
         self._observer.update_reading(state)
 
     def _record_result(self, action: str, details: Details | None) -> None:
@@ -405,7 +405,7 @@ class Run:
             earlier = list(state.interventions)
             if state.fork and state.chosen_model and not fork.passed_barrier(state, state.fork):
                 self.fail_branch(error)
-            elif restored := retry.take_back(state):
+            elif restored := rollback.take_back(state):
                 self._record_result("retry", restored)
                 self._end_if_over()
             elif state.chosen_model not in (None, state.host_model):

@@ -11,7 +11,7 @@ from itertools import cycle, islice, pairwise
 
 from guardrail.errors import Held, OverBudget, PastBarrier
 from guardrail.experiments.figures import Firing, Trial
-from guardrail.interventions import fork, retry
+from guardrail.interventions import fork, rollback
 from guardrail.interventions.dispatch import decide, plan_action
 from guardrail.monitor.classifier import Classifier, bare_name
 from guardrail.monitor.monitor import Reading
@@ -139,7 +139,7 @@ class Playback:
         for attempt in (*state.retried, state.as_attempt("cut")):
             if not attempt.answered:
                 state.verdicts[attempt.path[-1].number] = _REJECTED
-        retry.keep_best(state)
+        rollback.keep_best(state)
 
         held.update(self.held)
         trouble = trouble_step = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from guardrail.attempts import RuleStop
 from guardrail.errors import Held, OverBudget, OverLimit
-from guardrail.interventions import context, fork, nudge, retry, rollback
+from guardrail.interventions import context, fork, nudge, rollback
 from guardrail.monitor.monitor import Reading
 from guardrail.rules.match import Match
 from guardrail.rules.rule import Action, Lookup, Rule, Test, could_hold, is_users_signal, matching
@@ -69,7 +69,7 @@ def plan_action(state: RunState, match: Match, action: Action) -> Plan:
     if action.nudge:
         return nudge.plan(state, match, action.nudge)
     if action.switch_model:
-        return retry.plan_switch(state, match, action.switch_model)
+        return nudge.plan_switch(state, match, action.switch_model)
     if "workspace" in state.cannot and state.policy.files != "none":
         raise Held("this run has no workspace")
     if not state.files.can_restore and state.policy.files != "none":
@@ -79,7 +79,7 @@ def plan_action(state: RunState, match: Match, action: Action) -> Plan:
     if action.rollback:
         return rollback.plan(state, match, action.rollback)
     if action.retry:
-        return retry.plan(state, match, action.retry)
+        return rollback.plan_retry(state, match, action.retry)
     assert action.fork
     return fork.plan(state, match, action.fork)
 

@@ -11,13 +11,14 @@ from dataclasses import replace
 from guardrail.attempts import Attempt, Ending, Ranking, best, named_selectors
 from guardrail.attempts.choice import verified
 from guardrail.errors import Held
-from guardrail.interventions.retry import best_not_kept, require_room
 from guardrail.interventions.rollback import (
     CHECK_UNKNOWN,
     about_files,
+    best_not_kept,
     left_behind,
     locate,
     path_to,
+    require_room,
     restore_details,
     what_was_tried,
 )

@@ -1,11 +1,11 @@
-"""Append a message."""
+"""Go on from here: with a message appended, or with another model."""
 
 from guardrail.agent.ask import UNTRUSTED, digest
 from guardrail.agent.model import ModelError
 from guardrail.errors import Held
 from guardrail.rules.match import Match
 from guardrail.rules.policy import Agent
-from guardrail.rules.rule import Nudge
+from guardrail.rules.rule import Nudge, SwitchModel
 from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.util.text import quote
 
@@ -61,3 +61,16 @@ def _review_to_send(state: RunState, match: Match) -> str | None:
             raise Held("the agent was sent these findings already")
         return review
     return None
+
+
+def plan_switch(state: RunState, match: Match, options: SwitchModel) -> Plan:
+    model = state.policy.resolve_model(options.model)
+    if model == state.model:
+        raise Held(f"the model is already {model}")
+
+    def apply() -> None:
+        state.use_model(model)
+        if state.answered:  # the new model needs something to reply to
+            state.add_note(match.default_nudge)
+
+    return Plan({"model": model, "previous_model": state.model}, apply)
