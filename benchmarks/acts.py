@@ -9,7 +9,7 @@ from collections import Counter
 from itertools import islice
 from time import process_time
 
-from guardrail.monitor.symptoms import Symptoms
+from guardrail.monitor.monitor import Symptoms
 from guardrail.trajectory.acts import describe
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.step import Step

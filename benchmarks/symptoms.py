@@ -8,7 +8,8 @@ import sys
 from collections import Counter, defaultdict
 from statistics import mean
 
-from guardrail.monitor.symptoms import SYMPTOMS, Symptoms
+from guardrail.monitor.monitor import Symptoms
+from guardrail.monitor.symptoms import SYMPTOMS
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.recorded import RecordedRun
 

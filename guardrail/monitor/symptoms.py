@@ -1,7 +1,7 @@
-"""Exact, explainable signs of trouble. Each costs constant time a step.
+"""Symptoms are exact, explainable signs of trouble. Each costs constant time a step.
 
-A symptom's nudge names what was seen, and leaves the next command to the agent. Promises and claims of
-success are read in English.
+Here are the words for all of them, and those that need no knowledge of files. A symptom's nudge names what
+was seen, and leaves the next command to the agent. Promises and claims of success are read in English.
 """
 
 import re
@@ -10,26 +10,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from guardrail.monitor.features import LateVerdicts
-from guardrail.monitor.seen_files import MOST_CONTENTS, File, SeenFiles, keep_latest, paths_in
-from guardrail.monitor.tampering import WORD, Tampering, note_read, tests_dropped
-from guardrail.trajectory.acts import Change, call_key, changes_of, is_test_path, output_of, show
-from guardrail.trajectory.acts.paths import is_code_path, is_scratch_path
-from guardrail.trajectory.acts.results import failure_line
+from guardrail.trajectory.acts import call_key, show
 from guardrail.trajectory.scrub import scrub_ids
 from guardrail.trajectory.split import has_open_fence
-from guardrail.trajectory.step import TASK_LIMIT, Call, Step, clip
+from guardrail.trajectory.step import Call, Step, clip
 
 LONGEST_CYCLE = 5
 ROUNDS = 3  # of a cycle, which make a loop
 ROUNDS_WHEN_WAITING = 30
 STREAK = 4
-REREADS = 3  # steps with only stale reads, among the latest REREAD_WINDOW steps
-REREAD_WINDOW = 10
-UNTESTED_EDITS = 5  # so many are a symptom even before the finish
-MOST_REMEMBERED = 500  # names of files, and reads
-
-_LIBRARY = re.compile(r"site-packages|dist-packages|node_modules|/lib/python|^/usr/|/\.cargo/|^//")
 
 
 class OwnWords(str):
@@ -136,81 +125,6 @@ SYMPTOMS = {
 }
 
 
-class Symptoms:
-    """The symptoms of one run."""
-
-    def __init__(self) -> None:
-        self._number = 0
-        self._files = SeenFiles()
-        self._verdicts = LateVerdicts()
-        self._loop = Loop()
-        self._errors = ErrorStreak()
-        self._tests = Verification()
-        self._tampering = Tampering()
-        self._orientation = WastedOrientation(self._files)
-        self._target = WrongFile(self._files)
-
-    def observe(self, step: Step, final: bool) -> dict[str, Symptom]:
-        """Those that hold after this step, in the order of SYMPTOMS."""
-        self._number += 1
-        number = self._number
-        step = self._verdicts.resolve(step)
-        if step.prompt:
-            self._target.read_prompt(step.prompt)
-            self._tampering.unread_prompts.append(step.prompt)
-        failure_before = self._tests.failure
-        changes = []
-        for call in step.calls:
-            changes += self._take(call)
-
-        found = {
-            "loop": self._loop.observe(step, number),
-            "error_streak": self._errors.observe(step, number),
-            "wasted_orientation": self._orientation.observe(step, number),
-            "untested_edits": self._tests.untested_edits(final),
-        }
-        if changes:
-            found["edit_thrash"] = edit_thrash(changes, number)
-            found["wrong_file"] = self._target.observe([file for file, _ in changes], number)
-            dropped = tests_dropped(changes)
-            if dropped:
-                found["tests_dropped"] = Symptom(number, dropped)
-            if weakened := self._tampering.weakened(changes, failure_before) or dropped:
-                found["test_tampering"] = Symptom(number, weakened)
-        if final and (failure := self._tests.failure):
-            since = self._tests.failing_since
-            line = failure_line(output_of(failure.result or ""))
-            found["failing_at_finish"] = Symptom(since, {"last_call": show(failure), "seen": line})
-            if claim := _claim_of_success(step):
-                found["false_success"] = Symptom(since, {"last_call": show(failure), "seen": claim})
-        if final and (promise := _promise_of_more(step)):
-            found["promised_more"] = Symptom(number, {"seen": promise})
-        if fault := _fault_in(step):
-            found["broken_reply"] = Symptom(number, {"seen": OwnWords(fault)})
-            if not step.calls:  # nothing ran, so no result was repeated
-                del found["loop"]
-        if not any(found.values()):
-            return {}
-        return {name: symptom for name in SYMPTOMS if (symptom := found.get(name))}
-
-    def _take(self, call: Call) -> list[tuple[File, Change]]:
-        """Learn what a call shows of the files, and give the changes that it made."""
-        changes = []
-        for change in changes_of(call):
-            changes.append((self._files.changed_by(change), change))
-        self._tests.take(call, changes, self._number)
-        if call.failed and (call.ran_tests or call.kind == "run"):
-            self._target.read_paths(call.result or "")
-        if call.ran_tests or (call.kind in ("read", "search") and not call.failed):
-            for file in map(self._files.get, call.files):  # so that overwriting it later is no creation
-                if call.kind == "read" and len(call.files) == 1:
-                    text = output_of(call.result or "")
-                    note_read(file, text)
-                    if not file.changed and file.first_read is None:
-                        file.first_read = hash(text.strip("\n"))
-        return changes
-
-
 class Loop:
     def __init__(self) -> None:
         # The latest steps, last first, each with a hash of what it did.
@@ -280,142 +194,6 @@ class ErrorStreak:
         return Symptom(self._since, {"streak": self._streak, "last_call": show(failed)})
 
 
-class WastedOrientation:
-    def __init__(self, files: SeenFiles):
-        self._files = files
-        self._looks: dict[int, None] = {}  # calls with their output, since the latest edit
-        self._stale: deque[int] = deque(maxlen=REREAD_WINDOW)  # the steps that showed nothing new
-
-    def observe(self, step: Step, number: int) -> Symptom | None:
-        looks = []
-        for call in step.calls:
-            if call.kind == "edit" or call.edited:
-                self._looks.clear()
-                self._stale.clear()
-            if call.waits:  # looking again after a wait is polling
-                self._stale.clear()
-            elif call.kind in ("read", "search") and call.result and not call.failed:
-                looks.append(call)
-        stale = list(map(self._is_stale, looks))  # all of them, since each is remembered
-        if not (stale and all(stale)):
-            return None
-        self._stale.append(number)
-        recent = [earlier for earlier in self._stale if earlier > number - REREAD_WINDOW]
-        if len(recent) < REREADS:
-            return None
-        return Symptom(recent[0], {"rereads": len(recent), "last_call": show(looks[-1])})
-
-    def _is_stale(self, call: Call) -> bool:
-        output = output_of(call.result or "")
-        look = hash((call_key(call), output))
-        stale = look in self._looks
-        self._looks[look] = None
-        keep_latest(self._looks, MOST_REMEMBERED)
-        if call.kind == "read" and len(call.files) == 1:
-            stale = self._files.get(call.files[0]).read(output) or stale
-        return stale
-
-
-def edit_thrash(changes: list[tuple[File, Change]], number: int) -> Symptom | None:
-    found = None
-    before = {file: file.content for file, _ in reversed(changes)}
-    for file, change in changes:
-        file.apply(change, number)
-    for file, content in before.items():
-        if file.content == content:
-            continue
-        left = file.earlier.pop(file.content, None)
-        file.earlier[content] = number
-        keep_latest(file.earlier, MOST_CONTENTS)
-        if left and not is_scratch_path(file.path):
-            found = Symptom(left, {"file": file.path})
-    return found
-
-
-class WrongFile:
-    def __init__(self, files: SeenFiles):
-        self._files = files
-        self._task = ""
-        self._latest = ""  # the latest thing that a person said
-        self._names: set[str] = set()  # without folders: a traceback may come from another checkout
-        self._named = ""
-        self._on_target = False
-        self._since = 0
-
-    def read_prompt(self, prompt: str) -> None:
-        self._latest = prompt[:TASK_LIMIT].lower()
-        self._task = self._task or self._latest
-        self.read_paths(prompt[:TASK_LIMIT])
-
-    def read_paths(self, text: str) -> None:
-        """Take in the files that a task or a failure names."""
-        for path in paths_in(text):
-            if not _LIBRARY.search(path) and (file := self._files.get(path)).is_source:
-                self._named = path
-                self._on_target = self._on_target or file.changed
-                if len(self._names) < MOST_REMEMBERED:
-                    self._names.add(path.rpartition("/")[2])
-
-    def observe(self, changed: list[File], number: int) -> Symptom | None:
-        sources = [file.path for file in changed if file.is_source]
-        self._on_target = self._on_target or any(map(self._is_meant, sources))
-        if not sources or self._on_target or not self._named:
-            return None
-        self._since = self._since or number
-        return Symptom(self._since, {"file": sources[-1], "named_file": self._named})
-
-    def _is_meant(self, path: str) -> bool:
-        """A task often names a module or a class, and not its file."""
-        folder, _, name = path.rpartition("/")
-        stem = name.partition(".")[0].lower()
-        module = folder.rpartition("/")[2] if stem in ("__init__", "index", "mod") else stem
-        said = f"{self._task} {self._latest}"
-        return name in self._names or (module in said and module in WORD.findall(said))
-
-
-class Verification:
-    """What was edited since the tests last ran, and what they said."""
-
-    def __init__(self) -> None:
-        self.failure: Call | None = None  # the latest test run, if it failed
-        self.failing_since = 0
-        self._edits = 0  # that no test has covered
-        self._edited_since = 0
-        self._file = ""  # of the latest of them
-        self._edits_in_job: int | None = None  # while a job is running: the edits that came before it
-
-    def take(self, call: Call, changes: list[tuple[File, Change]], number: int) -> None:
-        edited = None
-        if call.kind == "edit" and not (call.files or call.failed or call.side_effect or call.command):
-            edited = "the code"
-        for file, _ in changes:
-            # Notes, throwaway scripts and the tidying away of the agent's own files need no test.
-            is_tidying = file.own and (file.deleted or is_test_path(file.path))
-            if is_code_path(file.path) and not is_scratch_path(file.path) and not is_tidying:
-                edited = file.path
-        if edited:
-            if not self._edits:
-                self._edited_since = number
-            self._edits += 1
-            self._file = edited
-        if call.ran_tests and call.result is not None:
-            if not self.failure:
-                self.failing_since = number
-            self.failure = call if call.failed else None
-            if self._edits_in_job is not None and call.kind in ("read", "search", "other"):
-                self._edits = max(self._edits - self._edits_in_job, 0)  # it read the job's verdict
-            else:
-                self._edits = 0
-            self._edits_in_job = None
-        if call.awaits_verdict and (call.kind != "other" or self._edits_in_job is None):
-            self._edits_in_job = self._edits
-
-    def untested_edits(self, final: bool) -> Symptom | None:
-        if self._edits >= UNTESTED_EDITS or (final and self._edits):
-            return Symptom(self._edited_since, {"file": self._file})
-        return None
-
-
 _REPLY_ENDS = 2000  # a call written as text opens near the start of the text, or closes near its end
 
 # The call syntaxes of common chat templates. After a backtick, one is only being talked about.
@@ -431,7 +209,7 @@ _JSON_CALL = re.compile(
 )
 
 
-def _fault_in(step: Step) -> str | None:
+def fault_in(step: Step) -> str | None:
     """Why the reply in `step` cannot be used, if it cannot."""
     if step.ending in ("paused", "stopped", "unknown"):
         return None
@@ -502,7 +280,7 @@ _ADMITS = re.compile(
 )
 
 
-def _promise_of_more(step: Step) -> str | None:
+def promise_of_more(step: Step) -> str | None:
     """The last sentence of the reply in `step`, if it announces work and makes no call."""
     if step.calls or step.ending != "complete" or not (sentences := _sentences(step.text)):
         return None
@@ -516,7 +294,7 @@ def _promise_of_more(step: Step) -> str | None:
     return sentences[-1]
 
 
-def _claim_of_success(step: Step) -> str | None:
+def claim_of_success(step: Step) -> str | None:
     """The sentence in which the answer in `step` claims success, unless it also admits a failure."""
     handed_in = [value for call in step.calls if call.submits for value in call.arguments.values()]
     text = "\n".join([step.text, *(value[:_ANSWER_END] for value in handed_in if isinstance(value, str))])
@@ -532,6 +310,29 @@ def says_done(step: Step) -> bool:
     """Whether a final reply hands in the work, without admitting a failure or ending in a question."""
     text = _normalized(f"{step.text}\n{step.answer}"[-_ANSWER_END:]).strip()
     return bool(text) and not (_ADMITS.search(text) or _GIVES_UP.search(text) or text.endswith("?"))
+
+
+_CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
+_QUESTION = re.compile(
+    r"[?？][*_)\"']*(?:\s|$)"
+    r"|\b(?:please (?:confirm|choose|decide)|(?:tell me|let me know) (?:which|whether))\b"
+)
+# An offer of more work after the task is done needs no answer before the agent can finish.
+_OFFER = re.compile(r"\b(?:anything else|something else|also|as well|too\W*$|commit|push|pull request|pr)\b")
+_ENDING = 1500  # characters at the end of an answer that are read
+
+
+def is_question(answer: str) -> bool:
+    """Whether an answer ends by asking the user something that the agent needs to know."""
+    paragraphs = _CODE.sub("code", answer.strip())[-_ENDING:].lower().split("\n\n")
+    # Options may be listed after the question.
+    while len(paragraphs) > 1 and re.match(r"\s*(?:[-*•]|\(?\w[.)])\s", paragraphs[-1]):
+        paragraphs[-2:] = ["\n".join(paragraphs[-2:])]
+    sentences = re.split(r"(?<=[.!?;])\s+|\n\s*\n", paragraphs[-1])  # a list goes with its question
+    return any(
+        _QUESTION.search(sentence) and (" or " in sentence or not _OFFER.search(sentence))
+        for sentence in sentences
+    )
 
 
 def _sentences(text: str) -> list[str]:

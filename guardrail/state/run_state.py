@@ -12,6 +12,7 @@ from guardrail.errors import OverBudget
 from guardrail.monitor.monitor import Reading
 from guardrail.monitor.self_calibration import Calibration
 from guardrail.monitor.spend import SharedSpend, Spend, Spent, price_of
+from guardrail.monitor.symptoms import is_question
 from guardrail.rules.policy import Policy
 from guardrail.rules.rule import Ability, Fork, Rule
 from guardrail.state.barriers import Subagent, barrier
@@ -21,7 +22,6 @@ from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.transcript import Checkpoint, add_note, needs_alternation, requests_in
 from guardrail.trajectory.verdict import Verdict
 from guardrail.util.log import RunLog
-from guardrail.verdicts.request import is_question
 from guardrail.workspace.run_files import RunFiles
 
 Details = dict[str, Any]

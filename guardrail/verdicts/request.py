@@ -1,4 +1,4 @@
-"""Tell from the words of a request and an answer what is not the agent's fault. English only."""
+"""Tell from the words of a request which failing tests are the agent's to mend. English only."""
 
 import re
 from collections.abc import Sequence
@@ -21,27 +21,6 @@ _ASKS_FOR_A_FAILING_TEST = re.compile(
 _LEAVES_THE_CODE = re.compile(r"\b(?:don't|do not|without|not yet|never) (?:\w+ ){0,2}?(?:fix|implement)\w*")
 _SENTENCE_END = re.compile(r"(?<=[.!?;])\s+|\n\s*\n")
 _FILE_NAME = re.compile(r"[\w-]+\.[a-z]{1,4}\b")
-_CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
-_QUESTION = re.compile(
-    r"[?？][*_)\"']*(?:\s|$)"
-    r"|\b(?:please (?:confirm|choose|decide)|(?:tell me|let me know) (?:which|whether))\b"
-)
-# An offer of more work after the task is done needs no answer before the agent can finish.
-_OFFER = re.compile(r"\b(?:anything else|something else|also|as well|too\W*$|commit|push|pull request|pr)\b")
-_ENDING = 1500  # characters at the end of an answer that are read
-
-
-def is_question(answer: str) -> bool:
-    """Whether an answer ends by asking the user something that the agent needs to know."""
-    paragraphs = _CODE.sub("code", answer.strip())[-_ENDING:].lower().split("\n\n")
-    # Options may be listed after the question.
-    while len(paragraphs) > 1 and re.match(r"\s*(?:[-*•]|\(?\w[.)])\s", paragraphs[-1]):
-        paragraphs[-2:] = ["\n".join(paragraphs[-2:])]
-    sentences = _SENTENCE_END.split(paragraphs[-1])
-    return any(
-        _QUESTION.search(sentence) and (" or " in sentence or not _OFFER.search(sentence))
-        for sentence in sentences
-    )
 
 
 def wants_failing_test(request: str) -> bool:

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from guardrail.monitor.symptoms import Symptoms
+from guardrail.monitor.monitor import Symptoms
 from guardrail.trajectory.acts import calls, describe, show
 from guardrail.trajectory.scrub import scrub_ids
 from guardrail.trajectory.step import Step

@@ -4,7 +4,8 @@ from string import Formatter
 
 import pytest
 
-from guardrail.monitor.symptoms import PLACEHOLDERS, SYMPTOMS, Symptoms
+from guardrail.monitor.monitor import Symptoms
+from guardrail.monitor.symptoms import PLACEHOLDERS, SYMPTOMS
 from guardrail.trajectory.acts import describe
 from guardrail.trajectory.step import Step
 

@@ -6,10 +6,11 @@ import pytest
 from scripts import TASK, bash, guard_with, made, play, rule, shell
 
 from guardrail import Guard, Policy, register
+from guardrail.monitor.symptoms import is_question
 from guardrail.run import Answer, Continue, Replace, Stop
 from guardrail.testing import ScriptedModel
 from guardrail.trajectory.verdict import Result, Verdict
-from guardrail.verdicts.request import is_about, is_question
+from guardrail.verdicts.request import is_about
 
 CHECK = "grep -q right a.txt"
 FORK = {"from": "start", "branches": 2, "steps": "end", "note": False}
