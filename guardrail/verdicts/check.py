@@ -18,7 +18,6 @@ from pathlib import Path
 from guardrail.attempts import Attempt, Context, Result, Verifier
 from guardrail.trajectory.acts.paths import is_code_path, is_prose
 from guardrail.trajectory.verdict import CHECK_SIGNALS
-from guardrail.verdicts import syntax
 from guardrail.verdicts.detect import AUTO, Project, find_linters
 from guardrail.verdicts.evidence import Evidence
 from guardrail.verdicts.linters import Linter
@@ -27,6 +26,7 @@ from guardrail.verdicts.places import runs_alone, sandbox_for
 from guardrail.verdicts.protected import CheckFiles, adds_focus, is_setting
 from guardrail.verdicts.results import NO_LONGER_RUNS, WHOLE_CHECK, SuiteResults, moved_passes, regressions
 from guardrail.verdicts.running import NEAR_TESTS, Runner, Running
+from guardrail.verdicts.static import can_parse
 from guardrail.workspace import CannotCheck, Sandbox
 
 SLOW_SECONDS = 10.0  # in a suite that takes longer, the tests near the change go first
@@ -132,7 +132,7 @@ class Tests:
 
         old_files, new_files = self._narrowed(new, old, changed)
         # Tests may keep files that are meant not to parse.
-        code = [path for path in filter(syntax.can_parse, changed) if not check.is_test_code(path)]
+        code = [path for path in filter(can_parse, changed) if not check.is_test_code(path)]
         to_parse = {path: old.files.text(path) for path in code if new.is_auto and path in new.files.paths}
         with ExitStack() as stack:
             if is_alone := runs_alone(self._context):

@@ -13,17 +13,9 @@ from guardrail.trajectory.acts.paths import is_code_path, is_prose
 from guardrail.trajectory.verdict import Status
 from guardrail.util.text import count, first_few, printable, quote, shorten
 from guardrail.verdicts.detect import Project
-from guardrail.verdicts.hidden import Hidden, joined_lines
-from guardrail.verdicts.imports import (
-    broken_imports,
-    dropped_packages,
-    ignored_code,
-    package_to_install,
-    stale_output,
-    stranded_code,
-)
 from guardrail.verdicts.linter_tools import TSC, declared_commands, tool_of
 from guardrail.verdicts.narrow import Reach, untested
+from guardrail.verdicts.places import Hidden, joined_lines
 from guardrail.verdicts.projects import lookup, unmet_requirements
 from guardrail.verdicts.protected import holds_tests, rewrites_inline_test
 from guardrail.verdicts.request import is_about, wants_failing_test
@@ -38,7 +30,15 @@ from guardrail.verdicts.results import (
     new_failures,
     regressions,
 )
-from guardrail.verdicts.syntax import new_conflicts
+from guardrail.verdicts.static import (
+    broken_imports,
+    dropped_packages,
+    ignored_code,
+    new_conflicts,
+    package_to_install,
+    stale_output,
+    stranded_code,
+)
 
 TESTS_IN_A_NOTE = 8
 ERROR_LENGTH = 240

@@ -20,7 +20,6 @@ from guardrail.trajectory.verdict import CHECK_SIGNALS, Status
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import count, first_few, quote, shorten
 from guardrail.util.threads import in_background
-from guardrail.verdicts.imports import package_to_install
 from guardrail.verdicts.linter_tools import (
     CLIPPY,
     MYPY,
@@ -31,6 +30,7 @@ from guardrail.verdicts.linter_tools import (
 )
 from guardrail.verdicts.places import Folder, Place, open_place
 from guardrail.verdicts.projects import MANIFESTS, Files, Member, find_members, from_root
+from guardrail.verdicts.static import package_to_install
 from guardrail.workspace import CannotCheck, Ran
 from guardrail.workspace.copies import ToolCaches
 

@@ -20,7 +20,6 @@ from guardrail.errors import Held
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import count, shorten
 from guardrail.util.threads import POLL_SECONDS, in_background
-from guardrail.verdicts import syntax
 from guardrail.verdicts.detect import Project, Step, split_at_and, without_quotes
 from guardrail.verdicts.places import Folder, Place, beside, open_place, runs_alone, secret_variables
 from guardrail.verdicts.projects import from_root
@@ -36,6 +35,7 @@ from guardrail.verdicts.results import (
     read_hooks,
     read_junit,
 )
+from guardrail.verdicts.static import new_syntax_errors
 from guardrail.workspace.commands import MAX_OUTPUT
 from guardrail.workspace.copies import ToolCaches
 
@@ -81,7 +81,7 @@ class Running:
             self._place = place
             self._began = time.monotonic()
             self._has_place.set()
-            parse = partial(syntax.new_errors, place, project.to_parse, project.files, project.members)
+            parse = partial(new_syntax_errors, place, project.to_parse, project.files, project.members)
             with beside(place, parse) as syntax_errors:
                 results = run_steps(place, project.steps, files, self._seconds_left)
                 results.syntax_errors = syntax_errors()

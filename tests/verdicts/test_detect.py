@@ -12,9 +12,9 @@ from structlog.testing import capture_logs
 
 from guardrail.attempts import Attempt
 from guardrail.verdicts.detect import AUTO, Project, describe_steps, plan
-from guardrail.verdicts.imports import dropped_packages
 from guardrail.verdicts.projects import Files, find_members, unmet_requirements
 from guardrail.verdicts.protected import CheckFiles
+from guardrail.verdicts.static import dropped_packages
 
 TEST = {"tests/test_a.py": "def test_a(): pass\n"}
 NODE_TEST = "require('node:test').it('works', () => { if (!require('{}').A) throw Error('no A') })\n"
