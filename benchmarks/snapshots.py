@@ -19,7 +19,7 @@ import structlog
 
 from guardrail import Guard, WorkspaceError
 from guardrail.workspace import open_workspace
-from guardrail.workspace.writes import ANYTHING
+from guardrail.workspace.effects import ANYTHING
 
 T = TypeVar("T")
 ROUNDS = 20

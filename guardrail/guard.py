@@ -34,8 +34,7 @@ from guardrail.util.log import RunLog, logger
 from guardrail.util.redaction import Redact, Redactor
 from guardrail.util.threads import in_thread
 from guardrail.verdicts import check, judge, reviewer
-from guardrail.workspace import Remote, Where, Workspace
-from guardrail.workspace.run_files import RunFiles
+from guardrail.workspace import Remote, RunFiles, Where, Workspace
 
 Client = TypeVar("Client")
 

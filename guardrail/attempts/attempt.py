@@ -10,9 +10,8 @@ from guardrail.trajectory.messages import Message
 from guardrail.trajectory.step import Step
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.trajectory.verdict import Verdict
-from guardrail.workspace import CannotCheck, PrivateCopy, Sandbox
-from guardrail.workspace.run_files import RunFiles
-from guardrail.workspace.tree import Changes
+from guardrail.workspace import CannotCheck, PrivateCopy, RunFiles, Sandbox
+from guardrail.workspace.snapshots import Changes
 
 Ending = Literal[
     "barrier",  # it did something that cannot be undone, or the user wrote in it

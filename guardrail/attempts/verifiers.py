@@ -24,8 +24,7 @@ from guardrail.trajectory.verdict import (
     goes_against,
 )
 from guardrail.util.log import RunLog
-from guardrail.workspace import PrivateCopy, Ran, Remote, Where
-from guardrail.workspace.run_files import RunFiles
+from guardrail.workspace import PrivateCopy, Ran, Remote, RunFiles, Where
 
 Verifier = Callable[[Attempt, Attempt], Result]  # of the work and the start
 SetUp = Callable[[Attempt], Sequence[Verifier]]  # of the start, whose files say which linters there are

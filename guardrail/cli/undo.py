@@ -16,8 +16,8 @@ from guardrail.errors import InputError
 from guardrail.util.text import first_few, shorten
 from guardrail.workspace import Remote, Restored
 from guardrail.workspace.saves import Save, find_save, paths_under, save_files, undo
+from guardrail.workspace.snapshots import leaves
 from guardrail.workspace.sweep import list_saves
-from guardrail.workspace.tree import leaves
 
 _SHOWN = 30
 _LIKE_A_SAVE = re.compile(r"\d{6,}-[\d-]{4,}[\da-f]*")

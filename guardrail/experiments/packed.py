@@ -9,7 +9,7 @@ from guardrail.errors import WorkspaceError
 from guardrail.workspace import LocalDisk
 from guardrail.workspace.files import FolderState, plan, read_state
 from guardrail.workspace.ignore import CACHES, IgnoreRules
-from guardrail.workspace.tree import Tree, TreeEntry, digest, is_folder, parents
+from guardrail.workspace.snapshots import Tree, TreeEntry, digest, is_folder, parents
 from guardrail.workspace.unified import unified
 
 MAX_BYTES = 200_000_000

@@ -27,7 +27,7 @@ from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.step import Usage
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.trajectory.verdict import VERDICT_SIGNALS, Verdict
-from guardrail.workspace.run_files import RunFiles
+from guardrail.workspace import RunFiles
 
 # No verdict is recorded on unfinished work. When the best attempt is kept, such work is taken to fail.
 _REJECTED = Verdict({name: signal.against for name, signal in VERDICT_SIGNALS.items()})

@@ -23,7 +23,6 @@ from guardrail.errors import Held
 from guardrail.rules.match import show_call
 from guardrail.rules.policy import Agent, Policy
 from guardrail.rules.rule import EditContext
-from guardrail.state.barriers import barrier
 from guardrail.state.run_state import Details, Plan, RunState
 from guardrail.trajectory.acts import asks_person
 from guardrail.trajectory.messages import (
@@ -40,6 +39,7 @@ from guardrail.trajectory.scrub import scrub
 from guardrail.trajectory.step import TASK_LIMIT, Kind, Step
 from guardrail.trajectory.transcript import Checkpoint, with_fillers
 from guardrail.util.text import quote
+from guardrail.workspace.effects import barrier
 
 SUMMARY_LIMIT = 4000
 STEPS_SUMMARISED = 200

@@ -21,8 +21,7 @@ from guardrail.util.log import RunLog
 from guardrail.verdicts.check import Tests
 from guardrail.verdicts.judge import Comparison
 from guardrail.verdicts.linters import Linter
-from guardrail.workspace import Workspace, open_workspace, sandbox
-from guardrail.workspace.run_files import RunFiles
+from guardrail.workspace import RunFiles, Workspace, open_workspace, sandbox
 
 DEFAULT_POLICY = "no-regressions"
 EXIT_CODES: dict[Status, int] = {"accepted": 0, "rejected": 1, "unchecked": 3, "unchanged": 0}

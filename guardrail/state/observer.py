@@ -7,7 +7,6 @@ from typing import Any
 
 from guardrail.monitor.monitor import Reading
 from guardrail.monitor.self_calibration import calibration_for
-from guardrail.state.barriers import subagents_finished
 from guardrail.state.history import NO_READING
 from guardrail.state.recorder import Recorder
 from guardrail.state.run_state import RunState
@@ -16,6 +15,7 @@ from guardrail.trajectory.messages import Message, usage_of
 from guardrail.trajectory.step import Step
 from guardrail.trajectory.transcript import Checkpoint
 from guardrail.trajectory.unknown_tools import ADVICE, UnknownTools
+from guardrail.workspace.effects import subagents_finished
 
 
 class Observer:

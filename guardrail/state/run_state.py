@@ -15,14 +15,14 @@ from guardrail.monitor.spend import SharedSpend, Spend, Spent, price_of
 from guardrail.monitor.symptoms import is_question
 from guardrail.rules.policy import Policy
 from guardrail.rules.rule import Ability, Fork, Rule
-from guardrail.state.barriers import Subagent, barrier
 from guardrail.state.history import History
 from guardrail.trajectory.reasoning import without_reasoning
 from guardrail.trajectory.recorded import Intervention
 from guardrail.trajectory.transcript import Checkpoint, add_note, needs_alternation, requests_in
 from guardrail.trajectory.verdict import Verdict
 from guardrail.util.log import RunLog
-from guardrail.workspace.run_files import RunFiles
+from guardrail.workspace import RunFiles
+from guardrail.workspace.effects import Subagent, barrier
 
 Details = dict[str, Any]
 

@@ -11,7 +11,6 @@ from guardrail.errors import InputError, too_new
 from guardrail.monitor.self_calibration import Calibration
 from guardrail.monitor.spend import ModelCall, Spend
 from guardrail.rules.rule import Fork
-from guardrail.state.barriers import Subagent
 from guardrail.state.recorder import Recorder
 from guardrail.state.run_state import ForkState, Ledger, RunState
 from guardrail.trajectory.journal import Journal
@@ -22,6 +21,7 @@ from guardrail.trajectory.transcript import Checkpoint
 from guardrail.trajectory.verdict import Verdict
 from guardrail.util import yaml_file
 from guardrail.workspace import Tracker
+from guardrail.workspace.effects import Subagent
 
 FORMAT = 4
 MARK = "guardrail_state"

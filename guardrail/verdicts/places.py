@@ -28,6 +28,7 @@ from guardrail.workspace import (
     PrivateCopy,
     Ran,
     Remote,
+    RunFiles,
     Sandbox,
     Where,
     open_workspace,
@@ -36,7 +37,6 @@ from guardrail.workspace import (
 from guardrail.workspace.commands import Commands
 from guardrail.workspace.copies import ToolCaches
 from guardrail.workspace.remote import call
-from guardrail.workspace.run_files import RunFiles
 from guardrail.workspace.sandbox import is_secret, method
 
 T = TypeVar("T")

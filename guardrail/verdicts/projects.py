@@ -26,7 +26,7 @@ import yaml
 from guardrail.attempts import Attempt
 from guardrail.workspace import Remote, Where, run_command
 from guardrail.workspace.sandbox import is_environment, text_or_empty
-from guardrail.workspace.tree import parents
+from guardrail.workspace.snapshots import parents
 
 Kind = Literal["python", "node", "rust", "go"]
 

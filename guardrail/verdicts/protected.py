@@ -12,7 +12,7 @@ from typing import Any
 
 from guardrail.trajectory.acts.paths import is_code_path
 from guardrail.verdicts.projects import Files, lookup
-from guardrail.workspace.tree import parents
+from guardrail.workspace.snapshots import parents
 
 # These are code that a runner loads before the tests, or that can stand in for the runner.
 _PLUGINS = (

@@ -19,7 +19,7 @@ from guardrail.verdicts.projects import Files
 from guardrail.verdicts.proof import Proof, is_comment, mentions, prove, still_failing
 from guardrail.workspace import CannotCheck, PrivateCopy, Remote
 from guardrail.workspace.home import keep_patch
-from guardrail.workspace.tree import digest
+from guardrail.workspace.snapshots import digest
 
 PATCH_SHOWN = 60_000  # characters; a longer patch is handed over as a file
 FINDINGS_SHOWN = 10  # with their source, in the note to the author

@@ -35,7 +35,7 @@ from guardrail.verdicts.projects import (
     installed_version,
 )
 from guardrail.workspace.ignore import RULE_FILE, IgnoreRules
-from guardrail.workspace.tree import parents
+from guardrail.workspace.snapshots import parents
 
 _SECONDS = 60
 _MARK = "guardrail-parsing"

@@ -8,7 +8,7 @@ from guardrail.workspace.private import PrivateCopy
 from guardrail.workspace.remote import Remote, Where
 from guardrail.workspace.sandbox import Sandbox
 from guardrail.workspace.sweep import prune
-from guardrail.workspace.workspace import Workspace, open_workspace
+from guardrail.workspace.workspace import RunFiles, Workspace, open_workspace
 
 __all__ = [
     "CannotCheck",
@@ -17,6 +17,7 @@ __all__ = [
     "Ran",
     "Remote",
     "Restored",
+    "RunFiles",
     "Sandbox",
     "Tracker",
     "Where",

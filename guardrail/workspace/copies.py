@@ -46,8 +46,8 @@ from guardrail.workspace.sandbox import (
     user_home,
     written_caches,
 )
+from guardrail.workspace.snapshots import Contents, Tree, TreeEntry, difference, is_folder, parents
 from guardrail.workspace.supervisor import Plan
-from guardrail.workspace.tree import Contents, Tree, TreeEntry, difference, is_folder, parents
 
 # So many entries and bytes are copied even where overlays exist. A folder that is an overlay cannot be
 # renamed, nor removed, and builds do both with their output.

@@ -12,7 +12,7 @@ from guardrail.util.text import shorten
 from guardrail.workspace.disk import LocalDisk
 from guardrail.workspace.files import FolderState, WorkingTree, ignore_rules, plan, read_state
 from guardrail.workspace.git import GitState, GitStates, Repository
-from guardrail.workspace.tree import FOLDER, Changes, Tree, TreeEntry, apply, digest, is_folder, parents
+from guardrail.workspace.snapshots import FOLDER, Changes, Tree, TreeEntry, apply, digest, is_folder, parents
 
 FileData = Mapping[str, tuple[int, bytes]]  # by path: the mode, which is 0 for a link, and the bytes
 

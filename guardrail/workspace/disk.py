@@ -19,7 +19,7 @@ from weakref import WeakKeyDictionary
 from guardrail.errors import WorkspaceError
 from guardrail.workspace.git import OPERATIONS
 from guardrail.workspace.ignore import ALWAYS, RULE_FILE, STAGING, VENV_MARK, IgnoreRules
-from guardrail.workspace.tree import Contents, TreeEntry
+from guardrail.workspace.snapshots import Contents, TreeEntry
 
 MAX_PATHS = 200_000
 MAX_BYTES = 2_000_000_000

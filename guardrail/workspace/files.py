@@ -25,11 +25,11 @@ from guardrail.workspace.git import GitChange, Repository
 from guardrail.workspace.home import failing_as, home
 from guardrail.workspace.ignore import ALWAYS, CACHES, IgnoreRules
 from guardrail.workspace.remote import Remote, RemoteDisk, Where
-from guardrail.workspace.store import SnapshotStore
-from guardrail.workspace.tree import (
+from guardrail.workspace.snapshots import (
     EMPTY,
     Changes,
     Contents,
+    SnapshotStore,
     Tree,
     TreeEntry,
     apply,
@@ -228,7 +228,7 @@ class WorkingTree:
                 if changes or not last.scan.time:
                     self.store.add_tree(view.id, last.id, changes, view.scan.time)
                 if view.scan.ignored.keys() != last.scan.ignored.keys() and not self.is_copy:
-                    self.store.add_left_out(view.scan)
+                    self.store.add_left_out(view.scan.time, view.scan.ignored)
             self.view = view
             return view
 

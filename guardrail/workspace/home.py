@@ -1,4 +1,4 @@
-"""The state folder: the format of what is kept in it, and which run owns what.
+"""The state folder: the format of what is kept in it, and which run owns, or works in, which folder.
 
 A run is live, and owns its workspace, while it holds the lock on its folder of snapshots.
 """
@@ -11,6 +11,7 @@ import shutil
 import sqlite3
 import subprocess
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -23,6 +24,8 @@ import zstandard
 from guardrail.errors import SnapshotsGone, WorkspaceError, too_new
 from guardrail.util.atomic import write_atomically
 from guardrail.util.home import state_folder
+from guardrail.workspace.disk import SECOND
+from guardrail.workspace.effects import Writes
 
 FORMAT = 2  # 2 added the state of Git, and who changed what
 RESUMABLE = "resumable"  # a file in the folder of a run whose state was taken
@@ -187,6 +190,61 @@ def claim(
         mark_active(owner.folder, True)
         write_atomically(owner.folder / "run.json", json.dumps({"format": FORMAT, "owner": owner}).encode())
         return owner, lock
+
+
+_LONGEST_CALL = 600 * SECOND  # a run that has been silent for longer is taken to have ended
+
+
+class _StepNote(NamedTuple):
+    """A line in a run's file in `agents`. From these, a run knows who else works in its folder."""
+
+    time: int
+    folder: str
+    named: list[str]  # the files that the step's calls say they write
+    wrote: bool  # whether they can have written any
+    process: int  # its id while the agent goes on working, and otherwise 0
+
+
+def note_step(run_id: str, folder: Path, writes: Writes, goes_on: bool) -> None:
+    """Tell other runs what this one did in a folder, if any has snapshots with which it could undo that."""
+    name = _file_name(run_id)
+    if not (next((home() / "runs").glob("*"), None) or (home() / "agents" / name).exists()):
+        return
+    wrote = writes.any_file or bool(writes.named)
+    process = os.getpid() if goes_on else 0
+    entry = _StepNote(time.time_ns(), os.path.realpath(folder), sorted(writes.named), wrote, process)
+    with suppress(OSError), open(private("agents") / name, "a") as file:
+        file.write(json.dumps(entry) + "\n")
+
+
+def others_writes(run_id: str, folder: str, since: int) -> Writes | None:
+    """What other runs name as written in the folder since that time, or None if none can have written."""
+    found = False
+    named: set[str] = set()
+    oldest = time.time_ns() - _LONGEST_CALL
+    for file in (home() / "agents").glob("*.1.jsonl"):
+        notes = []
+        with suppress(FileNotFoundError, ValueError):  # it was just removed, or a full disk cut it short
+            if file.name != _file_name(run_id) and file.stat().st_mtime_ns > min(since, oldest):
+                notes = [_StepNote(*json.loads(line)) for line in file.read_text().split("\n")[:-1]]
+        if not notes:
+            continue
+        last = notes[-1]
+        if Path(last.folder).is_relative_to(folder) or Path(folder).is_relative_to(last.folder):
+            steps = [note for note in notes if note.time > since and note.wrote]
+            named.update(name for note in steps for name in note.named)
+            found = found or bool(steps)
+            if last.process and last.time > oldest:
+                with suppress(OSError):
+                    os.kill(last.process, 0)  # it is still alive, so a call may be under way
+                    found = True
+    if not found:
+        return None
+    return Writes(frozenset(named), any_file=True)
+
+
+def _file_name(run_id: str) -> str:
+    return hashlib.sha256(run_id.encode(errors="replace")).hexdigest()[:32] + ".1.jsonl"  # 1 is the format
 
 
 def remove_tree(folder: Path) -> None:

@@ -7,11 +7,11 @@ import codecs
 import os
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
-from guardrail.workspace.tree import parents
+from guardrail.workspace.snapshots import SnapshotStore, parents
 
 STAGING = ".guardrail-restore"  # exists only during a restore
 CACHES = frozenset({"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".hypothesis", STAGING})
@@ -117,6 +117,14 @@ class IgnoreRules:
     def covers(self, path: str, is_folder: bool) -> bool:
         """Whether a path, or a folder above it, is left out."""
         return self(path, is_folder) or any(self(parent, True) for parent in parents(path))
+
+    def save(self, store: SnapshotStore) -> None:
+        store.set_note("ignore", self.state())
+        store.set_note("tracked", sorted(self.tracked))
+
+    @classmethod
+    def load(cls, store: SnapshotStore) -> Self:
+        return cls(**store.get_note("ignore"), tracked=store.get_note("tracked") or ())
 
     def state(self) -> dict[str, Any]:
         """The arguments that make these rules again, except `tracked`, which the first release lacks."""

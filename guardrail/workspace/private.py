@@ -42,8 +42,8 @@ from guardrail.workspace.sandbox import (
     toolchains_for_command,
     user_home,
 )
+from guardrail.workspace.snapshots import Changes, Contents, Tree, digest, has_content
 from guardrail.workspace.supervisor import Plan
-from guardrail.workspace.tree import Changes, Contents, Tree, digest, has_content
 
 _SCRIPT_TIMEOUT = 120
 _IGNORES_PYTHONPATH = re.compile(r"python[\d.]*['\"]? +(-\w+ +)*-[A-Za-z]*[IE]\b|\benv +-i\b")

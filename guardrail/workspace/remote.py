@@ -19,7 +19,7 @@ from guardrail.util.text import quote
 from guardrail.workspace import disk
 from guardrail.workspace.disk import UNREADABLE, Operation, Scan, Stamp
 from guardrail.workspace.ignore import ALWAYS, RULE_FILE, STAGING, VENV_MARK, IgnoreRules
-from guardrail.workspace.tree import Contents, digest, has_content, parents
+from guardrail.workspace.snapshots import Contents, digest, has_content, parents
 
 T = TypeVar("T")
 _SHORTEST_COMMAND = 4000

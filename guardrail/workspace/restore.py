@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from guardrail.errors import Held, WorkspaceError
 from guardrail.util.text import first_few, quote
+from guardrail.workspace.effects import ANYTHING, NOTHING, Writes
 from guardrail.workspace.files import WorkingTree
 from guardrail.workspace.git import (
     BRANCH,
@@ -26,10 +27,11 @@ from guardrail.workspace.git import (
     states_from_json,
     with_keys_from,
 )
+from guardrail.workspace.home import others_writes
 from guardrail.workspace.saves import add_agent_position
-from guardrail.workspace.store import SnapshotStore
-from guardrail.workspace.tree import (
+from guardrail.workspace.snapshots import (
     Changes,
+    SnapshotStore,
     Tree,
     TreeEntry,
     apply,
@@ -41,7 +43,6 @@ from guardrail.workspace.tree import (
     leaves,
     mend_folders,
 )
-from guardrail.workspace.writes import ANYTHING, NOTHING, Writes, others_writes
 
 # Left-out files within these limits are hashed at the start, so that a copy of one can be recognised.
 _MAX_HASHED_FILES = 200

@@ -20,10 +20,10 @@ from guardrail.workspace.git import BRANCH, GitChange, GitState, Repository, cha
 from guardrail.workspace.home import FORMAT, Owner, claim, failing_as, home, private, require_format
 from guardrail.workspace.ignore import OnlyPaths
 from guardrail.workspace.remote import Where
-from guardrail.workspace.store import SnapshotStore
-from guardrail.workspace.tree import (
+from guardrail.workspace.snapshots import (
     Changes,
     Contents,
+    SnapshotStore,
     Tree,
     TreeEntry,
     changes_from_json,

@@ -30,10 +30,10 @@ from guardrail.workspace.home import (
     remove_copy,
     try_lock,
 )
+from guardrail.workspace.ignore import IgnoreRules
 from guardrail.workspace.restore import ChangeLog
 from guardrail.workspace.saves import Save, read_save, remove_save, save_files, warn_saved, write_save
-from guardrail.workspace.store import SnapshotStore
-from guardrail.workspace.tree import Changes, Tree, difference
+from guardrail.workspace.snapshots import Changes, SnapshotStore, Tree, difference
 
 HOUR = 3600
 DAY = 24 * HOUR
@@ -138,7 +138,9 @@ def _changes_since(owner: Owner, store: SnapshotStore, tree: Tree) -> tuple[Chan
     paths = set(noted)
     if not owner.machine:
         with suppress(WorkspaceError):
-            now, _ = read_state(LocalDisk(owner.path), store.rules(), store.get_note("limit"), FolderState())
+            now, _ = read_state(
+                LocalDisk(owner.path), IgnoreRules.load(store), store.get_note("limit"), FolderState()
+            )
             last_alive = os.stat(owner.folder / _FORK_FILE).st_mtime_ns
             paths |= {path for path, stamp in now.scan.stamps.items() if stamp.changed <= last_alive}
             changes = difference(now.tree, tree)

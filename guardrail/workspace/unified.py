@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator
 from operator import itemgetter
 from typing import NamedTuple
 
-from guardrail.workspace.tree import Contents, Tree, TreeEntry, difference, has_content
+from guardrail.workspace.snapshots import Contents, Tree, TreeEntry, difference, has_content
 
 _MAX_LINES = 20_000  # a longer file is shown as binary, to keep journals small
 _LINK = "120000"

@@ -1,24 +1,38 @@
-"""The workspace of a run: its snapshots, restores and copies."""
+"""A run's files: the workspace with its snapshots, restores and copies, as far as the policy needs one."""
 
 import os
 import shutil
 import stat
+import threading
+import time
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
 from guardrail.errors import InputError, WorkspaceError
+from guardrail.trajectory.transcript import Checkpoint
 from guardrail.util.log import logger
 from guardrail.workspace import derived
 from guardrail.workspace.copies import Copier, ToolCaches
 from guardrail.workspace.disk import MAX_FILE_SIZE, SECOND, Scan, Stamp
-from guardrail.workspace.files import FolderState, Restored, WorkingTree, ignore_rules, open_disk
+from guardrail.workspace.effects import ANYTHING, NOTHING, Writes, between_calls, writes_of
+from guardrail.workspace.files import FolderState, Restored, Tracker, WorkingTree, ignore_rules, open_disk
 from guardrail.workspace.git import GitChange, GitStates, Repository
-from guardrail.workspace.home import FORMAT, RESUMABLE, FolderLock, Owner, claim, failing_as, require_format
-from guardrail.workspace.ignore import OnlyPaths
+from guardrail.workspace.home import (
+    FORMAT,
+    RESUMABLE,
+    FolderLock,
+    Owner,
+    claim,
+    failing_as,
+    note_step,
+    require_format,
+)
+from guardrail.workspace.ignore import IgnoreRules, OnlyPaths
 from guardrail.workspace.private import PrivateCopy, WorkingCopy
 from guardrail.workspace.remote import Remote, Where
 from guardrail.workspace.restore import (
@@ -31,7 +45,17 @@ from guardrail.workspace.restore import (
 )
 from guardrail.workspace.sandbox import Sandbox
 from guardrail.workspace.saves import warn_saved, write_save
-from guardrail.workspace.store import SnapshotStore
+from guardrail.workspace.snapshots import (
+    Changes,
+    SnapshotStore,
+    Tree,
+    TreeEntry,
+    difference,
+    fingerprint,
+    is_folder,
+    leaves,
+    with_paths_from,
+)
 from guardrail.workspace.sweep import (
     ForkStart,
     before_fork,
@@ -42,18 +66,7 @@ from guardrail.workspace.sweep import (
     sweep,
     write_fork_start,
 )
-from guardrail.workspace.tree import (
-    Changes,
-    Tree,
-    TreeEntry,
-    difference,
-    fingerprint,
-    is_folder,
-    leaves,
-    with_paths_from,
-)
 from guardrail.workspace.unified import unified
-from guardrail.workspace.writes import ANYTHING, NOTHING, Writes
 
 _FILES_NAMED = 5
 
@@ -533,14 +546,14 @@ def open_workspace(
                 id, stamps = store.get_note("view") or (store.get_note("start"), {})
                 scan = Scan({path: Stamp(*stamp) for path, stamp in stamps.items()}, {}, {}, 0)
                 view = FolderState(id, store.tree(id), scan)
-                files = WorkingTree(disk, store.rules(), store.get_note("limit"), store, view)
+                files = WorkingTree(disk, IgnoreRules.load(store), store.get_note("limit"), store, view)
                 resume_fork(owner)
             else:
                 rules = ignore_rules(disk, ignore, own)
                 files = WorkingTree(disk, rules, max_file_size or MAX_FILE_SIZE, store, FolderState())
                 store.set_note("start", files.capture(room=shutil.disk_usage(owner.folder).free).id)
                 store.set_note("limit", files.limit)
-                store.set_rules(rules)
+                rules.save(store)
                 hash_left_out_files(files)
             given = where if isinstance(where, Remote) else disk.path
             workspace = _live[owner.name] = Workspace(given, Timeline(files), owner, held.remove, held)
@@ -551,3 +564,184 @@ def open_workspace(
             else:
                 held.remove()
             raise
+
+
+_TIME_TO_EDIT = 0.05  # seconds; after a step that took longer, the files are scanned once more
+
+
+@dataclass
+class RunFiles:
+    """A run has a workspace, or only fingerprints for its journal, or neither."""
+
+    where: Where | None = None
+    ignore: Sequence[str] = ()
+    max_file_size: int | None = None
+    workspace: Workspace | None = None  # only where the policy takes snapshots
+    tracker: Tracker | None = None  # only where a journal wants fingerprints and there is no workspace
+    suspended: Any = None  # the workspace's state, while it is suspended
+    interrupted: threading.Event = field(default_factory=threading.Event)
+    borrowed: bool = False  # the workspace is the caller's to close
+    run_id: str = ""
+    folder: Path | None = None  # where other agents may work too, even if this run was refused the workspace
+    has_tools: bool = False  # the agent has made a call, so it writes only during its calls
+    _calls_began: bool = False  # since the last step
+    _subagents_finished: bool = False  # at the last step
+    _captured_at: float = 0.0
+
+    def attach(self, run_id: str, snapshots: bool, own: Sequence[Path]) -> None:
+        """Lock the workspace, or else only track it. `own` is the journal, which no rollback may touch."""
+        if self.borrowed:
+            return
+        assert self.where is not None
+        limits: dict[str, Any] = {"ignore": self.ignore, "max_file_size": self.max_file_size}
+        if snapshots:
+            self.workspace = open_workspace(self.where, run_id, resume=self.suspended, own=own, **limits)
+            self.suspended = None
+        else:
+            self.tracker = Tracker(self.where, own=own, **limits)
+
+    def reopen(self, run_id: str) -> None:
+        """Lock the workspace again, if it was suspended."""
+        if self.suspended:
+            self.attach(run_id, snapshots=True, own=())
+
+    @property
+    def root(self) -> Path:
+        """The folder as an absolute path. It means something only if the folder is on this machine."""
+        return Path(str(self.where or ".")).expanduser().absolute()
+
+    @property
+    def can_restore(self) -> bool:
+        return self.workspace is not None
+
+    def captured(self, path: Sequence[Checkpoint], subagents_finished: bool = False) -> Checkpoint:
+        """The last checkpoint of `path`, with the files as they are now. Call it inside `agent_idle`.
+
+        Args:
+            path: The steps so far.
+            subagents_finished: Whether each subagent that they started is known to have finished.
+        """
+        last = path[-1]
+        try:
+            if not self.workspace:
+                return last
+            first = len(path) - 1
+            while first > 0 and (path[first - 1].files is None or path[first - 1].open):
+                first -= 1
+            steps = [checkpoint.step for checkpoint in path[first:]]
+            snapshot = self.workspace.snapshot(writes_of(steps, besides=self._while_idle(path)))
+        finally:
+            # After the snapshot, since a kill before that makes the step's files pass for later work.
+            if self.folder:
+                note_step(self.run_id, self.folder, writes_of([last.step]), not last.is_answer)
+        self._subagents_finished = subagents_finished
+        self.workspace.agent_writes = self._while_idle(path)
+        self._calls_began = False
+        self._captured_at = time.monotonic()
+        return replace(last, files=snapshot, taken_at=self.workspace.taken_at)
+
+    def before_calls(self, path: Sequence[Checkpoint]) -> None:
+        """The model has replied to `path`, and none of its calls has begun. So far the agent was idle."""
+        self.has_tools = True
+        if self.folder:
+            note_step(self.run_id, self.folder, NOTHING, goes_on=True)
+        if self.workspace and not (path[-1].open or self._calls_began):
+            self._calls_began = True  # if the host repeats its request, some may have run
+            self.workspace.snapshot(self._while_idle(path))
+
+    def _while_idle(self, path: Sequence[Checkpoint]) -> Writes:
+        if not (self.has_tools or path[-1].style):
+            return ANYTHING  # it has made no call, so its program may apply the text of its replies
+        return between_calls(path, self._subagents_finished)
+
+    @contextmanager
+    def agent_idle(self) -> Iterator[None]:
+        """Around the guard's handling of a step. After its snapshot, any write is someone else's."""
+        workspace = self.workspace
+        if not workspace:
+            yield
+            return
+        try:
+            yield
+        finally:
+            idle = workspace.agent_writes
+            workspace.agent_writes = ANYTHING
+            if idle != ANYTHING and time.monotonic() - self._captured_at > _TIME_TO_EDIT:
+                with suppress(WorkspaceError):  # the run may have ended
+                    workspace.snapshot(idle)
+
+    def baseline(self, start: Checkpoint, work: Checkpoint) -> str | None:
+        """The snapshot to compare `work` with: that of `start`, with all that is not the agent's own edit."""
+        if self.workspace and start.files and start.taken_at and work.files and work.taken_at:
+            return self.workspace.baseline(start.files, start.taken_at, work.files, work.taken_at)
+        return start.files
+
+    def require_restorable(self, checkpoint: Checkpoint) -> None:
+        """Raise `Held` if going to the checkpoint would harm someone else's work, or the repository."""
+        if self.workspace and checkpoint.files:
+            self.workspace.require_restorable(checkpoint.files, checkpoint.taken_at)
+
+    def restore(self, checkpoint: Checkpoint, why: str) -> Restored | None:
+        if not self.workspace:
+            return None
+        if checkpoint.files is None:
+            raise WorkspaceError(f"the files after step {checkpoint.number} were not captured")
+        return self.workspace.restore(checkpoint.files, why, checkpoint.taken_at)
+
+    def begin_fork(self, why: str) -> None:
+        """Until `end_fork`, `guardrail undo` takes back all restores as one, even after a crash."""
+        if self.workspace:
+            self.workspace.begin_fork(why)
+
+    def end_fork(self) -> str | None:
+        if not self.workspace:
+            return None
+        return self.workspace.end_fork()
+
+    def fingerprint(self, snapshot: str | None) -> str | None:
+        if self.workspace:
+            return self.workspace.fingerprint(snapshot)
+        if not self.tracker:
+            return None
+        return self.tracker.fingerprint()
+
+    def diff(self, old: str | None, new: str | None) -> str | None:
+        if self.workspace and old and new:
+            return self.workspace.diff(old, new)
+        return None
+
+    def file_diffs(self, start: str, before: str, after: str) -> dict[str, str]:
+        """For each file that differs between the snapshots `before` and `after`, its diff from `start`."""
+        if not self.workspace:
+            return {}
+        return self.workspace.file_diffs(start, after, self.workspace.changed_files(before, after))
+
+    def copy(self, checkpoint: Checkpoint) -> "RunFiles":
+        """Files of its own for a parallel branch."""
+        if not (self.workspace and checkpoint.files):
+            return self
+        copy = self.workspace.copy(checkpoint.files, checkpoint.taken_at)
+        return replace(self, where=copy.where, workspace=copy, borrowed=False, folder=None)
+
+    def release(self, keep: bool) -> None:
+        """Unlock the workspace. With `keep`, its snapshots stay for a resume."""
+        if self.folder:
+            note_step(self.run_id, self.folder, NOTHING, goes_on=False)
+        if self.borrowed:
+            return
+        workspace = self.workspace
+        self.workspace = None
+        if not keep:
+            self.suspended = None
+            self.tracker = None
+        if workspace and keep:
+            self.suspended = workspace.state()
+            workspace.suspend()
+        elif workspace:
+            workspace.close()
+
+    def interrupt(self) -> None:
+        """Kill the checks that are running, here and in copies, and start no more."""
+        self.interrupted.set()
+        if workspace := self.workspace:
+            workspace.cancel()

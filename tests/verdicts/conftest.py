@@ -12,7 +12,7 @@ from guardrail.guard import verifiers_for
 from guardrail.util.log import RunLog
 from guardrail.verdicts import running
 from guardrail.verdicts.check import Tests
-from guardrail.workspace.run_files import RunFiles
+from guardrail.workspace import RunFiles
 
 
 def write(folder, files):

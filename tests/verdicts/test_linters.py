@@ -16,8 +16,7 @@ from guardrail.verdicts.detect import find_linters
 from guardrail.verdicts.linter_tools import MYPY, Finding, declared_commands, tool_of, with_report
 from guardrail.verdicts.linters import Linter
 from guardrail.verdicts.projects import Files, find_members
-from guardrail.workspace import open_workspace
-from guardrail.workspace.run_files import RunFiles
+from guardrail.workspace import RunFiles, open_workspace
 
 NODE_TOOLS = Path(sys.prefix, "node/node_modules")
 CARGO = '[package]\nname = "shop"\nversion = "0.1.0"\nedition = "2021"\n[lints.clippy]\nlen_zero = "deny"\n'

@@ -9,9 +9,9 @@ from workspace.folders import container, kept, put, repository, sh, texts
 from guardrail.errors import Held, WorkspaceError
 from guardrail.testing import ScriptedModel
 from guardrail.workspace import git
+from guardrail.workspace.effects import ANYTHING, NOTHING, Writes
 from guardrail.workspace.saves import find_save, undo
 from guardrail.workspace.sweep import list_saves
-from guardrail.workspace.writes import ANYTHING, NOTHING, Writes
 
 GIT = "git -c user.name=agent -c user.email=agent@example.invalid"
 FORGET = "git reflog expire --expire=now --all; git gc -q --prune=now"

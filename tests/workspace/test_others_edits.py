@@ -9,9 +9,9 @@ from workspace.folders import put, repository, saved, sh, texts
 
 from guardrail.errors import Held
 from guardrail.testing import Reply, ScriptedModel, call
+from guardrail.workspace.effects import ANYTHING, NOTHING
 from guardrail.workspace.saves import undo
 from guardrail.workspace.sweep import list_saves
-from guardrail.workspace.writes import ANYTHING, NOTHING
 
 LINES = "one\ntwo\nthree\nfour\nfive\n"
 BREAK = bash("sed -i s/one/broken/ app")

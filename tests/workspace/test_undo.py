@@ -15,9 +15,9 @@ from workspace.folders import container, in_child, kept, put, sandbox, sh, texts
 from guardrail.cli.main import main
 from guardrail.errors import WorkspaceError
 from guardrail.workspace import open_workspace
+from guardrail.workspace.home import others_writes
 from guardrail.workspace.saves import find_save
-from guardrail.workspace.store import SnapshotStore
-from guardrail.workspace.writes import others_writes
+from guardrail.workspace.snapshots import SnapshotStore
 
 FORMAT_1 = Path(__file__).parents[1] / "formats" / "1" / "state"
 

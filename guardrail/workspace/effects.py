@@ -1,23 +1,20 @@
-"""What agents can have written: this one, going by its calls, and others in its folder, by their notes."""
+"""What an agent's calls can have changed: which files, and what restoring files would not undo.
 
-import hashlib
-import json
+The latter is a barrier. No rollback, retry or fork crosses one.
+"""
+
 import os
 import re
-import time
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from guardrail.rules.policy import Policy
 from guardrail.trajectory.acts.act import MOST_FILES, Act, names
 from guardrail.trajectory.acts.calls import KNOWN, UNKNOWN, tool_key
 from guardrail.trajectory.acts.shell import commands
 from guardrail.trajectory.step import Call, Step
-from guardrail.trajectory.transcript import Checkpoint
-from guardrail.workspace.disk import SECOND
-from guardrail.workspace.home import home, private
-from guardrail.workspace.tree import parents
+from guardrail.trajectory.transcript import NOT_RUN, Checkpoint
+from guardrail.workspace.snapshots import parents
 
 # Programs that write no file, whatever their arguments.
 _READERS = names(
@@ -32,11 +29,10 @@ _READING = re.compile(
     r"(?!.* (?:--output|-O))(?: .*)?"
 )
 # The tools of well-known agents, as `tool_key` spells them.
-STARTS_SUBAGENT = names("task agent spawnagent invokeagent newtask")
-CONTINUES_SUBAGENT = names("sendinput resumeagent followuptask")
-ENDS_SUBAGENT = names("closeagent interruptagent")
+_STARTS_SUBAGENT = names("task agent spawnagent invokeagent newtask")
+_CONTINUES_SUBAGENT = names("sendinput resumeagent followuptask")
+_ENDS_SUBAGENT = names("closeagent interruptagent")
 _USES_GIT = re.compile(r"\b(?:git|gh|glab|jj)\b")
-_LONGEST_CALL = 600 * SECOND  # a run that has been silent for longer is taken to have ended
 
 
 class Writes(NamedTuple):
@@ -69,7 +65,7 @@ NOTHING = Writes()
 ANYTHING = Writes(any_file=True, git=True, commands=None)
 
 
-def of_steps(steps: Iterable[Step], besides: Writes = NOTHING) -> Writes:
+def writes_of(steps: Iterable[Step], besides: Writes = NOTHING) -> Writes:
     """What the calls of these steps can have written, together with the writes `besides`."""
     parts = [besides]
     for step in steps:
@@ -95,9 +91,9 @@ def between_calls(path: Sequence[Checkpoint], subagents_finished: bool) -> Write
             break
         for call in checkpoint.step.calls:
             tool = tool_key(call.name)
-            if tool in CONTINUES_SUBAGENT:
+            if tool in _CONTINUES_SUBAGENT:
                 return ANYTHING
-            if tool in STARTS_SUBAGENT:
+            if tool in _STARTS_SUBAGENT:
                 if call.side_effect and not subagents_finished:
                     return ANYTHING
             elif call.awaits_verdict and not call.ran_tests:  # it left a job running
@@ -135,53 +131,66 @@ def _only_reads(text: str) -> bool:
     return not act.side_effect
 
 
-class _StepNote(NamedTuple):
-    """A line in a run's file in `agents`. From these, a run knows who else works in its folder."""
-
-    time: int
-    folder: str
-    named: list[str]  # the files that the step's calls say they write
-    wrote: bool  # whether they can have written any
-    process: int  # its id while the agent goes on working, and otherwise 0
+_SUBAGENT_TOOLS = _STARTS_SUBAGENT | _CONTINUES_SUBAGENT | _ENDS_SUBAGENT
 
 
-def note_step(run_id: str, folder: Path, writes: Writes, goes_on: bool) -> None:
-    """Tell other runs what this one did in a folder, if any has snapshots with which it could undo that."""
-    name = _file_name(run_id)
-    if not (next((home() / "runs").glob("*"), None) or (home() / "agents" / name).exists()):
-        return
-    wrote = writes.any_file or bool(writes.named)
-    process = os.getpid() if goes_on else 0
-    entry = _StepNote(time.time_ns(), os.path.realpath(folder), sorted(writes.named), wrote, process)
-    with suppress(OSError), open(private("agents") / name, "a") as file:
-        file.write(json.dumps(entry) + "\n")
+class Subagent(NamedTuple):
+    """What a subagent's run has told the run that started it."""
+
+    seen_at: int  # how many steps the latter had taken by then
+    finished: bool
+    barrier: str | None  # a step of its own that cannot be undone
 
 
-def others_writes(run_id: str, folder: str, since: int) -> Writes | None:
-    """What other runs name as written in the folder since that time, or None if none can have written."""
-    found = False
-    named: set[str] = set()
-    oldest = time.time_ns() - _LONGEST_CALL
-    for file in (home() / "agents").glob("*.1.jsonl"):
-        notes = []
-        with suppress(FileNotFoundError, ValueError):  # it was just removed, or a full disk cut it short
-            if file.name != _file_name(run_id) and file.stat().st_mtime_ns > min(since, oldest):
-                notes = [_StepNote(*json.loads(line)) for line in file.read_text().split("\n")[:-1]]
-        if not notes:
-            continue
-        last = notes[-1]
-        if Path(last.folder).is_relative_to(folder) or Path(folder).is_relative_to(last.folder):
-            steps = [note for note in notes if note.time > since and note.wrote]
-            named.update(name for note in steps for name in note.named)
-            found = found or bool(steps)
-            if last.process and last.time > oldest:
-                with suppress(OSError):
-                    os.kill(last.process, 0)  # it is still alive, so a call may be under way
-                    found = True
-    if not found:
-        return None
-    return Writes(frozenset(named), any_file=True)
+def barrier(path: Sequence[Checkpoint], policy: Policy, subagents: Mapping[str, Subagent] = {}) -> str | None:
+    """Describe a call in these steps that restoring files would not undo, if there is one.
+
+    A call to a subagent is none if the guard has seen all that the subagent did, and that holds none.
+    """
+    seen, all_seen = _subagents_of(path, subagents)
+    for subagent in seen:
+        if subagent.barrier:
+            return f"a subagent's {subagent.barrier}"
+        if not subagent.finished:
+            return "a subagent is still at work"
+    for checkpoint in reversed(path):
+        for call in checkpoint.step.calls:
+            if (call.result or "").startswith(NOT_RUN):
+                continue
+            if policy.is_irreversible(call.name):
+                return f"step {checkpoint.number} called {call.name}, which is irreversible"
+            if call.side_effect and not (all_seen and _is_to_subagent(call, _SUBAGENT_TOOLS)):
+                return f"step {checkpoint.number} cannot be undone ({call.side_effect}: {call.name})"
+        # Codex gives a subagent's report as an item of its own.
+        is_report = all_seen and set(checkpoint.opaque_parts) == {"agent_message"}
+        if checkpoint.opaque and (checkpoint.step.ending == "unknown" or not is_report):
+            return f"step {checkpoint.number} has {checkpoint.opaque}"
+    return None
 
 
-def _file_name(run_id: str) -> str:
-    return hashlib.sha256(run_id.encode(errors="replace")).hexdigest()[:32] + ".1.jsonl"  # 1 is the format
+def subagents_finished(path: Sequence[Checkpoint], subagents: Mapping[str, Subagent]) -> bool:
+    """Whether every subagent that these steps have started is known to have finished."""
+    seen, all_seen = _subagents_of(path, subagents)
+    return all_seen and all(subagent.finished for subagent in seen)
+
+
+def _subagents_of(
+    path: Sequence[Checkpoint], subagents: Mapping[str, Subagent]
+) -> tuple[list[Subagent], bool]:
+    """The subagents that worked during these steps, and whether each call that starts one has one."""
+    if not subagents:
+        return [], False
+    calls = [(checkpoint.number, call) for checkpoint in path for call in checkpoint.step.calls]
+    numbers = [number for number, call in calls if _is_to_subagent(call, _SUBAGENT_TOOLS)]
+    if not numbers:
+        return [], False
+    # A step is counted once its results are in, which is after its subagent has begun.
+    seen = [subagent for subagent in list(subagents.values()) if subagent.seen_at >= numbers[0] - 1]
+    started = sum(_is_to_subagent(call, _STARTS_SUBAGENT) for _, call in calls)
+    return seen, len(seen) >= max(started, 1)
+
+
+def _is_to_subagent(call: Call, tools: Collection[str]) -> bool:
+    """Whether the call ran, and is to one of the agent's own `tools`. A server's tool may have any name."""
+    ran = not (call.result or "").startswith(NOT_RUN)
+    return ran and tool_key(call.name) in tools and not (call.name.startswith("mcp__") or call.hosted)
