@@ -23,13 +23,12 @@ from guardrail.rules.policy import STRONGER, Policy, require_price
 from guardrail.rules.rule import Ability
 from guardrail.run import Callback, GuardSettings, Run
 from guardrail.state import steering, stored
-from guardrail.state.history import History
 from guardrail.state.recorder import Recorder
-from guardrail.state.run_state import RunState
+from guardrail.state.run_state import History, RunState
 from guardrail.trajectory.journal import Journal
 from guardrail.trajectory.messages import Message, to_json
 from guardrail.trajectory.recorded import RecordedRun
-from guardrail.util.home import project_of
+from guardrail.util.files import project_of
 from guardrail.util.log import RunLog, logger
 from guardrail.util.redaction import Redact, Redactor
 from guardrail.util.threads import in_thread

@@ -14,8 +14,7 @@ from guardrail.monitor.spend import Spend, total_price
 from guardrail.rules.match import Match
 from guardrail.rules.policy import Policy
 from guardrail.rules.rule import Action, is_users_signal
-from guardrail.state.history import History
-from guardrail.state.run_state import Plan, RunState
+from guardrail.state.run_state import History, Plan, RunState
 from guardrail.trajectory.messages import Message
 from guardrail.trajectory.recorded import Intervention, RecordedRun
 from guardrail.trajectory.split import Span, parse, prompt_from, spans

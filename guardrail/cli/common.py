@@ -18,7 +18,7 @@ from rich.table import Table
 from rich.text import Text
 
 from guardrail.errors import InputError
-from guardrail.util.atomic import atomic_path
+from guardrail.util.files import atomic_path
 from guardrail.util.text import printable
 
 T = TypeVar("T")

@@ -15,7 +15,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import ExitStack, chdir, redirect_stderr, redirect_stdout, suppress
 
-from guardrail.util.home import state_folder
+from guardrail.util.files import state_folder
 
 IDLE_SECONDS = 90  # after a longer wait for the model, a slow start no longer matters
 

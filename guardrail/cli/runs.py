@@ -22,7 +22,7 @@ from guardrail.sessions import stores
 from guardrail.trajectory.journal import find_journals
 from guardrail.trajectory.readers.fields import warn
 from guardrail.trajectory.readers.labels import Labeller
-from guardrail.util.home import project_of
+from guardrail.util.files import project_of
 from guardrail.util.text import count, dollars, quote, shorten
 from guardrail.viewer.actions import label_journal
 from guardrail.viewer.index import RunIndex, forget_removed_logs

@@ -29,7 +29,7 @@ from guardrail.rules.policy import Judge
 from guardrail.trajectory.acts import is_test_path
 from guardrail.trajectory.messages import Json, parse_message
 from guardrail.trajectory.readers.labels import Labeller
-from guardrail.util.atomic import write_atomically
+from guardrail.util.files import write_atomically
 from guardrail.util.redaction import Redactor
 from guardrail.util.text import cell, quote
 from guardrail.verdicts.judge import judge

@@ -20,8 +20,7 @@ from guardrail.replay import score
 from guardrail.rules.match import Match
 from guardrail.rules.policy import Policy
 from guardrail.rules.rule import Action
-from guardrail.state.history import NO_READING, History
-from guardrail.state.run_state import Plan, RunState
+from guardrail.state.run_state import NO_READING, History, Plan, RunState
 from guardrail.trajectory.readers.sheets import Outcome
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.step import Usage

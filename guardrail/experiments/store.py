@@ -21,7 +21,7 @@ from guardrail.experiments.packed import PackedChanges
 from guardrail.trajectory.journal import append_to_journal
 from guardrail.trajectory.messages import Json
 from guardrail.trajectory.step import Usage
-from guardrail.util.atomic import write_atomically
+from guardrail.util.files import write_atomically
 from guardrail.util.redaction import Redactor
 from guardrail.workspace import try_lock
 

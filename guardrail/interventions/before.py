@@ -8,8 +8,7 @@ from typing import Any
 from guardrail.attempts import RuleStop
 from guardrail.rules.match import Match
 from guardrail.rules.rule import Action, Rule, is_about_call, matching
-from guardrail.state.history import NO_READING
-from guardrail.state.run_state import RunState
+from guardrail.state.run_state import NO_READING, RunState
 from guardrail.state.signals import Signals
 from guardrail.trajectory.acts import describe
 from guardrail.trajectory.acts.calls import UNKNOWN

@@ -13,9 +13,8 @@ from guardrail.interventions.dispatch import decide, plan_action, require_reply_
 from guardrail.monitor.monitor import Reading
 from guardrail.rules.match import Match
 from guardrail.rules.rule import Action
-from guardrail.state.history import NO_READING
 from guardrail.state.recorder import Recorder
-from guardrail.state.run_state import Plan, RunState
+from guardrail.state.run_state import NO_READING, Plan, RunState
 from guardrail.state.steering import Steering
 from guardrail.trajectory.messages import Message
 from guardrail.trajectory.recorded import Intervention

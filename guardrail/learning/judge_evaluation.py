@@ -22,7 +22,7 @@ from guardrail.report import Interval, Part, Report, Sentence, Table, with_inter
 from guardrail.rules.policy import Judge, Policy
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.step import Usage
-from guardrail.util.atomic import write_atomically
+from guardrail.util.files import write_atomically
 from guardrail.util.redaction import Redactor
 from guardrail.verdicts.judge import judge
 from guardrail.workspace.home import private

@@ -25,7 +25,7 @@ from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from guardrail.errors import InputError, too_new, unknown
 from guardrail.monitor.features import FEATURES, facts
-from guardrail.util.atomic import write_atomically
+from guardrail.util.files import write_atomically
 from guardrail.util.log import logger
 
 FORMAT = 1

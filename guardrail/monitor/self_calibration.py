@@ -17,8 +17,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from guardrail.monitor.classifier import SHIPPED, Classifier, bare_name, conformal, runs_needed
-from guardrail.util.atomic import write_atomically
-from guardrail.util.home import project_of, state_folder
+from guardrail.util.files import project_of, state_folder, write_atomically
 
 FORMAT = 1
 FOLDER = "calibration"

@@ -7,9 +7,8 @@ from typing import Any
 
 from guardrail.monitor.monitor import Reading
 from guardrail.monitor.self_calibration import calibration_for
-from guardrail.state.history import NO_READING
 from guardrail.state.recorder import Recorder
-from guardrail.state.run_state import RunState
+from guardrail.state.run_state import NO_READING, RunState
 from guardrail.trajectory.acts.calls import is_known
 from guardrail.trajectory.messages import Message, usage_of
 from guardrail.trajectory.step import Step

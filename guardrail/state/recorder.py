@@ -9,8 +9,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from guardrail.monitor.monitor import Reading
-from guardrail.state.history import NO_READING
-from guardrail.state.run_state import Details, RunState
+from guardrail.state.run_state import NO_READING, Details, RunState
 from guardrail.trajectory.journal import Journal, Record
 from guardrail.trajectory.messages import Message, parse_message, to_json
 from guardrail.trajectory.recorded import Intervention

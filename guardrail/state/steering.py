@@ -13,8 +13,7 @@ from typing import Any, Literal
 
 from guardrail.errors import InputError, too_new
 from guardrail.trajectory.journal import journal_folders_of
-from guardrail.util.atomic import write_atomically
-from guardrail.util.home import state_folder
+from guardrail.util.files import state_folder, write_atomically
 from guardrail.util.process import is_gone, started_by_agent, this_process
 
 FORMAT = 1

@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from guardrail.errors import InputError
-from guardrail.util.atomic import atomic_path, write_atomically
-from guardrail.util.home import project_of, state_folder
+from guardrail.util.files import atomic_path, project_of, state_folder, write_atomically
 from guardrail.util.process import this_process
 
 FORMAT = 1

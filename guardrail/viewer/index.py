@@ -18,7 +18,7 @@ from guardrail.state.steering import Steering
 from guardrail.trajectory.readers import Where, read_log
 from guardrail.trajectory.readers.files import log_names_in
 from guardrail.trajectory.recorded import RecordedRun
-from guardrail.util.atomic import write_atomically
+from guardrail.util.files import write_atomically
 from guardrail.viewer.project import logs_of_project
 from guardrail.viewer.summary import ModelShare, RuleAction, RunOverview, summarise
 from guardrail.workspace.home import home, private

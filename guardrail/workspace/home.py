@@ -22,8 +22,7 @@ from typing import NamedTuple
 import zstandard
 
 from guardrail.errors import SnapshotsGone, WorkspaceError, too_new
-from guardrail.util.atomic import write_atomically
-from guardrail.util.home import state_folder
+from guardrail.util.files import state_folder, write_atomically
 from guardrail.workspace.disk import SECOND
 from guardrail.workspace.effects import Writes
 

@@ -19,7 +19,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from guardrail.util.atomic import write_atomically
+from guardrail.util.files import write_atomically
 from guardrail.workspace.commands import CannotCheck, Commands
 from guardrail.workspace.home import FORMAT, failing_as, home, require_format
 from guardrail.workspace.supervisor import Plan

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from guardrail.errors import Held, InputError, WorkspaceError, unknown
-from guardrail.util.atomic import atomic_path
+from guardrail.util.files import atomic_path
 from guardrail.util.log import logger
 from guardrail.workspace.disk import MAX_SAVED_FILE_SIZE, Disk
 from guardrail.workspace.files import FolderState, Restored, WorkingTree, open_disk

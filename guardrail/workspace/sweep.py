@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from guardrail.errors import Held, WorkspaceError
-from guardrail.util.atomic import write_atomically
+from guardrail.util.files import write_atomically
 from guardrail.workspace.disk import Disk, LocalDisk, walk
 from guardrail.workspace.files import FolderState, read_state
 from guardrail.workspace.git import GitChange, GitState, Repository

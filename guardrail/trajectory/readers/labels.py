@@ -13,7 +13,7 @@ from guardrail.trajectory.readers.fields import label_from, warn
 from guardrail.trajectory.readers.records import values_in
 from guardrail.trajectory.readers.sheets import label_rows, read_content
 from guardrail.trajectory.recorded import RecordedRun
-from guardrail.util.atomic import write_atomically
+from guardrail.util.files import write_atomically
 from guardrail.util.text import quote
 
 FORMAT = 1
