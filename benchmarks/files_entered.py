@@ -2,9 +2,9 @@
 
     python benchmarks/files_entered.py
 
-A scripted model breaks a test and answers. The guard checks the work, retries, and accepts the second
-attempt. The count is of the second such run, so that what runs only on import is left out. So is the scripted
-provider's own work.
+In a Git repository, a scripted model breaks a test and answers. The guard checks the work, retries, and
+accepts the second attempt. The count is of the second such run, so that what runs only on import is left out.
+So is the scripted provider's own work.
 """
 
 import json
@@ -27,21 +27,24 @@ POLICY = {
     "rules": [{"when": {"final": True, "regression": True}, "times": 1, "do": "retry"}],
 }
 FILES = {"app.py": "x = 1\n", "test_app.py": "from app import x\ndef test_x():\n    assert x == 1\n"}
-SCRIPT = [
-    call("bash", command="echo x = 22 > app.py"),
-    "Done.",
-    call("bash", command="echo >> app.py"),
-    "Done.",
-]
+COMMIT = "git init -q && git add . && git -c user.name=a -c user.email=a@example.com commit -qm start"
 
 
 def retry_once(folder: Path, trace=None) -> None:
     folder.mkdir()
     for name, text in FILES.items():
         (folder / name).write_text(text)
+    subprocess.run(COMMIT, shell=True, cwd=folder, check=True)
+    # Each run has commands of its own, since the guard does not read again one that it has seen.
+    script = [
+        call("bash", command=f"echo x = 22 > app.py  # {folder.name}"),
+        "Done.",
+        call("bash", command=f"echo >> app.py  # {folder.name}"),
+        "Done.",
+    ]
     runs = []
     messages = [{"role": "user", "content": "Tidy app.py."}]
-    with Provider(SCRIPT) as provider:
+    with Provider(script) as provider:
         guard = guardrail.Guard(POLICY)
         store = folder.with_suffix(".store")
         settings = ServerSettings(
@@ -77,7 +80,7 @@ def main() -> None:
         retry_once(Path(scratch, "second"), trace)
     for file, functions in sorted(entered.items()):
         print(f"{len(functions):4} {file}", *(sorted(functions) if len(functions) <= 3 else ()))
-    print(f"{len(entered)} files")
+    print(f"{len(entered)} files, {sum(map(len, entered.values()))} functions")
 
 
 if __name__ == "__main__":
