@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from guardrail import loop
 from guardrail.attempts import Cache, Context, Verifiers
-from guardrail.attempts.verifiers import CheckRunner, SetUp
+from guardrail.attempts.attempt import CheckRunner, SetUp
 from guardrail.errors import InputError, WorkspaceError
 from guardrail.loop import AsyncStepFunction, StepFunction, takes_model
 from guardrail.monitor.classifier import load_classifier

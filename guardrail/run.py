@@ -11,8 +11,13 @@ from guardrail.agent.parameters import fit, without_thinking_edits
 from guardrail.attempts import Attempt
 from guardrail.errors import InputError
 from guardrail.interventions import fork, rollback
-from guardrail.interventions.dispatch import could_act_on_answer
-from guardrail.interventions.intervener import STOPPED, Intervener, ask_person, asks_to_stop
+from guardrail.interventions.dispatch import (
+    STOPPED,
+    Intervener,
+    ask_person,
+    asks_to_stop,
+    could_act_on_answer,
+)
 from guardrail.interventions.parallel import ParallelFork, prepare_copies, running_branch
 from guardrail.monitor.classifier import Classifier
 from guardrail.monitor.monitor import Reading

@@ -1,8 +1,7 @@
 """Attempts at a task: verifying them, and choosing among them."""
 
-from guardrail.attempts.attempt import Attempt, Ending, RuleStop
+from guardrail.attempts.attempt import Attempt, Cache, Context, Ending, RuleStop, Verifier, Verifiers
 from guardrail.attempts.choice import Ranking, Selector, best, named_selectors
-from guardrail.attempts.verifiers import Cache, Context, Verifier, Verifiers
 from guardrail.trajectory.verdict import Result, Verdict
 
 __all__ = [

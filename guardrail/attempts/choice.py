@@ -9,8 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from guardrail import register
-from guardrail.attempts.attempt import Attempt
-from guardrail.attempts.verifiers import Verifiers
+from guardrail.attempts.attempt import Attempt, Verifiers
 from guardrail.trajectory.patches import canonical, changed_lines, source_lines
 from guardrail.trajectory.verdict import CHECK_SIGNALS, VERDICT_SIGNALS, goes_against
 from guardrail.util.log import logger

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from guardrail.attempts import Attempt, Ranking, Result, best, named_selectors
-from guardrail.attempts.verifiers import joint_signal, with_test_counts
+from guardrail.attempts.attempt import joint_signal, with_test_counts
 from guardrail.errors import Held, OverLimit, PastBarrier
 from guardrail.monitor.spend import price_of
 from guardrail.rules.match import Match, quote_call, quote_output

@@ -9,8 +9,8 @@ from operator import attrgetter
 from typing import Any
 
 from guardrail.trajectory.acts import call_key, output_of, show
+from guardrail.trajectory.acts.act import failure_line, logged_verdict
 from guardrail.trajectory.acts.paths import is_code_path, is_source_path
-from guardrail.trajectory.acts.results import failure_line, logged_verdict
 from guardrail.trajectory.scrub import scrub_ids
 from guardrail.trajectory.step import Call, Step
 from guardrail.util.text import count, quote

@@ -29,7 +29,7 @@ from guardrail.monitor.symptoms import (
     promise_of_more,
 )
 from guardrail.trajectory.acts import Change, changes_of, output_of, show
-from guardrail.trajectory.acts.results import failure_line
+from guardrail.trajectory.acts.act import failure_line
 from guardrail.trajectory.step import Call, Step
 
 Counted = tuple[Mapping[str, float], Collection[str], Sequence[object]]  # features, new terms and counts

@@ -14,7 +14,7 @@ from guardrail.agent.ask import UNTRUSTED, call_within, digest
 from guardrail.agent.model import ModelError
 from guardrail.agent.programs import is_agent_setting
 from guardrail.attempts import Attempt, Context, Result, Verifier
-from guardrail.attempts.verifiers import Ask
+from guardrail.attempts.attempt import Ask
 from guardrail.errors import Held
 from guardrail.rules.policy import Judge
 from guardrail.trajectory.acts.paths import is_code_path

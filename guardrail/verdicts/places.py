@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from guardrail.attempts import Attempt, Context
-from guardrail.attempts.verifiers import CheckRunner
+from guardrail.attempts.attempt import CheckRunner
 from guardrail.rules.policy import Policy
 from guardrail.util.threads import in_background
 from guardrail.verdicts.projects import Member

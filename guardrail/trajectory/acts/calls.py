@@ -11,10 +11,22 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any
 
-from guardrail.trajectory.acts import results
-from guardrail.trajectory.acts.act import EFFORT, MOST_FILES, TEXT_LIMIT, Act, names, read_patch
-from guardrail.trajectory.acts.commands import read_command
+from guardrail.trajectory.acts.act import (
+    EFFORT,
+    MOST_FILES,
+    TEXT_LIMIT,
+    Act,
+    as_plain_text,
+    has_failed,
+    in_progress,
+    names,
+    read_patch,
+    still_running,
+    sums_up_tests,
+    tests_passed,
+)
 from guardrail.trajectory.acts.scripts import Snippet, read_script
+from guardrail.trajectory.acts.shell import read_command
 from guardrail.trajectory.messages import blocks_of
 from guardrail.trajectory.step import Call, Change, Kind, clip
 
@@ -155,10 +167,10 @@ def _describe(
     text = result or ""
     act = _read_call(name, arguments, clip(text), tools)
     if act.command is not None or act.waits or "run" in act.kinds or "test" in act.kinds:
-        text = results.as_plain_text(text, act)
+        text = as_plain_text(text, act)
     text = clip(text)
     # An act may come from the cache, so it is replaced and never changed.
-    if (act.waits or "run" in act.kinds) and "test" not in act.kinds and results.sums_up_tests(text):
+    if (act.waits or "run" in act.kinds) and "test" not in act.kinds and sums_up_tests(text):
         act = replace(act, kinds=act.kinds | {"test"})
     kind = _declared_kind(name, tools)
     if kind and not (kind == "run" and act.command):
@@ -166,12 +178,12 @@ def _describe(
     else:
         kind = act.kind
 
-    failed = results.failed(act, text, is_error)
+    failed = has_failed(act, text, is_error)
     tests = "test" in act.kinds
-    no_verdict = not failed and (not tests or results.tests_passed(text) is None)
-    running = results.still_running(text) or (no_verdict and _left_running(act, arguments, text))
+    no_verdict = not failed and (not tests or tests_passed(text) is None)
+    running = still_running(text) or (no_verdict and _left_running(act, arguments, text))
     ran_tests = tests and not running
-    polls = act.waits or (kind != "test" and not failed and results.in_progress(text))
+    polls = act.waits or (kind != "test" and not failed and in_progress(text))
     return Call(
         name,
         arguments,

@@ -8,7 +8,6 @@ from itertools import pairwise
 
 from guardrail.trajectory.acts.act import Act, names, read_patch
 from guardrail.trajectory.acts.paths import is_code_path, is_test_path
-from guardrail.trajectory.acts.shell import after_options, operands
 from guardrail.trajectory.step import How, Kind
 
 _NAMES: dict[Kind, str] = {
@@ -271,3 +270,21 @@ WRITERS: dict[str, Reader] = {
     "touch": _touch,
     "truncate": _truncate,
 }
+
+
+def after_options(words: list[str], at: int, valued: str) -> int:
+    """The place of the first word from `at` that is no option, nor the value of one in `valued`."""
+    while at < len(words) and words[at].startswith("-") and words[at] != "-":
+        if words[at] in valued.split():
+            at += 1
+        at += 1
+    return at
+
+
+def operands(words: list[str], valued: str = "") -> list[str]:
+    """The words that are no option, nor the value of one in `valued`."""
+    found = []
+    at = -1
+    while (at := after_options(words, at + 1, valued)) < len(words):
+        found.append(words[at])
+    return found

@@ -10,8 +10,7 @@ from collections import deque
 from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
-from guardrail.trajectory.acts.act import Act, names
-from guardrail.trajectory.acts.results import unescape
+from guardrail.trajectory.acts.act import Act, names, unescape
 
 _STRING = re.compile(
     r"""'''(?:[^'\\]++|\\.|'(?!''))*+(?:''')?|\"\"\"(?:[^"\\]++|\\.|"(?!""))*+(?:\"\"\")?"""
