@@ -35,6 +35,7 @@ from guardrail.verdicts.static import (
     dropped_packages,
     ignored_code,
     new_conflicts,
+    no_longer_executable,
     package_to_install,
     stale_output,
     stranded_code,
@@ -408,6 +409,8 @@ class Evidence:
         yield from self._doubts_of_packages()
         for path, _ in self._conflicts:
             yield f"{quote(path)} has what may be a conflict marker of Git's. Remove it, unless it is meant."
+        for path in no_longer_executable(self.changed, self.old.files, self.new.files):
+            yield f"The script {quote(path)} is no longer executable. Unless that is meant, `chmod +x` it."
         for path in stale_output(self.changed, self.new):
             yield f"{quote(path)} is still used, but the work removed its source. Delete it, and check again."
         for path in ignored_code(self.changed, self.old, self.new):

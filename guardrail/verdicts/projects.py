@@ -13,6 +13,7 @@ import posixpath
 import re
 import shlex
 import shutil
+import stat
 import tomllib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
@@ -62,8 +63,11 @@ _NO_INSTALLS = (
 class Files:
     """The files of one state of a project."""
 
-    def __init__(self, paths: Collection[str], read: Callable[[str], bytes]):
+    def __init__(
+        self, paths: Collection[str], read: Callable[[str], bytes], executable: Collection[str] = ()
+    ):
         self.paths = paths
+        self.executable = executable
         self._read = read
         self._texts: dict[str, str] = {}
 
@@ -75,8 +79,9 @@ class Files:
             return cls((), lambda path: b"")
         entries = workspace.tree(attempt.snapshot).items()
         tree = {path: entry for path, entry in entries if entry.kind == "file"}
+        executable = {path for path, entry in tree.items() if entry.mode & stat.S_IXUSR}
         # A run that is suspended opens its workspace anew, so it is looked up at each read.
-        return cls(tree, lambda path: (attempt.files.workspace or workspace).content(tree[path]))
+        return cls(tree, lambda path: (attempt.files.workspace or workspace).content(tree[path]), executable)
 
     @classmethod
     def of_folder(cls, where: Where | None) -> Self:

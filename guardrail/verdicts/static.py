@@ -1,6 +1,7 @@
-"""Faults that the tests miss, and that show in the text of the changed files.
+"""Faults that the tests miss, and that show in the changed files themselves.
 
-These are conflict markers, syntax errors, and imports of what is removed, ignored or not installed.
+These are conflict markers, lost permissions, syntax errors, and imports of what is removed, ignored or not
+installed.
 
 Code is parsed by the project's own interpreter, since syntax differs between versions. Go and Rust compile
 every file but those for other platforms, build tags and features.
@@ -78,6 +79,12 @@ def new_conflicts(changed: Collection[str], old: Files, new: Files) -> Iterator[
         moved = [each for each in changed if each not in new.paths]
         if markers.difference(*(_MARKER.findall(old.text(each)) for each in (path, *moved))):
             yield path, bool(_CONFLICT.search(text)) and not re.search(r"(?i)(?<!on )conflict", text)
+
+
+def no_longer_executable(changed: Collection[str], old: Files, new: Files) -> list[str]:
+    """The scripts that lost their execute permission, as happens when one is replaced by a new file."""
+    lost = [path for path in changed if path in old.executable and path not in new.executable]
+    return [path for path in lost if new.text(path).startswith("#!")]
 
 
 def can_parse(path: str) -> bool:
