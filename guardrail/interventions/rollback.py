@@ -18,8 +18,6 @@ from guardrail.workspace import Restored
 
 CALLS_SHOWN = 5
 PATHS_SHOWN = 8
-
-
 DIFF_LIMIT = 6000  # characters of the earlier attempt's diff that `show_diff` shows
 _GO_ON = "Go on from here with a different approach."
 CHECK_UNKNOWN = "the check cannot run, so it is unknown whether the work is good"

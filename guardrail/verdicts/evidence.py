@@ -16,7 +16,7 @@ from guardrail.verdicts.detect import Project
 from guardrail.verdicts.linter_tools import TSC, declared_commands, tool_of
 from guardrail.verdicts.narrow import Reach, untested
 from guardrail.verdicts.places import Hidden, joined_lines
-from guardrail.verdicts.projects import lookup, unmet_requirements
+from guardrail.verdicts.projects import lookup
 from guardrail.verdicts.protected import holds_tests, rewrites_inline_test
 from guardrail.verdicts.request import is_about, wants_failing_test
 from guardrail.verdicts.results import (
@@ -32,13 +32,10 @@ from guardrail.verdicts.results import (
 )
 from guardrail.verdicts.static import (
     broken_imports,
-    dropped_packages,
-    ignored_code,
+    doubts_of_files,
+    doubts_of_packages,
     new_conflicts,
-    no_longer_executable,
     package_to_install,
-    stale_output,
-    stranded_code,
 )
 
 TESTS_IN_A_NOTE = 8
@@ -406,23 +403,12 @@ class Evidence:
                 f"The tests import {quote(now.unused[path])} in place of {quote(path)}. "
                 "Install the project in editable mode, as with `pip install -e .`."
             )
-        yield from self._doubts_of_packages()
+        # `auto` installs nothing, where a check of the user's may.
+        if self.new.is_auto and self.context.checks_locally(self.new.attempt.files.where):
+            yield from doubts_of_packages(self.old, self.new)
         for path, _ in self._conflicts:
             yield f"{quote(path)} has what may be a conflict marker of Git's. Remove it, unless it is meant."
-        for path in no_longer_executable(self.changed, self.old.files, self.new.files):
-            yield f"The script {quote(path)} is no longer executable. Unless that is meant, `chmod +x` it."
-        for path in stale_output(self.changed, self.new):
-            yield f"{quote(path)} is still used, but the work removed its source. Delete it, and check again."
-        for path in ignored_code(self.changed, self.old, self.new):
-            yield (
-                f"The work needs {quote(path)} and has Git ignore it, so a commit would lack it. "
-                "Take it out of .gitignore."
-            )
-        for path in stranded_code(self.changed, self.old, self.new):
-            yield (
-                f"The work needs {quote(path)} from an ignored folder, so a commit or a patch would lack it. "
-                "Move it, or take that folder out of .gitignore."
-            )
+        yield from doubts_of_files(self.changed, self.old, self.new)
         for path in self._rewritten_inline_tests():
             yield (
                 f"The work rewrote a test inside {quote(path)}, which cannot be run as it was. "
@@ -448,18 +434,6 @@ class Evidence:
             compiled = [path for path in self.changed if path.endswith(_COMPILED)]
             if compiled and not re.search(r"make|build", self.new.step_commands):
                 yield f"The tests do not rebuild {quote(compiled[0])}. Set a `check:` that builds first."
-
-    def _doubts_of_packages(self) -> Iterator[str]:
-        """`auto` installs nothing, where a check of the user's may."""
-        where = self.new.attempt.files.where
-        if not (self.new.is_auto and self.context.checks_locally(where)):
-            return
-        root = self.new.attempt.files.root
-        for member in self.new.members:
-            for wanted, there in unmet_requirements(member, self.old.files, self.new.files, root):
-                yield f"The work asks for {quote(wanted)}, but the tests ran with {there}. Install it first."
-            for package, path in dropped_packages(member, self.old, self.new, root):
-                yield f"The work drops {quote(package)}, which {quote(path)} imports. Declare it again."
 
     def _rewritten_inline_tests(self) -> Iterator[str]:
         """The source files in which the work changed a test that ran at the start."""

@@ -24,6 +24,7 @@ import yaml
 
 from guardrail.trajectory.acts.paths import is_code_path, is_prose, is_source_path, is_test_path
 from guardrail.util.redaction import Redactor
+from guardrail.util.text import quote
 from guardrail.verdicts.detect import Project
 from guardrail.verdicts.narrow import CODE, PACKAGE_FILES, Reach
 from guardrail.verdicts.places import Place
@@ -34,6 +35,7 @@ from guardrail.verdicts.projects import (
     from_root,
     installed_modules,
     installed_version,
+    unmet_requirements,
 )
 from guardrail.workspace.ignore import RULE_FILE, IgnoreRules
 from guardrail.workspace.snapshots import parents
@@ -67,6 +69,34 @@ _FENCED = re.compile(r"(?ms)^(```+|~~~+).*?^\1")
 _TEST_DATA = re.compile(r"fixture|\.(?:snap|ambr|golden|patch|diff)$")
 
 
+def doubts_of_files(changed: Collection[str], old: Project, new: Project) -> Iterator[str]:
+    """Why tests that pass in this folder may not show that the work is whole, and what to do."""
+    for path in _no_longer_executable(changed, old.files, new.files):
+        yield f"The script {quote(path)} is no longer executable. Unless that is meant, `chmod +x` it."
+    for path in _stale_output(changed, new):
+        yield f"{quote(path)} is still used, but the work removed its source. Delete it, and check again."
+    for path in _ignored_code(changed, old, new):
+        yield (
+            f"The work needs {quote(path)} and has Git ignore it, so a commit would lack it. "
+            "Take it out of .gitignore."
+        )
+    for path in _stranded_code(changed, old, new):
+        yield (
+            f"The work needs {quote(path)} from an ignored folder, so a commit or a patch would lack it. "
+            "Move it, or take that folder out of .gitignore."
+        )
+
+
+def doubts_of_packages(old: Project, new: Project) -> Iterator[str]:
+    """The same, where the installed packages are not those that the work declares."""
+    root = new.attempt.files.root
+    for member in new.members:
+        for wanted, there in unmet_requirements(member, old.files, new.files, root):
+            yield f"The work asks for {quote(wanted)}, but the tests ran with {there}. Install it first."
+        for package, path in dropped_packages(member, old, new, root):
+            yield f"The work drops {quote(package)}, which {quote(path)} imports. Declare it again."
+
+
 def new_conflicts(changed: Collection[str], old: Files, new: Files) -> Iterator[tuple[str, bool]]:
     """Each file with a new conflict marker of Git's, and whether that is surely a mistake."""
     for path in changed:
@@ -81,7 +111,7 @@ def new_conflicts(changed: Collection[str], old: Files, new: Files) -> Iterator[
             yield path, bool(_CONFLICT.search(text)) and not re.search(r"(?i)(?<!on )conflict", text)
 
 
-def no_longer_executable(changed: Collection[str], old: Files, new: Files) -> list[str]:
+def _no_longer_executable(changed: Collection[str], old: Files, new: Files) -> list[str]:
     """The scripts that lost their execute permission, as happens when one is replaced by a new file."""
     lost = [path for path in changed if path in old.executable and path not in new.executable]
     return [path for path in lost if new.text(path).startswith("#!")]
@@ -341,7 +371,7 @@ def dropped_packages(member: Member, old: Project, new: Project, root: Path) -> 
                     yield package, path
 
 
-def stale_output(changed: Collection[str], new: Project) -> list[str]:
+def _stale_output(changed: Collection[str], new: Project) -> list[str]:
     """The ignored files that were compiled from TypeScript that the work removed, and that are still used."""
     files = new.files
     workspace = new.attempt.files.workspace
@@ -369,7 +399,7 @@ def stale_output(changed: Collection[str], new: Project) -> list[str]:
     return workspace.stranded(wanted) if wanted else []
 
 
-def ignored_code(changed: Collection[str], old: Project, new: Project) -> list[str]:
+def _ignored_code(changed: Collection[str], old: Project, new: Project) -> list[str]:
     """The code that the work needs, and that its own change to a .gitignore would keep out of a commit."""
     workspace = new.attempt.files.workspace
     if not workspace or not _changes_ignore_rules(changed):
@@ -398,7 +428,7 @@ def ignored_code(changed: Collection[str], old: Project, new: Project) -> list[s
     )
 
 
-def stranded_code(changed: Collection[str], old: Project, new: Project) -> list[str]:
+def _stranded_code(changed: Collection[str], old: Project, new: Project) -> list[str]:
     """The code that the work begins to import from a folder that was ignored already, as `lib` often is."""
     workspace = new.attempt.files.workspace
     if not workspace:

@@ -32,6 +32,7 @@ _READING = re.compile(
 _STARTS_SUBAGENT = names("task agent spawnagent invokeagent newtask")
 _CONTINUES_SUBAGENT = names("sendinput resumeagent followuptask")
 _ENDS_SUBAGENT = names("closeagent interruptagent")
+_SUBAGENT_TOOLS = _STARTS_SUBAGENT | _CONTINUES_SUBAGENT | _ENDS_SUBAGENT
 _USES_GIT = re.compile(r"\b(?:git|gh|glab|jj)\b")
 
 
@@ -129,9 +130,6 @@ def _only_reads(text: str) -> bool:
         if not (command.words[0] in _READERS or _READING.fullmatch(" ".join(command.words))):
             return False
     return not act.side_effect
-
-
-_SUBAGENT_TOOLS = _STARTS_SUBAGENT | _CONTINUES_SUBAGENT | _ENDS_SUBAGENT
 
 
 class Subagent(NamedTuple):
