@@ -1,6 +1,10 @@
+import gc
+import importlib.metadata
 import os
 import subprocess
 import sys
+import tempfile
+import venv
 from pathlib import Path
 
 import hypothesis
@@ -23,14 +27,33 @@ os.environ.update(
     MSWEA_SILENT_STARTUP="1",
     DO_NOT_TRACK="1",
 )
+# Idle threads of the numeric libraries spin.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+# The SDKs' classes are millions of objects, which the collector would walk again and again.
+gc.set_threshold(100_000)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def state_folders(tmp_path_factory):
+    return tmp_path_factory.mktemp("states")
+
+
 @pytest.fixture(autouse=True)
-def private_state(tmp_path_factory, monkeypatch):
-    """Snapshots and saves go to a folder of the test's own."""
-    monkeypatch.setenv("GUARDRAIL_HOME", str(tmp_path_factory.mktemp("state")))
+def private_state(state_folders, monkeypatch):
+    """Snapshots and saves go to a folder of the test's own. `mktemp` would list all the earlier ones."""
+    monkeypatch.setenv("GUARDRAIL_HOME", tempfile.mkdtemp(dir=state_folders))
+
+
+@pytest.fixture(autouse=True)
+def no_plugins(monkeypatch):
+    """A pytest that a test starts has no use for the plugins that the SDKs bring."""
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +85,28 @@ def shared():
     if not (SHARED / "corpus").is_dir():
         pytest.skip("no corpus beside the checkout")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def small_environment(tmp_path_factory):
+    """A virtual environment with links to this one's pytest and PyYAML, and nothing else."""
+    folder = tmp_path_factory.mktemp("python") / "environment"
+    venv.create(folder, symlinks=True)
+    (packages,) = folder.glob("lib/*/site-packages")
+    for name in ("pytest", "iniconfig", "packaging", "pluggy", "pygments", "pyyaml"):
+        installed = importlib.metadata.distribution(name)
+        for top in {file.parts[0] for file in installed.files} - {"..", "__pycache__"}:
+            (packages / top).symlink_to(installed.locate_file(top))
+    return folder
+
+
+@pytest.fixture
+def small_python(small_environment, monkeypatch):
+    """Make it the sample projects' `python`, since each check lists all that its Python has installed.
+
+    This environment comes next on PATH, for its programs, and so that a sandbox shows what the links lead to.
+    """
+    monkeypatch.setenv("PATH", f"{small_environment}/bin:{Path(sys.executable).parent}", prepend=":")
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,6 @@
 """A small project, an agent that is a program of its own, and the command line in this process."""
 
 import json
-import os
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -85,13 +84,12 @@ class Shop:
 
 
 @pytest.fixture
-def shop(tmp_path, monkeypatch, capfd):
+def shop(tmp_path, monkeypatch, capfd, small_python):
     project = Shop(tmp_path / "shop", capfd)
     project.path.mkdir()
     for name, text in FILES.items():
         (project.path / name).write_text(text)
     monkeypatch.chdir(project.path)
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     for role in ("AUTHOR", "COMMITTER"):
         monkeypatch.setenv(f"GIT_{role}_NAME", "Test")
         monkeypatch.setenv(f"GIT_{role}_EMAIL", "test@example.com")

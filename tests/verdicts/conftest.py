@@ -1,8 +1,7 @@
 import os
 import secrets
-import sys
+import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -13,6 +12,8 @@ from guardrail.util.log import RunLog
 from guardrail.verdicts import running
 from guardrail.verdicts.check import Tests
 from guardrail.workspace import RunFiles
+
+OFFLINE = {"GOPROXY": "off", "GOTOOLCHAIN": "local", "CARGO_NET_OFFLINE": "true"}
 
 
 def write(folder, files):
@@ -62,11 +63,20 @@ class Project:
         self.files.release(keep=False)
 
 
+@pytest.fixture(scope="session")
+def go_cache(tmp_path_factory):
+    """A user's build cache. Without one, each check compiles and vets Go's own library first."""
+    folder = tmp_path_factory.mktemp("go")
+    test = 'package warm\nimport "testing"\nfunc TestWarm(t *testing.T) {}\n'
+    write(folder, {"go.mod": "module warm\n", "warm_test.go": test})
+    variables = {**os.environ, **OFFLINE, "GOCACHE": str(folder / "cache")}
+    subprocess.run("go test; go vet", shell=True, cwd=folder, env=variables, capture_output=True, check=True)
+    return folder / "cache"
+
+
 @pytest.fixture
-def project(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    for name, value in {"GOPROXY": "off", "GOTOOLCHAIN": "local", "CARGO_NET_OFFLINE": "true"}.items():
+def project(request, tmp_path, monkeypatch, small_python):
+    for name, value in OFFLINE.items():
         monkeypatch.setenv(name, value)
     runs = []
     run_steps = running.run_steps
@@ -82,6 +92,8 @@ def project(tmp_path, monkeypatch):
         """A new request in the same folder ends the last."""
         if opened:
             opened.pop().close()
+        if "go.mod" in files:
+            monkeypatch.setenv("GOCACHE", str(request.getfixturevalue("go_cache")))
         write(tmp_path / "work", files)
         opened.append(Project(tmp_path / "work", check, runs, **options))
         return opened[-1]

@@ -964,7 +964,9 @@ func TestScript(t *testing.T) { if exec.Command("sh", "price.sh").Run() != nil {
             "price.sh": "exit 0\n",
             "who": "start",
         }
-        work = project(files, 'cat who >> "$GOCACHE/who"; go test ./...').begin()
+        work = project(files, 'cat who >> "$GOCACHE/who"; go test ./...')
+        monkeypatch.setenv("GOCACHE", str(work.folder.parent / "absent"))  # the user has none
+        work.begin()
         seen = self.seen_by_each_run(monkeypatch, 'cat "$GOCACHE/who"')
         assert work.after({"price.sh": "exit 1\n", "who": "work"}).new_failures == ("shop > TestScript",)
         assert seen == ["start", "start"]

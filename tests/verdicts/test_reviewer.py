@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 import subprocess
-import sys
 
 import pytest
 from real_agents import RealAgent, offline
@@ -41,7 +40,7 @@ def work(code):
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch):
+def project(tmp_path, monkeypatch, small_python):
     monkeypatch.setattr(proof, "ROUNDS", 1)  # only the test of flakiness needs more
     folder = tmp_path / "project"
     folder.mkdir(exist_ok=True)
@@ -53,7 +52,7 @@ def project(tmp_path, monkeypatch):
 def policy_with(reviewer, **keys):
     return {
         "reviewer": reviewer,
-        "check": f"{sys.executable} -m unittest",
+        "check": "python -m unittest",
         "rules": [{"when": {"final": True, "review_passes": False}, "cooldown": 0, "do": "nudge"}],
         "on_error": "raise",
         **keys,
@@ -204,8 +203,7 @@ def test_a_test_that_passes_only_under_the_reviewers_settings_is_no_proof(projec
         "test_review.py": "def test_floor(pytestconfig):\n    assert pytestconfig.getini('xfail_strict')\n",
         "pytest.ini": "[pytest]\nxfail_strict = true\n",
     }
-    check = f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {sys.executable} -m pytest"
-    run = play(project, files, [work(WRONG), "Done."], check=check)
+    run = play(project, files, [work(WRONG), "Done."], check="python -m pytest")
     assert run.evidence.status == "accepted" and "test settings as they were" in review(run).summary
 
 
@@ -289,7 +287,7 @@ def test_no_review_is_paid_for_while_the_tests_cannot_run(project):
 
 
 def test_a_check_that_leaves_out_the_reviewers_tests_gives_no_review(project):
-    run = play(project, FINDS, [work(WRONG), "Done."], check=f"{sys.executable} -m unittest test_cart")
+    run = play(project, FINDS, [work(WRONG), "Done."], check="python -m unittest test_cart")
     assert "did not run the reviewer's tests in test_review.py" in review(run).reason
 
 
