@@ -140,7 +140,7 @@ def _project(state: RunState) -> Path | None:
     if not state.policy.self_calibrate:
         return None
     if isinstance(state.files.where, str | Path):
-        return Path(state.files.where)
+        return state.files.original or Path(state.files.where)
     return Path.cwd()
 
 

@@ -530,7 +530,7 @@ class Project:
             files = Files.of_attempt(attempt)
         else:
             files = Files.of_folder(where)
-        members = find_members(files, where)
+        members = find_members(files, where, context.files.original)
         steps = plan(check, files, members, where)
         if context.policy.takes_snapshots:  # then such a linter is a verifier of its own
             steps = [step for step in steps if not step.linter]
@@ -561,7 +561,7 @@ def find_linters(context: Context, start: Attempt) -> list[LintCommand]:
     if not context.policy.takes_snapshots:  # then no finding can be told from an old one
         return []
     files = Files.of_attempt(start)
-    members = find_members(files, context.files.where)
+    members = find_members(files, context.files.where, context.files.original)
     roots = {member.kind: member for member in members if not member.folder}
     linters = []
     for name, given in context.policy.checks.items():

@@ -143,7 +143,7 @@ class Linter:
             return
         # Code that has moved there brings its old findings, which another linter may have seen.
         old_lines = {line.strip() for path in changed for line in old_files.text(path).split("\n")}
-        members = find_members(files, self.context.files.where)
+        members = find_members(files, self.context.files.where, self.context.files.original)
         for member, tool, command in declared_commands(files, members):
             if tool is self.tool and member.folder in folders:
                 linter = replace(self, name=member.folder, command=command, member=member, _caches={})

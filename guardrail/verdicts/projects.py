@@ -175,8 +175,11 @@ def from_root(path: str) -> str:
     return f'"$PWD"/{shlex.quote(path)}'
 
 
-def find_members(files: Files, where: Where | None) -> list[Member]:
-    """Every member of the project in the folder `where`, each before those under it."""
+def find_members(files: Files, where: Where | None, original: Path | None = None) -> list[Member]:
+    """Every member of the project in the folder `where`, each before those under it.
+
+    A copy has the environments of its `original`, since tools such as Poetry know them by that path.
+    """
     members = []
     places = [path.rpartition("/") for path in files.paths]
     for kind, names in MANIFESTS.items():
@@ -192,7 +195,9 @@ def find_members(files: Files, where: Where | None) -> list[Member]:
                 continue
             manifest = {} if kind == "go" else files.data(posixpath.join(folder, names[0]))
             environment = None
-            if kind == "python":
+            if kind == "python" and original:
+                environment = _environment(original, folder, manifest)
+            if kind == "python" and not environment:
                 environment = _environment(where, folder, manifest)
             manager = _package_manager(files, folder) if kind == "node" else ""
             members.append(Member(kind, folder, manifest, environment, manager, is_listed))

@@ -88,6 +88,7 @@ class Workspace:
         parent: tuple[Copier, PrivateCopy] | None = None,
     ):
         self.where = where
+        self.original = parent[1].place.root if parent else None  # the person's folder, if this is a copy
         self.agent_writes = ANYTHING  # what the agent can have written since the last snapshot that said so
         self._timeline = timeline
         self._files = timeline.files
@@ -609,6 +610,13 @@ class RunFiles:
     def root(self) -> Path:
         """The folder as an absolute path. It means something only if the folder is on this machine."""
         return Path(str(self.where or ".")).expanduser().absolute()
+
+    @property
+    def original(self) -> Path | None:
+        """The person's folder, if the files are a copy of it on this machine."""
+        if not self.workspace or isinstance(self.where, Remote):
+            return None
+        return self.workspace.original
 
     @property
     def can_restore(self) -> bool:

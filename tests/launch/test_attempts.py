@@ -18,6 +18,7 @@ import pytest
 from guardrail.launch import attempts
 from guardrail.testing import Provider, call
 from guardrail.trajectory.readers import read_runs
+from guardrail.workspace import copies
 
 UNITTEST = ("--check", "python -m unittest")
 LAUNCH = [sys.executable, "-m", "guardrail", "launch"]
@@ -331,6 +332,19 @@ def test_an_attempt_that_upgrades_a_package_is_checked_against_its_own_copy(shop
     ran = shop.guardrail("launch", "--no-proxy", "--attempts", "2", "--json", *agents)
     statuses = [(each["name"], each["status"]) for each in ran.json["attempts"]]
     assert statuses == [("2", "accepted"), ("1", "unchecked")]
+
+
+@pytest.mark.parametrize("place", [".venv", "../shop-venv"], ids=["too large to copy", "outside"])
+def test_the_guard_of_an_attempt_checks_in_the_projects_environment(shop, monkeypatch, place):
+    monkeypatch.setattr(copies, "COPIED", (1, 1))
+    shop.shell(f"{sys.executable} -m venv --without-pip {place}")
+    (packages,) = Path(place).glob("lib/*/site-packages")
+    (packages / "money.py").touch()
+    shop.shell("echo .venv >> .gitignore && echo import money >> shop.py && git commit -qam Money")
+    provider = model({1: shop.GOOD})
+    ran = launch(shop, provider, "--attempts", "1", "--json")
+    assert ranking(ran) == [("1", "accepted")]
+    assert len(provider.requests) == 2  # it was not sent back
 
 
 def test_what_the_winner_built_is_named_by_its_folder(shop):
