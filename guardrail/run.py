@@ -198,6 +198,7 @@ class Run:
         state = self._state
         made = state.interventions[len(earlier) :]
         settled = [now for now, was in zip(state.interventions, earlier, strict=False) if now is not was]
+        settled.reverse()  # the later one ends first
         common = (messages, made, settled, held, state.spend.steps, state.drop_block)
         if state.answered and not state.stop:  # a limit does not take away a final answer that stands
             return Answer(*common, step=state.history.last.number)
@@ -297,11 +298,12 @@ class Run:
         self._observer.update_reading(state)
 
     def _record_result(self, action: str, details: Details | None) -> None:
-        """Add `details` of the attempt that was kept, if one was, to the latest fork or retry."""
+        """Add `details` of the attempt that was kept, if one was, to the latest fork or retry that stands."""
         if details is None:
             return
         interventions = self._state.interventions
-        at = max(at for at, made in enumerate(interventions) if made.action == action)
+        standing = [(at, made) for at, made in enumerate(interventions) if not made.details.get("refused")]
+        at = max(at for at, made in standing if made.action == action)
         interventions[at] = replace(interventions[at], details={**interventions[at].details, **details})
         self._recorder.result_of(action, self._state, details)
 

@@ -272,7 +272,9 @@ def take_back(state: RunState) -> Details | None:
     if not _can_replace(state, earlier[-1].path):
         return None
     state.retried = earlier[:-1]
-    return {**_install(state, earlier[-1], earlier), "refused": True}
+    details = _install(state, earlier[-1], earlier)
+    state.ledger.retries -= 1  # so that the attempts keep their numbers
+    return {**details, "refused": True}
 
 
 def _install(state: RunState, kept: Attempt, earlier: Sequence[Attempt]) -> Details:

@@ -386,8 +386,10 @@ class Exchange:
             if [made.action for made in result.interventions] == ["nudge"]:
                 self._before_nudge = (reply, overlay)
         if self.needs_request and self._denials >= MAX_DENIALS:
-            run.close("its calls were denied")
-            self._replace_reply(session, self._own_answer(ALL_DENIED))
+            end = run.close("its calls were denied")
+            self._follow(session, run, end, None)
+            if not isinstance(end, Answer):  # no earlier attempt's answer came back
+                self._replace_reply(session, self._own_answer(ALL_DENIED))
 
     def _final_step(self, reply: ParsedReply) -> list[Message]:
         return final_step(self.request, reply, self._answering_model, self.config.guard.policy.tools)
@@ -427,12 +429,7 @@ class Exchange:
 
     def _follow(self, session: Session, run: Run, step: NextStep, answer: ParsedReply | None) -> None:
         """Tell the person of `step`, make the overlay give its messages, and decide what is sent next."""
-        if self._shows_notices:
-            if self.request.from_known_agent:
-                self._notices += notices.news(run, step)
-            elif isinstance(step, Answer) and run.evidence and run.evidence.status == "unchecked":
-                self._notices.append(notices.describe_verdict(run.evidence))
-
+        self._add_notices(run, step)
         state = session.overlay
         wanted = step.messages
         winner = None
@@ -457,6 +454,14 @@ class Exchange:
             self._prepare_request(session, wanted)
         elif winner is not answer:
             self._replace_reply(session, winner)
+
+    def _add_notices(self, run: Run, step: NextStep) -> None:
+        if not self._shows_notices:
+            return
+        if self.request.from_known_agent:
+            self._notices += notices.news(run, step)
+        elif isinstance(step, Answer) and run.evidence and run.evidence.status == "unchecked":
+            self._notices.append(notices.describe_verdict(run.evidence))
 
     def _standing_answer(
         self, step: Answer, latest: ParsedReply | None, withheld: dict[int, Any]
@@ -525,9 +530,13 @@ class Exchange:
             return False
         self.run = run
         if self._before_nudge and status in (400, 413):  # as when the context is full
-            reply, self._transcript.overlay = self._before_nudge
             logger().warning("guardrail.nudge_refused", status=status)
-            run.close("the provider refused a nudge")
+            end = run.close("the provider refused a nudge")
+            if any("kept_attempt" in made.details for made in end.settled):  # its answer goes with its files
+                self._follow(session, run, end, None)
+                return True
+            self._add_notices(run, end)
+            reply, self._transcript.overlay = self._before_nudge
             session.overlay.edits = self._transcript.overlay.edits
             self._replace_reply(session, reply)
             return True

@@ -38,7 +38,9 @@ def news(run: Run, step: NextStep) -> list[str]:
     ):
         sentences.append(NEXT_BRANCH)
     for made in step.interventions:
-        if made.action in _TOLD:
+        if made.action == "fork" and run.forking:  # by its end, a commit may be long gone
+            sentences.append(describe(made) + _restored({"git": made.details.get("git")}))
+        elif made.action in _TOLD:
             sentences.append(describe(made))
         sentences.append(outcome_of(made))
     sentences += [describe_held(held) for held in step.held if held.action in _TOLD]

@@ -1,6 +1,8 @@
 """What an interactive session sends, played through the server by a client that has the agents' headers."""
 
 import json
+import re
+import subprocess
 import urllib.error
 import urllib.request
 from contextlib import ExitStack
@@ -14,6 +16,7 @@ from guardrail.sessions.apis import HostRequest, parse_reply, tool_results
 from guardrail.sessions.streams import StreamAssembler
 from guardrail.testing import Provider, Reply, call
 from guardrail.trajectory.messages import parse_message
+from guardrail.trajectory.readers import read_runs
 
 PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "anthropic": "/v1/messages"}
 CLAUDE = {"x-claude-code-session-id": "one"}
@@ -100,6 +103,76 @@ def test_the_person_is_told_when_bad_work_cannot_be_taken_back(serve, tmp_path):
     assert "send_email" in held
     assert 'The check "false" fails' in fault
     assert answer.strip() == "Done."
+
+
+REFUSAL = 400
+AGAIN = {"when": {"final": True, "attempt": 1}, "do": "retry"}
+GOOD_THEN_BAD = [bash("touch good"), "First.", bash("touch bad")]
+
+
+def told(serve, folder, rules, script, **settings):
+    """Play `script` to its end, running its commands. Returns the notices, and the answer."""
+
+    def reply(_):
+        line = script.pop(0)
+        if script[:1] == [REFUSAL]:
+            provider.fail(script.pop(0))
+        return line
+
+    policy = {"check": "test ! -e bad", "rules": [{"cooldown": 0, **rule} for rule in rules]}
+    server, provider, runs = serve(policy, reply, workspace=folder, **settings)
+    session = Session(server)
+    text = ""
+    while not (runs and runs[0].done):
+        text += session.step()
+        for request in parse_message(session.messages[-2]).requests:
+            subprocess.run(request.arguments["command"], shell=True, cwd=folder, check=True)
+    return re.findall("guardrail: (.*)", text), text.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("rule", "rest"),
+    [
+        ({"when": {"final": True}, "do": "nudge"}, ["Second.", REFUSAL]),
+        ({"before": {"matches": ["forbidden"]}, "do": "deny"}, [bash("touch forbidden")] * 5),
+    ],
+    ids=["a refused nudge", "denied calls"],
+)
+def test_when_a_retry_cannot_go_on_the_better_attempts_files_come_with_its_answer(
+    serve, tmp_path, rule, rest
+):
+    notices, answer = told(serve, tmp_path, [AGAIN, rule], GOOD_THEN_BAD + rest)
+    assert notices[1] == "Went back to attempt 1, which was better. Files restored: bad, good."
+    assert (answer, [path.name for path in tmp_path.iterdir()]) == ("First.", ["good"])
+
+
+def test_a_refused_retry_and_the_choice_after_it_are_told_in_order_and_recorded_apart(
+    serve, tmp_path_factory
+):
+    folder = tmp_path_factory.mktemp("work")
+    journal = tmp_path_factory.mktemp("journal")
+    rule = {"when": {"final": True}, "times": 2, "do": "retry"}
+    notices, answer = told(serve, folder, [rule], [*GOOD_THEN_BAD, "Second.", REFUSAL], journal=journal)
+    assert notices[2].startswith("Went back to attempt 2, since the provider refused the retry.")
+    assert notices[3].startswith("Went back to attempt 1, which was better.")
+    assert answer == "First."
+    (recorded,) = read_runs([journal])
+    assert [made.details["kept_attempt"] for made in recorded.guarded.interventions] == [1, 2]
+
+
+def test_a_refused_retry_is_not_told_again_at_the_end(serve, tmp_path):
+    rule = {"when": {"step": 3}, "do": "retry"}
+    script = [*GOOD_THEN_BAD, REFUSAL, bash("rm bad"), "Second."]
+    notices, answer = told(serve, tmp_path, [AGAIN, rule], script)
+    assert (sum("Went back" in notice for notice in notices), answer) == (1, "Second.")
+
+
+def test_a_fork_says_that_it_took_back_a_commit(serve, tmp_path):
+    commit = "git -c user.name=a -c user.email=a@example.com commit -q --allow-empty -m Work"
+    subprocess.run(f"git init -qb main && {commit}", shell=True, cwd=tmp_path, check=True)
+    rule = {"when": {"step": 2}, "do": {"fork": {"branches": 2, "from": "start", "steps": "end"}}}
+    notices, _ = told(serve, tmp_path, [rule], [bash(commit), "First.", "Second.", "Third."])
+    assert re.match("Began several attempts.* Git: .*main", notices[0])
 
 
 def checked_by(command):

@@ -57,6 +57,7 @@ def read(records: Iterable[Json], path: Path) -> Iterator[RecordedRun]:
             decisions.append(record)
         elif kind in ("fork_end", "retry_end", "nudge_end"):
             ended = [made for made in decisions if f"{made['action']}_end" == kind and not made["held"]]
+            ended = [made for made in ended if not made["details"].get("refused")]
             if ended:  # unless its line was damaged
                 ended[-1]["details"].update(record["details"])
         elif kind == "verdict":
