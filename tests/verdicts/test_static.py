@@ -28,3 +28,14 @@ def test_a_script_that_is_no_longer_executable_is_not_accepted(
     result = made.after({script.name: text})
     assert result.status == status
     assert ('"release" is no longer executable' in result.summary) == (status == "unchecked")
+
+
+@pytest.mark.parametrize(("mode", "status"), [(0o644, "unchecked"), (0o755, "accepted")])
+def test_a_moved_script_must_stay_executable(project, tmp_path, mode, status):
+    script = tmp_path / "work/release"
+    script.parent.mkdir()
+    script.write_text(SCRIPT)
+    script.chmod(0o755)
+    made = project({"app.py": "x = 1\n"}, "grep -q 1 app.py")
+    script.rename(script.with_name("publish")).chmod(mode)
+    assert made.after({"publish": SCRIPT}).status == status
