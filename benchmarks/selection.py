@@ -20,11 +20,10 @@ import numpy as np
 from guardrail import register
 from guardrail.attempts import Attempt, best, named_selectors
 from guardrail.cli.common import say, show_table
-from guardrail.interventions import selectors
 from guardrail.monitor.classifier import FOLDS, fold_of, load_classifier
 from guardrail.monitor.monitor import Monitor
 from guardrail.register import Branch
-from guardrail.trajectory.patches import changed_lines
+from guardrail.trajectory import patches
 from guardrail.trajectory.readers import read_runs
 from guardrail.trajectory.recorded import RecordedRun
 from guardrail.trajectory.transcript import Checkpoint
@@ -43,7 +42,8 @@ CANDIDATES = ["all lines", "source lines", "source tokens", "places", "largest",
 Rates = dict[str, list[dict[str, float]]]  # by task, for each agent's runs of it: each selector's pass rate
 
 
-lines, source_lines = cache(changed_lines), cache(selectors.source_lines)
+lines = cache(patches.changed_lines)
+source_lines = cache(patches.source_lines)
 
 
 @cache

@@ -128,3 +128,12 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_scripts_behind_the_figures_import():
+    folder = ROOT / "benchmarks"
+    names = ", ".join(sorted(script.stem for script in folder.glob("*.py")))
+    ran = subprocess.run(
+        [sys.executable, "-c", f"import {names}"], cwd=folder, capture_output=True, text=True
+    )
+    assert ran.returncode == 0, ran.stderr
