@@ -344,6 +344,8 @@ class Evidence:
             yield "The start's tests pass, but the check fails as the work stands."
         elif self.added_failures:
             yield f"Newly failing: {_names(self.added_failures)}."
+        if not self.before and (failing := [name for name in results.errors if name not in self.hidden]):
+            yield f"{_names(failing)} fail{'s' * (len(failing) == 1)}."
         if self.before:
             named = {
                 *self.found,

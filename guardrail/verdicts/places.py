@@ -104,6 +104,10 @@ def open_place(
     frozen = agent_works and not context.folder_is_idle
     with ExitStack() as stack:
         is_local = context.checks_locally(attempt.files.where)
+        # Run in an agent's copy, a command would miss its overlays, and import from the original.
+        needs_copy = policy.check_sandbox or attempt.files.original
+        if attempt.files.workspace and attempt.files.original and not attempt.snapshot:
+            attempt = replace(attempt, snapshot=attempt.files.workspace.snapshot())
         if policy.check_sandbox and is_local and not attempt.snapshot:  # as with `files: none`
             opened = stack.enter_context(closing(open_workspace(_where(attempt), "check", lock=False)))
             attempt = Attempt(files=RunFiles(opened.where, workspace=opened), snapshot=opened.start)
@@ -112,7 +116,7 @@ def open_place(
         snapshot = attempt.snapshot
         if context.check_runner:
             yield _for_runner(stack, context.check_runner, attempt)
-        elif workspace and snapshot and (policy.check_sandbox or agent_works or not _is_present(attempt)):
+        elif workspace and snapshot and (needs_copy or agent_works or not _is_present(attempt)):
             sandbox = sandbox_for(context, members)
             yield stack.enter_context(workspace.private_copy(snapshot, sandbox, frozen, caches))
         else:

@@ -178,7 +178,7 @@ def from_root(path: str) -> str:
 def find_members(files: Files, where: Where | None, original: Path | None = None) -> list[Member]:
     """Every member of the project in the folder `where`, each before those under it.
 
-    A copy has the environments of its `original`, since tools such as Poetry know them by that path.
+    Unless a copy has made an environment, it has that of its `original`: Poetry and others go by the path.
     """
     members = []
     places = [path.rpartition("/") for path in files.paths]
@@ -194,11 +194,11 @@ def find_members(files: Files, where: Where | None, original: Path | None = None
             if _SAMPLES.search(folder) and not is_listed:
                 continue
             manifest = {} if kind == "go" else files.data(posixpath.join(folder, names[0]))
-            environment = None
+            environment = _environment(where, folder, manifest) if kind == "python" else None
             if kind == "python" and original:
-                environment = _environment(original, folder, manifest)
-            if kind == "python" and not environment:
-                environment = _environment(where, folder, manifest)
+                is_new = environment and not is_environment(original / environment)
+                if not is_new:
+                    environment = _environment(original, folder, manifest)
             manager = _package_manager(files, folder) if kind == "node" else ""
             members.append(Member(kind, folder, manifest, environment, manager, is_listed))
     return members
@@ -515,7 +515,8 @@ def _elsewhere(folder: Path, root: Path) -> Iterator[Path]:
     if os.environ.get("WORKON_HOME"):
         stores.insert(0, Path(os.environ["WORKON_HOME"]))
     known = [path for store in stores for path in _children(store)]
-    nearby = [*_children(root.parent), *_conda_environments()]
+    above = [place / name for place in root.parents for name in (".venv", "venv")]  # a monorepo's
+    nearby = [*_children(root.parent), *above, *_conda_environments()]
     yield from (path for path in (*known, *nearby) if is_environment(path) and _installs(path, folder))
     yield from (path for path in known if path.name == folder.name)
     yield from (root.parent / f"{root.name}{ending}" for ending in ("-venv", "-env", ".venv", "_venv"))

@@ -334,17 +334,35 @@ def test_an_attempt_that_upgrades_a_package_is_checked_against_its_own_copy(shop
     assert statuses == [("2", "accepted"), ("1", "unchecked")]
 
 
-@pytest.mark.parametrize("place", [".venv", "../shop-venv"], ids=["too large to copy", "outside"])
-def test_the_guard_of_an_attempt_checks_in_the_projects_environment(shop, monkeypatch, place):
-    monkeypatch.setattr(copies, "COPIED", (1, 1))
+@pytest.mark.parametrize(
+    ("place", "lines"),
+    [
+        (".venv", ""),
+        (".venv", "check_sandbox: false"),
+        (".venv", "check_sandbox: false\nfiles: none"),
+        ("../shop-venv", ""),
+    ],
+)
+def test_the_guard_of_an_attempt_checks_in_the_projects_environment(shop, monkeypatch, place, lines):
+    rules = "rules: [{when: {final: true, check_passes: false}, times: 1, do: nudge}]"
+    policy = shop.outside("policy.yaml", f"check: auto\n{rules}\n{lines}")
+    monkeypatch.setattr(copies, "COPIED", (1, 1))  # so `.venv` is an overlay
     shop.shell(f"{sys.executable} -m venv --without-pip {place}")
     (packages,) = Path(place).glob("lib/*/site-packages")
     (packages / "money.py").touch()
     shop.shell("echo .venv >> .gitignore && echo import money >> shop.py && git commit -qam Money")
     provider = model({1: shop.GOOD})
-    ran = launch(shop, provider, "--attempts", "1", "--json")
+    ran = launch(shop, provider, "--attempts", "1", "--json", "--policy", policy)
     assert ranking(ran) == [("1", "accepted")]
     assert len(provider.requests) == 2  # it was not sent back
+
+
+def test_an_environment_that_an_attempt_makes_outranks_the_projects(shop):
+    shop.shell(f"{sys.executable} -m venv --without-pip ../shop-venv")
+    shop.shell("echo .venv >> .gitignore && git commit -qam Ignore")
+    install = f"{sys.executable} -m venv --without-pip .venv && touch $(echo .venv/lib/*/site-*)/money.py"
+    provider = model({1: f"{install} && echo import money >> shop.py"})
+    assert ranking(launch(shop, provider, "--attempts", "1", "--json")) == [("1", "accepted")]
 
 
 def test_what_the_winner_built_is_named_by_its_folder(shop):

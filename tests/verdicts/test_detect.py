@@ -177,6 +177,18 @@ def test_the_projects_own_environment_is_found(folder, place, files):
     assert folder / member.environment == own
 
 
+@pytest.mark.parametrize("is_installed", [True, False])
+def test_a_member_that_is_checked_alone_has_the_environment_above_that_installs_it(folder, is_installed):
+    top = environment(folder / ".venv", "pytest")
+    member_folder = folder / "packages/cart"
+    member_folder.mkdir(parents=True)
+    if is_installed:
+        (packages,) = top.glob("lib/*/site-packages")
+        (packages / "cart.pth").write_text(f"{member_folder}/src\n")
+    (member,) = find_members(in_memory(TEST), member_folder)
+    assert member.environment == (str(top) if is_installed else None)
+
+
 @pytest.mark.parametrize(
     ("wanted", "is_met"),
     [
