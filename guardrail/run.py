@@ -77,6 +77,8 @@ class Stop(_StepResult):
     reply: str | None  # the stopping rule's, which `messages` then ends with
 
 
+CALLS_DENIED = "its calls were denied"  # an outcome
+
 NextStep = Continue | Replace | Answer | Stop
 Callback = Callable[["Run", Reading | Intervention], object]  # False, for an intervention, vetoes it
 
@@ -410,7 +412,7 @@ class Run:
             self._reopen_workspace()
             model = state.model
             earlier = list(state.interventions)
-            if state.fork and state.chosen_model and not fork.passed_barrier(state, state.fork):
+            if state.fork and fork.caused_refusal(state, state.fork):
                 self.fail_branch(error)
             elif restored := rollback.take_back(state):
                 self._record_result("retry", restored)
@@ -465,7 +467,7 @@ class Run:
             with self._log.catch("fork"):
                 self._record_result("fork", fork.end_branch(state, state.fork, "cut", last=True))
         self._keep_best_attempt()
-        cut_short = state.limit not in (None, STOPPED) or outcome == loop.STEP_LIMIT
+        cut_short = state.limit not in (None, STOPPED) or outcome in (loop.STEP_LIMIT, CALLS_DENIED)
         if (cut_short and not state.evidence) or any(made.action == "fork" for made in state.interventions):
             run_checks(state)
         check_all_turns(state)

@@ -193,6 +193,12 @@ def passed_barrier(state: RunState, fork: ForkState) -> bool:
     return user_wrote or bool(state.barrier_in(since[1:]))
 
 
+def caused_refusal(state: RunState, fork: ForkState) -> bool:
+    """Whether a refused request is the fork's doing: it chose the model, or the branch has only its note."""
+    has_just_begun = len(state.history.steps) <= fork.origin
+    return bool(state.chosen_model or has_just_begun) and not passed_barrier(state, fork)
+
+
 def within_budget(state: RunState, fork: ForkState, running: Sequence[int]) -> bool:
     """Whether branches of these lengths keep to the budget, even if the shortest attempt wins."""
     shortest = min([*running, *map(fork.length, _candidates(fork))], default=0)

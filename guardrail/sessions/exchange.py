@@ -16,7 +16,7 @@ from typing import Any
 from guardrail.agent.parameters import without_thinking_edits
 from guardrail.errors import GuardrailError, InputError, Stopped
 from guardrail.rules.rule import Ability
-from guardrail.run import Answer, NextStep, Run, Stop
+from guardrail.run import CALLS_DENIED, Answer, NextStep, Run, Stop
 from guardrail.sessions import notices, spending
 from guardrail.sessions.apis import (
     HostRequest,
@@ -386,7 +386,7 @@ class Exchange:
             if [made.action for made in result.interventions] == ["nudge"]:
                 self._before_nudge = (reply, overlay)
         if self.needs_request and self._denials >= MAX_DENIALS:
-            end = run.close("its calls were denied")
+            end = run.close(CALLS_DENIED)
             self._follow(session, run, end, None)
             if not isinstance(end, Answer):  # no earlier attempt's answer came back
                 self._replace_reply(session, self._own_answer(ALL_DENIED))

@@ -167,6 +167,21 @@ def test_a_refused_retry_is_not_told_again_at_the_end(serve, tmp_path):
     assert (sum("Went back" in notice for notice in notices), answer) == (1, "Second.")
 
 
+def test_a_branch_whose_first_request_is_refused_loses(serve, tmp_path):
+    rule = {"when": {"step": 2}, "do": {"fork": {"branches": 2, "from": "start", "steps": "end"}}}
+    _, answer = told(serve, tmp_path, [rule], [*GOOD_THEN_BAD, "Second.", REFUSAL])
+    assert (answer, [path.name for path in tmp_path.iterdir()]) == ("First.", ["good"])
+
+
+def test_work_that_ends_in_denied_calls_gets_a_verdict(serve, tmp_path):
+    rules = [
+        {"when": {"final": True, "check_passes": False}, "do": "nudge"},
+        {"before": {"matches": ["forbidden"]}, "do": "deny"},
+    ]
+    notices, answer = told(serve, tmp_path, rules, [bash("touch bad"), *[bash("touch forbidden")] * 5])
+    assert notices[0].startswith("Rejected.") and "was denied" in answer
+
+
 def test_a_fork_says_that_it_took_back_a_commit(serve, tmp_path):
     commit = "git -c user.name=a -c user.email=a@example.com commit -q --allow-empty -m Work"
     subprocess.run(f"git init -qb main && {commit}", shell=True, cwd=tmp_path, check=True)
