@@ -238,6 +238,7 @@ def fault_in(step: Step) -> str | None:
 
 _ANSWER_END = 4000  # characters at the end of an answer
 _SENTENCE_END = re.compile(r"(?<=[.!?:…])\s+|\n+")
+CLAUSE_END = re.compile(r"(?<=[.!?;])\s+|\n\s*\n")  # not at a colon, nor at a single line break
 _PROMISE = re.compile(
     r"\b(?:i'll|i will|i shall|i(?:'m| am) (?:now )?(?:going|about) to|let me|let's|(?:now|next),? i need to)"
     r" (?!(?:also |just |now )?(?:know|be|wait|await|leave|stop|not|never|keep|stay|stand|need|let|remember"
@@ -328,7 +329,7 @@ def is_question(answer: str) -> bool:
     # Options may be listed after the question.
     while len(paragraphs) > 1 and re.match(r"\s*(?:[-*•]|\(?\w[.)])\s", paragraphs[-1]):
         paragraphs[-2:] = ["\n".join(paragraphs[-2:])]
-    sentences = re.split(r"(?<=[.!?;])\s+|\n\s*\n", paragraphs[-1])  # a list goes with its question
+    sentences = CLAUSE_END.split(paragraphs[-1])  # a list goes with its question
     return any(
         _QUESTION.search(sentence) and (" or " in sentence or not _OFFER.search(sentence))
         for sentence in sentences

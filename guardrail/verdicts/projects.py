@@ -64,10 +64,13 @@ class Files:
     """The files of one state of a project."""
 
     def __init__(
-        self, paths: Collection[str], read: Callable[[str], bytes], executable: Collection[str] = ()
+        self,
+        paths: Collection[str],
+        read: Callable[[str], bytes],
+        is_executable: Callable[[str], bool] = lambda path: False,
     ):
         self.paths = paths
-        self.executable = executable
+        self.is_executable = is_executable
         self._read = read
         self._texts: dict[str, str] = {}
 
@@ -79,9 +82,12 @@ class Files:
             return cls((), lambda path: b"")
         entries = workspace.tree(attempt.snapshot).items()
         tree = {path: entry for path, entry in entries if entry.kind == "file"}
-        executable = {path for path, entry in tree.items() if entry.mode & stat.S_IXUSR}
-        # A run that is suspended opens its workspace anew, so it is looked up at each read.
-        return cls(tree, lambda path: (attempt.files.workspace or workspace).content(tree[path]), executable)
+        return cls(
+            tree,
+            # A run that is suspended opens its workspace anew, so it is looked up at each read.
+            read=lambda path: (attempt.files.workspace or workspace).content(tree[path]),
+            is_executable=lambda path: path in tree and bool(tree[path].mode & stat.S_IXUSR),
+        )
 
     @classmethod
     def of_folder(cls, where: Where | None) -> Self:

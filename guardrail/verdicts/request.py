@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from guardrail.monitor.symptoms import CLAUSE_END
+
 _CHECKS = r"(?:tests?|specs?|suite|checks?|build|ci|pipeline)"
 _ABOUT_THE_CHECKS = re.compile(
     rf"\b(?:fix|repair|pass)\w* (?:\w+ ){{0,3}}?{_CHECKS}\b"
@@ -19,7 +21,6 @@ _ASKS_FOR_A_FAILING_TEST = re.compile(
     r"|\breproduc\w+ .*\b(?:with|in|as) an? (?:\w+ ){0,2}test\b"
 )
 _LEAVES_THE_CODE = re.compile(r"\b(?:don't|do not|without|not yet|never) (?:\w+ ){0,2}?(?:fix|implement)\w*")
-_SENTENCE_END = re.compile(r"(?<=[.!?;])\s+|\n\s*\n")
 _FILE_NAME = re.compile(r"[\w-]+\.[a-z]{1,4}\b")
 
 
@@ -42,7 +43,7 @@ def is_about(request: str, failures: Sequence[str], output: str) -> bool:
     tests = {re.split(r"::| > |\.", name.partition("[")[0].lower())[-1] for name in failures}
     subjects = {re.sub(r"^test_?", "", test) for test in tests}
 
-    for sentence in _SENTENCE_END.split(request.lower()):
+    for sentence in CLAUSE_END.split(request.lower()):
         if _EXCLUDES.search(sentence) or _ASKS_TO_EXPLAIN.match(sentence):
             continue
         if _ABOUT_THE_CHECKS.search(sentence):

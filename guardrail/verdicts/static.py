@@ -113,9 +113,9 @@ def new_conflicts(changed: Collection[str], old: Files, new: Files) -> Iterator[
 
 def _no_longer_executable(changed: Collection[str], old: Files, new: Files) -> list[str]:
     """The scripts that lost their execute permission, as happens when one is rewritten, or moved by hand."""
-    lost = [path for path in changed if path in old.executable and path not in new.executable]
+    lost = [path for path in changed if old.is_executable(path) and not new.is_executable(path)]
     if removed := {old.text(path) for path in lost if path not in new.paths}:
-        added = [path for path in changed if path not in old.paths and path not in new.executable]
+        added = [path for path in changed if path not in old.paths and not new.is_executable(path)]
         lost += [path for path in added if new.text(path) in removed]
     return [path for path in lost if new.text(path).startswith("#!")]
 
